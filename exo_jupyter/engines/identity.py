@@ -5,8 +5,9 @@ import json
 import os
 from collections import defaultdict
 
-from exo_jupyter.engines.checkpoint import Checkpoint, TensorInfo, layer_of
+from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.parts import ends
+from exo_jupyter.engines.weight_files import TensorInfo, layer_of
 
 _SAMPLES, _SAMPLE_BYTES = 4, 1024
 # They say how a folder was made or is meant to be used, and change no cache.

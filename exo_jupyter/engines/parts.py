@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from exo_jupyter.engines.checkpoint import Checkpoint, layer_of
+from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.quantising import held_bytes
+from exo_jupyter.engines.weight_files import layer_of
 from exo_jupyter.protocol.facts import Part
 
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head)\.")

@@ -2,7 +2,8 @@
 
 import math
 
-from exo_jupyter.engines.checkpoint import FLOAT_BYTES, Checkpoint, TensorInfo
+from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.weight_files import FLOAT_BYTES, TensorInfo
 
 GROUP = 64  # inputs that share a scale and a bias
 _STORED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}

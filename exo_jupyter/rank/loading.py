@@ -1,8 +1,9 @@
 """Loads what a rank was assigned: its shard and, on rank 0, the tokenizer."""
 
-from exo_jupyter.engines.checkpoint import Checkpoint, read_json
+from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.choice import make_engine
 from exo_jupyter.engines.interface import Engine, Peers, Report, Shard, Share
+from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.control import Assign
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.rank.admission import Admission

@@ -5,10 +5,11 @@ from itertools import pairwise
 
 import mlx.core as mx
 
-from exo_jupyter.engines.checkpoint import Checkpoint, layer_of
+from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.interface import Shard
 from exo_jupyter.engines.mlx.engine import MlxEngine
 from exo_jupyter.engines.survey import survey
+from exo_jupyter.engines.weight_files import layer_of
 from exo_jupyter.planning.needs import needed_files
 from exo_jupyter.protocol.facts import Survey
 from exo_jupyter.protocol.files import File, Manifest

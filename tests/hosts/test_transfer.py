@@ -8,7 +8,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import registry
-from exo_jupyter.engines.checkpoint import layer_of
+from exo_jupyter.engines.weight_files import layer_of
 from exo_jupyter.protocol.options import load_options
 from tests.campaign.faults import job_processes
 from tests.support import checkpoints

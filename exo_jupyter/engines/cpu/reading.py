@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.checkpoint import Checkpoint, TensorInfo
+from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.cpu.packing import Packing, companions, stored_shapes
 from exo_jupyter.engines.cpu.records import Format, Storage, padded
 from exo_jupyter.engines.cpu.slicing import Kept
 from exo_jupyter.engines.cpu.spec import Shapes
 from exo_jupyter.engines.interface import Report
 from exo_jupyter.engines.quantising import GROUP, float_type
+from exo_jupyter.engines.weight_files import TensorInfo
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import LoadError
 

@@ -12,13 +12,14 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import load_model, quantize_model
 
-from exo_jupyter.engines.checkpoint import Checkpoint, read_json
+from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.interface import Report
 from exo_jupyter.engines.mlx import files
 from exo_jupyter.engines.mlx.architecture import Model, model_classes
 from exo_jupyter.engines.mlx.files import Weights
 from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.quantising import GROUP, cast_of
+from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Dtype
 

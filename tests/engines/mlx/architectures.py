@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
-from exo_jupyter.engines.checkpoint import layer_of
+from exo_jupyter.engines.weight_files import layer_of
 
 N_LAYERS = 4
 WINDOW = 4  # tokens; the sweep's prompts are longer

@@ -1,0 +1,140 @@
+"""The tensors in a model folder's safetensors files, as their headers describe them."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from exo_jupyter.protocol.errors import LoadError
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    file: Path
+    dtype: str  # safetensors' own names: "BF16", "F16", "F32", "U32"...
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    nbytes: int
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def layer_of(tensor_name: str) -> int | None:
+    """The layer that a tensor's name places it in, if any."""
+    found = _LAYER.search(tensor_name)
+    return int(found[1]) if found else None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a model's folder; empty if there is no such file."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise LoadError(f"{path} cannot be read as JSON ({error}). Mend it or download it again.") from None
+    if not isinstance(value, dict):
+        raise LoadError(f"{path} must hold a JSON object. Mend it or download it again.")
+    return value
+
+
+class WeightFiles:
+    """Reads headers only. A damaged or absent file is an error just for whoever needs a tensor from it.
+
+    Attributes:
+        tensors: Every tensor whose header could be read, even in a truncated file.
+        files: The intact weight files.
+        damaged: What is wrong with each of the others.
+    """
+
+    def __init__(self, folder: Path, headers: Path | None = None) -> None:
+        """`headers` may hold the beginnings of weight files that `folder` lacks, under the same names."""
+        self.folder = folder
+        self._headers = headers
+        self.tensors: dict[str, TensorInfo] = {}
+        self.files: list[Path] = []
+        self.damaged: dict[Path, str] = {}
+        for file in self._weight_files():
+            try:
+                self._read_header(file)
+            except OSError as error:
+                self.damaged[file] = f"cannot be read ({error.strerror})"
+            except ValueError as error:
+                self.damaged[file] = str(error)
+            else:
+                self.files.append(file)
+
+    @cached_property
+    def index(self) -> dict[str, Path]:
+        """The file of each tensor according to the index, which also covers files that are unreadable."""
+        weight_map = read_json(self.folder / "model.safetensors.index.json").get("weight_map", {})
+        return {name: self.folder / Path(file).name for name, file in weight_map.items()}
+
+    def require(self, name: str) -> TensorInfo:
+        """The tensor `name`, whole, or a LoadError that names the tensor or file at fault."""
+        info = self.tensors.get(name)
+        file = info.file if info else self.index.get(name)
+        if file is None and not self.index:
+            file = next(iter(self.damaged), None)
+        if file in self.damaged:
+            raise LoadError(f"{file} {self.damaged[file]}. Delete it and download or copy it again.")
+        if info is None:
+            raise LoadError(
+                f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json calls for. "
+                "Download or convert it again."
+            )
+        return info
+
+    def _weight_files(self) -> list[Path]:
+        places = filter(None, (self.folder, self._headers))
+        present = {self.folder / file.name for place in places for file in place.glob("model*.safetensors")}
+        listed = {*self.index.values()}
+        # A converted model often keeps the index of its source, which names files that it never had.
+        if present and not any(file in present or file.exists() for file in listed):
+            self.index = {}
+            return sorted(present)
+        if not listed:
+            raise LoadError(
+                f"{self.folder} has no model*.safetensors file. Only safetensors weights are read: "
+                "convert others first, for instance with mlx_lm.convert."
+            )
+        return sorted(listed)
+
+    def _read_header(self, file: Path) -> None:
+        source = file if file.exists() or not self._headers else self._headers / file.name
+        size = source.stat().st_size
+        with source.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+                raise ValueError(f"is truncated or not a safetensors file: its {size:,} bytes hold no header")
+            try:
+                header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
+                header.pop("__metadata__", None)
+                entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+            except (msgspec.MsgspecError, RecursionError) as error:
+                raise ValueError(f"has a damaged header ({error})") from None
+        needed = 8 + length
+        for name, entry in entries.items():
+            begin, end = entry.data_offsets
+            item = 4 if entry.dtype == "U32" else FLOAT_BYTES.get(entry.dtype)
+            if not 0 <= begin <= end or (item and end - begin != item * math.prod(entry.shape)):
+                raise ValueError(f"has a damaged header (the size of {name} does not match its shape)")
+            offset = 8 + length + begin
+            self.tensors[name] = TensorInfo(name, file, entry.dtype, entry.shape, offset, end - begin)
+            needed = max(needed, 8 + length + end)
+        if size < needed:
+            raise ValueError(f"is truncated: it has {size:,} of {needed:,} bytes")
