@@ -103,16 +103,16 @@ class Store:
     def _link(self, file: File) -> None:
         home, link = self._home(file), self._folder / file.name
         if home != link:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
-            link.symlink_to(os.path.relpath(home, self._folder))
+            link.symlink_to(os.path.relpath(home, link.parent))
 
     def _drop_outdated(self) -> None:
         """A file from before the folder changed would be read as part of the model."""
         files = self._manifest.files
-        current = {file.name for file in files if self._has(file)} | {self._partial(f).name for f in files}
-        for path in self._folder.glob("*"):
-            if path.name not in current and path.is_file():
+        current = {self._home(file) for file in files if self._has(file)} | set(map(self._partial, files))
+        for path in self._folder.rglob("*"):
+            if path not in current and path.is_file():
                 path.unlink(missing_ok=True)
 
     @contextlib.contextmanager

@@ -26,7 +26,8 @@ pytestmark = pytest.mark.slow
 def hub(tmp_path, monkeypatch):
     folder = checkpoints.write_random(tmp_path / "source", vocab=20_000)  # several blocks of a transfer
     with contextlib.closing(Hub(folder)) as hub:
-        hub.files["pytorch_model.bin"] = hub.files["code.py"] = b"unwanted"
+        hub.files["pytorch_model.bin"] = hub.files["code.py"] = hub.files["onnx/config.json"] = b"unwanted"
+        hub.files["additional_chat_templates/tool_use.jinja"] = checkpoints.TEMPLATE.encode()
         for name, value in {"ENDPOINT": hub.url, "HOME": tmp_path, "HUB_CACHE": tmp_path / "hub"}.items():
             monkeypatch.setenv(f"HF_{name}", str(value))
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")

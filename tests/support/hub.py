@@ -5,7 +5,7 @@ import json
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 REPOSITORY = "lab/tiny"
 
@@ -13,7 +13,7 @@ REPOSITORY = "lab/tiny"
 class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
         self.commit = "a" * 40
         self.sent = Counter()  # bytes, by file name
         self.requests = 0
@@ -39,11 +39,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests += 1
         path = urlsplit(self.path).path
         api = path.removeprefix(f"/api/models/{REPOSITORY}")
-        name = path.rsplit("/", 1)[-1]
+        name = unquote(path).split("/", 5)[-1]
         if path.startswith(f"/{REPOSITORY}/resolve/") and name in hub.files:
             self._file(name, hub.files[name])
         elif api.startswith("/tree/"):
-            self._json([_entry(*item) for item in hub.files.items()])
+            deep = "recursive=true" in self.path.lower()
+            self._json([_entry(name, data) for name, data in hub.files.items() if deep or "/" not in name])
         elif api in ("", "/revision/main", f"/revision/{hub.commit}"):
             self._json(
                 {"id": REPOSITORY, "sha": hub.commit, "siblings": [{"rfilename": n} for n in hub.files]}

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from exo_jupyter.agent.store import repository_cache
 from exo_jupyter.cluster.weights.references import known_commits
-from exo_jupyter.cluster.weights.selection import is_wanted, outline_folder
+from exo_jupyter.cluster.weights.selection import TEMPLATES, is_wanted, outline_folder
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.helper import serve
@@ -36,14 +36,15 @@ def fetch(options: LoadOptions) -> Manifest:
 
 
 def _files_in(folder: Path, options: LoadOptions) -> Iterator[File]:
-    for path in sorted(folder.glob("*")):
-        if is_wanted(path.name, options.trust_remote_code, options.is_folder) and path.is_file():
+    for path in sorted([*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")]):
+        name = path.relative_to(folder).as_posix()
+        if is_wanted(name, options.trust_remote_code, options.is_folder) and path.is_file():
             found = path.stat()
             if options.is_folder:
-                yield File(path.name, found.st_size, modified=max(1, int(found.st_mtime)))
+                yield File(name, found.st_size, modified=max(1, int(found.st_mtime)))
             else:  # the cache names a large file's blob by its digest
                 blob = path.resolve().name
-                yield File(path.name, found.st_size, blob if re.fullmatch("[0-9a-f]{64}", blob) else "")
+                yield File(name, found.st_size, blob if re.fullmatch("[0-9a-f]{64}", blob) else "")
 
 
 def _cached(options: LoadOptions) -> Manifest | None:

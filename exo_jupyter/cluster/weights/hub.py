@@ -35,7 +35,7 @@ def outline(options: LoadOptions) -> Manifest:
         assert revision
         listed = [
             File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else "")
-            for entry in api.list_repo_tree(source, revision=revision)
+            for entry in api.list_repo_tree(source, revision=revision, recursive=True)
             if isinstance(entry, RepoFile) and is_wanted(entry.path, with_code=True)
         ]
         files = [file for file in listed if is_wanted(file.name, options.trust_remote_code)]
