@@ -3,6 +3,7 @@
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.choice import make_engine
 from exo_jupyter.engines.interface import Engine, Peers, Report, Shard, Share
+from exo_jupyter.engines.torchless import import_transformers
 from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.control import Assign
 from exo_jupyter.protocol.errors import LoadError
@@ -27,6 +28,7 @@ def load_admission(checkpoint: Checkpoint, assign: Assign, report: Report) -> Ad
     # Without its files, transformers would build an empty tokenizer and raise nothing.
     if not any(file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)):
         raise LoadError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and its config there.")
+    import_transformers()
     from transformers import AutoTokenizer
 
     try:

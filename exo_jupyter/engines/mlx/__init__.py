@@ -5,6 +5,8 @@ import os
 import resource
 from unittest import mock
 
+from exo_jupyter.engines.torchless import import_transformers
+
 _OPEN_FILES = 4096  # each weight file stays open for as long as one of its tensors is unread
 
 
@@ -21,4 +23,5 @@ def _import_mlx_lm() -> None:
 
 # By default MLX lets a GPU compute float32 products in TF32, and float32 is what users choose for exact work.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+import_transformers()
 _import_mlx_lm()

@@ -1,0 +1,23 @@
+"""Keeps transformers from importing PyTorch just because it is installed, at a cost of 200 MB and seconds."""
+
+import importlib
+import os
+import sys
+from typing import Any, cast
+from unittest import mock
+
+
+def import_transformers() -> None:
+    """Call this before anything else imports transformers, as mlx-lm does.
+
+    transformers asks once whether PyTorch exists, and is told that it does not. `import torch` works
+    afterwards, but transformers' own models do not: a process that runs those imports torch first.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    sys.modules["torch"] = cast(Any, None)  # Python's own way to say that a module cannot be imported
+    try:
+        with mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):  # "PyTorch was not found"
+            importlib.import_module("transformers")
+    finally:
+        del sys.modules["torch"]
