@@ -1,6 +1,7 @@
 """Loading models, and finding those that are loaded."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 
 from exo_jupyter.client.connection import expect, shared_connection
@@ -151,6 +152,8 @@ def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelIn
     finally:
         cancel()
         inbox.wait(timeout=_CANCEL_SECONDS)
+    if loaded.started and loaded.info.warning:
+        warnings.warn(f"{options.name}: {loaded.info.warning}", stacklevel=4)
     return Model(connection, loaded.info, started=loaded.started)
 
 

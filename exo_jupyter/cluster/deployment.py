@@ -149,6 +149,7 @@ class Deployment:
             bits=self.options.bits,
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
+            warning=plan.warning if plan else "",
             ranks=job.ranks() if job else (),
             stages=self.stages.snapshot() if self.status in ("loading", "restarting") else (),
             requests=len(self._journal),

@@ -58,7 +58,7 @@ class Launch:
             self._on_progress(rank.rank, Progress("starting"))
             shard = rank.start, rank.stop, rank.engine, rank.threads, options.dtype, options.trust_remote_code
             settings = prepared.plan.limits, options.sampling, options.bits, rank.portion
-            assignments.append(Assign(folders[rank.host], *shard, *settings))
+            assignments.append(Assign(folders[rank.host], prepared.facts.description, *shard, *settings))
         await job.start(assignments, options.step_timeout)
 
         self._stages.advance("warm-up", Progress("running a prompt through every rank"))

@@ -95,7 +95,7 @@ class Preparation:
             host: f"{error.problem}. {error.fix}" for host, error in crew.absent.items()
         }
         info = summarise(self._manifest, facts, plan, machines, absent, engine_note)
-        self._stages.finish("plan", f"{facts.model_type}, {len(facts.layers)} layers")
+        self._stages.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
         return Prepared(self._manifest, facts, plan, info)
 
     async def take_stock(self, crew: Crew, prepared: Prepared) -> tuple[list[Delivery], dict[str, str]]:
@@ -154,7 +154,7 @@ class Preparation:
 
     async def _survey(self, wants_mlx: bool) -> ModelFacts:
         assert self._manifest
-        if self._facts is None or (wants_mlx and "mlx" not in self._facts.engines):
+        if self._facts is None or (wants_mlx and "mlx" not in {*self._facts.engines, *self._facts.declined}):
             on_progress = partial(self._stages.advance, "plan")
             on_progress(Progress("reading the model's structure"))
             options, manifest = self._options, self._manifest

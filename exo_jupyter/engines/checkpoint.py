@@ -1,31 +1,85 @@
-"""A model folder: its config, and its weights."""
+"""A model folder: what its config means, and which of its tensors make up the text model."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from exo_jupyter.engines.weight_files import WeightFiles, read_json
+from msgspec.structs import replace
+
+from exo_jupyter.engines.description import describe
+from exo_jupyter.engines.settings import Unsupported, first_count
+from exo_jupyter.engines.tensor_names import EMBEDDING, HEAD, is_spare
+from exo_jupyter.engines.weight_files import TensorInfo, WeightFiles, layer_of, read_json
+from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import LoadError
 
-# mlx-lm reads only the older spelling of RoPE settings for these, and would silently use its default base.
-_OLD_ROPE_SPELLING = {"llama", "mistral", "qwen2", "qwen3", "smollm3"}
+_COMPARED_BYTES = 1 << 22  # at a time
 
 
 class Checkpoint(WeightFiles):
     """
     Attributes:
+        written: config.json, before any reading.
+        config: The description's settings.
+        names: The tensors of the text model, among them those of files that are not here.
         bits: What the weights are to be quantised to while loading; None if they are taken as they are.
     """
 
-    def __init__(self, folder: Path, headers: Path | None = None, bits: int | None = None) -> None:
-        self.config = _read_config(folder)
-        self.bits = _bits_to_make(folder, self.config, bits)
+    def __init__(
+        self,
+        folder: Path,
+        headers: Path | None = None,
+        bits: int | None = None,
+        description: Description | None = None,
+    ) -> None:
+        """A rank is given the `description` that the survey made."""
+        self.written = _read_config(folder)
         super().__init__(folder, headers)
+        names = [name for name in {**self.index, **self.tensors} if not is_spare(name)]
+        self.description = description or self._with_head(_described(folder, self.written), names)
+        self.config = self.description.config
+        self.names = [name for name in names if not self._is_unused(name)]
+        self.bits = _bits_to_make(folder, self.config, bits)
+
+    @property
+    def model_type(self) -> str:
+        return self.description.model_type
+
+    def _is_unused(self, name: str) -> bool:
+        """A copy of a tied head, or a layer after the last that only predicts further tokens."""
+        if (layer := layer_of(name)) is None:
+            return self.description.tied and bool(HEAD.search(name)) and not name.endswith(".bias")
+        n_layers = first_count(self.config, "num_hidden_layers")
+        return 0 < n_layers <= layer < n_layers + first_count(self.config, "num_nextn_predict_layers")
+
+    def _with_head(self, description: Description, names: list[str]) -> Description:
+        """As in transformers, a head in the files counts for more than `tie_word_embeddings`."""
+        outside = sorted(name for name in names if layer_of(name) is None and not name.endswith(".bias"))
+        head, embedding = (list(filter(kind.search, outside)) for kind in (HEAD, EMBEDDING))
+        levels = (self.written, self.written.get("text_config") or {})
+        stated = [each["tie_word_embeddings"] for each in levels if "tie_word_embeddings" in each]
+        if not head:  # the libraries have different defaults, and the files show which one was meant
+            return replace(description, tied=description.tied or not stated)
+        if not description.tied or self._are_copies(head, embedding):
+            return description
+        warning = (
+            f"config.json sets tie_word_embeddings, but the files hold a head of their own, {head[-1]}. "
+            "That head is used."
+        )
+        return replace(description, tied=False, warning=warning if any(stated) else "")
+
+    def _are_copies(self, names: list[str], originals: list[str]) -> bool:
+        """Tensors that cannot be read here may differ."""
+        infos = [[self.tensors.get(name) for name in each] for each in (names, originals)]
+        return len(names) == len(originals) and all(
+            first and second and {first.file, second.file} <= {*self.files} and _equal(first, second)
+            for first, second in zip(*infos, strict=True)
+        )
 
 
 def quantization_of(config: dict[str, Any]) -> dict[str, Any] | None:
     """The settings of a checkpoint that is stored quantised."""
-    inner = (config.get("text_config") or {}).get("quantization_config")
-    found = config.get("quantization") or config.get("quantization_config") or inner
+    found = config.get("quantization") or config.get("quantization_config")
     return found if isinstance(found, dict) else None
 
 
@@ -47,8 +101,24 @@ def _read_config(folder: Path) -> dict[str, Any]:
             f"{folder} has no config.json with a model_type. Give the folder that holds config.json, "
             "the tokenizer and the safetensors weights."
         )
-    rope = config.get("rope_parameters")
-    if config["model_type"] in _OLD_ROPE_SPELLING and isinstance(rope, dict) and "rope_theta" in rope:
-        config["rope_theta"] = rope["rope_theta"]
-        config["rope_scaling"] = config.get("rope_scaling") or rope
     return config
+
+
+def _described(folder: Path, written: dict[str, Any]) -> Description:
+    try:
+        return describe(written)
+    except Unsupported as reason:
+        raise LoadError(f"The model in {folder} cannot be loaded: {reason}. Mend its config.json.") from None
+
+
+def _equal(first: TensorInfo, second: TensorInfo) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    with first.file.open("rb") as one, second.file.open("rb") as other:
+        for start in range(0, first.nbytes, _COMPARED_BYTES):
+            size = min(_COMPARED_BYTES, first.nbytes - start)
+            if os.pread(one.fileno(), size, first.offset + start) != os.pread(
+                other.fileno(), size, second.offset + start
+            ):
+                return False
+    return True

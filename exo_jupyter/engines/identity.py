@@ -1,50 +1,99 @@
-"""Digests that tell one model from another, a fine-tune from its base too, without reading all of it."""
+"""What tells one model from another, a fine-tune from its base too, without reading all of it.
+
+Saved caches carry it. Those of version 1 carry digests of the config's very text and of every tensor.
+"""
 
 import hashlib
 import json
 import os
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.parts import ends
+from exo_jupyter.engines.settings import is_inert
+from exo_jupyter.engines.tensor_names import HEAD
 from exo_jupyter.engines.weight_files import TensorInfo, layer_of
+from exo_jupyter.protocol.wire import encode
 
 _SAMPLES, _SAMPLE_BYTES = 4, 1024
-# They say how a folder was made or is meant to be used, and change no cache.
+# The description's windows and RoPEs stand for these, and the weights show whether the head is tied.
+_RESOLVED = {"rope_parameters", "rope_theta", "sliding_window", "tie_word_embeddings"}
 _INCIDENTAL = {
     *("_name_or_path", "architectures", "auto_map", "transformers_version", "transformers.js_config"),
     *("dtype", "torch_dtype", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
 }
 
 
-def settings_digest(checkpoint: Checkpoint) -> str:
-    settings = {name: value for name, value in checkpoint.config.items() if name not in _INCIDENTAL}
-    if checkpoint.bits:
-        settings["quantised while loading"] = checkpoint.bits
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+def setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    """One for each setting, since a later transformers may declare more. Those that it lacks share one."""
+    description = checkpoint.description
+    settings = {name: value for name, value in description.settings.items() if name not in _INCIDENTAL}
+    named: dict[str, Any] = {"model_type": description.model_type, "bits": checkpoint.bits}
+    if description.defaults:
+        settings = {
+            name: value for name, value in settings.items() if not is_inert(name) and name not in _RESOLVED
+        }
+        named |= {name: settings.pop(name) for name in description.defaults if name in settings}
+        named |= {"rope_parameters": encode(description.ropes).hex(), "sliding_window": description.windows}
+    named["other settings"] = {name: value for name, value in settings.items() if value is not None}
+    return {name: _json_digest(value) for name, value in named.items()}
 
 
 def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[str]:
-    """The first layer's covers the embedding, and the last one's the head. Saved caches carry them."""
-    names: dict[int | None, list[str]] = defaultdict(list)
-    for name in checkpoint.tensors:
-        names[layer_of(name)].append(name)
-    if any(names[layer] for layer in layers):  # else there is no telling which files this host has
-        first, last, _ = ends(checkpoint)
-        names[0] += first
-        names[layers[-1]] += last if is_last else []
-    return [_digest(checkpoint, names[layer]) for layer in layers]
+    """The first layer's covers the embedding, and the last one's the head. Tensors' names play no part."""
+    groups = _samples(checkpoint, checkpoint.names, checkpoint.description.tied, layers, is_last)
+    return [_digest(b"".join(sorted(samples))) for samples in groups]
 
 
-def _digest(checkpoint: Checkpoint, names: list[str]) -> str:
-    digest = hashlib.sha256()
-    for info in filter(None, map(checkpoint.tensors.get, sorted(names))):
-        digest.update(f"{info.dtype}{list(info.shape)}".encode() + _sample(info))
-    return digest.hexdigest()[:16]
+def settings_digest_v1(checkpoint: Checkpoint) -> str:
+    settings = {name: value for name, value in checkpoint.written.items() if name not in _INCIDENTAL}
+    rope = settings.get("rope_parameters")
+    respelled = settings["model_type"] in ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+    if respelled and isinstance(rope, dict) and "rope_theta" in rope:
+        settings |= {"rope_theta": rope["rope_theta"], "rope_scaling": settings.get("rope_scaling") or rope}
+    if checkpoint.bits:
+        settings["quantised while loading"] = checkpoint.bits
+    return _json_digest(settings)
+
+
+def layer_digests_v1(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[str]:
+    names = checkpoint.tensors
+    has_head = any(HEAD.search(name) and layer_of(name) is None for name in {*names, *checkpoint.index})
+    tied = checkpoint.written.get("tie_word_embeddings") is True or not has_head
+    return [_digest(b"".join(samples)) for samples in _samples(checkpoint, names, tied, layers, is_last)]
+
+
+def _samples(
+    checkpoint: Checkpoint, names: Collection[str], tied: bool, layers: range, is_last: bool
+) -> Iterator[list[bytes]]:
+    """For each layer, a sample of each of its tensors, in the order of their names."""
+    by_layer: dict[int | None, list[str]] = defaultdict(list)
+    for name in filter(checkpoint.tensors.__contains__, names):
+        by_layer[layer_of(name)].append(name)
+    if any(by_layer[layer] for layer in layers):  # else there is no telling which files this host has
+        first, last = ends(by_layer[None], tied)
+        by_layer[0] += first
+        by_layer[layers[-1]] += last if is_last else []
+    for layer in layers:
+        infos = (checkpoint.tensors[name] for name in sorted(by_layer[layer]))
+        yield [
+            _sample(info) for info in infos if info.file not in checkpoint.damaged
+        ]  # a tower's may be absent
 
 
 def _sample(info: TensorInfo) -> bytes:
     size = min(_SAMPLE_BYTES, info.nbytes)
     starts = (info.offset + (info.nbytes - size) * index // (_SAMPLES - 1) for index in range(_SAMPLES))
     with info.file.open("rb", buffering=0) as file:
-        return b"".join(os.pread(file.fileno(), size, start) for start in starts)
+        data = b"".join(os.pread(file.fileno(), size, start) for start in starts)
+    return f"{info.dtype}{list(info.shape)}".encode() + data
+
+
+def _json_digest(value: Any) -> str:
+    return _digest(json.dumps(value, sort_keys=True).encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -11,7 +11,7 @@ _STORED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 def cast_of(checkpoint: Checkpoint) -> str | None:
     """Converting begins by casting every float to the type that the config names, if it names one."""
-    config = checkpoint.config
+    config = checkpoint.written
     named = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
     return _STORED.get(str(named)) if checkpoint.bits else None
 

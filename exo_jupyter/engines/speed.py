@@ -15,6 +15,7 @@ from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.choice import make_engine
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.packing import Packing, stored_shapes
+from exo_jupyter.engines.description import describe
 from exo_jupyter.engines.interface import Segment, Shard
 from exo_jupyter.engines.quantising import GROUP
 from exo_jupyter.protocol.facts import EngineName
@@ -50,7 +51,7 @@ def measure(name: EngineName, threads: int, bits: int) -> float:
 def _write_zeros(folder: Path, layers: range, bits: int) -> None:
     """A sparse file, which takes no room on the disk. Zeros are no quicker to multiply than other numbers."""
     config = _CONFIG | {"num_hidden_layers": len(layers)}
-    shapes, packed = read_spec(config, tensors=()).shapes(layers), {}
+    shapes, packed = read_spec(describe(config), tensors=()).shapes(layers), {}
     if bits < 16:
         config["quantization"] = {"bits": bits, "group_size": GROUP}
         packed = {name: Packing(bits, GROUP) for name, shape in shapes.items() if len(shape) == 2}

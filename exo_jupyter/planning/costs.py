@@ -58,7 +58,7 @@ class Costs:
         embeds = 1 if facts.structure.all_embed else self._first
         ends = facts.embedding.nbytes * embeds, facts.head.nbytes * self._last
         self._weights = self._spans([layer.nbytes for layer in facts.layers])
-        self._weights += np.maximum(*ends) if facts.tied else np.add(*ends)
+        self._weights += np.maximum(*ends) if facts.description.tied else np.add(*ends)
         self._weights *= weight_scale
         self._work = self._spans([layer.nbytes for layer in facts.layers])
         self._work += _HEAD_SHARE * facts.head.read_bytes * self._last
@@ -66,7 +66,7 @@ class Costs:
         self._reads += facts.head.read_bytes * self._last
 
     def weights(self, seat: Seat) -> Table:
-        return self._weights * self._facts.engines[seat.engine].weight_scale
+        return self._weights * seat.weight_scale(self._facts)
 
     def work(self) -> Table:
         """As a share of the whole, with many requests: they reach every expert, and embedding is free."""
@@ -74,7 +74,7 @@ class Costs:
 
     def pace(self, seat: Seat) -> float:
         """How fast it does that work. An engine that holds wider weights has more bytes to read."""
-        return seat.speed / self._facts.engines[seat.engine].weight_scale
+        return seat.speed / seat.weight_scale(self._facts)
 
     def cache(self, seat: Seat, context: int) -> Table:
         key = seat.engine, context
@@ -114,7 +114,7 @@ class Costs:
 
     def seconds(self, seat: Seat) -> Table:
         """For one token, which is bound by reading the weights."""
-        reads = self._reads * self._facts.engines[seat.engine].weight_scale
+        reads = self._reads * seat.weight_scale(self._facts)
         return reads / seat.speed + STEP_SECONDS + seat.machine.latency
 
     def _spans(self, by_layer: list[int]) -> Table:

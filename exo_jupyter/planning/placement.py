@@ -23,7 +23,7 @@ def check_ranks(facts: ModelFacts, ranks: int) -> None:
         )
     if ranks > len(structure.cuts) + 1:
         raise LoadError(
-            f"This {facts.model_type} model cannot be split over {ranks} ranks, because "
+            f"This {facts.description.model_type} model cannot be split over {ranks} ranks, because "
             f"{structure.cuts_reason}. Use at most {len(structure.cuts) + 1}."
         )
 

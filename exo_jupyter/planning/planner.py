@@ -61,12 +61,13 @@ def make_plan(facts: ModelFacts, seats: Sequence[Seat], options: LoadOptions) ->
 
 
 def _longest_context(facts: ModelFacts, asked: int | None) -> int:
-    if asked and facts.context and asked > facts.context:
+    longest, reason = facts.description.context, facts.description.context_reason
+    if asked and longest and asked > longest:
         raise LoadError(
-            f"context={asked:,} is more than the {facts.context:,} positions that this model was built "
-            "for. Ask for fewer, or leave it out."
+            f"context={asked:,} is more than the {longest:,} positions that this model was built "
+            f"for. Ask for fewer, or leave it out. {reason}".rstrip()
         )
-    return asked or facts.context or _CONTEXT_IF_UNSTATED
+    return asked or longest or _CONTEXT_IF_UNSTATED
 
 
 def _longest(limit: int, fits: Callable[[int], bool]) -> int:

@@ -32,6 +32,11 @@ class Seat:
     sharers: int = 1  # the seats on its machine
     speed: float = 0.0  # bytes of weights a second, while decoding; 0 if not measured
 
+    def weight_scale(self, facts: ModelFacts) -> float:
+        """What the chosen dtype does to the weights' size here."""
+        engine = facts.engines[self.engine]
+        return engine.gpu_weight_scale if self.machine.gpu else engine.weight_scale
+
 
 def arrange(options: LoadOptions, machines: Sequence[Machine], facts: ModelFacts) -> tuple[list[Seat], str]:
     """The seats in pipeline order, of which a plan may use only some; and a note on the engines."""
@@ -40,13 +45,10 @@ def arrange(options: LoadOptions, machines: Sequence[Machine], facts: ModelFacts
     choices = options.engine * len(places) if len(options.engine) == 1 else options.engine
     engines = [_engine(choice, machine, facts) for choice, (machine, _) in zip(choices, places, strict=True)]
     note = ""
-    if facts.cpu_declined and "auto" in choices and not all(machine.prefers_mlx for machine in machines):
-        note = f"The cpu engine declined this model: {facts.cpu_declined}."
-    if len(set(engines)) > 1 and facts.unmixable:
-        note = f"The engines cannot be mixed for this model: mlx-lm reads its {facts.unmixable} differently."
-        if "cpu" in choices:
-            raise LoadError(f"{note} Use one engine for all ranks.")
-        engines = ["mlx"] * len(places)
+    if "cpu" in facts.declined and "auto" in choices and not all(each.prefers_mlx for each in machines):
+        note = f"The cpu engine declined this model: {facts.declined['cpu']}."
+    if "mlx" in facts.declined and "auto" in choices and any(each.gpu for each in machines):
+        note = facts.declined["mlx"]
     if len(set(engines)) > 1 and options.strategy == "tensor":
         note = "The ranks of a tensor split all use one engine, and some of these hosts need mlx."
         engines = ["mlx"] * len(places)
@@ -54,6 +56,8 @@ def arrange(options: LoadOptions, machines: Sequence[Machine], facts: ModelFacts
         Seat(machine, engine, options.threads or max(1, machine.cores // count), count)
         for engine, (machine, count) in zip(engines, places, strict=True)
     ]
+    if any(seat.machine.gpu and seat.weight_scale(facts) > 1 for seat in seats):
+        note = f"{note} A GPU holds the weights in float32 too, which widens them.".lstrip()
     return seats, note
 
 
@@ -70,10 +74,13 @@ def _counts(options: LoadOptions, machines: Sequence[Machine]) -> list[int]:
 
 def _engine(choice: EngineChoice, machine: Machine, facts: ModelFacts) -> EngineName:
     if choice == "auto":
-        return "mlx" if facts.cpu_declined or machine.prefers_mlx else "cpu"
-    if choice == "cpu" and facts.cpu_declined:
+        mlx_first = machine.prefers_mlx and not ("mlx" in facts.declined and machine.has_cpu_engine)
+        choice = "mlx" if mlx_first or "cpu" in facts.declined else "cpu"
+    if choice == "mlx" and "mlx" in facts.declined:
+        raise LoadError(f"{facts.declined['mlx']} On Linux, engine='cpu' runs this one.")
+    if choice == "cpu" and "cpu" in facts.declined:
         raise LoadError(
-            f"The cpu engine cannot run this model: {facts.cpu_declined}. Use engine='auto' or 'mlx'."
+            f"The cpu engine cannot run this model: {facts.declined['cpu']}. Use engine='auto' or 'mlx'."
         )
     if choice == "cpu" and not machine.has_cpu_engine:
         raise LoadError(f"{machine.host} has no cpu engine, which needs Linux and numba. Use engine='auto'.")

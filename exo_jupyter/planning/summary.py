@@ -25,7 +25,7 @@ def summarise(
         hosts.append(PlannedHost(machine.host, machine.total_memory, machine.usable_memory, planned, reason))
     hosts += [PlannedHost(host, 0, 0, 0, reason) for host, reason in absent.items()]
     return PlanInfo(
-        model_type=facts.model_type,
+        model_type=facts.description.model_type,
         n_layers=facts.structure.n_layers,
         ranks=plan.ranks,
         hosts=tuple(hosts),
@@ -33,6 +33,7 @@ def summarise(
         tokens_per_second=plan.tokens_per_second,
         problem=plan.problem,
         engine_note=engine_note,
+        warning=facts.description.warning,
         source=manifest.source,
         revision=manifest.revision,
     )

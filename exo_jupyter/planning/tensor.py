@@ -27,7 +27,7 @@ def check_count(facts: ModelFacts, seats: Sequence[Seat], ranks: int | None) -> 
         f"Use {listed} ranks, or strategy='pipeline'." if others else "Use 1 rank, or strategy='pipeline'."
     )
     raise LoadError(
-        f"This {facts.model_type} model has no tensor split over {ranks or 'several'} ranks: "
+        f"This {facts.description.model_type} model has no tensor split over {ranks or 'several'} ranks: "
         f"{division.reason}. {works}"
     )
 
@@ -53,8 +53,8 @@ class TensorCosts(Costs):
         attention, mlp, ends = self._shares(shard)
         both = facts.embedding.nbytes, facts.head.nbytes
         weights = (attention + mlp) * sum(layer.nbytes for layer in facts.layers)
-        weights += ends * (max(both) if facts.tied else sum(both))
-        weights *= self._weight_scale * facts.engines[seat.engine].weight_scale
+        weights += ends * (max(both) if facts.description.tied else sum(both))
+        weights *= self._weight_scale * seat.weight_scale(facts)
         caches = self._caches_of(shard)
         cache = cache_bytes(caches, context, self.chunk)
         memory = weights + cache + self.overhead(seat, context, first=portion.heads[0] == 0)
@@ -71,7 +71,7 @@ class TensorCosts(Costs):
         slowest = zip(
             map(max, zip(*times, strict=True)), (layers, layers, facts.head.read_bytes), strict=True
         )
-        reading = sum(time * size for time, size in slowest) * facts.engines[engine].weight_scale
+        reading = sum(time * size for time, size in slowest) * shards[0].seat.weight_scale(facts)
         apart = len({shard.seat.machine.host for shard in shards}) > 1
         exchange = _SUM_SECONDS[engine] * (len(shards) - 1)
         exchange += max(shard.seat.machine.latency for shard in shards) if apart else 0.0

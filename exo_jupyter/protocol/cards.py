@@ -36,7 +36,7 @@ class Card(Record, frozen=True):
     quantization: str | None = None
     context: int | None = None
     capabilities: tuple[str, ...] = ()
-    sampling: dict[str, int | float] = {}  # noqa: RUF012 (msgspec copies it)
+    sampling: dict[str, int | float] = {}
     source: str | None = None  # of the figures
     file: str | None = None  # the user's own; None if it is shipped
 

@@ -151,8 +151,8 @@ class Answer(Record, frozen=True):
     """From a rank of a tensor split to rank 0: one for each lane of a Forward, and one for other commands."""
 
     failure: Failure | None = None
-    tensors: dict[str, Tensor] = {}  # noqa: RUF012 - msgspec copies defaults
-    places: dict[str, tuple[int, ...]] = {}  # noqa: RUF012 - where a divided tensor's slice lies in the whole
+    tensors: dict[str, Tensor] = {}
+    places: dict[str, tuple[int, ...]] = {}
 
 
 class Hidden(Message, frozen=True):

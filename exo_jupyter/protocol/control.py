@@ -1,5 +1,6 @@
 """Messages between the Manager and the processes that it starts."""
 
+from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.division import Portion, Strategy
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.facts import Dtype, EngineName, ModelFacts
@@ -36,6 +37,7 @@ class Limits(Record, frozen=True):
 
 class Assign(Message, frozen=True):
     folder: str
+    description: Description
     start: int  # layers, half-open
     stop: int
     engine: EngineName

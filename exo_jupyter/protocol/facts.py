@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.division import Division, Strategy
 from exo_jupyter.protocol.memory import CacheCost
 from exo_jupyter.protocol.wire import Message, Record
@@ -30,8 +31,9 @@ class Part(Record, frozen=True):
 
 class EngineFacts(Record, frozen=True):
     caches: tuple[tuple[CacheCost, ...], ...]  # for each layer
-    weight_scale: float = 1.0  # what a change of dtype does to the weights' size
+    weight_scale: float = 1.0  # what a change of dtype does to the weights' size, on a CPU
     division: Division | None = None  # only if a tensor split is wanted
+    gpu_weight_scale: float = 1.0
 
 
 class Survey(Record, frozen=True):
@@ -49,16 +51,13 @@ class Survey(Record, frozen=True):
 class ModelFacts(Message, frozen=True):
     """The result of a survey: all that planning needs."""
 
-    model_type: str
+    description: Description
     structure: Structure
-    context: int | None  # the longest sequence that it was built for, where the config says
     layers: tuple[Part, ...]
     embedding: Part  # held by the first rank
     head: Part  # held by the last
-    tied: bool  # whether the two are one
     bits: float  # for each weight
     work_bytes: int  # activations, for each token of a step
     engines: dict[EngineName, EngineFacts]
-    cpu_declined: str = ""  # why the cpu engine cannot run it
-    unmixable: str = ""  # a setting that the two engines read differently
+    declined: dict[EngineName, str] = {}  # why an engine cannot run it
     quantisable: bool = False  # whether the checkpoint takes `bits`

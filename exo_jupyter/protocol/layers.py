@@ -22,13 +22,14 @@ class LayerFacts(Record, frozen=True):
     head_dim: int = 0  # of the site "heads"
     kv_heads: int = 0  # 1 for a latent
     window: int = 0  # it holds only the rows of the last `window` positions; 0 for all
-    unserved: dict[Site, str] = {}  # noqa: RUF012 - msgspec copies defaults
-    unable: dict[Ability, str] = {}  # noqa: RUF012 - whatever the length: a full window is not listed
+    unserved: dict[Site, str] = {}
+    unable: dict[Ability, str] = {}
 
 
 class Layer(Record, frozen=True):
     facts: LayerFacts
     fingerprint: str  # of its weights as they are stored: the same on any engine and in any split
+    fingerprint_v1: str  # as cache files of version 1 have it
 
 
 def layer_index(layer: int, count: int) -> int:

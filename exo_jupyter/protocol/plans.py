@@ -37,3 +37,4 @@ class PlanInfo(Message, frozen=True):
     engine_note: str
     source: str = ""
     revision: str | None = None
+    warning: str = ""

@@ -187,7 +187,8 @@ class Converted(Message, frozen=True):
 
 class Outlined(Message, frozen=True):
     layers: tuple[Layer, ...]
-    settings: str  # a digest of the config
+    settings: dict[str, str]  # a digest of each
+    settings_v1: str  # one of the whole config, as cache files of version 1 have it
 
 
 class Finished(Message, frozen=True):

@@ -83,6 +83,7 @@ class ModelInfo(Record, frozen=True):
     tokens_per_second: float = 0.0  # of all requests together, over the last seconds
     generated_tokens: int = 0  # since it was loaded
     held_caches: int = 0
+    warning: str = ""  # where the checkpoint contradicts itself, and what was made of it
     bits: int | None = None  # as asked for at load
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from exo_jupyter.engines import identity
 from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.identity import layer_digests, settings_digest
 from exo_jupyter.protocol.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
 from exo_jupyter.protocol.control import Assign, Hello, Progress, Serve, ShardReady, Ticket
 from exo_jupyter.protocol.errors import Failure, LoadError
@@ -90,11 +90,14 @@ def _serve(assign: Assign, link: Link, ring: "Ring | None", vitals: Vitals) -> N
         link.send(Progress(activity, done, total))
 
     with vitals.working():
-        checkpoint = Checkpoint(Path(assign.folder), bits=assign.bits)
+        checkpoint = Checkpoint(Path(assign.folder), bits=assign.bits, description=assign.description)
         admission = load_admission(checkpoint, assign, report) if rank == 0 else None
         engine = load_engine(checkpoint, assign, mesh, report)
         told = range(0) if mesh and rank else layers  # in a tensor split, rank 0 speaks for all
-        outline = tuple(map(Layer, map(engine.describe, told), layer_digests(checkpoint, told, is_last)))
+        digests = (
+            each(checkpoint, told, is_last) for each in (identity.layer_digests, identity.layer_digests_v1)
+        )
+        outline = tuple(map(Layer, map(engine.describe, told), *digests))
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(admission and admission.vocabulary.has_chat_template)
     link.send(ShardReady(engine.weight_bytes, has_template, outline))
@@ -109,7 +112,8 @@ def _serve(assign: Assign, link: Link, ring: "Ring | None", vitals: Vitals) -> N
         serve = link.receive()
         assert isinstance(serve, Serve)
         dispatch = Dispatch(assign.limits, run_ahead=size == 1 and engine.asynchronous)
-        desk = Desk(admission, dispatch, Outlined(serve.layers, settings_digest(checkpoint)))
+        settings = identity.setting_digests(checkpoint), identity.settings_digest_v1(checkpoint)
+        desk = Desk(admission, dispatch, Outlined(serve.layers, *settings))
         Coordinator(link, pipeline, dispatch, desk, vitals).run()
     elif isinstance(pipeline, RingPipeline):
         pipeline.follow()

@@ -40,6 +40,8 @@ def load_admission(checkpoint: Checkpoint, assign: Assign, report: Report) -> Ad
             f"The tokenizer in {folder} cannot be loaded: {type(error).__name__}: {error}"
         ) from None
     generation = read_json(folder / "generation_config.json")
-    defaults = read_defaults(checkpoint.config, generation, tokenizer.eos_token_id).with_card(assign.sampling)
-    vocabulary = Vocabulary(tokenizer, assign.limits.vocab_size, checkpoint.config.get("model_type", ""))
+    defaults = read_defaults(checkpoint.written, generation, tokenizer.eos_token_id).with_card(
+        assign.sampling
+    )
+    vocabulary = Vocabulary(tokenizer, assign.limits.vocab_size, checkpoint.written.get("model_type", ""))
     return Admission(vocabulary, defaults, assign.limits.context)

@@ -1,10 +1,12 @@
 """A cache on disk. It passes through this process one layer at a time."""
 
+import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
 import numpy as np
 
 from exo_jupyter.client.files import PathLike, cause_of, file_size, located
@@ -19,7 +21,7 @@ from exo_jupyter.protocol.replacing import replacing
 from exo_jupyter.protocol.requests import Finished, Outline, Outlined, Work
 from exo_jupyter.protocol.status import ModelInfo
 
-_FORMAT, _VERSION = "exo-jupyter-kv-cache", "1"
+_FORMAT, _VERSION = "exo-jupyter-kv-cache", "2"
 
 
 def save(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
@@ -42,7 +44,7 @@ def restore(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> Non
     outline = remote.ask(Outline(), Outlined)
     with _opened(path) as reader:
         reader.verify()
-        _check_identity(reader.metadata, outline, model, path)
+        _check_identity(reader, outline, model, path)
         names = _layer_names(reader, len(outline.layers))
         logits = reader.read("logits") if "logits" in reader.entries else None
         remote.ask(Import(cache, *_sequence(reader), logits), Finished)
@@ -80,9 +82,8 @@ def _contents(remote: Remote, cache: int, n_layers: int) -> Iterator[tuple[str, 
 
 def _identity(outline: Outlined) -> dict[str, str]:
     return {
-        "settings": outline.settings,
+        "settings": json.dumps(outline.settings),
         "weights": " ".join(layer.fingerprint for layer in outline.layers),
-        "windows": " ".join(str(layer.facts.window) for layer in outline.layers),
     }
 
 
@@ -94,7 +95,7 @@ def _opened(path: PathLike) -> Iterator[TensorReader]:
             reader = TensorReader(file, size)
             if reader.metadata.get("format") != _FORMAT:
                 raise RequestError(f"{path} is a safetensors file, but was not written by cache.save().")
-            if (version := reader.metadata.get("version", "")) != _VERSION:
+            if (version := reader.metadata.get("version", "")) not in ("1", _VERSION):
                 raise RequestError(
                     f"{path} has version {version[:20]} of the format, and this exo-jupyter reads up to "
                     f"{_VERSION}. Upgrade exo-jupyter."
@@ -108,19 +109,41 @@ def _opened(path: PathLike) -> Iterator[TensorReader]:
         ) from None
 
 
-def _check_identity(metadata: dict[str, str], outline: Outlined, model: ModelInfo, path: PathLike) -> None:
-    differing = [name for name, value in _identity(outline).items() if metadata.get(name) != value]
-    if differing == ["windows"]:
+def _differences(metadata: dict[str, str], outline: Outlined) -> Iterator[str]:
+    if metadata["version"] == "1":
+        weights = " ".join(layer.fingerprint_v1 for layer in outline.layers)
+        yield from ["settings"] * (metadata.get("settings") != outline.settings_v1)
+    else:
+        weights = _identity(outline)["weights"]
+        saved = msgspec.json.decode(metadata.get("settings", ""), type=dict[str, str])
+        if names := [name for name, digest in outline.settings.items() if saved.get(name, digest) != digest]:
+            yield f"settings ({', '.join(names)})"
+    yield from ["weights"] * (metadata.get("weights") != weights)
+
+
+def _check_windows(reader: TensorReader, outline: Outlined, path: PathLike) -> None:
+    """A file of version 1 may come from an engine that passed over a window."""
+    saved = zip(outline.layers, reader.metadata.get("windows", "").split(), strict=False)
+    missed = [
+        layer.facts.window or int(window) for layer, window in saved if str(layer.facts.window) != window
+    ]
+    if missed and len(_sequence(reader)[0]) > min(missed):
         raise RequestError(
-            f"{path} was made by an engine that reads this model's sliding window differently. "
-            "Load the model with the other engine."
+            f"{path} was computed without this model's sliding window, so its rows after the first "
+            f"{min(missed):,} are wrong. Prefill its text again."
         )
+
+
+def _check_identity(reader: TensorReader, outline: Outlined, model: ModelInfo, path: PathLike) -> None:
+    metadata = reader.metadata
+    differing = list(_differences(metadata, outline))
     if differing:
         revision = f" at {metadata['revision'][:12]}" if metadata.get("revision") else ""
         raise RequestError(
             f"{path} is a cache of another model: its {' and '.join(differing)} differ from those of "
             f"{model.source}. Load {metadata.get('model', '')[:1000]}{revision} to restore it."
         )
+    _check_windows(reader, outline, path)
 
 
 def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:

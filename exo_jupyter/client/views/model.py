@@ -42,7 +42,7 @@ def model_view(info: ModelInfo, aside: str = "", *, timed: bool = True, footnote
         error = f'<pre style="{PREFORMATTED};margin-top:6px">{escape_code(info.error)}</pre>'
         parts.append(View(error, info.error))
     if info.status == "ready":
-        parts += [left_out_view(info.left_out), remark(info.engine_note)]
+        parts += [left_out_view(info.left_out), remark(info.engine_note), remark(info.warning)]
     return framed([*parts, remark(footnote)])
 
 

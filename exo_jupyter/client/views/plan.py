@@ -36,7 +36,7 @@ def plan_view(name: str, info: PlanInfo) -> View:
         ]
     else:
         parts += [ranks, key]
-    return framed([*parts, left_out_view(info.hosts), remark(info.engine_note)])
+    return framed([*parts, left_out_view(info.hosts), remark(info.engine_note), remark(info.warning)])
 
 
 def _heading(name: str, info: PlanInfo) -> View:

@@ -15,12 +15,12 @@ from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.packing import packings
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.reading import Reader
-from exo_jupyter.engines.cpu.settings import Unsupported
 from exo_jupyter.engines.cpu.slicing import kept, kv_heads, narrowed
 from exo_jupyter.engines.cpu.support import accept
 from exo_jupyter.engines.cpu.team import Team
 from exo_jupyter.engines.cpu.weights import Matrix, Weights
 from exo_jupyter.engines.interface import Cut, DeviceArray, Engine, Report, Segment, Shard
+from exo_jupyter.engines.settings import Unsupported
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.layers import LayerFacts

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.cpu.settings import Unsupported
 from exo_jupyter.engines.cpu.spec import Shapes, Spec
+from exo_jupyter.engines.settings import Unsupported
 
 _BITS, _GROUPS = (4, 8), (32, 64, 128)
 
@@ -25,7 +25,7 @@ def packings(checkpoint: Checkpoint, spec: Spec) -> dict[str, Packing]:
     settings = checkpoint.config.get("quantization")
     if not settings:
         return {}
-    names = {*checkpoint.tensors, *checkpoint.index}
+    names = {*checkpoint.names}
     found = {
         name: _packing(checkpoint, settings, name, shape[1])
         for name, shape in spec.shapes(range(spec.n_layers)).items()

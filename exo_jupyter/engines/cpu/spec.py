@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from exo_jupyter.engines.cpu.rope import Rope
+from exo_jupyter.engines.cpu.rope import Rotations
 
 Shapes = dict[str, tuple[int, ...]]
 
 HEAD = "lm_head.weight"
-MAX_LAYERS = MAX_HEAD_DIM = 4096  # so that a mistyped config cannot exhaust the memory
+MAX_HEAD_DIM = 4096  # so that a mistyped config cannot exhaust the memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,6 @@ class Layout:
     down: str
     biased: frozenset[str]  # the projections that have a bias
     transposed: bool = False  # whether the layers' matrices are stored as [inputs, outputs]
-    unused: tuple[str, ...]  # the endings of tensors that are not weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +42,7 @@ class Spec:
     tied: bool
     layout: Layout
     positions: int = 0  # how many were learned; 0 for no limit
-    rope: Rope | None = None
+    rope: Rotations | None = None
     interleaved: bool = False
     rotates: tuple[bool, ...]  # for each layer
     windows: tuple[int, ...]  # for each layer, the positions that a token sees; 0 for all

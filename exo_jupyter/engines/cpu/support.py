@@ -1,13 +1,13 @@
 """Which models the engine accepts. Imports neither Numba nor MLX, and reads no weights."""
 
 from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.cpu.families import mlx_disagreement, read_spec
+from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.packing import companions, packings, stored_shapes
 from exo_jupyter.engines.cpu.records import Format
-from exo_jupyter.engines.cpu.settings import Unsupported
-from exo_jupyter.engines.cpu.spec import HEAD, Spec
+from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.engines.grain import dense_division
 from exo_jupyter.engines.quantising import GROUP
+from exo_jupyter.engines.settings import Unsupported
 from exo_jupyter.protocol.division import Division, Strategy
 from exo_jupyter.protocol.facts import Dtype, EngineFacts, Structure
 from exo_jupyter.protocol.memory import CacheCost
@@ -58,24 +58,15 @@ def _division(checkpoint: Checkpoint) -> Division:
     )
 
 
-def mlx_disagrees(checkpoint: Checkpoint) -> str | None:
-    """The setting of an accepted model that mlx-lm ignores or reads otherwise, or None."""
-    return mlx_disagreement(checkpoint.config, _spec(checkpoint))
-
-
 def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
     """The model's Spec. Raises Unsupported to decline it."""
     spec = _spec(checkpoint)
     packed = packings(checkpoint, spec)
     expected = stored_shapes(spec.shapes(range(spec.n_layers)), packed)
-    for name in sorted({*checkpoint.tensors, *checkpoint.index}):
+    for name in sorted(checkpoint.names):
         if name not in expected:
-            # Some tied checkpoints hold a copy of the embedding.
-            if not name.endswith(spec.layout.unused) and not (
-                spec.tied and name in (HEAD, *companions(HEAD))
-            ):
-                raise Unsupported(f"it has the unfamiliar tensor {name}")
-        elif (info := checkpoint.tensors.get(name)) and info.dtype not in (
+            raise Unsupported(f"it has the unfamiliar tensor {name}")
+        if (info := checkpoint.tensors.get(name)) and info.dtype not in (
             ["U32"] if name in packed else Format.__members__
         ):
             raise Unsupported(f"its tensor {name} is stored as {info.dtype}")
@@ -88,4 +79,4 @@ def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
 
 
 def _spec(checkpoint: Checkpoint) -> Spec:
-    return read_spec(checkpoint.config, {*checkpoint.tensors, *checkpoint.index})
+    return read_spec(checkpoint.description, checkpoint.names)

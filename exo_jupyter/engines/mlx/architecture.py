@@ -8,25 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lm import __version__ as mlx_lm_version
-from mlx_lm.utils import _decode_tagged_floats, _get_classes
+from mlx_lm.utils import _get_classes
 
 from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.mlx.arguments import arguments, settings_of
+from exo_jupyter.engines.mlx.corrections import corrections_for
+from exo_jupyter.engines.mlx.rope import install_ropes
+from exo_jupyter.engines.mlx.windows import install_windows
+from exo_jupyter.engines.settings import Unsupported
+from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import LoadError
 
 Model = Any  # one of mlx-lm's `Model` classes, which share no base class beyond nn.Module
 
-# Settings that change the arithmetic and that mlx-lm does not read, with the values that it implements.
-_IGNORED: dict[str, dict[str, tuple[object, ...]]] = {
-    "gpt2": {
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
-        "scale_attn_weights": (True,),
-        "scale_attn_by_inverse_layer_idx": (False,),
-    }
-}
-
 
 def model_classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
-    """The `Model` and `ModelArgs` classes of a checkpoint."""
+    """The `Model` and `ModelArgs` classes of a checkpoint, as mlx-lm or the checkpoint has them."""
     if (model_file := checkpoint.config.get("model_file")) is not None:
         if not trust_remote_code:
             raise LoadError(
@@ -34,15 +31,12 @@ def model_classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any,
                 "Read that file, and pass trust_remote_code=True if you want it to run."
             )
         return _import_classes(checkpoint.folder / str(model_file))
-    model_type = checkpoint.config["model_type"]
-    for name, allowed in _IGNORED.get(model_type, {}).items():
-        if (value := checkpoint.config.get(name, allowed[0])) not in allowed:
-            raise LoadError(
-                f"mlx-lm's {model_type} ignores {name}={value!r}, which {checkpoint.folder} sets, and would "
-                "give wrong results. Choose a model without that setting."
-            )
+    model_type = checkpoint.model_type
+    for correction in corrections_for(checkpoint.description):
+        if correction.refusal:
+            raise Unsupported(correction.refusal)
     try:
-        model_class, args_class = _get_classes(checkpoint.config)
+        model_class, args_class = _get_classes(arguments(checkpoint.description))
     except SystemExit:  # how mlx-lm's olmo reports a missing package
         raise LoadError(
             f"mlx-lm needs a package that is not installed to run the model_type {model_type!r}. "
@@ -59,9 +53,18 @@ def model_classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any,
 def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Model:
     """The model as its config alone describes it. Its random weights are lazy, and must stay so."""
     model_class, args_class = model_classes(checkpoint, trust_remote_code)
-    model = model_class(args_class.from_dict(_decode_tagged_floats(checkpoint.config)))
-    model.eval()
+    model = model_class(args_class.from_dict(arguments(checkpoint.description)))
+    mend(model, checkpoint.description)
     return model
+
+
+def mend(model: Model, description: Description) -> None:
+    """Makes a model that mlx-lm has just built compute what the description says."""
+    for correction in corrections_for(description):
+        correction.modules(model, settings_of(description))
+    install_ropes(model.layers, description.ropes)
+    install_windows(model, description.windows)
+    model.eval()
 
 
 @contextmanager
@@ -71,14 +74,19 @@ def as_load_error(checkpoint: Checkpoint) -> Iterator[None]:
         yield
     except (LoadError, MemoryError):
         raise
+    except Unsupported as reason:
+        raise LoadError(
+            f"The mlx engine cannot run the {checkpoint.model_type} model in {checkpoint.folder}: {reason}. "
+            "It would not give transformers' results. Choose another model."
+        ) from None
     except Exception as error:
         if "No Metal back-end" in str(error):
             raise LoadError(
-                f"mlx-lm's code for the model_type {checkpoint.config['model_type']!r} needs Metal. "
+                f"mlx-lm's code for the model_type {checkpoint.model_type!r} needs Metal. "
                 "Run this model on Macs with Apple silicon."
             ) from error
         raise LoadError(
-            f"mlx-lm cannot build the {checkpoint.config['model_type']} model in {checkpoint.folder} "
+            f"mlx-lm cannot build the {checkpoint.model_type} model in {checkpoint.folder} "
             f"({type(error).__name__}: {error}). Check that config.json is complete and matches the weights."
         ) from error
 

@@ -15,6 +15,7 @@ import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from exo_jupyter.engines.mlx.architecture import Model
+from exo_jupyter.engines.mlx.dtypes import is_float
 from exo_jupyter.engines.mlx.experts import widened_experts
 from exo_jupyter.engines.mlx.hooks import has_method_of, override
 from exo_jupyter.protocol.arrays import Floats
@@ -74,7 +75,7 @@ class _Matrix:
         return int(self.outputs * self.arrays[0].shape[-1] * (32 / self.packing.get("bits", 32)))
 
     def result_type(self, x: mx.array) -> mx.Dtype:
-        return mx.result_type(x, *filter(_is_float, self.arrays))
+        return mx.result_type(x, *filter(is_float, self.arrays))
 
     def times(self, rows: Floats) -> Floats:
         """[rows, inputs] to [rows, outputs]."""
@@ -92,15 +93,11 @@ class _Matrix:
         return result
 
     def _wide(self) -> list[mx.array]:
-        return [array.astype(mx.float32) if _is_float(array) else array for array in self.arrays]
+        return [array.astype(mx.float32) if is_float(array) else array for array in self.arrays]
 
     def _blocks(self) -> Iterator[slice]:
         step = max(1, _BLOCK * self.outputs // self.size)
         return (slice(first, first + step) for first in range(0, self.outputs, step))
-
-
-def _is_float(array: mx.array) -> bool:
-    return bool(mx.issubdtype(array.dtype, mx.floating))
 
 
 def _viewed(array: mx.array) -> Floats:

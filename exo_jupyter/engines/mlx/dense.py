@@ -51,7 +51,7 @@ def ends_of(model: Model) -> list[tuple[Any, str]]:
         if isinstance(owner.get(name), nn.Module)
     ]
     known = [name for _, name in found] in (["embed_tokens"], ["embed_tokens", "lm_head"])
-    return found if known and all(type(owner[name]) in _MATRICES for owner, name in found) else []
+    return found if known and all(isinstance(owner[name], _MATRICES) for owner, name in found) else []
 
 
 def divide_ends(ends: list[tuple[Any, str]], span: Span, group: Group) -> None:
@@ -73,7 +73,7 @@ def _keep_outputs(matrix: Any, span: Span, whole: int) -> None:
 
 
 def _keep(matrix: Any, names: tuple[str, ...], axis: int, span: Span, whole: int) -> None:
-    if type(matrix) not in _MATRICES:
+    if not isinstance(matrix, _MATRICES):
         raise LoadError(f"A {type(matrix).__name__} cannot be divided among ranks. Use strategy='pipeline'.")
     for name in names:
         if (array := matrix.get(name)) is not None:

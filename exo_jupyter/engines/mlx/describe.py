@@ -18,7 +18,7 @@ def describe(contents: Contents, anatomy: Anatomy, flow: Flow, config: Mapping[s
     return LayerFacts(
         rows="none" if main is None else "latent" if contents.latent else "keys",
         holds=_holds(contents, anatomy.key_layer),
-        hidden=anatomy.hidden or int((config.get("text_config") or config).get("hidden_size", 0)),
+        hidden=anatomy.hidden or int(config.get("hidden_size", 0)),
         heads=anatomy.heads,
         head_dim=anatomy.head_dim,
         kv_heads=main.layout.kv_heads if main else 0,

@@ -23,7 +23,7 @@ _USUAL_GROUP = 128  # for a format that does not state one
 
 
 def division(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLayer) -> Division:
-    model, config = build(), checkpoint.config | (checkpoint.config.get("text_config") or {})
+    model, config = build(), checkpoint.config
     group = _largest_group(checkpoint)
     if dense.is_dense(model):
         return _dense(model.layers[0], group)

@@ -30,7 +30,13 @@ def readable(checkpoint: Checkpoint) -> Weights:
             raise LoadError(
                 f"{file} cannot be read ({error}). Delete it and download or copy it again."
             ) from None
-    return weights
+    return {name: weights[name] for name in checkpoint.names if name in weights}
+
+
+def outlines(checkpoint: Checkpoint) -> Weights:
+    """A blank for each tensor whose header is known, wherever its file is."""
+    infos = filter(None, map(checkpoint.tensors.get, checkpoint.names))
+    return {info.name: mx.zeros(info.shape, _DTYPES.get(info.dtype, mx.uint8)) for info in infos}
 
 
 def blanks(checkpoint: Checkpoint) -> Weights:
@@ -41,8 +47,8 @@ def blanks(checkpoint: Checkpoint) -> Weights:
     alike = {_NUMBER.sub("..", name): info for name, info in checkpoint.tensors.items()}
     fallback = main_dtype(checkpoint)
     weights = {}
-    for name, file in files.items():
-        if file in checkpoint.damaged:
+    for name in checkpoint.names:
+        if files[name] in checkpoint.damaged:
             info = checkpoint.tensors.get(name) or alike.get(_NUMBER.sub("..", name))
             shape, dtype = (info.shape, _DTYPES.get(info.dtype, mx.uint8)) if info else ((1, 1), fallback)
             weights[name] = mx.zeros(shape, dtype)
@@ -55,15 +61,3 @@ def main_dtype(checkpoint: Checkpoint) -> Any:
     for info in checkpoint.tensors.values():
         sizes[float_type(checkpoint, info.dtype)] += info.nbytes
     return FLOATS[max(FLOATS, key=lambda name: sizes[name])]
-
-
-def respelled(weights: Weights, config: dict[str, Any]) -> Weights:
-    """mlx-lm knows GPT-2's names only as they were first published, not as transformers saves them."""
-    if config["model_type"] != "gpt2":
-        return dict(weights)
-    tied = config.get("tie_word_embeddings", True)
-    return {
-        name.removeprefix("transformer."): array
-        for name, array in weights.items()
-        if not name.endswith(".attn.masked_bias") and not (tied and name == "lm_head.weight")
-    }

@@ -28,6 +28,17 @@ def dependencies(groups: Sequence[Sequence[mx.array]], sources: Sequence[mx.arra
     return [set(_bits(_union(reach, islice(names, len(group))))) for group in groups]
 
 
+def unreached(arrays: Sequence[mx.array], sources: Sequence[mx.array]) -> list[int]:
+    """The indices of the `sources` that none of `arrays` is computed from."""
+    graph, names = _export([*sources, *arrays])
+    of_sources = list(islice(names, len(sources)))
+    reached = set(names)
+    for name in reversed(graph):
+        if name in reached:
+            reached.update(graph[name])
+    return [index for index, name in enumerate(of_sources) if name not in reached]
+
+
 def operations(array: mx.array) -> list[str]:
     """The names of the operations that `array` still waits for."""
     dot = io.StringIO()

@@ -13,7 +13,9 @@ def override(target: Any, method: str, function: Callable[..., Any]) -> None:
     attributes, parameter names and class that the model's loop looks at.
     """
     base = type(target)
-    object.__setattr__(target, "__class__", type(base.__name__, (base,), {method: function}))
+    object.__setattr__(
+        target, "__class__", type(base.__name__, (base,), {method: function, "__module__": base.__module__})
+    )
 
 
 def has_method_of(target: Any, kinds: Sequence[type], method: str) -> bool:

@@ -1,14 +1,17 @@
-"""What only a model's code knows about its shape."""
+"""What only a model's code knows about its shape, and whether that code runs the checkpoint rightly."""
 
 from collections.abc import Sequence
 from functools import partial
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint import Checkpoint, quantization_of
 from exo_jupyter.engines.mlx.architecture import as_load_error, skeleton
+from exo_jupyter.engines.mlx.arguments import check_settings, reads_recorded
 from exo_jupyter.engines.mlx.cuts import structure_of
 from exo_jupyter.engines.mlx.division import division
+from exo_jupyter.engines.mlx.dtypes import resolved
 from exo_jupyter.engines.mlx.files import main_dtype
 from exo_jupyter.engines.mlx.trace import Flow, trace
+from exo_jupyter.engines.mlx.weights import check_tensors
 from exo_jupyter.engines.quantising import held_bytes
 from exo_jupyter.protocol.division import Strategy
 from exo_jupyter.protocol.facts import Dtype, EngineFacts, Structure
@@ -18,19 +21,30 @@ from exo_jupyter.protocol.memory import CacheCost
 def survey(
     checkpoint: Checkpoint, trust_remote_code: bool, dtype: Dtype = "auto", strategy: Strategy = "pipeline"
 ) -> tuple[Structure, EngineFacts]:
-    """The layers, vocabulary, legal cuts and caches of a model, from its config alone."""
+    """The layers, vocabulary, legal cuts and caches of a model, from its config and its files' headers."""
     build = partial(skeleton, checkpoint, trust_remote_code)
     with as_load_error(checkpoint):
-        flow = trace(build())
+        with reads_recorded() as read:
+            flow = trace(build())
+        check_settings(checkpoint.description, read)
+        check_tensors(checkpoint, trust_remote_code)
     stored = main_dtype(checkpoint).size
-    width = {"auto": stored, "float32": 4}.get(dtype, 2)
-    sizes = [held_bytes(checkpoint, info) for info in checkpoint.tensors.values()]
-    share = sum(floats for _, floats in sizes) / max(1, sum(map(sum, sizes)))  # packed ones stay so
+    width = {"auto": stored, "float32": 4}.get(resolved(checkpoint, dtype), 2)
     by_layer = partial(_caches, flow, width)
     with as_load_error(checkpoint):
         divided = division(checkpoint, build, by_layer) if strategy == "tensor" else None
     caches = by_layer([use.cost for use in flow.caches])
-    return structure_of(flow), EngineFacts(caches, 1 + share * (width / stored - 1), divided)
+    scale = _weight_scale(checkpoint, width / stored)
+    # A CPU widens a matrix for each use. A quantised one has only its scales to widen, and holds them so.
+    on_cpu = scale if checkpoint.bits or quantization_of(checkpoint.config) else min(scale, 1.0)
+    return structure_of(flow), EngineFacts(caches, on_cpu, divided, gpu_weight_scale=scale)
+
+
+def _weight_scale(checkpoint: Checkpoint, widening: float) -> float:
+    infos = filter(None, map(checkpoint.tensors.get, checkpoint.names))
+    sizes = [held_bytes(checkpoint, info) for info in infos]
+    share = sum(floats for _, floats in sizes) / max(1, sum(map(sum, sizes)))  # packed ones stay so
+    return 1 + share * (widening - 1)
 
 
 def _caches(flow: Flow, width: int, costs: Sequence[CacheCost]) -> tuple[tuple[CacheCost, ...], ...]:

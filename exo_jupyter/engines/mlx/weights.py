@@ -3,8 +3,10 @@
 import contextlib
 import io
 import json
+import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,16 @@ from mlx_lm.utils import load_model, quantize_model
 
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.interface import Report
-from exo_jupyter.engines.mlx import files
-from exo_jupyter.engines.mlx.architecture import Model, model_classes
+from exo_jupyter.engines.mlx import dtypes, files, head
+from exo_jupyter.engines.mlx.architecture import Model, mend, model_classes
+from exo_jupyter.engines.mlx.arguments import arguments
+from exo_jupyter.engines.mlx.corrections import corrections_for
+from exo_jupyter.engines.mlx.dtypes import is_float
 from exo_jupyter.engines.mlx.files import Weights
-from exo_jupyter.engines.mlx.graph import dependencies
+from exo_jupyter.engines.mlx.graph import dependencies, unreached
+from exo_jupyter.engines.mlx.hooks import override, restore
+from exo_jupyter.engines.mlx.matching import Sanitize, matched
+from exo_jupyter.engines.mlx.trace import unevaluated
 from exo_jupyter.engines.quantising import GROUP, cast_of
 from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.errors import LoadError
@@ -32,17 +40,20 @@ class LazyModel:
     """
 
     def __init__(self, checkpoint: Checkpoint, dtype: Dtype, trust_remote_code: bool) -> None:
+        dtype = dtypes.resolved(checkpoint, dtype)
         self._checkpoint = checkpoint
         self._lost: dict[str, str] = {}  # for a module, a tensor of an unreadable file that it is made from
         self._lost_dtypes: dict[str, Any] = {}
-        self.model, supplied = self._build(trust_remote_code)
-        self._shapes = {name: array.shape for name, array in supplied.items()}
-        self._wanted = {name: weight.shape for name, weight in tree_flatten(self.model.parameters())}
+        self.model, supplied = _build(checkpoint, trust_remote_code, partial(self._matched, dtype))
+        self._fit = _Fit(checkpoint, self.model, supplied)
         self._install(supplied)
         if checkpoint.bits:
             self._quantise(checkpoint.bits)
-        if dtype != "auto":
-            self._cast(getattr(mx, dtype), everything=dtype == "float32")
+        if dtype == "float32":
+            dtypes.widen(self.model)
+        elif dtype != "auto":
+            dtypes.narrow(self.model, getattr(mx, dtype))
+        head.use_added_head(self.model)
 
     def require_known_head(self) -> None:
         """Some models tie their head if they find none. With no index, an unreadable file may hold one."""
@@ -56,7 +67,8 @@ class LazyModel:
         """Check the parameters with these names and bring them into memory. Returns their bytes."""
         weights = {name: w for name, w in tree_flatten(self.model.parameters()) if name in needed}
         for name in weights:  # scales that are made while loading stand for their matrix
-            self._check(name if name in self._wanted else f"{_module(name)}.weight")
+            parameter = name if name in self._fit.wanted else f"{_module(name)}.weight"
+            self._fit.check(parameter, self._lost.get(_module(name)))
         activity = "quantising weights" if self._checkpoint.bits else "reading weights"
         total, done = sum(weight.nbytes for weight in weights.values()), 0
         report(activity, done, total)
@@ -70,44 +82,19 @@ class LazyModel:
             report(activity, done, total)
         return total
 
-    def _build(self, trust_remote_code: bool) -> tuple[Model, Weights]:
-        """Use mlx-lm's loader, for all the kinds of quantisation that it knows, but on our own tensors.
-
-        It would open every weight file in a folder. So it is shown an empty one, and a subclass of the
-        model hands it the weights and takes them back.
-        """
-        model_class, args_class = model_classes(self._checkpoint, trust_remote_code)
-        supplied: Weights = {}
-        methods = {
-            "sanitize": lambda model, _: self._sanitized(model, model_class),
-            "load_weights": lambda _, weights, strict: supplied.update(weights),
-        }
-        subclass = type(model_class.__name__, (model_class,), methods)
-        config = self._checkpoint.config | {"model_file": None}
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            (folder / "config.json").write_text(json.dumps(config))
-            if settings := read_json(self._checkpoint.folder / "hf_quant_config.json"):
-                (folder / "hf_quant_config.json").write_text(json.dumps(settings))
-            model, _ = load_model(
-                folder, lazy=True, strict=False, get_model_classes=lambda config: (subclass, args_class)
-            )
-        object.__setattr__(model, "__class__", model_class)
-        weights = dict(supplied)
-        supplied.clear()  # the subclass outlives this call, and would keep each tensor beside its cast
-        return model, weights
-
-    def _sanitized(self, model: Model, model_class: Any) -> Weights:
+    def _matched(self, dtype: Dtype, match: Sanitize) -> Weights:
         blanks = files.blanks(self._checkpoint)
         handles = {name: mx.array(blank) for name, blank in blanks.items()}  # `sanitize` may assign into them
-        weights = files.respelled(files.readable(self._checkpoint) | handles, self._checkpoint.config)
-        if hasattr(model_class, "sanitize"):
-            try:
-                weights = model_class.sanitize(model, weights)
-            except Exception:
-                for name in blanks:
-                    self._checkpoint.require(name)
-                raise
+        weights = files.readable(self._checkpoint) | handles
+        if dtype == "float32":  # now, since `sanitize` computes with some, as in adding 1 to a norm
+            vectors = (name for name, each in weights.items() if each.ndim == 1 and is_float(each.dtype))
+            weights |= {name: weights[name].astype(mx.float32, stream=mx.cpu) for name in vectors}
+        try:
+            weights = match(weights)
+        except Exception:
+            for name in blanks:
+                self._checkpoint.require(name)
+            raise
         if not blanks:
             return weights
         names = list(blanks)
@@ -121,58 +108,111 @@ class LazyModel:
 
     def _install(self, supplied: Weights) -> None:
         parameters = dict(tree_flatten(self.model.parameters()))
-        if unknown := sorted(supplied.keys() - parameters.keys()):
-            more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
-            raise LoadError(
-                f"The checkpoint in {self._checkpoint.folder} has tensors that its config.json does not call "
-                f"for: {', '.join(unknown[:3])}{more}. Download or convert it again."
-            )
         usual = files.main_dtype(self._checkpoint)
         for name, weight in parameters.items():
-            if self._shapes.get(name) == weight.shape:
+            if name in supplied and supplied[name].shape == weight.shape:
                 weight = supplied[name]
-            elif _is_float(weight.dtype):
+            elif is_float(weight.dtype):
                 # The trace must find the types that the ranks which do hold this weight will produce.
                 known = self._lost_dtypes.get(name, usual)
-                weight = weight.astype(known if _is_float(known) else usual)
+                weight = weight.astype(known if is_float(known) else usual)
             parameters[name] = weight
         self.model.update(tree_unflatten(list(parameters.items())))
 
     def _quantise(self, bits: int) -> None:
         """As mlx_lm.convert does. It stays lazy, so `read` holds only one unquantised tensor at a time."""
         if stored := cast_of(self._checkpoint):
-            self._cast(files.FLOATS[stored], everything=False)
+            dtypes.narrow(self.model, files.FLOATS[stored])
         with mx.stream(mx.cpu), contextlib.redirect_stdout(io.StringIO()):
             quantize_model(self.model, {}, GROUP, bits)
 
-    def _cast(self, dtype: Any, everything: bool) -> None:
-        """Not on the GPU: Metal ends a command buffer that waits some seconds for a slow disk."""
-        may_narrow = getattr(self.model, "cast_predicate", lambda _: True)
-        parameters = dict(tree_flatten(self.model.parameters()))
-        for name, weight in parameters.items():
-            if _is_float(weight.dtype) and (
-                everything or (may_narrow(name) and not name.endswith(".global_scale"))
-            ):
-                parameters[name] = weight.astype(dtype, stream=mx.cpu)
-        self.model.update(tree_unflatten(list(parameters.items())))
 
-    def _check(self, name: str) -> None:
+def check_tensors(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    """From headers alone: that every tensor has a use, and every parameter a tensor of its shape."""
+    if not checkpoint.names or not checkpoint.tensors.keys() >= {*checkpoint.names}:
+        return  # a file is damaged, and the rank that needs it says so
+    blanks = files.outlines(checkpoint)
+    handles = {name: mx.array(blank) for name, blank in blanks.items()}
+    with unevaluated():
+        model, supplied = _build(checkpoint, trust_remote_code, lambda match: match(handles))
+    fit = _Fit(checkpoint, model, supplied)
+    if checkpoint.description.defaults:  # elsewhere only mlx-lm knows which tensors are spare
+        names, known = list(blanks), [each.unused for each in corrections_for(checkpoint.description)]
+        dropped = (names[index] for index in unreached(list(supplied.values()), list(blanks.values())))
+        _refuse_unused(checkpoint, [n for n in dropped if not any(re.search(k, n) for k in known if k)])
+    for name in fit.wanted:
+        fit.check(name)
+
+
+def _build(
+    checkpoint: Checkpoint, trust_remote_code: bool, supply: Callable[[Sanitize], Weights]
+) -> tuple[Model, Weights]:
+    """Use mlx-lm's loader, for all the kinds of quantisation that it knows, but on our own tensors.
+
+    It would open every weight file in a folder. So it is shown an empty one, and we hand it the weights
+    and take them back. `supply` is given the function that matches tensors to the model's parameters.
+    """
+    model_class, args_class = model_classes(checkpoint, trust_remote_code)
+    supplied: Weights = {}
+
+    def make(args: Any) -> Model:
+        model = model_class(args)
+        mend(model, checkpoint.description)
+        sanitize = getattr(model, "sanitize", lambda weights: weights)
+        match = partial(matched, model, description=checkpoint.description, sanitize=sanitize)
+        override(model, "sanitize", lambda *_: supply(match))
+        override(model, "load_weights", lambda _, weights, strict: supplied.update(weights))
+        return model
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(
+            json.dumps(arguments(checkpoint.description) | {"model_file": None})
+        )
+        if settings := read_json(checkpoint.folder / "hf_quant_config.json"):
+            (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+        model, _ = load_model(
+            folder, lazy=True, strict=False, get_model_classes=lambda config: (make, args_class)
+        )
+    restore(model)
+    restore(model)
+    weights = dict(supplied)
+    supplied.clear()  # the overrides' classes outlive this call, and would keep each tensor beside its cast
+    return model, weights
+
+
+class _Fit:
+    """How the tensors fit the parameters. Making it refuses those for which there is none."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Model, supplied: Weights) -> None:
+        self._checkpoint = checkpoint
+        self._shapes = {name: array.shape for name, array in supplied.items()}
+        self.wanted = {name: weight.shape for name, weight in tree_flatten(model.parameters())}
+        _refuse_unused(checkpoint, self._shapes.keys() - self.wanted.keys())
+
+    def check(self, name: str, lost: str | None = None) -> None:
+        """`lost` is a tensor of an unreadable file that the parameter `name` is made from."""
         if name not in self._shapes:
-            self._checkpoint.require(self._lost.get(_module(name), name))
+            self._checkpoint.require(lost or name)
             raise LoadError(
                 f"mlx-lm found no use for the tensor {name} in {self._checkpoint.folder}, and so lacks it. "
                 "Convert the checkpoint again."
             )
-        if self._shapes[name] != self._wanted[name]:
+        if self._shapes[name] != self.wanted[name]:
             raise LoadError(
                 f"The tensor {name} in {self._checkpoint.folder} has the shape {self._shapes[name]}, but "
-                f"config.json calls for {self._wanted[name]}. Download or convert it again."
+                f"config.json calls for {self.wanted[name]}. Download or convert it again."
             )
+
+
+def _refuse_unused(checkpoint: Checkpoint, names: Collection[str]) -> None:
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        raise LoadError(
+            f"The checkpoint in {checkpoint.folder} has tensors that its config.json does not call "
+            f"for: {', '.join(sorted(names)[:3])}{more}. Check that the two belong to the same model."
+        )
 
 
 def _module(parameter: str) -> str:
     return parameter.rpartition(".")[0]
-
-
-def _is_float(dtype: Any) -> bool:
-    return bool(mx.issubdtype(dtype, mx.floating))

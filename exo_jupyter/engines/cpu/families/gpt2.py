@@ -1,10 +1,10 @@
 """GPT-2: LayerNorm, learned positions, GELU, and a bias on everything."""
 
 from collections.abc import Collection
-from typing import Any
 
-from exo_jupyter.engines.cpu.settings import Settings, Unsupported
-from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, MAX_LAYERS, Layout, Spec
+from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Layout, Spec
+from exo_jupyter.engines.settings import Settings, Unsupported
+from exo_jupyter.protocol.description import Description
 
 _MLX_PREFIX = "model."  # mlx-lm saves under this name, with its matrices as [outputs, inputs]
 _INERT = (
@@ -14,15 +14,14 @@ _INERT = (
 )
 
 
-def read(config: Settings, tensors: Collection[str]) -> Spec:
+def read(description: Description, config: Settings, tensors: Collection[str]) -> Spec:
     hidden, heads = config.count("n_embd"), config.count("n_head")
-    n_layers, positions = config.count("n_layer", most=MAX_LAYERS), config.count("n_positions")
+    n_layers, positions = config.count("n_layer"), config.count("n_positions")
     if hidden % heads or hidden // heads > MAX_HEAD_DIM:
         raise Unsupported(f"its {hidden} dimensions cannot be shared among its {heads} heads")
     config.expect("activation_function", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")  # one formula
     config.expect("scale_attn_weights", True)
     config.expect("num_key_value_heads", heads)
-    config.expect("max_position_embeddings", positions)
     for name in _INERT:
         config.get(name)
     return Spec(
@@ -34,18 +33,12 @@ def read(config: Settings, tensors: Collection[str]) -> Spec:
         head_dim=hidden // heads,
         epsilon=config.positive("layer_norm_epsilon", 1e-5),
         centred=True,
-        tied=config.flag("tie_word_embeddings", True),
+        tied=description.tied,
         layout=_layout(tensors),
         positions=positions,
         rotates=(False,) * n_layers,
         windows=(0,) * n_layers,
     )
-
-
-def mlx_disagreement(config: dict[str, Any], spec: Spec) -> str | None:
-    if spec.intermediate != 4 * spec.hidden:
-        return "n_inner"
-    return None if spec.tied else "tie_word_embeddings"
 
 
 def _layout(tensors: Collection[str]) -> Layout:
@@ -64,5 +57,4 @@ def _layout(tensors: Collection[str]) -> Layout:
         down="mlp.c_proj",
         biased=frozenset({"attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"}),
         transposed=prefix != _MLX_PREFIX,
-        unused=(".attn.bias", ".attn.masked_bias"),  # the causal mask
     )

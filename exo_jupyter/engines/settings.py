@@ -1,12 +1,29 @@
 """Reading a config so that no setting goes unnoticed."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
+# Settings that never reach the arithmetic of inference: provenance, training and generation.
+_INERT = re.compile(
+    r"""_.* | .*_version | .*_token_ids? | .*dropout.* | .*_pdrop | unsloth_.* | transformers\.js_config
+    | architectures | (torch_)?dtype | name_or_path | is_llama_config | tokenizer_class | task_specific_params
+    | initializer_range | pretraining_tp | gradient_checkpointing | use_cache | cache_implementation
+    | (use_)?flash_attn.* | attn_implementation | id2label | label2id | num_labels | problem_type
+    | return_dict | output_(attentions|hidden_states) | chunk_size_feed_forward | pruned_heads
+    | max_position_embeddings | original_max_position_embeddings | max_seq(uence)?_len(gth)? | seq_length
+    | model_max_length | (max|min)_(length|new_tokens) | do_sample | temperature | top_[kp] | typical_p
+    | .*_penalty | num_(beams|beam_groups|return_sequences) | .*no_repeat_ngram_size
+    | .*_token_index | .*_loss_(coef|weight) | output_router_logits | num_logits_to_keep | is_decoder
+    | num_nextn_predict_layers | mtp_.*
+    """,
+    re.VERBOSE,
+)
+
 
 class Unsupported(Exception):
-    """The engine declines a model. The message is a clause for users: "its weights are quantised"."""
+    """An engine declines a model. The message is a clause for users: "its weights are quantised"."""
 
 
 class Settings:
@@ -15,10 +32,6 @@ class Settings:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self._read: set[str] = set()
-
-    def __contains__(self, name: str) -> bool:
-        """Whether it is there, even as null."""
-        return name in self._values
 
     def get(self, name: str, default: Any = None) -> Any:
         self._read.add(name)
@@ -36,6 +49,13 @@ class Settings:
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise self.refusal(name)
         return float(value)
+
+    def numbers(self, name: str) -> tuple[float, ...]:
+        """A list of positive numbers."""
+        values = self.get(name)
+        if not isinstance(values, list) or not values:
+            raise self.refusal(name)
+        return tuple(Settings({name: value}).positive(name) for value in values)
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.get(name, default)
@@ -61,3 +81,12 @@ class Settings:
         if value is None:
             return Unsupported(f"its config does not give {name}")
         return Unsupported(f"its config sets {name} to {value!r:.60}")
+
+
+def is_inert(name: str) -> bool:
+    return bool(_INERT.fullmatch(name))
+
+
+def first_count(config: Mapping[str, Any], *names: str) -> int:
+    """Families spell the same setting in many ways. 0 if it is not there."""
+    return next((config[name] for name in names if isinstance(config.get(name), int) and config[name] > 0), 0)

@@ -1,0 +1,25 @@
+"""What a tensor is for, going by its name."""
+
+import re
+
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head)\.")
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|tok_embeddings|word_embeddings|embed_in|embeddings?)\.")
+FINAL_NORM = re.compile(r"(^|\.)(norm|ln_f|norm_f|final_layernorm|final_layer_norm)\.")
+
+# The only kinds that are passed over. None can change the text.
+_SPARE = re.compile(
+    r"""
+    # towers for pictures and sound, and what joins them to the decoder
+      (^|\.) ( visual | (vision|audio)_\w+ | embed_(vision|audio) | vit_\w+ | perception_emb_norm
+             | multi_modal_projector | mm_projector | patch_merge_mlp | image_newline ) (\.|$)
+    # heads that predict further tokens, or a reward
+    | (^|\.) (mtp\w* | v_head) \.
+    # buffers that older checkpoints hold, and that are computed anew
+    | \.inv_freq$ | \.(attn|attention)\.(bias|masked_bias)$ | ^transformer\.bias$
+    """,
+    re.VERBOSE,
+)
+
+
+def is_spare(name: str) -> bool:
+    return bool(_SPARE.search(name))

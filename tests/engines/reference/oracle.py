@@ -1,0 +1,45 @@
+"""transformers on PyTorch builds, saves and runs a tiny model. Its numbers are the reference."""
+
+import copy
+import json
+from functools import cache
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from tests.engines.reference import tiny
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)
+
+
+def _auto_class(config):
+    multimodal = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
+def save(model_type, settings, folder, **options):
+    """The config and the tensors' shapes, as `save_pretrained` writes them with these `options`."""
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    _auto_class(config).from_config(config).save_pretrained(folder, **options)
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    return json.loads((folder / "config.json").read_text()), shapes
+
+
+def reference(folder):
+    """A function from a number of the tokens to their logits, in one pass."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = (
+        _auto_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    )
+
+    @cache
+    def logits(count):
+        with torch.no_grad():
+            return model(input_ids=torch.tensor([tiny.TOKENS[:count]]), use_cache=False).logits[0].numpy()
+
+    return logits

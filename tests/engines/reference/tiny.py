@@ -1,0 +1,93 @@
+"""Checkpoints with seeded weights, and our verdict on one. Nothing here needs PyTorch."""
+
+import json
+import math
+import zlib
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.choice import make_engine
+from exo_jupyter.engines.interface import Segment, Shard
+from exo_jupyter.engines.survey import survey
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.facts import Survey
+
+# Well past the window and the original RoPE length of every config.
+TOKENS = [(7 * place * place + 3 * place + 5) % 53 + 3 for place in range(36)]
+CHUNKS = (13, 19, 1, 1, 1, 1)
+TOLERANCE = 1e-4  # of the largest logit
+
+
+class Verdict(NamedTuple):
+    outcome: str  # "right", "refused" or "wrong"
+    detail: str = ""
+
+
+def seeded(name, shape):
+    """Of a size that keeps every part of a model in play, and exact in bfloat16."""
+    noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    if len(shape) > 1 and not name.endswith("bias"):
+        values = noise / math.sqrt(shape[-1])
+    else:
+        values = 0.25 * noise + (not name.endswith(("bias", "A_log")))
+    return mx.array(np.asarray(values, np.float32)).astype(mx.bfloat16)
+
+
+def write(folder, config, shapes, dtype=mx.float32):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = {name: seeded(name, shape).astype(dtype) for name, shape in shapes.items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+    return folder
+
+
+def facts_of(folder, dtype="float32"):
+    return survey(Survey(str(folder), None, dtype, trust_remote_code=False, wants_mlx=True))
+
+
+def logits_of(folder, facts, engine):
+    """On two shards if the model can be cut, for as many of the tokens as its context takes."""
+    cuts, n_layers = facts.structure.cuts, facts.structure.n_layers
+    cut = cuts[len(cuts) // 2] if cuts else n_layers
+    checkpoint = Checkpoint(folder, description=facts.description)
+    shards = [
+        make_engine(engine, checkpoint, Shard(layers, "float32", 1), lambda *_: None)
+        for layers in filter(None, [range(cut), range(cut, n_layers)])
+    ]
+    tokens, start, rows = TOKENS[: facts.description.context], 0, []
+    for size in CHUNKS:
+        chunk, result = tokens[start : start + size], None
+        if not chunk:
+            break
+        for shard in shards:
+            (result,) = shard.forward([Segment(0, start, chunk, range(len(chunk)), result)])
+            if isinstance(result, Exception):
+                raise result
+        rows.append(shards[-1].fetch(result))
+        start += size
+    return np.concatenate(rows)
+
+
+def compare(ours, wanted):
+    gap = np.abs(ours - wanted).max() / np.abs(wanted).max()
+    return (
+        Verdict("right") if gap <= TOLERANCE else Verdict("wrong", f"off by {gap:.1e} of the largest logit")
+    )
+
+
+def verdicts(folder, reference):
+    """For each engine. `reference` gives transformers' logits for a number of the tokens."""
+    try:
+        facts = facts_of(folder)
+    except LoadError as error:
+        return {"mlx": Verdict("refused", str(error).replace(str(folder), "FOLDER"))}
+    found = {
+        engine: Verdict("refused", reason) for engine, reason in facts.declined.items() if engine != "cpu"
+    }
+    for engine in facts.engines:
+        ours = logits_of(folder, facts, engine)
+        found[engine] = compare(ours, reference(len(ours)))
+    return found
