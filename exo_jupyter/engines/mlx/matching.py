@@ -10,6 +10,7 @@ from exo_jupyter.engines.mlx.architecture import Model
 from exo_jupyter.engines.mlx.arguments import BIASES, settings_of
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.files import Weights
+from exo_jupyter.engines.mlx.fused_experts import unfused
 from exo_jupyter.protocol.description import Description
 
 Sanitize = Callable[[Weights], Weights]
@@ -23,7 +24,7 @@ def matched(model: Model, weights: Weights, description: Description, sanitize: 
     for correction in reversed(corrections_for(description)):
         weights = correction.tensors(weights, config)
     own_head = {} if description.tied or head.has_head(model) else head.take_head(weights)
-    weights = sanitize(weights) | own_head
+    weights = unfused(model, sanitize(weights)) | own_head
     if own_head:
         head.add_head(model)
     _fit_biases(model, weights, description)
