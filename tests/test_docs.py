@@ -24,6 +24,7 @@ EXPECTED = {
     "docs/chat.md": ["How many bolts"],
     "docs/inspecting.md": ["' Mary']", "Quillfeather"],
     "docs/magics.md": ["scatter"],
+    "docs/prompts.md": ["The Nile.<|im_end|>"],
     "docs/routes.md": ["scatter"],
     "docs/widgets.md": ["Be brief.", "walrus", "Trace"],
 }

@@ -141,7 +141,7 @@ class Model:
         """Answer or continue `prompt`. None takes the default from the model's generation_config.json.
 
         Args:
-            max_tokens: Without it, the reply runs to an end token or to the end of the context.
+            max_tokens: Without it, the reply runs to an end token, or to the model's or context's limit.
             temperature: 0 always takes the likeliest token, as does a model that states no default.
             top_p: Sample among the likeliest tokens that together have this probability.
             top_k: Sample among this many of the likeliest tokens; 0 for all.
@@ -285,7 +285,10 @@ class Model:
     def tokenize(
         self, prompt: PromptLike, *, tools: Sequence[ToolLike] | None = None, thinking: bool | None = None
     ) -> list[int]:
-        """Exactly the ids that `prompt` would run as, start token included."""
+        """Exactly the ids that `prompt` would run as, start token included.
+
+        After an assistant's last message only `generate` and `stream` open a further turn.
+        """
         work = Tokenize(prompt_of(prompt, Toolbox(tools).schemas, thinking))
         return list(self._remote.ask(work, Converted).ids)
 

@@ -7,6 +7,7 @@ from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.layers import Site
 from exo_jupyter.protocol.probes import Found, Probes
 from exo_jupyter.protocol.requests import Sampling
+from exo_jupyter.protocol.sampling import Filters
 from exo_jupyter.protocol.wire import Message, Record
 
 Readout = Literal["sample", "logits", "score"]
@@ -33,7 +34,8 @@ class Begin(Message, frozen=True):
     request: int
     probes: Probes = Probes()
     sampling: Sampling | None = None
-    prompt: tuple[int, ...] = ()  # empty unless a repetition penalty needs it
+    prompt: tuple[int, ...] = ()  # empty unless a repetition penalty or a filter needs it
+    filters: Filters | None = None
 
 
 class Step(Message, frozen=True):

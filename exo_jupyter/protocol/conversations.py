@@ -130,7 +130,12 @@ def _function(index: int, tool: object) -> dict[str, Any]:
         _check.refuse(f"The description of the tool {name!r}", "a string", description)
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         _check.refuse(f"The parameters of the tool {name!r}", "the JSON Schema of an object", parameters)
-    parameters = {"type": "object", "properties": {}, **parameters}
+    defaults = {"type": "object", "properties": {}}
+    parameters = {key: value for key, value in defaults.items() if key not in parameters} | dict(parameters)
     strict = _check.flag(f"strict, of the tool {name!r},", function.get("strict") or False)
-    described = {"name": name, "description": description, "parameters": parameters}
+    # The keys keep their order, which shows in the prompt.
+    given = {
+        key: value for key, value in function.items() if key not in ("type", "strict") and value is not None
+    }
+    described = given | {"name": name, "description": description, "parameters": parameters}
     return described | {"strict": True} if strict else described

@@ -24,26 +24,27 @@ class Admission:
     def generate(self, work: Generate, resumed: Sequence[int]) -> TextAnswer:
         arrived = time.perf_counter()
         turn = self.vocabulary.open_turn(work.prompt) if isinstance(work.prompt, Conversation) else None
-        prompt = [*self.encode(turn or work.prompt), *resumed]
+        asked = self.encode(turn or work.prompt)
+        prompt = [*asked, *resumed]
         room = self.context - len(prompt)
         if room <= 0:
             raise RequestError(
                 f"The prompt's {len(prompt):,} tokens fill the context of {self.context:,}, which leaves no "
                 "room for a reply. Shorten it."
             )
+        max_tokens = work.max_tokens or self.defaults.max_tokens(len(asked))
+        ends, stops = self._end_tokens(work, turn, asked), self._stop_strings(work, turn)
         generation = Generation(
             prompt,
             sampling=self.defaults.fill(work.sampling),
-            max_tokens=min(room, work.max_tokens - len(resumed)) if work.max_tokens else room,
+            max_tokens=min(room, max_tokens - len(resumed)) if max_tokens else room,
+            filters=self.defaults.filters(len(asked), ends),
             guide=self._guide(work, turn) if work.schema else None,
         )
-        ends = self.defaults.end_tokens | (self.vocabulary.ends_of(turn) if turn else frozenset())
         return TextAnswer(
             generation,
             self.vocabulary,
-            turn.reader(work.stop, _salt(work), verbatim=bool(work.schema))
-            if turn
-            else ReplyReader(work.stop),
+            turn.reader(stops, _salt(work), verbatim=bool(work.schema)) if turn else ReplyReader(stops),
             resumed=len(resumed),
             continues_prompt=not turn or turn.is_continued,
             end_tokens=() if work.ignore_eos else ends,
@@ -60,6 +61,19 @@ class Admission:
             )
         return tokens
 
+    def _end_tokens(self, work: Generate, turn: Turn | None, prompt: Sequence[int]) -> frozenset[int]:
+        if turn:
+            return self.defaults.end_tokens | self.vocabulary.ends_of(turn)
+        # A held cache or a string may be a conversation too, and then has turns that are closed.
+        closers = self.vocabulary.answer_ends
+        return self.defaults.end_tokens | (closers if work.schema else closers.intersection(prompt))
+
+    def _stop_strings(self, work: Generate, turn: Turn | None) -> tuple[str, ...]:
+        if work.schema or work.ignore_eos:
+            return work.stop
+        closer = self.vocabulary.closers.spelt if turn else ""
+        return (*(work.stop or self.defaults.stop_strings), *([closer] if closer else []))
+
     def _guide(self, work: Generate, turn: Turn | None) -> Guide:
         if work.stop or work.ignore_eos:
             option = "stop" if work.stop else "ignore_eos"
@@ -70,7 +84,7 @@ class Admission:
 
     @cached_property
     def _guides(self) -> Guides:
-        return Guides(self.vocabulary, self.defaults.end_tokens)
+        return Guides(self.vocabulary, self.defaults.end_tokens | self.vocabulary.answer_ends)
 
 
 def _salt(work: Generate) -> str:

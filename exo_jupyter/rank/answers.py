@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from exo_jupyter.protocol.commands import Begin, Sampled
 from exo_jupyter.protocol.probes import Probes
 from exo_jupyter.protocol.requests import Emitted, Finished, Output, Sampling, Token
+from exo_jupyter.protocol.sampling import Filters
 from exo_jupyter.text.detokenizer import Detokenizer
 from exo_jupyter.text.guide import Guide
 from exo_jupyter.text.reader import Delta, ReplyReader
@@ -20,6 +21,7 @@ class Generation:
     prompt: Sequence[int]  # it ends with the reply so far, if lost ranks had begun one
     sampling: Sampling
     max_tokens: int  # that are still to come
+    filters: Filters
     guide: Guide | None = None
 
     @property
@@ -32,8 +34,9 @@ class Generation:
         return self.guide.allowed if self.guide else b""
 
     def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
-        penalised = self.sampling.repetition_penalty not in (None, 1)
-        return Begin(sequence, request, probes, self.sampling, tuple(self.prompt) if penalised else ())
+        looks_back = self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
+        prompt = tuple(self.prompt) if looks_back else ()
+        return Begin(sequence, request, probes, self.sampling, prompt, self.filters)
 
 
 class TextAnswer:

@@ -95,7 +95,7 @@ class Executor:
             with self._vitals.working((begin.request,)):
                 run.probes = ShardProbes(begin.probes, self._seat.layers, self._hooks(begin))
                 if begin.sampling and self._seat.is_last:
-                    run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt)
+                    run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
         except Exception as error:
             run.failure = self._failure(error)
 

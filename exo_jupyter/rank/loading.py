@@ -3,15 +3,12 @@
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.choice import make_engine
 from exo_jupyter.engines.interface import Engine, Peers, Report, Shard, Share
-from exo_jupyter.engines.torchless import import_transformers
 from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.control import Assign
-from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.rank.admission import Admission
+from exo_jupyter.rank.tokenizer import load_tokenizer
 from exo_jupyter.text.defaults import read_defaults
 from exo_jupyter.text.vocabulary import Vocabulary
-
-_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tokenizer.jsonl")
 
 
 def load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, report: Report) -> Engine:
@@ -24,24 +21,8 @@ def load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, rep
 
 def load_admission(checkpoint: Checkpoint, assign: Assign, report: Report) -> Admission:
     report("loading the tokenizer", 0, 0)
-    folder = checkpoint.folder
-    # Without its files, transformers would build an empty tokenizer and raise nothing.
-    if not any(file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)):
-        raise LoadError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and its config there.")
-    import_transformers()
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=assign.trust_remote_code, local_files_only=True
-        )
-    except Exception as error:
-        raise LoadError(
-            f"The tokenizer in {folder} cannot be loaded: {type(error).__name__}: {error}"
-        ) from None
-    generation = read_json(folder / "generation_config.json")
-    defaults = read_defaults(checkpoint.written, generation, tokenizer.eos_token_id).with_card(
-        assign.sampling
-    )
-    vocabulary = Vocabulary(tokenizer, assign.limits.vocab_size, checkpoint.written.get("model_type", ""))
-    return Admission(vocabulary, defaults, assign.limits.context)
+    config, file = checkpoint.written, checkpoint.folder / "generation_config.json"
+    tokenizer = load_tokenizer(checkpoint.folder, config["model_type"], assign.trust_remote_code)
+    defaults = read_defaults(config, read_json(file) if file.exists() else None, tokenizer.eos_token_id)
+    vocabulary = Vocabulary(tokenizer, assign.limits.vocab_size, config["model_type"])
+    return Admission(vocabulary, defaults.with_card(assign.sampling), assign.limits.context)

@@ -1,6 +1,10 @@
-"""Chooses tokens on the engine's own device: `xp` is numpy or mlx.core, and nothing here waits."""
+"""Chooses tokens on the engine's own device: `xp` is numpy or mlx.core.
+
+Nothing here waits for the device, except a filter that looks back at the last token.
+"""
 
 import hashlib
+import math
 import struct
 from collections.abc import Sequence
 from types import ModuleType
@@ -9,6 +13,7 @@ import numpy as np
 
 from exo_jupyter.engines.interface import DeviceArray
 from exo_jupyter.protocol.requests import Sampling
+from exo_jupyter.protocol.sampling import Filters
 
 _COLDEST = 1e-5  # below this, dividing by the temperature overflows, and the choice is greedy anyway
 _HOPELESS = -20  # the noise spans less than this, so a token so far behind the likeliest is never chosen
@@ -32,10 +37,14 @@ def _log_total(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
 class Sampler:
     """One sequence's sampler. Its choices depend only on the logits, the seed and the position."""
 
-    def __init__(self, xp: ModuleType, sampling: Sampling, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, xp: ModuleType, sampling: Sampling, prompt: Sequence[int] = (), filters: Filters | None = None
+    ) -> None:
         self._xp = xp
         self._sampling = sampling
         self._prompt = prompt
+        self._filters = filters or Filters()
+        self._history = list(prompt) if self._filters.looks_back else []
         self._seen: DeviceArray = None  # [vocab] bool: the tokens of the prompt and the reply
         self.newest: DeviceArray = None  # [1]
 
@@ -47,7 +56,8 @@ class Sampler:
         `allowed` has a bit for each token, lowest first. It limits the choice, and changes no logprob.
         """
         xp = self._xp
-        self.newest = self._choose(self._penalised(self._masked(logits, allowed)), position)
+        candidates = self._without_banned(self._masked(logits, allowed), position + 1)
+        self.newest = self._choose(self._penalised(candidates), position)
         tokens = self.newest
         if count := min(self._sampling.top_logprobs, logits.shape[0]):
             likeliest = xp.argpartition(-logits, count - 1)[:count]
@@ -59,6 +69,24 @@ class Sampler:
             return logits
         bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=logits.shape[0], bitorder="little")
         return self._xp.where(self._xp.array(bits.view(np.bool_)), logits, _NEVER)
+
+    def _without_banned(self, logits: DeviceArray, length: int) -> DeviceArray:
+        xp, filters = self._xp, self._filters
+        tokens = [
+            *filters.suppressed,
+            *(t for each, until in filters.delayed if length < until for t in each),
+        ]
+        if filters.looks_back:
+            self._history += [] if self.newest is None else self.newest.tolist()
+            tokens += _completing(filters, self._history)
+        if not tokens:
+            return logits
+        ids, banned = np.array(tokens), np.zeros(logits.shape, np.bool_)
+        banned[ids[(ids >= 0) & (ids < len(banned))]] = True
+        rest = xp.where(xp.array(banned), _NEVER, logits)
+        return xp.where(
+            xp.max(rest) > _NEVER, rest, logits
+        )  # a schema may leave nothing else, and comes first
 
     def _choose(self, logits: DeviceArray, position: int) -> DeviceArray:
         xp, temperature = self._xp, self._sampling.temperature or 0.0
@@ -72,7 +100,9 @@ class Sampler:
             tokens = xp.arange(logits.shape[0], dtype=xp.uint32)
         # The largest of logit + Gumbel noise is an exact sample. Unlike a search in cumulative sums, it
         # rarely changes when logits differ by rounding, as they do between engines.
-        scores = self._truncated(scaled) + _gumbel(xp, tokens, self._sampling.seed, position)
+        scores = _cut_off(xp, self._truncated(scaled), self._filters) + _gumbel(
+            xp, tokens, self._sampling.seed, position
+        )
         return tokens[xp.argmax(scores, keepdims=True)]
 
     def _penalised(self, logits: DeviceArray) -> DeviceArray:
@@ -100,6 +130,37 @@ class Sampler:
         if min_p:
             scaled = xp.where(xp.exp(scaled) >= min_p, scaled, _NEVER)
         return scaled
+
+
+def _completing(filters: Filters, history: list[int]) -> list[int]:
+    """The tokens that would complete a bad word, or an n-gram that `history` already has."""
+    tokens = [word[-1] for word in filters.bad_words if tuple(history[1 - len(word) :]) == word[:-1]]
+    if 0 < (size := filters.no_repeat_ngram_size) <= len(history):
+        ngrams = np.lib.stride_tricks.sliding_window_view(np.array(history), size)
+        tokens += ngrams[(ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1), -1].tolist()
+    return tokens
+
+
+def _cut_off(xp: ModuleType, scaled: DeviceArray, filters: Filters) -> DeviceArray:
+    """Apply typical, epsilon and eta sampling, in that order, each to what the one before has left."""
+    if filters.typical_p < 1:
+        logprobs = log_softmax(xp, scaled)
+        distances = xp.abs(logprobs + _entropy(xp, logprobs))
+        order = xp.argsort(distances)
+        weights = xp.exp(logprobs[order])
+        farthest = xp.max(xp.where(xp.cumsum(weights) - weights < filters.typical_p, distances[order], 0.0))
+        scaled = xp.where(distances <= farthest, scaled, _NEVER)
+    for cutoff, follows_entropy in ((filters.epsilon_cutoff, False), (filters.eta_cutoff, True)):
+        if 0 < cutoff < 1:
+            logprobs, least = log_softmax(xp, scaled), math.log(cutoff)
+            if follows_entropy:
+                least = xp.minimum(least, least / 2 - _entropy(xp, logprobs))
+            scaled = xp.where(logprobs >= xp.minimum(least, xp.max(logprobs)), scaled, _NEVER)
+    return scaled
+
+
+def _entropy(xp: ModuleType, logprobs: DeviceArray) -> DeviceArray:
+    return -xp.sum(xp.exp(logprobs) * xp.where(logprobs > _NEVER, logprobs, 0.0))
 
 
 def _gumbel(xp: ModuleType, tokens: DeviceArray, seed: int, position: int) -> DeviceArray:

@@ -1,6 +1,6 @@
 """How one model converses: a conversation becomes a prompt, with what is needed to read the reply."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -29,8 +29,18 @@ class Dialect(Protocol):
     @property
     def thinks(self) -> bool: ...
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json], thinking: bool | None) -> str:
-        """Up to where the assistant's turn begins. Raises RequestError rather than leave anything out."""
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        thinking: bool | None,
+        *,
+        opens_turn: bool = True,
+    ) -> str:
+        """With `opens_turn`, up to where the assistant's turn begins.
+
+        Raises RequestError rather than leave anything out.
+        """
 
 
 @dataclass(frozen=True)
@@ -66,17 +76,31 @@ def choose_dialect(tokenizer: Any, model_type: str, vocabulary: Container[str]) 
     return Template(tokenizer, model_type, vocabulary) if tokenizer.chat_template or has_own_code else None
 
 
-def quoter_of(dialect: Dialect, tokenizer: Any) -> Quoter:
+def markers_in(dialect: Dialect, tokenizer: Any) -> list[str]:
+    return markers_of(tokenizer, " ".join([str(tokenizer.chat_template), *own_markers(dialect)]))
+
+
+def quoter_of(dialect: Dialect, markers: Collection[str]) -> Quoter:
+    has_headers = dialect.frame and dialect.frame.route  # there, the assistant's markers end a whole message
+    return Quoter(markers, own=() if has_headers else own_markers(dialect))
+
+
+def own_markers(dialect: Dialect) -> list[str]:
     frame, calls = dialect.frame, dialect.calls
-    known = [calls.open, calls.close, *((frame.think, frame.close) if frame else ())]
-    markers = markers_of(tokenizer, " ".join([str(tokenizer.chat_template), *known]))
-    return Quoter(markers, own=() if frame and frame.route else known)  # there, they end a whole message
+    return [calls.open, calls.close, *((frame.think, frame.close) if frame else ())]
+
+
+def transcript(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> str:
+    """The text of a conversation that is only read. No further turn is opened after the assistant's."""
+    history = History.of(conversation)
+    if history.unfinished or history.messages[-1]["role"] != "assistant":
+        return open_turn(dialect, quoter, conversation).prompt
+    return dialect.render(*_quoted(history, quoter), conversation.thinking, opens_turn=False)
 
 
 def open_turn(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> Turn:
     history, frame = History.of(conversation), dialect.frame
-    messages, tools = list(map(quoter.message, history.messages)), quoter.data(history.described_tools)
-    prompt = dialect.render(messages, tools, conversation.thinking)
+    prompt = dialect.render(*_quoted(history, quoter), conversation.thinking)
     place = _place(prompt, frame)
     closed = frame is not None and prompt.rstrip().endswith(frame.close)
     may_think = dialect.thinks and conversation.thinking is not False and not closed
@@ -85,6 +109,10 @@ def open_turn(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> T
         begun, place = _begun(quoter.message(history.unfinished), frame, place, may_think)
     calls = dialect.calls if history.tools and conversation.may_call else None
     return Turn(prompt + begun, frame, place, may_think, history.tools, calls, bool(begun))
+
+
+def _quoted(history: History, quoter: Quoter) -> tuple[list[Json], list[Json]]:
+    return list(map(quoter.message, history.messages)), quoter.data(history.described_tools)
 
 
 def _place(prompt: str, frame: Frame | None) -> Place:

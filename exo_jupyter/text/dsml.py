@@ -22,20 +22,28 @@ class Dsml:
     calls = DSML
     thinks = True
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json], thinking: bool | None) -> str:
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        thinking: bool | None,
+        *,
+        opens_turn: bool = True,
+    ) -> str:
         if unknown := {each["role"] for each in messages} - _ROLES:
             raise RequestError(
                 f"This model knows no role {min(unknown)!r}. Use system, user, assistant or tool."
             )
         system = [each["content"] for each in messages if each["role"] in ("system", "developer")]
         turns = [each for each in messages if each["role"] not in ("system", "developer")]
-        if not turns or turns[-1]["role"] == "assistant":
+        if not turns or (opens_turn and turns[-1]["role"] == "assistant"):
             raise RequestError(
                 'The last message must be from a user or a tool, or else be marked "continue": true.'
             )
         opening = "\n\n".join([*system, _tools(tools)] if tools else system)
         thinks = thinking is not False
-        return _START + opening + "".join(_turns(turns, thinks)) + (THINK.think if thinks else _NO_THOUGHT)
+        begun = (THINK.think if thinks else _NO_THOUGHT) if opens_turn else ""
+        return _START + opening + "".join(_turns(turns, thinks)) + begun
 
 
 def _tools(tools: Sequence[Json]) -> str:

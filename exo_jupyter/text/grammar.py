@@ -71,4 +71,4 @@ def _call_openings(turn: Turn) -> list[str]:
         )
     if calls.frame and calls.frame.call:
         return [calls.frame.call.format(name=tool["function"]["name"]) for tool in turn.tools]
-    return [calls.open]
+    return calls.openings

@@ -8,7 +8,7 @@ from exo_jupyter.text.tools.formats import Format
 def states_of(frame: Frame | None, calls: Format | None, *, verbatim: bool = False) -> dict[str, State]:
     """A turn begins in "start". With `verbatim`, nothing is a marker once the answer has begun."""
     answer = "plain" if verbatim else "text"
-    opening = {calls.open: "call"} if calls and calls.open else {}
+    opening = dict.fromkeys(calls.openings, "call") if calls else {}
     first = opening | ({calls.bare: "call"} if calls and calls.bare else {})
     states = {"start": State("fork", first, answer), "text": State("text", opening), "plain": State("text")}
     if calls:

@@ -12,6 +12,7 @@ from exo_jupyter.text.history import Json
 from exo_jupyter.text.splitter import Part, Splitter, State
 from exo_jupyter.text.stops import StopStrings
 from exo_jupyter.text.tools.formats import Format
+from exo_jupyter.text.tools.parameters import Parameters
 from exo_jupyter.text.tools.strict import breach
 from exo_jupyter.text.tools.values import Call
 
@@ -39,7 +40,7 @@ class Calls:
         self._meant = meant
         self._format = form
         functions = [tool["function"] for tool in tools]
-        self._signatures = {each["name"]: _properties(each["parameters"]) for each in functions}
+        self._signatures = {each["name"]: Parameters(each["parameters"]) for each in functions}
         self._strict = {each["name"]: each["parameters"] for each in functions if each.get("strict")}
         self._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
         self.count = 0
@@ -68,10 +69,6 @@ class Calls:
         name = hashlib.sha256(self._salt + str(self.count).encode()).hexdigest()[:24]
         arguments = json.dumps({} if error else call.arguments, ensure_ascii=False)
         return CalledTool(f"call_{name}", call.name, arguments, raw, error)
-
-
-def _properties(schema: Json) -> Json:
-    return properties if isinstance(properties := schema.get("properties"), dict) else {}
 
 
 class ReplyReader:

@@ -1,7 +1,7 @@
 """Rewrites a history into what a template can take, so that it drops nothing."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from exo_jupyter.text.history import Json, calls_of, to_json
 
@@ -12,6 +12,13 @@ def with_string_arguments(messages: Sequence[Json]) -> list[Json]:
 
     return [
         each | {"tool_calls": list(map(as_string, each["tool_calls"]))} if "tool_calls" in each else each
+        for each in messages
+    ]
+
+
+def with_parts(messages: Sequence[Json], roles: Container[str]) -> list[Json]:
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]} if each["role"] in roles else each
         for each in messages
     ]
 

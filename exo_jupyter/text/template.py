@@ -11,7 +11,7 @@ from exo_jupyter.text.frames import HARMONY, choose_frame
 from exo_jupyter.text.history import Json
 from exo_jupyter.text.instructions import about_results, about_tools, asking_for_answer
 from exo_jupyter.text.tools.formats import SMOLLM2, Format
-from exo_jupyter.text.trials import QUESTION, Habits, find_habits
+from exo_jupyter.text.trials import QUESTION, Habits, find_habits, roles_wanting_parts
 
 # The variables by which templates switch reasoning, each with its values for off and on.
 _SWITCHES: Mapping[str, tuple[Any, Any]] = {
@@ -29,6 +29,7 @@ class Template:
         self._vocabulary = vocabulary
         source = tokenizer.chat_template or ""
         self._source = "\n".join(source.values()) if isinstance(source, dict) else source
+        self._has_tool_template = isinstance(source, dict) and "tool_use" in source
         self.frame = choose_frame(model_type, self._source, vocabulary)
 
     @property
@@ -42,7 +43,14 @@ class Template:
         framed = frame and (frame.route or frame.think in self._source or frame.close in self._source)
         return bool(framed or self._switch)
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json], thinking: bool | None) -> str:
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        thinking: bool | None,
+        *,
+        opens_turn: bool = True,
+    ) -> str:
         if "developer" not in self._source:
             messages = [
                 each | {"role": "system"} if each["role"] == "developer" else each for each in messages
@@ -58,30 +66,39 @@ class Template:
         switch = (
             {} if thinking is None or not self._switch else {self._switch: _SWITCHES[self._switch][thinking]}
         )
+        listed = tools if tools and self._habits.lists_tools else ()
+        variables = switch | {"add_generation_prompt": opens_turn}
         try:
-            prompt = self._apply(messages, tools if tools and self._habits.lists_tools else (), **switch)
+            prompt = self._apply(rewriting.with_parts(messages, self._wanting_parts), listed, **variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The model's chat template refused these messages: {error}") from None
         _check_tools(tools, prompt)
-        self._check_roles(messages)
-        return prompt if thinking is None or switch else prompt + self._without_switch(prompt, thinking)
+        self._check_messages(messages, listed, variables)
+        if thinking is None or switch or not opens_turn:
+            return prompt
+        return prompt + self._without_switch(prompt, thinking)
 
-    def _check_roles(self, messages: Sequence[Json]) -> None:
-        """Many templates pass over a role that they do not know, or do not expect in that place."""
-        doubtful = {
+    def _check_messages(self, messages: Sequence[Json], tools: Sequence[Json], variables: Json) -> None:
+        """Many templates pass over a role that they do not know, or do not expect in that place.
+
+        Some formats have no room for words beside a call, and the trials have shown what becomes of results.
+        """
+        labelled = {
             index: message | {"content": f"trial-message-{index}."}
             for index, message in enumerate(messages)
-            if message["role"] not in ("user", "assistant", "tool") and (index or message["role"] != "system")
+            if message["content"] and message["role"] != "tool" and "tool_calls" not in message
         }
-        if not doubtful or not (
-            prompt := self._attempt([doubtful.get(*each) for each in enumerate(messages)], ())
-        ):
-            return
-        if dropped := doubtful.keys() - set(map(int, re.findall(r"trial-message-(\d{1,9})\.", prompt))):
+        prompt = self._attempt([labelled.get(*each) for each in enumerate(messages)], tools, **variables)
+        shown = set(map(int, re.findall(r"(?i)trial-message-(\d{1,9})\.", prompt)))
+        if prompt and (dropped := labelled.keys() - shown):
             role = messages[min(dropped)]["role"][:100]
+            remedy = (
+                "Put what the model must read into one message from the user, or pass a string to continue."
+                if role in ("user", "assistant")
+                else "Use user, assistant and tool, and system only for the first message."
+            )
             raise RequestError(
-                f"The model's chat template leaves out a message with the role {role!r}. "
-                "Use user, assistant and tool, and system only for the first message."
+                f"The model's chat template leaves out a message with the role {role!r}. {remedy}"
             )
 
     def _without_switch(self, prompt: str, thinking: bool) -> str:
@@ -116,7 +133,13 @@ class Template:
             messages = rewriting.instructed(
                 messages, about_tools(tools, habits), has_system=habits.has_system
             )
+        elif tools and habits.needs_system and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": ""}, *messages]
         return messages
+
+    @cached_property
+    def _wanting_parts(self) -> frozenset[str]:
+        return roles_wanting_parts(self._try)
 
     @cached_property
     def _habits(self) -> Habits:
@@ -134,19 +157,23 @@ class Template:
         return None
 
     def _attempt(self, messages: Sequence[Json], tools: Sequence[Json], **variables: Any) -> str:
+        return self._try(rewriting.with_parts(messages, self._wanting_parts), tools, **variables)
+
+    def _try(self, messages: Sequence[Json], tools: Sequence[Json], **variables: Any) -> str:
         try:
             return self._apply(messages, tools, **variables)
         except Exception:
             return ""
 
     def _apply(self, messages: Sequence[Json], tools: Sequence[Json], **variables: Any) -> str:
+        # Even an empty list chooses the template for tools, which alone may know how to write past calls.
+        for_tools = tools or (self._has_tool_template and any("tool_calls" in each for each in messages))
         return str(
             self._tokenizer.apply_chat_template(
                 list(messages),
-                tools=list(tools) or None,
+                tools=list(tools) if for_tools else None,
                 tokenize=False,
-                add_generation_prompt=True,
-                **variables,
+                **{"add_generation_prompt": True} | variables,
             )
         )
 

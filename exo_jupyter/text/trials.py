@@ -1,22 +1,27 @@
-"""Finds out what a template does with tools, by rendering made-up histories and reading them back."""
+"""Finds out what a template does with messages, by rendering made-up histories and reading them back."""
 
-from collections.abc import Callable, Container, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from exo_jupyter.text.frames import Frame
 from exo_jupyter.text.history import Json
 from exo_jupyter.text.layout import states_of
-from exo_jupyter.text.rewriting import calls_as_text, with_string_arguments
+from exo_jupyter.text.rewriting import calls_as_text, with_parts, with_string_arguments
 from exo_jupyter.text.splitter import Splitter
-from exo_jupyter.text.tools.formats import FORMATS, HERMES, PYTHONIC, SMOLLM2, Format
+from exo_jupyter.text.tools.formats import FORMATS, GRANITE, HERMES, PYTHONIC, SMOLLM2, Format
+from exo_jupyter.text.tools.plain import read_json
 from exo_jupyter.text.tools.values import Call
 
 Attempt = Callable[[Sequence[Json], Sequence[Json]], str]  # messages and tools; empty if it fails
 
 QUESTION = {"role": "user", "content": "trial-question"}
 _SYSTEM = {"role": "system", "content": "trial-system"}
+ANSWER = {"role": "assistant", "content": "trial-answer"}
+NEXT = {"role": "user", "content": "trial-next"}
 _PARAMETERS = {"parameter_name": {"type": "string", "description": "A text."}}
-_TOOL = {
+TOOL = {
     "type": "function",
     "function": {
         "name": "tool_name",
@@ -24,6 +29,8 @@ _TOOL = {
         "parameters": {"type": "object", "properties": _PARAMETERS, "required": ["parameter_name"]},
     },
 }
+_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_TAGGED_JSON = re.compile(rf"({_TAG})\s*\[?\s*\{{[^<>]*\}}\s*\]?\s*({_TAG})?")
 
 
 @dataclass(frozen=True)
@@ -38,31 +45,72 @@ class Habits:
     has_system: bool
     wants_strings: bool = False  # for arguments
     takes_parallel_calls: bool = True
+    needs_system: bool = False  # it lists tools only within a system message
 
 
 def find_habits(attempt: Attempt, frame: Frame | None, source: str, vocabulary: Container[str]) -> Habits:
-    lists_tools = "trial-tool" in attempt([QUESTION], [_TOOL])
-    has_system = _SYSTEM["content"] in attempt([_SYSTEM, QUESTION], [])
+    lists_alone, lists_in_system = (_lists_tools(attempt, each) for each in ([QUESTION], [_SYSTEM, QUESTION]))
+    lists_tools, asked = lists_alone or lists_in_system, attempt([QUESTION], [TOOL])
+    habits = partial(
+        Habits,
+        lists_tools=lists_tools,
+        has_system=_SYSTEM["content"] in attempt([_SYSTEM, QUESTION], []),
+        needs_system=lists_in_system and not lists_alone,
+    )
+    keeping = []  # the spellings of arguments with which a call stays in the history
     for wants_strings in (False, True):
-        one, two = (_round(count, wants_strings) for count in (1, 2))
-        found = _written_call(attempt(one, [_TOOL]), attempt([QUESTION], [_TOOL]), frame)
-        later = [*one, {"role": "assistant", "content": "Done."}, {"role": "user", "content": "Next."}]
-        if found and _shows(attempt(later, [_TOOL]), 1):
-            parallel = _shows(attempt(two, [_TOOL]), 2)
-            return Habits(*found, lists_tools, True, True, has_system, wants_strings, parallel)
+        one, two = (round_of_calls(count, wants_strings) for count in (1, 2))
+        later = attempt([*one, ANSWER, NEXT], [TOOL])
+        if not _shows(later, 1):
+            continue
+        own = partial(
+            habits,
+            writes_calls=True,
+            shows_results=True,
+            wants_strings=wants_strings,
+            takes_parallel_calls=_shows(attempt(two, [TOOL]), 2),
+        )
+        if found := _written_call(attempt(one, [TOOL]), asked, frame):
+            return own(*found)
+        keeping.append(own)
     calls = _for_any_template(frame, source, vocabulary)
     assert calls.write
-    # A template that lists tools has told the model how to call them, which had better be how we read them.
-    asked = attempt([QUESTION], [_TOOL])
-    native = lists_tools and (calls is PYTHONIC or (calls.open in asked and '"arguments"' in asked))
-    history = list(calls_as_text(_round(1, False), calls.write))
-    shows_results = native and _shows(attempt(history, [_TOOL]), 1)
-    return Habits(calls, calls.write([_call(0)._asdict()]), native, False, shows_results, has_system)
+    example = calls.write([_call(0)._asdict()])
+    if lists_tools and keeping:  # the model has a format of its own, though we cannot read it
+        return keeping[0](calls, example)
+    history = list(calls_as_text(round_of_calls(1), calls.write))
+    shows_results = lists_tools and _shows(attempt(history, [TOOL]), 1)
+    return habits(calls, example, writes_calls=False, shows_results=shows_results)
+
+
+def roles_wanting_parts(attempt: Attempt) -> frozenset[str]:
+    """Those whose content the template reads only as a list of parts, as many for images and text do."""
+    conversations = {
+        "user": [QUESTION],
+        "system": [_SYSTEM, QUESTION],
+        "assistant": [QUESTION, ANSWER, NEXT],
+        "tool": round_of_calls(1),
+    }
+    roles: set[str] = set()
+    for role, messages in conversations.items():
+        text = next(each["content"] for each in messages if each["role"] == role)
+        tools = [TOOL] if role == "tool" else []
+        as_text, as_parts = (attempt(with_parts(messages, each), tools) for each in (roles, {*roles, role}))
+        if text not in as_text and text in as_parts:
+            roles.add(role)
+    return frozenset(roles | {"developer"} if "system" in roles else roles)
+
+
+def _lists_tools(attempt: Attempt, messages: Sequence[Json]) -> bool:
+    offered, plain = attempt(messages, [TOOL]), attempt(messages, [])
+    return any(text in offered and text not in plain for text in ("trial-tool", "tool_name"))
 
 
 def _for_any_template(frame: Frame | None, source: str, vocabulary: Container[str]) -> Format:
     if PYTHONIC.open in vocabulary or PYTHONIC.open in source or "<|tool_list_start|>" in source:
         return PYTHONIC
+    if GRANITE.open in source and "<|start_of_role|>" in source:
+        return GRANITE
     is_smollm2 = "assistant named SmolLM," in source and not frame  # its successors think, and call otherwise
     return SMOLLM2 if is_smollm2 else HERMES
 
@@ -71,7 +119,7 @@ def _call(number: int) -> Call:
     return Call("tool_name", {"parameter_name": f"value {number + 1}"})
 
 
-def _round(count: int, as_strings: bool) -> list[Json]:
+def round_of_calls(count: int, as_strings: bool = False) -> list[Json]:
     ids = [f"call{number:05}" for number in range(count)]
     calls = [{"id": id, "type": "function", "function": _call(n)._asdict()} for n, id in enumerate(ids)]
     results = [
@@ -90,13 +138,21 @@ def _written_call(rendered: str, asked: str, frame: Frame | None) -> tuple[Forma
     """The format that reads back the call in `rendered`, and that call's text."""
     turn, opening = (text.rpartition(QUESTION["content"])[2] for text in (rendered, asked))
     turn = turn.partition("trial-result")[0]
-    for form in FORMATS:
+    for form in (*FORMATS, *_tagged_json(turn, opening)):
         if form.frame in (None, frame):
             # Only a format without an opening marker needs to know where the model takes over.
             own = turn if form.open and not form.bare else turn.removeprefix(opening)
             if raw := _read_back(own, form):
                 return form, raw
     return None
+
+
+def _tagged_json(turn: str, opening: str) -> Iterator[Format]:
+    """Many families write Hermes's JSON between tags of their own."""
+    for first, last in _TAGGED_JSON.findall(turn):
+        if first not in opening:
+            first_name, last_name = (re.sub(r"(?i)start|begin|end|[\W_]", "", tag) for tag in (first, last))
+            yield Format("JSON", first, last if last_name == first_name else "", read_json, has_json=True)
 
 
 def _read_back(turn: str, form: Format) -> str | None:
@@ -107,7 +163,7 @@ def _read_back(turn: str, form: Format) -> str | None:
     ends = ('"}', '"}}', '"}]', "</atem:function_calls>")
     for raw in (text, *(text[: text.find(end) + len(end)] for end in ends)):
         try:
-            if form.read(raw, {"tool_name": _PARAMETERS}) == [_call(0)] and '\\"' not in raw:
+            if form.read(raw, {}) == [_call(0)] and '\\"' not in raw:
                 return raw.strip()
         except ValueError:
             continue

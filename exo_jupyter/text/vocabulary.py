@@ -6,7 +6,16 @@ from typing import Any
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.requests import Conversation, Prompt, Text, TokenIds
-from exo_jupyter.text.dialect import Dialect, Turn, choose_dialect, open_turn, quoter_of
+from exo_jupyter.text.closers import Closers, find_closers
+from exo_jupyter.text.dialect import (
+    Dialect,
+    Turn,
+    choose_dialect,
+    markers_in,
+    open_turn,
+    quoter_of,
+    transcript,
+)
 from exo_jupyter.text.quoting import SEAM, Quoter
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
@@ -34,26 +43,35 @@ class Vocabulary:
         if isinstance(prompt, TokenIds):
             return self.checked(prompt.ids)
         if isinstance(prompt, Conversation):
-            prompt = self.open_turn(prompt)
-        text, *rest = [prompt.text] if isinstance(prompt, Text) else prompt.prompt.split(SEAM)
+            text, *rest = transcript(*self._conversing, prompt).split(SEAM)
+        else:
+            text, *rest = [prompt.text] if isinstance(prompt, Text) else prompt.prompt.split(SEAM)
         length = len(text) + sum(map(len, rest))
         if context and (fewest := max(length // self._longest_token, len(rest))) > context:
             raise RequestError(
                 f"The prompt has {length:,} characters, which is at least {fewest:,} tokens, but the "
                 f"context holds {context:,}. Shorten it."
             )
+        first = self._plain(text)
         # A template writes all the special tokens that it wants, and a user may have applied one by hand.
-        start = self.tokenizer.bos_token
-        complete = isinstance(prompt, Turn) or bool(start and text.startswith(start))
-        first = self.checked(self.tokenizer.encode(text, add_special_tokens=not complete, verbose=False))
-        return first + [token for ids in map(cache(self.encode_continuation), rest) for token in ids]
+        if isinstance(prompt, Text) and first[:1] != self._start[:1]:
+            first = self._start + first
+        return self.checked(first) + [
+            token for ids in map(cache(self.encode_continuation), rest) for token in ids
+        ]
+
+    def _plain(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def _start(self) -> list[int]:
+        """What the tokenizer puts before a text. What it puts after one is for training, and would end it."""
+        plain, whole = self._plain("a"), list(self.tokenizer.encode("a"))
+        return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(plain)] == plain), [])
 
     def encode_continuation(self, text: str) -> list[int]:
         """The ids of text that follows other text: no start token, and no space that it does not have."""
-        anchor, alone, joined = (
-            self.tokenizer.encode(each, add_special_tokens=False, verbose=False)
-            for each in ("\n", text, f"\n{text}")
-        )
+        anchor, alone, joined = map(self._plain, ("\n", text, f"\n{text}"))
         # SentencePiece puts a space before a text, but not after a line break.
         spaced = self.decode([*anchor, *alone]) != self.decode(anchor) + text
         return self.checked(joined[len(anchor) :] if spaced and joined[: len(anchor)] == anchor else alone)
@@ -84,7 +102,19 @@ class Vocabulary:
 
     def ends_of(self, turn: Turn) -> frozenset[int]:
         """The tokens that end this turn, besides those that end any text."""
-        return frozenset(self.added[name] for name in turn.ends if name in self.added)
+        names = (*turn.ends, self.closers.answer, self.closers.calls if turn.calls else "")
+        return frozenset(self.added[name] for name in names if name in self.added)
+
+    @cached_property
+    def answer_ends(self) -> frozenset[int]:
+        """The token with which the template closes an answer, if it has one."""
+        return frozenset([self.added[self.closers.answer]] if self.closers.answer in self.added else [])
+
+    @cached_property
+    def closers(self) -> Closers:
+        if not self._dialect:
+            return Closers()
+        return find_closers(self._dialect, markers_in(self._dialect, self.tokenizer))
 
     @cached_property
     def _conversing(self) -> tuple[Dialect, Quoter]:
@@ -92,4 +122,4 @@ class Vocabulary:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. Pass a string to continue."
             )
-        return self._dialect, quoter_of(self._dialect, self.tokenizer)
+        return self._dialect, quoter_of(self._dialect, markers_in(self._dialect, self.tokenizer))

@@ -9,7 +9,9 @@ import exo_jupyter as exo
 from tests.support.checkpoints import END, OTHER_END, START, THIRD_END, write_scripted
 
 CONTEXT = 64
+SUPPRESSED = 260  # the first piece
 SCRIPTS = {
+    "6": ["Banned"],
     "1": ["Hel", "lo", " world"],
     "2": [" Paris", b" \xf0\x9f", b"\x98", b"\x80\xe2\x82", b"\xac!"],
     "3": ["ends", END],
@@ -22,7 +24,8 @@ SCRIPTS = {
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = write_scripted(tmp_path_factory.mktemp("text") / "scripted", SCRIPTS, eos_token_id=OTHER_END)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [THIRD_END]}))
+    generation = {"eos_token_id": [THIRD_END], "bad_words_ids": [[ord("6"), SUPPRESSED]]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
     with exo.load(folder, ranks=2, context=CONTEXT) as model:
         yield model
 
@@ -48,14 +51,30 @@ def test_content_may_come_in_parts(model):
     assert model.tokenize([{"role": "user", "content": parts}]) == [START, *b"[user]Hi[assistant]"]
 
 
-@pytest.mark.parametrize(("cue", "text"), [("3", "ends"), ("4", "by config"), ("5", "by generation config")])
+@pytest.mark.parametrize(("cue", "text"), [("3", "ends"), ("5", "by generation config")])
 def test_any_end_token_ends_the_reply_unseen(model, cue, text):
     assert streamed(model, cue) == (text, "stop")
     assert len(model.generate(cue).tokens) == 1
 
 
+def test_an_end_token_that_the_generation_config_corrects_ends_nothing(model):
+    assert streamed(model, "4") == ("by config<end>no", "stop")
+
+
 def test_end_tokens_can_be_ignored(model):
-    assert streamed(model, "4", ignore_eos=True, max_tokens=3) == ("by config<end>no", "length")
+    assert streamed(model, "5", ignore_eos=True, max_tokens=3) == ("by generation config<eot>never", "length")
+
+
+def test_the_last_rank_never_chooses_what_the_generation_config_bans(model):
+    assert model.logits("6", positions=[-1]).argmax() == SUPPRESSED
+    assert SUPPRESSED not in model.generate("6").tokens + model.prefill("6").generate().tokens
+
+
+def test_an_answer_is_scored_and_traced_without_a_further_header(model):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    ids = [START, *b"[user]Hi[assistant]Yes"]
+    assert model.tokenize(chat) == model.trace(chat).tokens == model.prefill(chat).tokens == ids
+    np.testing.assert_array_equal(model.score(chat), model.score(ids))
 
 
 def test_a_stop_string_may_span_tokens(model):

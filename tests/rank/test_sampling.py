@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from exo_jupyter.protocol.requests import Sampling
+from exo_jupyter.protocol.sampling import Filters
 from exo_jupyter.rank.sampling import Sampler
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -77,3 +78,28 @@ def test_a_mask_limits_the_choice_and_leaves_the_logprobs(xp, settings):
     for tokens, logprobs in samples:
         assert tokens.tolist()[1] == 1
         np.testing.assert_allclose(np.exp(logprobs.tolist()), PROBABILITIES[tokens.tolist()], rtol=1e-5)
+
+
+@pytest.mark.parametrize("xp", [np, mx])
+@pytest.mark.parametrize(
+    ("filters", "kept"),
+    [
+        # The entropy is 1.415, and the tokens' surprises differ from it by 1.58, 0.50, 0.89, 0.03 and 0.19.
+        (Filters(typical_p=0.3), {3, 4}),
+        (Filters(typical_p=0.5), {1, 3, 4}),
+        (Filters(epsilon_cutoff=0.15), {1, 3, 4}),
+        (Filters(epsilon_cutoff=0.9), {1}),
+        (Filters(eta_cutoff=0.15), {1, 2, 3, 4}),  # the root of 0.15, over e to the entropy, is 0.094
+        (Filters(suppressed=(1, 99, -1), epsilon_cutoff=0.15), {2, 3, 4}),
+    ],
+)
+def test_only_the_tokens_that_the_filters_leave_are_sampled(xp, filters, kept):
+    sampler = Sampler(xp, Sampling(seed=0, temperature=1), filters=filters)
+    assert {sampler.sample(xp.array(LOGITS), position)[0].tolist()[0] for position in range(60)} == kept
+
+
+def test_a_schema_comes_before_a_ban_and_neither_changes_a_logprob():
+    sampler = Sampler(np, Sampling(seed=0), filters=Filters(suppressed=(1, 2)))
+    for allowed, token in [(0b00111, 0), (0b00100, 2)]:
+        tokens, logprobs = sampler.sample(LOGITS, 0, bytes([allowed]))
+        assert (tokens[0], logprobs[0]) == (token, pytest.approx(np.log(PROBABILITIES[token]), abs=1e-5))

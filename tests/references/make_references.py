@@ -1,5 +1,7 @@
 """Records what transformers computes in float32 for the real models. It needs PyTorch.
 
+The ids are those of tokenizer.json, whose rules AutoTokenizer may replace.
+
 python tests/references/make_references.py
 """
 
@@ -7,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 PROMPTS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": [{"role": "user", "content": "Why is the sky blue?"}],
@@ -20,7 +22,7 @@ NEW_TOKENS = 16
 
 
 def record(source, prompt):
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     if isinstance(prompt, str):
         ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
@@ -55,7 +57,7 @@ def record(source, prompt):
 def record_inside(source):
     """Activations, caches and a masked pass, in the first, a middle and the last layer."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
-    ids = AutoTokenizer.from_pretrained(source)(INSIDE_PROMPT, return_tensors="pt")["input_ids"]
+    ids = PreTrainedTokenizerFast.from_pretrained(source)(INSIDE_PROMPT, return_tensors="pt")["input_ids"]
     length, is_gpt2 = ids.shape[1], model.config.model_type == "gpt2"
     blocks = model.transformer.h if is_gpt2 else model.model.layers
     layers = [0, len(blocks) // 2, len(blocks) - 1]

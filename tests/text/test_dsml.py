@@ -6,6 +6,7 @@ import re
 import pytest
 from mlx_lm.chat_templates.deepseek_v32 import apply_chat_template
 
+from exo_jupyter.protocol.conversations import conversation_of
 from exo_jupyter.protocol.errors import RequestError
 from tests.text.dialects import ARGUMENTS, QUESTION, TOOLS, read, round_of, turn_of, vocabulary_of
 
@@ -43,6 +44,11 @@ def test_a_call_that_was_written_is_read_back(vocabulary):
     written = prompt.partition("<｜Assistant｜><think>")[2].partition("<｜end")[0]
     text, _, (found,) = read(turn_of(vocabulary, tools=TOOLS).reader(), written)
     assert (text, json.loads(found.arguments)) == ("", arguments)
+
+
+def test_messages_that_are_only_read_may_end_with_an_answer(vocabulary):
+    text = vocabulary.decode(vocabulary.encode(conversation_of([QUESTION, ANSWER])))
+    assert text.endswith("Hi<｜Assistant｜><think>It said so.</think>Wet.<｜end▁of▁sentence｜>")
 
 
 @pytest.mark.parametrize("last", [ANSWER, {"role": "narrator", "content": "x"}])

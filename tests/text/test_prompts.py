@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from exo_jupyter.protocol.conversations import conversation_of
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.text.frames import XTML
+from tests.support.checkpoints import TEMPLATE
 from tests.text.dialects import (
     QUESTION,
     SAMPLES,
@@ -22,6 +23,8 @@ BY_JSON = '<tool_call>{"name": "{{ call.function.name }}", "arguments": ARGUMENT
 HERMES = BY_JSON.replace("ARGUMENTS", "{{ call.function.arguments | tojson }}")
 DEEP = '{"a":' * 600 + "1" + "}" * 600
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+SYSTEM = {"role": "system", "content": "Be brief."}
+ANSWER = {"role": "assistant", "content": "Wet."}
 
 
 def prompt_of(source, *arguments, **options):
@@ -77,10 +80,9 @@ ALTERNATING = (
     [
         template(lists_tools=False),
         template(lists_tools=False, preamble=ALTERNATING),
-        template("<act>{{ call.function | tojson }}</act>"),
-        template(HERMES).replace("in messages", "in messages if message.role != 'tool'"),
+        template("<act>{{ call.function.name }}</act>", lists_tools=False),
     ],
-    ids=["drops all", "has two roles", "has an unknown format", "drops results"],
+    ids=["drops all", "has two roles", "has an unknown format"],
 )
 def test_what_a_template_would_drop_is_told_another_way(source):
     messages = [{"role": "system", "content": "Be brief."}, *round_of("Oslo", "Rome"), QUESTION]
@@ -89,6 +91,103 @@ def test_what_a_template_would_drop_is_told_another_way(source):
         assert turn.prompt.count(text) == 1
     assert "To call one, write the following" in turn.prompt
     assert read(turn.reader(), SAMPLES["Hermes"].raw)[2][0].name == "weather"
+
+
+def own_prompt(source, messages, **options):
+    tokenizer = vocabulary_of(source).tokenizer
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+
+
+IN_SYSTEM = "{% if messages[0].role == 'system' and tools %}{{ tools | tojson }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        template(),
+        template("{{ call.function.name }} of {{ call.function.arguments.values() | join }}"),
+        template().replace("tools | tojson", "tools | map(attribute='function.name') | join"),
+        template(lists_tools=False, preamble=IN_SYSTEM),
+        {"default": template(lists_tools=False), "tool_use": template(preamble="Call these.")},
+    ],
+    ids=["no calls", "an unknown format", "only names", "in the system prompt", "a template for tools"],
+)
+def test_a_template_that_lists_tools_gets_no_instructions_of_ours(source):
+    parameters = {"properties": {"city": {"type": "string"}}, "required": ["city"], "type": "object"}
+    function = {"description": "Forecasts.", "name": "weather", "parameters": parameters, "return": {}}
+    tools, messages = [{"type": "function", "function": function}], [SYSTEM, QUESTION]
+    assert prompt_of(source, messages, tools) == own_prompt(source, messages, tools=tools)
+    alone = prompt_of(source, [QUESTION], tools)
+    assert ("weather" in alone, "To call one" in alone) == (True, False)
+
+
+def test_results_that_a_template_with_tools_drops_are_told_by_the_user():
+    source = template(HERMES).replace("in messages", "in messages if message.role != 'tool'")
+    assert "[user]<tool_response>\nOslo is wet" in prompt_of(source, round_of("Oslo"), TOOLS)
+
+
+def test_past_calls_go_through_the_template_for_tools_even_if_none_is_offered():
+    source = {"default": template(lists_tools=False), "tool_use": template(HERMES)}
+    assert OSLO in prompt_of(source, round_of("Oslo"))
+
+
+@pytest.mark.parametrize(
+    "written", ["<act>%s</act>", "<CALLS>[%s]</CALLS>", "<|begin_x|>%s<|end_x|>", "<go>%s"]
+)
+def test_json_between_a_templates_own_tags_is_read_as_a_call(written):
+    source = template(written % "{{ call.function | tojson }}")
+    turn = turn_of(vocabulary_of(source.replace("[end]", "</s>")), tools=TOOLS)
+    text, _, (call,) = read(turn.reader(), written % OSLO)
+    assert (text, call.name, call.arguments) == ("", "weather", '{"city": "Oslo"}')
+
+
+@pytest.mark.parametrize("marker", ["<|tool_call|>", "<tool_call>"])
+def test_granite_3_calls_with_either_marker_and_sees_its_past_calls(marker):
+    source = template(preamble="{# <|start_of_role|> respond with <|tool_call|> #}")
+    turn = turn_of(vocabulary_of(source, ["<|tool_call|>"]), round_of("Oslo"), TOOLS)
+    assert f"[assistant]<|tool_call|>[{OSLO}][end][tool]Oslo is wet" in turn.prompt
+    text, _, calls = read(turn.reader(), f"{marker}[{OSLO}, {OSLO}]")
+    assert (text, [call.name for call in calls]) == ("", ["weather", "weather"])
+
+
+PARTS = "{% for part in message.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PARTS,
+        "{{ message.content[0].text }}",
+        f"{{% if message.role == 'user' %}}{PARTS}{{% else %}}{{{{ message.content }}}}{{% endif %}}",
+        f"{{% if message.role == 'user' %}}{{{{ message.content }}}}{{% else %}}{PARTS}{{% endif %}}",
+    ],
+    ids=["all", "the first", "the user's", "the others'"],
+)
+def test_content_is_a_list_of_parts_where_the_template_reads_nothing_else(content):
+    messages = [SYSTEM, *round_of("Oslo"), ANSWER, QUESTION]
+    source = template(HERMES).replace("{{ message.content }}", content)
+    assert prompt_of(source, messages, TOOLS) == prompt_of(template(HERMES), messages, TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("source", "role"),
+    [
+        (template().replace("message.content", "message.value"), "user"),
+        (template().replace("in messages", "in messages[-1:]"), "user"),
+        (template().replace("in messages", "in messages if message.role == 'user'"), "assistant"),
+    ],
+)
+def test_a_question_or_an_answer_that_would_be_left_out_is_refused(source, role):
+    with pytest.raises(RequestError, match=f"leaves out a message with the role '{role}'"):
+        prompt_of(source, [QUESTION, ANSWER, QUESTION])
+
+
+@pytest.mark.parametrize("thinking", [None, False])
+def test_messages_that_end_with_an_answer_get_a_further_header_only_for_a_reply(thinking):
+    vocabulary = vocabulary_of(TEMPLATE + OWN_CHOICE)
+    conversation = conversation_of([QUESTION, ANSWER], thinking=thinking)
+    assert vocabulary.decode(vocabulary.encode(conversation)) == "[user]Hi[assistant]Wet."
+    assert vocabulary.open_turn(conversation).prompt.startswith("[user]Hi[assistant]Wet.[assistant]")
 
 
 def only_for(condition):

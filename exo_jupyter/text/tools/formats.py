@@ -17,6 +17,7 @@ class Format:
     open: str  # empty: a header of the `frame` announces the call
     close: str  # empty: the call runs to the end of the turn
     reader: Reader
+    other_open: str = ""  # which models write in the place of `open`
     bare: str = ""  # an answer that begins with this may be a call, without `open`
     has_json: bool = False  # so `close` means nothing inside a JSON string
     frame: Frame | None = None  # the only one that it goes with
@@ -24,8 +25,13 @@ class Format:
     write: Callable[[Sequence[Json]], str] | None = None  # for templates that cannot
     identify: Callable[[str, int], str] | None = None  # where the model reads ids: from a name and a count
 
+    @property
+    def openings(self) -> list[str]:
+        return [marker for marker in (self.open, self.other_open) if marker]
+
     def read(self, raw: str, signatures: Signatures) -> list[Call]:
-        return self.reader(raw.strip().removeprefix(self.open).removesuffix(self.close), signatures)
+        text = raw.strip().removeprefix(self.open).removeprefix(self.other_open).removesuffix(self.close)
+        return self.reader(text, signatures)
 
 
 def _or_json(other: Reader) -> Reader:
@@ -63,6 +69,10 @@ def _write_list(calls: Sequence[Json]) -> str:
     return f"<tool_call>{to_json(calls)}</tool_call>"
 
 
+def _write_granite(calls: Sequence[Json]) -> str:
+    return f"<|tool_call|>{to_json(calls)}"
+
+
 def _write_python(calls: Sequence[Json]) -> str:
     def one(call: Json) -> str:
         return f"{call['name']}({', '.join(f'{key}={value!r}' for key, value in call['arguments'].items())})"
@@ -92,6 +102,8 @@ _HARMONY = NamedJson(r"(?s)(?>.*?to=)(?:functions\.)?([^\s<]++).*?<\|message\|>"
 
 HERMES = Format("Hermes", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_hermes)
 SMOLLM2 = Format("SmolLM2", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_list)
+# Its template asks for the token, and Granite 3.1 spells out the other.
+GRANITE = Format("Granite 3", "<|tool_call|>", "", read_json, other_open="<tool_call>", write=_write_granite)
 PYTHONIC = Format("Pythonic", "<|tool_call_start|>", "<|tool_call_end|>", read_python, write=_write_python)
 DSML = _dsml("｜DSML｜", "function_calls")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exo_jupyter.text.history import Json
+from exo_jupyter.text.tools.parameters import Parameters, Types
 from exo_jupyter.text.tools.values import JSON, Call, Signatures, expected, typed
 
 
@@ -30,14 +31,14 @@ class Tagged:
             if not (head := _match(self.call, text, at)):
                 raise expected("a tool's name", text, at)
             name = head[1].strip()
-            arguments, at = self._arguments(text, head.end(), signatures.get(name, {}))
+            arguments, at = self._arguments(text, head.end(), signatures.get(name) or Parameters({}))
             if not (end := _match(self.call_end, text, at)):
                 raise expected("an argument or the end of the call", text, at)
             calls.append(Call(name, arguments))
             at = end.end()
         return calls
 
-    def _arguments(self, text: str, at: int, schemas: Json) -> tuple[Json, int]:
+    def _arguments(self, text: str, at: int, parameters: Parameters) -> tuple[Json, int]:
         if self.whole and (tag := _match(self.whole[0], text, at)):
             value, at = _until(self.whole[1], text, tag.end())
             if not isinstance(whole := JSON.decode(value), dict):
@@ -47,7 +48,7 @@ class Tagged:
         while tag := _match(self.argument, text, at):
             value, at = _until(self.argument_end, text, tag.end())
             name, stated = tag[1].strip(), tag[2] if tag.lastindex == 2 else None
-            arguments[name] = _value(self.unwrap(value), stated, schemas.get(name))
+            arguments[name] = _value(self.unwrap(value), stated, parameters.types_of(name))
         return arguments, at
 
 
@@ -60,9 +61,9 @@ def cdata(value: str) -> str:
     return value.removeprefix("<![CDATA[").removesuffix("]]>") if wrapped else value
 
 
-def _value(text: str, stated: str | None, schema: Any) -> Any:
+def _value(text: str, stated: str | None, types: Types) -> Any:
     if stated is None:
-        return typed(text, schema)
+        return typed(text, types)
     return text if stated in ("true", "string") else JSON.decode(text)
 
 

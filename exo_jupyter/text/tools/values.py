@@ -2,10 +2,11 @@
 
 import ast
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from exo_jupyter.text.history import Json
+from exo_jupyter.text.tools.parameters import TYPE_NAMES, Parameters, Types
 
 
 class Call(NamedTuple):
@@ -13,11 +14,10 @@ class Call(NamedTuple):
     arguments: Json
 
 
-Signatures = Mapping[str, Json]  # for each tool, the JSON Schema of each parameter
+Signatures = Mapping[str, Parameters]  # by the name of the tool
 Reader = Callable[[str, Signatures], list[Call]]  # no calls: the text was not meant as one
 
 JSON = json.JSONDecoder(strict=False)  # models put real line breaks into strings
-_TYPES = {"boolean": (bool,), "integer": (int,), "number": (int, float), "array": (list,), "object": (dict,)}
 
 
 def expected(what: str, text: str, at: int) -> ValueError:
@@ -33,9 +33,8 @@ def literal(source: str | ast.expr) -> Any:
         raise ValueError("a value is not a literal") from None
 
 
-def typed(text: str, schema: Any) -> Any:
+def typed(text: str, types: Types) -> Any:
     """Where a format quotes nothing, only the parameter's schema tells 7 from "7"."""
-    types = set(_declared(schema))
     if types == {"string"}:
         return text
     try:
@@ -44,8 +43,7 @@ def typed(text: str, schema: Any) -> Any:
         if types and "string" not in types:
             raise ValueError(f"{text[:30]!r} is not of the type {' or '.join(sorted(types))}") from None
         return text
-    fits = "null" in types if value is None else any(type(value) in _TYPES.get(each, ()) for each in types)
-    return value if fits or "string" not in types else text
+    return value if TYPE_NAMES.get(type(value)) in types - {"string"} or "string" not in types else text
 
 
 def _parsed(text: str) -> Any:
@@ -53,18 +51,6 @@ def _parsed(text: str) -> Any:
         return JSON.decode(text)
     except ValueError:
         return literal(text)
-
-
-def _declared(schema: Any) -> Iterator[str]:
-    if not isinstance(schema, dict):
-        return
-    named = schema.get("type")
-    yield from (each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str))
-    if isinstance(choices := schema.get("enum"), list) and all(isinstance(each, str) for each in choices):
-        yield "string"
-    for key in ("anyOf", "oneOf"):
-        for choice in schema[key] if isinstance(schema.get(key), list) else ():
-            yield from _declared(choice)
 
 
 class _JsonNames(ast.NodeTransformer):
