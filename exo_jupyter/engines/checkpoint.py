@@ -66,7 +66,7 @@ class Checkpoint(WeightFiles):
             f"config.json sets tie_word_embeddings, but the files hold a head of their own, {head[-1]}. "
             "That head is used."
         )
-        return replace(description, tied=False, warning=warning if any(stated) else "")
+        return replace(description, tied=False, warning=warning if any(stated[:1]) else "")
 
     def _are_copies(self, names: list[str], originals: list[str]) -> bool:
         """Tensors that cannot be read here may differ."""

@@ -77,11 +77,22 @@ def _parsed(written: Config) -> Any:
     if kind not in CONFIG_MAPPING or written.get("model_file"):
         return None
     try:
-        values = PreTrainedConfig._decode_special_floats(copy.deepcopy(written))
+        values = _updated(PreTrainedConfig._decode_special_floats(copy.deepcopy(written)))
         return CONFIG_MAPPING[kind].from_dict(values | {"model_type": kind})
     except Exception as error:  # its checks raise every kind
         cause = " ".join(str(error.__cause__ or error).split())[:300]
         raise Unsupported(f"transformers does not accept its config ({cause})") from None
+
+
+def _updated(values: Config) -> Config:
+    """Mends, in place, what published configs hold and transformers has ceased to accept."""
+    decoder = values.get("text_config") or values
+    if type(tuning := decoder.get("attn_temperature_tuning")) is int:  # Llama 4 had 4 for true
+        decoder["attn_temperature_tuning"] = bool(tuning)
+    kinds, n_layers = decoder.get("layer_types") or (), first_count(decoder, "num_hidden_layers")
+    if decoder.get("model_type") == "step3p5" and 0 < n_layers < len(kinds):  # it lists those that predict
+        decoder.setdefault("num_nextn_predict_layers", len(kinds) - n_layers)
+    return values
 
 
 def _as_written(written: Config) -> Description:

@@ -31,7 +31,7 @@ def read_rope(parameters: Mapping[str, Any], model_type: str, context: int | Non
             return Rope(base, 1.0, LinearScaling((given.positive("factor", 1),), turning=fraction))
         case "llama3":
             few, many = given.positive("low_freq_factor"), given.positive("high_freq_factor")
-            if many <= few:
+            if many < few:
                 raise given.refusal("high_freq_factor")
             return Rope(
                 base, fraction, Llama3Scaling(given.positive("factor"), given.positive(_ORIGINAL), few, many)
@@ -59,7 +59,8 @@ def frequencies(rope: Rope, dims: int) -> Doubles:
         case NtkScaling(alpha):
             return plain / alpha ** (2 * pairs / (dims - 2))
         case Llama3Scaling(factor, context, few, many):
-            return _slowed(plain, factor, (many - context * plain / math.tau) / (many - few))
+            ramp = many - few or 1e-9  # Llama 4 Scout has a step
+            return _slowed(plain, factor, (many - context * plain / math.tau) / ramp)
         case YarnScaling(factor, context, few, many, truncate):
             first, last = (
                 dims / 2 * math.log(context / (turns * math.tau), rope.base) for turns in (many, few)

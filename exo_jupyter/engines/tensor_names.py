@@ -12,6 +12,7 @@ _SPARE = re.compile(
     # towers for pictures and sound, and what joins them to the decoder
       (^|\.) ( visual | (vision|audio)_\w+ | embed_(vision|audio) | vit_\w+ | perception_emb_norm
              | multi_modal_projector | mm_projector | patch_merge_mlp | image_newline ) (\.|$)
+    | ^(vision|aligner)\. | ^image_ | \.gate\.bias_vl$
     # heads that predict further tokens, or a reward
     | (^|\.) (mtp\w* | v_head) \.
     # buffers that older checkpoints hold, and that are computed anew

@@ -27,6 +27,13 @@ _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gel
 
 def arguments(description: Description) -> Config:
     """What mlx-lm's `ModelArgs` are made from."""
+    made = _nested_as_written(description)
+    for correction in corrections_for(description):
+        made = correction.nesting(made)
+    return made
+
+
+def _nested_as_written(description: Description) -> Config:
     config = settings_of(description)
     decoder = {
         name: value

@@ -8,12 +8,25 @@ import torch
 import transformers
 from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.gemma3n import modeling_gemma3n
 
 from tests.engines.reference import tiny
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
+
+
+class _WithoutTimm:
+    """Gemma 3n's vision tower needs timm. No text passes through it, so an empty module stands in."""
+
+    @staticmethod
+    def from_config(config):
+        is_tower = config.model_type == "gemma3n_vision"
+        return torch.nn.Identity() if is_tower else transformers.AutoModel.from_config(config)
+
+
+modeling_gemma3n.AutoModel = _WithoutTimm
 
 
 def _auto_class(config):

@@ -34,6 +34,8 @@ class Correction:
 
     # What mlx-lm is told besides the settings, or in their place.
     arguments: Callable[[Config], Config] = lambda _: {}
+    # Rearranges all that it is told, where its code is for a decoder in another wrapper, or in none.
+    nesting: Callable[[Config], Config] = lambda arguments: arguments
     # Alters the model as mlx-lm built it, before its RoPEs and windows are replaced and it is quantised.
     modules: Callable[[Any, Config], None] = lambda *_: None
     # Respells transformers' tensors, before mlx-lm does. It also meets those that mlx-lm converted.

@@ -64,7 +64,7 @@ def _gemma3(model: Any, config: Config) -> None:
 
     decoder = getattr(model, "language_model", model)
     wrap(decoder.model, embed)
-    if cap := config["final_logit_softcapping"]:
+    if decoder is model and (cap := config["final_logit_softcapping"]):  # transformers' wrapper has none
         wrap(decoder, lambda original, *args, **kwargs: cap * mx.tanh(original(*args, **kwargs) / cap))
 
 
