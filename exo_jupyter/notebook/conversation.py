@@ -60,7 +60,7 @@ class Conversations:
     def ask(self, given: dict[str, Any], text: str) -> Reply:
         _check(given, text)
         try:
-            reply = self._answer(given, variables.inserted(text, self._namespace))
+            reply = self._answer(given, text)
         except (KeyboardInterrupt, RankError) as error:
             if partial := getattr(error, "partial", None):
                 self._store(given, partial)
@@ -97,6 +97,7 @@ class Conversations:
         registry.remember(chat.model.name)
         if chat.model.status == "loading":
             chat.model.tokenize(text)  # waits for another kernel's load, after which the template is known
+        text = variables.inserted(text, self._namespace, chat.model._settled().context)
         try:
             with chat._all_or_nothing():  # a cell that fails is run again, and must not ask twice
                 if "new" in given:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from exo_jupyter.client.flags import UsageError, suggest
+from exo_jupyter.client.unabridged import unabridged
+from exo_jupyter.protocol.errors import RequestError
 
 # Shorter marks all mean something already: {{x}} in Jinja, ${x} in shells, @{x} in LaTeX, #{x} in Ruby.
 _PLACE = re.compile(r"(%?)(%exo\{([^{}\n]*)(\}?))")
@@ -25,8 +27,11 @@ def look_up(name: str, namespace: Mapping[str, Any], where: str) -> Any:
     return namespace[name]
 
 
-def inserted(text: str, namespace: Mapping[str, Any]) -> str:
-    """`%exo{name}` becomes the variable's `str`, and `%%exo{` becomes `%exo{`."""
+def inserted(text: str, namespace: Mapping[str, Any], context: int) -> str:
+    """`%exo{name}` becomes the variable's whole text, and `%%exo{` becomes `%exo{`.
+
+    An array's entry takes at least a token, so one with more than `context` of them is refused.
+    """
 
     def value(place: re.Match[str]) -> str:
         doubled, literal, name, closer = place.groups()
@@ -34,6 +39,12 @@ def inserted(text: str, namespace: Mapping[str, Any]) -> str:
             return literal
         if not closer:
             raise UsageError(f"{literal[:40]} has no closing brace. Add it, or write %%exo{{ for the text.")
-        return str(look_up(name.strip(), namespace, literal[:100]))
+        try:
+            return unabridged(look_up(name.strip(), namespace, literal[:100]), context)
+        except RequestError as error:
+            raise UsageError(
+                f"{literal[:100]} cannot be inserted whole: {error}. Assign a part or a summary of it to a "
+                "variable, as text, and insert that."
+            ) from None
 
     return _PLACE.sub(value, text)

@@ -14,6 +14,8 @@ import msgspec
 from exo_jupyter.client.calls import ToolCall, ToolResult
 from exo_jupyter.client.inbox import Inbox
 from exo_jupyter.client.tools import Toolbox
+from exo_jupyter.client.unabridged import unabridged
+from exo_jupyter.protocol.errors import RequestError
 
 _LONGEST_RESULT = 2**20  # characters
 _FAULTS = (Exception, SystemExit)  # a tool that wraps a command line may exit
@@ -74,13 +76,20 @@ def _text(value: object) -> str:
         data = msgspec.to_builtins(value, enc_hook=_plain)
         return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
-        return str(value)
+        return _whole(value)
 
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # pydantic
         return value.model_dump(mode="json")
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return value.tolist() if hasattr(value, "tolist") else _whole(value)
+
+
+def _whole(value: object) -> str:
+    try:
+        return unabridged(value, _LONGEST_RESULT)
+    except RequestError as error:
+        raise RequestError(f"The result cannot be passed on whole: {error}. Return less, or text.") from None
 
 
 def _sendable(text: str) -> str:
