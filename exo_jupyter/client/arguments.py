@@ -27,9 +27,11 @@ OPTIONS = (*arguments.GENERATE_OPTIONS, "edits")
 def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple[HookCode, ...]]:
     """`options` are those of `Model.generate`."""
     Checks(RequestError).known_options(options, OPTIONS)
-    edits, hooks = packed(options.pop("edits", None))
+    given = options.pop("edits", None)
     if (tools := options.get("tools")) is not None:
         options["tools"] = Toolbox(tools).schemas
     if (schema := options.get("schema")) is not None:
         options["schema"] = answer_shape(schema).schema
-    return replace(arguments.generate_request(prompt, **options), edits=edits), hooks
+    request = arguments.generate_request(prompt, **options)
+    edits, hooks = packed(given, request.sampling.seed)
+    return replace(request, edits=edits), hooks

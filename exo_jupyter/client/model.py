@@ -13,7 +13,7 @@ from exo_jupyter.client.connection import Connection
 from exo_jupyter.client.files import PathLike
 from exo_jupyter.client.inside import saving
 from exo_jupyter.client.inside.cache import KVCache, making
-from exo_jupyter.client.inside.edits import Edit, Indices, packed
+from exo_jupyter.client.inside.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.inside.listing import HeldCache
 from exo_jupyter.client.inside.trace import Trace, run_trace
 from exo_jupyter.client.mapping import Batch
@@ -185,7 +185,7 @@ class Model:
 
     def stream(self, prompt: PromptLike, **options: Any) -> Stream:
         """Like `generate`, with the same options, but returns at once."""
-        return Stream(self._remote, *generate_request(prompt, **options), schema=options.get("schema"))
+        return self._stream(prompt, options)
 
     def map(self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any) -> list[Reply]:
         """The reply to each prompt, in order, as `generate` would give it with these options.
@@ -261,11 +261,7 @@ class Model:
         self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None, reuse: bool = True
     ) -> KVCache:
         """Run `prompt`, and keep its cache on the ranks. The options are as for `generate`."""
-        wire, hooks = packed(edits)
-        with making(self._remote, self._info) as cache:
-            work = Prefill(cache._key, prompt_of(prompt), wire, Checks(RequestError).flag("reuse", reuse))
-            self._remote.ask(work, Finished, hooks=hooks)
-        return cache
+        return self._prefill(prompt, packed(edits), Checks(RequestError).flag("reuse", reuse))
 
     def restore(self, path: PathLike) -> KVCache:
         """Read what `KVCache.save` wrote, on any split and engine. Another model's file is refused."""
@@ -326,6 +322,19 @@ class Model:
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
         return model_view(self._info()).bundle()
+
+    def _stream(self, prompt: PromptLike, options: Mapping[str, Any], begun: Sequence[int] = ()) -> Stream:
+        request, hooks = generate_request(prompt, **options)
+        work = msgspec.structs.replace(request, begun=tuple(begun))
+        return Stream(self._remote, work, hooks, schema=options.get("schema"))
+
+    def _prefill(
+        self, prompt: PromptLike, edits: Packed, reuse: bool, reply_from: int | None = None
+    ) -> KVCache:
+        with making(self._remote, self._info) as cache:
+            work = Prefill(cache._key, prompt_of(prompt), edits.edits, reuse, reply_from)
+            self._remote.ask(work, Finished, hooks=edits.hooks)
+        return cache
 
     def _unload(self, *, if_unshared: bool) -> None:
         if self.status != "stopped":

@@ -20,6 +20,7 @@ class Extend(OnCache, frozen=True):
     addition: str | tuple[int, ...]
     readout: Literal["last", "logits", "score"]
     edits: tuple[Edit, ...] = ()
+    reply_from: int | None = None  # as in Prefill
 
 
 class NextLogits(OnCache, frozen=True):
@@ -28,6 +29,10 @@ class NextLogits(OnCache, frozen=True):
 
 class Rewind(OnCache, frozen=True):
     rows: int
+
+
+class RewindTo(OnCache, frozen=True):
+    position: int  # of the next token
 
 
 class Evict(OnCache, frozen=True):
@@ -72,7 +77,13 @@ class SumAttention(OnCache, frozen=True):
 
 
 class Export(OnCache, frozen=True):
-    """Answered by Found "all_tokens" and, if they are known, "logits": what a file holds besides layers."""
+    """Answered by RowEdits, Found "all_tokens" and, if they are known, "logits": all but a file's layers."""
+
+
+class RowEdits(Message, frozen=True):
+    """The edits that made a cache's rows, in rank 0's form. Each names its positions."""
+
+    edits: tuple[Edit, ...]
 
 
 class Import(OnCache, frozen=True):
@@ -81,6 +92,7 @@ class Import(OnCache, frozen=True):
     all_tokens: tuple[int, ...]
     positions: tuple[int, ...]
     logits: Tensor | None
+    edits: tuple[Edit, ...] = ()  # as in RowEdits
 
 
 class WriteLayer(OnCache, frozen=True):
@@ -100,6 +112,7 @@ CacheWork = (
     Extend
     | NextLogits
     | Rewind
+    | RewindTo
     | Evict
     | Copy
     | Release

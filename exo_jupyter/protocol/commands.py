@@ -36,6 +36,7 @@ class Begin(Message, frozen=True):
     sampling: Sampling | None = None
     prompt: tuple[int, ...] = ()  # empty unless a repetition penalty or a filter needs it
     filters: Filters | None = None
+    keep_at: int | None = None  # a held cache's length: the request's hooks stay with the rows from there on
 
 
 class Step(Message, frozen=True):

@@ -21,15 +21,21 @@ class Edit(Record, frozen=True):
     heads: tuple[int, ...] | None = None
     values: Tensor | None = None  # float32
     hook: int = 0  # an index into the request's hooks
+    digest: bytes = b""  # of a hook's code, which tells whether two hooks are the same
+    kept_at: int | None = None  # of an edit that a held cache remembers: where its request began to append
 
 
 class HookCode(Record, frozen=True):
     """A user's function. It goes from the Manager straight to the rank that runs it, and never over MPI."""
 
+    # A stream of pickles: the function; any number of (module, name, value), which fill the user's own
+    # modules; then a list of those modules, and of the random generators that the function can reach.
     pickled: bytes
+    own: tuple[str, ...]  # the user's own packages, of which a rank must never load a copy from its disk
     python: tuple[int, int]  # bytecode differs between minor versions
     file: str  # where it was defined, and the text there, for tracebacks: a notebook's cell is no file
     source: str
+    seed: int = 0  # with the position of a call's first token, it decides all that the function draws
 
 
 class Probes(Record, frozen=True):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.caches import CacheEnding, CacheWork, Changed, Inherited
+from exo_jupyter.protocol.caches import CacheEnding, CacheWork, Changed, Inherited, RowEdits
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.layers import Layer, Site
 from exo_jupyter.protocol.probes import Edit, Found
@@ -53,6 +53,8 @@ class Generate(Message, frozen=True):
     reuse: bool = True  # whether it may start from a cached prefix, and leave one
     speculate: bool = True
     cache: int | None = None  # a held cache to go on from, in place of `prompt`
+    # The reply's first tokens, which are given. Their text is emitted with the first token that is sampled.
+    begun: tuple[int, ...] = ()
 
 
 class Prefill(Message, frozen=True):
@@ -60,6 +62,7 @@ class Prefill(Message, frozen=True):
     prompt: Prompt
     edits: tuple[Edit, ...] = ()
     reuse: bool = True
+    reply_from: int | None = None  # the tokens from this position on are a reply, and are edited as one
 
 
 class Trace(Message, frozen=True):
@@ -196,4 +199,4 @@ class Finished(Message, frozen=True):
 
 
 Ending = Finished | Converted | Outlined | CacheEnding | Failure  # every request has exactly one
-Output = Prefilled | Emitted | Rows | Tracing | Found | Changed | Inherited | Notice | Ending
+Output = Prefilled | Emitted | Rows | Tracing | Found | RowEdits | Changed | Inherited | Notice | Ending

@@ -25,7 +25,7 @@ class Admission:
         arrived = time.perf_counter()
         turn = self.vocabulary.open_turn(work.prompt) if isinstance(work.prompt, Conversation) else None
         asked = self.encode(turn or work.prompt)
-        prompt = [*asked, *resumed]
+        prompt = [*asked, *self.vocabulary.checked(work.begun), *resumed]
         room = self.context - len(prompt)
         if room <= 0:
             raise RequestError(
@@ -45,7 +45,8 @@ class Admission:
             generation,
             self.vocabulary,
             turn.reader(stops, _salt(work), verbatim=bool(work.schema)) if turn else ReplyReader(stops),
-            resumed=len(resumed),
+            written=len(work.begun) + len(resumed),
+            is_delivered=bool(resumed),
             continues_prompt=not turn or turn.is_continued,
             end_tokens=() if work.ignore_eos else ends,
             arrived=arrived,

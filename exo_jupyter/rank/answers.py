@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exo_jupyter.protocol.commands import Begin, Sampled
 from exo_jupyter.protocol.probes import Probes
@@ -46,29 +46,33 @@ class TextAnswer:
         vocabulary: Vocabulary,
         reader: ReplyReader,
         *,
-        resumed: int,
+        written: int,
+        is_delivered: bool,
         continues_prompt: bool,
         end_tokens: Collection[int],
         arrived: float,
     ) -> None:
-        """The last `resumed` tokens of the prompt are the reply so far, whose parts the client has."""
+        """The last `written` tokens of the prompt are the reply so far. The client may have their text."""
         self.generation = generation
-        self.prompt_tokens = len(generation.prompt) - resumed
+        self.prompt_tokens = len(generation.prompt) - written
         self._vocabulary = vocabulary
         self._reader = reader
         self._guide = generation.guide
         context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
         self._detokenizer = Detokenizer(vocabulary.decode, context)
         self._latest = Delta()
+        self._owed: Delta | None = None  # what the reply so far says, until it is emitted
         for token in generation.prompt[self.prompt_tokens :]:
             self._latest = self._read(token)
+            if not is_delivered:
+                self._owed = _joined(self._owed or Delta(), self._latest)
         self._end_tokens = end_tokens
         self._remaining = generation.max_tokens
         self._previous = arrived
 
     def advance(self, outcome: Sampled) -> list[Output]:
         """The outputs for one more token. The last is Finished if the reply is complete."""
-        if outcome.token in self._end_tokens:
+        if outcome.token in self._end_tokens or self._is_over:  # the given tokens may have ended it
             return [self._emit(self._rest(cut=False), None), self._finished()]
         self._remaining -= 1
         piece = self._vocabulary.piece
@@ -78,7 +82,7 @@ class TextAnswer:
         )
         token = Token(outcome.token, piece(outcome.token), outcome.logprob, alternatives)
         emitted = self._emit(self._read(outcome.token), token)
-        if self._reader.stopped or (self._guide and self._guide.is_complete):
+        if self._is_over:
             return [emitted, *self.release(), self._finished()]
         if self._remaining:
             return [emitted]
@@ -88,7 +92,11 @@ class TextAnswer:
         """Whatever was held back, because the request is ending."""
         rest, latest = self._rest(cut=True), self._latest
         news = rest != Delta() or latest.held or latest.held_reasoning or latest.draft or latest.draft_at
-        return [self._emit(rest, None)] if news else []
+        return [self._emit(rest, None)] if news or self._owed else []
+
+    @property
+    def _is_over(self) -> bool:
+        return self._reader.stopped or bool(self._guide and self._guide.is_complete)
 
     def _read(self, token: int) -> Delta:
         if self._guide:
@@ -106,6 +114,13 @@ class TextAnswer:
         return Finished("tool_calls" if self._reader.has_calls else "stop")
 
     def _emit(self, delta: Delta, token: Token | None) -> Emitted:
+        if self._owed:
+            delta, self._owed = _joined(self._owed, delta), None
         now = time.perf_counter()
         seconds, self._previous, self._latest = now - self._previous, now, delta
         return Emitted(token=token, seconds=seconds, **vars(delta))
+
+
+def _joined(first: Delta, second: Delta) -> Delta:
+    text, reasoning = first.text + second.text, first.reasoning + second.reasoning
+    return replace(second, text=text, reasoning=reasoning, calls=(*first.calls, *second.calls))

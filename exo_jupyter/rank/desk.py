@@ -1,5 +1,6 @@
 """Hands each kind of work to the part of rank 0 that does it."""
 
+import contextlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from exo_jupyter.protocol import caches, requests
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.commands import Unembed
+from exo_jupyter.protocol.probes import Probes
 from exo_jupyter.protocol.requests import Converted, Outlined, Work
 from exo_jupyter.rank.admission import Admission
 from exo_jupyter.rank.anatomy import Anatomy
@@ -18,7 +20,7 @@ from exo_jupyter.rank.scheduler import MAX_LOGITS_PER_STEP
 from exo_jupyter.rank.shelf import Held, Shelf
 from exo_jupyter.rank.space import Space
 from exo_jupyter.rank.surgery import Surgery
-from exo_jupyter.rank.waiting import Request
+from exo_jupyter.rank.waiting import Failed, Request
 
 
 class Desk:
@@ -84,6 +86,8 @@ class Desk:
                 await self._growth.send_next_logits(request, held)
             case caches.Rewind():
                 await self._surgery.rewind(request, held, work)
+            case caches.RewindTo():
+                await self._surgery.rewind_to(request, held, work)
             case caches.Evict():
                 await self._surgery.evict(request, held, work)
             case caches.WriteLayer():
@@ -97,6 +101,9 @@ class Desk:
             case caches.SumAttention():
                 await self._inspection.sum_attention(request, held, work)
             case caches.Export():
+                if Probes(held.contents.last_edits).has_hook:  # a file holds no code to work them out with
+                    with contextlib.suppress(Failed):  # whoever asks for them later is told why
+                        await self._growth.next_logits(request, held)
                 await self._inspection.export(request, held)
 
     async def _lens(self, request: Request, work: requests.Lens) -> None:

@@ -1,5 +1,6 @@
 """Checks a request's edits against the model and the prompt, and brings them into one form. Pure."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,43 @@ def resolve(edits: Sequence[Edit], anatomy: Anatomy, prompt: range, reach: int =
     return tuple(resolved)
 
 
+def restricted(edits: Sequence[Edit], positions: Sequence[int]) -> tuple[Edit, ...]:
+    """What resolved edits do at `positions`, which ascend. Those that do nothing there are left out."""
+    every, parts = tuple(positions), []
+    for edit in edits:
+        if edit.positions is None:
+            chosen, values = every, edit.values
+        else:
+            rows = [row for row, position in enumerate(edit.positions) if _has(every, position)]
+            chosen, values = tuple(edit.positions[row] for row in rows), edit.values
+            if rows and values and values.shape[0] > 1:
+                values = Tensor.of(values.raw()[rows])
+        if chosen:
+            parts.append(replace(edit, positions=chosen, values=values))
+    return tuple(parts)
+
+
+def not_repeated(edits: Sequence[Edit], remembered: Sequence[Edit], span: range) -> tuple[Edit, ...]:
+    """`edits` for `span`, whose first token has run with `remembered`. It gets none of those a second time.
+
+    So a reply that goes on with the edits of its prompt is as it would be from one request.
+    """
+    had, new = [replace(edit, hook=0, kept_at=None) for edit in remembered], list[Edit]()
+    for edit in edits:
+        first = [replace(each, hook=0) for each in restricted([edit], span[:1])]
+        if first and first[0] in had:
+            had.remove(first[0])
+            new += restricted([edit], span[1:])
+        else:
+            new.append(edit)
+    return tuple(new)
+
+
+def _has(positions: Sequence[int], position: int) -> bool:
+    index = bisect_left(positions, position)
+    return index < len(positions) and positions[index] == position
+
+
 def _resolve(edit: Edit, anatomy: Anatomy, prompt: range, reach: int) -> Edit:
     (layer,) = anatomy.serving(edit.site, [edit.layer])
     if edit.site == "embedding" and layer:
@@ -38,6 +76,9 @@ def _resolve(edit: Edit, anatomy: Anatomy, prompt: range, reach: int) -> Edit:
         unique, first = np.unique(positions, return_index=True)
         positions = unique.tolist()
         values = values if values is None or len(values) == 1 else values[first]
+    if values is not None and heads:  # in ascending order, so that resolving it again changes nothing
+        values = values[:, np.argsort(heads)] if values.shape[1] > 1 else values
+        heads = tuple(sorted(heads))
     return replace(
         edit,
         layer=layer,

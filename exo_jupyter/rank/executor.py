@@ -28,11 +28,11 @@ from exo_jupyter.protocol.commands import (
     Values,
     Write,
 )
-from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
+from exo_jupyter.protocol.errors import Failure, request_failure
 from exo_jupyter.protocol.probes import Found, HookCode
 from exo_jupyter.rank import readout
 from exo_jupyter.rank.alterations import alter
-from exo_jupyter.rank.hooks import UserHook
+from exo_jupyter.rank.hooks import ShardHooks
 from exo_jupyter.rank.probing import ShardProbes, SpanProbe
 from exo_jupyter.rank.sampling import Sampler
 from exo_jupyter.rank.vitals import Vitals
@@ -70,7 +70,7 @@ class Executor:
         self._engine = engine
         self._seat = seat
         self._vitals = vitals
-        self._fetch_hooks = fetch_hooks
+        self._hooks = ShardHooks(seat.rank, fetch_hooks)
         self._runs: dict[int, _Run] = {}  # by sequence
         self._damaged: dict[int, Failure] = {}  # such a cache is only ever freed, or shortened
 
@@ -93,23 +93,15 @@ class Executor:
         run = self._runs[begin.sequence] = _Run(begin.request, failure=self._damaged.get(begin.sequence))
         try:
             with self._vitals.working((begin.request,)):
-                run.probes = ShardProbes(begin.probes, self._seat.layers, self._hooks(begin))
+                run.probes = ShardProbes(begin.probes, self._seat.layers, self._hooks.begin(begin))
                 if begin.sampling and self._seat.is_last:
                     run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
         except Exception as error:
             run.failure = self._failure(error)
 
-    def _hooks(self, begin: Begin) -> dict[int, UserHook]:
-        ours = [
-            edit for edit in begin.probes.edits if edit.kind == "Hook" and edit.layer in self._seat.layers
-        ]
-        codes = self._fetch_hooks(begin.request) if ours else ()
-        if ours and not codes:
-            raise RequestError("The request has ended.")
-        return {edit.hook: UserHook(codes[edit.hook], edit.layer, self._seat.rank) for edit in ours}
-
     def _alter(self, command: Alteration) -> None:
         engine, sequence = self._engine, command.sequence
+        self._hooks.follow(command)
         if isinstance(command, Free | Shorten):
             self._damaged.pop(sequence, None)
         if failure := self._damaged.get(command.source if isinstance(command, Fork) else sequence):

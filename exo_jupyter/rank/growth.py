@@ -16,7 +16,7 @@ from exo_jupyter.rank.admission import Admission
 from exo_jupyter.rank.anatomy import Anatomy
 from exo_jupyter.rank.answers import Generation
 from exo_jupyter.rank.dispatch import Dispatch, Result, Run
-from exo_jupyter.rank.edits import resolve
+from exo_jupyter.rank.edits import not_repeated, resolve
 from exo_jupyter.rank.replies import Replying
 from exo_jupyter.rank.rows import RowSender, check_logits
 from exo_jupyter.rank.sampling import log_softmax
@@ -38,20 +38,21 @@ class Growth:
 
     async def prefill(self, request: Request, work: Prefill) -> None:
         prompt = tuple(self._admission.encode(work.prompt))
-        edits = resolve(work.edits, self._anatomy, range(len(prompt)))
+        edits = self._resolve(work, range(len(prompt)))
         known, rows = prompt if work.reuse and not edits else (), (len(prompt), len(prompt))
         async with self._shelf.create(request, work.cache) as held:
             opening = await self._space.open(request, held.key, known, rows, self._shelf.lent, returns=False)
             held.sequence, rest = opening.sequence, prompt[opening.cached :]
             if opening.cached:
                 held.record(Appended(prompt[: opening.cached]))
-            await self._shelf.append(request, held, Appended(rest, edits), Task(rest, rows=[len(rest) - 1]))
+            task = Task(rest, rows=[len(rest) - 1], reply_from=work.reply_from)
+            await self._shelf.append(request, held, Appended(rest, edits), task)
             request.send(held.changed(Appended(prompt, edits)), Finished("stop"))
 
     async def extend(self, request: Request, held: Held, work: Extend) -> None:
         tokens, start = self._addition(held, work.addition), held.contents.length
         count, span = len(tokens), range(start, start + len(tokens))
-        change = Appended(tokens, resolve(work.edits, self._anatomy, span))
+        change = Appended(tokens, self._resolve(work, span))
         if work.readout == "score":
             logprobs = log_softmax(np, (await self.next_logits(request, held)).floats())
             sender = RowSender(request, range(start - 1, span.stop - 1))
@@ -61,7 +62,8 @@ class Growth:
         else:
             rows = range(count)[0 if work.readout == "logits" else -1 :]
             check_logits(len(rows), self._admission.vocabulary.size, "Extend it in parts, or use score().")
-            task, sender = Task(tokens, "logits", rows), RowSender(request, span[rows.start :])
+            task = Task(tokens, "logits", rows, reply_from=work.reply_from)
+            sender = RowSender(request, span[rows.start :])
         await self._shelf.reserve(request, held, count)
         await self._shelf.append(request, held, change, task, sender)
         request.send(held.changed(change), Finished("stop"))
@@ -71,7 +73,8 @@ class Growth:
 
     async def next_logits(self, request: Request, held: Held) -> Tensor:
         if held.logits is None:
-            with Run(self._dispatch, request, Begin(held.sequence, request.number)) as run:
+            begin = Begin(held.sequence, request.number, Probes(held.contents.last_edits))
+            with Run(self._dispatch, request, begin) as run:
                 held.logits = await self._reread(run, held)
         return held.logits
 
@@ -87,7 +90,14 @@ class Growth:
         edits = resolve(work.edits, self._anatomy, range(start - 1, start), reach)
         reply = Replying(request, answer)
         reply.report(start)
-        begin = generation.begin(held.sequence, request.number, Probes(edits))
+        remembered = held.contents.last_edits
+        new = not_repeated(edits, remembered, range(start - 1, reach))
+        # Known logits serve, unless the request has something to add at the last token.
+        edited = any(edit.positions is None or start - 1 in edit.positions for edit in new)
+        logits = None if edited else held.logits
+        begin = generation.begin(
+            held.sequence, request.number, Probes(new if logits else (*remembered, *new))
+        )
 
         def added() -> Appended:
             return Appended((*resumed, *reply.emitted), edits)
@@ -95,9 +105,9 @@ class Growth:
         try:
             with self._shelf.growing(request, held, begin) as run:
                 held.live = lambda: held.contents.after(Appended(added().tokens[: run.length - start]))
-                cancelled = await self._sample(request, held, run, work, generation, edits, reply)
+                cancelled = await self._sample(request, held, run, work, generation, logits, reply)
                 if rest := added().tokens[run.length - start :]:
-                    await run.feed(Task(rest, rows=[len(rest) - 1]), shielded=True)
+                    await run.feed(Task(rest, rows=[len(rest) - 1], reply_from=start), shielded=True)
                 if added().tokens:
                     held.record(added(), await last_logits(run))
         except Exception as error:
@@ -112,7 +122,7 @@ class Growth:
         run: Run,
         work: Generate,
         generation: Generation,
-        edits: Sequence[Edit],
+        logits: Tensor | None,
         reply: Replying,
     ) -> bool:
         """Returns whether it was cancelled. The last token that it emits may not have run."""
@@ -121,8 +131,7 @@ class Growth:
         try:
             room = await self._shelf.reserve(request, held, least - start, most - start)
             if not resumed:
-                edited = any(edit.positions is None or start - 1 in edit.positions for edit in edits)
-                logits = held.logits if held.logits and not edited else await self._reread(run, held)
+                logits = logits or await self._reread(run, held)
                 first, _ = await self._dispatch.ask(
                     Choose(held.sequence, start - 1, logits, generation.allowed())
                 )
@@ -131,7 +140,15 @@ class Growth:
             tokens = resumed or list(reply.emitted)
             if not reply.is_complete and room > len(tokens):
                 rows, most = [len(tokens) - 1], room - len(tokens)
-                task = Task(tokens, "sample", rows, max_tokens=most, exact=True, allowed=generation.allowed)
+                task = Task(
+                    tokens,
+                    "sample",
+                    rows,
+                    max_tokens=most,
+                    exact=True,
+                    allowed=generation.allowed,
+                    reply_from=start,
+                )
                 await run.feed(task, reply)
         except Cancelled:
             return True
@@ -153,6 +170,11 @@ class Growth:
 
         await run.feed(Task(held.contents.tokens[last:], rows=[0], start=last, reread=True), keep)
         return rows[0]
+
+    def _resolve(self, work: Prefill | Extend, span: range) -> tuple[Edit, ...]:
+        if work.reply_from is None:
+            return resolve(work.edits, self._anatomy, span)
+        return resolve(work.edits, self._anatomy, range(work.reply_from), self._admission.context)
 
     def _addition(self, held: Held, addition: str | tuple[int, ...]) -> tuple[int, ...]:
         vocabulary, context = self._admission.vocabulary, self._admission.context

@@ -6,7 +6,15 @@ from itertools import groupby
 import numpy as np
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.caches import CacheList, Examined, Listed, ReadLayer, ReadNorms, SumAttention
+from exo_jupyter.protocol.caches import (
+    CacheList,
+    Examined,
+    Listed,
+    ReadLayer,
+    ReadNorms,
+    RowEdits,
+    SumAttention,
+)
 from exo_jupyter.protocol.commands import Begin, Measure, Norms, Query, Read
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.probes import Found, Probes
@@ -55,6 +63,8 @@ class Inspection:
         if why := self._anatomy.why_not("save"):
             raise RequestError(f"This model's caches cannot be saved: {why}.")
         request.send(Found("all_tokens", 0, Tensor.of(np.array(held.contents.tokens, np.int32))))
+        # Evicted ones too, since a rewind can make any token the last.
+        request.send(RowEdits(held.contents.edits_at(range(held.contents.length))))
         if held.logits:
             request.send(Found("logits", 0, held.logits))
         await self.examine(request, held)
@@ -64,7 +74,9 @@ class Inspection:
         queries = contents.positions if work.queries is None else contents.find(work.queries)
         if not queries:
             raise RequestError("There are no queries, so no attention is paid. Name at least one position.")
-        probes = Probes(positions=queries, summed=tuple(layers), keys=contents.positions)
+        probes = Probes(
+            contents.edits_at(queries), positions=queries, summed=tuple(layers), keys=contents.positions
+        )
         partial = "" if queries == (contents.length - 1,) else self._anatomy.why_partial(contents.length)
         if not (why := self._anatomy.why_not("reread") or partial):
             with Run(self._dispatch, request, Begin(held.sequence, request.number, probes)) as run:

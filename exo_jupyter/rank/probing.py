@@ -1,7 +1,7 @@
 """Applies a request's edits, and takes its captures, in the layers of one shard."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.layers import Site
 from exo_jupyter.protocol.probes import Edit, Found, Probes
-from exo_jupyter.rank.hooks import UserHook
 
 Point = tuple[Site, int]
 Positions = NDArray[np.intp]
+HookCall = Callable[[Floats, Positions], Floats]
 
 
 class _Editor:
-    def __init__(self, edit: Edit, hook: UserHook | None) -> None:
+    def __init__(self, edit: Edit, hook: HookCall | None) -> None:
         self._edit = edit
         self._hook = hook
         self._positions = None if edit.positions is None else np.array(edit.positions, np.intp)
@@ -45,11 +45,11 @@ class _Editor:
 class ShardProbes:
     """What one request has attached to these layers."""
 
-    def __init__(self, probes: Probes, layers: range, hooks: Mapping[int, UserHook]) -> None:
+    def __init__(self, probes: Probes, layers: range, hook_of: Callable[[Edit], HookCall]) -> None:
         self.editors: dict[Point, list[_Editor]] = defaultdict(list)
         for edit in probes.edits:
             if edit.layer in layers:
-                hook = hooks[edit.hook] if edit.kind == "Hook" else None
+                hook = hook_of(edit) if edit.kind == "Hook" else None
                 self.editors[edit.site, edit.layer].append(_Editor(edit, hook))
         self.captures = {point for point in probes.captures if point[1] in layers}
         self.positions = np.array(probes.positions, np.intp)

@@ -154,6 +154,7 @@ class Prompts:
                 exact=generation.exact,
                 allowed=generation.allowed,
                 drafter=self._drafter(work, generation, opening.rows),
+                reply_from=reply.prompt_tokens,
             )
 
             def consume(part: Slice, result: Result) -> bool:

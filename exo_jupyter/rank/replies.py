@@ -32,6 +32,10 @@ class Replying:
     def is_complete(self) -> bool:
         return bool(self._last)
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self._answer.prompt_tokens
+
     def lengths(self, work: Generate) -> tuple[int, int]:
         """The least length that its sequence must have room for, and the most that it can use."""
         prompt, most = len(self._answer.generation.prompt), self._answer.generation.max_tokens

@@ -31,6 +31,8 @@ class Task:
     drafter: Drafter | None = None  # it knows the sequence up to the end of the prompt
     # Its steps hold nothing else, and its chunks are of this size, however long they take. 0 for neither.
     own_steps: int = 0
+    # With steps of its own, tokens from this position on run one at a time, as a reply's do.
+    reply_from: int | None = None
 
 
 @dataclass(eq=False)
@@ -174,6 +176,8 @@ class Scheduler:
         slices = []
         for sequence, running in ready:
             if size := running.task.own_steps:
+                if (reply_from := running.task.reply_from) is not None:
+                    size = min(size, max(1, reply_from - running.task.start - running.issued))
                 return [self._chunk(sequence, running, size, size)]
             if tokens > 0 and rows > 0:
                 most = self._sizer.overlapping(len(running.task.prompt), self._ranks)

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.caches import Changed
 from exo_jupyter.protocol.commands import Begin, Drop, Free, Measure, Shorten, Values
@@ -95,6 +97,7 @@ class Shelf:
     @contextmanager
     def growing(self, request: Request, held: Held, begin: Begin) -> Iterator[Run]:
         """If the block fails, what it has added is undone."""
+        begin = msgspec.structs.replace(begin, keep_at=held.contents.length)
         try:
             with Run(self._dispatch, request, begin, held.contents.length) as run:
                 yield run

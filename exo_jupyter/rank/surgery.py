@@ -1,14 +1,17 @@
 """Requests that cut, copy or write a held cache without running the model."""
 
-from exo_jupyter.protocol.caches import Copy, Evict, Import, Inherited, Rewind, WriteLayer
+from bisect import bisect_left
+
+from exo_jupyter.protocol.caches import Copy, Evict, Import, Inherited, Rewind, RewindTo, WriteLayer
 from exo_jupyter.protocol.commands import Create, Fork, Write
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.histories import Evicted, Rewound, Untraceable
 from exo_jupyter.protocol.requests import Finished
 from exo_jupyter.rank.admission import Admission
 from exo_jupyter.rank.anatomy import Anatomy
-from exo_jupyter.rank.contents import Contents
+from exo_jupyter.rank.contents import Contents, EditedSpan
 from exo_jupyter.rank.dispatch import Dispatch
+from exo_jupyter.rank.edits import resolve
 from exo_jupyter.rank.shelf import Held, Shelf
 from exo_jupyter.rank.waiting import Request
 
@@ -26,12 +29,21 @@ class Surgery:
             raise RequestError(f"The cache holds {len(positions):,} tokens, so it cannot drop {work.rows:,}.")
         if work.rows:
             length = positions[-work.rows] if work.rows < len(positions) else 0
-            if length and (why := self._anatomy.why_fixed(held.contents.length)):
+            await self._rewind(request, held, length)
+
+    async def rewind_to(self, request: Request, held: Held, work: RewindTo) -> None:
+        contents = held.contents
+        if work.position > contents.length:
+            raise RequestError(
+                f"The cache has only reached position {contents.length:,}, so it cannot go back to "
+                f"{work.position:,}."
+            )
+        if work.position < contents.length:
+            if work.position and not bisect_left(contents.positions, work.position):
                 raise RequestError(
-                    f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
-                    f"model.prefill(cache.tokens[:-{work.rows}])."
+                    f"Every row before position {work.position:,} was evicted. Name a later one, or 0."
                 )
-            await self._shrink(request, held, Rewound(length))
+            await self._rewind(request, held, work.position)
 
     async def evict(self, request: Request, held: Held, work: Evict) -> None:
         if why := self._anatomy.why_not("evict"):
@@ -59,18 +71,28 @@ class Surgery:
 
     async def begin_import(self, request: Request, work: Import) -> None:
         self._check_import(work)
+        length = len(work.all_tokens)
+        edits = resolve(work.edits, self._anatomy, range(length))
         async with self._shelf.create(request, work.cache) as held:
             await self._shelf.reserve(request, held, len(work.positions))
-            self._dispatch.tell(Create(held.sequence, len(work.all_tokens), work.positions))
+            self._dispatch.tell(Create(held.sequence, length, work.positions))
             await self._shelf.confirm(held)
             change = Untraceable("it was restored from a file")
-            held.contents = Contents(work.all_tokens, work.positions)
+            held.contents = Contents(work.all_tokens, work.positions, edited=(EditedSpan(0, length, edits),))
             held.record(change, work.logits)
             request.send(held.changed(change), Finished("stop"))
 
     async def write(self, held: Held, work: WriteLayer) -> None:
         self._dispatch.tell(Write(held.sequence, work.layer, work.tensors))
         await self._shelf.confirm(held)
+
+    async def _rewind(self, request: Request, held: Held, length: int) -> None:
+        if length and (why := self._anatomy.why_fixed(held.contents.length)):
+            raise RequestError(
+                f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
+                f"model.prefill(cache.tokens[:{bisect_left(held.contents.positions, length)}])."
+            )
+        await self._shrink(request, held, Rewound(length))
 
     async def _shrink(self, request: Request, held: Held, change: Evicted | Rewound) -> None:
         await self._shelf.shrink(held, change)

@@ -81,6 +81,14 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
     run(lab, 2)
     expect(lab.output(2)).to_contain_text(f"41 {last + 1 - 4}")
 
+    text.get_by_title("position 40").click()
+    inspector.get_by_role("button", name="Evict").click()
+    expect(inspector.get_by_role("note")).to_contain_text("The last token, at position 40, is evicted")
+    text.get_by_title("position 39").click()
+    inspector.get_by_role("button", name="Rewind").click()
+    expect(python).to_have_text("mine.rewind_to(40)")
+    expect(inspector.get_by_role("note")).to_be_hidden()
+
     run(lab, 3)
     expect(inspector).to_contain_text(re.compile(r"\d{3} tokens.*generating"))
     lab.command("notebook:interrupt-kernel")

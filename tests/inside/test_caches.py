@@ -156,6 +156,7 @@ def test_edits_reach_a_reply_from_its_first_token(pair):
         (lambda cache: cache.keys("1"), "layer must be a whole number"),
         (lambda cache: cache.key_norms([]), "layers is empty"),
         (lambda cache: cache.rewind(10), "holds 9 tokens, so it cannot drop 10"),
+        (lambda cache: cache.rewind_to(11), "only reached position 10"),
         (lambda cache: cache.rewind(-1), "n must be a whole number"),
         (lambda cache: cache.evict([10]), "no row at position 10: it ends at 9"),
         (lambda cache: cache.evict([2, 3]), "no row at position 3: it was evicted"),

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import exo_jupyter as exo
@@ -17,6 +18,10 @@ from tests.support.processes import eventually
 pytestmark = pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 
 
+def ablated(site, layer, x, _):
+    return 0 * x if (site, layer) == ("mlp_output", 1) else x
+
+
 def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
     with exo.load(tiny_folder, ranks=2) as model:
         cache, plain = model.prefill(ids(30)), Plain(tiny_folder)
@@ -24,7 +29,7 @@ def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
         cache.evict([4, 9])
         plain.evict([4, 9])
         cache.extend([1, 2, 3], edits=[exo.Ablate(1, site="mlp_output")])
-        plain.extend([1, 2, 3], lambda site, layer, x, _: 0 * x if (site, layer) == ("mlp_output", 1) else x)
+        plain.extend([1, 2, 3], ablated)
         cache.rewind(1)
         plain.rewind(1)
         cache.save(tmp_path / "cache")
@@ -32,16 +37,22 @@ def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
         fork = cache.fork()
         options = {"max_tokens": 1500, "edits": [exo.Hook(0, lambda x: x)], **GREEDY}
         expected = cache.fork().generate(**options)
-        stream = fork.stream(**options)
-        next(stream)
+        noise = exo.Hook(0, lambda x: x + np.random.normal(size=x.shape))
+        noisy = {"max_tokens": 200, "edits": [noise], "seed": 1, **GREEDY}
+        undisturbed = model.generate(ids(5), **noisy)
+        stream, other = fork.stream(**options), model.stream(ids(5), **noisy)
+        for each in (stream, other) * 3:
+            next(each)
         os.kill(model.ranks[1].pid, signal.SIGKILL)
 
         with pytest.warns(exo.RestartWarning):
             reply = stream.result()
         assert (reply.text, fork.tokens) == (expected.text, plain.tokens + expected.tokens)
+        assert_close(other.result().logprobs, undisturbed.logprobs)
         assert cache.positions == plain.positions
         assert_close(cache.keys(3), plain.keys(3))
-        assert cache.generate(max_tokens=5, **GREEDY).tokens == greedy(plain, 5) == reply.tokens[:5]
+        assert_close(cache.logits(), logits := plain.next_logits(ablated))
+        assert cache.generate(max_tokens=5, **GREEDY).tokens == greedy(plain, 5, logits) == reply.tokens[:5]
         for handle, why in [(restored, "restored from a file"), (hooked, "a Hook ran in it")]:
             with pytest.raises(exo.RequestError, match=f"This cache is gone: a rank .* was lost.*{why}"):
                 handle.extend([1])

@@ -43,6 +43,7 @@ export class CacheView {
   private readonly query = h("span");
   private readonly chip = h("span", { class: "exo-chip" }, this.query);
   private readonly alert = alertOf();
+  private readonly note = h("div", { class: "exo-note", role: "note" });
   private readonly scales: Record<"norm" | "attention", Scale> = { norm: "layer", attention: "log" };
   private focus: Focus = { metric: "keys", head: null, query: null };
   private sheet: Sheet | undefined;
@@ -73,6 +74,7 @@ export class CacheView {
       ),
       this.alert.element,
       h("div", { class: "exo-body" }, this.map.element, navigator(this.map), this.passage.element),
+      this.note,
       this.actions.element,
     ];
     link.watch(["frame"], () => this.showFrame());
@@ -133,6 +135,8 @@ export class CacheView {
     const { sheet, link, focus } = this;
     const [gone, growing] = [link.get<string>("gone"), link.get<boolean>("growing")];
     this.alert.say(gone || (sheet?.frame.problem ?? ""));
+    setText(this.note, sheet?.frame.note ?? "");
+    this.note.hidden = !sheet?.frame.note;
     this.chip.hidden = focus.query === null;
     if (!sheet) return;
     this.map.element.parentElement!.classList.toggle("exo-stale", Boolean(gone));

@@ -24,6 +24,7 @@ export interface Frame {
   title: string;
   heads: number;
   problem: string;
+  note: string;
   revision: number;
   length: number;
   pieces: string[];

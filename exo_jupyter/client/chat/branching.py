@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from exo_jupyter.client.chat.history import Message
+from exo_jupyter.client.chat.history import Origin
 from exo_jupyter.client.reply import Alternative, Reply, Usage
 from exo_jupyter.protocol.errors import RequestError
 
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
     from exo_jupyter.client.model import Model
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # as one token, such as </think> or [TOOL_CALLS]
+_PARTS = {"model": "model", "system": "system prompt", "template": "tools or thinking", "edits": "edits"}
+
+
+def check_origin(then: Origin, now: Origin) -> None:
+    """The tokens that a branch keeps have their ids and their probabilities from `then`."""
+    if changed := [words for name, words in _PARTS.items() if getattr(then, name) != getattr(now, name)]:
+        raise RequestError(
+            f"The chat's {' and '.join(changed)} changed after this answer was written, so its alternatives "
+            "no longer hold. Regenerate it, or edit its question, and choose then."
+        )
 
 
 def stem_of(model: "Model", reply: Reply, position: int, choice: Alternative) -> Reply:
@@ -45,18 +55,15 @@ def stem_of(model: "Model", reply: Reply, position: int, choice: Alternative) ->
     )
 
 
-def unfinished(stem: Reply) -> Message:
-    return {"role": "assistant", "content": stem.text, "reasoning_content": stem.reasoning, "continue": True}
-
-
 def grafted(stem: Reply, rest: Reply) -> Reply:
-    """The stem was part of the prompt, and now counts as part of the answer."""
+    """`rest` has the tokens that follow the stem's and, once the ranks have sent any, the text of both."""
+    whole = rest if rest.tokens or rest.text or rest.reasoning or rest.finish_reason == "stop" else stem
     prompt_tokens = stem.usage.prompt_tokens
     tokens = stem.tokens + rest.tokens
     return replace(
         rest,
-        text=stem.text + rest.text,
-        reasoning=stem.reasoning + rest.reasoning,
+        text=whole.text,
+        reasoning=whole.reasoning,
         tokens=tokens,
         pieces=stem.pieces + rest.pieces,
         logprobs=np.concatenate([stem.logprobs, rest.logprobs]),

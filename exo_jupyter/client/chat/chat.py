@@ -17,7 +17,7 @@ from exo_jupyter.client.chat import branching, file, questions, snapshot
 from exo_jupyter.client.chat.history import History, Message, answer_entry, entries_of
 from exo_jupyter.client.chat.settings import Settings
 from exo_jupyter.client.chat.stream import ChatStream
-from exo_jupyter.client.chat.turn import Turn
+from exo_jupyter.client.chat.turn import Turn, origin_of
 from exo_jupyter.client.files import PathLike
 from exo_jupyter.client.inside.cache import KVCache
 from exo_jupyter.client.reply import Alternative, Reply
@@ -163,11 +163,11 @@ class Chat:
         """The conversation so far, with its edits. It is a copy: changing it does not change the chat."""
         state = self._kept()[-1]
         if isinstance(state, Turn) and state.model == self.model:
-            settings, tokens = state.settings, snapshot.as_run(state)
+            settings, passage = state.settings, snapshot.as_run(state)
         else:
             settings = self._settings({})
-            tokens = snapshot.as_rendered(self.model, self._history(), settings)
-        self._snapshot = taken = snapshot.snapshot(self.model, tokens, settings, self._snapshot)
+            passage = snapshot.as_rendered(self.model, self._history(), settings)
+        self._snapshot = taken = snapshot.snapshot(self.model, passage, settings, self._snapshot)
         return taken.cache
 
     def __repr__(self) -> str:
@@ -187,32 +187,38 @@ class Chat:
             history = questions.asked_again(history, turn, text, options)
         else:
             history = questions.resumed(history) if text is None else questions.asked(history, text, options)
-        return self._answer(history, options)
+        return self._answer(history, self._settings_after(history, options))
 
     def _branch(self, index: int, position: int, choice: Alternative, **options: Any) -> ChatStream | None:
         """Put `choice` for a token of the message at `index`, and go on unless that ends the answer."""
         with self._lock:
             history = self._history()
-            reply = history.entries[index].reply
+            reply, origin = history.entries[index].reply, history.entries[index].origin
             assert reply
+            assert origin
+            before = replace(history, entries=history.entries[:index], left_out=origin.left_out)
+            # With its own seed, a hook gives the tokens that stay the noise that they had.
+            settings = self._settings_after(before, {"seed": reply.seed, **options})
+            branching.check_origin(origin, origin_of(self.model, before, settings))
             stem = branching.stem_of(self.model, reply, position, choice)
-            before = replace(history, entries=history.entries[:index])
-            if before.left_out >= len(before.starts):
-                before = replace(before, left_out=0)
             if stem.finish_reason:
-                self._push(before.plus(answer_entry(stem, None)))
+                self._push(before.plus(answer_entry(stem, None, origin)))
                 return None
-            return self._answer(before, options, stem)
+            return self._answer(before, settings, stem)
 
-    def _answer(self, history: History, options: dict[str, Any], stem: Reply | None = None) -> ChatStream:
-        earlier = history.entries[history.starts[-1]].options if history.starts else {}
-        begun = Turn(self.model, history, self._settings({**earlier, **options}), stem)
+    def _answer(self, history: History, settings: Settings, stem: Reply | None = None) -> ChatStream:
+        begun = Turn(self.model, history, settings, stem)
         stream = ChatStream(begun)
         self._push(begun)
         return stream
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
         return Settings({"tools": self.tools, **self.options, **options})
+
+    def _settings_after(self, history: History, options: Mapping[str, Any]) -> Settings:
+        """With the options that came with its last question."""
+        earlier = history.entries[history.starts[-1]].options if history.starts else {}
+        return self._settings({**earlier, **options})
 
     def _kept(self) -> tuple[State, ...]:
         last = (states := self._states)[-1]

@@ -21,11 +21,23 @@ _ROLES = 'a word in lower case, such as "system", "user", "assistant" or "tool"'
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What decided an answer's ids and their probabilities, besides the turns before it."""
+
+    model: tuple[str, str | None]  # its source and revision
+    system: str | None
+    template: Mapping[str, Any]
+    edits: tuple[object, ...]
+    left_out: int
+
+
+@dataclass(frozen=True)
 class Entry:
     message: Message
     ending: Ending | None = None  # of an answer that is not whole, or of a tool that gave no value
     reply: Reply | None = None  # of an answer that was generated in this process
     options: Mapping[str, Any] = field(default_factory=dict)  # that were given with a question
+    origin: Origin | None = None  # of `reply`
 
     @property
     def role(self) -> str:
@@ -122,13 +134,13 @@ def entries_of(messages: object) -> tuple[Entry, ...]:
     return tuple(map(Entry, copies))
 
 
-def answer_entry(reply: Reply, ending: Ending | None) -> Entry:
+def answer_entry(reply: Reply, ending: Ending | None, origin: Origin) -> Entry:
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
         message["tool_calls"] = [_call_message(call) for call in reply.tool_calls]
-    return Entry(message, ending, reply)
+    return Entry(message, ending, reply, origin=origin)
 
 
 def _call_message(call: ToolCall) -> Message:

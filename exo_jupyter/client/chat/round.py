@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from exo_jupyter.client.calls import ToolCall, ToolResult
 from exo_jupyter.client.chat.branching import grafted
-from exo_jupyter.client.chat.history import Ending, History, answer_entry
+from exo_jupyter.client.chat.history import Ending, History, Origin, answer_entry
 from exo_jupyter.client.chat.running import not_run
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import Stream
@@ -28,6 +28,7 @@ class Round:
     """Only facts are stored. What follows from them is worked out when it is read, on any thread."""
 
     before: History
+    origin: Origin
     stream: Stream
     toolbox: Toolbox
     is_last: bool  # the turn has used up its rounds
@@ -83,7 +84,7 @@ class Round:
 
     def history(self) -> History:
         outcomes = self.outcomes()  # first: the reply then has every call that they answer
-        return self.before.plus(answer_entry(self.reply, self.ending)).with_results(outcomes)
+        return self.before.plus(answer_entry(self.reply, self.ending, self.origin)).with_results(outcomes)
 
     def cancel(self) -> None:
         self.is_cancelled = True

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from exo_jupyter.client.chat import branching, running, window
-from exo_jupyter.client.chat.history import History
+from exo_jupyter.client.chat import running, window
+from exo_jupyter.client.chat.history import History, Origin
 from exo_jupyter.client.chat.round import Round
 from exo_jupyter.client.chat.settings import Settings
+from exo_jupyter.client.inside.edits import Edit
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.protocol.errors import ExoError, RankError, RequestError
 
@@ -137,9 +138,17 @@ class Turn:
         return None
 
     def _begin(self, history: History, stem: Reply | None = None) -> None:
-        fitted = window.fitted(self.model, history, self.settings)
+        # A stem follows the very prompt that it was written after.
+        fitted = history if stem else window.fitted(self.model, history, self.settings)
         notices = [window.left_out_note(fitted)] if fitted.left_out > history.left_out else []
         is_last = len(self.rounds) == self.settings.max_rounds
-        prompt = [*fitted.prompt, branching.unfinished(stem)] if stem else fitted.prompt
-        stream = self.model.stream(prompt, **self.settings.generation)
-        self.rounds.append(Round(fitted, stream, self.settings.toolbox, is_last, notices, stem))
+        stream = self.model._stream(fitted.prompt, self.settings.generation, stem.tokens if stem else ())
+        origin = origin_of(self.model, fitted, self.settings)
+        self.rounds.append(Round(fitted, origin, stream, self.settings.toolbox, is_last, notices, stem))
+
+
+def origin_of(model: "Model", history: History, settings: Settings) -> Origin:
+    """Of an answer to `history`."""
+    info, given = model._settled(), settings.generation.get("edits", ())
+    edits = (given,) if isinstance(given, Edit) else tuple(given)
+    return Origin((info.source, info.revision), history.system, settings.template, edits, history.left_out)

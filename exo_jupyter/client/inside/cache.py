@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from exo_jupyter.client.arguments import Ids, generate_request
 from exo_jupyter.client.files import PathLike
 from exo_jupyter.client.inside import policies, saving
-from exo_jupyter.client.inside.edits import Edit, Indices, packed
+from exo_jupyter.client.inside.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.inside.listing import CacheLayer
 from exo_jupyter.client.remote import Remote
 from exo_jupyter.client.reply import Reply
@@ -92,17 +92,20 @@ class KVCache:
         ]
 
     def keys(self, layer: int) -> Floats:
-        """[kv_heads, rows, head_dim], as attention uses them: after RoPE."""
+        """[kv_heads, rows, head_dim], as attention uses them: after RoPE. A read-only copy."""
         return self._rows(layer, "keys")
 
     def values(self, layer: int) -> Floats:
-        """[kv_heads, rows, head_dim]."""
+        """[kv_heads, rows, head_dim]. A read-only copy."""
         return self._rows(layer, "values")
 
     def state(self, layer: int) -> dict[str, Floats]:
-        """Everything that a layer holds, by name: also a latent or a recurrent state."""
+        """Everything that a layer holds, by name: also a latent or a recurrent state. Read-only copies."""
         found, _ = saving.found_by(self._remote, caches.ReadLayer(self._key, integer("layer", layer)))
-        return {each.name: each.values.floats() for each in found}
+        arrays = {each.name: each.values.floats() for each in found}
+        for array in arrays.values():
+            array.flags.writeable = False  # writing to it would look like a change to the cache
+        return arrays
 
     def positions_in(self, layer: int) -> list[int]:
         """The positions of a layer's rows: with a sliding window, only the last of `positions`."""
@@ -137,13 +140,13 @@ class KVCache:
     ) -> Floats:
         """Append ids or text, with no start token. Returns the last logits [vocab], or [tokens, vocab]."""
         if _check.flag("all_logits", all_logits):
-            return self._append(tokens, "logits", edits)
-        logits: Floats = self._append(tokens, "last", edits)[0]
+            return self._append(tokens, "logits", packed(edits))
+        logits: Floats = self._append(tokens, "last", packed(edits))[0]
         return logits
 
     def score(self, tokens: str | Ids, *, edits: Sequence[Edit] | None = None) -> Floats:
         """Append ids or text, and return the logprob of each. The logits never leave the ranks."""
-        return self._append(tokens, "score", edits)
+        return self._append(tokens, "score", packed(edits))
 
     def generate(self, **options: Any) -> Reply:
         """Go on from here, with the options of `Model.generate`. The cache then ends with `reply.tokens`."""
@@ -167,6 +170,10 @@ class KVCache:
     def rewind(self, n: int) -> None:
         """Drop the last `n` rows. The next token takes the position of the first of them."""
         self._shrink(caches.Rewind(self._key, _check.whole("n", n, 0, 10**12)))
+
+    def rewind_to(self, position: int) -> None:
+        """Drop every token from `position` on, evicted ones too. The next token takes that position."""
+        self._shrink(caches.RewindTo(self._key, _check.whole("position", position, 0, 10**12)))
 
     def evict(self, positions: Indices | Set[int]) -> None:
         """Drop the rows at these positions from every layer. The others keep theirs."""
@@ -277,7 +284,7 @@ class KVCache:
     def _spell(self, tokens: Sequence[int]) -> list[str]:
         return list(self._remote.ask(Spell(tuple(tokens)), Converted).pieces)
 
-    def _shrink(self, work: caches.Rewind | caches.Evict) -> None:
+    def _shrink(self, work: caches.Rewind | caches.RewindTo | caches.Evict) -> None:
         self._remote.ask(work, Finished)
         self._changed()
 
@@ -293,9 +300,15 @@ class KVCache:
             )
         return self.state(layer)[name]
 
-    def _append(self, tokens: object, readout: Literal["last", "logits", "score"], edits: object) -> Floats:
-        wire, hooks = packed(edits)
-        rows = self._remote.rows(caches.Extend(self._key, addition_of(tokens), readout, wire), hooks)
+    def _append(
+        self,
+        tokens: object,
+        readout: Literal["last", "logits", "score"],
+        edits: Packed,
+        reply_from: int | None = None,
+    ) -> Floats:
+        work = caches.Extend(self._key, addition_of(tokens), readout, edits.edits, reply_from)
+        rows = self._remote.rows(work, edits.hooks)
         self._changed()
         return rows
 

@@ -1,12 +1,14 @@
 """Changes to a model's activations, for one request."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from exo_jupyter.client.inside.pickling import hook_code
+from exo_jupyter.client.inside.pickling import hook_code, hook_digest
 from exo_jupyter.protocol import probes
 from exo_jupyter.protocol.arguments import indices, integer
 from exo_jupyter.protocol.arrays import Floats, Tensor
@@ -130,6 +132,9 @@ class Hook(Edit):
 
     It gets a float32 array with a row for each chosen position: once for a prompt (or for each chunk of a
     long one), and once for each later token. If it has a parameter `positions`, it gets those too.
+
+    Attributes:
+        seed: Decides what it draws from random generators. None: the request's seed, or else a new one.
     """
 
     _kind = "Hook"
@@ -142,8 +147,10 @@ class Hook(Edit):
         site: Site | None = None,
         positions: Indices = None,
         heads: Indices = None,
+        seed: int | None = None,
     ) -> None:
         super().__init__(layer, site=site, positions=positions, heads=heads)
+        self.seed = None if seed is None else _check.whole("seed", seed, 0, 2**64 - 1)
         if not callable(function):
             _check.refuse("function", "a function from an array to an array", function)
         self.function = function
@@ -157,8 +164,8 @@ class Packed(NamedTuple):
     hooks: tuple[probes.HookCode, ...]
 
 
-def packed(given: object) -> Packed:
-    """The wire form of an `edits` option."""
+def packed(given: object, seed: int | None = None) -> Packed:
+    """The wire form of an `edits` option. `seed` is the request's, if it has one."""
     wanted = "a list of exo.Steer, exo.Patch, exo.Ablate and exo.Hook"
     listed = [] if given is None else [given] if isinstance(given, Edit) else given
     edits, hooks, size = [], list[probes.HookCode](), 0
@@ -166,13 +173,24 @@ def packed(given: object) -> Packed:
         if not isinstance(edit, Steer | Patch | Ablate | Hook):
             _check.refuse("edits", wanted, edit)
         tensor = None if (values := edit._values()) is None else Tensor.of(values)
-        edits.append(
-            probes.Edit(edit._kind, edit.layer, edit.site, edit.positions, edit.heads, tensor, len(hooks))
-        )
-        hooks += [hook_code(edit.function)] if isinstance(edit, Hook) else []
+        index, digest = len(hooks), b""
+        if isinstance(edit, Hook):
+            hooks.append(replace(hook_code(edit.function), seed=_seed_of(edit, seed, index)))
+            digest = hook_digest(edit.function)
+        place = edit.layer, edit.site, edit.positions, edit.heads
+        edits.append(probes.Edit(edit._kind, *place, tensor, index, digest))
         if (size := size + (tensor.data.nbytes if tensor else 0)) > _MAX_BYTES:
             raise RequestError(f"The edits' arrays pass the limit of {_MAX_BYTES // 2**30} GiB. Pass fewer.")
     return Packed(tuple(edits), tuple(hooks))
+
+
+def _seed_of(hook: Hook, request_seed: int | None, index: int) -> int:
+    """Hooks that share a request's seed must not share their noise."""
+    if hook.seed is not None:
+        return hook.seed
+    if request_seed is None:
+        return secrets.randbits(64)
+    return int(np.random.SeedSequence((request_seed, index)).generate_state(1, np.uint64)[0])
 
 
 def _array(name: str, value: object) -> Floats:

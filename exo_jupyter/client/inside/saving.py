@@ -10,10 +10,19 @@ import msgspec
 import numpy as np
 
 from exo_jupyter.client.files import PathLike, cause_of, file_size, located
+from exo_jupyter.client.inside import saved_edits
 from exo_jupyter.client.inside.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.client.remote import Remote
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.caches import MAX_READ_BYTES, Examined, Export, Import, ReadLayer, WriteLayer
+from exo_jupyter.protocol.caches import (
+    MAX_READ_BYTES,
+    Examined,
+    Export,
+    Import,
+    ReadLayer,
+    RowEdits,
+    WriteLayer,
+)
 from exo_jupyter.protocol.calls import Response
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.probes import Found
@@ -30,10 +39,11 @@ def save(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
         place = located(path)
         with replacing(place) as file, tempfile.TemporaryFile(dir=place.parent) as spool:
             writer = TensorWriter(spool)
-            for name, tensor in _contents(remote, cache, len(outline.layers)):
-                writer.add(name, tensor)
+            edits = _add_contents(writer, remote, cache, len(outline.layers))
             origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
-            writer.finish(file, {"format": _FORMAT, "version": _VERSION} | origin | _identity(outline))
+            writer.finish(
+                file, {"format": _FORMAT, "version": _VERSION} | origin | edits | _identity(outline)
+            )
     except (OSError, ValueError) as error:
         raise RequestError(
             f"The cache cannot be saved as {path} ({cause_of(error)}). Choose another path."
@@ -47,7 +57,7 @@ def restore(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> Non
         _check_identity(reader, outline, model, path)
         names = _layer_names(reader, len(outline.layers))
         logits = reader.read("logits") if "logits" in reader.entries else None
-        remote.ask(Import(cache, *_sequence(reader), logits), Finished)
+        remote.ask(Import(cache, *_sequence(reader), logits, tuple(saved_edits.read(reader))), Finished)
         for layer in range(len(outline.layers)):
             tensors = {name: reader.read(f"layers.{layer}.{name}") for name in names[layer]}
             if sum(tensor.data.nbytes for tensor in tensors.values()) > MAX_READ_BYTES:
@@ -66,18 +76,23 @@ def found_by(remote: Remote, work: Work) -> tuple[list[Found], Examined]:
     return list(found.values()), state
 
 
-def _contents(remote: Remote, cache: int, n_layers: int) -> Iterator[tuple[str, Tensor]]:
-    found, state = found_by(remote, Export(cache))
-    yield "tokens", Tensor.of(np.array(state.tokens, np.int32))
-    yield "positions", Tensor.of(np.array(state.positions, np.int32))
-    yield from ((each.name, each.values) for each in found)
+def _add_contents(writer: TensorWriter, remote: Remote, cache: int, n_layers: int) -> dict[str, str]:
+    """Returns the metadata of its edits."""
+    parts: list[Response] = []  # after the loss of a rank, some come twice
+    state = remote.ask(Export(cache), Examined, parts.append)
+    writer.add("tokens", Tensor.of(np.array(state.tokens, np.int32)))
+    writer.add("positions", Tensor.of(np.array(state.positions, np.int32)))
+    for name, tensor in {each.name: each.values for each in parts if isinstance(each, Found)}.items():
+        writer.add(name, tensor)
     for layer in range(n_layers):
         found, now = found_by(remote, ReadLayer(cache, layer))
         if now.revision != state.revision:
             raise RequestError(
                 "The cache changed while it was being saved, so nothing was written. Try again."
             )
-        yield from ((f"layers.{layer}.{each.name}", each.values) for each in found)
+        for each in found:
+            writer.add(f"layers.{layer}.{each.name}", each.values)
+    return saved_edits.write(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
 
 
 def _identity(outline: Outlined) -> dict[str, str]:
@@ -152,7 +167,7 @@ def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:
         match full.split(".", 2):
             case "layers", number, name if number.isdecimal() and int(number) < n_layers:
                 names[int(number)].append(name)
-            case _:
+            case _ if not full.startswith(saved_edits.PREFIX):
                 raise ValueError(f"it has the stray tensor {full[:100]!r}")
     return names
 

@@ -55,9 +55,19 @@ def cache_view(model: ModelInfo, state: Examined, pieces: Sequence[str], holds: 
         [
             heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details),
             _tokens(pieces, state.positions, state.length),
+            *([remark(note)] if (note := evicted_end_note(state)) else []),
             grid(ranks, ("Rank", "Host", unit(model.ranks), "Memory")),
             *kinds,
         ]
+    )
+
+
+def evicted_end_note(state: Examined) -> str:
+    if not state.positions or state.positions[-1] == state.length - 1:
+        return ""
+    return (
+        f"The last token, at position {state.length - 1:,}, is evicted, but the next one is still predicted "
+        "from it. Rewind to go on from a token that is held."
     )
 
 

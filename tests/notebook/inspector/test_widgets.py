@@ -82,6 +82,22 @@ def test_the_python_that_is_shown_repeats_the_action(model, name, positions):
         assert likeliest[side] == pytest.approx(probs.max(), rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["rewind", "fork"])
+@pytest.mark.parametrize("evicted", [[12, 13], range(12, 29)], ids=["in the middle", "to the end"])
+def test_evicted_tokens_after_the_selection_go_too(model, name, evicted):
+    mine, theirs = ({"kv": model.prefill(TEXT)} for _ in range(2))
+    for each in (mine, theirs):
+        each["kv"].evict(evicted)
+    page = inspect(mine["kv"], mine)
+    for text in (page.frame["note"], theirs["kv"]._repr_mimebundle_()["text/plain"]):
+        assert ("The last token, at position 28, is evicted" in text) == (28 in evicted)
+    exec(page.act(name, 10, 11)["code"], theirs)
+    for each in (mine, theirs):
+        changed = each["kv_fork" if name == "fork" else "kv"]
+        assert changed.next_position == 12
+        np.testing.assert_allclose(changed.logits(), model.logits(TEXT)[11], atol=1e-3)
+
+
 def test_undo_restores_the_users_own_object_a_bounded_number_of_times(model):
     cache = model.prefill(TEXT)
     page, history = inspect(cache), []

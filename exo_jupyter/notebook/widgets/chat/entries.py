@@ -43,6 +43,7 @@ class Growing:
         self.is_restarting = False
         self.tokens = 0  # that the stream has added
         self._read = 0
+        self._is_waiting = True  # for the ranks' first text
         self._seconds = 0.0  # since the first token
         stem = source.stem
         message = {"role": "assistant", "content": stem.text if stem else ""}
@@ -60,6 +61,8 @@ class Growing:
             self._note(output)
         emitted = [output for output in outputs if isinstance(output, Emitted)]
         tokens = [each.token for each in emitted if each.token]
+        if emitted and self._is_waiting:  # the first brings the text of the stem too
+            self._is_waiting, self._entry = False, self._entry | {"text": "", "reasoning": ""}
         more: Json = {
             "text": "".join(each.text for each in emitted),
             "reasoning": "".join(each.reasoning for each in emitted),

@@ -8,6 +8,7 @@ from exo_jupyter.client.chat import snapshot
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.chat.turn import Turn
 from exo_jupyter.client.inside.cache import KVCache
+from exo_jupyter.client.inside.edits import packed
 from exo_jupyter.notebook.widgets.inspector import inspector_of
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
 from exo_jupyter.notebook.widgets.inspector.worker import Worker
@@ -67,12 +68,13 @@ class Inspection:
     def _follow(self, inspector: CacheInspector, turn: Turn) -> None:
         if not turn.rounds[-1].reply.tokens:  # a second reader of the prompt would delay the first token
             return
-        tokens = snapshot.as_run(turn)
+        passage = snapshot.as_run(turn)
         if self._follower and self._follower[0] is turn:
             cache = self._follower[1]
-            if tokens[: len(held := cache.tokens)] == held:
-                if new := tokens[len(held) :]:
-                    cache.extend(new, edits=turn.settings.generation.get("edits"))
+            if passage.tokens[: len(held := cache.tokens)] == held and len(held) >= (passage.reply_from or 0):
+                if new := passage.tokens[len(held) :]:
+                    edits = packed(turn.settings.generation.get("edits"), passage.seed)
+                    cache._append(new, "last", edits, passage.reply_from)
                 return
-        self._follower = turn, snapshot.snapshot(turn.model, tokens, turn.settings, None).cache
+        self._follower = turn, snapshot.snapshot(turn.model, passage, turn.settings, None).cache
         inspector.turn_to(self._follower[1], is_growing=True)

@@ -48,7 +48,7 @@ class Reader:
         status |= _about(current.before) | {
             "activity": "restarting" if growing.is_restarting else "writing" if growing.tokens else "reading",
             "prefill": [prefill.done, prefill.total],
-            "used": prefill.total + growing.tokens or _used(current.before),
+            "used": prefill.total + len(entries[-1]["pieces"]) if prefill.total else _used(current.before),
             "speed": growing.speed,
             "ticket": current.stream._ticket,
         }

@@ -1,6 +1,5 @@
 """Evicting, rewinding and forking from the inspector, and undoing the first two."""
 
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -78,22 +77,22 @@ class Editor:
     def _run(self, cache: KVCache, action: Action, state: Examined, name: str) -> tuple[KVCache, str, str]:
         """The cache that shows the effect, a title, and the code."""
         positions = sorted({*action.positions})
-        later = len(state.positions) - bisect_right(state.positions, positions[-1]) if positions else 0
+        end = positions[-1] + 1 if positions else state.length
         if action.name == "undo":
             return cache, *self._undo(cache, name)
         if action.name == "fork":
-            return self._fork(cache, later, name)
+            return self._fork(cache, state, end, name)
         if not positions:
             raise RequestError("No token is selected. Click one, or drag over several.")
         if action.name == "evict":
             title = f"Evicted {counted(len(positions), 'token')}"
             self._change(cache, action, title, lambda: cache.evict(positions))
             return cache, title, f"{name}.evict({spelt_positions(positions)})"
-        if not later:
+        if end >= state.length:
             raise RequestError("That token is the last already. Select an earlier one.")
-        title = f"Rewound {counted(later, 'token')}"
-        self._change(cache, action, title, lambda: cache.rewind(later))
-        return cache, title, f"{name}.rewind({later})"
+        title = f"Rewound {counted(state.length - end, 'token')}"
+        self._change(cache, action, title, lambda: cache.rewind_to(end))
+        return cache, title, f"{name}.{_rewinding(state, end)}"
 
     def _change(self, cache: KVCache, action: Action, title: str, change: Callable[[], None]) -> None:
         if not action.undoable:
@@ -123,14 +122,21 @@ class Editor:
         back = f"{name} = {kept}  # to go back" if is_name(name) else f"# To go back, carry on with `{kept}`."
         return f"Undone: {step.title.lower()}", f"{kept} = {name}.fork()  # ahead of the change\n{back}"
 
-    def _fork(self, cache: KVCache, later: int, name: str) -> tuple[KVCache, str, str]:
+    def _fork(self, cache: KVCache, state: Examined, end: int, name: str) -> tuple[KVCache, str, str]:
         fork = cache.fork()
         try:
-            fork.rewind(later)
+            fork.rewind_to(end)
         except BaseException:
             fork.free()
             raise
         variable = unused_name(f"{name}_fork" if is_name(name) else "fork", self._namespace)
         self._namespace[variable] = fork
-        code = f"{variable} = {name}.fork()" + f"\n{variable}.rewind({later})" * bool(later)
+        code = f"{variable} = {name}.fork()" + f"\n{variable}.{_rewinding(state, end)}" * (end < state.length)
         return fork, f"Forked {counted(len(fork), 'token')} into the variable {variable}", code
+
+
+def _rewinding(state: Examined, end: int) -> str:
+    """The call that drops all from `end` on. `rewind` would stop short of evicted tokens there."""
+    if end not in state.positions:
+        return f"rewind_to({end})"
+    return f"rewind({len(state.positions) - state.positions.index(end)})"

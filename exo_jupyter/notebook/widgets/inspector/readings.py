@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from exo_jupyter.client.inside.cache import KVCache, Metric
+from exo_jupyter.client.views.inside import evicted_end_note
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.caches import Examined
@@ -87,6 +88,7 @@ class Reading:
             "title": self.title,
             "heads": self.heads,
             "problem": self.problem,
+            "note": evicted_end_note(self.state),
             "revision": self.state.revision,
             "length": self.state.length,
             "pieces": self.pieces,
