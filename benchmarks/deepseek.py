@@ -44,22 +44,12 @@ def write_outline(folder: Path) -> int:
     (folder / "config.json").write_text(json.dumps(_CONFIG))
     headers: list[dict[str, object]] = [{}]
     total = end = 0
-    for module, shape in _matrices():
-        for part, dtype, width, columns in (
-            ("weight", "U32", 4, 8),
-            ("scales", "BF16", 2, 64),
-            ("biases", "BF16", 2, 64),
-        ):
-            packed = (*shape[:-1], shape[-1] // columns)
-            size = math.prod(packed) * width
-            if end + size > _FILE_BYTES:
-                headers, end = [*headers, {}], 0
-            headers[-1][f"{module}.{part}"] = {
-                "dtype": dtype,
-                "shape": packed,
-                "data_offsets": [end, end + size],
-            }
-            total, end = total + size, end + size
+    for name, dtype, width, shape in _tensors():
+        size = math.prod(shape) * width
+        if end + size > _FILE_BYTES:
+            headers, end = [*headers, {}], 0
+        headers[-1][name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+        total, end = total + size, end + size
     for number, header in enumerate(headers, 1):
         text = json.dumps(header).encode()
         (folder / f"headers/model-{number:05}.safetensors").write_bytes(
@@ -79,6 +69,27 @@ def hosts() -> dict[Machine, float]:
         )
         machines[machine] = draw([50e9, 100e9, 270e9, 400e9, 800e9])
     return machines
+
+
+def _tensors() -> Iterator[tuple[str, str, int, tuple[int, ...]]]:
+    """Each one's name, type, bytes for a number, and shape."""
+    for module, (*rows, inputs) in _matrices():
+        yield f"{module}.weight", "U32", 4, (*rows, inputs // 8)
+        yield from ((f"{module}.{part}", "BF16", 2, (*rows, inputs // 64)) for part in ("scales", "biases"))
+    yield "model.norm.weight", "BF16", 2, (_HIDDEN,)
+    unquantised = {
+        "input_layernorm.weight": (_HIDDEN,),
+        "post_attention_layernorm.weight": (_HIDDEN,),
+        "self_attn.q_a_layernorm.weight": (1536,),
+        "self_attn.kv_a_layernorm.weight": (512,),
+        "self_attn.indexer.k_norm.weight": (128,),
+        "self_attn.indexer.k_norm.bias": (128,),
+        "self_attn.indexer.weights_proj.weight": (64, _HIDDEN),
+    }
+    router = {"mlp.gate.weight": (_EXPERTS, _HIDDEN), "mlp.gate.e_score_correction_bias": (_EXPERTS,)}
+    for layer in range(_LAYERS):
+        for name, shape in (unquantised if layer < 3 else unquantised | router).items():
+            yield f"model.layers.{layer}.{name}", "BF16", 2, shape
 
 
 def _matrices() -> Iterator[tuple[str, tuple[int, ...]]]:

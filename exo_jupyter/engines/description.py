@@ -24,7 +24,7 @@ from exo_jupyter.protocol.wire import encode
 
 Config = dict[str, Any]
 
-MAX_LAYERS = 4096  # so that a mistyped config cannot exhaust the memory
+_MOST_LAYERS_OR_HEADS = 4096  # so that a mistyped config cannot exhaust the memory
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _LABELS = ("id2label", "label2id")  # a classifier's
@@ -51,9 +51,13 @@ def _describe(written: Config) -> Description:
     inner = written.get("text_config")
     if inner is not None and not isinstance(inner, dict):
         raise Settings(written).refusal("text_config")
-    for name in _LAYER_KEYS:
-        if type((inner or written).get(name)) is int:
-            Settings(inner or written).count(name, most=MAX_LAYERS)
+    decoder = inner or written
+    # transformers would divide by 0 or index a string, with an error that names no setting.
+    for name in (*_LAYER_KEYS, "num_attention_heads"):
+        if type(decoder.get(name)) is int:
+            Settings(decoder).count(name, most=_MOST_LAYERS_OR_HEADS)
+    if not isinstance(decoder.get("rope_scaling") or {}, dict):
+        raise Settings(decoder).refusal("rope_scaling")
     parsed = _parsed(written)
     description = _as_written(written) if parsed is None else _as_parsed(written, parsed)
     try:

@@ -11,6 +11,7 @@ from exo_jupyter.planning.planner import make_plan
 from exo_jupyter.planning.seats import Machine, Seat, arrange
 from exo_jupyter.planning.survivors import narrowed
 from exo_jupyter.planning.tenancy import Tenant, spare_shares, usable_memory
+from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.facts import EngineFacts, ModelFacts, Part, Structure
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.memory import CacheCost, cache_bytes
@@ -20,20 +21,18 @@ GB = 10**9
 PROCESS, TOKENIZER = 110e6, 70e6
 
 
-def model(layer_bytes, *, cuts=None, embedding=0, head=0, per_token=0, context=8192, **changes):
+def model(layer_bytes, *, cuts=None, embedding=0, head=0, per_token=0, context=8192, tied=False, **changes):
     count = len(layer_bytes)
     cuts = tuple(range(1, count) if cuts is None else sorted(cuts))
     engine = EngineFacts(((CacheCost(per_token),),) * count)
     facts = ModelFacts(
-        model_type="toy",
+        description=Description("toy", {}, context=context, tied=tied),
         structure=Structure(count, 100, cuts, "layers 2 to 5 share their keys"),
-        context=context,
         layers=tuple(
             Part(size, size, (f"model-{n // 2}.safetensors",)) for n, size in enumerate(layer_bytes)
         ),
         embedding=Part(embedding, 0, ("model-first.safetensors",)),
         head=Part(head, head, ("model-last.safetensors",)),
-        tied=False,
         bits=16,
         work_bytes=0,
         engines={"cpu": engine, "mlx": engine},
@@ -194,10 +193,23 @@ def test_seats_follow_slots_and_each_hosts_hardware():
     facts = model([1] * 8)
     assert seats(facts, ranks=4) == [("mac", "mlx", 8), *[("box", "cpu", 4)] * 3]
     assert seats(facts, split=[8]) == [("mac", "mlx", 8)]
-    unmixable = model([1] * 8, unmixable="sliding_window")
-    assert seats(unmixable) == [("mac", "mlx", 8), ("box", "mlx", 12)]
-    with pytest.raises(LoadError, match=r"cannot be mixed.*sliding_window"):
-        seats(unmixable, engine=["mlx", "cpu"])
+    wrong_on_mlx = model([1] * 8, declined={"mlx": "It passes over hidden_act."})
+    assert seats(wrong_on_mlx) == [("mac", "cpu", 8), ("box", "cpu", 12)]
+    with pytest.raises(LoadError, match=r"passes over hidden_act.*engine='cpu'"):
+        seats(wrong_on_mlx, engine=["mlx", "cpu"])
+    machines[0] = Machine("mac", 0, 0, gpu=True, has_cpu_engine=False)
+    with pytest.raises(LoadError, match="passes over hidden_act"):
+        seats(wrong_on_mlx)
+
+
+def test_only_a_gpu_widens_weights_for_float32_and_the_plan_says_so():
+    facts = model([GB] * 4)
+    facts.engines["mlx"] = msgspec.structs.replace(facts.engines["mlx"], gpu_weight_scale=2)
+    given = options(engine="mlx", dtype="float32")
+    for gpu, weights in [(False, 4 * GB), (True, 8 * GB)]:
+        seats, note = arrange(given, [Machine("a", 0, 100 * GB, gpu=gpu)], facts)
+        assert make_plan(facts, seats, given).ranks[0].weight_bytes == weights
+        assert ("weights in float32" in note) == gpu
 
 
 def test_loaded_models_keep_their_memory_and_a_replaced_one_gives_it_back():

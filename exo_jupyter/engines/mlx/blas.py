@@ -75,7 +75,7 @@ class _Matrix:
         return int(self.outputs * self.arrays[0].shape[-1] * (32 / self.packing.get("bits", 32)))
 
     def result_type(self, x: mx.array) -> mx.Dtype:
-        return mx.result_type(x, *filter(is_float, self.arrays))
+        return mx.result_type(x, *(each for each in self.arrays if is_float(each.dtype)))
 
     def times(self, rows: Floats) -> Floats:
         """[rows, inputs] to [rows, outputs]."""
@@ -93,7 +93,7 @@ class _Matrix:
         return result
 
     def _wide(self) -> list[mx.array]:
-        return [array.astype(mx.float32) if is_float(array) else array for array in self.arrays]
+        return [array.astype(mx.float32) if is_float(array.dtype) else array for array in self.arrays]
 
     def _blocks(self) -> Iterator[slice]:
         step = max(1, _BLOCK * self.outputs // self.size)

@@ -25,7 +25,7 @@ def matched(model: Model, weights: Weights, description: Description, sanitize: 
         weights = correction.tensors(weights, config)
     own_head = {} if description.tied or head.has_head(model) else head.take_head(weights)
     weights = unfused(model, sanitize(weights)) | own_head
-    if own_head:
+    if not description.tied and not head.has_head(model):
         head.add_head(model)
     _fit_biases(model, weights, description)
     if description.tied:

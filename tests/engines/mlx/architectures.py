@@ -8,6 +8,10 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
+from exo_jupyter.engines.description import describe
+from exo_jupyter.engines.mlx import head
+from exo_jupyter.engines.mlx.architecture import mend
+from exo_jupyter.engines.mlx.arguments import arguments
 from exo_jupyter.engines.weight_files import layer_of
 
 N_LAYERS = 4
@@ -31,6 +35,7 @@ _COMMON = {
     **_all(1e-5, "rms_norm_eps layer_norm_epsilon layer_norm_eps norm_eps layernorm_epsilon"),
     **_all(False, "tie_word_embeddings attention_bias mlp_bias use_bias"),
     **_all(True, "use_qk_norm qk_norm"),
+    **_all(0, "pad_token_id bos_token_id eos_token_id"),
     "head_dim": 16,
     "rope_theta": 10000.0,
 }
@@ -242,9 +247,15 @@ def config_of(name, vocab_size=64, **overrides):
 
 def random_weights(config):
     """Noise is added to every constant, such as a norm's ones, so that no weight can go missing unseen."""
-    model_class, args_class = _get_classes(config)
+    description = describe(config)
+    model_class, args_class = _get_classes(arguments(description))
     mx.random.seed(zlib.crc32(config["model_type"].encode()))
-    model = model_class(args_class.from_dict(config))
+    model = model_class(args_class.from_dict(arguments(description)))
+    mend(model, description)
+    if description.defaults and description.tied:
+        head.tie(model)
+    elif description.defaults and not head.has_head(model):
+        head.add_head(model)
     return {
         name: weight + 0.05 * mx.random.normal(weight.shape) if weight.dtype == mx.float32 else weight
         for name, weight in tree_flatten(model.parameters())

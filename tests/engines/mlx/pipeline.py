@@ -1,4 +1,4 @@
-"""Running shards one after another in this process, and stock mlx-lm beside them."""
+"""Running shards one after another in this process, and the whole model beside them."""
 
 from bisect import bisect
 from itertools import pairwise
@@ -7,11 +7,11 @@ import mlx.core as mx
 import msgspec
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model
 
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.interface import Segment, Shard
 from exo_jupyter.engines.mlx.engine import MlxEngine
+from exo_jupyter.engines.mlx.weights import LazyModel
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.wire import encode
 
@@ -104,8 +104,13 @@ def batched_logits(engines, sequences):
     return list(map(np.concatenate, logits))
 
 
-def stock_logits(folder, steps=STEPS, dtype=None):
-    model, _ = load_model(folder, trust_remote_code=True)
+def whole_model(folder):
+    """With no hook of the engine's. tests/engines/reference checks its numbers against transformers."""
+    return LazyModel(Checkpoint(folder), "auto", trust_remote_code=True).model
+
+
+def whole_logits(folder, steps=STEPS, dtype=None):
+    model = whole_model(folder)
     if dtype:
         model.set_dtype(dtype)
     cache = make_prompt_cache(model)

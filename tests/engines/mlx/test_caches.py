@@ -1,4 +1,4 @@
-"""Whatever `describe` allows to be done with a cache, for every architecture, against stock mlx-lm."""
+"""Whatever `describe` allows to be done with a cache, for every architecture, against the whole model."""
 
 from itertools import pairwise
 
@@ -7,14 +7,13 @@ import msgspec
 import numpy as np
 import pytest
 from mlx_lm.models import cache as stock_caches
-from mlx_lm.utils import load_model
 
 from exo_jupyter.engines.interface import Segment
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.wire import encode
 from tests.engines.mlx.architectures import WINDOW, write_checkpoint
-from tests.engines.mlx.pipeline import Pipeline, assert_same, load_shard, step, stock_logits
+from tests.engines.mlx.pipeline import Pipeline, assert_same, load_shard, step, whole_logits, whole_model
 from tests.engines.mlx.test_sweep import every_architecture, shape_of
 
 _QUICK = {"llama", "gpt2", "gpt_oss", "llama4", "deepseek_v32", "falcon_h1", "gemma3n", "longcat_flash_ngram"}
@@ -22,7 +21,7 @@ TOKENS = [3, 14, 15, 9, 26, 5, 35, 8, 9, 7, 32, 38, 46, 26, 43, 27]
 
 
 def masked_logits(folder, steps, monkeypatch):
-    """Stock mlx-lm with every row kept. `steps` has tokens, and the positions that are hidden from them."""
+    """The whole model with every row kept. `steps` has tokens, and the positions hidden from them."""
     hidden = []
 
     def make_mask(cache, tokens, return_array=False, window_size=None):
@@ -37,10 +36,12 @@ def masked_logits(folder, steps, monkeypatch):
             cache = cache[0]
         return make_mask(cache, h.shape[1], window_size=window_size)
 
-    model, _ = load_model(folder)
+    model = whole_model(folder)
     caches, logits = stock_caches.make_prompt_cache(model), []
     with monkeypatch.context() as patch:
         patch.setattr(stock_caches.RotatingKVCache, "update_and_fetch", stock_caches.KVCache.update_and_fetch)
+        for kind in (stock_caches.KVCache, stock_caches.RotatingKVCache):
+            patch.setattr(kind, "make_mask", make_mask)
         for module in {type(part).__module__ for part in model.modules()}:
             if module.startswith("mlx_lm"):
                 patch.setattr(f"{module}.create_attention_mask", create_attention_mask, raising=False)
@@ -108,14 +109,14 @@ def check_evictions(model, other, folder, monkeypatch):
 
 
 @every_architecture(_QUICK)
-def test_all_that_a_cache_is_said_to_allow_gives_stock_logits(name, tmp_path, monkeypatch):
+def test_all_that_a_cache_is_said_to_allow_gives_whole_logits(name, tmp_path, monkeypatch):
     # In mlx-lm, plamo3's mask is one wider than its cache: past the window, logits depend on the chunks.
     folder = write_checkpoint(name, tmp_path, **({"sliding_window": 64} if name == "plamo3" else {}))
     n_layers, cuts = shape_of(name)
     model, whole = Pipeline(folder, [0, *cuts, n_layers]), Pipeline(folder, [0, n_layers])
     assert model.facts == whole.facts
     unable = {ability for facts in model.facts for ability in facts.unable}
-    expected = stock_logits(folder, [(TOKENS, list(range(len(TOKENS))))])
+    expected = whole_logits(folder, [(TOKENS, list(range(len(TOKENS))))])
     for start, stop in pairwise([0, 7, 8, 9]):
         for pipeline in (model, whole):
             pipeline.run(start, TOKENS[start:stop])
@@ -169,7 +170,7 @@ def test_a_rewind_mends_a_segment_that_failed_between_layers(tmp_path, monkeypat
         (failure,) = model.engines[0].forward([Segment(0, 3, [1] * 8)])
     assert isinstance(failure, TypeError)
     model.each("rewind", 0, 3)
-    assert_same(model.run_all(3, TOKENS[3:]), stock_logits(folder, [(TOKENS, list(range(3, 16)))]))
+    assert_same(model.run_all(3, TOKENS[3:]), whole_logits(folder, [(TOKENS, list(range(3, 16)))]))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tests.engines.mlx.pipeline import (
     load_shards,
     split_logits,
     step,
-    stock_logits,
+    whole_logits,
 )
 
 
@@ -38,7 +38,7 @@ def test_a_step_can_be_built_on_a_token_that_is_not_yet_computed(tmp_path):
     engine.submit([logits])
     assert_same(
         engine.fetch(mx.concatenate([logits, step([engine], 4, [5], [0])])),
-        stock_logits(folder, [([1, 2, 3, token.item(), 5], [3, 4])]),
+        whole_logits(folder, [([1, 2, 3, token.item(), 5], [3, 4])]),
     )
 
 
@@ -69,7 +69,7 @@ def test_long_decoding_stays_right_and_leaves_no_growing_graph(name, tmp_path):
     folder = write_checkpoint(name, tmp_path)
     engines = load_shards(folder, [0, 2, 4])
     steps = [([token % 64 for token in range(250)], []), *(([token], [0]) for token in range(38))]
-    assert_same(split_logits(engines, steps), stock_logits(folder, steps))
+    assert_same(split_logits(engines, steps), whole_logits(folder, steps))
     assert [pending_operations(*engine._sequences[0].arrays()) for engine in engines] == [0, 0]
 
 
@@ -84,11 +84,12 @@ def test_a_float32_hidden_state_from_another_engine_is_run_in_the_files_dtype(tm
     np.testing.assert_array_equal(last.fetch(actual), last.fetch(expected))
 
 
-def test_float32_widens_a_bfloat16_checkpoint(tmp_path):
+def test_float32_widens_the_activations_and_on_a_cpu_leaves_the_matrices_as_stored(tmp_path):
     folder = write_checkpoint("llama", tmp_path, dtype="bfloat16")
     engines = load_shards(folder, [0, 2, 4], dtype="float32")
-    assert_same(split_logits(engines), stock_logits(folder, dtype=mx.float32))
-    assert engines[0].weight_bytes == 2 * load_shard(folder, range(2)).weight_bytes
+    assert_same(split_logits(engines), whole_logits(folder, dtype=mx.float32))
+    growth = engines[0].weight_bytes / load_shard(folder, range(2)).weight_bytes
+    assert growth == pytest.approx(1 if mx.default_device() == mx.cpu else 2, abs=0.01)
 
 
 def test_keys_that_no_later_layer_reads_are_not_sent(tmp_path):
@@ -103,7 +104,7 @@ def test_a_failed_segment_leaves_the_others_unharmed(tmp_path):
     gap, bad_row, good = engine.forward(segments)
     assert "position 5" in str(gap)
     assert "segment of 2 tokens" in str(bad_row)
-    assert_same(engine.fetch(good), stock_logits(folder, [([1, 2], [0, 1])]))
+    assert_same(engine.fetch(good), whole_logits(folder, [([1, 2], [0, 1])]))
 
 
 def test_cache_bytes_count_only_a_shards_own_layers_until_they_are_freed(tmp_path):

@@ -13,7 +13,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.layers import SITES
 from exo_jupyter.protocol.wire import encode
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.engines.mlx.pipeline import Pipeline, assert_same, step, stock_logits
+from tests.engines.mlx.pipeline import Pipeline, assert_same, step, whole_logits
 from tests.engines.mlx.test_caches import TOKENS
 from tests.engines.mlx.test_survey import with_own_code
 from tests.engines.mlx.test_sweep import every_architecture, shape_of
@@ -195,7 +195,7 @@ def test_a_probe_that_raises_leaves_no_patch_and_no_trace_in_the_cache(name, tmp
     with pytest.raises(ZeroDivisionError):
         model.run(4, [1], probe=probe)
     assert state() == before
-    assert_same(model.run_all(4, TOKENS[4:]), stock_logits(folder, [(TOKENS, list(range(4, 16)))]))
+    assert_same(model.run_all(4, TOKENS[4:]), whole_logits(folder, [(TOKENS, list(range(4, 16)))]))
 
 
 def test_an_unserved_site_and_a_replacement_of_another_shape_are_refused(tmp_path):
@@ -212,7 +212,7 @@ def test_a_model_whose_sites_cannot_be_found_still_generates(tmp_path, monkeypat
     model = Pipeline(folder, [0, 2, 4])
     assert served(model) == []
     assert "could not be followed (TypeError" in model.facts[0].unserved["residual"]
-    assert_same(model.run_all(0, TOKENS), stock_logits(folder, [(TOKENS, list(range(16)))]))
+    assert_same(model.run_all(0, TOKENS), whole_logits(folder, [(TOKENS, list(range(16)))]))
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3"])

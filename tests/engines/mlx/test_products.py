@@ -12,7 +12,7 @@ from exo_jupyter.engines.interface import Segment
 from exo_jupyter.engines.mlx.blas import use_blas
 from exo_jupyter.engines.mlx.lockstep import Lockstep
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.engines.mlx.pipeline import assert_same, load_shard, stock_logits
+from tests.engines.mlx.pipeline import assert_same, load_shard, whole_logits
 
 needs_blas = pytest.mark.skipif(
     sys.platform != "linux" or mx.default_device() != mx.cpu, reason="MLX is fast here by itself"
@@ -108,8 +108,8 @@ def test_a_segment_that_fails_leaves_its_batch_unharmed(tmp_path):
         [Segment(0, 0, [1, 2], [0, 1]), Segment(1, 5, [3], [0]), Segment(2, 0, [4, 5], [0, 1])]
     )
     assert "cannot go on at position 5" in str(failed)
-    assert_same(engine.fetch(first), stock_logits(folder, [([1, 2], [0, 1])]))
-    assert_same(engine.fetch(last), stock_logits(folder, [([4, 5], [0, 1])]))
+    assert_same(engine.fetch(first), whole_logits(folder, [([1, 2], [0, 1])]))
+    assert_same(engine.fetch(last), whole_logits(folder, [([4, 5], [0, 1])]))
 
 
 def test_a_product_that_fails_is_raised_in_each_pass_that_shared_it():

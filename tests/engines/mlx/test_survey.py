@@ -9,7 +9,7 @@ from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.mlx.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
-from tests.engines.mlx.pipeline import assert_same, load_shard, load_shards, split_logits, stock_logits
+from tests.engines.mlx.pipeline import assert_same, load_shard, load_shards, split_logits, whole_logits
 
 _OWN_CODE = """
 import mlx.core as mx
@@ -57,7 +57,7 @@ def without_weights(folder, config):
 def test_cuts_in_a_models_own_code(code, cuts, tmp_path):
     folder = with_own_code(tmp_path, **code)
     assert survey(Checkpoint(folder), trust_remote_code=True)[0].cuts == cuts
-    expected = stock_logits(folder)
+    expected = whole_logits(folder)
     for cut in cuts:
         assert_same(split_logits(load_shards(folder, [0, cut, 4], trust_remote_code=True)), expected)
 
@@ -90,7 +90,7 @@ def test_the_engine_refuses_an_illegal_range_with_the_reason(name, layers, messa
     [
         ({"model_type": "made_up"}, "'made_up'.* is not supported"),
         ({"model_type": "cache"}, "'cache'.* is not supported"),
-        ({"hidden_size": None}, "cannot build the llama model"),
+        ({"model_type": "qwen", "num_attention_heads": 3}, "cannot build the qwen model"),
     ],
 )
 def test_a_config_that_cannot_be_built_is_a_load_error(change, message, tmp_path):
@@ -99,23 +99,6 @@ def test_a_config_that_cannot_be_built_is_a_load_error(change, message, tmp_path
     with pytest.raises(LoadError, match=message):
         survey(Checkpoint(folder), trust_remote_code=False)[0]
     with pytest.raises(LoadError, match=message):
-        load_shard(folder, range(4))
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("activation_function", "relu"),
-        ("scale_attn_weights", False),
-        ("scale_attn_by_inverse_layer_idx", True),
-    ],
-)
-def test_a_gpt2_setting_that_mlx_lm_would_ignore_is_refused(name, value, tmp_path):
-    config = config_of("gpt2")
-    folder = save_checkpoint(tmp_path, config | {name: value}, random_weights(config))
-    with pytest.raises(LoadError, match=f"ignores {name}={value!r}"):
-        survey(Checkpoint(folder), trust_remote_code=False)
-    with pytest.raises(LoadError, match=f"ignores {name}={value!r}"):
         load_shard(folder, range(4))
 
 

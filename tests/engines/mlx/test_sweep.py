@@ -1,4 +1,4 @@
-"""Every architecture, cut wherever the survey allows, against stock mlx-lm."""
+"""Every architecture, cut wherever the survey allows, against the whole model."""
 
 import shutil
 
@@ -15,7 +15,7 @@ from tests.engines.mlx.pipeline import (
     load_shard,
     load_shards,
     split_logits,
-    stock_logits,
+    whole_logits,
 )
 
 # One of each way in which a model's loop treats its layers and caches, and then the best-known others.
@@ -46,7 +46,7 @@ def shape_of(name):
 
 
 @every_architecture(_QUICK, others=pytest.mark.slow)
-def test_all_legal_cuts_at_once_give_stock_logits_alone_and_in_a_batch(name, tmp_path):
+def test_all_legal_cuts_at_once_give_whole_logits_alone_and_in_a_batch(name, tmp_path):
     folder = write_checkpoint(name, tmp_path)
     n_layers, cuts = shape_of(name)
     mx.enable_compile()  # as in real use: it changes the graph, and the survey evaluates none of it
@@ -55,16 +55,16 @@ def test_all_legal_cuts_at_once_give_stock_logits_alone_and_in_a_batch(name, tmp
     assert (found.n_layers, found.vocab_size, found.cuts) == (n_layers, 64, cuts)
     assert bool(found.cuts_reason) == (name in RESTRICTED_CUTS)
     engines = load_shards(folder, [0, *cuts, n_layers])
-    assert_same(split_logits(engines), stock_logits(folder))
+    assert_same(split_logits(engines), whole_logits(folder))
     for logits, steps in zip(batched_logits(engines, _RAGGED), _RAGGED, strict=True):
-        assert_same(logits, stock_logits(folder, steps))
+        assert_same(logits, whole_logits(folder, steps))
 
 
 @every_architecture(_VARIED)
-def test_no_cut_and_each_cut_alone_give_stock_logits(name, tmp_path):
+def test_no_cut_and_each_cut_alone_give_whole_logits(name, tmp_path):
     folder = write_checkpoint(name, tmp_path)
     n_layers, cuts = shape_of(name)
-    expected = stock_logits(folder)
+    expected = whole_logits(folder)
     for edges in [[0, n_layers], *([0, cut, n_layers] for cut in cuts)]:
         assert_same(split_logits(load_shards(folder, edges)), expected)
 

@@ -14,7 +14,7 @@ from exo_jupyter.engines.mlx.engine import MlxEngine
 from exo_jupyter.engines.weight_files import layer_of
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
-from tests.engines.mlx.pipeline import assert_same, load_shard, load_shards, split_logits, stock_logits
+from tests.engines.mlx.pipeline import assert_same, load_shard, load_shards, split_logits, whole_logits
 
 
 def converted(name, folder, **options):
@@ -45,9 +45,9 @@ def edited(name, folder, edit, **options):
     ],
     ids=str,
 )
-def test_quantised_checkpoints_give_stock_logits_and_stay_packed(name, options, tmp_path):
+def test_quantised_checkpoints_give_whole_logits_and_stay_packed(name, options, tmp_path):
     folder = converted(name, tmp_path, **options)
-    assert_same(split_logits(load_shards(folder, [0, 1, 3, 4])), stock_logits(folder))
+    assert_same(split_logits(load_shards(folder, [0, 1, 3, 4])), whole_logits(folder))
     tensors = Checkpoint(folder).tensors.values()
     assert any(info.dtype == "U32" for info in tensors)
     middle = sum(info.nbytes for info in tensors if layer_of(info.name) in (1, 2))
@@ -58,14 +58,14 @@ def test_quantised_checkpoints_give_stock_logits_and_stay_packed(name, options, 
 def test_quantising_while_loading_gives_what_converting_does(name, bits, tmp_path):
     folder = converted(name, tmp_path, q_bits=bits)
     shards = load_shards(tmp_path / "source", [0, 1, 3, 4], bits=bits)
-    assert_same(split_logits(shards), stock_logits(folder))
+    assert_same(split_logits(shards), whole_logits(folder))
     assert shards[1].weight_bytes == load_shard(folder, range(1, 3)).weight_bytes
 
 
 def test_float32_widens_the_scales_of_a_quantised_checkpoint_and_not_its_packed_weights(tmp_path):
     folder = converted("llama", tmp_path, q_bits=4)
     assert_same(
-        split_logits(load_shards(folder, [0, 2, 4], dtype="float32")), stock_logits(folder, dtype=mx.float32)
+        split_logits(load_shards(folder, [0, 2, 4], dtype="float32")), whole_logits(folder, dtype=mx.float32)
     )
 
 
@@ -117,7 +117,7 @@ def test_a_shard_reads_and_holds_only_its_own_weights(layers, outside, dtype, wi
 @pytest.mark.parametrize("kept", [None, 0, 20, -1], ids=["absent", "empty", "half a header", "truncated"])
 def test_a_damaged_file_fails_only_the_shard_that_needs_it(kept, tmp_path):
     folder = write_checkpoint("llama", tmp_path, file_per_layer=True)
-    expected, last = stock_logits(folder), load_shard(folder, range(2, 4))
+    expected, last = whole_logits(folder), load_shard(folder, range(2, 4))
     file = folder / "model-3.safetensors"
     content = file.read_bytes()
     file.unlink()
@@ -135,7 +135,7 @@ def test_experts_are_stacked_although_the_first_layers_file_is_absent(tmp_path):
                 weights[name.replace("switch_mlp", f"experts.{number}")] = expert
 
     folder = edited("qwen3_moe", tmp_path, unstack, file_per_layer=True)
-    expected, first = stock_logits(folder), load_shard(folder, range(1))
+    expected, first = whole_logits(folder), load_shard(folder, range(1))
     (folder / "model-0.safetensors").unlink()
     assert_same(split_logits([first, load_shard(folder, range(1, 4))]), expected)
 
@@ -185,12 +185,12 @@ def test_gpt2_as_transformers_saves_it(tmp_path):
         weights["transformer.h.0.attn.masked_bias"] = mx.array(-1e4)
 
     engines = load_shards(edited("gpt2", tmp_path / "prefixed", respell), [0, 2, 4])
-    assert_same(split_logits(engines), stock_logits(write_checkpoint("gpt2", tmp_path / "plain")))
+    assert_same(split_logits(engines), whole_logits(write_checkpoint("gpt2", tmp_path / "plain")))
 
 
 def test_the_newer_spelling_of_rope_settings_is_honoured(tmp_path):
     rope = {"rope_type": "default", "rope_theta": 10.0}
     engines = load_shards(write_checkpoint("llama", tmp_path / "new", rope_parameters=rope), [0, 4])
     assert_same(
-        split_logits(engines), stock_logits(write_checkpoint("llama", tmp_path / "old", rope_theta=10.0))
+        split_logits(engines), whole_logits(write_checkpoint("llama", tmp_path / "old", rope_theta=10.0))
     )

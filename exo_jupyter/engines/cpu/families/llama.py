@@ -24,6 +24,8 @@ def read(description: Description, config: Settings, tensors: Collection[str]) -
     if head_dim % 2:
         raise Unsupported(f"its heads have an odd size, {head_dim}")
     n_layers = config.count("num_hidden_layers")
+    if set(config.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
+        raise config.refusal("layer_types")
     rotates = _rotates(config, n_layers) if family == "smollm3" else (True,) * n_layers
     return Spec(
         vocab=config.count("vocab_size"),

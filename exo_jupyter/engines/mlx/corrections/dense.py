@@ -164,6 +164,7 @@ CORRECTIONS = {
     ),
     "phi": _mlps("fc1", "fc2", "intermediate_size", "hidden_act"),
     "qwen2": Correction(modules=head_size, honours={"head_dim"}),
+    "smollm3": replace(_LLAMA, honours={"hidden_act", "no_rope_layer_interval"}),
     "starcoder2": _mlps("c_fc", "c_proj", "intermediate_size", "hidden_act"),
     # Its mask lets a token see `window_size` earlier ones, for which its cache is one too short.
     "plamo3": Correction(
