@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from huggingface_hub import constants
 from exo_jupyter.protocol.agent import Stock
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, own_cache
+from exo_jupyter.protocol.selection import files_in
 
 
 def hub_cache() -> Path:
@@ -43,7 +45,7 @@ class Store:
             self._folder, self._blobs = repository / "snapshots" / manifest.revision, repository / "blobs"
         else:
             self._folder = Path(manifest.source)
-            if remote and not all(map(self._has, manifest.files)):
+            if remote and not self._is_same_model():
                 key = hashlib.sha256(manifest.source.encode()).hexdigest()[:12]
                 self._folder = own_cache() / "folders" / f"{self._folder.name[:100]}-{key}"
                 self._drop_outdated()
@@ -69,6 +71,29 @@ class Store:
                 stream.seek(offset)
                 stream.write(data)
 
+    @contextlib.contextmanager
+    def staging(self, file: File) -> Iterator[Path]:
+        """An empty folder on the cache's disk, for the Hub's client to download `file` into."""
+        with self._explained(file):
+            self._staging(file).mkdir(parents=True, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(dir=self._staging(file), ignore_cleanup_errors=True)
+        with folder:
+            yield Path(folder.name)
+
+    def keep(self, file: File, staged: Path) -> int:
+        """Take what has arrived in the staging folder as the partial file, and return the bytes now held.
+
+        The Hub's client resumes nothing, and deletes its draft on an error. A second link outlives that.
+        """
+        partial, arrived = self._partial(file), 0
+        with contextlib.suppress(OSError):  # it is linked already, or this file system has no links
+            if (staged / file.name).exists():
+                (staged / file.name).replace(partial)
+            for draft in staged.rglob("*.incomplete"):
+                arrived = draft.stat().st_size
+                partial.hardlink_to(draft)
+        return file.size if self._has(file) else min(arrived or _size(partial) or 0, file.size)
+
     def digest(self, file: File) -> str:
         with self._explained(file):
             return _sha256(self._folder / file.name)
@@ -76,6 +101,7 @@ class Store:
     def commit(self, file: File, sha256: str) -> str:
         partial = self._partial(file)
         with self._explained(file), _turn(partial.parent):
+            shutil.rmtree(self._staging(file), ignore_errors=True)  # a killed download leaves its folder
             if self._has(file):  # that other load was quicker
                 partial.unlink(missing_ok=True)
                 return sha256
@@ -90,6 +116,14 @@ class Store:
             self._link(file)
         return found
 
+    def _is_same_model(self) -> bool:
+        """A further template, adapter or weight file counts too: it would change what a rank reads."""
+        files = self._manifest.files
+        try:
+            return all(map(self._has, files)) and set(files_in(self._folder)) <= set(files)
+        except (LoadError, OSError):
+            return False
+
     def _has(self, file: File) -> bool:
         return file.is_at(self._folder / file.name)
 
@@ -99,6 +133,9 @@ class Store:
     def _partial(self, file: File) -> Path:
         home = self._home(file)
         return home.with_name(f"{home.name}.{file.size}-{file.modified}.incomplete")
+
+    def _staging(self, file: File) -> Path:
+        return self._partial(file).with_suffix(".staging")
 
     def _link(self, file: File) -> None:
         home, link = self._home(file), self._folder / file.name

@@ -18,7 +18,7 @@ from exo_jupyter.cluster.log import Log
 from exo_jupyter.cluster.preparation import Preparation, Prepared
 from exo_jupyter.cluster.restarts import Restarts
 from exo_jupyter.cluster.stages import Stages
-from exo_jupyter.cluster.weights.supply import has_changed
+from exo_jupyter.cluster.weights.supply import changed_files
 from exo_jupyter.planning.tenancy import Tenant
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError
 from exo_jupyter.protocol.options import LoadOptions
@@ -77,7 +77,7 @@ class Deployment:
         mine, prepared = self.options, self._prepared
         if prepared and len(prepared.info.hosts) == 1 and {mine.ranks, options.ranks} == {1, None}:
             mine = msgspec.structs.replace(mine, ranks=options.ranks)
-        changed = prepared and mine.is_folder and has_changed(prepared.manifest)
+        changed = prepared and mine.is_folder and changed_files(prepared.manifest)
         return mine.differences(options) + ["files that have changed since"] * bool(changed)
 
     def submit(

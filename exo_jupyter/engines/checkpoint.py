@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from exo_jupyter.engines.description import describe
 from exo_jupyter.engines.settings import Unsupported, first_count
 from exo_jupyter.engines.tensor_names import EMBEDDING, HEAD, is_spare
-from exo_jupyter.engines.weight_files import TensorInfo, WeightFiles, layer_of, read_json
+from exo_jupyter.engines.weight_files import TensorInfo, WeightFiles, layer_of
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import read_json
 
 _COMPARED_BYTES = 1 << 22  # at a time
 

@@ -26,6 +26,8 @@ def held_bytes(checkpoint: Checkpoint, info: TensorInfo) -> tuple[int, int]:
 
     It goes by names and shapes, so it is off by the few small matrices that some models' code leaves alone.
     """
+    if (scales := checkpoint.tensors.get(f"{info.name}_scale_inv")) and scales.dtype in FLOAT_BYTES:
+        return 0, 2 * info.nbytes  # FP8 is widened to bfloat16 while loading
     if info.dtype not in FLOAT_BYTES:
         return info.nbytes, 0
     count, item = math.prod(info.shape), FLOAT_BYTES[float_type(checkpoint, info.dtype)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from exo_jupyter.engines.checkpoint import Checkpoint, quantization_of
 from exo_jupyter.engines.cpu import support
+from exo_jupyter.engines.formats import require_readable
 from exo_jupyter.engines.parts import divide
 from exo_jupyter.engines.quantising import GROUP, has_groups
 from exo_jupyter.engines.settings import first_count
@@ -16,6 +17,7 @@ from exo_jupyter.protocol.helper import serve
 def survey(request: Survey) -> ModelFacts:
     headers = Path(request.headers) if request.headers else None
     checkpoint = Checkpoint(Path(request.folder), headers, request.bits)
+    require_readable(checkpoint)
     if checkpoint.bits and checkpoint.tensors and not has_groups(checkpoint):
         raise LoadError(
             f"No matrix of the model in {checkpoint.folder} can be quantised: their widths are not multiples "

@@ -1,16 +1,15 @@
 """The tensors in a model folder's safetensors files, as their headers describe them."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import read_json
+from exo_jupyter.protocol.selection import choose_weights, names_in
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
@@ -39,24 +38,12 @@ def layer_of(tensor_name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object from a model's folder; empty if there is no such file."""
-    try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise LoadError(f"{path} cannot be read as JSON ({error}). Mend it or download it again.") from None
-    if not isinstance(value, dict):
-        raise LoadError(f"{path} must hold a JSON object. Mend it or download it again.")
-    return value
-
-
 class WeightFiles:
     """Reads headers only. A damaged or absent file is an error just for whoever needs a tensor from it.
 
     Attributes:
         tensors: Every tensor whose header could be read, even in a truncated file.
+        index: The file of each tensor according to the index, which also covers files that are unreadable.
         files: The intact weight files.
         damaged: What is wrong with each of the others.
     """
@@ -68,7 +55,10 @@ class WeightFiles:
         self.tensors: dict[str, TensorInfo] = {}
         self.files: list[Path] = []
         self.damaged: dict[Path, str] = {}
-        for file in self._weight_files():
+        names = {name for place in (folder, headers) if place for name in names_in(place)}
+        chosen = choose_weights(str(folder), names, lambda name: read_json(folder / name))
+        self.index = {tensor: folder / name for tensor, name in chosen.weight_map.items()}
+        for file in map(folder.joinpath, chosen.files):
             try:
                 self._read_header(file)
             except OSError as error:
@@ -77,12 +67,6 @@ class WeightFiles:
                 self.damaged[file] = str(error)
             else:
                 self.files.append(file)
-
-    @cached_property
-    def index(self) -> dict[str, Path]:
-        """The file of each tensor according to the index, which also covers files that are unreadable."""
-        weight_map = read_json(self.folder / "model.safetensors.index.json").get("weight_map", {})
-        return {name: self.folder / Path(file).name for name, file in weight_map.items()}
 
     def require(self, name: str) -> TensorInfo:
         """The tensor `name`, whole, or a LoadError that names the tensor or file at fault."""
@@ -98,21 +82,6 @@ class WeightFiles:
                 "Download or convert it again."
             )
         return info
-
-    def _weight_files(self) -> list[Path]:
-        places = filter(None, (self.folder, self._headers))
-        present = {self.folder / file.name for place in places for file in place.glob("model*.safetensors")}
-        listed = {*self.index.values()}
-        # A converted model often keeps the index of its source, which names files that it never had.
-        if present and not any(file in present or file.exists() for file in listed):
-            self.index = {}
-            return sorted(present)
-        if not listed:
-            raise LoadError(
-                f"{self.folder} has no model*.safetensors file. Only safetensors weights are read: "
-                "convert others first, for instance with mlx_lm.convert."
-            )
-        return sorted(listed)
 
     def _read_header(self, file: Path) -> None:
         source = file if file.exists() or not self._headers else self._headers / file.name
@@ -133,6 +102,12 @@ class WeightFiles:
             item = 4 if entry.dtype == "U32" else FLOAT_BYTES.get(entry.dtype)
             if not 0 <= begin <= end or (item and end - begin != item * math.prod(entry.shape)):
                 raise ValueError(f"has a damaged header (the size of {name} does not match its shape)")
+            if other := self.tensors.get(name):
+                raise LoadError(
+                    f"The tensor {name} is in both {other.file.name} and {file.name} of {self.folder}, and "
+                    "there is no telling which is meant. Move the files of any earlier save out of that "
+                    "folder, or save the model again."
+                )
             offset = 8 + length + begin
             self.tensors[name] = TensorInfo(name, file, entry.dtype, entry.shape, offset, end - begin)
             needed = max(needed, 8 + length + end)

@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import re
 import reprlib
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from exo_jupyter.protocol.errors import ExoError
+
+# Control characters, line separators and overrides of the writing direction. Python calls more unprintable,
+# such as the wide space of Japanese and the half-space of Persian, which ordinary names hold.
+_BREAKS_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class Checks:
     def label(self, name: str, value: object, longest: int) -> str:
         """Text that can stand on one line and in a command."""
         text = self.text(name, value, longest)
-        if not text.strip() or not text.isprintable():
+        is_seen = any(character.isprintable() for character in text.strip())
+        if not is_seen or _BREAKS_A_LINE.search(text):
             self.refuse(name, "printable text, not empty", value)
         return text
 

@@ -1,8 +1,11 @@
 """The files that make up one revision of a model."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
+from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.wire import Message, Record
 
 
@@ -15,6 +18,10 @@ class File(Record, frozen=True):
     @property
     def is_weights(self) -> bool:
         return self.name.endswith(".safetensors")
+
+    @property
+    def is_code(self) -> bool:
+        return self.name.endswith(".py")
 
     def is_at(self, path: Path) -> bool:
         try:
@@ -30,6 +37,19 @@ class Manifest(Message, frozen=True):
     folder: str  # on the Jupyter machine. It holds all the small files, but perhaps not the weights
     files: tuple[File, ...]
     headers: str | None = None  # a folder with just the headers of the weights that `folder` lacks
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a model's folder; empty if there is no such file."""
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise LoadError(f"{path} cannot be read as JSON ({error}). Mend it or download it again.") from None
+    if not isinstance(value, dict):
+        raise LoadError(f"{path} must hold a JSON object. Mend it or download it again.")
+    return value
 
 
 def own_cache() -> Path:

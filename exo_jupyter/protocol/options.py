@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 from exo_jupyter.protocol.cards import HUB_ID, Card
 from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.conversions import ADAPTER_CONFIG, gguf, refuse_hub_url
 from exo_jupyter.protocol.division import Strategy
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Dtype
@@ -145,8 +146,12 @@ def _source(value: object) -> str:
     text = _check.label("source", os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
     path = os.path.abspath(os.path.expanduser(text))
     could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)
-    if os.path.isdir(path) and (not could_be_id or os.path.exists(os.path.join(path, "config.json"))):
+    has_config = any(os.path.exists(os.path.join(path, name)) for name in ("config.json", ADAPTER_CONFIG))
+    if os.path.isdir(path) and (not could_be_id or has_config):
         return path
+    refuse_hub_url(text)
+    if os.path.isfile(path) and path.endswith(".gguf"):
+        raise gguf(*os.path.split(path))
     if os.path.isfile(path) and not (could_be_id and read_shelf().named(text)):
         raise LoadError(
             f"{path} is a file. Give the folder that holds config.json and the safetensors weights."

@@ -3,8 +3,8 @@
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.choice import make_engine
 from exo_jupyter.engines.interface import Engine, Peers, Report, Shard, Share
-from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.control import Assign
+from exo_jupyter.protocol.files import read_json
 from exo_jupyter.rank.admission import Admission
 from exo_jupyter.rank.tokenizer import load_tokenizer
 from exo_jupyter.text.defaults import read_defaults

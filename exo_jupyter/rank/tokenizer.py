@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from exo_jupyter.engines.torchless import import_transformers
-from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import read_json
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tokenizer.jsonl")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import registry
 from exo_jupyter.cluster.weights import transfer
-from exo_jupyter.cluster.weights.selection import outline_folder
+from exo_jupyter.cluster.weights.outlines import outline_folder
 from exo_jupyter.cluster.weights.supply import Shipment
 from exo_jupyter.protocol.agent import Digest
 from exo_jupyter.protocol.files import File, Manifest
@@ -24,9 +25,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    folder = checkpoints.write_random(tmp_path / "source", vocab=20_000)  # several blocks of a transfer
+    folder = checkpoints.write_random(tmp_path / "source", vocab=48_000)  # several blocks of a download
     with contextlib.closing(Hub(folder)) as hub:
         hub.files["pytorch_model.bin"] = hub.files["code.py"] = hub.files["onnx/config.json"] = b"unwanted"
+        hub.files["model_old.safetensors"] = b"unwanted"
         hub.files["additional_chat_templates/tool_use.jinja"] = checkpoints.TEMPLATE.encode()
         for name, value in {"ENDPOINT": hub.url, "HOME": tmp_path, "HUB_CACHE": tmp_path / "hub"}.items():
             monkeypatch.setenv(f"HF_{name}", str(value))
@@ -59,6 +61,7 @@ def test_a_model_is_fetched_once_with_progress_and_then_needs_no_hub(hub):
         expected = model.generate("Hi", max_tokens=3).tokens
     wanted = {name: len(data) for name, data in hub.files.items() if data != b"unwanted"}
     assert hub.sent == {name: size + header_bytes(name, hub.files[name]) for name, size in wanted.items()}
+    assert hub.ranges == {"model.safetensors": 2}  # for the header. The Hub's client asks for the whole file
     stages = [stage for info in seen for stage in info.stages]
     labels = list(dict.fromkeys(stage.label for stage in stages))
     assert labels == ["model", "plan", "download", "rank 0", "rank 1", "warm-up"]
@@ -96,7 +99,7 @@ def test_an_interrupted_download_leaves_no_process_and_is_resumed(hub, tmp_path)
     with pytest.raises(KeyboardInterrupt):
         registry.start(load_options({"source": REPOSITORY}), "never", interrupt)
     eventually(lambda: descendants() <= before and not exo.models())
-    (partial,) = tmp_path.rglob("*.incomplete")
+    (partial,) = tmp_path.glob("hub/*/blobs/*.incomplete")
     held = partial.stat().st_size
 
     hub.sent.clear()
@@ -107,6 +110,7 @@ def test_an_interrupted_download_leaves_no_process_and_is_resumed(hub, tmp_path)
     assert size - held <= hub.sent["model.safetensors"] < size
     (stored,) = tmp_path.glob("hub/*/snapshots/*/model.safetensors")
     assert stored.read_bytes() == hub.files["model.safetensors"]
+    assert not list(tmp_path.rglob("*.incomplete"))
 
 
 def test_a_file_with_the_wrong_checksum_is_never_kept(hub, tmp_path):
@@ -133,9 +137,68 @@ def test_what_the_hub_lacks_is_named(hub, source, options, message):
 
 def test_other_weight_formats_are_refused_before_any_download(hub):
     del hub.files["model.safetensors"]
-    with pytest.raises(exo.LoadError, match="Only safetensors"):
+    with pytest.raises(exo.LoadError, match=r"(?s)PyTorch pickle.*hf download lab/tiny"):
         exo.load(REPOSITORY)
-    assert not hub.sent
+    assert set(hub.sent) == {"config.json"}
+
+
+def test_a_quantisation_that_is_not_read_is_refused_before_any_download(hub):
+    settings = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | settings).encode()
+    with pytest.raises(exo.LoadError, match="GPTQ"):
+        exo.load(REPOSITORY)
+    assert hub.sent["model.safetensors"] == header_bytes("model.safetensors", hub.files["model.safetensors"])
+
+
+def test_a_rate_limit_is_waited_for_and_shown_at_every_step(hub):
+    def watch(info):
+        waits.update((stage.label, stage.activity) for stage in info.stages if "limit" in stage.activity)
+        if any(stage.label == "download" and stage.finished for stage in info.stages):
+            raise Enough
+
+    waits = set()
+    hub.refusals += [
+        ("/api/", 429, {"RateLimit": '"api";r=0;t=1'}),
+        ("HEAD .*safetensors", 429, {"Retry-After": 1}),
+    ]
+    with pytest.raises(Enough):
+        registry.start(load_options({"source": REPOSITORY}), "never", watch)
+    assert waits == {(label, "waiting 1 s for the Hub's rate limit") for label in ("model", "download")}
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        (
+            ("config.json", 403, {"X-Error-Message": "Enable gated access."}),
+            "403: Enable gated access.*auth login",
+        ),
+        (
+            ("HEAD .*safetensors", 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Under review"}),
+            "is gated .HTTP 403: Under review.*Accept its terms",
+        ),
+        (("/api/", 429, {"Retry-After": 7200}), "rate limit .* 7,200 s.*again later"),
+    ],
+    ids=["a small file", "the weights", "too long a wait"],
+)
+def test_a_denial_gives_the_hubs_reason_and_is_not_tried_again(hub, refusal, message):
+    hub.refusals.append(refusal)  # a second try would succeed
+    with pytest.raises(exo.LoadError, match=message):
+        exo.load(REPOSITORY)
+
+
+def test_a_model_that_the_first_release_listed_gets_its_further_templates(hub, tmp_path):
+    template = "additional_chat_templates/tool_use.jinja"
+    fetched_revision()
+    outline = outline_folder(REPOSITORY, hub.commit)
+    listed = [file for file in json.loads((outline / "listing.json").read_text()) if file["name"] != template]
+    (outline / "files.json").write_text(json.dumps(listed))
+    (outline / "listing.json").unlink()
+    (stored,) = tmp_path.glob(f"hub/*/snapshots/*/{template}")
+    stored.unlink()
+    hub.refusals.append(("/api/", 500, {}))
+    assert (fetched_revision(), stored.exists()) == ("aaaaaaaa", False)
+    assert (fetched_revision(), stored.exists()) == ("aaaaaaaa", True)
 
 
 def test_being_offline_without_a_copy_is_explained(hub, monkeypatch):

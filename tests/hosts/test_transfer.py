@@ -100,6 +100,9 @@ def test_a_folder_is_copied_resumed_and_kept_current(lab, tmp_path):
 
     folder, options = write(tmp_path / "my model"), PAIR | {"hosts": "localhost,attic"}
     (folder / "secret.txt").write_text("not the model's")
+    template = folder / "additional_chat_templates" / "tool_use.jinja"
+    template.parent.mkdir()
+    template.write_text(checkpoints.TEMPLATE)
     lab.attic.throttle(40e6)
     with pytest.raises(KeyboardInterrupt):
         registry.start(load_options({"source": folder} | options), "never", interrupt)
@@ -115,9 +118,12 @@ def test_a_folder_is_copied_resumed_and_kept_current(lab, tmp_path):
         assert any("failed its checksum on attic" in line.text for line in registry.logs("my model"))
     assert weights_on(lab.attic, ".cache/exo-jupyter/folders") == [2, 3]
     assert not list(lab.attic.home.rglob("secret.txt"))
+    (copied,) = lab.attic.home.glob(".cache/exo-jupyter/folders/*/additional_chat_templates/tool_use.jinja")
 
+    template.unlink()
     with exo.load(write(folder, scale=3), **options) as model:
         np.testing.assert_allclose(model.logits(PROMPT), stock_logits(folder, PROMPT), atol=1e-3)
+    assert not copied.exists()
 
 
 def test_a_full_disk_is_named_before_or_during_the_transfer(lab, hub):

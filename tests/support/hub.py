@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,10 +18,12 @@ class Hub(ThreadingHTTPServer):
         self.commit = "a" * 40
         self.sent = Counter()  # bytes, by file name
         self.requests = 0
+        self.ranges = Counter()  # requests for a part of a file, by its name
         self.flowing = threading.Event()  # while it is clear, weights stop half-way
         self.flowing.set()
         self.drops = 0  # how many more connections break there
         self.corrupt = False  # whether zeros follow
+        self.refusals = []  # (pattern, status, headers): each answers the next "METHOD path" that it matches
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -40,7 +43,10 @@ class _Handler(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         api = path.removeprefix(f"/api/models/{REPOSITORY}")
         name = unquote(path).split("/", 5)[-1]
-        if path.startswith(f"/{REPOSITORY}/resolve/") and name in hub.files:
+        if refusal := next((r for r in hub.refusals if re.search(r[0], f"{self.command} {path}")), None):
+            hub.refusals.remove(refusal)
+            self._head(refusal[1], 0, refusal[2])
+        elif path.startswith(f"/{REPOSITORY}/resolve/") and name in hub.files:
             self._file(name, hub.files[name])
         elif api.startswith("/tree/"):
             deep = "recursive=true" in self.path.lower()
@@ -59,6 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
         start, stop = int(first), int(last) + 1 if last else len(data)
         headers = {"ETag": f'"{_tag(data)}"', "X-Repo-Commit": self.server.commit}
         if "Range" in self.headers:
+            self.server.ranges[name] += 1
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
         self._head(206 if "Range" in self.headers else 200, stop - start, headers)
         if self.command == "GET":

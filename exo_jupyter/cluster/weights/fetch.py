@@ -1,82 +1,93 @@
 """The helper process that lists a model's files, and makes sure that its small files and headers are here."""
 
 import contextlib
-import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 from huggingface_hub import constants
 
 from exo_jupyter.agent.store import repository_cache
+from exo_jupyter.cluster.weights.outlines import FIRST_LISTING, LISTING, outline_folder
 from exo_jupyter.cluster.weights.references import known_commits
-from exo_jupyter.cluster.weights.selection import TEMPLATES, is_wanted, outline_folder
+from exo_jupyter.protocol.conversions import ADAPTER_CONFIG, refuse_lfs_pointer
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import File, Manifest
+from exo_jupyter.protocol.files import File, Manifest, read_json
 from exo_jupyter.protocol.helper import serve
 from exo_jupyter.protocol.options import LoadOptions
+from exo_jupyter.protocol.selection import SINGLE, choose_weights, files_in, names_in
 
 
 def fetch(options: LoadOptions) -> Manifest:
     """What is cached is used without asking the Hub, unless a revision is named that may have moved."""
     if options.is_folder:
-        return Manifest(options.source, None, options.source, tuple(_files_in(Path(options.source), options)))
+        return _folder(options)
     manifest = _cached(options)
-    if manifest is None or options.revision not in (None, manifest.revision):
-        from exo_jupyter.cluster.weights.hub import outline  # the Hub's client takes half a second to import
+    if manifest and options.revision in (None, manifest.revision):
+        assert manifest.revision
+        outline = outline_folder(options.source, manifest.revision)
+        if (outline / LISTING).exists() or not (outline / FIRST_LISTING).exists():
+            return manifest
+        options = msgspec.structs.replace(options, revision=manifest.revision)  # to be listed anew
+    from exo_jupyter.cluster.weights import hub  # the Hub's client takes half a second to import
 
-        try:
-            return outline(options)
-        except LoadError as error:
-            if manifest is None:
-                raise
-            print(f"Using the cached copy of {options.revision}. {error}")
-    return manifest
+    try:
+        return hub.outline(options)
+    except LoadError as error:
+        if manifest is None:
+            raise
+        print(f"Using the cached copy of {options.revision}. {error}")
+        return manifest
 
 
-def _files_in(folder: Path, options: LoadOptions) -> Iterator[File]:
-    for path in sorted([*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")]):
-        name = path.relative_to(folder).as_posix()
-        if is_wanted(name, options.trust_remote_code, options.is_folder) and path.is_file():
-            found = path.stat()
-            if options.is_folder:
-                yield File(name, found.st_size, modified=max(1, int(found.st_mtime)))
-            else:  # the cache names a large file's blob by its digest
-                blob = path.resolve().name
-                yield File(name, found.st_size, blob if re.fullmatch("[0-9a-f]{64}", blob) else "")
+def _folder(options: LoadOptions) -> Manifest:
+    folder, trusted = Path(options.source), options.trust_remote_code
+    files = files_in(folder, with_code=trusted, with_data=trusted)
+    for file in files:
+        with contextlib.suppress(OSError):  # whoever needs an unreadable file names it
+            refuse_lfs_pointer(folder / file.name)
+    return Manifest(options.source, None, options.source, tuple(files))
 
 
 def _cached(options: LoadOptions) -> Manifest | None:
     repository = repository_cache(options.source)
-    commits = known_commits(options.source, repository, options.revision or "main")
-    return next(filter(None, (_snapshot(options, repository, commit) for commit in commits)), None)
-
-
-def _snapshot(options: LoadOptions, repository: Path, revision: str) -> Manifest | None:
-    folder, outline = repository / "snapshots" / revision, outline_folder(options.source, revision)
-    files = {file.name: file for file in _files_in(folder, options)}
-    with contextlib.suppress(OSError, ValueError):
-        listed = msgspec.json.decode((outline / "files.json").read_bytes(), type=list[File])
-        wanted = [file for file in listed if is_wanted(file.name, options.trust_remote_code)]
-        if all(file.name in files or (outline / file.name).exists() for file in wanted):
-            return Manifest(options.source, revision, str(folder), tuple(wanted), str(outline))
-        return None
-    # Another tool filled the cache, and only the files themselves can tell whether it is whole.
-    others = "config.json" in files and any(name.startswith("tokenizer") for name in files)
-    code = not options.trust_remote_code or any(folder.glob("*.py")) or constants.HF_HUB_OFFLINE
-    if others and code and ("model.safetensors" in files or _indexed(folder) <= files.keys()):
-        return Manifest(options.source, revision, str(folder), tuple(files.values()))
+    for commit in known_commits(options.source, repository, options.revision or "main"):
+        folder, outline = repository / "snapshots" / commit, outline_folder(options.source, commit)
+        if not (outline / LISTING).exists() and (folder / ADAPTER_CONFIG).exists():
+            continue  # only the Hub can tell whether the adapter's weights are there too
+        listing = next(filter(Path.exists, (outline / LISTING, outline / FIRST_LISTING)), None)
+        with contextlib.suppress(OSError, ValueError, LoadError):
+            if manifest := _listed(options, folder, listing) if listing else _unlisted(options, folder):
+                return manifest
     return None
 
 
-def _indexed(folder: Path) -> set[str]:
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        if names := set(
-            json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
-        ):
-            return names
-    return {"model.safetensors"}
+def _listed(options: LoadOptions, snapshot: Path, listing: Path) -> Manifest | None:
+    listed = msgspec.json.decode(listing.read_bytes(), type=list[File])
+    files = tuple(file for file in listed if options.trust_remote_code or not file.is_code)
+    if all((snapshot / file.name).exists() or (listing.parent / file.name).exists() for file in files):
+        return Manifest(options.source, snapshot.name, str(snapshot), files, str(listing.parent))
+    return None
+
+
+def _unlisted(options: LoadOptions, snapshot: Path) -> Manifest | None:
+    """Another tool filled the cache, and only the files themselves can tell whether it is whole."""
+    names = names_in(snapshot)
+    weights = choose_weights(options.source, names, lambda name: read_json(snapshot / name))
+    has_weights = weights.files == (SINGLE,) or (weights.index and names.issuperset(weights.files))
+    has_others = "config.json" in names and any(name.startswith("tokenizer") for name in names)
+    has_code = not options.trust_remote_code or any(snapshot.glob("*.py")) or constants.HF_HUB_OFFLINE
+    if not (has_weights and has_others and has_code):
+        return None
+    files = files_in(snapshot, with_code=options.trust_remote_code, with_data=True)
+    hashed = tuple(File(file.name, file.size, _sha256(snapshot / file.name)) for file in files)
+    return Manifest(options.source, snapshot.name, str(snapshot), hashed)
+
+
+def _sha256(path: Path) -> str:
+    """A large file links to a blob named by its SHA-256. That may link on, to one named by Xet's hash."""
+    blob = path.readlink().name if path.is_symlink() else ""
+    return blob if re.fullmatch("[0-9a-f]{64}", blob) else ""
 
 
 if __name__ == "__main__":

@@ -4,63 +4,78 @@ import contextlib
 import difflib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import HfApi, errors, get_session, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
+from exo_jupyter.agent.store import repository_cache
+from exo_jupyter.cluster.weights.outlines import LISTING, outline_folder
+from exo_jupyter.cluster.weights.rate_limit import RateLimitError, wait_when_limited
 from exo_jupyter.cluster.weights.references import remember
-from exo_jupyter.cluster.weights.selection import WEIGHTS, is_wanted, outline_folder
 from exo_jupyter.protocol.control import Progress
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import File, Manifest
+from exo_jupyter.protocol.files import File, Manifest, read_json
 from exo_jupyter.protocol.helper import tell
 from exo_jupyter.protocol.options import LoadOptions
 from exo_jupyter.protocol.replacing import write_whole
+from exo_jupyter.protocol.selection import select
 from exo_jupyter.protocol.shelf import read_shelf
 
 _SILENT_SECONDS = 60
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
+class DeniedError(LoadError):
+    """The Hub has answered, and would answer the same again."""
+
+
 def outline(options: LoadOptions) -> Manifest:
     """Fetch the small files, and of the weights only their headers."""
     source = options.source
     tell(Progress("asking the Hub"))
-    with explained(source, options.revision):
+    wait_when_limited(lambda activity: tell(Progress(activity)))
+    with explained(source, options.revision), ThreadPoolExecutor(8) as threads:
         api = HfApi()
         revision = api.model_info(source, revision=options.revision, timeout=_SILENT_SECONDS).sha
         assert revision
-        listed = [
-            File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else "")
+        tree = {
+            entry.path: File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else "")
             for entry in api.list_repo_tree(source, revision=revision, recursive=True)
-            if isinstance(entry, RepoFile) and is_wanted(entry.path, with_code=True)
-        ]
-        files = [file for file in listed if is_wanted(file.name, options.trust_remote_code)]
-        if not any(file.is_weights for file in files):
-            raise LoadError(
-                f"{source} has no {WEIGHTS} file. Only safetensors weights are read: choose a "
-                "repository that has them, or convert this one with mlx_lm.convert."
-            )
+            if isinstance(entry, RepoFile)
+        }
+
+        def get(name: str) -> Path:
+            return Path(hf_hub_download(source, name, revision=revision))
+
         tell(Progress("fetching the config and the tokenizer"))
-        small = [file.name for file in files if not file.is_weights]
-        folder = Path(snapshot_download(source, revision=revision, allow_patterns=small))
-        headers = outline_folder(source, revision)
-        manifest = Manifest(source, revision, str(folder), tuple(files), str(headers))
+        names = select(source, tree, lambda name: read_json(get(name)), with_code=True, with_data=True)
+        listed = [tree[name] for name in names]
+        files = tuple(file for file in listed if options.trust_remote_code or not file.is_code)
+        list(threads.map(get, (file.name for file in files if not file.is_weights)))
+        folder, headers = repository_cache(source) / "snapshots" / revision, outline_folder(source, revision)
+        manifest = Manifest(source, revision, str(folder), files, str(headers))
         lacking = [
             file for file in files if not (folder / file.name).exists() and not (headers / file.name).exists()
         ]
-        with ThreadPoolExecutor(8) as threads:
-            for file, header in zip(
-                lacking, threads.map(lambda file: _header(manifest, file), lacking), strict=True
-            ):
-                tell(Progress(f"reading the header of {file.name}"))
-                write_whole(headers / file.name, header)
-        write_whole(headers / "files.json", msgspec.json.encode(listed))
+        for file, header in zip(lacking, threads.map(partial(_header, manifest), lacking), strict=True):
+            tell(Progress(f"reading the header of {file.name}"))
+            write_whole(headers / file.name, header)
+        write_whole(headers / LISTING, msgspec.json.encode(listed))
         remember(manifest, options.revision, unless_known=True)
     return manifest
+
+
+def download(manifest: Manifest, file: File, folder: Path) -> None:
+    """Fetch all of `file` into `folder`, through Xet where the Hub offers that."""
+    source, revision = manifest.source, manifest.revision
+    with explained(source, revision):
+        # The client tries for half a minute before it says that it is offline. This says so at once.
+        get_hf_file_metadata(hf_hub_url(source, file.name, revision=revision), timeout=_SILENT_SECONDS)
+        hf_hub_download(source, file.name, revision=revision, local_dir=folder)
 
 
 def read(manifest: Manifest, file: File, start: int, stop: int, block: int) -> Iterator[bytes]:
@@ -88,7 +103,11 @@ def explained(source: str, revision: str | None) -> Iterator[None]:
     except LoadError:
         raise
     except Exception as error:
-        raise LoadError(_explain(source, revision, error) + _similar_name(source)) from None
+        # The client reports some of the Hub's answers as a file that the cache lacks.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        if denial := _denial(source, revision, cause or error):
+            raise DeniedError(denial + _similar_name(source)) from None
+        raise LoadError(_fault(source, cause or error) + _similar_name(source)) from None
 
 
 def _header(manifest: Manifest, file: File) -> bytes:
@@ -107,24 +126,48 @@ def _similar_name(source: str) -> str:
     return f" Did you mean {close[0]!r}, from the catalog?" if close else ""
 
 
-def _explain(source: str, revision: str | None, error: Exception) -> str:
+def _denial(source: str, revision: str | None, error: BaseException) -> str | None:
     match error:
+        case RateLimitError():
+            return (
+                f"The Hub's rate limit keeps {source} from being fetched ({error}). Load it again later, or "
+                "run `hf auth login`: an account has a higher limit."
+            )
         case errors.GatedRepoError():
-            return f"{source} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+            return (
+                f"{source} is gated ({_answer(error)}). Accept its terms on huggingface.co, then run "
+                "`hf auth login` with that account."
+            )
         case errors.RevisionNotFoundError():
             return f"{source} has no revision {revision!r}. Give a branch, a tag or a commit."
         case errors.HFValidationError():
             return f"{source!r} is neither a model's folder nor a Hub id: {error}"
-        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+        case errors.HfHubHTTPError() if _is_absent(error):
             return (
                 f"There is no folder with a config.json at {source!r}, and the Hub offers no such model "
-                f"(HTTP {error.response.status_code}). Check the spelling; for a private one, "
-                "run `hf auth login`."
+                f"({_answer(error)}). Check the spelling; for a private one, run `hf auth login`."
             )
-        case errors.OfflineModeIsEnabled():
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
             return (
-                f"{source} is not wholly in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
+                f"The Hub denies access to {source} ({_answer(error)}). If it is gated, accept its terms on "
+                "huggingface.co. Then run `hf auth login` with a token that may read it; a fine-grained one "
+                "needs the permission for gated repositories."
             )
+    return None
+
+
+def _is_absent(error: errors.HfHubHTTPError) -> bool:
+    return isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code == 404
+
+
+def _answer(error: errors.HfHubHTTPError) -> str:
+    reason = (error.server_message or "").strip().rstrip(".")
+    return f"HTTP {error.response.status_code}{f': {reason}' * bool(reason)}"
+
+
+def _fault(source: str, error: BaseException) -> str:
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{source} is not wholly in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder."
     return (
         f"{source} is not wholly in the cache, and fetching it failed ({type(error).__name__}: {error}). "
         "Check the connection and the disk and load it again, or give a folder."

@@ -7,7 +7,7 @@ their weights on other hosts. So we keep references too, and the newer of the tw
 import contextlib
 from pathlib import Path
 
-from exo_jupyter.cluster.weights.selection import outline_folder
+from exo_jupyter.cluster.weights.outlines import outline_folder
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.replacing import write_whole
 

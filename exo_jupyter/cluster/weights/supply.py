@@ -7,6 +7,7 @@ from exo_jupyter.protocol.agent import Stock
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST, Host
+from exo_jupyter.protocol.selection import files_in
 from exo_jupyter.protocol.wire import Record
 from exo_jupyter.protocol.wording import size
 
@@ -29,7 +30,7 @@ def deliveries(
     manifest: Manifest, needs: Mapping[str, set[str]], stocks: Mapping[str, Stock]
 ) -> list[Delivery]:
     """Earlier `stocks` are preferred as sources. Raises LoadError before a disk would fill."""
-    if not manifest.revision and (changed := stocks[LOCALHOST].held):
+    if not manifest.revision and (changed := changed_files(manifest) | set(stocks[LOCALHOST].held)):
         raise LoadError(f"{min(changed)} in {manifest.source} has changed or is gone. Load the model again.")
     found = []
     for file in manifest.files:
@@ -47,7 +48,13 @@ def deliveries(
     return found
 
 
-def has_changed(manifest: Manifest) -> bool:
-    """Whether a folder's weights or config were written again, as by a training run."""
-    files = (file for file in manifest.files if file.is_weights or file.name == "config.json")
-    return not all(file.is_at(Path(manifest.folder) / file.name) for file in files)
+def changed_files(manifest: Manifest) -> set[str]:
+    """The files of a folder's model that were written, added or removed since `manifest` was made."""
+    folder = Path(manifest.folder)
+    try:
+        now = files_in(folder, with_code=any(file.is_code for file in manifest.files))
+    except (LoadError, OSError):  # it is no longer a model that would load
+        now = []
+    # With trusted code, the manifest also has the folder's notes and results. Writing those changes no model.
+    gone = {file.name for file in manifest.files if not now or not (folder / file.name).exists()}
+    return gone | {file.name for file in now if file not in manifest.files}

@@ -1,15 +1,17 @@
 """The helper process that brings files to the hosts that lack them.
 
-Each is read once, from a host that has it or else from the Hub, and written to all its takers as it passes
-through this machine's memory. So the hosts need neither the internet nor keys to one another, and this
-machine needs no room on its disk.
+Each is read once, from a host that has it or else from the Hub. A file that this machine needs is downloaded
+by the Hub's client. Any other is written to all its takers as it passes through this machine's memory. So the
+hosts need neither the internet nor keys to one another, and this machine needs no room for their files.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
+from types import ModuleType
 
+from exo_jupyter.agent.store import Store
 from exo_jupyter.cluster.hosts.link import AgentLink
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.supply import Delivery, Shipment
@@ -18,6 +20,7 @@ from exo_jupyter.protocol.control import Copied, Copying, Progress
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.helper import serve, tell
+from exo_jupyter.protocol.hosts import LOCALHOST
 
 _BLOCK = 2**21
 _BLOCK_SECONDS = 120
@@ -53,13 +56,39 @@ class _Transfer:
         await link.ask(TakeStock(self._manifest), Stock)
 
     async def _deliver(self, delivery: Delivery) -> None:
-        file, takers = delivery.file, delivery.takers
-        sources: list[str | None] = [*delivery.holders, *([None] if self._manifest.revision else [])]
+        file, holders, takers = delivery.file, delivery.holders, dict(delivery.takers)
+        if LOCALHOST in takers and not holders:
+            await self._bring(file, (), {LOCALHOST: takers.pop(LOCALHOST) or await self._download(file)})
+            holders = (LOCALHOST,)
+        if takers:
+            await self._bring(file, holders, takers)
+        self._delivered.update(dict.fromkeys(delivery.takers, file.size))
+
+    async def _download(self, file: File) -> int:
+        """Returns the bytes that arrived. What a broken download left is completed like any partial file."""
+        hub, store, held = self._hub([LOCALHOST]), Store(self._manifest, remote=False), 0
+        with store.staging(file) as folder:
+            downloading = asyncio.create_task(asyncio.to_thread(hub.download, self._manifest, file, folder))
+            while not downloading.done():
+                await asyncio.wait([downloading], timeout=_REPORT_SECONDS)
+                before, held = held, store.keep(file, folder)
+                self._hub_answered |= held > 0
+                # Xet writes seldom, and silence would end a slow download. The client has its own timeouts.
+                silence = time.monotonic() - self._reported.get(LOCALHOST, 0)
+                if held != before or silence > 2 * _REMINDER_SECONDS:
+                    self._report(LOCALHOST, f"{file.name} from the Hub", held, always=True)
+        if error := downloading.exception():
+            if isinstance(error, hub.DeniedError):
+                raise error
+            print(f"Trying again. {error}")
+        return held
+
+    async def _bring(self, file: File, holders: tuple[str, ...], takers: dict[str, int]) -> None:
+        sources: list[str | None] = [*holders, *([None] if self._manifest.revision else [])]
         # Bytes from an earlier transfer may be the bad ones, so the first source gets a second, clean try.
         for source in sources[:1] * any(takers.values()) + sources:
             await self._copy(file, source, takers)
             if not (spoilt := await self._verify(file, source, list(takers))):
-                self._delivered.update(dict.fromkeys(delivery.takers, file.size))
                 return
             print(f"{file.name} from {source or 'the Hub'} failed its checksum on {', '.join(spoilt)}")
             takers = dict.fromkeys(spoilt, 0)
@@ -70,7 +99,7 @@ class _Transfer:
 
     async def _copy(self, file: File, source: str | None, takers: dict[str, int]) -> None:
         offset = min(takers.values())
-        blocks = self._from_host(file, source, offset) if source else self._from_hub(file, offset)
+        blocks = self._from_host(file, source, offset) if source else self._from_hub(file, offset, takers)
         block = await anext(blocks, b"")
         while block:
             due = [host for host, held in takers.items() if held < offset + len(block)]
@@ -106,10 +135,8 @@ class _Transfer:
         for offset in range(start, file.size, _BLOCK):
             yield (await self._links[host].ask(Read(file, offset, _BLOCK), Data, _BLOCK_SECONDS)).data
 
-    async def _from_hub(self, file: File, offset: int) -> AsyncIterator[bytes]:
-        from exo_jupyter.cluster.weights import hub  # slow to import, and often not needed
-
-        failures = 0
+    async def _from_hub(self, file: File, offset: int, hosts: Collection[str]) -> AsyncIterator[bytes]:
+        hub, failures = self._hub(hosts), 0
         while offset < file.size:
             pieces = hub.read(self._manifest, file, offset, file.size, _BLOCK)
             try:
@@ -119,11 +146,23 @@ class _Transfer:
                         yield piece
             except LoadError as error:
                 # A Hub that has answered before is worth waiting for; being offline should be said at once.
-                if failures == (len(_HUB_PAUSES) if self._hub_answered else 1):
+                tries = len(_HUB_PAUSES) if self._hub_answered else 1
+                if failures == tries or isinstance(error, hub.DeniedError):
                     raise
                 print(f"Trying again. {error}")
                 await asyncio.sleep(_HUB_PAUSES[failures])
                 failures += 1
+
+    def _hub(self, hosts: Collection[str]) -> ModuleType:
+        """The Hub's module, with its waits shown as those of `hosts`."""
+        from exo_jupyter.cluster.weights import hub, rate_limit  # slow to import, and often not needed
+
+        def say(activity: str) -> None:
+            for host in hosts:
+                self._report(host, activity, 0, always=True)
+
+        rate_limit.wait_when_limited(say)
+        return hub
 
     def _report(self, host: str, activity: str, done: int, *, always: bool = False) -> None:
         if always or time.monotonic() - self._reported.get(host, 0) > _REPORT_SECONDS:

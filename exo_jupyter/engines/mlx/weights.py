@@ -27,9 +27,9 @@ from exo_jupyter.engines.mlx.hooks import override, restore
 from exo_jupyter.engines.mlx.matching import Sanitize, matched
 from exo_jupyter.engines.mlx.trace import unevaluated
 from exo_jupyter.engines.quantising import GROUP, cast_of
-from exo_jupyter.engines.weight_files import read_json
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Dtype
+from exo_jupyter.protocol.files import read_json
 
 
 class LazyModel:

@@ -143,13 +143,14 @@ def test_experts_are_stacked_although_the_first_layers_file_is_absent(tmp_path):
 @pytest.mark.parametrize("indexed", [True, False])
 def test_a_head_in_an_unreadable_file_is_not_taken_for_a_tied_one(indexed, tmp_path):
     folder = edited("gemma3_text", tmp_path, lambda weights: weights.pop("lm_head.weight"))
-    (folder / "model-head.safetensors").write_bytes(b"")
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    (folder / "model-2.safetensors").write_bytes(b"")
     if indexed:
-        places = dict.fromkeys(Checkpoint(folder).tensors, "model.safetensors")
-        index = {"weight_map": places | {"lm_head.weight": "model-head.safetensors"}}
+        places = dict.fromkeys(Checkpoint(folder).tensors, "model-1.safetensors")
+        index = {"weight_map": places | {"lm_head.weight": "model-2.safetensors"}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     load_shard(folder, range(2))
-    with pytest.raises(LoadError, match=r"model-head\.safetensors"):
+    with pytest.raises(LoadError, match=r"model-2\.safetensors"):
         load_shard(folder, range(2, 4))
 
 

@@ -1,0 +1,134 @@
+"""What users give in the place of a checkpoint, and the commands that make one of it."""
+
+import os
+import re
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+from exo_jupyter.protocol.errors import LoadError
+
+ADAPTER_CONFIG = "adapter_config.json"
+_PEFT, _MLX_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin"), "adapters.safetensors"
+_LFS_POINTER = b"version https://git-lfs."
+_HUB_URL = re.compile(
+    r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)(?:models/)?"
+    r"(?P<id>[\w.-]+(?:/(?!(?:tree|blob|resolve)/)[\w.-]+)?)"
+    r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>[\w.-]+))?"
+)
+
+# Programs for `python -c`. None saves a tokenizer.json again: transformers would change its rules.
+_RESAVE = (
+    "import sys, transformers as t; "
+    "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])"
+)
+_MERGE = (
+    "import sys, transformers as t, peft; base, adapter = sys.argv[1:]; "
+    "model = peft.PeftModel.from_pretrained(t.AutoModelForCausalLM.from_pretrained(base), adapter); "
+    "model.merge_and_unload().save_pretrained(base)"
+)
+_FROM_GGUF = (
+    "import sys, transformers as t; folder, file, out = sys.argv[1:]; "
+    "t.AutoTokenizer.from_pretrained(folder, gguf_file=file).save_pretrained(out); "
+    "t.AutoModelForCausalLM.from_pretrained(folder, gguf_file=file, "
+    "quantization_config=t.GgufConfig(dequantize=True)).save_pretrained(out)"
+)
+
+
+def pickled(names: Collection[str]) -> str | None:
+    """The PyTorch weights among `names` that transformers would read."""
+    return next(
+        (name for name in ("pytorch_model.bin", "pytorch_model.bin.index.json") if name in names), None
+    )
+
+
+def refuse_adapter(source: str, names: Collection[str]) -> None:
+    """Weights beside an adapter are its base: running them would give the model before its fine-tuning."""
+    adapter = next((name for name in (*_PEFT, _MLX_ADAPTER) if name in names), None)
+    if not adapter or ADAPTER_CONFIG not in names:
+        return
+    folder, steps = _at_hand(source)
+    has_base = "config.json" in names and any(
+        re.fullmatch(r"(model.*|weights.*)\.safetensors|pytorch_model.*\.bin", name) for name in names
+    )
+    if adapter == _MLX_ADAPTER:
+        base = folder if has_base else "BASE"
+        steps += [f"mlx_lm.fuse --model {base} --adapter-path {folder} --save-path merged"]
+    else:
+        steps += ["pip install torch peft", "mkdir merged"]  # a second run must not merge twice
+        if has_base:
+            steps += [f"cp -RL {folder}/* merged", "rm merged/adapter_*"]
+        else:
+            steps += ["hf download BASE --local-dir merged"]
+            # A fine-tune may have its own tokens and template.
+            own = sorted(name for name in names if re.fullmatch(r"\w*(token|template)\w*\.\w+", name))
+            steps += [f"cp {' '.join(f'{folder}/{name}' for name in own)} merged"] if own else []
+        steps += [f'python -c "{_MERGE}" merged {folder}']
+    what = "base weights and an adapter" if has_base else "only an adapter"
+    where = "" if has_base else f" BASE is the model that its {ADAPTER_CONFIG} names."
+    alone = " For the base alone, load a copy without the adapter's files." if has_base else ""
+    raise LoadError(
+        f"{source} holds {what} ({adapter}), and adapters are not applied. Merge it into the base, "
+        f"then load the folder 'merged'.{where}{alone}{_commands(steps)}"
+    )
+
+
+def no_weights(source: str, names: Collection[str]) -> LoadError:
+    """For a folder or repository without weights that can be read."""
+    folder, steps = _at_hand(source)
+    if name := pickled(names):
+        steps += ["pip install torch", f'python -c "{_RESAVE}" {folder}']
+        return LoadError(
+            f"{source} has its weights only as a PyTorch pickle ({name}), which can run code and is never "
+            f"opened here. If you trust it, add safetensors weights, then load {folder}.{_commands(steps)}"
+        )
+    if ggufs := sorted(name for name in names if name.endswith(".gguf")):
+        return gguf(source, next((name for name in ggufs if "mmproj" not in name), ggufs[0]))
+    others = r".*\.(safetensors|bin|pt|pth|ckpt|npz|h5|msgpack|onnx)"
+    found = ", ".join(sorted(name for name in names if re.fullmatch(others, name))[:3])
+    only = f", only {found}" if found else ""
+    return LoadError(
+        f"{source} has no model.safetensors or model.safetensors.index.json{only}. Only safetensors weights "
+        "are read, as transformers' save_pretrained and mlx-lm write them. Give the folder or repository "
+        "that holds those and config.json."
+    )
+
+
+def gguf(source: str, name: str) -> LoadError:
+    """For the GGUF file `name` in the folder or repository `source`."""
+    command = f'python -c "{_FROM_GGUF}" {shlex.quote(source)} {shlex.quote(name)} converted'
+    return LoadError(
+        f"{name} in {source} is in llama.cpp's GGUF format, which is not read. Load the model that it was "
+        "made from, with bits=4 or bits=8 to keep it small. Or unpack it, then load the folder 'converted'."
+        + _commands(["pip install torch gguf accelerate", command])
+    )
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """git leaves a few lines of text in the place of each large file, if Git LFS is missing."""
+    with path.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            steps = [f"cd {shlex.quote(str(path.parent))}", "git lfs install --local", "git lfs pull"]
+            raise LoadError(
+                f"{path} is a Git LFS pointer, not the file itself. Load the model by its Hub id, or install "
+                f"Git LFS and fetch the files.{_commands(steps)}"
+            )
+
+
+def refuse_hub_url(text: str) -> None:
+    if found := _HUB_URL.match(text):
+        revision = "" if found["revision"] in (None, "main") else f", with revision={found['revision']!r}"
+        hub_id = found["id"].removesuffix(".git")
+        raise LoadError(f"{text} is a web address. Give the model's Hub id: {hub_id!r}{revision}.")
+
+
+def _at_hand(source: str) -> tuple[str, list[str]]:
+    """A folder with the files of `source`, quoted for the shell, and the commands that fill it."""
+    if os.path.isabs(source):
+        return shlex.quote(source), []
+    folder = shlex.quote(f"./{Path(source).name}")
+    return folder, [f"hf download {shlex.quote(source)} --local-dir {folder}"]
+
+
+def _commands(steps: list[str]) -> str:
+    return " &&".join(f"\n    {step}" for step in steps)
