@@ -53,8 +53,9 @@ def block_fp8(random, name, shape, block=128):
 
 
 def whole_fp8(random, name, shape):
+    """One scale for a matrix, or for each in a stack of experts."""
     codes, values = _e4m3(random, shape)
-    scale = _short_scales(random, ())
+    scale = _short_scales(random, (shape[0], 1, 1) if len(shape) == 3 else ())
     return {name: codes, f"{name}_scale_inv": scale}, values * scale
 
 

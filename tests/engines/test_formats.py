@@ -24,6 +24,7 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 PROJECTIONS = r"\.(q|k|v|o|gate|up|down|q_a|q_b|kv_b)_proj\.weight|experts\.\d+\.w\d"
 EXPERTS = r"experts\.\d"
 WIDE = {"hidden_size": 160, "intermediate_size": 160, "moe_intermediate_size": 160}  # a block and a quarter
+FUSED = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
 _NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
@@ -121,7 +122,7 @@ def test_gpt_oss_as_published_gives_the_logits_of_what_its_experts_stand_for(tmp
     plain = {key: np.array(weight) for key, weight in random_weights(config).items()}
     packed = {key: weight for key, weight in plain.items() if ".experts." not in key}
     for experts in (f"model.layers.{layer}.mlp.experts" for layer in range(4)):
-        for matrix, parts in {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.items():
+        for matrix, parts in FUSED.items():
             shape, name = (4, 64 * len(parts), 64), f"{experts}.{matrix}"
             stored, values = packing.mxfp4(random, name, shape, "_blocks", "_scales")
             bias = random.normal(0, 0.1, shape[:2]).astype(np.float32)
@@ -134,6 +135,23 @@ def test_gpt_oss_as_published_gives_the_logits_of_what_its_experts_stand_for(tmp
         packing.save(
             tmp_path / "packed", config | {"quantization_config": {"quant_method": "mxfp4"}}, packed
         ),
+        packing.save(tmp_path / "plain", config, plain),
+    )
+
+
+def test_mistral4s_fused_fp8_experts_give_the_logits_of_what_they_stand_for(tmp_path):
+    config, random = config_of("mistral4"), np.random.default_rng(0)
+    plain = {key: np.array(weight) for key, weight in random_weights(config).items()}
+    packed = {key: weight for key, weight in plain.items() if ".switch_mlp." not in key}
+    for mlp in (f"model.layers.{layer}.mlp" for layer in (1, 2, 3)):
+        for matrix, parts in FUSED.items():
+            name = f"{mlp}.experts.{matrix}"
+            stored, values = packing.whole_fp8(random, name, (4, 32 * len(parts), 32))
+            packed |= stored
+            for part, rows in zip(parts, np.split(values.astype(np.float32), len(parts), 1), strict=True):
+                plain[f"{mlp}.switch_mlp.{part}.weight"] = rows
+    assert_same_logits(
+        packing.save(tmp_path / "packed", config | {"quantization_config": {"quant_method": "fp8"}}, packed),
         packing.save(tmp_path / "plain", config, plain),
     )
 
