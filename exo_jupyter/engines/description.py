@@ -78,6 +78,8 @@ def _parsed(written: Config) -> Any:
         kind = "ministral"
     elif kind == "minimax" and "rotary_dim" in written and "layer_types" not in written:
         kind = "minimax_m2"  # as it was first published
+    elif kind == "nanochat" and "rms_norm_eps" not in written:  # converted for mlx-lm from the authors' files
+        return None
     if kind not in CONFIG_MAPPING or written.get("model_file"):
         return None
     try:

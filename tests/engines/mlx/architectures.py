@@ -127,7 +127,7 @@ CONFIGS = {
     # Sliding windows and chunks
     "baichuan_m1": {"sliding_window": WINDOW, "sliding_window_layers": [0, 2], "conv_window": 2},
     "cohere2": _PATTERN,
-    "exaone4": {"sliding_window": WINDOW, "sliding_window_pattern": "LG"},
+    "exaone4": _SLIDING | {"sliding_window_pattern": "LG"},
     "gemma3_text": _PATTERN,
     "gemma4_text": _GEMMA4,
     "llama+sliding": _SLIDING,

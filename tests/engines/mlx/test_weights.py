@@ -84,7 +84,7 @@ def test_packed_weights_whose_scales_are_in_an_absent_file_fail_only_their_own_s
         load_shard(folder, range(3, 4))
 
 
-@pytest.mark.parametrize(("dtype", "width"), [("auto", 1), ("float32", 2)])
+@pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
 @pytest.mark.parametrize(
     ("layers", "outside"),
     [
@@ -93,17 +93,18 @@ def test_packed_weights_whose_scales_are_in_an_absent_file_fail_only_their_own_s
         (range(3, 4), {"model.norm.weight", "lm_head.weight"}),
     ],
 )
-def test_a_shard_reads_and_holds_only_its_own_weights(layers, outside, dtype, width, tmp_path):
+def test_a_shard_reads_and_holds_only_its_own_weights(layers, outside, dtype, tmp_path):
     folder = write_checkpoint(
         "llama", tmp_path, 1024, dtype="bfloat16", hidden_size=256, intermediate_size=512
     )
     checkpoint = Checkpoint(folder)
     sizes = [
         info.nbytes
+        * (2 if dtype == "float32" and (len(info.shape) == 1 or mx.default_device() != mx.cpu) else 1)
         for name, info in checkpoint.tensors.items()
         if name in outside or layer_of(name) in layers
     ]
-    total, reports = width * sum(sizes), []
+    total, reports = sum(sizes), []
     gc.collect()
     mx.reset_peak_memory()
     before = mx.get_active_memory()

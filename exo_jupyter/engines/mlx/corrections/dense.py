@@ -96,12 +96,14 @@ def _gpt_bigcode_tensors(weights: Weights, config: Config) -> Weights:
     return weights
 
 
-def _nanochat_tensors(weights: Weights, _: Config) -> Weights:
-    if "model.embed_tokens.weight" in weights:
-        raise Unsupported("mlx-lm's nanochat, with its fixed rms_norm_eps, is for its own conversions")
-    return weights
-
-
+_NANOCHAT_NAMES = [
+    (r"^model\.embed_tokens", "transformer.wte"),
+    (r"^model\.layers", "transformer.h"),
+    (r"self_attn\.o_proj", "attn.c_proj"),
+    (r"self_attn\.([qkv])_proj", r"attn.c_\1"),
+    (r"mlp\.fc1", "mlp.c_fc"),
+    (r"mlp\.fc2", "mlp.c_proj"),
+]
 _LLAMA = Correction(
     arguments=lambda _: {"layer_types": None},  # mlx-lm fails unless some layer has full attention
     modules=_llama,
@@ -158,7 +160,9 @@ CORRECTIONS = {
     ),
     "gptj": _mlps("fc_in", "fc_out", "n_inner", "activation_function"),
     "ministral3": Correction(arguments=lambda _: {"layer_types": None}),
-    "nanochat": Correction(tensors=_nanochat_tensors),
+    "nanochat": Correction(
+        tensors=lambda weights, _: renamed(weights, *_NANOCHAT_NAMES), requires={"rms_norm_eps": 1e-5}
+    ),
     "olmo": replace(  # mlx-lm's own is for the checkpoints that need the ai2-olmo package
         _LLAMA, arguments=lambda _: {"model_type": "llama", "rms_norm_eps": 1e-5}, modules=_olmo
     ),
