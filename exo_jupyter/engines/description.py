@@ -27,6 +27,7 @@ Config = dict[str, Any]
 _MOST_LAYERS_OR_HEADS = 4096  # so that a mistyped config cannot exhaust the memory
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_LING3 = ("BailingMoeV3ForCausalLM", "BailingHybridForCausalLM")
 _LABELS = ("id2label", "label2id")  # a classifier's
 
 
@@ -80,6 +81,10 @@ def _parsed(written: Config) -> Any:
         kind = "minimax_m2"  # as it was first published
     elif kind == "nanochat" and "rms_norm_eps" not in written:  # converted for mlx-lm from the authors' files
         return None
+    elif kind in ("qwen3_5", "qwen3_5_moe") and "text_config" not in written:  # the decoder alone
+        kind += "_text"
+    elif kind == "bailing_hybrid" and not any(name in str(written.get("architectures")) for name in _LING3):
+        return None  # Ling 2.5 has that type too, and transformers only the design of Ling 3
     if kind not in CONFIG_MAPPING or written.get("model_file"):
         return None
     try:

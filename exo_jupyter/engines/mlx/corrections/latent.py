@@ -9,11 +9,11 @@ from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, a
 from exo_jupyter.engines.mlx.corrections.routing import grouped_mixture, mixture, route_by_groups
 from exo_jupyter.engines.settings import Settings
 
-_LATENT_EPS = 1e-6  # whatever rms_norm_eps is
+LATENT_EPS = 1e-6  # whatever rms_norm_eps is
 _HEADS = "num_key_value_heads"  # every head has keys of its own
 
 
-def _latent(model: Any, config: Config, *, interleaved: bool = True, scale: str = "scale") -> None:
+def latent_attention(model: Any, config: Config, *, interleaved: bool = True, scale: str = "scale") -> None:
     """YaRN's `mscale_all_dim` sharpens the whole attention, and not only the part that RoPE turns."""
     rope, sharpness = Settings(config["rope_parameters"]), 1.0
     if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
@@ -21,16 +21,16 @@ def _latent(model: Any, config: Config, *, interleaved: bool = True, scale: str 
     for attention in [each for each in model.modules() if "kv_a_layernorm" in each]:
         setattr(attention, scale, getattr(attention, scale) * sharpness**2)
         attention.rope = nn.RoPE(config["qk_rope_head_dim"], traditional=interleaved)
-        assign(attention, "*_a_layernorm", eps=_LATENT_EPS)
+        assign(attention, "*_a_layernorm", eps=LATENT_EPS)
 
 
 def _either_pairing(model: Any, config: Config) -> None:
-    _latent(model, config, interleaved=bool(config["rope_interleave"]))
+    latent_attention(model, config, interleaved=bool(config["rope_interleave"]))
 
 
 def _indexed(model: Any, config: Config) -> None:
-    _latent(model, config)
-    assign(model, "indexer.k_norm", eps=_LATENT_EPS)
+    latent_attention(model, config)
+    assign(model, "indexer.k_norm", eps=LATENT_EPS)
 
 
 def _dense_layers(config: Config) -> int:
@@ -74,7 +74,7 @@ _LONGCAT = {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale
 
 CORRECTIONS = {
     "deepseek_v2": mixture(
-        _latent,
+        latent_attention,
         arguments=_deepseek_v2_arguments,
         honours={_HEADS, "n_group", "topk_group", "topk_method", "routed_scaling_factor"},
         requires={"scoring_func": "softmax"},
@@ -104,13 +104,13 @@ CORRECTIONS = {
     ),
     **dict.fromkeys(("joyai_llm_flash", "kimi_k2"), Correction(modules=_borrowed)),
     "longcat_flash": mixture(
-        _latent,
+        latent_attention,
         arguments=lambda _: _LONGCAT | {"attention_method": "MLA"},
         honours={_HEADS},
         requires=_LONGCAT,
     ),
     "minicpm3": mixture(
-        lambda model, config: _latent(model, config, interleaved=False, scale="softmax_scale"),
+        lambda model, config: latent_attention(model, config, interleaved=False, scale="softmax_scale"),
         arguments=_minicpm3_arguments,
         honours={_HEADS},
         requires={"v_head_dim": lambda config: config["hidden_size"] // config["num_attention_heads"]},

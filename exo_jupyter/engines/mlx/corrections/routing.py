@@ -56,7 +56,7 @@ def best(scores: mx.array, count: int) -> mx.array:
 
 
 def _route(gate: Any, x: mx.array) -> tuple[mx.array, mx.array]:
-    chosen, shares = _choose(
+    chosen, shares = choose(
         x @ gate.weight.T,
         gate.e_score_correction_bias,
         (gate.top_k, gate.n_group or 1, gate.topk_group or 1),
@@ -67,7 +67,7 @@ def _route(gate: Any, x: mx.array) -> tuple[mx.array, mx.array]:
 
 
 @mx.compile
-def _choose(
+def choose(
     logits: mx.array, bias: mx.array, counts: tuple[int, int, int], normalise: bool, scale: float
 ) -> tuple[mx.array, mx.array]:
     """The bias only decides who is chosen. A group is as good as its two best experts."""
