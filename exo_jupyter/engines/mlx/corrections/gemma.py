@@ -13,6 +13,13 @@ from exo_jupyter.engines.weight_files import layer_of
 _KEYS_AND_VALUES = r"\.self_attn\.[kv]_(proj|norm)\."
 
 
+def _gemma3n_arguments(config: Config) -> Config:
+    """transformers clips its coefficients only while it trains."""
+    if {*config["layer_types"]} != {"sliding_attention", "full_attention"}:
+        raise Unsupported("mlx-lm's code for it needs both sliding and full attention in layer_types")
+    return {"rope_local_base_freq": 10000.0, "altup_coef_clip": None}
+
+
 def _gemma3n(model: Any, _: Config) -> None:
     """mlx-lm wants those tensors, which it does not use and transformers does not save."""
     for attention in (layer.self_attn for layer in model.layers):
@@ -49,8 +56,7 @@ def _gemma4_arguments(config: Config) -> Config:
 
 
 GEMMA3N = Correction(
-    # transformers clips only while it trains.
-    arguments=lambda _: {"rope_local_base_freq": 10000.0, "altup_coef_clip": None},
+    arguments=_gemma3n_arguments,
     nesting=wrapped_in("gemma3n"),
     modules=_gemma3n,
     tensors=_gemma3n_tensors,
@@ -58,9 +64,9 @@ GEMMA3N = Correction(
 )
 GEMMA4 = Correction(
     arguments=_gemma4_arguments,
-    # mlx-lm reads the last four only in a model that has such parts.
     honours={
-        "per_layer_config",
+        *("per_layer_config", "head_dim", "num_key_value_heads"),
+        # mlx-lm reads these only in a model that has such parts.
         *("vocab_size_per_layer_input", "num_experts", "top_k_experts", "moe_intermediate_size"),
     },
     requires={  # with "vision", only the tokens of a picture see ahead
