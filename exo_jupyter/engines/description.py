@@ -169,8 +169,11 @@ def _ropes(settings: Config, kinds: list[str | None], context: int | None) -> tu
     parameters = settings.get("rope_parameters") or {}
     nested = any(isinstance(each, Mapping) for each in parameters.values())
     by_kind = {kind: parameters.get(kind) if nested else parameters for kind in kinds}
+    shared = {"truncate": parameters.get("truncate")}  # transformers does not look for it among a kind's own
     read = {
-        kind: read_rope(each, settings["model_type"], context) if each and each.get("rope_theta") else None
+        kind: read_rope(each | shared, settings["model_type"], context)
+        if each and each.get("rope_theta")
+        else None
         for kind, each in by_kind.items()
     }
     return tuple(read[kind] for kind in kinds)
