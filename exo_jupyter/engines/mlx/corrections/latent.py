@@ -5,8 +5,9 @@ from typing import Any
 
 import mlx.nn as nn
 
-from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, assign
+from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.routing import grouped_mixture, mixture, route_by_groups
+from exo_jupyter.engines.mlx.hooks import override
 from exo_jupyter.engines.settings import Settings
 
 LATENT_EPS = 1e-6  # whatever rms_norm_eps is
@@ -26,6 +27,21 @@ def latent_attention(model: Any, config: Config, *, interleaved: bool = True, sc
 
 def _either_pairing(model: Any, config: Config) -> None:
     latent_attention(model, config, interleaved=bool(config["rope_interleave"]))
+
+
+def _keep_layer_61(model: Any, config: Config) -> None:
+    """mlx-lm drops it, since in DeepSeek V3 itself it only predicts further tokens."""
+    if config["num_hidden_layers"] <= 61:
+        return
+    original = type(model).sanitize
+
+    def sanitize(this: Any, weights: Weights) -> Weights:
+        own = {name: each for name, each in weights.items() if ".layers.61." in name}
+        as_first = original(this, renamed(own, (r"\.layers\.61\.", ".layers.0.")))
+        others: Weights = original(this, weights)
+        return others | renamed(as_first, (r"\.layers\.0\.", ".layers.61."))
+
+    override(model, "sanitize", sanitize)
 
 
 def _indexed(model: Any, config: Config) -> None:
@@ -79,7 +95,7 @@ CORRECTIONS = {
         honours={_HEADS, "n_group", "topk_group", "topk_method", "routed_scaling_factor"},
         requires={"scoring_func": "softmax"},
     ),
-    "deepseek_v3": grouped_mixture(_either_pairing, honours={_HEADS, "rope_interleave"}),
+    "deepseek_v3": grouped_mixture(_either_pairing, _keep_layer_61, honours={_HEADS, "rope_interleave"}),
     "deepseek_v32": grouped_mixture(
         _indexed,
         arguments=_by_layer_types,

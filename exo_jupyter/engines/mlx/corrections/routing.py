@@ -9,6 +9,7 @@ from mlx_lm.models.switch_layers import SwitchGLU
 
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, activation
 from exo_jupyter.engines.mlx.hooks import override
+from exo_jupyter.engines.settings import Unsupported
 
 # mlx-lm reads these only for a kind of layer that the model may not have. Jitter is for training.
 _HONOURED = {
@@ -16,7 +17,7 @@ _HONOURED = {
     *("num_experts", "n_routed_experts", "n_shared_experts", "num_shared_experts", "num_experts_per_tok"),
     *("first_k_dense_replace", "decoder_sparse_step", "router_jitter_noise", "num_mtp_layers"),
 }
-_GROUPED = {"n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"}
+GROUPED = {"n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"}
 # The authors' configs name DeepSeek V3's routing, which is the only one that either library has.
 _SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
@@ -35,13 +36,15 @@ def mixture(*steps: Callable[[Any, Config], None], **fields: Any) -> Correction:
 def grouped_mixture(*steps: Callable[[Any, Config], None], **fields: Any) -> Correction:
     """The same, for a family that routes as DeepSeek V3 does."""
     given = mixture(route_by_groups, *steps, **fields)
-    return replace(given, honours={*given.honours, *_GROUPED}, requires={**_SIGMOID, **given.requires})
+    return replace(given, honours={*given.honours, *GROUPED}, requires={**_SIGMOID, **given.requires})
 
 
 def route_by_groups(model: Any, _: Config) -> None:
     """mlx-lm gives the groups that lost a score of 0, which may win, and never normalises a lone expert."""
     for gate in model.modules():
         if "e_score_correction_bias" in gate and ((gate.n_group or 1) > 1 or gate.top_k == 1):
+            if gate.top_k * (gate.n_group or 1) > len(gate.weight) * (gate.topk_group or 1):
+                raise Unsupported("its num_experts_per_tok is more than its topk_group groups hold")
             override(gate, "__call__", _route)
 
 
