@@ -59,6 +59,7 @@ class Conversations:
 
     def ask(self, given: dict[str, Any], text: str) -> Reply:
         _check(given, text)
+        variables.check_places(text, self._namespace)
         try:
             reply = self._answer(given, text)
         except (KeyboardInterrupt, RankError) as error:

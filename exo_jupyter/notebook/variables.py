@@ -27,24 +27,34 @@ def look_up(name: str, namespace: Mapping[str, Any], where: str) -> Any:
     return namespace[name]
 
 
+def check_places(text: str, namespace: Mapping[str, Any]) -> None:
+    """Refuses a mistake in the cell, which needs no model."""
+    for place in _PLACE.finditer(text):
+        _value_at(place, namespace)
+
+
 def inserted(text: str, namespace: Mapping[str, Any], context: int) -> str:
     """`%exo{name}` becomes the variable's whole text, and `%%exo{` becomes `%exo{`.
 
     An array's entry takes at least a token, so one with more than `context` of them is refused.
     """
 
-    def value(place: re.Match[str]) -> str:
-        doubled, literal, name, closer = place.groups()
-        if doubled:
-            return literal
-        if not closer:
-            raise UsageError(f"{literal[:40]} has no closing brace. Add it, or write %%exo{{ for the text.")
+    def whole(place: re.Match[str]) -> str:
         try:
-            return unabridged(look_up(name.strip(), namespace, literal[:100]), context)
+            return unabridged(_value_at(place, namespace), context)
         except RequestError as error:
             raise UsageError(
-                f"{literal[:100]} cannot be inserted whole: {error}. Assign a part or a summary of it to a "
+                f"{place[0][:100]} cannot be inserted whole: {error}. Assign a part or a summary of it to a "
                 "variable, as text, and insert that."
             ) from None
 
-    return _PLACE.sub(value, text)
+    return _PLACE.sub(whole, text)
+
+
+def _value_at(place: re.Match[str], namespace: Mapping[str, Any]) -> Any:
+    doubled, literal, name, closer = place.groups()
+    if doubled:
+        return literal
+    if not closer:
+        raise UsageError(f"{literal[:40]} has no closing brace. Add it, or write %%exo{{ for the text.")
+    return look_up(name.strip(), namespace, literal[:100])
