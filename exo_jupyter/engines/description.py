@@ -103,6 +103,8 @@ def _updated(values: Config) -> Config:
     kinds, n_layers = decoder.get("layer_types") or (), first_count(decoder, "num_hidden_layers")
     if decoder.get("model_type") == "step3p5" and 0 < n_layers < len(kinds):  # it lists those that predict
         decoder.setdefault("num_nextn_predict_layers", len(kinds) - n_layers)
+    if decoder.get("rope_scaling", True) is None:  # some families would take it for their rope_parameters
+        del decoder["rope_scaling"]
     attention = values.get("attn_config")
     if isinstance(attention, dict) and "rope_theta" in attention:  # DBRX's, for which it would take 10,000
         values.setdefault("rope_theta", attention["rope_theta"])

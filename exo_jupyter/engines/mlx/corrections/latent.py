@@ -8,7 +8,7 @@ import mlx.nn as nn
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.routing import grouped_mixture, mixture, route_by_groups
 from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings
+from exo_jupyter.engines.settings import Settings, Unsupported
 
 LATENT_EPS = 1e-6  # whatever rms_norm_eps is
 _HEADS = "num_key_value_heads"  # every head has keys of its own
@@ -21,7 +21,7 @@ def latent_attention(model: Any, config: Config, *, interleaved: bool = True, sc
         sharpness += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
     for attention in [each for each in model.modules() if "kv_a_layernorm" in each]:
         setattr(attention, scale, getattr(attention, scale) * sharpness**2)
-        attention.rope = nn.RoPE(config["qk_rope_head_dim"], traditional=interleaved)
+        attention.rope = nn.RoPE(config["qk_rope_head_dim"], interleaved, rope.positive("rope_theta"))
         assign(attention, "*_a_layernorm", eps=LATENT_EPS)
 
 
@@ -75,7 +75,8 @@ def _deepseek_v2_arguments(config: Config) -> Config:
 
 def _minicpm3_arguments(config: Config) -> Config:
     """mlx-lm scales the logits only of a head that it takes to be untied."""
-    Settings(config).count("q_lora_rank")
+    if config["q_lora_rank"] is None:
+        raise Unsupported("its q_lora_rank is null, and mlx-lm's code for it always compresses the queries")
     return {"rope_scaling": {}, "tie_word_embeddings": False}
 
 

@@ -39,8 +39,15 @@ def _require_layers(config: Config, *kinds: str) -> None:
             raise Unsupported(f"its layer_types has no {kind} layer, and mlx-lm's code for it needs one")
 
 
+def _require_ropes(config: Config) -> None:
+    for kind in config["layer_types"]:
+        if not (config["rope_parameters"] or {}).get(kind, {}).get("rope_theta"):
+            raise Unsupported(f"its rope_parameters give no rope_theta for {kind}")
+
+
 def _plain_ropes(config: Config) -> Config:
     """mlx-lm refuses many kinds of scaling, and its RoPEs are replaced anyway."""
+    _require_ropes(config)
     return {"rope_parameters": {kind: {"rope_theta": 10000.0} for kind in (_SLIDING, _FULL)}}
 
 
@@ -48,7 +55,9 @@ def _partial_ropes(model: Any, config: Config, usual: float = 1.0) -> None:
     """Each kind of layer turns its own share of a head. `usual` is that of a RoPE without scaling."""
     for layer, kind in zip(model.layers, config["layer_types"], strict=True):
         rope = config["rope_parameters"][kind]
-        share = rope.get("partial_rotary_factor", usual if rope["rope_type"] == "default" else 1.0)
+        share = rope.get(
+            "partial_rotary_factor", usual if rope.get("rope_type", "default") == "default" else 1.0
+        )
         layer.self_attn.rope.dims = int(config["head_dim"] * share)
 
 
@@ -128,6 +137,7 @@ _MIMO: dict[str, Any] = {
 
 def _mimo_arguments(config: Config) -> Config:
     _require_layers(config, _SLIDING, _FULL)
+    _require_ropes(config)
     return {name: of(config) for name, of in _MIMO.items()} | {
         "sliding_window_size": config["sliding_window"]
     }
