@@ -32,7 +32,8 @@ class Admission:
                 f"The prompt's {len(prompt):,} tokens fill the context of {self.context:,}, which leaves no "
                 "room for a reply. Shorten it."
             )
-        max_tokens = work.max_tokens or self.defaults.max_tokens(len(asked))
+        limit = self.defaults.max_tokens(len(asked))  # it covers the tokens that are given too
+        max_tokens = work.max_tokens or (limit and max(limit - len(work.begun), 1))
         ends, stops = self._end_tokens(work, turn, asked), self._stop_strings(work, turn)
         generation = Generation(
             prompt,

@@ -151,6 +151,7 @@ def test_banned_tokens_are_passed_over_also_after_a_restart(generation, liking, 
     [
         ({"max_new_tokens": 3, "max_length": 4}, {"max_tokens": None}, "aaa"),
         ({"max_new_tokens": 3}, {"max_tokens": None, "resumed": [A]}, "aa"),
+        ({"max_new_tokens": 3}, {"max_tokens": None, "begun": (B,)}, "baa"),
         ({"max_length": 4}, {"max_tokens": None}, "aa"),
         ({"max_length": 2}, {"max_tokens": None, "context": 5}, "aaa"),
         ({"max_new_tokens": 3}, {"max_tokens": 4}, "aaaa"),
