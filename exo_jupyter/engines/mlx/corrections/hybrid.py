@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from exo_jupyter.engines.mlx.corrections import delta_rule, state_space
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, assign
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, require_mixed, scale_parts
+from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, MLP_SETTINGS, require_mixed, scale_parts
 
 
 def _lfm2_arguments(config: Config) -> Config:
@@ -37,7 +37,9 @@ def _recurrent_gemma(model: Any, config: Config) -> None:
 CORRECTIONS = {
     **delta_rule.CORRECTIONS,
     **state_space.CORRECTIONS,
-    **dict.fromkeys(("lfm2", "lfm2_moe"), Correction(arguments=_lfm2_arguments)),
+    **dict.fromkeys(
+        ("lfm2", "lfm2_moe"), Correction(arguments=_lfm2_arguments, honours={*MLP_SETTINGS, "norm_topk_prob"})
+    ),
     "recurrent_gemma": Correction(
         arguments=_recurrent_gemma_arguments,
         modules=_recurrent_gemma,

@@ -8,7 +8,13 @@ import numpy as np
 from mlx_lm.models.activations import swiglu
 
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, require_mixed, scale_parts
+from exo_jupyter.engines.mlx.corrections.hybrid_steps import (
+    FULL,
+    LINEAR,
+    MLP_SETTINGS,
+    require_mixed,
+    scale_parts,
+)
 from exo_jupyter.engines.mlx.corrections.routing import best, route_by_groups, weighted_sum
 from exo_jupyter.engines.mlx.hooks import override
 from exo_jupyter.engines.settings import Settings
@@ -132,6 +138,10 @@ def _nemotron_h_arguments(config: Config) -> Config:
 _MAMBA = Correction(
     modules=_mamba, tensors=_mamba_tensors, honours={*_NO_EFFECT, "layer_norm_epsilon", "expand"}
 )
+_GRANITE_MIXER = {  # Granite 4.0 Micro has none
+    f"mamba_{each}"
+    for each in ("n_heads", "n_groups", "d_state", "d_head", "d_conv", "expand", "conv_bias", "proj_bias")
+} | {"time_step_limit"}
 _MULTIPLIERS = {
     *("embedding_multiplier", "lm_head_multiplier", "mlp_multipliers", "ssm_multipliers", "key_multiplier"),
     *("attention_in_multiplier", "attention_out_multiplier", "ssm_in_multiplier", "ssm_out_multiplier"),
@@ -156,13 +166,19 @@ CORRECTIONS = {
         arguments=_granite_arguments,
         modules=lambda model, config: _group_norms(model, config["mamba_n_groups"], config["rms_norm_eps"]),
         tensors=lambda weights, _: renamed(weights, (r"\.router\.weight$", ".router.layer.weight")),
-        honours={*_NO_EFFECT, "mamba_expand", "shared_intermediate_size", "num_hidden_layers"},
+        honours={
+            *_NO_EFFECT,
+            *MLP_SETTINGS,
+            *_GRANITE_MIXER,
+            "shared_intermediate_size",
+            "num_hidden_layers",
+        },
     ),
-    "jamba": Correction(arguments=_jamba_arguments, modules=_jamba, honours=_NO_EFFECT),
+    "jamba": Correction(arguments=_jamba_arguments, modules=_jamba, honours=_NO_EFFECT | MLP_SETTINGS),
     "nemotron_h": Correction(
         arguments=_nemotron_h_arguments,
         modules=route_by_groups,
         tensors=lambda weights, config: _mamba_tensors(renamed(weights, (r"^model\.", "backbone.")), config),
-        honours={*_NO_EFFECT, "expand"},
+        honours={*_NO_EFFECT, *MLP_SETTINGS, "expand", "norm_topk_prob"},
     ),
 }
