@@ -23,7 +23,7 @@ test: .venv/dev.stamp
 test-slow: .venv/dev.stamp
 	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
-test-exhaustive: .venv/dev.stamp
+test-exhaustive: .venv/reference.stamp
 	$(PYTEST) -m exhaustive $(ARGS)
 
 check: .venv/dev.stamp
@@ -69,6 +69,10 @@ clean:
 .venv/lab.stamp: $(SETUP)
 	sh scripts/install.sh lab
 	touch $@
+
+.venv/reference.stamp: $(SETUP)
+	sh scripts/install.sh lab,dev,reference
+	touch $@ .venv/dev.stamp .venv/lab.stamp
 
 .venv/dev.stamp: $(SETUP)
 	sh scripts/install.sh lab,dev

@@ -13,10 +13,14 @@ from exo_jupyter.engines.interface import Segment, Shard
 from tests.support.engines import log_softmax, needs_cpu
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+GRANITE, OLMO = "ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
 PROMPTS = {
     SMOL: [{"role": "user", "content": "Why is the sky blue?"}],
     GPT2: "The lighthouse keeper had not seen a ship for 40 days, and when one finally came,",
 }
+PROMPTS |= dict.fromkeys([GRANITE, OLMO], [{"role": "system", "content": "Be brief."}, *PROMPTS[SMOL]])
+PROMPTS[PYTHIA] = PROMPTS[GPT2]
 TOLERANCE = {"atol": 0.005, "rtol": 0}
 STRIDE = 8  # the reference has every so many channels
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -63,6 +67,32 @@ def test_results_equal_transformers(source, engines):
         inside = reference_for(f"{source}-inside")
         check_activations(model, inside)
         check_caches(model, inside)
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [
+        pytest.param(PYTHIA, "auto", marks=slow),  # which must not be its float16
+        pytest.param(GRANITE, "float32", marks=exhaustive),
+        pytest.param(OLMO, "float32", marks=exhaustive),
+    ],
+)
+def test_other_families_give_transformers_ids_and_greedy_tokens(source, dtype):
+    reference, prompt = reference_for(source), PROMPTS[source]
+    with exo.load(source, ranks=2, dtype=dtype) as model:
+        assert model.tokenize(prompt) == reference["prompt"].tolist()
+        reply = model.generate(prompt, temperature=0, max_tokens=len(reference["greedy"]))
+        assert reply.tokens == reference["greedy"].tolist()
+        assert reply.text == reference["greedy_text"]
+        np.testing.assert_allclose(reply.logprobs, reference["greedy_logprobs"], **TOLERANCE)
+
+
+@exhaustive
+@pytest.mark.parametrize("source", [GRANITE, OLMO])
+def test_they_answer_with_default_options(source):
+    with exo.load(source, ranks=2) as model:
+        question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+        assert "Paris" in model.generate(question, max_tokens=10, seed=0).text
 
 
 def assert_close(actual, expected):

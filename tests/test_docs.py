@@ -2,13 +2,10 @@
 
 import os
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
-from exo_jupyter.engines.cpu.families import MODEL_TYPES
-from tests.engines.mlx.architectures import CONFIGS, RESTRICTED_CUTS
 from tests.notebook.cells import outputs, succeed
 from tests.support.agent import write_agent
 from tests.support.jupyter import Server
@@ -89,14 +86,3 @@ def test_every_make_target_that_is_named_has_a_recipe():
     named = {target for page in PAGES for target in re.findall(r"`make ([\w-]+)", page.read_text())}
     recipes = re.findall(r"^([\w-]+):.*\n\t", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert named - set(recipes) == set()
-
-
-def test_the_table_of_architectures_is_the_sweep():
-    restricted = {name.partition("+")[0] for name in RESTRICTED_CUTS}
-    rows = defaultdict(list)
-    for kind in sorted({name.partition("+")[0] for name in CONFIGS}):
-        engines = "`cpu`, `mlx`" if kind in MODEL_TYPES else "`mlx`"
-        cuts = "[Restricted](#restricted-cuts)" if kind in restricted else "Before any layer"
-        rows[engines, cuts].append(kind)
-    table = "\n".join(f"| {' | '.join(key)} | {', '.join(kinds)} |" for key, kinds in sorted(rows.items()))
-    assert f"\n{table}\n\n" in (ROOT / "docs/architectures.md").read_text(), f"The rows should be:\n{table}"

@@ -59,6 +59,13 @@ def _describe(written: Config) -> Description:
             Settings(decoder).count(name, most=_MOST_LAYERS_OR_HEADS)
     if not isinstance(decoder.get("rope_scaling") or {}, dict):
         raise Settings(decoder).refusal("rope_scaling")
+    scaling, parameters = decoder.get("rope_scaling"), decoder.get("rope_parameters")
+    has_base = isinstance(parameters, dict) and "rope_theta" in parameters
+    if scaling and has_base and "rope_theta" not in {*scaling, *decoder}:
+        raise Unsupported(
+            "transformers would take its rope_scaling in the place of its rope_parameters, and lose "
+            "rope_theta. The entries of rope_scaling belong in rope_parameters"
+        )
     parsed = _parsed(written)
     description = _as_written(written) if parsed is None else _as_parsed(written, parsed)
     try:

@@ -70,15 +70,16 @@ def test_a_file_restores_on_any_split_and_engine(models, saved, plain):
         cache.save(saved)
 
 
-def test_the_first_version_of_the_format_opens(models, plain):
-    cache = models[2].restore(FIXTURE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_format_opens(models, plain, version):
+    cache = models[2].restore(FIXTURE.with_name(f"cache-v{version}.safetensors"))
     assert (cache.tokens, cache.positions) == (plain.tokens, plain.positions)
     assert_close(cache.extend([8]), plain.extend([8])[0])
 
 
 def test_the_safetensors_library_reads_it_and_finds_no_padding(saved, plain):
     with safe_open(saved, "numpy") as file:
-        assert (file.metadata()["format"], file.metadata()["version"]) == ("exo-jupyter-kv-cache", "1")
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("exo-jupyter-kv-cache", "2")
         assert file.get_tensor("positions").tolist() == plain.positions
         assert_close(file.get_tensor("layers.3.values"), plain.values(3))
 
@@ -101,6 +102,16 @@ def test_a_fine_tune_refuses_its_bases_file(saved, tmp_path):
         assert tuned.caches() == []
 
 
+def test_a_file_follows_what_the_config_means_and_not_its_spelling(saved, tmp_path):
+    config, weights = checkpoints.llama(context=200_000, head_dim=16, hidden_act="silu", use_cache=False)
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    with exo.load(checkpoints.write(tmp_path / "again", config, weights)) as again:
+        assert len(again.restore(saved)) == 12
+    other = exo.load(checkpoints.write(tmp_path / "other", config | {"rms_norm_eps": 0.1}, weights))
+    with other, pytest.raises(exo.RequestError, match=r"another model: its settings \(rms_norm_eps\) differ"):
+        other.restore(saved)
+
+
 def flipped(data, index):
     return data[:index] + bytes([data[index] ^ 1]) + data[index:][1:]
 
@@ -116,7 +127,7 @@ def flipped(data, index):
         (lambda data: flipped(data, 8), "header cannot be read"),
         (lambda data: data.replace(b"layers.1.keys", b"layers.9.keys"), "checksum"),
         (lambda data: data.replace(b"[2,12,16]", b"[2,13,16]"), "header is wrong"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2 of the format.*Upgrade"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "version 3 of the format.*Upgrade"),
     ],
 )
 def test_a_damaged_file_is_refused(models, tmp_path, damage, message):

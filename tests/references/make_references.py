@@ -17,6 +17,13 @@ PROMPTS = {
         "The lighthouse keeper had not seen a ship for 40 days, and when one finally came,"
     ),
 }
+# Families that only the mlx engine runs. Granite's own system message has today's date in it.
+_ASKING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why is the sky blue?"}]
+OTHERS = {
+    "ibm-granite/granite-3.1-1b-a400m-instruct": _ASKING,
+    "allenai/OLMo-2-0425-1B-Instruct": _ASKING,
+    "EleutherAI/pythia-70m": PROMPTS["openai-community/gpt2"],
+}
 INSIDE_PROMPT = "Mary gave John the red book, and John thanked"
 NEW_TOKENS = 16
 
@@ -106,7 +113,9 @@ def record_inside(source):
     )
 
 
-with torch.no_grad():
-    for source, prompt in PROMPTS.items():
-        record(source, prompt)
-        record_inside(source)
+if __name__ == "__main__":
+    with torch.no_grad():
+        for source, prompt in (PROMPTS | OTHERS).items():
+            record(source, prompt)
+        for source in PROMPTS:
+            record_inside(source)

@@ -10,6 +10,8 @@ _LONG = ("browser", "research", "test_packaging", "hosts", "cluster", "server")
 def pytest_collection_modifyitems(items):
     for item in items:
         folder = item.path.parent.name
+        if folder == "reference":  # they share nothing, and the sweep is long
+            continue
         item.add_marker(
             pytest.mark.xdist_group(folder if folder == "browser" else f"{folder}-{item.path.stem}")
         )

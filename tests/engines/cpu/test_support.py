@@ -11,10 +11,13 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Structure, Survey
 from tests.engines.cpu import tiny
 
+_LINEAR = {"rope_type": "linear", "factor": 2.0}
+
 
 def checkpoint(folder, settings=None, extra=None):
     config, tensors = tiny.model("llama")
-    return Checkpoint(tiny.write(folder, config | (settings or {}), tensors | (extra or {})))
+    config = {name: value for name, value in (config | (settings or {})).items() if value is not ...}
+    return Checkpoint(tiny.write(folder, config, tensors | (extra or {})))
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,10 @@ def test_a_config_that_is_not_understood_is_declined(tmp_path, settings, reason)
         ({"rope_scaling": "linear"}, "rope_"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_window"),
+        (
+            {"rope_theta": ..., "rope_parameters": {"rope_theta": 9}, "rope_scaling": _LINEAR},
+            "lose rope_theta",
+        ),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"hidden_size": "60"}, "hidden_size"),

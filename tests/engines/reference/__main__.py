@@ -1,6 +1,7 @@
-"""Prints all that is not right: python -m tests.engines.reference [--vary [TEXT]] TYPE..."""
+"""The sweep against transformers. It prints all that is not right, and fails if that is not a fair refusal."""
 
 import argparse
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -9,30 +10,50 @@ import torch  # noqa: F401  before the engines, which hide it from transformers
 
 import mlx.core as mx  # isort: skip
 
-from tests.engines.reference import sweep
+from tests.engines.reference import recording, stored, sweep
 from tests.engines.reference.configs import MODEL_TYPES
 
-parser = argparse.ArgumentParser()
+parser = argparse.ArgumentParser("python -m tests.engines.reference", description=__doc__)
 parser.add_argument("types", nargs="*", default=MODEL_TYPES)
-parser.add_argument("--vary", nargs="?", const="", help="change each setting whose name has this text")
+what = parser.add_mutually_exclusive_group()
+what.add_argument("--storings", action="store_true", help="the ways to store a model; the default")
+what.add_argument("--ranks", action="store_true", help="through exo.load, on two ranks")
+what.add_argument("--vary", nargs="?", const="", help="change each setting whose label has this text")
+what.add_argument("--record", action="store_true", help="write the stored references and the manual's table")
 options = parser.parse_args()
 mx.disable_compile()
 
+
+def checks(model_type, folder):
+    if options.vary is not None:
+        return sweep.varied(model_type, folder, options.vary)
+    return (sweep.on_ranks if options.ranks else sweep.storings)(model_type, folder)
+
+
+def passes(model_type, folder):
+    recorded = stored.verdicts().get(model_type) if stored.VERDICTS.exists() else None
+    count = faults = 0
+    for check in checks(model_type, folder):
+        count += 1
+        for engine, (outcome, detail) in check.verdicts.items():
+            may_refuse = check.may_refuse or (recorded and recorded.outcome == "refused")
+            # That message is the one for an error which nobody foresaw.
+            fair = outcome == "refused" and may_refuse and "cannot build" not in detail
+            if outcome != "right":
+                faults += not fair
+                print(f"{model_type} {check.label}: {engine} {outcome if fair else outcome.upper()} {detail}")
+    print(f"{model_type}: {count} checked", flush=True)
+    return count and not faults
+
+
 with tempfile.TemporaryDirectory() as name:
+    if options.record:
+        sys.exit(recording.record(Path(name) / "model"))
+    failed = []
     for model_type in options.types:
-        folder, count = Path(name) / model_type, 0
         try:
-            found = (
-                sweep.storings(model_type, folder)
-                if options.vary is None
-                else sweep.varied(model_type, folder, options.vary)
-            )
-            for label, verdicts, *moved in found:
-                count += 1
-                for engine, (outcome, detail) in verdicts.items():
-                    if outcome != "right":
-                        inert = " (inert)" * (moved == [False])
-                        print(f"{model_type} {label}{inert}: {engine} {outcome.upper()} {detail}", flush=True)
+            failed += [] if passes(model_type, Path(name) / model_type) else [model_type]
         except Exception:
+            failed.append(model_type)
             print(model_type, "FAILED", traceback.format_exc(-2))
-        print(f"{model_type}: {count} checked", flush=True)
+    sys.exit(f"Not right: {' '.join(failed)}" if failed else 0)

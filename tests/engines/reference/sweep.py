@@ -1,18 +1,23 @@
 """Our verdicts on what transformers saves: a model type's tiny config, and each variation of it."""
 
-import json
 import shutil
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
-from mlx_lm.utils import load_model
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.mlx.arguments import arguments
-from tests.engines.reference import oracle, tiny
+import exo_jupyter as exo
+from tests.engines.reference import converted, oracle, tiny
 from tests.engines.reference.configs import tiny_settings
 from tests.engines.reference.variations import variations
+
+
+class Check(NamedTuple):
+    label: str
+    verdicts: dict[str, tiny.Verdict]  # by engine
+    may_refuse: bool = False
 
 
 def make(model_type, settings, folder, dtype=mx.float32, **options):
@@ -24,18 +29,34 @@ def make(model_type, settings, folder, dtype=mx.float32, **options):
 
 
 def storings(model_type, folder):
-    """Labels and verdicts for the ways in which one model is stored."""
+    """Checks of the ways in which one model is stored."""
     settings = tiny_settings(model_type)
     *_, reference = make(model_type, settings, folder, mx.bfloat16)
-    yield "in bfloat16", tiny.verdicts(folder, reference)
-    if _convert(folder):
-        yield "converted by mlx-lm", tiny.verdicts(folder, reference)
+    yield Check("in bfloat16", tiny.verdicts(folder, reference))
+    if converted.convert(folder):
+        yield Check("converted by mlx-lm", tiny.verdicts(folder, reference))
+        yield Check("quantised by mlx-lm", {"mlx": converted.quantised_verdict(folder)})
     *_, reference = make(model_type, settings, folder, save_original_format=False)
-    yield "under its modules' names", tiny.verdicts(folder, reference)
+    yield Check("under its modules' names", tiny.verdicts(folder, reference), may_refuse=True)
+
+
+def on_ranks(model_type, folder):
+    *_, reference = make(model_type, tiny_settings(model_type), folder)
+    Tokenizer(WordLevel({"?": 3}, unk_token="?")).save(str(folder / "tokenizer.json"))
+    try:
+        ranks = 2 if tiny.facts_of(folder).structure.cuts else 1
+    except exo.LoadError as error:
+        yield Check("on ranks", {"mlx": tiny.refusal(error, folder)})
+        return
+    with exo.load(folder, ranks=ranks, hosts=["localhost"], engine="mlx", dtype="float32") as model:
+        first, *others = tiny.chunked(model.context)
+        cache = model.prefill(first[:1])
+        ours = np.concatenate([cache.extend(chunk, all_logits=True) for chunk in (first[1:], *others)])
+    yield Check(f"on {ranks} ranks", {"mlx": tiny.compare(ours, reference(len(ours) + 1)[1:])})
 
 
 def varied(model_type, folder, chosen=""):
-    """Labels, verdicts, and whether transformers' logits moved, for the variations that transformers runs."""
+    """Checks of the variations that transformers runs."""
     settings = tiny_settings(model_type)
     saved, _, base = make(model_type, settings, folder)
     for label, changed in variations(model_type, settings, saved):
@@ -43,29 +64,9 @@ def varied(model_type, folder, chosen=""):
             continue
         try:
             *_, reference = make(model_type, changed, folder)
-            logits = reference(len(tiny.TOKENS))
+            logits = reference(sum(tiny.CHUNKS))
         except Exception:  # it does not make a valid model
             continue
         if np.isfinite(logits).all():
-            moved = not np.array_equal(logits, base(len(tiny.TOKENS)))
-            yield label, tiny.verdicts(folder, reference), moved
-
-
-def _convert(folder):
-    """As mlx_lm.convert does, in float32: mlx-lm's own `sanitize`, and its names. False if it cannot."""
-    file = str(folder / "model.safetensors")
-    mx.save_safetensors(
-        file, _evaluated({name: each.astype(mx.float32) for name, each in mx.load(file).items()})
-    )
-    try:  # published configs have the older spellings, which mlx-lm needs
-        older = json.loads(json.dumps(arguments(Checkpoint(folder).description)))
-        model, _ = load_model(folder, model_config=older)
-    except Exception:
-        return False
-    mx.save_safetensors(file, dict(tree_flatten(model.parameters())), {"format": "mlx"})
-    return True
-
-
-def _evaluated(weights):
-    mx.eval(weights)  # before their file is written over
-    return weights
+            moved = not np.array_equal(logits, base(sum(tiny.CHUNKS)))
+            yield Check(label + " (inert)" * (not moved), tiny.verdicts(folder, reference), may_refuse=True)

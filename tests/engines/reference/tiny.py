@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,9 +16,9 @@ from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Survey
 
-# Well past the window and the original RoPE length of every config.
-TOKENS = [(7 * place * place + 3 * place + 5) % 53 + 3 for place in range(36)]
-CHUNKS = (13, 19, 1, 1, 1, 1)
+TOKENS = [(7 * place * place + 3 * place + 5) % 53 + 3 for place in range(160)]
+CHUNKS = (13, 19, 1, 1, 1, 1)  # well past the window and the original RoPE length of every tiny config
+LONG_CHUNKS = (70, 86, 1, 1, 1, 1)
 TOLERANCE = 1e-4  # of the largest logit
 
 
@@ -48,8 +49,14 @@ def facts_of(folder, dtype="float32"):
     return survey(Survey(str(folder), None, dtype, trust_remote_code=False, wants_mlx=True))
 
 
-def logits_of(folder, facts, engine):
-    """On two shards if the model can be cut, for as many of the tokens as its context takes."""
+def chunked(context, sizes=CHUNKS):
+    """As many of the tokens as the context takes."""
+    tokens = TOKENS[:context]
+    return list(filter(None, (tokens[a:b] for a, b in pairwise(accumulate(sizes, initial=0)))))
+
+
+def logits_of(folder, facts, engine, sizes=CHUNKS):
+    """On two shards if the model can be cut."""
     cuts, n_layers = facts.structure.cuts, facts.structure.n_layers
     cut = cuts[len(cuts) // 2] if cuts else n_layers
     checkpoint = Checkpoint(folder, description=facts.description)
@@ -57,17 +64,15 @@ def logits_of(folder, facts, engine):
         make_engine(engine, checkpoint, Shard(layers, "float32", 1), lambda *_: None)
         for layers in filter(None, [range(cut), range(cut, n_layers)])
     ]
-    tokens, start, rows = TOKENS[: facts.description.context], 0, []
-    for size in CHUNKS:
-        chunk, result = tokens[start : start + size], None
-        if not chunk:
-            break
+    start, rows = 0, []
+    for chunk in chunked(facts.description.context, sizes):
+        result = None
         for shard in shards:
             (result,) = shard.forward([Segment(0, start, chunk, range(len(chunk)), result)])
             if isinstance(result, Exception):
                 raise result
         rows.append(shards[-1].fetch(result))
-        start += size
+        start += len(chunk)
     return np.concatenate(rows)
 
 
@@ -78,15 +83,17 @@ def compare(ours, wanted):
     )
 
 
+def refusal(error, folder):
+    return Verdict("refused", str(error).replace(str(folder), "FOLDER"))
+
+
 def verdicts(folder, reference):
     """For each engine. `reference` gives transformers' logits for a number of the tokens."""
     try:
         facts = facts_of(folder)
     except LoadError as error:
-        return {"mlx": Verdict("refused", str(error).replace(str(folder), "FOLDER"))}
-    found = {
-        engine: Verdict("refused", reason) for engine, reason in facts.declined.items() if engine != "cpu"
-    }
+        return {"mlx": refusal(error, folder)}
+    found = {engine: refusal(reason, folder) for engine, reason in facts.declined.items() if engine != "cpu"}
     for engine in facts.engines:
         ours = logits_of(folder, facts, engine)
         found[engine] = compare(ours, reference(len(ours)))

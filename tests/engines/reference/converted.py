@@ -1,0 +1,59 @@
+"""Checkpoints as mlx_lm.convert leaves them: after mlx-lm's own `sanitize`, under its names."""
+
+import contextlib
+import io
+import json
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model, quantize_model
+
+from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.mlx.arguments import arguments
+from exo_jupyter.protocol.errors import LoadError
+from tests.engines.reference import tiny
+
+
+def convert(folder):
+    """In place, and in float32. False if mlx-lm cannot."""
+    stored = mx.load(str(folder / "model.safetensors"))
+    _save(folder, {name: each.astype(mx.float32) for name, each in stored.items()})
+    try:
+        model = _stock(folder)
+    except Exception:
+        return False
+    _save(folder, dict(tree_flatten(model.parameters())), "mlx")
+    return True
+
+
+def quantised_verdict(folder):
+    """Quantises a converted checkpoint. It must give the logits of the floats that its weights stand for."""
+    config, model = json.loads((folder / "config.json").read_text()), _stock(folder)
+    with contextlib.redirect_stdout(io.StringIO()):
+        _, quantised_config = quantize_model(model, config, 32, 4)
+    packed = dict(tree_flatten(model.parameters()))
+    floats = dict(packed)
+    for path, module in model.named_modules():
+        if "scales" in module:
+            parts = [floats.pop(f"{path}.{part}") for part in ("weight", "scales", "biases")]
+            floats[f"{path}.weight"] = mx.dequantize(*parts, module.group_size, module.bits)
+    assert floats.keys() != packed.keys()
+    logits = []
+    for settings, weights in [(config, floats), (quantised_config, packed)]:
+        (folder / "config.json").write_text(json.dumps(settings))
+        _save(folder, weights, "mlx")
+        try:
+            logits.append(tiny.logits_of(folder, tiny.facts_of(folder), "mlx"))
+        except LoadError as error:
+            return tiny.refusal(error, folder)
+    return tiny.compare(*logits)
+
+
+def _stock(folder):
+    """Published configs have the older spellings, without which mlx-lm could not have converted them."""
+    return load_model(folder, model_config=arguments(Checkpoint(folder).description))[0]
+
+
+def _save(folder, weights, made_by="pt"):
+    mx.eval(weights)  # before their file is written over
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": made_by})

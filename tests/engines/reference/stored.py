@@ -1,0 +1,61 @@
+"""What the sweep has recorded: transformers' logits for some checkpoints, and a verdict for every model type."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+from exo_jupyter.engines.cpu import families
+from exo_jupyter.engines.description import describe
+from tests.engines.mlx.architectures import CONFIGS
+from tests.engines.reference import tiny
+
+REFERENCES = Path(__file__).with_name("logits.npz")
+VERDICTS = Path(__file__).with_name("verdicts.json")
+PAGE = Path(__file__).parents[3] / "docs/architectures.md"
+COLUMNS = slice(None, None, 8)
+
+
+def entries(name, config, shapes, reference, chunks):
+    """LongRoPE's context ends before the tokens do."""
+    length = min(sum(chunks), describe(config).context or sum(chunks))
+    model = json.dumps({"config": config, "shapes": shapes, "chunks": chunks})
+    return {name: reference(length)[:, COLUMNS], f"{name} model": np.frombuffer(model.encode(), np.uint8)}
+
+
+def names():
+    return [name for name in np.load(REFERENCES) if not name.endswith(" model")]
+
+
+def checkpoint(name, folder, **options):
+    """Writes it. Returns its config, the sizes of its chunks, and transformers' logits in `COLUMNS`."""
+    references = np.load(REFERENCES)
+    model = json.loads(references[f"{name} model"].tobytes())
+    tiny.write(folder, model["config"], model["shapes"], **options)
+    return model["config"], model["chunks"], references[name]
+
+
+def verdicts():
+    return {name: tiny.Verdict(*verdict) for name, verdict in json.loads(VERDICTS.read_text()).items()}
+
+
+def page_with_table():
+    found = verdicts()
+    right = {name for name, verdict in found.items() if verdict.outcome == "right"}
+    unchecked = {name.partition("+")[0] for name in CONFIGS} - found.keys()
+    rows = [
+        ("Right on `cpu` and `mlx`", right & {*families.MODEL_TYPES}),
+        ("Right on `mlx`", right - {*families.MODEL_TYPES}),
+        *((f"Refused: {_reason(found[name].detail)}", [name]) for name in sorted(found.keys() - right)),
+        ("No such check: they run on `mlx` as mlx-lm reads them", unchecked),
+    ]
+    table = "".join(f"| {verdict} | {', '.join(sorted(kinds))} |\n" for verdict, kinds in rows)
+    heading = "| Against transformers | `model_type` |\n|---|---|\n"
+    page, count = re.subn(rf"{re.escape(heading)}(\|.*\n)*", lambda _: heading + table, PAGE.read_text())
+    assert count == 1
+    return page
+
+
+def _reason(message):
+    return re.sub(r"^The mlx engine cannot run .*?: |\. (It would not|Run this).*", "", message)

@@ -1,0 +1,45 @@
+"""Both engines against transformers' recorded logits."""
+
+import mlx.core as mx
+import pytest
+
+from exo_jupyter.protocol.shelf import read_shelf
+from tests.engines.reference import converted, stored, tiny
+from tests.engines.reference.configs import MODEL_TYPES, SHARED
+from tests.engines.reference.configs.published import PUBLISHED
+
+
+@pytest.mark.parametrize("name", stored.names())
+def test_bfloat16_files_give_transformers_float32_logits(name, tmp_path):
+    config, chunks, wanted = stored.checkpoint(name, tmp_path, dtype=mx.bfloat16)
+    assert config == PUBLISHED.get(name, config), "Record the references again."
+    facts = tiny.facts_of(tmp_path)
+    assert "mlx" in facts.engines
+    for engine in facts.engines:
+        ours = tiny.logits_of(tmp_path, facts, engine, chunks)[:, stored.COLUMNS]
+        assert (engine, tiny.compare(ours, wanted)) == (engine, tiny.Verdict("right"))
+
+
+def test_every_card_of_the_catalog_has_its_published_settings_checked():
+    checked = tuple(PUBLISHED.keys() & stored.names())
+    assert [card.name for card in read_shelf().cards if not card.name.startswith(checked)] == []
+
+
+def test_none_is_wrong_and_at_least_85_in_100_are_right():
+    verdicts = stored.verdicts()
+    assert list(verdicts) == MODEL_TYPES, "Record the sweep again."
+    assert {verdict.outcome for verdict in verdicts.values()} <= {"right", "refused"}
+    assert sum(verdicts[name].outcome == "right" for name in SHARED) >= 0.85 * len(SHARED)
+
+
+def test_the_manuals_table_is_the_sweeps():
+    assert stored.PAGE.read_text() == stored.page_with_table()
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "gemma3", "gpt-oss", "gpt_neox", "qwen3_5", "qwen3_moe"])
+def test_what_mlx_lm_has_converted_stays_right_and_so_does_what_it_has_quantised(name, tmp_path):
+    _, chunks, wanted = stored.checkpoint(name, tmp_path)
+    assert converted.convert(tmp_path)
+    ours = tiny.logits_of(tmp_path, tiny.facts_of(tmp_path), "mlx", chunks)
+    assert tiny.compare(ours[:, stored.COLUMNS], wanted) == tiny.Verdict("right")
+    assert converted.quantised_verdict(tmp_path) == tiny.Verdict("right")
