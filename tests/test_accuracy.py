@@ -19,7 +19,7 @@ PROMPTS = {
     SMOL: [{"role": "user", "content": "Why is the sky blue?"}],
     GPT2: "The lighthouse keeper had not seen a ship for 40 days, and when one finally came,",
 }
-PROMPTS |= dict.fromkeys([GRANITE, OLMO], [{"role": "system", "content": "Be brief."}, *PROMPTS[SMOL]])
+PROMPTS |= {each: [{"role": "system", "content": "Be brief."}, *PROMPTS[SMOL]] for each in (GRANITE, OLMO)}
 PROMPTS[PYTHIA] = PROMPTS[GPT2]
 TOLERANCE = {"atol": 0.005, "rtol": 0}
 STRIDE = 8  # the reference has every so many channels

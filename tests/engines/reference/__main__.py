@@ -1,4 +1,4 @@
-"""The sweep against transformers. It prints all that is not right, and fails if that is not a fair refusal."""
+"""The sweep against transformers. It prints what is not right, and fails unless that is fairly refused."""
 
 import argparse
 import sys

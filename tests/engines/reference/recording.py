@@ -1,4 +1,4 @@
-"""Writes what the quick tests and the manual take from the sweep: python -m tests.engines.reference --record"""
+"""Writes what the quick tests and the manual take from the sweep."""
 
 import json
 

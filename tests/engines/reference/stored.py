@@ -1,4 +1,4 @@
-"""What the sweep has recorded: transformers' logits for some checkpoints, and a verdict for every model type."""
+"""What the sweep has recorded: transformers' logits for some checkpoints, and each model type's verdict."""
 
 import json
 import re
