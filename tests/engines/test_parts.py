@@ -14,7 +14,7 @@ from exo_jupyter.planning.needs import needed_files
 from exo_jupyter.protocol.facts import Survey
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.plans import PlannedRank
-from tests.engines.mlx.architectures import write_checkpoint
+from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
 from tests.engines.mlx.test_sweep import every_architecture
 
 QUICK = ("llama", "gpt2", "gemma3n", "deepseek_v32", "mamba")
@@ -54,3 +54,19 @@ def test_every_shard_loads_from_just_its_files(name, tmp_path):
             Checkpoint(folder), Shard(range(rank.start, rank.stop)), lambda *_: None
         ).weight_bytes
         assert len(ranks) == 1 or len(needs[rank.host]) < len(manifest.files)
+
+
+def test_a_vision_towers_layers_do_not_count_as_the_decoders(tmp_path):
+    config = config_of("mistral3")
+    weights = random_weights(config)
+    tower = {
+        f"vision_tower.transformer.layers.{n}.attention.q_proj.weight": mx.ones((64, 64)) for n in range(9)
+    }
+    projector = {"multi_modal_projector.linear_1.weight": mx.ones((64, 64))}
+    parts = []
+    for name, tensors in [("text", weights), ("whole", weights | tower | projector)]:
+        folder = save_checkpoint(tmp_path / name, config, tensors)
+        scatter(folder)
+        facts = survey(Survey(str(folder), None, "auto", False, wants_mlx=True))
+        parts.append((facts.embedding, facts.layers, facts.head))
+    assert parts[0] == parts[1]

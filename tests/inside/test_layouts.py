@@ -77,6 +77,25 @@ def test_each_version_of_the_format_opens(models, plain, version):
     assert_close(cache.extend([8]), plain.extend([8])[0])
 
 
+def test_a_stored_file_keeps_its_edits(models, tiny_folder):
+    def steered(site, layer, x, positions):
+        return x + (positions == 4)[:, None] * np.arange(64) / 8 if (site, layer) == ("residual", 1) else None
+
+    cache = models[0].restore(FIXTURE.with_name("cache-v2-edited.safetensors"))
+    cache.extend([8])
+    cache.rewind(1)
+    assert_close(cache.logits(), Plain(tiny_folder).extend(ids(5), steered)[-1])
+
+
+def test_version_1_is_refused_only_if_it_ran_past_a_window_that_its_engine_did_not_apply(tmp_path):
+    folder = checkpoints.write_random(tmp_path / "tiny", model_type="mistral", sliding_window=8, layers=2)
+    with exo.load(folder, engine="mlx", name="windowed") as model:
+        cache = model.restore(FIXTURE.with_name("cache-v1-within-window.safetensors"))
+        assert_close(cache.extend(ids(9, 1)), model.prefill(ids(6) + ids(9, 1)).logits())
+        with pytest.raises(exo.RequestError, match=r"rows after the first 8 are wrong. Prefill"):
+            model.restore(FIXTURE.with_name("cache-v1-past-window.safetensors"))
+
+
 def test_the_safetensors_library_reads_it_and_finds_no_padding(saved, plain):
     with safe_open(saved, "numpy") as file:
         assert (file.metadata()["format"], file.metadata()["version"]) == ("exo-jupyter-kv-cache", "2")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from huggingface_hub import set_client_factory
-from huggingface_hub.utils import httpx, parse_ratelimit_headers
+from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils._http import hf_request_event_hook
 
 _PAUSES = (2, 4, 8, 15, 30)  # seconds before each further try, where the Hub names no time

@@ -10,7 +10,7 @@ from exo_jupyter.engines.mlx.files import Weights
 from exo_jupyter.engines.weight_files import layer_of
 
 _FUSED = re.compile(r"(?P<block>.+)\.experts\.(?P<matrix>gate_up_proj|up_proj|down_proj)")
-_PARTS = {
+_PARTS: dict[type, dict[str, tuple[str, ...]]] = {
     SwitchGLU: {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
     SwitchMLP: {"up_proj": ("fc1",), "down_proj": ("fc2",)},
 }

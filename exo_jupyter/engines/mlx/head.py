@@ -1,5 +1,6 @@
 """A head that is tied to the embedding or is not, whichever of the two mlx-lm has built."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +19,7 @@ class TiedHead(nn.Module):  # type: ignore[misc]
     def __init__(self, model: nn.Module, bias: mx.array | None) -> None:
         super().__init__()
         owner, name = _place(model, EMBEDDING, nn.Embedding)
-        self._embedding = lambda: owner[name]  # quantising replaces it
+        self._embedding: Callable[[], Any] = lambda: owner[name]  # quantising replaces it
         if bias is not None:
             self.bias = bias
 

@@ -133,7 +133,7 @@ CONFIGS = {
     "llama+sliding": _SLIDING,
     "llama4_text": {"no_rope_layers": [1, 1, 1, 0]},
     "ministral3": _SLIDING | _SCALED,
-    "muse_glimmer": _SLIDING,
+    "muse_glimmer": _SLIDING | {"text": "muse_glimmer_text"},
     "olmo3": _SLIDING,
     "plamo3": _PATTERN | {"window_size": WINDOW},
     "spark2_5": _SLIDING | _ROPES,

@@ -112,6 +112,6 @@ def renamed(weights: Weights, *replacements: tuple[str, str]) -> Weights:
     """Each replacement is a regular expression and what takes its place."""
     result = {}
     for name, array in weights.items():
-        respelled = reduce(lambda each, rule: re.sub(*rule, each), replacements, name)
+        respelled = reduce(lambda each, rule: re.sub(rule[0], rule[1], each), replacements, name)
         result[respelled] = array
     return result

@@ -1,11 +1,12 @@
 """Corrections for multimodal models, and the decoders that only they have."""
 
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
 from exo_jupyter.engines.mlx.corrections import dense
-from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign
+from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.gemma import GEMMA3N, GEMMA4, GEMMA4_UNIFIED
 from exo_jupyter.engines.mlx.corrections.llama4 import LLAMA4
 from exo_jupyter.engines.mlx.corrections.wrappers import bare_names, unwrapped, wrapped_in, wrapped_names
@@ -84,6 +85,7 @@ def _step3p5(model: Any, config: Config) -> None:
 
 
 _WRAPPER = Correction(tensors=wrapped_names)
+_KIMI = _around("deepseek_v3")
 _QWEN2 = dense.CORRECTIONS["qwen2"]
 
 CORRECTIONS = {
@@ -96,7 +98,10 @@ CORRECTIONS = {
     "gemma3n_text": GEMMA3N,
     "gemma4_text": GEMMA4,
     "gemma4_unified_text": GEMMA4_UNIFIED,
-    "kimi_k25": _around("deepseek_v3"),
+    "kimi_k25": replace(  # transformers saves the decoder's layers under the name of the tower's
+        _KIMI,
+        tensors=lambda weights, config: _KIMI.tensors(renamed(weights, (r"\.blocks\.", ".layers.")), config),
+    ),
     "llama4_text": LLAMA4,
     "minimax_m3_vl_text": Correction(
         arguments=_minimax_m3_arguments,

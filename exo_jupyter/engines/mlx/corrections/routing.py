@@ -69,7 +69,7 @@ def _route(gate: Any, x: mx.array) -> tuple[mx.array, mx.array]:
     return chosen, shares
 
 
-@mx.compile
+@mx.compile  # type: ignore[untyped-decorator]
 def choose(
     logits: mx.array, bias: mx.array, counts: tuple[int, int, int], normalise: bool, scale: float
 ) -> tuple[mx.array, mx.array]:
