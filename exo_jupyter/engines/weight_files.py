@@ -71,17 +71,27 @@ class WeightFiles:
     def require(self, name: str) -> TensorInfo:
         """The tensor `name`, whole, or a LoadError that names the tensor or file at fault."""
         info = self.tensors.get(name)
-        file = info.file if info else self.index.get(name)
-        if file is None and not self.index:
-            file = next(iter(self.damaged), None)
-        if file in self.damaged:
-            raise LoadError(f"{file} {self.damaged[file]}. Delete it and download or copy it again.")
+        if info:
+            self._require_intact(info.file)
+        elif self.index:
+            self._require_intact(self.index.get(name))
+        else:
+            self.require_headers()
         if info is None:
             raise LoadError(
                 f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json calls for. "
                 "Download or convert it again."
             )
         return info
+
+    def require_headers(self) -> None:
+        """A file whose header cannot be read may hold any tensor."""
+        for file in sorted(self.damaged.keys() - {info.file for info in self.tensors.values()}):
+            self._require_intact(file)
+
+    def _require_intact(self, file: Path | None) -> None:
+        if file in self.damaged:
+            raise LoadError(f"{file} {self.damaged[file]}. Delete it and download or copy it again.")
 
     def _read_header(self, file: Path) -> None:
         source = file if file.exists() or not self._headers else self._headers / file.name

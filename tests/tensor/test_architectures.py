@@ -1,4 +1,4 @@
-"""Each family as the planner slices it, over real MPI, against stock mlx-lm and a whole engine."""
+"""Each family as the planner slices it, over real MPI, against the unsplit model and a whole engine."""
 
 import os
 import subprocess
@@ -19,7 +19,8 @@ from exo_jupyter.protocol.facts import Survey
 from exo_jupyter.protocol.options import load_options
 from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.support.engines import HAS_CPU, whole_logits
+from tests.engines.mlx.pipeline import whole_logits
+from tests.support.engines import HAS_CPU
 from tests.tensor.tour import TOKENS, Case, tour
 
 ODD = {"num_attention_heads": 6, "num_key_value_heads": 3}
@@ -139,4 +140,4 @@ def test_slices_together_equal_the_whole(toured, name):
     for key in expected:
         assert_close(key, expected[key])
     if case.engine == "mlx" and not case.bits:
-        assert_close("logits", whole_logits(Path(case.folder), TOKENS))
+        assert_close("logits", whole_logits(Path(case.folder), [(TOKENS, range(len(TOKENS)))]))

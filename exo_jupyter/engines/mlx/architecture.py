@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import __version__ as mlx_lm_version
 from mlx_lm.utils import _get_classes
 
 from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.mlx.arguments import arguments, settings_of
+from exo_jupyter.engines.mlx.arguments import arguments, check_requirements, settings_of
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.rope import install_ropes
 from exo_jupyter.engines.mlx.windows import install_windows
@@ -32,9 +33,7 @@ def model_classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any,
             )
         return _import_classes(checkpoint.folder / str(model_file))
     model_type = checkpoint.model_type
-    for correction in corrections_for(checkpoint.description):
-        if correction.refusal:
-            raise Unsupported(correction.refusal)
+    check_requirements(checkpoint.description)
     try:
         model_class, args_class = _get_classes(arguments(checkpoint.description))
     except SystemExit:  # how mlx-lm's olmo reports a missing package
@@ -53,18 +52,21 @@ def model_classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any,
 def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Model:
     """The model as its config alone describes it. Its random weights are lazy, and must stay so."""
     model_class, args_class = model_classes(checkpoint, trust_remote_code)
-    model = model_class(args_class.from_dict(arguments(checkpoint.description)))
-    mend(model, checkpoint.description)
-    return model
+    args = args_class.from_dict(arguments(checkpoint.description))
+    return mended(model_class, args, checkpoint.description)
 
 
-def mend(model: Model, description: Description) -> None:
-    """Makes a model that mlx-lm has just built compute what the description says."""
+def mended(model_class: Any, args: Any, description: Description) -> Model:
+    """mlx-lm's model, made to compute what the description says."""
+    # Each lazy random weight lengthens one chain of keys, which MLX walks recursively until the stack ends.
+    mx.random.seed(0)
+    model = model_class(args)
     for correction in corrections_for(description):
         correction.modules(model, settings_of(description))
     install_ropes(model.layers, description.ropes)
     install_windows(model, description.windows)
     model.eval()
+    return model
 
 
 @contextmanager

@@ -70,30 +70,39 @@ def reads_recorded() -> Iterator[set[str]]:
         yield names
 
 
+def check_requirements(description: Description) -> None:
+    """Raises Unsupported for what the corrections rule out, on which mlx-lm's code might fail obscurely."""
+    config = settings_of(description)
+    for correction in corrections_for(description):
+        if correction.refusal:
+            raise Unsupported(correction.refusal)
+        for name, wanted in correction.requires.items() if description.defaults else ():
+            _require(config, name, wanted(config) if callable(wanted) else wanted)
+
+
 def check_settings(description: Description, read: set[str]) -> None:
     """Raises Unsupported for a setting that transformers declares, and that nothing here would honour."""
     if not description.defaults:
         return
     config, honoured = settings_of(description), read | _GENERAL
-    required = _usual_values(description)
     for correction in corrections_for(description):
-        honoured |= {*correction.honours}
+        honoured |= {*correction.honours, *correction.requires}
+    # The tensors' shapes vouch for these, and a model need not have every kind of MLP.
+    honoured |= {name for name in config if "intermediate_size" in name}
     honoured |= {name for alias, name in description.aliases.items() if alias in honoured}
     if set(config.get("layer_types") or ()) <= _WINDOWED:
         honoured.add("layer_types")
-    required = {
-        name: value for name, value in required.items() if name not in honoured and not is_inert(name)
-    }
-    for correction in corrections_for(description):
-        required |= {
-            name: each(config) if callable(each) else each for name, each in correction.requires.items()
-        }
-    for name, wanted in required.items():
-        if name in config and not _is_same(config[name], wanted):
-            raise Unsupported(
-                f"its config sets {name} to {config[name]!r:.100}, and mlx-lm's code for it knows "
-                f"only {wanted!r:.100}"
-            )
+    for name, usual in _usual_values(description).items():
+        if name not in honoured and not is_inert(name):
+            _require(config, name, usual)
+
+
+def _require(config: Config, name: str, wanted: Any) -> None:
+    if name in config and not _is_same(config[name], wanted):
+        raise Unsupported(
+            f"its config sets {name} to {config[name]!r:.100}, and mlx-lm's code for it knows "
+            f"only {wanted!r:.100}"
+        )
 
 
 def settings_of(description: Description) -> Config:

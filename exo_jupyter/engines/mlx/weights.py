@@ -17,7 +17,7 @@ from mlx_lm.utils import load_model, quantize_model
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.interface import Report
 from exo_jupyter.engines.mlx import dtypes, files, head
-from exo_jupyter.engines.mlx.architecture import Model, mend, model_classes
+from exo_jupyter.engines.mlx.architecture import Model, mended, model_classes
 from exo_jupyter.engines.mlx.arguments import arguments
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.dtypes import is_float
@@ -57,11 +57,8 @@ class LazyModel:
 
     def require_known_head(self) -> None:
         """Some models tie their head if they find none. With no index, an unreadable file may hold one."""
-        if self._checkpoint.damaged and not self._checkpoint.index:
-            described = {info.file for info in self._checkpoint.tensors.values()}
-            for file, fault in self._checkpoint.damaged.items():
-                if file not in described:
-                    raise LoadError(f"{file} {fault}. Delete it and download or copy it again.")
+        if not self._checkpoint.index:
+            self._checkpoint.require_headers()
 
     def read(self, needed: Collection[str], report: Report) -> int:
         """Check the parameters with these names and bring them into memory. Returns their bytes."""
@@ -156,8 +153,7 @@ def _build(
     supplied: Weights = {}
 
     def make(args: Any) -> Model:
-        model = model_class(args)
-        mend(model, checkpoint.description)
+        model = mended(model_class, args, checkpoint.description)
         sanitize = getattr(model, "sanitize", lambda weights: weights)
         match = partial(matched, model, description=checkpoint.description, sanitize=sanitize)
         override(model, "sanitize", lambda *_: supply(match))

@@ -10,7 +10,7 @@ from mlx_lm.utils import _get_classes
 
 from exo_jupyter.engines.description import describe
 from exo_jupyter.engines.mlx import head
-from exo_jupyter.engines.mlx.architecture import mend
+from exo_jupyter.engines.mlx.architecture import mended
 from exo_jupyter.engines.mlx.arguments import arguments
 from exo_jupyter.engines.weight_files import layer_of
 
@@ -252,9 +252,8 @@ def random_weights(config):
     """Noise is added to every constant, such as a norm's ones, so that no weight can go missing unseen."""
     description = describe(config)
     model_class, args_class = _get_classes(arguments(description))
+    model = mended(model_class, args_class.from_dict(arguments(description)), description)
     mx.random.seed(zlib.crc32(config["model_type"].encode()))
-    model = model_class(args_class.from_dict(arguments(description)))
-    mend(model, description)
     if description.defaults and description.tied:
         head.tie(model)
     elif description.defaults and not head.has_head(model):

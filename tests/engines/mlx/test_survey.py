@@ -90,7 +90,7 @@ def test_the_engine_refuses_an_illegal_range_with_the_reason(name, layers, messa
     [
         ({"model_type": "made_up"}, "'made_up'.* is not supported"),
         ({"model_type": "cache"}, "'cache'.* is not supported"),
-        ({"model_type": "qwen", "num_attention_heads": 3}, "cannot build the qwen model"),
+        ({"model_type": "qwen", "num_attention_heads": "two"}, "cannot build the qwen model"),
     ],
 )
 def test_a_config_that_cannot_be_built_is_a_load_error(change, message, tmp_path):

@@ -9,28 +9,41 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
 
 from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.mlx.arguments import arguments
+from exo_jupyter.engines.mlx.arguments import arguments, settings_of
+from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.reference import tiny
 
 
 def convert(folder):
-    """In place, and in float32. False if mlx-lm cannot."""
+    """In place, and in float32. False if mlx-lm cannot, as for a setting that it lacks."""
     stored = mx.load(str(folder / "model.safetensors"))
-    _save(folder, {name: each.astype(mx.float32) for name, each in stored.items()})
-    try:
-        model = _stock(folder)
-    except Exception:
-        return False
-    _save(folder, dict(tree_flatten(model.parameters())), "mlx")
-    return True
+    weights = {name: each.astype(mx.float32) for name, each in stored.items()}
+    for spelling in (weights, _as_published(weights, Checkpoint(folder).description)):
+        _save(folder, spelling)
+        with contextlib.suppress(Exception):
+            _save(folder, dict(tree_flatten(_stock(folder).parameters())), "mlx")
+            return True
+    return False
+
+
+def _as_published(weights, description):
+    """For some families, such as gpt-oss, mlx-lm reads only another spelling than transformers saves."""
+    for correction in reversed(corrections_for(description)):
+        weights = correction.tensors(dict(weights), settings_of(description))
+    return weights
 
 
 def quantised_verdict(folder):
     """Quantises a converted checkpoint. It must give the logits of the floats that its weights stand for."""
     config, model = json.loads((folder / "config.json").read_text()), _stock(folder)
+
+    def in_small_groups(path, module):
+        choice = model.quant_predicate(path, module) if getattr(model, "quant_predicate", None) else True
+        return choice | {"group_size": 32} if isinstance(choice, dict) else choice
+
     with contextlib.redirect_stdout(io.StringIO()):
-        _, quantised_config = quantize_model(model, config, 32, 4)
+        _, quantised_config = quantize_model(model, config, 32, 4, quant_predicate=in_small_groups)
     packed = dict(tree_flatten(model.parameters()))
     floats = dict(packed)
     for path, module in model.named_modules():

@@ -36,7 +36,7 @@ def test_the_manuals_table_is_the_sweeps():
     assert stored.PAGE.read_text() == stored.page_with_table()
 
 
-@pytest.mark.parametrize("name", ["falcon_h1", "gemma3", "gpt-oss", "gpt_neox", "qwen3_5", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["falcon_h1", "gemma3", "gpt-oss", "gpt2", "qwen3_5", "qwen3_moe"])
 def test_what_mlx_lm_has_converted_stays_right_and_so_does_what_it_has_quantised(name, tmp_path):
     _, chunks, wanted = stored.checkpoint(name, tmp_path)
     assert converted.convert(tmp_path)

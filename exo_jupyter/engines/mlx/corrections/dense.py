@@ -73,6 +73,11 @@ def _glm(model: Any, config: Config) -> None:
     assign(model, "rope", dims=int(config["head_dim"] * config["partial_rotary_factor"]))
 
 
+def _plamo3(model: Any, _: Config) -> None:
+    """Its mask lets a token see `window_size` earlier ones, for which its cache is one too short."""
+    model.config = replace(model.config, sliding_window=model.config.window_size + 1)
+
+
 def _gpt2_scales(model: Any, config: Config) -> None:
     for index, layer in enumerate(model.layers):
         scale = layer.attn.scale if config["scale_attn_weights"] else 1.0
@@ -110,13 +115,17 @@ _LLAMA = Correction(
     honours={"hidden_act"},
 )
 _GPT2 = _mlps("c_fc", "c_proj", "n_inner", "activation_function", _gpt2_scales)
+_WHOLE_HEADS = {"head_dim": lambda config: config["hidden_size"] // config["num_attention_heads"]}
 _CLASSIFIER = ("summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels")
 _IN_FLOAT32 = ("reorder_and_upcast_attn", "attention_softmax_in_fp32", "scale_attention_softmax_in_fp32")
 
 CORRECTIONS = {
     **dict.fromkeys(("llama", "mistral", "ministral", "iquestcoder"), _LLAMA),
     "apertus": Correction(arguments=lambda _: {"mlp_bias": False, "post_norm": False, "qk_norm": True}),
-    "cohere2": Correction(arguments=lambda _: {"sliding_window_pattern": 1}, modules=_cohere2),
+    "cohere2": Correction(
+        arguments=lambda _: {"sliding_window_pattern": 1}, modules=_cohere2, requires=_WHOLE_HEADS
+    ),
+    "exaone": Correction(requires=_WHOLE_HEADS),
     "exaone4": Correction(
         arguments=lambda _: {"sliding_window_pattern": None},
         modules=_exaone4,
@@ -155,7 +164,7 @@ CORRECTIONS = {
         _mlps("dense_h_to_4h", "dense_4h_to_h", "intermediate_size", "hidden_act"),
         arguments=lambda config: {"rotary_emb_base": 10000, "rotary_pct": config["partial_rotary_factor"]},
         tensors=lambda weights, _: renamed(weights, (r"^lm_head\.", "embed_out.")),
-        honours={"intermediate_size", "hidden_act", "partial_rotary_factor"},
+        honours={"hidden_act", "partial_rotary_factor"},
         overflows=True,  # Pythia's attention scores
     ),
     "gptj": _mlps("fc_in", "fc_out", "n_inner", "activation_function"),
@@ -167,13 +176,8 @@ CORRECTIONS = {
         _LLAMA, arguments=lambda _: {"model_type": "llama", "rms_norm_eps": 1e-5}, modules=_olmo
     ),
     "phi": _mlps("fc1", "fc2", "intermediate_size", "hidden_act"),
+    "plamo3": Correction(modules=_plamo3),
     "qwen2": Correction(modules=head_size, honours={"head_dim"}),
     "smollm3": replace(_LLAMA, honours={"hidden_act", "no_rope_layer_interval"}),
     "starcoder2": _mlps("c_fc", "c_proj", "intermediate_size", "hidden_act"),
-    # Its mask lets a token see `window_size` earlier ones, for which its cache is one too short.
-    "plamo3": Correction(
-        modules=lambda model, _: setattr(
-            model, "config", replace(model.config, window_size=model.config.window_size + 1)
-        )
-    ),
 }

@@ -67,7 +67,7 @@ GEMMA4 = Correction(
     honours={
         *("per_layer_config", "head_dim", "num_key_value_heads"),
         # mlx-lm reads these only in a model that has such parts.
-        *("vocab_size_per_layer_input", "num_experts", "top_k_experts", "moe_intermediate_size"),
+        *("vocab_size_per_layer_input", "num_experts", "top_k_experts"),
     },
     requires={  # with "vision", only the tokens of a picture see ahead
         "use_bidirectional_attention": lambda config: config["use_bidirectional_attention"] and "vision"

@@ -12,8 +12,7 @@ from exo_jupyter.engines.settings import Unsupported
 LINEAR, FULL = "linear_attention", "full_attention"
 # mlx-lm reads these only for a kind of layer that the model may not have.
 MLP_SETTINGS = {
-    *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "moe_latent_size"),
-    *("moe_shared_expert_intermediate_size", "num_experts", "n_routed_experts", "n_shared_experts"),
+    *("moe_latent_size", "num_experts", "n_routed_experts", "n_shared_experts"),
     *("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor", "decoder_sparse_step"),
     *("expert_layer_period", "expert_layer_offset", "use_expert_bias"),
 }

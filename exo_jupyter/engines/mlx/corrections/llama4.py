@@ -93,6 +93,6 @@ LLAMA4 = Correction(
     tensors=_tensors,
     honours={
         *("layer_types", "no_rope_layers", "no_rope_layer_interval", "moe_layers", "router_jitter_noise"),
-        *("num_experts_per_tok", "num_local_experts", "intermediate_size"),  # also if no layer has experts
+        *("num_experts_per_tok", "num_local_experts"),  # also if no layer has experts
     },
 )

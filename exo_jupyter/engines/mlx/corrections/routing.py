@@ -13,7 +13,6 @@ from exo_jupyter.engines.settings import Unsupported
 
 # mlx-lm reads these only for a kind of layer that the model may not have. Jitter is for training.
 _HONOURED = {
-    *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
     *("num_experts", "n_routed_experts", "n_shared_experts", "num_shared_experts", "num_experts_per_tok"),
     *("first_k_dense_replace", "decoder_sparse_step", "router_jitter_noise", "num_mtp_layers"),
 }

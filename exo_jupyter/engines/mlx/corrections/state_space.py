@@ -150,7 +150,10 @@ _MULTIPLIERS = {
 CORRECTIONS = {
     **dict.fromkeys(("mamba", "falcon_mamba"), _MAMBA),
     "mamba2": Correction(
-        arguments=lambda config: {"intermediate_size": config["num_heads"] * config["head_dim"]},
+        arguments=lambda config: {
+            "intermediate_size": config["num_heads"] * config["head_dim"],
+            "ssm_state_size": None,
+        },
         modules=_mamba2,
         tensors=_mamba_tensors,
         honours=_MAMBA.honours,
@@ -170,7 +173,6 @@ CORRECTIONS = {
             *_NO_EFFECT,
             *MLP_SETTINGS,
             *_GRANITE_MIXER,
-            "shared_intermediate_size",
             "num_hidden_layers",
         },
     ),
