@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings
+from exo_jupyter.engines.settings import Settings, Unsupported
 
 Config = dict[str, Any]  # the decoder's settings, under each of their names
 Weights = dict[str, mx.array]
@@ -69,6 +69,12 @@ def wrap(module: nn.Module, function: Callable[..., Any]) -> None:
     """Sends calls of `module` to `function`, which is first given the original method and the module."""
     original = type(module).__call__
     override(module, "__call__", lambda *args, **kwargs: function(original, *args, **kwargs))
+
+
+def require_layers(config: Config, *kinds: str) -> None:
+    for kind in kinds:
+        if kind not in config["layer_types"]:
+            raise Unsupported(f"its layer_types has no {kind} layer, and mlx-lm's code for it needs one")
 
 
 def activation(config: Config, setting: str) -> Callable[[mx.array], mx.array]:

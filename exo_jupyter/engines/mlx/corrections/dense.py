@@ -17,6 +17,7 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     head_size,
     plain_mlps,
     renamed,
+    require_layers,
     wrap,
 )
 from exo_jupyter.engines.settings import Unsupported
@@ -49,6 +50,18 @@ def _exaone4(model: Any, config: Config) -> None:
     """The same, where there is a window at all."""
     for layer, slides in zip(model.layers, _slides(config), strict=True):
         layer.self_attn.use_rope = slides or config["sliding_window"] is None
+
+
+def _gemma2_arguments(config: Config) -> Config:
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if config[name] is None:
+            raise Unsupported(f"its {name} is null, and mlx-lm's code for it always applies a cap")
+    return {}
+
+
+def _olmo3_arguments(config: Config) -> Config:
+    require_layers(config, "sliding_attention", "full_attention")
+    return {}
 
 
 def _gemma3(model: Any, config: Config) -> None:
@@ -135,6 +148,7 @@ CORRECTIONS = {
         modules=lambda model, config: gated_mlps(model, activation(config, "hidden_act")),
         honours={"hidden_act"},
     ),
+    "gemma2": Correction(arguments=_gemma2_arguments),
     "gemma3_text": Correction(
         arguments=lambda _: {"sliding_window_pattern": 1},
         modules=_gemma3,
@@ -175,9 +189,11 @@ CORRECTIONS = {
     "olmo": replace(  # mlx-lm's own is for the checkpoints that need the ai2-olmo package
         _LLAMA, arguments=lambda _: {"model_type": "llama", "rms_norm_eps": 1e-5}, modules=_olmo
     ),
+    "olmo3": Correction(arguments=_olmo3_arguments),
     "phi": _mlps("fc1", "fc2", "intermediate_size", "hidden_act"),
     "plamo3": Correction(modules=_plamo3),
     "qwen2": Correction(modules=head_size, honours={"head_dim"}),
+    "qwen3": Correction(arguments=lambda _: {"rope_parameters": None}),  # or it would scale a RoPE of its own
     "smollm3": replace(_LLAMA, honours={"hidden_act", "no_rope_layer_interval"}),
     "starcoder2": _mlps("c_fc", "c_proj", "intermediate_size", "hidden_act"),
 }

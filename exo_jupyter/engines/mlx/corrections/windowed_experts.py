@@ -14,6 +14,7 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     assign,
     named,
     renamed,
+    require_layers,
 )
 from exo_jupyter.engines.mlx.corrections.routing import (
     grouped_mixture,
@@ -31,12 +32,6 @@ def _alternating(config: Config) -> Config:
         return {}
     kinds = [(_SLIDING, _FULL)[layer % 2] for layer in range(config["num_hidden_layers"])]
     return {"layer_types": kinds, "sliding_window": config["sliding_window"] or 1}
-
-
-def _require_layers(config: Config, *kinds: str) -> None:
-    for kind in kinds:
-        if kind not in config["layer_types"]:
-            raise Unsupported(f"its layer_types has no {kind} layer, and mlx-lm's code for it needs one")
 
 
 def _require_ropes(config: Config) -> None:
@@ -62,7 +57,7 @@ def _partial_ropes(model: Any, config: Config, usual: float = 1.0) -> None:
 
 
 def _afmoe_arguments(config: Config) -> Config:
-    _require_layers(config, _FULL)
+    require_layers(config, _FULL)
     Settings(config).count("num_experts_per_tok", least=2)  # mlx-lm does not normalise a lone expert
     return {}
 
@@ -91,7 +86,7 @@ def _gpt_oss_tensors(weights: Weights, _: Config) -> Weights:
 
 
 def _laguna_arguments(config: Config) -> Config:
-    _require_layers(config, _FULL)
+    require_layers(config, _FULL)
     return _plain_ropes(config) | {"gating": True, "qkv_bias": config["attention_bias"]}
 
 
@@ -136,7 +131,7 @@ _MIMO: dict[str, Any] = {
 
 
 def _mimo_arguments(config: Config) -> Config:
-    _require_layers(config, _SLIDING, _FULL)
+    require_layers(config, _SLIDING, _FULL)
     _require_ropes(config)
     return {name: of(config) for name, of in _MIMO.items()} | {
         "sliding_window_size": config["sliding_window"]
