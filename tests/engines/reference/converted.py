@@ -11,6 +11,7 @@ from mlx_lm.utils import load_model, quantize_model
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.mlx.arguments import arguments, settings_of
 from exo_jupyter.engines.mlx.corrections import corrections_for
+from exo_jupyter.engines.tensor_names import is_spare
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.reference import tiny
 
@@ -29,8 +30,9 @@ def convert(folder):
 
 def _as_published(weights, description):
     """For some families, such as gpt-oss, mlx-lm reads only another spelling than transformers saves."""
+    weights = {name: each for name, each in weights.items() if not is_spare(name)}
     for correction in reversed(corrections_for(description)):
-        weights = correction.tensors(dict(weights), settings_of(description))
+        weights = correction.tensors(weights, settings_of(description))
     return weights
 
 

@@ -34,8 +34,9 @@ def storings(model_type, folder):
     *_, reference = make(model_type, settings, folder, mx.bfloat16)
     yield Check("in bfloat16", tiny.verdicts(folder, reference))
     if converted.convert(folder):
-        yield Check("converted by mlx-lm", tiny.verdicts(folder, reference))
-        yield Check("quantised by mlx-lm", {"mlx": converted.quantised_verdict(folder)})
+        lossy = model_type == "ernie4_5_moe"  # the conversion drops its routing's bias
+        yield Check("converted by mlx-lm", tiny.verdicts(folder, reference), lossy)
+        yield Check("quantised by mlx-lm", {"mlx": converted.quantised_verdict(folder)}, lossy)
     *_, reference = make(model_type, settings, folder, save_original_format=False)
     yield Check("under its modules' names", tiny.verdicts(folder, reference), may_refuse=True)
 

@@ -1,6 +1,7 @@
 """Corrections for Mamba, and the models that mix it with attention."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -136,7 +137,10 @@ def _nemotron_h_arguments(config: Config) -> Config:
 
 
 _MAMBA = Correction(
-    modules=_mamba, tensors=_mamba_tensors, honours={*_NO_EFFECT, "layer_norm_epsilon", "expand"}
+    modules=_mamba,
+    tensors=_mamba_tensors,
+    honours={*_NO_EFFECT, "layer_norm_epsilon", "expand"},
+    requires={"rescale_prenorm_residual": False},  # transformers would rescale even the trained weights
 )
 _GRANITE_MIXER = {  # Granite 4.0 Micro has none
     f"mamba_{each}"
@@ -149,14 +153,13 @@ _MULTIPLIERS = {
 
 CORRECTIONS = {
     **dict.fromkeys(("mamba", "falcon_mamba"), _MAMBA),
-    "mamba2": Correction(
+    "mamba2": replace(
+        _MAMBA,
         arguments=lambda config: {
             "intermediate_size": config["num_heads"] * config["head_dim"],
             "ssm_state_size": None,
         },
         modules=_mamba2,
-        tensors=_mamba_tensors,
-        honours=_MAMBA.honours,
     ),
     "falcon_h1": Correction(
         arguments=lambda config: {"mamba_d_ssm": config["mamba_n_heads"] * config["mamba_d_head"]},

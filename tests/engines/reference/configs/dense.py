@@ -12,6 +12,7 @@ OVERRIDES = {
     "exaone4": _MIXED,
     "gemma2": _CAPS | {"attn_logit_softcapping": 1.5},
     "gemma3_text": _MIXED | ropes() | _CAPS,
+    "gpt_neox": {"intermediate_size": 128},  # the only width that mlx-lm can convert
     "gptj": {"rotary_dim": 4},
     "ministral3": {"rope_parameters": YARN | {"rope_theta": 300.0, "llama_4_scaling_beta": 0.4}},
     "nanochat": {"rope_parameters": ..., "rms_norm_eps": ..., "final_logit_softcapping": ...},
