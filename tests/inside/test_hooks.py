@@ -30,6 +30,13 @@ def fill_lazily(x):
     from . import lazy
     return 0 * x + lazy.VALUE
 
+def value():
+    return VALUE
+
+def double():
+    global VALUE
+    VALUE *= 2
+
 class Filler:
     def __call__(self, x):
         return 0 * x + {value}
@@ -90,6 +97,22 @@ def test_a_hook_runs_the_users_modules_as_this_process_has_them(model, write_lab
     assert (result_of(model, importing) == 3).all()
     del lab.LOCK  # a lookup by name takes every attribute along
     assert (result_of(model, lambda x: getattr(util, name)(x)) == 3).all()
+
+
+def test_a_modules_attributes_are_the_globals_of_its_functions(model, write_lab):
+    util = write_lab(1).util
+
+    def setting(x):
+        util.VALUE = 5
+        return 0 * x + util.value()
+
+    def reading(x):
+        util.double()
+        return 0 * x + util.VALUE
+
+    assert (result_of(model, setting) == 5).all()
+    assert (result_of(model, reading) == 2).all()
+    assert util.VALUE == 1
 
 
 def test_a_hook_that_uses_what_cannot_be_copied_is_refused(model, write_lab):

@@ -12,6 +12,7 @@ import importlib.machinery
 import importlib.util
 import io
 import linecache
+import operator
 import random
 import sys
 import sysconfig
@@ -69,6 +70,16 @@ def _pickled(function: object, kind: type["_Pickler"]) -> tuple[bytes, tuple[str
     return file.getvalue(), pickler.own_packages
 
 
+class _Call:
+    """Arrives as the result of the call, which is made once however often it is referred to."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object, state: object = None) -> None:
+        self._reduced = function, arguments, state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A module of the user's goes empty at first, and then gets those attributes that some code names.
 
@@ -80,6 +91,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._registered = registered
         self._owned: dict[str, bool] = {}  # by top-level package
         self._modules: dict[str, ModuleType] = {}
+        self._copies: dict[ModuleType, _Call] = {}
         self._generators: dict[int, object] = {}
         self._names: set[str] = set()
 
@@ -99,7 +111,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and self._is_own(value.__name__):
             self._modules[value.__name__] = value
-            return ModuleType, (value.__name__,)
+            return operator.getitem, ((self._copy_of(value),), 0)
         if isinstance(value, CodeType):
             self._read(value)
         elif isinstance(value, _GENERATORS) or hasattr(type(value), "manual_seed"):  # as PyTorch's has
@@ -108,9 +120,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return functools.cache, (value.__wrapped__,)
         elif isinstance(value, FunctionType | type):
             self._by_value(value.__module__)
+            if isinstance(value, FunctionType):
+                self._share_globals(value.__globals__)
         else:
             self._is_own(getattr(value, "__dict__", {}).get("__module__"))  # a wrapper may go by its name
         return super().reducer_override(value)
+
+    def _copy_of(self, module: ModuleType) -> _Call:
+        place = {name: vars(module)[name] for name in ("__package__", "__file__") if name in vars(module)}
+        return self._copies.setdefault(module, _Call(ModuleType, module.__name__, state=place))
+
+    def _share_globals(self, names: dict[str, Any]) -> None:
+        """Left to cloudpickle, `util.scale` and the `scale` in util's functions would be two variables."""
+        module = sys.modules.get(str(names.get("__name__")))
+        if module and vars(module) is names and self._is_own(module.__name__):
+            self.globals_ref.setdefault(id(names), _Call(vars, self._copy_of(module)))
 
     def _used_attributes(self) -> Iterator[tuple[str, str]]:
         takes_all = bool(self._names & _LOOKING_UP)
