@@ -71,8 +71,9 @@ def test_a_file_restores_on_any_split_and_engine(models, saved, plain):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_each_version_of_the_format_opens(models, plain, version):
+def test_each_version_of_the_format_opens(models, plain, version, recwarn):
     cache = models[2].restore(FIXTURE.with_name(f"cache-v{version}.safetensors"))
+    assert any("rows may be wrong" in str(each.message) for each in recwarn) == (version == 1)
     assert (cache.tokens, cache.positions) == (plain.tokens, plain.positions)
     assert_close(cache.extend([8]), plain.extend([8])[0])
 
@@ -90,7 +91,8 @@ def test_a_stored_file_keeps_its_edits(models, tiny_folder):
 def test_version_1_is_refused_only_if_it_ran_past_a_window_that_its_engine_did_not_apply(tmp_path):
     folder = checkpoints.write_random(tmp_path / "tiny", model_type="mistral", sliding_window=8, layers=2)
     with exo.load(folder, engine="mlx", name="windowed") as model:
-        cache = model.restore(FIXTURE.with_name("cache-v1-within-window.safetensors"))
+        with pytest.warns(UserWarning, match="saved by an earlier exo-jupyter"):
+            cache = model.restore(FIXTURE.with_name("cache-v1-within-window.safetensors"))
         assert_close(cache.extend(ids(9, 1)), model.prefill(ids(6) + ids(9, 1)).logits())
         with pytest.raises(exo.RequestError, match=r"rows after the first 8 are wrong. Prefill"):
             model.restore(FIXTURE.with_name("cache-v1-past-window.safetensors"))

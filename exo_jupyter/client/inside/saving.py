@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +64,12 @@ def restore(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> Non
             if sum(tensor.data.nbytes for tensor in tensors.values()) > MAX_READ_BYTES:
                 raise ValueError(f"layer {layer} is larger than any that can be saved")
             remote.ask(WriteLayer(cache, layer, tensors), Finished)
+    if reader.metadata["version"] == "1":  # it does not say which engine made it, or with which edits
+        warnings.warn(
+            f"{path} was saved by an earlier exo-jupyter, which kept no edits, and misread some models' "
+            "settings. Its rows may be wrong: model.prefill(cache.tokens) makes them anew.",
+            stacklevel=3,
+        )
 
 
 def found_by(remote: Remote, work: Work) -> tuple[list[Found], Examined]:
