@@ -38,8 +38,12 @@ def double():
     VALUE *= 2
 
 class Filler:
+    @functools.cached_property
+    def value(self):
+        return {value}
+
     def __call__(self, x):
-        return 0 * x + {value}
+        return 0 * x + self.value
 """,
 }
 
@@ -95,7 +99,6 @@ def test_a_hook_runs_the_users_modules_as_this_process_has_them(model, write_lab
             assert (result_of(model, function) == value).all()
     util.VALUE, name = 3, "fill"
     assert (result_of(model, importing) == 3).all()
-    del lab.LOCK  # a lookup by name takes every attribute along
     assert (result_of(model, lambda x: getattr(util, name)(x)) == 3).all()
 
 
@@ -119,6 +122,11 @@ def test_a_hook_that_uses_what_cannot_be_copied_is_refused(model, write_lab):
     lab = write_lab(1)
     with pytest.raises(exo.RequestError, match=r"cannot pickle '_thread.lock'"):
         result_of(model, lambda x: lab.LOCK and x)
+    name = "LOCK"  # a lookup by name takes along every attribute that can be copied
+    with pytest.raises(
+        exo.RequestError, match=r"'lab\.LOCK, which cannot be copied' object has no attribute"
+    ):
+        result_of(model, lambda x: getattr(lab, name).locked() and x)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ _CACHED_FUNCTION = type(functools.cache(int))
 _LOOKING_UP = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller"}  # by a name that may be any
 _registry_lock = threading.Lock()  # cloudpickle's list of modules to pickle by value is global
 
+Attribute = tuple[str, str]  # the names of a module and of something in it
+
 
 def hook_code(function: Callable[..., Any]) -> HookCode:
     pickled, own = _pickled(function, _Pickler)
@@ -57,17 +59,25 @@ def hook_digest(function: Callable[..., Any]) -> bytes:
 
 def _pickled(function: object, kind: type["_Pickler"]) -> tuple[bytes, tuple[str, ...]]:
     """With the names of the user's own packages that it uses."""
-    file = io.BytesIO()
-    try:
-        with _registry_lock, contextlib.ExitStack() as registered:
-            pickler = kind(file, registered)
-            pickler.dump_all(function)
-    except Exception as error:
-        raise RequestError(
-            f"A Hook's function is copied to a rank, but this one cannot: {type(error).__name__}: {error}. "
-            "Let it use arrays and plain values, and no model, cache, file or lock."
-        ) from None
-    return file.getvalue(), pickler.own_packages
+    left_out: set[Attribute] = set()
+    while True:
+        file = io.BytesIO()
+        try:
+            with _registry_lock, contextlib.ExitStack() as registered:
+                pickler = kind(file, registered)
+                pickler.dump_all(function, left_out)
+            return file.getvalue(), pickler.own_packages
+        except _DispensableError as error:
+            left_out.add(error.args)
+        except Exception as error:
+            raise RequestError(
+                f"A Hook's function is copied to a rank, but this one cannot: {type(error).__name__}: "
+                f"{error}. Let it use arrays and plain values, and no model, cache, file or lock."
+            ) from None
+
+
+class _DispensableError(Exception):
+    """An attribute cannot be copied, and no code names it. The arguments are its module and its name."""
 
 
 class _Call:
@@ -99,13 +109,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def own_packages(self) -> tuple[str, ...]:
         return tuple(package for package, is_own in self._owned.items() if is_own)
 
-    def dump_all(self, function: object) -> None:
+    def dump_all(self, function: object, left_out: set[Attribute]) -> None:
         self.dump(function)
-        sent: set[tuple[str, str]] = set()
+        sent: set[Attribute] = set()
         while unsent := [key for key in self._used_attributes() if key not in sent]:
             sent.update(unsent)
             for module, name in unsent:
-                self.dump((self._modules[module], name, vars(self._modules[module])[name]))
+                self._dump_attribute(module, name, (module, name) in left_out)
         self.dump([list(self._modules.values()), list(self._generators.values())])
 
     def reducer_override(self, value: Any) -> Any:
@@ -118,6 +128,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._generators[id(value)] = value
         elif isinstance(value, _CACHED_FUNCTION) and self._is_own(value.__module__):
             return functools.cache, (value.__wrapped__,)
+        elif isinstance(value, functools.cached_property):  # up to Python 3.11 it holds a lock
+            return type(value), (value.func,), {"attrname": value.attrname}
         elif isinstance(value, FunctionType | type):
             self._by_value(value.__module__)
             if isinstance(value, FunctionType):
@@ -125,6 +137,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             self._is_own(getattr(value, "__dict__", {}).get("__module__"))  # a wrapper may go by its name
         return super().reducer_override(value)
+
+    def _dump_attribute(self, module: str, name: str, is_left_out: bool) -> None:
+        value = vars(self._modules[module])[name]
+        if is_left_out:  # any use of it fails, with the name of its class in the message
+            value = _Call(operator.call, _Call(type, f"{module}.{name}, which cannot be copied", (), {}))
+        try:
+            self.dump((self._modules[module], name, value))
+        except Exception:
+            if name in self._names or is_left_out:
+                raise
+            raise _DispensableError(module, name) from None
 
     def _copy_of(self, module: ModuleType) -> _Call:
         place = {name: vars(module)[name] for name in ("__package__", "__file__") if name in vars(module)}
@@ -136,7 +159,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module and vars(module) is names and self._is_own(module.__name__):
             self.globals_ref.setdefault(id(names), _Call(vars, self._copy_of(module)))
 
-    def _used_attributes(self) -> Iterator[tuple[str, str]]:
+    def _used_attributes(self) -> Iterator[Attribute]:
         takes_all = bool(self._names & _LOOKING_UP)
         for module, contents in self._modules.items():
             for name in list(vars(contents)):
