@@ -42,12 +42,12 @@ def pickled(names: Collection[str]) -> str | None:
     )
 
 
-def refuse_adapter(source: str, names: Collection[str]) -> None:
+def refuse_adapter(source: str, names: Collection[str], revision: str | None) -> None:
     """Weights beside an adapter are its base: running them would give the model before its fine-tuning."""
     adapter = next((name for name in (*_PEFT, _MLX_ADAPTER) if name in names), None)
     if not adapter or ADAPTER_CONFIG not in names:
         return
-    folder, steps = _at_hand(source)
+    folder, steps = _at_hand(source, revision)
     has_base = "config.json" in names and any(
         re.fullmatch(r"(model.*|weights.*)\.safetensors|pytorch_model.*\.bin", name) for name in names
     )
@@ -66,16 +66,16 @@ def refuse_adapter(source: str, names: Collection[str]) -> None:
         steps += [f'python -c "{_MERGE}" merged {folder}']
     what = "base weights and an adapter" if has_base else "only an adapter"
     where = "" if has_base else f" BASE is the model that its {ADAPTER_CONFIG} names."
-    alone = " For the base alone, load a copy without the adapter's files." if has_base else ""
+    alone = " For the weights as they are, or if it is merged already, load a copy without its files."
     raise LoadError(
         f"{source} holds {what} ({adapter}), and adapters are not applied. Merge it into the base, "
-        f"then load the folder 'merged'.{where}{alone}{_commands(steps)}"
+        f"then load the folder 'merged'.{where}{alone * has_base}{_commands(steps)}"
     )
 
 
-def no_weights(source: str, names: Collection[str]) -> LoadError:
+def no_weights(source: str, names: Collection[str], revision: str | None) -> LoadError:
     """For a folder or repository without weights that can be read."""
-    folder, steps = _at_hand(source)
+    folder, steps = _at_hand(source, revision)
     if name := pickled(names):
         steps += ["pip install torch", f'python -c "{_RESAVE}" {folder}']
         return LoadError(
@@ -83,7 +83,7 @@ def no_weights(source: str, names: Collection[str]) -> LoadError:
             f"opened here. If you trust it, add safetensors weights, then load {folder}.{_commands(steps)}"
         )
     if ggufs := sorted(name for name in names if name.endswith(".gguf")):
-        return gguf(source, next((name for name in ggufs if "mmproj" not in name), ggufs[0]))
+        return gguf(source, next((name for name in ggufs if "mmproj" not in name), ggufs[0]), revision)
     others = r".*\.(safetensors|bin|pt|pth|ckpt|npz|h5|msgpack|onnx)"
     found = ", ".join(sorted(name for name in names if re.fullmatch(others, name))[:3])
     only = f", only {found}" if found else ""
@@ -94,13 +94,14 @@ def no_weights(source: str, names: Collection[str]) -> LoadError:
     )
 
 
-def gguf(source: str, name: str) -> LoadError:
+def gguf(source: str, name: str, revision: str | None = None) -> LoadError:
     """For the GGUF file `name` in the folder or repository `source`."""
-    command = f'python -c "{_FROM_GGUF}" {shlex.quote(source)} {shlex.quote(name)} converted'
+    folder, steps = _at_hand(source, revision, name)
+    command = f'python -c "{_FROM_GGUF}" {folder} {shlex.quote(name)} converted'
     return LoadError(
         f"{name} in {source} is in llama.cpp's GGUF format, which is not read. Load the model that it was "
         "made from, with bits=4 or bits=8 to keep it small. Or unpack it, then load the folder 'converted'."
-        + _commands(["pip install torch gguf accelerate", command])
+        + _commands([*steps, "pip install torch gguf accelerate", command])
     )
 
 
@@ -122,12 +123,16 @@ def refuse_hub_url(text: str) -> None:
         raise LoadError(f"{text} is a web address. Give the model's Hub id: {hub_id!r}{revision}.")
 
 
-def _at_hand(source: str) -> tuple[str, list[str]]:
+def _at_hand(source: str, revision: str | None, *only: str) -> tuple[str, list[str]]:
     """A folder with the files of `source`, quoted for the shell, and the commands that fill it."""
     if os.path.isabs(source):
         return shlex.quote(source), []
-    folder = shlex.quote(f"./{Path(source).name}")
-    return folder, [f"hf download {shlex.quote(source)} --local-dir {folder}"]
+    # Each revision has its own folder: weights that were converted from another would be read first.
+    folder = f"./{Path(source).name}" + (f"-{revision.replace('/', '-')}" if revision else "")
+    pinned = ["--revision", revision] if revision else []
+    return shlex.quote(folder), [
+        shlex.join(["hf", "download", source, *only, *pinned, "--local-dir", folder])
+    ]
 
 
 def _commands(steps: list[str]) -> str:

@@ -38,9 +38,12 @@ class Weights:
     weight_map: dict[str, str] = field(default_factory=dict)  # the file of each tensor, by that index
 
 
-def choose_weights(source: str, names: Collection[str], read: Read) -> Weights:
-    """The files that transformers would read, or else mlx-lm. Raises LoadError for any other format."""
-    conversions.refuse_adapter(source, names)
+def choose_weights(source: str, names: Collection[str], read: Read, revision: str | None = None) -> Weights:
+    """The files that transformers would read, or else mlx-lm.
+
+    Raises LoadError for any other format, with a remedy that fetches `revision`.
+    """
+    conversions.refuse_adapter(source, names, revision)
     if named := read("config.json").get("transformers_weights") if "config.json" in names else None:
         is_index = str(named).endswith(".safetensors.index.json")
         name = _file_name(source, "config.json", named, ".json" if is_index else ".safetensors")
@@ -63,12 +66,20 @@ def choose_weights(source: str, names: Collection[str], read: Read) -> Weights:
                 return Weights(tuple(found))
     if indexed.files:
         return indexed
-    raise conversions.no_weights(source, names)
+    raise conversions.no_weights(source, names, revision)
 
 
-def select(source: str, names: Collection[str], read: Read, *, with_code: bool, with_data: bool) -> list[str]:
+def select(
+    source: str,
+    names: Collection[str],
+    read: Read,
+    *,
+    with_code: bool,
+    with_data: bool,
+    revision: str | None = None,
+) -> list[str]:
     """Those of `names` that a host may need. `with_data` adds all JSON and text, which code may read."""
-    weights = choose_weights(source, names, read)
+    weights = choose_weights(source, names, read, revision)
     patterns = (*_SETTINGS, *["*.py"] * with_code, *["*.json", "*.txt"] * with_data)
 
     def is_wanted(name: str) -> bool:

@@ -142,6 +142,14 @@ def test_other_weight_formats_are_refused_before_any_download(hub):
     assert set(hub.sent) == {"config.json"}
 
 
+@pytest.mark.parametrize("weights", ["pytorch_model.bin", "tiny.gguf"])
+def test_a_remedy_fetches_the_revision_that_was_asked_for(hub, weights):
+    del hub.files["model.safetensors"], hub.files["model_old.safetensors"], hub.files["pytorch_model.bin"]
+    hub.files[weights] = b"unwanted"
+    with pytest.raises(exo.LoadError, match=rf"--revision {hub.commit} --local-dir \./tiny-{hub.commit}"):
+        exo.load(REPOSITORY, revision=hub.commit)
+
+
 def test_a_quantisation_that_is_not_read_is_refused_before_any_download(hub):
     settings = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | settings).encode()

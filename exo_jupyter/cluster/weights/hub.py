@@ -52,7 +52,14 @@ def outline(options: LoadOptions) -> Manifest:
             return Path(hf_hub_download(source, name, revision=revision))
 
         tell(Progress("fetching the config and the tokenizer"))
-        names = select(source, tree, lambda name: read_json(get(name)), with_code=True, with_data=True)
+        names = select(
+            source,
+            tree,
+            lambda name: read_json(get(name)),
+            with_code=True,
+            with_data=True,
+            revision=options.revision,
+        )
         listed = [tree[name] for name in names]
         files = tuple(file for file in listed if options.trust_remote_code or not file.is_code)
         list(threads.map(get, (file.name for file in files if not file.is_weights)))
