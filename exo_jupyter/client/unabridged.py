@@ -42,10 +42,12 @@ def _arrays_in(value: Any, seen: set[int]) -> Iterator[Any]:
         yield value
 
 
-def _is_abridged(array: object) -> bool:
+def _is_abridged(array: Any) -> bool:
     """Other libraries' arrays have no common switch, but mark what they leave out in the same way."""
     if isinstance(array, np.ndarray | np.generic):
         return False
+    if type(array).__name__ == "Categorical":  # alone in pandas, it follows no option
+        return len(array) > 10
     packages = {each.__module__.partition(".")[0] for each in type(array).__mro__}
     return "pandas" not in packages and any(map(str(array).__contains__, _ELLIPSES))
 

@@ -26,6 +26,7 @@ def numbers_in(text):
         TABLE,
         pd.Series(NUMBERS),
         pd.Index(NUMBERS.tolist()),
+        pd.Categorical(NUMBERS),
         pd.DataFrame({"text": [" ".join(map(str, NUMBERS))]}),
         NUMBERS.reshape(3, -1),
         {"first": [TABLE[:70]], "rest": NUMBERS[2100:]},
