@@ -178,7 +178,7 @@ class _Unpickler(pickle.Unpickler):
         function = self.load()
         while isinstance(item := self.load(), tuple):
             setattr(*item)
-        modules, generators = item
+        modules, generators, _ = item
         return function, modules, generators
 
     def find_class(self, module: str, name: str) -> Any:

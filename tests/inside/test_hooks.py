@@ -1,6 +1,6 @@
 """Which code a hook runs, and what it draws."""
 
-import importlib
+import importlib.util
 import random
 import sys
 
@@ -154,6 +154,17 @@ def test_each_request_has_other_noise_and_a_seed_repeats_it(model, draw):
     assert not np.allclose(logprobs(2), first)
     assert not np.allclose(result_of(model, noisy), result_of(model, noisy))
     np.testing.assert_array_equal(result_of(model, noisy, seed=7), result_of(model, noisy, seed=7))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_a_seed_repeats_the_noise_of_the_first_hook_that_imports_pytorch(model):
+    def noisy(x):
+        import torch
+
+        return torch.randn(x.shape).numpy()
+
+    np.testing.assert_array_equal(result_of(model, noisy, seed=1), result_of(model, noisy, seed=1))
 
 
 def test_noise_differs_between_the_hooks_and_the_tokens_of_a_request(model):

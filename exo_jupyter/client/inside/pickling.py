@@ -104,6 +104,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._copies: dict[ModuleType, _Call] = {}
         self._generators: dict[int, object] = {}
         self._names: set[str] = set()
+        self._imports_torch = False
 
     @property
     def own_packages(self) -> tuple[str, ...]:
@@ -116,7 +117,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             sent.update(unsent)
             for module, name in unsent:
                 self._dump_attribute(module, name, (module, name) in left_out)
-        self.dump([list(self._modules.values()), list(self._generators.values())])
+        # PyTorch's global generator can only be seeded once it is imported, which a first call would precede.
+        torch = _Call(importlib.import_module, "torch") if self._imports_torch else None
+        self.dump([list(self._modules.values()), list(self._generators.values()), torch])
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and self._is_own(value.__name__):
@@ -179,6 +182,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 __import__(name, fromlist=members.argval or ())
                 while name:
                     self._modules[name], name = sys.modules[name], name.rpartition(".")[0]
+            elif name.partition(".")[0] == "torch" and importlib.util.find_spec("torch"):
+                self._imports_torch = True
 
     def _by_value(self, name: object) -> None:
         module = sys.modules.get(str(name))
