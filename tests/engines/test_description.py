@@ -48,6 +48,11 @@ def test_a_setting_that_no_engine_honours_is_refused_by_name_while_planning(name
         survey_before_the_download(tmp_path)
 
 
+def test_a_null_base_is_named(tmp_path):
+    with pytest.raises(exo.LoadError, match="rope_theta is null"):
+        tiny.facts_of(checkpoints.write_random(tmp_path, rope_theta=None))
+
+
 @pytest.mark.parametrize(
     ("name", "tensor"),
     [

@@ -38,12 +38,12 @@ def install_ropes(layers: Sequence[nn.Module], ropes: Sequence[Rope | None]) -> 
     """mlx-lm's modules still say which layers turn, over how many dimensions, and how those are paired."""
     found = False
     for layer, rope in zip(layers, ropes, strict=False):
-        for owner, name in places_of_ropes(layer) if rope else ():
-            assert rope
-            owner[name], found = (
-                _made(rope, owner[name].dims, getattr(owner[name], "traditional", False)),
-                True,
-            )
+        for owner, name in places_of_ropes(layer):
+            if rope:
+                owner[name] = _made(rope, owner[name].dims, getattr(owner[name], "traditional", False))
+                found = True
+            elif getattr(owner[name], "base", 0) is None:
+                raise Unsupported("its rope_theta is null")
     if not found and any(rope and rope.scaling for rope in ropes):
         raise Unsupported("it has no RoPE that the scaling in its rope_parameters could be applied to")
 

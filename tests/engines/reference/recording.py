@@ -17,6 +17,7 @@ _QUICK = [
     "gemma2",
     "gemma3",
     "glm",
+    "glm4",
     "gpt2",
     "gpt_neox",
     "gpt_oss",

@@ -63,6 +63,8 @@ def _by_layer_types(config: Config) -> Config:
 
 
 def _glm_dsa_arguments(config: Config) -> Config:
+    if set(config["indexer_types"]) != {"full"}:
+        raise Unsupported("by its indexer_types some layers share an indexer, and in mlx-lm each has its own")
     plain = {"rope_theta": config["rope_parameters"]["rope_theta"], "rope_type": "default"}
     routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     return _by_layer_types(config) | routing | {"rope_parameters": plain}
@@ -112,12 +114,8 @@ CORRECTIONS = {
     "glm_moe_dsa": grouped_mixture(
         _indexed,
         arguments=_glm_dsa_arguments,
-        honours=_INDEXED,
-        requires={
-            "mlp_layer_types": _dense_first,
-            "indexer_types": lambda config: ["full"] * config["num_hidden_layers"],
-            "rope_interleave": True,
-        },
+        honours={*_INDEXED, "indexer_types"},
+        requires={"mlp_layer_types": _dense_first, "rope_interleave": True},
     ),
     **dict.fromkeys(("joyai_llm_flash", "kimi_k2"), Correction(modules=_borrowed)),
     "longcat_flash": mixture(

@@ -121,6 +121,7 @@ CORRECTIONS = {
     "muse_spark": Correction(nesting=lambda arguments: arguments | {"vision_config": None}),
     "muse_spark_text": Correction(arguments=_muse_spark_arguments, unused=r"_input_scale$"),
     "pixtral": _around("llama", "mistral", "ministral"),
+    "qwen3_vl_text": dense.CORRECTIONS["qwen3"],
     "qwen3_vl_moe": Correction(
         arguments=lambda _: {"norm_topk_prob": True},
         # mlx-lm's own step takes all experts to be transposed, and fails without a head.
