@@ -153,7 +153,7 @@ def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelIn
         cancel()
         inbox.wait(timeout=_CANCEL_SECONDS)
     if loaded.started and loaded.info.warning:
-        warnings.warn(f"{options.name}: {loaded.info.warning}", stacklevel=4)
+        warnings.warn_explicit(f"{options.name}: {loaded.info.warning}", UserWarning, "exo_jupyter", 0)
     return Model(connection, loaded.info, started=loaded.started)
 
 
