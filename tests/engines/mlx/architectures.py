@@ -173,7 +173,7 @@ CONFIGS = {
                                 "scoring_func": "softmax"},
     "deepseek_v32": _DEEPSEEK | _INDEXER,
     "glm_moe_dsa": _DEEPSEEK | _INDEXER | {"rope_parameters": _ROPE},
-    "longcat_flash": _LONGCAT,
+    "longcat_flash": _LONGCAT | {"num_layers": N_LAYERS, "num_hidden_layers": 2 * N_LAYERS},  # of attention
     "longcat_flash_ngram": _LONGCAT | {"ngram_vocab_size_ratio": 2, "emb_neighbor_num": 3,
                                        "emb_split_num": 2},
     "mistral4": _DEEPSEEK | _SCALED,

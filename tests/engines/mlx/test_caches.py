@@ -110,8 +110,7 @@ def check_evictions(model, other, folder, monkeypatch):
 
 @every_architecture(_QUICK)
 def test_all_that_a_cache_is_said_to_allow_gives_whole_logits(name, tmp_path, monkeypatch):
-    # In mlx-lm, plamo3's mask is one wider than its cache: past the window, logits depend on the chunks.
-    folder = write_checkpoint(name, tmp_path, **({"sliding_window": 64} if name == "plamo3" else {}))
+    folder = write_checkpoint(name, tmp_path)
     n_layers, cuts = shape_of(name)
     model, whole = Pipeline(folder, [0, *cuts, n_layers]), Pipeline(folder, [0, n_layers])
     assert model.facts == whole.facts

@@ -8,6 +8,7 @@ import pytest
 
 from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.engines.mlx.survey import survey
+from exo_jupyter.engines.settings import first_count
 from tests.engines.mlx.architectures import CONFIGS, N_LAYERS, RESTRICTED_CUTS, write_checkpoint
 from tests.engines.mlx.pipeline import (
     assert_same,
@@ -41,7 +42,7 @@ def every_architecture(quick, others=pytest.mark.exhaustive):
 
 
 def shape_of(name):
-    n_layers = CONFIGS[name].get("num_hidden_layers", N_LAYERS)
+    n_layers = first_count(CONFIGS[name], "num_layers", "num_hidden_layers") or N_LAYERS
     return n_layers, RESTRICTED_CUTS.get(name, tuple(range(1, n_layers)))
 
 
