@@ -60,7 +60,8 @@ class Checkpoint(WeightFiles):
         levels = (self.written, self.written.get("text_config") or {})
         stated = [each["tie_word_embeddings"] for each in levels if "tie_word_embeddings" in each]
         if not head:  # the libraries have different defaults, and the files show which one was meant
-            return replace(description, tied=description.tied or not stated)
+            # Some of the types that only mlx-lm has are tied whatever the config says.
+            return replace(description, tied=description.tied or not (stated and description.defaults))
         if not description.tied or self._are_copies(head, embedding):
             return description
         warning = (

@@ -94,6 +94,15 @@ def test_a_trained_head_is_used_with_a_warning_though_the_config_says_tied(tmp_p
         assert "That head is used" in model._repr_mimebundle_()["text/plain"]
 
 
+def test_so_is_that_of_a_type_that_transformers_lacks(tmp_path):
+    folder = write_checkpoint("internlm2", tmp_path)
+    untied = tiny.logits_of(folder, tiny.facts_of(folder), "mlx")
+    edit_config(folder, tie_word_embeddings=True)
+    facts = tiny.facts_of(folder)
+    assert "That head is used" in facts.description.warning
+    np.testing.assert_array_equal(tiny.logits_of(folder, facts, "mlx"), untied)
+
+
 def test_a_mere_copy_of_the_embedding_is_not_held_twice(tmp_path):
     config, weights = checkpoints.llama(tie_word_embeddings=True)
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()

@@ -40,8 +40,12 @@ def _nested_as_written(description: Description) -> Config:
         for name, value in config.items()
         if name in {*description.settings, *description.legacy, *description.aliases}
     }
+    # A type that transformers lacks keeps mlx-lm's default, unless a head in the files overrules the config.
+    is_settled = description.defaults or (config.get("tie_word_embeddings") and not description.tied)
+    tying = {"tie_word_embeddings": description.tied} if is_settled else {}
+    decoder |= tying
     if description.defaults:
-        decoder |= _rope_arguments(config) | {"tie_word_embeddings": description.tied}
+        decoder |= _rope_arguments(config)
     elif "rope_theta" in (rope := decoder.get("rope_parameters") or {}):
         scaled = rope.get("rope_type", "default") != "default"
         decoder["rope_theta"] = rope["rope_theta"]
@@ -51,9 +55,9 @@ def _nested_as_written(description: Description) -> Config:
         decoder |= correction.arguments(config)
     if not description.wrapper:
         return copy.deepcopy({**decoder, "model_type": _code_for(description, decoder)})
-    outer = {"vocab_size": decoder.get("vocab_size")} | description.wrapper
+    outer = {"vocab_size": decoder.get("vocab_size")} | description.wrapper | tying
     if description.defaults:
-        outer |= {"vocab_size": decoder["vocab_size"], "tie_word_embeddings": description.tied}
+        outer["vocab_size"] = decoder["vocab_size"]
     return copy.deepcopy(outer | {"text_config": decoder})
 
 

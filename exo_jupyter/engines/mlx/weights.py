@@ -27,6 +27,7 @@ from exo_jupyter.engines.mlx.hooks import override, restore
 from exo_jupyter.engines.mlx.matching import Sanitize, matched
 from exo_jupyter.engines.mlx.trace import unevaluated
 from exo_jupyter.engines.quantising import GROUP, cast_of
+from exo_jupyter.engines.tensor_names import HEAD
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Dtype
 from exo_jupyter.protocol.files import read_json
@@ -133,10 +134,12 @@ def check_tensors(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     with unevaluated():
         model, supplied = _build(checkpoint, trust_remote_code, lambda match: match(handles))
     fit = _Fit(checkpoint, model, supplied)
-    if checkpoint.description.defaults:  # elsewhere only mlx-lm knows which tensors are spare
-        names, known = list(blanks), [each.unused for each in corrections_for(checkpoint.description)]
-        dropped = (names[index] for index in unreached(list(supplied.values()), list(blanks.values())))
-        _refuse_unused(checkpoint, [n for n in dropped if not any(re.search(k, n) for k in known if k)])
+    description, names = checkpoint.description, list(blanks)
+    dropped = [names[index] for index in unreached(list(supplied.values()), list(blanks.values()))]
+    if not description.defaults:  # only mlx-lm knows which tensors are spare, but we have promised the head
+        dropped = [name for name in dropped if description.warning and HEAD.search(name)]
+    known = [each.unused for each in corrections_for(description) if each.unused]
+    _refuse_unused(checkpoint, [name for name in dropped if not any(re.search(k, name) for k in known)])
     for name in fit.wanted:
         fit.check(name)
 

@@ -188,7 +188,7 @@ CONFIGS = {
              | _all(2, "attn_layer_period expert_layer_period"),
     "kimi_k3": _DEEPSEEK | _KDA | {"text": "kimi_linear"},
     "kimi_k3+residuals": _DEEPSEEK | _KDA | {"text": "kimi_linear", "attn_res_block_size": 2},
-    "kimi_linear": _DEEPSEEK | _KDA,
+    "kimi_linear": _DEEPSEEK | _KDA | {"q_lora_rank": None},
     "lfm2": _LFM,
     "lfm2_moe": _CONV | _MOE | {"use_expert_bias": True},
     "mamba": _MAMBA,
