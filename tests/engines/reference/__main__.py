@@ -11,7 +11,7 @@ import torch  # noqa: F401  before the engines, which hide it from transformers
 import mlx.core as mx  # isort: skip
 
 from tests.engines.reference import recording, stored, sweep
-from tests.engines.reference.configs import MODEL_TYPES
+from tests.engines.reference.configs.shared import MODEL_TYPES
 
 parser = argparse.ArgumentParser("python -m tests.engines.reference", description=__doc__)
 parser.add_argument("types", nargs="*", default=MODEL_TYPES)

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 from tests.engines.reference import oracle, stored, sweep, tiny
-from tests.engines.reference.configs import MODEL_TYPES, tiny_settings
 from tests.engines.reference.configs.published import PUBLISHED
+from tests.engines.reference.configs.shared import MODEL_TYPES, tiny_settings
 
 # The best-known families, and one for each mechanism.
 _QUICK = [

@@ -10,7 +10,7 @@ from tokenizers.models import WordLevel
 
 import exo_jupyter as exo
 from tests.engines.reference import converted, oracle, tiny
-from tests.engines.reference.configs import tiny_settings
+from tests.engines.reference.configs.shared import tiny_settings
 from tests.engines.reference.variations import variations
 
 

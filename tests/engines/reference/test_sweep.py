@@ -6,9 +6,16 @@ import sys
 
 import pytest
 
-from tests.engines.reference.configs import MODEL_TYPES
+from tests.engines.reference import stored
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(1800)]
+
+MODEL_TYPES = list(stored.verdicts())
+
+
+def test_the_recorded_types_are_all_that_the_libraries_share():
+    program = "from tests.engines.reference.configs.shared import MODEL_TYPES; print(*MODEL_TYPES)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == MODEL_TYPES
 
 
 @pytest.mark.parametrize("check", ["--ranks", "--storings", "--vary="])

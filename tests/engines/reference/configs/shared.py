@@ -1,4 +1,4 @@
-"""A tiny config for each model type that transformers shares with mlx-lm."""
+"""A tiny config for each model type that transformers shares with mlx-lm. It needs PyTorch."""
 
 import pkgutil
 
@@ -14,9 +14,9 @@ _GENERATING = {
     *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
-SHARED = sorted(kind for kind in _GENERATING if MODEL_REMAPPING.get(kind, kind) in _CODE)
+_SHARED = sorted(kind for kind in _GENERATING if MODEL_REMAPPING.get(kind, kind) in _CODE)
 _OVERRIDES = dense.OVERRIDES | experts.OVERRIDES | hybrid.OVERRIDES | multimodal.OVERRIDES
-MODEL_TYPES = sorted({*SHARED, *_OVERRIDES})
+MODEL_TYPES = sorted({*_SHARED, *_OVERRIDES})
 
 
 def tiny_settings(model_type):
