@@ -87,10 +87,11 @@ def no_weights(source: str, names: Collection[str], revision: str | None) -> Loa
     others = r".*\.(safetensors|bin|pt|pth|ckpt|npz|h5|msgpack|onnx)"
     found = ", ".join(sorted(name for name in names if re.fullmatch(others, name))[:3])
     only = f", only {found}" if found else ""
+    config = "" if "config.json" in names else "no config.json, and "
     return LoadError(
-        f"{source} has no model.safetensors or model.safetensors.index.json{only}. Only safetensors weights "
-        "are read, as transformers' save_pretrained and mlx-lm write them. Give the folder or repository "
-        "that holds those and config.json."
+        f"{source} has {config}no model.safetensors or model.safetensors.index.json{only}. Only safetensors "
+        "weights are read, as transformers' save_pretrained and mlx-lm write them. Give the folder or "
+        "repository that holds those and config.json."
     )
 
 

@@ -58,11 +58,12 @@ SHARDED += [
     "longcat_flash",
     "minimax",
 ]
-SHARDED += ["longcat_flash_ngram", "minimax_m3_vl", "mistral4", "qwen3_5_moe", "qwen3_moe", "step3p5"]
+SHARDED += ["longcat_flash_ngram", "minimax_m3_vl", "qwen3_5_moe", "qwen3_moe", "step3p5"]
 # name: (ranks, engine, how it is written, bits to quantise to while loading)
 CASES = {
     **{name: (2, "mlx", random(name, **ODD, hidden_size=48), None) for name in DENSE},
     **{name: (2, "mlx", random(name, **EVEN), None) for name in SHARDED},
+    "mistral4": (2, "mlx", random("mistral4", **EVEN | {"num_key_value_heads": 4}), None),
     "qwen3_5 with shared keys": (2, "mlx", random("qwen3_5"), None),
     "llama with biases": (2, "mlx", random("llama", **BIASED), None),
     "llama in 4 bits": (2, "mlx", packed(random("llama", **PACKED), 4), None),
