@@ -36,7 +36,8 @@ _RAGGED = [
 ]
 
 
-def every_architecture(quick, others=pytest.mark.exhaustive):
+def every_architecture(quick):
+    others = pytest.mark.exhaustive
     names = [pytest.param(name, marks=() if name in quick else others) for name in sorted(CONFIGS)]
     return pytest.mark.parametrize("name", names)
 
@@ -46,7 +47,7 @@ def shape_of(name):
     return n_layers, RESTRICTED_CUTS.get(name, tuple(range(1, n_layers)))
 
 
-@every_architecture(_QUICK, others=pytest.mark.slow)
+@every_architecture(_QUICK)
 def test_all_legal_cuts_at_once_give_whole_logits_alone_and_in_a_batch(name, tmp_path):
     folder = write_checkpoint(name, tmp_path)
     n_layers, cuts = shape_of(name)
