@@ -17,6 +17,7 @@ from benchmarks import (
     resources,
     speed,
     tensor,
+    transports,
 )
 from benchmarks.figures import LARGE, SMALL, Figure
 
@@ -28,6 +29,7 @@ SECTIONS = {
     "pipeline": partial(batching.pipeline, SMALL),
     "pipeline-large": partial(batching.pipeline, LARGE),
     "tensor": tensor.one_request,
+    "transports": transports.encrypted,
     "speculation": batching.speculation,
     "queue": batching.queue,
     "overhead": mlx_engine.overhead,

@@ -43,11 +43,13 @@ def concurrency(rounds: int) -> Iterator[Figure]:
 def pipeline(source: str, rounds: int) -> Iterator[Figure]:
     with ExitStack() as stack:
 
-        def load(name: str, ranks: int) -> exo.Model:
-            return stack.enter_context(exo.load(source, ranks=ranks, threads=1, name=name))
+        def load(name: str, ranks: int, transport: str = "auto") -> exo.Model:
+            return stack.enter_context(
+                exo.load(source, ranks=ranks, threads=1, name=name, transport=transport)
+            )
 
         with over_tcp():
-            far = load("far", 2)
+            far = load("far", 2, "mpi")
         rivals = {"2 ranks": [load("two", 2)], "2 ranks over TCP": [far]}
         one = load("one", 1)
         if source == SMALL:  # two more sets of the large model's caches would need too much memory

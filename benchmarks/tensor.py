@@ -17,14 +17,14 @@ def one_request(rounds: int) -> Iterator[Figure]:
     prompt = random_tokens(256)
     for source in (SMALL, LARGE):
         with over_tcp():
-            far = exo.load(source, strategy="tensor", ranks=2, threads=1, name="far")
+            far = exo.load(source, strategy="tensor", ranks=2, threads=1, name="far", transport="mpi")
         with (
             far,
             exo.load(source, strategy="tensor", ranks=2, threads=1) as two,
             exo.load(source, threads=1, name="one") as one,
         ):
             runs = [[time_a_stream(model, prompt) for model in (two, far, one)] for _ in range(rounds)]
-            idle = _idle_percent(two, far) if source == SMALL else None
+            idle = idle_percent(two, far) if source == SMALL else None
         for phase in ("decode", "prefill"):
             *pairs, alone = medians([[rates[phase] for rates in run] for run in runs])
             for ranks, rate in zip(("2 ranks", "2 ranks over TCP"), pairs, strict=True):
@@ -36,7 +36,7 @@ def one_request(rounds: int) -> Iterator[Figure]:
             )
 
 
-def _idle_percent(*models: exo.Model) -> float:
+def idle_percent(*models: exo.Model) -> float:
     processes = [psutil.Process(rank.pid) for model in models for rank in model.ranks]
     time.sleep(1)  # a rank polls less often the longer it has waited
     for process in processes:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-import sys
+import threading
 import time
 from pathlib import Path
 
@@ -11,34 +11,59 @@ from exo_jupyter.agent.keeper import kill_session
 from exo_jupyter.agent.lifeline import Lifeline
 from exo_jupyter.agent.programs import kept, mpi_program, prepare_ranks, python_module
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.protocol.agent import Exited, Run
+from exo_jupyter.protocol.agent import Exited, Run, rank_tag
 
 _POLL_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 0.3
+_LONGEST_LINE = 2000  # bytes. Below PIPE_BUF on Linux, so that the ranks' lines do not mix
 
 
 def run(request: Run, lifeline: Lifeline) -> Exited:
+    """Until the first of them ends."""
     lifeline.holding = True
-    command, variables = _command(request)
-    scratch = private_directory()
-    environment = prepare_ranks(scratch, request.ticket, request.threads) | variables
-    keeper = subprocess.Popen(
-        kept(command, scratch),
-        stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
-        env=environment,
-        start_new_session=True,
-    )
-    while (code := keeper.poll()) is None and not lifeline.broken.wait(_POLL_SECONDS):
-        pass
-    while kill_session(keeper.pid):
-        time.sleep(0.01)
-    shutil.rmtree(scratch, ignore_errors=True)
-    return Exited(code)
+    started: list[_Kept] = []
+    try:
+        for rank in request.ranks if request.daemon_arguments is None else request.ranks[:1]:
+            started.append(_Kept(request, rank))
+        while not lifeline.broken.wait(_POLL_SECONDS):
+            for each in started:
+                if (code := each.keeper.poll()) is not None:
+                    return Exited(each.rank, code)
+        return Exited(request.ranks[0], None)
+    finally:
+        for each in started:
+            each.kill()
 
 
-def _command(request: Run) -> tuple[list[str], dict[str, str]]:
-    if request.daemon_arguments is None:
-        return python_module("exo_jupyter.rank"), {}
-    daemon = mpi_program("prted")
-    prefix = os.fspath(Path(daemon).parents[1])
-    return [daemon, *request.daemon_arguments], {"PRTE_PREFIX": prefix, "PMIX_PREFIX": prefix}
+class _Kept:
+    """A rank, or Open MPI's daemon, under a keeper. Its output goes to stderr, with the rank on each line."""
+
+    def __init__(self, request: Run, rank: int) -> None:
+        self.rank = rank
+        command, variables = python_module("exo_jupyter.rank"), {}
+        if request.daemon_arguments is not None:
+            command = [mpi_program("prted"), *request.daemon_arguments]
+            variables = dict.fromkeys(("PRTE_PREFIX", "PMIX_PREFIX"), str(Path(command[0]).parents[1]))
+        self._scratch = private_directory()
+        direct = rank if request.daemon_arguments is None else None
+        self.keeper = subprocess.Popen(
+            kept(command, self._scratch),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=prepare_ranks(self._scratch, request.ticket, request.threads, direct) | variables,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._pass_output_on, daemon=True)
+        self._reader.start()
+
+    def kill(self) -> None:
+        while kill_session(self.keeper.pid):
+            time.sleep(0.01)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._reader.join(_LAST_WORDS_SECONDS)
+
+    def _pass_output_on(self) -> None:
+        assert self.keeper.stdout
+        while line := self.keeper.stdout.readline(_LONGEST_LINE):
+            os.write(2, rank_tag(self.rank).encode() + line.rstrip(b"\n") + b"\n")

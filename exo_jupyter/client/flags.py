@@ -13,6 +13,7 @@ from exo_jupyter.protocol.division import Strategy
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.facts import Dtype
 from exo_jupyter.protocol.options import BITS, EngineChoice
+from exo_jupyter.protocol.transports import TransportChoice
 
 
 class UsageError(ExoError):
@@ -191,6 +192,13 @@ LOAD = (
     ),
     HOSTS,
     INTERFACE,
+    Flag(
+        "--transport",
+        "auto or encrypted; or mpi or ucx, which between machines are open to the network",
+        "TRANSPORT",
+        str,
+        get_args(TransportChoice),
+    ),
     Flag(
         "--strategy",
         "pipeline, or tensor for a slice of every layer on each rank",

@@ -91,6 +91,11 @@ class Model:
         return self._settled().revision
 
     @property
+    def transport(self) -> str | None:
+        """What carries its ranks' traffic now: "mpi", "encrypted" or "ucx". None until it is planned."""
+        return self._info().transport
+
+    @property
     def vocab_size(self) -> int:
         """The width of the logits."""
         return self._settled().vocab_size

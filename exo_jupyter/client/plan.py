@@ -98,6 +98,11 @@ class Plan:
         return self._info.tokens_per_second
 
     @property
+    def transport(self) -> str:
+        """What would carry the ranks' traffic: "mpi", "encrypted" or "ucx"."""
+        return self._info.transport.name
+
+    @property
     def revision(self) -> str | None:
         """The commit on the Hub; None for a folder."""
         return self._info.revision

@@ -41,6 +41,7 @@ def load(
     ranks: int | None = None,
     hosts: Sequence[str | Host] | str | os.PathLike[str] | None = None,
     interface: str | None = None,
+    transport: str = "auto",
     strategy: str = "pipeline",
     split: Sequence[int] | None = None,
     engine: str | Sequence[str] = "auto",
@@ -65,6 +66,8 @@ def load(
         ranks: How many processes share the layers. Default: one for each host that is worth using.
         hosts: Names for ssh, `Host`s, or a hostfile. Default: this machine and the saved hosts.
         interface: The network for the ranks, as "en0" or "10.0.0.0/24". Default: one that all hosts share.
+        transport: What carries the ranks' traffic. "auto" and "encrypted" expose nothing to the network.
+            Between machines, "mpi" and "ucx" (for InfiniBand and RoCE) are for networks that you trust.
         strategy: "pipeline" gives each rank some of the layers. "tensor" gives each a slice of every layer,
             which makes one request faster, but needs a quick link between the ranks.
         split: The number of layers for each rank, such as [10, 20]. Default: by memory and speed.
@@ -89,6 +92,7 @@ def load(
             "ranks": ranks,
             "hosts": hosts,
             "interface": interface,
+            "transport": transport,
             "restarts": restarts,
             "strategy": strategy,
             "split": split,
@@ -152,8 +156,8 @@ def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelIn
     finally:
         cancel()
         inbox.wait(timeout=_CANCEL_SECONDS)
-    if loaded.started and loaded.info.warning:
-        warnings.warn_explicit(f"{options.name}: {loaded.info.warning}", UserWarning, "exo_jupyter", 0)
+    for warning in filter(None, (loaded.info.warning, loaded.info.exposure) if loaded.started else ()):
+        warnings.warn_explicit(f"{options.name}: {warning}", UserWarning, "exo_jupyter", 0)
     return Model(connection, loaded.info, started=loaded.started)
 
 

@@ -20,7 +20,6 @@ class Channel:
     def __init__(
         self,
         address: str,
-        size: int,
         on_report: Callable[[Report], None],
         on_disconnect: Callable[[int], None],
     ) -> None:
@@ -41,7 +40,7 @@ class Channel:
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.bind(address)
         self.ticket = Ticket(
-            self._socket.getsockopt_string(zmq.LAST_ENDPOINT), manager_key, *zmq.curve_keypair(), size
+            self._socket.getsockopt_string(zmq.LAST_ENDPOINT), manager_key, *zmq.curve_keypair()
         )
         # Reports come before disconnections, so that a rank's last word is heard first.
         self._handlers = {self._gate: self._admit, self._socket: self._hear, self._monitor: self._note_loss}

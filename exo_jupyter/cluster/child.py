@@ -53,7 +53,7 @@ class Child:
     def running(self) -> bool:
         return self._process.returncode is None
 
-    async def exits_within(self, seconds: float) -> int | None:
+    async def exits_within(self, seconds: float | None) -> int | None:
         """Its exit status or minus its signal, once its last words have been read; None if it runs on."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._exited.wait(), seconds)

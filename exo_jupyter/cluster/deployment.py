@@ -150,6 +150,8 @@ class Deployment:
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
             warning=plan.warning if plan else "",
+            transport=plan.transport.name if plan else None,
+            exposure=plan.transport.exposure if plan else "",
             ranks=job.ranks() if job else (),
             stages=self.stages.snapshot() if self.status in ("loading", "restarting") else (),
             requests=len(self._journal),

@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.agent.scratch import private_directory
+from msgspec.structs import replace
+
 from exo_jupyter.cluster.channel import Channel
+from exo_jupyter.cluster.credentials import new_credentials
 from exo_jupyter.cluster.hosts.crew import Crew, Wiring
 from exo_jupyter.cluster.launcher import MPIRUN_VARIABLE
 from exo_jupyter.cluster.log import Log
-from exo_jupyter.cluster.processes import Processes
+from exo_jupyter.cluster.mpirun import MpiProcesses
+from exo_jupyter.cluster.processes import DirectProcesses, Processes
 from exo_jupyter.cluster.watchdog import TICK_SECONDS, Verdict, Watchdog
 from exo_jupyter.protocol.control import (
     Assign,
@@ -34,6 +37,7 @@ from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.plans import PlannedRank
 from exo_jupyter.protocol.probes import HookCode
 from exo_jupyter.protocol.status import RankInfo
+from exo_jupyter.protocol.transports import Place, TransportPlan
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
 
@@ -61,25 +65,39 @@ class Job:
     """Whoever makes one must `stop` it."""
 
     def __init__(
-        self, ranks: Sequence[PlannedRank], crew: Crew, wiring: Wiring | None, log: Log, listener: Listener
+        self,
+        ranks: Sequence[PlannedRank],
+        transport: TransportPlan,
+        crew: Crew,
+        wiring: Wiring | None,
+        log: Log,
+        listener: Listener,
     ) -> None:
         self._ranks = ranks
-        self._wiring = wiring
+        self._transport = transport
+        self._places = places_of(ranks, wiring)
         self._log = log
         self._listener = listener
         self._began = time.time()
         self._assignments: Sequence[Assign] = ()
-        self._pids: dict[int, int] = {}
+        self._hellos: dict[int, Hello] = {}
         self._shards: dict[int, ShardReady] = {}
         self._loaded = asyncio.Event()
         self._watchdog = Watchdog(len(ranks))
         self._first_lost: int | None = None
         self._watching: asyncio.Task[None] | None = None
         self._step_timeout = _LOADING_STEP_SECONDS
-        scratch = private_directory()
-        address = f"tcp://{wiring.control.addresses[LOCALHOST]}:*" if wiring else f"ipc://{scratch}/ranks"
-        self._channel = Channel(address, len(ranks), self._hear, self._note_disconnect)
-        self._processes = Processes(ranks, crew, scratch, log)
+        self._processes: Processes = (
+            DirectProcesses(ranks, crew, log)
+            if transport.name == "encrypted" or len(ranks) == 1
+            else MpiProcesses(ranks, crew, log, transport, wiring)
+        )
+        address = (
+            f"tcp://{wiring.control.addresses[LOCALHOST]}:*"
+            if wiring
+            else f"ipc://{self._processes.scratch}/ranks"
+        )
+        self._channel = Channel(address, self._hear, self._note_disconnect)
         self.serving = False
 
     @property
@@ -90,7 +108,10 @@ class Job:
         """Return when every rank has loaded its shard. If one never will, the listener is told."""
         self._assignments, self._step_timeout = assignments, step_timeout
         launch_seconds = _launch_seconds()
-        self._processes.start(encode(self._channel.ticket), self._wiring)
+        ticket = replace(self._channel.ticket, transport=self._transport.name, places=self._places)
+        if ticket.transport == "encrypted" and len({place.host for place in self._places}) > 1:
+            ticket = replace(ticket, credentials=new_credentials())
+        self._processes.start(encode(ticket))
         self._watching = asyncio.create_task(self._watch(launch_seconds))
         await self._loaded.wait()
 
@@ -125,7 +146,7 @@ class Job:
         return RankInfo(
             rank,
             planned.host,
-            self._pids.get(rank),
+            self._hellos[rank].pid if rank in self._hellos else None,
             planned.start,
             planned.stop,
             planned.engine,
@@ -175,21 +196,22 @@ class Job:
         elif hello.version != VERSION:
             self._lose(Verdict(rank, f"runs exo-jupyter {hello.version}, not {VERSION}. Restart Jupyter"))
         else:
-            self._pids[rank] = hello.pid
-            if len(self._pids) == len(self._ranks):
+            self._hellos[rank] = hello
+            if len(self._hellos) == len(self._ranks):
+                endpoints = tuple(each.endpoint for _, each in sorted(self._hellos.items()))
                 for number, assign in enumerate(self._assignments):
-                    self._channel.send(number, assign)
+                    self._channel.send(number, replace(assign, endpoints=endpoints))
 
     def _note_disconnect(self, rank: int) -> None:
-        if self._first_lost is None:  # mpirun now ends the others, which are not to blame
+        if self._first_lost is None:  # mpirun may now end the others, which are not to blame
             self._first_lost = rank
 
     async def _watch(self, launch_seconds: float) -> None:
         waited = 0.0
         while not await self._processes.end_within(TICK_SECONDS) and self._first_lost is None:
             waited += TICK_SECONDS
-            if len(self._pids) < len(self._ranks) and waited >= launch_seconds:
-                what = f"started {len(self._pids)} of {len(self._ranks)} ranks in {launch_seconds:g} s"
+            if len(self._hellos) < len(self._ranks) and waited >= launch_seconds:
+                what = f"started {len(self._hellos)} of {len(self._ranks)} ranks in {launch_seconds:g} s"
                 remedy = f"Run `%exo doctor`; on a very slow machine, raise {_LAUNCH_VARIABLE}"
                 return self._lose(Verdict(None, f"{what}. {remedy}"))
             patience = self._step_timeout if self.serving else max(self._step_timeout, _LOADING_STEP_SECONDS)
@@ -206,8 +228,10 @@ class Job:
         elif rank is not None and verdict.kind == "host lost":
             involved = [self._ranks[rank].host]
         elif rank is not None and verdict.kind == "unheard":
-            involved = [self._ranks[rank].host, self._ranks[rank - 1].host]
-            what += f" (that is rank {self._ranks[rank - 1].rank}, on {involved[1]})"
+            involved = [self._ranks[each].host for each in (rank, self._watchdog.beats[rank].unheard_rank)]
+            what += f" on {involved[1]}: their link is down"
+            if not self.serving:
+                what += ", or a firewall is in the way. Run `%exo doctor`"
         error = self._error(rank, f"{what}.{self._log.tail(rank, self._began)}")
         self._listener.lost(
             Loss(error, next((host for host in involved if host != LOCALHOST), None), culprits)
@@ -216,9 +240,13 @@ class Job:
     def _error(self, rank: int | None, what: str) -> RankError:
         if rank is not None:
             return RankError(f"Rank {rank} on {self._ranks[rank].host} {what}", rank, self._ranks[rank].host)
-        return RankError(
-            f"{'mpirun' if len(self._ranks) > 1 else 'The launcher'} on {LOCALHOST} {what}", None, LOCALHOST
-        )
+        return RankError(f"{self._processes.launcher} on {LOCALHOST} {what}", None, LOCALHOST)
+
+
+def places_of(ranks: Sequence[PlannedRank], wiring: Wiring | None) -> tuple[Place, ...]:
+    return tuple(
+        Place(rank.host, wiring.data.addresses[rank.host] if wiring else "127.0.0.1") for rank in ranks
+    )
 
 
 def _launch_seconds() -> float:

@@ -52,7 +52,9 @@ class Launch:
         await make_room()  # only now, so that a mistake in the options costs no running model
 
         listener = Listener(self._on_progress, self._record, journal.hand_out_hooks, on_loss)
-        job = self.job = Job(ranks, self._crew, wiring, self._log, listener)
+        if exposure := prepared.info.transport.exposure:
+            self._log.add(exposure)
+        job = self.job = Job(ranks, prepared.info.transport, self._crew, wiring, self._log, listener)
         assignments = []
         for rank in ranks:
             self._on_progress(rank.rank, Progress("starting"))

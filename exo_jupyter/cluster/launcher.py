@@ -15,6 +15,7 @@ from pathlib import Path
 from exo_jupyter.agent.programs import mpi_program, python_module
 from exo_jupyter.cluster.hosts.crew import Wiring
 from exo_jupyter.protocol.hosts import LOCALHOST
+from exo_jupyter.protocol.transports import TransportName
 
 MPIRUN_VARIABLE = "EXO_JUPYTER_MPIRUN"
 
@@ -25,16 +26,18 @@ _NODE = re.compile(r"exo-node-(\d+)")
 
 
 def mpirun_command(
-    hosts: Sequence[str], pythons: Mapping[str, str], wiring: Wiring | None, scratch: Path
+    hosts: Sequence[str],
+    pythons: Mapping[str, str],
+    wiring: Wiring | None,
+    scratch: Path,
+    transport: TransportName,
 ) -> list[str]:
     """`hosts` has an entry for each rank."""
     command = [
         os.environ.get(MPIRUN_VARIABLE) or mpi_program("mpirun"),
         *("--output", "tag", "--map-by", ":OVERSUBSCRIBE"),
         *("--bind-to", "none"),  # by default a rank is pinned to one core
-        *("--mca", "pml", "ob1"),
-        # Without tcp, ranks open no port.
-        *("--mca", "btl", "self,sm,tcp" if len(set(hosts)) > 1 else "self,sm"),
+        *(_ucx_options() if transport == "ucx" else _own_layer_options(hosts)),
     ]
     if wiring:
         (scratch / "stub").write_text(_STUB)
@@ -55,6 +58,25 @@ def mpirun_command(
         rank = python_module("exo_jupyter.rank", python=pythons[host])
         parts += [":", "--host", f"{node}:{count}", "-n", str(count), "--wdir", "/", *rank]
     return command + parts[1:]
+
+
+def _own_layer_options(hosts: Sequence[str]) -> list[str]:
+    # Without tcp, ranks open no port.
+    return ["--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp" if len(set(hosts)) > 1 else "self,sm"]
+
+
+def _ucx_options() -> list[str]:
+    return [
+        *("--mca", "pml", "ucx", "--mca", "btl", "self"),
+        # Open MPI would decline UCX where it finds no RDMA device.
+        *("--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"),
+        *(word for name in ucx_settings() for word in ("-x", name)),
+    ]
+
+
+def ucx_settings() -> list[str]:
+    """The names of UCX's own variables that are set on this machine. They hold for every host."""
+    return [name for name in os.environ if name.startswith("UCX_")]
 
 
 def daemon_request(line: str) -> tuple[int, tuple[str, ...]] | None:

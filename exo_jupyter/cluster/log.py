@@ -9,7 +9,7 @@ from exo_jupyter.protocol.status import LogLine
 _MOST_LINES = 2000
 _LONGEST_LINE = 2000
 _MOST_QUOTED, _LONGEST_QUOTED = 30, 300
-_RANK_TAG = re.compile(r"\[\d+,(\d+)\]<std(?:out|err)>: ?")  # from mpirun's --output tag
+_RANK_TAG = re.compile(r"\[\d+,(\d+)\]<std(?:out|err)>: ?")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -27,9 +27,10 @@ class Log:
     def add_output(self, line: str, rank: int | None = None) -> None:
         self._output += self.add(line, rank)
 
-    def add_from_mpirun(self, line: str) -> None:
+    def add_tagged(self, line: str, rank: int | None = None) -> None:
+        """From mpirun or an agent, which say whose each line is. One that has no tag is `rank`'s."""
         tag = _RANK_TAG.match(line)
-        self.add_output(line[tag.end() :] if tag else line, int(tag[1]) if tag else None)
+        self.add_output(line[tag.end() :] if tag else line, int(tag[1]) if tag else rank)
 
     def tail(self, rank: int | None, since: float = 0.0) -> str:
         """The last lines that `rank` printed, set out to end an error message."""

@@ -33,9 +33,8 @@ class OwnedProcess:
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._keeper = Child(kept(command, self._scratch), environment, self._on_line)
 
-    async def exits_within(self, seconds: float) -> int | None:
-        assert self._keeper
-        return await self._keeper.exits_within(seconds)
+    async def exits_within(self, seconds: float | None) -> int | None:
+        return await self._keeper.exits_within(seconds) if self._keeper else None
 
     async def stop(self, *, gently: bool = False) -> None:
         """Return when the whole tree is gone."""

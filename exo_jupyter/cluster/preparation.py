@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import msgspec
+
 from exo_jupyter.cluster.helpers import run_helper
 from exo_jupyter.cluster.hosts.crew import Crew
 from exo_jupyter.cluster.hosts.faults import HostError, RefusedError
@@ -12,6 +14,7 @@ from exo_jupyter.cluster.hosts.saved import resolve
 from exo_jupyter.cluster.log import Log
 from exo_jupyter.cluster.stages import Stages
 from exo_jupyter.cluster.tasks import all_of
+from exo_jupyter.cluster.transports import choose_transport
 from exo_jupyter.cluster.weights.references import remember
 from exo_jupyter.cluster.weights.supply import Delivery, Shipment, deliveries
 from exo_jupyter.planning.needs import needed_files
@@ -95,6 +98,9 @@ class Preparation:
             host: f"{error.problem}. {error.fix}" for host, error in crew.absent.items()
         }
         info = summarise(self._manifest, facts, plan, machines, absent, engine_note)
+        platforms = {host: member.report.platform for host, member in crew.members.items()}
+        transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
+        info = msgspec.structs.replace(info, transport=transport)
         self._stages.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
         return Prepared(self._manifest, facts, plan, info)
 

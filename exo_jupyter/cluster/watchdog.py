@@ -64,7 +64,7 @@ class Watchdog:
             return None
         for rank, beat in self.beats.items():
             if beat.unheard_seconds > SILENCE_SECONDS:
-                what = f"has heard nothing from the previous rank for {SILENCE_SECONDS} s: their link is down"
+                what = f"has heard nothing for {SILENCE_SECONDS} s from rank {beat.unheard_rank}"
                 return Verdict(rank, what, "unheard")
         for rank, stuck in self._stuck.items():
             if stuck > step_timeout + TICK_SECONDS:

@@ -27,7 +27,7 @@ class PreparedSum(NamedTuple):
     # What a function last returned, which is 0 unless it failed; the flag; the statuses.
     state: NDArray[np.int32]
     terms: Floats  # [ranks, *shape], to be added in that order
-    finish: Callable[[Floats], None]  # after `start`: waits for as long as it takes, and writes the sum
+    arrived: Callable[[], bool]  # `test`, for Python
 
 
 class Peers(Protocol):
@@ -41,6 +41,9 @@ class Peers(Protocol):
 
     def prepare(self, shape: tuple[int, ...]) -> PreparedSum | None:
         """Valid until the next call. None if that shape is better left to `sum`."""
+
+    def finish(self, prepared: PreparedSum, total: Floats) -> None:
+        """After its `start`: wait for as long as it takes, and write the sum."""
 
 
 class Share(NamedTuple):

@@ -11,8 +11,15 @@ from exo_jupyter.protocol.wire import Message, Record
 
 GREETING = "exo-jupyter agent "
 TICKET_VARIABLE = "EXO_JUPYTER_TICKET"  # the path of a rank's ticket
+RANK_VARIABLE = "EXO_JUPYTER_RANK"  # its number, unless mpirun started it
+CONFINED_VARIABLE = "EXO_JUPYTER_CONFINED"  # set inside a private network
 TMPDIR_VARIABLE = "EXO_JUPYTER_TMPDIR"  # the host's usual temporary directory
 MEASURE_SECONDS = 120  # for an answer to MeasureSpeed: the first on a host compiles the kernels
+
+
+def rank_tag(rank: int) -> str:
+    """Begins a line of that rank's output on the agent's stderr. It has the form of mpirun's own tags."""
+    return f"[0,{rank}]<stderr>: "
 
 
 class Interface(Record, frozen=True):
@@ -144,12 +151,14 @@ class Run(Message, frozen=True):
     """The last request. It is answered when the command's whole process tree is gone: by itself, or killed
     because the agent's input closed or its tether broke."""
 
-    daemon_arguments: tuple[str, ...] | None  # for Open MPI's daemon; None starts a single rank, without MPI
+    ranks: tuple[int, ...]  # those of this host
     ticket: bytes
-    threads: int
+    threads: int  # of each
+    daemon_arguments: tuple[str, ...] | None = None  # for Open MPI's daemon, if that is to start the ranks
 
 
 class Exited(Message, frozen=True):
+    rank: int  # the first to end; for a daemon, the first of its host
     code: int | None  # minus its signal; None if the agent ended it
 
 

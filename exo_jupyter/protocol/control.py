@@ -10,19 +10,22 @@ from exo_jupyter.protocol.layers import Layer
 from exo_jupyter.protocol.memory import CacheBudget
 from exo_jupyter.protocol.probes import HookCode
 from exo_jupyter.protocol.requests import Output, Work
+from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
 from exo_jupyter.protocol.wire import Message, Record
 
 HEARTBEAT_SECONDS = 0.5
 
 
 class Ticket(Record, frozen=True):
-    """What a rank needs to reach its Manager. It is passed in a 0600 file, never on a command line."""
+    """What a rank needs to reach its Manager and its peers. It is in a 0600 file, on no command line."""
 
     address: str
     manager_key: bytes
     public_key: bytes
     secret_key: bytes
-    size: int
+    transport: TransportName = "encrypted"
+    places: tuple[Place, ...] = ()  # of each rank
+    credentials: bytes = b""  # for TLS between hosts
 
 
 class Limits(Record, frozen=True):
@@ -48,6 +51,7 @@ class Assign(Message, frozen=True):
     sampling: dict[str, int | float]  # the defaults on the model's card
     bits: int | None = None  # to quantise to while loading
     portion: Portion | None = None  # in a tensor split
+    endpoints: tuple[Endpoint, ...] = ()  # of each rank
 
 
 class Serve(Message, frozen=True):
@@ -94,9 +98,10 @@ Order = Assign | Serve | Adopt | Start | Cancel | Hooks | Rebudget | Shutdown
 
 
 class Hello(Message, frozen=True):
-    size: int  # of the MPI group that it really joined
+    size: int  # of the group that it was really started in
     pid: int
     version: str
+    endpoint: Endpoint
 
 
 class Progress(Message, frozen=True):
@@ -118,7 +123,8 @@ class Heartbeat(Message, frozen=True):
     busy: bool = False  # it is loading or computing
     expecting: bool = False  # rank 0 has steps in flight
     requests: tuple[int, ...] = ()  # those that it is busy with
-    unheard_seconds: float = 0.0  # since anything came from the previous rank
+    unheard_rank: int = 0  # the peer that has been silent for longest
+    unheard_seconds: float = 0.0
     steps: int = 0
     compute_seconds: float = 0.0
     wait_seconds: float = 0.0

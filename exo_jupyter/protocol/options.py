@@ -18,6 +18,7 @@ from exo_jupyter.protocol.facts import Dtype
 from exo_jupyter.protocol.hostlists import read_hosts
 from exo_jupyter.protocol.hosts import Host
 from exo_jupyter.protocol.shelf import read_shelf
+from exo_jupyter.protocol.transports import TransportChoice
 from exo_jupyter.protocol.wire import Record
 
 EngineChoice = Literal["auto", "mlx", "cpu"]
@@ -26,6 +27,7 @@ BITS = (4, 8)
 MAX_RANKS = 256
 # For the other options, None stands until the plan decides.
 DEFAULTS: dict[str, Any] = {
+    "transport": "auto",
     "strategy": "pipeline",
     "engine": "auto",
     "dtype": "auto",
@@ -44,6 +46,7 @@ class LoadOptions(Record, frozen=True):
     ranks: int | None  # None: one for each host that is worth using
     hosts: tuple[Host, ...] | None  # None: this machine and the saved ones
     interface: str | None
+    transport: TransportChoice
     strategy: Strategy
     split: tuple[int, ...] | None
     engine: tuple[EngineChoice, ...]  # one for all ranks, or one for each
@@ -111,6 +114,7 @@ def load_options(given: Mapping[str, Any]) -> LoadOptions:
         split=split,
         hosts=read_hosts(given["hosts"]) if "hosts" in given else None,
         interface=read_interface(given["interface"]) if "interface" in given else None,
+        transport=_check.choice("transport", given["transport"], get_args(TransportChoice)),
         engine=engines[:1] if len(set(engines)) == 1 else engines,
         restarts=_check.whole("restarts", given["restarts"], 0, 1_000_000),
         threads=whole("threads", 1, 1024),

@@ -2,6 +2,7 @@
 
 from exo_jupyter.protocol.division import Portion
 from exo_jupyter.protocol.facts import EngineName
+from exo_jupyter.protocol.transports import TransportPlan
 from exo_jupyter.protocol.wire import Message, Record
 
 
@@ -38,3 +39,4 @@ class PlanInfo(Message, frozen=True):
     source: str = ""
     revision: str | None = None
     warning: str = ""
+    transport: TransportPlan = TransportPlan()

@@ -26,7 +26,7 @@ class Edit(Record, frozen=True):
 
 
 class HookCode(Record, frozen=True):
-    """A user's function. It goes from the Manager straight to the rank that runs it, and never over MPI."""
+    """A user's function. It goes from the Manager straight to the rank that runs it, and to no other."""
 
     # A stream of pickles: the function; any number of (module, name, value), which fill the user's own
     # modules; then a list of those modules, and of the random generators that the function can reach.

@@ -6,6 +6,7 @@ from typing import Literal
 from exo_jupyter.protocol.division import Portion
 from exo_jupyter.protocol.facts import Dtype, EngineName
 from exo_jupyter.protocol.plans import PlannedHost
+from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record
 
 Status = Literal["loading", "ready", "restarting", "failed", "stopped"]
@@ -85,6 +86,8 @@ class ModelInfo(Record, frozen=True):
     held_caches: int = 0
     warning: str = ""  # where the checkpoint contradicts itself, and what was made of it
     bits: int | None = None  # as asked for at load
+    transport: TransportName | None = None
+    exposure: str = ""  # what its transport lets others on the network do; empty if nothing
 
 
 class HostInfo(Record, frozen=True):

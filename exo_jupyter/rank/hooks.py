@@ -20,6 +20,7 @@ from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.commands import Alteration, Begin, Fork, Free, Shorten
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.probes import Edit, HookCode
+from exo_jupyter.rank.confined import network_remedy
 from exo_jupyter.rank.probing import HookCall, Positions
 
 HOOK_CHUNK = 512  # tokens of a prompt in one call. It is fixed, since a hook may mix its rows
@@ -110,6 +111,7 @@ class UserHook:
         except BaseException as error:  # sys.exit() in a hook is no reason to lose a rank
             frames = error.__traceback__.tb_next if error.__traceback__ else None
             trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+            trace += network_remedy(error)
             raise RequestError(f"{self._name} failed; the model is still running.\n{trace}") from None
         try:
             array = np.array(result, np.float32)

@@ -6,7 +6,7 @@ can come to a different decision about them.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -32,12 +32,10 @@ from exo_jupyter.protocol.commands import (
 )
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.layers import LayerFacts
+from exo_jupyter.rank.mesh import Mesh
 from exo_jupyter.rank.slices import SliceExecutor
 from exo_jupyter.rank.vitals import Vitals
 from exo_jupyter.rank.watching import Leading
-
-if TYPE_CHECKING:
-    from exo_jupyter.rank.mesh import Mesh
 
 _ANSWERS = msgspec.msgpack.Decoder(list[Answer])
 
@@ -49,7 +47,7 @@ class OutOfStep(BaseException):
 class JoinedEngine(Engine):
     asynchronous = False
 
-    def __init__(self, own: Engine, mesh: "Mesh", vitals: Vitals) -> None:
+    def __init__(self, own: Engine, mesh: Mesh, vitals: Vitals) -> None:
         self._own, self._mesh, self._vitals = own, mesh, vitals
         self._executor = SliceExecutor(own, mesh)
         self.xp, self.weight_bytes = own.xp, own.weight_bytes

@@ -1,14 +1,18 @@
 """How commands get executed everywhere: rank 0's view of the ranks, and the loop of the others."""
 
+import time
 from collections import deque
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+
+import msgspec
 
 from exo_jupyter.protocol.commands import Command, Exit, Relay, Step, StepResult
+from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.executor import Executor, PendingResult
+from exo_jupyter.rank.mesh import Mesh
+from exo_jupyter.rank.transports.base import Transport
 
-if TYPE_CHECKING:
-    from exo_jupyter.rank.mesh import Mesh
-    from exo_jupyter.rank.transport import Ring
+_RELAY, _RESULT = msgspec.msgpack.Decoder(Relay), msgspec.msgpack.Decoder(StepResult)
 
 
 class Pipeline(Protocol):
@@ -26,7 +30,7 @@ class Pipeline(Protocol):
 
 
 class SoloPipeline:
-    """One rank, without MPI. A result is fetched as late as possible, so that the device stays busy."""
+    """One rank alone. A result is fetched as late as possible, so that the device stays busy."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -49,7 +53,7 @@ class SoloPipeline:
 class MeshPipeline(SoloPipeline):
     """Rank 0 of a tensor split, whose engine takes the other ranks along."""
 
-    def __init__(self, executor: Executor, mesh: "Mesh") -> None:
+    def __init__(self, executor: Executor, mesh: Mesh) -> None:
         super().__init__(executor)
         self._mesh = mesh
 
@@ -60,37 +64,41 @@ class MeshPipeline(SoloPipeline):
 
 
 class RingPipeline:
-    def __init__(self, executor: Executor, ring: "Ring") -> None:
+    """Each rank sends only to the next, and the last one sends results to rank 0."""
+
+    def __init__(self, executor: Executor, transport: Transport) -> None:
         self._executor = executor
-        self._ring = ring
+        self._transport = transport
+        self._next, self._previous = ((transport.rank + step) % transport.size for step in (1, -1))
 
     def issue(self, command: Command) -> None:
         self._pass_on(Relay(command))
 
     def poll(self) -> StepResult | None:
-        result = self._ring.poll()
-        assert not isinstance(result, Relay)
-        return result
+        data = self._transport.poll(self._previous)
+        return None if data is None else _RESULT.decode(data)
 
     def sending(self) -> bool:
-        return self._ring.transferring
+        return self._transport.sending
 
     def wait(self, waited: float) -> None:
-        self._ring.pause(waited)
+        self._transport.pause(waited)
 
     def follow(self) -> None:
         """The whole life of a rank other than 0."""
         while True:
-            relay = self._ring.receive()
-            assert isinstance(relay, Relay)
+            began = time.perf_counter()
+            while (data := self._transport.poll(self._previous)) is None:
+                self._transport.pause(time.perf_counter() - began)
+            relay = _RELAY.decode(data)
             self._pass_on(relay)
             if isinstance(relay.command, Exit):
                 return
 
     def _pass_on(self, relay: Relay) -> None:
         slices = relay.command.slices if isinstance(relay.command, Step) else ()
-        with self._ring.moving(large=sum(len(part.tokens or ()) for part in slices) > 1):
+        with self._transport.moving(large=sum(len(part.tokens or ()) for part in slices) > 1):
             onward = self._executor.execute(relay)
             message = onward() if callable(onward) else onward
         if message is not None:
-            self._ring.send(message)
+            self._transport.send(self._next, encode(message))

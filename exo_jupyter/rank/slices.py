@@ -1,7 +1,6 @@
 """Executes the command stream on one slice of a tensor split. It decides nothing."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -26,15 +25,13 @@ from exo_jupyter.protocol.commands import (
 )
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.rank.alterations import alter
+from exo_jupyter.rank.mesh import Mesh
 from exo_jupyter.rank.vitals import Vitals
 from exo_jupyter.rank.watching import Following
 
-if TYPE_CHECKING:
-    from exo_jupyter.rank.mesh import Mesh
-
 
 class SliceExecutor:
-    def __init__(self, engine: Engine, mesh: "Mesh") -> None:
+    def __init__(self, engine: Engine, mesh: Mesh) -> None:
         self._engine = engine
         self._mesh = mesh
 

@@ -19,7 +19,7 @@ class Timing:
 
 class Vitals:
     def __init__(self) -> None:
-        self.unheard_seconds: Callable[[], float] = float
+        self.longest_silence: Callable[[], tuple[int, float]] = lambda: (0, 0.0)  # a peer, and seconds
         self.warm = False  # whether the warm-up is over
         self.requests: tuple[int, ...] = ()
         self._waiting_since: float | None = None
@@ -76,12 +76,14 @@ class Vitals:
         mx = sys.modules.get("mlx.core")
         on_device = getattr(mx, "get_active_memory", int)()
         memory = max(self._process.memory_info().rss, on_device)
+        unheard_rank, unheard_seconds = self.longest_silence()
         return Heartbeat(
             progress=self.progress,
             busy=self.busy and not self.held_up,
             expecting=self.expecting or (self.busy and self.held_up),
             requests=self.requests,
-            unheard_seconds=self.unheard_seconds(),
+            unheard_rank=unheard_rank,
+            unheard_seconds=unheard_seconds,
             wait_seconds=self._wait_seconds,
             steps=self.steps,
             compute_seconds=self._compute_seconds,

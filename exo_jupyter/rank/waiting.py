@@ -1,4 +1,4 @@
-"""Lets each request be a coroutine inside rank 0's own loop, which polls MPI and so cannot be asyncio's."""
+"""Lets each request be a coroutine inside rank 0's own loop, which polls and so cannot be asyncio's."""
 
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Sequence

@@ -1,7 +1,7 @@
 """Lets one probe, on rank 0, see and edit whole activations while every rank computes a slice."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,9 +12,7 @@ from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.commands import Lane, Values
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.layers import LayerFacts, Site
-
-if TYPE_CHECKING:
-    from exo_jupyter.rank.mesh import Mesh
+from exo_jupyter.rank.mesh import Mesh
 
 _HEADS = msgspec.msgpack.Decoder(Tensor)
 _VERDICT: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
@@ -23,7 +21,7 @@ _VERDICT: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Dec
 class Leading:
     """Rank 0's `Probe`. It tells the others what replaces each site, or the error that all then raise."""
 
-    def __init__(self, probe: Probe, mesh: "Mesh", describe: Callable[[int], LayerFacts]) -> None:
+    def __init__(self, probe: Probe, mesh: Mesh, describe: Callable[[int], LayerFacts]) -> None:
         self._probe, self._mesh, self._describe = probe, mesh, describe
         self.points, self.queries = probe.points, probe.queries
 
@@ -60,7 +58,7 @@ class Leading:
 class Following:
     """The `Probe` of the other ranks."""
 
-    def __init__(self, lane: Lane, mesh: "Mesh") -> None:
+    def __init__(self, lane: Lane, mesh: Mesh) -> None:
         self._mesh = mesh
         self.points = frozenset(lane.points)
         self.queries: Sequence[int] = lane.queries

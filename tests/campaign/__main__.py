@@ -1,43 +1,49 @@
 """A bounded campaign of random faults, in the lab's namespaces. It needs Linux and root."""
 
 import argparse
+import multiprocessing
 import sys
-import tempfile
 from collections import defaultdict
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.campaign.trials import LIMIT_SECONDS, Campaign, schedule
-from tests.support.lab import Lab, missing_requirement
+from tests.campaign.trials import run_campaign
+from tests.support.lab import missing_requirement
+
+FAULTS = {"encrypted": 300, "mpi": 60}
+_IN_ONE_LAB = 30  # faults
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make faults", description=__doc__)
-    parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument("--transport", choices=[*FAULTS, "ucx"], help="default: encrypted, then mpi")
+    parser.add_argument("--faults", type=int, help="on each transport; default: 300 encrypted, else 60")
+    parser.add_argument("--labs", type=int, default=4, help="how many run at once: a trial mostly waits")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if reason := missing_requirement():
         sys.exit(f"No campaign can run here: {reason}.")
+    shares = []
+    for transport in [arguments.transport] if arguments.transport else FAULTS:
+        count = arguments.faults or FAULTS.get(transport, 60)
+        shares += [(transport, min(_IN_ONE_LAB, count - done)) for done in range(0, count, _IN_ONE_LAB)]
     by_kind = defaultdict(list)
-    with Lab() as lab, lab.manager(), tempfile.TemporaryDirectory() as folder:
-        campaign = Campaign(lab, Path(folder), arguments.seed)
-        for number, pair in enumerate(schedule(arguments.faults, arguments.seed), 1):
-            trial = campaign.run(*pair)
-            if not trial.problem and trial.cleared > LIMIT_SECONDS:
-                trial.problem = f"over {LIMIT_SECONDS} s"
-            by_kind[trial.kind].append(trial)
-            times = f"noticed in {trial.noticed:.1f} s, cleared in {trial.cleared:.1f} s"
-            print(
-                f"{number:3} {trial.phase:8} {trial.done or trial.kind:28} {times}  {trial.problem or 'ok'}",
-                flush=True,
-            )
+    with ProcessPoolExecutor(arguments.labs, multiprocessing.get_context("spawn")) as labs:
+        running = [
+            (transport, labs.submit(run_campaign, transport, count, seed))
+            for seed, (transport, count) in enumerate(shares, arguments.seed)
+        ]
+        for transport, trials in running:
+            for trial in trials.result():
+                by_kind[transport, trial.kind].append(trial)
     print(
-        "\n| Fault | Trials | Failed | Noticed within, s | Old processes gone within, s |\n"
-        "|---|--:|--:|--:|--:|"
+        "\n| Transport | Fault | Trials | Failed | Noticed within, s | Old processes gone within, s |\n"
+        "|---|---|--:|--:|--:|--:|"
     )
-    for kind, trials in sorted(by_kind.items()):
+    for (transport, kind), trials in sorted(by_kind.items()):
         failed = sum(bool(trial.problem) for trial in trials)
         noticed, cleared = max(trial.noticed for trial in trials), max(trial.cleared for trial in trials)
-        print(f"| {kind.replace('_', ' ')} | {len(trials)} | {failed} | {noticed:.1f} | {cleared:.1f} |")
+        cells = transport, kind.replace("_", " "), len(trials), failed, f"{noticed:.1f}", f"{cleared:.1f}"
+        print(f"| {' | '.join(map(str, cells))} |")
     sys.exit(any(trial.problem for trials in by_kind.values() for trial in trials))
 
 

@@ -50,6 +50,20 @@ def kill_daemon(lab, random):
     return _signal(lab, random, "killed prted", lambda each: each.name() == "prted", psutil.Process.kill)
 
 
+def kill_keeper(lab, random):
+    def keeps_a_rank(process):
+        return any(map(_is_rank, process.children()))
+
+    return _signal(lab, random, "killed a keeper", keeps_a_rank, psutil.Process.kill)
+
+
+def kill_agent(lab, random):
+    def is_remote_agent(process):
+        return process.cmdline()[3:5] == ["exo_jupyter.agent", "--remote"]
+
+    return _signal(lab, random, "killed an agent", is_remote_agent, psutil.Process.kill)
+
+
 def cut_off_host(lab, random):
     machine = random.choice(lab.workers)
     lab.partition(machine)
@@ -69,7 +83,8 @@ def power_off(lab, random):
     return f"powered {machine.name} off"
 
 
-FAULTS = {
-    fault.__name__: fault
-    for fault in (kill_rank, freeze_rank, kill_mpirun, kill_daemon, cut_off_host, cut_link, power_off)
-}
+def faults_of(transport):
+    """By name. What starts the ranks differs, and so what there is to kill."""
+    starters = (kill_keeper, kill_agent) if transport == "encrypted" else (kill_mpirun, kill_daemon)
+    faults = (kill_rank, freeze_rank, *starters, cut_off_host, cut_link, power_off)
+    return {fault.__name__: fault for fault in faults}

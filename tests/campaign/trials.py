@@ -1,21 +1,23 @@
 """One fault at a time, against a model on three hosts, with all that must hold afterwards."""
 
 import contextlib
+import tempfile
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 
 import exo_jupyter as exo
 from exo_jupyter.client import registry
 from exo_jupyter.protocol.requests import Prefilled
-from tests.campaign.faults import FAULTS, job_processes
+from tests.campaign.faults import faults_of, job_processes
 from tests.support import checkpoints
+from tests.support.lab import Lab
 from tests.support.processes import alive, eventually
 
 PHASES = ("load", "prefill", "decode")
-KINDS = (*FAULTS, "cancel")
 LIMIT_SECONDS = 15  # to notice a fault, and for the old processes to be gone
 HANG_SECONDS = 120
 
@@ -33,21 +35,36 @@ class Trial:
     problem: str = ""
 
 
-def schedule(count, seed):
+def schedule(count, seed, transport):
     """Every pair of a phase and a fault once, in a random order, and then again."""
     random, pairs = Random(seed), []
+    every = [(phase, kind) for phase in PHASES for kind in (*faults_of(transport), "cancel")]
     while len(pairs) < count:
-        pairs += random.sample(
-            [(phase, kind) for phase in PHASES for kind in KINDS], len(PHASES) * len(KINDS)
-        )
+        pairs += random.sample(every, len(every))
     return pairs[:count]
+
+
+def run_campaign(transport, count, seed):
+    """In a lab of its own. Prints each trial as it ends, and returns them all."""
+    trials = []
+    settings = {"UCX_TLS": "tcp,self"}  # the lab's machines share a kernel
+    with Lab() as lab, lab.manager(settings), tempfile.TemporaryDirectory() as folder:
+        campaign = Campaign(lab, Path(folder), seed, transport)
+        for number, pair in enumerate(schedule(count, seed, transport), 1):
+            trials.append(trial := campaign.run(*pair))
+            if not trial.problem and trial.cleared > LIMIT_SECONDS:
+                trial.problem = f"over {LIMIT_SECONDS} s"
+            what = f"{transport:9} seed {seed:2} {number:2} {trial.phase:8} {trial.done or trial.kind:28}"
+            times = f"noticed in {trial.noticed:.1f} s, cleared in {trial.cleared:.1f} s"
+            print(f"{what} {times}  {trial.problem or 'ok'}", flush=True)
+    return trials
 
 
 class Campaign:
     """Use it inside `lab.manager()`. A failed trial has a `problem`, and leaves the lab in order."""
 
-    def __init__(self, lab, folder, seed):
-        self._lab, self._random = lab, Random(seed)
+    def __init__(self, lab, folder, seed, transport):
+        self._lab, self._random, self._transport = lab, Random(seed), transport
         self._folder = checkpoints.write_random(folder / "victim", layers=6, context=8192)
         self._hosts = [exo.Host(machine.address, python=machine.python) for machine in lab.workers]
         self._threads = ThreadPoolExecutor()
@@ -59,6 +76,7 @@ class Campaign:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", exo.RestartWarning)
+                warnings.filterwarnings("ignore", ".*listens on every interface")
                 self._during_load(trial) if phase == "load" else self._during_request(trial)
         except (AssertionError, TimeoutError, exo.ExoError) as error:
             log = "\n".join(f"    {line.rank} {line.text}" for line in registry.logs("victim")[-30:])
@@ -73,7 +91,8 @@ class Campaign:
             model.unload()
 
     def _load(self):
-        return exo.load(self._folder, hosts=self._hosts, ranks=3, threads=1, restarts=1000)
+        options = {"ranks": 3, "threads": 1, "restarts": 1000, "transport": self._transport}
+        return exo.load(self._folder, hosts=self._hosts, **options)
 
     def _ask(self, model, phase):
         return model.stream(_PROMPTS[phase], max_tokens=_TOKENS[phase], ignore_eos=True, temperature=0)
@@ -141,7 +160,7 @@ class Campaign:
         eventually(lambda: not job_processes(self._lab), LIMIT_SECONDS)
 
     def _inject(self, trial):
-        trial.done = eventually(lambda: FAULTS[trial.kind](self._lab, self._random), 90)
+        trial.done = eventually(lambda: faults_of(self._transport)[trial.kind](self._lab, self._random), 90)
         return time.monotonic()
 
     def _await_consequences(self, trial, began, before, is_noticed):

@@ -13,7 +13,7 @@ from exo_jupyter.protocol.wire import encode
 def test_only_the_launchs_own_key_is_admitted():
     async def scenario(directory):
         reports = asyncio.Queue()
-        channel = Channel(f"ipc://{directory}/ranks", 1, reports.put_nowait, lambda rank: None)
+        channel = Channel(f"ipc://{directory}/ranks", reports.put_nowait, lambda rank: None)
         ticket, context = channel.ticket, zmq.Context()
 
         def greet(activity, keys):

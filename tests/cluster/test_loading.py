@@ -128,7 +128,7 @@ def test_groups_of_one_are_refused_before_any_weights_load(tiny_folder, tmp_path
         "ranks[0].wait()",
     )
     with pytest.raises(exo.LoadError, match="group of 1, but 2 ranks were wanted"):
-        exo.load(tiny_folder, ranks=2)
+        exo.load(tiny_folder, ranks=2, transport="mpi")
     assert {line.text for line in registry.logs("tiny") if line.rank is not None} == {"starting"}
 
 
@@ -146,7 +146,7 @@ def test_a_launcher_that_fails_is_quoted(tiny_folder, tmp_path, monkeypatch, bod
     launcher(tmp_path, monkeypatch, body)
     monkeypatch.setenv("EXO_JUPYTER_LAUNCH_TIMEOUT", "2")
     with pytest.raises(exo.LoadError, match=message):
-        exo.load(tiny_folder, ranks=2)
+        exo.load(tiny_folder, ranks=2, transport="mpi")
 
 
 def test_names_are_shared_and_replaced_only_on_request(tiny_folder):

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.cluster.log import Log
-from exo_jupyter.cluster.processes import Processes
+from exo_jupyter.cluster.mpirun import MpiProcesses
 from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.transports import TransportPlan
 
 
 @pytest.mark.parametrize(
@@ -22,9 +22,10 @@ def test_a_rank_that_only_met_the_loss_of_its_neighbour_is_not_blamed(tmp_path, 
     here = SimpleNamespace(report=SimpleNamespace(python=sys.executable))
 
     async def verdict():
-        processes = Processes(ranks, SimpleNamespace(members={"localhost": here}), private_directory(), Log())
+        crew = SimpleNamespace(members={"localhost": here})
+        processes = MpiProcesses(ranks, crew, Log(), TransportPlan("mpi"), None)
         try:
-            processes.start(b"", None)
+            processes.start(b"")
             assert await processes.end_within(60)
             return await processes.postmortem(first_lost=1)
         finally:

@@ -45,16 +45,27 @@ def lose(model, fault):
     return error
 
 
-@pytest.mark.parametrize(("ranks", "victim"), [(1, 0), (2, 0), (3, 1)])
-def test_a_killed_rank_is_named(tiny_folder, ranks, victim):
-    with exo.load(tiny_folder, ranks=ranks, restarts=0) as model:
+@pytest.mark.parametrize(
+    ("ranks", "victim", "transport"),
+    [
+        (1, 0, "auto"),
+        (2, 0, "mpi"),
+        (3, 1, "encrypted"),
+        pytest.param(3, 1, "mpi", marks=pytest.mark.exhaustive),
+        pytest.param(2, 0, "encrypted", marks=pytest.mark.exhaustive),
+        pytest.param(2, 1, "ucx", marks=pytest.mark.skipif(sys.platform != "linux", reason="no UCX")),
+    ],
+)
+def test_a_killed_rank_is_named(tiny_folder, ranks, victim, transport):
+    with exo.load(tiny_folder, ranks=ranks, restarts=0, transport=transport) as model:
         error = lose(model, lambda processes: processes[victim].kill())
     assert error.rank == victim
     assert f"Rank {victim} on {error.host} was killed by signal 9" in str(error)
 
 
 def test_a_killed_mpirun_is_named_and_the_model_can_be_loaded_again(tiny_folder):
-    error = lose(exo.load(tiny_folder, ranks=2, restarts=0), lambda processes: processes[0].parent().kill())
+    model = exo.load(tiny_folder, ranks=2, restarts=0, transport="mpi")
+    error = lose(model, lambda processes: processes[0].parent().kill())
     assert error.rank is None
     assert f"mpirun on {error.host} was killed" in str(error)
     with exo.load(tiny_folder, ranks=2) as model:
@@ -122,37 +133,52 @@ import sys, time
 import exo_jupyter as exo
 
 print("starting", flush=True)
-model = exo.load(sys.argv[1], ranks=2)
+model = exo.load(sys.argv[1], ranks=2, transport=sys.argv[2])
 stream = model.stream([1], ignore_eos=True)
 print("ready", flush=True)
 sys.stdin.readline()
 """
 
 
-@pytest.mark.parametrize("fate", ["exits", "killed", "killed while loading", "killed with its keeper"])
-def test_nothing_outlives_its_owner(tiny_folder, fate):
+@pytest.mark.parametrize(
+    ("fate", "transport"),
+    [
+        pytest.param(fate, transport, marks=[] if transport == in_ci else pytest.mark.exhaustive)
+        for fate, in_ci in {
+            "exits": "encrypted",
+            "killed": "mpi",
+            "killed while loading": "encrypted",
+            "killed with its keeper": "mpi",
+        }.items()
+        for transport in ("mpi", "encrypted", *["ucx"] * (sys.platform == "linux"))
+    ],
+)
+def test_nothing_outlives_its_owner(tiny_folder, fate, transport):
     def ranks():
         return [each for each in descendants(owner.pid) if is_rank(each)]
 
-    command = [sys.executable, "-c", OWNER, tiny_folder]
+    command = [sys.executable, "-c", OWNER, tiny_folder, transport]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as owner:
         assert owner.stdout.readline() == "starting\n"
         if fate != "killed while loading":
             assert owner.stdout.readline() == "ready\n"
         eventually(lambda: len(ranks()) == 2)
-        processes, scratch = descendants(owner.pid), Path(ranks()[0].environ()["EXO_JUPYTER_TICKET"]).parent
-        assert scratch.exists()
+        processes = descendants(owner.pid)
+        scratches = [Path(rank.environ()["EXO_JUPYTER_TICKET"]).parent for rank in ranks()]
+        assert all(map(Path.exists, scratches))
+        keeper = next(each for each in ranks()[0].parents() if "exo_jupyter.agent.keeper" in each.cmdline())
+        its_scratch = keeper.cmdline()[6]
         if fate == "killed":
             ranks()[1].suspend()  # so that it cannot leave by itself
         if fate == "killed with its keeper":
             psutil.Process(owner.pid).suspend()
-            ranks()[0].parent().parent().kill()
+            keeper.kill()
         if fate != "exits":
             owner.kill()
     eventually(lambda: not alive(processes), 15)
     if fate == "killed with its keeper":
-        shutil.rmtree(scratch)
-    assert not scratch.exists()
+        shutil.rmtree(its_scratch)
+    assert not any(map(Path.exists, scratches))
 
 
 def is_rank(process):

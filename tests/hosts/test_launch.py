@@ -117,15 +117,19 @@ def test_a_path_stays_data_on_its_way_through_ssh(lab, tiny_folder):
     assert not (lab.attic.home / "ran").exists()
 
 
-def test_a_slow_link_is_not_a_broken_one(lab, tiny_folder):
+@pytest.mark.filterwarnings("ignore:.*listens on every interface")
+@pytest.mark.parametrize("transport", ["encrypted", pytest.param("mpi", marks=pytest.mark.exhaustive)])
+def test_a_slow_link_is_not_a_broken_one(lab, tiny_folder, transport):
     """One message takes longer than the silence after which a link is given up."""
-    with exo.load(tiny_folder, hosts="localhost,attic", ranks=2, restarts=0) as model:
+    with exo.load(tiny_folder, hosts="localhost,attic", ranks=2, restarts=0, transport=transport) as model:
         lab.attic.throttle(2e6)
         assert model.logits(PROMPT * 20).shape == (2000, 320)
 
 
-def test_nothing_on_any_host_outlives_a_killed_manager(lab, manager, tiny_folder):
-    model = exo.load(tiny_folder, hosts="me@studio,attic", ranks=2)
+@pytest.mark.filterwarnings("ignore:.*listens on every interface")
+@pytest.mark.parametrize("transport", ["encrypted", pytest.param("mpi", marks=pytest.mark.exhaustive)])
+def test_nothing_on_any_host_outlives_a_killed_manager(lab, manager, tiny_folder, transport):
+    model = exo.load(tiny_folder, hosts="me@studio,attic", ranks=2, transport=transport)
     stream = model.stream(PROMPT, ignore_eos=True)
     next(stream)
     psutil.Process(model.ranks[1].pid).suspend()

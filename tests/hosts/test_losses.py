@@ -15,7 +15,7 @@ LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 1.0, "seed": 5}
 
 @pytest.fixture(autouse=True)
 def manager(lab):
-    with lab.manager():
+    with lab.manager({"UCX_TLS": "tcp,self"}):  # the lab's machines share a kernel
         yield
     eventually(lambda: not job_processes(lab))
 
@@ -24,24 +24,33 @@ def kill_daemon(lab, model):
     psutil.Process(model.ranks[1].pid).parent().kill()
 
 
+FAULTS = {
+    "rank": (
+        lambda lab, model: psutil.Process(model.ranks[1].pid).kill(),
+        "Rank 1 on attic (was killed by signal 9|ended abruptly)",
+    ),
+    "daemon": (kill_daemon, "Rank 1 on attic lost Open MPI's daemon, which was killed"),
+    "host": (lambda lab, model: lab.partition(lab.attic), "Rank 1 on attic was lost with its host"),
+    "link": (
+        lambda lab, model: lab.partition(lab.attic, lab.studio),
+        "(?s)(?=.*attic)(?=.*me@studio).*their link is down",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*listens on every interface")
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("kind", "transport"),
     [
-        (
-            lambda lab, model: psutil.Process(model.ranks[1].pid).kill(),
-            "Rank 1 on attic (was killed by signal 9|ended abruptly)",
-        ),
-        (kill_daemon, "Rank 1 on attic lost Open MPI's daemon, which was killed"),
-        (lambda lab, model: lab.partition(lab.attic), "Rank 1 on attic was lost with its host"),
-        (
-            lambda lab, model: lab.partition(lab.attic, lab.studio),
-            "(?s)(?=.*attic)(?=.*me@studio).*their link is down",
-        ),
+        *((kind, "encrypted") for kind in ("rank", "host", "link")),
+        ("daemon", "mpi"),
+        *(pytest.param(kind, "mpi", marks=pytest.mark.exhaustive) for kind in ("rank", "host", "link")),
+        *(pytest.param(kind, "ucx", marks=pytest.mark.exhaustive) for kind in FAULTS),
     ],
-    ids=["rank", "daemon", "host", "link"],
 )
-def test_without_restarts_the_caller_gets_the_cause_and_the_partial_reply(lab, tiny_folder, fault, message):
-    with exo.load(tiny_folder, hosts="me@studio,attic", ranks=2, restarts=0) as model:
+def test_without_restarts_the_caller_gets_the_cause_and_the_partial_reply(lab, tiny_folder, kind, transport):
+    fault, message = FAULTS[kind]
+    with exo.load(tiny_folder, hosts="me@studio,attic", ranks=2, restarts=0, transport=transport) as model:
         stream = model.stream(PROMPT, ignore_eos=True)
         first = next(stream)
         fault(lab, model)
@@ -49,6 +58,13 @@ def test_without_restarts_the_caller_gets_the_cause_and_the_partial_reply(lab, t
             stream.result()
     assert caught.value.partial.tokens[:1] == first.tokens
     assert caught.value.host == ["me@studio", "attic"][caught.value.rank]
+
+
+@pytest.mark.exhaustive
+def test_a_firewall_between_two_hosts_fails_the_load_with_both_names(lab, tiny_folder):
+    lab.partition(lab.attic, lab.studio)
+    with pytest.raises(exo.LoadError, match=r"(?s)(?=.*attic)(?=.*me@studio).*firewall"):
+        exo.load(tiny_folder, hosts="me@studio,attic", ranks=2)
 
 
 def test_a_stream_carries_on_without_a_lost_host(lab, tiny_folder):

@@ -1,4 +1,4 @@
-"""A tensor split over TCP."""
+"""A tensor split between hosts."""
 
 import signal
 

@@ -1,8 +1,5 @@
 """Each family as the planner slices it, over real MPI, against the unsplit model and a whole engine."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -11,7 +8,6 @@ import numpy as np
 import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
-from exo_jupyter.cluster.launcher import mpirun_command
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.planner import make_plan
 from exo_jupyter.planning.seats import Machine, arrange
@@ -21,6 +17,7 @@ from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import whole_logits
 from tests.support.engines import HAS_CPU
+from tests.support.ranks import under_mpirun
 from tests.tensor.tour import TOKENS, Case, tour
 
 ODD = {"num_attention_heads": 6, "num_key_value_heads": 3}
@@ -103,18 +100,12 @@ def toured(request, tmp_path_factory):
         ranks, engine, write, bits = CASES[name]
         write(root / name)
         cases[name] = planned(root / name, ranks, engine, bits)
-    environment = os.environ | {"MLX_DISABLE_COMPILE": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
-    environment |= dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1")
     for ranks in {len(case.portions) for case, _ in cases.values()}:
         listed = root / f"{ranks}.json"
         listed.write_bytes(
             msgspec.json.encode([case for case, _ in cases.values() if len(case.portions) == ranks])
         )
-        command = mpirun_command(["localhost"] * ranks, {"localhost": sys.executable}, None, root)
-        program = [sys.executable, "-m", "mpi4py", "-m", "tests.tensor.tour", listed]
-        subprocess.run(
-            [*command[: command.index(sys.executable)], *program], env=environment, check=True, timeout=280
-        )
+        under_mpirun(ranks, "tests.tensor.tour", listed, variables={"MLX_DISABLE_COMPILE": "1"})
     yield cases
     mx.enable_compile()
 

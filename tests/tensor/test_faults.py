@@ -25,8 +25,9 @@ def while_others_wait(signal_number, pid, once):
     return [exo.Hook(1, hook, site="heads")]
 
 
-def test_a_reply_carries_on_after_a_rank_is_killed_in_a_step(tiny_folder, tmp_path):
-    with exo.load(tiny_folder, strategy="tensor", ranks=2) as model:
+@pytest.mark.parametrize("transport", ["mpi", pytest.param("encrypted", marks=pytest.mark.exhaustive)])
+def test_a_reply_carries_on_after_a_rank_is_killed_in_a_step(tiny_folder, tmp_path, transport):
+    with exo.load(tiny_folder, strategy="tensor", ranks=2, transport=transport) as model:
         expected, cache = model.generate(ids(20), **LONG), model.prefill(ids(9))
         keys, pids = cache.keys(2), [rank.pid for rank in model.ranks]
         edits = while_others_wait(signal.SIGKILL, pids[1], tmp_path / "once")
@@ -43,11 +44,11 @@ def test_a_reply_carries_on_after_a_rank_is_killed_in_a_step(tiny_folder, tmp_pa
 def test_the_rank_that_is_in_trouble_is_named_and_not_one_that_waits_for_it(tmp_path, token, what):
     folder = faulty.write_faulty(tmp_path / "faulty")
     code = (folder / "faulty.py").read_text()
-    only_there = "if inputs.size > 1 and __import__('os').getenv('OMPI_COMM_WORLD_RANK') == '1'"
+    only_there = "if inputs.size > 1 and __import__('os').getenv('EXO_JUPYTER_RANK') == '1'"
     (folder / "faulty.py").write_text(code.replace("if inputs.size > 1", only_there))
     options = {"strategy": "tensor", "ranks": 2, "restarts": 0, "step_timeout": 3, "trust_remote_code": True}
     with (
-        exo.load(folder, **options) as model,
+        exo.load(folder, transport="encrypted", **options) as model,
         pytest.raises(exo.RankError, match=f"Rank 1 on localhost {what}"),
     ):
         model.generate([1, token])

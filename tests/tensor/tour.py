@@ -17,6 +17,7 @@ from exo_jupyter.protocol.division import Portion
 from exo_jupyter.protocol.layers import SITES
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.joined import JoinedEngine
+from exo_jupyter.rank.mesh import Mesh
 from exo_jupyter.rank.slices import SliceExecutor
 from exo_jupyter.rank.vitals import Vitals
 
@@ -82,11 +83,10 @@ def tour(engine, n_layers):
 
 
 def main(cases):
-    from exo_jupyter.rank.mesh import Mesh
-    from exo_jupyter.rank.transport import Ring
+    from exo_jupyter.rank.transports.mpi import MpiTransport
 
-    ring, vitals = Ring(), Vitals()
-    mesh = Mesh(ring, vitals)
+    transport, vitals = MpiTransport("tensor"), Vitals()
+    mesh = Mesh(transport, vitals)
     for case in cases:
         own = case.load(Share(case.portions[mesh.rank], mesh))
         if mesh.rank:
@@ -95,7 +95,7 @@ def main(cases):
             seen = tour(JoinedEngine(own, mesh, vitals), case.n_layers)
             np.savez(Path(case.folder, "seen.npz"), weight_bytes=own.weight_bytes, **seen)
             mesh.broadcast(Exit())
-    ring.close()
+    transport.close()
 
 
 if __name__ == "__main__":

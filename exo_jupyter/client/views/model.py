@@ -20,7 +20,7 @@ from exo_jupyter.client.views.elements import (
     plain,
     remark,
 )
-from exo_jupyter.client.views.placement import held_span, left_out_view, strip, unit
+from exo_jupyter.client.views.placement import held_span, left_out_view, strip, transport_fact, unit
 from exo_jupyter.client.views.stages import stages_view
 from exo_jupyter.protocol.status import ModelInfo
 from exo_jupyter.protocol.wording import counted, size
@@ -58,6 +58,7 @@ def _heading(info: ModelInfo, aside: str) -> View:
             info.model_type,
             counted(info.n_layers, "layer"),
             "tensor split" if any(rank.portion for rank in info.ranks) else "",
+            transport_fact(len(info.ranks), info.transport, info.exposure),
             "" if info.dtype == "auto" else info.dtype,
             f"{info.bits} bits" if info.bits else "",
             f"context {info.context:,}",

@@ -72,3 +72,8 @@ def _absence(names: list[str], reason: str) -> str:
     if others:
         return f"{', '.join(others)} and {last} are left out, each because {reason}."
     return f"{last} is left out: {reason}."
+
+
+def transport_fact(ranks: int, name: str | None, exposure: str) -> str:
+    """For a heading. A single rank sends nothing."""
+    return f"{name} transport{', open to the network' if exposure else ''}" if ranks > 1 else ""

@@ -16,7 +16,15 @@ from exo_jupyter.client.views.elements import (
     tooltip,
 )
 from exo_jupyter.client.views.memory import Use, legend, memory_bar, memory_chart, uses
-from exo_jupyter.client.views.placement import held, held_span, left_out_view, rank_colour, strip, unit
+from exo_jupyter.client.views.placement import (
+    held,
+    held_span,
+    left_out_view,
+    rank_colour,
+    strip,
+    transport_fact,
+    unit,
+)
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.wording import counted, size
 
@@ -36,7 +44,8 @@ def plan_view(name: str, info: PlanInfo) -> View:
         ]
     else:
         parts += [ranks, key]
-    return framed([*parts, left_out_view(info.hosts), remark(info.engine_note), remark(info.warning)])
+    remarks = map(remark, (info.engine_note, info.transport.note, info.warning))
+    return framed([*parts, alert(info.transport.exposure), left_out_view(info.hosts), *remarks])
 
 
 def _heading(name: str, info: PlanInfo) -> View:
@@ -45,6 +54,7 @@ def _heading(name: str, info: PlanInfo) -> View:
         info.model_type,
         counted(info.n_layers, "layer"),
         "tensor split" if info.ranks[0].portion else "",
+        transport_fact(len(info.ranks), info.transport.name, info.transport.exposure),
         f"context {info.context:,}",
         f"about {speed:,.{0 if speed >= 10 else 1 if speed >= 0.1 else 3}f} tokens/s" if speed else "",
         f"revision {info.revision[:8]}" if info.revision else "",

@@ -25,6 +25,6 @@ class Sums:
     def complete(self) -> None:
         """The sum that the kernels have given up on."""
         if self._prepared:
-            self._prepared.finish(self._values)
+            self._peers.finish(self._prepared, self._values)
         else:
             self._peers.sum(self._values)

@@ -1,0 +1,1 @@
+"""The ways in which bytes travel between the ranks of one job."""
