@@ -38,15 +38,17 @@ class Agent:
                 return links.time_link(request)
             case messages.Tether():
                 self._lifeline.tether(request)
-            case messages.TakeStock(manifest):
+            case messages.TakeStock(manifest, prune):
                 self._store = Store(manifest, self._lifeline.remote)
-                return self._store.stock()
+                return self._store.stock(prune=prune)
             case messages.Read(file, offset, length):
                 return Data(self._store.read(file, offset, length))
             case messages.Write(file, offset, data):
                 self._store.write(file, offset, data)
             case messages.Hash(file):
                 return Digest(self._store.digest(file))
+            case messages.Verify(file, sha256):
+                return Digest(self._store.verify(file, sha256))
             case messages.Commit(file, sha256):
                 return Digest(self._store.commit(file, sha256))
             case messages.Run():

@@ -166,7 +166,7 @@ SOURCE = Flag(
 )
 RAW = Flag("--raw", "continue the text as it is, without the chat template")
 SYSTEM = Flag("--system", "the system prompt", "TEXT")
-REPLACE = Flag("--replace", "reload a model of this name with these options, even if other kernels use it")
+REPLACE = Flag("--replace", "replace a model of this name, whatever is lost with it")
 HOSTS = Flag(
     "--hosts", "names for ssh, or a hostfile (default: this machine and the saved hosts)", "HOST,HOST"
 )

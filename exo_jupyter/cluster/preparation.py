@@ -17,6 +17,7 @@ from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.transports import choose_transport
 from exo_jupyter.cluster.weights.references import remember
 from exo_jupyter.cluster.weights.supply import Delivery, Shipment, deliveries
+from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.needs import needed_files
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, Plan, make_plan
 from exo_jupyter.planning.seats import Machine, Seat, arrange
@@ -114,6 +115,8 @@ class Preparation:
 
     async def supply(self, crew: Crew, prepared: Prepared) -> dict[str, str]:
         """Bring every host the files that its ranks need. Returns the model's folder on each."""
+        needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
+        await verify_copies(crew, prepared.manifest, needs, self._stages)
         due, folders = await self.take_stock(crew, prepared)
         if due:
             labels = {

@@ -106,6 +106,7 @@ class TakeStock(Message, frozen=True):
     """Also chooses the model that later requests about files refer to."""
 
     manifest: Manifest
+    prune: bool = False  # first delete the copies of a folder's earlier files
 
 
 class Stock(Message, frozen=True):
@@ -134,6 +135,13 @@ class Hash(Message, frozen=True):
     """Answered by Digest."""
 
     file: File
+
+
+class Verify(Message, frozen=True):
+    """Discard a file that this host holds unless it has this digest. Answered by its Digest."""
+
+    file: File
+    sha256: str
 
 
 class Digest(Message, frozen=True):
@@ -178,6 +186,7 @@ Request = (
     | Read
     | Write
     | Hash
+    | Verify
     | Commit
     | Run
 )

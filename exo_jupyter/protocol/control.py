@@ -162,4 +162,18 @@ class Copied(Message, frozen=True):
     pass
 
 
-HelperReport = Progress | Copying | Manifest | ModelFacts | Copied | Failure
+class Preflight(Record, frozen=True):
+    """Asks a helper to check a model's files. Answered by Checked."""
+
+    folder: str
+    headers: str | None
+    description: Description
+    vocab_size: int
+    trust_remote_code: bool
+
+
+class Checked(Message, frozen=True):
+    pass
+
+
+HelperReport = Progress | Copying | Manifest | ModelFacts | Copied | Checked | Failure

@@ -37,6 +37,8 @@ def new_revision() -> int:
 def extended(history: History, change: Change) -> History:
     """Changes that amount to one become one, so that a loop of them keeps the history short."""
     match history[-1:], change:
+        case _, Rewound(0):
+            return ()
         case (Untraceable(),), _:
             return history
         case _, Untraceable():

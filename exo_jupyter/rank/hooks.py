@@ -166,8 +166,8 @@ class ShardHooks:
         if hook := self._kept.get(sequence, {}).get(key):
             return hook
         raise RequestError(
-            "A Hook made rows of this cache before it was saved. A file holds no code, so their tokens "
-            f"cannot run again. {_REMEDY}"
+            "A Hook made rows of this cache before it was saved, or set aside for a restart. A file holds no "
+            f"code, so their tokens cannot run again. {_REMEDY}"
         )
 
 

@@ -7,7 +7,7 @@ from exo_jupyter.protocol.control import Assign
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.rank.admission import Admission
 from exo_jupyter.rank.tokenizer import load_tokenizer
-from exo_jupyter.text.defaults import read_defaults
+from exo_jupyter.text.defaults import Defaults, read_defaults
 from exo_jupyter.text.vocabulary import Vocabulary
 
 
@@ -21,8 +21,14 @@ def load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, rep
 
 def load_admission(checkpoint: Checkpoint, assign: Assign, report: Report) -> Admission:
     report("loading the tokenizer", 0, 0)
-    config, file = checkpoint.written, checkpoint.folder / "generation_config.json"
-    tokenizer = load_tokenizer(checkpoint.folder, config["model_type"], assign.trust_remote_code)
-    defaults = read_defaults(config, read_json(file) if file.exists() else None, tokenizer.eos_token_id)
-    vocabulary = Vocabulary(tokenizer, assign.limits.vocab_size, config["model_type"])
+    vocabulary, defaults = load_vocabulary(checkpoint, assign.limits.vocab_size, assign.trust_remote_code)
     return Admission(vocabulary, defaults.with_card(assign.sampling), assign.limits.context)
+
+
+def load_vocabulary(
+    checkpoint: Checkpoint, size: int, trust_remote_code: bool
+) -> tuple[Vocabulary, Defaults]:
+    config, file = checkpoint.written, checkpoint.folder / "generation_config.json"
+    tokenizer = load_tokenizer(checkpoint.folder, config["model_type"], trust_remote_code)
+    defaults = read_defaults(config, read_json(file) if file.exists() else None, tokenizer.eos_token_id)
+    return Vocabulary(tokenizer, size, config["model_type"]), defaults

@@ -115,7 +115,7 @@ export class Actions {
         return {
           ...notice,
           message:
-            "A model with this name is running with other options. Choose another name, or replace it for every kernel.",
+            "A model with this name is running with other options. Choose another name, or replace it for every kernel. Its caches and requests then end, once the new one is ready.",
           remedies: [
             { label: "Replace", run: () => void this.load({ ...options, replace: true }, name) },
             edit,
