@@ -12,6 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from exo_jupyter.agent import checksums
 from exo_jupyter.protocol.agent import Stock
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, own_cache
@@ -34,30 +35,37 @@ class Store:
     """A Hub model lives in the Hugging Face cache, in its layout, so that other tools share it.
 
     A folder is used where it is if this host has it too, and is otherwise copied into our own cache.
-    A file gets its name only once it is whole and verified.
+    A file gets its name only once it is whole and verified. Nothing in a user's folder is ever changed.
     """
 
     def __init__(self, manifest: Manifest, remote: bool) -> None:
         self._manifest = manifest
         self._blobs: Path | None = None
+        self._is_copy = False  # of a folder
         if manifest.revision:
             repository = repository_cache(manifest.source)
             self._folder, self._blobs = repository / "snapshots" / manifest.revision, repository / "blobs"
         else:
             self._folder = Path(manifest.source)
-            if remote and not self._is_same_model():
-                key = hashlib.sha256(manifest.source.encode()).hexdigest()[:12]
-                self._folder = own_cache() / "folders" / f"{self._folder.name[:100]}-{key}"
-                self._drop_outdated()
+            is_here = all(map(self._has, manifest.files))
+            if is_here and self._has_further_files():
+                self._folder = self._linked_view()
+            elif remote and not is_here:
+                self._folder, self._is_copy = self._own_folder("folders", manifest.source), True
 
-    def stock(self) -> Stock:
+    def stock(self, *, prune: bool = False) -> Stock:
+        """Outdated copies count as free space, since a load prunes them."""
+        if prune:
+            for path in self._outdated():
+                path.unlink(missing_ok=True)
         held = {}
         for file in self._manifest.files:
             if not self._has(file) and _size(self._home(file)) == file.size and self._blobs and file.sha256:
                 self._link(file)  # another revision has the same file
             if not self._has(file):
                 held[file.name] = min(_size(self._partial(file)) or 0, file.size)
-        return Stock(str(self._folder), held, free_disk(self._folder))
+        reclaimable = sum(_size(path) or 0 for path in self._outdated())
+        return Stock(str(self._folder), held, free_disk(self._folder) + reclaimable)
 
     def read(self, file: File, offset: int, length: int) -> bytes:
         with self._explained(file), (self._folder / file.name).open("rb") as stream:
@@ -96,7 +104,24 @@ class Store:
 
     def digest(self, file: File) -> str:
         with self._explained(file):
-            return _sha256(self._folder / file.name)
+            return checksums.sha256(self._folder / file.name)
+
+    def verify(self, file: File, sha256: str) -> str:
+        """Discard `file` unless it has this digest. Returns the one that it has."""
+        if (found := self.digest(file)) == sha256:
+            return found
+        path = self._folder / file.name
+        if not (self._blobs or self._is_copy):
+            raise LoadError(
+                f"{Path(self._manifest.source, file.name)} differs from the Jupyter machine's, though it has "
+                "the same size and date. Copy it there again, or delete it."
+            )
+        if self._home(file) != path and not path.is_symlink():  # someone may have saved their own work there
+            raise LoadError(f"{path} is not the file that the Hub has under that name. Move it elsewhere.")
+        with self._explained(file):
+            self._home(file).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+        return found
 
     def commit(self, file: File, sha256: str) -> str:
         partial = self._partial(file)
@@ -106,23 +131,39 @@ class Store:
                 partial.unlink(missing_ok=True)
                 return sha256
             self.write(file, 0, b"")  # an empty file has had no write
-            found = _sha256(partial)
+            found = checksums.read_sha256(partial)
             if sha256 not in ("", found):
                 partial.unlink()
                 return found
             if file.modified:
                 os.utime(partial, (file.modified, file.modified))
             partial.replace(self._home(file))
+            checksums.remember(self._home(file), found)
             self._link(file)
         return found
 
-    def _is_same_model(self) -> bool:
-        """A further template, adapter or weight file counts too: it would change what a rank reads."""
+    def _has_further_files(self) -> bool:
+        """A further template, adapter or weight file would change what a rank reads."""
         files = self._manifest.files
         try:
-            return all(map(self._has, files)) and set(files_in(self._folder)) <= set(files)
+            now = files_in(self._folder, with_code=any(file.is_code for file in files))
         except (LoadError, OSError):
-            return False
+            return True
+        return not set(now) <= set(files)
+
+    def _linked_view(self) -> Path:
+        """A folder of links to the model's own files, and to no others."""
+        names = [file.name for file in self._manifest.files]
+        view = self._own_folder("views", "\0".join([self._manifest.source, *names]))
+        for file in self._manifest.files:
+            with self._explained(file), contextlib.suppress(FileExistsError):
+                (view / file.name).parent.mkdir(parents=True, exist_ok=True)
+                (view / file.name).symlink_to(self._folder / file.name)
+        return view
+
+    def _own_folder(self, kind: str, key: str) -> Path:
+        digest = hashlib.sha256(key.encode()).hexdigest()[:12]
+        return own_cache() / kind / f"{Path(self._manifest.source).name[:100]}-{digest}"
 
     def _has(self, file: File) -> bool:
         return file.is_at(self._folder / file.name)
@@ -144,13 +185,13 @@ class Store:
             link.unlink(missing_ok=True)
             link.symlink_to(os.path.relpath(home, link.parent))
 
-    def _drop_outdated(self) -> None:
-        """A file from before the folder changed would be read as part of the model."""
+    def _outdated(self) -> list[Path]:
+        """Copies from before the folder changed, which would be read as part of the model."""
+        if not self._is_copy:
+            return []
         files = self._manifest.files
         current = {self._home(file) for file in files if self._has(file)} | set(map(self._partial, files))
-        for path in self._folder.rglob("*"):
-            if path not in current and path.is_file():
-                path.unlink(missing_ok=True)
+        return [path for path in self._folder.rglob("*") if path not in current and path.is_file()]
 
     @contextlib.contextmanager
     def _explained(self, file: File) -> Iterator[None]:
@@ -180,8 +221,3 @@ def _turn(folder: Path) -> Iterator[None]:
 
 def _size(path: Path) -> int | None:
     return path.stat().st_size if path.is_file() else None
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

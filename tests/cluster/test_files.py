@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from exo_jupyter.cluster.weights.fetch import fetch
 from exo_jupyter.cluster.weights.supply import changed_files, deliveries
 from exo_jupyter.engines.weight_files import WeightFiles
 from exo_jupyter.protocol.options import load_options
-from exo_jupyter.protocol.selection import select
+from exo_jupyter.protocol.selection import names_in, select
 from tests.support import checkpoints
 
 INDEX = "model.safetensors.index.json"
@@ -158,17 +159,21 @@ def test_no_name_in_a_repository_leads_out_of_the_models_folder():
 @pytest.mark.parametrize(
     "name", ["generation_config.json", "chat_template.jinja", TEMPLATE, "tokenizer.json"]
 )
-def test_adding_editing_or_removing_a_file_changes_the_model(name, tmp_path):
+def test_adding_editing_or_removing_a_file_changes_the_model(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     without = manifest_of(write(tmp_path, present("model.safetensors")))
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("0.6")
     os.utime(tmp_path / name, (1e9, 1e9))
     assert changed_files(without) == {name}
-    with pytest.raises(exo.LoadError, match="has changed"):  # a relaunch would run another model
-        deliveries(without, {}, {"localhost": Store(without, remote=False).stock()})
+    stock = Store(without, remote=False).stock()  # a relaunch runs the same model
+    assert deliveries(without, {}, {"localhost": stock}) == []
+    assert names_in(Path(stock.folder)) == {"config.json", "model.safetensors"}
     before = manifest_of(tmp_path)
     (tmp_path / name).write_text("0.7")
     assert changed_files(before) == {name}
+    with pytest.raises(exo.LoadError, match="has changed"):
+        deliveries(before, {}, {"localhost": Store(before, remote=False).stock()})
     (tmp_path / name).unlink()
     assert changed_files(before) == {name}
 

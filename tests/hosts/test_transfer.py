@@ -121,9 +121,23 @@ def test_a_folder_is_copied_resumed_and_kept_current(lab, tmp_path):
     (copied,) = lab.attic.home.glob(".cache/exo-jupyter/folders/*/additional_chat_templates/tool_use.jinja")
 
     template.unlink()
-    with exo.load(write(folder, scale=3), **options) as model:
+    exo.plan(write(folder, scale=3), **options)
+    assert copied.exists()
+    assert weights_on(lab.attic, ".cache/exo-jupyter/folders") == [2, 3]
+    with exo.load(folder, **options) as model:
         np.testing.assert_allclose(model.logits(PROMPT), stock_logits(folder, PROMPT), atol=1e-3)
     assert not copied.exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("from_hub", [True, False])
+def test_a_damaged_file_of_the_right_size_is_sent_again(lab, hub, tmp_path, from_hub):
+    source = REPOSITORY if from_hub else tmp_path / "source"
+    exo.load(source, hosts=["attic"]).unload()
+    (file,) = (lab.attic.home / ".cache").rglob("model-00003.safetensors")
+    checkpoints.damage(file)
+    with exo.load(source, hosts=["attic"]) as model:
+        np.testing.assert_allclose(model.logits(PROMPT), stock_logits(tmp_path / "source", PROMPT), atol=1e-3)
 
 
 def test_a_full_disk_is_named_before_or_during_the_transfer(lab, hub):

@@ -1,6 +1,7 @@
 """Tiny Llama checkpoints with a byte-level tokenizer: real model folders that load in no time."""
 
 import json
+import os
 from itertools import pairwise
 
 import numpy as np
@@ -99,6 +100,15 @@ def write(folder, config, weights, file_of=None):
 
 def write_random(folder, **settings):
     return write(folder, *llama(**settings))
+
+
+def damage(file):
+    """Zero the second half of a file, and leave its size and its date as they were."""
+    before = file.stat()
+    with file.open("r+b") as stream:
+        stream.seek(before.st_size // 2)
+        stream.write(bytes(before.st_size - before.st_size // 2))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def write_scripted(folder, scripts, **settings):

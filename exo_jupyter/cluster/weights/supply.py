@@ -6,10 +6,12 @@ from pathlib import Path
 from exo_jupyter.protocol.agent import Stock
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest
-from exo_jupyter.protocol.hosts import LOCALHOST, Host
+from exo_jupyter.protocol.hosts import Host
 from exo_jupyter.protocol.selection import files_in
 from exo_jupyter.protocol.wire import Record
 from exo_jupyter.protocol.wording import size
+
+_HASH_BYTES_PER_SECOND = 20e6  # a slow disk
 
 
 class Delivery(Record, frozen=True):
@@ -30,8 +32,7 @@ def deliveries(
     manifest: Manifest, needs: Mapping[str, set[str]], stocks: Mapping[str, Stock]
 ) -> list[Delivery]:
     """Earlier `stocks` are preferred as sources. Raises LoadError before a disk would fill."""
-    if not manifest.revision and (changed := changed_files(manifest) | set(stocks[LOCALHOST].held)):
-        raise LoadError(f"{min(changed)} in {manifest.source} has changed or is gone. Load the model again.")
+    require_unaltered(manifest)
     found = []
     for file in manifest.files:
         lacking = {host: stock.held[file.name] for host, stock in stocks.items() if file.name in stock.held}
@@ -46,6 +47,27 @@ def deliveries(
                 "that cache to a larger disk."
             )
     return found
+
+
+def hash_seconds(file: File) -> float:
+    """How long a host may take to read `file` for its checksum."""
+    return 120 + file.size / _HASH_BYTES_PER_SECOND
+
+
+def altered_files(manifest: Manifest) -> list[File]:
+    """The files of a folder's model that were written or removed, so that it cannot be launched again."""
+    folder = Path(manifest.folder)
+    return (
+        [] if manifest.revision else [file for file in manifest.files if not file.is_at(folder / file.name)]
+    )
+
+
+def require_unaltered(manifest: Manifest) -> None:
+    if altered := altered_files(manifest):
+        raise LoadError(
+            f"{altered[0].name} in {manifest.source} has changed or is gone since the model was loaded. To "
+            "run what the folder holds now, load it again, with replace=True (--replace) if it is running."
+        )
 
 
 def changed_files(manifest: Manifest) -> set[str]:

@@ -14,7 +14,7 @@ from types import ModuleType
 from exo_jupyter.agent.store import Store
 from exo_jupyter.cluster.hosts.link import AgentLink
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.supply import Delivery, Shipment
+from exo_jupyter.cluster.weights.supply import Delivery, Shipment, hash_seconds
 from exo_jupyter.protocol.agent import Commit, Data, Digest, Done, Hash, Read, Stock, TakeStock, Write
 from exo_jupyter.protocol.control import Copied, Copying, Progress
 from exo_jupyter.protocol.errors import LoadError
@@ -24,7 +24,6 @@ from exo_jupyter.protocol.hosts import LOCALHOST
 
 _BLOCK = 2**21
 _BLOCK_SECONDS = 120
-_HASH_BYTES_PER_SECOND = 20e6  # a slow disk
 _REPORT_SECONDS = 0.1
 _REMINDER_SECONDS = 10
 _HUB_PAUSES = (0.5, 1, 2, 4, 8, 15, 30)  # seconds between tries that gain no byte
@@ -111,7 +110,7 @@ class _Transfer:
 
     async def _verify(self, file: File, source: str | None, hosts: list[str]) -> list[str]:
         """Returns the hosts whose copy was wrong."""
-        seconds = _BLOCK_SECONDS + file.size / _HASH_BYTES_PER_SECOND
+        seconds = hash_seconds(file)
         expected, links = file.sha256, self._links
         reminding = asyncio.create_task(self._remind(file, hosts))
         try:
