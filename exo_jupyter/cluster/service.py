@@ -2,14 +2,13 @@
 
 import asyncio
 import concurrent.futures
-import shutil
 import socket
 import threading
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-from exo_jupyter.agent.scratch import private_directory
+from exo_jupyter.cluster.listener import Listener
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
 from exo_jupyter.protocol.build import build
@@ -24,8 +23,7 @@ class Service:
         build()  # now, since the files may be updated while this process runs the old code
         self.manager = Manager()
         self._sessions: set[asyncio.Task[Any]] = set()
-        self._listener: asyncio.Server | None = None
-        self._directory: Path | None = None
+        self._listener: Listener | None = None
         self._loop = asyncio.SelectorEventLoop()
         threading.Thread(target=self._run, name="exo-manager", daemon=True).start()
 
@@ -45,10 +43,8 @@ class Service:
 
     async def listen(self) -> Path:
         """Accept this user's other processes at the returned Unix socket. Run it through `submit`."""
-        self._directory = private_directory()
-        path = self._directory / "manager"
-        self._listener = await asyncio.start_unix_server(self._serve, path)
-        return path
+        self._listener = Listener(self._serve)
+        return await self._listener.open()
 
     def close(self) -> concurrent.futures.Future[None]:
         """Unload every model, and end the thread."""
@@ -72,9 +68,8 @@ class Service:
             self._sessions.discard(task)
 
     async def _close(self) -> None:
-        if self._listener and self._directory:
-            self._listener.close()
-            shutil.rmtree(self._directory, ignore_errors=True)
+        if self._listener:
+            await self._listener.close()
         await self.manager.close()
         for session in self._sessions:
             session.cancel()
