@@ -78,7 +78,8 @@ def load(
         name: What notebooks call it. Default: the last part of the id or the folder.
         context: The most tokens in a prompt and its reply. Default: the model's, as far as memory allows.
         revision: A branch, tag or commit on the Hub. Default: the cached copy if there is one, else main.
-        replace: Stop a model that has this name and other options, even if other notebooks use it.
+        replace: Replace a model that has this name and other options, with its caches and requests, even if
+            other notebooks use it. If this load fails or is interrupted, that model stays.
         restarts: How often the model is relaunched after losing a rank. Requests then carry on.
         step_timeout: Seconds after which a rank that is stuck in one step counts as lost.
         trust_remote_code: Allow Python code that comes with the model to run.

@@ -2,7 +2,7 @@
 
 from exo_jupyter.protocol.caches import Changed, Copy, Import, Inherited, Release
 from exo_jupyter.protocol.control import Adopt
-from exo_jupyter.protocol.histories import extended
+from exo_jupyter.protocol.histories import Appended, History, Rewound, Untraceable, extended
 from exo_jupyter.protocol.requests import Prefill, Work
 
 
@@ -37,3 +37,29 @@ class Holdings:
 
     def adoptions(self) -> list[Adopt]:
         return list(self._made.values())
+
+    def untraceable(self) -> list[int]:
+        """The caches that no replay can make again."""
+        return [
+            cache
+            for cache, made in self._made.items()
+            if any(isinstance(change, Untraceable) for change in made.history[:1])
+        ]
+
+    def longest(self) -> int:
+        """The furthest position that any of the others has reached."""
+        return max((_length(made.history) for made in self._made.values()), default=0)
+
+    def give_up(self, cache: int, why: str) -> None:
+        if made := self._made.get(cache):
+            self._made[cache] = Adopt(cache, (Untraceable(why),), made.revision)
+
+
+def _length(history: History) -> int:
+    length = 0
+    for change in history:
+        if isinstance(change, Appended):
+            length += len(change.tokens)
+        elif isinstance(change, Rewound):
+            length = change.length
+    return length

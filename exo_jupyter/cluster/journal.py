@@ -1,8 +1,9 @@
 """The requests that a model has been given and has not finished, with all that is needed to replay them."""
 
+import asyncio
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from exo_jupyter.cluster.holdings import Holdings
@@ -43,6 +44,7 @@ class _Entry:
     hooked: set[int] = field(default_factory=set)  # the ranks that have fetched its hooks
     tokens: list[int] = field(default_factory=list)  # emitted so far
     withheld: Withheld = field(default_factory=Withheld)
+    sent: bool = False  # to the present ranks
     cancelled: bool = False
     revoked: bool = False  # cancelled by its ticket, so its caller may not know
     prefilled: int = 0
@@ -81,12 +83,19 @@ class _Entry:
 
 
 class Journal:
-    """Sees to it that each request ends exactly once. While there are no ranks, requests wait here."""
+    """Sees to it that each request ends exactly once. While there are no ranks, requests wait here.
+
+    Attributes:
+        holdings: The caches that its requests have made.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
-        self._holdings = Holdings()
+        self.holdings = Holdings()
         self._send: Callable[[Order], None] | None = None
+        self._paused = False
+        self._adopted = False  # whether the present ranks have been told of the held caches
+        self._own: dict[int, asyncio.Queue[Output]] = {}  # the outputs of the requests of `ask`
         self._context = 0
         self._loss = RankError("")
         self.throughput = Throughput()
@@ -96,7 +105,7 @@ class Journal:
 
     @property
     def held_caches(self) -> int:
-        return len(self._holdings)
+        return len(self.holdings)
 
     def running(self) -> tuple[RequestInfo, ...]:
         """The oldest, less the housekeeping."""
@@ -104,19 +113,68 @@ class Journal:
         return tuple(entry.info() for entry in itertools.islice(entries, _MOST_LISTED))
 
     def attach(self, send: Callable[[Order], None], context: int) -> None:
-        self._send, self._context = send, context
+        self._send, self._context, self._adopted = send, context, False
         self.fail(
             self._outgrown(), [request for request, entry in self._entries.items() if entry.outgrows(context)]
         )
-        for adoption in self._holdings.adoptions():
-            send(adoption)
+        if not self._paused:
+            self.resume()
+
+    def pause(self) -> None:
+        """What the ranks have goes on. All other requests wait here, also when new ranks are attached."""
+        self._paused = True
+
+    def resume(self, present: Collection[int] = ()) -> None:
+        """`present` are the held caches that new ranks have already."""
+        self._paused = False
+        if not self._send:
+            return
+        if not self._adopted:
+            self._adopted = True
+            for adoption in self.holdings.adoptions():
+                if adoption.cache not in present:
+                    self._send(adoption)
         for request, entry in self._entries.items():
-            entry.hooked.clear()
-            send(Start(request, entry.work, tuple(entry.tokens)))
+            if not entry.sent:
+                entry.sent = True
+                entry.hooked.clear()
+                self._send(Start(request, entry.work, tuple(entry.tokens)))
+
+    async def ask(self, work: Work) -> list[Output]:
+        """A request of the Manager's own, which passes a pause and is never replayed. Its ending comes last.
+
+        Raises RankError if there are no ranks, or if they go meanwhile.
+        """
+        if not self._send:
+            raise RankError(str(self._loss))
+        request, outputs = next(_ids), list[Output]()
+        queue = self._own[request] = asyncio.Queue()
+        self._send(Start(request, work))
+        try:
+            while not (outputs and isinstance(outputs[-1], Ending)):
+                outputs.append(await queue.get())
+        except asyncio.CancelledError:
+            if request in self._own and self._send is not None:
+                self._send(Cancel(request))
+            raise
+        finally:
+            lost = self._own.pop(request, None) is None
+        if lost:
+            raise RankError(str(self._loss))
+        return outputs
+
+    def outgrows(self, context: int) -> bool:
+        """Whether ranks with only this context would fail a request, or be unable to rebuild a cache."""
+        requests = self._entries.values()
+        return self.holdings.longest() > context or any(entry.outgrows(context) for entry in requests)
 
     def detach(self, loss: RankError | None) -> None:
         """The ranks are lost, or are being stopped. Whatever still arrives from them is dropped."""
         self._send, self._loss = None, loss or self._loss
+        while self._own:
+            self._own.popitem()[1].put_nowait(Finished("cancelled"))
+        for entry in self._entries.values():
+            entry.sent = False
         for request in [request for request, entry in self._entries.items() if entry.cancelled]:
             self.cancel(request)
 
@@ -133,9 +191,10 @@ class Journal:
                 f"The model has {MAX_REQUESTS:,} requests, its limit. Wait for some to finish."
             )
         request = next(_ids)
-        self._entries[request] = _Entry(work, deliver, hooks, owner, ticket or new_ticket())
-        self._holdings.note(work, owner)
-        if self._send:
+        entry = self._entries[request] = _Entry(work, deliver, hooks, owner, ticket or new_ticket())
+        self.holdings.note(work, owner)
+        if self._send and not self._paused:
+            entry.sent = True
             self._send(Start(request, work))
         return request
 
@@ -143,13 +202,13 @@ class Journal:
         entry = self._entries.get(request)
         if not entry or isinstance(entry.work, Release):
             return None
-        if self._send:
+        if self._send and entry.sent:
             entry.cancelled = True
             return self._send(Cancel(request))
         if isinstance(work := entry.work, Generate) and work.cache is not None and entry.tokens:
             edited = Untraceable("an edited reply was cancelled while the ranks were away")
             change = edited if work.edits else Appended(tuple(entry.tokens))
-            self._holdings.record(Changed(work.cache, change, new_revision()))
+            self.holdings.record(Changed(work.cache, change, new_revision()))
         return self._end([request], Finished("cancelled"))
 
     def revoke(self, ticket: str) -> bool:
@@ -165,7 +224,7 @@ class Journal:
         """A client is gone: cancel its requests, and free its caches."""
         for request in [request for request, entry in self._entries.items() if entry.owner is owner]:
             self.cancel(request)
-        for cache in self._holdings.owned_by(owner):
+        for cache in self.holdings.owned_by(owner):
             self.submit(Release(cache), lambda _: None)
 
     def hand_out_hooks(self, request: int, rank: int) -> Sequence[HookCode]:
@@ -178,10 +237,13 @@ class Journal:
         return [request for request, entry in self._entries.items() if rank in entry.hooked]
 
     def record(self, produced: Produced) -> None:
-        if self._send and (entry := self._entries.get(produced.request)):
+        if produced.request in self._own:
+            for output in produced.outputs:
+                self._own[produced.request].put_nowait(output)
+        elif self._send and (entry := self._entries.get(produced.request)):
             for output in produced.outputs:
                 if isinstance(output, Changed | Inherited):
-                    self._holdings.record(output)
+                    self.holdings.record(output)
                     continue
                 if isinstance(output, Emitted):
                     entry.withheld.follow(output)

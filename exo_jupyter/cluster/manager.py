@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -11,12 +12,14 @@ from exo_jupyter.cluster.deployment import Deployment
 from exo_jupyter.cluster.hosts.crew import Crew
 from exo_jupyter.cluster.hosts.watch import Watch
 from exo_jupyter.cluster.log import Log
-from exo_jupyter.cluster.preparation import Preparation
+from exo_jupyter.cluster.preparation import Preparation, Prepared
+from exo_jupyter.cluster.replacement import fits_beside, preflight, require_consent
 from exo_jupyter.cluster.stages import Stages
 from exo_jupyter.planning.tenancy import Tenant, spare_shares
 from exo_jupyter.protocol.calls import Described, FitCards, Load, MakePlan, Target
 from exo_jupyter.protocol.cards import CatalogInfo
-from exo_jupyter.protocol.errors import ExoError, LoadError, NameInUseError, RequestError
+from exo_jupyter.protocol.control import Progress
+from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, Snapshot
 
@@ -37,11 +40,15 @@ class Manager:
     async def load(
         self, request: Load, user: object = None, on_progress: Callable[[ModelInfo], None] | None = None
     ) -> Described:
-        """Return once the model is ready. Cancelling stops the load, unless another caller waits too."""
+        """Return once the model is ready. Cancelling stops the load, unless another caller waits too.
+
+        A model that it replaces ends only then. If the load fails or is cancelled, that one stays.
+        """
         deployment = self._running_as(request, user)
         started = deployment is None
         if deployment is None:
-            deployment = Deployment(request.options, request.hub_settings, self._make_room, self._tenants)
+            steps = partial(self._make_room, request, user), partial(self._take_over, request, user)
+            deployment = Deployment(request.options, request.hub_settings, *steps, self._tenants)
             self._listed.append(deployment)
         if user:
             deployment.users.add(user)
@@ -69,22 +76,23 @@ class Manager:
             return await fit_cards(request, self._tenants)
 
     async def unload(self, target: Target, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
-        """Return once its processes are gone."""
+        """Return once its processes are gone. Cancelling a replacement brings back what made room for it."""
         found = self.find(target)
         if if_unshared and not found.ending and found.users - {user}:
             raise ExoError(f"Another kernel uses {target.name!r}. To stop it all the same, give its name.")
-        doomed = [found] if target.id else self._named(found.options.name)
+        named = [] if target.id else self._named(found.options.name)
+        doomed = {found, *(each for each in named if each.suspended_for is not found)}
         await asyncio.gather(
             *(self._remove(each, "was unloaded. Load it again to use it") for each in doomed)
         )
         return found.info()
 
     async def restart(self, target: Target) -> ModelInfo:
-        """Returns at once, except for a model that has failed: that is loaded again, as it was."""
+        """Returns when the restart has been checked and begun. A failed model is loaded again, as it was."""
         found = self.find(target)
         if found.status == "failed":
             return (await self.load(Load(found.options, "never", dict(found.hub_settings)))).info
-        found.restart()
+        await found.restart()
         return found.info()
 
     def revoke(self, ticket: str) -> bool:
@@ -101,7 +109,8 @@ class Manager:
     def find(self, target: Target) -> Deployment:
         named = self._named(target.name) or ([] if target.id else self._known_as(target.name))
         if target.id is None and named:
-            return next((deployment for deployment in named if not deployment.ending), named[-1])
+            alive = [deployment for deployment in named if not deployment.ending] or named[-1:]
+            return next((deployment for deployment in alive if not deployment.suspended_for), alive[-1])
         for deployment in (*named, *self._ended):
             if deployment.id == target.id:
                 return deployment
@@ -153,15 +162,9 @@ class Manager:
         """The model that is what `request` asks for. Raises if another is in its way."""
         options = request.options
         alive = [deployment for deployment in self._named(options.name) if not deployment.ending]
-        if alive and not (differences := alive[-1].differences(options)):
+        if alive and not alive[-1].differences(options):
             return alive[-1]
-        shared = any(deployment.users - {user} for deployment in alive)
-        if alive and (request.replace == "never" or (request.replace == "if unshared" and shared)):
-            raise NameInUseError(
-                f"{options.name!r} is already loaded with {', '.join(differences)}"
-                f"{', and another kernel uses it' if shared else ''}. Pass replace=True (--replace) to "
-                "reload it for everyone, or choose another name (--name)."
-            )
+        require_consent(request, user, alive)
         return None
 
     async def _wait_for(
@@ -171,11 +174,13 @@ class Manager:
             if on_progress:
                 on_progress(deployment.info())
 
+        predecessors = self._predecessors(deployment)
         self._waiting[deployment] += 1
         deployment.stages.watchers.add(report)
         try:
             report()
             await deployment.settled.wait()
+            failed = deployment.status == "failed"  # rather than cancelled, or outdone by a later load
         finally:
             deployment.stages.watchers.discard(report)
             self._waiting -= Counter([deployment])
@@ -184,13 +189,52 @@ class Manager:
             ):
                 await self._remove(deployment, "was cancelled while it loaded")
         if deployment.ending:
-            raise LoadError(deployment.ending.message)
+            fates = await self._fate_of(predecessors) if failed else []
+            raise LoadError("\n".join([deployment.ending.message, *fates]))
+        await asyncio.gather(*(self._replace(each) for each in predecessors))
 
-    async def _make_room(self, newcomer: Deployment) -> None:
+    async def _fate_of(self, predecessors: list[Deployment]) -> list[str]:
+        """After a load has failed: waits for the model that made room for it, and says how that stands."""
+        sentences = []
+        for each in predecessors:
+            if each.ending or each.suspended_for or each.status == "loading":
+                continue
+            await each.recovered()
+            if each.ending:
+                sentences.append(f"The earlier model could not be brought back. {each.ending.message}")
+            else:
+                sentences.append(f"The earlier {each.options.name!r} is still loaded.")
+        return sentences
+
+    def _predecessors(self, newcomer: Deployment) -> list[Deployment]:
         named = self._named(newcomer.options.name)
-        reason = f"was replaced by a later load. Use exo.get({newcomer.options.name!r})"
-        await asyncio.gather(*(self._remove(older, reason) for older in named[: named.index(newcomer)]))
+        return named[: named.index(newcomer)] if newcomer in named else []
+
+    def _rivals(self, newcomer: Deployment) -> list[Deployment]:
+        return [each for each in self._predecessors(newcomer) if not each.ending]
+
+    async def _make_room(self, request: Load, user: object, newcomer: Deployment, prepared: Prepared) -> None:
+        """The surest check is to start the newcomer beside the running model, so that comes first."""
+        require_consent(request, user, self._rivals(newcomer))  # a download takes long enough for new work
+        idle = [each for each in self._predecessors(newcomer) if each.ending or each.status == "loading"]
+        await asyncio.gather(*map(self._replace, idle))
+        for each in self._rivals(newcomer):
+            if each.status != "ready" or not fits_beside(prepared.plan, each.tenants()):
+                await preflight(newcomer, prepared)
+                require_consent(request, user, self._rivals(newcomer))
+                newcomer.stages.advance("room", Progress("stopping the running model's ranks"))
+                await each.suspend(newcomer)
+                newcomer.stages.finish("room", "the running model waits until this one is ready")
         self._share_memory()
+
+    def _take_over(self, request: Load, user: object, newcomer: Deployment) -> None:
+        """It waits for nothing, so no interrupt can fall between one model's end and the other's start."""
+        require_consent(request, user, self._rivals(newcomer))
+        for each in self._predecessors(newcomer):
+            self._replace(each)
+
+    def _replace(self, older: Deployment) -> asyncio.Future[None]:
+        return self._remove(older, f"was replaced by a later load. Use exo.get({older.options.name!r})")
 
     def _remove(self, deployment: Deployment, reason: str) -> asyncio.Future[None]:
         """The removal goes on even if whoever waits for it is cancelled."""
@@ -201,6 +245,9 @@ class Manager:
                 self._listed.remove(deployment)
                 self._ended.append(deployment)
                 deployment.users.clear()
+                for each in self._listed:
+                    if each.suspended_for is deployment and not each.ending:
+                        each.resume()
                 self._share_memory()
 
         deployment.end(reason)

@@ -27,9 +27,9 @@ class Restarts:
     def note_ready(self) -> None:
         self._ready_since = time.monotonic()
 
-    def note_asked(self) -> None:
-        """A restart that a user asks for uses up none of those allowed."""
-        self.loss, self._lost_at = RankError("Its ranks were restarted on request."), time.monotonic()
+    def note_intended(self, reason: str) -> None:
+        """Ranks that were stopped on purpose use up none of the restarts that are allowed."""
+        self.loss, self._lost_at = RankError(reason), time.monotonic()
         self._ready_since, self._recent = None, 0
         self.total += 1
 

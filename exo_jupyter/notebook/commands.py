@@ -19,7 +19,7 @@ NAME = Flag("running", "the same as --model NAME", "NAME")
 
 def _load(given: dict[str, Any]) -> Model:
     options = load_options(flags.pick(given, (flags.SOURCE, *flags.LOAD)))
-    return registry.start_and_show(options, "always" if "replace" in given else "if unshared")
+    return registry.start_and_show(options, "always" if "replace" in given else "if nothing is lost")
 
 
 def _unload(given: dict[str, Any]) -> Model:

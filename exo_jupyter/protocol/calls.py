@@ -19,7 +19,7 @@ from exo_jupyter.protocol.wire import Message, Record
 
 SOCKET_VARIABLE = "EXO_JUPYTER_SOCKET"
 
-Replace = Literal["never", "if unshared", "always"]
+Replace = Literal["never", "if nothing is lost", "always"]
 
 
 class Target(Record, frozen=True):

@@ -143,6 +143,18 @@ def test_the_code_for_a_model_attaches_to_it(server, kernel, info):
     assert kernel.value("[model.name, [rank.pid for rank in model.ranks]]") == [NAME, before]
 
 
+def test_a_restart_that_would_fail_is_refused(server, info, tiny_folder):
+    before, weights = pids(info), tiny_folder / "model.safetensors"
+    written = weights.stat().st_mtime_ns
+    os.utime(weights, (1e9, 1e9))
+    try:
+        response = server.request("POST", f"{MODEL}/restart")
+    finally:
+        os.utime(weights, ns=(written, written))
+    assert (response.status_code, info()["status"], pids(info)) == (422, "ready", before)
+    assert "was not restarted. model.safetensors" in response.json()["message"]
+
+
 def test_a_restart_keeps_requests_and_caches_and_needs_no_allowance(server, kernel, info):
     before = pids(info)
     kernel.run("cache = model.prefill([5] * 7); logits = cache.logits().tolist()")

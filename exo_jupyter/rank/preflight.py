@@ -1,0 +1,28 @@
+"""The helper process that finds the faults in a model's files on which its ranks would fail.
+
+It runs before a running model is stopped for a successor that does not fit beside it.
+"""
+
+from pathlib import Path
+
+from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.protocol.control import Checked, Preflight, Progress
+from exo_jupyter.protocol.helper import serve, tell
+from exo_jupyter.rank.loading import load_vocabulary
+
+
+def check(request: Preflight) -> Checked:
+    tell(Progress("reading the weights' headers and the tokenizer"))
+    headers = Path(request.headers) if request.headers else None
+    checkpoint = Checkpoint(Path(request.folder), headers, description=request.description)
+    for name in checkpoint.names:
+        file = checkpoint.tensors[name].file if name in checkpoint.tensors else checkpoint.index[name]
+        # Of a file that only other hosts hold, there is just the header here. Its checksum has been checked.
+        if file in checkpoint.damaged and (file.exists() or not headers):
+            checkpoint.require(name)
+    load_vocabulary(checkpoint, request.vocab_size, request.trust_remote_code)
+    return Checked()
+
+
+if __name__ == "__main__":
+    serve(check, Preflight)
