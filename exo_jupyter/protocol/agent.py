@@ -40,10 +40,20 @@ class HostReport(Message, frozen=True):
     free_disk: int  # where the model cache is
     interfaces: tuple[Interface, ...]  # those that are up, less loopback
     ssh_addresses: tuple[str, ...]  # the two ends of the ssh connection: the Jupyter machine's, then its own
+    wired_limit: int = 0  # on a Mac: the bytes that Metal lets all programs keep in memory together
+
+    @property
+    def is_mac(self) -> bool:
+        return self.platform.startswith("Darwin")
 
     @property
     def has_cpu_engine(self) -> bool:
         return "numba" in self.packages and self.platform.startswith("Linux")
+
+    @property
+    def default_engine(self) -> EngineName:
+        """For a model that both engines accept."""
+        return "cpu" if self.has_cpu_engine and not self.gpu else "mlx"
 
 
 class Inspect(Message, frozen=True):
@@ -88,11 +98,12 @@ class Listening(Message, frozen=True):
 class TimeLink(Message, frozen=True):
     address: str  # this host's own, on the network that is timed
     peer: Listening
+    quick: bool = False  # for a plan: the round trip alone, and little patience
 
 
 class LinkSpeed(Message, frozen=True):
     round_trip: float  # seconds
-    bytes_per_second: float  # from the peer to this host
+    bytes_per_second: float  # from the peer to this host; 0 if it was not measured
 
 
 class Tether(Message, frozen=True):

@@ -30,7 +30,8 @@ class Host(Record, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         python: The Python there that has exo-jupyter. Default: the one from `%exo hosts setup`, else the one
             at the same path as here, else python3.
         ssh_options: More arguments for ssh, such as ["-p", "2222"].
-        memory: The most that models may use there, in bytes or as "12GB". Default: what is free.
+        memory: The most that models may use there, in bytes or as "12GB". Default: what is free. On
+            a Mac it may be more than that, up to Metal's limit.
         slots: Its share of the ranks, when there are more ranks than hosts.
     """
 

@@ -29,3 +29,8 @@ def cache_bytes(costs: Iterable[CacheCost], tokens: int, chunk: int) -> int:
         rows = min(tokens, cost.window + chunk) if cost.window else tokens
         total += cost.fixed + cost.per_token * -(-rows // CACHE_BLOCK) * CACHE_BLOCK
     return total
+
+
+def less_headroom(free: int) -> int:
+    """What models may take of `free` bytes. The rest is for the system, and for errors in a plan."""
+    return int(free - min(free * 0.1, 4e9))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError
+from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError, local_network_fix
 from exo_jupyter.cluster.hosts.link import AgentLink
 from exo_jupyter.cluster.hosts.network import Network, chosen_network, describe, shared_networks
 from exo_jupyter.cluster.tasks import all_of
@@ -90,10 +90,11 @@ class Crew:
             else:
                 return Wiring(network, data or network)
         if failures:
+            macs = [address for address, report in everyone.items() if report.is_mac]
             raise NetworkError(
                 f"The hosts cannot connect back to this machine. {'. '.join(failures)}",
                 "Let Python accept connections in this machine's firewall, or choose another network with "
-                "interface=.",
+                f"interface=.{local_network_fix(' '.join(failures), macs)}",
             )
         raise NetworkError(
             "The hosts share no IPv4 network with this machine on which each has its own address",

@@ -1,8 +1,10 @@
 """What can be wrong with a host or a network, in parts that a load and the doctor each put in their words."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.hosts import LOCALHOST
 
 Part = Literal["ssh", "Python", "versions"]  # as the doctor's checks are named
 
@@ -34,3 +36,18 @@ class NetworkError(LoadError):
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}. {fix}")
         self.problem, self.fix = problem, fix
+
+
+def local_network_fix(problem: str, macs: Sequence[str]) -> str:
+    """A sentence to add to a fix, if one of `macs` may have caused `problem`; else empty.
+
+    From macOS 15, an app without the Local Network permission gets this error for every nearby host.
+    """
+    if not macs or "No route to host" not in problem:
+        return ""
+    where = " and ".join("this Mac" if mac == LOCALHOST else mac for mac in macs)
+    return (
+        f" On {where}, also open System Settings, Privacy & Security, Local Network, allow the app that "
+        "started Python there (such as iTerm or VS Code), and restart that app. Or start it from Terminal, "
+        "which needs no permission."
+    )
