@@ -15,6 +15,7 @@ import psutil
 
 from exo_jupyter.agent.store import free_disk, hub_cache
 from exo_jupyter.protocol.agent import HostReport, Interface
+from exo_jupyter.protocol.memory import less_headroom
 
 _PACKAGES = (
     "mlx",
@@ -27,7 +28,6 @@ _PACKAGES = (
     "numba",
     "transformers",
 )
-_HEADROOM, _MOST_HEADROOM = 0.1, 4e9  # of the free memory: for the system, and for errors in a plan
 _CGROUP = Path("/sys/fs/cgroup")
 _ASK_THE_GPU = (
     "import mlx.core as mx; info = mx.device_info(mx.gpu); "
@@ -38,13 +38,15 @@ _ASK_THE_GPU = (
 
 def inspect() -> HostReport:
     packages = {name: version for name in _PACKAGES if (version := _version(name))}
-    memory = psutil.virtual_memory()
-    total, free = memory.total, min(memory.available, _container_memory() or memory.available)
+    (total, free), wired_limit = _system_memory(), 0
     gpu_memory = (
         _gpu_memory() if any(name.startswith(("mlx-metal", "mlx-cuda")) for name in packages) else None
     )
-    if gpu_memory:  # Metal may use only a part of the machine's memory, and CUDA has its own
-        total, free = (total, min(free, gpu_memory[1])) if "mlx-metal" in packages else gpu_memory
+    if gpu_memory and "mlx-metal" in packages:  # Metal may use only a part of the machine's memory
+        wired_limit = gpu_memory[0]
+        free = min(free, wired_limit)
+    elif gpu_memory:  # CUDA has its own
+        total, free = gpu_memory
     return HostReport(
         hostname=socket.gethostname(),
         platform=f"{platform.system()} {platform.machine()}",
@@ -54,11 +56,22 @@ def inspect() -> HostReport:
         gpu=bool(gpu_memory),
         cores=_cores(),
         total_memory=total,
-        free_memory=int(free - min(free * _HEADROOM, _MOST_HEADROOM)),
+        free_memory=less_headroom(free),
         free_disk=free_disk(hub_cache()),
         interfaces=tuple(_interfaces()),
         ssh_addresses=tuple(os.environ.get("SSH_CONNECTION", "").split()[::2]),
+        wired_limit=wired_limit,
     )
+
+
+def _system_memory() -> tuple[int, int]:
+    """In all, and what could be had now."""
+    memory = psutil.virtual_memory()
+    if platform.system() == "Darwin":
+        # There `available` is only the free and inactive pages. macOS also drops or compresses active ones
+        # on demand, so this is the figure of `memory_pressure`: all but the wired and the compressed.
+        return memory.total, memory.available + memory.active
+    return memory.total, min(memory.available, _container_memory() or memory.available)
 
 
 def _version(package: str) -> str | None:

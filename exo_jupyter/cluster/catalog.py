@@ -24,7 +24,7 @@ async def fit_cards(request: FitCards, tenants: Callable[[], list[Tenant]]) -> C
 
     def usable(model: str) -> dict[str, int]:
         return {
-            host.address: usable_memory(host, report.free_memory, present, model)
+            host.address: usable_memory(host, report.free_memory, present, model, report.wired_limit)
             for host, report in reports.items()
         }
 

@@ -10,6 +10,7 @@ import msgspec
 from exo_jupyter.cluster.helpers import run_helper
 from exo_jupyter.cluster.hosts.crew import Crew
 from exo_jupyter.cluster.hosts.faults import HostError, RefusedError
+from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved import resolve
 from exo_jupyter.cluster.log import Log
 from exo_jupyter.cluster.stages import Stages
@@ -80,7 +81,15 @@ class Preparation:
         hosts = [host for host in self._hosts if host.address not in shunned]
         await all_of([self._gather(crew, hosts), self._outline()])
         assert self._manifest
-        machines = [self._machine(crew, host) for host in hosts if host.address in crew.members]
+        present = [host.address for host in hosts if host.address in crew.members]
+        latencies, link_note = await time_hosts(crew, present, self._options.interface)
+        if any(host in crew.absent for host in present):
+            return await self.plan(crew, shunned=shunned, estimate=estimate)
+        machines = [
+            self._machine(crew, host, latencies[host.address])
+            for host in hosts
+            if host.address in crew.members
+        ]
         if not machines:
             raise LoadError(" ".join(["No host is left.", *map(str, crew.absent.values())]))
         options = self._options
@@ -98,7 +107,7 @@ class Preparation:
         absent = dict.fromkeys(shunned, "it was lost") | {
             host: f"{error.problem}. {error.fix}" for host, error in crew.absent.items()
         }
-        info = summarise(self._manifest, facts, plan, machines, absent, engine_note)
+        info = summarise(self._manifest, facts, plan, machines, absent, [engine_note, link_note])
         platforms = {host: member.report.platform for host, member in crew.members.items()}
         transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
         info = msgspec.structs.replace(info, transport=transport)
@@ -181,10 +190,11 @@ class Preparation:
             )
         return self._facts
 
-    def _machine(self, crew: Crew, host: Host) -> Machine:
-        member = crew.members[host.address]
-        report = member.report
-        usable = usable_memory(host, report.free_memory, self._tenants(), self._options.name)
+    def _machine(self, crew: Crew, host: Host, latency: float) -> Machine:
+        report = crew.members[host.address].report
+        usable = usable_memory(
+            host, report.free_memory, self._tenants(), self._options.name, report.wired_limit
+        )
         return Machine(
             host.address,
             report.total_memory,
@@ -193,7 +203,7 @@ class Preparation:
             host.slots,
             report.gpu,
             report.has_cpu_engine,
-            member.latency,
+            latency,
         )
 
     async def _measured(self, crew: Crew, seats: list[Seat], facts: ModelFacts) -> list[Seat]:

@@ -74,7 +74,7 @@ class Costs:
 
     def pace(self, seat: Seat) -> float:
         """How fast it does that work. An engine that holds wider weights has more bytes to read."""
-        return seat.speed / seat.weight_scale(self._facts)
+        return seat.shared_speed / seat.weight_scale(self._facts)
 
     def cache(self, seat: Seat, context: int) -> Table:
         key = seat.engine, context
@@ -115,7 +115,9 @@ class Costs:
     def seconds(self, seat: Seat) -> Table:
         """For one token, which is bound by reading the weights."""
         reads = self._reads * seat.weight_scale(self._facts)
-        return reads / seat.speed + STEP_SECONDS + seat.machine.latency
+        # A token leaves each machine once, unless one rank holds every layer.
+        travel = seat.machine.latency / seat.sharers * (1 - self._first * self._last)
+        return reads / seat.speed + STEP_SECONDS + travel
 
     def _spans(self, by_layer: list[int]) -> Table:
         before: Table = np.cumsum([0.0, *by_layer])[self.edges]

@@ -1,6 +1,6 @@
 """Where ranks could sit: on which hosts, with which engines and how many threads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.errors import LoadError
@@ -17,7 +17,7 @@ class Machine:
     slots: int = 1
     gpu: bool = False
     has_cpu_engine: bool = True
-    latency: float = 0.0  # seconds, one way
+    latency: float = 0.0  # seconds; one way between two machines takes the mean of theirs
 
     @property
     def prefers_mlx(self) -> bool:
@@ -32,10 +32,33 @@ class Seat:
     sharers: int = 1  # the seats on its machine
     speed: float = 0.0  # bytes of weights a second, while decoding; 0 if not measured
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.machine.gpu and self.engine == "mlx"
+
+    @property
+    def shared_speed(self) -> float:
+        """While its machine's other ranks work too. Each has its own cores, but a GPU has one memory bus."""
+        return self.speed / self.sharers if self.on_gpu else self.speed
+
     def weight_scale(self, facts: ModelFacts) -> float:
         """What the chosen dtype does to the weights' size here."""
         engine = facts.engines[self.engine]
         return engine.gpu_weight_scale if self.machine.gpu else engine.weight_scale
+
+
+def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
+    """Each host's `Machine.latency`, from the one-way delays between pairs of hosts.
+
+    A link's delay is taken for the sum of its two ends' own, as through a switch, and the ends of the
+    quickest link for equals. So a host on Wi-Fi is charged for its slow links, and its wired peers are not.
+    """
+    best: dict[str, float] = {}
+    for pair, delay in delays.items():
+        for host in pair:
+            best[host] = min(delay, best.get(host, delay))
+    quickest = min(best.values(), default=0.0)
+    return {host: 2 * delay - quickest for host, delay in best.items()}
 
 
 def arrange(options: LoadOptions, machines: Sequence[Machine], facts: ModelFacts) -> tuple[list[Seat], str]:

@@ -1,10 +1,12 @@
 """A plan as users see it, with the reason why each unused host was left out."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from exo_jupyter.planning.costs import smallest_rank
 from exo_jupyter.planning.planner import Plan
 from exo_jupyter.planning.seats import Machine
+from exo_jupyter.planning.tensor import GPU_WAIT_SECONDS
 from exo_jupyter.protocol.facts import ModelFacts
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.plans import PlanInfo, PlannedHost
@@ -16,7 +18,7 @@ def summarise(
     plan: Plan,
     machines: Sequence[Machine],
     absent: Mapping[str, str],
-    engine_note: str,
+    notes: Sequence[str],
 ) -> PlanInfo:
     hosts = []
     for machine in machines:
@@ -32,11 +34,28 @@ def summarise(
         context=plan.limits.context,
         tokens_per_second=plan.tokens_per_second,
         problem=plan.problem,
-        engine_note=engine_note,
+        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan, machines)])),
         warning=facts.description.warning,
         source=manifest.source,
         revision=manifest.revision,
     )
+
+
+def _gpu_notes(plan: Plan, machines: Sequence[Machine]) -> list[str]:
+    gpus = {machine.host for machine in machines if machine.gpu}
+    ranks = Counter(rank.host for rank in plan.ranks if rank.host in gpus and rank.engine == "mlx")
+    notes = []
+    if crowded := [host for host, count in ranks.items() if count > 1]:
+        notes.append(
+            f"The ranks on {', '.join(crowded)} share one GPU and its memory bus, so they gain nothing: "
+            "one rank there is faster."
+        )
+    if ranks and plan.ranks[0].portion:
+        notes.append(
+            "A tensor split waits for the GPU twice in every layer. Plans allow "
+            f"{GPU_WAIT_SECONDS * 1e3:g} ms for each wait, which is an estimate and was not measured."
+        )
+    return notes
 
 
 def _why_unused(machine: Machine, facts: ModelFacts, plan: Plan) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.memory import less_headroom
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,23 @@ class Tenant:
     spare: int = 0  # what its plan left on the host
 
 
-def usable_memory(host: Host, free: int, tenants: Iterable[Tenant], model: str) -> int:
-    """`free` already lacks what tenants hold. A tenant with the name `model` is about to be replaced."""
-    limit = host.memory
+def usable_memory(host: Host, free: int, tenants: Iterable[Tenant], model: str, wired_limit: int = 0) -> int:
+    """`free` already lacks what tenants hold. A tenant with the name `model` is about to be replaced.
+
+    A Mac has a `wired_limit`, which all its models share, and of which Metal does not say how much is taken.
+    What is free there is only an estimate, so the host's `memory` takes its place.
+    """
+    reserved = 0
     for tenant in tenants:
         if tenant.host == host.address and tenant.model == model:
             free += tenant.held
         elif tenant.host == host.address:
             free -= max(0, tenant.reserved - tenant.held)
-            limit = None if limit is None else limit - tenant.reserved
-    return max(0, free if limit is None else min(free, limit))
+            reserved += tenant.reserved
+    if wired_limit and host.memory:
+        return max(0, min(host.memory, wired_limit) - reserved)
+    limit = less_headroom(wired_limit) if wired_limit else host.memory
+    return max(0, free if limit is None else min(free, limit - reserved))
 
 
 def spare_shares(tenants: Iterable[Tenant]) -> dict[str, int]:

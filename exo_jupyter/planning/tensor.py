@@ -1,8 +1,11 @@
 """A tensor split: which seats are used, the slice that each holds, and what that costs."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+
+import numpy as np
 
 from exo_jupyter.planning.costs import STEP_SECONDS, Bill, Costs, Shard
 from exo_jupyter.planning.seats import Seat
@@ -12,6 +15,10 @@ from exo_jupyter.protocol.facts import ModelFacts
 from exo_jupyter.protocol.memory import CacheCost, cache_bytes
 
 _SUM_SECONDS = {"cpu": 0.00001, "mlx": 0.0001}  # a rank's own time for one, beside the network's
+# On a GPU each sum also waits for the device, which then idles while Python builds the next part of the
+# graph. An estimate: MLX's authors measure 0.15 to 0.2 ms for such a wait (ml-explore/mlx, pull 1773), and
+# 0.1 ms is allowed for the 16 or so operations between two sums.
+GPU_WAIT_SECONDS = 0.0003
 _ALIKE = 1.2  # speeds within this factor differ by noise, and get equal slices
 _VOCABULARY_STEP = 16
 
@@ -67,19 +74,22 @@ class TensorCosts(Costs):
         if len(shards) == 1:
             return super().latency(shards)
         layers = sum(layer.read_bytes for layer in facts.layers)
-        times = [[share / shard.seat.speed for share in self._shares(shard)] for shard in shards]
-        slowest = zip(
-            map(max, zip(*times, strict=True)), (layers, layers, facts.head.read_bytes), strict=True
-        )
-        reading = sum(time * size for time, size in slowest) * shards[0].seat.weight_scale(facts)
-        apart = len({shard.seat.machine.host for shard in shards}) > 1
+        devices = defaultdict(list)  # ranks on one GPU share its memory bus, so their times add up
+        for rank, shard in enumerate(shards):
+            seat = shard.seat
+            times = [share * seat.weight_scale(facts) / seat.speed for share in self._shares(shard)]
+            devices[seat.machine.host if seat.on_gpu else rank].append(times)
+        slowest = np.max([np.sum(times, axis=0) for times in devices.values()], axis=0)
+        reading = float(slowest @ (layers, layers, facts.head.read_bytes))
+        delays = sorted(machine.latency for machine in {shard.seat.machine for shard in shards})
         exchange = _SUM_SECONDS[engine] * (len(shards) - 1)
-        exchange += max(shard.seat.machine.latency for shard in shards) if apart else 0.0
+        exchange += sum(delays[-2:]) / 2 if len(delays) > 1 else 0.0
+        exchange += GPU_WAIT_SECONDS if any(shard.seat.on_gpu for shard in shards) else 0.0
         # Beside the layers' sums there are the command, the embedding and the logits.
         return reading + STEP_SECONDS + (2 * len(facts.layers) + 3) * exchange
 
     def _by_speed(self, seats: Sequence[Seat]) -> list[Shard]:
-        speeds = [seat.speed for seat in seats]
+        speeds = [seat.shared_speed for seat in seats]
         weights = speeds if 0 < _ALIKE * min(speeds) < max(speeds) else [1.0] * len(seats)
         return self._shards(seats, weights, weights)
 

@@ -2,10 +2,10 @@
 
 from exo_jupyter.cluster.hosts.crew import Member
 from exo_jupyter.cluster.hosts.faults import RefusedError
+from exo_jupyter.planning.tenancy import usable_memory
 from exo_jupyter.protocol.agent import MEASURE_SECONDS, HostReport, MeasureSpeed, MpiWorks, Speed, TryMpi
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.doctor import Check
-from exo_jupyter.protocol.facts import EngineName
 from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.wording import counted, size
 
@@ -60,7 +60,7 @@ async def _mpi(member: Member) -> str:
 
 async def _engine(member: Member) -> str:
     report = member.report
-    engine: EngineName = "cpu" if report.has_cpu_engine and not report.gpu else "mlx"
+    engine = report.default_engine
     speed = await member.link.ask(MeasureSpeed(engine, report.cores, fresh=True), Speed, MEASURE_SECONDS)
     device = "the GPU" if report.gpu else counted(report.cores, "core")
     return f"{engine} on {device}, {speed.bytes_per_second / 1e9:.2f} GB of weights a second"
@@ -81,9 +81,17 @@ def _cuda(host: Host, report: HostReport) -> list[Check]:
 
 
 def _memory(host: Host, report: HostReport) -> Check:
-    limited = host.memory is not None and host.memory < report.free_memory
-    usable = min(report.free_memory, host.memory or report.free_memory)
+    usable = usable_memory(host, report.free_memory, (), "", report.wired_limit)
+    limited = usable == host.memory
     detail = f"{size(usable)} usable of {size(report.total_memory)}{', by your limit' * limited}"
+    if report.wired_limit:
+        detail += f"; Metal allows all models together {size(report.wired_limit)}"
+    if host.memory and host.memory > report.wired_limit > 0:
+        fix = (
+            "Lower its memory= (--memory), or raise Metal's limit there until the next restart with "
+            "`sudo sysctl iogpu.wired_limit_mb=MEGABYTES`, leaving several GB for macOS."
+        )
+        return Check(host.address, "memory", "warning", f"{detail}, which is less than its memory=", fix)
     if usable >= _LITTLE_MEMORY:
         return Check(host.address, "memory", "ok", detail)
     fix = "Raise its memory= (--memory)." if limited else "Unload models or close programs there."

@@ -1,12 +1,13 @@
 """Runs a command on a host with the user's own ssh, and says what a failure means."""
 
+import platform
 import re
 import shlex
 import sys
 from collections.abc import Sequence
 
-from exo_jupyter.cluster.hosts.faults import HostError, Part
-from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.cluster.hosts.faults import HostError, Part, local_network_fix
+from exo_jupyter.protocol.hosts import LOCALHOST, Host
 
 PRIVATE_ENVIRONMENT = ".local/share/exo-jupyter/env"  # under the remote home; made by `%exo hosts setup`
 _NOT_INSTALLED = "exo-jupyter is not installed"
@@ -80,6 +81,8 @@ def explain(host: Host, said: str) -> HostError:
         if found := next((line for line in lines if re.search(pattern, line)), None):
             problem = found.removeprefix("ssh: ").strip("@ .")[:300]
             part: Part = "Python" if pattern == _INCOMPLETE else "ssh"
-            return HostError(host.address, problem, fix.format(ssh=ssh, address=host.address), part)
+            remedy = fix.format(ssh=ssh, address=host.address)
+            remedy += local_network_fix(problem, [LOCALHOST] if platform.system() == "Darwin" else [])
+            return HostError(host.address, problem, remedy, part)
     last = lines[-1].rstrip(".")[:300] if lines else "the connection closed"
     return HostError(host.address, last, f"Check that `{ssh}` works in a terminal.")

@@ -68,7 +68,7 @@ class Watch:
             problem = f"{found.problem[:1].upper()}{found.problem[1:]}. {found.fix}"
             return HostInfo(host.address, "down", problem, model_memory=held)
         free = min(found.total_memory, found.free_memory + look.held - held)
-        usable = usable_memory(host, free, tenants, "")
+        usable = usable_memory(host, free, tenants, "", found.wired_limit)
         return HostInfo(
             host.address, "up", "", found.platform, found.cores, found.gpu, found.total_memory, held, usable
         )
