@@ -8,6 +8,7 @@ import traceback
 import msgspec
 
 from exo_jupyter.agent import links, machine, running
+from exo_jupyter.agent.awake import awake
 from exo_jupyter.agent.lifeline import Lifeline
 from exo_jupyter.agent.speed import speed
 from exo_jupyter.agent.store import Store
@@ -62,7 +63,9 @@ def main() -> None:
     lifeline = Lifeline(remote="--remote" in sys.argv)
     agent = Agent(lifeline)
     decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    # A remote host cannot be woken for the next request, so it stays awake even while its ranks idle.
+    wakefulness = awake() if lifeline.remote else contextlib.nullcontext()
+    with wakefulness, contextlib.suppress(EOFError, BrokenPipeError):
         replies.write(f"\n{GREETING}{build()}\n".encode())
         replies.flush()
         while True:

@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
+from exo_jupyter.agent.awake import awake_while
 from exo_jupyter.cluster.listener import Listener
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
@@ -25,6 +26,7 @@ class Service:
         self._sessions: set[asyncio.Task[Any]] = set()
         self._listener: Listener | None = None
         self._loop = asyncio.SelectorEventLoop()
+        self._awake = self._loop.create_task(awake_while(self.manager.is_busy))
         threading.Thread(target=self._run, name="exo-manager", daemon=True).start()
 
     def submit(self, coroutine: Coroutine[Any, Any, Result]) -> concurrent.futures.Future[Result]:
@@ -71,6 +73,8 @@ class Service:
         if self._listener:
             await self._listener.close()
         await self.manager.close()
+        self._awake.cancel()
+        await asyncio.wait([self._awake])
         for session in self._sessions:
             session.cancel()
         await asyncio.gather(*self._sessions)
