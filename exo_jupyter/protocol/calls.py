@@ -101,6 +101,7 @@ class Diagnose(Message, frozen=True):
     hosts: tuple[Host, ...] | None  # None: this machine and the saved ones
     interface: str | None
     hub_settings: dict[str, str]
+    self_test: bool = False  # it sends Progress for each of its loads
 
 
 class SetUp(Message, frozen=True):
