@@ -39,14 +39,24 @@ def discover() -> tuple[Advertised, ...]:
     return _ask(calls.Discover(), calls.Discovered).machines
 
 
-def doctor(hosts: object = None, interface: str | None = None) -> Diagnosis:
-    """Check each host and each link. The arguments are those of `load`, with the same defaults."""
+def doctor(
+    hosts: object = None,
+    interface: str | None = None,
+    *,
+    self_test: bool = False,
+    on_progress: Callable[[Progress], None] = lambda progress: None,
+) -> Diagnosis:
+    """Check each host and each link. The first two arguments are those of `load`, with the same defaults.
+
+    `self_test` also runs a tiny model on them, and compares its logits with stored ones.
+    """
     question = calls.Diagnose(
         None if hosts is None else read_hosts(hosts),
         None if interface is None else read_interface(interface),
         hub_settings(),
+        Checks(LoadError).flag("self_test", self_test),
     )
-    return _ask(question, Diagnosis)
+    return _ask(question, Diagnosis, on_progress)
 
 
 def setup(host: Host, on_progress: Callable[[Progress], None]) -> str:

@@ -6,8 +6,10 @@ from exo_jupyter.protocol.wire import Message, Record
 
 
 class Check(Record, frozen=True):
-    subject: str  # a host's address; for a link, the two with " ↔ " between them
-    name: str  # "ssh", "Python", "versions", "MPI", "engine", "memory", "disk", "network", "link"
+    subject: str  # a host's address; for a link or a split, the hosts' with " ↔ " between them
+    name: (
+        str  # "ssh", "Python", "versions", "MPI", "engine", "memory", "disk", "network", "link", "self-test"
+    )
     outcome: Literal["ok", "warning", "failed"]
     detail: str
     fix: str = ""  # for every warning and failure

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from exo_jupyter import Host
+from exo_jupyter import Host, plan
 from exo_jupyter.client import hosts
-from exo_jupyter.cluster.hosts.doctor import pairs
+from exo_jupyter.cluster.hosts.latency import pairs
 from exo_jupyter.protocol.build import PACKAGE
 from tests.support.lab.sshd import make_key
 from tests.support.processes import eventually
@@ -177,6 +177,14 @@ def test_an_interrupt_ends_a_measurement_on_the_host(lab):
     eventually(lambda: not lab.attic.processes())
 
 
+@pytest.mark.exhaustive
+def test_a_plan_times_the_link_between_two_hosts_and_tells_of_one_that_is_cut(lab, tiny_folder):
+    machines = [altered(machine, "quick", QUICK) for machine in (lab.studio, lab.attic)]
+    assert "could not be timed" not in str(plan(tiny_folder, hosts=machines, ranks=2))
+    lab.partition(lab.studio, lab.attic)
+    assert "me@studio and attic could not be timed" in str(plan(tiny_folder, hosts=machines, ranks=2))
+
+
 def test_among_many_hosts_only_neighbours_are_timed():
     assert len(pairs("abcdefgh")) == 28
     assert ["".join(pair) for pair in pairs("abcdefghi")] == [
@@ -190,3 +198,22 @@ def test_among_many_hosts_only_neighbours_are_timed():
         "hi",
         "ia",
     ]
+
+
+@pytest.mark.exhaustive
+def test_the_self_test_runs_on_each_host_and_across_those_that_are_right(lab):
+    wrong = {
+        "sitecustomize.py": QUICK["sitecustomize.py"] + "\nif 'exo_jupyter.rank' in sys.orig_argv:\n"
+        "    import mlx.core as mx; right = mx.fast.rms_norm\n"
+        "    mx.fast.rms_norm = lambda *given, **named: 1.2 * right(*given, **named)"
+    }
+    machines = [altered(lab.studio, "quick", QUICK), altered(lab.attic, "wrong", wrong), "nowhere"]
+    checks = [check for check in hosts.doctor(machines, self_test=True).checks if check.name == "self-test"]
+    assert [(check.subject, check.outcome) for check in checks] == [
+        *[("me@studio", "ok")] * 3,
+        ("attic", "ok"),
+        *[("attic", "failed")] * 2,  # on mlx, which the splits do not use there
+        *[("me@studio ↔ attic", "ok")] * 2,
+    ], checks
+    assert "wrong numbers" in checks[4].detail
+    assert "%exo hosts setup attic" in checks[4].fix

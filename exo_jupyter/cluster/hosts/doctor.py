@@ -1,36 +1,40 @@
 """Checks every host, the network that they share, and the links between them."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from exo_jupyter.cluster.hosts.checkup import examine
 from exo_jupyter.cluster.hosts.crew import Crew, Wiring
-from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError
+from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError, local_network_fix
+from exo_jupyter.cluster.hosts.latency import pairs
+from exo_jupyter.cluster.selftest.runner import self_test
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.protocol.agent import LinkSpeed, Listen, Listening, TimeLink
+from exo_jupyter.protocol.calls import Diagnose
+from exo_jupyter.protocol.control import Progress
 from exo_jupyter.protocol.doctor import Check, Diagnosis
 from exo_jupyter.protocol.hosts import LOCALHOST, Host
 
-_MOST_FOR_ALL_PAIRS = 8
 _SLOW_BYTES_PER_SECOND, _SLOW_ROUND_TRIP = 10e6, 0.01
 _STOP_SECONDS = 1.5
 
 
 async def diagnose(
-    hosts: Sequence[Host], interface: str | None, hub_settings: Mapping[str, str]
+    hosts: Sequence[Host], question: Diagnose, on_progress: Callable[[Progress], None]
 ) -> Diagnosis:
-    crew = Crew(hub_settings)
+    crew = Crew(question.hub_settings)
+    doctor = _Doctor(crew, question.interface)
     try:
-        return Diagnosis(tuple(await _Doctor(crew, interface).run(hosts)))
+        checks = await doctor.run(hosts)
     finally:
         await crew.close(_STOP_SECONDS)
-
-
-def pairs(hosts: Sequence[str]) -> list[tuple[str, str]]:
-    """Among many hosts, those that are neighbours in the ring of ranks."""
-    if len(hosts) <= _MOST_FOR_ALL_PAIRS:
-        return list(itertools.combinations(hosts, 2))
-    return list(itertools.pairwise([*hosts, hosts[0]]))
+    if question.self_test:
+        reports = {host: crew.members[host.address].report for host in hosts if host.address in doctor.usable}
+        # Over a broken link a split would only wait for its launch to time out.
+        linked = not any(check.outcome == "failed" and check.name == "link" for check in checks)
+        checks += await self_test(
+            reports, question.interface, question.hub_settings, on_progress, linked=linked
+        )
+    return Diagnosis(tuple(checks))
 
 
 class _Doctor:
@@ -54,6 +58,11 @@ class _Doctor:
                 if set(pair) <= set(self._fit):
                     await self._time(pair, wiring.data.addresses)
         return [check for checks in self._checks.values() for check in checks]
+
+    @property
+    def usable(self) -> list[str]:
+        """After `run`: the hosts on which a load could start ranks."""
+        return list(self._fit)
 
     def _add(self, check: Check) -> None:
         self._checks.setdefault(check.subject, []).append(check)
@@ -112,7 +121,7 @@ class _Doctor:
                 fix = (
                     f"Let Python accept connections from {near} in the firewall of {far}, check that the "
                     "router does not isolate its clients, or choose another network with interface=."
-                )
+                ) + local_network_fix(error.reason, [asked] if members[asked].report.is_mac else [])
                 return self._add(Check(subject, "link", "failed", f"{asked} {error.last_line}", fix))
         return self._add(_judged(subject, speeds))
 

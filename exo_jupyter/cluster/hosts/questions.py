@@ -29,8 +29,8 @@ async def answer(question: calls.HostQuestion, on_progress: Callable[[Progress],
             return calls.SavedHosts(tuple(await asyncio.to_thread(remove_saved, address)))
         case calls.Discover():
             return calls.Discovered(tuple(await discover()))
-        case calls.Diagnose(hosts, interface, hub_settings):
-            return await diagnose(await asyncio.to_thread(resolve, hosts), interface, hub_settings)
+        case calls.Diagnose(hosts):
+            return await diagnose(await asyncio.to_thread(resolve, hosts), question, on_progress)
         case calls.SetUp(host):
             return calls.Installed(await _set_up(host, on_progress))
 
