@@ -74,6 +74,7 @@ def shared_commands(program: str) -> dict[str, Command]:
                 _doctor,
                 flags.HOSTS,
                 flags.INTERFACE,
+                flags.SELF_TEST,
             ),
             command("hosts", "List the saved hosts.", "", lambda given: _listed(hosts.saved(), program)),
             command(
@@ -125,7 +126,7 @@ def _catalog(given: Given) -> Catalog:
 
 def _doctor(given: Given) -> Findings:
     with Activity("Checking the hosts", "and the links between them") as activity:
-        findings = Findings(hosts.doctor(**given).checks)
+        findings = Findings(hosts.doctor(**given, on_progress=activity.report).checks)
         activity.become(findings, findings._view())
     _print(findings, findings._view())
     return findings

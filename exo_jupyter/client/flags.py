@@ -173,6 +173,7 @@ HOSTS = Flag(
 INTERFACE = Flag(
     "--interface", "the ranks' network, as en0 or 10.0.0.0/24 (default: one that all hosts share)", "NETWORK"
 )
+SELF_TEST = Flag("--self-test", "also run a tiny model on each host and device, and check its numbers")
 HOST = Flag("address", "what you would give ssh, such as studio or me@10.0.0.2", "HOST", required=True)
 PYTHON = Flag("--python", "the Python there that has exo-jupyter (default: it is looked for)", "PATH")
 BASE_PYTHON = Flag(
