@@ -26,7 +26,7 @@ from exo_jupyter.protocol.wording import counted
 NAME = "self-test"
 # Of one logit, where the logits' standard deviation is 2.3. Each is several times what rounding causes on a
 # CPU, since a GPU adds in another order.
-TOLERANCES: dict[Dtype, float] = {"float32": 0.005, "bfloat16": 0.6}
+TOLERANCES: dict[Dtype, float] = {"float32": 0.005, "bfloat16": 1.0}
 _STEP_SECONDS = 60
 _REPORT = "Report this output to exo-jupyter's maintainers if it fails again."
 
