@@ -70,8 +70,10 @@ def test_by_default_this_machine_and_the_saved_hosts_are_checked_in_full(lab):
         *(("localhost", name) for name in OF_A_HOST[1:]),
         *(("lab", name) for name in OF_A_HOST),
         ("localhost ↔ lab", "link"),
+        ("ranks", "transport"),
     ]
     assert not failures(found)
+    assert found["ranks", "transport"].detail.startswith("encrypted: TLS")
     assert lab.lab.python in found["lab", "Python"].detail
     assert found["lab", "MPI"].detail.startswith("Open MPI v5")
     assert float(re.match(r"cpu on .*, ([\d.]+) GB", found["lab", "engine"].detail)[1]) > 0

@@ -8,6 +8,7 @@ from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedErr
 from exo_jupyter.cluster.hosts.latency import pairs
 from exo_jupyter.cluster.selftest.runner import self_test
 from exo_jupyter.cluster.tasks import all_of
+from exo_jupyter.cluster.transports import choose_transport
 from exo_jupyter.protocol.agent import LinkSpeed, Listen, Listening, TimeLink
 from exo_jupyter.protocol.calls import Diagnose
 from exo_jupyter.protocol.control import Progress
@@ -57,6 +58,8 @@ class _Doctor:
             for pair in pairs(self._fit):  # one at a time, or they would share the bandwidth
                 if set(pair) <= set(self._fit):
                     await self._time(pair, wiring.data.addresses)
+        if self._fit:
+            self._add(await _transport(self._fit))
         return [check for checks in self._checks.values() for check in checks]
 
     @property
@@ -124,6 +127,18 @@ class _Doctor:
                 ) + local_network_fix(error.reason, [asked] if members[asked].report.is_mac else [])
                 return self._add(Check(subject, "link", "failed", f"{asked} {error.last_line}", fix))
         return self._add(_judged(subject, speeds))
+
+
+async def _transport(hosts: Sequence[str]) -> Check:
+    """The one that a load takes by default for a rank on each of `hosts`, or for two on the only one."""
+    taken = await choose_transport("auto", [*hosts, hosts[0]], {})
+    if taken.confined:
+        how = "Open MPI runs in a private network, which no other machine or user can reach"
+    elif len(hosts) > 1:
+        how = "TLS between the hosts, with a key for each launch"
+    else:
+        how = "private Unix sockets, since Open MPI cannot be confined there"
+    return Check("ranks", "transport", "ok", f"{taken.name}: {how}")
 
 
 def _judged(subject: str, speeds: Sequence[LinkSpeed]) -> Check:
