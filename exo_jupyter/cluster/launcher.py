@@ -19,8 +19,12 @@ from exo_jupyter.protocol.hosts import LOCALHOST
 MPIRUN_VARIABLE = "EXO_JUPYTER_MPIRUN"
 
 _MARK = "exo-daemon-request"
-# Its second argument would start the daemon at this machine's path.
-_STUB = f'host=$1; shift 2; printf "%s\\n" "{_MARK} $host $*"; exec sleep 2147483647\n'
+# What comes before the first option is shell code, which would start the daemon at this machine's path.
+# How many words it has depends on the user's login shell.
+_STUB = (
+    'host=$1; for word; do case "$word" in --*) break;; esac; shift; done; '
+    f'printf "%s\\n" "{_MARK} $host $*"; exec sleep 2147483647\n'
+)
 _NODE = re.compile(r"exo-node-(\d+)")
 
 
@@ -61,7 +65,7 @@ def daemon_request(line: str) -> tuple[int, tuple[str, ...]] | None:
     """If `line` is the stub's: the first rank of the host that it is for, and the daemon's arguments."""
     if not line.startswith(_MARK):
         return None
-    _, node, *arguments = shlex.split(line)
+    _, node, *arguments = shlex.split(line.removesuffix(")"))  # for sh and ksh, that code opens a subshell
     found = _NODE.fullmatch(node)
     assert found
     # Unless told to stay, the daemon leaves its keeper's session, where nothing could end it.

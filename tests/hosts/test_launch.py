@@ -117,6 +117,22 @@ def test_a_path_stays_data_on_its_way_through_ssh(lab, tiny_folder):
     assert not (lab.attic.home / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "name", ["sh", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("dash", "fish", "ksh"))]
+)
+def test_the_daemon_starts_whatever_the_login_shell(lab, tiny_folder, tmp_path, name):
+    """mpirun words the daemon's command by the name of the shell on its own machine, and never runs it."""
+    (tmp_path / name).symlink_to("/bin/sh")
+    with (
+        lab.desk.login_shell(tmp_path / name),
+        lab.attic.login_shell("/bin/sh"),
+        exo.load(tiny_folder, hosts="localhost,attic", ranks=2) as model,
+    ):
+        daemon = psutil.Process(model.ranks[1].pid).parent()
+        assert daemon.name() == "prted"
+        assert not {"(", "test", ")"} & set(daemon.cmdline())
+
+
 def test_a_slow_link_is_not_a_broken_one(lab, tiny_folder):
     """One message takes longer than the silence after which a link is given up."""
     with exo.load(tiny_folder, hosts="localhost,attic", ranks=2, restarts=0) as model:

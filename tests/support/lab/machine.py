@@ -87,6 +87,16 @@ class Machine:
         finally:
             self.namespaces.configure("umount", "--lazy", self.home / MODEL_CACHE)
 
+    @contextlib.contextmanager
+    def login_shell(self, shell):
+        passwd = self.path("/etc/passwd")
+        usual = passwd.read_text()
+        passwd.write_text(usual.replace("/bin/bash", str(shell)))
+        try:
+            yield
+        finally:
+            passwd.write_text(usual)
+
     def clear_caches(self):
         """Empty ~/.cache. The real caches that are mounted in it cannot be seen from here, and stay whole."""
         mounted = [self.home / MODEL_CACHE, self.home / KERNEL_CACHE]
