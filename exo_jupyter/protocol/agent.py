@@ -10,6 +10,7 @@ from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.wire import Message, Record
 
 GREETING = "exo-jupyter agent "
+LABEL_BYTES = 16  # of a tether's label
 TICKET_VARIABLE = "EXO_JUPYTER_TICKET"  # the path of a rank's ticket
 TMPDIR_VARIABLE = "EXO_JUPYTER_TMPDIR"  # the host's usual temporary directory
 MEASURE_SECONDS = 120  # for an answer to MeasureSpeed: the first on a host compiles the kernels
@@ -89,10 +90,14 @@ class LinkSpeed(Message, frozen=True):
 
 
 class Tether(Message, frozen=True):
-    """Connect to the Manager, and end everything if that connection ever breaks. Answered by Done."""
+    """Connect to the Manager, and end everything if that connection ever breaks."""
 
     address: str
     port: int
+
+
+class Tethered(Message, frozen=True):
+    label: bytes  # what the Manager sent on that connection, by which it tells it from a stranger's
 
 
 class TakeStock(Message, frozen=True):
@@ -173,5 +178,16 @@ Request = (
     | Run
 )
 Reply = (
-    HostReport | Speed | MpiWorks | Listening | LinkSpeed | Stock | Data | Digest | Exited | Done | Failure
+    HostReport
+    | Speed
+    | MpiWorks
+    | Listening
+    | LinkSpeed
+    | Tethered
+    | Stock
+    | Data
+    | Digest
+    | Exited
+    | Done
+    | Failure
 )
