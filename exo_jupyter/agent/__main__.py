@@ -37,7 +37,7 @@ class Agent:
             case messages.TimeLink():
                 return links.time_link(request)
             case messages.Tether():
-                self._lifeline.tether(request)
+                return self._lifeline.tether(request)
             case messages.TakeStock(manifest):
                 self._store = Store(manifest, self._lifeline.remote)
                 return self._store.stock()

@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from exo_jupyter.protocol.agent import Tether
+from exo_jupyter.protocol.agent import LABEL_BYTES, Tether, Tethered
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.wire import FRAME_HEADER
 
@@ -44,9 +44,13 @@ class Lifeline:
             raise EOFError
         return request
 
-    def tether(self, request: Tether) -> None:
+    def tether(self, request: Tether) -> Tethered:
         try:
             link = socket.create_connection((request.address, request.port), _CONNECT_SECONDS)
+            link.settimeout(_SILENCE_SECONDS)
+            with link.makefile("rb") as incoming:
+                if len(label := incoming.read(LABEL_BYTES)) < LABEL_BYTES:
+                    raise ConnectionError("the connection closed")
         except OSError as error:
             raise LoadError(f"cannot connect to {request.address} ({error.strerror or error})") from None
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -55,6 +59,7 @@ class Lifeline:
             if option := getattr(socket, f"TCP_{name}", None):
                 link.setsockopt(socket.IPPROTO_TCP, option, value)
         self._tether = link
+        return Tethered(label)
 
     def _watch(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -79,7 +84,7 @@ class Lifeline:
         while len(data) < count:
             tether = self._tether
             patience = _SILENCE_SECONDS if self.remote and not tether else None
-            # Nothing is ever sent on a tether, so it turns readable only as it breaks.
+            # Nothing follows its label on a tether, so it turns readable only as it breaks.
             ready = select.select([0, tether.fileno()] if tether else [0], [], [], patience)[0]
             if tether is not self._tether:
                 continue

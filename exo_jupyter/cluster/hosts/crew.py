@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError
 from exo_jupyter.cluster.hosts.link import AgentLink
+from exo_jupyter.cluster.hosts.liveness import LivenessPort
 from exo_jupyter.cluster.hosts.network import Network, chosen_network, describe, shared_networks
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.protocol.agent import Done, HostReport, Inspect, Ping, Tether
+from exo_jupyter.protocol.agent import Done, HostReport, Inspect, Ping, Tether, Tethered
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 
 _PINGS = 3
@@ -125,17 +126,19 @@ class Crew:
 
     async def _tether(self, hosts: Sequence[str], address: str) -> None:
         """The port is open only until they have all connected."""
-        with socket.create_server((address, 0), backlog=2 * len(hosts)) as listener:
-            request = Tether(address, listener.getsockname()[1])
-            # Every answer is awaited, so that the links are in step for the next candidate.
-            asked = (self.members[host].link.ask(request, Done) for host in hosts)
-            outcomes = await asyncio.gather(*asked, return_exceptions=True)
-            # Also if some failed: to those that got through, a refusal now would mean that we are gone.
-            listener.setblocking(False)
-            for _ in (outcome for outcome in outcomes if isinstance(outcome, Done)):
-                with contextlib.suppress(TimeoutError):
-                    accepting = asyncio.get_running_loop().sock_accept(listener)
-                    self._tethers.append((await asyncio.wait_for(accepting, 3))[0])
+        with contextlib.closing(LivenessPort(address)) as port:
+
+            async def tether(host: str) -> None:
+                tethered = await self.members[host].link.ask(Tether(address, port.number), Tethered)
+                if not (connection := port.claim(tethered.label)):
+                    raise RefusedError(
+                        host, f"its connection to {address} was displaced by another program's"
+                    )
+                self._tethers.append(connection)
+
+            # Every answer is awaited, so that the links are in step for the next candidate. Those that got
+            # through stay tethered even if others failed: a closed connection would tell them we are gone.
+            outcomes = await asyncio.gather(*map(tether, hosts), return_exceptions=True)
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
