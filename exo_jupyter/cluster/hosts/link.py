@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TypeVar
@@ -15,6 +16,7 @@ from exo_jupyter.agent.programs import python_module
 from exo_jupyter.cluster.child import Child
 from exo_jupyter.cluster.hosts.faults import HostError, RefusedError
 from exo_jupyter.cluster.hosts.ssh import agent_command, explain
+from exo_jupyter.cluster.owned import describe_exit
 from exo_jupyter.protocol.agent import GREETING, Reply, Request
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import Failure
@@ -23,6 +25,7 @@ from exo_jupyter.protocol.wire import FRAME_HEADER, frame, receive_frame
 
 _ANSWER_SECONDS = 30.0
 _BUFFER_BYTES = 2**22
+_KILLED_FIX = "Try again. If nobody ended it, memory may have run out: unload models or close programs."
 
 Expected = TypeVar("Expected")
 _decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
@@ -39,6 +42,7 @@ class AgentLink:
         self.host = host
         self.on_line: Callable[[str], None] = lambda line: None
         self._said: deque[str] = deque(maxlen=30)
+        self._greeted = False
         self._child: Child | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._next_beat: asyncio.TimerHandle | None = None
@@ -54,12 +58,17 @@ class AgentLink:
             try:
                 self._child = Child(command, environment, self._note, channel=theirs.fileno())
             except FileNotFoundError:
+                if command[0] == sys.executable:
+                    problem = f"Jupyter's Python, {sys.executable}, is gone"
+                    raise HostError(address, problem, "Restart Jupyter.", "Python") from None
                 raise HostError(address, "this machine has no ssh", "Install OpenSSH's client.") from None
         if not is_local(self.host):
             self._keep_alive()
         async with self._explained(_ANSWER_SECONDS):
             await self._reader.readuntil(GREETING.encode())
             found = (await self._reader.readline()).decode(errors="replace").strip()
+        self._greeted = True
+        self._said.clear()  # a banner or a log-in script explains nothing that happens later
         if not is_local(self.host) and found != build():
             problem = f"it has exo-jupyter {found[:40]}, and this machine has {build()}"
             fix = f"Run `%exo hosts setup {address}`; if you updated this machine, restart Jupyter first."
@@ -121,5 +130,24 @@ class AgentLink:
             ) from None
         except (EOFError, ConnectionError, asyncio.LimitOverrunError):
             assert self._child
-            await self._child.exits_within(0.5)
-            raise explain(self.host, "\n".join(self._said)) from None
+            raise self._explain(await self._child.exits_within(0.5)) from None
+
+    def _explain(self, code: int | None) -> HostError:
+        """Why the conversation ended. `code` is how the process on this machine did."""
+        address = self.host.address
+        killed = code is not None and code < 0
+        if is_local(self.host):
+            problem = (
+                f"exo-jupyter's agent process {'stopped answering' if code is None else describe_exit(code)}"
+            )
+            if killed or not self._said:
+                return HostError(address, problem, _KILLED_FIX, "Python")
+            fix = f"Install exo-jupyter again with `{sys.executable} -m pip`, and restart Jupyter."
+            return HostError(address, f"{problem} ({self._said[-1][:300]})", fix, "Python")
+        if code is not None and killed:
+            return HostError(address, f"this machine's connection to it {describe_exit(code)}", _KILLED_FIX)
+        if self._greeted and not self._said:  # so the log-in works, and ssh saw nothing wrong
+            return HostError(
+                address, "exo-jupyter's agent process there ended abruptly", _KILLED_FIX, "Python"
+            )
+        return explain(self.host, "\n".join(self._said))
