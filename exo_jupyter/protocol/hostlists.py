@@ -48,14 +48,22 @@ def _host(value: Any) -> Host:
     return Host(value) if isinstance(value, str) else value
 
 
-def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
+def is_this_machine(address: str) -> bool:
     here = socket.gethostname().lower()
     short = here.removesuffix(".local")
+    return address.lower() in (LOCALHOST, "127.0.0.1", here, short, f"{short}.local")
+
+
+def normalised(host: Host) -> Host:
+    """Every name of this machine becomes "localhost", unless the host's settings need a log-in."""
+    if is_this_machine(host.address) and not (host.python or host.ssh_options):
+        return msgspec.structs.replace(host, address=LOCALHOST)
+    return host
+
+
+def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
     merged: dict[str, Host] = {}
-    for host in hosts:
-        needs_ssh = host.python or host.ssh_options
-        if host.address.lower() in (LOCALHOST, "127.0.0.1", here, short, f"{short}.local") and not needs_ssh:
-            host = msgspec.structs.replace(host, address=LOCALHOST)
+    for host in map(normalised, hosts):
         if earlier := merged.get(host.address):
             if msgspec.structs.replace(host, slots=earlier.slots) != earlier:
                 raise LoadError(f"The host {host.address} is given twice, with other settings. Give it once.")

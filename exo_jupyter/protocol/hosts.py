@@ -77,7 +77,9 @@ class Advertised(Record, frozen=True):
 
 
 def _byte_count(value: Any) -> int:
-    if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        value = int(value)
+    elif isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
         value = float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2].upper()) + 1)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1e6 <= value <= 1e15:
         _check.refuse("memory", "a size such as '12GB', or a number of bytes above a million", value)

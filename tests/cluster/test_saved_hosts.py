@@ -2,6 +2,7 @@
 
 import codecs
 import errno
+import json
 import os
 import socket
 import subprocess
@@ -29,11 +30,30 @@ def file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", [VERSION_1, codecs.BOM_UTF8 + VERSION_1.replace(b"\n", b"\r\n")], ids=["", "Windows"]
+    "text",
+    [VERSION_1, codecs.BOM_UTF8 + VERSION_1.replace(b"\n", b"\r\n"), VERSION_1.decode().encode("utf-16")],
+    ids=["", "Windows", "PowerShell"],
 )
 def test_version_1_opens_whole(file, text):
     file.write_bytes(text)
     assert hosts.saved() == SAVED
+
+
+@pytest.mark.parametrize("name", ["Localhost", "127.0.0.1", " localhost ", socket.gethostname().upper()])
+@pytest.mark.parametrize("memory", ["8GB", "8 gb", "8000000000", 8e9])
+def test_a_list_edited_by_hand_is_read_as_hosts_add_reads_it(file, name, memory):
+    studio = {"address": STUDIO.address, "python": STUDIO.python, "ssh_options": "-p 2222", "slots": "2"}
+    entries = [studio | {"memory": "48GB"}, "localhost", "lab", {"address": name, "memory": memory}]
+    file.write_text(json.dumps({"version": 1, "hosts": entries}))
+    assert hosts.saved() == SAVED
+    assert resolve(None) == [SAVED[1], STUDIO, Host("lab")]
+    assert hosts.remove(name.strip()) == (STUDIO, Host("lab"))
+
+
+def test_this_machine_keeps_its_name_for_others_that_share_the_list(file):
+    file.write_text(json.dumps({"version": 1, "hosts": [socket.gethostname()]}))
+    assert hosts.add(Host("lab")) == (Host("localhost"), Host("lab"))
+    assert json.loads(file.read_text())["hosts"][0] == {"address": socket.gethostname()}
 
 
 def test_a_new_list_is_written_as_version_1(file):
@@ -63,8 +83,9 @@ def test_adding_replaces_in_place_and_removing_keeps_the_rest():
         (b'{"hosts": []}', "version"),
         (VERSION_1.replace(b'"slots"', b'"slot"'), "unknown field `slot`"),
         (VERSION_1.replace(b'"lab"', b'"-lab"'), "not a host name"),
+        (VERSION_1.replace(b"48000000000", b'"lots"'), "a size such as '12GB'"),
     ],
-    ids=["empty", "cut", "binary", "newer", "unversioned", "misspelt", "bad name"],
+    ids=["empty", "cut", "binary", "newer", "unversioned", "misspelt", "bad name", "bad size"],
 )
 def test_a_file_that_cannot_be_read_is_named_and_never_overwritten(file, text, reason):
     file.write_bytes(text)

@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import json
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import msgspec
 
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import own_config
+from exo_jupyter.protocol.hostlists import is_this_machine, normalised
 from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, Host
 from exo_jupyter.protocol.replacing import write_whole
 
@@ -20,8 +23,23 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+class _Entry(msgspec.Struct, forbid_unknown_fields=True):
+    """A host as a person may write it: each setting also in the form that `hosts add` takes."""
+
+    address: str
+    python: str | None = None
+    ssh_options: tuple[str, ...] | str = ()
+    memory: int | float | str | None = None
+    slots: int = 1
+
+    def host(self) -> Host:
+        options = shlex.split(self.ssh_options) if isinstance(self.ssh_options, str) else self.ssh_options
+        given = msgspec.structs.asdict(self) | {"address": self.address.strip(), "ssh_options": options}
+        return Host(**given)
+
+
 class _File(_Versioned, forbid_unknown_fields=True):
-    hosts: list[Host]
+    hosts: list[_Entry | str]
 
 
 def saved_path() -> Path:
@@ -29,14 +47,25 @@ def saved_path() -> Path:
 
 
 def read_saved() -> list[Host]:
+    return list(map(normalised, _read().values()))
+
+
+def _read() -> dict[str, Host]:
+    """The hosts as written, by their normalised address. As with `hosts add`, a later entry replaces one.
+
+    Machines may share the file, so this one's own name must not be written back as "localhost".
+    """
     path = saved_path()
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
         if (version := msgspec.json.decode(text, type=_Versioned).version) != _VERSION:
             raise LoadError(f"it has version {version}, which needs a newer exo-jupyter")
-        return msgspec.json.decode(text, type=_File).hosts
+        entries = msgspec.json.decode(text, type=_File, strict=False).hosts
+        hosts = [(_Entry(each) if isinstance(each, str) else each).host() for each in entries]
+        return {normalised(host).address: host for host in hosts}
     except FileNotFoundError:
-        return []
+        return {}
     except (OSError, ValueError, msgspec.DecodeError, RecursionError, LoadError) as error:
         reason = str(error).rstrip(".")
         raise LoadError(
@@ -50,15 +79,15 @@ def add_saved(host: Host) -> list[Host]:
         hosts[host.address] = host
         if len(hosts.keys() | {LOCALHOST}) > MAX_HOSTS:
             raise LoadError(f"The limit is {MAX_HOSTS} hosts, with this machine. Remove one first.")
-    return list(hosts.values())
+    return list(map(normalised, hosts.values()))
 
 
 def remove_saved(address: str) -> list[Host]:
     with _editing() as hosts:
-        if not hosts.pop(address, None):
+        if not (hosts.pop(address, None) or (is_this_machine(address) and hosts.pop(LOCALHOST, None))):
             known = f"The saved hosts are {', '.join(hosts)}." if hosts else "There are none."
             raise LoadError(f"{address!r} is not a saved host. {known}")
-    return list(hosts.values())
+    return list(map(normalised, hosts.values()))
 
 
 @contextlib.contextmanager
@@ -69,9 +98,9 @@ def _editing() -> Iterator[dict[str, Host]]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with saved_path().with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            hosts = {host.address: host for host in read_saved()}
+            hosts = _read()
             yield hosts
-            text = msgspec.json.format(msgspec.json.encode(_File(_VERSION, list(hosts.values()))))
+            text = msgspec.json.format(msgspec.json.encode({"version": _VERSION, "hosts": [*hosts.values()]}))
             write_whole(path, text + b"\n", private=True)
     except OSError as error:
         raise LoadError(f"The hosts cannot be saved in {path} ({error.strerror or error}).") from None
