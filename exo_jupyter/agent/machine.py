@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from exo_jupyter.agent.cgroups import memory_left
 from exo_jupyter.agent.store import free_disk, hub_cache
 from exo_jupyter.protocol.agent import HostReport, Interface
 
@@ -39,7 +40,7 @@ _ASK_THE_GPU = (
 def inspect() -> HostReport:
     packages = {name: version for name in _PACKAGES if (version := _version(name))}
     memory = psutil.virtual_memory()
-    total, free = memory.total, min(memory.available, _container_memory() or memory.available)
+    total, free = memory.total, min(memory.available, memory_left() or memory.available)
     gpu_memory = (
         _gpu_memory() if any(name.startswith(("mlx-metal", "mlx-cuda")) for name in packages) else None
     )
@@ -82,19 +83,12 @@ def _cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(KeyError, ValueError):  # Slurm may allot CPUs without binding a task to them
+        cores = min(cores, max(1, int(os.environ["SLURM_CPUS_ON_NODE"])))
     with contextlib.suppress(OSError, ValueError):  # no cgroups, or no limit
         quota, period = (_CGROUP / "cpu.max").read_text().split()
         cores = min(cores, max(1, int(quota) // int(period)))
     return cores
-
-
-def _container_memory() -> int | None:
-    """What is left under a container's limit. Its file cache can be reclaimed, and so does not count."""
-    try:
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return max(1, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    except (OSError, ValueError, KeyError):
-        return None
 
 
 def _interfaces() -> Iterator[Interface]:
