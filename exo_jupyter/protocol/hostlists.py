@@ -1,4 +1,4 @@
-"""Reads `hosts=`: a list, names with commas, an Open MPI hostfile, or mlx.launch's JSON one."""
+"""Reads `hosts=`: a list, names with commas, an Open MPI hostfile, mlx.launch's JSON one, or "slurm"."""
 
 import codecs
 import json
@@ -13,7 +13,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, Host
+from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, SLURM, Allocation, Host, Hosts
 
 _LARGEST_FILE = 2**20
 _FILE_LIKE = re.compile(r".*/.*|.*\.(json|txt)|.*hostfile", re.IGNORECASE | re.DOTALL)
@@ -22,17 +22,32 @@ _IGNORED = ("max_slots", "max-slots", "slots_max", "slots-max")
 _check = Checks(LoadError)
 
 
-def read_hosts(value: object) -> tuple[Host, ...]:
+def read_hosts(value: object) -> Hosts:
     """Each machine once, in the order given. As in Open MPI, naming one again adds a slot."""
     if isinstance(value, str):
         _check.text("hosts", value, 100_000)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_file(value)):
         return _merged(_read_file(Path(value).expanduser()))
     if isinstance(value, str):
+        if value.strip() == SLURM:
+            return _current_allocation()
         value = [name.strip() for name in value.split(",")]
     elif isinstance(value, Host):
         value = [value]
     return _merged(map(_host, _check.items("hosts", value, "a list of hosts, or a hostfile", 16 * MAX_HOSTS)))
+
+
+def _current_allocation() -> Allocation:
+    job = os.environ.get("SLURM_JOB_ID", "").strip()
+    if not job:
+        raise LoadError(
+            "hosts='slurm' needs a Slurm allocation, and this process is in none: SLURM_JOB_ID is not set. "
+            "Start Jupyter inside sbatch or salloc, or set SLURM_JOB_ID to a running job of yours. For a "
+            "machine that is called slurm, write hosts=['slurm'] or --hosts USER@slurm."
+        )
+    if not re.fullmatch("[1-9][0-9]{0,8}", job):
+        _check.refuse("SLURM_JOB_ID", "the number of a job, as `squeue --me -o %A` shows it", job)
+    return Allocation(int(job))
 
 
 def _is_file(text: str) -> bool:
@@ -55,8 +70,8 @@ def is_this_machine(address: str) -> bool:
 
 
 def normalised(host: Host) -> Host:
-    """Every name of this machine becomes "localhost", unless the host's settings need a log-in."""
-    if is_this_machine(host.address) and not (host.python or host.ssh_options):
+    """Every name of this machine becomes "localhost", unless the host is to be reached in another way."""
+    if is_this_machine(host.address) and not (host.python or host.ssh_options or host.slurm_job):
         return msgspec.structs.replace(host, address=LOCALHOST)
     return host
 

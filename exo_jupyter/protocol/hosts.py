@@ -10,8 +10,11 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.wire import Record
 
 LOCALHOST = "localhost"
+SLURM = "slurm"  # as the whole of `hosts=`
 MAX_HOSTS = 256
+LEAST_MEMORY = 10**6
 
+_LAST_JOB = 2**32 - 1
 _ADDRESS = re.compile(r"(?:\w[\w.+-]{0,63}@)?\w[\w.-]{0,252}", re.ASCII)
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([KMGT])(i?)B?", re.IGNORECASE)
 _check = Checks(LoadError)
@@ -32,6 +35,7 @@ class Host(Record, frozen=True, omit_defaults=True, repr_omit_defaults=True):
         ssh_options: More arguments for ssh, such as ["-p", "2222"].
         memory: The most that models may use there, in bytes or as "12GB". Default: what is free.
         slots: Its share of the ranks, when there are more ranks than hosts.
+        slurm_job: Reach it through Slurm and not ssh, as the node called `address` of the job with this id.
     """
 
     address: str
@@ -39,6 +43,7 @@ class Host(Record, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     ssh_options: tuple[str, ...] = ()
     memory: int | None = None
     slots: int = 1
+    slurm_job: int | None = None
 
     def __post_init__(self) -> None:
         address = _check.text("A host's name", self.address, 320)
@@ -56,6 +61,13 @@ class Host(Record, frozen=True, omit_defaults=True, repr_omit_defaults=True):
             settle(self, "python", _check.label("python", str(self.python), 4096))
         if self.memory is not None:
             settle(self, "memory", _byte_count(self.memory))
+        if self.slurm_job is not None:
+            settle(self, "slurm_job", _check.whole("slurm_job", self.slurm_job, 1, _LAST_JOB))
+            if is_local(self) or self.ssh_options or "@" in address:
+                raise LoadError(
+                    "With slurm_job, give the node's name in Slurm, which must not be localhost, and leave "
+                    "out the user and ssh_options."
+                )
         if is_local(self) and (self.python or self.ssh_options):
             raise LoadError(
                 "localhost uses Jupyter's own Python, without ssh. Leave out python and ssh_options."
@@ -65,6 +77,15 @@ class Host(Record, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 def is_local(host: Host) -> bool:
     """No method, since all of a Host is public."""
     return host.address == LOCALHOST
+
+
+class Allocation(Record, frozen=True):
+    """All the nodes of a Slurm job. The caller's environment names the job, and the Manager lists them."""
+
+    slurm_job: int
+
+
+Hosts = tuple[Host, ...] | Allocation
 
 
 class Advertised(Record, frozen=True):
@@ -81,6 +102,6 @@ def _byte_count(value: Any) -> int:
         value = int(value)
     elif isinstance(value, str) and (found := _SIZE.fullmatch(value.strip())):
         value = float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2].upper()) + 1)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e6 <= value <= 1e15:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not LEAST_MEMORY <= value <= 1e15:
         _check.refuse("memory", "a size such as '12GB', or a number of bytes above a million", value)
     return int(value)

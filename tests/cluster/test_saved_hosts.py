@@ -15,6 +15,8 @@ import pytest
 from exo_jupyter import Host, LoadError
 from exo_jupyter.client import hosts
 from exo_jupyter.cluster.hosts.saved import resolve, saved_path
+from exo_jupyter.cluster.hosts.slurm import Share
+from exo_jupyter.protocol.hosts import Allocation
 
 VERSION_1 = (Path(__file__).parents[1] / "fixtures/hosts-v1.json").read_bytes()
 STUDIO = Host("me@studio.local", "~/venvs/exo é/bin/python", ("-p", "2222"), 48_000_000_000, 2)
@@ -143,3 +145,18 @@ def test_a_named_host_takes_only_what_it_leaves_unset_from_its_entry():
         Host(STUDIO.address, "/opt/python", ("-p", "2222"), 10**9, 2),
         given[2],
     ]
+
+
+def test_a_slurm_node_takes_its_saved_settings_within_the_jobs_memory(monkeypatch):
+    shares = {"localhost": Share(0, 0), "n1": Share(10**10, 0), "n2": Share(10**11, 0), "n3": Share(0, 0)}
+    monkeypatch.setattr("exo_jupyter.cluster.hosts.saved.read_job", {7: shares}.__getitem__)
+    hosts.add(Host("n1", "/opt/python", ("-4",), memory="50GB"))
+    hosts.add(Host("n2", memory="50GB", slots=2))
+    assert resolve(Allocation(7)) == [
+        SAVED[1],
+        Host("n1", "/opt/python", memory="9GB", slurm_job=7),
+        Host("n2", memory="50GB", slots=2, slurm_job=7),
+        Host("n3", slurm_job=7),
+    ]
+    with pytest.raises(LoadError, match="does not last"):
+        hosts.add(Host("n3", slurm_job=7))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from exo_jupyter import Host, LoadError
 from exo_jupyter.protocol.hostlists import parse_hostfile, read_hosts
+from exo_jupyter.protocol.hosts import Allocation
 
 CLEAN = (Host("localhost"), Host("me@studio", slots=2), Host("10.0.0.3"))
 ENTRIES = [
@@ -68,6 +69,33 @@ def test_a_bad_hostfile_is_explained(tmp_path, data, message):
     (tmp_path / "hosts").write_bytes(data)
     with pytest.raises(LoadError, match=message):
         read_hosts(tmp_path / "hosts")
+
+
+def test_slurm_is_the_allocation_unless_it_is_a_file_or_in_a_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    assert read_hosts("slurm") == Allocation(42)
+    assert read_hosts(["slurm"]) == (Host("slurm"),)
+    assert read_hosts("localhost,slurm") == (Host("localhost"), Host("slurm"))
+    (tmp_path / "slurm").write_text("lab")
+    assert read_hosts("slurm") == (Host("lab"),)
+
+
+@pytest.mark.parametrize(
+    ("job", "message"), [("", r"is in none.*sbatch or salloc.*\['slurm'\]"), ("1 -w x", "number of a job")]
+)
+def test_slurm_outside_an_allocation_is_explained(monkeypatch, job, message):
+    monkeypatch.setenv("SLURM_JOB_ID", job)
+    with pytest.raises(LoadError, match=message):
+        read_hosts("slurm")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"address": "localhost"}, {"address": "me@n1"}, {"ssh_options": ["-4"]}, {"slurm_job": "1"}]
+)
+def test_what_slurm_cannot_honour_is_refused(settings):
+    with pytest.raises(LoadError, match="slurm_job"):
+        read_hosts([{"address": "n1", "slurm_job": 1} | settings])
 
 
 def test_a_missing_hostfile_is_not_taken_for_a_host():

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.hosts import Host
 
-Part = Literal["ssh", "Python", "versions"]  # as the doctor's checks are named
+Part = Literal["ssh", "Slurm", "Python", "versions"]  # as the doctor's checks are named
 
 
 class HostError(LoadError):
@@ -26,6 +27,21 @@ class RefusedError(LoadError):
     def last_line(self) -> str:
         """The reason may be a traceback."""
         return self.reason.rpartition("\n")[2]
+
+
+class SlurmError(LoadError):
+    """A Slurm job, or a step of it, cannot be used."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}. {fix}")
+        self.problem, self.fix = problem, fix
+
+
+def update_advice(host: Host) -> str:
+    """How a remote host gets this machine's exo-jupyter and dependencies. Setup needs ssh."""
+    if host.slurm_job:
+        return "Run Jupyter from an environment that the nodes have at the same path, as on a shared disk."
+    return f"Run `%exo hosts setup {host.address}`."
 
 
 class NetworkError(LoadError):

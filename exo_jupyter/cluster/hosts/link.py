@@ -1,4 +1,4 @@
-"""A conversation with one host's agent: over ssh, or with a child process for this machine."""
+"""A conversation with one host's agent: over ssh, through Slurm, or with a child process for this machine."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ import msgspec
 
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.cluster.child import Child
-from exo_jupyter.cluster.hosts.faults import HostError, RefusedError
-from exo_jupyter.cluster.hosts.ssh import agent_command, explain
+from exo_jupyter.cluster.hosts import slurm, ssh
+from exo_jupyter.cluster.hosts.faults import HostError, RefusedError, update_advice
 from exo_jupyter.cluster.owned import describe_exit
 from exo_jupyter.protocol.agent import GREETING, Reply, Request
 from exo_jupyter.protocol.build import build
@@ -35,7 +35,7 @@ class AgentLink:
     """Whoever makes one must `close` it. The agent also ends when this process does, as its input closes.
 
     Attributes:
-        on_line: Receives what ssh, the agent and the agent's processes write to stderr.
+        on_line: Receives what ssh or srun, the agent and the agent's processes write to stderr.
     """
 
     def __init__(self, host: Host) -> None:
@@ -51,7 +51,10 @@ class AgentLink:
     async def open(self, environment: Mapping[str, str] | None = None) -> None:
         """Raises HostError, also if the host runs other code than this machine does."""
         address = self.host.address
-        command = python_module("exo_jupyter.agent") if is_local(self.host) else agent_command(self.host)
+        if is_local(self.host):
+            command = python_module("exo_jupyter.agent")
+        else:
+            command = (slurm if self.host.slurm_job else ssh).agent_command(self.host)
         ours, theirs = socket.socketpair()
         with theirs:
             self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=_BUFFER_BYTES)
@@ -64,14 +67,14 @@ class AgentLink:
                 raise HostError(address, "this machine has no ssh", "Install OpenSSH's client.") from None
         if not is_local(self.host):
             self._keep_alive()
-        async with self._explained(_ANSWER_SECONDS):
+        async with self._explained(_ANSWER_SECONDS + (slurm.START_SECONDS if self.host.slurm_job else 0)):
             await self._reader.readuntil(GREETING.encode())
             found = (await self._reader.readline()).decode(errors="replace").strip()
         self._greeted = True
         self._said.clear()  # a banner or a log-in script explains nothing that happens later
         if not is_local(self.host) and found != build():
             problem = f"it has exo-jupyter {found[:40]}, and this machine has {build()}"
-            fix = f"Run `%exo hosts setup {address}`; if you updated this machine, restart Jupyter first."
+            fix = f"{update_advice(self.host)} If you updated this machine, restart Jupyter first."
             raise HostError(address, problem, fix, "versions")
 
     async def ask(
@@ -91,6 +94,8 @@ class AgentLink:
     async def close(self, patience: float = 0.0) -> None:
         """Give the agent `patience` seconds to end what it runs, and to confirm that by exiting."""
         child, writer = self._child, self._writer
+        if self.host.slurm_job:
+            patience = max(patience, slurm.STOP_SECONDS)
         if self._next_beat:
             self._next_beat.cancel()
         try:
@@ -105,7 +110,7 @@ class AgentLink:
                 child.close()
                 if child.running:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(child.pid, signal.SIGKILL)  # with a ProxyCommand, or a measurement
+                        os.killpg(child.pid, signal.SIGKILL)  # with srun, a ProxyCommand or a measurement
                     await child.exits_within(1)
 
     def _keep_alive(self) -> None:
@@ -146,8 +151,10 @@ class AgentLink:
             return HostError(address, f"{problem} ({self._said[-1][:300]})", fix, "Python")
         if code is not None and killed:
             return HostError(address, f"this machine's connection to it {describe_exit(code)}", _KILLED_FIX)
+        if self.host.slurm_job:
+            return slurm.explain(self.host, "\n".join(self._said))
         if self._greeted and not self._said:  # so the log-in works, and ssh saw nothing wrong
             return HostError(
                 address, "exo-jupyter's agent process there ended abruptly", _KILLED_FIX, "Python"
             )
-        return explain(self.host, "\n".join(self._said))
+        return ssh.explain(self.host, "\n".join(self._said))

@@ -49,6 +49,11 @@ def chosen_network(interface: str, reports: Reports) -> Network:
     )
 
 
+def identity(report: HostReport) -> object:
+    """Equal for two names of one machine."""
+    return report.hostname, report.interfaces
+
+
 def describe(reports: Reports) -> str:
     return "; ".join(
         f"{host}: {', '.join(f'{each.name} {each.address}' for each in report.interfaces) or 'no network'}"
@@ -62,12 +67,12 @@ def _interfaces(report: HostReport) -> list[IPv4Interface]:
 
 def _on(subnets: list[IPv4Network], reports: Reports) -> Network | None:
     """None unless every machine is in `subnets`, and no two have the same address there."""
-    owners: dict[IPv4Address, set[str]] = defaultdict(set)
+    owners: dict[IPv4Address, set[object]] = defaultdict(set)
     addresses: dict[str, str] = {}
     for host, report in reports.items():
         for each in _interfaces(report):
             if any(each.ip in subnet for subnet in subnets):
-                owners[each.ip].add(host)
+                owners[each.ip].add(identity(report))
                 addresses.setdefault(host, str(each.ip))
     if len(addresses) < len(reports) or any(len(hosts) > 1 for hosts in owners.values()):
         return None

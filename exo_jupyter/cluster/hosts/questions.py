@@ -8,6 +8,7 @@ from exo_jupyter.cluster.helpers import run_helper
 from exo_jupyter.cluster.hosts.crew import Crew
 from exo_jupyter.cluster.hosts.discovery import discover
 from exo_jupyter.cluster.hosts.doctor import diagnose
+from exo_jupyter.cluster.hosts.faults import update_advice
 from exo_jupyter.cluster.hosts.saved import add_saved, read_saved, remove_saved, resolve
 from exo_jupyter.cluster.hosts.setup import Order
 from exo_jupyter.cluster.log import Log
@@ -38,6 +39,8 @@ async def answer(question: calls.HostQuestion, on_progress: Callable[[Progress],
 async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
     if is_local(given):
         raise LoadError("localhost uses Jupyter's own Python, and needs no setup. Name another machine.")
+    if given.slurm_job:
+        raise LoadError(f"Setup does not work through Slurm. {update_advice(given)}")
     host, as_saved = await asyncio.to_thread(resolve, [given, Host(given.address)])
     order = Order(host, build(), tuple({each.python for each in (host, as_saved) if each.python}))
     on_progress(Progress(f"contacting {host.address}"))

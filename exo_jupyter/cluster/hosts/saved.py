@@ -2,18 +2,21 @@
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from exo_jupyter.cluster.hosts.slurm import read_job
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import own_config
 from exo_jupyter.protocol.hostlists import is_this_machine, normalised
-from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, Host
+from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Allocation, Host
 from exo_jupyter.protocol.replacing import write_whole
 
 _VERSION = 1
@@ -34,8 +37,8 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
 
     def host(self) -> Host:
         options = shlex.split(self.ssh_options) if isinstance(self.ssh_options, str) else self.ssh_options
-        given = msgspec.structs.asdict(self) | {"address": self.address.strip(), "ssh_options": options}
-        return Host(**given)
+        memory: Any = self.memory  # Host reads a size
+        return Host(self.address.strip(), self.python, tuple(options), memory, self.slots)
 
 
 class _File(_Versioned, forbid_unknown_fields=True):
@@ -59,7 +62,7 @@ def _read() -> dict[str, Host]:
     try:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != _VERSION:
+        if (version := msgspec.json.decode(text, type=_Versioned, strict=False).version) != _VERSION:
             raise LoadError(f"it has version {version}, which needs a newer exo-jupyter")
         entries = msgspec.json.decode(text, type=_File, strict=False).hosts
         hosts = [(_Entry(each) if isinstance(each, str) else each).host() for each in entries]
@@ -75,6 +78,8 @@ def _read() -> dict[str, Host]:
 
 def add_saved(host: Host) -> list[Host]:
     """An entry with its address is replaced where it stands, since the order is that of the ranks."""
+    if host.slurm_job:
+        raise LoadError("A Slurm job does not last, so it is not saved. Save the node without slurm_job.")
     with _editing() as hosts:
         hosts[host.address] = host
         if len(hosts.keys() | {LOCALHOST}) > MAX_HOSTS:
@@ -106,11 +111,32 @@ def _editing() -> Iterator[dict[str, Host]]:
         raise LoadError(f"The hosts cannot be saved in {path} ({error.strerror or error}).") from None
 
 
-def resolve(given: Sequence[Host] | None) -> list[Host]:
-    """By default, this machine and the saved hosts. What a named host leaves unset comes from its entry."""
+def resolve(given: Sequence[Host] | Allocation | None) -> list[Host]:
+    """By default, this machine and the saved hosts. What a named host leaves unset comes from its entry.
+
+    It may wait for Slurm, or for a home directory on the network.
+    """
     saved = {host.address: host for host in read_saved()}
     if given is None:
         return list(({LOCALHOST: Host(LOCALHOST)} | saved).values())
-    return [
-        msgspec.structs.replace(saved.get(host.address, host), **msgspec.to_builtins(host)) for host in given
-    ]
+    shares = functools.cache(read_job)
+    if isinstance(given, Allocation):
+        job = given.slurm_job
+        if len(shares(job)) > MAX_HOSTS:
+            raise LoadError(
+                f"Slurm job {job} has {len(shares(job)):,} nodes, and the limit is {MAX_HOSTS}. Name some "
+                f"of them, each as exo.Host(NODE, slurm_job={job})."
+            )
+        # A Slurm on one workstation often calls it localhost, whose ranks the Manager always starts itself.
+        given = [Host(node, slurm_job=None if node == LOCALHOST else job) for node in shares(job)]
+    hosts = []
+    for host in given:
+        entry, settings = saved.get(host.address, host), msgspec.to_builtins(host)
+        if host.slurm_job:
+            settings["ssh_options"] = ()
+            if (share := shares(host.slurm_job).get(host.address)) and share.memory:
+                # Slurm may end a job that exceeds its memory, so leave the same headroom as of free memory.
+                limit = max(LEAST_MEMORY, share.memory - min(share.memory // 10, 4 * 10**9))
+                settings["memory"] = min(limit, host.memory or entry.memory or limit)
+        hosts.append(msgspec.structs.replace(entry, **settings))
+    return hosts
