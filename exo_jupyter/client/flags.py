@@ -167,7 +167,7 @@ RAW = Flag("--raw", "continue the text as it is, without the chat template")
 SYSTEM = Flag("--system", "the system prompt", "TEXT")
 REPLACE = Flag("--replace", "reload a model of this name with these options, even if other kernels use it")
 HOSTS = Flag(
-    "--hosts", "names for ssh, or a hostfile (default: this machine and the saved hosts)", "HOST,HOST"
+    "--hosts", "names for ssh, a hostfile, or slurm (default: this machine and the saved hosts)", "HOST,HOST"
 )
 INTERFACE = Flag(
     "--interface", "the ranks' network, as en0 or 10.0.0.0/24 (default: one that all hosts share)", "NETWORK"

@@ -11,7 +11,7 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.control import Progress
 from exo_jupyter.protocol.doctor import Diagnosis
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.hostlists import read_hosts
+from exo_jupyter.protocol.hostlists import normalised, read_hosts
 from exo_jupyter.protocol.hosts import Advertised, Host
 from exo_jupyter.protocol.options import read_interface
 
@@ -56,7 +56,7 @@ def setup(host: Host, on_progress: Callable[[Progress], None]) -> str:
 
 def _one(host: Host) -> Host:
     """As `load` would read it: this machine's own name becomes "localhost"."""
-    return read_hosts([host])[0]
+    return normalised(host)
 
 
 def _ask(

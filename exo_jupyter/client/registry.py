@@ -63,7 +63,8 @@ def load(
         source: A Hugging Face Hub id, a short name from `catalog`, or a folder with config.json, a tokenizer
             and safetensors weights.
         ranks: How many processes share the layers. Default: one for each host that is worth using.
-        hosts: Names for ssh, `Host`s, or a hostfile. Default: this machine and the saved hosts.
+        hosts: Names for ssh, `Host`s, a hostfile, or "slurm" for the nodes of the current allocation.
+            Default: this machine and the saved hosts.
         interface: The network for the ranks, as "en0" or "10.0.0.0/24". Default: one that all hosts share.
         strategy: "pipeline" gives each rank some of the layers. "tensor" gives each a slice of every layer,
             which makes one request faster, but needs a quick link between the ranks.

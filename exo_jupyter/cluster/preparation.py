@@ -1,5 +1,6 @@
 """From a user's options to a plan, and from the plan to files on every host."""
 
+import asyncio
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -72,7 +73,7 @@ class Preparation:
 
         `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
         """
-        self._hosts = self._hosts or resolve(self._options.hosts)
+        self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
         await all_of([self._gather(crew, hosts), self._outline()])
         assert self._manifest

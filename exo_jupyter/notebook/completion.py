@@ -16,7 +16,7 @@ from exo_jupyter.notebook.choice import MODEL
 from exo_jupyter.notebook.commands import COMMANDS, NAME
 from exo_jupyter.notebook.conversation import ASK
 from exo_jupyter.protocol.errors import ExoError
-from exo_jupyter.protocol.hosts import LOCALHOST
+from exo_jupyter.protocol.hosts import LOCALHOST, SLURM
 from exo_jupyter.protocol.shelf import read_shelf
 
 _MAGIC = re.compile(r"\s*(?:[^=%#]+=\s*)?(%%?)exo\s(.*)")
@@ -79,6 +79,7 @@ def _values(flag: Flag, prefix: str) -> Iterable[str]:
     if flag is flags.HOSTS:
         *earlier, _ = prefix.split(",")
         names = [",".join([*earlier, name]) for name in (LOCALHOST, *_saved_hosts()) if name not in earlier]
+        names += [SLURM] if not earlier and "SLURM_JOB_ID" in os.environ else []
         return [*names, *(_paths(prefix, files=True) if "/" in prefix else ())]
     if flag.name in (MODEL.name, NAME.name):
         with contextlib.suppress(ExoError):

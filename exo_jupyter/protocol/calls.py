@@ -8,7 +8,7 @@ from typing import Literal
 from exo_jupyter.protocol.cards import Card, CatalogInfo
 from exo_jupyter.protocol.control import Progress
 from exo_jupyter.protocol.doctor import Diagnosis
-from exo_jupyter.protocol.hosts import Advertised, Host
+from exo_jupyter.protocol.hosts import Advertised, Host, Hosts
 from exo_jupyter.protocol.options import LoadOptions
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.probes import HookCode
@@ -45,10 +45,10 @@ class FitCards(Message, frozen=True):
 
     cards: tuple[Card, ...]
     problems: tuple[str, ...]
-    hosts: tuple[Host, ...] | None  # None: this machine and the saved ones
+    hosts: Hosts | None  # None: this machine and the saved ones
 
     @classmethod
-    def of_shelf(cls, hosts: tuple[Host, ...] | None) -> "FitCards":
+    def of_shelf(cls, hosts: Hosts | None) -> "FitCards":
         shelf = read_shelf()
         return cls(tuple(shelf.cards), tuple(map(str, shelf.problems)), hosts)
 
@@ -98,7 +98,7 @@ class Discover(Message, frozen=True):
 
 
 class Diagnose(Message, frozen=True):
-    hosts: tuple[Host, ...] | None  # None: this machine and the saved ones
+    hosts: Hosts | None  # None: this machine and the saved ones
     interface: str | None
     hub_settings: dict[str, str]
 

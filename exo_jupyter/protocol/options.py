@@ -16,7 +16,7 @@ from exo_jupyter.protocol.division import Strategy
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.facts import Dtype
 from exo_jupyter.protocol.hostlists import read_hosts
-from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.hosts import Allocation, Host, Hosts
 from exo_jupyter.protocol.shelf import read_shelf
 from exo_jupyter.protocol.wire import Record
 
@@ -42,7 +42,7 @@ class LoadOptions(Record, frozen=True):
     source: str  # a Hub id, or an absolute path
     name: str
     ranks: int | None  # None: one for each host that is worth using
-    hosts: tuple[Host, ...] | None  # None: this machine and the saved ones
+    hosts: Hosts | None  # None: this machine and the saved ones
     interface: str | None
     strategy: Strategy
     split: tuple[int, ...] | None
@@ -80,7 +80,9 @@ class LoadOptions(Record, frozen=True):
         return values | {
             "its card's sampling": self.sampling,
             "engine": self.engine[0] if len(self.engine) == 1 else list(self.engine),
-            "hosts": self.hosts and [h.address if h == Host(h.address) else h for h in self.hosts],
+            "hosts": f"slurm (job {self.hosts.slurm_job})"
+            if isinstance(self.hosts, Allocation)
+            else self.hosts and [h.address if h == Host(h.address) else h for h in self.hosts],
         }
 
 

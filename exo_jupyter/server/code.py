@@ -3,7 +3,7 @@
 import msgspec
 
 from exo_jupyter.cluster.deployment import Deployment
-from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.hosts import SLURM, Allocation, Host
 from exo_jupyter.protocol.options import DEFAULTS, LoadOptions, default_name
 
 _WIDTH = 88
@@ -30,4 +30,4 @@ def _literal(value: object) -> str:
         return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, Host):
         return repr(value.address) if value == Host(value.address) else f"exo.{value!r}"
-    return repr(value)
+    return repr(SLURM if isinstance(value, Allocation) else value)

@@ -1,7 +1,7 @@
 """The doctor's checks of one host."""
 
 from exo_jupyter.cluster.hosts.crew import Member
-from exo_jupyter.cluster.hosts.faults import RefusedError
+from exo_jupyter.cluster.hosts.faults import RefusedError, update_advice
 from exo_jupyter.protocol.agent import MEASURE_SECONDS, HostReport, MeasureSpeed, MpiWorks, Speed, TryMpi
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.doctor import Check
@@ -18,9 +18,8 @@ async def examine(host: Host, member: Member, here: HostReport, checks: list[Che
     """Adds to `checks` as it goes, and raises HostError if the host is lost on the way."""
     address, report = host.address, member.report
     if not is_local(host):
-        checks.append(
-            Check(address, "ssh", "ok", f"{report.hostname}, {2e3 * member.latency:.1f} ms there and back")
-        )
+        detail = f"{report.hostname}, {2e3 * member.latency:.1f} ms there and back"
+        checks.append(Check(address, "Slurm" if host.slurm_job else "ssh", "ok", detail))
     checks.append(
         Check(address, "Python", "ok", f"{report.python_version} at {report.python}, {report.platform}")
     )
@@ -36,7 +35,7 @@ async def examine(host: Host, member: Member, here: HostReport, checks: list[Che
 def _reinstall(host: Host, report: HostReport) -> str:
     if is_local(host):
         return f"Install exo-jupyter and its dependencies again, with `{report.python} -m pip`."
-    return f"Run `%exo hosts setup {host.address}`."
+    return update_advice(host)
 
 
 def _versions(host: Host, report: HostReport, here: HostReport) -> Check:
@@ -87,6 +86,8 @@ def _memory(host: Host, report: HostReport) -> Check:
     if usable >= _LITTLE_MEMORY:
         return Check(host.address, "memory", "ok", detail)
     fix = "Raise its memory= (--memory)." if limited else "Unload models or close programs there."
+    if limited and host.slurm_job:
+        fix = "Ask Slurm for more with --mem, and raise its memory= if you have set one."
     return Check(host.address, "memory", "warning", detail, fix)
 
 
