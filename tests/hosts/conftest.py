@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.lab import Lab, missing_requirement
+from tests.support.lab.slurm import Slurm, missing_programs
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
@@ -14,14 +15,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def _do_without(reason):
+    if os.environ.get("CI") and sys.platform == "linux":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
     if reason := missing_requirement():
-        if os.environ.get("CI") and sys.platform == "linux":
-            pytest.fail(reason, pytrace=False)
-        pytest.skip(reason)
+        _do_without(reason)
     with Lab(private=[tmp_path_factory.getbasetemp()]) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def slurm(lab):
+    if reason := missing_programs():
+        _do_without(reason)
+    with Slurm(lab) as slurm:
+        yield slurm
 
 
 @pytest.fixture(autouse=True)
