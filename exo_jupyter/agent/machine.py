@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from exo_jupyter.agent.cgroups import memory_left
 from exo_jupyter.agent.store import free_disk, hub_cache
 from exo_jupyter.protocol.agent import HostReport, Interface
 from exo_jupyter.protocol.memory import less_headroom
@@ -71,7 +72,7 @@ def _system_memory() -> tuple[int, int]:
         # There `available` is only the free and inactive pages. macOS also drops or compresses active ones
         # on demand, so this is the figure of `memory_pressure`: all but the wired and the compressed.
         return memory.total, memory.available + memory.active
-    return memory.total, min(memory.available, _container_memory() or memory.available)
+    return memory.total, min(memory.available, memory_left() or memory.available)
 
 
 def _version(package: str) -> str | None:
@@ -95,19 +96,12 @@ def _cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
+    with contextlib.suppress(KeyError, ValueError):  # Slurm may allot CPUs without binding a task to them
+        cores = min(cores, max(1, int(os.environ["SLURM_CPUS_ON_NODE"])))
     with contextlib.suppress(OSError, ValueError):  # no cgroups, or no limit
         quota, period = (_CGROUP / "cpu.max").read_text().split()
         cores = min(cores, max(1, int(quota) // int(period)))
     return cores
-
-
-def _container_memory() -> int | None:
-    """What is left under a container's limit. Its file cache can be reclaimed, and so does not count."""
-    try:
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return max(1, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    except (OSError, ValueError, KeyError):
-        return None
 
 
 def _interfaces() -> Iterator[Interface]:

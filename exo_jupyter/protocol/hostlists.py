@@ -1,4 +1,4 @@
-"""Reads `hosts=`: a list, names with commas, an Open MPI hostfile, or mlx.launch's JSON one."""
+"""Reads `hosts=`: a list, names with commas, an Open MPI hostfile, mlx.launch's JSON one, or "slurm"."""
 
 import codecs
 import json
@@ -13,7 +13,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, Host
+from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, SLURM, Allocation, Host, Hosts
 
 _LARGEST_FILE = 2**20
 _FILE_LIKE = re.compile(r".*/.*|.*\.(json|txt)|.*hostfile", re.IGNORECASE | re.DOTALL)
@@ -22,17 +22,32 @@ _IGNORED = ("max_slots", "max-slots", "slots_max", "slots-max")
 _check = Checks(LoadError)
 
 
-def read_hosts(value: object) -> tuple[Host, ...]:
+def read_hosts(value: object) -> Hosts:
     """Each machine once, in the order given. As in Open MPI, naming one again adds a slot."""
     if isinstance(value, str):
         _check.text("hosts", value, 100_000)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_file(value)):
         return _merged(_read_file(Path(value).expanduser()))
     if isinstance(value, str):
+        if value.strip() == SLURM:
+            return _current_allocation()
         value = [name.strip() for name in value.split(",")]
     elif isinstance(value, Host):
         value = [value]
     return _merged(map(_host, _check.items("hosts", value, "a list of hosts, or a hostfile", 16 * MAX_HOSTS)))
+
+
+def _current_allocation() -> Allocation:
+    job = os.environ.get("SLURM_JOB_ID", "").strip()
+    if not job:
+        raise LoadError(
+            "hosts='slurm' needs a Slurm allocation, and this process is in none: SLURM_JOB_ID is not set. "
+            "Start Jupyter inside sbatch or salloc, or set SLURM_JOB_ID to a running job of yours. For a "
+            "machine that is called slurm, write hosts=['slurm'] or --hosts USER@slurm."
+        )
+    if not re.fullmatch("[1-9][0-9]{0,8}", job):
+        _check.refuse("SLURM_JOB_ID", "the number of a job, as `squeue --me -o %A` shows it", job)
+    return Allocation(int(job))
 
 
 def _is_file(text: str) -> bool:
@@ -48,14 +63,22 @@ def _host(value: Any) -> Host:
     return Host(value) if isinstance(value, str) else value
 
 
-def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
+def is_this_machine(address: str) -> bool:
     here = socket.gethostname().lower()
     short = here.removesuffix(".local")
+    return address.lower() in (LOCALHOST, "127.0.0.1", here, short, f"{short}.local")
+
+
+def normalised(host: Host) -> Host:
+    """Every name of this machine becomes "localhost", unless the host is to be reached in another way."""
+    if is_this_machine(host.address) and not (host.python or host.ssh_options or host.slurm_job):
+        return msgspec.structs.replace(host, address=LOCALHOST)
+    return host
+
+
+def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
     merged: dict[str, Host] = {}
-    for host in hosts:
-        needs_ssh = host.python or host.ssh_options
-        if host.address.lower() in (LOCALHOST, "127.0.0.1", here, short, f"{short}.local") and not needs_ssh:
-            host = msgspec.structs.replace(host, address=LOCALHOST)
+    for host in map(normalised, hosts):
         if earlier := merged.get(host.address):
             if msgspec.structs.replace(host, slots=earlier.slots) != earlier:
                 raise LoadError(f"The host {host.address} is given twice, with other settings. Give it once.")

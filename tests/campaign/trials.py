@@ -14,7 +14,7 @@ from exo_jupyter.client import registry
 from exo_jupyter.protocol.requests import Prefilled
 from tests.campaign.faults import faults_of, job_processes
 from tests.support import checkpoints
-from tests.support.lab import Lab
+from tests.support.lab import UCX_OVER_TCP, Lab
 from tests.support.processes import alive, eventually
 
 PHASES = ("load", "prefill", "decode")
@@ -47,8 +47,7 @@ def schedule(count, seed, transport):
 def run_campaign(transport, count, seed):
     """In a lab of its own. Prints each trial as it ends, and returns them all."""
     trials = []
-    settings = {"UCX_TLS": "tcp,self"}  # the lab's machines share a kernel
-    with Lab() as lab, lab.manager(settings), tempfile.TemporaryDirectory() as folder:
+    with Lab() as lab, lab.manager(UCX_OVER_TCP), tempfile.TemporaryDirectory() as folder:
         campaign = Campaign(lab, Path(folder), seed, transport)
         for number, pair in enumerate(schedule(count, seed, transport), 1):
             trials.append(trial := campaign.run(*pair))

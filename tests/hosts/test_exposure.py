@@ -15,14 +15,13 @@ from exo_jupyter.protocol.wire import encode
 from tests.campaign.faults import job_processes
 from tests.support import checkpoints
 from tests.support.inside import GREEDY, assert_close, ids
+from tests.support.lab import UCX_OVER_TCP
 from tests.support.listening import listening
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 PROMPT = ids(60)
 TEXT = "The patient's name is Kaspar Hauser."
-_EVERY_PROTOCOL = socket.htons(3)  # ETH_P_ALL
-_FORCE_RECEIVE_BUFFER = 33  # SO_RCVBUFFORCE
 
 
 @pytest.fixture
@@ -61,20 +60,6 @@ def repeatedly(action):
     finally:
         done.set()
         thread.join()
-
-
-@contextlib.contextmanager
-def captured(lab):
-    """Yields a bytearray that afterwards has every frame that passed the lab's switch."""
-    frames = bytearray()
-    with lab.desk.switch.namespaces.entered():
-        tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, _EVERY_PROTOCOL)
-    tap.setsockopt(socket.SOL_SOCKET, _FORCE_RECEIVE_BUFFER, 2**29)
-    with tap:
-        yield frames
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                frames += tap.recv(2**17, socket.MSG_DONTWAIT)
 
 
 def ports(lab, manager):
@@ -116,7 +101,7 @@ def test_by_default_strangers_get_nowhere_and_read_nothing(lab, manager, folder,
     for machine in lab.workers:
         machine.clear_caches()  # so that the weights travel too
     options = {"hosts": hosts_of(lab), "ranks": 3, "threads": 1, "restarts": 0, "strategy": strategy}
-    with strangers, captured(lab) as frames, repeatedly(knock), warnings.catch_warnings(action="error"):
+    with strangers, lab.captured() as frames, repeatedly(knock), warnings.catch_warnings(action="error"):
         model = exo.load(folder, **options)
         residual = use(model)
     with model:
@@ -143,14 +128,14 @@ def test_by_default_strangers_get_nowhere_and_read_nothing(lab, manager, folder,
 def test_an_open_transport_says_once_what_it_exposes_and_that_is_so(lab, folder, transport):
     """It also proves that the capture and the list of ports can find what the default must not have."""
     options = {"hosts": hosts_of(lab), "ranks": 3, "threads": 1, "transport": transport}
-    with lab.manager({"UCX_TLS": "tcp,self"}) as manager:  # the lab's machines share a kernel
+    with lab.manager(UCX_OVER_TCP) as manager:
         with pytest.warns(UserWarning, match="listens on every interface") as warned:
             model, again = (exo.load(folder, **options) for _ in range(2))
         with model:
             assert again == model
             assert (len(warned), model.transport) == (1, transport)
             assert "0.0.0.0" in {address for _, _, address, _ in ports(lab, manager)}
-            with captured(lab) as frames:
+            with lab.captured() as frames:
                 residual = use(model)
             assert in_clear(frames, folder, residual) == {"tokens", "activations"}
             assert_close(model.logits(PROMPT), Plain(folder).extend(PROMPT))

@@ -118,6 +118,23 @@ def test_a_path_stays_data_on_its_way_through_ssh(lab, tiny_folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*listens on every interface")
+@pytest.mark.parametrize(
+    "name", ["sh", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("dash", "fish", "ksh"))]
+)
+def test_the_daemon_starts_whatever_the_login_shell(lab, tiny_folder, tmp_path, name):
+    """mpirun words the daemon's command by the name of the shell on its own machine, and never runs it."""
+    (tmp_path / name).symlink_to("/bin/sh")
+    with (
+        lab.desk.login_shell(tmp_path / name),
+        lab.attic.login_shell("/bin/sh"),
+        exo.load(tiny_folder, hosts="localhost,attic", ranks=2, transport="mpi") as model,
+    ):
+        daemon = psutil.Process(model.ranks[1].pid).parent()
+        assert daemon.name() == "prted"
+        assert not {"(", "test", ")"} & set(daemon.cmdline())
+
+
+@pytest.mark.filterwarnings("ignore:.*listens on every interface")
 @pytest.mark.parametrize("transport", ["encrypted", pytest.param("mpi", marks=pytest.mark.exhaustive)])
 def test_a_slow_link_is_not_a_broken_one(lab, tiny_folder, transport):
     """One message takes longer than the silence after which a link is given up."""

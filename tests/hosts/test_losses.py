@@ -7,6 +7,7 @@ import exo_jupyter as exo
 from exo_jupyter.client import registry
 from tests.campaign.faults import job_processes
 from tests.support import checkpoints
+from tests.support.lab import UCX_OVER_TCP
 from tests.support.processes import eventually
 
 PROMPT = list(range(20))
@@ -15,7 +16,7 @@ LONG = {"max_tokens": 3000, "ignore_eos": True, "temperature": 1.0, "seed": 5}
 
 @pytest.fixture(autouse=True)
 def manager(lab):
-    with lab.manager({"UCX_TLS": "tcp,self"}):  # the lab's machines share a kernel
+    with lab.manager(UCX_OVER_TCP):
         yield
     eventually(lambda: not job_processes(lab))
 

@@ -13,6 +13,8 @@ from tests.support.lab.namespaces import SYSTEM_PATH, Namespaces, tool
 from tests.support.lab.sshd import Sshd, make_key
 from tests.support.lab.switch import Switch
 
+UCX_OVER_TCP = {"UCX_TLS": "tcp,self"}  # the machines share a kernel, so UCX would try shared memory
+
 _TOOLS = ("sshd", "ssh", "ssh-keygen", "ip", "tc", "nft", "unshare", "nsenter", "mount")
 _OF_THE_PROCESSOR = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "NUMBA_CPU_")  # which the machines share
 _OF_THE_REAL_MACHINE = ("XDG_", "SSH_", "HF_HOME", "EXO_JUPYTER_SOCKET")
@@ -74,6 +76,10 @@ class Lab:
     def partition(self, a, b=None):
         """Silently drop what passes between `a` and `b`, or between `a` and all the others."""
         self._switch.cut(a.name, b and b.name)
+
+    def captured(self):
+        """A context with a bytearray, which at its end is filled with every frame between the machines."""
+        return self._switch.captured()
 
     def heal(self):
         self._switch.heal()

@@ -1,8 +1,12 @@
 """The bridge that joins the machines, and the faults that a network can have."""
 
+import contextlib
+import socket
+
 from tests.support.lab.namespaces import Namespaces
 from tests.support.processes import eventually
 
+_ETH_P_ALL, _SO_RCVBUFFORCE = 3, 33
 _RULES = """
 add table bridge lab
 add chain bridge lab cuts { type filter hook forward priority 0; }
@@ -57,6 +61,18 @@ class Switch:
             # ARP passes, or else the sender's own kernel would soon report "No route to host".
             rules += f"add rule bridge lab cuts {ends} ether type != arp drop\n"
         self._configure("nft", "-f", "-", script=rules)
+
+    @contextlib.contextmanager
+    def captured(self):
+        frames = bytearray()
+        with self.namespaces.entered():
+            tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
+        with tap:
+            tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 2**29)  # the kernel keeps them until the end
+            yield frames
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    frames += tap.recv(2**17, socket.MSG_DONTWAIT)
 
     def heal(self):
         self._configure("nft", "flush", "chain", "bridge", "lab", "cuts")
