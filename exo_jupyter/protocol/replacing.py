@@ -1,12 +1,16 @@
 """Writing a file so that no reader, and no crash, ever sees a part of it."""
 
 import contextlib
+import errno
+import fcntl
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+_DRAFTS = ".exo-" + "[0-9a-f]" * 16
 
 
 @contextlib.contextmanager
@@ -15,20 +19,16 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
 
     Unless it is `private`, a file keeps its permissions. Of several writers, the last one wins.
     """
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a file")
-    draft = path.with_name(f".exo-{secrets.token_hex(8)}")
-    try:
-        created = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
-        with open(created, "wb") as file:
-            if path.exists() and not private:
-                draft.chmod(stat.S_IMODE(path.stat().st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+    if path.exists():
+        _check_replaceable(path)
+    _clear_abandoned(path.parent)
+    with _draft(path.parent, 0o600 if private else 0o666) as (draft, file):
+        if path.exists() and not private:
+            draft.chmod(stat.S_IMODE(path.stat().st_mode))
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, data: bytes, *, private: bool = False) -> None:
@@ -36,3 +36,35 @@ def write_whole(path: Path, data: bytes, *, private: bool = False) -> None:
     path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
     with replacing(path, private=private) as file:
         file.write(data)
+
+
+def _check_replaceable(path: Path) -> None:
+    """A rename asks only for the folder's permissions, and root may write to anything."""
+    if not path.is_file():
+        raise OSError("it is not a file")
+    if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(errno.EACCES, "it is read-only")
+
+
+@contextlib.contextmanager
+def _draft(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+    """It is locked for as long as its writer lives."""
+    while True:
+        draft = folder / f".exo-{secrets.token_hex(8)}"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                with contextlib.suppress(OSError):  # on a file system without locks, no draft is cleared
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # else another writer cleared it before it was locked
+                    yield draft, file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _clear_abandoned(folder: Path) -> None:
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+    for draft in folder.glob(_DRAFTS):
+        with contextlib.suppress(OSError), open(os.open(draft, flags), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            draft.unlink()
