@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 
 # Run from a JupyterLab terminal, the tests would otherwise use that server's Manager, and unload its models.
 os.environ.pop("EXO_JUPYTER_SOCKET", None)
+os.environ.pop("EXO_JUPYTER_KEY_FILE", None)  # or they would rotate its key
 # A shell starts a background job with interrupts ignored, and the tests' own would then be too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -7,6 +7,7 @@ from jupyter_server.extension.application import ExtensionApp
 from jupyter_server.serverapp import ServerApp
 
 from exo_jupyter.cluster.service import Service
+from exo_jupyter.protocol.api_key import KEY_FILE_VARIABLE, key_path
 from exo_jupyter.protocol.calls import SOCKET_VARIABLE
 from exo_jupyter.server.events import Feed
 from exo_jupyter.server.handlers import ROUTES
@@ -19,6 +20,7 @@ class ExoExtension(ExtensionApp):
     def initialize_settings(self) -> None:
         self._service = self.settings["exo_service"] = Service()
         self._feed = self.settings["exo_feed"] = Feed(self._service)
+        self._key_path = self.settings["exo_key_path"] = key_path().absolute()
 
     def initialize_handlers(self) -> None:
         self.handlers.extend([*ROUTES, *routes()])
@@ -26,6 +28,7 @@ class ExoExtension(ExtensionApp):
     async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
         # Kernels inherit this, and so find the Manager whatever the server's password, TLS and base_url.
         os.environ[SOCKET_VARIABLE] = str(self._service.submit(self._service.listen()).result())
+        os.environ[KEY_FILE_VARIABLE] = str(self._key_path)  # a kernel may have another config folder
 
     def current_activity(self) -> bool:
         """A model that is loading or answering holds off an idle shutdown."""
@@ -33,5 +36,6 @@ class ExoExtension(ExtensionApp):
 
     async def stop_extension(self) -> None:
         os.environ.pop(SOCKET_VARIABLE, None)
+        os.environ.pop(KEY_FILE_VARIABLE, None)
         self._feed.close()
         await asyncio.wrap_future(self._service.close())

@@ -347,3 +347,38 @@ def test_a_rank_that_is_lost_in_mid_stream_is_an_error_event(client, server, tin
         client.chat.completions.create(model="doomed", messages=HI)
     assert "doomed" not in [model.id for model in client.models.list()]
     server.request("DELETE", "exo/api/models/doomed").raise_for_status()
+
+
+def test_the_api_key_opens_these_routes_alone_and_is_rotated_at_once(server):
+    def ask(key):
+        return server.request("GET", "exo/v1/models", headers={"Authorization": f"Bearer {key}"})
+
+    assert ask("exo-").status_code == 401  # there is none yet
+    with server.kernel() as kernel:
+        kernel.run(
+            "%load_ext exo_jupyter\nimport os\nos.environ['XDG_CONFIG_HOME'] = os.path.abspath('other')"
+        )
+        cells = [kernel.run("key = %exo key"), kernel.run("import exo_jupyter as exo\nexo.api_key()")]
+        key = kernel.value("key")
+        assert all(key[-4:] in (saved := str(cell.outputs)) and key[:12] not in saved for cell in cells)
+
+        headers = {"Authorization": f"Bearer {key}", "X-May-Execute": "yes", "Origin": "http://localhost:1"}
+        answer = server.request("POST", CHAT, headers=headers, json={"model": "greeter", "messages": HI})
+        assert answer.json()["choices"][0]["message"]["content"] == GREETING
+        assert "Set-Cookie" not in answer.headers
+        for path in ("exo/api/models", "exo/api/hosts", "api/kernels", "api/contents", "api/me"):
+            assert server.request("GET", path, headers={"Authorization": f"Bearer {key}"}).status_code == 403
+        assert (
+            server.request("POST", "api/kernels", headers={"Authorization": f"token {key}"}).status_code
+            == 403
+        )
+        assert server.request("GET", f"exo/v1/models?token={key}", headers={}).status_code == 401
+        forbidden = {"Authorization": f"Bearer {key}", "X-May-Not-Read": "yes"}
+        assert server.request("GET", "exo/v1/models", headers=forbidden).status_code == 403
+
+        kernel.run("new = %exo key --rotate")
+        new = kernel.value("new")
+    tried = (new, server.token, key, new[:-1], new + "é")
+    assert [ask(each).status_code for each in tried] == [200, 200, 401, 401, 401]
+    assert key not in server.log.read_text()
+    assert new[:-1] not in server.log.read_text()

@@ -1,9 +1,11 @@
 """The routes under exo/v1."""
 
 import asyncio
+import functools
 from http.client import responses
 from typing import Any
 
+from jupyter_server.auth import IdentityProvider
 from jupyter_server.auth.decorator import authorized
 from tornado import web
 from tornado.iostream import StreamClosedError
@@ -13,15 +15,23 @@ from exo_jupyter.protocol.calls import Target
 from exo_jupyter.server.base import PATIENCE_SECONDS, Handler
 from exo_jupyter.server.refusal import Refusal
 from exo_jupyter.server.v1 import shapes
+from exo_jupyter.server.v1.key import KeyHolder, has_key
 from exo_jupyter.server.v1.relay import Relay
 from exo_jupyter.server.v1.responses import Response
 
 _MOST_OPEN = 256
-_NO_KEY = "The API key is missing or wrong. Use this Jupyter server's token: `jupyter server list` shows it."
+_NO_KEY = (
+    "The API key is missing or wrong. `exo-jupyter key`, in a terminal of this Jupyter server, shows it."
+)
 
 
 class _Handler(Handler):
     largest_body = 8 * 2**20
+
+    @functools.cached_property
+    def identity_provider(self) -> IdentityProvider:
+        """The server's own never learns of the key, so the key opens no other route, and sets no cookie."""
+        return KeyHolder() if has_key(self) else super().identity_provider
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
