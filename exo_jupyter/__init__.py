@@ -16,6 +16,7 @@ from typing import Any as _Any
 from exo_jupyter.protocol.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
+    from exo_jupyter.client.api_key import api_key
     from exo_jupyter.client.calls import ToolCall, ToolResult
     from exo_jupyter.client.catalog import Card, catalog
     from exo_jupyter.client.chat.chat import Chat
@@ -73,6 +74,7 @@ __all__ = [
     "ToolResult",
     "Trace",
     "Usage",
+    "api_key",
     "catalog",
     "get",
     "load",
@@ -83,6 +85,7 @@ __all__ = [
 _HOMES = (
     "protocol.errors",
     "protocol.hosts",
+    "client.api_key",
     "client.calls",
     "client.reply",
     "client.stream",

@@ -52,7 +52,7 @@ def kernel(server):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_examples_run(name, server, kernel):
-    succeed(kernel, f"%reset -f\ntoken = {server.token!r}")
+    succeed(kernel, "%reset -f")
     if name in ("docs/routes.md", "docs/widgets.md"):  # they go on from the catalog's example
         succeed(kernel, "model = %exo load smollm2-360m --ranks 2")
     stand_ins = {"http://localhost:8888/": server.url}

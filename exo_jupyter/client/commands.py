@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from exo_jupyter.client import flags, hosts
+from exo_jupyter.client.api_key import show_key
 from exo_jupyter.client.catalog import Catalog, catalog
 from exo_jupyter.client.flags import Syntax
 from exo_jupyter.client.listings import Findings, Listed
@@ -74,6 +75,13 @@ def shared_commands(program: str) -> dict[str, Command]:
                 _doctor,
                 flags.HOSTS,
                 flags.INTERFACE,
+            ),
+            command(
+                "key",
+                "Give the API key, which opens exo/v1 and nothing else.",
+                "--rotate",
+                lambda given: show_key(**given),
+                flags.Flag("--rotate", "replace it; the old one stops working at once"),
             ),
             command("hosts", "List the saved hosts.", "", lambda given: _listed(hosts.saved(), program)),
             command(
