@@ -38,6 +38,15 @@ Expected = TypeVar("Expected")
 Receiver = Callable[[Response, bool], None]  # an answer, and whether it is the last
 
 
+class Outbox(queue.SimpleQueue[bytes | None]):
+    """`outbox << data` is `outbox.put(data)`, with no moment at which an interrupt can be raised.
+
+    Python looks for signals after a call, but not after an operator, nor when a function returns.
+    """
+
+    __lshift__ = queue.SimpleQueue.put
+
+
 class Connection:
     """Only its own two threads touch the socket, so an interrupt can never cut a message in half."""
 
@@ -47,7 +56,7 @@ class Connection:
         self._pid = os.getpid()
         self._ids = itertools.count()
         self._receivers: dict[int, Receiver] = {}
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox = Outbox()
         self._closed = False
         incoming = self._greet()
         threading.Thread(target=self._read, args=(incoming,), name="exo-reader", daemon=True).start()
@@ -63,16 +72,35 @@ class Connection:
             raise RuntimeError("A model's handle cannot be used after a fork. Use threads instead.")
         call = next(self._ids)
         data = frame(Call(call, question))
-        self._receivers[call] = receiver
-        self._outbox.put(data)
-        if self._closed:
-            self._fail(call)
 
         def cancel() -> None:  # takes no lock, since the garbage collector may call it
             if call in self._receivers:
                 self._outbox.put(frame(Call(call, Abandon())))
 
+        self._receivers[call] = receiver
+        try:
+            self._outbox.put(data)
+            if self._closed:
+                self._fail(call)
+        except BaseException:  # an interrupt, after which nobody else could cancel it
+            cancel()
+            raise
         return cancel
+
+    def conclude(self, work: Callable[[], object], success: Question, failure: Question) -> None:
+        """Run `work`, and then send `success` if this call returns, or `failure` if it raises.
+
+        That holds wherever an interrupt lands. No answer is waited for.
+        """
+        call = next(self._ids)
+        succeeded, failed = frame(Call(call, success)), frame(Call(call, failure))
+        self._receivers[call] = lambda *_: None
+        try:
+            work()
+        except BaseException:
+            self._outbox << failed
+            raise
+        self._outbox << succeeded
 
     def ask(self, question: Question, expected: type[Expected]) -> Expected:
         """Wait for the one answer to `question`."""

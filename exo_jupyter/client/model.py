@@ -19,7 +19,7 @@ from exo_jupyter.client.inside.trace import Trace, run_trace
 from exo_jupyter.client.mapping import Batch
 from exo_jupyter.client.remote import Remote
 from exo_jupyter.client.reply import Reply
-from exo_jupyter.client.stream import Stream
+from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.tools import Toolbox
 from exo_jupyter.client.views.model import model_view
 from exo_jupyter.client.views.placement import unit
@@ -162,7 +162,7 @@ class Model:
             RequestError: The request was refused or failed; the model is unharmed.
             RankError: A rank was lost. Its `partial` is the reply so far, as is an interrupt's.
         """
-        stream = self.stream(
+        start = lambda: self.stream(  # noqa: E731
             prompt,
             max_tokens=max_tokens,
             temperature=temperature,
@@ -181,7 +181,7 @@ class Model:
             reuse=reuse,
             speculate=speculate,
         )
-        return stream.result()
+        return awaited(start, seed)
 
     def stream(self, prompt: PromptLike, **options: Any) -> Stream:
         """Like `generate`, with the same options, but returns at once."""

@@ -1,15 +1,18 @@
 """Sends work to one model, and gathers the arrays that come back in parts."""
 
 import contextlib
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from exo_jupyter.client.connection import Connection, expect, warn_of
 from exo_jupyter.client.inbox import Inbox
 from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.caches import Decide, Revocable
 from exo_jupyter.protocol.calls import Response, Submit, Target
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.probes import HookCode
@@ -62,6 +65,21 @@ class Remote:
     def rows(self, work: Work, hooks: Sequence[HookCode] = ()) -> Floats:
         collector = RowCollector()
         self.ask(work, Finished, collector, hooks)
+        return collector.array
+
+    def change(self, work: Revocable, then: Callable[[], None], hooks: Sequence[HookCode] = ()) -> Floats:
+        """Like `rows`, but if this raises, the cache is as it was. `then` runs once the change is made.
+
+        An interrupt after the return finds the change kept, so callers return too, and call nothing more.
+        """
+        collector, ticket = RowCollector(), secrets.randbits(62)
+
+        def make() -> None:
+            self.ask(replace(work, ticket=ticket), Finished, collector, hooks)
+            then()
+
+        keep, undo = (Submit(self.target, Decide(work.cache, ticket, each)) for each in (True, False))
+        self.connection.conclude(make, keep, undo)
         return collector.array
 
     def tell(self, work: Work) -> None:

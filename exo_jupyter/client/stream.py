@@ -4,8 +4,8 @@ import abc
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, Self
 
 from exo_jupyter.client.calls import tool_call
 from exo_jupyter.client.connection import warn_of
@@ -16,7 +16,7 @@ from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
 from exo_jupyter.client.views.answer import Presentation
 from exo_jupyter.client.views.streaming import answer_display
 from exo_jupyter.protocol.calls import Response, Submit
-from exo_jupyter.protocol.errors import Failure, RankError
+from exo_jupyter.protocol.errors import ExoError, Failure, RankError
 from exo_jupyter.protocol.probes import HookCode
 from exo_jupyter.protocol.requests import Conversation, Emitted, Finished, FinishReason, Generate, Notice
 from exo_jupyter.protocol.status import new_ticket
@@ -50,6 +50,39 @@ class Chunks(abc.ABC):
         self.cancel()
 
 
+class _Submission:
+    """A request that can be cancelled before it is sent. It takes no lock, since finalisers cancel it."""
+
+    def __init__(self, remote: Remote, inbox: Inbox[Response]) -> None:
+        self.ticket = new_ticket()  # lets a widget stop it through the server, while the kernel is busy
+        self._remote = remote
+        self._unclaimed = [inbox]  # whoever pops it ends the stream
+        self._is_cancelled = False
+        self._cancel: Callable[[], None] = lambda: None
+
+    def send(self, request: Generate, hooks: tuple[HookCode, ...]) -> None:
+        if inbox := self._claim():
+            submit = Submit(self._remote.target, request, hooks, self.ticket)
+            self._cancel = self._remote.connection.start(submit, inbox.put)
+            if self._is_cancelled:  # meanwhile
+                self._cancel()
+
+    def refuse(self, error: ExoError) -> None:
+        if inbox := self._claim():
+            inbox.put(Failure.of(error), True)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if inbox := self._claim():
+            inbox.put(Finished("cancelled"), True)
+        self._cancel()
+
+    def _claim(self) -> Inbox[Response] | None:
+        with contextlib.suppress(IndexError):
+            return self._unclaimed.pop()
+        return None
+
+
 class Stream(Chunks):
     """Yields chunks to `for` or `async for`. It runs whether or not it is read.
 
@@ -66,7 +99,9 @@ class Stream(Chunks):
         *,
         schema: object = None,
         source: object = None,
+        deferred: bool = False,
     ) -> None:
+        """If it is `deferred`, `request` only stands for the one that its `_submission` is given later."""
         self._source = source  # a cache, which would be freed with its last reference
         self._schema = schema
         self._reply: Reply | None = None  # once it has ended
@@ -75,14 +110,19 @@ class Stream(Chunks):
         self._inbox: Inbox[Response] = Inbox()
         self._read = 0  # items of the inbox that iteration has passed
         self._checked = 0  # for notices
-        self._ticket = new_ticket()  # lets a widget stop it through the server, while the kernel is busy
-        submit = Submit(remote.target, request, hooks, self._ticket)
-        self._cancel = remote.connection.start(submit, self._inbox.put)
-        weakref.finalize(self, self._cancel).atexit = False
+        self._submission = _Submission(remote, self._inbox)
+        self._ticket = self._submission.ticket
+        weakref.finalize(self, self._submission.cancel).atexit = False
+        try:
+            if not deferred:
+                self._submission.send(request, hooks)
+        except BaseException:  # a traceback would keep it running
+            self.cancel()
+            raise
 
     def cancel(self) -> None:
         """Stop within one step. `result` then gives the text so far."""
-        self._cancel()
+        self._submission.cancel()
 
     def result(self) -> Reply:
         """Wait for the end, and return the whole reply."""
@@ -196,11 +236,32 @@ class Stream(Chunks):
         try:
             yield
         except (KeyboardInterrupt, asyncio.CancelledError) as interrupt:
-            self.cancel()
-            partial = self._so_far(unfinished="cancelled")
-            interrupt.partial = partial  # type: ignore[union-attr]
-            if partial.text:
-                interrupt.add_note(
-                    f"The reply so far, which is also this exception's .partial: {partial.text!r}"
-                )
+            self._interrupted(interrupt)
             raise
+
+    def _interrupted(self, interrupt: BaseException) -> None:
+        self.cancel()
+        partial = self._so_far(unfinished="cancelled")
+        interrupt.partial = partial  # type: ignore[attr-defined]
+        if partial.text:
+            interrupt.add_note(f"The reply so far, which is also this exception's .partial: {partial.text!r}")
+
+
+class _Replying(Protocol):
+    def result(self) -> Reply: ...
+
+    def _interrupted(self, interrupt: BaseException) -> None: ...
+
+
+def awaited(start: Callable[[], _Replying], seed: int | None) -> Reply:
+    """The result of the stream that `start` gives. Wherever an interrupt lands, it has a `partial`."""
+    stream = None
+    try:
+        stream = start()
+        return stream.result()
+    except KeyboardInterrupt as interrupt:
+        if stream is None:
+            interrupt.partial = assemble([], seed or 0, "cancelled")  # type: ignore[attr-defined]
+        elif not hasattr(interrupt, "partial"):
+            stream._interrupted(interrupt)
+        raise

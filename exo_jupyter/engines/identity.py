@@ -1,20 +1,25 @@
-"""What tells one model from another, a fine-tune from its base too, without reading all of it.
+"""What tells one model from another, a fine-tune from its base too. Saved caches carry it.
 
-Saved caches carry it. Those of version 1 carry digests of the config's very text and of every tensor.
+Those of version 1 carry digests of the config's very text, and of samples of every tensor.
 """
 
 import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.interface import Report
 from exo_jupyter.engines.parts import ends
 from exo_jupyter.engines.settings import is_inert
 from exo_jupyter.engines.tensor_names import HEAD
+from exo_jupyter.engines.weight_digests import layer_digests
 from exo_jupyter.engines.weight_files import TensorInfo, layer_of
+from exo_jupyter.protocol.description import Llama3Scaling
+from exo_jupyter.protocol.layers import Layer, LayerFacts
+from exo_jupyter.protocol.requests import Outlined
 from exo_jupyter.protocol.wire import encode
 
 _SAMPLES, _SAMPLE_BYTES = 4, 1024
@@ -24,9 +29,28 @@ _INCIDENTAL = {
     *("_name_or_path", "architectures", "auto_map", "transformers_version", "transformers.js_config"),
     *("dtype", "torch_dtype", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
 }
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
-def setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
+def identified_layers(
+    checkpoint: Checkpoint,
+    layers: range,
+    is_last: bool,
+    describe: Callable[[int], LayerFacts],
+    report: Report,
+) -> tuple[Layer, ...]:
+    """Call it once the engine has loaded."""
+    digests = layer_digests(checkpoint, layers, is_last, report)
+    return tuple(map(Layer, map(describe, layers), digests, _sampled_digests(checkpoint, layers, is_last)))
+
+
+def outline(checkpoint: Checkpoint, layers: tuple[Layer, ...]) -> Outlined:
+    """`layers` are those of all ranks."""
+    settings = _setting_digests(checkpoint), _settings_digest_v1(checkpoint)
+    return Outlined(layers, *settings, _was_right_in_v1(checkpoint))
+
+
+def _setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
     """One for each setting, since a later transformers may declare more. Those that it lacks share one."""
     description = checkpoint.description
     settings = {name: value for name, value in description.settings.items() if name not in _INCIDENTAL}
@@ -41,16 +65,29 @@ def setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: _json_digest(value) for name, value in named.items()}
 
 
-def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[str]:
-    """The first layer's covers the embedding, and the last one's the head. Tensors' names play no part."""
-    groups = _samples(checkpoint, checkpoint.names, checkpoint.description.tied, layers, is_last)
-    return [_digest(b"".join(sorted(samples))) for samples in groups]
+def _was_right_in_v1(checkpoint: Checkpoint) -> bool:
+    """Only for what no correction has touched on either engine. A file itself tells of a missed window."""
+    description, config = checkpoint.description, checkpoint.config
+    if description.model_type == "gpt2":
+        usual = {"activation_function": "gelu_new", "scale_attn_weights": True}
+        usual |= {"scale_attn_by_inverse_layer_idx": False}
+    else:
+        usual = {"hidden_act": "silu", "no_rope_layer_interval": 4}
+    return (
+        description.model_type in (*_LLAMAS, "gpt2")
+        and all(config.get(name, value) == value for name, value in usual.items())
+        and all(
+            rope.fraction == rope.amplitude == 1 and isinstance(rope.scaling, Llama3Scaling | None)
+            for rope in filter(None, description.ropes)
+        )
+        and not description.warning  # of a head that was passed over
+    )
 
 
-def settings_digest_v1(checkpoint: Checkpoint) -> str:
+def _settings_digest_v1(checkpoint: Checkpoint) -> str:
     settings = {name: value for name, value in checkpoint.written.items() if name not in _INCIDENTAL}
     rope = settings.get("rope_parameters")
-    respelled = settings["model_type"] in ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+    respelled = settings["model_type"] in _LLAMAS
     if respelled and isinstance(rope, dict) and "rope_theta" in rope:
         settings |= {"rope_theta": rope["rope_theta"], "rope_scaling": settings.get("rope_scaling") or rope}
     if checkpoint.bits:
@@ -58,11 +95,15 @@ def settings_digest_v1(checkpoint: Checkpoint) -> str:
     return _json_digest(settings)
 
 
-def layer_digests_v1(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[str]:
+def _sampled_digests(checkpoint: Checkpoint, layers: range, is_last: bool) -> Iterator[tuple[str, str]]:
+    """For each layer: as files of version 1 have it, and as those of version 2 without `all_weights` do."""
     names = checkpoint.tensors
     has_head = any(HEAD.search(name) and layer_of(name) is None for name in {*names, *checkpoint.index})
     tied = checkpoint.written.get("tie_word_embeddings") is True or not has_head
-    return [_digest(b"".join(samples)) for samples in _samples(checkpoint, names, tied, layers, is_last)]
+    every = _samples(checkpoint, names, tied, layers, is_last)
+    used = _samples(checkpoint, checkpoint.names, checkpoint.description.tied, layers, is_last)
+    for first, second in zip(every, used, strict=True):
+        yield _digest(b"".join(first)), _digest(b"".join(sorted(second)))
 
 
 def _samples(

@@ -2,8 +2,10 @@
 
 import math
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -26,6 +28,24 @@ class TensorInfo:
     nbytes: int
 
 
+class Stamp(NamedTuple):
+    """Tells one state of a file from another without reading it. Times are in nanoseconds."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int  # no program can set it back, but a new link or owner moves it too
+
+    @classmethod
+    def of(cls, file: Path) -> Self:
+        found = file.stat()
+        return cls(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    def has_contents_of(self, other: Self) -> bool:
+        """Network file systems may renumber their inodes at any time."""
+        return (self.size, self.modified) == (other.size, other.modified)
+
+
 class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
@@ -38,6 +58,10 @@ def layer_of(tensor_name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def name_in_layer(tensor_name: str) -> str:
+    return _LAYER.split(tensor_name, maxsplit=1)[-1]
+
+
 class WeightFiles:
     """Reads headers only. A damaged or absent file is an error just for whoever needs a tensor from it.
 
@@ -46,6 +70,7 @@ class WeightFiles:
         index: The file of each tensor according to the index, which also covers files that are unreadable.
         files: The intact weight files.
         damaged: What is wrong with each of the others.
+        stamps: How each file stood at the time `read_at`, just before its header was read.
     """
 
     def __init__(self, folder: Path, headers: Path | None = None) -> None:
@@ -55,6 +80,8 @@ class WeightFiles:
         self.tensors: dict[str, TensorInfo] = {}
         self.files: list[Path] = []
         self.damaged: dict[Path, str] = {}
+        self.stamps: dict[Path, Stamp] = {}
+        self.read_at = time.time_ns()
         names = {name for place in (folder, headers) if place for name in names_in(place)}
         chosen = choose_weights(str(folder), names, lambda name: read_json(folder / name))
         self.index = {tensor: folder / name for tensor, name in chosen.weight_map.items()}
@@ -95,7 +122,8 @@ class WeightFiles:
 
     def _read_header(self, file: Path) -> None:
         source = file if file.exists() or not self._headers else self._headers / file.name
-        size = source.stat().st_size
+        self.stamps[file] = Stamp.of(source)
+        size = self.stamps[file].size
         with source.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
             if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):

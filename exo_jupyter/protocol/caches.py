@@ -8,6 +8,7 @@ from exo_jupyter.protocol.probes import Edit
 from exo_jupyter.protocol.wire import Message, Record
 
 MAX_READ_BYTES = 2_000_000_000  # of one layer or summary: an MPI message has fewer than 2**31 bytes
+UNKNOWN_TOKEN = -1  # stands for an evicted one in a file, and in a cache that was restored from it
 
 
 class OnCache(Message, frozen=True):
@@ -21,6 +22,7 @@ class Extend(OnCache, frozen=True):
     readout: Literal["last", "logits", "score"]
     edits: tuple[Edit, ...] = ()
     reply_from: int | None = None  # as in Prefill
+    ticket: int = 0  # see Decide
 
 
 class NextLogits(OnCache, frozen=True):
@@ -29,15 +31,31 @@ class NextLogits(OnCache, frozen=True):
 
 class Rewind(OnCache, frozen=True):
     rows: int
+    ticket: int = 0
 
 
 class RewindTo(OnCache, frozen=True):
     position: int  # of the next token
+    ticket: int = 0
 
 
 class Evict(OnCache, frozen=True):
     positions: tuple[int, ...]
     revision: int | None = None  # refuse if the cache has changed since
+    ticket: int = 0
+
+
+Revocable = Extend | Rewind | RewindTo | Evict
+
+
+class Decide(OnCache, frozen=True):
+    """Follows every Revocable, whose turn at the cache lasts until then.
+
+    An interrupt may reach the caller when the change has long been made. It is then taken back.
+    """
+
+    ticket: int
+    keep: bool
 
 
 class Copy(OnCache, frozen=True):
@@ -79,6 +97,8 @@ class SumAttention(OnCache, frozen=True):
 class Export(OnCache, frozen=True):
     """Answered by RowEdits, Found "all_tokens" and, if they are known, "logits": all but a file's layers."""
 
+    held_only: bool = False  # whether to leave out the ids and the edits of evicted tokens
+
 
 class RowEdits(Message, frozen=True):
     """The edits that made a cache's rows, in rank 0's form. Each names its positions."""
@@ -114,6 +134,7 @@ CacheWork = (
     | Rewind
     | RewindTo
     | Evict
+    | Decide
     | Copy
     | Release
     | Examine
@@ -137,7 +158,7 @@ class Changed(Message, frozen=True):
 
 
 class Inherited(Message, frozen=True):
-    """For the Manager's journal: `cache` is a copy of one with this history."""
+    """For the Manager's journal: `cache` is a copy of one with this history, or has gone back to it."""
 
     cache: int
     history: History

@@ -28,8 +28,8 @@ class LayerFacts(Record, frozen=True):
 
 class Layer(Record, frozen=True):
     facts: LayerFacts
-    fingerprint: str  # of its weights as they are stored: the same on any engine and in any split
-    fingerprint_v1: str  # as cache files of version 1 have it
+    digest: str  # of all its weights: the same on any engine and in any split
+    sampled: tuple[str, str]  # older cache files have one of these digests, which cover only samples
 
 
 def layer_index(layer: int, count: int) -> int:

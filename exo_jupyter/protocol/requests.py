@@ -192,6 +192,7 @@ class Outlined(Message, frozen=True):
     layers: tuple[Layer, ...]
     settings: dict[str, str]  # a digest of each
     settings_v1: str  # one of the whole config, as cache files of version 1 have it
+    right_in_v1: bool  # whether the release that wrote those is known to have computed this model as now
 
 
 class Finished(Message, frozen=True):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from exo_jupyter.protocol.caches import UNKNOWN_TOKEN
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.histories import Appended, Change, Evicted, Rewound, new_revision
 from exo_jupyter.protocol.probes import Edit, Probes
@@ -23,7 +24,7 @@ class EditedSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    tokens: tuple[int, ...] = ()  # at every position, evicted or not
+    tokens: tuple[int, ...] = ()  # at every position, evicted or not; a file does not know the evicted
     positions: tuple[int, ...] = ()
     plain: int = 0  # this many of the first rows are all there, and are as a cold run would make them
     edited: tuple[EditedSpan, ...] = ()  # ascending
@@ -36,6 +37,22 @@ class Contents:
     @property
     def held_tokens(self) -> tuple[int, ...]:
         return tuple(self.tokens[position] for position in self.positions)
+
+    @property
+    def ends_evicted(self) -> bool:
+        return self.positions[-1:] != (self.length - 1,)
+
+    @property
+    def without_evicted(self) -> tuple[int, ...]:
+        """`tokens`, as a file has them."""
+        held = set(self.positions)
+        return tuple(token if at in held else UNKNOWN_TOKEN for at, token in enumerate(self.tokens))
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        """`tokens`, for a reply. An unknown one repeats a known one, and so brings no penalty of its own."""
+        known = next((token for token in self.tokens if token != UNKNOWN_TOKEN), 0)
+        return tuple(known if token == UNKNOWN_TOKEN else token for token in self.tokens)
 
     def after(self, change: Change) -> "Contents":
         match change:

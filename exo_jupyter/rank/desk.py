@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from exo_jupyter.protocol import caches, requests
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.commands import Unembed
+from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.probes import Probes
 from exo_jupyter.protocol.requests import Converted, Outlined, Work
 from exo_jupyter.rank.admission import Admission
@@ -74,6 +75,11 @@ class Desk:
             case caches.ClearPrefixes():
                 for prefix in list(self.space.prefixes):
                     self.space.prefixes.drop(prefix)
+            case caches.Decide():
+                await self.shelf.decide(request, work)
+            case caches.Extend() | caches.Rewind() | caches.RewindTo() | caches.Evict():
+                async with self.shelf.changing(request, work) as held:
+                    await self._serve_held(request, held, work)
             case caches.OnCache(cache):
                 async with self.shelf.use(request, cache, looking=isinstance(work, caches.Look)) as held:
                     await self._serve_held(request, held, work)
@@ -85,11 +91,11 @@ class Desk:
             case caches.NextLogits():
                 await self._growth.send_next_logits(request, held)
             case caches.Rewind():
-                await self._surgery.rewind(request, held, work)
+                self._surgery.rewind(request, held, work)
             case caches.RewindTo():
-                await self._surgery.rewind_to(request, held, work)
+                self._surgery.rewind_to(request, held, work)
             case caches.Evict():
-                await self._surgery.evict(request, held, work)
+                self._surgery.evict(request, held, work)
             case caches.WriteLayer():
                 await self._surgery.write(held, work)
             case caches.Examine():
@@ -101,10 +107,11 @@ class Desk:
             case caches.SumAttention():
                 await self._inspection.sum_attention(request, held, work)
             case caches.Export():
-                if Probes(held.contents.last_edits).has_hook:  # a file holds no code to work them out with
-                    with contextlib.suppress(Failed):  # whoever asks for them later is told why
+                # A file holds neither a hook's code nor an evicted token to work the logits out with.
+                if Probes(held.contents.last_edits).has_hook or held.contents.ends_evicted:
+                    with contextlib.suppress(Failed, RequestError):  # whoever asks for them later is told why
                         await self._growth.next_logits(request, held)
-                await self._inspection.export(request, held)
+                await self._inspection.export(request, held, work)
 
     async def _lens(self, request: Request, work: requests.Lens) -> None:
         residuals, most = work.residuals.raw(), max(1, MAX_LOGITS_PER_STEP // self._vocabulary.size)

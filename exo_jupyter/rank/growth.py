@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.caches import Extend
+from exo_jupyter.protocol.caches import UNKNOWN_TOKEN, Extend
 from exo_jupyter.protocol.commands import Begin, Choose, Sampled, Slice, Values
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.histories import Appended
@@ -64,7 +64,7 @@ class Growth:
             check_logits(len(rows), self._admission.vocabulary.size, "Extend it in parts, or use score().")
             task = Task(tokens, "logits", rows, reply_from=work.reply_from)
             sender = RowSender(request, span[rows.start :])
-        await self._shelf.reserve(request, held, count)
+        await self._shelf.reserve_revocably(request, held, count)
         await self._shelf.append(request, held, change, task, sender)
         request.send(held.changed(change), Finished("stop"))
 
@@ -84,7 +84,7 @@ class Growth:
                 f"The cache has reached the end of the context, at position {start:,}, which leaves no room "
                 "for a reply. Evicted positions count too. Rewind it, or prefill some of cache.tokens anew."
             )
-        answer = self._admission.generate(replace(work, prompt=TokenIds(held.contents.tokens)), resumed)
+        answer = self._admission.generate(replace(work, prompt=TokenIds(held.contents.prompt)), resumed)
         generation = answer.generation
         reach = len(generation.prompt) + generation.max_tokens
         edits = resolve(work.edits, self._anatomy, range(start - 1, start), reach)
@@ -161,6 +161,12 @@ class Growth:
             raise RequestError(
                 f"This needs the cache's last token to run again, which this model cannot do: {why}. "
                 f"Extend the cache first or, with edits, give them positions from {last + 1} on."
+            )
+        if held.contents.tokens[last] == UNKNOWN_TOKEN:
+            raise RequestError(
+                f"This needs the cache's last token to run again, but that one, at position {last:,}, was "
+                "evicted before the cache was saved, and a file holds no evicted token. Extend the cache "
+                "first, or go back to a token that it holds: cache.rewind_to(cache.positions[-1] + 1)."
             )
         rows: list[Tensor] = []
 

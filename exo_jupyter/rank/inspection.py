@@ -9,6 +9,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.caches import (
     CacheList,
     Examined,
+    Export,
     Listed,
     ReadLayer,
     ReadNorms,
@@ -59,12 +60,15 @@ class Inspection:
         )
         await self.examine(request, held, Norms(held.sequence, tuple(set(layers)), work.name))
 
-    async def export(self, request: Request, held: Held) -> None:
+    async def export(self, request: Request, held: Held, work: Export) -> None:
         if why := self._anatomy.why_not("save"):
             raise RequestError(f"This model's caches cannot be saved: {why}.")
-        request.send(Found("all_tokens", 0, Tensor.of(np.array(held.contents.tokens, np.int32))))
-        # Evicted ones too, since a rewind can make any token the last.
-        request.send(RowEdits(held.contents.edits_at(range(held.contents.length))))
+        contents = held.contents
+        tokens = contents.without_evicted if work.held_only else contents.tokens
+        request.send(Found("all_tokens", 0, Tensor.of(np.array(tokens, np.int32))))
+        # A Patch's array may spell an evicted token. Where that is known, a rewind can make it the last.
+        edited = contents.positions if work.held_only else range(contents.length)
+        request.send(RowEdits(contents.edits_at(edited)))
         if held.logits:
             request.send(Found("logits", 0, held.logits))
         await self.examine(request, held)

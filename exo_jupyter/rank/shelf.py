@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.caches import Changed
-from exo_jupyter.protocol.commands import Begin, Drop, Free, Measure, Shorten, Values
+from exo_jupyter.protocol.caches import Changed, Decide, Inherited, Revocable
+from exo_jupyter.protocol.commands import Begin, Drop, Fork, Free, Measure, Shorten, Values
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.histories import Appended, Change, Evicted, History, Rewound, Untraceable, extended
 from exo_jupyter.protocol.probes import Probes
+from exo_jupyter.protocol.requests import Finished
 from exo_jupyter.rank.anatomy import Anatomy
 from exo_jupyter.rank.contents import Contents
-from exo_jupyter.rank.dispatch import Consumer, Dispatch, Run
+from exo_jupyter.rank.dispatch import Consumer, Dispatch, Result, Run
 from exo_jupyter.rank.prefixes import Prefix
 from exo_jupyter.rank.scheduler import Task
 from exo_jupyter.rank.space import Space
@@ -23,6 +24,12 @@ from exo_jupyter.rank.waiting import Failed, Pending, Request
 
 MAX_CACHES = 10_000
 _RANK_LOST = "a rank that held it was lost"
+
+
+@dataclass
+class _Decision:
+    keep: Pending[bool] = field(default_factory=Pending)
+    carried_out: Pending[None] = field(default_factory=Pending)
 
 
 @dataclass(eq=False)
@@ -35,6 +42,10 @@ class Held:
     missing: str = ""  # why the ranks do not have it, as a clause
     live: Callable[[], Contents] | None = None  # while a reply is being added
     queue: list[tuple[Request, Pending[None]]] = field(default_factory=list)  # the first has its turn
+    undecided: dict[int, _Decision] = field(default_factory=dict)  # by ticket
+    uncut: Evicted | Rewound | None = None  # recorded, but the ranks keep the rows until it is decided
+    backup: int | None = None  # a sequence to go back to, until an extension is decided
+    check: Pending[Result] | None = None  # of the last cut, for which nobody has waited
 
     def record(self, change: Change, logits: Tensor | None = None) -> None:
         self.contents, self.history = self.contents.after(change), extended(self.history, change)
@@ -83,14 +94,54 @@ class Shelf:
             yield held
             return
         async with self._turn(request, held):
+            if check := held.check:
+                held.check = None
+                with suppress(Failed):  # it is then missing
+                    await self._confirmed(held, check)
             if self._find(cache).missing:
                 await self._rebuild(request, held)
             yield held
+
+    @asynccontextmanager
+    async def changing(self, request: Request, work: Revocable) -> AsyncIterator[Held]:
+        """Like `use`, but the turn outlasts the request, until the client keeps the change or not."""
+        held = self._find(work.cache)
+        decision = held.undecided[work.ticket] = _Decision()
+        try:
+            async with self.use(request, work.cache):
+                before = replace(held)
+                try:
+                    yield held
+                    request.send(Finished("stop"))
+                    rows, earlier = len(held.contents.positions), len(before.contents.positions)
+                    self._space.settle(
+                        held.key, max(rows, earlier) if held.backup is None else rows + earlier
+                    )
+                    if not await decision.keep:
+                        self._take_back(held, before)
+                    elif held.uncut:
+                        held.check = self._cut(held, held.uncut)
+                finally:
+                    if held.backup is not None:
+                        self._dispatch.tell(Free(held.backup))
+                    held.uncut = held.backup = None
+        finally:
+            del held.undecided[work.ticket]
+            decision.carried_out.settle(None)
+
+    async def decide(self, request: Request, work: Decide) -> None:
+        if (held := self.held.get(work.cache)) and (decision := held.undecided.get(work.ticket)):
+            decision.keep.settle(work.keep)
+            if not work.keep:
+                await decision.carried_out
+                request.send(Inherited(held.key, held.history, held.contents.revision), Finished("stop"))
 
     async def release(self, request: Request, cache: int) -> None:
         if held := self.held.get(cache):
             for other, _ in held.queue:
                 other.cancel()
+            for decision in held.undecided.values():  # its client may be gone
+                decision.keep.settle(True)
             async with self._turn(request, held):
                 self._remove(held)
 
@@ -112,6 +163,15 @@ class Shelf:
         rows = len(held.contents.positions)
         return await self._space.reserve(request, held.key, rows + least, rows + most) - rows
 
+    async def reserve_revocably(self, request: Request, held: Held, count: int) -> None:
+        """A cache that could be neither cut back nor rebuilt is copied first, if there is room for that."""
+        length, rows = held.contents.length, len(held.contents.positions)
+        is_unique = any(isinstance(change, Untraceable) for change in held.history[:1])
+        spare = rows if is_unique and self._anatomy.why_fixed(length + count) else 0
+        if await self.reserve(request, held, count, count + spare) >= count + spare and spare:
+            held.backup = self._dispatch.new_sequence()
+            self._dispatch.tell(Fork(held.backup, held.sequence, length))
+
     async def append(
         self, request: Request, held: Held, change: Appended, task: Task, consume: Consumer = lambda *_: None
     ) -> None:
@@ -120,20 +180,25 @@ class Shelf:
             await run.feed(task, consume)
             held.record(change, await last_logits(run))
 
-    async def shrink(self, held: Held, change: Evicted | Rewound) -> None:
+    async def confirm(self, held: Held) -> None:
+        """Wait until every rank has carried out what it was told."""
+        await self._confirmed(held, self._check(held))
+
+    def _cut(self, held: Held, change: Evicted | Rewound) -> Pending[Result]:
         if isinstance(change, Evicted):
             self._dispatch.tell(Drop(held.sequence, change.positions))
         else:
             self._dispatch.tell(
                 Shorten(held.sequence, change.length) if change.length else Free(held.sequence)
             )
-        await self.confirm(held)
-        held.record(change)
+        return self._check(held)
 
-    async def confirm(self, held: Held) -> None:
-        """Wait until every rank has carried out what it was told."""
+    def _check(self, held: Held) -> Pending[Result]:
+        return self._dispatch.ask(Measure((), checked=held.sequence))
+
+    async def _confirmed(self, held: Held, check: Pending[Result]) -> None:
         try:
-            await self._dispatch.ask(Measure((), checked=held.sequence))
+            await check
         except Failed:
             self._discard(held)
             raise
@@ -162,11 +227,20 @@ class Shelf:
     def _settle(self, held: Held) -> None:
         self._space.settle(held.key, 0 if held.missing else len(held.contents.positions))
 
+    def _take_back(self, held: Held, before: Held) -> None:
+        reached = held.contents.length
+        held.contents, held.history, held.logits = before.contents, before.history, before.logits
+        if not held.uncut:
+            self._undo(held, reached)
+
     def _undo(self, held: Held, reached: int) -> None:
         length = held.contents.length
         if reached == length:
             return
-        if length and self._anatomy.why_fixed(reached):
+        if held.backup is not None:
+            self._dispatch.tell(Free(held.sequence))
+            held.sequence, held.backup = held.backup, None
+        elif length and self._anatomy.why_fixed(reached):
             self._discard(held)
         else:
             self._dispatch.tell(Shorten(held.sequence, length) if length else Free(held.sequence))
@@ -199,7 +273,8 @@ class Shelf:
 
     async def _replay(self, request: Request, held: Held, change: Change) -> None:
         if isinstance(change, Evicted | Rewound):
-            await self.shrink(held, change)
+            await self._confirmed(held, self._cut(held, change))
+            held.record(change)
         elif isinstance(change, Appended) and (tokens := change.tokens):
             await self.reserve(request, held, len(tokens))
             await self.append(request, held, change, Task(tokens, rows=[len(tokens) - 1]))

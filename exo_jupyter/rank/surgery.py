@@ -2,7 +2,16 @@
 
 from bisect import bisect_left
 
-from exo_jupyter.protocol.caches import Copy, Evict, Import, Inherited, Rewind, RewindTo, WriteLayer
+from exo_jupyter.protocol.caches import (
+    UNKNOWN_TOKEN,
+    Copy,
+    Evict,
+    Import,
+    Inherited,
+    Rewind,
+    RewindTo,
+    WriteLayer,
+)
 from exo_jupyter.protocol.commands import Create, Fork, Write
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.histories import Evicted, Rewound, Untraceable
@@ -23,15 +32,15 @@ class Surgery:
         self._dispatch = dispatch
         self._shelf = shelf
 
-    async def rewind(self, request: Request, held: Held, work: Rewind) -> None:
+    def rewind(self, request: Request, held: Held, work: Rewind) -> None:
         positions = held.contents.positions
         if work.rows > len(positions):
             raise RequestError(f"The cache holds {len(positions):,} tokens, so it cannot drop {work.rows:,}.")
         if work.rows:
             length = positions[-work.rows] if work.rows < len(positions) else 0
-            await self._rewind(request, held, length)
+            self._rewind(request, held, length)
 
-    async def rewind_to(self, request: Request, held: Held, work: RewindTo) -> None:
+    def rewind_to(self, request: Request, held: Held, work: RewindTo) -> None:
         contents = held.contents
         if work.position > contents.length:
             raise RequestError(
@@ -43,9 +52,9 @@ class Surgery:
                 raise RequestError(
                     f"Every row before position {work.position:,} was evicted. Name a later one, or 0."
                 )
-            await self._rewind(request, held, work.position)
+            self._rewind(request, held, work.position)
 
-    async def evict(self, request: Request, held: Held, work: Evict) -> None:
+    def evict(self, request: Request, held: Held, work: Evict) -> None:
         if why := self._anatomy.why_not("evict"):
             raise RequestError(f"Rows cannot be evicted from this model's caches: {why}.")
         if work.revision not in (None, held.contents.revision):
@@ -55,7 +64,7 @@ class Surgery:
                 raise RequestError(
                     "That would evict every row. Keep at least one, or use rewind() or free()."
                 )
-            await self._shrink(request, held, Evicted(positions))
+            self._shrink(request, held, Evicted(positions))
 
     async def copy(self, request: Request, work: Copy) -> None:
         async with (
@@ -86,16 +95,17 @@ class Surgery:
         self._dispatch.tell(Write(held.sequence, work.layer, work.tensors))
         await self._shelf.confirm(held)
 
-    async def _rewind(self, request: Request, held: Held, length: int) -> None:
+    def _rewind(self, request: Request, held: Held, length: int) -> None:
         if length and (why := self._anatomy.why_fixed(held.contents.length)):
             raise RequestError(
                 f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
                 f"model.prefill(cache.tokens[:{bisect_left(held.contents.positions, length)}])."
             )
-        await self._shrink(request, held, Rewound(length))
+        self._shrink(request, held, Rewound(length))
 
-    async def _shrink(self, request: Request, held: Held, change: Evicted | Rewound) -> None:
-        await self._shelf.shrink(held, change)
+    def _shrink(self, request: Request, held: Held, change: Evicted | Rewound) -> None:
+        held.record(change)
+        held.uncut = change
         request.send(held.changed(change), Finished("stop"))
 
     def _check_import(self, work: Import) -> None:
@@ -103,7 +113,14 @@ class Surgery:
         has_gaps = len(work.positions) < len(work.all_tokens)
         if why := self._anatomy.why_not("save") or (has_gaps and self._anatomy.why_not("evict")):
             raise RequestError(f"This cache cannot be restored on these engines: {why}.")
-        if len(vocabulary.checked(work.all_tokens)) > context:
+        held = set(work.positions)
+        vocabulary.checked(
+            [
+                0 if token == UNKNOWN_TOKEN and at not in held else token
+                for at, token in enumerate(work.all_tokens)
+            ]
+        )
+        if len(work.all_tokens) > context:
             raise RequestError(
                 f"The cache reaches position {len(work.all_tokens):,}, but the context holds {context:,}. "
                 "Load the model with a larger context."

@@ -1,6 +1,10 @@
 """What one split and engine has made, any other takes."""
 
+import hashlib
 import json
+import signal
+import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import exo_jupyter as exo
+from exo_jupyter.client.inside.tensor_file import TensorReader, TensorWriter
 from tests.support import checkpoints
 from tests.support.engines import needs_cpu
 from tests.support.inside import GREEDY, assert_close, greedy, ids
@@ -70,10 +75,10 @@ def test_a_file_restores_on_any_split_and_engine(models, saved, plain):
         cache.save(saved)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_each_version_of_the_format_opens(models, plain, version, recwarn):
+@pytest.mark.filterwarnings("error")  # this model's numbers were never corrected
+@pytest.mark.parametrize("version", ["1", "2", "2-all-weights"])
+def test_each_version_of_the_format_opens(models, plain, version):
     cache = models[2].restore(FIXTURE.with_name(f"cache-v{version}.safetensors"))
-    assert any("rows may be wrong" in str(each.message) for each in recwarn) == (version == 1)
     assert (cache.tokens, cache.positions) == (plain.tokens, plain.positions)
     assert_close(cache.extend([8]), plain.extend([8])[0])
 
@@ -88,14 +93,89 @@ def test_a_stored_file_keeps_its_edits(models, tiny_folder):
     assert_close(cache.logits(), Plain(tiny_folder).extend(ids(5), steered)[-1])
 
 
-def test_version_1_is_refused_only_if_it_ran_past_a_window_that_its_engine_did_not_apply(tmp_path):
+def test_version_1_keeps_its_evicted_tokens(models, plain):
+    cache = models[0].restore(FIXTURE)
+    cache.rewind_to(4)
+    plain.rewind(10)
+    assert_close(cache.logits(), plain.next_logits())
+
+
+def test_version_1_warns_if_it_ran_past_a_window_that_its_engine_did_not_apply(tmp_path, recwarn):
     folder = checkpoints.write_random(tmp_path / "tiny", model_type="mistral", sliding_window=8, layers=2)
     with exo.load(folder, engine="mlx", name="windowed") as model:
-        with pytest.warns(UserWarning, match="saved by an earlier exo-jupyter"):
-            cache = model.restore(FIXTURE.with_name("cache-v1-within-window.safetensors"))
+        cache = model.restore(FIXTURE.with_name("cache-v1-within-window.safetensors"))
+        assert not recwarn
         assert_close(cache.extend(ids(9, 1)), model.prefill(ids(6) + ids(9, 1)).logits())
-        with pytest.raises(exo.RequestError, match=r"rows after the first 8 are wrong. Prefill"):
-            model.restore(FIXTURE.with_name("cache-v1-past-window.safetensors"))
+        with pytest.warns(UserWarning, match=r"rows after the first 8 are wrong: model.prefill"):
+            past = model.restore(FIXTURE.with_name("cache-v1-past-window.safetensors"))
+        assert_close(past.keys(0), model.prefill(past.tokens).keys(0))  # no window changes the first layer's
+
+        # Past its window and with no history, it can be neither cut back nor rebuilt.
+        expected, past._watchers = past.fork().extend([7]), [partial(signal.raise_signal, signal.SIGINT)]
+        with pytest.raises(KeyboardInterrupt):
+            past.extend([1, 2, 3])
+        past._watchers = []
+        assert_close(past.extend([7]), expected)
+
+
+@pytest.mark.exhaustive
+def test_version_1_warns_if_its_models_numbers_have_been_corrected(tmp_path):
+    folder = checkpoints.write_random(tmp_path / "tiny", context=200_000, hidden_act="relu")
+    written = json.loads((folder / "config.json").read_text())
+    del written["eos_token_id"]
+    settings = hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:16]
+    with exo.load(folder, name="relu") as model, pytest.warns(UserWarning, match="rows may be wrong"):
+        assert len(model.restore(rewritten(FIXTURE, tmp_path / "cache", settings=settings))) == 12
+
+
+def rewritten(source, target, **changes):
+    with source.open("rb") as file, target.open("wb") as output, tempfile.TemporaryFile() as spool:
+        reader, writer = TensorReader(file, source.stat().st_size), TensorWriter(spool)
+        for name in reader.entries:
+            writer.add(name, reader.read(name))
+        del reader.metadata["sha256"]
+        writer.finish(output, reader.metadata | changes)
+    return target
+
+
+def test_what_a_later_release_adds_is_refused_by_name_if_it_matters(models, saved, tmp_path):
+    assert len(models[0].restore(rewritten(saved, tmp_path / "later", remark="new"))) == 12
+    with pytest.raises(exo.RequestError, match=r"lacks: adapter. Upgrade"):
+        models[0].restore(rewritten(saved, tmp_path / "later", requires='["adapter"]'))
+
+
+def test_a_file_holds_nothing_of_an_evicted_token(models, tmp_path):
+    """Secrets at the end have no later row to leave a trace in, so two of them must give one file."""
+    for name, secret in [("one", [201, 202, 203]), ("other", [211, 212, 213])]:
+        tokens = [5, 6, 7, *secret]
+        donor = models[0].trace(tokens, capture=["embedding"]).embedding
+        cache = models[0].prefill(
+            [*tokens, 9], edits=[exo.Patch(0, donor, site="embedding", positions=range(6))]
+        )
+        cache.rewind(1)
+        cache.evict([3, 4, 5])
+        cache.extend([8])
+        cache.save(tmp_path / name)
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "other").read_bytes()
+    with safe_open(tmp_path / "one", "numpy") as file:
+        assert file.get_tensor("all_tokens").tolist() == [5, 6, 7, -1, -1, -1, 8]
+
+
+def test_a_restored_cache_goes_on_from_an_evicted_token_but_cannot_run_it_again(
+    models, tmp_path, tiny_folder
+):
+    cache, plain = models[1].prefill(ids(12)), Plain(tiny_folder)
+    plain.extend(ids(12))
+    for each in cache, plain:
+        each.evict([10, 11])
+    cache.save(tmp_path / "cache")
+    restored = models[0].restore(tmp_path / "cache")
+    assert restored.generate(max_tokens=3, repetition_penalty=1.001, **GREEDY).tokens == greedy(plain, 3)
+    restored.rewind(3)
+    with pytest.raises(exo.RequestError, match=r"at position 11, was evicted.*rewind_to"):
+        restored.logits()
+    restored.rewind_to(restored.positions[-1] + 1)
+    assert_close(restored.logits(), Plain(tiny_folder).extend(ids(10))[-1])
 
 
 def test_the_safetensors_library_reads_it_and_finds_no_padding(saved, plain):
@@ -116,7 +196,7 @@ def test_16_bit_caches_are_saved_as_they_are(models, tiny_folder, tmp_path):
 
 def test_a_fine_tune_refuses_its_bases_file(saved, tmp_path):
     config, weights = checkpoints.llama(context=200_000)
-    weights["model.layers.2.self_attn.q_proj.weight"] *= 1.01
+    weights["model.embed_tokens.weight"][10, 3] *= 1.01
     with exo.load(checkpoints.write(tmp_path / "tuned", config, weights)) as tuned:
         with pytest.raises(exo.RequestError, match=r"another model: its weights differ.*Load .*tiny to"):
             tuned.restore(saved)

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import threading
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -17,7 +18,7 @@ from exo_jupyter.client.inside.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.inside.listing import CacheLayer
 from exo_jupyter.client.remote import Remote
 from exo_jupyter.client.reply import Reply
-from exo_jupyter.client.stream import Stream
+from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.views.inside import cache_view, lost_cache_view
 from exo_jupyter.protocol import caches
 from exo_jupyter.protocol.arguments import addition_of, indices, integer
@@ -39,7 +40,8 @@ class KVCache:
     """A sequence that the model has read. Get one from `Model.prefill`, `Model.restore` or `fork`.
 
     It is freed by `free`, on leaving a `with` block, or when the handle or its kernel goes away. Calls are
-    safe from any thread, and take turns. One that fails or is interrupted changes nothing.
+    safe from any thread, and take turns. One that fails or is interrupted changes nothing, except that
+    a reply keeps the tokens that it had.
     """
 
     def __init__(self, remote: Remote, model: Callable[[], ModelInfo]) -> None:
@@ -48,6 +50,7 @@ class KVCache:
         self._own(2**62 + secrets.randbits(62))  # apart from the numbers of requests
         self._streams: list[weakref.ref[Stream]] = []
         self._watchers: list[Callable[[], None]] = []  # told of each change; they must not wait
+        self._saves: list[threading.Lock] = []  # each is held while that save runs
         _handles[id(self)] = self
 
     @property
@@ -150,7 +153,7 @@ class KVCache:
 
     def generate(self, **options: Any) -> Reply:
         """Go on from here, with the options of `Model.generate`. The cache then ends with `reply.tokens`."""
-        return self.stream(**options).result()
+        return awaited(lambda: self.stream(**options), options.get("seed"))
 
     def stream(self, **options: Any) -> Stream:
         """Like `generate`, but returns at once. The cache can be read while it grows."""
@@ -162,9 +165,14 @@ class KVCache:
                 )
         request, hooks = generate_request([], **options)
         work = replace(request, cache=self._key)
+        self._wait_for_saves()
         stream = Stream(self._remote, work, hooks, schema=options.get("schema"), source=self)
-        self._streams = [*(each for each in self._streams if each()), weakref.ref(stream)]
-        self._changed()
+        try:
+            self._streams = [*(each for each in self._streams if each()), weakref.ref(stream)]
+            self._changed()
+        except BaseException:  # a traceback would keep it running
+            stream.cancel()
+            raise
         return stream
 
     def rewind(self, n: int) -> None:
@@ -212,7 +220,12 @@ class KVCache:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file on this machine, which `Model.restore` reads on any split and engine."""
-        saving.save(self._remote, self._key, self._model(), path)
+        with (running := threading.Lock()):
+            self._saves.append(running)
+            try:
+                saving.save(self._remote, self._key, self._model(), path)
+            finally:
+                self._saves.remove(running)
 
     def free(self) -> None:
         """Release its memory, and cancel whatever is running on it."""
@@ -245,9 +258,8 @@ class KVCache:
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
         try:
             state = self._examine()
-            return cache_view(
-                self._model(), state, self.pieces, [each.holds for each in self.layers]
-            ).bundle()
+            holds = [each.holds for each in self.layers]
+            return cache_view(self._model(), state, self._spell(state.tokens), holds).bundle()
         except ExoError as error:
             return lost_cache_view(str(error)).bundle()
 
@@ -262,6 +274,12 @@ class KVCache:
         for watcher in list(self._watchers):
             watcher()
 
+    def _wait_for_saves(self) -> None:
+        """Only for those that have begun, so that a loop of saves does not hold off a change for ever."""
+        for running in list(self._saves):
+            with running:
+                pass
+
     def _spare(self) -> "KVCache":
         """A fork that is not the user's."""
         copy = self.fork()
@@ -270,6 +288,7 @@ class KVCache:
 
     def _become(self, other: "KVCache") -> None:
         """Take over what `other` holds, and free what this held."""
+        self._wait_for_saves()
         release = self._release
         other._release.detach()
         self._own(other._key)
@@ -285,8 +304,8 @@ class KVCache:
         return list(self._remote.ask(Spell(tuple(tokens)), Converted).pieces)
 
     def _shrink(self, work: caches.Rewind | caches.RewindTo | caches.Evict) -> None:
-        self._remote.ask(work, Finished)
-        self._changed()
+        self._wait_for_saves()
+        self._remote.change(work, self._changed)
 
     def _layer(self, layer: int) -> CacheLayer:
         layers = self.layers
@@ -308,9 +327,8 @@ class KVCache:
         reply_from: int | None = None,
     ) -> Floats:
         work = caches.Extend(self._key, addition_of(tokens), readout, edits.edits, reply_from)
-        rows = self._remote.rows(work, edits.hooks)
-        self._changed()
-        return rows
+        self._wait_for_saves()
+        return self._remote.change(work, self._changed, edits.hooks)
 
     def _measure(self, metric: Metric, queries: tuple[int, ...] | None = None) -> tuple[Floats, Examined]:
         if metric == "attention":
