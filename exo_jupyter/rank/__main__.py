@@ -13,8 +13,6 @@ from exo_jupyter.engines.checkpoint import Checkpoint
 from exo_jupyter.protocol.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
 from exo_jupyter.protocol.control import Assign, Hello, Progress, Serve, ShardReady, Ticket
 from exo_jupyter.protocol.errors import Failure, LoadError
-from exo_jupyter.protocol.layers import Layer
-from exo_jupyter.protocol.requests import Outlined
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.rank.coordinator import Coordinator
 from exo_jupyter.rank.desk import Desk
@@ -94,10 +92,7 @@ def _serve(assign: Assign, link: Link, ring: "Ring | None", vitals: Vitals) -> N
         admission = load_admission(checkpoint, assign, report) if rank == 0 else None
         engine = load_engine(checkpoint, assign, mesh, report)
         told = range(0) if mesh and rank else layers  # in a tensor split, rank 0 speaks for all
-        digests = (
-            each(checkpoint, told, is_last) for each in (identity.layer_digests, identity.layer_digests_v1)
-        )
-        outline = tuple(map(Layer, map(engine.describe, told), *digests))
+        outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(admission and admission.vocabulary.has_chat_template)
     link.send(ShardReady(engine.weight_bytes, has_template, outline))
@@ -112,8 +107,7 @@ def _serve(assign: Assign, link: Link, ring: "Ring | None", vitals: Vitals) -> N
         serve = link.receive()
         assert isinstance(serve, Serve)
         dispatch = Dispatch(assign.limits, run_ahead=size == 1 and engine.asynchronous)
-        settings = identity.setting_digests(checkpoint), identity.settings_digest_v1(checkpoint)
-        desk = Desk(admission, dispatch, Outlined(serve.layers, *settings))
+        desk = Desk(admission, dispatch, identity.outline(checkpoint, serve.layers))
         Coordinator(link, pipeline, dispatch, desk, vitals).run()
     elif isinstance(pipeline, RingPipeline):
         pipeline.follow()
