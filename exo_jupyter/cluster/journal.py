@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from exo_jupyter.cluster.holdings import Holdings
 from exo_jupyter.cluster.throughput import Throughput
 from exo_jupyter.cluster.withheld import Withheld
-from exo_jupyter.protocol.caches import Changed, Inherited, ListCaches, Release
+from exo_jupyter.protocol.caches import Changed, Decide, Inherited, ListCaches, Release
 from exo_jupyter.protocol.control import Cancel, Order, Produced, Start
 from exo_jupyter.protocol.errors import Failure, RankError, RequestError
 from exo_jupyter.protocol.histories import Appended, Untraceable, new_revision
@@ -100,7 +100,11 @@ class Journal:
 
     def running(self) -> tuple[RequestInfo, ...]:
         """The oldest, less the housekeeping."""
-        entries = (each for each in self._entries.values() if not isinstance(each.work, Release | ListCaches))
+        entries = (
+            each
+            for each in self._entries.values()
+            if not isinstance(each.work, Release | Decide | ListCaches)
+        )
         return tuple(entry.info() for entry in itertools.islice(entries, _MOST_LISTED))
 
     def attach(self, send: Callable[[Order], None], context: int) -> None:
@@ -128,7 +132,7 @@ class Journal:
         owner: object = None,
         ticket: str = "",
     ) -> int:
-        if len(self._entries) >= MAX_REQUESTS and not isinstance(work, Release):
+        if len(self._entries) >= MAX_REQUESTS and not isinstance(work, Release | Decide):
             raise RequestError(
                 f"The model has {MAX_REQUESTS:,} requests, its limit. Wait for some to finish."
             )
