@@ -99,6 +99,7 @@ class Conversations:
         if chat.model.status == "loading":
             chat.model.tokenize(text)  # waits for another kernel's load, after which the template is known
         text = variables.inserted(text, self._namespace, chat.model._settled().context)
+        before = chat._states
         try:
             with chat._all_or_nothing():  # a cell that fails is run again, and must not ask twice
                 if "new" in given:
@@ -107,8 +108,9 @@ class Conversations:
                     return self._continue(chat.model, given, text)
                 return self._converse(chat, given, text)
         except (KeyboardInterrupt, RankError):
-            if "new" in given:  # only a request that was refused leaves the old conversation
-                _renew(chat, given)
+            with chat._lock:  # only a refusal leaves the old conversation, and a widget's new turn stays
+                if "new" in given and chat._states is before:
+                    _renew(chat, given)
             raise
 
     def _chat(self, syntax: Syntax, given: dict[str, Any]) -> Chat:

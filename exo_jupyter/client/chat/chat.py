@@ -22,6 +22,7 @@ from exo_jupyter.client.files import PathLike
 from exo_jupyter.client.inside.cache import KVCache
 from exo_jupyter.client.reply import Alternative, Reply
 from exo_jupyter.client.shapes import answer_shape
+from exo_jupyter.client.stream import awaited
 from exo_jupyter.client.views.transcript import transcript_view
 from exo_jupyter.protocol.errors import ChatWarning, RequestError
 from exo_jupyter.protocol.wording import counted
@@ -62,11 +63,13 @@ class Chat:
         self._revision = 0  # counts the changes to `_states`
         self._watchers: list[Callable[[], None]] = []  # are told of each, on the thread that made it
         self._lock = threading.RLock()  # for changes; `_states` is replaced whole, so reading needs none
+        # For each `_all_or_nothing` block: its thread, and the states that it may go back to.
+        self._fallbacks: dict[object, tuple[int, tuple[State, ...]]] = {}
         self._states: tuple[State, ...] = (history if system is None else history.with_system(system),)
 
     def send(self, text: str | None = None, **options: Any) -> Reply:
         """Ask, run the tools that the model calls, and return its last reply. See `stream` for arguments."""
-        return self.stream(text, **options).result()
+        return awaited(lambda: self.stream(text, **options), options.get("seed"))
 
     def stream(
         self,
@@ -122,9 +125,14 @@ class Chat:
             self._become(states[:-1])
 
     def save(self, path: PathLike) -> None:
-        """Write the messages, the options and the tools' schemas as JSON, for `Model.open_chat`."""
+        """Write the messages, the options and the tools' schemas as JSON, for `Model.open_chat`.
+
+        A turn that is under way goes on, and is saved as if it had been cancelled now.
+        """
+        state = self._kept()[-1]
+        history = state.rounds[-1].cut_short() if isinstance(state, Turn) else state
         schemas = self._settings({}).toolbox.schemas
-        file.write(path, self._history(), self.model.name, schemas, _storable(self.options))
+        file.write(path, history, self.model.name, schemas, _storable(self.options))
 
     @property
     def messages(self) -> list[Message]:
@@ -208,8 +216,12 @@ class Chat:
 
     def _answer(self, history: History, settings: Settings, stem: Reply | None = None) -> ChatStream:
         begun = Turn(self.model, history, settings, stem)
-        stream = ChatStream(begun)
-        self._push(begun)
+        try:
+            stream = ChatStream(begun)
+            self._push(begun)
+        except BaseException:  # a traceback would keep it running
+            begun.cancel()
+            raise
         return stream
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
@@ -241,18 +253,29 @@ class Chat:
     def _become(self, states: tuple[State, ...]) -> None:
         self._states = states
         self._revision += 1
+        for key, (thread, _) in self._fallbacks.items():
+            if thread != threading.get_ident():
+                self._fallbacks[key] = thread, states
         for tell in self._watchers:
             tell()
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        states, tools = self._states, self.tools
+        """If the block fails, its changes are undone, as far back as the last that another thread made."""
+        key, tools = object(), self.tools
         try:
+            with self._lock:
+                self._fallbacks[key] = threading.get_ident(), self._states
             yield
         except BaseException:
-            self.tools = tools
-            self._become(states)
+            with self._lock:
+                self.tools = tools
+                if key in self._fallbacks and (states := self._fallbacks[key][1]) is not self._states:
+                    self._become(states)
             raise
+        finally:
+            with self._lock:
+                self._fallbacks.pop(key, None)
 
 
 def reopened(

@@ -1,6 +1,6 @@
 """One reply within a turn, and the results of its tool calls."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from exo_jupyter.client.calls import ToolCall, ToolResult
 from exo_jupyter.client.chat.branching import grafted
@@ -85,6 +85,14 @@ class Round:
     def history(self) -> History:
         outcomes = self.outcomes()  # first: the reply then has every call that they answer
         return self.before.plus(answer_entry(self.reply, self.ending, self.origin)).with_results(outcomes)
+
+    def cut_short(self) -> History:
+        """What `history` would be if it were cancelled now. It goes on."""
+        cut = replace(self, is_cancelled=True, results=list(self.results))
+        cut.interrupted = (
+            cut.reply
+        )  # or the stream might end between a look at its text and one at its ending
+        return cut.history()
 
     def cancel(self) -> None:
         self.is_cancelled = True

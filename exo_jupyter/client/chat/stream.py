@@ -69,6 +69,9 @@ class ChatStream(Chunks):
         state = (reply.finish_reason or "failed") if turn.is_over else "running"
         return f"<ChatStream {state}, round {len(turn.rounds)}: {reply.text!r}>"
 
+    def _interrupted(self, interrupt: BaseException) -> None:
+        self._turn.interrupted(interrupt)
+
     def _ipython_display_(self) -> None:
         self._show()
 

@@ -1,6 +1,6 @@
 """A question's way to its answer, through rounds of tool calls.
 
-A turn has no thread of its own. Whoever waits for it moves it on, so tools run where their caller does.
+Whoever waits for a turn moves it on, so tools run where their caller does.
 """
 
 import asyncio
@@ -8,15 +8,18 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from exo_jupyter.client.arguments import generate_request
 from exo_jupyter.client.chat import running, window
 from exo_jupyter.client.chat.history import History, Origin
 from exo_jupyter.client.chat.round import Round
 from exo_jupyter.client.chat.settings import Settings
 from exo_jupyter.client.inside.edits import Edit
 from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.stream import Stream
 from exo_jupyter.protocol.errors import ExoError, RankError, RequestError
 
 if TYPE_CHECKING:
@@ -103,11 +106,14 @@ class Turn:
         try:
             yield
         except (KeyboardInterrupt, asyncio.CancelledError) as interrupt:
-            last = self.rounds[-1]
-            self.cancel()
-            last.interrupted = last.reply
-            interrupt.partial = self.reply()  # type: ignore[union-attr]
+            self.interrupted(interrupt)
             raise
+
+    def interrupted(self, interrupt: BaseException) -> None:
+        last = self.rounds[-1]
+        self.cancel()
+        last.interrupted = last.reply
+        interrupt.partial = self.reply()  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def _moving(self) -> Iterator[None]:
@@ -138,13 +144,69 @@ class Turn:
         return None
 
     def _begin(self, history: History, stem: Reply | None = None) -> None:
-        # A stem follows the very prompt that it was written after.
-        fitted = history if stem else window.fitted(self.model, history, self.settings)
-        notices = [window.left_out_note(fitted)] if fitted.left_out > history.left_out else []
-        is_last = len(self.rounds) == self.settings.max_rounds
+        fitted = history  # a stem follows the very prompt that it was written after
+        if not stem and _is_in_event_loop():
+            # Counting tokens takes the ranks. While they are away, the loop's other tasks must go on.
+            fitting = self._fit_in_background(history)
+            while not wait([fitting], _POLL_SECONDS).done:
+                if self.model.status in ("loading", "restarting"):
+                    return self._begin_later(history, fitting)
+            fitted = fitting.result()
+        elif not stem:
+            fitted = window.fitted(self.model, history, self.settings)
         stream = self.model._stream(fitted.prompt, self.settings.generation, stem.tokens if stem else ())
-        origin = origin_of(self.model, fitted, self.settings)
-        self.rounds.append(Round(fitted, origin, stream, self.settings.toolbox, is_last, notices, stem))
+        return self._add_round(fitted, stream, _notices(history, fitted), stem)
+
+    def _add_round(self, before: History, stream: Stream, notices: list[str], stem: Reply | None) -> None:
+        is_last = len(self.rounds) == self.settings.max_rounds
+        origin = origin_of(self.model, before, self.settings)
+        self.rounds.append(Round(before, origin, stream, self.settings.toolbox, is_last, notices, stem))
+
+    def _fit_in_background(self, history: History) -> Future[History]:
+        fitting: Future[History] = Future()
+
+        def fit() -> None:
+            try:
+                fitting.set_result(window.fitted(self.model, history, self.settings))
+            except Exception as error:
+                fitting.set_exception(error)
+
+        # In a copy of this context, a warning of the restart stays with this cell.
+        threading.Thread(
+            target=contextvars.copy_context().run, args=(fit,), name="exo-fit", daemon=True
+        ).start()
+        return fitting
+
+    def _begin_later(self, history: History, fitting: Future[History]) -> None:
+        """The round exists at once, and its request is sent when the prompt is known."""
+        options = self.settings.generation
+        shortest = replace(history, left_out=max(len(history.starts) - 1, 0))
+        stand_in, hooks = generate_request(shortest.prompt, **options)
+        stream = Stream(self.model._remote, stand_in, hooks, schema=options.get("schema"), deferred=True)
+        self._add_round(history, stream, [], None)
+        begun = self.rounds[-1]
+
+        def send(_: object) -> None:
+            try:
+                fitted = fitting.result()
+                request = generate_request(fitted.prompt, **{**options, "seed": stream._seed})
+                begun.before, begun.origin = fitted, origin_of(self.model, fitted, self.settings)
+                begun.notices += _notices(history, fitted)
+                stream._submission.send(*request)
+            except Exception as error:  # whatever it is, the stream must end
+                stream._submission.refuse(error if isinstance(error, ExoError) else RequestError(repr(error)))
+
+        fitting.add_done_callback(send)
+
+
+def _is_in_event_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop().is_running()
+    return False
+
+
+def _notices(history: History, fitted: History) -> list[str]:
+    return [window.left_out_note(fitted)] if fitted.left_out > history.left_out else []
 
 
 def origin_of(model: "Model", history: History, settings: Settings) -> Origin:
