@@ -88,7 +88,7 @@ class CacheSwap:
         arrays = {part.name: part.values for part in parts if isinstance(part, Found)}
         edits = next(part.edits for part in parts if isinstance(part, RowEdits))
         tokens = tuple(arrays["all_tokens"].raw().tolist())
-        beginning = Import(cache, tokens, state.positions, arrays.get("logits"), edits)
+        beginning = Import(cache, tokens, state.positions, arrays.get("logits"), edits, state.revision)
         offsets = [await asyncio.to_thread(file.append, beginning)]
         for layer in range(len(outline.layers)):
             _, parts = await _answer(ask, ReadLayer(cache, layer), Examined)

@@ -194,6 +194,7 @@ class Deployment:
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
             warning=plan.warning if plan else "",
+            paused=self._journal.paused and not self.ending,
             transport=plan.transport.name if plan else None,
             exposure=plan.transport.exposure if plan else "",
             ranks=job.ranks() if job else (),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from exo_jupyter.cluster.holdings import Holdings
 from exo_jupyter.cluster.throughput import Throughput
 from exo_jupyter.cluster.withheld import Withheld
-from exo_jupyter.protocol.caches import Changed, Decide, Inherited, ListCaches, Release
+from exo_jupyter.protocol.caches import Changed, Decide, Inherited, ListCaches, Release, Revocable
 from exo_jupyter.protocol.control import Cancel, Order, Produced, Start
 from exo_jupyter.protocol.errors import Failure, RankError, RequestError
 from exo_jupyter.protocol.histories import Appended, Untraceable, new_revision
@@ -93,7 +93,7 @@ class Journal:
         self._entries: dict[int, _Entry] = {}
         self.holdings = Holdings()
         self._send: Callable[[Order], None] | None = None
-        self._paused = False
+        self.paused = False
         self._adopted = False  # whether the present ranks have been told of the held caches
         self._own: dict[int, asyncio.Queue[Output]] = {}  # the outputs of the requests of `ask`
         self._context = 0
@@ -121,16 +121,17 @@ class Journal:
         self.fail(
             self._outgrown(), [request for request, entry in self._entries.items() if entry.outgrows(context)]
         )
-        if not self._paused:
+        if not self.paused:
             self.resume()
 
     def pause(self) -> None:
-        """What the ranks have goes on. All other requests wait here, also when new ranks are attached."""
-        self._paused = True
+        """What the ranks have goes on, and so does what that waits for. All other requests wait here, also
+        when new ranks are attached."""
+        self.paused = True
 
     def resume(self, present: Collection[int] = ()) -> None:
         """`present` are the held caches that new ranks have already."""
-        self._paused = False
+        self.paused = False
         if not self._send:
             return
         if not self._adopted:
@@ -196,8 +197,11 @@ class Journal:
             )
         request = next(_ids)
         entry = self._entries[request] = _Entry(work, deliver, hooks, owner, ticket or new_ticket())
-        self.holdings.note(work, owner)
-        if self._send and not self._paused:
+        goes_now = not self.paused or self._ends_a_turn(work)
+        correction = self.holdings.note(work, owner)
+        if self._send and self._adopted and correction:
+            self._send(correction)
+        if self._send and goes_now:
             entry.sent = True
             self._send(Start(request, work))
         return request
@@ -247,7 +251,7 @@ class Journal:
         elif self._send and (entry := self._entries.get(produced.request)):
             for output in produced.outputs:
                 if isinstance(output, Changed | Inherited):
-                    self.holdings.record(output)
+                    self._record_change(entry.work, output)
                     continue
                 if isinstance(output, Emitted):
                     entry.withheld.follow(output)
@@ -271,6 +275,23 @@ class Journal:
     def fail(self, failure: Failure, requests: Iterable[int] | None = None) -> None:
         """By default, all of them."""
         self._end(list(self._entries if requests is None else requests), failure)
+
+    def _ends_a_turn(self, work: Work) -> bool:
+        """Whether a change on the present ranks may be holding its cache until `work` comes."""
+        if isinstance(work, Decide):
+            unsent = (entry.work for entry in self._entries.values() if not entry.sent)
+            return self._adopted and not any(
+                isinstance(each, Revocable) and each.ticket == work.ticket for each in unsent
+            )
+        return self._adopted and isinstance(work, Release) and work.cache in self.holdings
+
+    def _record_change(self, work: Work, output: Changed | Inherited) -> None:
+        if not isinstance(work, Revocable):
+            self.holdings.record(output)
+        elif Decide(work.cache, work.ticket, keep=False) not in (
+            each.work for each in self._entries.values()
+        ):
+            self.holdings.record(output, work.ticket)
 
     def _outgrown(self) -> Failure:
         message = (

@@ -113,6 +113,7 @@ class Import(OnCache, frozen=True):
     positions: tuple[int, ...]
     logits: Tensor | None
     edits: tuple[Edit, ...] = ()  # as in RowEdits
+    revision: int | None = None  # of a cache that was only set aside
 
 
 class WriteLayer(OnCache, frozen=True):

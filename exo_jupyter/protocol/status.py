@@ -86,6 +86,7 @@ class ModelInfo(Record, frozen=True):
     held_caches: int = 0
     warning: str = ""  # where the checkpoint contradicts itself, and what was made of it
     bits: int | None = None  # as asked for at load
+    paused: bool = False  # new requests wait, since its ranks are about to stop, or are starting
     transport: TransportName | None = None
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
 

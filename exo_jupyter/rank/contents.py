@@ -50,7 +50,7 @@ class Contents:
 
     @property
     def prompt(self) -> tuple[int, ...]:
-        """`tokens`, for a reply. An unknown one repeats a known one, and so brings no penalty of its own."""
+        """`tokens`, for the tokenizer: a known one stands in for each unknown one."""
         known = next((token for token in self.tokens if token != UNKNOWN_TOKEN), 0)
         return tuple(known if token == UNKNOWN_TOKEN else token for token in self.tokens)
 

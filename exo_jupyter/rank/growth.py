@@ -99,6 +99,9 @@ class Growth:
             held.sequence, request.number, Probes(new if logits else (*remembered, *new))
         )
 
+        if begin.prompt:  # the sampler must not take a stand-in for a token that has occurred
+            begin = replace(begin, prompt=held.contents.tokens + begin.prompt[start:])
+
         def added() -> Appended:
             return Appended((*resumed, *reply.emitted), edits)
 

@@ -12,6 +12,7 @@ from types import ModuleType
 import numpy as np
 
 from exo_jupyter.engines.interface import DeviceArray
+from exo_jupyter.protocol.caches import UNKNOWN_TOKEN
 from exo_jupyter.protocol.requests import Sampling
 from exo_jupyter.protocol.sampling import Filters
 
@@ -42,9 +43,11 @@ class Sampler:
     ) -> None:
         self._xp = xp
         self._sampling = sampling
-        self._prompt = prompt
+        self._prompt = [token for token in prompt if token != UNKNOWN_TOKEN]
         self._filters = filters or Filters()
-        self._history = list(prompt) if self._filters.looks_back else []
+        # Each unknown token gets a negative id of its own, so that it matches nothing.
+        known = (-1 - at if token == UNKNOWN_TOKEN else token for at, token in enumerate(prompt))
+        self._history = list(known) if self._filters.looks_back else []
         self._seen: DeviceArray = None  # [vocab] bool: the tokens of the prompt and the reply
         self.newest: DeviceArray = None  # [1]
 

@@ -64,6 +64,9 @@ class Shelf:
         self.held: dict[int, Held] = {}
 
     def adopt(self, cache: int, history: History, revision: int) -> None:
+        if earlier := self.held.get(cache):  # its last change, which lost ranks made, has been taken back
+            self._discard(earlier)
+            self._settle(earlier)
         contents = replace(functools.reduce(Contents.after, history, Contents()), revision=revision)
         self.held[cache] = Held(cache, self._dispatch.new_sequence(), contents, history, missing=_RANK_LOST)
 

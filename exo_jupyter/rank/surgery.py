@@ -14,7 +14,7 @@ from exo_jupyter.protocol.caches import (
 )
 from exo_jupyter.protocol.commands import Create, Fork, Write
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.histories import Evicted, Rewound, Untraceable
+from exo_jupyter.protocol.histories import Evicted, Rewound, Untraceable, new_revision
 from exo_jupyter.protocol.requests import Finished
 from exo_jupyter.rank.admission import Admission
 from exo_jupyter.rank.anatomy import Anatomy
@@ -87,7 +87,10 @@ class Surgery:
             self._dispatch.tell(Create(held.sequence, length, work.positions))
             await self._shelf.confirm(held)
             change = Untraceable("it was restored from a file")
-            held.contents = Contents(work.all_tokens, work.positions, edited=(EditedSpan(0, length, edits),))
+            edited = (EditedSpan(0, length, edits),)
+            held.contents = Contents(
+                work.all_tokens, work.positions, 0, edited, work.revision or new_revision()
+            )
             held.record(change, work.logits)
             request.send(held.changed(change), Finished("stop"))
 

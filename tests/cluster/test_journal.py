@@ -2,8 +2,19 @@ import pytest
 
 from exo_jupyter import RankError
 from exo_jupyter.cluster.journal import Journal
-from exo_jupyter.protocol.control import Produced
-from exo_jupyter.protocol.requests import Emitted, Finished, Generate, Prefilled, Sampling, Text, Token
+from exo_jupyter.protocol.caches import Changed, Decide, Evict
+from exo_jupyter.protocol.control import Adopt, Produced
+from exo_jupyter.protocol.histories import Appended, Evicted
+from exo_jupyter.protocol.requests import (
+    Emitted,
+    Finished,
+    Generate,
+    Prefill,
+    Prefilled,
+    Sampling,
+    Text,
+    Token,
+)
 
 TOKEN = Emitted("x", "", Token(7, "x", 0.0), 0.0)
 
@@ -34,3 +45,27 @@ def test_a_request_that_no_longer_fits_names_the_loss():
     error = outputs[-1].error()
     assert (len(orders), error.rank, error.host) == (1, 1, "attic")
     assert "context of only 102" in str(error)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+@pytest.mark.parametrize("moment", ["before the change", "before the loss", "while away", "on the new ranks"])
+def test_new_ranks_get_a_change_only_if_its_client_keeps_it(moment, keep):
+    journal, orders, made, evicted = Journal(), [], Appended((1, 2, 3)), Evicted((1,))
+
+    def decide_if(now):
+        if now == moment:
+            journal.submit(Decide(7, 99, keep), lambda _: None)
+
+    journal.attach(orders.append, 100)
+    request = journal.submit(Prefill(cache=7, prompt=Text("Hi")), lambda _: None)
+    journal.record(Produced(request, (Changed(7, made, 1), Finished("stop"))))
+    request = journal.submit(Evict(7, (1,), ticket=99), lambda _: None)
+    decide_if("before the change")
+    journal.record(Produced(request, (Changed(7, evicted, 2), Finished("stop"))))
+    decide_if("before the loss")
+    journal.detach(RankError("Rank 1 was lost."))
+    decide_if("while away")
+    journal.attach(orders.append, 100)
+    decide_if("on the new ranks")
+    last = [order for order in orders if isinstance(order, Adopt)][-1]
+    assert last == (Adopt(7, (made, evicted), 2) if keep else Adopt(7, (made,), 1))

@@ -1,5 +1,6 @@
 """A running model and its caches outlast a replacement or a restart that fails, or that nobody asked for."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -129,6 +130,31 @@ def test_a_faulty_successor_is_found_out_before_anything_stops(
     with pytest.raises(exo.LoadError, match=f"(?s){fault}.*The earlier 'final' is still loaded"):
         exo.load(successor(tmp_path, fault), replace=True, **({} if fits_beside else cramped))
     assert (exo.models(), model.status, pids(model)) == ([model], "ready", before)
+    caches.assert_intact()
+
+
+def test_a_restart_waits_for_a_change_to_be_decided_and_leaves_the_event_loop_free(service, model, caches):
+    restored, restarting, streams = caches.handles[1], [], []
+    chat = model.chat(max_tokens=1)
+
+    async def ask():
+        streams.append(chat.stream("Hi"))  # its prompt cannot be counted until the pause is over
+
+    def restart_once():
+        """The change is made, and holds the cache until this returns."""
+        restored._watchers.remove(restart_once)
+        restarting.append(service.submit(service.manager.restart(Target("final"))))
+        eventually(lambda: model._info().paused)
+        asyncio.run(ask())
+        assert model.status == "ready"
+
+    restored._watchers.append(restart_once)
+    before = pids(model)
+    restored.extend([1, 2])
+    restarting[0].result(cache_swap.PATIENCE_SECONDS / 2)
+    restored.rewind(2)
+    assert streams[0].result().tokens
+    assert not set(before) & set(pids(model))
     caches.assert_intact()
 
 

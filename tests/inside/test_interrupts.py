@@ -13,6 +13,7 @@ from exo_jupyter.client.inside import saving
 from exo_jupyter.protocol.caches import Rewind
 from tests.support.inside import GREEDY, assert_close, ids
 from tests.support.plain import Plain
+from tests.support.processes import eventually
 
 CHANGES = {
     "extend": lambda cache: cache.extend([1, 2]),
@@ -129,5 +130,15 @@ def test_what_was_taken_back_does_not_return_with_a_rebuild(model, tiny_folder):
         with pytest.raises(KeyboardInterrupt):
             change(cache)
     assert len(cache) == 10
-    os.kill(model.ranks[1].pid, signal.SIGKILL)
+
+    def lose_a_rank():
+        """Between a change and its taking back, which the new ranks thus never hear of."""
+        restarts = model._info().restarts
+        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        eventually(lambda: model._info().restarts > restarts and model.status == "ready", 120)
+
+    cache._watchers.insert(-1, lose_a_rank)
+    with pytest.raises(KeyboardInterrupt):
+        cache.evict([3, 4])
+    assert cache.positions == list(range(10))
     assert_close(cache.logits(), Plain(tiny_folder).extend(ids(10))[-1])

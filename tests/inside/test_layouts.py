@@ -170,7 +170,11 @@ def test_a_restored_cache_goes_on_from_an_evicted_token_but_cannot_run_it_again(
         each.evict([10, 11])
     cache.save(tmp_path / "cache")
     restored = models[0].restore(tmp_path / "cache")
-    assert restored.generate(max_tokens=3, repetition_penalty=1.001, **GREEDY).tokens == greedy(plain, 3)
+    # So small a penalty lifts every token that it counts above all others, if its logit is positive.
+    logits, held = plain.next_logits(), np.array(ids(10))
+    favoured = restored.fork().generate(max_tokens=1, repetition_penalty=0.01, **GREEDY)
+    assert favoured.tokens == [held[logits[held].argmax()]]
+    assert restored.generate(max_tokens=3, **GREEDY).tokens == greedy(plain, 3)
     restored.rewind(3)
     with pytest.raises(exo.RequestError, match=r"at position 11, was evicted.*rewind_to"):
         restored.logits()

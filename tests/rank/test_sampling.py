@@ -103,3 +103,18 @@ def test_a_schema_comes_before_a_ban_and_neither_changes_a_logprob():
     for allowed, token in [(0b00111, 0), (0b00100, 2)]:
         tokens, logprobs = sampler.sample(LOGITS, 0, bytes([allowed]))
         assert (tokens[0], logprobs[0]) == (token, pytest.approx(np.log(PROBABILITIES[token]), abs=1e-5))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "penalty", "size", "chosen"),
+    [
+        ((5, 6, -1, -1, 7, 5), None, 2, 7),  # only "5 6" has occurred
+        ((-1, 6, 5, -1), None, 2, 6),  # two unknown tokens are not the same one
+        ((6, 7, 5, -1), 100, 0, 9),  # -1 is not the vocabulary's last token
+    ],
+)
+def test_tokens_that_a_cache_file_left_out_count_for_nothing(prompt, penalty, size, chosen):
+    logits = np.array([0, 0, 0, 0, 0, 7, 9, 8, 1, 2], np.float32)
+    sampling = Sampling(seed=0, temperature=0, repetition_penalty=penalty)
+    sampler = Sampler(np, sampling, prompt, Filters(no_repeat_ngram_size=size))
+    assert sampler.sample(logits, len(prompt) - 1)[0].tolist() == [chosen]

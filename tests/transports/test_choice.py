@@ -1,17 +1,14 @@
 """Which transport a load takes, what it says about it, and what then listens."""
 
 import asyncio
-import ctypes
 import os
 import socket
-import sys
 import warnings
 
 import psutil
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.agent.confinement import confine
 from exo_jupyter.cluster import transports
 from exo_jupyter.rank.transports.joining import ucx_devices
 from tests.support.listening import listening
@@ -109,25 +106,3 @@ def test_without_confinement_nothing_listens_and_a_plan_says_what_mpi_would_expo
     plan = exo.plan(tiny_folder, ranks=2, transport="mpi")
     assert plan.transport == "mpi"
     assert all(words in str(plan) for words in ("mpi transport, open to the network", "every interface"))
-
-
-@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="it takes another user's id")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_user_who_is_not_root_is_confined_as_that_user_or_not_at_all():
-    if not (child := os.fork()):
-        try:
-            os.setgid(65534)
-            os.setuid(65534)
-            ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE: /proc/self is its own, as after an exec
-            try:
-                confine()
-            except PermissionError:
-                os._exit(2)
-            with socket.create_server(("127.0.0.1", 0)) as server:
-                socket.socket().connect(server.getsockname())
-            os._exit(0 if (os.getuid(), socket.if_nameindex()[0]) == (65534, (1, "lo")) else 1)
-        finally:
-            os._exit(1)
-    if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == 2:
-        pytest.skip("this system allows no user namespaces")
-    assert status == 0

@@ -80,10 +80,11 @@ def test_a_rank_does_not_talk_to_another_launch(scratch, capsys):
     (theirs, their_second), (_, ours) = connectors("ab", scratch), connectors("ab", scratch)
     endpoints = [theirs.endpoint, their_second.endpoint]
     waiting = in_thread(joined, theirs, 0, endpoints)
-    misled = in_thread(next, ours.connect([0], endpoints))
+    misled = in_thread(list, ours.connect([0], endpoints))
     eventually(lambda: "CERTIFICATE_VERIFY_FAILED" in capsys.readouterr().err)
     in_threads(SocketTransport.close, [joined(their_second, 1, endpoints), waiting.result(30)])
-    assert not misled.done()
+    ours.give_up()
+    assert misled.result(30) == []
 
 
 def test_an_address_that_a_host_no_longer_has_is_named(scratch):

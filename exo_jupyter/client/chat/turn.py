@@ -149,7 +149,7 @@ class Turn:
             # Counting tokens takes the ranks. While they are away, the loop's other tasks must go on.
             fitting = self._fit_in_background(history)
             while not wait([fitting], _POLL_SECONDS).done:
-                if self.model.status in ("loading", "restarting"):
+                if (info := self.model._info()).paused or info.status in ("loading", "restarting"):
                     return self._begin_later(history, fitting)
             fitted = fitting.result()
         elif not stem:

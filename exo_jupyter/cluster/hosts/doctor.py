@@ -137,7 +137,9 @@ async def _transport(hosts: Sequence[str]) -> Check:
     elif len(hosts) > 1:
         how = "TLS between the hosts, with a key for each launch"
     else:
-        how = "private Unix sockets, since Open MPI cannot be confined there"
+        how = (
+            "private Unix sockets, since Open MPI is confined only on a Linux Jupyter machine that allows it"
+        )
     return Check("ranks", "transport", "ok", f"{taken.name}: {how}")
 
 

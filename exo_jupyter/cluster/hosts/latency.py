@@ -53,7 +53,7 @@ async def time_hosts(crew: Crew, hosts: Sequence[str], interface: str | None) ->
 
 async def _delay(members: Mapping[str, Member], pair: tuple[str, str], interface: str | None) -> float | None:
     """Seconds one way, on the first network that works, in the order in which a launch tries them."""
-    near, far = pair
+    far, near = pair  # as a rank calls those before it
     reports = {host: members[host].report for host in pair}
     if interface:
         networks = [chosen_network(interface, reports)]

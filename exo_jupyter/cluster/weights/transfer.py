@@ -116,7 +116,12 @@ class _Transfer:
         try:
             if source and not expected:  # a small file, or a folder's
                 expected = (await links[source].ask(Hash(file), Digest, seconds)).sha256
-            found = await all_of(links[host].ask(Commit(file, expected), Digest, seconds) for host in hosts)
+            found: list[Digest] = []
+            # Hosts may share a disk whose locks do not reach between them. The rest then find it done.
+            for group in (hosts[:1], hosts[1:]):
+                found += await all_of(
+                    links[host].ask(Commit(file, expected), Digest, seconds) for host in group
+                )
         finally:
             reminding.cancel()
         return [

@@ -13,7 +13,6 @@ import struct
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -35,6 +34,7 @@ class Connector:
         self._rank, self._places = rank, places
         self._listeners: list[socket.socket] = []
         self._made: queue.SimpleQueue[tuple[int, socket.socket]] = queue.SimpleQueue()
+        self._closed = threading.Event()
         own, path, port = places[rank], "", 0
         callers = {place.host for place in places[rank + 1 :]}  # a rank calls those before it
         if own.host in callers:
@@ -57,12 +57,12 @@ class Connector:
         self, peers: Sequence[int], endpoints: Sequence[Endpoint]
     ) -> Iterator[tuple[int, socket.socket]]:
         """Each connection as it is made. Each has a thread, so that neither a stranger nor a peer that cannot
-        be reached holds up the others. It never gives up: the Manager does, when a peer stays silent."""
+        be reached holds up the others. It has no time limit: the Manager notices a peer that stays silent."""
         for peer in peers:
             if peer < self._rank:
                 threading.Thread(target=self._call, args=(peer, endpoints[peer]), daemon=True).start()
         missing = set(peers)
-        while missing:
+        while missing and not self._closed.is_set():
             for listener in select.select(self._listeners, [], [], _POLL_SECONDS)[0]:
                 listener.setblocking(False)
                 with contextlib.suppress(OSError):  # the caller has left again
@@ -75,10 +75,14 @@ class Connector:
         for listener in self._listeners:
             listener.close()
 
+    def give_up(self) -> None:
+        """Ends `connect`, from another thread."""
+        self._closed.set()
+
     def _call(self, peer: int, endpoint: Endpoint) -> None:
         own, far, told = self._places[self._rank], self._places[peer], False
         near = own.host == far.host
-        while True:
+        while not self._closed.is_set():
             link = socket.socket(socket.AF_UNIX if near else socket.AF_INET)
             try:
                 _tune(link)
@@ -96,9 +100,10 @@ class Connector:
                 if not told:
                     told = True
                     print(f"Rank {peer} cannot be reached at {far.address}: {error}", file=sys.stderr)
-                time.sleep(_RETRY_SECONDS)
+                self._closed.wait(_RETRY_SECONDS)
             else:
-                return self._made.put((peer, link))
+                self._made.put((peer, link))
+                return
 
     def _admit(self, link: socket.socket) -> None:
         try:

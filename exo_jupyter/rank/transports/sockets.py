@@ -1,5 +1,6 @@
 """The `encrypted` transport: framed messages on one connection to each peer, which `connecting` makes."""
 
+import errno
 import selectors
 import socket
 import ssl
@@ -128,7 +129,8 @@ class SocketTransport(Transport):
         except _NOT_NOW:
             pass
         except OSError as error:
-            self._end(connection, error)
+            if error.errno != errno.ENOBUFS:  # with which macOS may also mean "not now"
+                self._end(connection, error)
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if connection.outgoing else 0)
         if connection.socket and events != connection.events:
             connection.events = events
