@@ -146,7 +146,7 @@ def test_a_reply_may_differ_only_by_a_near_tie():
 
 @pytest.mark.exhaustive
 def test_the_stored_reference_is_what_transformers_gives():
-    from tests.references.make_self_test import make
+    from tests.references.make_self_test_logits import make
 
     made, stored = make(), Reference.read()
     assert tuple(made["tokens"]) == stored.tokens

@@ -76,4 +76,4 @@ def _absence(names: list[str], reason: str) -> str:
 
 def transport_fact(ranks: int, name: str | None, exposure: str) -> str:
     """For a heading. A single rank sends nothing."""
-    return f"{name} transport{', open to the network' if exposure else ''}" if ranks > 1 else ""
+    return f"{name} transport{', open to the network' if exposure else ''}" if name and ranks > 1 else ""

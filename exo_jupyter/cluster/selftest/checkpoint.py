@@ -1,7 +1,7 @@
 """The self-test's model: a Llama of 4 MB that is made from a hash, and so is the same on every machine.
 
 It has 16-bit, 8-bit and 4-bit layers, so that one load tries the kernels of all three. After a change here,
-make the reference again with `python -m tests.references.make_self_test`.
+make the reference again with `python -m tests.references.make_self_test_logits`.
 """
 
 import hashlib

@@ -10,7 +10,7 @@ import numpy as np
 
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.caches import Extend
+from exo_jupyter.protocol.caches import Decide, Extend
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.requests import (
     Emitted,
@@ -51,11 +51,10 @@ async def compare(submit: Submit, reference: Reference) -> dict[str, float]:
     prefilled = _rows(await _ask(submit, Logits(prompt)))
 
     await _ask(submit, Prefill(1, prompt, reuse=False))
-    decoded = [
-        row
-        for token in tokens[PROMPT_TOKENS:]
-        for row in _rows(await _ask(submit, Extend(1, (token,), "last")))
-    ]
+    decoded: list[Floats] = []
+    for ticket, token in enumerate(tokens[PROMPT_TOKENS:]):
+        decoded += _rows(await _ask(submit, Extend(1, (token,), "last", ticket=ticket)))
+        await _ask(submit, Decide(1, ticket, keep=True))
 
     async def generate(start: int) -> float:
         greedy, length = Sampling(seed=0, temperature=0), len(tokens) - start

@@ -21,7 +21,8 @@ def plan(usable, *, left_out=(), problem=""):
 def test_the_picture_has_layers_memory_speed_and_the_hosts_left_out():
     view = plan_view("small", plan({"studio": 16, "lab": 8}, left_out=[("attic", "it is slow")]))
     assert view.text.splitlines() == [
-        "small · fits · llama · 4 layers · context 4,096 · about 12 tokens/s · revision 01234567",
+        "small · fits · llama · 4 layers · encrypted transport · context 4,096 · "
+        "about 12 tokens/s · revision 01234567",
         "  Rank  Layers                    Host    Engine  Host's memory",
         "  0     0–1     ████████░░░░░░░░  studio  mlx     ████▓▓▒▒░░░░░░░░  8.0 GB of 16.0 GB",
         "  1     2–3     ░░░░░░░░████████  lab     mlx     ████████▓▓▓▓▒▒▒▒  8.0 GB of 8.0 GB",

@@ -1,6 +1,6 @@
 """Makes the reference of `doctor --self-test` with transformers on PyTorch, which it needs.
 
-python -m tests.references.make_self_test
+python -m tests.references.make_self_test_logits
 """
 
 import json
