@@ -73,6 +73,7 @@ def test_an_installed_copy_generates_and_has_its_extensions_and_widgets(
     run(
         pip,
         "install",
+        "--no-compile",  # most of what is installed is never imported
         "--constraint",
         ROOT / "constraints.txt",
         package,

@@ -98,12 +98,14 @@ class Campaign:
 
     def _check_answer(self, stream, phase):
         reply, expected = self._threads.submit(stream.result).result(HANG_SECONDS), self._expected[phase]
-        assert (reply.tokens, reply.text, reply.usage) == (expected.tokens, expected.text, expected.usage)
+        assert (reply.tokens, reply.text) == (expected.tokens, expected.text), "the reply has changed"
+        assert reply.usage == expected.usage, f"{reply.usage}, and not {expected.usage}"
 
     def _during_request(self, trial):
         if any(len(model.ranks) < 3 for model in exo.models()):
             self.unload()
         model = self._load()
+        model.clear_prefixes()  # the last trial's would spare this one its prefill
         stream = self._ask(model, trial.phase)
         if trial.phase == "decode":
             for _ in range(self._random.randint(1, 200)):
