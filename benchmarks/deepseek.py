@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-from exo_jupyter.planning.seats import Machine
+from exo_jupyter.planning.slots import Machine
 
 _HIDDEN, _LAYERS, _EXPERTS, _VOCABULARY = 7168, 61, 256, 129_280
 _FILE_BYTES = 5 * 2**30

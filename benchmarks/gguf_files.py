@@ -9,7 +9,7 @@ import llama_cpp
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.files import own_cache
 
 _SETTINGS = {

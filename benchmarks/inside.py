@@ -9,9 +9,9 @@ from huggingface_hub.utils import disable_progress_bars
 
 import exo_jupyter as exo
 from benchmarks.figures import SMALL, Figure, medians, random_tokens
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.choice import make_engine
-from exo_jupyter.engines.interface import Engine, Segment, Shard
+from exo_jupyter.engines.base import Engine, Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.registry import make_engine
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 NAMES = "When {} and John went to the store, John gave a drink to"

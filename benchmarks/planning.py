@@ -10,12 +10,12 @@ from statistics import median
 import exo_jupyter as exo
 from benchmarks import deepseek
 from benchmarks.figures import LARGE, MEDIUM, Figure
+from exo_jupyter.config.load_options import load_options
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.planner import Plan, make_plan
-from exo_jupyter.planning.seats import arrange
-from exo_jupyter.protocol.facts import ModelFacts, Survey
+from exo_jupyter.planning.slots import arrange
 from exo_jupyter.protocol.files import own_cache
-from exo_jupyter.protocol.options import load_options
+from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 
 _CONTEXT = 1024
 _CASES = [(MEDIUM, 1, None), (MEDIUM, 2, None), (MEDIUM, 1, 4), (LARGE, 1, None), (LARGE, 2, None)]

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 from exo_jupyter.agent.programs import mpi_program
-from exo_jupyter.cluster import job
-from exo_jupyter.cluster.launcher import MPIRUN_VARIABLE
+from exo_jupyter.cluster.ranks import supervisor
+from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE
 from exo_jupyter.protocol.transports import Place
 
 _LAUNCHER = """#!{python}
@@ -35,6 +35,6 @@ def over_tcp() -> Iterator[None]:
         launcher.chmod(0o700)
         with (
             mock.patch.dict(os.environ, {MPIRUN_VARIABLE: str(launcher)}),
-            mock.patch.object(job, "places_of", places),
+            mock.patch.object(supervisor, "places_of", places),
         ):
             yield

@@ -17,19 +17,19 @@ from exo_jupyter.protocol.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
     from exo_jupyter.client.api_key import api_key
-    from exo_jupyter.client.calls import ToolCall, ToolResult
     from exo_jupyter.client.catalog import Card, catalog
     from exo_jupyter.client.chat.chat import Chat
     from exo_jupyter.client.chat.stream import ChatStream
-    from exo_jupyter.client.inside.cache import KVCache
-    from exo_jupyter.client.inside.edits import Ablate, Hook, Patch, Steer
-    from exo_jupyter.client.inside.listing import CacheLayer, HeldCache
-    from exo_jupyter.client.inside.trace import Lens, Trace
+    from exo_jupyter.client.interventions.edits import Ablate, Hook, Patch, Steer
+    from exo_jupyter.client.interventions.trace import Lens, Trace
+    from exo_jupyter.client.kv_cache.cache import KVCache
+    from exo_jupyter.client.kv_cache.listing import CacheLayer, HeldCache
+    from exo_jupyter.client.loading import get, load, models
     from exo_jupyter.client.model import Model, Rank
     from exo_jupyter.client.plan import Plan, PlannedHost, PlannedRank, plan
-    from exo_jupyter.client.registry import get, load, models
     from exo_jupyter.client.reply import Alternative, Chunk, Reply, Stats, Usage
     from exo_jupyter.client.stream import Stream
+    from exo_jupyter.client.tools.calls import ToolCall, ToolResult
     from exo_jupyter.protocol.errors import (
         ChatWarning,
         ExoError,
@@ -86,16 +86,16 @@ _HOMES = (
     "protocol.errors",
     "protocol.hosts",
     "client.api_key",
-    "client.calls",
+    "client.tools.calls",
     "client.reply",
     "client.stream",
     "client.chat.chat",
-    "client.inside.edits",
-    "client.inside.listing",
-    "client.inside.trace",
-    "client.inside.cache",
+    "client.interventions.edits",
+    "client.kv_cache.listing",
+    "client.interventions.trace",
+    "client.kv_cache.cache",
     "client.model",
-    "client.registry",
+    "client.loading",
     "client.plan",
     "client.catalog",
 )

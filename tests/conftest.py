@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import exo_jupyter as exo
-from exo_jupyter.client import connection
+from exo_jupyter.client.rpc import connection
 from tests.support import checkpoints
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -7,9 +7,9 @@ import pytest
 from huggingface_hub import snapshot_download
 
 import exo_jupyter as exo
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.choice import make_engine
-from exo_jupyter.engines.interface import Segment, Shard
+from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.registry import make_engine
 from tests.support.engines import log_softmax, needs_cpu
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"

@@ -13,7 +13,7 @@ from tests.support.jupyter import Server
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# What each page's examples must print or show. Those of clusters.md need hosts, and tests/hosts has them.
+# What each page's examples must print or show. Those of clusters.md run in tests/multi_host.
 EXPECTED = {
     "README.md": ["(9, 5, 5)", "' Paris'"],
     "docs/api.md": [" Paris"],

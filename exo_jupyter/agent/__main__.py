@@ -7,16 +7,16 @@ import traceback
 
 import msgspec
 
-from exo_jupyter.agent import links, machine, running
+from exo_jupyter.agent import host_report, link_benchmark, remote_job
 from exo_jupyter.agent.awake import awake
+from exo_jupyter.agent.engine_speed import speed
 from exo_jupyter.agent.lifeline import Lifeline
-from exo_jupyter.agent.speed import speed
-from exo_jupyter.agent.store import Store
-from exo_jupyter.agent.trial import try_mpi
-from exo_jupyter.protocol import agent as messages
-from exo_jupyter.protocol.agent import GREETING, Data, Digest, Done, Reply, Request
+from exo_jupyter.agent.model_store import Store
+from exo_jupyter.agent.mpi_check import try_mpi
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure
+from exo_jupyter.protocol.messages import agent as messages
+from exo_jupyter.protocol.messages.agent import GREETING, Data, Digest, Done, Reply, Request
 from exo_jupyter.protocol.wire import frame
 
 
@@ -28,15 +28,15 @@ class Agent:
     def answer(self, request: Request) -> Reply:
         match request:
             case messages.Inspect():
-                return machine.inspect()
+                return host_report.inspect()
             case messages.MeasureSpeed():
                 return speed(request)
             case messages.TryMpi():
                 return try_mpi()
             case messages.Listen():
-                return links.listen(request)
+                return link_benchmark.listen(request)
             case messages.TimeLink():
-                return links.time_link(request)
+                return link_benchmark.time_link(request)
             case messages.Tether():
                 return self._lifeline.tether(request)
             case messages.TakeStock(manifest, prune):
@@ -53,7 +53,7 @@ class Agent:
             case messages.Commit(file, sha256):
                 return Digest(self._store.commit(file, sha256))
             case messages.Run():
-                return running.run(request, self._lifeline)
+                return remote_job.run(request, self._lifeline)
         return Done()
 
 

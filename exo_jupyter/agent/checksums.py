@@ -5,8 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.files import own_cache
-from exo_jupyter.protocol.replacing import write_whole
 
 
 def sha256(path: Path) -> str:

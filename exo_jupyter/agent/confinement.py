@@ -14,7 +14,7 @@ import struct
 import sys
 from pathlib import Path
 
-from exo_jupyter.protocol.agent import CONFINED_VARIABLE
+from exo_jupyter.protocol.messages.agent import CONFINED_VARIABLE
 
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000  # CLONE_NEWUSER, CLONE_NEWNET
 _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP

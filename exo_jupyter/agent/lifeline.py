@@ -11,8 +11,8 @@ import time
 
 import psutil
 
-from exo_jupyter.protocol.agent import LABEL_BYTES, Tether, Tethered
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.messages.agent import LABEL_BYTES, Tether, Tethered
 from exo_jupyter.protocol.wire import FRAME_HEADER
 
 _SILENCE_SECONDS = 10

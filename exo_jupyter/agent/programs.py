@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from exo_jupyter.protocol.agent import RANK_VARIABLE, TICKET_VARIABLE, TMPDIR_VARIABLE
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.messages.agent import RANK_VARIABLE, TICKET_VARIABLE, TMPDIR_VARIABLE
 
 # Inherited from a job that Jupyter itself runs in, these would make the ranks join or obey that job.
 _FOREIGN_JOB = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_", "PBS_", RANK_VARIABLE)
@@ -22,7 +22,7 @@ def python_module(module: str, *arguments: str, python: str = sys.executable) ->
 
 def kept(command: Sequence[str], scratch: Path) -> list[str]:
     """`command` under a keeper that this process owns. Start it in a new session."""
-    return python_module("exo_jupyter.agent.keeper", str(os.getpid()), str(scratch), *command)
+    return python_module("exo_jupyter.agent.reaper", str(os.getpid()), str(scratch), *command)
 
 
 def confined(command: Sequence[str]) -> list[str]:

@@ -1,8 +1,8 @@
 """The key of exo/v1, for the user to hand to other programs."""
 
-from exo_jupyter.client.views.activity import show
-from exo_jupyter.client.views.elements import View, code, framed, remark
-from exo_jupyter.client.views.surfaces import in_notebook
+from exo_jupyter.display.live.activity import show
+from exo_jupyter.display.live.surfaces import in_notebook
+from exo_jupyter.display.markup.elements import View, code, framed, remark
 from exo_jupyter.protocol.api_key import PREFIX, ensure_key, key_path
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError

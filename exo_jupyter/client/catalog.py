@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from exo_jupyter.client.connection import shared_connection
-from exo_jupyter.client.listings import Listed
-from exo_jupyter.client.views.activity import Activity
-from exo_jupyter.client.views.catalog import card_view, catalog_view
-from exo_jupyter.protocol.calls import FitCards
+from exo_jupyter.client.rpc.connection import shared_connection
+from exo_jupyter.config.hostfile import read_hosts
+from exo_jupyter.config.model_cards import catalog_request
+from exo_jupyter.display.listings import Listed
+from exo_jupyter.display.live.activity import Activity
+from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.protocol.cards import CatalogInfo, Fit
-from exo_jupyter.protocol.hostlists import read_hosts
 from exo_jupyter.protocol.hosts import Host
 
 
@@ -64,6 +64,6 @@ def catalog(*, hosts: Sequence[str | Host] | str | os.PathLike[str] | None = Non
     Args:
         hosts: As for `load`. Those that cannot be reached are left out.
     """
-    question = FitCards.of_shelf(None if hosts is None else read_hosts(hosts))
+    question = catalog_request(None if hosts is None else read_hosts(hosts))
     with Activity("Catalog", "asking the hosts for their free memory"):
         return Catalog(shared_connection().ask(question, CatalogInfo))

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from exo_jupyter.client.connection import expect, shared_connection
-from exo_jupyter.client.inbox import Inbox
-from exo_jupyter.client.registry import hub_settings
-from exo_jupyter.protocol import calls
+from exo_jupyter.client.loading import hub_settings
+from exo_jupyter.client.rpc.connection import expect, shared_connection
+from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.config.hostfile import normalised, read_hosts
+from exo_jupyter.config.load_options import read_interface
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.control import Progress
-from exo_jupyter.protocol.doctor import Diagnosis
+from exo_jupyter.protocol.diagnosis import Diagnosis
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.hostlists import normalised, read_hosts
 from exo_jupyter.protocol.hosts import Advertised, Host
-from exo_jupyter.protocol.options import read_interface
+from exo_jupyter.protocol.messages import client
+from exo_jupyter.protocol.messages.rank import Progress
 
 _CANCEL_SECONDS = 3.0  # how long an interrupt waits for the hosts to confirm that they have stopped
 
@@ -21,22 +21,22 @@ Expected = TypeVar("Expected")
 
 
 def saved() -> tuple[Host, ...]:
-    return _ask(calls.ListHosts(), calls.SavedHosts).hosts
+    return _ask(client.ListHosts(), client.SavedHosts).hosts
 
 
 def add(host: Host) -> tuple[Host, ...]:
     """Save `host`, in place of any entry with its address, and return the list. It connects to nothing."""
-    return _ask(calls.AddHost(_one(host)), calls.SavedHosts).hosts
+    return _ask(client.AddHost(_one(host)), client.SavedHosts).hosts
 
 
 def remove(address: str) -> tuple[Host, ...]:
     """Forget a saved host, and return the list."""
-    return _ask(calls.RemoveHost(Checks(LoadError).label("address", address, 320)), calls.SavedHosts).hosts
+    return _ask(client.RemoveHost(Checks(LoadError).label("address", address, 320)), client.SavedHosts).hosts
 
 
 def discover() -> tuple[Advertised, ...]:
     """The machines that advertise ssh by mDNS. It connects to none of them."""
-    return _ask(calls.Discover(), calls.Discovered).machines
+    return _ask(client.Discover(), client.Discovered).machines
 
 
 def doctor(
@@ -50,7 +50,7 @@ def doctor(
 
     `self_test` also runs a tiny model on them, and compares its logits with stored ones.
     """
-    question = calls.Diagnose(
+    question = client.Diagnose(
         None if hosts is None else read_hosts(hosts),
         None if interface is None else read_interface(interface),
         hub_settings(),
@@ -61,7 +61,7 @@ def doctor(
 
 def setup(host: Host, on_progress: Callable[[Progress], None]) -> str:
     """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread."""
-    return _ask(calls.SetUp(_one(host)), calls.Installed, on_progress).python
+    return _ask(client.SetUp(_one(host)), client.Installed, on_progress).python
 
 
 def _one(host: Host) -> Host:
@@ -70,11 +70,11 @@ def _one(host: Host) -> Host:
 
 
 def _ask(
-    question: calls.Question,
+    question: client.Question,
     expected: type[Expected],
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Expected:
-    inbox: Inbox[calls.Response] = Inbox()
+    inbox: Inbox[client.Response] = Inbox()
     cancel = shared_connection().start(question, inbox.put)
     try:
         for response in inbox.follow():

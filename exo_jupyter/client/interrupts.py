@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any, Protocol
 
-from exo_jupyter.client.views.surfaces import running_shell
+from exo_jupyter.display.live.surfaces import running_shell
 
 
 class Cancellable(Protocol):

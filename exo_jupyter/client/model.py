@@ -8,29 +8,37 @@ import msgspec
 import numpy as np
 
 from exo_jupyter.client.arguments import Ids, PromptLike, SchemaLike, ToolLike, generate_request
+from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.chat.chat import Chat, reopened
-from exo_jupyter.client.connection import Connection
-from exo_jupyter.client.files import PathLike
-from exo_jupyter.client.inside import saving
-from exo_jupyter.client.inside.cache import KVCache, making
-from exo_jupyter.client.inside.edits import Edit, Indices, Packed, packed
-from exo_jupyter.client.inside.listing import HeldCache
-from exo_jupyter.client.inside.trace import Trace, run_trace
-from exo_jupyter.client.mapping import Batch
-from exo_jupyter.client.remote import Remote
+from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
+from exo_jupyter.client.interventions.trace import Trace, run_trace
+from exo_jupyter.client.kv_cache import file
+from exo_jupyter.client.kv_cache.cache import KVCache, making
+from exo_jupyter.client.kv_cache.listing import HeldCache
 from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.rpc.connection import Connection
+from exo_jupyter.client.rpc.model_proxy import Remote
 from exo_jupyter.client.stream import Stream, awaited
-from exo_jupyter.client.tools import Toolbox
-from exo_jupyter.client.views.model import model_view
-from exo_jupyter.client.views.placement import unit
-from exo_jupyter.protocol.arguments import integers, prompt_of
+from exo_jupyter.client.tools.functions import Toolbox
+from exo_jupyter.client.user_files import PathLike
+from exo_jupyter.config.validation import integers, prompt_of
+from exo_jupyter.display.views.model import model_view
+from exo_jupyter.display.views.placement import unit
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.caches import CacheList, ClearPrefixes, ListCaches
-from exo_jupyter.protocol.calls import Describe, Described, Target, Unload
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
-from exo_jupyter.protocol.layers import Site
-from exo_jupyter.protocol.requests import Converted, Detokenize, Finished, Logits, Prefill, Score, Tokenize
+from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
+from exo_jupyter.protocol.llm.requests import (
+    Converted,
+    Detokenize,
+    Finished,
+    Logits,
+    Prefill,
+    Score,
+    Tokenize,
+)
+from exo_jupyter.protocol.messages.client import Describe, Described, Target, Unload
+from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo, Status
 
 
@@ -271,7 +279,7 @@ class Model:
     def restore(self, path: PathLike) -> KVCache:
         """Read what `KVCache.save` wrote, on any split and engine. Another model's file is refused."""
         with making(self._remote, self._info) as cache:
-            saving.restore(self._remote, cache._key, self._settled(), path)
+            file.restore(self._remote, cache._key, self._settled(), path)
         return cache
 
     def caches(self) -> list[HeldCache]:

@@ -4,15 +4,15 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from exo_jupyter.client.connection import shared_connection
-from exo_jupyter.client.registry import hub_settings
-from exo_jupyter.client.views.activity import Activity
-from exo_jupyter.client.views.elements import View
-from exo_jupyter.client.views.plan import plan_view
-from exo_jupyter.protocol.calls import MakePlan
-from exo_jupyter.protocol.options import load_options as checked_options
+from exo_jupyter.client.loading import hub_settings
+from exo_jupyter.client.rpc.connection import shared_connection
+from exo_jupyter.config.load_options import load_options as checked_options
+from exo_jupyter.display.live.activity import Activity
+from exo_jupyter.display.markup.elements import View
+from exo_jupyter.display.views.plan import plan_view
+from exo_jupyter.protocol.messages.client import MakePlan
 from exo_jupyter.protocol.plans import PlanInfo
-from exo_jupyter.protocol.wording import counted
+from exo_jupyter.protocol.units import counted
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from exo_jupyter.client.calls import ToolCall, ToolResult, tool_call
-from exo_jupyter.client.shapes import answer_shape
+from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
+from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.requests import Emitted, Finished, FinishReason, Prefilled
+from exo_jupyter.protocol.llm.requests import Emitted, Finished, FinishReason, Prefilled
 
 _UNFINISHED = {
     "stop": "The answer is not JSON",
@@ -101,7 +101,7 @@ class Reply:
         return f"Reply({self.text!r}, tokens={len(self.tokens)}, finish_reason={self.finish_reason!r}{more})"
 
     def _repr_html_(self) -> str:
-        from exo_jupyter.client.views.answer import reply_view  # it imports this module
+        from exo_jupyter.display.views.answer import reply_view  # it imports this module
 
         return reply_view(self).html
 

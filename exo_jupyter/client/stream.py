@@ -7,18 +7,18 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self
 
-from exo_jupyter.client.calls import tool_call
-from exo_jupyter.client.connection import warn_of
-from exo_jupyter.client.inbox import Inbox
 from exo_jupyter.client.interrupts import note_iteration
-from exo_jupyter.client.remote import Remote
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
-from exo_jupyter.client.views.answer import Presentation
-from exo_jupyter.client.views.streaming import answer_display
-from exo_jupyter.protocol.calls import Response, Submit
+from exo_jupyter.client.rpc.connection import warn_of
+from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.tools.calls import tool_call
+from exo_jupyter.display.live.streaming import answer_display
+from exo_jupyter.display.views.answer import Presentation
 from exo_jupyter.protocol.errors import ExoError, Failure, RankError
-from exo_jupyter.protocol.probes import HookCode
-from exo_jupyter.protocol.requests import Conversation, Emitted, Finished, FinishReason, Generate, Notice
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.requests import Conversation, Emitted, Finished, FinishReason, Generate, Notice
+from exo_jupyter.protocol.messages.client import Response, Submit
 from exo_jupyter.protocol.status import new_ticket
 
 _REFRESH_SECONDS = 0.03

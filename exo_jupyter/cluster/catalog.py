@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Callable
 
-from exo_jupyter.cluster.hosts.crew import Crew
-from exo_jupyter.cluster.hosts.saved import resolve
+from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.saved_hosts import resolve
+from exo_jupyter.config.load_options import default_name
 from exo_jupyter.planning.estimates import estimate
-from exo_jupyter.planning.tenancy import Tenant, usable_memory
-from exo_jupyter.protocol.calls import FitCards
+from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.protocol.cards import CatalogInfo
-from exo_jupyter.protocol.options import default_name
+from exo_jupyter.protocol.messages.client import FitCards
 from exo_jupyter.protocol.plans import PlannedHost
 
 

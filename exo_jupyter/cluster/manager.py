@@ -8,18 +8,18 @@ from functools import partial
 import msgspec
 
 from exo_jupyter.cluster.catalog import fit_cards
-from exo_jupyter.cluster.deployment import Deployment
-from exo_jupyter.cluster.hosts.crew import Crew
-from exo_jupyter.cluster.hosts.watch import Watch
-from exo_jupyter.cluster.log import Log
-from exo_jupyter.cluster.preparation import Preparation, Prepared
-from exo_jupyter.cluster.replacement import fits_beside, preflight, require_consent
-from exo_jupyter.cluster.stages import Stages
-from exo_jupyter.planning.tenancy import Tenant, spare_shares
-from exo_jupyter.protocol.calls import Described, FitCards, Load, MakePlan, Target
+from exo_jupyter.cluster.deployment.deployment import Deployment
+from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
+from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.deployment.replacement import fits_beside, preflight, require_consent
+from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.monitor import Watch
+from exo_jupyter.planning.memory_sharing import Tenant, spare_shares
 from exo_jupyter.protocol.cards import CatalogInfo
-from exo_jupyter.protocol.control import Progress
 from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError
+from exo_jupyter.protocol.messages.client import Described, FitCards, Load, MakePlan, Target
+from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, Snapshot
 

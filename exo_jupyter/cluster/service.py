@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from exo_jupyter.agent.awake import awake_while
-from exo_jupyter.cluster.listener import Listener
+from exo_jupyter.cluster.client_socket import Listener
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
 from exo_jupyter.protocol.build import build

@@ -9,10 +9,12 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.cluster.hosts.questions import answer
+from exo_jupyter.cluster.hosts.handlers import answer
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.protocol.build import build
-from exo_jupyter.protocol.calls import (
+from exo_jupyter.protocol.errors import ExoError, Failure
+from exo_jupyter.protocol.llm.requests import Ending, Output
+from exo_jupyter.protocol.messages.client import (
     Abandon,
     Answer,
     Call,
@@ -29,8 +31,6 @@ from exo_jupyter.protocol.calls import (
     Submit,
     Unload,
 )
-from exo_jupyter.protocol.errors import ExoError, Failure
-from exo_jupyter.protocol.requests import Ending, Output
 from exo_jupyter.protocol.wire import frame, receive_frame
 
 _logger = logging.getLogger(__name__)

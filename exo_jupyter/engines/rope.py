@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.settings import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
 from exo_jupyter.protocol.description import LinearScaling, Llama3Scaling, NtkScaling, Rope, YarnScaling
 
 Doubles = NDArray[np.float64]

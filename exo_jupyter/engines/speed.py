@@ -11,14 +11,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.choice import make_engine
+from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.description import describe
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
-from exo_jupyter.engines.cpu.packing import Packing, stored_shapes
-from exo_jupyter.engines.description import describe
-from exo_jupyter.engines.interface import Segment, Shard
-from exo_jupyter.engines.quantising import GROUP
-from exo_jupyter.protocol.facts import EngineName
+from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
+from exo_jupyter.engines.registry import make_engine
+from exo_jupyter.protocol.model_spec import EngineName
 
 _SECONDS, _FEWEST_STEPS = 1.0, 4
 _LAYERS = {16: 6, 8: 10, 4: 14}  # by bits: 240 to 370 MB of weights, well beyond a processor's caches

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from exo_jupyter.engines.checkpoint import Checkpoint, quantization_of
+from exo_jupyter.engines.checkpoint.config_reader import first_count
+from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
+from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
+from exo_jupyter.engines.checkpoint.quantising import GROUP, has_groups
+from exo_jupyter.engines.checkpoint.weight_map import divide
 from exo_jupyter.engines.cpu import support
-from exo_jupyter.engines.formats import require_readable
-from exo_jupyter.engines.parts import divide
-from exo_jupyter.engines.quantising import GROUP, has_groups
-from exo_jupyter.engines.settings import first_count
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.facts import EngineFacts, EngineName, ModelFacts, Survey
-from exo_jupyter.protocol.helper import serve
+from exo_jupyter.protocol.messages.helper import serve
+from exo_jupyter.protocol.model_spec import EngineFacts, EngineName, ModelFacts, Survey
 
 
 def survey(request: Survey) -> ModelFacts:

@@ -5,15 +5,15 @@ from typing import Any
 from IPython.display import display
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.commands import Command
-from exo_jupyter.client.flags import Flag, Syntax, UsageError
-from exo_jupyter.client.inside.cache import KVCache, live_handles
-from exo_jupyter.client.inside.trace import Trace
-from exo_jupyter.client.views.echo import mark_shown
-from exo_jupyter.client.views.surfaces import running_shell
+from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.kv_cache.cache import KVCache, live_handles
+from exo_jupyter.commands.commands import Command
+from exo_jupyter.commands.flags import Flag, Syntax, UsageError
+from exo_jupyter.display.live.echo import mark_shown
+from exo_jupyter.display.live.surfaces import running_shell
 from exo_jupyter.notebook import variables
-from exo_jupyter.notebook.choice import MODEL, chosen_model
 from exo_jupyter.notebook.conversation import conversations_of
+from exo_jupyter.notebook.current_model import MODEL, chosen_model
 
 CACHE = Flag(
     "cache",

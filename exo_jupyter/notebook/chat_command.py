@@ -5,12 +5,12 @@ from typing import Any
 from IPython.display import display
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.commands import Command
-from exo_jupyter.client.flags import Flag, Syntax
-from exo_jupyter.client.views.echo import mark_shown
-from exo_jupyter.client.views.surfaces import in_notebook, running_shell
-from exo_jupyter.notebook.choice import MODEL
+from exo_jupyter.commands.commands import Command
+from exo_jupyter.commands.flags import Flag, Syntax
+from exo_jupyter.display.live.echo import mark_shown
+from exo_jupyter.display.live.surfaces import in_notebook, running_shell
 from exo_jupyter.notebook.conversation import CHAT_FLAGS, GENERATION_FLAGS, conversations_of
+from exo_jupyter.notebook.current_model import MODEL
 
 _SYNTAX = Syntax(
     "%exo chat",

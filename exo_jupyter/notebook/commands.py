@@ -2,37 +2,38 @@
 
 from typing import Any
 
-from exo_jupyter.client import flags, registry
-from exo_jupyter.client.commands import Command, shared_commands
-from exo_jupyter.client.flags import Flag, Syntax, UsageError
-from exo_jupyter.client.listings import Log, Models
+from exo_jupyter.client import loading
 from exo_jupyter.client.model import Model
-from exo_jupyter.client.views.activity import show
-from exo_jupyter.client.views.model import model_view
+from exo_jupyter.commands import flags
+from exo_jupyter.commands.commands import Command, shared_commands
+from exo_jupyter.commands.flags import Flag, Syntax, UsageError
+from exo_jupyter.config.load_options import load_options
+from exo_jupyter.display.listings import Log, Models
+from exo_jupyter.display.live.activity import show
+from exo_jupyter.display.views.model import model_view
 from exo_jupyter.notebook.cache_command import KV
 from exo_jupyter.notebook.chat_command import CHAT
-from exo_jupyter.notebook.choice import MODEL, chosen_model
-from exo_jupyter.protocol.options import load_options
+from exo_jupyter.notebook.current_model import MODEL, chosen_model
 
 NAME = Flag("running", "the same as --model NAME", "NAME")
 
 
 def _load(given: dict[str, Any]) -> Model:
     options = load_options(flags.pick(given, (flags.SOURCE, *flags.LOAD)))
-    return registry.start_and_show(options, "always" if "replace" in given else "if nothing is lost")
+    return loading.start_and_show(options, "always" if "replace" in given else "if nothing is lost")
 
 
 def _unload(given: dict[str, Any]) -> Model:
     name = _named(given)
     model = chosen_model(name)
-    model._unload(if_unshared=name is None and model.name not in registry.recent_names())
+    model._unload(if_unshared=name is None and model.name not in loading.recent_names())
     show(model, model_view(model._info()))
     return model
 
 
 def _status(given: dict[str, Any]) -> list[Model]:
     name = _named(given)
-    models = Models(registry.models() if name is None else [registry.get(name)])
+    models = Models(loading.models() if name is None else [loading.get(name)])
     show(models, models._view())
     return models
 
@@ -45,11 +46,11 @@ def _logs(given: dict[str, Any]) -> Log:
 
 def _read_log(name: str | None, rank: int | None) -> Log:
     if name is None:  # a model that failed to load is not listed, but has a log
-        name = next(iter(registry.recent_names()), None) or chosen_model(None).name
-    lines = registry.logs(name)
+        name = next(iter(loading.recent_names()), None) or chosen_model(None).name
+    lines = loading.logs(name)
     if rank is None:
         return Log(lines)
-    count = next((len(info.ranks) for info in registry.listing() if info.name == name), 0)
+    count = next((len(info.ranks) for info in loading.listing() if info.name == name), 0)
     if rank < 0 or 0 < count <= rank:
         choices = f"0 to {count - 1}" if count else "0 or more"
         raise UsageError(f"{name!r} has no rank {rank}. Give --rank {choices}.")

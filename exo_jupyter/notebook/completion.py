@@ -8,16 +8,17 @@ from pathlib import Path
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 
-from exo_jupyter.client import flags, hosts, registry
-from exo_jupyter.client.commands import find
-from exo_jupyter.client.flags import Flag, Syntax
+from exo_jupyter.client import hosts, loading
+from exo_jupyter.commands import flags
+from exo_jupyter.commands.commands import find
+from exo_jupyter.commands.flags import Flag, Syntax
+from exo_jupyter.config.model_cards import read_shelf
 from exo_jupyter.notebook.cache_command import CACHE, inspectable_names
-from exo_jupyter.notebook.choice import MODEL
 from exo_jupyter.notebook.commands import COMMANDS, NAME
 from exo_jupyter.notebook.conversation import ASK
+from exo_jupyter.notebook.current_model import MODEL
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.hosts import LOCALHOST, SLURM
-from exo_jupyter.protocol.shelf import read_shelf
 
 _MAGIC = re.compile(r"\s*(?:[^=%#]+=\s*)?(%%?)exo\s(.*)")
 _WORD = re.compile(r"""(?:"[^"]*"?|'[^']*'?|\\.?|[^\s"'\\])+""")  # its quote may still be open
@@ -83,7 +84,7 @@ def _values(flag: Flag, prefix: str) -> Iterable[str]:
         return [*names, *(_paths(prefix, files=True) if "/" in prefix else ())]
     if flag.name in (MODEL.name, NAME.name):
         with contextlib.suppress(ExoError):
-            return [info.name for info in registry.listing()]
+            return [info.name for info in loading.listing()]
     return flag.suggestions
 
 

@@ -3,17 +3,18 @@
 import functools
 from typing import Any
 
-from exo_jupyter.client import flags, registry
+from exo_jupyter.client import loading
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.chat.settings import OVERFLOWS
-from exo_jupyter.client.chat.window import ContextFullError
-from exo_jupyter.client.flags import Flag, Syntax
+from exo_jupyter.client.chat.truncation import ContextFullError
+from exo_jupyter.client.chat.turn_options import OVERFLOWS
 from exo_jupyter.client.model import Model
 from exo_jupyter.client.reply import Reply
-from exo_jupyter.client.views.echo import mark_shown
-from exo_jupyter.client.views.elements import joined
+from exo_jupyter.commands import flags
+from exo_jupyter.commands.flags import Flag, Syntax
+from exo_jupyter.display.live.echo import mark_shown
+from exo_jupyter.display.markup.elements import joined
 from exo_jupyter.notebook import variables
-from exo_jupyter.notebook.choice import MODEL, chosen_model
+from exo_jupyter.notebook.current_model import MODEL, chosen_model
 from exo_jupyter.protocol.errors import RankError, RequestError
 
 GENERATION_FLAGS = (
@@ -76,7 +77,7 @@ class Conversations:
         """The conversation that the flags mean, with their options as its defaults from now on."""
         _check_flags(syntax, given)
         chat = self._chat(syntax, given)
-        registry.remember(chat.model.name)
+        loading.remember(chat.model.name)
         if chat.model.status != "loading" and not chat.model._settled().has_chat_template:
             raise RequestError(f"{chat.model.name!r} has no chat template. %%exo lets it continue a text.")
         options = flags.pick(given, _TURN) | self._generation(given)
@@ -95,7 +96,7 @@ class Conversations:
 
     def _answer(self, given: dict[str, Any], text: str) -> Reply:
         chat = self._chat(ASK, given)
-        registry.remember(chat.model.name)
+        loading.remember(chat.model.name)
         if chat.model.status == "loading":
             chat.model.tokenize(text)  # waits for another kernel's load, after which the template is known
         text = variables.inserted(text, self._namespace, chat.model._settled().context)

@@ -6,10 +6,10 @@ from typing import Any
 
 from IPython.core.magic import no_var_expand
 
-from exo_jupyter.client import flags
-from exo_jupyter.client.commands import dispatch
 from exo_jupyter.client.reply import Reply
-from exo_jupyter.client.views.elements import printable
+from exo_jupyter.commands import flags
+from exo_jupyter.commands.commands import dispatch
+from exo_jupyter.display.markup.elements import printable
 from exo_jupyter.notebook import completion
 from exo_jupyter.notebook.commands import COMMANDS
 from exo_jupyter.notebook.conversation import ASK, Conversations, conversations_of

@@ -6,7 +6,7 @@ import shlex
 
 from IPython.core.inputtransformer2 import make_tokens_by_line
 
-from exo_jupyter.client.flags import UsageError
+from exo_jupyter.commands.flags import UsageError
 
 _CELL_MAGIC = re.compile(r"\s*%%exo(?:\s+(.*?))?\s*")
 _QUESTION = re.compile(r"\s*(?:[^=%#]+=\s*)?%exo\s+\S.*\?\s*")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from exo_jupyter.client.flags import UsageError, suggest
-from exo_jupyter.client.unabridged import unabridged
+from exo_jupyter.client.tools.unabridged import unabridged
+from exo_jupyter.commands.flags import UsageError, suggest
 from exo_jupyter.protocol.errors import RequestError
 
 # Shorter marks all mean something already: {{x}} in Jinja, ${x} in shells, @{x} in LaTeX, #{x} in Ruby.

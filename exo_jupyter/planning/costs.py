@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.planning.seats import Seat
-from exo_jupyter.protocol.division import Portion
-from exo_jupyter.protocol.facts import EngineName, ModelFacts
-from exo_jupyter.protocol.memory import CacheCost, cache_bytes
+from exo_jupyter.planning.slots import Seat
+from exo_jupyter.protocol.model_spec import CacheCost, EngineName, ModelFacts, Portion, cache_bytes
 
 Table = NDArray[np.float64]  # [edge, edge]: for the layers from the first edge up to the second
 

@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from exo_jupyter.planning.costs import Costs, Shard, Table
-from exo_jupyter.planning.seats import Seat
+from exo_jupyter.planning.slots import Seat
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.facts import ModelFacts
+from exo_jupyter.protocol.model_spec import ModelFacts
 
 _WORTHWHILE = 1.1  # how much faster a lopsided placement must be, to be taken over an even one
 _OVERFLOW = 1e3  # for each byte too many: more than any gain in time

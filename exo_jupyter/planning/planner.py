@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 from exo_jupyter.planning.costs import Costs, Shard
 from exo_jupyter.planning.placement import check_ranks, follow, place
-from exo_jupyter.planning.seats import Seat
-from exo_jupyter.planning.tensor import TensorCosts, check_count
-from exo_jupyter.protocol.control import Limits
+from exo_jupyter.planning.slots import Seat
+from exo_jupyter.planning.tensor_parallel import TensorCosts, check_count
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.facts import ModelFacts
-from exo_jupyter.protocol.memory import CACHE_BLOCK, CacheBudget
-from exo_jupyter.protocol.options import BITS, LoadOptions
+from exo_jupyter.protocol.load_options import BITS, LoadOptions
+from exo_jupyter.protocol.messages.rank import Limits
+from exo_jupyter.protocol.model_spec import CACHE_BLOCK, CacheBudget, ModelFacts
 from exo_jupyter.protocol.plans import PlannedRank
-from exo_jupyter.protocol.wording import size
+from exo_jupyter.protocol.units import size
 
 _CONTEXT_IF_UNSTATED = 32_768
 CONTEXT_WORTH_A_HOST = 8_192  # unless asked for, a longer one gets only half of what is left over

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from exo_jupyter.planning.costs import smallest_rank
 from exo_jupyter.planning.planner import Plan
-from exo_jupyter.planning.seats import Machine
-from exo_jupyter.planning.tensor import GPU_WAIT_SECONDS
-from exo_jupyter.protocol.facts import ModelFacts
+from exo_jupyter.planning.slots import Machine
+from exo_jupyter.planning.tensor_parallel import GPU_WAIT_SECONDS
 from exo_jupyter.protocol.files import Manifest
+from exo_jupyter.protocol.model_spec import ModelFacts
 from exo_jupyter.protocol.plans import PlanInfo, PlannedHost
 
 

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import msgspec
 
+from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.files import own_config
-from exo_jupyter.protocol.replacing import write_whole
 
 KEY_FILE_VARIABLE = "EXO_JUPYTER_KEY_FILE"  # by which a server tells its kernels and terminals of its file
 PREFIX = "exo-"

@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.llm.sampling_params import SETTINGS, checked_setting
 from exo_jupyter.protocol.plans import PlannedHost
-from exo_jupyter.protocol.sampling import SETTINGS, checked_setting
 from exo_jupyter.protocol.wire import Message, Record
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -39,6 +40,15 @@ class Card(Record, frozen=True):
     sampling: dict[str, int | float] = {}
     source: str | None = None  # of the figures
     file: str | None = None  # the user's own; None if it is shipped
+
+
+class Problem(NamedTuple):
+    file: Path
+    reason: str
+    name: str  # the short name that it was probably meant to have
+
+    def __str__(self) -> str:
+        return f"The model card {self.file} cannot be used. {self.reason}"
 
 
 class Fit(Record, frozen=True):

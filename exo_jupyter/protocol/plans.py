@@ -1,7 +1,6 @@
 """A plan, as clients see it. Sizes are in bytes."""
 
-from exo_jupyter.protocol.division import Portion
-from exo_jupyter.protocol.facts import EngineName
+from exo_jupyter.protocol.model_spec import EngineName, Portion
 from exo_jupyter.protocol.transports import TransportPlan
 from exo_jupyter.protocol.wire import Message, Record
 

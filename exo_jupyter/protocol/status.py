@@ -3,8 +3,7 @@
 import secrets
 from typing import Literal
 
-from exo_jupyter.protocol.division import Portion
-from exo_jupyter.protocol.facts import Dtype, EngineName
+from exo_jupyter.protocol.model_spec import Dtype, EngineName, Portion
 from exo_jupyter.protocol.plans import PlannedHost
 from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record

@@ -7,26 +7,25 @@ from pathlib import Path
 
 import msgspec
 
-from exo_jupyter.engines import identity
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.protocol.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
-from exo_jupyter.protocol.control import Assign, Hello, Progress, Serve, ShardReady, Ticket
+from exo_jupyter.engines.checkpoint import identity
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.errors import Failure, LoadError
+from exo_jupyter.protocol.messages.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
+from exo_jupyter.protocol.messages.rank import Assign, Hello, Progress, Serve, ShardReady, Ticket
 from exo_jupyter.protocol.version import VERSION
-from exo_jupyter.rank.confined import network_remedy
-from exo_jupyter.rank.coordinator import Coordinator
-from exo_jupyter.rank.desk import Desk
-from exo_jupyter.rank.dispatch import Dispatch
-from exo_jupyter.rank.executor import Executor, Seat
-from exo_jupyter.rank.joined import JoinedEngine
-from exo_jupyter.rank.link import Link
+from exo_jupyter.rank.distributed.collectives import Mesh
+from exo_jupyter.rank.distributed.pipeline_parallel import MeshPipeline, Pipeline, RingPipeline, SoloPipeline
+from exo_jupyter.rank.distributed.tensor_parallel import JoinedEngine, SliceExecutor
+from exo_jupyter.rank.distributed.transports.base import Transport
+from exo_jupyter.rank.distributed.transports.joining import Joining
+from exo_jupyter.rank.llm.handlers import Desk
+from exo_jupyter.rank.llm.model_runner import Executor, Seat
 from exo_jupyter.rank.loading import load_admission, load_engine
-from exo_jupyter.rank.mesh import Mesh
-from exo_jupyter.rank.pipeline import MeshPipeline, Pipeline, RingPipeline, SoloPipeline
-from exo_jupyter.rank.slices import SliceExecutor
-from exo_jupyter.rank.transports.base import Transport
-from exo_jupyter.rank.transports.joining import Joining
-from exo_jupyter.rank.vitals import Vitals
+from exo_jupyter.rank.runtime.command_stream import Dispatch
+from exo_jupyter.rank.runtime.confinement import network_remedy
+from exo_jupyter.rank.runtime.event_loop import Coordinator
+from exo_jupyter.rank.runtime.manager_link import Link
+from exo_jupyter.rank.runtime.vitals import Vitals
 
 
 def main() -> None:

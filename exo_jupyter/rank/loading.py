@@ -1,13 +1,13 @@
 """Loads what a rank was assigned: its shard and, on rank 0, the tokenizer."""
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.choice import make_engine
-from exo_jupyter.engines.interface import Engine, Peers, Report, Shard, Share
-from exo_jupyter.protocol.control import Assign
+from exo_jupyter.engines.base import Engine, Peers, Report, Shard, Share
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.files import read_json
-from exo_jupyter.rank.admission import Admission
-from exo_jupyter.rank.tokenizer import load_tokenizer
-from exo_jupyter.text.defaults import Defaults, read_defaults
+from exo_jupyter.protocol.messages.rank import Assign
+from exo_jupyter.rank.llm.input_processor import Admission
+from exo_jupyter.rank.llm.tokenizer import load_tokenizer
+from exo_jupyter.text.generation_config import Defaults, read_defaults
 from exo_jupyter.text.vocabulary import Vocabulary
 
 

@@ -5,9 +5,9 @@ It runs before a running model is stopped for a successor that does not fit besi
 
 from pathlib import Path
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.protocol.control import Checked, Preflight, Progress
-from exo_jupyter.protocol.helper import serve, tell
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.protocol.messages.helper import serve, tell
+from exo_jupyter.protocol.messages.rank import Checked, Preflight, Progress
 from exo_jupyter.rank.loading import load_vocabulary
 
 

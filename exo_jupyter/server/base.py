@@ -12,7 +12,7 @@ from tornado.http1connection import HTTP1Connection
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.errors import ExoError, LoadError, NameInUseError
-from exo_jupyter.server.refusal import Refusal
+from exo_jupyter.server.http_error import Refusal
 
 PATIENCE_SECONDS = 300  # for a client to send its body, or to take what was written to it
 

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from exo_jupyter.cluster.deployment import Deployment
-from exo_jupyter.protocol.caches import CacheList, ClearPrefixes, ListCaches
+from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.protocol.errors import ExoError, Failure
-from exo_jupyter.protocol.requests import Ending, Output
-from exo_jupyter.server.refusal import Refusal
+from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
+from exo_jupyter.protocol.llm.requests import Ending, Output
+from exo_jupyter.server.http_error import Refusal
 
 _PATIENCE_SECONDS = 10
 

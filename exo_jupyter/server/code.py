@@ -2,9 +2,10 @@
 
 import msgspec
 
-from exo_jupyter.cluster.deployment import Deployment
+from exo_jupyter.cluster.deployment.deployment import Deployment
+from exo_jupyter.config.load_options import DEFAULTS, default_name
 from exo_jupyter.protocol.hosts import SLURM, Allocation, Host
-from exo_jupyter.protocol.options import DEFAULTS, LoadOptions, default_name
+from exo_jupyter.protocol.load_options import LoadOptions
 
 _WIDTH = 88
 

@@ -8,7 +8,7 @@ from jupyter_server.serverapp import ServerApp
 
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.api_key import KEY_FILE_VARIABLE, key_path
-from exo_jupyter.protocol.calls import SOCKET_VARIABLE
+from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE
 from exo_jupyter.server.events import Feed
 from exo_jupyter.server.handlers import ROUTES
 from exo_jupyter.server.v1.handlers import routes

@@ -8,16 +8,17 @@ from jupyter_server.auth.decorator import authorized
 from tornado import web
 
 from exo_jupyter.cluster.manager import Manager
-from exo_jupyter.protocol.caches import ClearPrefixes, ListCaches
-from exo_jupyter.protocol.calls import FitCards, Load, MakePlan, Target
+from exo_jupyter.config.load_options import load_options
+from exo_jupyter.config.model_cards import catalog_request
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.options import load_options
+from exo_jupyter.protocol.llm.kv_cache import ClearPrefixes, ListCaches
+from exo_jupyter.protocol.messages.client import Load, MakePlan, Target
 from exo_jupyter.server.base import Handler
 from exo_jupyter.server.caches import ask_rank, summary
 from exo_jupyter.server.code import load_code
 from exo_jupyter.server.events import EventsHandler
-from exo_jupyter.server.refusal import Refusal
+from exo_jupyter.server.http_error import Refusal
 
 
 class ModelsHandler(Handler):
@@ -116,7 +117,7 @@ class CatalogHandler(Handler):
     @authorized
     async def get(self) -> None:
         """Only for the saved hosts: to name others would be to run ssh with the caller's options."""
-        request = await asyncio.to_thread(FitCards.of_shelf, None)
+        request = await asyncio.to_thread(catalog_request, None)
         info = await self.ask(lambda manager: manager.catalog(request))
         cards = [fit.fields() for fit in info.cards]
         self.reply(200, {"cards": cards, "hosts": info.hosts, "problems": info.problems})

@@ -5,9 +5,8 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.requests import Conversation, Prompt, Text, TokenIds
-from exo_jupyter.text.closers import Closers, find_closers
-from exo_jupyter.text.dialect import (
+from exo_jupyter.protocol.llm.requests import Conversation, Prompt, Text, TokenIds
+from exo_jupyter.text.chat_format import (
     Dialect,
     Turn,
     choose_dialect,
@@ -16,7 +15,8 @@ from exo_jupyter.text.dialect import (
     quoter_of,
     transcript,
 )
-from exo_jupyter.text.quoting import SEAM, Quoter
+from exo_jupyter.text.prompting.end_markers import Closers, find_closers
+from exo_jupyter.text.prompting.special_tokens import SEAM, Quoter
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from random import Random
 
 import exo_jupyter as exo
-from exo_jupyter.client import registry
-from exo_jupyter.protocol.requests import Prefilled
+from exo_jupyter.client import loading
+from exo_jupyter.protocol.llm.requests import Prefilled
 from tests.campaign.faults import faults_of, job_processes
 from tests.support import checkpoints
 from tests.support.lab import UCX_OVER_TCP, Lab
@@ -78,7 +78,7 @@ class Campaign:
                 warnings.filterwarnings("ignore", ".*listens on every interface")
                 self._during_load(trial) if phase == "load" else self._during_request(trial)
         except (AssertionError, TimeoutError, exo.ExoError) as error:
-            log = "\n".join(f"    {line.rank} {line.text}" for line in registry.logs("victim")[-30:])
+            log = "\n".join(f"    {line.rank} {line.text}" for line in loading.logs("victim")[-30:])
             trial.problem = f"{type(error).__name__}: {error}\n{log}"
         self._lab.repair()
         if trial.problem:
@@ -138,11 +138,11 @@ class Campaign:
         self.unload()
         if self._random.random() < 0.5:  # so that files are on their way too
             self._random.choice(self._lab.workers).clear_caches()
-        loading = self._threads.submit(self._load)
+        load = self._threads.submit(self._load)
         (model,) = eventually(exo.models)
         stage = self._random.choice(["hosts", "plan", "rank 0", "rank 0"])
         eventually(
-            lambda: any(each.label.startswith(stage) for each in model._info().stages) or loading.done(), 90
+            lambda: any(each.label.startswith(stage) for each in model._info().stages) or load.done(), 90
         )
         time.sleep(self._random.uniform(0, 1.5))
         if trial.kind == "cancel":
@@ -152,11 +152,11 @@ class Campaign:
         else:
             began, before = self._inject(trial), job_processes(self._lab)
         if trial.kind == "cut_link":  # nothing is amiss until ranks use it
-            eventually(lambda: any(rank.pid for rank in model.ranks) or loading.done(), 90)
+            eventually(lambda: any(rank.pid for rank in model.ranks) or load.done(), 90)
             began = time.monotonic()
         self._await_consequences(trial, began, before, lambda: _is_disturbed(model))
         with contextlib.suppress(exo.LoadError):
-            self._check_answer(self._ask(loading.result(HANG_SECONDS), "load"), "load")
+            self._check_answer(self._ask(load.result(HANG_SECONDS), "load"), "load")
         self.unload()
         eventually(lambda: not job_processes(self._lab), LIMIT_SECONDS)
 

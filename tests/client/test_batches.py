@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.client import mapping
+from exo_jupyter.client.batch import Batch
 from tests.support import checkpoints
+from tests.support.caches import GREEDY, WINDOWED, ids
 from tests.support.engines import log_softmax, needs_cpu
-from tests.support.inside import GREEDY, WINDOWED, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
@@ -39,14 +39,14 @@ def test_a_prompt_that_waits_for_a_cancelled_one_reads_the_text_itself(model):
 
 
 def test_an_interrupted_map_keeps_what_was_finished(model, monkeypatch):
-    advance = mapping.Batch._advance
+    advance = Batch._advance
 
     def interrupt(batch):
         advance(batch)
         if batch._done:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(mapping.Batch, "_advance", interrupt)
+    monkeypatch.setattr(Batch, "_advance", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         model.map([[n] for n in range(300)], **OPTIONS)
     partial = caught.value.partial

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter import cli
+from exo_jupyter.commands import cli
+from exo_jupyter.config.model_cards import cards_folder
 from exo_jupyter.planning.estimates import estimate
 from exo_jupyter.protocol.cards import Card
-from exo_jupyter.protocol.shelf import cards_folder
 from tests.support import checkpoints
 
 GB = 10**9

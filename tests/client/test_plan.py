@@ -1,7 +1,7 @@
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.cli import main
+from exo_jupyter.commands.cli import main
 
 
 def test_a_plan_gives_each_rank_its_layers_and_starts_nothing(tiny_folder, capsys):

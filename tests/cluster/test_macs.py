@@ -12,22 +12,22 @@ import pytest
 from msgspec.structs import replace
 
 from exo_jupyter import Host
-from exo_jupyter.agent import awake, machine
-from exo_jupyter.cluster.hosts import checkup, doctor, ssh, watch
-from exo_jupyter.cluster.hosts.crew import Crew, Member
-from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError
-from exo_jupyter.cluster.log import Log
+from exo_jupyter.agent import awake, host_report
+from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.prepare import Preparation
+from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.hosts import doctor, monitor, ssh
+from exo_jupyter.cluster.hosts.agent_pool import Crew, Member
+from exo_jupyter.cluster.hosts.errors import HostError, NetworkError, RefusedError
 from exo_jupyter.cluster.manager import Manager
-from exo_jupyter.cluster.preparation import Preparation
 from exo_jupyter.cluster.service import Service
-from exo_jupyter.cluster.stages import Stages
-from exo_jupyter.planning.tenancy import Tenant
-from exo_jupyter.protocol import agent
+from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.files import Manifest
+from exo_jupyter.protocol.messages import agent
 from tests.planning.test_planner import GB, options
+from tests.planning.test_tensor_parallel import dense
 from tests.support.macs import GIB, LINUX, MAC
 from tests.support.processes import alive, eventually
-from tests.tensor.test_planning import dense
 
 WIFI, BRIDGE = "192.168.1.", "10.0.0."
 DELAYS = {WIFI: 0.003, BRIDGE: 0.00005}  # seconds, one way
@@ -85,14 +85,14 @@ def usable(report, tenants=(), memory=None, **given):
 def mac(monkeypatch):
     """Inspects a Mac with these figures, in GiB."""
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    monkeypatch.setattr(machine, "_version", MAC.packages.get)
+    monkeypatch.setattr(host_report, "_version", MAC.packages.get)
 
     def inspect(total, limit, available, active):
         figures = {"total": total, "available": available, "active": active}
         memory = SimpleNamespace(**{name: int(value * GIB) for name, value in figures.items()})
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        monkeypatch.setattr(machine, "_gpu_memory", lambda: (int(limit * GIB),) * 2)
-        return machine.inspect()
+        monkeypatch.setattr(host_report, "_gpu_memory", lambda: (int(limit * GIB),) * 2)
+        return host_report.inspect()
 
     return inspect
 
@@ -105,7 +105,7 @@ def test_memory_goes_by_pressure_and_the_setting_can_raise_it_up_to_metals_limit
     assert [usable(pressed, memory=each) for each in ("2GB", "10GB", "15GB")] == [2 * GB, 10 * GB, 10.5 * GIB]
     assert usable(LINUX, memory="500GB") == LINUX.free_memory
 
-    raised, beyond = (checkup._memory(Host("a", memory=each), pressed) for each in ("10GB", "15GB"))
+    raised, beyond = (doctor._memory(Host("a", memory=each), pressed) for each in ("10GB", "15GB"))
     assert (raised.outcome, raised.detail.split()[:2]) == ("ok", ["10.0", "GB"])
     assert (beyond.outcome, "iogpu.wired_limit_mb" in beyond.fix) == ("warning", True)
 
@@ -117,8 +117,8 @@ def test_loaded_models_share_metals_limit(mac, active):
     assert usable(report, loaded, name="first") == 96 * GIB - 4 * GB
     assert usable(report, loaded, "200GB", name="second") == 56 * GIB
 
-    watcher = watch.Watch(lambda: loaded)
-    watcher._looks[Host("localhost")] = watch._Look(report, 40 * GIB, 0, 60)
+    watcher = monitor.Watch(lambda: loaded)
+    watcher._looks[Host("localhost")] = monitor._Look(report, 40 * GIB, 0, 60)
     assert watcher.hosts()[0].usable_memory == 56 * GIB - 4 * GB
 
 
@@ -162,7 +162,7 @@ def test_a_link_that_cannot_be_timed_stops_no_plan_and_a_host_that_is_lost_is_le
     assert "between localhost and mini could not be timed" in plan(crew, ranks=2).engine_note
 
     monkeypatch.setattr(
-        "exo_jupyter.cluster.preparation.resolve", lambda _: [Host("localhost"), Host("mini")]
+        "exo_jupyter.cluster.deployment.prepare.resolve", lambda _: [Host("localhost"), Host("mini")]
     )
     crew = crew_of({"localhost": MAC, "mini": MAC}, HostError("mini", "it is gone", "Wake it."))
     info = plan(crew, hosts=None)

@@ -9,12 +9,12 @@ import pytest
 from msgspec.structs import replace
 
 import exo_jupyter as exo
-from exo_jupyter import cli
-from exo_jupyter.cluster.hosts import checkup
-from exo_jupyter.cluster.selftest import runner
+from exo_jupyter.cluster.hosts import doctor
+from exo_jupyter.cluster.selftest import trials
 from exo_jupyter.cluster.selftest.checkpoint import write_checkpoint
 from exo_jupyter.cluster.selftest.comparison import PROMPT_TOKENS, Reference, reply_error
-from exo_jupyter.protocol.requests import Token
+from exo_jupyter.commands import cli
+from exo_jupyter.protocol.llm.requests import Token
 from tests.support.macs import LINUX, MAC
 from tests.support.processes import descendants, eventually
 
@@ -37,9 +37,9 @@ def self_test(tmp_path, monkeypatch, capsys):
     async def skipped(member):
         return "takes seconds, and is tested with the doctor"
 
-    monkeypatch.setattr(checkup, "_engine", skipped)
-    monkeypatch.setattr(checkup, "_mpi", skipped)
-    monkeypatch.setattr(runner, "own_cache", lambda: tmp_path)
+    monkeypatch.setattr(doctor, "_engine", skipped)
+    monkeypatch.setattr(doctor, "_mpi", skipped)
+    monkeypatch.setattr(trials, "own_cache", lambda: tmp_path)
 
     def run():
         status = cli.main(["doctor", "--self-test"])
@@ -81,12 +81,12 @@ def test_a_sound_machine_passes(self_test):
 
 
 def run_on(reports):
-    return asyncio.run(runner.self_test(reports, None, {}, lambda progress: None, linked=True))
+    return asyncio.run(trials.self_test(reports, None, {}, lambda progress: None, linked=True))
 
 
 @pytest.mark.exhaustive
 def test_a_macs_trials_pass_on_mlx_for_the_cpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "own_cache", lambda: tmp_path)
+    monkeypatch.setattr(trials, "own_cache", lambda: tmp_path)
     monkeypatch.setattr(type(MAC), "has_cpu_engine", False)
     checks = run_on({exo.Host("localhost"): MAC})
     assert [check.outcome for check in checks] == ["ok"] * 6, checks
@@ -94,14 +94,14 @@ def test_a_macs_trials_pass_on_mlx_for_the_cpu(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 def test_a_load_that_fails_is_a_failed_check_with_its_reason(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "own_cache", lambda: tmp_path)
+    monkeypatch.setattr(trials, "own_cache", lambda: tmp_path)
     checks = run_on({exo.Host("localhost", memory="5MB"): LINUX})
     assert [(check.outcome, "short of memory" in check.detail) for check in checks] == [("failed", True)] * 3
 
 
 def test_a_cache_that_cannot_be_written_to_is_a_failed_check(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(runner, "own_cache", lambda: tmp_path / "file")
+    monkeypatch.setattr(trials, "own_cache", lambda: tmp_path / "file")
     (check,) = run_on({exo.Host("localhost"): LINUX})
     assert (check.outcome, "XDG_CACHE_HOME" in check.fix) == ("failed", True)
 
@@ -117,11 +117,11 @@ def test_the_model_is_written_again_only_where_it_is_damaged(tmp_path):
 
 def test_every_engine_and_every_host_gets_its_trials():
     mac, *others = hosts = [exo.Host(name) for name in "abcdef"]
-    assert [trial[1:3] for trial in runner.host_trials(mac, MAC)] == [("float32", "mlx"), ("bfloat16", "mlx")]
-    assert len(runner.split_trials({mac: MAC})) == 4
-    assert runner.split_trials({}) == []
-    trials = runner.split_trials({mac: MAC} | dict.fromkeys(others, LINUX))
-    assert [(list(trial.hosts), trial.strategy) for trial in trials] == [
+    assert [trial[1:3] for trial in trials.host_trials(mac, MAC)] == [("float32", "mlx"), ("bfloat16", "mlx")]
+    assert len(trials.split_trials({mac: MAC})) == 4
+    assert trials.split_trials({}) == []
+    chosen = trials.split_trials({mac: MAC} | dict.fromkeys(others, LINUX))
+    assert [(list(trial.hosts), trial.strategy) for trial in chosen] == [
         (group, strategy) for group in (hosts[:4], hosts[3:]) for strategy in ("pipeline", "tensor")
     ]
 

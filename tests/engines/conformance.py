@@ -8,9 +8,9 @@ from itertools import count, pairwise
 import numpy as np
 from numpy.testing import assert_allclose
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.interface import Segment, Shard
-from exo_jupyter.protocol.layers import SITES
+from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.protocol.model_spec import SITES
 
 TOKENS = np.random.default_rng(3).integers(0, 320, 700).tolist()
 WINDOW = 20

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.interface import Segment
+from exo_jupyter.engines.base import Segment
 from exo_jupyter.protocol.arrays import Boundary
 from tests.engines.conformance import shard_of
 from tests.support.engines import ENGINES, stock_logits

@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import exo_jupyter as exo
-from exo_jupyter import cli
+from exo_jupyter.commands import cli
 from exo_jupyter.notebook.commands import COMMANDS
 from exo_jupyter.notebook.conversation import ASK
 from exo_jupyter.server.handlers import ROUTES

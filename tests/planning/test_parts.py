@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.parts import divide
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.weight_map import divide
 
 
 @pytest.mark.parametrize("tied", [True, False])

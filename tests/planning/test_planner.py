@@ -6,16 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exo_jupyter import Host, LoadError
-from exo_jupyter.planning.needs import needed_files
+from exo_jupyter.config.load_options import load_options
+from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.planning.planner import make_plan
-from exo_jupyter.planning.seats import Machine, Seat, arrange
-from exo_jupyter.planning.survivors import narrowed
-from exo_jupyter.planning.tenancy import Tenant, spare_shares, usable_memory
+from exo_jupyter.planning.shard_files import needed_files
+from exo_jupyter.planning.slots import Machine, Seat, arrange, narrowed
 from exo_jupyter.protocol.description import Description
-from exo_jupyter.protocol.facts import EngineFacts, ModelFacts, Part, Structure
 from exo_jupyter.protocol.files import File, Manifest
-from exo_jupyter.protocol.memory import CacheCost, cache_bytes
-from exo_jupyter.protocol.options import load_options
+from exo_jupyter.protocol.model_spec import CacheCost, EngineFacts, ModelFacts, Part, Structure, cache_bytes
 
 GB = 10**9
 PROCESS, TOKENIZER = 110e6, 70e6

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter import cli
+from exo_jupyter.commands import cli
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "api-key-v1.json"
 

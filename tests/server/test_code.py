@@ -1,6 +1,6 @@
 import pytest
 
-from exo_jupyter.protocol.options import load_options
+from exo_jupyter.config.load_options import load_options
 from exo_jupyter.server.code import _keywords
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 # Started last, one of these would run on alone long after the other worker had finished.
-_LONG = ("browser", "research", "test_packaging", "hosts", "cluster", "server")
+_LONG = ("browser", "research", "test_packaging", "multi_host", "cluster", "server")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,5 +19,5 @@ def pytest_collection_modifyitems(items):
 
 
 def _place(item):
-    names = (item.path.parent.name, item.path.stem)
+    names = (item.nodeid.split("/")[1], item.path.stem)
     return next((place for place, name in enumerate(_LONG) if name in names), len(_LONG))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from exo_jupyter.protocol.agent import HostReport
+from exo_jupyter.protocol.messages.agent import HostReport
 
 GIB = 2**30
 MAC = HostReport(

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from exo_jupyter.agent.programs import confined, prepare_ranks
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.credentials import new_credentials
-from exo_jupyter.cluster.launcher import mpirun_command
-from exo_jupyter.cluster.transports import can_confine
+from exo_jupyter.cluster.ranks.credentials import new_credentials
+from exo_jupyter.cluster.ranks.launchers import mpirun_command
+from exo_jupyter.cluster.ranks.transport_choice import can_confine
 from exo_jupyter.protocol.transports import Place
-from exo_jupyter.rank.transports.base import peers_of
-from exo_jupyter.rank.transports.connecting import Connector
-from exo_jupyter.rank.transports.sockets import SocketTransport
+from exo_jupyter.rank.distributed.transports.base import peers_of
+from exo_jupyter.rank.distributed.transports.connecting import Connector
+from exo_jupyter.rank.distributed.transports.sockets import SocketTransport
 
 
 @contextmanager

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.client import registry
+from exo_jupyter.client import loading
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.engines import log_softmax
-from tests.text.dialects import QUESTION, TOOLS, round_of, template
-from tests.text.test_guide import SCHEMA
+from tests.text.chat_formats import QUESTION, TOOLS, round_of, template
+from tests.text.test_structured_output import SCHEMA
 
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
 SCRIPTS = {
@@ -160,7 +160,7 @@ def test_deepseek_v32_chats_through_dsml_under_any_name_and_without_a_template(t
     folder = write_checkpoint("deepseek_v32", tmp_path / "my-model", 320, max_position_embeddings=4096)
     write_tokenizer(folder, template=None)
     with exo.load(folder, ranks=2) as model:
-        assert "could not chat" not in str(registry.logs("my-model"))
+        assert "could not chat" not in str(loading.logs("my-model"))
 
         def prompt(messages, **options):
             return model.detokenize(model.tokenize(messages, **options))
@@ -190,7 +190,7 @@ def test_a_schema_holds_across_a_relaunch(tiny_folder):
             next(stream)
         os.kill(model.ranks[1].pid, signal.SIGKILL)
         assert (stream.result().text, len(stream.result().parsed)) == (expected.text, 40)
-        assert {info.name: info.restarts for info in registry.listing()}[model.name] == 1
+        assert {info.name: info.restarts for info in loading.listing()}[model.name] == 1
 
 
 @pytest.mark.slow

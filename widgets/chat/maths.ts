@@ -1,4 +1,4 @@
-/** Finds formulas in Markdown by the rules of exo_jupyter/client/views/maths.py, and typesets them. */
+/** Finds formulas in Markdown by the rules of exo_jupyter/display/markup/maths.py, and typesets them. */
 
 import katex from "katex";
 import "katex/dist/katex.css";

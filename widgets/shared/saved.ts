@@ -1,4 +1,4 @@
-/** The page's half of exo_jupyter/notebook/widgets/saved.py: a static copy in the output after the widget. */
+/** The page's half of exo_jupyter/notebook/widgets/saved_widget.py: a static copy in the output after the widget. */
 
 import type { AnyModel } from "@anywidget/types";
 

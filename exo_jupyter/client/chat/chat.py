@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exo_jupyter.client.arguments import ToolLike
-from exo_jupyter.client.calls import ToolCall
-from exo_jupyter.client.chat import branching, file, questions, snapshot
+from exo_jupyter.client.chat import branching, file, kv_cache, questions
 from exo_jupyter.client.chat.history import History, Message, answer_entry, entries_of
-from exo_jupyter.client.chat.settings import Settings
 from exo_jupyter.client.chat.stream import ChatStream
 from exo_jupyter.client.chat.turn import Turn, origin_of
-from exo_jupyter.client.files import PathLike
-from exo_jupyter.client.inside.cache import KVCache
+from exo_jupyter.client.chat.turn_options import Settings
+from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.client.reply import Alternative, Reply
-from exo_jupyter.client.shapes import answer_shape
 from exo_jupyter.client.stream import awaited
-from exo_jupyter.client.views.transcript import transcript_view
+from exo_jupyter.client.tools.calls import ToolCall
+from exo_jupyter.client.tools.json_schema import answer_shape
+from exo_jupyter.client.user_files import PathLike
+from exo_jupyter.display.views.transcript import transcript_view
 from exo_jupyter.protocol.errors import ChatWarning, RequestError
-from exo_jupyter.protocol.wording import counted
+from exo_jupyter.protocol.units import counted
 
 if TYPE_CHECKING:
     from exo_jupyter.client.model import Model
@@ -59,7 +59,7 @@ class Chat:
         self.model = model
         self.tools = list(tools or ())
         self.options = dict(options)
-        self._snapshot: snapshot.Snapshot | None = None
+        self._snapshot: kv_cache.Snapshot | None = None
         self._revision = 0  # counts the changes to `_states`
         self._watchers: list[Callable[[], None]] = []  # are told of each, on the thread that made it
         self._lock = threading.RLock()  # for changes; `_states` is replaced whole, so reading needs none
@@ -171,11 +171,11 @@ class Chat:
         """The conversation so far, with its edits. It is a copy: changing it does not change the chat."""
         state = self._kept()[-1]
         if isinstance(state, Turn) and state.model == self.model:
-            settings, passage = state.settings, snapshot.as_run(state)
+            settings, passage = state.settings, kv_cache.as_run(state)
         else:
             settings = self._settings({})
-            passage = snapshot.as_rendered(self.model, self._history(), settings)
-        self._snapshot = taken = snapshot.snapshot(self.model, passage, settings, self._snapshot)
+            passage = kv_cache.as_rendered(self.model, self._history(), settings)
+        self._snapshot = taken = kv_cache.snapshot(self.model, passage, settings, self._snapshot)
         return taken.cache
 
     def __repr__(self) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from exo_jupyter.client.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
+from exo_jupyter.config.chat_messages import checked_messages, json_text
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.conversations import checked_messages, json_text
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.requests import CalledTool
+from exo_jupyter.protocol.llm.requests import CalledTool
 
 Message = dict[str, Any]
 Ending = Literal["length", "cancelled", "failed"]

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from exo_jupyter.client.chat.history import History, entries_of
-from exo_jupyter.client.chat.running import result_of
+from exo_jupyter.client.tools.execute import result_of
+from exo_jupyter.config.chat_messages import MAX_CHARACTERS
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.conversations import MAX_CHARACTERS
 from exo_jupyter.protocol.errors import RequestError
 
 _check = Checks(RequestError)

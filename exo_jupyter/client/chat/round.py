@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 
-from exo_jupyter.client.calls import ToolCall, ToolResult
 from exo_jupyter.client.chat.branching import grafted
 from exo_jupyter.client.chat.history import Ending, History, Origin, answer_entry
-from exo_jupyter.client.chat.running import not_run
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import Stream
-from exo_jupyter.client.tools import Toolbox
+from exo_jupyter.client.tools.calls import ToolCall, ToolResult
+from exo_jupyter.client.tools.execute import not_run
+from exo_jupyter.client.tools.functions import Toolbox
 
 _ENDINGS: dict[str | None, Ending] = {"length": "length", "cancelled": "cancelled", None: "failed"}
 _REASONS = {

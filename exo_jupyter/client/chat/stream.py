@@ -8,9 +8,9 @@ from exo_jupyter.client.chat.turn import Turn
 from exo_jupyter.client.interrupts import note_iteration
 from exo_jupyter.client.reply import Chunk, Reply
 from exo_jupyter.client.stream import Chunks
-from exo_jupyter.client.views.calls import result_view
-from exo_jupyter.client.views.elements import alert, stacked
-from exo_jupyter.client.views.streaming import show_aside
+from exo_jupyter.display.live.streaming import show_aside
+from exo_jupyter.display.markup.elements import alert, stacked
+from exo_jupyter.display.views.tool_calls import result_view
 from exo_jupyter.protocol.errors import ChatWarning
 
 

@@ -13,13 +13,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from exo_jupyter.client.arguments import generate_request
-from exo_jupyter.client.chat import running, window
+from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.history import History, Origin
 from exo_jupyter.client.chat.round import Round
-from exo_jupyter.client.chat.settings import Settings
-from exo_jupyter.client.inside.edits import Edit
+from exo_jupyter.client.chat.turn_options import Settings
+from exo_jupyter.client.interventions.edits import Edit
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import Stream
+from exo_jupyter.client.tools import execute
 from exo_jupyter.protocol.errors import ExoError, RankError, RequestError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Turn:
             raise RequestError(_BUSY)
         with self._lock, self._moving():
             if last := self._ready():
-                last.results.append(running.run(last.toolbox, last.due[0]))
+                last.results.append(execute.run(last.toolbox, last.due[0]))
 
     async def step_async(self) -> None:
         if self in _calling.get():
@@ -84,7 +85,7 @@ class Turn:
         try:
             with self._moving():
                 if last := self._ready():
-                    last.results.append(await running.run_async(last.toolbox, last.due[0]))
+                    last.results.append(await execute.run_async(last.toolbox, last.due[0]))
         finally:
             self._lock.release()
 
@@ -153,7 +154,7 @@ class Turn:
                     return self._begin_later(history, fitting)
             fitted = fitting.result()
         elif not stem:
-            fitted = window.fitted(self.model, history, self.settings)
+            fitted = truncation.fitted(self.model, history, self.settings)
         stream = self.model._stream(fitted.prompt, self.settings.generation, stem.tokens if stem else ())
         return self._add_round(fitted, stream, _notices(history, fitted), stem)
 
@@ -167,7 +168,7 @@ class Turn:
 
         def fit() -> None:
             try:
-                fitting.set_result(window.fitted(self.model, history, self.settings))
+                fitting.set_result(truncation.fitted(self.model, history, self.settings))
             except Exception as error:
                 fitting.set_exception(error)
 
@@ -206,7 +207,7 @@ def _is_in_event_loop() -> bool:
 
 
 def _notices(history: History, fitted: History) -> list[str]:
-    return [window.left_out_note(fitted)] if fitted.left_out > history.left_out else []
+    return [truncation.left_out_note(fitted)] if fitted.left_out > history.left_out else []
 
 
 def origin_of(model: "Model", history: History, settings: Settings) -> Origin:

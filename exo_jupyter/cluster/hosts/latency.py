@@ -4,13 +4,13 @@ import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
-from exo_jupyter.cluster.hosts.crew import Crew, Member
-from exo_jupyter.cluster.hosts.faults import HostError, NetworkError, RefusedError
+from exo_jupyter.cluster.hosts.agent_pool import Crew, Member
+from exo_jupyter.cluster.hosts.errors import HostError, NetworkError, RefusedError
 from exo_jupyter.cluster.hosts.network import chosen_network, shared_networks
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.planning.seats import latencies_of
-from exo_jupyter.protocol.agent import LinkSpeed, Listen, Listening, TimeLink
+from exo_jupyter.planning.slots import latencies_of
 from exo_jupyter.protocol.hosts import LOCALHOST
+from exo_jupyter.protocol.messages.agent import LinkSpeed, Listen, Listening, TimeLink
 
 _MOST_FOR_ALL_PAIRS = 8
 

@@ -6,8 +6,8 @@ import secrets
 import socket
 from collections import defaultdict
 
-from exo_jupyter.protocol.agent import LABEL_BYTES
 from exo_jupyter.protocol.hosts import MAX_HOSTS
+from exo_jupyter.protocol.messages.agent import LABEL_BYTES
 
 _MOST_FROM_ONE_ADDRESS = 32  # so that a flood cannot use up this process's descriptors
 

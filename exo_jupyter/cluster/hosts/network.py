@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 
-from exo_jupyter.cluster.hosts.faults import NetworkError
-from exo_jupyter.protocol.agent import HostReport
+from exo_jupyter.cluster.hosts.errors import NetworkError
+from exo_jupyter.protocol.messages.agent import HostReport
 
 Reports = Mapping[str, HostReport]  # by host
 _WIDEST_PREFIX = 8

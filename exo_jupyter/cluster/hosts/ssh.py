@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from exo_jupyter.cluster.hosts.faults import HostError, Part, local_network_fix
+from exo_jupyter.cluster.hosts.errors import HostError, Part, local_network_fix
 from exo_jupyter.protocol.hosts import LOCALHOST, Host
 
 PRIVATE_ENVIRONMENT = ".local/share/exo-jupyter/env"  # under the remote home; made by `%exo hosts setup`

@@ -22,7 +22,7 @@ from zmq.utils.monitor import recv_monitor_message
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.agent.tunnel import MARK, Watchers, curve_socket, deliver, relay
 from exo_jupyter.cluster.hosts import slurm
-from exo_jupyter.cluster.hosts.faults import SlurmError
+from exo_jupyter.cluster.hosts.errors import SlurmError
 
 _EXIT_SECONDS, _ABRUPT_SECONDS = 5.0, 0.5  # for srun, after the stream has ended or has broken
 _OFFER = re.compile(rf"^{MARK}([0-9a-f]{{80}}) (\S+)\n".encode(), re.MULTILINE)

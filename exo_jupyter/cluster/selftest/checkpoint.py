@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.protocol.replacing import write_whole
+from exo_jupyter.protocol.atomic_write import write_whole
 
 KV_HEADS = 4  # and so the most ranks of a tensor split
 _HEADS, _HEAD_DIM = 8, 64  # narrower heads would miss a GPU's fused attention

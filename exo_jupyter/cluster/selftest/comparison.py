@@ -10,9 +10,9 @@ import numpy as np
 
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.caches import Decide, Extend
 from exo_jupyter.protocol.errors import Failure
-from exo_jupyter.protocol.requests import (
+from exo_jupyter.protocol.llm.kv_cache import Decide, Extend
+from exo_jupyter.protocol.llm.requests import (
     Emitted,
     Ending,
     Generate,

@@ -7,15 +7,15 @@ from pathlib import Path
 import msgspec
 from huggingface_hub import constants
 
-from exo_jupyter.agent.store import repository_cache
-from exo_jupyter.cluster.weights.outlines import FIRST_LISTING, LISTING, outline_folder
-from exo_jupyter.cluster.weights.references import known_commits
-from exo_jupyter.protocol.conversions import ADAPTER_CONFIG, refuse_lfs_pointer
+from exo_jupyter.agent.model_store import repository_cache
+from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, outline_folder
+from exo_jupyter.cluster.weights.revisions import known_commits
+from exo_jupyter.config.conversions import ADAPTER_CONFIG, refuse_lfs_pointer
+from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, read_json
-from exo_jupyter.protocol.helper import serve
-from exo_jupyter.protocol.options import LoadOptions
-from exo_jupyter.protocol.selection import SINGLE, choose_weights, files_in, names_in
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.helper import serve
 
 
 def fetch(options: LoadOptions) -> Manifest:

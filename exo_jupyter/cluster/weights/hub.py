@@ -12,18 +12,18 @@ from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_session, hf
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from exo_jupyter.agent.store import repository_cache
-from exo_jupyter.cluster.weights.outlines import LISTING, outline_folder
+from exo_jupyter.agent.model_store import repository_cache
+from exo_jupyter.cluster.weights.header_cache import LISTING, outline_folder
 from exo_jupyter.cluster.weights.rate_limit import RateLimitError, wait_when_limited
-from exo_jupyter.cluster.weights.references import remember
-from exo_jupyter.protocol.control import Progress
+from exo_jupyter.cluster.weights.revisions import remember
+from exo_jupyter.config.model_cards import read_shelf
+from exo_jupyter.config.model_files import select
+from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, read_json
-from exo_jupyter.protocol.helper import tell
-from exo_jupyter.protocol.options import LoadOptions
-from exo_jupyter.protocol.replacing import write_whole
-from exo_jupyter.protocol.selection import select
-from exo_jupyter.protocol.shelf import read_shelf
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.helper import tell
+from exo_jupyter.protocol.messages.rank import Progress
 
 _SILENT_SECONDS = 60
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit

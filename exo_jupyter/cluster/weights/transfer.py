@@ -11,16 +11,26 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from types import ModuleType
 
-from exo_jupyter.agent.store import Store
-from exo_jupyter.cluster.hosts.link import AgentLink
+from exo_jupyter.agent.model_store import Store
+from exo_jupyter.cluster.hosts.agent_link import AgentLink
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.supply import Delivery, Shipment, hash_seconds
-from exo_jupyter.protocol.agent import Commit, Data, Digest, Done, Hash, Read, Stock, TakeStock, Write
-from exo_jupyter.protocol.control import Copied, Copying, Progress
+from exo_jupyter.cluster.weights.transfer_plan import Delivery, Shipment, hash_seconds
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File
-from exo_jupyter.protocol.helper import serve, tell
 from exo_jupyter.protocol.hosts import LOCALHOST
+from exo_jupyter.protocol.messages.agent import (
+    Commit,
+    Data,
+    Digest,
+    Done,
+    Hash,
+    Read,
+    Stock,
+    TakeStock,
+    Write,
+)
+from exo_jupyter.protocol.messages.helper import serve, tell
+from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
 
 _BLOCK = 2**21
 _BLOCK_SECONDS = 120

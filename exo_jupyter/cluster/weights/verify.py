@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Mapping
 
-from exo_jupyter.cluster.hosts.crew import Crew
-from exo_jupyter.cluster.stages import Stages
+from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.hosts.agent_pool import Crew
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.supply import hash_seconds, require_unaltered
-from exo_jupyter.protocol.agent import Digest, Hash, Stock, TakeStock, Verify
-from exo_jupyter.protocol.control import Progress
+from exo_jupyter.cluster.weights.transfer_plan import hash_seconds, require_unaltered
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST
+from exo_jupyter.protocol.messages.agent import Digest, Hash, Stock, TakeStock, Verify
+from exo_jupyter.protocol.messages.rank import Progress
 
 _UNMENTIONED_SECONDS = 0.5  # usually every checksum is remembered, and there is nothing to show
 

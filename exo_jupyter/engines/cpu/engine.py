@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.cpu.batch import Work, run_layers
-from exo_jupyter.engines.cpu.cache import Cache
-from exo_jupyter.engines.cpu.machine import Machine
+from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Report, Segment, Shard
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cpu.forward import Work, run_layers
+from exo_jupyter.engines.cpu.interpreter import Machine
+from exo_jupyter.engines.cpu.kv_cache.sequence_cache import Cache
+from exo_jupyter.engines.cpu.loading.packing import packings
+from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed
+from exo_jupyter.engines.cpu.loading.weight_reader import Reader
+from exo_jupyter.engines.cpu.loading.weights import Matrix, Weights
 from exo_jupyter.engines.cpu.native import Kernels
-from exo_jupyter.engines.cpu.packing import packings
 from exo_jupyter.engines.cpu.program import Program
-from exo_jupyter.engines.cpu.reading import Reader
-from exo_jupyter.engines.cpu.slicing import kept, kv_heads, narrowed
 from exo_jupyter.engines.cpu.support import accept
-from exo_jupyter.engines.cpu.team import Team
-from exo_jupyter.engines.cpu.weights import Matrix, Weights
-from exo_jupyter.engines.interface import Cut, DeviceArray, Engine, Report, Segment, Shard
-from exo_jupyter.engines.settings import Unsupported
+from exo_jupyter.engines.cpu.thread_pool import Team
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
-from exo_jupyter.protocol.layers import LayerFacts
+from exo_jupyter.protocol.model_spec import LayerFacts
 
 
 class CpuEngine(Engine):

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from exo_jupyter.engines.base import Report
 from exo_jupyter.engines.cpu.target import Target
-from exo_jupyter.engines.interface import Report
+from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.files import own_cache
-from exo_jupyter.protocol.replacing import write_whole
 
 _ENTRY = "exo_jupyter_run"
 _DIGEST_BYTES = 32
@@ -70,8 +70,8 @@ def _fingerprint(target: Target) -> str:
 
 
 def _compile(target: Target) -> bytes:
+    from exo_jupyter.engines.cpu.kernels.entry import run
     from exo_jupyter.engines.cpu.kernels.language import llvm_source
-    from exo_jupyter.engines.cpu.kernels.runner import run
     from exo_jupyter.engines.cpu.kernels.tile import tile_source
 
     source, name = llvm_source(run)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from exo_jupyter.engines.cpu.loading.weights import Matrix, Weights
 from exo_jupyter.engines.cpu.records import PANEL, Geometry, Kind, Operation, address, packed, padded
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.cpu.weights import Matrix, Weights
-from exo_jupyter.protocol.layers import Site
+from exo_jupyter.protocol.model_spec import Site
 
 
 class Stop(NamedTuple):

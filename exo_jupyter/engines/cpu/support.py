@@ -1,16 +1,14 @@
 """Which models the engine accepts. Imports neither Numba nor MLX, and reads no weights."""
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
-from exo_jupyter.engines.cpu.packing import companions, packings, stored_shapes
+from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
 from exo_jupyter.engines.cpu.records import Format
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.grain import dense_division
-from exo_jupyter.engines.quantising import GROUP
-from exo_jupyter.engines.settings import Unsupported
-from exo_jupyter.protocol.division import Division, Strategy
-from exo_jupyter.protocol.facts import Dtype, EngineFacts, Structure
-from exo_jupyter.protocol.memory import CacheCost
+from exo_jupyter.engines.shard_constraints import dense_division
+from exo_jupyter.protocol.model_spec import CacheCost, Division, Dtype, EngineFacts, Strategy, Structure
 
 
 def decline_reason(checkpoint: Checkpoint, dtype: Dtype) -> str | None:

@@ -14,10 +14,10 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from exo_jupyter.engines.mlx.architecture import Model
-from exo_jupyter.engines.mlx.dtypes import is_float
-from exo_jupyter.engines.mlx.experts import widened_experts
-from exo_jupyter.engines.mlx.hooks import has_method_of, override
+from exo_jupyter.engines.mlx.intercept import has_method_of, override
+from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.loading.cpu_experts import widened_experts
+from exo_jupyter.engines.mlx.loading.dtypes import is_float
 from exo_jupyter.protocol.arrays import Floats
 
 _SMALLEST = 1 << 16  # weights in a matrix; below this, leaving MLX costs more than it saves

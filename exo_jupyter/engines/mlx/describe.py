@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from exo_jupyter.engines.mlx.anatomy import Anatomy
-from exo_jupyter.engines.mlx.contents import Contents, Part
-from exo_jupyter.engines.mlx.trace import Flow
-from exo_jupyter.protocol.layers import Ability, LayerFacts
+from exo_jupyter.engines.mlx.kv_cache.tensors import Contents, Part
+from exo_jupyter.engines.mlx.parallel.dataflow import Flow
+from exo_jupyter.engines.mlx.probes.probe_sites import Anatomy
+from exo_jupyter.protocol.model_spec import Ability, LayerFacts
 
 _BY_BLOCKS = "it attends to blocks of keys, and finds them by counting rows"
 # These take a row's place for its position in plain Python arithmetic, which no trace shows.

@@ -10,27 +10,27 @@ import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.interface import Cut, DeviceArray, Engine, Report, Segment, Shard
-from exo_jupyter.engines.mlx.anatomy import dissect
-from exo_jupyter.engines.mlx.architecture import as_load_error
+from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Report, Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.mlx.batching import Lockstep
 from exo_jupyter.engines.mlx.blas import use_blas
-from exo_jupyter.engines.mlx.boundary import to_host
-from exo_jupyter.engines.mlx.caches import SequenceCaches
-from exo_jupyter.engines.mlx.contents import contents_of
-from exo_jupyter.engines.mlx.dense import is_dense
 from exo_jupyter.engines.mlx.describe import describe
-from exo_jupyter.engines.mlx.experts import widen_on_cpu
-from exo_jupyter.engines.mlx.lens import Lens
-from exo_jupyter.engines.mlx.lockstep import Lockstep
-from exo_jupyter.engines.mlx.probing import Prober
-from exo_jupyter.engines.mlx.slicing import Slicing
-from exo_jupyter.engines.mlx.split import Split, check_range
-from exo_jupyter.engines.mlx.trace import trace
-from exo_jupyter.engines.mlx.weights import LazyModel
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
+from exo_jupyter.engines.mlx.kv_cache.tensors import contents_of
+from exo_jupyter.engines.mlx.loading.architecture import as_load_error
+from exo_jupyter.engines.mlx.loading.cpu_experts import widen_on_cpu
+from exo_jupyter.engines.mlx.loading.weights import LazyModel
+from exo_jupyter.engines.mlx.parallel.boundary import to_host
+from exo_jupyter.engines.mlx.parallel.dataflow import trace
+from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
+from exo_jupyter.engines.mlx.parallel.pipeline_parallel import Split, check_range
+from exo_jupyter.engines.mlx.parallel.tensor_parallel import Slicing
+from exo_jupyter.engines.mlx.probes.probe_sites import dissect
+from exo_jupyter.engines.mlx.probes.prober import Prober
+from exo_jupyter.engines.mlx.probes.unembedding import Lens
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.layers import LayerFacts
+from exo_jupyter.protocol.model_spec import LayerFacts
 
 # In tokens of a sequence. No result depends on a shadow, so its graph grows until it is evaluated.
 _SETTLE_EVERY = 32

@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
-from exo_jupyter.engines.checkpoint import Checkpoint, quantization_of
-from exo_jupyter.engines.mlx.architecture import as_load_error, skeleton
-from exo_jupyter.engines.mlx.arguments import check_settings, reads_recorded
-from exo_jupyter.engines.mlx.cuts import structure_of
-from exo_jupyter.engines.mlx.division import division
-from exo_jupyter.engines.mlx.dtypes import resolved
-from exo_jupyter.engines.mlx.files import main_dtype
-from exo_jupyter.engines.mlx.trace import Flow, trace
-from exo_jupyter.engines.mlx.weights import check_tensors
-from exo_jupyter.engines.quantising import held_bytes
-from exo_jupyter.protocol.division import Strategy
-from exo_jupyter.protocol.facts import Dtype, EngineFacts, Structure
-from exo_jupyter.protocol.memory import CacheCost
+from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
+from exo_jupyter.engines.checkpoint.quantising import held_bytes
+from exo_jupyter.engines.mlx.loading.architecture import as_load_error, skeleton
+from exo_jupyter.engines.mlx.loading.dtypes import resolved
+from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
+from exo_jupyter.engines.mlx.loading.model_args import check_settings, reads_recorded
+from exo_jupyter.engines.mlx.loading.weights import check_tensors
+from exo_jupyter.engines.mlx.parallel.cuts import structure_of
+from exo_jupyter.engines.mlx.parallel.dataflow import Flow, trace
+from exo_jupyter.engines.mlx.parallel.tensor_splits import division
+from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure
 
 
 def survey(

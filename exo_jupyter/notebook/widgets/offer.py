@@ -7,8 +7,8 @@ from typing import Any
 # A class of the client, and the module here whose `show` displays one.
 _SHOWN_BY: dict[str, str] = {
     "chat.chat.Chat": "chat.widget",
-    "inside.cache.KVCache": "inspector",
-    "inside.trace.Trace": "inspector",
+    "kv_cache.cache.KVCache": "inspector",
+    "interventions.trace.Trace": "inspector",
 }
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from exo_jupyter.protocol.requests import CalledTool, Emitted, Finished, Output, Prefilled, Text, Token
-from exo_jupyter.server.v1.orders import Order
+from exo_jupyter.protocol.llm.requests import CalledTool, Emitted, Finished, Output, Prefilled, Text, Token
+from exo_jupyter.server.v1.completion_request import Order
 from exo_jupyter.server.v1.tools import demanded_call
 
 

@@ -11,12 +11,12 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 
 from exo_jupyter.cluster.manager import Manager
-from exo_jupyter.protocol.calls import Target
+from exo_jupyter.protocol.messages.client import Target
 from exo_jupyter.server.base import PATIENCE_SECONDS, Handler
-from exo_jupyter.server.refusal import Refusal
-from exo_jupyter.server.v1 import shapes
+from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.v1 import openai_json
 from exo_jupyter.server.v1.key import KeyHolder, has_key
-from exo_jupyter.server.v1.relay import Relay
+from exo_jupyter.server.v1.output_queue import Relay
 from exo_jupyter.server.v1.responses import Response
 
 _MOST_OPEN = 256
@@ -41,7 +41,7 @@ class _Handler(Handler):
         elif not isinstance(error, Refusal):
             stated = error.log_message if isinstance(error, web.HTTPError) and not error.args else None
             error = Refusal(status_code, stated or responses.get(status_code, "Error"))
-        self.reply(error.status_code, shapes.error(error))
+        self.reply(error.status_code, openai_json.error(error))
 
 
 class ModelsHandler(_Handler):
@@ -49,14 +49,14 @@ class ModelsHandler(_Handler):
     @authorized
     async def get(self) -> None:
         usable = [info for info in await self.ask(Manager.models) if info.status not in ("failed", "stopped")]
-        self.reply(200, {"object": "list", "data": [shapes.model(info) for info in usable]})
+        self.reply(200, {"object": "list", "data": [openai_json.model(info) for info in usable]})
 
 
 class ModelHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(200, shapes.model(await self.ask(lambda manager: manager.find(Target(name)).info())))
+        self.reply(200, openai_json.model(await self.ask(lambda manager: manager.find(Target(name)).info())))
 
 
 class UnknownHandler(_Handler):
@@ -68,7 +68,7 @@ class UnknownHandler(_Handler):
 
 
 class GenerationHandler(_Handler):
-    def initialize(self, dialect: shapes.Dialect, serving: set[Handler]) -> None:  # type: ignore[override]
+    def initialize(self, dialect: openai_json.Dialect, serving: set[Handler]) -> None:  # type: ignore[override]
         super().initialize()
         self._dialect = dialect
         self._serving = serving
@@ -127,7 +127,7 @@ def routes() -> list[tuple[Any, ...]]:
     return [
         (r"/exo/v1/models/?", ModelsHandler),
         (r"/exo/v1/models/(.+)", ModelHandler),
-        (r"/exo/v1/chat/completions/?", GenerationHandler, {"dialect": shapes.CHAT, "serving": serving}),
-        (r"/exo/v1/completions/?", GenerationHandler, {"dialect": shapes.TEXT, "serving": serving}),
+        (r"/exo/v1/chat/completions/?", GenerationHandler, {"dialect": openai_json.CHAT, "serving": serving}),
+        (r"/exo/v1/completions/?", GenerationHandler, {"dialect": openai_json.TEXT, "serving": serving}),
         (r"/exo/v1(?:/.*)?", UnknownHandler),
     ]

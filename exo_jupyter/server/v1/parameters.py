@@ -8,7 +8,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.server.refusal import Refusal
+from exo_jupyter.server.http_error import Refusal
 
 check = Checks(RequestError)
 

@@ -4,12 +4,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
 import msgspec
 
-from exo_jupyter.server.refusal import Refusal
-from exo_jupyter.server.v1 import shapes
+from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.v1 import openai_json
 from exo_jupyter.server.v1.choices import Choice, Part
-from exo_jupyter.server.v1.orders import Order
-from exo_jupyter.server.v1.relay import Batch
-from exo_jupyter.server.v1.shapes import Dialect, Json
+from exo_jupyter.server.v1.completion_request import Order
+from exo_jupyter.server.v1.openai_json import Dialect, Json
+from exo_jupyter.server.v1.output_queue import Batch
 
 _DONE = b"data: [DONE]\n\n"
 # JSON may hold these as they are, but clients that use str.splitlines would cut an event at them.
@@ -45,7 +45,7 @@ class Response:
         except Refusal as refusal:
             if not begun:
                 raise
-            yield _event(shapes.error(refusal)) + _DONE
+            yield _event(openai_json.error(refusal)) + _DONE
         else:
             usage = _event({**self._envelope, "choices": [], "usage": self._usage()})
             yield usage + _DONE if self._order.include_usage else _DONE
@@ -65,7 +65,7 @@ class Response:
         return _event({**self._envelope, "choices": [choice], **usage})
 
     def _usage(self) -> Json:
-        return shapes.usage(self._choices, self._order.n)
+        return openai_json.usage(self._choices, self._order.n)
 
 
 def _event(body: Json) -> bytes:

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.protocol.conversations import checked_tools
+from exo_jupyter.config.chat_messages import checked_tools
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.requests import CalledTool
+from exo_jupyter.protocol.llm.requests import CalledTool
 from exo_jupyter.server.v1.parameters import check
 
 _CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'

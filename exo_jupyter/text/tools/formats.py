@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.text.frames import HARMONY, MUSE, XTML, Frame
-from exo_jupyter.text.history import Json, to_json
+from exo_jupyter.text.parsing.reasoning_formats import HARMONY, MUSE, XTML, Frame
+from exo_jupyter.text.prompting.chat_messages import Json, to_json
 from exo_jupyter.text.tools.gemma import Gemma
 from exo_jupyter.text.tools.plain import NamedJson, read_bare_json, read_json, read_python
 from exo_jupyter.text.tools.tagged import Tagged, cdata, own_lines

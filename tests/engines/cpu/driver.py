@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.interface import Segment, Shard
+from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from tests.engines.cpu import tiny
 
 pytest.importorskip("llvmlite", reason="the cpu engine is installed only on Linux")

@@ -5,13 +5,13 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.pages import mapped_zeros
 from exo_jupyter.engines.cpu.support import engine_facts
-from exo_jupyter.engines.interface import Segment
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.memory import cache_bytes
+from exo_jupyter.protocol.model_spec import cache_bytes
 from tests.engines.conformance import Recorder
 from tests.engines.cpu import driver, tiny
 

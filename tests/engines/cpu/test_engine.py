@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from exo_jupyter.engines.interface import Segment
+from exo_jupyter.engines.base import Segment
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from tests.engines.cpu import driver, tiny

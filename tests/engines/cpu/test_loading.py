@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.support import decline_reason
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.cpu import driver, tiny

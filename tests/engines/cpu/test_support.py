@@ -4,11 +4,11 @@ import sys
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.support import decline_reason, structure
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.facts import Structure, Survey
+from exo_jupyter.protocol.model_spec import Structure, Survey
 from tests.engines.cpu import tiny
 
 _LINEAR = {"rope_type": "linear", "factor": 2.0}

@@ -8,11 +8,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
-from exo_jupyter.engines.description import describe
-from exo_jupyter.engines.mlx import head
-from exo_jupyter.engines.mlx.architecture import mended
-from exo_jupyter.engines.mlx.arguments import arguments
-from exo_jupyter.engines.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.description import describe
+from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.mlx.loading import head
+from exo_jupyter.engines.mlx.loading.architecture import mended
+from exo_jupyter.engines.mlx.loading.model_args import arguments
 
 N_LAYERS = 4
 WINDOW = 4  # tokens; the sweep's prompts are longer

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.interface import Segment, Shard
+from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.engine import MlxEngine
-from exo_jupyter.engines.mlx.weights import LazyModel
+from exo_jupyter.engines.mlx.loading.weights import LazyModel
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.wire import encode
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import cache as stock_caches
 
-from exo_jupyter.engines.interface import Segment
+from exo_jupyter.engines.base import Segment
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.wire import encode

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
 
-from exo_jupyter.engines.interface import Segment
-from exo_jupyter.engines.mlx.experts import widen_on_cpu
+from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.mlx.loading.cpu_experts import widen_on_cpu
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import (
@@ -130,7 +130,7 @@ def test_cache_bytes_follow_every_change_and_measure_no_idle_sequence_again(tmp_
         change()
         held = [array for each in engine._sequences.values() for array in each.arrays()]
         assert engine.cache_bytes() == sum(array.nbytes for array in held)
-    monkeypatch.setattr("exo_jupyter.engines.mlx.caches.arrays_of", None)
+    monkeypatch.setattr("exo_jupyter.engines.mlx.kv_cache.sequence_caches.arrays_of", None)
     assert engine.cache_bytes() == sum(array.nbytes for array in held)
 
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.description import describe
+from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint
 from tests.engines.reference import tiny

@@ -8,9 +8,9 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.mlx import anatomy
+from exo_jupyter.engines.mlx.probes import probe_sites
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.layers import SITES
+from exo_jupyter.protocol.model_spec import SITES
 from exo_jupyter.protocol.wire import encode
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import Pipeline, assert_same, step, whole_logits
@@ -208,7 +208,7 @@ def test_an_unserved_site_and_a_replacement_of_another_shape_are_refused(tmp_pat
 
 def test_a_model_whose_sites_cannot_be_found_still_generates(tmp_path, monkeypatch):
     folder = write_checkpoint("llama", tmp_path)
-    monkeypatch.setattr(anatomy, "dependencies", None)
+    monkeypatch.setattr(probe_sites, "dependencies", None)
     model = Pipeline(folder, [0, 2, 4])
     assert served(model) == []
     assert "could not be followed (TypeError" in model.facts[0].unserved["residual"]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from exo_jupyter.engines.interface import Segment
+from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.mlx.batching import Lockstep
 from exo_jupyter.engines.mlx.blas import use_blas
-from exo_jupyter.engines.mlx.lockstep import Lockstep
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import assert_same, load_shard, whole_logits
 

@@ -5,7 +5,7 @@ import json
 import mlx.core as mx
 import pytest
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint

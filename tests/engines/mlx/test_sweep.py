@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from exo_jupyter.engines.checkpoint import Checkpoint
+from exo_jupyter.engines.checkpoint.config_reader import first_count
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.survey import survey
-from exo_jupyter.engines.settings import first_count
 from tests.engines.mlx.architectures import CONFIGS, N_LAYERS, RESTRICTED_CUTS, write_checkpoint
 from tests.engines.mlx.pipeline import (
     assert_same,

@@ -8,10 +8,10 @@ import pytest
 from mlx_lm import convert
 from tokenizers import Tokenizer, models
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.interface import Shard
+from exo_jupyter.engines.base import Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.weight_files import layer_of
 from exo_jupyter.engines.mlx.engine import MlxEngine
-from exo_jupyter.engines.weight_files import layer_of
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
 from tests.engines.mlx.pipeline import assert_same, load_shard, load_shards, split_logits, whole_logits

@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.mlx.arguments import arguments, settings_of
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.tensor_names import is_spare
 from exo_jupyter.engines.mlx.corrections import corrections_for
-from exo_jupyter.engines.tensor_names import is_spare
+from exo_jupyter.engines.mlx.loading.model_args import arguments, settings_of
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.reference import tiny
 

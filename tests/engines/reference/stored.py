@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.cpu import families
-from exo_jupyter.engines.description import describe
 from tests.engines.mlx.architectures import CONFIGS
 from tests.engines.reference import tiny
 

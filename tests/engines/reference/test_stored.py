@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from exo_jupyter.protocol.shelf import read_shelf
+from exo_jupyter.config.model_cards import read_shelf
 from tests.engines.reference import converted, stored, tiny
 from tests.engines.reference.configs.published import PUBLISHED
 

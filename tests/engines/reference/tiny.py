@@ -9,12 +9,12 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from exo_jupyter.engines.checkpoint import Checkpoint
-from exo_jupyter.engines.choice import make_engine
-from exo_jupyter.engines.interface import Segment, Shard
+from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.facts import Survey
+from exo_jupyter.protocol.model_spec import Survey
 
 TOKENS = [(7 * place * place + 3 * place + 5) % 53 + 3 for place in range(160)]
 CHUNKS = (13, 19, 1, 1, 1, 1)  # well past the window and the original RoPE length of every tiny config

@@ -19,8 +19,8 @@ class RunningManager:
 
 @contextlib.contextmanager
 def manager_on(machine, environment):
-    from exo_jupyter.client import connection
-    from exo_jupyter.protocol.calls import SOCKET_VARIABLE
+    from exo_jupyter.client.rpc import connection
+    from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE
 
     process = machine.popen(
         *(machine.python, "-P", __file__),

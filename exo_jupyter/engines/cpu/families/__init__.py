@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported, is_inert
 from exo_jupyter.engines.cpu.families import gpt2, llama
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.settings import Settings, Unsupported, is_inert
 from exo_jupyter.protocol.description import Description
 
 _FAMILIES = dict.fromkeys(llama.MODEL_TYPES, llama) | {"gpt2": gpt2}

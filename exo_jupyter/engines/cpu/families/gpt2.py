@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
 from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Layout, Spec
-from exo_jupyter.engines.settings import Settings, Unsupported
 from exo_jupyter.protocol.description import Description
 
 _MLX_PREFIX = "model."  # mlx-lm saves under this name, with its matrices as [outputs, inputs]

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
 from exo_jupyter.engines.cpu.rope import Rotations
 from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Layout, Spec
 from exo_jupyter.engines.rope import frequencies
-from exo_jupyter.engines.settings import Settings, Unsupported
 from exo_jupyter.protocol.description import Description
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")

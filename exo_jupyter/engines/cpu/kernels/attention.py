@@ -13,7 +13,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     token_at,
 )
 from exo_jupyter.engines.cpu.kernels.matrix import multiply
-from exo_jupyter.engines.cpu.kernels.rows import exponentiate, has_nan, rescale
+from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
 from exo_jupyter.engines.cpu.records import PANEL, Format, Kind, Operation, Step, Token
 
 _F32 = int(Format.F32)

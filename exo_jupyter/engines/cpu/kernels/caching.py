@@ -1,7 +1,7 @@
 """Filling the cache, and measuring what it holds."""
 
 from exo_jupyter.engines.cpu.kernels.language import at, floats, geometry_at, kernel, layer_cache_at, token_at
-from exo_jupyter.engines.cpu.kernels.rows import rms_norm
+from exo_jupyter.engines.cpu.kernels.row_math import rms_norm
 from exo_jupyter.engines.cpu.kernels.vector import load, splat, store, total
 from exo_jupyter.engines.cpu.records import PANEL, Operation, Step
 

@@ -5,9 +5,9 @@ from typing import Any
 from llvmlite import ir
 
 from exo_jupyter.engines.cpu.kernels.emitting import Tile
-from exo_jupyter.engines.cpu.kernels.formats import from_half, split_bfloats
 from exo_jupyter.engines.cpu.kernels.language import F32, I16
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
+from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
 from exo_jupyter.engines.cpu.records import PANEL, Format
 
 RESUME = len(Format)  # in place of a format: float32, with chains that go on from what the outputs hold

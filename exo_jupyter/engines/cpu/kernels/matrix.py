@@ -1,7 +1,7 @@
 """Products with matrices that are stored in panels: weights, and cached keys and values."""
 
 from exo_jupyter.engines.cpu.kernels.language import at, kernel
-from exo_jupyter.engines.cpu.kernels.rows import accumulate
+from exo_jupyter.engines.cpu.kernels.row_math import accumulate
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.records import PANEL, Format, Operation, Step
 

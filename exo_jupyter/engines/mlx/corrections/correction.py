@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.mlx.intercept import override
 
 Config = dict[str, Any]  # the decoder's settings, under each of their names
 Weights = dict[str, mx.array]

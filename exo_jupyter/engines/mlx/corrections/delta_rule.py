@@ -10,12 +10,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, MLP_SETTINGS, require_mixed
 from exo_jupyter.engines.mlx.corrections.latent import LATENT_EPS, latent_attention
 from exo_jupyter.engines.mlx.corrections.routing import choose, weighted_sum
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings
+from exo_jupyter.engines.mlx.intercept import override
 
 _CONVOLUTION = re.compile(r"(.+)\.(q_)?conv1d\.weight")
 _QWEN_NORM = re.compile(r"(_layernorm|model\.norm|\.[qk]_norm)\.weight$")

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,
@@ -20,7 +21,6 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     require_layers,
     wrap,
 )
-from exo_jupyter.engines.settings import Unsupported
 
 
 def _slides(config: Config) -> list[bool]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
 from exo_jupyter.engines.mlx.corrections import latent, windowed_experts
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
@@ -21,8 +22,7 @@ from exo_jupyter.engines.mlx.corrections.routing import (
     route_by_groups,
     weighted_sum,
 )
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings, Unsupported
+from exo_jupyter.engines.mlx.intercept import override
 
 
 def _dbrx_arguments(config: Config) -> Config:

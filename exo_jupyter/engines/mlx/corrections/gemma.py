@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.checkpoint.weight_files import layer_of
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, renamed
 from exo_jupyter.engines.mlx.corrections.wrappers import bare_names, wrapped_in
-from exo_jupyter.engines.settings import Unsupported
-from exo_jupyter.engines.weight_files import layer_of
 
 # Published checkpoints hold these also for the layers that take their keys and values from earlier ones.
 _KEYS_AND_VALUES = r"\.self_attn\.[kv]_(proj|norm)\."

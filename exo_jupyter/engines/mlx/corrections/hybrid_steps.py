@@ -6,8 +6,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import wrap
-from exo_jupyter.engines.settings import Unsupported
 
 LINEAR, FULL = "linear_attention", "full_attention"
 # mlx-lm reads these only for a kind of layer that the model may not have.

@@ -12,10 +12,10 @@ from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import ChunkedKVCache, KVCache
 from mlx_lm.models.llama4 import MoE
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, renamed
 from exo_jupyter.engines.mlx.corrections.wrappers import wrapped_in, wrapped_names
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings, Unsupported
+from exo_jupyter.engines.mlx.intercept import override
 
 
 class _TurnedAndNormed(nn.Module):  # type: ignore[misc]

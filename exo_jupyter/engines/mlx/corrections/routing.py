@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.switch_layers import SwitchGLU
 
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, activation
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Unsupported
+from exo_jupyter.engines.mlx.intercept import override
 
 # mlx-lm reads these only for a kind of layer that the model may not have. Jitter is for training.
 _HONOURED = {

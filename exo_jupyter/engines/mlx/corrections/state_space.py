@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.activations import swiglu
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.hybrid_steps import (
     FULL,
@@ -17,8 +18,7 @@ from exo_jupyter.engines.mlx.corrections.hybrid_steps import (
     scale_parts,
 )
 from exo_jupyter.engines.mlx.corrections.routing import best, route_by_groups, weighted_sum
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings
+from exo_jupyter.engines.mlx.intercept import override
 
 # These only start a training run, or choose among kernels and their precision.
 _NO_EFFECT = {

@@ -7,6 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.activations import SwigluOAI
 from mlx_lm.models.base import scaled_dot_product_attention
 
+from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,
@@ -20,8 +21,7 @@ from exo_jupyter.engines.mlx.corrections.routing import (
     grouped_mixture,
     mixture,
 )
-from exo_jupyter.engines.mlx.hooks import override
-from exo_jupyter.engines.settings import Settings, Unsupported
+from exo_jupyter.engines.mlx.intercept import override
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 

@@ -8,7 +8,7 @@ from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.chat.stream import ChatStream
 from exo_jupyter.client.reply import Alternative, Reply
 from exo_jupyter.notebook.widgets.chat.entries import Json, probability
-from exo_jupyter.notebook.widgets.chat.reading import NUMBERS
+from exo_jupyter.notebook.widgets.chat.state_reader import NUMBERS
 from exo_jupyter.protocol.errors import RequestError
 
 _ALTERNATIVES = 8  # that a turn begun here records for each token

@@ -4,11 +4,11 @@ import json
 import math
 from typing import Any
 
-from exo_jupyter.client.calls import ToolCall, tool_call
 from exo_jupyter.client.chat.history import Entry
 from exo_jupyter.client.chat.round import Round
-from exo_jupyter.client.views.answer import is_json
-from exo_jupyter.protocol.requests import Emitted, Notice, Prefilled
+from exo_jupyter.client.tools.calls import ToolCall, tool_call
+from exo_jupyter.display.views.answer import is_json
+from exo_jupyter.protocol.llm.requests import Emitted, Notice, Prefilled
 
 Json = dict[str, Any]
 

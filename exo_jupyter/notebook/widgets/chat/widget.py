@@ -9,12 +9,12 @@ import msgspec
 import traitlets
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.views.bundles import bundle
-from exo_jupyter.client.views.surfaces import running_shell
+from exo_jupyter.display.live.surfaces import running_shell
+from exo_jupyter.notebook.widgets.bundles import bundle
 from exo_jupyter.notebook.widgets.chat import actions
 from exo_jupyter.notebook.widgets.chat.feed import Feed
-from exo_jupyter.notebook.widgets.chat.inspection import Inspection
-from exo_jupyter.notebook.widgets.saved import SavedWidget
+from exo_jupyter.notebook.widgets.chat.inspector import Inspection
+from exo_jupyter.notebook.widgets.saved_widget import SavedWidget
 from exo_jupyter.protocol.errors import ExoError
 
 _widgets: dict[Chat, "ChatWidget"] = {}  # a page can use one for as long as the kernel lives

@@ -2,10 +2,10 @@
 
 from IPython.display import display
 
-from exo_jupyter.client.inside.cache import KVCache
-from exo_jupyter.client.inside.trace import Trace
-from exo_jupyter.client.views.inside import lost_cache_view
-from exo_jupyter.client.views.surfaces import running_shell
+from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.kv_cache.cache import KVCache
+from exo_jupyter.display.live.surfaces import running_shell
+from exo_jupyter.display.views.internals import lost_cache_view
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from exo_jupyter.protocol.errors import ExoError

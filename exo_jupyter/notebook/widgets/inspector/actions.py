@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from exo_jupyter.client.inside.cache import KVCache
+from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.notebook.variables import is_name
 from exo_jupyter.notebook.widgets.inspector.predictions import compared, predict
 from exo_jupyter.notebook.widgets.inspector.snippets import expression_for, spelt_positions, unused_name
-from exo_jupyter.protocol.caches import Examined
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.wording import counted
+from exo_jupyter.protocol.llm.kv_cache import Examined
+from exo_jupyter.protocol.units import counted
 
 MAX_UNDO = 8
 

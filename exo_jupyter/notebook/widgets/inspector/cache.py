@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import traitlets
 
-from exo_jupyter.client.inside.cache import KVCache
-from exo_jupyter.client.inside.listing import CacheLayer
-from exo_jupyter.client.views.inside import cache_view
+from exo_jupyter.client.kv_cache.cache import KVCache
+from exo_jupyter.client.kv_cache.listing import CacheLayer
+from exo_jupyter.display.views.internals import cache_view
 from exo_jupyter.notebook.widgets.inspector.actions import Action, Editor, NoRoomToUndo
 from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured
 from exo_jupyter.notebook.widgets.inspector.pictures import cache_picture

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.client.inside.listing import CacheLayer
-from exo_jupyter.client.views.elements import joined
+from exo_jupyter.client.kv_cache.listing import CacheLayer
+from exo_jupyter.display.markup.elements import joined
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.notebook.widgets.inspector.raster import LETTER, LINE, Colour, Raster
 from exo_jupyter.notebook.widgets.inspector.readings import Reading
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.wording import counted, size
+from exo_jupyter.protocol.units import counted, size
 
 WIDTH = 1440
 _LEFT, _TOP, _MARGIN = 130, 100, 16

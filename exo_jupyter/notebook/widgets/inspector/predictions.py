@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.client.inside.cache import KVCache
+from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.protocol.errors import RequestError
 
 Prediction = NDArray[np.float64] | str  # logprobs, or why there are none

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from exo_jupyter.client.inside.cache import KVCache, Metric
-from exo_jupyter.client.views.inside import evicted_end_note
+from exo_jupyter.client.kv_cache.cache import KVCache, Metric
+from exo_jupyter.display.views.internals import evicted_end_note
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.caches import Examined
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.status import ModelInfo
 
 _TITLES = {"keys": "Key norm", "values": "Value norm", "attention": "Attention received"}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.inside.cache import KVCache
+from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.notebook.variables import is_name
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import traitlets
 from numpy.typing import NDArray
 
-from exo_jupyter.client.inside.trace import NotCaptured, Trace
-from exo_jupyter.client.views.elements import View
+from exo_jupyter.client.interventions.trace import NotCaptured, Trace
+from exo_jupyter.display.markup.elements import View
 from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured
 from exo_jupyter.notebook.widgets.inspector.pictures import heads_picture
 from exo_jupyter.protocol.arrays import Floats

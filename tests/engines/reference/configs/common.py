@@ -4,7 +4,7 @@ import dataclasses
 
 from transformers import CONFIG_MAPPING
 
-from exo_jupyter.engines.settings import is_inert
+from exo_jupyter.engines.checkpoint.config_reader import is_inert
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 WINDOW, ORIGINAL_LENGTH = 6, 16

@@ -1,1 +1,0 @@
-"""Looking inside a model: caches, traces and edits."""

@@ -1,0 +1,1 @@
+"""Edits of a model's activations, and traces that capture them."""

@@ -1,0 +1,363 @@
+"""A handle to a cache that lives on the ranks."""
+
+import contextlib
+import secrets
+import threading
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from exo_jupyter.client.arguments import Ids, generate_request
+from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
+from exo_jupyter.client.kv_cache import eviction, file
+from exo_jupyter.client.kv_cache.listing import CacheLayer
+from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.stream import Stream, awaited
+from exo_jupyter.client.user_files import PathLike
+from exo_jupyter.config.validation import addition_of, indices, integer
+from exo_jupyter.display.views.internals import cache_view, lost_cache_view
+from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.errors import ExoError, RequestError
+from exo_jupyter.protocol.llm import kv_cache
+from exo_jupyter.protocol.llm.kv_cache import Examined
+from exo_jupyter.protocol.llm.requests import Converted, Detokenize, Finished, Outline, Outlined, Spell
+from exo_jupyter.protocol.model_spec import layer_index
+from exo_jupyter.protocol.status import ModelInfo
+
+Metric = Literal["keys", "values", "attention"]
+
+_check = Checks(RequestError)
+_handles: weakref.WeakValueDictionary[int, "KVCache"] = weakref.WeakValueDictionary()  # the oldest first
+
+
+class KVCache:
+    """A sequence that the model has read. Get one from `Model.prefill`, `Model.restore` or `fork`.
+
+    It is freed by `free`, on leaving a `with` block, or when the handle or its kernel goes away. Calls are
+    safe from any thread, and take turns. One that fails or is interrupted changes nothing, except that
+    a reply keeps the tokens that it had.
+    """
+
+    def __init__(self, remote: Remote, model: Callable[[], ModelInfo]) -> None:
+        self._remote = remote
+        self._model = model
+        self._own(2**62 + secrets.randbits(62))  # apart from the numbers of requests
+        self._streams: list[weakref.ref[Stream]] = []
+        self._watchers: list[Callable[[], None]] = []  # told of each change; they must not wait
+        self._saves: list[threading.Lock] = []  # each is held while that save runs
+        _handles[id(self)] = self
+
+    @property
+    def tokens(self) -> list[int]:
+        """The id of each row that is held."""
+        return list(self._examine().tokens)
+
+    @property
+    def positions(self) -> list[int]:
+        """The position of each row that is held. They keep their gaps after an eviction."""
+        return list(self._examine().positions)
+
+    @property
+    def next_position(self) -> int:
+        return self._examine().length
+
+    @property
+    def pieces(self) -> list[str]:
+        """The text of each row that is held."""
+        return self._spell(self._examine().tokens)
+
+    @property
+    def text(self) -> str:
+        return self._remote.ask(Detokenize(self._examine().tokens), Converted).text
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on all ranks, with the room that it has to grow."""
+        return sum(self.rank_bytes)
+
+    @property
+    def rank_bytes(self) -> list[int]:
+        return list(self._examine().rank_bytes)
+
+    @property
+    def layers(self) -> list[CacheLayer]:
+        """What each layer holds."""
+        every = (layer.facts for layer in self._remote.ask(Outline(), Outlined).layers)
+        return [
+            CacheLayer(index, facts.holds, facts.rows, facts.window or None, facts.heads, facts.kv_heads)
+            for index, facts in enumerate(every)
+        ]
+
+    def keys(self, layer: int) -> Floats:
+        """[kv_heads, rows, head_dim], as attention uses them: after RoPE. A read-only copy."""
+        return self._rows(layer, "keys")
+
+    def values(self, layer: int) -> Floats:
+        """[kv_heads, rows, head_dim]. A read-only copy."""
+        return self._rows(layer, "values")
+
+    def state(self, layer: int) -> dict[str, Floats]:
+        """Everything that a layer holds, by name: also a latent or a recurrent state. Read-only copies."""
+        found, _ = file.found_by(self._remote, kv_cache.ReadLayer(self._key, integer("layer", layer)))
+        arrays = {each.name: each.values.floats() for each in found}
+        for array in arrays.values():
+            array.flags.writeable = False  # writing to it would look like a change to the cache
+        return arrays
+
+    def positions_in(self, layer: int) -> list[int]:
+        """The positions of a layer's rows: with a sliding window, only the last of `positions`."""
+        held, state = self._layer(layer), self._examine()
+        first = bisect_left(state.positions, state.length - held.window) if held.window else 0
+        return [] if held.rows == "none" else list(state.positions[first:])
+
+    def key_norms(self, layers: Indices = None) -> Floats:
+        """[layers, kv_heads, rows], computed on the ranks. NaN where a layer holds no such row."""
+        return self._summary(kv_cache.ReadNorms(self._key, "keys", indices("layers", layers)))[0]
+
+    def value_norms(self, layers: Indices = None) -> Floats:
+        """Like `key_norms`. For both, a latent layer gives the norm of its latent."""
+        return self._summary(kv_cache.ReadNorms(self._key, "values", indices("layers", layers)))[0]
+
+    def attention_received(self, layers: Indices = None, *, queries: Indices = None) -> Floats:
+        """[layers, heads, rows]: the attention on each row, summed over the tokens at `queries` (or all).
+
+        Queries are not stored, so those tokens are run again, which leaves the cache as it is.
+        NaN for a layer without attention.
+        """
+        work = kv_cache.SumAttention(self._key, indices("layers", layers), indices("queries", queries))
+        return self._summary(work)[0]
+
+    def logits(self) -> Floats:
+        """[vocab], for the next token. After an eviction or a rewind, from the rows that are left."""
+        logits: Floats = self._remote.rows(kv_cache.NextLogits(self._key))[0]
+        return logits
+
+    def extend(
+        self, tokens: str | Ids, *, all_logits: bool = False, edits: Sequence[Edit] | None = None
+    ) -> Floats:
+        """Append ids or text, with no start token. Returns the last logits [vocab], or [tokens, vocab]."""
+        if _check.flag("all_logits", all_logits):
+            return self._append(tokens, "logits", packed(edits))
+        logits: Floats = self._append(tokens, "last", packed(edits))[0]
+        return logits
+
+    def score(self, tokens: str | Ids, *, edits: Sequence[Edit] | None = None) -> Floats:
+        """Append ids or text, and return the logprob of each. The logits never leave the ranks."""
+        return self._append(tokens, "score", packed(edits))
+
+    def generate(self, **options: Any) -> Reply:
+        """Go on from here, with the options of `Model.generate`. The cache then ends with `reply.tokens`."""
+        return awaited(lambda: self.stream(**options), options.get("seed"))
+
+    def stream(self, **options: Any) -> Stream:
+        """Like `generate`, but returns at once. The cache can be read while it grows."""
+        for name in ("tools", "thinking"):
+            if options.get(name) is not None:
+                raise RequestError(
+                    f"{name} works through the chat template, and a cache only continues its tokens. "
+                    "Pass the messages to model.generate(), which reuses what a cache holds of them."
+                )
+        request, hooks = generate_request([], **options)
+        work = replace(request, cache=self._key)
+        self._wait_for_saves()
+        stream = Stream(self._remote, work, hooks, schema=options.get("schema"), source=self)
+        try:
+            self._streams = [*(each for each in self._streams if each()), weakref.ref(stream)]
+            self._changed()
+        except BaseException:  # a traceback would keep it running
+            stream.cancel()
+            raise
+        return stream
+
+    def rewind(self, n: int) -> None:
+        """Drop the last `n` rows. The next token takes the position of the first of them."""
+        self._shrink(kv_cache.Rewind(self._key, _check.whole("n", n, 0, 10**12)))
+
+    def rewind_to(self, position: int) -> None:
+        """Drop every token from `position` on, evicted ones too. The next token takes that position."""
+        self._shrink(kv_cache.RewindTo(self._key, _check.whole("position", position, 0, 10**12)))
+
+    def evict(self, positions: Indices | Set[int]) -> None:
+        """Drop the rows at these positions from every layer. The others keep theirs."""
+        listed = list(positions) if isinstance(positions, Set) else positions
+        if (chosen := indices("positions", listed)) is None:
+            _check.refuse("positions", "a list of whole numbers", positions)
+        self._shrink(kv_cache.Evict(self._key, chosen))
+
+    def compress(
+        self, policy: eviction.Policy, *, keep: int, sinks: int | None = None, recent: int | None = None
+    ) -> None:
+        """Evict all but `keep` rows, the same in every layer.
+
+        Args:
+            policy: "recent" keeps the last rows, and "sinks" the first and the last. "key_norm" keeps those
+                with the shortest keys, and "attention" those that receive most, over all layers and heads.
+            sinks: How many of the first rows always stay, as part of `keep`. Default: 4 for "sinks", else 0.
+            recent: For the last two policies, how many of the last rows always stay. Default: half.
+        """
+        keep, first, last = eviction.protected(policy, keep, sinks, recent)
+        self.evict([])  # a model that cannot says so before any score is computed
+        state = self._examine()
+        scores = np.zeros(len(state.positions), np.float32)
+        if len(scores) > keep > first + last:
+            by_norm = policy == "key_norm"
+            summary, state = self._measure("keys" if by_norm else "attention")
+            scores = eviction.scores_of(-summary if by_norm else summary)
+        chosen = tuple(state.positions[row] for row in eviction.doomed(scores, keep, first, last))
+        self._shrink(kv_cache.Evict(self._key, chosen, state.revision))
+
+    def fork(self) -> "KVCache":
+        """An independent copy, made on the ranks."""
+        with making(self._remote, self._model) as copy:
+            self._remote.ask(kv_cache.Copy(self._key, copy._key), Finished)
+        return copy
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file on this machine, which `Model.restore` reads on any split and engine."""
+        with (running := threading.Lock()):
+            self._saves.append(running)
+            try:
+                file.save(self._remote, self._key, self._model(), path)
+            finally:
+                self._saves.remove(running)
+
+    def free(self) -> None:
+        """Release its memory, and cancel whatever is running on it."""
+        if self._release.alive:
+            with contextlib.suppress(ExoError):  # the model is gone, and the cache with it
+                self._remote.ask(kv_cache.Release(self._key), Finished)
+            self._release.detach()
+            self._changed()
+
+    def __len__(self) -> int:
+        return len(self._examine().positions)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.free()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A KVCache lives on the ranks. Copy it with fork(), or store it with save().")
+
+    def __repr__(self) -> str:
+        try:
+            state = self._examine()
+        except ExoError:
+            return f"<KVCache of {self._remote.target.name!r}, {'gone' if self._release.alive else 'freed'}>"
+        evicted = f" of {state.length:,}" * (len(state.tokens) < state.length)
+        return f"<KVCache of {self._remote.target.name!r}, {len(state.tokens):,}{evicted} tokens>"
+
+    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
+        try:
+            state = self._examine()
+            holds = [each.holds for each in self.layers]
+            return cache_view(self._model(), state, self._spell(state.tokens), holds).bundle()
+        except ExoError as error:
+            return lost_cache_view(str(error)).bundle()
+
+    def _examine(self) -> Examined:
+        return self._remote.ask(kv_cache.Examine(self._key), Examined)
+
+    @property
+    def _is_growing(self) -> bool:
+        return any((stream := each()) and not stream._has_ended for each in self._streams)
+
+    def _changed(self) -> None:
+        for watcher in list(self._watchers):
+            watcher()
+
+    def _wait_for_saves(self) -> None:
+        """Only for those that have begun, so that a loop of saves does not hold off a change for ever."""
+        for running in list(self._saves):
+            with running:
+                pass
+
+    def _spare(self) -> "KVCache":
+        """A fork that is not the user's."""
+        copy = self.fork()
+        del _handles[id(copy)]
+        return copy
+
+    def _become(self, other: "KVCache") -> None:
+        """Take over what `other` holds, and free what this held."""
+        self._wait_for_saves()
+        release = self._release
+        other._release.detach()
+        self._own(other._key)
+        release()
+        self._changed()
+
+    def _own(self, key: int) -> None:
+        self._key = key
+        self._release = weakref.finalize(self, self._remote.tell, kv_cache.Release(key))
+        self._release.atexit = False
+
+    def _spell(self, tokens: Sequence[int]) -> list[str]:
+        return list(self._remote.ask(Spell(tuple(tokens)), Converted).pieces)
+
+    def _shrink(self, work: kv_cache.Rewind | kv_cache.RewindTo | kv_cache.Evict) -> None:
+        self._wait_for_saves()
+        self._remote.change(work, self._changed)
+
+    def _layer(self, layer: int) -> CacheLayer:
+        layers = self.layers
+        return layers[layer_index(integer("layer", layer), len(layers))]
+
+    def _rows(self, layer: int, name: str) -> Floats:
+        if (held := self._layer(layer)).rows != "keys":
+            raise RequestError(
+                f"Layer {held.layer} has no {name} of its own: it holds {held.holds}. "
+                f"cache.state({held.layer}) returns all that it has."
+            )
+        return self.state(layer)[name]
+
+    def _append(
+        self,
+        tokens: object,
+        readout: Literal["last", "logits", "score"],
+        edits: Packed,
+        reply_from: int | None = None,
+    ) -> Floats:
+        work = kv_cache.Extend(self._key, addition_of(tokens), readout, edits.edits, reply_from)
+        self._wait_for_saves()
+        return self._remote.change(work, self._changed, edits.hooks)
+
+    def _measure(self, metric: Metric, queries: tuple[int, ...] | None = None) -> tuple[Floats, Examined]:
+        if metric == "attention":
+            return self._summary(kv_cache.SumAttention(self._key, None, queries))
+        return self._summary(kv_cache.ReadNorms(self._key, metric, None))
+
+    def _summary(self, work: kv_cache.ReadNorms | kv_cache.SumAttention) -> tuple[Floats, Examined]:
+        found, state = file.found_by(self._remote, work)
+        arrays, count = {each.layer: each.values.raw() for each in found}, self._model().n_layers
+        layers = range(count) if work.layers is None else [layer % count for layer in work.layers]
+        rows = len(state.positions)
+        summary = np.full((len(layers), max(map(len, arrays.values())), rows), np.nan, np.float32)
+        for index, layer in enumerate(layers):
+            if (array := arrays.get(layer)) is not None:
+                summary[index, : array.shape[0], rows - array.shape[1] :] = array
+        return summary, state
+
+
+def live_handles() -> list[KVCache]:
+    """The oldest first."""
+    return [cache for cache in list(_handles.values()) if cache._release.alive]
+
+
+@contextlib.contextmanager
+def making(remote: Remote, model: Callable[[], ModelInfo]) -> Iterator[KVCache]:
+    """A handle to a cache that the block makes. A traceback would keep a failed one alive, so it is freed."""
+    cache = KVCache(remote, model)
+    try:
+        yield cache
+    except BaseException:
+        cache._release()
+        raise

@@ -1,0 +1,234 @@
+"""A cache on disk. It passes through this process one layer at a time."""
+
+import json
+import tempfile
+import warnings
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+import numpy as np
+
+from exo_jupyter.client.kv_cache import saved_edits
+from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
+from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
+from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.atomic_write import replacing
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.interventions import Found
+from exo_jupyter.protocol.llm.kv_cache import (
+    MAX_READ_BYTES,
+    Examined,
+    Export,
+    Import,
+    ReadLayer,
+    RowEdits,
+    WriteLayer,
+)
+from exo_jupyter.protocol.llm.requests import Finished, Outline, Outlined, Work
+from exo_jupyter.protocol.messages.client import Response
+from exo_jupyter.protocol.status import ModelInfo
+
+_FORMAT, _VERSION = "exo-jupyter-kv-cache", "2"
+_REMEDY = "model.prefill(cache.tokens) makes them anew."
+
+
+class _Overtaken(Exception):
+    """A change that had begun before the save has reached the cache in the middle of it."""
+
+
+def save(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
+    """The caller holds off new changes. For one that was on its way, this starts again."""
+    outline = remote.ask(Outline(), Outlined)
+    origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
+    metadata = {"format": _FORMAT, "version": _VERSION, "requires": "[]"} | origin | _identity(outline)
+    try:
+        place = located(path)
+        while True:
+            with (
+                suppress(_Overtaken),
+                replacing(place) as file,
+                tempfile.TemporaryFile(dir=place.parent) as spool,
+            ):
+                writer = TensorWriter(spool)
+                edits = _add_contents(writer, remote, cache, len(outline.layers))
+                writer.finish(file, metadata | edits)
+                return
+    except (OSError, ValueError) as error:
+        raise RequestError(
+            f"The cache cannot be saved as {path} ({cause_of(error)}). Choose another path."
+        ) from None
+
+
+def restore(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
+    outline = remote.ask(Outline(), Outlined)
+    with _opened(path) as reader:
+        reader.verify()
+        _check_features(reader, path)
+        _check_identity(reader, outline, model, path)
+        names = _layer_names(reader, len(outline.layers))
+        tokens, positions = _sequence(reader)
+        missed = _missed_windows(reader, outline, len(tokens), path)
+        logits = reader.read("logits") if "logits" in reader.entries else None
+        remote.ask(Import(cache, tokens, positions, logits, tuple(saved_edits.read(reader))), Finished)
+        for layer in range(len(outline.layers)):
+            tensors = {name: reader.read(f"layers.{layer}.{name}") for name in names[layer]}
+            if sum(tensor.data.nbytes for tensor in tensors.values()) > MAX_READ_BYTES:
+                raise ValueError(f"layer {layer} is larger than any that can be saved")
+            if layer in missed:
+                rows = len(positions) - bisect_left(positions, len(tokens) - missed[layer])
+                tensors = {name: _last_rows(tensor, rows) for name, tensor in tensors.items()}
+            remote.ask(WriteLayer(cache, layer, tensors), Finished)
+    if missed:
+        warnings.warn(
+            f"{path} was saved by an earlier exo-jupyter, which did not apply this model's sliding window. "
+            f"Its rows after the first {min(missed.values()):,} are wrong: {_REMEDY}",
+            stacklevel=3,
+        )
+    elif reader.metadata["version"] == "1" and not outline.right_in_v1:  # it does not name its engine
+        warnings.warn(
+            f"{path} was saved by an earlier exo-jupyter, which misread the settings of some models like "
+            f"this one. Its rows may be wrong: {_REMEDY}",
+            stacklevel=3,
+        )
+
+
+def found_by(remote: Remote, work: Work) -> tuple[list[Found], Examined]:
+    found: dict[tuple[str, int], Found] = {}
+
+    def keep(part: Response) -> None:
+        if isinstance(part, Found):
+            found[part.name, part.layer] = part
+
+    state = remote.ask(work, Examined, keep)
+    return list(found.values()), state
+
+
+def _add_contents(writer: TensorWriter, remote: Remote, cache: int, n_layers: int) -> dict[str, str]:
+    """Returns the metadata of its edits."""
+    parts: list[Response] = []  # after the loss of a rank, some come twice
+    state = remote.ask(Export(cache, held_only=True), Examined, parts.append)
+    writer.add("tokens", Tensor.of(np.array(state.tokens, np.int32)))
+    writer.add("positions", Tensor.of(np.array(state.positions, np.int32)))
+    for name, tensor in {each.name: each.values for each in parts if isinstance(each, Found)}.items():
+        writer.add(name, tensor)
+    for layer in range(n_layers):
+        found, now = found_by(remote, ReadLayer(cache, layer))
+        if now.revision != state.revision:
+            raise _Overtaken
+        for each in found:
+            writer.add(f"layers.{layer}.{each.name}", each.values)
+    return saved_edits.write(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
+
+
+def _identity(outline: Outlined) -> dict[str, str]:
+    return {
+        "settings": json.dumps(outline.settings),
+        "all_weights": " ".join(layer.digest for layer in outline.layers),
+    }
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[TensorReader]:
+    try:
+        size = file_size(place := located(path))
+        with place.open("rb") as file:
+            reader = TensorReader(file, size)
+            if reader.metadata.get("format") != _FORMAT:
+                raise RequestError(f"{path} is a safetensors file, but was not written by cache.save().")
+            if (version := reader.metadata.get("version", "")) not in ("1", _VERSION):
+                raise RequestError(
+                    f"{path} has version {version[:20]} of the format, and this exo-jupyter reads up to "
+                    f"{_VERSION}. Upgrade exo-jupyter."
+                )
+            yield reader
+    except OSError as error:
+        raise RequestError(f"The cache {path} cannot be read ({cause_of(error)}).") from None
+    except ValueError as error:
+        raise RequestError(
+            f"The cache {path} is damaged: {error}. Use another copy, or make it again."
+        ) from None
+
+
+def _check_features(reader: TensorReader, path: PathLike) -> None:
+    """A later release lists there whatever would give wrong numbers if it were passed over."""
+    if features := msgspec.json.decode(reader.metadata.get("requires", "[]"), type=list[str]):
+        raise RequestError(
+            f"{path} needs what this exo-jupyter lacks: {', '.join(features)[:200]}. Upgrade exo-jupyter."
+        )
+
+
+def _differences(metadata: dict[str, str], outline: Outlined) -> Iterator[str]:
+    if metadata["version"] == "1":
+        yield from ["settings"] * (metadata.get("settings") != outline.settings_v1)
+    else:
+        saved = msgspec.json.decode(metadata.get("settings", ""), type=dict[str, str])
+        if names := [name for name, digest in outline.settings.items() if saved.get(name, digest) != digest]:
+            yield f"settings ({', '.join(names)})"
+    if "all_weights" in metadata:
+        is_same = metadata["all_weights"] == _identity(outline)["all_weights"]
+    else:
+        sampled = zip(*(layer.sampled for layer in outline.layers), strict=True)
+        is_same = metadata.get("weights", "") in map(" ".join, sampled)
+    yield from ["weights"] * (not is_same)
+
+
+def _missed_windows(reader: TensorReader, outline: Outlined, length: int, path: PathLike) -> dict[int, int]:
+    """By layer, the windows that a file of version 1 ran past, on an engine that did not apply them."""
+    missed, windows = {}, reader.metadata.get("windows", "").split()
+    for index, (layer, saved) in enumerate(zip(outline.layers, windows, strict=False)):
+        then, now = (min(window or length, length) for window in (int(saved), layer.facts.window))
+        if then < now:
+            raise RequestError(
+                f"{path} was computed with a sliding window of {then:,} in layer {index}, and lacks rows "
+                "that this model attends to. Prefill its text again."
+            )
+        if now < then:
+            missed[index] = now
+    return missed
+
+
+def _last_rows(tensor: Tensor, count: int) -> Tensor:
+    if len(tensor.shape) != 3 or tensor.shape[1] < count:
+        raise ValueError("a layer has too few rows")
+    kept = tensor.raw()[:, tensor.shape[1] - count :]
+    return Tensor(tensor.dtype, kept.shape, memoryview(kept.tobytes()))
+
+
+def _check_identity(reader: TensorReader, outline: Outlined, model: ModelInfo, path: PathLike) -> None:
+    metadata = reader.metadata
+    differing = list(_differences(metadata, outline))
+    if differing:
+        revision = f" at {metadata['revision'][:12]}" if metadata.get("revision") else ""
+        raise RequestError(
+            f"{path} is a cache of another model: its {' and '.join(differing)} differ from those of "
+            f"{model.source}. Load {metadata.get('model', '')[:1000]}{revision} to restore it."
+        )
+
+
+def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = defaultdict(list)
+    for full in reader.entries.keys() - {"tokens", "positions", "all_tokens", "logits"}:
+        match full.split(".", 2):
+            case "layers", number, name if number.isdecimal() and int(number) < n_layers:
+                names[int(number)].append(name)
+            case _ if not full.startswith(saved_edits.PREFIX):
+                raise ValueError(f"it has the stray tensor {full[:100]!r}")
+    return names
+
+
+def _sequence(reader: TensorReader) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """All tokens, and the positions that are held."""
+    arrays = [
+        reader.read(name).raw() for name in ("all_tokens", "positions", "tokens") if name in reader.entries
+    ]
+    if len(arrays) < 3 or any(array.ndim != 1 or array.dtype != np.int32 for array in arrays):
+        raise ValueError("its tokens or positions are missing")
+    everything, positions, tokens = arrays
+    ordered = (np.diff([-1, *positions.tolist(), len(everything)]) > 0).all()
+    if not (len(everything) and ordered and np.array_equal(everything[positions], tokens)):
+        raise ValueError("its tokens and positions do not agree")
+    return tuple(everything.tolist()), tuple(positions.tolist())

@@ -1,0 +1,185 @@
+"""Loading models, and finding those that are loaded."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+
+from exo_jupyter.client.model import Model
+from exo_jupyter.client.rpc.connection import expect, shared_connection
+from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.config.load_options import load_options
+from exo_jupyter.display.listings import Models
+from exo_jupyter.display.live.echo import mark_shown
+from exo_jupyter.display.live.loading import LoadDisplay
+from exo_jupyter.display.live.surfaces import in_notebook, progress_surface
+from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.errors import ExoError, LoadError
+from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.client import (
+    Describe,
+    Described,
+    Listing,
+    ListModels,
+    Load,
+    Logs,
+    ReadLogs,
+    Replace,
+    Response,
+    Target,
+)
+from exo_jupyter.protocol.status import LogLine, ModelInfo
+
+_CANCEL_SECONDS = 1.0  # killing the ranks takes milliseconds; an interrupt waits no longer than this for it
+_REFRESH_SECONDS = 0.1
+
+_recent: list[str] = []  # the names that this process has loaded or asked for, the latest first
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    ranks: int | None = None,
+    hosts: Sequence[str | Host] | str | os.PathLike[str] | None = None,
+    interface: str | None = None,
+    transport: str = "auto",
+    strategy: str = "pipeline",
+    split: Sequence[int] | None = None,
+    engine: str | Sequence[str] = "auto",
+    threads: int | None = None,
+    dtype: str = "auto",
+    bits: int | None = None,
+    name: str | None = None,
+    context: int | None = None,
+    revision: str | None = None,
+    replace: bool = False,
+    restarts: int = 2,
+    step_timeout: float = 300,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Start a model on its ranks, or return it at once if it already runs with these options.
+
+    Progress shows in a notebook, and on stderr if that is a terminal.
+
+    Args:
+        source: A Hugging Face Hub id, a short name from `catalog`, or a folder with config.json, a tokenizer
+            and safetensors weights.
+        ranks: How many processes share the layers. Default: one for each host that is worth using.
+        hosts: Names for ssh, `Host`s, a hostfile, or "slurm" for the nodes of the current allocation.
+            Default: this machine and the saved hosts.
+        interface: The network for the ranks, as "en0" or "10.0.0.0/24". Default: one that all hosts share.
+        transport: What carries the ranks' traffic. "auto" and "encrypted" expose nothing to the network.
+            Between machines, "mpi" and "ucx" (for InfiniBand and RoCE) are for networks that you trust.
+        strategy: "pipeline" gives each rank some of the layers. "tensor" gives each a slice of every layer,
+            which makes one request faster, but needs a quick link between the ranks.
+        split: The number of layers for each rank, such as [10, 20]. Default: by memory and speed.
+        engine: "auto", "mlx", "cpu", or a list with one for each rank.
+        threads: For each rank of the cpu engine. Default: the machine's cores, shared among the ranks.
+        dtype: Of activations and caches: "auto", "float32" (the exact one), "bfloat16" or "float16".
+        bits: 4 or 8, to quantise the weights while loading. Default: as they are stored.
+        name: What notebooks call it. Default: the last part of the id or the folder.
+        context: The most tokens in a prompt and its reply. Default: the model's, as far as memory allows.
+        revision: A branch, tag or commit on the Hub. Default: the cached copy if there is one, else main.
+        replace: Replace a model that has this name and other options, with its caches and requests, even if
+            other notebooks use it. If this load fails or is interrupted, that model stays.
+        restarts: How often the model is relaunched after losing a rank. Requests then carry on.
+        step_timeout: Seconds after which a rank that is stuck in one step counts as lost.
+        trust_remote_code: Allow Python code that comes with the model to run.
+
+    Raises:
+        LoadError: It cannot be planned, fetched or started.
+    """
+    options = load_options(
+        {
+            "source": source,
+            "ranks": ranks,
+            "hosts": hosts,
+            "interface": interface,
+            "transport": transport,
+            "restarts": restarts,
+            "strategy": strategy,
+            "split": split,
+            "engine": engine,
+            "threads": threads,
+            "dtype": dtype,
+            "bits": bits,
+            "name": name,
+            "context": context,
+            "revision": revision,
+            "step_timeout": step_timeout,
+            "trust_remote_code": trust_remote_code,
+        }
+    )
+    return start_and_show(options, "always" if Checks(LoadError).flag("replace", replace) else "never")
+
+
+def models() -> list[Model]:
+    """The models of this Jupyter server, or of this process, oldest first."""
+    return Models(Model(shared_connection(), info) for info in listing())
+
+
+def get(name: str) -> Model:
+    """The model with this name, or else this source or short name. Raises ExoError if there is none."""
+    connection = shared_connection()
+    target = Target(Checks(ExoError).label("name", name, 4096))
+    return Model(connection, connection.ask(Describe(target), Described).info)
+
+
+def start_and_show(options: LoadOptions, replace: Replace) -> Model:
+    remember(options.name)  # also if it fails, when its log is wanted most
+    if not (surface := progress_surface()):
+        return start(options, replace, lambda info: None)
+    display = LoadDisplay(surface)
+    try:
+        model = start(options, replace, display.update)
+    except BaseException as error:
+        display.abandon("failed" if isinstance(error, Exception) else "stopped")
+        raise
+    display.finish(model._info(), ends_with_kernel=in_notebook() and model._connection.is_embedded)
+    mark_shown(model)
+    return model
+
+
+def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelInfo], None]) -> Model:
+    """`on_progress` is called on this thread, for each change and regularly between them.
+
+    An interrupt cancels the load.
+    """
+    connection = shared_connection()
+    inbox: Inbox[Response] = Inbox()
+    cancel = connection.start(Load(options, replace, hub_settings()), inbox.put)
+    try:
+        for index, response in enumerate(inbox.follow()):
+            loaded = expect(response, Described)
+            while loaded.info.status == "loading":
+                on_progress(loaded.info)
+                inbox.wait(index + 2, _REFRESH_SECONDS)
+                if len(inbox.items) > index + 1 or inbox.closed:
+                    break
+    finally:
+        cancel()
+        inbox.wait(timeout=_CANCEL_SECONDS)
+    for warning in filter(None, (loaded.info.warning, loaded.info.exposure) if loaded.started else ()):
+        warnings.warn_explicit(f"{options.name}: {warning}", UserWarning, "exo_jupyter", 0)
+    return Model(connection, loaded.info, started=loaded.started)
+
+
+def hub_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+
+
+def remember(name: str) -> None:
+    _recent[:] = [name, *(other for other in _recent if other != name)]
+
+
+def recent_names() -> list[str]:
+    return list(_recent)
+
+
+def listing() -> tuple[ModelInfo, ...]:
+    return shared_connection().ask(ListModels(), Listing).models
+
+
+def logs(name: str) -> tuple[LogLine, ...]:
+    """The recent log of the model that has this name, or last had it."""
+    return shared_connection().ask(ReadLogs(Target(name)), Logs).lines

@@ -1,0 +1,207 @@
+"""This process's connection to a Manager: the Jupyter server's if there is one, else its own."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import threading
+import warnings
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.protocol.build import build
+from exo_jupyter.protocol.errors import ExoError, Failure, RestartWarning
+from exo_jupyter.protocol.llm.requests import Notice
+from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE, Abandon, Answer, Call, Question, Response
+from exo_jupyter.protocol.wire import frame, read_frame
+
+_GREETING_SECONDS = 30
+_CLOSE_SECONDS = 10
+_MANAGER_GONE = Failure(
+    "rank",
+    "The Manager is gone, and its models with it: the Jupyter server has stopped. Load the model again.",
+)
+
+Expected = TypeVar("Expected")
+Receiver = Callable[[Response, bool], None]  # an answer, and whether it is the last
+
+
+class Outbox(queue.SimpleQueue[bytes | None]):
+    """`outbox << data` is `outbox.put(data)`, with no moment at which an interrupt can be raised.
+
+    Python looks for signals after a call, but not after an operator, nor when a function returns.
+    """
+
+    __lshift__ = queue.SimpleQueue.put
+
+
+class Connection:
+    """Only its own two threads touch the socket, so an interrupt can never cut a message in half."""
+
+    def __init__(self, link: socket.socket, *, is_embedded: bool = False) -> None:
+        self.is_embedded = is_embedded  # whether the Manager lives in this process
+        self._socket = link
+        self._pid = os.getpid()
+        self._ids = itertools.count()
+        self._receivers: dict[int, Receiver] = {}
+        self._outbox = Outbox()
+        self._closed = False
+        incoming = self._greet()
+        threading.Thread(target=self._read, args=(incoming,), name="exo-reader", daemon=True).start()
+        threading.Thread(target=self._write, name="exo-writer", daemon=True).start()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and self._pid == os.getpid()  # a forked child has neither thread
+
+    def start(self, question: Question, receiver: Receiver) -> Callable[[], None]:
+        """`receiver` runs on the reader's thread. Returns the function that cancels the call."""
+        if self._pid != os.getpid():
+            raise RuntimeError("A model's handle cannot be used after a fork. Use threads instead.")
+        call = next(self._ids)
+        data = frame(Call(call, question))
+
+        def cancel() -> None:  # takes no lock, since the garbage collector may call it
+            if call in self._receivers:
+                self._outbox.put(frame(Call(call, Abandon())))
+
+        self._receivers[call] = receiver
+        try:
+            self._outbox.put(data)
+            if self._closed:
+                self._fail(call)
+        except BaseException:  # an interrupt, after which nobody else could cancel it
+            cancel()
+            raise
+        return cancel
+
+    def conclude(self, work: Callable[[], object], success: Question, failure: Question) -> None:
+        """Run `work`, and then send `success` if this call returns, or `failure` if it raises.
+
+        That holds wherever an interrupt lands. No answer is waited for.
+        """
+        call = next(self._ids)
+        succeeded, failed = frame(Call(call, success)), frame(Call(call, failure))
+        self._receivers[call] = lambda *_: None
+        try:
+            work()
+        except BaseException:
+            self._outbox << failed
+            raise
+        self._outbox << succeeded
+
+    def ask(self, question: Question, expected: type[Expected]) -> Expected:
+        """Wait for the one answer to `question`."""
+        inbox: Inbox[Response] = Inbox()
+        cancel = self.start(question, inbox.put)
+        try:
+            for response in inbox.follow():
+                warn_of(response)
+            return expect(response, expected)
+        finally:
+            cancel()
+
+    def _greet(self) -> BinaryIO:
+        self._socket.settimeout(_GREETING_SECONDS)
+        incoming = self._socket.makefile("rb")
+        try:
+            version = msgspec.msgpack.decode(read_frame(incoming))
+        except (OSError, EOFError):
+            raise ExoError("The Jupyter server's Manager does not answer. Restart the server.") from None
+        if version != build():
+            raise ExoError(
+                f"This kernel has exo-jupyter {build()}, but the Jupyter server runs {version}. "
+                "After an update, restart the server. If they have separate environments, install the same "
+                "version in both."
+            )
+        self._socket.settimeout(None)
+        return incoming
+
+    def _read(self, incoming: BinaryIO) -> None:
+        decoder = msgspec.msgpack.Decoder(Answer)
+        try:
+            with contextlib.suppress(OSError, EOFError):
+                while True:
+                    self._route(decoder.decode(read_frame(incoming)))
+        finally:
+            self._closed = True
+            self._outbox.put(None)
+            incoming.close()
+            self._socket.close()
+            for call in list(self._receivers):
+                self._fail(call)
+
+    def _route(self, answer: Answer) -> None:
+        receiver = self._receivers.pop(answer.id) if answer.last else self._receivers[answer.id]
+        receiver(answer.body, answer.last)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # the reader notices too, and tells the callers
+            while data := self._outbox.get():
+                self._socket.sendall(data)
+
+    def _fail(self, call: int) -> None:
+        if receiver := self._receivers.pop(call, None):
+            receiver(_MANAGER_GONE, True)
+
+
+def warn_of(response: object) -> None:
+    """Call it on the caller's thread, so that the warning shows in their cell."""
+    if isinstance(response, Notice):
+        warnings.warn_explicit(response.message, RestartWarning, "exo_jupyter", 0)
+
+
+def expect(response: Response, expected: type[Expected]) -> Expected:
+    if isinstance(response, Failure):
+        raise response.error()
+    assert isinstance(response, expected)
+    return response
+
+
+_lock = threading.Lock()
+_shared: Connection | None = None
+
+
+def shared_connection() -> Connection:
+    global _shared
+    with _lock:
+        if _shared is None or not _shared.is_open:
+            server = _reach_server()
+            _shared = Connection(server or _embed_manager(), is_embedded=server is None)
+        return _shared
+
+
+def _reach_server() -> socket.socket | None:
+    if not (path := os.environ.get(SOCKET_VARIABLE)):
+        return None
+    link = socket.socket(socket.AF_UNIX)
+    try:
+        link.connect(path)
+    except OSError as error:
+        link.close()
+        warnings.warn(
+            f"The Jupyter server's Manager cannot be reached at {path} ({error}). "
+            "Models will belong to this process, and end with it.",
+            stacklevel=4,
+        )
+        return None
+    return link
+
+
+def _embed_manager() -> socket.socket:
+    from exo_jupyter.cluster.service import Service  # a server's kernels never need it
+
+    service, owner = Service(), os.getpid()
+
+    @atexit.register
+    def close() -> None:
+        if os.getpid() == owner:
+            with contextlib.suppress(TimeoutError):  # the keepers end whatever is left
+                service.close().result(_CLOSE_SECONDS)
+
+    return service.connect()

@@ -1,0 +1,1 @@
+"""Python functions as tools for a model, and Python types as JSON Schemas."""

@@ -1,0 +1,107 @@
+"""The histories of the caches that clients hold, which outlast the ranks."""
+
+from dataclasses import dataclass
+
+from exo_jupyter.protocol.llm.kv_cache import (
+    Appended,
+    Changed,
+    Copy,
+    Decide,
+    History,
+    Import,
+    Inherited,
+    Release,
+    Rewound,
+    Untraceable,
+    extended,
+)
+from exo_jupyter.protocol.llm.requests import Prefill, Work
+from exo_jupyter.protocol.messages.rank import Adopt
+
+
+@dataclass
+class _Undecided:
+    """A change that its client may still take back."""
+
+    ticket: int
+    before: Adopt
+    adopted: bool = False  # by new ranks, which know nothing of the ticket
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self._owners: dict[int, object] = {}  # from the request that makes a cache to the one that frees it
+        self._made: dict[int, Adopt] = {}  # what new ranks are told of each that has been made
+        self._undecided: dict[int, _Undecided] = {}
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def __contains__(self, cache: int) -> bool:
+        return cache in self._made
+
+    def note(self, work: Work, owner: object) -> Adopt | None:
+        """Returns a history that the ranks must take in place of the one that they were given."""
+        match work:
+            case Prefill(cache=cache) | Import(cache=cache) | Copy(target=cache):
+                self._owners[cache] = owner
+            case Release(cache):
+                self._owners.pop(cache, None)
+                self._made.pop(cache, None)
+                self._undecided.pop(cache, None)
+            case Decide(cache, ticket, keep) if change := self._undecided.get(cache):
+                if change.ticket == ticket:
+                    del self._undecided[cache]
+                    if not keep:  # now, since the ranks may be gone before they say that it is undone
+                        self._made[cache] = change.before
+                        return change.before if change.adopted else None
+        return None
+
+    def record(self, output: Changed | Inherited, ticket: int | None = None) -> None:
+        """`ticket` is that of a change that awaits its Decide."""
+        if output.cache not in self._owners:
+            return
+        self._undecided.pop(output.cache, None)
+        if ticket is not None and output.cache in self._made:
+            self._undecided[output.cache] = _Undecided(ticket, self._made[output.cache])
+        if isinstance(output, Changed):
+            before = self._made.get(output.cache)
+            history = extended(before.history if before else (), output.change)
+        else:
+            history = output.history
+        self._made[output.cache] = Adopt(output.cache, history, output.revision)
+
+    def owned_by(self, owner: object) -> list[int]:
+        return [cache for cache, its in self._owners.items() if its is owner]
+
+    def adoptions(self) -> list[Adopt]:
+        """For new ranks."""
+        for change in self._undecided.values():
+            change.adopted = True
+        return list(self._made.values())
+
+    def untraceable(self) -> list[int]:
+        """The caches that no replay can make again."""
+        return [
+            cache
+            for cache, made in self._made.items()
+            if any(isinstance(change, Untraceable) for change in made.history[:1])
+        ]
+
+    def longest(self) -> int:
+        """The furthest position that any of the others has reached."""
+        return max((_length(made.history) for made in self._made.values()), default=0)
+
+    def give_up(self, cache: int, why: str) -> None:
+        if made := self._made.get(cache):
+            self._made[cache] = Adopt(cache, (Untraceable(why),), made.revision)
+
+
+def _length(history: History) -> int:
+    length = 0
+    for change in history:
+        if isinstance(change, Appended):
+            length += len(change.tokens)
+        elif isinstance(change, Rewound):
+            length = change.length
+    return length

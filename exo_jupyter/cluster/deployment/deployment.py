@@ -1,0 +1,401 @@
+"""One load of a model, from its options to the end of its processes, through any relaunches."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from exo_jupyter.cluster.deployment.attempt import Launch
+from exo_jupyter.cluster.deployment.cache_swap import CacheSwap
+from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
+from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.deployment.request_log import Journal
+from exo_jupyter.cluster.deployment.restarts import Restarts
+from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.ranks.supervisor import Job, Loss
+from exo_jupyter.cluster.weights.transfer_plan import altered_files, changed_files, require_unaltered
+from exo_jupyter.planning.memory_sharing import Tenant
+from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError
+from exo_jupyter.protocol.files import File
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.requests import Notice, Output, Work
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.status import ModelInfo, Status
+
+_RETRY_SECONDS = 3  # between attempts that fail: a network may be on its way back
+
+_Lose = Callable[[Loss | LoadError | None], None]  # None: the ranks are stopped on purpose
+
+
+class Deployment:
+    """Starts loading when it is made.
+
+    Attributes:
+        users: The connected clients that have loaded it or sent it work.
+        settled: Set once it is ready, or has ended without getting there.
+        ending: Why it is ending, from the moment that is decided. `status` changes when the ranks are gone.
+        suspended_for: The replacement that has its memory. Its requests and caches wait for `resume`.
+    """
+
+    def __init__(
+        self,
+        options: LoadOptions,
+        hub_settings: Mapping[str, str],
+        make_room: Callable[["Deployment", Prepared], Awaitable[None]],
+        take_over: Callable[["Deployment"], None],
+        tenants: Callable[[], list[Tenant]],
+    ) -> None:
+        """`make_room` comes before its ranks start, and `take_over` once they work. Either may refuse."""
+        self.options = options
+        self.id = secrets.token_hex(8)
+        self.status: Status = "loading"
+        self.ending: Failure | None = None
+        self.users: set[object] = set()
+        self.settled = asyncio.Event()
+        self.log = Log()
+        self.stages = Stages(self.log)
+        self.hub_settings = hub_settings
+        self.suspended_for: Deployment | None = None
+        self._make_room = make_room
+        self._take_over = take_over
+        self._preparation = Preparation(options, hub_settings, self.log, self.stages, tenants)
+        self._journal = Journal()
+        self._swap = CacheSwap()
+        self._stopping = asyncio.Lock()  # one restart or suspension at a time
+        self._changed = asyncio.Event()  # set and replaced whenever something that `_until` reads changes
+        self._launch: Launch | None = None
+        self._prepared: Prepared | None = None  # of the last launch that became ready
+        self._has_chat_template = False
+        self._restarts = Restarts(options.name, options.restarts)
+        self.planned_at = 0.0  # when its latest launch began
+        self._final_status: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
+        self._lose: _Lose = lambda _: None  # ends the current launch
+        self._life = asyncio.create_task(self._live())
+
+    @property
+    def is_busy(self) -> bool:
+        return self.status in ("loading", "restarting") or len(self._journal) > 0
+
+    def differences(self, options: LoadOptions) -> list[str]:
+        """How it differs from what `options` ask for. One rank on one host is the same, asked for or not."""
+        mine, prepared = self.options, self._prepared
+        if prepared and len(prepared.info.hosts) == 1 and {mine.ranks, options.ranks} == {1, None}:
+            mine = msgspec.structs.replace(mine, ranks=options.ranks)
+        changed = prepared and mine.is_folder and changed_files(prepared.manifest)
+        return mine.differences(options) + ["files that have changed since"] * bool(changed)
+
+    def altered_files(self) -> list[File]:
+        """While there are any, only the running ranks have this model."""
+        return altered_files(self._prepared.manifest) if self._prepared else []
+
+    def submit(
+        self,
+        work: Work,
+        deliver: Callable[[Output], None],
+        hooks: Sequence[HookCode] = (),
+        user: object = None,
+        ticket: str = "",
+    ) -> Callable[[], None]:
+        """Returns the function that cancels it."""
+        if self.ending:
+            raise self.ending.error()
+        return partial(self._journal.cancel, self._journal.submit(work, deliver, hooks, user, ticket))
+
+    def revoke(self, ticket: str) -> bool:
+        return self._journal.revoke(ticket)
+
+    async def restart(self) -> None:
+        """Begin to launch new ranks, if it is ready. Its requests and held caches carry on there.
+
+        Raises LoadError, with the ranks untouched, if it can be seen that something would be lost.
+        """
+        launch = self._launch
+        async with self._stopping:
+            if not self._is_serving(launch):
+                return
+            try:
+                await self._unless_ended(self._restart(launch))
+            except ExoError as error:
+                self.log.add(message := f"{self.options.name!r} was not restarted. {error}")
+                raise LoadError(message) from None
+
+    async def suspend(self, replacement: "Deployment") -> None:
+        """Return once its ranks are gone. Raises LoadError, with them untouched, if a cache would be lost."""
+        async with self._stopping:
+            if self._is_serving(self._launch) and not self.altered_files():  # else there is no way back
+                await self._swap_out()
+            self.suspended_for = replacement
+            self.log.add("Stopping the ranks, to make room for a replacement.")
+            self._stop_ranks()
+        await self._until(lambda: self._launch is None)
+
+    def resume(self) -> None:
+        self.suspended_for = None
+        self._restarts.note_intended("Its ranks were stopped for a replacement that did not load.")
+        self._note_change()
+
+    async def recovered(self) -> None:
+        """Return once it is ready, or ending."""
+        await self._until(lambda: self.status == "ready" or bool(self.ending))
+
+    def forget(self, user: object) -> None:
+        self.users.discard(user)
+        if not self.ending:
+            self._journal.forget(user)
+
+    def end(self, reason: str) -> None:
+        """Begin to stop. `reason` completes "The model ...", for those who still try to use it."""
+        kind = LoadError if self.status == "loading" else RequestError
+        self._decide("stopped", kind(f"The model {self.options.name!r} {reason}."))
+        if self.status == "failed":
+            self.status = "stopped"
+
+    async def ended(self) -> None:
+        await asyncio.shield(self._life)
+
+    def tenants(self) -> list[Tenant]:
+        if not (self._launch and self._launch.prepared):
+            return []
+        plan, job = self._launch.prepared.plan, self._launch.job
+        held = [rank.memory for rank in job.ranks()] if job else [0] * len(plan.ranks)
+        return [
+            Tenant(self.options.name, rank.host, rank.memory, memory, plan.spare[rank.host])
+            for rank, memory in zip(plan.ranks, held, strict=True)
+        ]
+
+    def use_spare_memory(self, shares: Mapping[str, int]) -> None:
+        if self._launch:
+            self._launch.use_spare_memory(shares)
+
+    def info(self) -> ModelInfo:
+        prepared = (self._launch and self._launch.prepared) or self._prepared
+        plan = prepared.info if prepared else None
+        job: Job | None = self._launch.job if self._launch else None
+        return ModelInfo(
+            name=self.options.name,
+            id=self.id,
+            source=self.options.source,
+            revision=plan.revision if plan else None,
+            status=self.status,
+            error=self.ending.message if self.ending and self.status == "failed" else None,
+            model_type=plan.model_type if plan else "",
+            n_layers=plan.n_layers if plan else 0,
+            vocab_size=prepared.facts.structure.vocab_size if prepared else 0,
+            context=plan.context if plan else 0,
+            dtype=self.options.dtype,
+            bits=self.options.bits,
+            has_chat_template=self._has_chat_template,
+            engine_note=plan.engine_note if plan else "",
+            warning=plan.warning if plan else "",
+            paused=self._journal.paused and not self.ending,
+            transport=plan.transport.name if plan else None,
+            exposure=plan.transport.exposure if plan else "",
+            ranks=job.ranks() if job else (),
+            stages=self.stages.snapshot() if self.status in ("loading", "restarting") else (),
+            requests=len(self._journal),
+            restarts=self._restarts.total,
+            last_loss=str(self._restarts.loss) if self._restarts.loss else None,
+            slowest_rank=job.slowest_rank() if job else None,
+            left_out=tuple(host for host in plan.hosts if host.left_out) if plan else (),
+            running=self._journal.running(),
+            tokens_per_second=self._journal.throughput.rate(),
+            generated_tokens=self._journal.throughput.total,
+            held_caches=self._journal.held_caches,
+        )
+
+    async def _live(self) -> None:
+        """Nothing cancels this task, so the clean-up always runs to its end."""
+        suspect = None
+        try:
+            while not self.ending:
+                suspect = await self._attempt(suspect)
+                await self._until(lambda: not self.suspended_for or bool(self.ending))
+        except Exception as error:
+            self._decide("failed", self._internal(error))
+        assert self.ending
+        self._launch = None
+        self.status = self._final_status.result()
+        self._journal.fail(self.ending)
+        self._swap.clear()
+        self.settled.set()
+        self._note_change()
+
+    async def _attempt(self, suspect: str | None) -> str | None:
+        """One launch, until it is lost or the model ends. Returns the host that the next should avoid."""
+        lost: asyncio.Future[Loss | LoadError | None] = asyncio.get_running_loop().create_future()
+
+        def lose(cause: Loss | LoadError | None) -> None:
+            if not lost.done():
+                lost.set_result(cause)
+
+        self._lose = lose
+        self.stages.clear()
+        self.planned_at = time.monotonic()
+        launch = self._launch = Launch(
+            self.options, self._preparation, Crew(self.hub_settings), self.log, self.stages
+        )
+        starting = asyncio.create_task(self._start(launch, suspect, lose))
+        endings: list[asyncio.Future[Any]] = [lost, self._final_status]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        starting.cancel()
+        was_ready = self.status == "ready"
+        cause = lost.result() if lost.done() else None
+        self._journal.detach(cause.error if isinstance(cause, Loss) else None)
+        if cause and not self.ending:
+            self._respond_to(cause, launch)
+        elif not self.ending:
+            self._respond_to_request()
+        await asyncio.wait([starting])
+        await launch.stop(gently=was_ready and not cause)
+        self._launch = None
+        self._note_change()
+        if not was_ready and cause:
+            await asyncio.wait([self._final_status], timeout=_RETRY_SECONDS)
+        return cause.suspect if isinstance(cause, Loss) else None
+
+    async def _start(self, launch: Launch, suspect: str | None, lose: _Lose) -> None:
+        async def make_room() -> None:
+            assert launch.prepared
+            await self._make_room(self, launch.prepared)
+
+        self._journal.pause()
+        try:
+            await launch.run(self._journal, suspect, make_room, lose)
+            problems = await self._swap.swap_in(self._journal.ask, self._journal.holdings.untraceable())
+            if self.ending or self.suspended_for:  # this task is about to be cancelled
+                return
+            self._take_over(self)
+        except Exception as error:
+            lose(LoadError(str(error)) if isinstance(error, ExoError) else self._internal(error))
+        else:
+            assert launch.job
+            self._prepared, self._has_chat_template = launch.prepared, launch.job.has_chat_template
+            for cache in filter(problems.__getitem__, problems):
+                why = f"it was set aside and could not be put back ({problems[cache].rstrip('.')})"
+                self._journal.holdings.give_up(cache, why)
+            self._swap.clear()
+            self._journal.resume(present={cache for cache, problem in problems.items() if not problem})
+            self.status = "ready"
+            self._restarts.note_ready()
+            self.settled.set()
+            self._note_change()
+
+    def _is_serving(self, launch: Launch | None) -> bool:
+        return self.status == "ready" and launch is self._launch and not (self.ending or self.suspended_for)
+
+    async def _restart(self, launch: Launch | None) -> None:
+        """First takes every step of a launch that needs no rank."""
+        assert self._prepared
+        require_unaltered(self._prepared.manifest)
+        crew = Crew(self.hub_settings)
+        try:
+            prepared = await self._preparation.plan(crew)
+            if prepared.plan.problem:
+                raise LoadError("\n".join([prepared.plan.problem, *map(str, crew.absent.values())]))
+            await self._preparation.supply(crew, prepared)
+        finally:
+            await crew.close()
+        if self._is_serving(launch):  # else a loss has already brought new ranks
+            await self._swap_out(prepared.plan.limits.context)
+        if self._is_serving(launch):
+            self._stop_ranks()
+
+    async def _swap_out(self, context: int | None = None) -> None:
+        """Pause the requests, and set caches aside, for ranks with this context. A refusal undoes both."""
+        launch = self._launch
+
+        async def ask(work: Work) -> list[Output]:
+            if not self._is_serving(launch):
+                raise RankError("The ranks are gone.")
+            return await self._journal.ask(work)
+
+        self._journal.pause()
+        try:
+            with contextlib.suppress(RankError):  # what has been set aside until then still comes back
+                await self._swap.swap_out(ask, self._journal.holdings.untraceable)
+            if context and (self._swap.longest > context or self._journal.outgrows(context)):
+                raise LoadError(
+                    f"It would come back with a context of only {context:,} tokens, too few for a cache or a "
+                    "request that it has. Free some memory, and check its hosts with `%exo doctor`."
+                )
+        except BaseException:
+            if self._is_serving(launch):
+                self._swap.clear()
+                self._journal.resume()
+            raise
+
+    def _stop_ranks(self) -> None:
+        self._journal.detach(None)  # at once: a cache that changed from now on would not have been set aside
+        self._lose(None)
+
+    async def _unless_ended(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        endings: list[asyncio.Future[Any]] = [task, self._final_status]
+        try:
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _respond_to(self, cause: Loss | LoadError, launch: Launch) -> None:
+        """End the model, or tell its requests that it will be back."""
+        error = cause.error if isinstance(cause, Loss) else cause
+        final: ExoError | None
+        if self.status == "loading":
+            final = LoadError(str(error))
+        elif isinstance(error, RankError):
+            final = self._restarts.after_loss(error)
+        else:
+            final = self._restarts.after_refusal(error, hosts_absent=launch.hosts_absent)
+        if final:
+            return self._decide("failed", final)
+        self.status = "restarting"
+        self.log.add(str(error))
+        if isinstance(cause, Loss):
+            error = cause.error
+            message = f"{error}\nThis request is not run again, but the model is being restarted."
+            self._journal.fail(Failure.of(self._restarts.blame(message)), cause.culprits)
+            message = f"{error}\nThis request's Hook ran on that rank, so it is not run again."
+            self._journal.fail(Failure.of(self._restarts.blame(message)), self._journal.hooked_at(error.rank))
+            self._journal.announce(Notice(self._restarts.notice()))
+        return None
+
+    def _respond_to_request(self) -> None:
+        self.status = "restarting"
+        if self.suspended_for:
+            notice = (
+                f"{self.options.name!r} is being replaced; this request will carry on only if that fails."
+            )
+        else:
+            self._restarts.note_intended("Its ranks were restarted on request.")
+            self.log.add("Restarting on request.")
+            notice = f"Restarting {self.options.name!r} on request; this request will carry on."
+        self._journal.announce(Notice(notice))
+
+    def _internal(self, error: Exception) -> LoadError:
+        self.log.add("".join(traceback.format_exception(error)))
+        return LoadError(f"The Manager met an internal error: {type(error).__name__}: {error}")
+
+    def _decide(self, status: Status, error: ExoError) -> None:
+        if self.ending is None:
+            self.ending = Failure.of(error)
+            self.log.add(str(error))
+            self._final_status.set_result(status)
+            self._note_change()

@@ -1,0 +1,223 @@
+"""From a user's options to a plan, and from the plan to files on every host."""
+
+import asyncio
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import msgspec
+
+from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.helper_process import run_helper
+from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
+from exo_jupyter.cluster.hosts.latency import time_hosts
+from exo_jupyter.cluster.hosts.saved_hosts import resolve
+from exo_jupyter.cluster.ranks.transport_choice import choose_transport
+from exo_jupyter.cluster.tasks import all_of
+from exo_jupyter.cluster.weights.revisions import remember
+from exo_jupyter.cluster.weights.transfer_plan import Delivery, Shipment, deliveries
+from exo_jupyter.cluster.weights.verify import verify_copies
+from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
+from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, Plan, make_plan
+from exo_jupyter.planning.shard_files import needed_files
+from exo_jupyter.planning.slots import Machine, Seat, arrange, narrowed
+from exo_jupyter.planning.summary import summarise
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import Manifest
+from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, MeasureSpeed, Speed, Stock, TakeStock
+from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
+from exo_jupyter.protocol.model_spec import ModelFacts, Survey
+from exo_jupyter.protocol.plans import PlanInfo
+from exo_jupyter.protocol.units import size
+
+
+@dataclass(frozen=True)
+class Prepared:
+    manifest: Manifest
+    facts: ModelFacts
+    plan: Plan
+    info: PlanInfo
+
+
+class Preparation:
+    """Keeps what it learns about the model, so that a relaunch runs the very same files."""
+
+    def __init__(
+        self,
+        options: LoadOptions,
+        hub_settings: Mapping[str, str],
+        log: Log,
+        stages: Stages,
+        tenants: Callable[[], list[Tenant]],
+    ) -> None:
+        self._options = options
+        self._stages = stages
+        self._tenants = tenants
+        environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        self._helper = partial(run_helper, environment=environment, log=log)
+        self._hosts: list[Host] = []
+        self._manifest: Manifest | None = None
+        self._facts: ModelFacts | None = None
+        self._first: Plan | None = None
+
+    def is_worth_it(self, plan: Plan) -> bool:
+        """Whether a plan for fewer hosts gives users what the first did, or at least a useful context."""
+        assert self._first
+        return not plan.problem and plan.limits.context >= min(
+            self._first.limits.context, CONTEXT_WORTH_A_HOST
+        )
+
+    async def plan(self, crew: Crew, *, shunned: Collection[str] = (), estimate: bool = False) -> Prepared:
+        """After the first call, and for saved hosts, a host that cannot be reached is left out.
+
+        `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
+        """
+        self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
+        hosts = [host for host in self._hosts if host.address not in shunned]
+        await all_of([self._gather(crew, hosts), self._outline()])
+        assert self._manifest
+        present = [host.address for host in hosts if host.address in crew.members]
+        latencies, link_note = await time_hosts(crew, present, self._options.interface)
+        if any(host in crew.absent for host in present):
+            return await self.plan(crew, shunned=shunned, estimate=estimate)
+        machines = [
+            self._machine(crew, host, latencies[host.address])
+            for host in hosts
+            if host.address in crew.members
+        ]
+        if not machines:
+            raise LoadError(" ".join(["No host is left.", *map(str, crew.absent.values())]))
+        options = self._options
+        if self._first and len(machines) < len(self._hosts):
+            options = narrowed(options, self._first.ranks, [machine.host for machine in machines])
+
+        facts = await self._survey("mlx" in options.engine or any(each.prefers_mlx for each in machines))
+        seats, engine_note = arrange(options, machines, facts)
+        if estimate or len(machines) > 1:
+            seats = await self._measured(crew, seats, facts)
+            if any(machine.host in crew.absent for machine in machines):
+                return await self.plan(crew, shunned=shunned, estimate=estimate)
+        plan = make_plan(facts, seats, options)
+        self._first = self._first or plan
+        absent = dict.fromkeys(shunned, "it was lost") | {
+            host: f"{error.problem}. {error.fix}" for host, error in crew.absent.items()
+        }
+        info = summarise(self._manifest, facts, plan, machines, absent, [engine_note, link_note])
+        platforms = {host: member.report.platform for host, member in crew.members.items()}
+        transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
+        info = msgspec.structs.replace(info, transport=transport)
+        self._stages.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
+        return Prepared(self._manifest, facts, plan, info)
+
+    async def take_stock(self, crew: Crew, prepared: Prepared) -> tuple[list[Delivery], dict[str, str]]:
+        """The files that hosts lack, and the model's folder on each host."""
+        hosts = sorted(crew.members, key=lambda host: host != LOCALHOST)
+        asked = (crew.members[host].link.ask(TakeStock(prepared.manifest), Stock) for host in hosts)
+        stocks = dict(zip(hosts, await all_of(asked), strict=True))
+        needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
+        return deliveries(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
+
+    async def supply(self, crew: Crew, prepared: Prepared) -> dict[str, str]:
+        """Bring every host the files that its ranks need. Returns the model's folder on each."""
+        needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
+        await verify_copies(crew, prepared.manifest, needs, self._stages)
+        due, folders = await self.take_stock(crew, prepared)
+        if due:
+            labels = {
+                host: "download" if host == LOCALHOST else f"copy to {host}"
+                for each in due
+                for host in each.takers
+            }
+            for label in labels.values():
+                self._stages.advance(label, Progress("waiting"))
+
+            def report(copying: Copying) -> None:
+                self._stages.advance(labels[copying.host], copying.progress)
+
+            involved = {*labels, *(host for each in due for host in each.holders)}
+            shipment = Shipment(
+                prepared.manifest, tuple(crew.members[host].link.host for host in involved), tuple(due)
+            )
+            await self._helper("exo_jupyter.cluster.weights.transfer", Copied, shipment, on_progress=report)
+            for host, label in labels.items():
+                taken = sum(each.file.size for each in due if host in each.takers)
+                self._stages.finish(label, f"{size(taken)}, verified")
+        remember(prepared.manifest, self._options.revision)
+        return folders
+
+    async def _gather(self, crew: Crew, hosts: Sequence[Host]) -> None:
+        remote = [host.address for host in hosts if not is_local(host)]
+        if remote:
+            self._stages.advance("hosts", Progress(f"contacting {', '.join(remote)}"))
+        await crew.gather(hosts)
+        if crew.absent and self._options.hosts and not self._first:
+            raise LoadError("\n".join(map(str, crew.absent.values())))
+        if remote:
+            reached = sum(host.address in crew.members for host in hosts)
+            self._stages.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
+
+    async def _outline(self) -> None:
+        if self._manifest is None:
+            on_progress = partial(self._stages.advance, "model")
+            on_progress(Progress("looking for its files"))
+            module = "exo_jupyter.cluster.weights.fetch"
+            self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
+        revision = self._manifest.revision
+        self._stages.finish("model", f"revision {revision[:8]}" if revision else "a folder")
+
+    async def _survey(self, wants_mlx: bool) -> ModelFacts:
+        assert self._manifest
+        if self._facts is None or (wants_mlx and "mlx" not in {*self._facts.engines, *self._facts.declined}):
+            on_progress = partial(self._stages.advance, "plan")
+            on_progress(Progress("reading the model's structure"))
+            options, manifest = self._options, self._manifest
+            request = Survey(
+                manifest.folder,
+                manifest.headers,
+                options.dtype,
+                options.trust_remote_code,
+                wants_mlx,
+                options.bits,
+                options.strategy,
+            )
+            self._facts = await self._helper(
+                "exo_jupyter.engines.survey", ModelFacts, request, on_progress=on_progress
+            )
+        return self._facts
+
+    def _machine(self, crew: Crew, host: Host, latency: float) -> Machine:
+        report = crew.members[host.address].report
+        usable = usable_memory(
+            host, report.free_memory, self._tenants(), self._options.name, report.wired_limit
+        )
+        return Machine(
+            host.address,
+            report.total_memory,
+            usable,
+            report.cores,
+            host.slots,
+            report.gpu,
+            report.has_cpu_engine,
+            latency,
+        )
+
+    async def _measured(self, crew: Crew, seats: list[Seat], facts: ModelFacts) -> list[Seat]:
+        self._stages.advance("plan", Progress("measuring speeds"))
+        links = {host: member.link for host, member in crew.members.items()}
+        bits = min((4, 8, 16), key=lambda each: abs(each - facts.bits))  # unpacking takes time too
+
+        async def measured(seat: Seat) -> Seat:
+            host, request = seat.machine.host, MeasureSpeed(seat.engine, seat.threads, bits=bits)
+            try:
+                speed = await links[host].ask(request, Speed, MEASURE_SECONDS)
+            except (HostError, RefusedError) as error:
+                crew.exclude(host, error)
+                return seat
+            return replace(seat, speed=speed.bytes_per_second)
+
+        return await all_of(map(measured, seats))

@@ -1,0 +1,362 @@
+"""The requests that a model has been given and has not finished, with all that is needed to replay them."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from exo_jupyter.cluster.deployment.cache_log import Holdings
+from exo_jupyter.protocol.errors import Failure, RankError, RequestError
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.kv_cache import (
+    Appended,
+    Changed,
+    Decide,
+    Inherited,
+    ListCaches,
+    Release,
+    Revocable,
+    Untraceable,
+    new_revision,
+)
+from exo_jupyter.protocol.llm.requests import (
+    Conversation,
+    Emitted,
+    Ending,
+    Finished,
+    Generate,
+    Notice,
+    Output,
+    Prefilled,
+    Work,
+)
+from exo_jupyter.protocol.messages.rank import Cancel, Order, Produced, Start
+from exo_jupyter.protocol.status import RequestInfo, new_ticket
+
+
+class Withheld:
+    def __init__(self) -> None:
+        self._text = self._reasoning = ""
+        self._draft: list[str] = []  # characters
+
+    def follow(self, emitted: Emitted) -> None:
+        self._text, self._reasoning = emitted.held, emitted.held_reasoning
+        self._draft[emitted.draft_at :] = emitted.draft
+
+    def release(self) -> list[Emitted]:
+        text = self._text + "".join(self._draft)
+        return [Emitted(text, "", None, 0.0, self._reasoning)] if text or self._reasoning else []
+
+
+_WINDOW_SECONDS = 3.0
+
+
+class Throughput:
+    def __init__(self) -> None:
+        self.total = 0  # tokens
+        self._times: deque[float] = deque()  # of those in the window, and of the last one before it
+
+    def count(self) -> None:
+        self.total += 1
+        self._times.append(time.monotonic())
+        self._trim(self._times[-1])
+
+    def rest(self) -> None:
+        """Nothing is running, and the pause must not count against the next request."""
+        self._times.clear()
+
+    def rate(self) -> float:
+        """Tokens a second. It falls while none come."""
+        now = time.monotonic()
+        self._trim(now)
+        if len(self._times) < 2 or now == self._times[0]:
+            return 0.0
+        return round((len(self._times) - 1) / (now - self._times[0]), 1)
+
+    def _trim(self, now: float) -> None:
+        while len(self._times) > 2 and self._times[1] < now - _WINDOW_SECONDS:
+            self._times.popleft()
+
+
+MAX_REQUESTS = 10_000
+_MOST_LISTED = 20
+
+_ids = itertools.count()  # shared, since the warm-up's journal and the users' reach the same ranks
+
+
+@dataclass
+class _Entry:
+    work: Work  # it holds the seed, and sampling depends only on that and the position
+    deliver: Callable[[Output], None]
+    hooks: Sequence[HookCode]
+    owner: object
+    ticket: str
+    arrived: float = field(default_factory=time.monotonic)
+    hooked: set[int] = field(default_factory=set)  # the ranks that have fetched its hooks
+    tokens: list[int] = field(default_factory=list)  # emitted so far
+    withheld: Withheld = field(default_factory=Withheld)
+    sent: bool = False  # to the present ranks
+    cancelled: bool = False
+    revoked: bool = False  # cancelled by its ticket, so its caller may not know
+    prefilled: int = 0
+    prompt_tokens: int = 0
+    context: int = 0  # of the ranks that first took it
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + len(self.tokens)
+
+    def outgrows(self, context: int) -> bool:
+        """Whether it would go on, if the model had not come back from a loss with only this context."""
+        generating = isinstance(self.work, Generate)
+        complete = isinstance(self.work, Generate) and len(self.tokens) == self.work.max_tokens
+        return context < self.context and self.length + generating > context and not complete
+
+    def info(self) -> RequestInfo:
+        generate = self.work if isinstance(self.work, Generate) else None
+        is_chat = generate and isinstance(generate.prompt, Conversation)
+        return RequestInfo(
+            self.ticket,
+            "chat" if is_chat else type(self.work).__name__.lower(),
+            "kernel" if self.owner else "http",
+            int(time.monotonic() - self.arrived),
+            self.prefilled,
+            self.prompt_tokens,
+            len(self.tokens),
+            generate.max_tokens if generate else None,
+        )
+
+    def explained(self, ending: Ending) -> Ending:
+        """A reply that is cut short is still a reply. Other work has no result then."""
+        if self.revoked and ending == Finished("cancelled") and not isinstance(self.work, Generate):
+            return Failure("request", "This request was cancelled from the Exo sidebar, or over HTTP.")
+        return ending
+
+
+class Journal:
+    """Sees to it that each request ends exactly once. While there are no ranks, requests wait here.
+
+    Attributes:
+        holdings: The caches that its requests have made.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+        self.holdings = Holdings()
+        self._send: Callable[[Order], None] | None = None
+        self.paused = False
+        self._adopted = False  # whether the present ranks have been told of the held caches
+        self._own: dict[int, asyncio.Queue[Output]] = {}  # the outputs of the requests of `ask`
+        self._context = 0
+        self._loss = RankError("")
+        self.throughput = Throughput()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def held_caches(self) -> int:
+        return len(self.holdings)
+
+    def running(self) -> tuple[RequestInfo, ...]:
+        """The oldest, less the housekeeping."""
+        entries = (
+            each
+            for each in self._entries.values()
+            if not isinstance(each.work, Release | Decide | ListCaches)
+        )
+        return tuple(entry.info() for entry in itertools.islice(entries, _MOST_LISTED))
+
+    def attach(self, send: Callable[[Order], None], context: int) -> None:
+        self._send, self._context, self._adopted = send, context, False
+        self.fail(
+            self._outgrown(), [request for request, entry in self._entries.items() if entry.outgrows(context)]
+        )
+        if not self.paused:
+            self.resume()
+
+    def pause(self) -> None:
+        """What the ranks have goes on, and so does what that waits for. All other requests wait here, also
+        when new ranks are attached."""
+        self.paused = True
+
+    def resume(self, present: Collection[int] = ()) -> None:
+        """`present` are the held caches that new ranks have already."""
+        self.paused = False
+        if not self._send:
+            return
+        if not self._adopted:
+            self._adopted = True
+            for adoption in self.holdings.adoptions():
+                if adoption.cache not in present:
+                    self._send(adoption)
+        for request, entry in self._entries.items():
+            if not entry.sent:
+                entry.sent = True
+                entry.hooked.clear()
+                self._send(Start(request, entry.work, tuple(entry.tokens)))
+
+    async def ask(self, work: Work) -> list[Output]:
+        """A request of the Manager's own, which passes a pause and is never replayed. Its ending comes last.
+
+        Raises RankError if there are no ranks, or if they go meanwhile.
+        """
+        if not self._send:
+            raise RankError(str(self._loss))
+        request, outputs = next(_ids), list[Output]()
+        queue = self._own[request] = asyncio.Queue()
+        self._send(Start(request, work))
+        try:
+            while not (outputs and isinstance(outputs[-1], Ending)):
+                outputs.append(await queue.get())
+        except asyncio.CancelledError:
+            if request in self._own and self._send is not None:
+                self._send(Cancel(request))
+            raise
+        finally:
+            lost = self._own.pop(request, None) is None
+        if lost:
+            raise RankError(str(self._loss))
+        return outputs
+
+    def outgrows(self, context: int) -> bool:
+        """Whether ranks with only this context would fail a request, or be unable to rebuild a cache."""
+        requests = self._entries.values()
+        return self.holdings.longest() > context or any(entry.outgrows(context) for entry in requests)
+
+    def detach(self, loss: RankError | None) -> None:
+        """The ranks are lost, or are being stopped. Whatever still arrives from them is dropped."""
+        self._send, self._loss = None, loss or self._loss
+        while self._own:
+            self._own.popitem()[1].put_nowait(Finished("cancelled"))
+        for entry in self._entries.values():
+            entry.sent = False
+        for request in [request for request, entry in self._entries.items() if entry.cancelled]:
+            self.cancel(request)
+
+    def submit(
+        self,
+        work: Work,
+        deliver: Callable[[Output], None],
+        hooks: Sequence[HookCode] = (),
+        owner: object = None,
+        ticket: str = "",
+    ) -> int:
+        if len(self._entries) >= MAX_REQUESTS and not isinstance(work, Release | Decide):
+            raise RequestError(
+                f"The model has {MAX_REQUESTS:,} requests, its limit. Wait for some to finish."
+            )
+        request = next(_ids)
+        entry = self._entries[request] = _Entry(work, deliver, hooks, owner, ticket or new_ticket())
+        goes_now = not self.paused or self._ends_a_turn(work)
+        correction = self.holdings.note(work, owner)
+        if self._send and self._adopted and correction:
+            self._send(correction)
+        if self._send and goes_now:
+            entry.sent = True
+            self._send(Start(request, work))
+        return request
+
+    def cancel(self, request: int) -> None:
+        entry = self._entries.get(request)
+        if not entry or isinstance(entry.work, Release):
+            return None
+        if self._send and entry.sent:
+            entry.cancelled = True
+            return self._send(Cancel(request))
+        if isinstance(work := entry.work, Generate) and work.cache is not None and entry.tokens:
+            edited = Untraceable("an edited reply was cancelled while the ranks were away")
+            change = edited if work.edits else Appended(tuple(entry.tokens))
+            self.holdings.record(Changed(work.cache, change, new_revision()))
+        return self._end([request], Finished("cancelled"))
+
+    def revoke(self, ticket: str) -> bool:
+        """Cancel the request with this ticket, and return whether there is one."""
+        for request, entry in self._entries.items():
+            if entry.ticket == ticket:
+                entry.revoked = True
+                self.cancel(request)
+                return True
+        return False
+
+    def forget(self, owner: object) -> None:
+        """A client is gone: cancel its requests, and free its caches."""
+        for request in [request for request, entry in self._entries.items() if entry.owner is owner]:
+            self.cancel(request)
+        for cache in self.holdings.owned_by(owner):
+            self.submit(Release(cache), lambda _: None)
+
+    def hand_out_hooks(self, request: int, rank: int) -> Sequence[HookCode]:
+        if entry := self._entries.get(request):
+            entry.hooked.add(rank)
+        return entry.hooks if entry else ()
+
+    def hooked_at(self, rank: int | None) -> list[int]:
+        """The requests whose hooks a rank has, any of which may be what ended it."""
+        return [request for request, entry in self._entries.items() if rank in entry.hooked]
+
+    def record(self, produced: Produced) -> None:
+        if produced.request in self._own:
+            for output in produced.outputs:
+                self._own[produced.request].put_nowait(output)
+        elif self._send and (entry := self._entries.get(produced.request)):
+            for output in produced.outputs:
+                if isinstance(output, Changed | Inherited):
+                    self._record_change(entry.work, output)
+                    continue
+                if isinstance(output, Emitted):
+                    entry.withheld.follow(output)
+                    if output.token:
+                        entry.tokens.append(output.token.id)
+                        self.throughput.count()
+                elif isinstance(output, Prefilled):
+                    entry.prefilled, entry.prompt_tokens = output.done, output.total
+                    entry.context = entry.context or self._context
+                elif isinstance(output, Ending):
+                    if output == Finished("length") and entry.outgrows(self._context):
+                        output = self._outgrown()
+                    self._end([produced.request], output)
+                    return
+                entry.deliver(output)
+
+    def announce(self, notice: Notice) -> None:
+        for entry in self._entries.values():
+            entry.deliver(notice)
+
+    def fail(self, failure: Failure, requests: Iterable[int] | None = None) -> None:
+        """By default, all of them."""
+        self._end(list(self._entries if requests is None else requests), failure)
+
+    def _ends_a_turn(self, work: Work) -> bool:
+        """Whether a change on the present ranks may be holding its cache until `work` comes."""
+        if isinstance(work, Decide):
+            unsent = (entry.work for entry in self._entries.values() if not entry.sent)
+            return self._adopted and not any(
+                isinstance(each, Revocable) and each.ticket == work.ticket for each in unsent
+            )
+        return self._adopted and isinstance(work, Release) and work.cache in self.holdings
+
+    def _record_change(self, work: Work, output: Changed | Inherited) -> None:
+        if not isinstance(work, Revocable):
+            self.holdings.record(output)
+        elif Decide(work.cache, work.ticket, keep=False) not in (
+            each.work for each in self._entries.values()
+        ):
+            self.holdings.record(output, work.ticket)
+
+    def _outgrown(self) -> Failure:
+        message = (
+            f"{self._loss}\nThe model came back with a context of only {self._context:,} tokens, too few for "
+            "this request. Load it again once all its hosts are there."
+        )
+        return Failure("rank", message, self._loss.rank, self._loss.host)
+
+    def _end(self, requests: list[int], ending: Ending) -> None:
+        for request in requests:
+            if entry := self._entries.pop(request, None):
+                for output in (*entry.withheld.release(), entry.explained(ending)):
+                    entry.deliver(output)
+        if not self._entries:
+            self.throughput.rest()

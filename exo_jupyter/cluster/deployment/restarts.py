@@ -1,0 +1,70 @@
+"""Whether a model that has lost a rank is launched again, and what its users are told."""
+
+import time
+
+from exo_jupyter.protocol.errors import LoadError, RankError
+from exo_jupyter.protocol.units import counted
+
+_FORGIVEN_SECONDS = 600  # after running this long, a model has all its restarts again
+_ABSENCE_SECONDS = 60  # for a host that the model needs to come back, as after a dropped Wi-Fi connection
+
+
+class Restarts:
+    """
+    Attributes:
+        total: How often the model has been relaunched.
+        loss: The last loss of a rank.
+    """
+
+    def __init__(self, name: str, allowed: int) -> None:
+        self._name = name
+        self._allowed = allowed
+        self._recent = self.total = 0
+        self._ready_since: float | None = None
+        self._lost_at = 0.0
+        self.loss: RankError | None = None
+
+    def note_ready(self) -> None:
+        self._ready_since = time.monotonic()
+
+    def note_intended(self, reason: str) -> None:
+        """Ranks that were stopped on purpose use up none of the restarts that are allowed."""
+        self.loss, self._lost_at = RankError(reason), time.monotonic()
+        self._ready_since, self._recent = None, 0
+        self.total += 1
+
+    def after_loss(self, loss: RankError) -> RankError | None:
+        """The error that ends the model, or None if it is to be relaunched."""
+        self.loss, self._lost_at = loss, time.monotonic()
+        if self._ready_since is not None and self._lost_at - self._ready_since > _FORGIVEN_SECONDS:
+            self._recent = 0
+        self._ready_since = None
+        return self._use_one(str(loss))
+
+    def after_refusal(self, error: LoadError, *, hosts_absent: bool) -> RankError | None:
+        """The same for a relaunch that started no ranks. Waiting for a host uses up no restart."""
+        what = f"{self.loss}\nIt could not be relaunched. {error}"
+        if hosts_absent:
+            return None if time.monotonic() - self._lost_at < _ABSENCE_SECONDS else self._final(what)
+        return self._use_one(what)
+
+    def notice(self) -> str:
+        headline = str(self.loss).partition("\n")[0]
+        count = f"{self._recent} of {self._allowed}"
+        return f"{headline} Restarting {self._name!r} ({count}); this request will carry on."
+
+    def blame(self, message: str) -> RankError:
+        """An error that names the rank that was lost last."""
+        assert self.loss
+        return RankError(message, self.loss.rank, self.loss.host)
+
+    def _use_one(self, what: str) -> RankError | None:
+        if self._recent >= self._allowed:
+            return self._final(what)
+        self._recent += 1
+        self.total += 1
+        return None
+
+    def _final(self, what: str) -> RankError:
+        after = f" after {counted(self._recent, 'restart')}" if self._recent else ""
+        return self.blame(f"The model {self._name!r} has failed{after}: load it again. {what}")

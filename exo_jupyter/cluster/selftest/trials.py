@@ -1,0 +1,177 @@
+"""Chooses the self-test's loads, makes each as a user's would be made, and gives the verdicts."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from exo_jupyter.cluster.manager import Manager
+from exo_jupyter.cluster.selftest.checkpoint import KV_HEADS, write_checkpoint
+from exo_jupyter.cluster.selftest.comparison import Reference, compare
+from exo_jupyter.cluster.tasks import all_of
+from exo_jupyter.config.load_options import load_options
+from exo_jupyter.protocol.diagnosis import Check
+from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.files import own_cache
+from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
+from exo_jupyter.protocol.messages.agent import HostReport
+from exo_jupyter.protocol.messages.client import Load, Target
+from exo_jupyter.protocol.messages.rank import Progress
+from exo_jupyter.protocol.model_spec import Dtype, EngineName, Strategy
+from exo_jupyter.protocol.units import counted
+
+NAME = "self-test"
+# Of one logit, where the logits' standard deviation is 2.3. Each is several times what rounding causes on a
+# CPU, since a GPU adds in another order.
+TOLERANCES: dict[Dtype, float] = {"float32": 0.005, "bfloat16": 1.0}
+_STEP_SECONDS = 60
+_REPORT = "Report this output to exo-jupyter's maintainers if it fails again."
+
+Reports = Mapping[Host, HostReport]
+
+
+class Trial(NamedTuple):
+    """One load. In a split, each host has the engine that a load would give it by default."""
+
+    hosts: tuple[Host, ...]
+    dtype: Dtype
+    engine: EngineName | None = None  # of a single rank
+    strategy: Strategy | None = None  # of a split
+
+
+def host_trials(host: Host, report: HostReport) -> list[Trial]:
+    """float32 shows a small error. bfloat16, in which most models run on mlx, has kernels of its own."""
+    on_cpu = [Trial((host,), "float32", "cpu")] if report.has_cpu_engine else []
+    return [*on_cpu, *(Trial((host,), dtype, "mlx") for dtype in TOLERANCES)]
+
+
+def split_trials(reports: Reports) -> list[Trial]:
+    """Many hosts go in groups that overlap by one, since the model is small. A single host gets two ranks."""
+    hosts, trials = tuple(reports), []
+    for start in [0] if len(hosts) == 1 else range(0, len(hosts) - 1, KV_HEADS - 1):
+        group = hosts[start : start + KV_HEADS]
+        all_mlx = all(reports[host].default_engine == "mlx" for host in group)
+        for dtype in TOLERANCES:
+            if dtype == "float32" or all_mlx:  # the cpu engine has no other
+                trials += [Trial(group, dtype, None, "pipeline"), Trial(group, dtype, None, "tensor")]
+    return trials
+
+
+async def self_test(
+    reports: Reports,
+    interface: str | None,
+    hub_settings: Mapping[str, str],
+    on_progress: Callable[[Progress], None],
+    *,
+    linked: bool,
+) -> list[Check]:
+    """Each host alone, and then together those whose default engine is right, if they are `linked`."""
+    folder = own_cache() / NAME
+    try:
+        await asyncio.to_thread(write_checkpoint, folder)
+    except OSError as error:
+        detail = f"its model cannot be written to {folder} ({error.strerror or error})"
+        return [
+            Check(LOCALHOST, NAME, "failed", detail, "Set XDG_CACHE_HOME to a folder that you can write to.")
+        ]
+    runner = _Runner(folder, reports, interface, hub_settings, on_progress)
+
+    async def alone(host: Host) -> dict[Trial, Check]:
+        return {trial: await runner.run(trial) for trial in host_trials(host, reports[host])}
+
+    checks = {trial: check for each in await all_of(map(alone, reports)) for trial, check in each.items()}
+    wrong = {(trial.hosts[0], trial.engine) for trial, check in checks.items() if check.outcome != "ok"}
+    right = {host: report for host, report in reports.items() if (host, report.default_engine) not in wrong}
+    return [*checks.values(), *[await runner.run(trial) for trial in split_trials(right) if linked]]
+
+
+class _Runner:
+    def __init__(
+        self,
+        folder: Path,
+        reports: Reports,
+        interface: str | None,
+        hub_settings: Mapping[str, str],
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        self._folder = folder
+        self._reports = reports
+        self._interface = interface
+        self._hub_settings = dict(hub_settings)
+        self._on_progress = on_progress
+        self._reference = Reference.read()
+
+    async def run(self, trial: Trial) -> Check:
+        subject, label = " ↔ ".join(host.address for host in trial.hosts), self._label(trial)
+        self._on_progress(Progress(f"{NAME} on {subject}: {label}"))
+        try:
+            errors = await self._errors(trial)
+        except ExoError as error:
+            fix = f"Do what that says, and mend any other check that failed. {_REPORT}"
+            return Check(subject, NAME, "failed", f"{label} does not run: {error}", fix)
+        allowed = TOLERANCES[trial.dtype]
+        if wrong := [f"{error:.2g} in {part}" for part, error in errors.items() if error > allowed]:
+            detail = f"{label} gives wrong numbers: off by {', '.join(wrong)} ({allowed} is allowed)"
+            return Check(subject, NAME, "failed", detail, f"{self._remedy(trial)} {_REPORT}")
+        detail = f"{label}: within {max(errors.values()):.2g} of transformers' logits ({allowed} is allowed)"
+        return Check(subject, NAME, "ok", detail)
+
+    async def _errors(self, trial: Trial) -> dict[str, float]:
+        """Under a Manager of its own, which no kernel sees, and which has no say over users' models."""
+        options = load_options(
+            {
+                "source": self._folder,
+                "name": NAME,
+                "hosts": [msgspec.structs.replace(host, slots=1) for host in trial.hosts],
+                "interface": self._interface if not all(map(is_local, trial.hosts)) else None,
+                "ranks": _ranks(trial),
+                "strategy": trial.strategy,
+                "engine": trial.engine,
+                "dtype": trial.dtype,
+                "restarts": 0,
+                "step_timeout": _STEP_SECONDS,
+            }
+        )
+        manager = Manager()
+        try:
+            await manager.load(Load(options, "never", self._hub_settings))
+            return await compare(manager.find(Target(NAME)).submit, self._reference)
+        finally:
+            await manager.close()
+
+    def _label(self, trial: Trial) -> str:
+        if trial.strategy:
+            kind = "tensor split" if trial.strategy == "tensor" else "pipeline"
+            return f"a {kind} of {counted(_ranks(trial), 'rank')} in {trial.dtype}"
+        device = "GPU" if trial.engine == "mlx" and self._reports[trial.hosts[0]].gpu else "CPU"
+        return f"{trial.engine} on the {device} in {trial.dtype}"
+
+    def _remedy(self, trial: Trial) -> str:
+        if trial.strategy:
+            other = "tensor" if trial.strategy == "pipeline" else "pipeline"
+            return (
+                f"Each host is right alone, so do not trust strategy='{trial.strategy}' on these: use one "
+                f"rank, or strategy='{other}' if that passed."
+            )
+        host = trial.hosts[0]
+        report = self._reports[host]
+        library = "numba" if trial.engine == "cpu" else "mlx"
+        versions = ", ".join(
+            f"{name} {version}" for name, version in report.packages.items() if name.startswith(library)
+        )
+        reinstall = (
+            "install exo-jupyter and its dependencies again, in a new environment"
+            if is_local(host)
+            else f"run `%exo hosts setup {host.address}`"
+        )
+        tf32 = " Unset MLX_ENABLE_TF32 there, if it is set." if report.gpu and not report.is_mac else ""
+        return (
+            f"Do not trust this engine there ({versions}, {report.platform}): load with an engine= and "
+            f"dtype= that passed, or leave the host out. To mend it, {reinstall}.{tf32}"
+        )
+
+
+def _ranks(trial: Trial) -> int:
+    return max(2, len(trial.hosts)) if trial.strategy else 1

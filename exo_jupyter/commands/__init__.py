@@ -1,0 +1,1 @@
+"""Internal: the commands of `%exo` and `exo-jupyter`, and their flags."""

@@ -1,0 +1,252 @@
+"""The API's options as flags, for the magics and the command line."""
+
+import argparse
+import difflib
+import itertools
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, get_args
+
+from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.load_options import BITS, EngineChoice
+from exo_jupyter.protocol.model_spec import Dtype, Strategy
+from exo_jupyter.protocol.transports import TransportChoice
+
+
+class UsageError(ExoError):
+    """A command was not written as its help says."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A switch if it has no `value`, and a positional argument if its name has no dashes.
+
+    Only the spelling of a value is checked here. Its range is the API's business.
+    """
+
+    name: str
+    help: str
+    value: str = ""  # its placeholder in the help
+    convert: Callable[[str], Any] = str
+    suggestions: tuple[str, ...] = ()
+    repeats: bool = False
+    required: bool = False
+
+    @property
+    def is_positional(self) -> bool:
+        return not self.name.startswith("-")
+
+    @property
+    def option(self) -> str:
+        return self.name.lstrip("-").replace("-", "_")
+
+
+@dataclass(frozen=True)
+class Syntax:
+    name: str  # as it is typed, such as "%exo load"
+    summary: str
+    example: str  # what follows the name
+    flags: tuple[Flag, ...]
+    surplus: str = "Put quotes around a value that has spaces."  # what to do about a word too many
+
+    def parse(self, words: Sequence[str]) -> dict[str, Any] | None:
+        """The options that were given, by their names in the API. None if help was asked for, and printed."""
+        parser = self._parser(lambda problem: self.refuse(problem + _dash_hint(problem, words)))
+        if asks_for_help(words):
+            print(parser.format_help(), end="")
+            return None
+        given, extra = parser.parse_known_args(words)
+        if unknown := [word.partition("=")[0] for word in extra if word.startswith("--") and word != "--"]:
+            guess = suggest(unknown[0], [flag.name for flag in self.flags if not flag.is_positional])
+            self.refuse(f"There is no flag {unknown[0]}.{guess}")
+        if extra:
+            self.refuse(f"{extra[0]!r} is one word too many. {self.surplus}")
+        return {option: value for option, value in vars(given).items() if value is not None}
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise UsageError(f"{problem}\nExample: {self._example}\nSee: {self.name} --help")
+
+    @property
+    def _example(self) -> str:
+        return f"{self.name} {self.example}".rstrip()
+
+    def _parser(self, refuse: Callable[[str], NoReturn]) -> argparse.ArgumentParser:
+        operands = [f.value if f.required else f"[{f.value}]" for f in self.flags if f.is_positional]
+        parser = _Parser(
+            refuse,
+            usage=" ".join([self.name.replace("%", "%%"), *operands, "[flags]"]),
+            description=self.summary,
+            epilog=f"example: {self._example}",
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(
+                prog, max_help_position=28, width=100
+            ),
+            allow_abbrev=False,
+        )
+        for flag in self.flags:
+            settings: dict[str, Any] = {"action": "store_true", "default": None}
+            if flag.value:
+                settings = {"metavar": flag.value, "type": flag.convert}
+                settings |= {"action": "append"} if flag.repeats else {}
+                settings |= {"nargs": "?"} if flag.is_positional and not flag.required else {}
+            parser.add_argument(flag.name, help=flag.help.replace("%", "%%"), **settings)
+        return parser
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, refuse: Callable[[str], NoReturn], **settings: Any) -> None:
+        super().__init__(**settings)
+        self._refuse = refuse
+
+    def error(self, message: str) -> NoReturn:
+        self._refuse(f"{message[0].upper()}{message[1:]}.")
+
+
+def asks_for_help(words: Sequence[str]) -> bool:
+    """After `--`, every word is an operand."""
+    return any(word in ("--help", "-h") for word in itertools.takewhile(lambda word: word != "--", words))
+
+
+def _dash_hint(problem: str, words: Sequence[str]) -> str:
+    """argparse takes a value that starts with a dash for a flag."""
+    if starved := re.match(r"Argument (--\S+): expected one argument", problem):
+        for word, value in itertools.pairwise(words):
+            if word == starved[1] and value.startswith("-"):
+                return f" If {value} is its value, write {word}={shlex.quote(value)}"
+    return ""
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def overview(program: str, commands: Mapping[str, Syntax]) -> str:
+    width = max(map(len, commands)) + 2
+    rows = "".join(f"  {name:<{width}}{syntax.summary}\n" for name, syntax in commands.items())
+    return f"usage: {program} COMMAND [flags]\n\n{rows}\n{program} COMMAND --help lists a command's flags."
+
+
+def unknown_command(program: str, word: str, commands: Collection[str]) -> UsageError:
+    remedy = suggest(word, commands) or f" Its commands are: {', '.join(commands)}."
+    return UsageError(f"{program} has no command {word!r}.{remedy}")
+
+
+def pick(given: Mapping[str, Any], flags: Sequence[Flag]) -> dict[str, Any]:
+    """As the API takes them: `--no-reuse` is `reuse=False`."""
+    names = [flag.option for flag in flags if flag.option in given]
+    return {name.removeprefix("no_"): not name.startswith("no_") and given[name] for name in names}
+
+
+def _converter(convert: Callable[[str], Any], wanted: str) -> Callable[[str], Any]:
+    def converted(text: str) -> Any:
+        try:
+            return convert(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}") from None
+
+    return converted
+
+
+whole = _converter(int, "a whole number")
+_real = _converter(float, "a number")
+_counts = _converter(lambda text: [int(part) for part in text.split(",")], "numbers such as 10,20")
+_words = _converter(shlex.split, 'words for ssh, such as "-p 2222"')
+
+
+def _unescaped(text: str) -> str:
+    """A magic's line cannot hold a newline, which is the commonest stop string."""
+    return "\\".join(part.replace(r"\n", "\n").replace(r"\t", "\t") for part in text.split("\\\\"))
+
+
+SOURCE = Flag(
+    "source", "a Hugging Face Hub id, a short name from the catalog, or a folder", "MODEL", required=True
+)
+RAW = Flag("--raw", "continue the text as it is, without the chat template")
+SYSTEM = Flag("--system", "the system prompt", "TEXT")
+REPLACE = Flag("--replace", "replace a model of this name, whatever is lost with it")
+HOSTS = Flag(
+    "--hosts", "names for ssh, a hostfile, or slurm (default: this machine and the saved hosts)", "HOST,HOST"
+)
+INTERFACE = Flag(
+    "--interface", "the ranks' network, as en0 or 10.0.0.0/24 (default: one that all hosts share)", "NETWORK"
+)
+SELF_TEST = Flag("--self-test", "also run a tiny model on each host and device, and check its numbers")
+HOST = Flag("address", "what you would give ssh, such as studio or me@10.0.0.2", "HOST", required=True)
+PYTHON = Flag("--python", "the Python there that has exo-jupyter (default: it is looked for)", "PATH")
+BASE_PYTHON = Flag(
+    "--python", "the Python there to make the environment from (default: it is looked for)", "PATH"
+)
+SSH_OPTIONS = Flag("--ssh-options", 'more arguments for ssh, such as "-p 2222"', "TEXT", _words)
+MEMORY = Flag(
+    "--memory",
+    "the most that models may use there, such as 12GB (default: what is free)",
+    "SIZE",
+    lambda text: int(text) if text.isdecimal() else text,
+)
+SLOTS = Flag("--slots", "its share of the ranks, when there are more than hosts (default: 1)", "N", whole)
+LOAD = (
+    Flag(
+        "--ranks", "how many processes share the layers (default: one for each host worth using)", "N", whole
+    ),
+    HOSTS,
+    INTERFACE,
+    Flag(
+        "--transport",
+        "auto or encrypted; or mpi or ucx, which between machines are open to the network",
+        "TRANSPORT",
+        str,
+        get_args(TransportChoice),
+    ),
+    Flag(
+        "--strategy",
+        "pipeline, or tensor for a slice of every layer on each rank",
+        "STRATEGY",
+        str,
+        get_args(Strategy),
+    ),
+    Flag("--split", "layers for each rank (default: by memory and speed)", "N,N", _counts),
+    Flag(
+        "--engine",
+        "auto, mlx or cpu; or one for each rank, such as cpu,mlx",
+        "ENGINE",
+        lambda text: text.split(","),
+        get_args(EngineChoice),
+    ),
+    Flag("--threads", "for each rank of the cpu engine (default: a share of the cores)", "N", whole),
+    Flag(
+        "--dtype", f"of activations and caches: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)
+    ),
+    Flag("--bits", "4 or 8: quantise the weights while loading", "N", whole, tuple(map(str, BITS))),
+    Flag("--name", "what notebooks call it (default: the last part of MODEL)", "NAME"),
+    Flag(
+        "--context",
+        "the most tokens in a prompt and its reply (default: the model's, if memory allows)",
+        "N",
+        whole,
+    ),
+    Flag("--revision", "a branch, tag or commit on the Hub", "REVISION"),
+    Flag("--restarts", "how often the model is relaunched after losing a rank (default: 2)", "N", whole),
+    Flag("--step-timeout", "when a rank stuck in one step counts as lost (default: 300)", "SECONDS", _real),
+    Flag("--trust-remote-code", "allow Python code that comes with the model to run"),
+)
+SAMPLING = (
+    Flag("--max-tokens", "the longest reply (default: up to the end of the context)", "N", whole),
+    Flag("--temperature", "0 always takes the likeliest token (default: the model's)", "T", _real),
+    Flag("--top-p", "sample among the likeliest tokens that add up to this probability", "P", _real),
+    Flag("--top-k", "sample among this many of the likeliest tokens", "K", whole),
+    Flag("--min-p", "drop tokens below this share of the likeliest one's probability", "P", _real),
+    Flag("--seed", "the same seed gives the same reply", "N", whole),
+    Flag("--repetition-penalty", "above 1, discourages tokens that have occurred", "X", _real),
+    Flag(
+        "--stop",
+        r"end before this text, where \n is a newline; may be repeated",
+        "TEXT",
+        _unescaped,
+        repeats=True,
+    ),
+    Flag("--ignore-eos", "go on past end tokens"),
+    Flag("--no-speculate", "do not guess several tokens at a time from the text so far"),
+    Flag("--no-reuse", "neither start from a cached prefix nor leave one"),
+)

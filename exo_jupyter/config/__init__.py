@@ -1,0 +1,1 @@
+"""Internal: reads and checks what users give: options, arguments, messages, hostfiles and model cards."""

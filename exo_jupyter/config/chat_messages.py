@@ -1,0 +1,141 @@
+"""Checks what travels as JSON: OpenAI-style messages and tools, and schemas."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import Conversation
+
+MAX_CHARACTERS = 2**23
+_MAX_MESSAGES = 100_000
+_MAX_TOOLS, _LONGEST_NAME = 1024, 128
+_MAX_SCHEMA_CHARACTERS = 2**20
+_DEEPEST = 64
+_TOOL = 'like {"type": "function", "function": {"name": ..., "description": ..., "parameters": {...}}}'
+_CALL = 'like {"id": ..., "type": "function", "function": {"name": ..., "arguments": "{...}"}}'
+
+_check = Checks(RequestError)
+
+
+def conversation_of(messages: object, tools: object = None, thinking: object = None) -> Conversation:
+    offered = checked_tools(tools)
+    return Conversation(
+        json_text("The conversation", checked_messages(messages), MAX_CHARACTERS),
+        json_text("tools", offered, _MAX_SCHEMA_CHARACTERS) if offered else "",
+        None if thinking is None else _check.flag("thinking", thinking),
+    )
+
+
+def schema_text(schema: object) -> str:
+    if not isinstance(schema, Mapping):
+        _check.refuse("schema", 'a JSON Schema, such as {"type": "object"}', schema)
+    return json_text("schema", dict(schema), _MAX_SCHEMA_CHARACTERS)
+
+
+def checked_messages(messages: object) -> list[dict[str, Any]]:
+    """Each has a string for `content`, and no key whose value is None: templates test for the keys."""
+    items = _check.items("The conversation", messages, "a list of messages", _MAX_MESSAGES)
+    return [_message(*numbered) for numbered in enumerate(items)]
+
+
+def checked_tools(tools: object) -> list[dict[str, Any]]:
+    """In OpenAI's nested form, with `description` and `parameters` filled in: templates rely on them."""
+    items = [] if tools is None else _check.items("tools", tools, "a list of tools", _MAX_TOOLS)
+    functions: dict[str, Any] = {}
+    for function in (_function(*numbered) for numbered in enumerate(items)):
+        if functions.setdefault(function["name"], function) is not function:
+            raise RequestError(f"Two tools are named {function['name']!r}. Rename one.")
+    return [{"type": "function", "function": function} for function in functions.values()]
+
+
+def json_text(name: str, value: object, longest: int) -> str:
+    _check_extent(name, value, longest)
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"{name} may hold only what JSON can: {error}") from None
+    return _check.text(name, text, longest)
+
+
+def _check_extent(name: str, value: object, longest: int) -> None:
+    """Before encoding, which a cycle or a part that is shared many times over would make endless."""
+    level, size = [value], 0
+    for _ in range(_DEEPEST + 1):
+        below: list[object] = []
+        for item in level:
+            size += len(item) if isinstance(item, str | dict | list | tuple) else 0
+            if size > longest:
+                raise RequestError(f"{name} has more than the limit of {longest:,} characters. Shorten it.")
+            if isinstance(item, dict | list | tuple):
+                below += item.values() if isinstance(item, dict) else item
+        if not (level := below):
+            return
+    raise RequestError(f"{name} is too deeply nested: the limit is {_DEEPEST} levels. Flatten it.")
+
+
+def _message(index: int, message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        _check.refuse(f"Message {index}", 'like {"role": "user", "content": "Hello"}', message)
+    given = {key: value for key, value in message.items() if value is not None}
+    for key in ("reasoning_content", "tool_call_id", "name"):
+        if not isinstance(given.get(key, ""), str):
+            _check.refuse(f"The {key} of message {index}", "a string", given[key])
+    if calls := _calls(index, given.pop("tool_calls", [])):
+        given["tool_calls"] = calls
+    content = given.get("content", "" if calls or "reasoning_content" in given else None)
+    return {**given, "content": _content(index, content)}
+
+
+def _content(index: int, content: object) -> str:
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        return "".join(part["text"] for part in content)  # most templates take only a string
+    if not isinstance(content, str):
+        _check.refuse(f"The content of message {index}", "a string or a list of text parts", content)
+    return content
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _calls(index: int, calls: object) -> list[dict[str, Any]]:
+    items = _check.items(f"The tool_calls of message {index}", calls, "a list", _MAX_MESSAGES)
+    for call in items:
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not (
+            isinstance(function, Mapping)
+            and isinstance(call.get("id", ""), str)
+            and isinstance(function.get("name"), str)
+            and isinstance(function.get("arguments", "{}"), str | dict)
+        ):
+            _check.refuse(f"Each tool call of message {index}", _CALL, call)
+    return [{"type": "function", **call, "function": _called(call["function"])} for call in items]
+
+
+def _called(function: Mapping[str, Any]) -> dict[str, Any]:
+    return {"name": function["name"], "arguments": function.get("arguments", "{}")}
+
+
+def _function(index: int, tool: object) -> dict[str, Any]:
+    is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
+    function = tool.get("function", tool) if isinstance(tool, Mapping) and is_function else None
+    if not isinstance(function, Mapping) or "name" not in function:
+        _check.refuse(f"Tool {index}", _TOOL, tool)
+    name = _check.label(f"The name of tool {index}", function["name"], _LONGEST_NAME)
+    description = function.get("description") or ""
+    parameters = function.get("parameters") or {}
+    if not isinstance(description, str):
+        _check.refuse(f"The description of the tool {name!r}", "a string", description)
+    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+        _check.refuse(f"The parameters of the tool {name!r}", "the JSON Schema of an object", parameters)
+    defaults = {"type": "object", "properties": {}}
+    parameters = {key: value for key, value in defaults.items() if key not in parameters} | dict(parameters)
+    strict = _check.flag(f"strict, of the tool {name!r},", function.get("strict") or False)
+    # The keys keep their order, which shows in the prompt.
+    given = {
+        key: value for key, value in function.items() if key not in ("type", "strict") and value is not None
+    }
+    described = given | {"name": name, "description": description, "parameters": parameters}
+    return described | {"strict": True} if strict else described

@@ -1,0 +1,173 @@
+"""Checks what a user passes to `load`, and brings it into one spelling."""
+
+import contextlib
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any, get_args
+
+from exo_jupyter.config.conversions import ADAPTER_CONFIG, gguf, refuse_hub_url
+from exo_jupyter.config.hostfile import read_hosts
+from exo_jupyter.config.model_cards import read_shelf
+from exo_jupyter.protocol.cards import HUB_ID, Card
+from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.load_options import BITS, OPTIONS, EngineChoice, LoadOptions
+from exo_jupyter.protocol.model_spec import Dtype, Strategy
+from exo_jupyter.protocol.transports import TransportChoice
+
+MAX_RANKS = 256
+# For the other options, None stands until the plan decides.
+DEFAULTS: dict[str, Any] = {
+    "transport": "auto",
+    "strategy": "pipeline",
+    "engine": "auto",
+    "dtype": "auto",
+    "restarts": 2,
+    "step_timeout": 300,
+    "trust_remote_code": False,
+}
+_check = Checks(LoadError)
+
+
+def default_name(source: str) -> str:
+    return Path(source).name
+
+
+def load_options(given: Mapping[str, Any]) -> LoadOptions:
+    """Check what a user passed to `load`. None stands for the default."""
+    _check.known_options(given, OPTIONS)
+    given = DEFAULTS | {option: value for option, value in given.items() if value is not None}
+
+    def whole(option: str, low: int, high: int) -> int | None:
+        return _check.whole(option, given[option], low, high) if option in given else None
+
+    source, card = _source_and_card(given.get("source"))
+    split = _split(given["split"]) if "split" in given else None
+    engines = _engines(given["engine"])
+    ranks = _rank_count(whole("ranks", 1, MAX_RANKS), split, engines)
+    options = LoadOptions(
+        source=source,
+        name=_name(given.get("name", default_name(source))),
+        ranks=ranks,
+        strategy=_strategy(given["strategy"], split, engines),
+        split=split,
+        hosts=read_hosts(given["hosts"]) if "hosts" in given else None,
+        interface=read_interface(given["interface"]) if "interface" in given else None,
+        transport=_check.choice("transport", given["transport"], get_args(TransportChoice)),
+        engine=engines[:1] if len(set(engines)) == 1 else engines,
+        restarts=_check.whole("restarts", given["restarts"], 0, 1_000_000),
+        threads=whole("threads", 1, 1024),
+        dtype=_check.choice("dtype", given["dtype"], get_args(Dtype)),
+        bits=_bits(given["bits"]) if "bits" in given else None,
+        context=whole("context", 8, 2**30),
+        revision=_check.label("revision", given["revision"], 200) if "revision" in given else None,
+        step_timeout=_check.real("step_timeout", given["step_timeout"], 1, 1_000_000),
+        trust_remote_code=_check.flag("trust_remote_code", given["trust_remote_code"]),
+        card=card,
+    )
+    if options.is_folder and options.revision:
+        raise LoadError(
+            f"{source} is a folder, which has no revisions. Leave out revision, or give a Hub id."
+        )
+    return options
+
+
+def _source_and_card(value: object) -> tuple[str, Card | None]:
+    """A model's folder comes before a card's short name, and that before a Hub id."""
+    source, shelf = _source(value), read_shelf()
+    card = shelf.named(source)
+    shelf.warn()
+    if card is None:
+        return source, shelf.describing(source)
+    if os.path.isabs(card.id) and not os.path.isdir(card.id):
+        raise LoadError(f"The id in the model card {card.file} is {card.id}, which is no folder. Correct it.")
+    return card.id, card
+
+
+def _source(value: object) -> str:
+    """A folder is made absolute here, because the Manager has another working directory than the caller."""
+    text = _check.label("source", os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
+    path = os.path.abspath(os.path.expanduser(text))
+    could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)
+    has_config = any(os.path.exists(os.path.join(path, name)) for name in ("config.json", ADAPTER_CONFIG))
+    if os.path.isdir(path) and (not could_be_id or has_config):
+        return path
+    refuse_hub_url(text)
+    if os.path.isfile(path) and path.endswith(".gguf"):
+        raise gguf(*os.path.split(path))
+    if os.path.isfile(path) and not (could_be_id and read_shelf().named(text)):
+        raise LoadError(
+            f"{path} is a file. Give the folder that holds config.json and the safetensors weights."
+        )
+    if not could_be_id:
+        raise LoadError(
+            f"There is no folder {path}, and {text!r} is not a Hub id such as "
+            "'HuggingFaceTB/SmolLM2-135M-Instruct'. Check the spelling."
+        )
+    return text
+
+
+def _name(value: object) -> str:
+    name = _check.label("name", value, 255)
+    if "/" in name or name in (".", ".."):
+        _check.refuse("name", "free of '/', and more than dots", name)
+    return name
+
+
+def read_interface(value: object) -> str:
+    text = _check.label("interface", value, 64)
+    if re.fullmatch(r"[A-Za-z][\w.-]*", text, re.ASCII):
+        return text
+    with contextlib.suppress(ValueError):
+        if "/" in text:
+            return str(ipaddress.IPv4Network(text, strict=False))
+    return _check.refuse("interface", "a name such as 'en0', or an IPv4 subnet such as '10.0.0.0/24'", text)
+
+
+def _bits(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) not in BITS:
+        _check.refuse("bits", "4, 8, or None for the weights as they are stored", value)
+    return int(value)
+
+
+def _split(value: object) -> tuple[int, ...]:
+    counts = _check.items("split", value, "a list with the number of layers for each rank", MAX_RANKS)
+    if not counts:
+        _check.refuse("split", "a list with one entry for each rank", value)
+    return tuple(_check.whole("Each entry of split", count, 1, 100_000) for count in counts)
+
+
+def _engines(value: object) -> tuple[EngineChoice, ...]:
+    names = (
+        _check.items("engine", value, "", MAX_RANKS) if isinstance(value, list | tuple) and value else [value]
+    )
+    return tuple(_check.choice("engine", name, get_args(EngineChoice)) for name in names)
+
+
+def _strategy(value: object, split: tuple[int, ...] | None, engines: tuple[str, ...]) -> Strategy:
+    strategy: Strategy = _check.choice("strategy", value, get_args(Strategy))
+    if strategy == "tensor" and split:
+        raise LoadError(
+            "split counts each rank's layers, but with strategy='tensor' every rank has a slice of all of "
+            "them. Leave out split, and give ranks."
+        )
+    if strategy == "tensor" and len(set(engines)) > 1:
+        raise LoadError("The ranks of a tensor split all use the same engine. Name one, or use a pipeline.")
+    return strategy
+
+
+def _rank_count(ranks: int | None, split: tuple[int, ...] | None, engines: tuple[str, ...]) -> int | None:
+    counts = {
+        "ranks": ranks,
+        "split": split and len(split),
+        "engine": len(engines) if len(engines) > 1 else None,
+    }
+    stated = {option: count for option, count in counts.items() if count}
+    if len(set(stated.values())) > 1:
+        told = " and ".join(f"{option} asks for {count}" for option, count in stated.items())
+        raise LoadError(f"The number of ranks is unclear: {told}. Give one entry for each rank.")
+    return next(iter(stated.values()), None)

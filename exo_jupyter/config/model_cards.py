@@ -1,0 +1,130 @@
+"""Reads the shipped model cards and the user's own."""
+
+import codecs
+import functools
+import os
+import re
+import tomllib
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from exo_jupyter.protocol.build import PACKAGE
+from exo_jupyter.protocol.cards import HUB_ID, Card, Problem, card_fields
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import own_config
+from exo_jupyter.protocol.hosts import Hosts
+from exo_jupyter.protocol.messages.client import FitCards
+
+_LARGEST_FILE = 64 * 1024
+
+
+@dataclass
+class Shelf:
+    cards: list[Card]  # the user's come first
+    problems: list[Problem] = field(default_factory=list)
+
+    def named(self, name: str) -> Card | None:
+        """Raises LoadError if a bad file claims the name, since another card's model would be a wrong one."""
+        for problem in self.problems:
+            if problem.name == name.lower():
+                raise LoadError(str(problem))
+        return next((card for card in self.cards if card.name == name.lower()), None)
+
+    def describing(self, source: str) -> Card | None:
+        return next((card for card in self.cards if _key(card.id) == _key(source)), None)
+
+    def warn(self) -> None:
+        for problem in self.problems:
+            message = f"This model card is ignored. {problem.reason}"
+            warnings.warn_explicit(message, UserWarning, str(problem.file), 0)
+
+
+def cards_folder() -> Path:
+    return own_config() / "cards"
+
+
+def read_shelf() -> Shelf:
+    shelf = Shelf([])
+    try:
+        files = sorted(path for path in cards_folder().iterdir() if _is_card_file(path.name))
+    except FileNotFoundError:
+        files = []
+    except OSError as error:
+        files = []
+        shelf.problems.append(Problem(cards_folder(), f"It must be a readable folder: {error.strerror}.", ""))
+    for file in files:
+        _add(shelf, file)
+    taken = {card.name for card in shelf.cards}
+    shelf.cards += [
+        msgspec.structs.replace(card, name=card.id) if card.name in taken else card
+        for card in _shipped().cards
+        if not shelf.describing(card.id)
+    ]
+    return shelf
+
+
+def catalog_request(hosts: Hosts | None) -> FitCards:
+    shelf = read_shelf()
+    return FitCards(tuple(shelf.cards), tuple(map(str, shelf.problems)), hosts)
+
+
+def _is_card_file(name: str) -> bool:
+    return name.lower().endswith(".toml") and not name.startswith(".")
+
+
+def _key(source: str) -> str:
+    """The Hub ignores case."""
+    return os.path.realpath(source) if os.path.isabs(source) else source.lower()
+
+
+@functools.cache
+def _shipped() -> Shelf:
+    files = sorted(path for path in (PACKAGE / "cards").iterdir() if _is_card_file(path.name))
+    return Shelf([Card(**card_fields(_table(file))) for file in files])
+
+
+def _add(shelf: Shelf, file: Path) -> None:
+    table: dict[str, Any] = {}
+    try:
+        table = _table(file)
+        fields = card_fields(table)
+        base = _shipped().describing(fields["id"]) or _bare(fields["id"], file)
+        card = msgspec.structs.replace(base, **fields, file=str(file))
+        for other in shelf.cards:
+            if other.name == card.name or _key(other.id) == _key(card.id):
+                shared = "name" if other.name == card.name else "id"
+                raise LoadError(f"{other.file} has the same {shared}. Change or remove one of the two.")
+        shelf.cards.append(card)
+    except LoadError as error:
+        shelf.problems.append(Problem(file, str(error), str(table.get("name", file.stem)).lower()))
+
+
+def _bare(source: str, file: Path) -> Card:
+    return Card(source, file.stem.lower() if HUB_ID.fullmatch(file.stem) else source)
+
+
+def _table(file: Path) -> dict[str, Any]:
+    try:
+        if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
+            raise LoadError(f"It must be a file of at most {_LARGEST_FILE:,} bytes.")
+        data = file.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
+        return _parsed(data.decode("utf-16" if wide else "utf-8-sig").splitlines())
+    except OSError as error:
+        raise LoadError(f"It cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise LoadError(f"It is not UTF-8 text (at byte {error.start:,}). Save it as UTF-8.") from None
+
+
+def _parsed(lines: list[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads("\n".join(lines))
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"at line (\d+), column \d+\)$|at end of document\)$", str(error))
+        # With escapes, so that a no-break space or a curly quote shows.
+        line = f" The line is {lines[int(place[1] or 0) - 1][:80]!a}." if place else ""
+        raise LoadError(f"It is not valid TOML: {error}.{line}") from None

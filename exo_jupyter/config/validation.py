@@ -1,0 +1,126 @@
+"""Checks a caller's arguments, and turns them into requests."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from exo_jupyter.config.chat_messages import MAX_CHARACTERS, checked_tools, conversation_of, schema_text
+from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import Generate, Prompt, Sampling, Text, TokenIds
+from exo_jupyter.protocol.llm.sampling_params import SETTINGS, checked_setting
+
+_MAX_TOKENS = 2**21
+_MAX_STOPS, _LONGEST_STOP = 64, 1024
+_MAX_TOP_LOGPROBS = 100
+_LARGEST = 2**63 - 1
+GENERATE_OPTIONS = (
+    "max_tokens",
+    *Sampling.__struct_fields__,
+    "stop",
+    "ignore_eos",
+    "thinking",
+    "tools",
+    "schema",
+    "reuse",
+    "speculate",
+)
+
+_check = Checks(RequestError)
+
+
+def prompt_of(value: object, tools: object = None, thinking: object = None) -> Prompt:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        return conversation_of(value, tools, thinking)
+    prompt = _raw_prompt(value)
+    if thinking is not None or checked_tools(tools):
+        raise RequestError(
+            f"{'tools' if thinking is None else 'thinking'} works through the chat template, and a string "
+            'or token ids bypass it. Pass messages, such as [{"role": "user", "content": "Hello"}].'
+        )
+    return prompt
+
+
+def _raw_prompt(value: object) -> Prompt:
+    if isinstance(value, str):
+        return Text(_check.text("The prompt", value, MAX_CHARACTERS))
+    items = _check.items(
+        "The prompt", value, "a string, a list of token ids or a list of messages", _MAX_TOKENS
+    )
+    if items and isinstance(items[0], str):
+        raise RequestError("The prompt is a list of strings. Pass one string, or make one call for each.")
+    return TokenIds(integers("The prompt", items))
+
+
+def integers(name: str, value: object) -> tuple[int, ...]:
+    items = _check.items(name, value, "a list of whole numbers", _MAX_TOKENS)
+    for index, item in enumerate(items):
+        if not _is_whole(item) or abs(int(item)) > _LARGEST:
+            _check.refuse(f"{name}'s entry {index}", "a whole number", item)
+    return tuple(map(int, items))
+
+
+def integer(name: str, value: object) -> int:
+    return (
+        _check.whole(name, value, -_LARGEST, _LARGEST)
+        if _is_whole(value)
+        else _check.refuse(name, "a whole number", value)
+    )
+
+
+def indices(name: str, value: object) -> tuple[int, ...] | None:
+    """Layers, heads or positions: several, one, or None."""
+    return None if value is None else integers(name, [value] if _is_whole(value) else value)
+
+
+def addition_of(value: object) -> str | tuple[int, ...]:
+    """What is appended to a cache."""
+    if isinstance(value, str):
+        return _check.text("The text", value, MAX_CHARACTERS)
+    return integers("tokens", [value] if _is_whole(value) else value)
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def generate_request(prompt: object, /, **given: Any) -> Generate:
+    """`given` holds the options of `Model.generate`, with `tools` and `schema` as JSON data."""
+    _check.known_options(given, GENERATE_OPTIONS)
+    given = {name: value for name, value in given.items() if value is not None}
+
+    def whole(name: str, low: int, high: int) -> int | None:
+        return _check.whole(name, given[name], low, high) if name in given else None
+
+    settings: dict[str, Any] = {
+        name: checked_setting(_check, name, given[name]) for name in SETTINGS if name in given
+    }
+    sampling = Sampling(
+        seed=_check.whole("seed", given.get("seed", secrets.randbits(32)), 0, 2**64 - 1),
+        top_logprobs=whole("top_logprobs", 0, _MAX_TOP_LOGPROBS) or 0,
+        **settings,
+    )
+    return Generate(
+        prompt_of(prompt, given.get("tools"), given.get("thinking")),
+        sampling,
+        whole("max_tokens", 1, 10**12),
+        _stop_strings(given.get("stop", ())),
+        _check.flag("ignore_eos", given.get("ignore_eos", False)),
+        schema_text(given["schema"]) if "schema" in given else "",
+        reuse=_check.flag("reuse", given.get("reuse", True)),
+        speculate=_check.flag("speculate", given.get("speculate", True)),
+    )
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    items = (
+        [stop]
+        if isinstance(stop, str)
+        else _check.items("stop", stop, "a string or a list of them", _MAX_STOPS)
+    )
+    stops = tuple(_check.text("A stop string", item, _LONGEST_STOP) for item in items)
+    if "" in stops:
+        raise RequestError("A stop string is empty, and would end the reply before it began. Remove it.")
+    return stops

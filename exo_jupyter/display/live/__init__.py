@@ -1,0 +1,1 @@
+"""Displays that update while work goes on, in a notebook or on a terminal."""

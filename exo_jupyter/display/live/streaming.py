@@ -1,0 +1,144 @@
+"""The live display of an answer."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.tools.calls import tool_call
+from exo_jupyter.display.live.surfaces import Output, Pacer, Surface, in_notebook, progress_surface
+from exo_jupyter.display.markup.elements import View, framed, joined, printable
+from exo_jupyter.display.views.answer import (
+    Answer,
+    Presentation,
+    answer_view,
+    pace,
+    prefill_view,
+    reply_view,
+    summary,
+    thinking_line,
+)
+from exo_jupyter.display.views.tool_calls import call_view
+from exo_jupyter.protocol.llm.requests import Emitted, Notice, Prefilled
+
+
+class AnswerDisplay(Protocol):
+    def update(self, outputs: Sequence[object]) -> None:
+        """Takes the request's outputs since the last call. It is called often, also when there are none."""
+
+    def finish(self, reply: Reply) -> None: ...
+
+
+def answer_display(presentation: Presentation) -> AnswerDisplay:
+    return Rendered(Output(), presentation) if in_notebook() else Printed(progress_surface(), presentation)
+
+
+def show_aside(view: View) -> None:
+    """Between two answers. A pipe gets only the answers."""
+    if in_notebook():
+        Output().settle(framed([view]))
+    else:
+        print(printable(view.text), file=sys.stderr)
+
+
+class Rendered:
+    """Redraws the whole answer, since later text can change what earlier Markdown means."""
+
+    def __init__(self, surface: Surface, presentation: Presentation) -> None:
+        self._surface = surface
+        self._pacer = Pacer(surface)
+        self._presentation = presentation
+        self._prefill: Prefilled | None = None
+        self._emitted: list[Emitted] = []
+        self._restarting = False
+
+    def update(self, outputs: Sequence[object]) -> None:
+        for output in outputs:
+            self._restarting = isinstance(output, Notice)
+            if isinstance(output, Notice):
+                notices = [*self._presentation.notices, output.message]
+                self._presentation = replace(self._presentation, notices=notices)
+            elif isinstance(output, Emitted):
+                self._emitted.append(output)
+        self._prefill = _last_prefill(outputs) or self._prefill
+        self._pacer.offer(self._so_far)
+
+    def finish(self, reply: Reply) -> None:
+        self._surface.settle(reply_view(reply, self._presentation))
+
+    def _so_far(self) -> View:
+        if not self._emitted and not self._restarting:
+            return prefill_view(self._prefill) if self._prefill else self._view("reading the prompt…")
+        tokens = sum(each.token is not None for each in self._emitted)
+        seconds = sum(each.seconds for each in self._emitted[1:])
+        doing = "waiting for the restart…" if self._restarting else "writing…"
+        progress = joined(pace(tokens, (tokens - 1) / seconds if seconds else 0), doing)
+        return self._view(progress)
+
+    def _view(self, state: str) -> View:
+        answer = Answer(
+            "".join(each.text for each in self._emitted),
+            "".join(each.reasoning for each in self._emitted),
+            [tool_call(call) for each in self._emitted for call in each.calls],
+            is_live=True,
+        )
+        return answer_view(answer, state, self._presentation)
+
+
+class Printed:
+    """Writes the answer to stdout as it comes, and the rest to `surface`. A pipe gets the exact text."""
+
+    def __init__(self, surface: Surface | None, presentation: Presentation) -> None:
+        self._surface = surface
+        self._caption = presentation.caption
+        self._written = 0  # characters of the answer
+        self._held = ""  # a carriage return, until it is known whether it ends a line
+        self._reasoning = ""
+        for notice in presentation.notices:
+            self._tell(printable(f"[{notice}]"))
+
+    def update(self, outputs: Sequence[object]) -> None:
+        if self._surface and (prefill := _last_prefill(outputs)):
+            self._surface.draw(prefill_view(prefill))
+        self._think("".join(output.reasoning for output in outputs if isinstance(output, Emitted)))
+        if text := "".join(output.text for output in outputs if isinstance(output, Emitted)):
+            self._write(text)
+        for notice in (output for output in outputs if isinstance(output, Notice)):
+            self._tell(printable(f"[{notice.message}]"))
+
+    def finish(self, reply: Reply) -> None:
+        newline = "\n" if reply.text and not reply.text.endswith("\n") else ""
+        self._write(reply.text[self._written :] + newline)
+        for line in filter(None, [*(call_view(call).text for call in reply.tool_calls), reply.parse_error]):
+            print(printable(line), file=sys.stderr)
+        if reply.reasoning and not reply.text and not reply.tool_calls:
+            self._tell(printable(f"[The model reasoned, but gave no answer]\n{reply.reasoning}"))
+        if self._surface and reply.tokens:
+            self._surface.settle(View("", printable(f"[{joined(self._caption, summary(reply))}]")))
+
+    def _think(self, more: str) -> None:
+        self._reasoning += more
+        if more and self._surface and not self._written:
+            self._surface.draw(View("", printable(thinking_line(self._reasoning))))
+
+    def _tell(self, line: str) -> None:
+        if self._surface and not self._written:
+            self._surface.settle(View("", ""))
+        print(f"\n{line}" if self._written and sys.stdout.isatty() else line, file=sys.stderr)
+
+    def _write(self, text: str) -> None:
+        if self._surface and not self._written:
+            self._surface.settle(View("", ""))
+        self._written += len(text)
+        if sys.stdout.isatty():
+            text, self._held = self._held + text, "\r" if text.endswith("\r") else ""
+            text = printable(text.removesuffix("\r"))
+        sys.stdout.write(text)
+        sys.stdout.flush()
+
+
+def _last_prefill(outputs: Sequence[object]) -> Prefilled | None:
+    """None once the whole prompt is read, so a short one shows no bar."""
+    last = next((output for output in reversed(outputs) if isinstance(output, Prefilled)), None)
+    return last if last and last.done < last.total else None

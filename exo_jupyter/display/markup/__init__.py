@@ -1,0 +1,1 @@
+"""The HTML and plain text that views are made of."""

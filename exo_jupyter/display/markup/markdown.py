@@ -1,0 +1,56 @@
+"""A model's Markdown as HTML that can neither run nor fetch anything.
+
+Front ends disagree on what is code, so no filtered Markdown is safe in all of them. The text is therefore
+parsed once, here, by a parser that has no rule for HTML, links or images, and these stay the text that the
+model wrote. Every tag in the result is ours, and no attribute holds the model's words.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from exo_jupyter.display.markup import maths
+from exo_jupyter.display.markup.elements import escape, escape_code
+from exo_jupyter.display.markup.highlight import highlight
+
+_BLOCK_RULES = ["blockquote", "code", "fence", "heading", "hr", "lheading", "list", "table"]
+_INLINE_RULES = ["backticks", "emphasis", "entity", "escape", "newline", "strikethrough"]
+_CODE_BLOCK = "margin:0.75em 0;padding:8px 12px;overflow-x:auto;background-color:rgba(128,128,128,0.1)"
+
+
+def render(text: str) -> str:
+    return str(_parser().render(text))
+
+
+@cache
+def _parser() -> MarkdownIt:
+    parser = MarkdownIt("zero", {"breaks": True, "maxNesting": 100}).enable(_BLOCK_RULES + _INLINE_RULES)
+    parser.inline.ruler.before("escape", "formula", maths.inline_rule)
+    parser.block.ruler.after("fence", "formula", maths.block_rule, {"alt": ["paragraph"]})
+    for kind in ("text", "code_inline", "code_block", "fence", "formula"):
+        parser.add_render_rule(kind, _leaf)
+    return parser
+
+
+def _leaf(renderer: Any, tokens: Sequence[Token], index: int, *context: Any) -> str:
+    """Renders each kind of token that holds the model's words."""
+    token = tokens[index]
+    match token.type:
+        case "text":
+            return escape(token.content)
+        case "code_inline":
+            return f"<code>{escape_code(token.content)}</code>"
+        case "formula":
+            return _formula(token)
+    code = highlight(token.content, next(iter(token.info.split()), ""))
+    return f'<pre style="{_CODE_BLOCK}"><code style="background-color:transparent">{code}</code></pre>\n'
+
+
+def _formula(token: Token) -> str:
+    if not maths.is_plain(token.content):
+        return f"<code>{escape_code(token.markup)}</code>"
+    opener, closer = (r"\[", r"\]") if token.block else (r"\(", r"\)")
+    return f"<span>{opener}{escape_code(token.content)}{closer}</span>"

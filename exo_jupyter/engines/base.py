@@ -1,0 +1,205 @@
+"""What a rank needs from an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
+from exo_jupyter.protocol.model_spec import Dtype, LayerFacts, Portion, Site
+
+DeviceArray = Any  # an array of the engine's `xp`
+Report = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
+
+
+class PreparedSum(NamedTuple):
+    """A sum of one shape, for native code to make again and again. The functions are MPI's, by address."""
+
+    start: int  # Startall(count, requests): sends this rank's term, and receives the others
+    test: int  # Testall(count, requests, flag, statuses)
+    requests: NDArray[np.uintp]
+    # What a function last returned, which is 0 unless it failed; the flag; the statuses.
+    state: NDArray[np.int32]
+    terms: Floats  # [ranks, *shape], to be added in that order
+    arrived: Callable[[], bool]  # `test`, for Python
+
+
+class Peers(Protocol):
+    """The ranks of a tensor split, this one among them."""
+
+    rank: int
+    size: int
+
+    def sum(self, values: Floats) -> None:
+        """Replace `values` by their sum over all ranks. Each makes the same calls in the same order."""
+
+    def prepare(self, shape: tuple[int, ...]) -> PreparedSum | None:
+        """Valid until the next call. None if that shape is better left to `sum`."""
+
+    def finish(self, prepared: PreparedSum, total: Floats) -> None:
+        """After its `start`: wait for as long as it takes, and write the sum."""
+
+
+class Share(NamedTuple):
+    """A rank's place in a tensor split."""
+
+    portion: Portion
+    peers: Peers
+
+
+class Cut(NamedTuple):
+    """Where a rank's slice of a tensor lies in the whole."""
+
+    axis: int
+    size: int  # of the whole, along that axis
+    indices: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The part of a model that one rank holds. The first also embeds, and the last also makes logits."""
+
+    layers: range
+    dtype: Dtype = "auto"  # of activations and caches
+    threads: int = 1
+    trust_remote_code: bool = False
+    share: Share | None = None  # if it holds only a slice of each layer, and then of all layers
+
+
+class Probe(Protocol):
+    """Reads and edits one segment's activations. Layers have global numbers. A method may raise anything."""
+
+    @property
+    def points(self) -> frozenset[tuple[Site, int]]:
+        """Each is visited exactly once, in the model's order. All lie in this shard, and are served."""
+
+    @property
+    def queries(self) -> Sequence[int]:
+        """Ascending indices into the segment's tokens, whose attention is wanted."""
+
+    def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
+        """Return what replaces `values`, or None to leave them bit for bit. It neither keeps nor alters them.
+
+        The site "heads" has [tokens, heads, head_dim]; all others but "attention" have [tokens, hidden].
+        """
+
+    def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
+        """Visit "attention": `weights` is [heads, queries, keys], and `positions` has each key's, ascending.
+
+        Keys that no query can see may be left out. A masked place is exactly 0.
+        """
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The next tokens of one sequence. A sequence's cache begins with its segment at position 0."""
+
+    sequence: int
+    start: int  # the position of tokens[0]: the number of tokens that this sequence has run
+    tokens: Sequence[int] | DeviceArray  # [tokens], never empty; an asynchronous engine's may be unevaluated
+    rows: Sequence[int] = ()  # ascending indices into `tokens` whose logits are wanted
+    hidden: Boundary | None = None  # from the previous shard; None on the first
+    probe: Probe | None = None
+    # Run tokens that the sequence has already run: they see the rows held before `start`, and each other.
+    # The cache stays exactly as it was, even if the segment fails. In a sequence that is longer than a
+    # window, only its last token is ever reread.
+    reread: bool = False
+
+
+class Engine(ABC):
+    """One shard and the caches of its sequences. Made and used on one thread.
+
+    A sequence has a length, which is the position of its next token, and holds a row for each earlier
+    position that was not evicted. A layer with a window holds those from `length - window` on.
+    Rank 0 asks only for what `describe` allows, and never shortens a sequence that is longer than a window.
+
+    An engine with a `Share` describes the whole model, but has only its own heads in probes and caches, and
+    its own columns of the logits. Its `forward` yields only RequestErrors, which all ranks meet at the same
+    point. After any other error it must reach no further sum: it raises that, or yields it for every segment.
+    """
+
+    xp: ModuleType  # numpy or mlx.core: sampling runs where the logits are
+    asynchronous: bool  # whether `forward` may return logits that are still being computed
+    weight_bytes: int  # what this shard's weights take in memory
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
+        """Run a ragged batch, at most one segment for each sequence, and extend their caches.
+
+        Each segment yields the next shard's input or, on the last shard, float32 logits
+        [len(rows), vocab]. One that fails yields its exception and leaves the others unharmed;
+        its sequence is then only ever freed, or rewound to `start` or less.
+        Results stay valid across later calls.
+        """
+
+    @abstractmethod
+    def free(self, sequence: int) -> None:
+        """Release a sequence's cache, if it has one."""
+
+    @abstractmethod
+    def cache_bytes(self) -> int:
+        """The memory that the caches of all sequences hold."""
+
+    @abstractmethod
+    def submit(self, arrays: Sequence[DeviceArray]) -> None:
+        """Start computing `arrays`, without waiting for them."""
+
+    @abstractmethod
+    def fetch(self, array: DeviceArray) -> NDArray[Any]:
+        """Wait for `array`, and return it on the host."""
+
+    @abstractmethod
+    def describe(self, layer: int) -> LayerFacts:
+        """Of one of this shard's layers."""
+
+    @abstractmethod
+    def unembed(self, residuals: Floats) -> DeviceArray:
+        """On the last shard: float32 logits [rows, vocab], as if its last layer had made [rows, hidden]."""
+
+    @abstractmethod
+    def sequence_bytes(self, sequence: int) -> int:
+        """The memory that one sequence's cache holds; 0 if it has none."""
+
+    def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
+        """`sequence_bytes` on each of the ranks that this engine stands for: [ranks, sequences]."""
+        return np.array([[self.sequence_bytes(each) for each in sequences]], np.int64)
+
+    def cuts(self, layer: int) -> Mapping[str, Cut]:
+        """Those of the tensors of `read` and `write` that are divided among ranks, by name."""
+        return {}
+
+    @abstractmethod
+    def fork(self, source: int, target: int, length: int) -> None:
+        """Make `target` an independent copy of `source` as it was at `length`, which is at least 1."""
+
+    @abstractmethod
+    def rewind(self, sequence: int, length: int) -> None:
+        """Shorten a sequence to `length`, which is at least 1. Memory that is well beyond it is released."""
+
+    @abstractmethod
+    def evict(self, sequence: int, positions: Sequence[int]) -> None:
+        """Drop these held rows from every layer, and release their memory. Others keep their positions."""
+
+    @abstractmethod
+    def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
+        """A copy of all that a layer holds, without padding, in the type that it is held in.
+
+        Rows are in the order of their positions. A layer with keys has "keys" and "values", each
+        [kv_heads, rows, head_dim] and as attention uses them. Other names are the engine's to choose.
+        """
+
+    @abstractmethod
+    def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
+        """The length of each key and each value, [kv_heads, rows]. A latent stands for both."""
+
+    @abstractmethod
+    def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
+        """Begin a sequence that holds the rows of `positions`. Every layer is then written once, in order."""
+
+    @abstractmethod
+    def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
+        """The inverse of any engine's `read`, from any float type. Raises RequestError if they do not fit."""

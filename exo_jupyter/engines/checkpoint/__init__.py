@@ -1,0 +1,1 @@
+"""One reading of a checkpoint's config and weight files, which every engine shares."""

@@ -1,0 +1,153 @@
+"""The tensors in a model folder's safetensors files, as their headers describe them."""
+
+import math
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+
+from exo_jupyter.config.model_files import choose_weights, names_in
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import read_json
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    file: Path
+    dtype: str  # safetensors' own names: "BF16", "F16", "F32", "U32"...
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    nbytes: int
+
+
+class Stamp(NamedTuple):
+    """Tells one state of a file from another without reading it. Times are in nanoseconds."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int  # no program can set it back, but a new link or owner moves it too
+
+    @classmethod
+    def of(cls, file: Path) -> Self:
+        found = file.stat()
+        return cls(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    def has_contents_of(self, other: Self) -> bool:
+        """Network file systems may renumber their inodes at any time."""
+        return (self.size, self.modified) == (other.size, other.modified)
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def layer_of(tensor_name: str) -> int | None:
+    """The layer that a tensor's name places it in, if any."""
+    found = _LAYER.search(tensor_name)
+    return int(found[1]) if found else None
+
+
+def name_in_layer(tensor_name: str) -> str:
+    return _LAYER.split(tensor_name, maxsplit=1)[-1]
+
+
+class WeightFiles:
+    """Reads headers only. A damaged or absent file is an error just for whoever needs a tensor from it.
+
+    Attributes:
+        tensors: Every tensor whose header could be read, even in a truncated file.
+        index: The file of each tensor according to the index, which also covers files that are unreadable.
+        files: The intact weight files.
+        damaged: What is wrong with each of the others.
+        stamps: How each file stood at the time `read_at`, just before its header was read.
+    """
+
+    def __init__(self, folder: Path, headers: Path | None = None) -> None:
+        """`headers` may hold the beginnings of weight files that `folder` lacks, under the same names."""
+        self.folder = folder
+        self._headers = headers
+        self.tensors: dict[str, TensorInfo] = {}
+        self.files: list[Path] = []
+        self.damaged: dict[Path, str] = {}
+        self.stamps: dict[Path, Stamp] = {}
+        self.read_at = time.time_ns()
+        names = {name for place in (folder, headers) if place for name in names_in(place)}
+        chosen = choose_weights(str(folder), names, lambda name: read_json(folder / name))
+        self.index = {tensor: folder / name for tensor, name in chosen.weight_map.items()}
+        for file in map(folder.joinpath, chosen.files):
+            try:
+                self._read_header(file)
+            except OSError as error:
+                self.damaged[file] = f"cannot be read ({error.strerror})"
+            except ValueError as error:
+                self.damaged[file] = str(error)
+            else:
+                self.files.append(file)
+
+    def require(self, name: str) -> TensorInfo:
+        """The tensor `name`, whole, or a LoadError that names the tensor or file at fault."""
+        info = self.tensors.get(name)
+        if info:
+            self._require_intact(info.file)
+        elif self.index:
+            self._require_intact(self.index.get(name))
+        else:
+            self.require_headers()
+        if info is None:
+            raise LoadError(
+                f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json calls for. "
+                "Download or convert it again."
+            )
+        return info
+
+    def require_headers(self) -> None:
+        """A file whose header cannot be read may hold any tensor."""
+        for file in sorted(self.damaged.keys() - {info.file for info in self.tensors.values()}):
+            self._require_intact(file)
+
+    def _require_intact(self, file: Path | None) -> None:
+        if file in self.damaged:
+            raise LoadError(f"{file} {self.damaged[file]}. Delete it and download or copy it again.")
+
+    def _read_header(self, file: Path) -> None:
+        source = file if file.exists() or not self._headers else self._headers / file.name
+        self.stamps[file] = Stamp.of(source)
+        size = self.stamps[file].size
+        with source.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+                raise ValueError(f"is truncated or not a safetensors file: its {size:,} bytes hold no header")
+            try:
+                header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
+                header.pop("__metadata__", None)
+                entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+            except (msgspec.MsgspecError, RecursionError) as error:
+                raise ValueError(f"has a damaged header ({error})") from None
+        needed = 8 + length
+        for name, entry in entries.items():
+            begin, end = entry.data_offsets
+            item = 4 if entry.dtype == "U32" else FLOAT_BYTES.get(entry.dtype)
+            if not 0 <= begin <= end or (item and end - begin != item * math.prod(entry.shape)):
+                raise ValueError(f"has a damaged header (the size of {name} does not match its shape)")
+            if other := self.tensors.get(name):
+                raise LoadError(
+                    f"The tensor {name} is in both {other.file.name} and {file.name} of {self.folder}, and "
+                    "there is no telling which is meant. Move the files of any earlier save out of that "
+                    "folder, or save the model again."
+                )
+            offset = 8 + length + begin
+            self.tensors[name] = TensorInfo(name, file, entry.dtype, entry.shape, offset, end - begin)
+            needed = max(needed, 8 + length + end)
+        if size < needed:
+            raise ValueError(f"is truncated: it has {size:,} of {needed:,} bytes")

@@ -1,0 +1,63 @@
+"""Sorts a checkpoint's tensors, by their names, into the embedding, the layers and the head."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.quantising import held_bytes
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD
+from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.protocol.model_spec import Part
+
+_ROUTED = re.compile(r"\.(experts|switch_mlp)\.")
+
+
+@dataclass(frozen=True)
+class Parts:
+    embedding: Part
+    layers: tuple[Part, ...]
+    head: Part
+
+
+def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
+    """Of the tensors outside the layers, those that the first rank needs and those of the last."""
+    outside = [name for name in names if layer_of(name) is None]
+    # A tensor whose name says nothing goes to both ends.
+    first = [name for name in outside if not HEAD.search(name) and not FINAL_NORM.search(name)]
+    last = [name for name in outside if not (HEAD if tied else EMBEDDING).search(name)]
+    return first, last
+
+
+def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Parts:
+    """`active_share` is the share of the routed experts that each token runs."""
+    files = checkpoint.index | {name: info.file for name, info in checkpoint.tensors.items()}
+    sizes = defaultdict(
+        int, {name: sum(held_bytes(checkpoint, info)) for name, info in checkpoint.tensors.items()}
+    )
+
+    def part(names: list[str]) -> Part:
+        read = sum(sizes[name] * (active_share if _ROUTED.search(name) else 1) for name in names)
+        return Part(
+            sum(sizes[name] for name in names), int(read), tuple(sorted({files[n].name for n in names}))
+        )
+
+    by_layer: dict[int | None, list[str]] = defaultdict(list)
+    for name in checkpoint.names:
+        by_layer[layer_of(name)].append(name)
+    tied = checkpoint.description.tied
+    first, last = ends(checkpoint.names, tied)
+    layers = [part(by_layer[layer]) for layer in range(n_layers)]
+    if not any(layer.files for layer in layers):  # layers are not named in any known way
+        everything = part(checkpoint.names)
+        even = Part(everything.nbytes // n_layers, everything.read_bytes // n_layers, everything.files)
+        return Parts(Part(0, 0), (even,) * n_layers, Part(0, 0))
+    # A layer in an unreadable file still needs a place: its rank then names the file.
+    largest = max(layer.nbytes for layer in layers)
+    layers = [layer if layer.nbytes else Part(largest, largest, layer.files) for layer in layers]
+    embedding, head = part(first), part(last)
+    # The last rank may also hold tables of which a token reads one row.
+    matrix = [name for name in last if (EMBEDDING if tied else HEAD).search(name)]
+    head = Part(head.nbytes, part(matrix or last).read_bytes, head.files)
+    return Parts(Part(embedding.nbytes, 0, embedding.files), tuple(layers), head)

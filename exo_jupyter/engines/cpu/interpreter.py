@@ -1,0 +1,125 @@
+"""Running a shard's operations on a table of tokens."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exo_jupyter.engines.cpu.all_reduce import Sums
+from exo_jupyter.engines.cpu.kv_cache.sequence_cache import Cache
+from exo_jupyter.engines.cpu.program import Program
+from exo_jupyter.engines.cpu.records import (
+    PANEL,
+    Kind,
+    Operation,
+    Span,
+    Step,
+    Token,
+    address,
+    aligned_zeros,
+    packed,
+    padded,
+    words,
+)
+from exo_jupyter.engines.cpu.spec import Spec
+from exo_jupyter.engines.cpu.thread_pool import Team
+from exo_jupyter.protocol.arrays import Floats
+
+Run = Callable[[NDArray[np.void]], None]  # runs some operations
+
+_SPAN_QUERIES = 24  # queries that share one pass over a head's keys and values
+_SHARED_SLOTS = 256  # fewer are not worth the wait between the two stages of shared attention
+_PIECE_COST = 1.1  # every piece repeats the softmax, and reads fewer streams
+_KEPT_ROWS = 512  # a larger table is not kept for the next step
+
+
+class Machine:
+    """A program, the threads that run it, and their working memory."""
+
+    def __init__(self, spec: Spec, program: Program, team: Team) -> None:
+        self.spec, self.program, self._team = spec, program, team
+        self._table = aligned_zeros(0, program.columns.stride)
+        self._scratch = aligned_zeros(0)
+        self._geometry = address(program.geometry)
+
+    def table(self, rows: int) -> Floats:
+        """The next call may return the same memory."""
+        if rows <= len(self._table):
+            return self._table[:rows]
+        table = aligned_zeros(rows, self._table.shape[1])
+        if rows <= _KEPT_ROWS:
+            self._table = table
+        return table
+
+    def bind(
+        self, table: Floats, sequences: Sequence[Sequence[Token]], owners: object, sums: Sums | None = None
+    ) -> Run:
+        """`table` has a row for each token of each sequence. `owners` holds all that they point to."""
+        spec = self.spec
+        group = spec.heads // spec.kv_heads
+        length = max(1, _SPAN_QUERIES // group)
+        tokens = [token for sequence in sequences for token in sequence]
+        bounds = pairwise(accumulate(map(len, sequences), initial=0))
+        spans = [
+            Span(row, min(length, end - row)) for begin, end in bounds for row in range(begin, end, length)
+        ]
+        # Threads finish together if the longest parts are claimed first.
+        spans.sort(key=lambda span: -tokens[span.first].slot)
+        token_records, span_records = words(tokens), words(spans)
+        longest = max(sequence[-1].slot for sequence in sequences) + 1
+        wholes, threads = len(spans) * spec.kv_heads, self._team.size
+        pieces = _pieces(wholes, threads, spec.head_dim) if longest >= _SHARED_SLOTS and threads > 1 else 1
+        queries = max(span.length for span in spans) * group
+        floats = queries * (padded(spec.head_dim) + 2 * PANEL + padded(longest))
+        scratch = self._scratch_of(threads + wholes * (pieces > 1), floats)
+        step = self._step(table)._replace(
+            tokens=address(token_records),
+            spans=address(span_records),
+            n_spans=len(spans),
+            scratch=address(scratch),
+            scratch_stride=floats,
+            pieces=pieces,
+            shared=address(scratch[threads:]) if pieces > 1 else 0,
+            exchange=sums.exchange if sums else 0,
+        )
+        owned = (self.program, owners, table, token_records, span_records, scratch)
+        return lambda operations: self._team.run(operations, step, owned, sums)
+
+    def logits(self, residuals: Floats | Sequence[Floats]) -> Floats:
+        """On the last shard: [rows, vocab] from [rows, hidden]."""
+        program = self.program
+        if program.head is None:
+            raise ValueError("Only the last shard makes logits.")
+        table = aligned_zeros(len(residuals), program.columns.head_stride)
+        if len(table):
+            table[:, : self.spec.hidden] = residuals
+            self._team.run(program.head, self._step(table), (program, table))
+        return table[:, program.columns.logits : program.columns.logits + self.spec.vocab]
+
+    def norms(self, cache: Cache, index: int) -> tuple[Floats, Floats]:
+        """Of the keys and the values that the shard's layer `index` holds."""
+        slots, store = cache.held(index), cache.stores[index]
+        squares = aligned_zeros(2, self.spec.kv_heads, padded(slots.stop - store.first))
+        operation = Operation(Kind.MEASURE, 0, width=squares.shape[2], weights=address(squares), layer=index)
+        token = Token(0, 0, address(cache.records), 0)
+        self.bind(self._table[:0], [[token]], (cache, squares))(packed([operation]))
+        keys, values = np.sqrt(squares[..., slots.start - store.first : slots.stop - store.first])
+        return keys, values
+
+    def _step(self, table: Floats) -> Step:
+        return Step(address(table), table.shape[0], table.shape[1], self._geometry)
+
+    def _scratch_of(self, rows: int, floats: int) -> Floats:
+        if rows * floats > len(self._scratch):
+            self._scratch = aligned_zeros(2 * rows * floats)
+        return self._scratch[: rows * floats].reshape(rows, floats)
+
+
+def _pieces(wholes: int, threads: int, head_dim: int) -> int:
+    """Into how many pieces each of attention's parts is best cut, so that no thread is left idle."""
+
+    def cost(pieces: int) -> float:
+        return padded(wholes * pieces, threads) / pieces * _PIECE_COST ** (pieces - 1)
+
+    return min((pieces for pieces in (1, 2, 4) if padded(head_dim) // PANEL % pieces == 0), key=cost)

@@ -1,0 +1,148 @@
+"""The entry point: every thread walks the same list of operations and claims parts of each.
+
+Threads wait for parts to be finished, never for each other to arrive. One that starts late or loses its
+core holds up nobody unless it has claimed a part, and any one thread can do the whole step.
+"""
+
+import time
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from exo_jupyter.engines.cpu.kernels.all_reduce import add_up, yield_core
+from exo_jupyter.engines.cpu.kernels.attention import attend
+from exo_jupyter.engines.cpu.kernels.caching import measure, store_token
+from exo_jupyter.engines.cpu.kernels.language import (
+    I32,
+    I64,
+    at,
+    call,
+    geometry_at,
+    increment,
+    kernel,
+    observe,
+    operation_at,
+    primitive,
+    step_at,
+)
+from exo_jupyter.engines.cpu.kernels.matrix import project, project_parts
+from exo_jupyter.engines.cpu.kernels.rounding import round_row
+from exo_jupyter.engines.cpu.kernels.row_math import accumulate, gelu, layer_norm, rms_norm, swiglu
+from exo_jupyter.engines.cpu.records import COUNTERS, Kind, Operation, Step
+
+_SPINS = 50_000  # some tens of microseconds: the usual wait for a thread that is running
+_YIELDS = 2_000  # about a millisecond more, if nothing else wants this core
+_NAP_MICROSECONDS = 50
+_LINGERING_MICROSECONDS = 3_000  # the caller's time between the steps of a reply
+_PART_ROWS = 8
+
+
+@primitive(types.int32)
+def _nap(builder: Any) -> Any:
+    return call(builder, "usleep", I32, I32(_NAP_MICROSECONDS))
+
+
+@primitive(types.int64)
+def _microseconds(builder: Any) -> Any:
+    timespec = cgutils.alloca_once(builder, I64, 2)
+    call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec)
+    seconds, nanoseconds = (builder.load(builder.gep(timespec, [I32(field)])) for field in range(2))
+    return builder.add(builder.mul(seconds, I64(10**6)), builder.sdiv(nanoseconds, I64(1000)))
+
+
+@kernel
+def _wait(counter: int, count: int) -> None:
+    tries = 0
+    while observe(counter) < count:
+        tries += 1
+        if tries > _SPINS + _YIELDS:
+            _nap()
+        elif tries > _SPINS:
+            yield_core()
+
+
+@kernel
+def _linger(step: Step) -> None:
+    """Stay awake for the next run. Waking a thread can take as long as several small layers."""
+    deadline = _microseconds() + _LINGERING_MICROSECONDS
+    while observe(step.begun) <= step.number and _microseconds() < deadline:
+        yield_core()
+
+
+@kernel
+def _run_row(operation: Operation, step: Step, row: int) -> None:
+    source = at(step.table, row * step.stride + operation.source)
+    target = at(step.table, row * step.stride + operation.target)
+    epsilon = geometry_at(step.geometry, 0).epsilon
+    if operation.kind == Kind.NORM:
+        rms_norm(target, source, operation.weights, operation.width, epsilon)
+    elif operation.kind == Kind.LAYER_NORM:
+        layer_norm(target, source, operation.weights, operation.bias, operation.width, epsilon)
+    elif operation.kind == Kind.ROUND:
+        round_row(target, source, operation.width, operation.stored)
+    elif operation.kind == Kind.GELU:
+        gelu(target, operation.width)
+    elif operation.kind == Kind.ADD:
+        accumulate(target, source, operation.width)
+    elif operation.kind == Kind.SWIGLU:
+        swiglu(target, source, operation.width)
+    else:
+        store_token(operation, step, row)
+
+
+@kernel
+def _attends(operation: Operation) -> int:
+    return operation.kind == Kind.ATTEND or operation.kind == Kind.WEIGH
+
+
+@kernel
+def _parts(operation: Operation, step: Step, threads: int) -> int:
+    kv_heads = geometry_at(step.geometry, 0).kv_heads
+    if operation.kind == Kind.PROJECT:
+        return project_parts(operation, step, threads)
+    if _attends(operation):
+        return step.n_spans * kv_heads * step.pieces
+    return 2 * kv_heads if operation.kind == Kind.MEASURE else (step.rows + _PART_ROWS - 1) // _PART_ROWS
+
+
+@kernel
+def run(operations: int, count: int, step_address: int, counters: int, thread: int, threads: int) -> int:
+    """Returns how many operations are done: all, unless thread 0 leaves a SUM for its caller to complete.
+
+    `counters` is zeroed int64 [count, COUNTERS].
+    """
+    step = step_at(step_address, 0)
+    while thread == 0 and observe(step.begun) < step.number:
+        increment(step.begun)
+    for index in range(count):
+        operation = operation_at(operations, index)
+        if operation.kind == Kind.SUM:
+            completed = counters + 8 * COUNTERS * index  # by the caller
+            if thread == 0:
+                if not (observe(completed) or add_up(operation, step)):
+                    return index
+                increment(completed + 8)
+            _wait(completed + 8, 1)
+            continue
+        parts = _parts(operation, step, threads)
+        for stage in range(2 if _attends(operation) and step.pieces > 1 else 1):
+            claimed = counters + 8 * (COUNTERS * index + 2 * stage)
+            finished = claimed + 8
+            part = increment(claimed)
+            while part < parts:
+                if operation.kind == Kind.PROJECT:
+                    project(operation, step, part, parts)
+                elif operation.kind == Kind.MEASURE:
+                    measure(operation, step, part)
+                elif _attends(operation):
+                    attend(operation, step, stage, part, at(step.scratch, thread * step.scratch_stride))
+                else:
+                    for row in range(part * _PART_ROWS, min((part + 1) * _PART_ROWS, step.rows)):
+                        _run_row(operation, step, row)
+                increment(finished)
+                part = increment(claimed)
+            _wait(finished, parts)
+    if thread:
+        _linger(step)
+    return count

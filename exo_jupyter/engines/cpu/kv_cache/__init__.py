@@ -1,0 +1,1 @@
+"""The `cpu` engine's KV cache."""

@@ -1,0 +1,1 @@
+"""Reading a shard's weights into the layout that the kernels want."""

@@ -1,0 +1,161 @@
+"""Reading a shard's tensors a piece at a time, and quantising them on the way if that is asked for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from io import BufferedReader
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exo_jupyter.engines.base import Report
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.quantising import GROUP, float_type
+from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
+from exo_jupyter.engines.cpu.loading.packing import Packing, companions, stored_shapes
+from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
+from exo_jupyter.engines.cpu.records import Format, Storage, padded
+from exo_jupyter.engines.cpu.spec import Shapes
+from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.errors import LoadError
+
+Array = NDArray[Any]  # bfloat16 as its bits
+
+ITEMS: dict[str, type[np.generic]] = {
+    "F32": np.float32,
+    "BF16": np.uint16,
+    "F16": np.float16,
+    "U32": np.uint32,
+}
+_READ_BYTES = 256 * 1024  # so that a piece is still in the processor's cache when it is rearranged
+_REPORT_BYTES = 32 * 1024 * 1024
+
+
+class Reader:
+    """Making it checks every tensor, before any is read.
+
+    Attributes:
+        shapes: Of what is kept of the weights, as they would be stored if none were quantised.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        shapes: Shapes,
+        packed: dict[str, Packing],
+        kept: Mapping[str, Kept],
+        report: Report,
+    ) -> None:
+        self._whole, self._checkpoint, self._packed, self._report = shapes, checkpoint, packed, report
+        self.shapes = {
+            name: kept[name].shape(shape) if name in kept else shape for name, shape in shapes.items()
+        }
+        stored = stored_shapes(shapes, packed)
+        self._tensors = {name: _checked(checkpoint, name, shape) for name, shape in stored.items()}
+        self._kept = dict(kept)
+        for name in kept.keys() & packed.keys():
+            axis = kept[name].axis
+            for part in (name, *companions(name)):
+                self._kept[part] = kept[name].scaled(stored[part][axis], shapes[name][axis])
+        self._total = sum(map(self._bytes_read, self._tensors.values()))
+        self._done = 0
+        self.is_quantised = bool(packed or checkpoint.bits)
+
+    def storage(self, name: str, transposed: bool) -> Storage:
+        """How a matrix will be held."""
+        if name in self._packed:
+            return Storage(Format[self._tensors[companions(name)[0]].dtype], *self._packed[name])
+        held, bits = Format[float_type(self._checkpoint, self._tensors[name].dtype)], self._checkpoint.bits
+        quantises = self._whole[name][not transposed] % GROUP == 0
+        return Storage(held, bits, GROUP) if bits and quantises else Storage(held)
+
+    def matrix(self, name: str, transposed: bool) -> Iterator[Array]:
+        """Pieces, [outputs, lines]: whole panels of outputs, or if `transposed` whole groups of lines."""
+        info, storage = self._tensors[name], self.storage(name, transposed)
+        if name in self._packed:
+            parts = [self._read(self._tensors[each], _step(info)) for each in (name, *companions(name))]
+            return map(_lines, *parts)
+        pieces = (piece.T if transposed else piece for piece in self._cast(info))
+        if not storage.bits:
+            return pieces
+        from exo_jupyter.engines.cpu.loading.converting import quantised  # other loads do without MLX
+
+        return (_lines(*quantised(piece, storage.bits, storage.group)) for piece in pieces)
+
+    def vector(self, name: str) -> Floats:
+        return np.concatenate([widened(piece) for piece in self._cast(self._tensors[name])])
+
+    def _cast(self, info: TensorInfo) -> Iterator[Array]:
+        pieces, held = self._read(info, _step(info)), float_type(self._checkpoint, info.dtype)
+        if held == info.dtype:
+            return pieces
+        from exo_jupyter.engines.cpu.loading.converting import cast
+
+        return (cast(piece, held) for piece in pieces)
+
+    def _read(self, info: TensorInfo, step: int) -> Iterator[Array]:
+        """In one reused buffer. A mapped file would count towards the rank's memory a second time."""
+        axis, spans = self._kept.get(info.name) or Kept(0, (range(info.shape[0]),))
+        rows = (range(info.shape[0]),) if axis else spans
+        buffer = np.empty((min(step, sum(map(len, rows))), *info.shape[1:]), ITEMS[info.dtype])
+        try:
+            with info.file.open("rb") as stream:
+                for piece in self._pieces(stream, info, rows, buffer):
+                    # Columns are too short to be worth a read each, so their rows pass through whole.
+                    yield np.hstack([piece[:, span.start : span.stop] for span in spans]) if axis else piece
+        except OSError as error:
+            raise LoadError(f"{info.file} cannot be read ({error.strerror}).") from None
+
+    def _pieces(
+        self, stream: BufferedReader, info: TensorInfo, rows: Sequence[range], buffer: Array
+    ) -> Iterator[Array]:
+        """All but the last fill the buffer."""
+        filled = 0
+        for span in rows:
+            stream.seek(info.offset + span.start * buffer[0].nbytes)
+            while span:
+                part = buffer[filled : filled + len(span)]
+                if stream.readinto(part.data) != part.nbytes:
+                    raise LoadError(f"{info.file} ends inside {info.name}. Download or copy it again.")
+                self._advance(part.nbytes)
+                span, filled = span[len(part) :], (filled + len(part)) % len(buffer)
+                if not filled:
+                    yield buffer
+        if filled:
+            yield buffer[:filled]
+
+    def _bytes_read(self, info: TensorInfo) -> int:
+        kept = self._kept.get(info.name)
+        return info.nbytes // info.shape[0] * kept.shape(info.shape)[0] if kept else info.nbytes
+
+    def _advance(self, nbytes: int) -> None:
+        before, self._done = self._done, self._done + nbytes
+        if before == 0 or self._done == self._total or before // _REPORT_BYTES < self._done // _REPORT_BYTES:
+            activity = "quantising weights" if self._checkpoint.bits else "reading weights"
+            self._report(activity, self._done, self._total)
+
+
+def widened(stored: Array) -> Floats:
+    if stored.dtype == np.uint16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32)
+
+
+def _checked(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> TensorInfo:
+    info = checkpoint.require(name)
+    if info.shape != shape:
+        raise LoadError(
+            f"The tensor {name} in {info.file} has the shape {list(info.shape)}, but config.json calls for "
+            f"{list(shape)}. Check that the config and the weights belong to the same model."
+        )
+    return info
+
+
+def _step(info: TensorInfo) -> int:
+    """The rows of a piece."""
+    return padded(max(1, _READ_BYTES * info.shape[0] // info.nbytes), GROUP)
+
+
+def _lines(words: Array, scales: Array, biases: Array) -> Array:
+    """Each output's words, with a scale and a bias before every group."""
+    header = np.stack([scales, biases], axis=-1).view(np.uint32)
+    return np.concatenate([header, words.reshape(*scales.shape, -1)], axis=-1).reshape(len(words), -1)

@@ -1,0 +1,115 @@
+"""A shard's weights, in the layout that the kernels want."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exo_jupyter.engines.cpu.loading.weight_reader import ITEMS, Reader, widened
+from exo_jupyter.engines.cpu.records import LINE_BYTES, PANEL, Storage, padded
+from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.errors import LoadError
+
+
+@dataclass(frozen=True)
+class Matrix:
+    panels: NDArray[Any]  # [outputs / PANEL, lines, PANEL], filled up with zeros; bfloat16 as its bits
+    storage: Storage
+    depth: int
+
+    def rows(self, indices: Sequence[int]) -> Floats:
+        """Rows of the original matrix, so that one copy serves as embedding and as head."""
+        stored = np.array([self.panels[index // PANEL, :, index % PANEL] for index in indices])
+        format, bits, group = self.storage
+        if not bits:
+            return widened(stored)
+        groups, split = stored.reshape(len(indices), self.depth // group, -1), self.storage.header
+        header = widened(groups[..., :split].copy().view(ITEMS[format.name]))
+        levels = groups[..., split:, None] >> np.arange(0, 32, bits, dtype=np.uint32) & 2**bits - 1
+        values: Floats = levels.reshape(*groups.shape[:2], group).astype(np.float32)
+        values *= header[..., :1]
+        values += header[..., 1:]
+        return values.reshape(len(indices), self.depth)
+
+
+class Weights:
+    """The memory of a shard's weights."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.is_quantised = reader.is_quantised
+        self.nbytes = 0
+        # One mapping, since huge pages make streaming the weights about a quarter faster.
+        size = sum(self._room(name) + LINE_BYTES for name in reader.shapes)
+        try:
+            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise LoadError(
+                f"There is no room for {size / 1e9:.1f} GB of weights ({error.strerror}). Use more hosts."
+            ) from None
+        with contextlib.suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._reader.shapes
+
+    def storage(self, name: str, transposed: bool) -> Storage:
+        return self._reader.storage(name, transposed)
+
+    def matrix(self, names: Sequence[str], transposed: bool = False) -> Matrix:
+        """Matrices of one storage and depth, stacked so that each begins a panel.
+
+        They are stored as [outputs, depth], or if `transposed` as [depth, outputs].
+        """
+        storage, shapes = self.storage(names[0], transposed), [self._reader.shapes[name] for name in names]
+        counts, depth = [padded(shape[transposed]) // PANEL for shape in shapes], shapes[0][not transposed]
+        panels = self._take((sum(counts), storage.lines(depth), PANEL), _item(storage))
+        for name, share in zip(names, np.split(panels, np.cumsum(counts)[:-1]), strict=True):
+            done = 0
+            for piece in self._reader.matrix(name, transposed):
+                _fill(share[:, done : done + piece.shape[1]] if transposed else share[done // PANEL :], piece)
+                done += piece.shape[transposed]
+        return Matrix(panels, storage, depth)
+
+    def vector(self, names: Sequence[str], multiple: int = PANEL) -> Floats:
+        """Vectors as float32, end to end, each filled up to a multiple of `multiple`."""
+        parts = [self._reader.vector(name) for name in names]
+        vector = self._take((sum(padded(len(part), multiple) for part in parts),), np.float32)
+        filled = 0
+        for part in parts:
+            vector[filled : filled + len(part)] = part
+            filled += padded(len(part), multiple)
+        return vector
+
+    def _take(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+        array: NDArray[Any] = np.ndarray(shape, dtype, self._memory, self.nbytes)
+        self.nbytes += padded(array.nbytes, LINE_BYTES)
+        return array
+
+    def _room(self, name: str) -> int:
+        """Enough whichever way round a matrix is stored. Pages that are never used take no memory."""
+        shape = self._reader.shapes[name]
+        if len(shape) == 1:
+            return 4 * padded(shape[0])
+        ways = [(self.storage(name, way), shape[way], shape[not way]) for way in (False, True)]
+        return max(
+            math.prod((padded(outputs), storage.lines(depth), np.dtype(_item(storage)).itemsize))
+            for storage, outputs, depth in ways
+        )
+
+
+def _item(storage: Storage) -> type[np.generic]:
+    return ITEMS["U32" if storage.bits else storage.format.name]
+
+
+def _fill(panels: NDArray[Any], rows: NDArray[Any]) -> None:
+    """Put `rows`, [outputs, lines], into the first panels."""
+    whole, rest = divmod(len(rows), PANEL)
+    panels[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, rows.shape[1]).transpose(0, 2, 1)
+    if rest:
+        panels[whole, :, :rest] = rows[-rest:].T

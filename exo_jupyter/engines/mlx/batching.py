@@ -1,0 +1,139 @@
+"""Batching for any architecture: passes of the model run side by side, and share each matrix product.
+
+Each sequence goes through the model's own code alone, with its own caches, masks and positions, in a
+greenlet. When all of them have come to a matrix, their rows are joined, so that its weights are read once.
+Nothing is padded, and a cache is never copied.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+from greenlet import getcurrent, greenlet
+
+from exo_jupyter.engines.mlx.intercept import has_method_of
+from exo_jupyter.engines.mlx.loading.architecture import Model
+
+Result = TypeVar("Result")
+_Join = Callable[[list[mx.array]], mx.array]
+
+# These treat each row by itself.
+_MATRICES = {
+    "__call__": (nn.Linear, nn.QuantizedLinear),
+    "as_linear": (nn.Embedding, nn.QuantizedEmbedding),
+}
+
+
+class _Product(NamedTuple):
+    method: Callable[[nn.Module, mx.array], mx.array]
+    module: nn.Module
+    x: mx.array  # [..., inputs]
+
+
+class _Pass(greenlet):
+    awaited: _Product
+
+
+class Lockstep:
+    def __init__(self, model: Model, *, dense: bool = False) -> None:
+        """Make it before any matrix is given another way to compute its product.
+
+        More can be shared where the code is known: a `dense` model's MLP treats each row by itself, and it
+        alters no matrix's input in place.
+        """
+        self._dense = dense
+        self._matrices = [
+            (module, name)
+            for module in model.modules()
+            for name, kinds in _MATRICES.items()
+            if has_method_of(module, kinds, name)
+        ]
+        self._matrices += [(layer.mlp, "__call__") for layer in model.layers] if dense else []
+
+    def run(self, passes: Sequence[Callable[[], Result]]) -> list[Result]:
+        """A pass must catch its own exceptions, among them that of a product which it shared."""
+        results: dict[int, Result] = {}
+        waiting = [
+            _Pass(lambda number=number, run=run: results.update({number: run()}))
+            for number, run in enumerate(passes)
+        ]
+        join = _remembering(_join) if self._dense else _join
+        with self._meeting():
+            for each in waiting:
+                each.switch()
+            while waiting := [each for each in waiting if not each.dead]:
+                groups: dict[tuple[Any, ...], list[_Pass]] = {}
+                for each in waiting:
+                    method, module, x = each.awaited
+                    groups.setdefault((method, id(module), x.dtype, x.shape[-1]), []).append(each)
+                for group in groups.values():
+                    _serve(group, join)
+        return [results[number] for number in range(len(passes))]
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        """Only for the time of a batch, so that a single stream pays nothing."""
+        methods = {(type(module), name) for module, name in self._matrices}
+        originals = [(kind, name, getattr(kind, name)) for kind, name in methods]
+        for kind, name, method in originals:
+            setattr(kind, name, shared(method))
+        try:
+            yield
+        finally:
+            for kind, name, method in originals:
+                setattr(kind, name, method)
+
+
+def shared(method: Any) -> Callable[..., Any]:
+    """Within a batch, `method` is called once for the rows of all passes."""
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        current = getcurrent()
+        if not isinstance(current, _Pass) or kwargs or len(args) != 1:
+            return method(module, *args, **kwargs)
+        current.awaited = _Product(method, module, *args)
+        assert current.parent is not None
+        return current.parent.switch()
+
+    return call
+
+
+def _serve(group: list[_Pass], join: _Join) -> None:
+    method, module, _ = group[0].awaited
+    inputs = [each.awaited.x for each in group]
+    try:
+        joined = method(module, join(inputs))
+    except Exception as error:
+        for each in group:
+            each.throw(error)
+        return
+    edges = list(accumulate(prod(x.shape[:-1]) for x in inputs[:-1]))
+    parts = mx.split(joined, edges, axis=1) if edges else [joined]
+    for each, x, part in zip(group, inputs, parts, strict=True):
+        each.switch(part if _is_rows(x) else part.reshape(*x.shape[:-1], part.shape[-1]))
+
+
+def _join(inputs: list[mx.array]) -> mx.array:
+    return mx.concatenate([x if _is_rows(x) else x.reshape(1, -1, x.shape[-1]) for x in inputs], axis=1)
+
+
+def _is_rows(x: mx.array) -> bool:
+    """Whether it is [1, rows, width] already, as nearly all are."""
+    return bool(x.ndim == 3 and len(x) == 1)
+
+
+def _remembering(join: _Join) -> _Join:
+    """Queries, keys and values are made from the same rows, one after another."""
+    last: tuple[list[mx.array], mx.array] | None = None
+
+    def call(inputs: list[mx.array]) -> mx.array:
+        nonlocal last
+        if last is None or list(map(id, last[0])) != list(map(id, inputs)):
+            last = inputs, join(inputs)
+        return last[1]
+
+    return call

@@ -1,0 +1,135 @@
+"""What each layer's caches contain, under names that do not depend on the split."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
+
+from exo_jupyter.engines.mlx.kv_cache import rows
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Layout, SequenceCaches, named_arrays
+from exo_jupyter.engines.mlx.parallel import boundary
+from exo_jupyter.engines.mlx.parallel.cuts import structure_of
+from exo_jupyter.engines.mlx.parallel.dataflow import Flow
+from exo_jupyter.protocol.arrays import Floats, Tensor
+from exo_jupyter.protocol.errors import RequestError
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One cache, as a layer reads and writes it."""
+
+    index: int  # in the order of `caches.flatten`
+    layout: Layout
+    names: dict[str, str]  # of each of its fields, as a tensor
+    loose: bool  # whether the model keeps it outside its layers
+
+
+@dataclass(frozen=True)
+class Contents:
+    layer: int
+    parts: list[Part]
+    main: Part | None  # the one whose rows attention looks at
+    latent: bool
+
+    def read(self, caches: SequenceCaches) -> dict[str, Tensor]:
+        return {name: boundary.to_tensor(array) for name, array in self._arrays(caches)}
+
+    def norms(self, caches: SequenceCaches) -> tuple[Floats, Floats]:
+        if self.main is None:
+            raise RequestError(f"Layer {self.layer} holds no keys or values.")
+        cache = caches.single[self.main.index]
+        places = rows.places_of(cache, rows.held_positions(cache, caches.length))
+        keys = _lengths(cache.keys)[:, places]
+        return keys, keys.copy() if self.latent else _lengths(cache.values)[:, places]
+
+    def write(self, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
+        names = sorted(name for part in self.parts for name in part.names.values())
+        if sorted(tensors) != names:
+            raise RequestError(f"Layer {self.layer} holds the tensors {names}, not {sorted(tensors)}.")
+        caches.changed()
+        for part in self.parts:
+            self._write(part, caches, tensors)
+
+    def _arrays(self, caches: SequenceCaches) -> Iterator[tuple[str, mx.array]]:
+        for part in self.parts:
+            cache = caches.single[part.index]
+            if part.layout.kind == "rows":
+                keys, values = rows.gather(cache, rows.held_positions(cache, caches.length))
+                fields = {"keys": keys[0], "values": values[0]}
+            else:
+                fields = named_arrays(cache)
+            yield from ((part.names.get(field, field), array) for field, array in fields.items())
+
+    def _write(self, part: Part, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
+        cache, arrays = caches.single[part.index], {}
+        if part.layout.kind == "own":
+            raise RequestError(
+                f"Layer {self.layer} has a cache of the model's own kind, which cannot be set."
+            )
+        for field, (shape, dtype) in part.layout.fields.items():
+            if part.layout.kind == "rows":
+                shape = (shape[1], len(rows.stored_positions(cache)), shape[3])
+            elif not mx.issubdtype(dtype, mx.floating):  # the latest tokens, of which there may be fewer
+                shape = (*shape[:-1], *tensors[part.names[field]].shape[-1:])
+            arrays[field] = self._fitted(part.names[field], tensors, shape, dtype)
+        mx.eval(arrays)
+        if part.layout.kind == "rows":
+            cache.keys, cache.values = arrays["keys"][None], arrays["values"][None]
+        else:
+            cache.cache = [arrays.get(f"cache.{slot}") for slot in range(len(cache.cache))]
+
+    def _fitted(
+        self, name: str, tensors: Mapping[str, Tensor], shape: tuple[int, ...], dtype: mx.Dtype
+    ) -> mx.array:
+        tensor, floating = tensors[name], mx.issubdtype(dtype, mx.floating)
+        if tuple(tensor.shape) != shape or (tensor.dtype in _FLOATS) != floating:
+            raise RequestError(
+                f"Layer {self.layer} holds {name} as {'floats' if floating else 'integers'} of the shape "
+                f"{list(shape)}, not as {tensor.dtype} of the shape {list(tensor.shape)}."
+            )
+        return boundary.to_array(tensor).astype(dtype)
+
+
+def contents_of(flow: Flow, layers: list[nn.Module]) -> list[Contents]:
+    """Every rank keeps the caches that belong to no layer, so they go with each layer that can begin one."""
+    firsts = {0, *structure_of(flow).cuts}
+    return [_contents(flow, index, layer, index in firsts) for index, layer in enumerate(layers)]
+
+
+def _contents(flow: Flow, index: int, layer: nn.Module, with_loose: bool) -> Contents:
+    used = [(number, use) for number, use in enumerate(flow.caches) if use.layout.fields]
+    own = [(number, use.layout) for number, use in used if min(use.layers, default=None) == index]
+    first = next((number for number, layout in own if layout.kind == "rows"), None)
+    latent = first is not None and _is_latent(layer, flow.caches[first].layout)
+    main = None
+    parts = []
+    for order, (number, layout) in enumerate(own):
+        if number == first:
+            keys, values = ("latent", "rotary_keys") if latent else ("keys", "values")
+            parts.append(main := Part(number, layout, {"keys": keys, "values": values}, loose=False))
+        else:
+            parts.append(Part(number, layout, _names(f"part{order}", layout), loose=False))
+    for number, use in used:
+        if with_loose and not use.layers:
+            parts.append(Part(number, use.layout, _names(f"model{number}", use.layout), loose=True))
+    return Contents(index, parts, main, latent)
+
+
+def _names(prefix: str, layout: Layout) -> dict[str, str]:
+    return {
+        field: f"{prefix}_{field.replace('cache.', 'state').replace('.', '_')}" for field in layout.fields
+    }
+
+
+def _is_latent(layer: nn.Module, layout: Layout) -> bool:
+    """A latent has one head, and is expanded by a matrix for each head of queries."""
+    expands = any(isinstance(module, MultiLinear | QuantizedMultiLinear) for module in layer.modules())
+    return expands and layout.kv_heads == 1
+
+
+def _lengths(vectors: mx.array) -> Floats:
+    return boundary.to_host(mx.linalg.norm(vectors[0].astype(mx.float32), axis=-1))

@@ -1,0 +1,1 @@
+"""Dividing mlx-lm's unchanged model code among ranks, for pipeline and tensor parallelism."""

@@ -1,0 +1,196 @@
+"""Watching a model run, lazily, to learn how data flows between its layers.
+
+Each layer's result is swapped for fresh blank arrays. That cuts the graph at every layer, so whatever
+else a later layer still depends on has reached it by some other way.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import CacheList, make_prompt_cache
+
+from exo_jupyter.engines.mlx.graph import dependencies
+from exo_jupyter.engines.mlx.intercept import override, restore
+from exo_jupyter.engines.mlx.kv_cache import sequence_caches
+from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.nesting import Place, is_plain, is_record, leaves, map_arrays, new_handles
+from exo_jupyter.protocol.model_spec import CacheCost
+
+PASSES = (3, 1)  # tokens: a prefill and then a decode step, for which models often have separate code
+
+
+@dataclass
+class Stage:
+    """What one layer, or the head, is computed from, the loop's code just before it included."""
+
+    weights: set[str] = field(default_factory=set)
+    results: set[tuple[int, Place]] = field(default_factory=set)  # arrays that layers returned
+    tokens: bool = False
+
+
+@dataclass
+class CacheUse:
+    can_shadow: bool
+    cost: CacheCost = field(default_factory=CacheCost)
+    layout: sequence_caches.Layout = field(default_factory=sequence_caches.Layout)
+    layers: set[int] = field(default_factory=set)  # that are given it
+    loop_reads: set[int] = field(default_factory=set)  # how many layers had run when the loop looked at it
+
+
+@dataclass
+class Flow:
+    vocab_size: int
+    in_order: bool  # whether a pass calls each layer once, from first to last
+    layers: list[Stage]
+    head: Stage
+    loop: Stage  # what the caches that belong to no layer are computed from
+    owners: dict[str, int]  # the layer of each weight that is in one
+    results: list[list[Any]]  # [layer][pass]: what it returned, with blank arrays
+    caches: list[CacheUse]  # in the order of `caches.flatten`
+    sharers: list[set[int]]  # for each mutable object, caches included, the layers that are given it
+
+
+def trace(model: Model) -> Flow:
+    """Run `model` without evaluating anything, and leave it as it was."""
+    recorder = _Recorder(model)
+    with recorder.watching():
+        for length in PASSES:
+            recorder.run(length)
+    return recorder.flow()
+
+
+@contextmanager
+def unevaluated() -> Iterator[None]:
+    """dbrx reads its routing back to Python in mid-pass, which would compute the whole model."""
+    with mock.patch.object(mx.array, "tolist", _zeros_list), mock.patch.object(mx, "eval"):
+        yield
+
+
+class _Recorder:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._layers = list(model.layers)
+        self._weights: dict[str, mx.array] = dict(tree_flatten(model.parameters()))
+        self._full_cache = make_prompt_cache(model)
+        self._caches = list(sequence_caches.flatten(self._full_cache))
+        self._uses = {id(cache): CacheUse(sequence_caches.can_shadow(cache)) for cache in self._caches}
+        self._objects: dict[int, tuple[Any, set[int]]] = {}  # held, so that no id is used twice
+        self._roots: dict[int, list[mx.array]] = defaultdict(list)  # by layer: all that it took and made
+        self._logits: list[mx.array] = []
+        self._tokens: list[mx.array] = []
+        self._results: list[list[Any]] = [[] for _ in self._layers]
+        self._calls: list[int] = []  # of this pass
+        self._in_order = True
+        self._in_loop = False  # in the model's code, but not in a layer's
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(unevaluated())
+            for index, layer in enumerate(self._layers):
+                self._watch_layer(index, layer)
+                stack.callback(restore, layer)
+            for cache in self._caches:
+                self._watch_cache(cache)
+                stack.callback(restore, cache)
+            yield
+
+    def run(self, length: int) -> None:
+        self._tokens.append(mx.zeros((1, length), mx.int32))
+        self._calls = []
+        self._in_loop = True
+        self._logits.append(self._model(mx.array(self._tokens[-1]), cache=self._full_cache))
+        self._in_loop = False
+        self._in_order &= self._calls == list(range(len(self._layers)))
+
+    def flow(self) -> Flow:
+        for cache in self._caches:
+            self._uses[id(cache)].cost = sequence_caches.cost_of(cache)
+            self._uses[id(cache)].layout = sequence_caches.Layout.of(cache)
+        loose = sequence_caches.arrays_of(cache for cache in self._caches if not self._uses[id(cache)].layers)
+        by_layer = [self._roots[index] for index in range(len(self._layers))]
+        *layers, head, loop = self._stages([*by_layer, self._logits, loose])
+        layer_of = {
+            id(array): index
+            for index, layer in enumerate(self._layers)
+            for _, array in tree_flatten(layer.parameters())
+        }
+        return Flow(
+            vocab_size=self._logits[0].shape[-1],
+            in_order=self._in_order,
+            layers=layers,
+            head=head,
+            loop=loop,
+            owners={name: layer_of[id(w)] for name, w in self._weights.items() if id(w) in layer_of},
+            results=self._results,
+            caches=[self._uses[id(cache)] for cache in self._caches],
+            sharers=[users for _, users in self._objects.values()],
+        )
+
+    def _stages(self, groups: list[list[mx.array]]) -> list[Stage]:
+        sources: list[tuple[str | tuple[int, Place] | None, mx.array]] = [*self._weights.items()]
+        sources += [(None, tokens) for tokens in self._tokens]
+        for index, results in enumerate(self._results):
+            for result in results:
+                sources += [((index, place), x) for place, x in leaves(result) if isinstance(x, mx.array)]
+        stages = []
+        for found in dependencies(groups, [array for _, array in sources]):
+            labels = {sources[index][0] for index in found}
+            weights = {label for label in labels if isinstance(label, str)}
+            returned = {label for label in labels if isinstance(label, tuple)}
+            stages.append(Stage(weights, returned, tokens=None in labels))
+        return stages
+
+    def _watch_layer(self, index: int, layer: Any) -> None:
+        original = type(layer).__call__
+
+        def call(this: Any, *args: Any, **kwargs: Any) -> Any:
+            self._in_loop = False
+            given = self._note_arguments(index, (*args, *kwargs.values()))
+            result = original(this, *args, **kwargs)
+            made = [leaf for _, leaf in leaves(result) if isinstance(leaf, mx.array)]
+            self._roots[index] += map(mx.array, made + sequence_caches.arrays_of(given))
+            blank = map_arrays(lambda _, array: mx.zeros(array.shape, array.dtype), result)
+            self._results[index].append(blank)
+            self._calls.append(index)
+            self._in_loop = True
+            return new_handles(blank)
+
+        override(layer, "__call__", call)
+
+    def _note_arguments(self, index: int, value: Any) -> list[sequence_caches.Cache]:
+        """Record what layer `index` is given, and return the caches among it."""
+        if isinstance(value, mx.array):
+            # An argument counts even if it is not used now: it may be at another length.
+            self._roots[index].append(mx.array(value))
+        elif not (is_plain(value) or isinstance(value, tuple | nn.Module)):
+            self._objects.setdefault(id(value), (value, set()))[1].add(index)
+        if id(value) in self._uses:
+            self._uses[id(value)].layers.add(index)
+            return [value]
+        parts = value.caches if isinstance(value, CacheList) else value
+        if is_record(value):
+            parts = list(vars(value).values())
+        if isinstance(parts, tuple | list):
+            return [cache for part in parts for cache in self._note_arguments(index, part)]
+        return []
+
+    def _watch_cache(self, cache: sequence_caches.Cache) -> None:
+        def get(this: Any, name: str) -> Any:
+            if self._in_loop:
+                self._uses[id(this)].loop_reads.add(len(self._calls))
+            return object.__getattribute__(this, name)
+
+        override(cache, "__getattribute__", get)
+
+
+def _zeros_list(array: mx.array) -> Any:
+    return np.zeros(array.shape, int).tolist()

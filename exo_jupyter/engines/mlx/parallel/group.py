@@ -1,0 +1,78 @@
+"""Stands in for an `mx.distributed` group, so that a model's sums travel by the rank's own transport.
+
+MLX's collectives are lazy: which of them run, and in what order, would depend on what each rank happens to
+evaluate. They also spin inside MPI while they wait. These run as they are called.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from exo_jupyter.engines.base import Peers
+from exo_jupyter.engines.mlx.batching import shared
+from exo_jupyter.engines.mlx.parallel.boundary import to_host
+
+
+class Group:
+    """Unless it is `joined` to its peers, a sum is a lazy copy: that serves to trace a model."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._peers: Peers | None = None
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    @contextmanager
+    def joined(self, peers: Peers) -> Iterator[None]:
+        self._peers = peers
+        try:
+            yield
+        finally:
+            self._peers = None
+
+    def all_sum(self, x: mx.array) -> mx.array:
+        total: mx.array = mx.array(x) if self._peers is None else _summed(self, x)
+        return total
+
+    def _sum(self, x: mx.array) -> mx.array:
+        assert self._peers
+        values = to_host(mx.contiguous(x.astype(mx.float32)))
+        self._peers.sum(values)
+        return mx.array(values).astype(x.dtype)
+
+    def all_gather(self, x: mx.array) -> mx.array:
+        parts = [x if rank == self._rank else mx.zeros_like(x) for rank in range(self._size)]
+        return self.all_sum(mx.concatenate(parts))
+
+
+_summed = shared(Group._sum)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """For a model's first calls, before and after it is divided. Compiled code cannot wait for ranks.
+
+    MiniMax then compiles a sum, and on Metal, Kimi K3 a whole decode step.
+    """
+    with mock.patch.object(mx, "compile", lambda function, **_: function):
+        yield
+
+
+def _reroute(name: str) -> None:
+    original = getattr(mx.distributed, name)
+
+    def collective(x: mx.array, *, group: Any = None, **options: Any) -> Any:
+        return getattr(group, name)(x) if isinstance(group, Group) else original(x, group=group, **options)
+
+    setattr(mx.distributed, name, collective)
+
+
+_reroute("all_sum")
+_reroute("all_gather")

@@ -1,0 +1,175 @@
+"""Running one range of a model's layers through the model's own, unchanged `__call__`.
+
+Layers before the range become stand-ins that return what the previous shard sent, and the pass is
+abandoned after the range's last layer. MLX is lazy, so an embedding that nothing then uses is never
+computed, nor its weights read.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from exo_jupyter.engines.mlx.intercept import override
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
+from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.nesting import Place, leaves, map_arrays, new_handles
+from exo_jupyter.engines.mlx.parallel import boundary
+from exo_jupyter.engines.mlx.parallel.cuts import structure_of
+from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Flow
+from exo_jupyter.protocol.arrays import Boundary
+from exo_jupyter.protocol.errors import LoadError
+
+
+class _Stop(Exception):
+    """Leaves the model's loop with a layer's result."""
+
+
+class _Pass(NamedTuple):
+    incoming: Any
+    decoy: Any  # the same arrays, for the loop to alter between the earlier layers
+    stop: bool
+    rows: mx.array | None
+
+
+# The pass in progress. Those of a batch take turns, each in a context of its own.
+_pass: ContextVar[_Pass] = ContextVar("pass")
+
+
+class Split:
+    """
+    Attributes:
+        weights: The names of the parameters that this range needs.
+    """
+
+    def __init__(self, model: Model, flow: Flow, layers: range, *, rowwise_head: bool) -> None:
+        """`layers` has passed `check_range`. `rowwise_head` vouches that the code after the layers treats
+        every position by itself."""
+        self.is_last = layers.stop == len(flow.layers)
+        self.weights = _weights(flow, layers)
+        self._model = model
+        self._vocab_size = flow.vocab_size
+        self._held = [i for i, use in enumerate(flow.caches) if not use.layers or min(use.layers) in layers]
+        self._shadowed = [i for i, use in enumerate(flow.caches) if use.loop_reads and i not in self._held]
+        self._expected = flow.results[layers.start - 1][0] if layers.start else None
+        self._unread = set() if self.is_last else _unread(flow, layers.stop - 1)
+        self._token_axes = _token_axes(flow) if self.is_last and rowwise_head else {}
+        if layers.start:
+            *earlier, previous = model.layers[: layers.start]
+            for layer in earlier:
+                override(layer, "__call__", lambda *_, **__: _pass.get().decoy)
+            override(previous, "__call__", lambda *_, **__: _pass.get().incoming)
+        if flow.in_order:
+            self._hook_last(model.layers[layers.stop - 1])
+
+    def new_caches(self) -> SequenceCaches:
+        return SequenceCaches(make_prompt_cache(self._model), self._held, self._shadowed)
+
+    def hidden(self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None) -> Boundary:
+        """The next shard's input, evaluated."""
+        return boundary.pack(self._run(tokens, caches, incoming, stop=True), self._unread)
+
+    def logits(
+        self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None, rows: Sequence[int]
+    ) -> mx.array:
+        """Lazy float32 logits, [len(rows), vocab]."""
+        if len(rows) == 0:
+            self._run(tokens, caches, incoming, stop=True)
+            return mx.zeros((0, self._vocab_size), mx.float32)
+        if len(rows) == tokens.size:
+            logits = self._run(tokens, caches, incoming)[0]
+        elif self._token_axes:
+            logits = self._run(tokens, caches, incoming, rows=mx.array([int(row) for row in rows]))[0]
+        else:
+            logits = self._run(tokens, caches, incoming)[0][mx.array([int(row) for row in rows])]
+        return logits.astype(mx.float32)
+
+    def _run(
+        self,
+        tokens: mx.array,
+        caches: SequenceCaches,
+        incoming: Boundary | None,
+        *,
+        stop: bool = False,
+        rows: mx.array | None = None,
+    ) -> Any:
+        received = self._receive(incoming)
+        begun = _pass.set(_Pass(received, new_handles(received), stop, rows))
+        try:
+            result = self._model(tokens[None], cache=caches.full)
+        except _Stop as stopped:
+            (result,) = stopped.args
+        finally:
+            _pass.reset(begun)
+            caches.changed()  # here, because a pass that fails half-way has written too
+        caches.advance(tokens.size)
+        return result
+
+    def _receive(self, incoming: Boundary | None) -> Any:
+        if self._expected is None:
+            return None
+        if incoming is None:
+            raise ValueError("This shard does not start at layer 0, and was given no hidden state.")
+        return boundary.unpack(incoming, self._expected)
+
+    def _hook_last(self, layer: Any) -> None:
+        original = type(layer).__call__
+
+        def call(this: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(this, *args, **kwargs)
+            if _pass.get().stop:
+                raise _Stop(result)
+            return result if _pass.get().rows is None else map_arrays(self._take_rows, result)
+
+        override(layer, "__call__", call)
+
+    def _take_rows(self, place: Place, array: mx.array) -> mx.array:
+        axis = self._token_axes.get(place)
+        return array if axis is None else mx.take(array, _pass.get().rows, axis=axis)
+
+
+def check_range(flow: Flow, layers: range) -> None:
+    structure = structure_of(flow)
+    if not 0 <= layers.start < layers.stop <= structure.n_layers:
+        raise LoadError(
+            f"A rank cannot hold layers {layers.start} to {layers.stop - 1} of a model that has "
+            f"{structure.n_layers}."
+        )
+    for cut in sorted({layers.start, layers.stop} - {0, structure.n_layers, *structure.cuts}):
+        advice = f"Cut it before one of {list(structure.cuts)}." if structure.cuts else "Use one rank."
+        raise LoadError(f"This model cannot be cut before layer {cut}: {structure.cuts_reason}. {advice}")
+
+
+def _weights(flow: Flow, layers: range) -> set[str]:
+    stages = [*flow.layers[layers.start : layers.stop], flow.loop]
+    if layers.stop == len(flow.layers):
+        stages.append(flow.head)
+    # A layer is held whole: a short trace need not touch all of it (an indexer, an expert).
+    owned = {name for name, layer in flow.owners.items() if layer in layers}
+    return owned.union(*(stage.weights for stage in stages))
+
+
+def _unread(flow: Flow, layer: int) -> set[Place]:
+    """What `layer` returns and nothing later looks at, such as all of its keys (gemma4)."""
+    read = {result for stage in [*flow.layers, flow.head] for result in stage.results}
+    returned = leaves(flow.results[layer][0])
+    return {place for place, leaf in returned if isinstance(leaf, mx.array) and (layer, place) not in read}
+
+
+def _token_axes(flow: Flow) -> dict[Place, int]:
+    """The axis of positions in each array that the head reads; empty unless rows can be dropped there."""
+    last = len(flow.layers) - 1
+    if not flow.in_order or flow.head.tokens or any(layer != last for layer, _ in flow.head.results):
+        return {}
+    prefill, decode = (dict(leaves(result)) for result in flow.results[last])
+    axes = {}
+    for _, place in flow.head.results:
+        if not all(isinstance(result.get(place), mx.array) for result in (prefill, decode)):
+            return {}
+        sizes = list(zip(prefill[place].shape, decode[place].shape, strict=False))
+        if [pair for pair in sizes if pair[0] != pair[1]] != [PASSES]:
+            return {}
+        axes[place] = sizes.index(PASSES)
+    return axes

@@ -1,0 +1,145 @@
+"""One rank's slice of a model: making it, and where it lies in the whole."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.nn.layers import distributed
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.models.cache import make_prompt_cache
+from msgspec.structs import replace
+
+from exo_jupyter.engines.base import Cut, Share
+from exo_jupyter.engines.mlx.intercept import override
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Cache, flatten
+from exo_jupyter.engines.mlx.kv_cache.tensors import Contents, contents_of
+from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.parallel import dense_slices
+from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, trace, unevaluated
+from exo_jupyter.engines.mlx.parallel.group import Group, uncompiled
+from exo_jupyter.engines.mlx.probes.probe_sites import dissect
+from exo_jupyter.protocol.model_spec import LayerFacts, Portion
+
+# What `shard` leaves, as the plain matrices that batching and BLAS know, and whether a sum must follow.
+_PLAIN = {
+    distributed.AllToShardedLinear: (nn.Linear, False),
+    distributed.ShardedToAllLinear: (nn.Linear, True),
+    distributed.QuantizedAllToShardedLinear: (nn.QuantizedLinear, False),
+    distributed.QuantizedShardedToAllLinear: (nn.QuantizedLinear, True),
+}
+
+
+class Slicing:
+    """Making it divides `model`, which must still be lazy."""
+
+    def __init__(self, model: Model, share: Share, *, plain_head: bool) -> None:
+        portion, self._peers = share
+        with uncompiled():
+            flow = trace(model)
+            self._whole = contents_of(flow, model.layers)
+            anatomies = dissect(model, flow, self._whole, range(len(model.layers)))
+        self._heads = [anatomy.heads for anatomy in anatomies.values()]
+        self._segments = [_convolved(layer) for layer in model.layers]
+        self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
+        if dense_slices.is_dense(model):
+            self._before = Fraction(portion.heads[0], model.layers[0].self_attn.n_heads)
+        self._repeats = self._peers.rank > 0 and not (plain_head and dense_slices.ends_of(model))
+        self._group = Group(self._peers.rank, self._peers.size)
+        self._partial = divide(model, portion, self._group, plain_head=plain_head)
+        rehearse(model)
+
+    def add_sums(self) -> None:
+        """Call it last, once the matrices have been given their ways to compute a product."""
+        for matrix in self._partial:
+            product = type(matrix).__call__
+            override(
+                matrix, "__call__", lambda this, x, product=product: self._group.all_sum(product(this, x))
+            )
+
+    def joined(self) -> AbstractContextManager[None]:
+        """Within this, calls of the model exchange their sums."""
+        return self._group.joined(self._peers)
+
+    def columns(self, logits: mx.array) -> mx.array:
+        """Where the head is not divided, all logits count as rank 0's."""
+        return mx.zeros((len(logits), 0)) if self._repeats else logits
+
+    def whole(self, layer: int, facts: LayerFacts) -> LayerFacts:
+        main = self._whole[layer].main
+        return replace(facts, heads=self._heads[layer], kv_heads=main.layout.kv_heads if main else 0)
+
+    def cuts(self, ours: Contents) -> dict[str, Cut]:
+        cuts = {}
+        for part, whole in zip(ours.parts, self._whole[ours.layer].parts, strict=True):
+            for field, (shape, _) in part.layout.fields.items():
+                for axis, (held, size) in enumerate(zip(shape, whole.layout.fields[field][0], strict=True)):
+                    if held != size:
+                        indices = tuple(self._indices(ours.layer, held, size))
+                        cuts[part.names[field]] = Cut(axis - (part.layout.kind == "rows"), size, indices)
+        return cuts
+
+    def _indices(self, layer: int, held: int, size: int) -> Iterator[int]:
+        """Ranks that outnumber the key-value heads share them."""
+        segments = self._segments[layer] if sum(self._segments[layer]) == size else (size,)
+        for begin, end in pairwise(accumulate(segments, initial=0)):
+            first = begin + int(self._before * (end - begin))
+            yield from range(first, first + (end - begin) * held // size)
+
+
+def divide(model: Model, portion: Portion, group: Group, *, plain_head: bool) -> list[nn.Module]:
+    """Returns the matrices whose results need a sum. `plain_head` vouches that each logit stands alone."""
+    ends, before = dense_slices.ends_of(model) if plain_head else [], dict(tree_flatten(model.parameters()))
+    with mx.stream(mx.cpu), unevaluated():  # as for a cast, the GPU must not wait for the disk
+        if dense_slices.is_dense(model):
+            partial = [
+                matrix for layer in model.layers for matrix in dense_slices.divide_layer(layer, portion)
+            ]
+        else:
+            partial = _shard_layers(model, ends, group)
+        for matrix in partial if group.rank() else ():
+            matrix.pop("bias", None)  # the sum must have it once
+        if ends:
+            dense_slices.divide_ends(ends, portion.vocabulary, group)
+        # A plain slice would keep the whole tensor alive.
+        cut = [(name, w) for name, w in tree_flatten(model.parameters()) if w is not before.get(name)]
+        model.update(tree_unflatten([(name, mx.contiguous(weight)) for name, weight in cut]))
+    return partial
+
+
+def rehearse(model: Model) -> list[Cache]:
+    """The caches after a divided model's first calls, which stay lazy."""
+    caches = make_prompt_cache(model)
+    with unevaluated(), uncompiled():
+        for tokens in PASSES:
+            model(mx.zeros((1, tokens), mx.int32), cache=caches)
+    return list(flatten(caches))
+
+
+def _shard_layers(model: Model, ends: list[tuple[Any, str]], group: Group) -> list[nn.Module]:
+    kept = [owner[name] for owner, name in ends]
+    model.shard(group)
+    model.eval()  # new modules begin in training mode
+    for (owner, name), module in zip(ends, kept, strict=True):
+        if owner[name] is not module:  # such a head would send its logits to all ranks
+            owner[name], owner.sharding_group = module, None
+    partial = []
+    for module in model.modules():
+        if type(module) in _PLAIN:
+            kind, is_partial = _PLAIN[type(module)]
+            object.__setattr__(module, "__class__", kind)
+            partial += [module] * is_partial
+    return partial
+
+
+def _convolved(layer: Any) -> tuple[int, ...]:
+    """A linear attention keeps its latest queries, keys and values side by side, and divides each."""
+    for module in layer.modules():
+        if hasattr(module, "conv_dim") and hasattr(module, "key_dim"):
+            return module.key_dim, module.key_dim, module.conv_dim - 2 * module.key_dim
+        if "qkv_conv" in module:
+            return (module.projection_dim,) * 3
+    return ()

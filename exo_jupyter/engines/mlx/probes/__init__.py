@@ -1,0 +1,1 @@
+"""Reading and editing activations while mlx-lm's model code runs."""

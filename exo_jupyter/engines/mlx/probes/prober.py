@@ -1,0 +1,130 @@
+"""Letting a probe read and edit a shard's activations while the model's own code runs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from exo_jupyter.engines.base import Probe
+from exo_jupyter.engines.mlx.intercept import first_argument, inputs_edited, override
+from exo_jupyter.engines.mlx.kv_cache import rows
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
+from exo_jupyter.engines.mlx.kv_cache.tensors import Contents
+from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.nesting import leaves, with_first
+from exo_jupyter.engines.mlx.parallel.boundary import to_host
+from exo_jupyter.engines.mlx.probes.attention import Attention, Fused, overheard
+from exo_jupyter.engines.mlx.probes.probe_sites import Anatomy
+from exo_jupyter.engines.mlx.probes.residual_tracking import Stream, Term
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.model_spec import Site
+
+
+class Prober:
+    """Make it before the split, so that the last layer is probed before its unwanted rows are dropped."""
+
+    def __init__(self, model: Model, anatomies: dict[int, Anatomy], contents: list[Contents]) -> None:
+        self._anatomies = anatomies
+        self._contents = contents
+        self._visits: dict[int, _LayerProbe] = {}  # of the pass in progress
+        for layer in anatomies:
+            self._hook(layer, model.layers[layer])
+
+    @contextmanager
+    def attached(self, probe: Probe, caches: SequenceCaches, tokens: int) -> Iterator[None]:
+        """For one call of the model."""
+        layers = {layer for _, layer in probe.points}
+        visits = {layer: self._prepare(probe, layer, caches, tokens) for layer in layers}
+        self._visits = visits
+        try:
+            yield
+        finally:
+            self._visits = {}
+        for layer, visit in visits.items():
+            if visit.pending:
+                raise RequestError(f"Layer {layer} took a path that skips the site {min(visit.pending)!r}.")
+
+    def _prepare(self, probe: Probe, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
+        anatomy = self._anatomies[layer]
+        main = None if anatomy.key_layer is None else self._contents[anatomy.key_layer].main
+        visit = _LayerProbe(probe, layer, anatomy, caches.single[main.index] if main else None, tokens)
+        for site in sorted(visit.pending & anatomy.unserved.keys()):
+            raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {anatomy.unserved[site]}.")
+        return visit
+
+    def _hook(self, layer: int, module: Any) -> None:
+        original = type(module).__call__
+
+        def call(this: Any, *args: Any, **kwargs: Any) -> Any:
+            if layer in self._visits:
+                return self._visits[layer].call(original, this, *args, **kwargs)
+            return original(this, *args, **kwargs)
+
+        override(module, "__call__", call)
+
+
+class _LayerProbe:
+    """
+    Attributes:
+        pending: The sites that are still to be visited.
+    """
+
+    def __init__(
+        self, probe: Probe, layer: int, anatomy: Anatomy, key_cache: rows.Cache, tokens: int
+    ) -> None:
+        self.pending = {site for site, at in probe.points if at == layer}
+        self._probe, self._layer, self._anatomy, self._key_cache = probe, layer, anatomy, key_cache
+        self._tokens = tokens
+
+    def call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, run = first_argument(partial(original, module), args, kwargs)
+        x = self._visit("embedding", x)
+        with ExitStack() as stack:
+            if "attention" in self.pending:
+                stack.enter_context(overheard(self._tokens, self._attend))
+            if "heads" in self.pending:
+                projection = dict(module.named_modules())[self._anatomy.projection]
+                stack.enter_context(inputs_edited([projection], self._visit_heads))
+            if self.pending & set(self._anatomy.terms.values()):
+                stack.enter_context(Stream(x, self._visit_term).followed(module))
+            result = run(x)
+        return with_first(result, self._visit("residual", next(leaves(result))[1]))
+
+    def _visit(self, site: Site, array: mx.array, shape: tuple[int, ...] | None = None) -> mx.array:
+        if site not in self.pending:
+            return array
+        self.pending.remove(site)
+        values = to_host(array.astype(mx.float32)).reshape(shape or array.shape[1:])
+        edited = self._probe.visit(site, self._layer, values)
+        if edited is None:
+            return array
+        if edited.shape != values.shape:
+            raise RequestError(
+                f"The site {site!r} of layer {self._layer} has the shape {list(values.shape)}, "
+                f"and cannot be replaced by {list(edited.shape)}."
+            )
+        return mx.array(np.ascontiguousarray(edited)).reshape(array.shape).astype(array.dtype)
+
+    def _visit_heads(self, _: Any, x: mx.array) -> mx.array:
+        return self._visit("heads", x, (x.shape[1], self._anatomy.heads, self._anatomy.head_dim))
+
+    def _visit_term(self, term: Term, addend: mx.array) -> mx.array:
+        return self._visit(self._anatomy.terms[term], addend) if term in self._anatomy.terms else addend
+
+    def _attend(self, attention: Attention) -> None:
+        if "attention" not in self.pending or isinstance(attention, Fused) != self._anatomy.fused:
+            return
+        self.pending.remove("attention")
+        positions = rows.stored_positions(self._key_cache)
+        if attention.picked is not None:
+            positions = positions[to_host(attention.picked)]
+        weights = to_host(attention.weights(self._probe.queries))
+        if weights.shape[-1] != len(positions):
+            raise RequestError(f"Layer {self._layer} chose among its keys in a way that cannot be followed.")
+        order = np.argsort(positions)  # a full window is a ring
+        if (np.diff(order) < 0).any():
+            weights = weights[..., order]
+        self._probe.attend(self._layer, weights, positions[order])

@@ -1,0 +1,34 @@
+"""The tensor splits of a dense decoder, which are the same on both engines."""
+
+import math
+
+from exo_jupyter.protocol.model_spec import Division, Grain
+
+_MLP_STEP = 16  # a vector of floats
+
+
+def dense_division(
+    *,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    mlp: int,
+    mlp_matrices: int,
+    output_group: int,
+    down_group: int,
+) -> Division:
+    """The groups are the inputs that share a scale in the two matrices whose inputs are divided, or 1."""
+    sharing = heads // kv_heads
+    step = math.lcm(sharing * head_dim, output_group) // head_dim
+    attention = 2 * (heads + kv_heads) * head_dim
+    grain = Grain(step, mlp, math.lcm(_MLP_STEP, down_group), attention / (attention + mlp_matrices * mlp))
+    if -(-mlp // grain.mlp_step) < heads // step:
+        reason = f"its MLP is only {mlp} wide, and is divided in steps of {grain.mlp_step}"
+    elif step > sharing:
+        reason = (
+            f"a rank holds whole quantisation groups, for which it needs {step // sharing} of the model's "
+            f"{kv_heads} key-value heads"
+        )
+    else:
+        reason = f"a rank holds whole key-value heads, and the model has {kv_heads}"
+    return Division(reason, heads, grain)

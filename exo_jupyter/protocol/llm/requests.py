@@ -1,0 +1,203 @@
+"""The work that a client asks of rank 0, and what comes back. The Manager passes both on as they are."""
+
+from typing import Literal
+
+from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.errors import Failure
+from exo_jupyter.protocol.llm.interventions import Edit, Found
+from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheWork, Changed, Inherited, RowEdits
+from exo_jupyter.protocol.model_spec import Layer, Site
+from exo_jupyter.protocol.wire import Message, Record
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+class Text(Message, frozen=True):
+    text: str
+
+
+class TokenIds(Message, frozen=True):
+    ids: tuple[int, ...]
+
+
+class Conversation(Message, frozen=True):
+    messages: str  # JSON: opaque until the template reads it
+    tools: str = ""  # JSON: a list of OpenAI's tool schemas
+    thinking: bool | None = None  # None: the model's default
+    may_call: bool = True  # False: the model is told of the tools, but its reply is not read for calls
+
+
+Prompt = Text | TokenIds | Conversation
+
+
+class Sampling(Record, frozen=True):
+    """None stands for the model's default, which rank 0 fills in; if it has none, the setting is off."""
+
+    seed: int
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    top_logprobs: int = 0
+
+
+class Generate(Message, frozen=True):
+    prompt: Prompt
+    sampling: Sampling
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    schema: str = ""  # JSON: the JSON Schema that the answer must follow
+    edits: tuple[Edit, ...] = ()
+    reuse: bool = True  # whether it may start from a cached prefix, and leave one
+    speculate: bool = True
+    cache: int | None = None  # a held cache to go on from, in place of `prompt`
+    # The reply's first tokens, which are given. Their text is emitted with the first token that is sampled.
+    begun: tuple[int, ...] = ()
+
+
+class Prefill(Message, frozen=True):
+    cache: int
+    prompt: Prompt
+    edits: tuple[Edit, ...] = ()
+    reuse: bool = True
+    reply_from: int | None = None  # the tokens from this position on are a reply, and are edited as one
+
+
+class Trace(Message, frozen=True):
+    prompt: Prompt
+    capture: tuple[Site, ...] | None  # None: the usual ones, where the model has them
+    layers: tuple[int, ...] | None
+    positions: tuple[int, ...] | None
+    edits: tuple[Edit, ...]
+    most_bytes: int  # that the client has room for
+
+
+class Lens(Message, frozen=True):
+    """Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
+
+    residuals: Tensor  # [rows, hidden]
+    top_k: int
+
+
+class Logits(Message, frozen=True):
+    prompt: Prompt
+    positions: tuple[int, ...] | None = None
+    edits: tuple[Edit, ...] = ()
+
+
+class Score(Message, frozen=True):
+    prompt: Prompt
+    edits: tuple[Edit, ...] = ()
+
+
+class Tokenize(Message, frozen=True):
+    prompt: Prompt
+
+
+class Detokenize(Message, frozen=True):
+    ids: tuple[int, ...]
+
+
+class Spell(Message, frozen=True):
+    """Asks for the text of each token."""
+
+    ids: tuple[int, ...]
+
+
+class Outline(Message, frozen=True):
+    pass
+
+
+Work = (
+    Generate | Prefill | Logits | Score | Trace | Lens | Tokenize | Detokenize | Spell | Outline | CacheWork
+)
+
+
+class Prefilled(Message, frozen=True):
+    """How much of the prompt has passed through every rank."""
+
+    done: int
+    total: int
+    cached: int = 0  # tokens that were reused rather than run
+
+
+class Token(Record, frozen=True):
+    id: int
+    piece: str
+    logprob: float
+    alternatives: tuple["Token", ...] = ()
+    ends: bool = False  # of an alternative: it would have ended the reply
+
+
+class CalledTool(Record, frozen=True):
+    """A call of a tool, whole. With `error`, the model's text could not be read as one: nothing may run."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object
+    raw: str  # as the model wrote it
+    error: str = ""
+
+
+class Emitted(Message, frozen=True):
+    """What one step added to a reply."""
+
+    text: str
+    held: str  # all text now held back as a possible stop string or marker; the reply's if ranks are lost
+    token: Token | None  # None for an end token, and for the release of held text
+    seconds: float  # since this request's previous Emitted, or its arrival
+    reasoning: str = ""
+    calls: tuple[CalledTool, ...] = ()
+    # More that is held back, which the Manager releases if the ranks are lost. An open call can be long, so
+    # only its news is sent: its text is now the first `draft_at` characters of what it was, then `draft`.
+    held_reasoning: str = ""
+    draft: str = ""
+    draft_at: int = 0
+
+
+class Rows(Message, frozen=True):
+    """Part of an array that is too large to gather on one rank: `values[i]` is its row `indices[i]`."""
+
+    total: int
+    indices: tuple[int, ...]
+    values: Tensor
+
+
+class Tracing(Message, frozen=True):
+    """Precedes a trace's arrays."""
+
+    tokens: tuple[int, ...]
+    pieces: tuple[str, ...]
+    positions: tuple[int, ...]  # of each row
+    layers: tuple[int, ...]
+    n_layers: int
+    unserved: dict[Site, dict[int, str]]  # why layers that nobody named were left out
+
+
+class Notice(Message, frozen=True):
+    """From the Manager: a rank was lost, and the request will go on once the model is back."""
+
+    message: str
+
+
+class Converted(Message, frozen=True):
+    ids: tuple[int, ...] = ()
+    text: str = ""
+    pieces: tuple[str, ...] = ()
+
+
+class Outlined(Message, frozen=True):
+    layers: tuple[Layer, ...]
+    settings: dict[str, str]  # a digest of each
+    settings_v1: str  # one of the whole config, as cache files of version 1 have it
+    right_in_v1: bool  # whether the release that wrote those is known to have computed this model as now
+
+
+class Finished(Message, frozen=True):
+    reason: FinishReason
+
+
+Ending = Finished | Converted | Outlined | CacheEnding | Failure  # every request has exactly one
+Output = Prefilled | Emitted | Rows | Tracing | Found | RowEdits | Changed | Inherited | Notice | Ending

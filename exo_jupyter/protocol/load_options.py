@@ -1,0 +1,68 @@
+"""How a model is to be loaded."""
+
+import os
+from typing import Literal
+
+from exo_jupyter.protocol.cards import Card
+from exo_jupyter.protocol.hosts import Allocation, Host, Hosts
+from exo_jupyter.protocol.model_spec import Dtype, Strategy
+from exo_jupyter.protocol.transports import TransportChoice
+from exo_jupyter.protocol.wire import Record
+
+EngineChoice = Literal["auto", "mlx", "cpu"]
+
+BITS = (4, 8)
+
+
+class LoadOptions(Record, frozen=True):
+    """Checked and in one spelling, so that two ways to ask for the same thing are equal."""
+
+    source: str  # a Hub id, or an absolute path
+    name: str
+    ranks: int | None  # None: one for each host that is worth using
+    hosts: Hosts | None  # None: this machine and the saved ones
+    interface: str | None
+    transport: TransportChoice
+    strategy: Strategy
+    split: tuple[int, ...] | None
+    engine: tuple[EngineChoice, ...]  # one for all ranks, or one for each
+    threads: int | None
+    dtype: Dtype
+    bits: int | None  # to quantise to while loading
+    context: int | None
+    revision: str | None
+    restarts: int
+    step_timeout: float
+    trust_remote_code: bool
+    card: Card | None  # no option: it is found by the source
+
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isabs(self.source)
+
+    @property
+    def sampling(self) -> dict[str, int | float]:
+        """The defaults that come before those in the model's own files."""
+        return self.card.sampling if self.card else {}
+
+    def is_known_as(self, alias: str) -> bool:
+        """By its source or its card's short name, rather than by `name`."""
+        return alias == self.source or bool(self.card and alias.lower() == self.card.name)
+
+    def differences(self, other: "LoadOptions") -> list[str]:
+        """This one's values of the options in which `other` differs."""
+        mine, theirs = self._as_typed(), other._as_typed()
+        return [f"{option}={value!r}" for option, value in mine.items() if value != theirs[option]]
+
+    def _as_typed(self) -> dict[str, object]:
+        values = {option: getattr(self, option) for option in OPTIONS}
+        return values | {
+            "its card's sampling": self.sampling,
+            "engine": self.engine[0] if len(self.engine) == 1 else list(self.engine),
+            "hosts": f"slurm (job {self.hosts.slurm_job})"
+            if isinstance(self.hosts, Allocation)
+            else self.hosts and [h.address if h == Host(h.address) else h for h in self.hosts],
+        }
+
+
+OPTIONS = tuple(field for field in LoadOptions.__struct_fields__ if field != "card")

@@ -1,0 +1,1 @@
+"""The messages on each link between processes, one module for each link."""

@@ -1,0 +1,222 @@
+"""Messages between the Jupyter machine and a host's agent, as frames on the agent's standard streams.
+
+The agent first prints GREETING and its build on a line, since a login script may have printed anything.
+It then answers each request once, in order. An empty frame only shows that the sender is still there.
+"""
+
+from exo_jupyter.protocol.errors import Failure
+from exo_jupyter.protocol.files import File, Manifest
+from exo_jupyter.protocol.model_spec import EngineName
+from exo_jupyter.protocol.wire import Message, Record
+
+GREETING = "exo-jupyter agent "
+LABEL_BYTES = 16  # of a tether's label
+TICKET_VARIABLE = "EXO_JUPYTER_TICKET"  # the path of a rank's ticket
+RANK_VARIABLE = "EXO_JUPYTER_RANK"  # its number, unless mpirun started it
+CONFINED_VARIABLE = "EXO_JUPYTER_CONFINED"  # set inside a private network
+TMPDIR_VARIABLE = "EXO_JUPYTER_TMPDIR"  # the host's usual temporary directory
+MEASURE_SECONDS = 120  # for an answer to MeasureSpeed: the first on a host compiles the kernels
+
+
+def rank_tag(rank: int) -> str:
+    """Begins a line of that rank's output on the agent's stderr. It has the form of mpirun's own tags."""
+    return f"[0,{rank}]<stderr>: "
+
+
+class Interface(Record, frozen=True):
+    name: str
+    address: str  # IPv4 with its prefix, such as "10.0.0.2/24"
+
+
+class HostReport(Message, frozen=True):
+    hostname: str
+    platform: str  # such as "Linux x86_64"
+    python: str  # its path
+    python_version: str
+    packages: dict[str, str]  # the version of each that matters and is installed
+    gpu: bool
+    cores: int
+    total_memory: int
+    free_memory: int  # what models could take now, with some left for the system
+    free_disk: int  # where the model cache is
+    interfaces: tuple[Interface, ...]  # those that are up, less loopback
+    ssh_addresses: tuple[str, ...]  # the two ends of the ssh connection: the Jupyter machine's, then its own
+    wired_limit: int = 0  # on a Mac: the bytes that Metal lets all programs keep in memory together
+
+    @property
+    def is_mac(self) -> bool:
+        return self.platform.startswith("Darwin")
+
+    @property
+    def has_cpu_engine(self) -> bool:
+        return "numba" in self.packages and self.platform.startswith("Linux")
+
+    @property
+    def default_engine(self) -> EngineName:
+        """For a model that both engines accept."""
+        return "cpu" if self.has_cpu_engine and not self.gpu else "mlx"
+
+
+class Inspect(Message, frozen=True):
+    """Answered by a HostReport."""
+
+
+class Ping(Message, frozen=True):
+    """Answered by Done."""
+
+
+class MeasureSpeed(Message, frozen=True):
+    engine: EngineName
+    threads: int
+    fresh: bool = False  # even if a recent measurement is on file
+    bits: int = 16  # of the weights: 4, 8 or 16
+
+
+class Speed(Message, frozen=True):
+    bytes_per_second: float  # of weights, while decoding
+
+
+class TryMpi(Message, frozen=True):
+    """Answered by MpiWorks."""
+
+
+class MpiWorks(Message, frozen=True):
+    library: str  # its name and version
+
+
+class Listen(Message, frozen=True):
+    """Wait a few seconds, at this address only, for a host that was asked to TimeLink."""
+
+    address: str
+
+
+class Listening(Message, frozen=True):
+    address: str
+    port: int
+    token: bytes  # what the other host must send first
+
+
+class TimeLink(Message, frozen=True):
+    address: str  # this host's own, on the network that is timed
+    peer: Listening
+    quick: bool = False  # for a plan: the round trip alone, and little patience
+
+
+class LinkSpeed(Message, frozen=True):
+    round_trip: float  # seconds
+    bytes_per_second: float  # from the peer to this host; 0 if it was not measured
+
+
+class Tether(Message, frozen=True):
+    """Connect to the Manager, and end everything if that connection ever breaks."""
+
+    address: str
+    port: int
+
+
+class Tethered(Message, frozen=True):
+    label: bytes  # what the Manager sent on that connection, by which it tells it from a stranger's
+
+
+class TakeStock(Message, frozen=True):
+    """Also chooses the model that later requests about files refer to."""
+
+    manifest: Manifest
+    prune: bool = False  # first delete the copies of a folder's earlier files
+
+
+class Stock(Message, frozen=True):
+    folder: str
+    held: dict[str, int]  # for each file that is not whole here, the bytes that an earlier transfer left
+    free_disk: int
+
+
+class Read(Message, frozen=True):
+    file: File
+    offset: int
+    length: int
+
+
+class Data(Message, frozen=True):
+    data: bytes
+
+
+class Write(Message, frozen=True):
+    file: File
+    offset: int
+    data: bytes
+
+
+class Hash(Message, frozen=True):
+    """Answered by Digest."""
+
+    file: File
+
+
+class Verify(Message, frozen=True):
+    """Discard a file that this host holds unless it has this digest. Answered by its Digest."""
+
+    file: File
+    sha256: str
+
+
+class Digest(Message, frozen=True):
+    sha256: str
+
+
+class Commit(Message, frozen=True):
+    """Put a written file in place if it has this digest, and discard it if not. Answered by its Digest."""
+
+    file: File
+    sha256: str  # empty if nobody states one
+
+
+class Run(Message, frozen=True):
+    """The last request. It is answered when the command's whole process tree is gone: by itself, or killed
+    because the agent's input closed or its tether broke."""
+
+    ranks: tuple[int, ...]  # those of this host
+    ticket: bytes
+    threads: int  # of each
+    daemon_arguments: tuple[str, ...] | None = None  # for Open MPI's daemon, if that is to start the ranks
+
+
+class Exited(Message, frozen=True):
+    rank: int  # the first to end; for a daemon, the first of its host
+    code: int | None  # minus its signal; None if the agent ended it
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+Request = (
+    Inspect
+    | Ping
+    | MeasureSpeed
+    | TryMpi
+    | Listen
+    | TimeLink
+    | Tether
+    | TakeStock
+    | Read
+    | Write
+    | Hash
+    | Verify
+    | Commit
+    | Run
+)
+Reply = (
+    HostReport
+    | Speed
+    | MpiWorks
+    | Listening
+    | LinkSpeed
+    | Tethered
+    | Stock
+    | Data
+    | Digest
+    | Exited
+    | Done
+    | Failure
+)

@@ -1,0 +1,150 @@
+"""Messages between a client and the Manager.
+
+The Manager's first frame is its version alone, so that any two releases can tell that they differ.
+"""
+
+from typing import Literal
+
+from exo_jupyter.protocol.cards import Card, CatalogInfo
+from exo_jupyter.protocol.diagnosis import Diagnosis
+from exo_jupyter.protocol.hosts import Advertised, Host, Hosts
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.requests import Output, Work
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.rank import Progress
+from exo_jupyter.protocol.plans import PlanInfo
+from exo_jupyter.protocol.status import LogLine, ModelInfo
+from exo_jupyter.protocol.wire import Message, Record
+
+SOCKET_VARIABLE = "EXO_JUPYTER_SOCKET"
+
+Replace = Literal["never", "if nothing is lost", "always"]
+
+
+class Target(Record, frozen=True):
+    """One load of a model or, without `id`, whatever now has the name."""
+
+    name: str
+    id: str | None = None
+
+
+class Load(Message, frozen=True):
+    options: LoadOptions
+    replace: Replace
+    hub_settings: dict[str, str]  # the caller's HF_* variables: a notebook may set them after it starts
+
+
+class MakePlan(Message, frozen=True):
+    options: LoadOptions
+    hub_settings: dict[str, str]
+
+
+class FitCards(Message, frozen=True):
+    """The caller reads the cards, as it does for a load."""
+
+    cards: tuple[Card, ...]
+    problems: tuple[str, ...]
+    hosts: Hosts | None  # None: this machine and the saved ones
+
+
+class Unload(Message, frozen=True):
+    target: Target
+    if_unshared: bool = False  # refuse if another client uses it
+
+
+class Describe(Message, frozen=True):
+    target: Target
+
+
+class ListModels(Message, frozen=True):
+    pass
+
+
+class ReadLogs(Message, frozen=True):
+    target: Target
+
+
+class Submit(Message, frozen=True):
+    target: Target
+    work: Work
+    hooks: tuple[HookCode, ...] = ()
+    ticket: str = ""  # by which a route can cancel it; by default, the Manager chooses
+
+
+class Abandon(Message, frozen=True):
+    """Cancels the call with the same id, which still gets its last answer."""
+
+
+class ListHosts(Message, frozen=True):
+    pass
+
+
+class AddHost(Message, frozen=True):
+    host: Host
+
+
+class RemoveHost(Message, frozen=True):
+    address: str
+
+
+class Discover(Message, frozen=True):
+    pass
+
+
+class Diagnose(Message, frozen=True):
+    hosts: Hosts | None  # None: this machine and the saved ones
+    interface: str | None
+    hub_settings: dict[str, str]
+    self_test: bool = False  # it sends Progress for each of its loads
+
+
+class SetUp(Message, frozen=True):
+    """Answered by Progress, any number of times, and then by Installed."""
+
+    host: Host
+
+
+HostQuestion = ListHosts | AddHost | RemoveHost | Discover | Diagnose | SetUp
+Question = (
+    Load | MakePlan | FitCards | Unload | Describe | ListModels | ReadLogs | Submit | Abandon | HostQuestion
+)
+
+
+class Call(Record, frozen=True):
+    id: int
+    body: Question
+
+
+class Described(Message, frozen=True):
+    info: ModelInfo
+    started: bool = False  # by this call
+
+
+class Listing(Message, frozen=True):
+    models: tuple[ModelInfo, ...]
+
+
+class Logs(Message, frozen=True):
+    lines: tuple[LogLine, ...]
+
+
+class SavedHosts(Message, frozen=True):
+    hosts: tuple[Host, ...]
+
+
+class Discovered(Message, frozen=True):
+    machines: tuple[Advertised, ...]
+
+
+class Installed(Message, frozen=True):
+    python: str  # its path on the host
+
+
+HostResponse = SavedHosts | Discovered | Diagnosis | Progress | Installed
+Response = Described | Listing | Logs | PlanInfo | CatalogInfo | Output | HostResponse
+
+
+class Answer(Record, frozen=True):
+    id: int
+    body: Response
+    last: bool

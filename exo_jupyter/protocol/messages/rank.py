@@ -1,0 +1,184 @@
+"""Messages between the Manager and the processes that it starts."""
+
+from exo_jupyter.protocol.description import Description
+from exo_jupyter.protocol.errors import Failure
+from exo_jupyter.protocol.files import Manifest
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.kv_cache import History
+from exo_jupyter.protocol.llm.requests import Output, Work
+from exo_jupyter.protocol.model_spec import (
+    CacheBudget,
+    Dtype,
+    EngineName,
+    Layer,
+    ModelFacts,
+    Portion,
+    Strategy,
+)
+from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
+from exo_jupyter.protocol.wire import Message, Record
+
+HEARTBEAT_SECONDS = 0.5
+
+
+class Ticket(Record, frozen=True):
+    """What a rank needs to reach its Manager and its peers. It is in a 0600 file, on no command line."""
+
+    address: str
+    manager_key: bytes
+    public_key: bytes
+    secret_key: bytes
+    transport: TransportName = "encrypted"
+    places: tuple[Place, ...] = ()  # of each rank
+    credentials: bytes = b""  # for TLS between hosts
+
+
+class Limits(Record, frozen=True):
+    """What rank 0 holds all ranks to."""
+
+    context: int
+    vocab_size: int
+    chunk: int  # the most prompt tokens in a step
+    budgets: tuple[CacheBudget, ...]  # for each rank
+    strategy: Strategy = "pipeline"
+
+
+class Assign(Message, frozen=True):
+    folder: str
+    description: Description
+    start: int  # layers, half-open
+    stop: int
+    engine: EngineName
+    threads: int
+    dtype: Dtype
+    trust_remote_code: bool
+    limits: Limits
+    sampling: dict[str, int | float]  # the defaults on the model's card
+    bits: int | None = None  # to quantise to while loading
+    portion: Portion | None = None  # in a tensor split
+    endpoints: tuple[Endpoint, ...] = ()  # of each rank
+
+
+class Serve(Message, frozen=True):
+    """To rank 0, once every rank has loaded its shard."""
+
+    layers: tuple[Layer, ...]
+
+
+class Adopt(Message, frozen=True):
+    """A cache that lost ranks held. It is made again when it is next used."""
+
+    cache: int
+    history: History
+    revision: int
+
+
+class Start(Message, frozen=True):
+    request: int
+    work: Work
+    resumed: tuple[int, ...] = ()  # the tokens that lost ranks had already emitted for it
+
+
+class Cancel(Message, frozen=True):
+    request: int
+
+
+class WantHooks(Message, frozen=True):
+    request: int
+
+
+class Hooks(Message, frozen=True):
+    codes: tuple[HookCode, ...]  # none if the request has ended
+
+
+class Rebudget(Message, frozen=True):
+    rooms: tuple[int, ...]  # for the caches of each rank, now that other models have come or gone
+
+
+class Shutdown(Message, frozen=True):
+    pass
+
+
+Order = Assign | Serve | Adopt | Start | Cancel | Hooks | Rebudget | Shutdown
+
+
+class Hello(Message, frozen=True):
+    size: int  # of the group that it was really started in
+    pid: int
+    version: str
+    endpoint: Endpoint
+
+
+class Progress(Message, frozen=True):
+    """Loading. `done` and `total` are bytes, or 0 where there is nothing to count."""
+
+    activity: str
+    done: int = 0
+    total: int = 0
+
+
+class ShardReady(Message, frozen=True):
+    weight_bytes: int
+    has_chat_template: bool  # known to rank 0 only
+    layers: tuple[Layer, ...]
+
+
+class Heartbeat(Message, frozen=True):
+    progress: int = 0  # grows whenever the rank gets anything done
+    busy: bool = False  # it is loading or computing
+    expecting: bool = False  # rank 0 has steps in flight
+    requests: tuple[int, ...] = ()  # those that it is busy with
+    unheard_rank: int = 0  # the peer that has been silent for longest
+    unheard_seconds: float = 0.0
+    steps: int = 0
+    compute_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    cache_bytes: int = 0
+    memory: int = 0
+    peak_memory: int = 0
+
+
+class Produced(Record, frozen=True):
+    """All that one step yields for a request comes together, so a loss never falls between its parts."""
+
+    request: int
+    outputs: tuple[Output, ...]
+
+
+class Delivery(Message, frozen=True):
+    """A step's requests share one, since every message wakes threads that may want a rank's core."""
+
+    parts: tuple[Produced, ...]
+
+
+class Report(Record, frozen=True):
+    """From a rank. A Failure is its last word."""
+
+    rank: int
+    body: Hello | Progress | ShardReady | Heartbeat | WantHooks | Delivery | Failure
+
+
+class Copying(Message, frozen=True):
+    host: str
+    progress: Progress
+
+
+class Copied(Message, frozen=True):
+    pass
+
+
+class Preflight(Record, frozen=True):
+    """Asks a helper to check a model's files. Answered by Checked."""
+
+    folder: str
+    headers: str | None
+    description: Description
+    vocab_size: int
+    trust_remote_code: bool
+
+
+class Checked(Message, frozen=True):
+    pass
+
+
+HelperReport = Progress | Copying | Manifest | ModelFacts | Copied | Checked | Failure

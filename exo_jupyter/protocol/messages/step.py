@@ -1,0 +1,193 @@
+"""The ordered stream that rank 0 issues and every rank executes."""
+
+from typing import Literal
+
+from exo_jupyter.protocol.arrays import Boundary, Tensor
+from exo_jupyter.protocol.errors import Failure
+from exo_jupyter.protocol.llm.interventions import Found, Probes
+from exo_jupyter.protocol.llm.requests import Sampling
+from exo_jupyter.protocol.llm.sampling_params import Filters
+from exo_jupyter.protocol.model_spec import Site
+from exo_jupyter.protocol.wire import Message, Record
+
+Readout = Literal["sample", "logits", "score"]
+
+
+class Slice(Record, frozen=True):
+    """One sequence's part in a step."""
+
+    sequence: int
+    start: int  # the position of its first token
+    tokens: tuple[int, ...] | None  # None: the token that its previous step samples, which is not known yet
+    readout: Readout  # what the last rank makes of the logits of `rows`
+    rows: tuple[int, ...] = ()  # indices into `tokens`
+    targets: tuple[int, ...] = ()  # for "score": the token that follows each row
+    drafted: int = 0  # this many of the last tokens are guesses, and each row is sampled until one is wrong
+    reread: bool = False  # the sequence has run these tokens before, and its cache stays as it is
+    allowed: bytes = b""  # for "sample": a bit for each token that may be chosen, lowest first; empty for all
+
+
+class Begin(Message, frozen=True):
+    """A request's steps on a sequence stand between a Begin and a Conclude."""
+
+    sequence: int
+    request: int
+    probes: Probes = Probes()
+    sampling: Sampling | None = None
+    prompt: tuple[int, ...] = ()  # empty unless a repetition penalty or a filter needs it
+    filters: Filters | None = None
+    keep_at: int | None = None  # a held cache's length: the request's hooks stay with the rows from there on
+
+
+class Step(Message, frozen=True):
+    slices: tuple[Slice, ...]
+
+
+class Fork(Message, frozen=True):
+    sequence: int  # the new one
+    source: int
+    length: int
+
+
+class Shorten(Message, frozen=True):
+    """Also undoes a request that failed beyond `length`."""
+
+    sequence: int
+    length: int
+
+
+class Drop(Message, frozen=True):
+    sequence: int
+    positions: tuple[int, ...]
+
+
+class Create(Message, frozen=True):
+    sequence: int
+    length: int
+    positions: tuple[int, ...]
+
+
+class Write(Message, frozen=True):
+    sequence: int
+    layer: int
+    tensors: dict[str, Tensor]
+
+
+class Free(Message, frozen=True):
+    sequence: int
+
+
+class Exit(Message, frozen=True):
+    pass
+
+
+class Conclude(Message, frozen=True):
+    """Yields the attention that was summed, and the request's failure if it had one."""
+
+    sequence: int
+    logits: bool = False  # whether the outcome is the last row of logits that was read, [vocab]
+
+
+class Choose(Message, frozen=True):
+    """Sample from logits that an earlier request left."""
+
+    sequence: int
+    position: int
+    logits: Tensor  # [vocab]
+    allowed: bytes = b""  # as in Slice
+
+
+class Measure(Message, frozen=True):
+    """Each rank adds Found "bytes", [sequences], with its own number for a layer."""
+
+    sequences: tuple[int, ...]
+    checked: int | None = None  # it fails if this sequence is damaged
+
+
+class Read(Message, frozen=True):
+    sequence: int
+    layer: int
+
+
+class Norms(Message, frozen=True):
+    sequence: int
+    layers: tuple[int, ...]
+    name: Literal["keys", "values"]
+
+
+class Unembed(Message, frozen=True):
+    residuals: Tensor
+    top_k: int
+
+
+# A change that fails damages its sequence, and whatever next uses that sequence reports the failure.
+Alteration = Fork | Shorten | Drop | Create | Write | Free
+Query = Conclude | Choose | Measure | Read | Norms | Unembed  # each has a StepResult, with one outcome
+Command = Begin | Step | Alteration | Query | Exit
+
+
+class Lane(Record, frozen=True):
+    """One sequence's part in a Forward, and where its probe looks."""
+
+    sequence: int
+    start: int
+    tokens: tuple[int, ...]
+    rows: tuple[int, ...]
+    reread: bool
+    points: tuple[tuple[Site, int], ...]
+    queries: tuple[int, ...]
+
+
+class Forward(Message, frozen=True):
+    """What is left of a Step for the ranks of a tensor split: no failed slices, and no sampling."""
+
+    lanes: tuple[Lane, ...]
+    requests: tuple[int, ...]
+    timed: bool  # false during the warm-up
+
+
+# In a tensor split, rank 0 passes on the commands that reach its engine.
+Mirrored = Forward | Alteration | Measure | Read | Norms | Unembed
+
+
+class Answer(Record, frozen=True):
+    """From a rank of a tensor split to rank 0: one for each lane of a Forward, and one for other commands."""
+
+    failure: Failure | None = None
+    tensors: dict[str, Tensor] = {}
+    places: dict[str, tuple[int, ...]] = {}
+
+
+class Hidden(Message, frozen=True):
+    boundary: Boundary
+
+
+class Relay(Message, frozen=True):
+    """A command on its way from one rank to the next."""
+
+    command: Command
+    carried: tuple[Hidden | Failure, ...] = ()  # for each slice of a Step; an error takes the tensor's place
+    seconds: float = 0.0  # the longest that any rank so far spent on it
+    found: tuple[tuple[Found, ...], ...] = ()  # for each slice, by the ranks so far; empty if there is none
+
+
+class Sampled(Message, frozen=True):
+    token: int
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest first
+    further: tuple["Sampled", ...] = ()  # one for each token of the slice's draft that proved right
+
+
+class Values(Message, frozen=True):
+    values: Tensor  # logits [rows, vocab], or logprobs [rows]
+
+
+Outcome = Sampled | Values | Failure | None
+
+
+class StepResult(Message, frozen=True):
+    """From the last rank back to rank 0, in the order of the steps and queries."""
+
+    outcomes: tuple[Outcome, ...]  # for each slice
+    seconds: float
+    found: tuple[tuple[Found, ...], ...] = ()

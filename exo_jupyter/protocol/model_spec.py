@@ -1,0 +1,180 @@
+"""What is known about a model before any weight is read."""
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+from exo_jupyter.protocol.description import Description
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.wire import Message, Record
+
+CACHE_BLOCK = 256  # tokens: caches grow in steps
+
+
+class CacheCost(Record, frozen=True):
+    """One cache of one sequence, in bytes."""
+
+    per_token: int = 0
+    window: int = 0  # the most tokens that it holds; 0 for all
+    fixed: int = 0  # a recurrent state
+
+
+class CacheBudget(Record, frozen=True):
+    """One rank's room for the caches of all sequences."""
+
+    room: int
+    costs: tuple[CacheCost, ...]
+
+
+def cache_bytes(costs: Iterable[CacheCost], tokens: int, chunk: int) -> int:
+    """For a sequence of `tokens`. A window also holds the prompt chunk that is being run."""
+    total = 0
+    for cost in costs:
+        rows = min(tokens, cost.window + chunk) if cost.window else tokens
+        total += cost.fixed + cost.per_token * -(-rows // CACHE_BLOCK) * CACHE_BLOCK
+    return total
+
+
+def less_headroom(free: int) -> int:
+    """What models may take of `free` bytes. The rest is for the system, and for errors in a plan."""
+    return int(free - min(free * 0.1, 4e9))
+
+
+Strategy = Literal["pipeline", "tensor"]
+
+
+class Portion(Record, frozen=True):
+    """One rank's slice. Those of all ranks follow one another in the ranks' order."""
+
+    heads: tuple[int, int]  # of queries, with the keys and values that they read
+    mlp: tuple[int, int]  # of its inner width; empty where the model's own code divides the layers
+    vocabulary: tuple[int, int]  # rows of the embedding and of the head
+
+
+class Grain(Record, frozen=True):
+    """How finely a dense model can be divided. Slices may be of any size that is a multiple of the steps."""
+
+    heads_step: int  # whole groups of heads that share keys, and whole quantisation groups
+    mlp: int  # the inner width, whose last step may be short
+    mlp_step: int
+    attention: float  # its share of a layer's weights
+
+
+class EqualSlice(Record, frozen=True):
+    """What each rank holds once a model's own code has divided it."""
+
+    ranks: int
+    layers: float  # the share of their weights
+    ends: float  # the same, of the embedding and the head
+    caches: tuple[tuple[CacheCost, ...], ...]  # for each layer
+
+
+class Division(Record, frozen=True):
+    """The tensor splits that an engine can make of a model."""
+
+    reason: str  # why there are no others, as a clause
+    heads: int = 0
+    grain: Grain | None = None
+    equal: tuple[EqualSlice, ...] = ()  # without a grain
+
+    @property
+    def counts(self) -> list[int]:
+        """The numbers of ranks that work, ascending."""
+        if self.grain:
+            return list(range(1, 1 + min(self.heads // self.grain.heads_step, self.mlp_steps)))
+        return [1, *(each.ranks for each in self.equal)]
+
+    @property
+    def mlp_steps(self) -> int:
+        return -(-self.grain.mlp // self.grain.mlp_step) if self.grain else 0
+
+
+# In the order in which a layer reaches them. The embedding counts as a site of layer 0.
+Site = Literal["embedding", "attention", "heads", "attention_output", "mlp_output", "residual"]
+SITES: tuple[Site, ...] = get_args(Site)
+
+Ability = Literal["rewind", "evict", "reread", "save"]
+
+
+class LayerFacts(Record, frozen=True):
+    """One layer, as its engine runs it. A reason is a clause for users: "it computes its own softmax"."""
+
+    rows: Literal["keys", "latent", "none"]  # what it keeps for each token
+    holds: str  # completes "Layer 3 holds ...": "keys and values of the last 16 tokens"
+    hidden: int
+    heads: int = 0  # of queries
+    head_dim: int = 0  # of the site "heads"
+    kv_heads: int = 0  # 1 for a latent
+    window: int = 0  # it holds only the rows of the last `window` positions; 0 for all
+    unserved: dict[Site, str] = {}
+    unable: dict[Ability, str] = {}
+
+
+class Layer(Record, frozen=True):
+    facts: LayerFacts
+    digest: str  # of all its weights: the same on any engine and in any split
+    sampled: tuple[str, str]  # older cache files have one of these digests, which cover only samples
+
+
+def layer_index(layer: int, count: int) -> int:
+    if not -count <= layer < count:
+        raise RequestError(
+            f"There is no layer {layer}: the model has {count}. Use 0 to {count - 1}, or a negative one to "
+            "count from the end."
+        )
+    return layer % count
+
+
+EngineName = Literal["mlx", "cpu"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+class Structure(Record, frozen=True):
+    """The shape of a model, as an engine sees it."""
+
+    n_layers: int
+    vocab_size: int  # the width of the logits, which may exceed the tokenizer's vocabulary
+    cuts: tuple[int, ...]  # a rank may start at layer c only if c is listed; ascending, within 1..n_layers-1
+    cuts_reason: str = ""  # why the others are illegal, as a clause: "layers 3 to 5 share their keys"
+    all_embed: bool = False  # whether layers after the first also read the embeddings or the head
+
+
+class Part(Record, frozen=True):
+    """Some of a model's tensors."""
+
+    nbytes: int  # in memory
+    read_bytes: int  # for each token: less where only some experts run
+    files: tuple[str, ...] = ()
+
+
+class EngineFacts(Record, frozen=True):
+    caches: tuple[tuple[CacheCost, ...], ...]  # for each layer
+    weight_scale: float = 1.0  # what a change of dtype does to the weights' size, on a CPU
+    division: Division | None = None  # only if a tensor split is wanted
+    gpu_weight_scale: float = 1.0
+
+
+class Survey(Record, frozen=True):
+    """What the survey is asked."""
+
+    folder: str
+    headers: str | None
+    dtype: Dtype
+    trust_remote_code: bool
+    wants_mlx: bool  # the mlx engine takes seconds to ask, so it is left out if `cpu` will do
+    bits: int | None = None  # to quantise to while loading
+    strategy: Strategy = "pipeline"
+
+
+class ModelFacts(Message, frozen=True):
+    """The result of a survey: all that planning needs."""
+
+    description: Description
+    structure: Structure
+    layers: tuple[Part, ...]
+    embedding: Part  # held by the first rank
+    head: Part  # held by the last
+    bits: float  # for each weight
+    work_bytes: int  # activations, for each token of a step
+    engines: dict[EngineName, EngineFacts]
+    declined: dict[EngineName, str] = {}  # why an engine cannot run it
+    quantisable: bool = False  # whether the checkpoint takes `bits`

@@ -1,0 +1,1 @@
+"""How the ranks of one job compute together: transports, pipeline and tensor parallelism."""

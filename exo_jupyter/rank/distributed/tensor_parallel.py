@@ -1,0 +1,235 @@
+"""Rank 0's view of a tensor split: one engine that holds the whole model.
+
+Rank 0's executor works as if it were alone. Whatever it asks of the engine goes to all ranks as a command,
+and their answers are joined. So only rank 0 knows of requests, hooks and failed caches, and no other rank
+can come to a different decision about them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Probe, Segment
+from exo_jupyter.protocol.arrays import Floats, Tensor
+from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
+from exo_jupyter.protocol.messages.step import (
+    Answer,
+    Create,
+    Drop,
+    Exit,
+    Fork,
+    Forward,
+    Free,
+    Lane,
+    Measure,
+    Mirrored,
+    Norms,
+    Read,
+    Shorten,
+    Unembed,
+    Write,
+)
+from exo_jupyter.protocol.model_spec import LayerFacts
+from exo_jupyter.rank.distributed.collectives import Mesh
+from exo_jupyter.rank.distributed.tensor_probes import Following, Leading
+from exo_jupyter.rank.llm.model_runner import alter
+from exo_jupyter.rank.runtime.vitals import Vitals
+
+
+class SliceExecutor:
+    def __init__(self, engine: Engine, mesh: Mesh) -> None:
+        self._engine = engine
+        self._mesh = mesh
+
+    def follow(self, vitals: Vitals) -> None:
+        """The whole life of a rank other than 0."""
+        decoder: msgspec.msgpack.Decoder[Mirrored | Exit] = msgspec.msgpack.Decoder(Mirrored | Exit)
+        while not isinstance(command := self._mesh.receive(0, decoder), Exit):
+            if isinstance(command, Forward):
+                probes = [Following(lane, self._mesh) if lane.points else None for lane in command.lanes]
+                with (vitals.computing if command.timed else vitals.working)(command.requests):
+                    self._mesh.send(0, self.forward(command, probes))
+                vitals.steps += 1
+                vitals.rest()
+            else:
+                with vitals.working():
+                    self._mesh.send(0, self.execute(command))
+            vitals.cache_bytes = self._engine.cache_bytes()
+
+    def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[Answer]:
+        """For each lane, this slice's columns of the logits. An error that the others do not share raises."""
+        segments = [
+            Segment(lane.sequence, lane.start, lane.tokens, lane.rows, None, probe, lane.reread)
+            for lane, probe in zip(command.lanes, probes, strict=True)
+        ]
+        answers = []
+        for result in self._engine.forward(segments):
+            if isinstance(result, Exception) and not isinstance(result, RequestError):
+                raise result
+            answers.append(
+                Answer(Failure.of(result)) if isinstance(result, RequestError) else self._logits(result)
+            )
+        return answers
+
+    def execute(self, command: Mirrored) -> list[Answer]:
+        """Nothing but a step waits for other ranks, so an error here is only the request's."""
+        try:
+            return [self._execute(command)]
+        except Exception as error:
+            return [Answer(request_failure(error, self._mesh.rank))]
+
+    def _execute(self, command: Mirrored) -> Answer:
+        engine = self._engine
+        match command:
+            case Free() | Fork() | Shorten() | Drop() | Create():
+                alter(engine, command)
+            case Write(sequence, layer, tensors):
+                cuts = engine.cuts(layer)
+                ours = {name: _slice_of(each, cuts.get(name), name, layer) for name, each in tensors.items()}
+                engine.write(sequence, layer, ours)
+            case Read(sequence, layer):
+                return self._placed(engine.read(sequence, layer), engine.cuts(layer))
+            case Norms(sequence, (layer,)):
+                keys, values = map(Tensor.of, engine.norms(sequence, layer))
+                return self._placed({"keys": keys, "values": values}, engine.cuts(layer))
+            case Measure(sequences):
+                return Answer(tensors={"bytes": Tensor.of(engine.measure(sequences))})
+            case Unembed(residuals):
+                return self._logits(engine.unembed(residuals.floats()))
+        return Answer()
+
+    def _logits(self, logits: DeviceArray) -> Answer:
+        return Answer(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
+
+    def _placed(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> Answer:
+        """Rank 0 has its own copy of whatever is not divided."""
+        sent = {name: each for name, each in tensors.items() if name in cuts or self._mesh.rank == 0}
+        return Answer(None, sent, {name: tuple(cuts[name].indices) for name in sent if name in cuts})
+
+
+def _slice_of(whole: Tensor, cut: Cut | None, name: str, layer: int) -> Tensor:
+    if cut is None:
+        return whole
+    if whole.shape[cut.axis : cut.axis + 1] != (cut.size,):
+        raise RequestError(
+            f"The {name} of layer {layer} must have a shape with {cut.size} along axis {cut.axis}, "
+            f"not {tuple(whole.shape)}."
+        )
+    return Tensor.of(np.take(whole.raw(), cut.indices, cut.axis), whole.dtype)
+
+
+_ANSWERS = msgspec.msgpack.Decoder(list[Answer])
+
+
+class OutOfStep(BaseException):
+    """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
+
+
+class JoinedEngine(Engine):
+    asynchronous = False
+
+    def __init__(self, own: Engine, mesh: Mesh, vitals: Vitals) -> None:
+        self._own, self._mesh, self._vitals = own, mesh, vitals
+        self._executor = SliceExecutor(own, mesh)
+        self.xp, self.weight_bytes = own.xp, own.weight_bytes
+
+    def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
+        command = Forward(tuple(map(self._lane, segments)), self._vitals.requests, self._vitals.warm)
+        probes = [each.probe and Leading(each.probe, self._mesh, self.describe) for each in segments]
+        try:
+            self._mesh.broadcast(command)
+            answers = [self._executor.forward(command, probes), *self._mesh.gather(_ANSWERS)]
+        except Exception as error:
+            raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
+        return [self._outcome(lane) for lane in zip(*answers, strict=True)]
+
+    def free(self, sequence: int) -> None:
+        self._ask(Free(sequence))
+
+    def cache_bytes(self) -> int:
+        """Of this rank alone, as each reports its own."""
+        return self._own.cache_bytes()
+
+    def submit(self, arrays: Sequence[DeviceArray]) -> None:
+        self._own.submit(arrays)
+
+    def fetch(self, array: DeviceArray) -> NDArray[Any]:
+        return self._own.fetch(array)
+
+    def describe(self, layer: int) -> LayerFacts:
+        return self._own.describe(layer)
+
+    def unembed(self, residuals: Floats) -> DeviceArray:
+        return self._logits(self._ask(Unembed(Tensor.of(residuals), 0)))
+
+    def sequence_bytes(self, sequence: int) -> int:
+        return int(self.measure([sequence]).sum())
+
+    def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
+        return np.concatenate([each.tensors["bytes"].raw() for each in self._ask(Measure(tuple(sequences)))])
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        self._ask(Fork(target, source, length))
+
+    def rewind(self, sequence: int, length: int) -> None:
+        self._ask(Shorten(sequence, length))
+
+    def evict(self, sequence: int, positions: Sequence[int]) -> None:
+        self._ask(Drop(sequence, tuple(positions)))
+
+    def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
+        return self._joined(self._ask(Read(sequence, layer)), layer)
+
+    def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
+        both = self._joined(self._ask(Norms(sequence, (layer,), "keys")), layer)
+        return both["keys"].floats(), both["values"].floats()
+
+    def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
+        self._ask(Create(sequence, length, tuple(positions)))
+
+    def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
+        self._ask(Write(sequence, layer, dict(tensors)))
+
+    def _ask(self, command: Mirrored) -> list[Answer]:
+        """Each rank's answer, once all have succeeded."""
+        self._mesh.broadcast(command)
+        answers = [each for (each,) in (self._executor.execute(command), *self._mesh.gather(_ANSWERS))]
+        for answer in answers:
+            if answer.failure:
+                raise RequestError(answer.failure.message)
+        return answers
+
+    def _lane(self, segment: Segment) -> Lane:
+        points, queries = (segment.probe.points, segment.probe.queries) if segment.probe else ((), ())
+        return Lane(
+            segment.sequence,
+            segment.start,
+            tuple(segment.tokens),
+            tuple(segment.rows),
+            segment.reread,
+            tuple(points),
+            tuple(queries),
+        )
+
+    def _outcome(self, answers: Sequence[Answer]) -> DeviceArray | Exception:
+        failures = [answer.failure for answer in answers if answer.failure]
+        if 0 < len(failures) < len(answers):
+            raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
+        return RequestError(failures[0].message) if failures else self._logits(answers)
+
+    def _logits(self, answers: Sequence[Answer]) -> DeviceArray:
+        return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in answers], axis=-1))
+
+    def _joined(self, answers: Sequence[Answer], layer: int) -> dict[str, Tensor]:
+        tensors, cuts = dict(answers[0].tensors), self._own.cuts(layer)
+        for name in answers[0].places:
+            first, (axis, size, _) = tensors[name], cuts[name]
+            whole = np.empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.raw().dtype)
+            for answer in answers:
+                part = answer.tensors[name].raw()
+                whole.swapaxes(0, axis)[list(answer.places[name])] = part.swapaxes(0, axis)
+            tensors[name] = Tensor.of(whole, first.dtype)
+        return tensors

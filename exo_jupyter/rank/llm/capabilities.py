@@ -1,0 +1,56 @@
+"""What a whole model can and cannot do, from the facts of its layers. Pure."""
+
+from collections.abc import Callable, Sequence
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site, layer_index
+
+
+class Anatomy:
+    def __init__(self, layers: Sequence[LayerFacts]) -> None:
+        self.layers = layers
+        windows = [(facts.window, layer) for layer, facts in enumerate(layers) if facts.window]
+        self._narrowest = min(windows, default=None)
+        self._unable: dict[Ability, str] = {}
+        for layer, facts in reversed(list(enumerate(layers))):
+            self._unable |= {ability: f"at layer {layer}, {why}" for ability, why in facts.unable.items()}
+
+    def index(self, layer: int) -> int:
+        return layer_index(layer, len(self.layers))
+
+    def why_not(self, ability: Ability) -> str:
+        """A clause, or "" if it can."""
+        return self._unable.get(ability, "")
+
+    def why_fixed(self, length: int) -> str:
+        """Why a sequence that has reached `length` cannot be shortened, or "" if it can."""
+        return self.why_not("rewind") or self.why_partial(length)
+
+    def longest_unfixed(self, length: int) -> int:
+        """The greatest length, up to this one, from which a sequence can still be shortened."""
+        return 0 if self.why_not("rewind") else min(length, self._narrowest[0] if self._narrowest else length)
+
+    def why_partial(self, length: int) -> str:
+        """Why a sequence that has reached `length` lacks some early rows, or "" if it has them all."""
+        if self._narrowest and length > self._narrowest[0]:
+            window, layer = self._narrowest
+            return f"layer {layer} has a sliding window of {window:,} tokens, and has dropped earlier rows"
+        return ""
+
+    def serving(self, site: Site, layers: Sequence[int] | None) -> list[int]:
+        """The given layers, or else all that serve `site`. Never none."""
+        return self.chosen(layers, f"has no {site!r} to look at", lambda facts: facts.unserved.get(site, ""))
+
+    def chosen(
+        self, layers: Sequence[int] | None, lacks: str, objection: Callable[[LayerFacts], str]
+    ) -> list[int]:
+        given = range(len(self.layers)) if layers is None else [self.index(layer) for layer in layers]
+        able = [layer for layer in given if not objection(self.layers[layer])]
+        if not given:
+            raise RequestError("layers is empty. Name at least one, or leave it out for all.")
+        if not able or (layers is not None and len(able) < len(given)):
+            layer = next(layer for layer in given if layer not in able)
+            others = [index for index, facts in enumerate(self.layers) if not objection(facts)]
+            remedy = f"Layers that have: {', '.join(map(str, others))}." if others else "No layer has."
+            raise RequestError(f"Layer {layer} {lacks}: {objection(self.layers[layer])}. {remedy}")
+        return able

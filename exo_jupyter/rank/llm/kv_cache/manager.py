@@ -1,0 +1,161 @@
+"""Gives a request room on the ranks, and as much of its prompt as they have already run."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.messages.step import Fork, Free, Shorten
+from exo_jupyter.rank.llm.capabilities import Anatomy
+from exo_jupyter.rank.llm.kv_cache.allocator import Ledger
+from exo_jupyter.rank.llm.kv_cache.prefix_cache import Match, Prefix, Prefixes, common_length
+from exo_jupyter.rank.runtime.command_stream import Dispatch
+from exo_jupyter.rank.runtime.futures import Pending, Request
+
+_SNAPSHOT_STRIDE = 64  # tokens
+_WORTH_WAITING = 32  # tokens that need not be run, if a request waits for another to read them
+
+
+class Opening(NamedTuple):
+    prompt: Sequence[int]  # empty if it is not to be shared
+    rows: int  # that the sequence may come to hold
+    sequence: int
+    cached: int  # tokens that it has run
+    pauses: list[int]  # the lengths at which a snapshot is worth taking
+
+
+@dataclass
+class _Leader:
+    """A running request, whose prompt others may copy once it has been read."""
+
+    prefix: Prefix
+    is_read: bool = False
+    followers: list[Pending[None]] = field(default_factory=list)
+
+    def announce(self) -> None:
+        self.is_read = True
+        while self.followers:
+            self.followers.pop(0).settle(None)
+
+
+class Space:
+    """Every key that has asked for room must be settled in the end, whatever the answer was."""
+
+    def __init__(self, dispatch: Dispatch, anatomy: Anatomy) -> None:
+        self._dispatch = dispatch
+        self._anatomy = anatomy
+        self._ledger = Ledger(dispatch.limits)
+        self.prefixes = Prefixes(self._ledger, lambda sequence: dispatch.tell(Free(sequence)))
+        self._leaders: dict[int, _Leader] = {}  # by sequence
+        self.settle = self._ledger.settle
+
+    def set_rooms(self, rooms: Sequence[int]) -> None:
+        self._ledger.set_rooms(rooms)
+        self.prefixes.trim()
+
+    async def reserve(self, request: Request, key: int, least: int, most: int = 0) -> int:
+        """Wait until `key` may hold `most` rows, or at any rate `least`. Returns how many."""
+        rows = await self._wait(request, key, least, most)
+        self.prefixes.trim()
+        return rows
+
+    async def open(
+        self,
+        request: Request,
+        key: int,
+        prompt: Sequence[int],
+        rows: tuple[int, int],
+        lent: Callable[[], Iterable[Prefix]],
+        *,
+        returns: bool,
+    ) -> Opening:
+        """Reserve from `rows[0]` to `rows[1]`, for a sequence that starts with the longest prefix there is.
+
+        Args:
+            lent: Other caches that may be copied.
+            returns: Whether the sequence will become a prefix itself, so that it may use one up.
+        """
+        granted = await self._wait(request, key, *rows)
+        prefix, usable, shared = await self._match(request, prompt, lent)
+        grows = returns and prefix and prefix.can_shorten and usable == len(prefix.tokens)
+        if prefix and prefix in self.prefixes and (grows or not self.prefixes.can_stay(prefix)):
+            self.prefixes.take(prefix)
+            self.prefixes.trim()
+            sequence = prefix.sequence
+            if usable < prefix.length:
+                self._dispatch.tell(Shorten(sequence, usable))
+        else:
+            self.prefixes.trim()
+            sequence = self._dispatch.new_sequence()
+            if prefix:
+                self._dispatch.tell(Fork(sequence, prefix.sequence, usable))
+        return Opening(prompt, granted, sequence, usable, self._pauses(len(prompt), granted, usable, shared))
+
+    @contextmanager
+    def leading(self, opening: Opening) -> Iterator[Callable[[], None]]:
+        """Let prompts that arrive meanwhile share this one. Call the function once it has been read."""
+        leader = _Leader(self.prefix(opening.sequence, opening.prompt, opening.rows))
+        self._leaders[opening.sequence] = leader
+        try:
+            yield leader.announce
+        finally:
+            self._leaders.pop(opening.sequence).announce()
+
+    def keep(self, sequence: int, tokens: Sequence[int], length: int) -> Prefix:
+        """Offer a sequence of `length` as a prefix. It began with `tokens`, and no edit has touched it."""
+        prefix = self.prefix(sequence, tokens[:length], length)
+        self.prefixes.add(prefix)
+        return prefix
+
+    def snapshot(self, source: int, tokens: Sequence[int]) -> None:
+        if self.prefixes.make_room(len(tokens)):
+            sequence = self._dispatch.new_sequence()
+            self._dispatch.tell(Fork(sequence, source, len(tokens)))
+            self.keep(sequence, tokens, len(tokens))
+
+    def prefix(self, sequence: int, tokens: Sequence[int], length: int) -> Prefix:
+        return Prefix(sequence, np.array(tokens, np.int64), length, not self._anatomy.why_fixed(length))
+
+    async def _match(
+        self, request: Request, prompt: Sequence[int], lent: Callable[[], Iterable[Prefix]]
+    ) -> Match:
+        """Of many prompts that come together and begin alike, one reads the beginning for all."""
+        tokens = np.array(prompt, np.int64)
+        while True:
+            read = [leader.prefix for leader in self._leaders.values() if leader.is_read]
+            match = self.prefixes.match(prompt, [*read, *lent()] if prompt else ())
+            for leader in (leader for leader in self._leaders.values() if not leader.is_read):
+                common = common_length(leader.prefix.tokens, tokens)
+                if common - match.usable >= _WORTH_WAITING and 2 * common >= len(leader.prefix.tokens):
+                    leader.followers.append(Pending())
+                    await request.wait(leader.followers[-1])
+                    break
+            else:
+                return match
+
+    async def _wait(self, request: Request, key: int, least: int, most: int) -> int:
+        granted: Pending[int] = Pending()
+        self._ledger.ask(key, least, max(least, most), granted.settle)
+        if (rows := await request.wait(granted)) < least:
+            raise RequestError(
+                f"This needs a cache of {least:,} tokens, but the caches that are held leave room for "
+                f"{rows:,}. Free or compress some: model.caches() lists them."
+            )
+        return rows
+
+    def _pauses(self, prompt: int, rows: int, cached: int, shared: int) -> list[int]:
+        """A cache that cannot be shortened serves only prompts that begin with all of it.
+
+        So it is copied where later prompts are likely to part from this one: where an earlier one did, a
+        little before its end (another question on the same text), and at its end (another reply).
+        """
+        if not self._anatomy.why_fixed(rows):
+            return []
+        last = prompt - 1
+        earlier = (
+            [shared, last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE] if self._anatomy.why_fixed(last) else []
+        )
+        return sorted({length for length in (*earlier, last) if length > cached})

@@ -1,0 +1,248 @@
+"""Requests that read caches, and change none."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.interventions import Found, Probes
+from exo_jupyter.protocol.llm.kv_cache import (
+    UNKNOWN_TOKEN,
+    CacheList,
+    Copy,
+    Evict,
+    Evicted,
+    Examined,
+    Export,
+    Import,
+    Inherited,
+    Listed,
+    ReadLayer,
+    ReadNorms,
+    Rewind,
+    RewindTo,
+    Rewound,
+    RowEdits,
+    SumAttention,
+    Untraceable,
+    WriteLayer,
+    new_revision,
+)
+from exo_jupyter.protocol.llm.requests import Finished
+from exo_jupyter.protocol.messages.step import Begin, Create, Fork, Measure, Norms, Query, Read, Write
+from exo_jupyter.rank.interventions.validate import resolve
+from exo_jupyter.rank.llm.capabilities import Anatomy
+from exo_jupyter.rank.llm.input_processor import Admission
+from exo_jupyter.rank.llm.kv_cache.contents import Contents, EditedSpan
+from exo_jupyter.rank.llm.kv_cache.handles import Held, Shelf
+from exo_jupyter.rank.llm.kv_cache.manager import Space
+from exo_jupyter.rank.llm.prompts import Prompts
+from exo_jupyter.rank.llm.scheduler import Task
+from exo_jupyter.rank.runtime.command_stream import Dispatch, Run
+from exo_jupyter.rank.runtime.futures import Request
+
+
+class Surgery:
+    def __init__(self, admission: Admission, anatomy: Anatomy, dispatch: Dispatch, shelf: Shelf) -> None:
+        self._admission = admission
+        self._anatomy = anatomy
+        self._dispatch = dispatch
+        self._shelf = shelf
+
+    def rewind(self, request: Request, held: Held, work: Rewind) -> None:
+        positions = held.contents.positions
+        if work.rows > len(positions):
+            raise RequestError(f"The cache holds {len(positions):,} tokens, so it cannot drop {work.rows:,}.")
+        if work.rows:
+            length = positions[-work.rows] if work.rows < len(positions) else 0
+            self._rewind(request, held, length)
+
+    def rewind_to(self, request: Request, held: Held, work: RewindTo) -> None:
+        contents = held.contents
+        if work.position > contents.length:
+            raise RequestError(
+                f"The cache has only reached position {contents.length:,}, so it cannot go back to "
+                f"{work.position:,}."
+            )
+        if work.position < contents.length:
+            if work.position and not bisect_left(contents.positions, work.position):
+                raise RequestError(
+                    f"Every row before position {work.position:,} was evicted. Name a later one, or 0."
+                )
+            self._rewind(request, held, work.position)
+
+    def evict(self, request: Request, held: Held, work: Evict) -> None:
+        if why := self._anatomy.why_not("evict"):
+            raise RequestError(f"Rows cannot be evicted from this model's caches: {why}.")
+        if work.revision not in (None, held.contents.revision):
+            raise RequestError("The cache changed while its rows were being chosen. Try again.")
+        if positions := held.contents.find(work.positions):
+            if len(positions) == len(held.contents.positions):
+                raise RequestError(
+                    "That would evict every row. Keep at least one, or use rewind() or free()."
+                )
+            self._shrink(request, held, Evicted(positions))
+
+    async def copy(self, request: Request, work: Copy) -> None:
+        async with (
+            self._shelf.create(request, work.target) as copy,
+            self._shelf.use(request, work.cache) as held,
+        ):
+            await self._shelf.reserve(request, copy, len(held.contents.positions))
+            if held.contents.length:
+                self._dispatch.tell(Fork(copy.sequence, held.sequence, held.contents.length))
+                await self._shelf.confirm(copy)
+            copy.contents, copy.history, copy.logits = held.contents, held.history, held.logits
+            request.send(Inherited(copy.key, held.history, held.contents.revision), Finished("stop"))
+
+    async def begin_import(self, request: Request, work: Import) -> None:
+        self._check_import(work)
+        length = len(work.all_tokens)
+        edits = resolve(work.edits, self._anatomy, range(length))
+        async with self._shelf.create(request, work.cache) as held:
+            await self._shelf.reserve(request, held, len(work.positions))
+            self._dispatch.tell(Create(held.sequence, length, work.positions))
+            await self._shelf.confirm(held)
+            change = Untraceable("it was restored from a file")
+            edited = (EditedSpan(0, length, edits),)
+            held.contents = Contents(
+                work.all_tokens, work.positions, 0, edited, work.revision or new_revision()
+            )
+            held.record(change, work.logits)
+            request.send(held.changed(change), Finished("stop"))
+
+    async def write(self, held: Held, work: WriteLayer) -> None:
+        self._dispatch.tell(Write(held.sequence, work.layer, work.tensors))
+        await self._shelf.confirm(held)
+
+    def _rewind(self, request: Request, held: Held, length: int) -> None:
+        if length and (why := self._anatomy.why_fixed(held.contents.length)):
+            raise RequestError(
+                f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
+                f"model.prefill(cache.tokens[:{bisect_left(held.contents.positions, length)}])."
+            )
+        self._shrink(request, held, Rewound(length))
+
+    def _shrink(self, request: Request, held: Held, change: Evicted | Rewound) -> None:
+        held.record(change)
+        held.uncut = change
+        request.send(held.changed(change), Finished("stop"))
+
+    def _check_import(self, work: Import) -> None:
+        vocabulary, context = self._admission.vocabulary, self._admission.context
+        has_gaps = len(work.positions) < len(work.all_tokens)
+        if why := self._anatomy.why_not("save") or (has_gaps and self._anatomy.why_not("evict")):
+            raise RequestError(f"This cache cannot be restored on these engines: {why}.")
+        held = set(work.positions)
+        vocabulary.checked(
+            [
+                0 if token == UNKNOWN_TOKEN and at not in held else token
+                for at, token in enumerate(work.all_tokens)
+            ]
+        )
+        if len(work.all_tokens) > context:
+            raise RequestError(
+                f"The cache reaches position {len(work.all_tokens):,}, but the context holds {context:,}. "
+                "Load the model with a larger context."
+            )
+        if work.logits and work.logits.shape != (vocabulary.size,):
+            raise RequestError(f"Its logits have the shape {work.logits.shape}, not ({vocabulary.size},).")
+
+
+_QUERIES = 64  # that are run together. It is fixed, since after an eviction it has a slight effect on sums
+
+
+class Inspection:
+    def __init__(
+        self, anatomy: Anatomy, dispatch: Dispatch, space: Space, shelf: Shelf, prompts: Prompts
+    ) -> None:
+        self._anatomy = anatomy
+        self._dispatch = dispatch
+        self._space = space
+        self._shelf = shelf
+        self._prompts = prompts
+
+    async def examine(self, request: Request, held: Held, query: Query | None = None) -> None:
+        """Ends the request with what `query` finds, and with how the cache stood at that very point."""
+        contents = held.live() if held.live else held.contents
+        if query and not contents.length:
+            raise RequestError("The cache is empty, so there is nothing to read. Extend it first.")
+        asked = self._dispatch.ask(query) if query else None
+        (sizes,) = await self._measure([held.sequence])
+        found = (await asked).found if asked else ()
+        state = Examined(contents.held_tokens, contents.positions, contents.length, sizes, contents.revision)
+        request.send(*found, state)
+
+    async def read(self, request: Request, held: Held, work: ReadLayer) -> None:
+        await self.examine(request, held, Read(held.sequence, self._anatomy.index(work.layer)))
+
+    async def norms(self, request: Request, held: Held, work: ReadNorms) -> None:
+        layers = self._anatomy.chosen(
+            work.layers, "has no rows", lambda facts: f"it holds {facts.holds}" * (facts.rows == "none")
+        )
+        await self.examine(request, held, Norms(held.sequence, tuple(set(layers)), work.name))
+
+    async def export(self, request: Request, held: Held, work: Export) -> None:
+        if why := self._anatomy.why_not("save"):
+            raise RequestError(f"This model's caches cannot be saved: {why}.")
+        contents = held.contents
+        tokens = contents.without_evicted if work.held_only else contents.tokens
+        request.send(Found("all_tokens", 0, Tensor.of(np.array(tokens, np.int32))))
+        # A Patch's array may spell an evicted token. Where that is known, a rewind can make it the last.
+        edited = contents.positions if work.held_only else range(contents.length)
+        request.send(RowEdits(contents.edits_at(edited)))
+        if held.logits:
+            request.send(Found("logits", 0, held.logits))
+        await self.examine(request, held)
+
+    async def sum_attention(self, request: Request, held: Held, work: SumAttention) -> None:
+        contents, layers = held.contents, self._anatomy.serving("attention", work.layers)
+        queries = contents.positions if work.queries is None else contents.find(work.queries)
+        if not queries:
+            raise RequestError("There are no queries, so no attention is paid. Name at least one position.")
+        probes = Probes(
+            contents.edits_at(queries), positions=queries, summed=tuple(layers), keys=contents.positions
+        )
+        partial = "" if queries == (contents.length - 1,) else self._anatomy.why_partial(contents.length)
+        if not (why := self._anatomy.why_not("reread") or partial):
+            with Run(self._dispatch, request, Begin(held.sequence, request.number, probes)) as run:
+                for span in _spans(queries):
+                    tokens = contents.tokens[span.start : span.stop]
+                    await run.feed(Task(tokens, start=span.start, reread=True, own_steps=_QUERIES))
+                conclusion = await run.conclude()
+        elif contents.plain > queries[-1]:
+            task = Task(contents.tokens[: queries[-1] + 1], own_steps=_QUERIES)
+            conclusion = await self._prompts.once(request, task, lambda *_: None, probes)
+        else:
+            raise RequestError(
+                f"Attention cannot be recomputed from this cache ({why}), nor from its tokens, since it was "
+                "edited, pruned or restored. Use model.trace()."
+            )
+        request.send(*conclusion.found)
+        await self.examine(request, held)
+
+    async def list_all(self, request: Request) -> None:
+        held, prefixes = list(self._shelf.held.values()), list(self._space.prefixes)
+        tokens = [(each.live() if each.live else each.contents).held_tokens for each in held]
+        sizes = await self._measure(
+            [*(each.sequence for each in held), *(each.sequence for each in prefixes)]
+        )
+        listed = [Listed("handle", *entry) for entry in zip(tokens, sizes, strict=False)]
+        for prefix, size in zip(prefixes, sizes[len(held) :], strict=True):
+            listed.append(Listed("prefix", tuple(prefix.tokens.tolist()), size))
+        request.send(CacheList(tuple(listed)))
+
+    async def _measure(self, sequences: Sequence[int]) -> list[tuple[int, ...]]:
+        """For each sequence, its bytes on each rank."""
+        _, found = await self._dispatch.ask(Measure(tuple(sequences)))
+        return list(zip(*(each.values.raw().tolist() for each in found), strict=True))
+
+
+def _spans(positions: Sequence[int]) -> Iterator[range]:
+    """Runs of consecutive positions, cut at every multiple of _QUERIES."""
+    for _, run in groupby(enumerate(positions), lambda pair: (pair[1] - pair[0], pair[1] // _QUERIES)):
+        members = [position for _, position in run]
+        yield range(members[0], members[-1] + 1)

@@ -1,0 +1,271 @@
+"""Executes the command stream on one shard. It decides nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from exo_jupyter.engines.base import DeviceArray, Engine, Segment
+from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.errors import Failure, request_failure
+from exo_jupyter.protocol.llm.interventions import Found, HookCode
+from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
+from exo_jupyter.protocol.messages.step import (
+    Alteration,
+    Begin,
+    Choose,
+    Conclude,
+    Create,
+    Drop,
+    Fork,
+    Free,
+    Hidden,
+    Measure,
+    Norms,
+    Outcome,
+    Query,
+    Read,
+    Relay,
+    Shorten,
+    Slice,
+    Step,
+    StepResult,
+    Unembed,
+    Values,
+    Write,
+)
+from exo_jupyter.rank.interventions.apply import ShardProbes, SpanProbe
+from exo_jupyter.rank.interventions.hooks import ShardHooks
+from exo_jupyter.rank.llm import sampler
+from exo_jupyter.rank.llm.sampler import Sampler
+from exo_jupyter.rank.runtime.vitals import Vitals
+
+
+def alter(engine: Engine, command: Alteration) -> None:
+    match command:
+        case Free(sequence):
+            engine.free(sequence)
+        case Fork(sequence, source, length):
+            engine.fork(source, sequence, length)
+        case Shorten(sequence, length):
+            engine.rewind(sequence, length)
+        case Drop(sequence, positions):
+            engine.evict(sequence, positions)
+        case Create(sequence, length, positions):
+            engine.create(sequence, length, positions)
+        case Write(sequence, layer, tensors):
+            engine.write(sequence, layer, tensors)
+
+
+PendingResult = Callable[[], StepResult]  # waits for the device
+
+_TOO_LARGE = (
+    f"That is more than the {MAX_READ_BYTES / 1e9:g} GB that can be read at once. Compress the cache first."
+)
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    layers: range
+    is_last: bool
+
+
+@dataclass
+class _Run:
+    """One request's steps on a sequence."""
+
+    request: int
+    probes: ShardProbes | None = None
+    sampler: Sampler | None = None
+    logits: DeviceArray = None  # the last that were read
+    failure: Failure | None = None
+    wrote: bool = False  # whether a failure may have left the cache half-written
+
+
+class Executor:
+    def __init__(
+        self, engine: Engine, seat: Seat, vitals: Vitals, fetch_hooks: Callable[[int], Sequence[HookCode]]
+    ) -> None:
+        self._engine = engine
+        self._seat = seat
+        self._vitals = vitals
+        self._hooks = ShardHooks(seat.rank, fetch_hooks)
+        self._runs: dict[int, _Run] = {}  # by sequence
+        self._damaged: dict[int, Failure] = {}  # such a cache is only ever freed, or shortened
+
+    def execute(self, relay: Relay) -> Relay | PendingResult | None:
+        """Return what goes on to the next rank or, from the last one, back to rank 0."""
+        command = relay.command
+        if isinstance(command, Step):
+            return self._step(relay, command.slices)
+        if isinstance(command, Query):
+            return self._query(relay, command)
+        if isinstance(command, Begin):
+            self._begin(command)
+        elif isinstance(command, Alteration):
+            self._alter(command)
+            if isinstance(command, Write) and command.layer in self._seat.layers:
+                return None  # no later rank needs all those bytes
+        return None if self._seat.is_last else relay
+
+    def _begin(self, begin: Begin) -> None:
+        run = self._runs[begin.sequence] = _Run(begin.request, failure=self._damaged.get(begin.sequence))
+        try:
+            with self._vitals.working((begin.request,)):
+                run.probes = ShardProbes(begin.probes, self._seat.layers, self._hooks.begin(begin))
+                if begin.sampling and self._seat.is_last:
+                    run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
+        except Exception as error:
+            run.failure = self._failure(error)
+
+    def _alter(self, command: Alteration) -> None:
+        engine, sequence = self._engine, command.sequence
+        self._hooks.follow(command)
+        if isinstance(command, Free | Shorten):
+            self._damaged.pop(sequence, None)
+        if failure := self._damaged.get(command.source if isinstance(command, Fork) else sequence):
+            self._damaged[sequence] = failure
+            return
+        try:
+            with self._vitals.working():
+                if not isinstance(command, Write) or command.layer in self._seat.layers:
+                    alter(engine, command)
+        except Exception as error:
+            self._damaged[sequence] = self._failure(error)
+        self._vitals.cache_bytes = engine.cache_bytes()
+
+    def _query(self, relay: Relay, query: Query) -> Relay | PendingResult:
+        outcome: Outcome
+        found: Sequence[Found]
+        try:
+            with self._vitals.working():
+                outcome, found = self._answer(query)
+        except Exception as error:
+            outcome, found = self._failure(error), ()
+        outcome = next((each for each in relay.carried if isinstance(each, Failure)), outcome)
+        gathered = ((*(relay.found[0] if relay.found else ()), *found),)
+        if sum(each.values.data.nbytes for each in gathered[0]) > MAX_READ_BYTES:
+            outcome, gathered = Failure("request", _TOO_LARGE), ((),)
+        if self._seat.is_last:
+            return lambda: StepResult((outcome,), 0.0, gathered)
+        return Relay(query, (outcome,) if isinstance(outcome, Failure) else (), found=gathered)
+
+    def _answer(self, query: Query) -> tuple[Outcome, Sequence[Found]]:
+        engine, seat = self._engine, self._seat
+        match query:
+            case Conclude(sequence, logits):
+                return self._conclude(sequence, logits)
+            case Measure(sequences, checked):
+                sizes = enumerate(engine.measure(sequences), seat.rank)
+                damage = None if checked is None else self._damaged.get(checked)
+                return damage, [Found("bytes", rank, Tensor.of(each)) for rank, each in sizes]
+            case Unembed() if seat.is_last:
+                return None, sampler.likeliest(engine, query)
+            case Choose(sequence, position, logits, allowed):
+                run = self._runs[sequence]
+                if run.failure or not seat.is_last:
+                    return run.failure, ()
+                reading = sampler.sample(
+                    engine, run.sampler, engine.xp.array(logits.floats()), position, allowed
+                )
+                return sampler.fetch(engine, reading), ()
+            case Read(sequence) | Norms(sequence) if sequence in self._damaged:
+                return self._damaged[sequence], ()
+            case Read(sequence, layer) if layer in seat.layers:
+                return None, [Found(name, layer, each) for name, each in engine.read(sequence, layer).items()]
+            case Norms(sequence, layers, name):
+                ours, index = (layer for layer in layers if layer in seat.layers), name == "values"
+                return None, [Found(name, n, Tensor.of(engine.norms(sequence, n)[index])) for n in ours]
+        return None, ()
+
+    def _conclude(self, sequence: int, with_logits: bool) -> tuple[Outcome, Sequence[Found]]:
+        run = self._runs.pop(sequence)
+        self._rest_if_idle()
+        if run.failure:
+            if run.wrote:
+                self._damaged[sequence] = run.failure
+            return run.failure, ()
+        wanted = with_logits and run.logits is not None
+        logits = Values(Tensor.of(self._engine.fetch(run.logits[-1]))) if wanted else None
+        return logits, run.probes.summed() if run.probes else ()
+
+    def _step(self, relay: Relay, slices: Sequence[Slice]) -> Relay | PendingResult:
+        runs = [self._runs[part.sequence] for part in slices]
+        requests = tuple(run.request for run in runs)
+        with self._vitals.computing(requests) as issuing:
+            segments = list(map(self._segment, slices, runs, relay.carried or [None] * len(slices)))
+            outputs = self._forward([segment for segment in segments if segment])
+            readings = [self._read(part, outputs.get(part.sequence)) for part in slices if self._seat.is_last]
+        self._vitals.steps += 1
+        self._vitals.cache_bytes = self._engine.cache_bytes()
+        found = _gathered(relay.found, segments)
+        if not self._seat.is_last:
+            carried = tuple(
+                run.failure or Hidden(outputs[part.sequence]) for part, run in zip(slices, runs, strict=True)
+            )
+            return Relay(relay.command, carried, max(relay.seconds, issuing.seconds), found)
+
+        def result() -> StepResult:
+            with self._vitals.computing(requests) as waiting:
+                outcomes = tuple(map(self._fetch, readings))
+            self._rest_if_idle()
+            return StepResult(outcomes, max(relay.seconds, issuing.seconds + waiting.seconds), found)
+
+        return result
+
+    def _rest_if_idle(self) -> None:
+        if not self._runs:
+            self._vitals.rest()
+
+    def _segment(self, part: Slice, run: _Run, received: Hidden | Failure | None) -> Segment | None:
+        run.wrote |= not part.reread
+        if isinstance(received, Failure):
+            run.failure = run.failure or received
+        elif not run.failure:
+            tokens = run.sampler.newest if run.sampler and part.tokens is None else part.tokens
+            span = range(part.start, part.start + (len(part.tokens) if part.tokens else 1))
+            probe = run.probes.for_span(span) if run.probes else None
+            hidden = received.boundary if received else None
+            return Segment(part.sequence, part.start, tokens, part.rows, hidden, probe, part.reread)
+        return None
+
+    def _forward(self, segments: Sequence[Segment]) -> dict[int, DeviceArray]:
+        try:
+            results = self._engine.forward(segments) if segments else []
+        except Exception as error:
+            results = [error] * len(segments)
+        outputs = {}
+        for segment, result in zip(segments, results, strict=True):
+            if isinstance(result, Exception):
+                self._runs[segment.sequence].failure = self._failure(result)
+            else:
+                outputs[segment.sequence] = result
+        return outputs
+
+    def _read(self, part: Slice, logits: DeviceArray) -> sampler.Reading | Outcome:
+        run = self._runs[part.sequence]
+        if run.failure or not part.rows:
+            return run.failure
+        try:
+            run.logits = logits
+            return sampler.read(self._engine, part, logits, run.sampler)
+        except Exception as error:
+            run.failure = self._failure(error)
+            return run.failure
+
+    def _fetch(self, reading: sampler.Reading | Outcome) -> Outcome:
+        try:
+            return sampler.fetch(self._engine, reading) if isinstance(reading, sampler.Reading) else reading
+        except Exception as error:
+            return self._failure(error)
+
+    def _failure(self, error: Exception) -> Failure:
+        return request_failure(error, self._seat.rank)
+
+
+def _gathered(
+    earlier: tuple[tuple[Found, ...], ...], segments: Sequence[Segment | None]
+) -> tuple[tuple[Found, ...], ...]:
+    ours = [each.probe.found if each and isinstance(each.probe, SpanProbe) else [] for each in segments]
+    if not any(ours):
+        return earlier
+    return tuple((*before, *new) for before, new in zip(earlier or [()] * len(ours), ours, strict=True))

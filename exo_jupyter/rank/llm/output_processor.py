@@ -1,0 +1,252 @@
+"""Passes logits, scores and captures on to a client as the steps return them."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.interventions import Probes
+from exo_jupyter.protocol.llm.requests import (
+    Emitted,
+    Ending,
+    Finished,
+    Generate,
+    Output,
+    Prefilled,
+    Rows,
+    Sampling,
+    Token,
+)
+from exo_jupyter.protocol.llm.sampling_params import Filters
+from exo_jupyter.protocol.messages.step import Begin, Sampled, Slice, Values
+from exo_jupyter.rank.runtime.command_stream import Result
+from exo_jupyter.rank.runtime.futures import Request
+from exo_jupyter.text.detokenizer import Detokenizer
+from exo_jupyter.text.parsing.reply_reader import Delta, ReplyReader
+from exo_jupyter.text.structured_output import Guide
+from exo_jupyter.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What has to run for a reply."""
+
+    prompt: Sequence[int]  # it ends with the reply so far, if lost ranks had begun one
+    sampling: Sampling
+    max_tokens: int  # that are still to come
+    filters: Filters
+    guide: Guide | None = None
+
+    @property
+    def exact(self) -> bool:
+        """Whether rank 0 has to know each token before the next is chosen."""
+        return self.guide is not None
+
+    def allowed(self) -> bytes:
+        """The tokens that may come next, as in Slice."""
+        return self.guide.allowed if self.guide else b""
+
+    def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
+        looks_back = self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
+        prompt = tuple(self.prompt) if looks_back else ()
+        return Begin(sequence, request, probes, self.sampling, prompt, self.filters)
+
+
+class TextAnswer:
+    def __init__(
+        self,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        reader: ReplyReader,
+        *,
+        written: int,
+        is_delivered: bool,
+        continues_prompt: bool,
+        end_tokens: Collection[int],
+        arrived: float,
+    ) -> None:
+        """The last `written` tokens of the prompt are the reply so far. The client may have their text."""
+        self.generation = generation
+        self.prompt_tokens = len(generation.prompt) - written
+        self._vocabulary = vocabulary
+        self._reader = reader
+        self._guide = generation.guide
+        context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
+        self._detokenizer = Detokenizer(vocabulary.decode, context)
+        self._latest = Delta()
+        self._owed: Delta | None = None  # what the reply so far says, until it is emitted
+        for token in generation.prompt[self.prompt_tokens :]:
+            self._latest = self._read(token)
+            if not is_delivered:
+                self._owed = _joined(self._owed or Delta(), self._latest)
+        self._end_tokens = end_tokens
+        self._remaining = generation.max_tokens
+        self._previous = arrived
+
+    def advance(self, outcome: Sampled) -> list[Output]:
+        """The outputs for one more token. The last is Finished if the reply is complete."""
+        if outcome.token in self._end_tokens or self._is_over:  # the given tokens may have ended it
+            return [self._emit(self._rest(cut=False), None), self._finished()]
+        self._remaining -= 1
+        piece = self._vocabulary.piece
+        alternatives = tuple(
+            Token(other, piece(other), logprob, ends=other in self._end_tokens)
+            for other, logprob in outcome.alternatives
+        )
+        token = Token(outcome.token, piece(outcome.token), outcome.logprob, alternatives)
+        emitted = self._emit(self._read(outcome.token), token)
+        if self._is_over:
+            return [emitted, *self.release(), self._finished()]
+        if self._remaining:
+            return [emitted]
+        return [emitted, *self.release(), self._finished() if self._reader.stopped else Finished("length")]
+
+    def release(self) -> list[Output]:
+        """Whatever was held back, because the request is ending."""
+        rest, latest = self._rest(cut=True), self._latest
+        news = rest != Delta() or latest.held or latest.held_reasoning or latest.draft or latest.draft_at
+        return [self._emit(rest, None)] if news or self._owed else []
+
+    @property
+    def _is_over(self) -> bool:
+        return self._reader.stopped or bool(self._guide and self._guide.is_complete)
+
+    def _read(self, token: int) -> Delta:
+        if self._guide:
+            self._guide.consume(token)
+        delta = self._reader.add(self._detokenizer.add(token))
+        if self._guide and self._reader.is_calling:  # instead of answering, so the schema has no more say
+            self._guide.lift()
+            self._guide = None
+        return delta
+
+    def _rest(self, cut: bool) -> Delta:
+        return self._reader.finish(self._detokenizer.flush(), cut=cut)
+
+    def _finished(self) -> Finished:
+        return Finished("tool_calls" if self._reader.has_calls else "stop")
+
+    def _emit(self, delta: Delta, token: Token | None) -> Emitted:
+        if self._owed:
+            delta, self._owed = _joined(self._owed, delta), None
+        now = time.perf_counter()
+        seconds, self._previous, self._latest = now - self._previous, now, delta
+        return Emitted(token=token, seconds=seconds, **vars(delta))
+
+
+def _joined(first: Delta, second: Delta) -> Delta:
+    text, reasoning = first.text + second.text, first.reasoning + second.reasoning
+    return replace(second, text=text, reasoning=reasoning, calls=(*first.calls, *second.calls))
+
+
+_SHORTEST_ROOM = 256  # tokens: with less memory left, a reply of open length is refused and not cut short
+
+
+class Replying:
+    """A consumer of a task's results. It keeps the last outputs back until `finish`.
+
+    Attributes:
+        sampled: Every token that has come back, an end token too.
+        emitted: Those that belong to the reply.
+    """
+
+    def __init__(self, request: Request, answer: TextAnswer) -> None:
+        self._request = request
+        self._answer = answer
+        self._last: list[Output] = []
+        self._cached = 0
+        self.sampled: list[int] = []
+        self.emitted: list[int] = []
+        self.report(0)
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._last)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._answer.prompt_tokens
+
+    def lengths(self, work: Generate) -> tuple[int, int]:
+        """The least length that its sequence must have room for, and the most that it can use."""
+        prompt, most = len(self._answer.generation.prompt), self._answer.generation.max_tokens
+        return prompt + (most if work.max_tokens else min(most, _SHORTEST_ROOM)), prompt + most
+
+    def report(self, cached: int) -> None:
+        self._cached = min(cached, self._answer.prompt_tokens)
+        self._request.send(Prefilled(self._cached, self._answer.prompt_tokens, self._cached))
+
+    def __call__(self, part: Slice, result: Result) -> bool:
+        outputs: list[Output] = []
+        if part.tokens and part.start < (total := self._answer.prompt_tokens):
+            outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
+        if isinstance(result.outcome, Sampled):
+            self.add(result.outcome, outputs)
+        else:
+            self._request.send(*outputs)
+        return self.is_complete
+
+    def add(self, sample: Sampled, before: Sequence[Output] = ()) -> None:
+        outputs = [*before]
+        for each in sample, *sample.further:
+            outputs += self._answer.advance(each)
+            self.sampled.append(each.token)
+            if isinstance(outputs[-1], Finished):
+                break
+        self.emitted += [each.token.id for each in outputs if isinstance(each, Emitted) and each.token]
+        if isinstance(outputs[-1], Finished):
+            self._last = outputs
+        else:
+            self._request.send(*outputs)
+
+    def finish(self, ending: Ending | None = None, extra: Sequence[Output] = ()) -> None:
+        """Without `ending`, it ended by itself or has used up the memory that it was given."""
+        *outputs, own = self._last or [*self._answer.release(), Finished("length")]
+        self._request.send(*outputs, *extra, ending or own)
+
+
+_MAX_LOGITS_BYTES = 4 * 2**30
+
+
+class RowSender:
+    """A consumer of a task's results. `order` has the position of each row; it may repeat and be unsorted."""
+
+    def __init__(self, request: Request, order: Sequence[int]) -> None:
+        self._request = request
+        self._rows = sorted((position, row) for row, position in enumerate(order))
+
+    def __call__(self, part: Slice, result: Result) -> None:
+        outputs: list[Output] = [*result.found]
+        if isinstance(result.outcome, Values):
+            outputs += self.rows([part.start + row for row in part.rows], result.outcome.values)
+        self._request.send(*outputs)
+
+    def rows(self, positions: Sequence[int], values: Tensor) -> list[Rows]:
+        first, last = bisect_left(self._rows, (positions[0],)), bisect_left(self._rows, (positions[-1] + 1,))
+        wanted = self._rows[first:last]
+        if len(wanted) != len(positions):
+            values = Tensor.of(values.raw()[np.searchsorted(positions, [position for position, _ in wanted])])
+        return [Rows(len(self._rows), tuple(row for _, row in wanted), values)] if wanted else []
+
+
+def row_order(given: Sequence[int] | None, length: int) -> Sequence[int]:
+    """The positions that a caller has chosen in a prompt of `length`, none of them negative."""
+    for position in given or ():
+        if not -length <= position < length:
+            raise RequestError(
+                f"Position {position} is outside the prompt, which has {length:,} tokens. "
+                f"Use 0 to {length - 1}, or a negative one to count from the end."
+            )
+    return range(length) if given is None else [position % length for position in given]
+
+
+def check_logits(rows: int, vocab_size: int, remedy: str) -> None:
+    if (size := 4 * rows * vocab_size) > _MAX_LOGITS_BYTES:
+        raise RequestError(
+            f"The logits of {rows:,} positions would take {size / 2**30:.1f} GiB, and the limit is "
+            f"{_MAX_LOGITS_BYTES // 2**30} GiB. {remedy}"
+        )

@@ -1,0 +1,100 @@
+"""Lets each request be a coroutine inside rank 0's own loop, which polls and so cannot be asyncio's."""
+
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+from exo_jupyter.protocol.errors import Failure, request_failure
+from exo_jupyter.protocol.llm.requests import Ending, Finished, Output
+
+Value = TypeVar("Value")
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Failed(Exception):
+    """Some rank has met an error, and has already put it into words."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def ending_for(error: Exception) -> Finished | Failure:
+    if isinstance(error, Cancelled):
+        return Finished("cancelled")
+    return error.failure if isinstance(error, Failed) else request_failure(error, 0)
+
+
+class Pending(Generic[Value]):
+    """A value that one coroutine may await. Only the first attempt to settle it counts."""
+
+    def __init__(self) -> None:
+        self._settled: list[Value | Exception] = []
+        self.wake: Callable[[], None] = lambda: None
+
+    def settle(self, value: Value | Exception) -> None:
+        if not self._settled:
+            self._settled.append(value)
+            self.wake()
+
+    def __await__(self) -> Generator["Pending[Value]", None, Value]:
+        if not self._settled:
+            yield self
+        if isinstance(value := self._settled[0], Exception):
+            raise value
+        return value
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._ready: deque[Coroutine[Any, None, None]] = deque()
+
+    def spawn(self, coroutine: Coroutine[Any, None, None]) -> None:
+        self._ready.append(coroutine)
+
+    def run(self) -> None:
+        """Until every coroutine waits."""
+        while self._ready:
+            self._resume(self._ready.popleft())
+
+    def _resume(self, coroutine: Coroutine[Any, None, None]) -> None:
+        try:
+            coroutine.send(None).wake = lambda: self._ready.append(coroutine)
+        except StopIteration:
+            return
+
+
+class Request:
+    """A coroutine's side of a request.
+
+    Attributes:
+        ended: Its last output has been sent.
+    """
+
+    def __init__(self, number: int, send: Callable[[Sequence[Output]], None]) -> None:
+        self.number = number
+        self._send = send
+        self._interrupt: Callable[[], None] | None = None
+        self.cancelled = self.ended = False
+
+    def send(self, *outputs: Output) -> None:
+        if outputs and not self.ended:
+            self.ended = isinstance(outputs[-1], Ending)
+            self._send(outputs)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._interrupt:
+            self._interrupt()
+
+    async def wait(self, pending: Pending[Value]) -> Value:
+        """Like awaiting it, but a cancel ends the wait with Cancelled."""
+        self._interrupt = lambda: pending.settle(Cancelled())
+        if self.cancelled:
+            self._interrupt()
+        try:
+            return await pending
+        finally:
+            self._interrupt = None

@@ -1,0 +1,82 @@
+"""A rank's connection to its Manager, and the thread that ends the rank when it has no owner."""
+
+import os
+import threading
+from collections import deque
+
+import msgspec
+import zmq
+
+from exo_jupyter.protocol.errors import Failure
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.messages.rank import (
+    HEARTBEAT_SECONDS,
+    Delivery,
+    Heartbeat,
+    Hello,
+    Hooks,
+    Order,
+    Progress,
+    Report,
+    ShardReady,
+    Ticket,
+    WantHooks,
+)
+from exo_jupyter.protocol.wire import encode
+from exo_jupyter.rank.runtime.vitals import Vitals
+
+_FLUSH_MILLISECONDS = 2000
+
+
+class Link:
+    """A ZeroMQ socket belongs to one thread, so heartbeats have their own: they go on during any step."""
+
+    def __init__(self, ticket: Ticket, rank: int, vitals: Vitals, launcher: int) -> None:
+        self._ticket = ticket
+        self._rank = rank
+        self._context = zmq.Context()
+        self._socket = self._open(self._context)
+        self._socket.connect(ticket.address)
+        self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
+        self._deferred: deque[Order] = deque()
+        threading.Thread(target=self._beat, args=(vitals, launcher), name="heartbeat", daemon=True).start()
+
+    def send(self, body: Heartbeat | Hello | Progress | ShardReady | WantHooks | Delivery | Failure) -> None:
+        self._socket.send(encode(Report(self._rank, body)))
+
+    def receive(self) -> Order:
+        return self._deferred.popleft() if self._deferred else self._decoder.decode(self._socket.recv())
+
+    def poll(self) -> Order | None:
+        return self.receive() if self._deferred or int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN else None
+
+    def fetch_hooks(self, request: int) -> tuple[HookCode, ...]:
+        self.send(WantHooks(request))
+        while not isinstance(order := self._decoder.decode(self._socket.recv()), Hooks):
+            self._deferred.append(order)
+        return order.codes
+
+    def close(self) -> None:
+        """Wait until what was sent has left."""
+        self._socket.close(linger=_FLUSH_MILLISECONDS)
+        self._context.term()
+
+    def _open(self, context: zmq.SyncContext) -> zmq.SyncSocket:
+        socket = context.socket(zmq.DEALER)
+        socket.curve_serverkey = self._ticket.manager_key
+        socket.curve_publickey = self._ticket.public_key
+        socket.curve_secretkey = self._ticket.secret_key
+        socket.sndhwm = socket.rcvhwm = 0  # never block and never drop: requests' own limits bound the queues
+        return socket
+
+    def _beat(self, vitals: Vitals, launcher: int) -> None:
+        try:
+            socket = self._open(zmq.Context())
+            manager_gone = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            socket.connect(self._ticket.address)
+            while os.getppid() == launcher:
+                socket.send(encode(Report(self._rank, vitals.heartbeat())))
+                if manager_gone.poll(int(HEARTBEAT_SECONDS * 1000)):
+                    break
+        finally:
+            os._exit(1)  # the main thread may be deep in a kernel or in MPI

@@ -1,0 +1,158 @@
+"""From the body of a POST to the work for a model."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from exo_jupyter.config.validation import generate_request
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import Conversation, Generate
+from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.v1.parameters import check, read_parameters, required, unsupported
+from exo_jupyter.server.v1.tools import read_offer
+
+_MOST_CHOICES = 128
+_MOST_COPIED_BYTES = 64 * 2**20  # each of the n choices takes its own copy of the prompt to the ranks
+_COMPLETION_TOKENS = 16  # OpenAI's default, on the completions route only
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_AS_THEY_ARE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos")
+_COMMON = ("model", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", *_AS_THEY_ARE)
+_CHAT = (
+    *("messages", *_COMMON, "max_completion_tokens", "top_logprobs", "response_format"),
+    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "thinking"),
+)
+
+Given = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Order:
+    model: str
+    works: tuple[Generate, ...]  # one for each choice: n for the first prompt, then n for the next
+    n: int
+    stream: bool
+    include_usage: bool
+    logprobs: bool = False
+    demands_call: bool = False
+    one_call: bool = False  # at most
+
+
+def chat_order(body: bytearray) -> Order:
+    given = read_parameters(body, _CHAT)
+    with _refusing(given):
+        offer, schema = read_offer(given), _schema(given.get("response_format", {"type": "text"}))
+        logprobs = check.flag("logprobs", given.get("logprobs", False))
+        if given.get("top_logprobs") and not logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.")
+        work = _work(
+            _messages(required(given, "messages")),
+            given,
+            max_tokens=_max_tokens(given),
+            top_logprobs=given.get("top_logprobs"),
+            tools=offer.tools,
+            schema=offer.call_schema() if offer.demanded else schema,
+            thinking=_thinking(given),
+        )
+        if offer.demanded and isinstance(work.prompt, Conversation):  # the schema's JSON is the call
+            work = msgspec.structs.replace(work, prompt=msgspec.structs.replace(work.prompt, may_call=False))
+        one_call = not check.flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
+        order = _order([work], given, len(body))
+        return replace(order, logprobs=logprobs, demands_call=offer.demanded, one_call=one_call)
+
+
+def completion_order(body: bytearray) -> Order:
+    given = read_parameters(body, ("prompt", *_COMMON))
+    with _refusing(given):
+        alternatives = check.whole("logprobs", given.get("logprobs", 0), 0, 100)
+        longest = given.get("max_tokens", _COMPLETION_TOKENS)
+        prompts = _prompts(required(given, "prompt"))
+        works = [_work(each, given, max_tokens=longest, top_logprobs=alternatives) for each in prompts]
+        return replace(_order(works, given, len(body)), logprobs="logprobs" in given)
+
+
+@contextlib.contextmanager
+def _refusing(given: Given) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        subject = str(error).split()[0]
+        raise Refusal(400, error, subject if subject in given else None, "invalid_value") from None
+
+
+def _work(prompt: object, given: Given, **options: object) -> Generate:
+    if "seed" in given:  # OpenAI's is signed
+        options["seed"] = check.whole("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64
+    return generate_request(prompt, **options, **{name: given.get(name) for name in _AS_THEY_ARE})
+
+
+def _order(works: list[Generate], given: Given, size: int) -> Order:
+    n = check.whole("n", given.get("n", 1), 1, max(1, _MOST_CHOICES // len(works)))
+    if n * size > _MOST_COPIED_BYTES:
+        raise RequestError(f"n times the body's size is over {_MOST_COPIED_BYTES:,} bytes. Ask for fewer.")
+    options = given.get("stream_options", {})
+    if not isinstance(options, dict) or options.keys() - {"include_usage", "include_obfuscation"}:
+        check.refuse("stream_options", 'like {"include_usage": true}', options)
+    return Order(
+        check.label("model", required(given, "model"), 4096),
+        tuple(_reseeded(work, step) for work in works for step in range(n)),
+        n,
+        check.flag("stream", given.get("stream", False)),
+        check.flag("include_usage", options.get("include_usage") or False),
+    )
+
+
+def _reseeded(work: Generate, step: int) -> Generate:
+    sampling = msgspec.structs.replace(work.sampling, seed=(work.sampling.seed + step) % 2**64)
+    return msgspec.structs.replace(work, sampling=sampling)
+
+
+def _prompts(value: object) -> list[Any]:
+    several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    prompts = check.items("prompt", value, "", _MOST_CHOICES) if several else [value]
+    for prompt in prompts:
+        if not isinstance(prompt, str | list) or (prompt and isinstance(prompt[0], dict)):
+            check.refuse("prompt", "a string, a list of token ids, or a list of either", value)
+    return prompts
+
+
+def _messages(value: object) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not value or not all(isinstance(each, dict) for each in value):
+        check.refuse("messages", 'a list such as [{"role": "user", "content": "Hello"}]', value)
+    for index, message in enumerate(value):
+        check.choice(f"The role of message {index}", message.get("role"), _ROLES)
+        if lacking := [key for key in ("audio", "function_call") if message.get(key)]:
+            raise unsupported("messages", f"The {lacking[0]} of message {index} is not supported. Remove it.")
+    return [each | {"role": "system"} if each["role"] == "developer" else each for each in value]
+
+
+def _max_tokens(given: Given) -> int | None:
+    names = [name for name in ("max_completion_tokens", "max_tokens") if name in given]
+    return min((check.whole(name, given[name], 1, 10**12) for name in names), default=None)
+
+
+def _schema(response_format: object) -> object:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    wanted = 'of type "text" or "json_object", or {"type": "json_schema", "json_schema": {"schema": {...}}}'
+    return check.refuse("response_format", wanted, response_format)
+
+
+def _thinking(given: Given) -> object:
+    effort = given.get("reasoning_effort", "medium")
+    if effort not in ("none", "medium"):
+        raise unsupported(
+            "reasoning_effort",
+            'reasoning_effort can only be "none", or "medium" for the model\'s default. '
+            "To switch thinking on, set thinking to true.",
+        )
+    if effort == "none" and given.get("thinking"):
+        raise RequestError('reasoning_effort is "none", but thinking is switched on. Leave one out.')
+    return given.get("thinking", False if effort == "none" else None)

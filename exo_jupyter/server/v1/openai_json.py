@@ -1,0 +1,142 @@
+"""OpenAI's JSON."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from exo_jupyter.protocol.llm.requests import CalledTool, Token
+from exo_jupyter.protocol.status import ModelInfo
+from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.v1.choices import Choice, Part
+from exo_jupyter.server.v1.completion_request import Order, chat_order, completion_order
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # OpenAI's logprob for it: JSON has no infinity
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Dialect(NamedTuple):
+    """How the two generating routes differ."""
+
+    read: Callable[[bytearray], Order]
+    prefix: str
+    whole_kind: str
+    chunk_kind: str
+    whole: Callable[[Part], Json]
+    chunk: Callable[[Part], Json]
+    opening: Json | None  # each choice's first chunk
+    logprobs: Callable[[Part], Json]
+
+    def envelope(self, order: Order, model: str) -> Json:
+        return {
+            "id": f"{self.prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_kind if order.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def choice(self, order: Order, index: int, part: Part) -> Json:
+        content = self.chunk(part) if order.stream else self.whole(part)
+        logprobs = self.logprobs(part) if order.logprobs and (part.tokens or not order.stream) else None
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
+
+
+def usage(choices: Sequence[Choice], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt = sum(choice.prompt_tokens for choice in choices[::n])
+    completion = sum(choice.completion_tokens for choice in choices)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in choices[::n])},
+    }
+
+
+def model(info: ModelInfo) -> Json:
+    """No model's files say when it was created, but clients insist on a number."""
+    ours = {"source": info.source, "status": info.status, "context_length": info.context or None}
+    return {"id": info.name, "object": "model", "created": 0, "owned_by": "exo-jupyter", **ours}
+
+
+def error(refusal: Refusal) -> Json:
+    status = refusal.status_code
+    kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return {"error": {"message": refusal.message, "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+def _message(part: Part) -> Json:
+    content = part.text or (None if part.calls else "")
+    fields = _fields(part, [_call(call) for _, call in part.calls])
+    return {"message": {"role": "assistant", "content": content, "refusal": None, **fields}}
+
+
+def _delta(part: Part) -> Json:
+    return {"delta": _fields(part, [{"index": index, **_call(call)} for index, call in part.calls])}
+
+
+def _fields(part: Part, calls: list[Json]) -> Json:
+    fields = {
+        "content": part.text,
+        "reasoning_content": part.reasoning,
+        "tool_calls": calls,
+        "tool_call_errors": "".join(f"{call.error}\n" for call in part.broken),  # text, so that deltas add up
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call(call: CalledTool) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _chat_logprobs(part: Part) -> Json:
+    def entry(token: Token) -> Json:
+        whole = "\ufffd" not in token.piece  # the bytes of a part of a character are unknown here
+        encoded = list(token.piece.encode()) if whole else None
+        return {"token": token.piece, "logprob": _logprob(token), "bytes": encoded}
+
+    content = [
+        {**entry(token), "top_logprobs": [*map(entry, token.alternatives)]} for token, _ in part.tokens
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _text(part: Part) -> Json:
+    return {"text": part.text}
+
+
+def _text_logprobs(part: Part) -> Json:
+    def likeliest(token: Token) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for each in (*token.alternatives, token):
+            found.setdefault(each.piece, _logprob(each))  # parts of characters look alike
+        return found
+
+    return {
+        "tokens": [token.piece for token, _ in part.tokens],
+        "token_logprobs": [_logprob(token) for token, _ in part.tokens],
+        "top_logprobs": [likeliest(token) for token, _ in part.tokens],
+        "text_offset": [offset for _, offset in part.tokens],
+    }
+
+
+def _logprob(token: Token) -> float:
+    return max(_IMPOSSIBLE, token.logprob)
+
+
+_OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+CHAT = Dialect(
+    chat_order,
+    "chatcmpl",
+    "chat.completion",
+    "chat.completion.chunk",
+    _message,
+    _delta,
+    _OPENING,
+    _chat_logprobs,
+)
+TEXT = Dialect(
+    completion_order, "cmpl", "text_completion", "text_completion", _text, _text, None, _text_logprobs
+)

@@ -1,0 +1,137 @@
+"""How one model converses: a conversation becomes a prompt, with what is needed to read the reply."""
+
+from collections.abc import Collection, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import Conversation
+from exo_jupyter.text.parsing.reasoning_formats import Frame
+from exo_jupyter.text.parsing.reply_reader import Calls, ReplyReader
+from exo_jupyter.text.parsing.splitter import Splitter
+from exo_jupyter.text.parsing.states import states_of
+from exo_jupyter.text.prompting.chat_messages import History, Json
+from exo_jupyter.text.prompting.dsml import Dsml
+from exo_jupyter.text.prompting.special_tokens import Quoter, markers_of
+from exo_jupyter.text.prompting.template import Template
+from exo_jupyter.text.tools.formats import Format
+
+Place = Literal["start", "reasoning", "text"]
+
+
+class Dialect(Protocol):
+    @property
+    def frame(self) -> Frame | None: ...
+
+    @property
+    def calls(self) -> Format: ...
+
+    @property
+    def thinks(self) -> bool: ...
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        thinking: bool | None,
+        *,
+        opens_turn: bool = True,
+    ) -> str:
+        """With `opens_turn`, up to where the assistant's turn begins.
+
+        Raises RequestError rather than leave anything out.
+        """
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The assistant's turn that a prompt leads up to."""
+
+    prompt: str  # with a SEAM in each marker that a message only quotes
+    frame: Frame | None
+    place: Place  # where in the turn the prompt ends
+    may_think: bool  # from "start"
+    tools: Sequence[Json]
+    calls: Format | None  # None if the reply is not read for calls
+    is_continued: bool = False
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return (*(self.frame.ends if self.frame else ()), *(self.calls.ends if self.calls else ()))
+
+    def reader(self, stops: Sequence[str] = (), salt: str = "", *, verbatim: bool = False) -> ReplyReader:
+        states = states_of(self.frame, self.calls, verbatim=verbatim)
+        first = "plain" if verbatim and self.place == "text" else self.place
+        splitter = Splitter(states, first, after_marker=self.place != "start" and not self.is_continued)
+        return ReplyReader(
+            stops, splitter, Calls(self.calls, self.tools, salt, verbatim) if self.calls else None
+        )
+
+
+def choose_dialect(tokenizer: Any, model_type: str, vocabulary: Container[str]) -> Dialect | None:
+    """A model's name plays no part. None: it cannot take messages."""
+    if "deepseek_v32" in (model_type, tokenizer.init_kwargs.get("chat_template_type")):
+        return Dsml()
+    has_own_code = not type(tokenizer).apply_chat_template.__module__.startswith("transformers.")
+    return Template(tokenizer, model_type, vocabulary) if tokenizer.chat_template or has_own_code else None
+
+
+def markers_in(dialect: Dialect, tokenizer: Any) -> list[str]:
+    return markers_of(tokenizer, " ".join([str(tokenizer.chat_template), *own_markers(dialect)]))
+
+
+def quoter_of(dialect: Dialect, markers: Collection[str]) -> Quoter:
+    has_headers = dialect.frame and dialect.frame.route  # there, the assistant's markers end a whole message
+    return Quoter(markers, own=() if has_headers else own_markers(dialect))
+
+
+def own_markers(dialect: Dialect) -> list[str]:
+    frame, calls = dialect.frame, dialect.calls
+    return [calls.open, calls.close, *((frame.think, frame.close) if frame else ())]
+
+
+def transcript(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> str:
+    """The text of a conversation that is only read. No further turn is opened after the assistant's."""
+    history = History.of(conversation)
+    if history.unfinished or history.messages[-1]["role"] != "assistant":
+        return open_turn(dialect, quoter, conversation).prompt
+    return dialect.render(*_quoted(history, quoter), conversation.thinking, opens_turn=False)
+
+
+def open_turn(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> Turn:
+    history, frame = History.of(conversation), dialect.frame
+    prompt = dialect.render(*_quoted(history, quoter), conversation.thinking)
+    place = _place(prompt, frame)
+    closed = frame is not None and prompt.rstrip().endswith(frame.close)
+    may_think = dialect.thinks and conversation.thinking is not False and not closed
+    begun = ""
+    if history.unfinished:
+        begun, place = _begun(quoter.message(history.unfinished), frame, place, may_think)
+    calls = dialect.calls if history.tools and conversation.may_call else None
+    return Turn(prompt + begun, frame, place, may_think, history.tools, calls, bool(begun))
+
+
+def _quoted(history: History, quoter: Quoter) -> tuple[list[Json], list[Json]]:
+    return list(map(quoter.message, history.messages)), quoter.data(history.described_tools)
+
+
+def _place(prompt: str, frame: Frame | None) -> Place:
+    if frame and prompt.rstrip().endswith(frame.think):
+        return "reasoning"
+    return "text" if frame and frame.answer and prompt.endswith(frame.answer) else "start"
+
+
+def _begun(message: Json, frame: Frame | None, place: Place, may_think: bool) -> tuple[str, Place]:
+    """The text of an unfinished turn, and where it ends: in the reasoning, unless there is content."""
+    reasoning, content = message.get("reasoning_content", ""), message["content"]
+    if reasoning and not (frame and may_think):
+        raise RequestError("Reasoning cannot be continued, since the model is not thinking. Leave it out.")
+    if not frame or place == "text":
+        return content, "text" if content else place
+    text = ""
+    if reasoning or place == "reasoning":
+        text, place = ("" if place == "reasoning" else frame.think) + reasoning, "reasoning"
+    if not content:
+        return text, place
+    closing = frame.close + frame.restart if place == "reasoning" else ""
+    return text + closing + frame.answer + content, "text"

@@ -1,0 +1,139 @@
+"""Reads a reply as it arrives: reasoning, text up to a stop string, and calls."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import CalledTool
+from exo_jupyter.text.parsing.splitter import Part, Splitter, State
+from exo_jupyter.text.parsing.stop_strings import StopStrings
+from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.tools.formats import Format
+from exo_jupyter.text.tools.parameters import Parameters
+from exo_jupyter.text.tools.strict import breach
+from exo_jupyter.text.tools.values import Call
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a piece adds to the reply, and what is now held back. The fields are those of Emitted."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[CalledTool, ...] = ()
+    held: str = ""
+    held_reasoning: str = ""
+    draft: str = ""
+    draft_at: int = 0
+
+
+class Calls:
+    """Reads one reply's calls. Their ids follow from `salt` and their order, so a replay repeats them.
+
+    Markers with no call between them are text or, if `meant`, an error.
+    """
+
+    def __init__(self, form: Format, tools: Sequence[Json], salt: str, meant: bool = False) -> None:
+        self._meant = meant
+        self._format = form
+        functions = [tool["function"] for tool in tools]
+        self._signatures = {each["name"]: Parameters(each["parameters"]) for each in functions}
+        self._strict = {each["name"]: each["parameters"] for each in functions if each.get("strict")}
+        self._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
+        self.count = 0
+
+    def read(self, raw: str) -> list[CalledTool]:
+        try:
+            calls = self._format.read(raw, self._signatures)
+            if self._meant and not calls:
+                raise ValueError("it names no tool")
+            # JSON can spell what no message can carry: NaN, half of a surrogate pair, endless nesting.
+            json_text("it", calls, MAX_CHARACTERS)
+        except (ValueError, TypeError, RecursionError, RequestError) as error:
+            problem = str(error).rstrip(".").encode(errors="replace").decode()
+            return [self._made(Call("", {}), raw, f"The call cannot be read: {problem}.")]
+        return [self._made(call, raw, self._objection(call)) for call in calls]
+
+    def _objection(self, call: Call) -> str:
+        if call.name in self._strict:
+            return breach(call.arguments, self._strict[call.name])
+        if call.name in self._signatures:
+            return ""
+        return f"There is no tool {call.name!r}. The tools are: {', '.join(self._signatures)}."
+
+    def _made(self, call: Call, raw: str, error: str) -> CalledTool:
+        self.count += 1
+        name = hashlib.sha256(self._salt + str(self.count).encode()).hexdigest()[:24]
+        arguments = json.dumps({} if error else call.arguments, ensure_ascii=False)
+        return CalledTool(f"call_{name}", call.name, arguments, raw, error)
+
+
+class ReplyReader:
+    """Without a `splitter`, all is text."""
+
+    def __init__(
+        self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: Calls | None = None
+    ) -> None:
+        self._stops = StopStrings(stops)
+        self._splitter = splitter or Splitter({"text": State("text")}, "text")
+        self._calls = calls
+        self._draft = self._splitter.draft
+        self._told = self._told_length = 0  # of the draft: pieces, and their characters
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls and self._calls.count)
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether a call has been begun."""
+        return self.has_calls or self._splitter.kind == "call"
+
+    def add(self, piece: str) -> Delta:
+        text, reasoning, calls = self._gather(self._splitter.add(piece))
+        if self.stopped:
+            return Delta(text, reasoning, calls)
+        kind, held = self._splitter.held()
+        held_text, held_reasoning = (held, "") if kind == "text" else ("", held)
+        return Delta(text, reasoning, calls, self._stops.held + held_text, held_reasoning, *self._drafted())
+
+    def finish(self, piece: str = "", *, cut: bool) -> Delta:
+        """Release all. If the model was `cut` short, an open call is only text: it may lack arguments."""
+        parts = self._splitter.add(piece) + self._splitter.finish()
+        draft = "".join(self._splitter.draft)
+        if draft and not cut:
+            parts.append(Part("call" if self._splitter.kind == "call" else "text", draft))
+        text, reasoning, calls = self._gather(parts)
+        return Delta(
+            text + self._stops.flush() + (draft if cut and not self.stopped else ""), reasoning, calls
+        )
+
+    def _gather(self, parts: Iterable[Part]) -> tuple[str, str, tuple[CalledTool, ...]]:
+        text, reasoning, calls = [], [], []
+        for kind, content in parts:
+            if self.stopped:
+                break
+            if kind == "reasoning":
+                reasoning.append(content)
+            elif kind == "call" and self._calls and (found := self._calls.read(content.lstrip())):
+                calls += found
+            else:
+                text.append(self._stops.add(content))
+        return "".join(text), "".join(reasoning), tuple(calls)
+
+    def _drafted(self) -> tuple[str, int]:
+        splitter = self._splitter
+        if splitter.kind not in ("call", "header"):
+            return "", 0
+        if splitter.draft is not self._draft:
+            self._draft, self._told, self._told_length = splitter.draft, 0, 0
+        new, at = "".join(self._draft[self._told :]), self._told_length
+        self._told, self._told_length = len(self._draft), at + len(new)
+        return new + splitter.pending, at

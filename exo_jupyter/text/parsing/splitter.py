@@ -1,0 +1,146 @@
+"""Splits a model's output into text, reasoning and calls as it arrives, by a table of states."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from exo_jupyter.text.parsing.stop_strings import partial_match
+
+PADDING = 4  # up to this many line breaks on each side of a marker belong to the marker
+
+Kind = Literal["text", "reasoning", "call"]
+
+
+class Part(NamedTuple):
+    kind: Kind  # a call comes whole, with its markers
+    text: str
+
+
+@dataclass(frozen=True)
+class State:
+    """What the output means until one of the markers in `exits` leads to another state.
+
+    A "fork" looks only at what comes next, and otherwise gives way to `otherwise`. A "header" is read
+    whole, and `route` names the state that it leads to; if that gives None, the header was only text.
+    """
+
+    kind: Kind | Literal["fork", "header"]
+    exits: Mapping[str, str] = field(default_factory=dict)
+    otherwise: str = "text"
+    route: Callable[[str], str | None] | None = None
+
+    @property
+    def is_drafted(self) -> bool:
+        return self.kind in ("call", "header")
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        markers = "|".join(map(re.escape, sorted(self.exits, key=len, reverse=True))) or "(?!)"
+        space = "[ \n]" if self.kind == "fork" else "\n"
+        return re.compile(f"{space}{{0,{0 if self.is_drafted else PADDING}}}({markers})")
+
+    def undecided(self, text: str, at: int) -> int:
+        """From where on `text[at:]` could still turn out to be a marker."""
+        if self.kind == "fork":
+            start = _past(text, at, " \n", PADDING)
+            waiting = any(len(text) - start < len(m) and m.startswith(text[start:]) for m in self.exits)
+            return at if waiting else len(text)
+        start = min((partial_match(text, marker, at) for marker in self.exits), default=len(text))
+        if self.is_drafted or not self.exits:
+            return start
+        before = text[max(at, start - PADDING) : start]
+        return start - len(before) + len(before.rstrip("\n"))
+
+
+class Splitter:
+    """The parts do not depend on how the output is cut, and each character is looked at a few times at most.
+
+    Only markers and their padding are left out. Text or reasoning that goes on after a marker does so on a
+    new line.
+
+    Attributes:
+        pending: The last few characters, which may begin a marker.
+        draft: The pieces of the call or header that is being written. Each one has a new list.
+    """
+
+    def __init__(self, states: Mapping[str, State], first: str, *, after_marker: bool = False) -> None:
+        self._states = states
+        self._state = states[first]
+        self._padding = PADDING if after_marker else 0
+        self._begun: set[str] = set()
+        self._interrupted: set[str] = set()
+        self.pending = ""
+        self.draft: list[str] = []
+
+    @property
+    def kind(self) -> str:
+        return self._state.kind
+
+    def add(self, piece: str) -> list[Part]:
+        return [part for part in self._split(self.pending + piece, final=False) if part.text]
+
+    def finish(self) -> list[Part]:
+        """The output has ended. What `draft` holds afterwards was never closed."""
+        return [part for part in self._split(self.pending, final=True) if part.text]
+
+    def held(self) -> Part:
+        """What `pending` would add to the text or the reasoning if the output ended here."""
+        kind: Kind = "reasoning" if self.kind == "reasoning" else "text"
+        if self._state.is_drafted or not self.pending:
+            return Part(kind, "")
+        return Part(kind, "\n" * (kind in self._interrupted) + self.pending)
+
+    def _split(self, text: str, final: bool) -> Iterator[Part]:
+        at = 0
+        while True:
+            state, start = self._state, at
+            at = _past(text, at, "\n", self._padding)
+            self._padding = 0 if at < len(text) else self._padding - (at - start)
+            undecided = len(text) if final else state.undecided(text, at)
+            found = (state.pattern.match if state.kind == "fork" else state.pattern.search)(text, at)
+            if found and found.start() < undecided:
+                yield self._take(text[at : found.start()])
+                yield self._cross(found[1], found[0])
+                at = found.end()
+            elif state.kind == "fork" and at < undecided:
+                self._state = self._states[state.otherwise]
+            else:
+                yield self._take(text[at:undecided])
+                self.pending = text[undecided:]
+                return
+
+    def _take(self, text: str) -> Part:
+        if not text:
+            return Part("text", "")
+        if self._state.is_drafted:
+            self.draft.append(text)
+            return Part("text", "")
+        return self._say("reasoning" if self.kind == "reasoning" else "text", text)
+
+    def _say(self, kind: Kind, text: str) -> Part:
+        text = "\n" * (kind in self._interrupted) + text
+        self._interrupted.discard(kind)
+        self._begun.add(kind)
+        return Part(kind, text)
+
+    def _cross(self, marker: str, padded: str) -> Part:
+        old = self._state
+        name = old.route("".join(self.draft)) if old.route else old.exits[marker]
+        new = self._state = self._states[name or old.otherwise]
+        self._padding = 0 if new.is_drafted or not name else PADDING
+        if new.kind == "call":
+            self._interrupted |= self._begun
+            self.draft.append(padded)
+            return Part("text", "")
+        whole, self.draft = "".join(self.draft) + marker, []
+        if not name:
+            return self._say("text", whole)
+        self._interrupted |= self._begun
+        return Part("call", whole if old.kind == "call" else "")
+
+
+def _past(text: str, at: int, characters: str, most: int) -> int:
+    ahead = text[at : at + most]
+    return at + len(ahead) - len(ahead.lstrip(characters))

@@ -1,0 +1,194 @@
+"""Prompts from a model's own chat template."""
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.text.parsing.reasoning_formats import HARMONY, choose_frame
+from exo_jupyter.text.prompting import rewriting
+from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.prompting.instructions import about_results, about_tools, asking_for_answer
+from exo_jupyter.text.prompting.template_behavior import QUESTION, Habits, find_habits, roles_wanting_parts
+from exo_jupyter.text.tools.formats import SMOLLM2, Format
+
+# The variables by which templates switch reasoning, each with its values for off and on.
+_SWITCHES: Mapping[str, tuple[Any, Any]] = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "disable_reasoning": (True, False),
+    "thinking_budget": (0, -1),
+    "reasoning_effort": ("none", "high"),
+}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, model_type: str, vocabulary: Container[str]) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        source = tokenizer.chat_template or ""
+        self._source = "\n".join(source.values()) if isinstance(source, dict) else source
+        self._has_tool_template = isinstance(source, dict) and "tool_use" in source
+        self.frame = choose_frame(model_type, self._source, vocabulary)
+
+    @property
+    def calls(self) -> Format:
+        return self._habits.calls
+
+    @cached_property
+    def thinks(self) -> bool:
+        """A vocabulary's markers prove nothing: a family's models that never think have them too."""
+        frame = self.frame
+        framed = frame and (frame.route or frame.think in self._source or frame.close in self._source)
+        return bool(framed or self._switch)
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        thinking: bool | None,
+        *,
+        opens_turn: bool = True,
+    ) -> str:
+        if "developer" not in self._source:
+            messages = [
+                each | {"role": "system"} if each["role"] == "developer" else each for each in messages
+            ]
+        if messages[-1]["role"] == "tool" and self.calls is SMOLLM2:
+            messages, tools = asking_for_answer(self._rewritten(messages, ())), ()
+        elif tools or any("tool_calls" in message for message in messages):
+            messages = self._rewritten(messages, tools)
+        if messages[0]["role"] == "system" and messages[1:] and not self._habits.has_system:
+            messages = rewriting.instructed(messages[1:], messages[0]["content"], has_system=False)
+        if self.frame is HARMONY:
+            messages = list(map(_for_harmony, messages))
+        switch = (
+            {} if thinking is None or not self._switch else {self._switch: _SWITCHES[self._switch][thinking]}
+        )
+        listed = tools if tools and self._habits.lists_tools else ()
+        variables = switch | {"add_generation_prompt": opens_turn}
+        try:
+            prompt = self._apply(rewriting.with_parts(messages, self._wanting_parts), listed, **variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"The model's chat template refused these messages: {error}") from None
+        _check_tools(tools, prompt)
+        self._check_messages(messages, listed, variables)
+        if thinking is None or switch or not opens_turn:
+            return prompt
+        return prompt + self._without_switch(prompt, thinking)
+
+    def _check_messages(self, messages: Sequence[Json], tools: Sequence[Json], variables: Json) -> None:
+        """Many templates pass over a role that they do not know, or do not expect in that place.
+
+        Some formats have no room for words beside a call, and the trials have shown what becomes of results.
+        """
+        labelled = {
+            index: message | {"content": f"trial-message-{index}."}
+            for index, message in enumerate(messages)
+            if message["content"] and message["role"] != "tool" and "tool_calls" not in message
+        }
+        prompt = self._attempt([labelled.get(*each) for each in enumerate(messages)], tools, **variables)
+        shown = set(map(int, re.findall(r"(?i)trial-message-(\d{1,9})\.", prompt)))
+        if prompt and (dropped := labelled.keys() - shown):
+            role = messages[min(dropped)]["role"][:100]
+            remedy = (
+                "Put what the model must read into one message from the user, or pass a string to continue."
+                if role in ("user", "assistant")
+                else "Use user, assistant and tool, and system only for the first message."
+            )
+            raise RequestError(
+                f"The model's chat template leaves out a message with the role {role!r}. {remedy}"
+            )
+
+    def _without_switch(self, prompt: str, thinking: bool) -> str:
+        """Where the model decides for itself, the start of its turn is written for it."""
+        if not self.thinks or not self.frame:
+            if thinking:
+                raise RequestError("This model does not think before it answers. Leave out thinking=True.")
+            return ""
+        if self.frame is HARMONY or prompt.rstrip().endswith(self.frame.think):
+            if not thinking:
+                raise RequestError("This model always thinks before it answers. Leave out thinking=False.")
+            return ""
+        if prompt.rstrip().endswith(self.frame.close):
+            if thinking:
+                raise RequestError("This model's template rules out thinking. Leave out thinking=True.")
+            return ""
+        return self.frame.think if thinking else self.frame.answer or self.frame.think + self.frame.close
+
+    def _rewritten(self, messages: Sequence[Json], tools: Sequence[Json]) -> Sequence[Json]:
+        habits = self._habits
+        if habits.calls.identify:
+            messages = list(rewriting.with_ids(messages, habits.calls.identify))
+        if not habits.takes_parallel_calls:
+            messages = list(rewriting.one_call_a_turn(messages))
+        if habits.wants_strings:
+            messages = rewriting.with_string_arguments(messages)
+        if not habits.writes_calls and habits.calls.write:
+            messages = list(rewriting.calls_as_text(messages, habits.calls.write))
+        if not habits.shows_results:
+            messages = list(rewriting.results_as_text(messages, about_results))
+        if tools and not habits.lists_tools:
+            messages = rewriting.instructed(
+                messages, about_tools(tools, habits), has_system=habits.has_system
+            )
+        elif tools and habits.needs_system and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": ""}, *messages]
+        return messages
+
+    @cached_property
+    def _wanting_parts(self) -> frozenset[str]:
+        return roles_wanting_parts(self._try)
+
+    @cached_property
+    def _habits(self) -> Habits:
+        return find_habits(self._attempt, self.frame, self._source, self._vocabulary)
+
+    @cached_property
+    def _switch(self) -> str | None:
+        if self.frame is HARMONY:  # its template prints any effort, but the model knows no "none"
+            return None
+        for name, values in _SWITCHES.items():
+            off, on = (self._attempt([QUESTION], (), **{name: value}) for value in values)
+            opens = self.frame and off.rstrip().endswith(self.frame.think)
+            if off and on and off != on and not opens:
+                return name
+        return None
+
+    def _attempt(self, messages: Sequence[Json], tools: Sequence[Json], **variables: Any) -> str:
+        return self._try(rewriting.with_parts(messages, self._wanting_parts), tools, **variables)
+
+    def _try(self, messages: Sequence[Json], tools: Sequence[Json], **variables: Any) -> str:
+        try:
+            return self._apply(messages, tools, **variables)
+        except Exception:
+            return ""
+
+    def _apply(self, messages: Sequence[Json], tools: Sequence[Json], **variables: Any) -> str:
+        # Even an empty list chooses the template for tools, which alone may know how to write past calls.
+        for_tools = tools or (self._has_tool_template and any("tool_calls" in each for each in messages))
+        return str(
+            self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) if for_tools else None,
+                tokenize=False,
+                **{"add_generation_prompt": True} | variables,
+            )
+        )
+
+
+def _check_tools(tools: Sequence[Json], prompt: str) -> None:
+    if missing := [name for tool in tools if (name := tool["function"]["name"]) not in prompt]:
+        raise RequestError(
+            f"The model's chat template leaves out the tool {missing[0]!r} with these messages. "
+            "Begin them with a system or a user message, and give the tool a plain name."
+        )
+
+
+def _for_harmony(message: Json) -> Json:
+    """Its template calls reasoning "thinking", and beside a call takes that or content, but not both."""
+    if "tool_calls" not in message or not (reasoning := message.get("reasoning_content")):
+        return message
+    thinking = "\n".join(filter(None, [reasoning, message["content"]]))
+    return message | {"content": "", "thinking": thinking, "reasoning_content": thinking}

@@ -1,0 +1,152 @@
+"""Says which tokens may come next, so that an answer follows a JSON Schema."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.text.chat_format import Turn
+from exo_jupyter.text.parsing.reasoning_formats import Frame
+from exo_jupyter.text.vocabulary import Vocabulary
+
+# Given free whitespace, a small model may never end. These replace any that a schema brings along.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_BREAKS = r"/\n{1,2}/?"
+
+
+def grammar_of(schema: str, turn: Turn | None, specials: Mapping[str, int]) -> str:
+    """Reasoning is free. With tools, a call may replace the answer.
+
+    `turn` is None for a raw prompt. `specials` are the tokens that a grammar can name only by their ids.
+    """
+    rules = {"json": f"%json {json.dumps(json.loads(schema) | {'x-guidance': _OPTIONS})}"}
+    rules |= _turn_rules(turn, _Spelling(specials)) if turn else {"start": '" "? json'}
+    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    specials: Mapping[str, int]
+
+    def __call__(self, marker: str) -> str:
+        inside = sorted(self.within(marker), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, inside))})", marker) if inside else [marker]
+        return " ".join(f"<[{self.specials[p]}]>" if p in inside else json.dumps(p) for p in parts if p)
+
+    def within(self, marker: str) -> list[str]:
+        return [token for token in self.specials if token in marker]
+
+
+def _turn_rules(turn: Turn, spell: _Spelling) -> dict[str, str]:
+    if turn.place == "text" and turn.is_continued:
+        raise RequestError("An answer that has begun cannot be held to a schema. Leave out one of the two.")
+    frame = turn.frame
+    lead = spell(frame.answer) if frame and turn.place != "text" else ""
+    calls = (f"{spell(opening)} /(?s:.*)/" for opening in _call_openings(turn))  # a token may reach beyond it
+    rules = {"answer": " | ".join([f"{lead} json", *calls])}
+    if not frame or turn.place == "text" or (turn.place == "start" and not turn.may_think):
+        return rules | {"start": "answer"}
+    thought = f"thought {spell(frame.restart) or _BREAKS}"
+    start = thought if turn.place == "reasoning" else f"({spell(frame.think)} {thought})?"
+    return rules | _thought_rules(frame, spell) | {"start": f"{start} answer"}
+
+
+def _thought_rules(frame: Frame, spell: _Spelling) -> dict[str, str]:
+    """Replies are read as text, so the closing marker must not be spelt out of other tokens unnoticed."""
+    if not spell.within(frame.close):
+        return {"thought[lazy]": f"/(?s:.*)/ {spell(frame.close)}"}
+    return {
+        "thought": f"FREE? {spell(frame.close)}",
+        "FREE": f"/(?s:.+)/ & ~(/(?s:.*)/ {json.dumps(frame.close)} /(?s:.*)/)",
+    }
+
+
+def _call_openings(turn: Turn) -> list[str]:
+    if not (calls := turn.calls):
+        return []
+    if calls.bare or (turn.frame and turn.frame.trailers) or (not calls.open and turn.place == "text"):
+        raise RequestError(
+            f"With this model's format ({calls.name}), a call begins like an answer, so tools and a schema "
+            "cannot go together. Let it use the tools first, then ask again with the schema alone."
+        )
+    if calls.frame and calls.frame.call:
+        return [calls.frame.call.format(name=tool["function"]["name"]) for tool in turn.tools]
+    return calls.openings
+
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_LONGEST_REASON = 400
+
+
+class Guide:
+    """One reply's progress through its grammar.
+
+    Attributes:
+        allowed: A bit for each token that may come next, lowest first. Empty if any may.
+    """
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+        self._look_ahead()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped() and self._matcher.is_accepting()
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._look_ahead()
+
+    def lift(self) -> None:
+        self.allowed = b""
+
+    def _look_ahead(self) -> None:
+        self.allowed = b"" if self._matcher.is_stopped() else self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            reason = _reason(self._matcher.get_error())
+            dead_end = "no JSON value satisfies it." if reason.startswith("NoExtension") else ""
+            raise RequestError(f"The schema cannot be followed: {dead_end or reason}")
+
+
+class Guides:
+    """Makes a model's guides. The first takes about a second, to index the vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary, end_tokens: Collection[int]) -> None:
+        self._vocabulary = vocabulary
+        self._end_tokens = end_tokens
+
+    def guide(self, schema: str, turn: Turn | None) -> Guide:
+        """Raises RequestError for a schema that is invalid or unsupported."""
+        from llguidance import LLMatcher
+
+        return Guide(LLMatcher(self._tokenizer, grammar_of(schema, turn, self._specials), log_level=0))
+
+    @cached_property
+    def _specials(self) -> dict[str, int]:
+        added = self._vocabulary.added.items()
+        return {text: token for text, token in added if self._tokenizer.is_special_token(token)}
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance.hf import from_tokenizer
+
+        tokenizer = self._vocabulary.tokenizer
+        size = max(self._vocabulary.size, len(tokenizer))
+        ends = sorted(token for token in self._end_tokens if 0 <= token < size)
+        try:
+            return from_tokenizer(tokenizer, n_vocab=size, eos_token=ends or None)
+        except ValueError as error:
+            raise RequestError(
+                f"A schema needs a tokenizer.json that can spell any byte, which this model lacks: {error}"
+            ) from None
+
+
+def _reason(error: str) -> str:
+    """llguidance goes on to quote the whole grammar, and its own state."""
+    reason = re.split(r"\n *\d+ \||\n<state>", error, maxsplit=1)[0]
+    return reason.rpartition("failed to compile JSON schema: ")[2].strip()[:_LONGEST_REASON]

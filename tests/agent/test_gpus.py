@@ -1,0 +1,48 @@
+"""What a host with an NVIDIA GPU reports, and what the doctor makes of it."""
+
+import pytest
+
+from exo_jupyter import Host
+from exo_jupyter.agent import host_report
+from exo_jupyter.cluster.hosts import doctor
+
+GB = 10**9
+CARD = {"total_memory": 80 * GB, "free_memory": 50 * GB}
+MAC = {"max_recommended_working_set_size": 10**6}
+
+
+@pytest.fixture
+def report_of(tmp_path, monkeypatch):
+    def report(packages, info):
+        (tmp_path / "mlx").mkdir()
+        (tmp_path / "mlx/__init__.py").touch()
+        (tmp_path / "mlx/core.py").write_text(f"gpu = 0\ndef device_info(device): return {info}")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setattr(host_report, "_version", dict.fromkeys(packages, "1.0").get)
+        return host_report.inspect()
+
+    return report
+
+
+def test_a_card_that_is_partly_in_use_keeps_its_size(report_of):
+    report = report_of(["mlx-cuda-13"], CARD)
+    assert (report.gpu, report.total_memory, report.free_memory) == (True, 80 * GB, 46 * GB)
+
+
+def test_a_mac_offers_what_metal_may_use(report_of):
+    report = report_of(["mlx-metal"], MAC)
+    assert (report.gpu, report.free_memory) == (True, 900_000)
+    assert report.total_memory > GB
+
+
+@pytest.mark.parametrize(
+    ("packages", "info", "fix"),
+    [
+        (["mlx-cuda-13"], {}, "uninstall mlx-cpu mlx-cuda-13"),
+        (["mlx-cuda-13"], CARD, None),
+        (["mlx"], {}, None),
+    ],
+)
+def test_the_doctor_warns_of_an_incomplete_cuda_install(report_of, packages, info, fix):
+    checks = doctor._cuda(Host("localhost"), report_of(packages, info))
+    assert [fix in check.fix for check in checks] == ([True] if fix else [])

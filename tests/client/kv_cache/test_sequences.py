@@ -1,0 +1,106 @@
+"""Any sequence of changes to caches, through real ranks, against a plain reference."""
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+import exo_jupyter as exo
+from tests.support.caches import GREEDY, assert_close, greedy, ids
+from tests.support.engines import log_softmax
+from tests.support.plain import Plain
+
+choices = st.integers(0, 10**6)
+lengths = st.sampled_from([1, 1, 2, 5, 17, 70, 260])
+
+
+def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tmp_path):
+    class Caches(RuleBasedStateMachine):
+        """Each entry is a cache, its reference, its last logits unless a cut has outdated them, and the
+        positions whose tokens a file has left out.
+        """
+
+        @initialize(length=lengths)
+        def prefill(self, length):
+            plain = Plain(tiny_folder)
+            self.entries = [[model.prefill(ids(length)), plain, plain.extend(ids(length))[-1], set()]]
+
+        def pick(self, choice):
+            return self.entries[choice % len(self.entries)]
+
+        def next_logits(self, entry):
+            return entry[1].next_logits() if entry[2] is None else entry[2]
+
+        @rule(choice=choices, length=lengths, all_logits=st.booleans())
+        def extend(self, choice, length, all_logits):
+            cache, plain, *_ = entry = self.pick(choice)
+            expected = plain.extend(tokens := ids(length, choice))
+            assert_close(
+                cache.extend(tokens, all_logits=all_logits), expected if all_logits else expected[-1]
+            )
+            entry[2] = expected[-1]
+
+        @rule(choice=choices, length=lengths)
+        def score(self, choice, length):
+            cache, plain, *_ = entry = self.pick(choice)
+            if plain.length:
+                rows = [self.next_logits(entry), *plain.extend(tokens := ids(length, choice))]
+                assert_close(cache.score(tokens), log_softmax(rows[:-1])[np.arange(length), tokens])
+                entry[2] = rows[-1]
+
+        @rule(choice=choices, count=st.integers(1, 4))
+        def generate(self, choice, count):
+            cache, plain, *_ = entry = self.pick(choice)
+            if plain.length:
+                expected = greedy(plain, count, self.next_logits(entry))
+                assert cache.generate(max_tokens=count, **GREEDY).tokens == expected
+                entry[2] = None
+
+        @rule(choice=choices)
+        def fork(self, choice):
+            cache, plain, logits, unknown = self.pick(choice)
+            self.entries = [*self.entries[-2:], [cache.fork(), plain.fork(), logits, set(unknown)]]
+
+        @rule(choice=choices, count=lengths)
+        def rewind(self, choice, count):
+            cache, plain, *_ = entry = self.pick(choice)
+            if count := min(count, len(plain.positions)):
+                cache.rewind(count)
+                plain.rewind(plain.length - (plain.positions[-count] if count < len(plain.positions) else 0))
+                entry[2] = None
+
+        @rule(choice=choices, share=st.sampled_from([0.1, 0.5, 0.95]))
+        def evict(self, choice, share):
+            cache, plain, *_ = entry = self.pick(choice)
+            shuffled = np.random.default_rng(choice).permutation(plain.positions)
+            if len(positions := shuffled[: int(share * len(shuffled))]):
+                cache.evict(positions)
+                plain.evict(positions.tolist())
+                entry[2] = None
+
+        @rule(choice=choices)
+        def save_and_restore(self, choice):
+            cache, plain, *_ = entry = self.pick(choice)
+            if plain.length:
+                cache.save(tmp_path / "cache.safetensors")
+                entry[0] = model.restore(tmp_path / "cache.safetensors")
+                entry[2:] = self.next_logits(entry), set(range(plain.length)) - set(plain.positions)
+
+        @invariant()
+        def all_equal_their_references(self):
+            for entry in self.entries:
+                cache, plain, logits, unknown = entry
+                if logits is None and plain.length - 1 in unknown:
+                    with pytest.raises(exo.RequestError, match="holds no evicted token"):
+                        cache.logits()
+                    cache.rewind_to(plain.positions[-1] + 1)
+                    plain.rewind(plain.length - plain.positions[-1] - 1)
+                unknown.intersection_update(range(plain.length))
+                assert (cache.tokens, cache.positions) == (plain.tokens, plain.positions)
+                if plain.length:
+                    assert_close(cache.keys(-1), plain.keys(3))
+                    assert_close(cache.values(1), plain.values(1))
+                    assert_close(cache.logits(), self.next_logits(entry))
+
+    run_state_machine_as_test(Caches, settings=settings(max_examples=12, stateful_step_count=14))

@@ -1,0 +1,239 @@
+"""Schemas from functions and classes, and the conversion of what a model writes."""
+
+import enum
+import functools
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+from exo_jupyter import RequestError
+from exo_jupyter.client.arguments import generate_request
+from exo_jupyter.client.reply import assemble, with_parsed
+from exo_jupyter.client.tools import docstrings
+from exo_jupyter.client.tools.functions import Function
+from exo_jupyter.client.tools.json_schema import answer_shape
+from exo_jupyter.protocol.llm.requests import Emitted, Finished
+
+
+class Unit(enum.Enum):
+    C = "celsius"
+    F = "fahrenheit"
+
+
+@dataclass
+class Place:
+    title: str
+    height: int = 0
+
+    def __post_init__(self):
+        if self.height < 0:
+            raise LookupError("below the sea")
+
+
+@dataclass
+class Tree:
+    children: list["Tree"] = field(default_factory=list)
+
+
+class Person(pydantic.BaseModel):
+    age: int = pydantic.Field(ge=0)
+    home: Place | None = None
+
+
+@dataclass
+class Team:
+    members: list[Person]
+
+
+def forecast(
+    place: Place,
+    /,
+    days: "list[int]",
+    unit: Unit = Unit.C,
+    *,
+    detail: Annotated[Literal["low", "high"], "How much to say."] = "low",
+    start: date | None = None,
+    limit: float = float("inf"),
+    **rest,
+) -> "NotImported":  # noqa: F821
+    """Tell the weather.
+
+    Args:
+        days: Counted from today.
+    """
+    return place, days, unit, detail, start
+
+
+def test_a_signature_and_its_docstring_make_the_schema():
+    place = {"title": {"type": "string"}, "height": {"type": "integer", "default": 0}}
+    assert Function(forecast).schema == {
+        "name": "forecast",
+        "description": "Tell the weather.",
+        "parameters": {
+            "type": "object",
+            "required": ["place", "days"],
+            "properties": {
+                "place": {
+                    "type": "object",
+                    "properties": place,
+                    "required": ["title"],
+                    "additionalProperties": False,
+                },
+                "days": {"type": "array", "items": {"type": "integer"}, "description": "Counted from today."},
+                "unit": {"type": "string", "enum": ["celsius", "fahrenheit"], "default": "celsius"},
+                "detail": {
+                    "type": "string",
+                    "enum": ["high", "low"],
+                    "default": "low",
+                    "description": "How much to say.",
+                },
+                "start": {"type": "string", "format": "date"},
+                "limit": {"type": "number"},
+            },
+        },
+    }
+
+
+def test_arguments_arrive_as_their_annotations_say():
+    given = {"place": {"title": "Oslo"}, "days": [1, "2"], "unit": "fahrenheit", "start": "2024-02-29"}
+    assert Function(forecast).bind(given)() == (Place("Oslo"), [1, 2], Unit.F, "low", date(2024, 2, 29))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"rest": 1}, "no argument 'rest'. Its arguments: place, days"),
+        ({"days": [1.5]}, "'days' of forecast is wrong: Expected `int`"),
+        ({"detail": "all"}, "'detail'"),
+        ({"unit": None}, "'unit'"),
+        ({"place": {"title": "Baku", "height": -28}}, "below the sea"),
+    ],
+)
+def test_wrong_arguments_are_named(change, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        Function(forecast).bind({"place": {"title": "Oslo"}, "days": []} | change)
+
+
+def test_what_a_partial_fixes_is_neither_shown_nor_open_to_the_model():
+    def read(root: np.ndarray, path: Path, key: str):
+        """Read a file."""
+        return root, path, key
+
+    tool = Function(functools.partial(read, "root", key="secret"))
+    assert (tool.name, tool.schema["description"]) == ("read", "Read a file.")
+    assert tool.schema["parameters"]["properties"] == {"path": {"type": "string"}}
+    assert tool.bind({"path": "a"})() == ("root", Path("a"), "secret")
+    with pytest.raises(ValueError, match="no argument 'key'"):
+        tool.bind({"path": "a", "key": "mine"})
+    with pytest.raises(ValueError, match="needs the argument 'path'"):
+        tool.bind({})
+
+
+def test_methods_decorated_functions_and_callable_objects_are_tools():
+    class Counter:
+        def add(self, unit: "Unit"):
+            """Add."""
+            return unit
+
+        def __call__(self, unit: "Unit"):
+            """Count."""
+            return unit
+
+    tools = [Function(each) for each in (Counter().add, functools.cache(Counter().add), Counter())]
+    assert [(tool.name, tool.schema["description"]) for tool in tools] == [
+        ("add", "Add."),
+        ("add", "Add."),
+        ("Counter", "Count."),
+    ]
+    assert [tool.bind({"unit": "celsius"})() for tool in tools] == [Unit.C] * 3
+
+
+def test_recursive_and_pydantic_arguments_keep_their_rules():
+    def plant(tree: Tree, team: Team, count: Annotated[int, pydantic.Field(gt=0)]):
+        return tree, team
+
+    tool = Function(plant)
+    good = {"tree": {"children": [{"children": [{}]}]}, "team": {"members": [{"age": 3}]}, "count": 1}
+    validator = jsonschema.Draft202012Validator(tool.schema["parameters"])
+    assert validator.is_valid(good)
+    assert tool.bind(good)() == (Tree([Tree([Tree()])]), Team([Person(age=3)]))
+    for bad in (
+        {"tree": {"children": [{"children": [1]}]}},
+        {"team": {"members": [{"age": -1}]}},
+        {"count": 0},
+    ):
+        assert not validator.is_valid(good | bad)
+        with pytest.raises(ValueError, match="is wrong"):
+            tool.bind(good | bad)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "Args:\n    a (dict(str, int)): The first,\n        see: this.\n    b: Second.\nReturns:\n  a: No.",
+        "Args:\n  a: The first, see: this.\n  b:\n    Second.\n\nb: is prose.",
+        "Parameters\n----------\na : int\n    The first,\n    see: this.\nb\n    Second.\n\n"
+        "Returns\n-------\na\n  No.",
+        ":param int a: The first,\n    see: this.\n:type a: int\n:param b: Second.\n:returns: No.",
+    ],
+)
+def test_each_style_of_docstring_is_read(arguments):
+    assert docstrings.read(f"Add.\n\nNote: exactly.\n\n{arguments}") == (
+        "Add.\n\nNote: exactly.",
+        {"a": "The first, see: this.", "b": "Second."},
+    )
+
+
+def plot(values: np.ndarray): ...
+def lost(value: "Missing"): ...  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"tools": [lambda x: x]}, "Write the function with def"),
+        ({"tools": forecast}, "tools must be a list"),
+        ({"tools": ["forecast"]}, "Tool 0 must be"),
+        ({"tools": [forecast, forecast]}, "Two tools are named"),
+        ({"tools": [plot]}, "argument 'values' of the tool 'plot' has the type ndarray"),
+        ({"tools": [lost]}, "name 'Missing' is not defined"),
+        ({"tools": [max]}, "Wrap it in a def"),
+        ({"schema": Place("Oslo")}, "not an instance of Place"),
+        ({"schema": np.ndarray}, "JSON cannot describe"),
+    ],
+)
+def test_what_cannot_be_described_is_refused(options, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        generate_request([{"role": "user", "content": "Hi"}], **options)
+
+
+def test_a_class_allows_no_fields_but_its_own():
+    validator = jsonschema.Draft202012Validator(answer_shape(Person).schema)
+    assert validator.is_valid({"age": 1, "home": {"title": "Oslo"}})
+    assert not validator.is_valid({"age": 1, "home": {"title": "Oslo", "more": 1}})
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "reason", "parsed", "complaint"),
+    [
+        ({}, '{"a": [1]}', "stop", {"a": [1]}, None),
+        (list[Place], '[{"title": "Oslo"}]', "length", [Place("Oslo")], None),
+        (Person, '{"age": 3}', "stop", Person(age=3), None),
+        (int, "12", "stop", 12, None),
+        (int, "12", "length", None, "cut off at the token limit"),
+        (Place, '{"title": "Os', "cancelled", None, "cancelled"),
+        (Place, "", "tool_calls", None, "called a tool"),
+        (Place, '{"title": "Baku", "height": -28}', "stop", None, "below the sea"),
+    ],
+)
+def test_an_answer_is_parsed_or_says_why_not(schema, text, reason, parsed, complaint):
+    reply = with_parsed(assemble([Emitted(text, "", None, 0.1), Finished(reason)], seed=0), schema)
+    assert (reply.text, reply.parsed) == (text, parsed)
+    assert complaint in reply.parse_error if complaint else reply.parse_error is None
+    assert not complaint or complaint in reply._repr_html_()

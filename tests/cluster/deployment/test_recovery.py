@@ -1,0 +1,97 @@
+"""Relaunches on one machine, and slow ranks that need none."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import exo_jupyter as exo
+from exo_jupyter.client import loading
+from tests.support import checkpoints, faulty
+from tests.support.processes import eventually
+
+PROMPT = list(range(20))
+
+
+@pytest.fixture(scope="module")
+def faulty_folder(tmp_path_factory):
+    return faulty.write_faulty(tmp_path_factory.mktemp("recovery") / "faulty")
+
+
+@pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
+    # Random bytes: characters are split across tokens, and the stop string's start is often held back.
+    options = {"max_tokens": 1500, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}
+    options["stop"] = "\ufffd" * 30 + "never"
+    with exo.load(tiny_folder, ranks=2) as model, ThreadPoolExecutor() as threads:
+        expected = [model.generate(PROMPT, seed=seed, **options) for seed in range(2)]
+        scores = model.score(PROMPT * 300)
+
+        streams = [model.stream(PROMPT, seed=seed, **options) for seed in range(2)]
+        doomed = model.stream(PROMPT, ignore_eos=True)
+        scoring = threads.submit(model.score, PROMPT * 300)
+        chunks = [next(streams[0]) for _ in range(5)]
+        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        eventually(lambda: model.status == "restarting")
+        doomed.cancel()
+        assert (doomed.result().finish_reason, model.status) == ("cancelled", "restarting")
+        late = model.stream(PROMPT, seed=0, **options)
+
+        with pytest.warns(exo.RestartWarning, match=r"Rank 1 on localhost was killed.*\(1 of 2\)"):
+            chunks += streams[0]
+        assert "".join(chunk.text for chunk in chunks) == expected[0].text
+        for stream, reply in zip([*streams, late], [*expected, expected[0]], strict=True):
+            found = stream.result()
+            assert (found.tokens, found.text) == (reply.tokens, reply.text)
+            assert found.usage.prompt_tokens == reply.usage.prompt_tokens
+        np.testing.assert_allclose(scoring.result(), scores, atol=1e-4)
+        assert (model.status, loading.listing()[0].restarts) == ("ready", 1)
+
+
+@pytest.mark.slow
+def test_a_crash_loop_ends_in_failed(faulty_folder):
+    with exo.load(faulty_folder, trust_remote_code=True) as model:
+        with (
+            pytest.warns(exo.RestartWarning) as warned,
+            pytest.raises(exo.RankError, match="failed after 2 restarts"),
+        ):
+            model.generate([1, faulty.CRASHES])
+        assert (len(warned), model.status) == (2, "failed")
+
+
+@pytest.mark.slow
+def test_a_slow_rank_is_pointed_at_and_never_declared_dead(faulty_folder):
+    options = {"max_tokens": 2, "ignore_eos": True}
+    with exo.load(faulty_folder, split=[2, 1, 1], trust_remote_code=True, restarts=0) as model:
+        assert loading.listing()[0].slowest_rank is None
+        model.generate([1, faulty.CRAWLS], max_tokens=60, ignore_eos=True)
+        eventually(lambda: model.ranks[1].compute_seconds > 3 and model.ranks[0].wait_seconds > 3)
+        first, slow, last = model.ranks
+        assert loading.listing()[0].slowest_rank == 1
+        assert min(first.wait_seconds, last.wait_seconds) > slow.wait_seconds
+
+        prompt = [1, faulty.DAWDLES]
+        reply = model.generate(prompt, **options)
+    with exo.load(checkpoints.write_random(faulty_folder.with_name("healthy"))) as healthy:
+        assert reply.tokens == healthy.generate(prompt, **options).tokens
+
+
+def test_the_plans_context_and_budget_are_enforced(tmp_path):
+    folder = checkpoints.write_random(tmp_path / "tight", hidden=512, layers=8, context=8192)
+    needs = [sum(rank.memory for rank in exo.plan(folder, context=context).ranks) for context in (512, 768)]
+    hosts = [exo.Host("localhost", memory=sum(needs) // 2)]
+    assert exo.plan(folder, hosts=hosts).context == 512
+    with pytest.raises(exo.LoadError, match=r"localhost needs .* What would fit: context=512"):
+        exo.load(folder, hosts=hosts, context=2048)
+
+    with exo.load(folder, hosts=hosts) as model:
+        with pytest.raises(exo.RequestError, match="2,000 tokens, but the context holds 512"):
+            model.generate([1] * 2000)
+        assert not exo.plan(folder, hosts=hosts, name="second").fits
+
+        # There is room for one such cache, so the second gets no token until the first has finished.
+        first, second = (model.stream([1] * 400, max_tokens=30, ignore_eos=True) for _ in range(2))
+        next(second)
+        assert "length" in repr(first)

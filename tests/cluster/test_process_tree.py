@@ -1,0 +1,34 @@
+import asyncio
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.ranks.launchers import MpiProcesses
+from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.transports import TransportPlan
+
+
+@pytest.mark.parametrize(
+    ("said", "blamed"), [("prterun has exited due to process rank 0 with PID 7", 1), ("no reason", None)]
+)
+def test_a_rank_that_only_met_the_loss_of_its_neighbour_is_not_blamed(tmp_path, monkeypatch, said, blamed):
+    mpirun = tmp_path / "mpirun"
+    mpirun.write_text(f"#!/bin/sh\necho {said}; exit 14\n")
+    mpirun.chmod(0o755)
+    monkeypatch.setenv("EXO_JUPYTER_MPIRUN", str(mpirun))
+    ranks = [PlannedRank(rank, "localhost", rank, rank + 1, "cpu", 1, 0, 0, 0) for rank in range(2)]
+    here = SimpleNamespace(report=SimpleNamespace(python=sys.executable))
+
+    async def verdict():
+        crew = SimpleNamespace(members={"localhost": here})
+        processes = MpiProcesses(ranks, crew, Log(), TransportPlan("mpi"), None)
+        try:
+            processes.start(b"")
+            assert await processes.end_within(60)
+            return await processes.postmortem(first_lost=1)
+        finally:
+            await processes.stop(gently=False)
+
+    assert asyncio.run(verdict()).rank == blamed

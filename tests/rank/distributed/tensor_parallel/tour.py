@@ -1,0 +1,100 @@
+"""Everything that a rank asks of an engine. Run under mpirun, it takes many tensor splits through that.
+
+mpirun -n N python -m tests.rank.distributed.tensor_parallel.tour CASES_FILE
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from exo_jupyter.engines.base import Segment, Shard, Share
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.registry import make_engine
+from exo_jupyter.protocol.messages.step import Exit
+from exo_jupyter.protocol.model_spec import SITES, Portion
+from exo_jupyter.protocol.wire import encode
+from exo_jupyter.rank.distributed.collectives import Mesh
+from exo_jupyter.rank.distributed.tensor_parallel import JoinedEngine, SliceExecutor
+from exo_jupyter.rank.runtime.vitals import Vitals
+
+TOKENS = [3, 14, 15, 9, 26, 5, 35, 8, 36, 0, 32]
+
+
+class Case(msgspec.Struct):
+    folder: str
+    engine: str
+    bits: int | None
+    n_layers: int
+    portions: list[Portion]
+
+    def load(self, share=None):
+        shard = Shard(range(self.n_layers), "float32", share=share)
+        return make_engine(self.engine, Checkpoint(Path(self.folder), bits=self.bits), shard, lambda *_: None)
+
+
+class Meddler:
+    """A probe that records every site, and gives each head and each channel a factor of its own."""
+
+    queries = (0, 1)
+
+    def __init__(self, points, seen):
+        self.points, self.seen = frozenset(points), seen
+
+    def visit(self, site, layer, values):
+        self.seen[f"{site} {layer}"] = values.copy()
+        return values * np.linspace(0.8, 1.2, values[0].size, dtype=np.float32).reshape(values.shape[1:])
+
+    def attend(self, layer, weights, positions):
+        self.seen[f"attention {layer}"] = weights
+
+
+def tour(engine, n_layers):
+    facts = [engine.describe(layer) for layer in range(n_layers)]
+    seen = {"facts": np.frombuffer(encode(facts), np.uint8)}
+
+    def run(*segments):
+        results = engine.forward(segments)
+        assert not any(isinstance(each, Exception) for each in results), results
+        return np.concatenate([engine.fetch(each) for each in results])
+
+    chunks = [run(Segment(0, a, TOKENS[a:b], range(b - a))) for a, b in [(0, 7), (7, 8), (8, len(TOKENS))]]
+    seen["logits"], length = np.concatenate(chunks), len(TOKENS)
+    saved = [engine.read(0, layer) for layer in range(n_layers)]
+    for layer, tensors in enumerate(saved):
+        seen |= {f"{name} {layer}": tensor.floats() for name, tensor in tensors.items()}
+        if facts[layer].rows != "none":
+            seen[f"norms {layer}"] = np.stack(engine.norms(0, layer))
+    if any("save" in each.unable for each in facts):
+        engine.fork(0, 1, length)
+    else:
+        engine.create(1, length, range(length))
+        for layer, tensors in enumerate(saved):
+            engine.write(1, layer, tensors)
+    seen["batch"] = run(Segment(1, length, [7], [0]), Segment(2, 0, [1, 2, 3]), Segment(3, 0, [4, 5], [1]))
+    points = [(site, n) for n in range(n_layers) for site in SITES[n > 0 :] if site not in facts[n].unserved]
+    seen["edited"] = run(Segment(0, length, [20, 21], [0, 1], probe=Meddler(points, seen)))
+    if ("residual", n_layers - 1) in points:
+        seen["lens"] = engine.fetch(engine.unembed(seen["residual 0"]))
+    return seen
+
+
+def main(cases):
+    from exo_jupyter.rank.distributed.transports.mpi import MpiTransport
+
+    transport, vitals = MpiTransport("tensor"), Vitals()
+    mesh = Mesh(transport, vitals)
+    for case in cases:
+        own = case.load(Share(case.portions[mesh.rank], mesh))
+        if mesh.rank:
+            SliceExecutor(own, mesh).follow(vitals)
+        else:
+            seen = tour(JoinedEngine(own, mesh, vitals), case.n_layers)
+            np.savez(Path(case.folder, "seen.npz"), weight_bytes=own.weight_bytes, **seen)
+            mesh.broadcast(Exit())
+    transport.close()
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=list[Case]))

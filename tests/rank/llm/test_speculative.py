@@ -1,0 +1,83 @@
+"""Speculation through the real dispatch and scheduler, with played ranks."""
+
+from collections import deque
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from exo_jupyter.protocol.messages.rank import Limits
+from exo_jupyter.protocol.messages.step import Sampled, Shorten, StepResult
+from exo_jupyter.protocol.model_spec import CacheBudget
+from exo_jupyter.rank.llm.scheduler import Task
+from exo_jupyter.rank.llm.speculative import DraftCost, Drafter
+from exo_jupyter.rank.runtime.command_stream import Dispatch
+
+
+def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1):
+    """A model that writes `text`, and -1 once it has read anything else. Returns its reply and its steps."""
+    dispatch = Dispatch(Limits(10**5, 100, 512, (CacheBudget(10**9, ()),)), run_ahead=run_ahead)
+    prompt, reply, cache, steps, results = text[:prompt_length], [], [], [], deque()
+
+    def consume(_, result):
+        if result.outcome:
+            reply.extend(sample.token for sample in (result.outcome, *result.outcome.further))
+
+    def run(part):
+        assert part.start == len(cache)
+        cache.extend(part.tokens or [text[len(cache)]])
+        assert len(cache) < len(text)
+        assert not part.drafted or len(cache) <= limit
+        samples = []
+        for end in (part.start + row + 1 for row in part.rows):
+            samples.append(text[end] if cache[:end] == text[:end] else -1)
+            if cache[end : end + 1] != samples[-1:]:
+                break
+        return Sampled(samples[0], 0.0, (), tuple(Sampled(n, 0.0) for n in samples[1:])) if samples else None
+
+    most = len(text) - prompt_length
+    dispatch.feed(
+        0,
+        Task(prompt, "sample", [prompt_length - 1], max_tokens=most, drafter=Drafter(prompt, limit)),
+        consume,
+    )
+    while (commands := dispatch.next_commands()) or results:
+        for command in commands:
+            if isinstance(command, Shorten):
+                del cache[command.length :]
+            else:
+                steps.append(part := command.slices[0])
+                results.append(StepResult((run(part),), 1 + token_seconds * part.drafted))
+        if not commands:
+            dispatch.deliver(results.popleft())
+    assert dispatch.added(0) == len(cache)
+    return reply, steps
+
+
+@given(
+    st.lists(st.sampled_from([[1, 2, 3, 4, 5, 6], [1, 2, 7], [8], [9, 9, 9]]), min_size=3, max_size=30),
+    st.integers(1, 100),
+    st.booleans(),
+)
+def test_drafts_never_change_the_reply(phrases, limit, run_ahead):
+    text = [token for phrase in phrases for token in phrase]
+    assert play(text, 2, limit=limit, run_ahead=run_ahead)[0] == text[2:]
+
+
+def test_a_copy_takes_a_fraction_of_the_steps():
+    for run_ahead in (False, True):
+        _, steps = play(list(range(10)) + list(range(100, 300)) * 2, 210, run_ahead=run_ahead)
+        assert len([part for part in steps if part.rows]) < 30
+
+
+def test_it_backs_off_when_guesses_are_wrong_or_dear():
+    misleading = [token for n in range(100, 300) for token in (1, 2, 3, 4, n)]
+    wrong = [part for part in play(misleading, 10)[1][-100:] if part.drafted and part.tokens[0] == 4]
+    assert not wrong
+    copy = list(range(100, 900)) * 2
+    assert sum(part.drafted for part in play(copy, 700, token_seconds=2.0)[1]) < 200
+
+
+def test_a_full_step_leaves_less_to_gain():
+    drafter, cost = Drafter([1, 2, 3, 4, 5, 6, 1, 2, 3, 4], 100), DraftCost()
+    assert drafter.draft(cost.per_token(1), 10)[:1] == [5]
+    assert drafter.draft(cost.per_token(32), 10) == []

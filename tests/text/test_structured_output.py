@@ -1,0 +1,152 @@
+"""Which replies a schema lets through."""
+
+import json
+import socket
+
+import jsonschema
+import numpy as np
+import pytest
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.text.structured_output import Guides
+from tests.support.checkpoints import END
+from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, read, template, turn_of, vocabulary_of, writing
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "say": {"type": "string", "maxLength": 30},
+        "n": {"type": "integer", "minimum": 0, "maximum": 9},
+    },
+    "required": ["say", "n"],
+    "additionalProperties": False,
+}
+ANSWER = '{"say": "</think><tool_call><|end|>", "n": 1}'
+HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"]
+FINAL = "<|channel|>final<|message|>"
+
+
+def allowed_by(guide):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(guide.allowed, np.uint8), bitorder="little"))
+
+
+def accepts(vocabulary, turn, *pieces):
+    """A piece that is a token's whole text is that token; any other is spelt out in bytes."""
+    guide = Guides(vocabulary, [END]).guide(json.dumps(SCHEMA), turn)
+    for piece in pieces:
+        for token in [vocabulary.added[piece]] if piece in vocabulary.added else piece.encode():
+            if token not in allowed_by(guide):
+                return False
+            guide.consume(token)
+    return "whole" if guide.is_complete else "so far"
+
+
+def test_any_walk_through_the_allowed_tokens_is_valid():
+    vocabulary, random = vocabulary_of(template()), np.random.default_rng(0)
+    guides = Guides(vocabulary, [END])
+    for _ in range(30):
+        guide, tokens = guides.guide(json.dumps(SCHEMA), turn_of(vocabulary)), []
+        while not guide.is_complete:
+            tokens.append(int(random.choice(allowed_by(guide))))
+            guide.consume(tokens[-1])
+        jsonschema.validate(json.loads(vocabulary.decode(tokens)), SCHEMA)
+
+
+def test_whitespace_is_bounded_whatever_the_schema_asks(monkeypatch):
+    monkeypatch.setitem(SCHEMA, "x-guidance", {"whitespace_flexible": True})
+    vocabulary = vocabulary_of(template())
+    assert accepts(vocabulary, None, ' {"say":"", "n": 1}') == "whole"
+    assert not accepts(vocabulary, None, '{"say":  ')
+    assert not accepts(vocabulary, None, "{\n")
+
+
+@pytest.mark.parametrize("kind", ["spelt", "added", "special"])
+def test_reasoning_is_free_and_the_answer_is_not(kind):
+    markers = [] if kind == "spelt" else ["<think>", "</think>"]
+    vocabulary = vocabulary_of(
+        template(opening="{% if enable_thinking %}<think>{% endif %}"), markers, special=kind == "special"
+    )
+    on, default, off = (turn_of(vocabulary, thinking=thinking) for thinking in (True, None, False))
+    assert accepts(vocabulary, on, "any {\n<thing", "</think>", "\n\n", ANSWER) == "whole"
+    assert accepts(vocabulary, on, "</think>", ANSWER) == "whole"
+    assert accepts(vocabulary, default, "<think>", "a", "</think>", ANSWER) == "whole"
+    assert accepts(vocabulary, default, ANSWER) == accepts(vocabulary, off, ANSWER) == "whole"
+    assert not accepts(vocabulary, on, "a", "</think>", "Sure")
+    assert not accepts(vocabulary, on, "a</think>Sure")
+    assert not accepts(vocabulary, on, "a", "</s>")
+    assert not accepts(vocabulary, off, "<think>")
+    assert read(on.reader(verbatim=True), f"a</think>\n\n{ANSWER}") == (ANSWER, "a", [])
+
+
+def test_harmony_answers_in_its_final_channel_or_calls():
+    vocabulary = vocabulary_of(template(writing("Harmony")), HARMONY, "gpt_oss")
+    turn = turn_of(vocabulary, tools=TOOLS)
+    thought = [
+        "<|channel|>",
+        "analysis",
+        "<|message|>",
+        "Hmm",
+        "<|end|>",
+        "<|start|>",
+        "assistant",
+        "<|channel|>",
+    ]
+    assert accepts(vocabulary, turn, *thought, "final", "<|message|>", ANSWER) == "whole"
+    assert accepts(vocabulary, turn, *thought, "commentary to=functions.weather ", "<|constrain|>")
+    assert not accepts(vocabulary, turn, *thought, "commentary", "<|message|>")
+    assert read(turn.reader(verbatim=True), FINAL + ANSWER) == (ANSWER, "", [])
+
+
+def test_with_tools_the_model_calls_or_answers():
+    vocabulary = vocabulary_of(template(writing("Hermes")), ["<tool_call>"])
+    turn = turn_of(vocabulary, tools=TOOLS)
+    assert accepts(vocabulary, turn, "<tool_call>")
+    assert not accepts(vocabulary, turn, "Let me")
+    assert read(turn.reader(verbatim=True), ANSWER) == (ANSWER, "", [])
+    assert len(read(turn.reader(verbatim=True), SAMPLES["Hermes"].raw * 2)[2]) == 2
+    assert "names no tool" in read(turn.reader(verbatim=True), "<tool_call>[]</tool_call>")[2][0].error
+
+
+def test_a_token_inside_a_marker_is_allowed_as_that_token():
+    vocabulary = vocabulary_of(None, ["<think>", "</think>", "｜DSML｜"], "deepseek_v32")
+    turn = turn_of(vocabulary, tools=TOOLS)
+    assert accepts(vocabulary, turn, "Hmm", "</think>", "\n\n<", "｜DSML｜", "function_calls>\n")
+
+
+def test_what_cannot_go_with_a_schema_is_refused():
+    vocabulary = vocabulary_of(template(writing("Llama 3")))
+    with pytest.raises(RequestError, match="tools and a schema cannot go together"):
+        accepts(vocabulary, turn_of(vocabulary, tools=TOOLS))
+    with pytest.raises(RequestError, match="has begun"):
+        accepts(
+            vocabulary,
+            turn_of(vocabulary, [QUESTION, {"role": "assistant", "content": "{", "continue": True}]),
+        )
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"type": "nonsense"}, "Invalid type: nonsense$"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "Unsatisfiable"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"$ref": "#/nowhere"}, "does not exist"),
+        ({"$ref": "#"}, "no JSON value"),
+    ],
+)
+def test_a_bad_schema_is_refused_with_the_reason(schema, reason):
+    vocabulary = vocabulary_of(template())
+    with pytest.raises(RequestError, match=reason):
+        Guides(vocabulary, [END]).guide(json.dumps(schema), turn_of(vocabulary))
+
+
+def test_a_reference_is_never_fetched():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
+        with pytest.raises(RequestError, match="does not fetch"):
+            Guides(vocabulary_of(template()), [END]).guide(json.dumps(schema), None)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
