@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-from exo_jupyter.planning.slots import Machine
+from exo_jupyter.planning.slots import HostOffer
 
 _HIDDEN, _LAYERS, _EXPERTS, _VOCABULARY = 7168, 61, 256, 129_280
 _FILE_BYTES = 5 * 2**30
@@ -58,13 +58,13 @@ def write_outline(folder: Path) -> int:
     return total
 
 
-def hosts() -> dict[Machine, float]:
+def hosts() -> dict[HostOffer, float]:
     """With the bytes of weights that each gets through in a second. No five of them could hold the model."""
     draw = random.Random(0).choice
     machines = {}
     for number in range(64):
         memory = draw([8, 16, 24, 32, 64]) * 10**9
-        machine = Machine(
+        machine = HostOffer(
             f"host-{number}", memory, memory * 3 // 4, cores=8, gpu=True, latency=draw([1e-4, 1e-3])
         )
         machines[machine] = draw([50e9, 100e9, 270e9, 400e9, 800e9])

@@ -12,7 +12,7 @@ from benchmarks import deepseek
 from benchmarks.figures import LARGE, MEDIUM, Figure
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.engines.survey import survey
-from exo_jupyter.planning.planner import Plan, make_plan
+from exo_jupyter.planning.planner import LoadPlan, make_plan
 from exo_jupyter.planning.slots import arrange
 from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
@@ -70,7 +70,7 @@ def survey_outline(folder: Path) -> ModelFacts:
     return survey(Survey(str(folder), str(folder / "headers"), "auto", False, wants_mlx=True))
 
 
-def plan_on_many_hosts(facts: ModelFacts, **given: object) -> Plan:
+def plan_on_many_hosts(facts: ModelFacts, **given: object) -> LoadPlan:
     options, speeds = load_options({"source": "lab/large", **given}), deepseek.hosts()
-    seats, _ = arrange(options, list(speeds), facts)
-    return make_plan(facts, [replace(seat, speed=speeds[seat.machine]) for seat in seats], options)
+    slots, _ = arrange(options, list(speeds), facts)
+    return make_plan(facts, [replace(slot, speed=speeds[slot.machine]) for slot in slots], options)

@@ -11,7 +11,7 @@ from exo_jupyter.agent import host_report, link_benchmark, remote_job
 from exo_jupyter.agent.awake import awake
 from exo_jupyter.agent.engine_speed import speed
 from exo_jupyter.agent.lifeline import Lifeline
-from exo_jupyter.agent.model_store import Store
+from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.agent.mpi_check import try_mpi
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure
@@ -23,11 +23,11 @@ from exo_jupyter.protocol.wire import frame
 class Agent:
     def __init__(self, lifeline: Lifeline) -> None:
         self._lifeline = lifeline
-        self._store: Store
+        self._store: ModelStore
 
     def answer(self, request: Request) -> Reply:
         match request:
-            case messages.Inspect():
+            case messages.InspectHost():
                 return host_report.inspect()
             case messages.MeasureSpeed():
                 return speed(request)
@@ -40,11 +40,11 @@ class Agent:
             case messages.Tether():
                 return self._lifeline.tether(request)
             case messages.TakeStock(manifest, prune):
-                self._store = Store(manifest, self._lifeline.remote)
+                self._store = ModelStore(manifest, self._lifeline.remote)
                 return self._store.stock(prune=prune)
-            case messages.Read(file, offset, length):
+            case messages.ReadFile(file, offset, length):
                 return Data(self._store.read(file, offset, length))
-            case messages.Write(file, offset, data):
+            case messages.WriteFile(file, offset, data):
                 self._store.write(file, offset, data)
             case messages.Hash(file):
                 return Digest(self._store.digest(file))
@@ -52,7 +52,7 @@ class Agent:
                 return Digest(self._store.verify(file, sha256))
             case messages.Commit(file, sha256):
                 return Digest(self._store.commit(file, sha256))
-            case messages.Run():
+            case messages.RunJob():
                 return remote_job.run(request, self._lifeline)
         return Done()
 
@@ -78,7 +78,7 @@ def main() -> None:
                 reply = Failure("load", traceback.format_exc().rstrip())
             replies.write(frame(reply))
             replies.flush()
-            if isinstance(request, messages.Run):
+            if isinstance(request, messages.RunJob):
                 break
     os._exit(0)
 

@@ -31,7 +31,7 @@ def free_disk(path: Path) -> int:
     return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
 
 
-class Store:
+class ModelStore:
     """A Hub model lives in the Hugging Face cache, in its layout, so that other tools share it.
 
     A folder is used where it is if this host has it too, and is otherwise copied into our own cache.

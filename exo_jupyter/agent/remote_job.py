@@ -11,14 +11,14 @@ from exo_jupyter.agent.lifeline import Lifeline
 from exo_jupyter.agent.programs import kept, mpi_program, prepare_ranks, python_module
 from exo_jupyter.agent.reaper import kill_session
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.protocol.messages.agent import Exited, Run, rank_tag
+from exo_jupyter.protocol.messages.agent import Exited, RunJob, rank_tag
 
 _POLL_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 0.3
 _LONGEST_LINE = 2000  # bytes. Below PIPE_BUF on Linux, so that the ranks' lines do not mix
 
 
-def run(request: Run, lifeline: Lifeline) -> Exited:
+def run(request: RunJob, lifeline: Lifeline) -> Exited:
     """Until the first of them ends."""
     lifeline.holding = True
     started: list[_Kept] = []
@@ -27,7 +27,7 @@ def run(request: Run, lifeline: Lifeline) -> Exited:
             started.append(_Kept(request, rank))
         while not lifeline.broken.wait(_POLL_SECONDS):
             for each in started:
-                if (code := each.keeper.poll()) is not None:
+                if (code := each.reaper.poll()) is not None:
                     return Exited(each.rank, code)
         return Exited(request.ranks[0], None)
     finally:
@@ -38,7 +38,7 @@ def run(request: Run, lifeline: Lifeline) -> Exited:
 class _Kept:
     """A rank, or Open MPI's daemon, under a keeper. Its output goes to stderr, with the rank on each line."""
 
-    def __init__(self, request: Run, rank: int) -> None:
+    def __init__(self, request: RunJob, rank: int) -> None:
         self.rank = rank
         command, variables = python_module("exo_jupyter.rank"), {}
         if request.daemon_arguments is not None:
@@ -46,7 +46,7 @@ class _Kept:
             variables = dict.fromkeys(("PRTE_PREFIX", "PMIX_PREFIX"), str(Path(command[0]).parents[1]))
         self._scratch = private_directory()
         direct = rank if request.daemon_arguments is None else None
-        self.keeper = subprocess.Popen(
+        self.reaper = subprocess.Popen(
             kept(command, self._scratch),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -58,12 +58,12 @@ class _Kept:
         self._reader.start()
 
     def kill(self) -> None:
-        while kill_session(self.keeper.pid):
+        while kill_session(self.reaper.pid):
             time.sleep(0.01)
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._reader.join(_LAST_WORDS_SECONDS)
 
     def _pass_output_on(self) -> None:
-        assert self.keeper.stdout
-        while line := self.keeper.stdout.readline(_LONGEST_LINE):
+        assert self.reaper.stdout
+        while line := self.reaper.stdout.readline(_LONGEST_LINE):
             os.write(2, rank_tag(self.rank).encode() + line.rstrip(b"\n") + b"\n")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import catalog_request
-from exo_jupyter.display.listings import Listed
+from exo_jupyter.display.listings import DisplayList
 from exo_jupyter.display.live.activity import Activity
 from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.protocol.cards import CatalogInfo, Fit
@@ -44,7 +44,7 @@ class Card:
         return card_view(self._fit).html
 
 
-class Catalog(Listed[Card]):
+class Catalog(DisplayList[Card]):
     """A list of cards, the smallest model first. `problems` has a line for each file that is of no use."""
 
     def __init__(self, info: CatalogInfo) -> None:

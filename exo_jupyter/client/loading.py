@@ -23,10 +23,10 @@ from exo_jupyter.protocol.messages.client import (
     ListModels,
     Load,
     Logs,
+    ModelRef,
     ReadLogs,
     Replace,
     Response,
-    Target,
 )
 from exo_jupyter.protocol.status import LogLine, ModelInfo
 
@@ -121,7 +121,7 @@ def models() -> list[Model]:
 def get(name: str) -> Model:
     """The model with this name, or else this source or short name. Raises ExoError if there is none."""
     connection = shared_connection()
-    target = Target(Checks(ExoError).label("name", name, 4096))
+    target = ModelRef(Checks(ExoError).label("name", name, 4096))
     return Model(connection, connection.ask(Describe(target), Described).info)
 
 
@@ -182,4 +182,4 @@ def listing() -> tuple[ModelInfo, ...]:
 
 def logs(name: str) -> tuple[LogLine, ...]:
     """The recent log of the model that has this name, or last had it."""
-    return shared_connection().ask(ReadLogs(Target(name)), Logs).lines
+    return shared_connection().ask(ReadLogs(ModelRef(name)), Logs).lines

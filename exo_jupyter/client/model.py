@@ -17,7 +17,7 @@ from exo_jupyter.client.kv_cache.cache import KVCache, making
 from exo_jupyter.client.kv_cache.listing import HeldCache
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
-from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.user_files import PathLike
@@ -37,7 +37,7 @@ from exo_jupyter.protocol.llm.requests import (
     Score,
     Tokenize,
 )
-from exo_jupyter.protocol.messages.client import Describe, Described, Target, Unload
+from exo_jupyter.protocol.messages.client import Describe, Described, ModelRef, Unload
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo, Status
 
@@ -70,8 +70,8 @@ class Model:
 
     def __init__(self, connection: Connection, info: ModelInfo, *, started: bool = False) -> None:
         self._connection = connection
-        self._target = Target(info.name, info.id)
-        self._remote = Remote(connection, self._target)
+        self._target = ModelRef(info.name, info.id)
+        self._remote = ModelProxy(connection, self._target)
         self._known = info
         self._started = started
 

@@ -11,7 +11,7 @@ from exo_jupyter.client.interrupts import note_iteration
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
 from exo_jupyter.client.rpc.connection import warn_of
 from exo_jupyter.client.rpc.inbox import Inbox
-from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.tools.calls import tool_call
 from exo_jupyter.display.live.streaming import answer_display
 from exo_jupyter.display.views.answer import Presentation
@@ -53,7 +53,7 @@ class Chunks(abc.ABC):
 class _Submission:
     """A request that can be cancelled before it is sent. It takes no lock, since finalisers cancel it."""
 
-    def __init__(self, remote: Remote, inbox: Inbox[Response]) -> None:
+    def __init__(self, remote: ModelProxy, inbox: Inbox[Response]) -> None:
         self.ticket = new_ticket()  # lets a widget stop it through the server, while the kernel is busy
         self._remote = remote
         self._unclaimed = [inbox]  # whoever pops it ends the stream
@@ -93,7 +93,7 @@ class Stream(Chunks):
 
     def __init__(
         self,
-        remote: Remote,
+        remote: ModelProxy,
         request: Generate,
         hooks: tuple[HookCode, ...],
         *,

@@ -3,23 +3,23 @@
 import asyncio
 from collections.abc import Callable
 
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.config.load_options import default_name
 from exo_jupyter.planning.estimates import estimate
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.protocol.cards import CatalogInfo
 from exo_jupyter.protocol.messages.client import FitCards
-from exo_jupyter.protocol.plans import PlannedHost
+from exo_jupyter.protocol.plans import PlannedHostInfo
 
 
 async def fit_cards(request: FitCards, tenants: Callable[[], list[Tenant]]) -> CatalogInfo:
-    hosts, crew = await asyncio.to_thread(resolve, request.hosts), Crew({})
+    hosts, pool = await asyncio.to_thread(resolve, request.hosts), AgentPool({})
     try:
-        await crew.gather(hosts)
+        await pool.gather(hosts)
     finally:
-        await crew.close()
-    reports = {host: crew.members[host.address].report for host in hosts if host.address in crew.members}
+        await pool.close()
+    reports = {host: pool.members[host.address].report for host in hosts if host.address in pool.members}
     present = tenants()
 
     def usable(model: str) -> dict[str, int]:
@@ -30,7 +30,9 @@ async def fit_cards(request: FitCards, tenants: Callable[[], list[Tenant]]) -> C
 
     cards = sorted(request.cards, key=lambda card: (card.bytes or 0, card.name))
     free = usable("")
-    reached = [PlannedHost(h.address, each.total_memory, free[h.address], 0) for h, each in reports.items()]
-    absent = [PlannedHost(host, 0, 0, 0, f"{e.problem}. {e.fix}") for host, e in crew.absent.items()]
+    reached = [
+        PlannedHostInfo(h.address, each.total_memory, free[h.address], 0) for h, each in reports.items()
+    ]
+    absent = [PlannedHostInfo(host, 0, 0, 0, f"{e.problem}. {e.fix}") for host, e in pool.absent.items()]
     fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
     return CatalogInfo(fits, (*reached, *absent), request.problems)

@@ -15,7 +15,7 @@ _CHECK_SECONDS = 0.5  # less than a kernel takes to start
 _logger = logging.getLogger(__name__)
 
 
-class Listener:
+class ClientSocket:
     """Running kernels have its path in their environment, so the path never changes."""
 
     def __init__(

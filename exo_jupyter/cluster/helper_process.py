@@ -8,7 +8,7 @@ import msgspec
 
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.process_tree import OwnedProcess, describe_exit
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.messages.helper import MARK
@@ -27,7 +27,7 @@ async def run_helper(
     request: object,
     *,
     environment: Mapping[str, str],
-    log: Log,
+    log: ModelLog,
     on_progress: Callable[[Any], None],
 ) -> Result:
     result: object = None

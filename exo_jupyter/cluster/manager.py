@@ -9,16 +9,16 @@ import msgspec
 
 from exo_jupyter.cluster.catalog import fit_cards
 from exo_jupyter.cluster.deployment.deployment import Deployment
-from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.deployment.replacement import fits_beside, preflight, require_consent
-from exo_jupyter.cluster.hosts.agent_pool import Crew
-from exo_jupyter.cluster.hosts.monitor import Watch
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.hosts.monitor import HostMonitor
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares
 from exo_jupyter.protocol.cards import CatalogInfo
 from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError
-from exo_jupyter.protocol.messages.client import Described, FitCards, Load, MakePlan, Target
+from exo_jupyter.protocol.messages.client import Described, FitCards, Load, MakePlan, ModelRef
 from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, Snapshot
@@ -35,7 +35,7 @@ class Manager:
         self._waiting: Counter[Deployment] = Counter()  # calls of `load` that wait for each
         self._removals: set[asyncio.Task[None]] = set()
         self._catalogs = asyncio.Semaphore(4)  # each starts a process for every host
-        self.watch = Watch(self._tenants)
+        self.watch = HostMonitor(self._tenants)
 
     async def load(
         self, request: Load, user: object = None, on_progress: Callable[[ModelInfo], None] | None = None
@@ -58,24 +58,26 @@ class Manager:
 
     async def plan(self, request: MakePlan) -> PlanInfo:
         """What `load` would do now. It starts no rank and fetches no weights."""
-        log, crew = Log(), Crew(request.hub_settings)
+        log, pool = ModelLog(), AgentPool(request.hub_settings)
         try:
-            preparation = Preparation(request.options, request.hub_settings, log, Stages(log), self._tenants)
-            prepared = await preparation.plan(crew, estimate=True)
+            preparation = Preparation(
+                request.options, request.hub_settings, log, LoadProgress(log), self._tenants
+            )
+            prepared = await preparation.plan(pool, estimate=True)
             if not prepared.plan.problem:
                 try:
-                    await preparation.take_stock(crew, prepared)
+                    await preparation.take_stock(pool, prepared)
                 except LoadError as error:  # a disk is too small
                     return msgspec.structs.replace(prepared.info, problem=str(error))
             return prepared.info
         finally:
-            await crew.close()
+            await pool.close()
 
     async def catalog(self, request: FitCards) -> CatalogInfo:
         async with self._catalogs:
             return await fit_cards(request, self._tenants)
 
-    async def unload(self, target: Target, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
+    async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
         """Return once its processes are gone. Cancelling a replacement brings back what made room for it."""
         found = self.find(target)
         if if_unshared and not found.ending and found.users - {user}:
@@ -87,7 +89,7 @@ class Manager:
         )
         return found.info()
 
-    async def restart(self, target: Target) -> ModelInfo:
+    async def restart(self, target: ModelRef) -> ModelInfo:
         """Returns when the restart has been checked and begun. A failed model is loaded again, as it was."""
         found = self.find(target)
         if found.status == "failed":
@@ -104,9 +106,9 @@ class Manager:
 
     def models(self) -> list[ModelInfo]:
         names = dict.fromkeys(deployment.options.name for deployment in self._listed)
-        return [self.find(Target(name)).info() for name in names]
+        return [self.find(ModelRef(name)).info() for name in names]
 
-    def find(self, target: Target) -> Deployment:
+    def find(self, target: ModelRef) -> Deployment:
         named = self._named(target.name) or ([] if target.id else self._known_as(target.name))
         if target.id is None and named:
             alive = [deployment for deployment in named if not deployment.ending] or named[-1:]
@@ -120,7 +122,7 @@ class Manager:
         remedy = f"The loaded models are {names}." if names else "Load one first."
         raise ExoError(f"No model named {target.name!r} is loaded. {remedy}")
 
-    def logs(self, target: Target) -> list[LogLine]:
+    def logs(self, target: ModelRef) -> list[LogLine]:
         """Also those of a model that has ended, or whose load failed."""
         name = target.name
         ended = [each for each in self._ended if each.options.name == name or each.options.is_known_as(name)]

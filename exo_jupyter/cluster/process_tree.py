@@ -103,24 +103,24 @@ class OwnedProcess:
     def __init__(self, scratch: Path, on_line: Callable[[str], None]) -> None:
         self._scratch = scratch
         self._on_line = on_line
-        self._keeper: Child | None = None
+        self._reaper: Child | None = None
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._keeper = Child(kept(command, self._scratch), environment, self._on_line)
+        self._reaper = Child(kept(command, self._scratch), environment, self._on_line)
 
     async def exits_within(self, seconds: float | None) -> int | None:
-        return await self._keeper.exits_within(seconds) if self._keeper else None
+        return await self._reaper.exits_within(seconds) if self._reaper else None
 
     async def stop(self, *, gently: bool = False) -> None:
         """Return when the whole tree is gone."""
-        if keeper := self._keeper:
-            if gently and keeper.running:
+        if reaper := self._reaper:
+            if gently and reaper.running:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(keeper.pid, signal.SIGTERM)
-                await keeper.exits_within(_TERMINATE_SECONDS)
+                    os.kill(reaper.pid, signal.SIGTERM)
+                await reaper.exits_within(_TERMINATE_SECONDS)
             deadline = asyncio.get_running_loop().time() + _KILL_SECONDS
-            while kill_session(keeper.pid) and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+            while kill_session(reaper.pid) and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
-            await keeper.exits_within(1)
-            keeper.close()
+            await reaper.exits_within(1)
+            reaper.close()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from exo_jupyter.agent.awake import awake_while
-from exo_jupyter.cluster.client_socket import Listener
+from exo_jupyter.cluster.client_socket import ClientSocket
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
 from exo_jupyter.protocol.build import build
@@ -24,7 +24,7 @@ class Service:
         build()  # now, since the files may be updated while this process runs the old code
         self.manager = Manager()
         self._sessions: set[asyncio.Task[Any]] = set()
-        self._listener: Listener | None = None
+        self._listener: ClientSocket | None = None
         self._loop = asyncio.SelectorEventLoop()
         self._awake = self._loop.create_task(awake_while(self.manager.is_busy))
         threading.Thread(target=self._run, name="exo-manager", daemon=True).start()
@@ -45,7 +45,7 @@ class Service:
 
     async def listen(self) -> Path:
         """Accept this user's other processes at the returned Unix socket. Run it through `submit`."""
-        self._listener = Listener(self._serve)
+        self._listener = ClientSocket(self._serve)
         return await self._listener.open()
 
     def close(self) -> concurrent.futures.Future[None]:

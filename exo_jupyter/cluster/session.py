@@ -16,8 +16,6 @@ from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.llm.requests import Ending, Output
 from exo_jupyter.protocol.messages.client import (
     Abandon,
-    Answer,
-    Call,
     Describe,
     Described,
     FitCards,
@@ -26,6 +24,8 @@ from exo_jupyter.protocol.messages.client import (
     Load,
     Logs,
     MakePlan,
+    ManagerCall,
+    ManagerReply,
     ReadLogs,
     Response,
     Submit,
@@ -34,7 +34,7 @@ from exo_jupyter.protocol.messages.client import (
 from exo_jupyter.protocol.wire import frame, receive_frame
 
 _logger = logging.getLogger(__name__)
-_decoder = msgspec.msgpack.Decoder(Call)
+_decoder = msgspec.msgpack.Decoder(ManagerCall)
 
 
 class Session:
@@ -61,7 +61,7 @@ class Session:
             for cancel in list(self._cancels.values()):
                 cancel()
 
-    def _dispatch(self, call: Call) -> None:
+    def _dispatch(self, call: ManagerCall) -> None:
         manager = self._manager
         match call.body:
             case Submit(target, work, hooks, ticket):
@@ -114,7 +114,7 @@ class Session:
     def _answer(self, call: int, body: Response, *, last: bool = True) -> None:
         if last:
             self._cancels.pop(call, None)
-        self._unsent.append(frame(Answer(call, body, last)))
+        self._unsent.append(frame(ManagerReply(call, body, last)))
         if len(self._unsent) == 1:  # the tokens of one step wake the client once
             asyncio.get_running_loop().call_soon(self._flush)
 

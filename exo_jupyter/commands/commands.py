@@ -10,7 +10,7 @@ from exo_jupyter.client.catalog import Catalog, catalog
 from exo_jupyter.client.plan import Plan, plan
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.flags import Syntax
-from exo_jupyter.display.listings import Findings, Listed
+from exo_jupyter.display.listings import DisplayList, Findings
 from exo_jupyter.display.live.activity import Activity, show
 from exo_jupyter.display.live.surfaces import in_notebook
 from exo_jupyter.display.markup.elements import View
@@ -141,16 +141,16 @@ def _doctor(given: Given) -> Findings:
     return findings
 
 
-def _listed(saved: Sequence[Host], program: str) -> Listed[Host]:
-    listed = Listed(saved, partial(hosts_view, program=program))
+def _listed(saved: Sequence[Host], program: str) -> DisplayList[Host]:
+    listed = DisplayList(saved, partial(hosts_view, program=program))
     show(listed, listed._view())
     return listed
 
 
-def _discover(program: str) -> Listed[Advertised]:
+def _discover(program: str) -> DisplayList[Advertised]:
     saved = [host.address for host in hosts.saved()]
     with Activity("Listening", "for machines that advertise ssh") as activity:
-        found = Listed(hosts.discover(), partial(advertised_view, saved=saved, program=program))
+        found = DisplayList(hosts.discover(), partial(advertised_view, saved=saved, program=program))
         activity.become(found, found._view())
     _print(found, found._view())
     return found

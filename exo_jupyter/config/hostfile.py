@@ -13,7 +13,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, SLURM, Allocation, Host, Hosts
+from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, SLURM, Host, Hosts, SlurmAllocation
 
 _LARGEST_FILE = 2**20
 _FILE_LIKE = re.compile(r".*/.*|.*\.(json|txt)|.*hostfile", re.IGNORECASE | re.DOTALL)
@@ -37,7 +37,7 @@ def read_hosts(value: object) -> Hosts:
     return _merged(map(_host, _check.items("hosts", value, "a list of hosts, or a hostfile", 16 * MAX_HOSTS)))
 
 
-def _current_allocation() -> Allocation:
+def _current_allocation() -> SlurmAllocation:
     job = os.environ.get("SLURM_JOB_ID", "").strip()
     if not job:
         raise LoadError(
@@ -47,7 +47,7 @@ def _current_allocation() -> Allocation:
         )
     if not re.fullmatch("[1-9][0-9]{0,8}", job):
         _check.refuse("SLURM_JOB_ID", "the number of a job, as `squeue --me -o %A` shows it", job)
-    return Allocation(int(job))
+    return SlurmAllocation(int(job))
 
 
 def _is_file(text: str) -> bool:

@@ -11,8 +11,8 @@ from typing import Any, get_args
 
 from exo_jupyter.config.conversions import ADAPTER_CONFIG, gguf, refuse_hub_url
 from exo_jupyter.config.hostfile import read_hosts
-from exo_jupyter.config.model_cards import read_shelf
-from exo_jupyter.protocol.cards import HUB_ID, Card
+from exo_jupyter.config.model_cards import read_card_files
+from exo_jupyter.protocol.cards import HUB_ID, ModelCard
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.load_options import BITS, OPTIONS, EngineChoice, LoadOptions
@@ -76,13 +76,13 @@ def load_options(given: Mapping[str, Any]) -> LoadOptions:
     return options
 
 
-def _source_and_card(value: object) -> tuple[str, Card | None]:
+def _source_and_card(value: object) -> tuple[str, ModelCard | None]:
     """A model's folder comes before a card's short name, and that before a Hub id."""
-    source, shelf = _source(value), read_shelf()
-    card = shelf.named(source)
-    shelf.warn()
+    source, card_files = _source(value), read_card_files()
+    card = card_files.named(source)
+    card_files.warn()
     if card is None:
-        return source, shelf.describing(source)
+        return source, card_files.describing(source)
     if os.path.isabs(card.id) and not os.path.isdir(card.id):
         raise LoadError(f"The id in the model card {card.file} is {card.id}, which is no folder. Correct it.")
     return card.id, card
@@ -99,7 +99,7 @@ def _source(value: object) -> str:
     refuse_hub_url(text)
     if os.path.isfile(path) and path.endswith(".gguf"):
         raise gguf(*os.path.split(path))
-    if os.path.isfile(path) and not (could_be_id and read_shelf().named(text)):
+    if os.path.isfile(path) and not (could_be_id and read_card_files().named(text)):
         raise LoadError(
             f"{path} is a file. Give the folder that holds config.json and the safetensors weights."
         )

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from exo_jupyter.protocol.build import PACKAGE
-from exo_jupyter.protocol.cards import HUB_ID, Card, Problem, card_fields
+from exo_jupyter.protocol.cards import HUB_ID, CardProblem, ModelCard, card_fields
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import own_config
 from exo_jupyter.protocol.hosts import Hosts
@@ -23,18 +23,18 @@ _LARGEST_FILE = 64 * 1024
 
 
 @dataclass
-class Shelf:
-    cards: list[Card]  # the user's come first
-    problems: list[Problem] = field(default_factory=list)
+class CardFiles:
+    cards: list[ModelCard]  # the user's come first
+    problems: list[CardProblem] = field(default_factory=list)
 
-    def named(self, name: str) -> Card | None:
+    def named(self, name: str) -> ModelCard | None:
         """Raises LoadError if a bad file claims the name, since another card's model would be a wrong one."""
         for problem in self.problems:
             if problem.name == name.lower():
                 raise LoadError(str(problem))
         return next((card for card in self.cards if card.name == name.lower()), None)
 
-    def describing(self, source: str) -> Card | None:
+    def describing(self, source: str) -> ModelCard | None:
         return next((card for card in self.cards if _key(card.id) == _key(source)), None)
 
     def warn(self) -> None:
@@ -47,29 +47,31 @@ def cards_folder() -> Path:
     return own_config() / "cards"
 
 
-def read_shelf() -> Shelf:
-    shelf = Shelf([])
+def read_card_files() -> CardFiles:
+    card_files = CardFiles([])
     try:
         files = sorted(path for path in cards_folder().iterdir() if _is_card_file(path.name))
     except FileNotFoundError:
         files = []
     except OSError as error:
         files = []
-        shelf.problems.append(Problem(cards_folder(), f"It must be a readable folder: {error.strerror}.", ""))
+        card_files.problems.append(
+            CardProblem(cards_folder(), f"It must be a readable folder: {error.strerror}.", "")
+        )
     for file in files:
-        _add(shelf, file)
-    taken = {card.name for card in shelf.cards}
-    shelf.cards += [
+        _add(card_files, file)
+    taken = {card.name for card in card_files.cards}
+    card_files.cards += [
         msgspec.structs.replace(card, name=card.id) if card.name in taken else card
         for card in _shipped().cards
-        if not shelf.describing(card.id)
+        if not card_files.describing(card.id)
     ]
-    return shelf
+    return card_files
 
 
 def catalog_request(hosts: Hosts | None) -> FitCards:
-    shelf = read_shelf()
-    return FitCards(tuple(shelf.cards), tuple(map(str, shelf.problems)), hosts)
+    card_files = read_card_files()
+    return FitCards(tuple(card_files.cards), tuple(map(str, card_files.problems)), hosts)
 
 
 def _is_card_file(name: str) -> bool:
@@ -82,29 +84,29 @@ def _key(source: str) -> str:
 
 
 @functools.cache
-def _shipped() -> Shelf:
+def _shipped() -> CardFiles:
     files = sorted(path for path in (PACKAGE / "cards").iterdir() if _is_card_file(path.name))
-    return Shelf([Card(**card_fields(_table(file))) for file in files])
+    return CardFiles([ModelCard(**card_fields(_table(file))) for file in files])
 
 
-def _add(shelf: Shelf, file: Path) -> None:
+def _add(card_files: CardFiles, file: Path) -> None:
     table: dict[str, Any] = {}
     try:
         table = _table(file)
         fields = card_fields(table)
         base = _shipped().describing(fields["id"]) or _bare(fields["id"], file)
         card = msgspec.structs.replace(base, **fields, file=str(file))
-        for other in shelf.cards:
+        for other in card_files.cards:
             if other.name == card.name or _key(other.id) == _key(card.id):
                 shared = "name" if other.name == card.name else "id"
                 raise LoadError(f"{other.file} has the same {shared}. Change or remove one of the two.")
-        shelf.cards.append(card)
+        card_files.cards.append(card)
     except LoadError as error:
-        shelf.problems.append(Problem(file, str(error), str(table.get("name", file.stem)).lower()))
+        card_files.problems.append(CardProblem(file, str(error), str(table.get("name", file.stem)).lower()))
 
 
-def _bare(source: str, file: Path) -> Card:
-    return Card(source, file.stem.lower() if HUB_ID.fullmatch(file.stem) else source)
+def _bare(source: str, file: Path) -> ModelCard:
+    return ModelCard(source, file.stem.lower() if HUB_ID.fullmatch(file.stem) else source)
 
 
 def _table(file: Path) -> dict[str, Any]:

@@ -30,7 +30,7 @@ Read = Callable[[str], dict[str, Any]]  # a JSON file of the model, by its name
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightSelection:
     """The weight files to read. One that an index or the config names need not exist."""
 
     files: tuple[str, ...]
@@ -38,7 +38,9 @@ class Weights:
     weight_map: dict[str, str] = field(default_factory=dict)  # the file of each tensor, by that index
 
 
-def choose_weights(source: str, names: Collection[str], read: Read, revision: str | None = None) -> Weights:
+def choose_weights(
+    source: str, names: Collection[str], read: Read, revision: str | None = None
+) -> WeightSelection:
     """The files that transformers would read, or else mlx-lm.
 
     Raises LoadError for any other format, with a remedy that fetches `revision`.
@@ -52,18 +54,18 @@ def choose_weights(source: str, names: Collection[str], read: Read, revision: st
                 f"The config.json of {source} names {name} as its transformers_weights, and there is no such "
                 "file. Put it there, or remove that setting."
             )
-        return _indexed(source, name, read) if is_index else Weights((name,))
-    indexed = _indexed(source, INDEX, read) if INDEX in names else Weights(())
+        return _indexed(source, name, read) if is_index else WeightSelection((name,))
+    indexed = _indexed(source, INDEX, read) if INDEX in names else WeightSelection(())
     # An index beside the single file is left from an earlier save, unless that file is one of its shards.
     if SINGLE in names and not {SINGLE} < set(indexed.files):
-        return Weights((SINGLE,))
+        return WeightSelection((SINGLE,))
     if any(name in names for name in indexed.files):
         return indexed
     # A converted model often keeps the index of its source, which names files that it never had.
     if not conversions.pickled(names):
         for pattern in (*_SERIES, *([] if indexed.files else [r"model[^/]*\.safetensors"])):
             if found := sorted(name for name in names if re.fullmatch(pattern, name)):
-                return Weights(tuple(found))
+                return WeightSelection(tuple(found))
     if indexed.files:
         return indexed
     raise conversions.no_weights(source, names, revision)
@@ -110,13 +112,13 @@ def files_in(folder: Path, *, with_code: bool = False, with_data: bool = False) 
     return [File(name, each.st_size, modified=max(1, int(each.st_mtime))) for name, each in found.items()]
 
 
-def _indexed(source: str, index: str, read: Read) -> Weights:
+def _indexed(source: str, index: str, read: Read) -> WeightSelection:
     listed = read(index).get("weight_map", {})
     if not isinstance(listed, dict):
         raise LoadError(f"The weight_map in {index} of {source} is no JSON object. Download it again.")
     files = {file: _file_name(source, index, file, ".safetensors") for file in set(map(str, listed.values()))}
     weight_map = {tensor: files[str(file)] for tensor, file in listed.items()}
-    return Weights(tuple(sorted(set(files.values()))), index, weight_map)
+    return WeightSelection(tuple(sorted(set(files.values()))), index, weight_map)
 
 
 def _file_name(source: str, where: str, given: object, suffix: str) -> str:

@@ -14,7 +14,7 @@ from exo_jupyter.protocol.status import LogLine
 Item = TypeVar("Item")
 
 
-class Listed(list[Item]):
+class DisplayList(list[Item]):
     def __init__(self, items: Iterable[Item], render: Callable[[Sequence[Item]], View]) -> None:
         super().__init__(items)
         self._render = render
@@ -29,14 +29,14 @@ class Listed(list[Item]):
         printer.text(self._view().text)
 
 
-class Models(Listed[Model]):
+class Models(DisplayList[Model]):
     """A list of models."""
 
     def __init__(self, models: Iterable[Model]) -> None:
         super().__init__(models, lambda listed: models_view([model._info() for model in listed]))
 
 
-class Log(Listed[LogLine]):
+class Log(DisplayList[LogLine]):
     """A list of lines, oldest first. Each has `time`, `rank` (None for the Manager) and `text`."""
 
     def __init__(self, lines: Iterable[LogLine]) -> None:
@@ -49,7 +49,7 @@ class Log(Listed[LogLine]):
         return f"<Log of {len(self):,} lines>"
 
 
-class Findings(Listed[Check]):
+class Findings(DisplayList[Check]):
     """A list of checks. Each has `subject`, `name`, `outcome`, `detail` and `fix`."""
 
     def __init__(self, checks: Iterable[Check]) -> None:

@@ -44,7 +44,7 @@ class Peers(Protocol):
         """After its `start`: wait for as long as it takes, and write the sum."""
 
 
-class Share(NamedTuple):
+class TensorShare(NamedTuple):
     """A rank's place in a tensor split."""
 
     portion: Portion
@@ -67,7 +67,7 @@ class Shard:
     dtype: Dtype = "auto"  # of activations and caches
     threads: int = 1
     trust_remote_code: bool = False
-    share: Share | None = None  # if it holds only a slice of each layer, and then of all layers
+    share: TensorShare | None = None  # if it holds only a slice of each layer, and then of all layers
 
 
 class Probe(Protocol):

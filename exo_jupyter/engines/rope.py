@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.protocol.description import LinearScaling, Llama3Scaling, NtkScaling, Rope, YarnScaling
 
 Doubles = NDArray[np.float64]
@@ -17,7 +17,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def read_rope(parameters: Mapping[str, Any], model_type: str, context: int | None) -> Rope:
     """From transformers' `rope_parameters`. As there, keys that this kind has no use for are passed over."""
-    given = Settings(parameters)
+    given = ConfigReader(parameters)
     base, fraction = given.positive("rope_theta"), given.positive("partial_rotary_factor", 1)
     if base <= 1:
         raise given.refusal("rope_theta")
@@ -78,11 +78,11 @@ def _slowed(plain: Doubles, factor: float, share: Doubles) -> Doubles:
     return plain * (1 - share + share / factor)
 
 
-def _stretch(given: Settings, context: int | None) -> float:
+def _stretch(given: ConfigReader, context: int | None) -> float:
     return given.positive("factor", context and context / given.positive(_ORIGINAL))
 
 
-def _yarn(given: Settings, base: float, fraction: float, context: int | None) -> Rope:
+def _yarn(given: ConfigReader, base: float, fraction: float, context: int | None) -> Rope:
     factor = _stretch(given, context)
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth
@@ -96,7 +96,9 @@ def _yarn(given: Settings, base: float, fraction: float, context: int | None) ->
     return Rope(base, fraction, scaling, given.positive("attention_factor", amplitude))
 
 
-def _longrope(given: Settings, base: float, fraction: float, context: int | None, model_type: str) -> Rope:
+def _longrope(
+    given: ConfigReader, base: float, fraction: float, context: int | None, model_type: str
+) -> Rope:
     """One token beyond the original length turns every earlier row by the long factors, so we stop there."""
     original = given.count(_ORIGINAL, least=2)
     short, long = given.numbers("short_factor"), given.numbers("long_factor")

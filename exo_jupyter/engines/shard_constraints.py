@@ -2,7 +2,7 @@
 
 import math
 
-from exo_jupyter.protocol.model_spec import Division, Grain
+from exo_jupyter.protocol.model_spec import ShardConstraints, TensorSplit
 
 _MLP_STEP = 16  # a vector of floats
 
@@ -16,14 +16,16 @@ def dense_division(
     mlp_matrices: int,
     output_group: int,
     down_group: int,
-) -> Division:
+) -> TensorSplit:
     """The groups are the inputs that share a scale in the two matrices whose inputs are divided, or 1."""
     sharing = heads // kv_heads
     step = math.lcm(sharing * head_dim, output_group) // head_dim
     attention = 2 * (heads + kv_heads) * head_dim
-    grain = Grain(step, mlp, math.lcm(_MLP_STEP, down_group), attention / (attention + mlp_matrices * mlp))
-    if -(-mlp // grain.mlp_step) < heads // step:
-        reason = f"its MLP is only {mlp} wide, and is divided in steps of {grain.mlp_step}"
+    constraints = ShardConstraints(
+        step, mlp, math.lcm(_MLP_STEP, down_group), attention / (attention + mlp_matrices * mlp)
+    )
+    if -(-mlp // constraints.mlp_step) < heads // step:
+        reason = f"its MLP is only {mlp} wide, and is divided in steps of {constraints.mlp_step}"
     elif step > sharing:
         reason = (
             f"a rank holds whole quantisation groups, for which it needs {step // sharing} of the model's "
@@ -31,4 +33,4 @@ def dense_division(
         )
     else:
         reason = f"a rank holds whole key-value heads, and the model has {kv_heads}"
-    return Division(reason, heads, grain)
+    return TensorSplit(reason, heads, constraints)

@@ -12,7 +12,7 @@ from exo_jupyter.client import hosts, loading
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import find
 from exo_jupyter.commands.flags import Flag, Syntax
-from exo_jupyter.config.model_cards import read_shelf
+from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.notebook.cache_command import CACHE, inspectable_names
 from exo_jupyter.notebook.commands import COMMANDS, NAME
 from exo_jupyter.notebook.conversation import ASK
@@ -96,7 +96,7 @@ def _saved_hosts() -> list[str]:
 
 
 def _card_names() -> list[str]:
-    return [name for card in read_shelf().cards for name in (card.name, card.id)]
+    return [name for card in read_card_files().cards for name in (card.name, card.id)]
 
 
 def _cached_ids() -> list[str]:

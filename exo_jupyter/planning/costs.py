@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.planning.slots import Seat
+from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.model_spec import CacheCost, EngineName, ModelFacts, Portion, cache_bytes
 
 Table = NDArray[np.float64]  # [edge, edge]: for the layers from the first edge up to the second
@@ -19,13 +19,13 @@ STEP_SECONDS = 0.0007  # the executor's and the transport's own time on each ran
 _HEAD_SHARE = 1 / 3  # of the tokens that the layers run: the head runs for new ones, and not for a prompt's
 
 
-class Shard(NamedTuple):
-    seat: Seat
+class ShardCost(NamedTuple):
+    slot: RankSlot
     span: tuple[int, int]  # an index into the tables of `Costs`
     portion: Portion | None = None  # in a tensor split
 
 
-class Bill(NamedTuple):
+class Footprint(NamedTuple):
     """What a shard takes, in bytes."""
 
     weights: int
@@ -63,59 +63,59 @@ class Costs:
         self._reads = self._spans([layer.read_bytes for layer in facts.layers])
         self._reads += facts.head.read_bytes * self._last
 
-    def weights(self, seat: Seat) -> Table:
-        return self._weights * seat.weight_scale(self._facts)
+    def weights(self, slot: RankSlot) -> Table:
+        return self._weights * slot.weight_scale(self._facts)
 
     def work(self) -> Table:
         """As a share of the whole, with many requests: they reach every expert, and embedding is free."""
         return self._work / float(self._work.max() + 1)
 
-    def pace(self, seat: Seat) -> float:
+    def pace(self, slot: RankSlot) -> float:
         """How fast it does that work. An engine that holds wider weights has more bytes to read."""
-        return seat.shared_speed / seat.weight_scale(self._facts)
+        return slot.shared_speed / slot.weight_scale(self._facts)
 
-    def cache(self, seat: Seat, context: int) -> Table:
-        key = seat.engine, context
+    def cache(self, slot: RankSlot, context: int) -> Table:
+        key = slot.engine, context
         if key not in self._caches:
-            layers = self._facts.engines[seat.engine].caches
+            layers = self._facts.engines[slot.engine].caches
             self._caches[key] = self._spans([cache_bytes(costs, context, self.chunk) for costs in layers])
         return self._caches[key]
 
-    def memory(self, seat: Seat, context: int) -> Table:
-        first, later = (self.overhead(seat, context, first=each) for each in (True, False))
-        return self.weights(seat) + self.cache(seat, context) + np.where(self._first, first, later)
+    def memory(self, slot: RankSlot, context: int) -> Table:
+        first, later = (self.overhead(slot, context, first=each) for each in (True, False))
+        return self.weights(slot) + self.cache(slot, context) + np.where(self._first, first, later)
 
-    def overhead(self, seat: Seat, context: int, *, first: bool) -> float:
+    def overhead(self, slot: RankSlot, context: int, *, first: bool) -> float:
         """Working space, and the process itself."""
         working = self._facts.work_bytes * min(context, self.chunk)
-        return working + _PROCESS_BYTES[seat.engine] + _TOKENIZER_BYTES[seat.engine] * first
+        return working + _PROCESS_BYTES[slot.engine] + _TOKENIZER_BYTES[slot.engine] * first
 
-    def bill(self, shard: Shard, context: int) -> Bill:
-        seat, span, _ = shard
-        tables = self.weights(seat), self.cache(seat, context), self.memory(seat, context)
+    def bill(self, shard: ShardCost, context: int) -> Footprint:
+        slot, span, _ = shard
+        tables = self.weights(slot), self.cache(slot, context), self.memory(slot, context)
         weights, cache, memory = (int(table[span]) for table in tables)
-        layers = self._facts.engines[seat.engine].caches[self.edges[span[0]] : self.edges[span[1]]]
-        return Bill(weights, cache, memory, tuple(cost for layer in layers for cost in layer))
+        layers = self._facts.engines[slot.engine].caches[self.edges[span[0]] : self.edges[span[1]]]
+        return Footprint(weights, cache, memory, tuple(cost for layer in layers for cost in layer))
 
-    def spare(self, shards: Sequence[Shard], context: int) -> dict[str, int]:
+    def spare(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
         """The memory that they leave on each of their hosts."""
-        spare = {shard.seat.machine.host: shard.seat.machine.usable_memory for shard in shards}
+        spare = {shard.slot.machine.host: shard.slot.machine.usable_memory for shard in shards}
         for shard in shards:
-            spare[shard.seat.machine.host] -= self.bill(shard, context).memory
+            spare[shard.slot.machine.host] -= self.bill(shard, context).memory
         return spare
 
-    def latency(self, shards: Sequence[Shard]) -> float:
+    def latency(self, shards: Sequence[ShardCost]) -> float:
         """Seconds for one token to pass through all of them; 0 if a speed was not measured."""
-        if not all(shard.seat.speed for shard in shards):
+        if not all(shard.slot.speed for shard in shards):
             return 0.0
-        return sum(float(self.seconds(shard.seat)[shard.span]) for shard in shards)
+        return sum(float(self.seconds(shard.slot)[shard.span]) for shard in shards)
 
-    def seconds(self, seat: Seat) -> Table:
+    def seconds(self, slot: RankSlot) -> Table:
         """For one token, which is bound by reading the weights."""
-        reads = self._reads * seat.weight_scale(self._facts)
+        reads = self._reads * slot.weight_scale(self._facts)
         # A token leaves each machine once, unless one rank holds every layer.
-        travel = seat.machine.latency / seat.sharers * (1 - self._first * self._last)
-        return reads / seat.speed + STEP_SECONDS + travel
+        travel = slot.machine.latency / slot.sharers * (1 - self._first * self._last)
+        return reads / slot.speed + STEP_SECONDS + travel
 
     def _spans(self, by_layer: list[int]) -> Table:
         before: Table = np.cumsum([0.0, *by_layer])[self.edges]

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from exo_jupyter.planning.costs import LARGEST_PROCESS
-from exo_jupyter.protocol.cards import Card, Fit
+from exo_jupyter.protocol.cards import Fit, ModelCard
 from exo_jupyter.protocol.model_spec import CACHE_BLOCK
 
 _HEAD_BYTES = 2 * 128 * 2  # a key and a value for one token: 128 numbers of 16 bits, or 64 of 32
 _WORK_BYTES = 4 * 14  # for each token and unit of hidden size, if the MLP is four times as wide
 
 
-def estimate(card: Card, usable: Mapping[str, int]) -> Fit:
+def estimate(card: ModelCard, usable: Mapping[str, int]) -> Fit:
     """`usable` is each host's memory. As for a plan, room for the shortest context is enough."""
     if card.bytes is None:
         return Fit(card, None)

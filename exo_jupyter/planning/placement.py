@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from exo_jupyter.planning.costs import Costs, Shard, Table
-from exo_jupyter.planning.slots import Seat
+from exo_jupyter.planning.costs import Costs, ShardCost, Table
+from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import ModelFacts
 
@@ -28,7 +28,7 @@ def check_ranks(facts: ModelFacts, ranks: int) -> None:
         )
 
 
-def follow(facts: ModelFacts, seats: Sequence[Seat], split: Sequence[int]) -> list[Shard]:
+def follow(facts: ModelFacts, slots: Sequence[RankSlot], split: Sequence[int]) -> list[ShardCost]:
     """The placement that a user asked for."""
     structure, layers = facts.structure, [0, *accumulate(split)]
     if layers[-1] != structure.n_layers:
@@ -43,49 +43,49 @@ def follow(facts: ModelFacts, seats: Sequence[Seat], split: Sequence[int]) -> li
                 f"{structure.cuts_reason}. A rank can start at layer {', '.join(map(str, structure.cuts))}."
             )
     edges = [0, *structure.cuts, structure.n_layers]
-    return list(map(Shard, seats, pairwise(map(edges.index, layers))))
+    return list(map(ShardCost, slots, pairwise(map(edges.index, layers))))
 
 
-def place(costs: Costs, seats: Sequence[Seat], ranks: int | None, context: int) -> list[Shard]:
+def place(costs: Costs, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[ShardCost]:
     """Memory comes first: if nothing fits, the result overflows by as few bytes as possible.
 
     Without a number of `ranks`, the seats are those that give one stream the most tokens a second.
     Otherwise, and where it costs that stream little, shares follow speeds, which serves many streams best.
     """
     if ranks is not None:
-        return _even(costs, seats, ranks, context)
-    if len(seats) == 1:
-        return [Shard(seats[0], (0, len(costs.edges) - 1))]
+        return _even(costs, slots, ranks, context)
+    if len(slots) == 1:
+        return [ShardCost(slots[0], (0, len(costs.edges) - 1))]
     quickest = _cheapest(
-        seats, [costs.seconds(seat) + _overflow(costs, seat, context) for seat in seats], None
+        slots, [costs.seconds(slot) + _overflow(costs, slot, context) for slot in slots], None
     )
-    even = _even(costs, [shard.seat for shard in quickest], len(quickest), context)
+    even = _even(costs, [shard.slot for shard in quickest], len(quickest), context)
     return even if costs.latency(even) <= _WORTHWHILE * costs.latency(quickest) else quickest
 
 
-def _even(costs: Costs, seats: Sequence[Seat], ranks: int, context: int) -> list[Shard]:
+def _even(costs: Costs, slots: Sequence[RankSlot], ranks: int, context: int) -> list[ShardCost]:
     # A sum of squares over speeds is least when each share is in proportion to its speed.
-    squares, fastest = costs.work() ** 2, max(map(costs.pace, seats))
+    squares, fastest = costs.work() ** 2, max(map(costs.pace, slots))
     tables = [
-        squares * (fastest / costs.pace(seat) if fastest else 1) + _overflow(costs, seat, context)
-        for seat in seats
+        squares * (fastest / costs.pace(slot) if fastest else 1) + _overflow(costs, slot, context)
+        for slot in slots
     ]
-    return _cheapest(seats, tables, ranks)
+    return _cheapest(slots, tables, ranks)
 
 
-def _overflow(costs: Costs, seat: Seat, context: int) -> Table:
-    excess = costs.memory(seat, context) - seat.machine.usable_memory / seat.sharers
+def _overflow(costs: Costs, slot: RankSlot, context: int) -> Table:
+    excess = costs.memory(slot, context) - slot.machine.usable_memory / slot.sharers
     return _OVERFLOW * np.maximum(excess, 0)
 
 
-def _cheapest(seats: Sequence[Seat], tables: Sequence[Table], ranks: int | None) -> list[Shard]:
+def _cheapest(slots: Sequence[RankSlot], tables: Sequence[Table], ranks: int | None) -> list[ShardCost]:
     """The least total cost, by dynamic programming over the seats in order. Any may be passed over."""
     size = len(tables[0])
     empty = np.tril(np.full((size, size), np.inf))
     # best[passed, edge]: the layers up to that edge are placed, and that many seats were passed over.
     # Where the number of ranks is free there is nothing to count, and one row does.
     counted = int(ranks is not None)
-    best = np.full((1 if ranks is None else len(seats) - ranks + 1, size), np.inf)
+    best = np.full((1 if ranks is None else len(slots) - ranks + 1, size), np.inf)
     best[0, 0] = 0
     starts = []
     for table in tables:
@@ -95,10 +95,10 @@ def _cheapest(seats: Sequence[Seat], tables: Sequence[Table], ranks: int | None)
         starts.append(np.where(used < passed, options.argmin(axis=1), -1))
         best = np.minimum(used, passed)
     shards, row, edge = [], len(best) - 1, size - 1
-    for seat, start in zip(reversed(seats), reversed(starts), strict=True):
+    for slot, start in zip(reversed(slots), reversed(starts), strict=True):
         if (begin := int(start[row, edge])) < 0:
             row -= counted
         else:
-            shards.append(Shard(seat, (begin, edge)))
+            shards.append(ShardCost(slot, (begin, edge)))
             edge = begin
     return shards[::-1]

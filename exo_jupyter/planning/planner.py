@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.planning.costs import Costs, Shard
+from exo_jupyter.planning.costs import Costs, ShardCost
 from exo_jupyter.planning.placement import check_ranks, follow, place
-from exo_jupyter.planning.slots import Seat
+from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.planning.tensor_parallel import TensorCosts, check_count
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.load_options import BITS, LoadOptions
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.model_spec import CACHE_BLOCK, CacheBudget, ModelFacts
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.units import size
 
 _CONTEXT_IF_UNSTATED = 32_768
@@ -21,8 +21,8 @@ CONTEXT_WORTH_A_HOST = 8_192  # unless asked for, a longer one gets only half of
 
 
 @dataclass(frozen=True)
-class Plan:
-    ranks: tuple[PlannedRank, ...]
+class LoadPlan:
+    ranks: tuple[PlannedRankInfo, ...]
     limits: Limits
     spare: dict[str, int]  # the memory that it leaves on each of its hosts
     tokens_per_second: float
@@ -34,15 +34,15 @@ class Plan:
         return tuple(rank.cache_bytes + shares.get(rank.host, 0) // ranks[rank.host] for rank in self.ranks)
 
 
-def make_plan(facts: ModelFacts, seats: Sequence[Seat], options: LoadOptions) -> Plan:
+def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions) -> LoadPlan:
     """Raises LoadError for what no amount of memory would mend."""
     if options.strategy == "tensor":
-        check_count(facts, seats, options.ranks)
+        check_count(facts, slots, options.ranks)
     else:
         check_ranks(facts, options.ranks or 1)
     longest = _longest_context(facts, options.context)
     wanted = options.context or min(longest, CONTEXT_WORTH_A_HOST)
-    planner = _Planner(facts, seats, options)
+    planner = _Planner(facts, slots, options)
     shards = planner.place(wanted)
     if planner.shortfalls(shards, wanted):
         shorter = planner.longest_placeable(wanted)
@@ -78,43 +78,43 @@ def _longest(limit: int, fits: Callable[[int], bool]) -> int:
 
 class _Planner:
     def __init__(
-        self, facts: ModelFacts, seats: Sequence[Seat], options: LoadOptions, scale: float = 1.0
+        self, facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions, scale: float = 1.0
     ) -> None:
-        self._facts, self._seats, self._options = facts, seats, options
+        self._facts, self._slots, self._options = facts, slots, options
         kind = TensorCosts if options.strategy == "tensor" else Costs
-        self._costs = kind(facts, all(seat.machine.gpu for seat in seats), scale)
+        self._costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
 
-    def place(self, context: int) -> list[Shard]:
+    def place(self, context: int) -> list[ShardCost]:
         if self._options.split:
-            return follow(self._facts, self._seats, self._options.split)
+            return follow(self._facts, self._slots, self._options.split)
         return self._place(self._options.ranks, context)
 
-    def _place(self, ranks: int | None, context: int) -> list[Shard]:
+    def _place(self, ranks: int | None, context: int) -> list[ShardCost]:
         if isinstance(self._costs, TensorCosts):
-            return self._costs.place(self._seats, ranks, context)
-        return place(self._costs, self._seats, ranks, context)
+            return self._costs.place(self._slots, ranks, context)
+        return place(self._costs, self._slots, ranks, context)
 
     def longest_placeable(self, limit: int) -> int:
         return _longest(limit, lambda context: not self.shortfalls(self.place(context), context))
 
-    def shortfalls(self, shards: Sequence[Shard], context: int) -> dict[str, int]:
+    def shortfalls(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
         return {host: -spare for host, spare in self.spare(shards, context).items() if spare < 0}
 
-    def describe(self, shards: Sequence[Shard], context: int, problem: str) -> Plan:
+    def describe(self, shards: Sequence[ShardCost], context: int, problem: str) -> LoadPlan:
         costs, spare = self._costs, self.spare(shards, context)
         ranks, budgets = [], []
         for rank, shard in enumerate(shards):
-            (seat, span, portion), (weights, cache, memory, caches) = shard, costs.bill(shard, context)
+            (slot, span, portion), (weights, cache, memory, caches) = shard, costs.bill(shard, context)
             start, stop = (int(costs.edges[edge]) for edge in span)
-            host = seat.machine.host
+            host = slot.machine.host
             ranks.append(
-                PlannedRank(
-                    rank, host, start, stop, seat.engine, seat.threads, weights, cache, memory, portion
+                PlannedRankInfo(
+                    rank, host, start, stop, slot.engine, slot.threads, weights, cache, memory, portion
                 )
             )
             budgets.append(CacheBudget(cache, caches))
         vocab_size, seconds = self._facts.structure.vocab_size, costs.latency(shards)
-        return Plan(
+        return LoadPlan(
             tuple(ranks),
             Limits(context, vocab_size, costs.chunk, tuple(budgets), self._options.strategy),
             spare,
@@ -122,8 +122,8 @@ class _Planner:
             problem,
         )
 
-    def explain(self, shards: Sequence[Shard], context: int, shorter: int) -> str:
-        usable = {shard.seat.machine.host: shard.seat.machine.usable_memory for shard in shards}
+    def explain(self, shards: Sequence[ShardCost], context: int, shorter: int) -> str:
+        usable = {shard.slot.machine.host: shard.slot.machine.usable_memory for shard in shards}
         short = Counter(self.shortfalls(shards, context))
         worst = [
             f"{host} needs {size(usable[host] + lack)} and has {size(usable[host])} usable"
@@ -149,13 +149,13 @@ class _Planner:
     def _fits_at(self, bits: int, context: int) -> bool:
         if (scale := (bits + 0.5) / self._facts.bits) >= 1:  # each group has a scale and a bias too
             return False
-        smaller = _Planner(self._facts, self._seats, self._options, scale)
+        smaller = _Planner(self._facts, self._slots, self._options, scale)
         return not smaller.shortfalls(smaller.place(context), context)
 
     def _fits_if_free(self, context: int) -> bool:
-        if not all(seat.speed for seat in self._seats):
+        if not all(slot.speed for slot in self._slots):
             return False
         return not self.shortfalls(self._place(None, context), context)
 
-    def spare(self, shards: Sequence[Shard], context: int) -> dict[str, int]:
+    def spare(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
         return self._costs.spare(shards, context)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.model_spec import ModelFacts
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.plans import PlannedRankInfo
 
 
-def needed_files(manifest: Manifest, facts: ModelFacts, ranks: Sequence[PlannedRank]) -> dict[str, set[str]]:
+def needed_files(
+    manifest: Manifest, facts: ModelFacts, ranks: Sequence[PlannedRankInfo]
+) -> dict[str, set[str]]:
     """By host. Every host gets the small files."""
     needs: dict[str, set[str]] = defaultdict(set)
     for rank in ranks:

@@ -8,11 +8,11 @@ import msgspec
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.load_options import EngineChoice, LoadOptions
 from exo_jupyter.protocol.model_spec import EngineName, ModelFacts
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.plans import PlannedRankInfo
 
 
 @dataclass(frozen=True)
-class Machine:
+class HostOffer:
     host: str
     total_memory: int
     usable_memory: int
@@ -28,8 +28,8 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Seat:
-    machine: Machine
+class RankSlot:
+    machine: HostOffer
     engine: EngineName
     threads: int
     sharers: int = 1  # the seats on its machine
@@ -64,7 +64,9 @@ def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
     return {host: 2 * delay - quickest for host, delay in best.items()}
 
 
-def arrange(options: LoadOptions, machines: Sequence[Machine], facts: ModelFacts) -> tuple[list[Seat], str]:
+def arrange(
+    options: LoadOptions, machines: Sequence[HostOffer], facts: ModelFacts
+) -> tuple[list[RankSlot], str]:
     """The seats in pipeline order, of which a plan may use only some; and a note on the engines."""
     counts = _counts(options, machines)
     places = [(machine, count) for machine, count in zip(machines, counts, strict=True) for _ in range(count)]
@@ -78,16 +80,16 @@ def arrange(options: LoadOptions, machines: Sequence[Machine], facts: ModelFacts
     if len(set(engines)) > 1 and options.strategy == "tensor":
         note = "The ranks of a tensor split all use one engine, and some of these hosts need mlx."
         engines = ["mlx"] * len(places)
-    seats = [
-        Seat(machine, engine, options.threads or max(1, machine.cores // count), count)
+    slots = [
+        RankSlot(machine, engine, options.threads or max(1, machine.cores // count), count)
         for engine, (machine, count) in zip(engines, places, strict=True)
     ]
-    if any(seat.machine.gpu and seat.weight_scale(facts) > 1 for seat in seats):
+    if any(slot.machine.gpu and slot.weight_scale(facts) > 1 for slot in slots):
         note = f"{note} A GPU holds the weights in float32 too, which widens them.".lstrip()
-    return seats, note
+    return slots, note
 
 
-def _counts(options: LoadOptions, machines: Sequence[Machine]) -> list[int]:
+def _counts(options: LoadOptions, machines: Sequence[HostOffer]) -> list[int]:
     counts = [1] * len(machines)
     if options.ranks is None:
         return counts
@@ -98,7 +100,7 @@ def _counts(options: LoadOptions, machines: Sequence[Machine]) -> list[int]:
     return counts
 
 
-def _engine(choice: EngineChoice, machine: Machine, facts: ModelFacts) -> EngineName:
+def _engine(choice: EngineChoice, machine: HostOffer, facts: ModelFacts) -> EngineName:
     if choice == "auto":
         mlx_first = machine.prefers_mlx and not ("mlx" in facts.declined and machine.has_cpu_engine)
         choice = "mlx" if mlx_first or "cpu" in facts.declined else "cpu"
@@ -113,7 +115,7 @@ def _engine(choice: EngineChoice, machine: Machine, facts: ModelFacts) -> Engine
     return choice
 
 
-def narrowed(options: LoadOptions, ranks: Sequence[PlannedRank], hosts: Collection[str]) -> LoadOptions:
+def narrowed(options: LoadOptions, ranks: Sequence[PlannedRankInfo], hosts: Collection[str]) -> LoadOptions:
     """A lost host's ranks move to hosts that had none, or are dropped. `ranks` are the first plan's."""
     surviving = sum(rank.host in hosts for rank in ranks)
     if options.ranks is None or surviving == len(ranks):

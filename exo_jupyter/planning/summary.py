@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from exo_jupyter.planning.costs import smallest_rank
-from exo_jupyter.planning.planner import Plan
-from exo_jupyter.planning.slots import Machine
+from exo_jupyter.planning.planner import LoadPlan
+from exo_jupyter.planning.slots import HostOffer
 from exo_jupyter.planning.tensor_parallel import GPU_WAIT_SECONDS
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.model_spec import ModelFacts
-from exo_jupyter.protocol.plans import PlanInfo, PlannedHost
+from exo_jupyter.protocol.plans import PlanInfo, PlannedHostInfo
 
 
 def summarise(
     manifest: Manifest,
     facts: ModelFacts,
-    plan: Plan,
-    machines: Sequence[Machine],
+    plan: LoadPlan,
+    machines: Sequence[HostOffer],
     absent: Mapping[str, str],
     notes: Sequence[str],
 ) -> PlanInfo:
@@ -24,8 +24,10 @@ def summarise(
     for machine in machines:
         planned = sum(rank.memory for rank in plan.ranks if rank.host == machine.host)
         reason = "" if planned else _why_unused(machine, facts, plan)
-        hosts.append(PlannedHost(machine.host, machine.total_memory, machine.usable_memory, planned, reason))
-    hosts += [PlannedHost(host, 0, 0, 0, reason) for host, reason in absent.items()]
+        hosts.append(
+            PlannedHostInfo(machine.host, machine.total_memory, machine.usable_memory, planned, reason)
+        )
+    hosts += [PlannedHostInfo(host, 0, 0, 0, reason) for host, reason in absent.items()]
     return PlanInfo(
         model_type=facts.description.model_type,
         n_layers=facts.structure.n_layers,
@@ -41,7 +43,7 @@ def summarise(
     )
 
 
-def _gpu_notes(plan: Plan, machines: Sequence[Machine]) -> list[str]:
+def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
     gpus = {machine.host for machine in machines if machine.gpu}
     ranks = Counter(rank.host for rank in plan.ranks if rank.host in gpus and rank.engine == "mlx")
     notes = []
@@ -58,7 +60,7 @@ def _gpu_notes(plan: Plan, machines: Sequence[Machine]) -> list[str]:
     return notes
 
 
-def _why_unused(machine: Machine, facts: ModelFacts, plan: Plan) -> str:
+def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:
     division = facts.engines[plan.ranks[0].engine].division
     if division and len(plan.ranks) + 1 not in division.counts:
         return f"the model has no tensor split over {len(plan.ranks) + 1} ranks"

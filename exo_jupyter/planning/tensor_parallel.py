@@ -7,10 +7,17 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from exo_jupyter.planning.costs import STEP_SECONDS, Bill, Costs, Shard
-from exo_jupyter.planning.slots import Seat
+from exo_jupyter.planning.costs import STEP_SECONDS, Costs, Footprint, ShardCost
+from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import CacheCost, Division, EqualSlice, ModelFacts, Portion, cache_bytes
+from exo_jupyter.protocol.model_spec import (
+    CacheCost,
+    EqualSlice,
+    ModelFacts,
+    Portion,
+    TensorSplit,
+    cache_bytes,
+)
 
 _SUM_SECONDS = {"cpu": 0.00001, "mlx": 0.0001}  # a rank's own time for one, beside the network's
 # On a GPU each sum also waits for the device, which then idles while Python builds the next part of the
@@ -21,10 +28,10 @@ _ALIKE = 1.2  # speeds within this factor differ by noise, and get equal slices
 _VOCABULARY_STEP = 16
 
 
-def check_count(facts: ModelFacts, seats: Sequence[Seat], ranks: int | None) -> None:
+def check_count(facts: ModelFacts, slots: Sequence[RankSlot], ranks: int | None) -> None:
     """Without `ranks`, a model that cannot be divided at all is refused only if there are hosts to use."""
-    division = _division(facts, seats)
-    if ranks in division.counts or (ranks is None and (len(seats) == 1 or len(division.counts) > 1)):
+    division = _division(facts, slots)
+    if ranks in division.counts or (ranks is None and (len(slots) == 1 or len(division.counts) > 1)):
         return
     *others, last = division.counts
     listed = f"1 to {last}" if last == len(others) + 1 > 3 else f"{', '.join(map(str, others))} or {last}"
@@ -40,65 +47,65 @@ def check_count(facts: ModelFacts, seats: Sequence[Seat], ranks: int | None) -> 
 class TensorCosts(Costs):
     """Ranks meet after every attention and every MLP, so each of those takes as long as its slowest rank."""
 
-    def place(self, seats: Sequence[Seat], ranks: int | None, context: int) -> list[Shard]:
+    def place(self, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[ShardCost]:
         """The quickest placement that fits, or else the one that overflows least."""
-        counts = [ranks] if ranks else [n for n in _division(self._facts, seats).counts if n <= len(seats)]
+        counts = [ranks] if ranks else [n for n in _division(self._facts, slots).counts if n <= len(slots)]
         placements = []
         for count in counts:
-            for merit in (lambda seat: seat.speed, _room):
-                best = sorted(range(len(seats)), key=lambda index: -merit(seats[index]))[:count]
-                chosen = [seats[index] for index in sorted(best)]
+            for merit in (lambda slot: slot.speed, _room):
+                best = sorted(range(len(slots)), key=lambda index: -merit(slots[index]))[:count]
+                chosen = [slots[index] for index in sorted(best)]
                 placements += [self._by_speed(chosen), self._by_memory(chosen, context)]
         return min(placements, key=lambda each: (self._overflow(each, context), self.latency(each)))
 
-    def bill(self, shard: Shard, context: int) -> Bill:
-        facts, (seat, _, portion) = self._facts, shard
+    def bill(self, shard: ShardCost, context: int) -> Footprint:
+        facts, (slot, _, portion) = self._facts, shard
         if portion is None:
             return super().bill(shard, context)
         attention, mlp, ends = self._shares(shard)
         both = facts.embedding.nbytes, facts.head.nbytes
         weights = (attention + mlp) * sum(layer.nbytes for layer in facts.layers)
         weights += ends * (max(both) if facts.description.tied else sum(both))
-        weights *= self._weight_scale * seat.weight_scale(facts)
+        weights *= self._weight_scale * slot.weight_scale(facts)
         caches = self._caches_of(shard)
         cache = cache_bytes(caches, context, self.chunk)
-        memory = weights + cache + self.overhead(seat, context, first=portion.heads[0] == 0)
-        return Bill(int(weights), cache, int(memory), caches)
+        memory = weights + cache + self.overhead(slot, context, first=portion.heads[0] == 0)
+        return Footprint(int(weights), cache, int(memory), caches)
 
-    def latency(self, shards: Sequence[Shard]) -> float:
-        facts, engine = self._facts, shards[0].seat.engine
-        if not all(shard.seat.speed for shard in shards):
+    def latency(self, shards: Sequence[ShardCost]) -> float:
+        facts, engine = self._facts, shards[0].slot.engine
+        if not all(shard.slot.speed for shard in shards):
             return 0.0
         if len(shards) == 1:
             return super().latency(shards)
         layers = sum(layer.read_bytes for layer in facts.layers)
         devices = defaultdict(list)  # ranks on one GPU share its memory bus, so their times add up
         for rank, shard in enumerate(shards):
-            seat = shard.seat
-            times = [share * seat.weight_scale(facts) / seat.speed for share in self._shares(shard)]
-            devices[seat.machine.host if seat.on_gpu else rank].append(times)
+            slot = shard.slot
+            times = [share * slot.weight_scale(facts) / slot.speed for share in self._shares(shard)]
+            devices[slot.machine.host if slot.on_gpu else rank].append(times)
         slowest = np.max([np.sum(times, axis=0) for times in devices.values()], axis=0)
         reading = float(slowest @ (layers, layers, facts.head.read_bytes))
-        delays = sorted(machine.latency for machine in {shard.seat.machine for shard in shards})
+        delays = sorted(machine.latency for machine in {shard.slot.machine for shard in shards})
         exchange = _SUM_SECONDS[engine] * (len(shards) - 1)
         exchange += sum(delays[-2:]) / 2 if len(delays) > 1 else 0.0
-        exchange += GPU_WAIT_SECONDS if any(shard.seat.on_gpu for shard in shards) else 0.0
+        exchange += GPU_WAIT_SECONDS if any(shard.slot.on_gpu for shard in shards) else 0.0
         # Beside the layers' sums there are the command, the embedding and the logits.
         return reading + STEP_SECONDS + (2 * len(facts.layers) + 3) * exchange
 
-    def _by_speed(self, seats: Sequence[Seat]) -> list[Shard]:
-        speeds = [seat.shared_speed for seat in seats]
-        weights = speeds if 0 < _ALIKE * min(speeds) < max(speeds) else [1.0] * len(seats)
-        return self._shards(seats, weights, weights)
+    def _by_speed(self, slots: Sequence[RankSlot]) -> list[ShardCost]:
+        speeds = [slot.shared_speed for slot in slots]
+        weights = speeds if 0 < _ALIKE * min(speeds) < max(speeds) else [1.0] * len(slots)
+        return self._shards(slots, weights, weights)
 
-    def _by_memory(self, seats: Sequence[Seat], context: int) -> list[Shard]:
+    def _by_memory(self, slots: Sequence[RankSlot], context: int) -> list[ShardCost]:
         """Heads come in large steps, so the MLP and the vocabulary make up for them."""
         rooms = [
-            max(1.0, _room(seat) - self.overhead(seat, context, first=rank == 0))
-            for rank, seat in enumerate(seats)
+            max(1.0, _room(slot) - self.overhead(slot, context, first=rank == 0))
+            for rank, slot in enumerate(slots)
         ]
-        shards = self._shards(seats, rooms, rooms)
-        if len(seats) == 1 or not _division(self._facts, seats).grain:
+        shards = self._shards(slots, rooms, rooms)
+        if len(slots) == 1 or not _division(self._facts, slots).constraints:
             return shards
         bills = [self.bill(shard, context) for shard in shards]
         whole = sum(bill.weights + bill.cache for bill in bills)
@@ -107,66 +114,67 @@ class TensorCosts(Costs):
             assert shard.portion
             heads = self.bill(shard._replace(portion=Portion(shard.portion.heads, (0, 0), (0, 0))), context)
             left.append(max(1.0, whole * room / sum(rooms) - heads.weights - heads.cache))
-        return self._shards(seats, rooms, left)
+        return self._shards(slots, rooms, left)
 
     def _shards(
-        self, seats: Sequence[Seat], for_heads: Sequence[float], for_rest: Sequence[float]
-    ) -> list[Shard]:
-        span, division = (0, len(self.edges) - 1), _division(self._facts, seats)
-        if len(seats) == 1:
-            return [Shard(seats[0], span)]
-        if grain := division.grain:
-            heads = _divided(division.heads, grain.heads_step, for_heads)
-            mlps = _divided(grain.mlp, grain.mlp_step, for_rest)
+        self, slots: Sequence[RankSlot], for_heads: Sequence[float], for_rest: Sequence[float]
+    ) -> list[ShardCost]:
+        span, division = (0, len(self.edges) - 1), _division(self._facts, slots)
+        if len(slots) == 1:
+            return [ShardCost(slots[0], span)]
+        if constraints := division.constraints:
+            heads = _divided(division.heads, constraints.heads_step, for_heads)
+            mlps = _divided(constraints.mlp, constraints.mlp_step, for_rest)
         else:
-            for_rest = [1.0] * len(seats)
-            heads, mlps = _divided(division.heads, 1, for_rest), [(0, 0)] * len(seats)
+            for_rest = [1.0] * len(slots)
+            heads, mlps = _divided(division.heads, 1, for_rest), [(0, 0)] * len(slots)
         vocab = self._facts.structure.vocab_size
-        rows = _divided(vocab, _VOCABULARY_STEP if vocab >= _VOCABULARY_STEP * len(seats) else 1, for_rest)
+        rows = _divided(vocab, _VOCABULARY_STEP if vocab >= _VOCABULARY_STEP * len(slots) else 1, for_rest)
         return [
-            Shard(seat, span, each) for seat, each in zip(seats, map(Portion, heads, mlps, rows), strict=True)
+            ShardCost(slot, span, each)
+            for slot, each in zip(slots, map(Portion, heads, mlps, rows), strict=True)
         ]
 
-    def _shares(self, shard: Shard) -> tuple[float, float, float]:
+    def _shares(self, shard: ShardCost) -> tuple[float, float, float]:
         """Its attention and its MLPs, as shares of all the layers' weights, and its share of the two ends."""
-        division, portion = _division(self._facts, [shard.seat]), shard.portion
+        division, portion = _division(self._facts, [shard.slot]), shard.portion
         assert portion
-        if not (grain := division.grain):
+        if not (constraints := division.constraints):
             equal = _equal(division, portion)
             return equal.layers, 0.0, equal.ends
         return (
-            grain.attention * _length(portion.heads) / division.heads,
-            (1 - grain.attention) * _length(portion.mlp) / grain.mlp,
+            constraints.attention * _length(portion.heads) / division.heads,
+            (1 - constraints.attention) * _length(portion.mlp) / constraints.mlp,
             _length(portion.vocabulary) / self._facts.structure.vocab_size,
         )
 
-    def _caches_of(self, shard: Shard) -> tuple[CacheCost, ...]:
-        division, portion = _division(self._facts, [shard.seat]), shard.portion
+    def _caches_of(self, shard: ShardCost) -> tuple[CacheCost, ...]:
+        division, portion = _division(self._facts, [shard.slot]), shard.portion
         assert portion
-        if not division.grain:
+        if not division.constraints:
             return tuple(cost for layer in _equal(division, portion).caches for cost in layer)
-        whole = (cost for layer in self._facts.engines[shard.seat.engine].caches for cost in layer)
+        whole = (cost for layer in self._facts.engines[shard.slot.engine].caches for cost in layer)
         return tuple(
             CacheCost(-(-each.per_token * _length(portion.heads) // division.heads), each.window)
             for each in whole
         )
 
-    def _overflow(self, shards: Sequence[Shard], context: int) -> float:
+    def _overflow(self, shards: Sequence[ShardCost], context: int) -> float:
         return sum(max(0, -spare) for spare in self.spare(shards, context).values())
 
 
-def _division(facts: ModelFacts, seats: Sequence[Seat]) -> Division:
-    division = facts.engines[seats[0].engine].division  # all seats have the same engine
+def _division(facts: ModelFacts, slots: Sequence[RankSlot]) -> TensorSplit:
+    division = facts.engines[slots[0].engine].division  # all seats have the same engine
     assert division
     return division
 
 
-def _equal(division: Division, portion: Portion) -> EqualSlice:
+def _equal(division: TensorSplit, portion: Portion) -> EqualSlice:
     return next(each for each in division.equal if each.ranks * _length(portion.heads) == division.heads)
 
 
-def _room(seat: Seat) -> float:
-    return seat.machine.usable_memory / seat.sharers
+def _room(slot: RankSlot) -> float:
+    return slot.machine.usable_memory / slot.sharers
 
 
 def _length(span: tuple[int, int]) -> int:

@@ -11,7 +11,7 @@ import msgspec
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.llm.sampling_params import SETTINGS, checked_setting
-from exo_jupyter.protocol.plans import PlannedHost
+from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.wire import Message, Record
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -24,7 +24,7 @@ _FIELDS = ("version", "id", "name", *_LARGEST, *_LABELS, "capabilities", "sampli
 _check = Checks(LoadError)
 
 
-class Card(Record, frozen=True):
+class ModelCard(Record, frozen=True):
     """What a card does not state is None or empty."""
 
     id: str  # a Hub id, or an absolute path
@@ -42,7 +42,7 @@ class Card(Record, frozen=True):
     file: str | None = None  # the user's own; None if it is shipped
 
 
-class Problem(NamedTuple):
+class CardProblem(NamedTuple):
     file: Path
     reason: str
     name: str  # the short name that it was probably meant to have
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
 class Fit(Record, frozen=True):
     """An estimate, from a card alone."""
 
-    card: Card
+    card: ModelCard
     fits: bool | None  # None if the card does not state its size
     hosts: tuple[str, ...] = ()  # the fewest that would hold it
     shortfall: int = 0  # bytes
@@ -67,7 +67,7 @@ class Fit(Record, frozen=True):
 
 class CatalogInfo(Message, frozen=True):
     cards: tuple[Fit, ...]
-    hosts: tuple[PlannedHost, ...]
+    hosts: tuple[PlannedHostInfo, ...]
     problems: tuple[str, ...]  # one for each file that could not be used
 
 

@@ -80,13 +80,13 @@ def is_local(host: Host) -> bool:
     return host.address == LOCALHOST
 
 
-class Allocation(Record, frozen=True):
+class SlurmAllocation(Record, frozen=True):
     """All the nodes of a Slurm job. The caller's environment names the job, and the Manager lists them."""
 
     slurm_job: int
 
 
-Hosts = tuple[Host, ...] | Allocation
+Hosts = tuple[Host, ...] | SlurmAllocation
 
 
 class Advertised(Record, frozen=True):

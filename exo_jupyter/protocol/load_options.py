@@ -3,8 +3,8 @@
 import os
 from typing import Literal
 
-from exo_jupyter.protocol.cards import Card
-from exo_jupyter.protocol.hosts import Allocation, Host, Hosts
+from exo_jupyter.protocol.cards import ModelCard
+from exo_jupyter.protocol.hosts import Host, Hosts, SlurmAllocation
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 from exo_jupyter.protocol.wire import Record
@@ -34,7 +34,7 @@ class LoadOptions(Record, frozen=True):
     restarts: int
     step_timeout: float
     trust_remote_code: bool
-    card: Card | None  # no option: it is found by the source
+    card: ModelCard | None  # no option: it is found by the source
 
     @property
     def is_folder(self) -> bool:
@@ -60,7 +60,7 @@ class LoadOptions(Record, frozen=True):
             "its card's sampling": self.sampling,
             "engine": self.engine[0] if len(self.engine) == 1 else list(self.engine),
             "hosts": f"slurm (job {self.hosts.slurm_job})"
-            if isinstance(self.hosts, Allocation)
+            if isinstance(self.hosts, SlurmAllocation)
             else self.hosts and [h.address if h == Host(h.address) else h for h in self.hosts],
         }
 

@@ -50,7 +50,7 @@ class Portion(Record, frozen=True):
     vocabulary: tuple[int, int]  # rows of the embedding and of the head
 
 
-class Grain(Record, frozen=True):
+class ShardConstraints(Record, frozen=True):
     """How finely a dense model can be divided. Slices may be of any size that is a multiple of the steps."""
 
     heads_step: int  # whole groups of heads that share keys, and whole quantisation groups
@@ -68,24 +68,24 @@ class EqualSlice(Record, frozen=True):
     caches: tuple[tuple[CacheCost, ...], ...]  # for each layer
 
 
-class Division(Record, frozen=True):
+class TensorSplit(Record, frozen=True):
     """The tensor splits that an engine can make of a model."""
 
     reason: str  # why there are no others, as a clause
     heads: int = 0
-    grain: Grain | None = None
+    constraints: ShardConstraints | None = None
     equal: tuple[EqualSlice, ...] = ()  # without a grain
 
     @property
     def counts(self) -> list[int]:
         """The numbers of ranks that work, ascending."""
-        if self.grain:
-            return list(range(1, 1 + min(self.heads // self.grain.heads_step, self.mlp_steps)))
+        if self.constraints:
+            return list(range(1, 1 + min(self.heads // self.constraints.heads_step, self.mlp_steps)))
         return [1, *(each.ranks for each in self.equal)]
 
     @property
     def mlp_steps(self) -> int:
-        return -(-self.grain.mlp // self.grain.mlp_step) if self.grain else 0
+        return -(-self.constraints.mlp // self.constraints.mlp_step) if self.constraints else 0
 
 
 # In the order in which a layer reaches them. The embedding counts as a site of layer 0.
@@ -138,7 +138,7 @@ class Structure(Record, frozen=True):
     all_embed: bool = False  # whether layers after the first also read the embeddings or the head
 
 
-class Part(Record, frozen=True):
+class TensorGroup(Record, frozen=True):
     """Some of a model's tensors."""
 
     nbytes: int  # in memory
@@ -149,7 +149,7 @@ class Part(Record, frozen=True):
 class EngineFacts(Record, frozen=True):
     caches: tuple[tuple[CacheCost, ...], ...]  # for each layer
     weight_scale: float = 1.0  # what a change of dtype does to the weights' size, on a CPU
-    division: Division | None = None  # only if a tensor split is wanted
+    division: TensorSplit | None = None  # only if a tensor split is wanted
     gpu_weight_scale: float = 1.0
 
 
@@ -170,9 +170,9 @@ class ModelFacts(Message, frozen=True):
 
     description: Description
     structure: Structure
-    layers: tuple[Part, ...]
-    embedding: Part  # held by the first rank
-    head: Part  # held by the last
+    layers: tuple[TensorGroup, ...]
+    embedding: TensorGroup  # held by the first rank
+    head: TensorGroup  # held by the last
     bits: float  # for each weight
     work_bytes: int  # activations, for each token of a step
     engines: dict[EngineName, EngineFacts]

@@ -5,7 +5,7 @@ from exo_jupyter.protocol.transports import TransportPlan
 from exo_jupyter.protocol.wire import Message, Record
 
 
-class PlannedRank(Record, frozen=True):
+class PlannedRankInfo(Record, frozen=True):
     rank: int
     host: str
     start: int  # layers, half-open
@@ -18,7 +18,7 @@ class PlannedRank(Record, frozen=True):
     portion: Portion | None = None  # in a tensor split, where every rank has all layers
 
 
-class PlannedHost(Record, frozen=True):
+class PlannedHostInfo(Record, frozen=True):
     host: str
     total_memory: int  # 0 if it could not be reached
     usable_memory: int
@@ -29,8 +29,8 @@ class PlannedHost(Record, frozen=True):
 class PlanInfo(Message, frozen=True):
     model_type: str
     n_layers: int
-    ranks: tuple[PlannedRank, ...]  # if nothing fits, the placement that comes closest
-    hosts: tuple[PlannedHost, ...]
+    ranks: tuple[PlannedRankInfo, ...]  # if nothing fits, the placement that comes closest
+    hosts: tuple[PlannedHostInfo, ...]
     context: int
     tokens_per_second: float  # of one stream with a short context; 0 if no speed was measured
     problem: str  # why it does not fit, and what would; empty if it fits

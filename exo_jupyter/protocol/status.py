@@ -4,7 +4,7 @@ import secrets
 from typing import Literal
 
 from exo_jupyter.protocol.model_spec import Dtype, EngineName, Portion
-from exo_jupyter.protocol.plans import PlannedHost
+from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record
 
@@ -16,7 +16,7 @@ def new_ticket() -> str:
     return secrets.token_hex(16)
 
 
-class Stage(Record, frozen=True):
+class ProgressLine(Record, frozen=True):
     """One line of loading progress. `done` and `total` are bytes, or 0 where there is nothing to count."""
 
     label: str  # such as "plan", "download", "rank 0"
@@ -73,12 +73,12 @@ class ModelInfo(Record, frozen=True):
     has_chat_template: bool
     engine_note: str  # why `auto` did not choose the cpu engine
     ranks: tuple[RankInfo, ...]
-    stages: tuple[Stage, ...]  # only while loading or restarting
+    stages: tuple[ProgressLine, ...]  # only while loading or restarting
     requests: int  # running or waiting
     restarts: int = 0  # how often it has been relaunched
     last_loss: str | None = None  # what made that necessary
     slowest_rank: int | None = None  # if one clearly holds the others up
-    left_out: tuple[PlannedHost, ...] = ()  # hosts that hold no layers
+    left_out: tuple[PlannedHostInfo, ...] = ()  # hosts that hold no layers
     running: tuple[RequestInfo, ...] = ()  # the oldest requests
     tokens_per_second: float = 0.0  # of all requests together, over the last seconds
     generated_tokens: int = 0  # since it was loaded

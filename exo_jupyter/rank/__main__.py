@@ -13,18 +13,23 @@ from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.messages.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
 from exo_jupyter.protocol.messages.rank import Assign, Hello, Progress, Serve, ShardReady, Ticket
 from exo_jupyter.protocol.version import VERSION
-from exo_jupyter.rank.distributed.collectives import Mesh
-from exo_jupyter.rank.distributed.pipeline_parallel import MeshPipeline, Pipeline, RingPipeline, SoloPipeline
-from exo_jupyter.rank.distributed.tensor_parallel import JoinedEngine, SliceExecutor
+from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.pipeline_parallel import (
+    Executor,
+    PipelineParallelExecutor,
+    SingleRankExecutor,
+    TensorParallelExecutor,
+)
+from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.base import Transport
 from exo_jupyter.rank.distributed.transports.joining import Joining
-from exo_jupyter.rank.llm.handlers import Desk
-from exo_jupyter.rank.llm.model_runner import Executor, Seat
-from exo_jupyter.rank.loading import load_admission, load_engine
-from exo_jupyter.rank.runtime.command_stream import Dispatch
+from exo_jupyter.rank.llm.handlers import RequestHandlers
+from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
+from exo_jupyter.rank.loading import load_engine, load_inputs
+from exo_jupyter.rank.runtime.command_stream import CommandStream
 from exo_jupyter.rank.runtime.confinement import network_remedy
-from exo_jupyter.rank.runtime.event_loop import Coordinator
-from exo_jupyter.rank.runtime.manager_link import Link
+from exo_jupyter.rank.runtime.event_loop import EventLoop
+from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
@@ -34,7 +39,7 @@ def main() -> None:
     path = Path(os.environ[TICKET_VARIABLE])
     ticket = msgspec.msgpack.decode(path.read_bytes(), type=Ticket)
     vitals, joining = Vitals(), Joining(ticket, path.parent)
-    link = Link(ticket, joining.rank, vitals, launcher)
+    link = ManagerLink(ticket, joining.rank, vitals, launcher)
     try:
         link.send(Hello(joining.size, os.getpid(), VERSION, joining.listen()))
         assign = link.receive()
@@ -52,10 +57,10 @@ def main() -> None:
     os._exit(0)
 
 
-def _serve(assign: Assign, link: Link, transport: Transport | None, vitals: Vitals) -> None:
+def _serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals: Vitals) -> None:
     rank, size = (transport.rank, transport.size) if transport else (0, 1)
-    mesh = Mesh(transport, vitals) if transport and assign.portion else None
-    layers, is_last = range(assign.start, assign.stop), rank == (0 if mesh else size - 1)
+    collectives = Collectives(transport, vitals) if transport and assign.portion else None
+    layers, is_last = range(assign.start, assign.stop), rank == (0 if collectives else size - 1)
 
     def report(activity: str, done: int, total: int) -> None:
         vitals.progress += 1
@@ -63,34 +68,34 @@ def _serve(assign: Assign, link: Link, transport: Transport | None, vitals: Vita
 
     with vitals.working():
         checkpoint = Checkpoint(Path(assign.folder), bits=assign.bits, description=assign.description)
-        admission = load_admission(checkpoint, assign, report) if rank == 0 else None
-        engine = load_engine(checkpoint, assign, mesh, report)
-        told = range(0) if mesh and rank else layers  # in a tensor split, rank 0 speaks for all
+        inputs = load_inputs(checkpoint, assign, report) if rank == 0 else None
+        engine = load_engine(checkpoint, assign, collectives, report)
+        told = range(0) if collectives and rank else layers  # in a tensor split, rank 0 speaks for all
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
-    has_template = bool(admission and admission.vocabulary.has_chat_template)
+    has_template = bool(inputs and inputs.vocabulary.has_chat_template)
     link.send(ShardReady(engine.weight_bytes, has_template, outline))
 
-    if mesh and rank:
-        SliceExecutor(engine, mesh).follow(vitals)
+    if collectives and rank:
+        TensorParallelWorker(engine, collectives).follow(vitals)
         return
-    engine = JoinedEngine(engine, mesh, vitals) if mesh else engine
-    executor = Executor(engine, Seat(rank, layers, is_last), vitals, link.fetch_hooks)
-    pipeline = _pipeline(executor, transport, mesh)
-    if admission:
+    engine = TensorParallelEngine(engine, collectives, vitals) if collectives else engine
+    runner = ModelRunner(engine, RankPosition(rank, layers, is_last), vitals, link.fetch_hooks)
+    executor = _executor(runner, transport, collectives)
+    if inputs:
         serve = link.receive()
         assert isinstance(serve, Serve)
-        dispatch = Dispatch(assign.limits, run_ahead=size == 1 and engine.asynchronous)
-        desk = Desk(admission, dispatch, identity.outline(checkpoint, serve.layers))
-        Coordinator(link, pipeline, dispatch, desk, vitals).run()
-    elif isinstance(pipeline, RingPipeline):
-        pipeline.follow()
+        commands = CommandStream(assign.limits, run_ahead=size == 1 and engine.asynchronous)
+        handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, serve.layers))
+        EventLoop(link, executor, commands, handlers, vitals).run()
+    elif isinstance(executor, PipelineParallelExecutor):
+        executor.follow()
 
 
-def _pipeline(executor: Executor, transport: Transport | None, mesh: Mesh | None) -> Pipeline:
-    if mesh:
-        return MeshPipeline(executor, mesh)
-    return RingPipeline(executor, transport) if transport else SoloPipeline(executor)
+def _executor(runner: ModelRunner, transport: Transport | None, collectives: Collectives | None) -> Executor:
+    if collectives:
+        return TensorParallelExecutor(runner, collectives)
+    return PipelineParallelExecutor(runner, transport) if transport else SingleRankExecutor(runner)
 
 
 def _last_word(error: BaseException) -> Failure:

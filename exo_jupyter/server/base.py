@@ -12,7 +12,7 @@ from tornado.http1connection import HTTP1Connection
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.errors import ExoError, LoadError, NameInUseError
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 
 PATIENCE_SECONDS = 300  # for a client to send its body, or to take what was written to it
 
@@ -47,7 +47,7 @@ class Handler(APIHandler):
         if len(self.body) + len(chunk) <= self.largest_body:
             self.body += chunk
         else:  # a chunked body states no length
-            self.send_error(413, exc_info=(Refusal, self._too_large(), None))
+            self.send_error(413, exc_info=(RouteError, self._too_large(), None))
 
     async def ask(self, question: Callable[[Manager], Any]) -> Any:
         """Call `question` on the Manager's own loop."""
@@ -59,11 +59,11 @@ class Handler(APIHandler):
         try:
             return await asyncio.wrap_future(self.service.submit(answer()))
         except NameInUseError as error:
-            raise Refusal(409, error) from None
+            raise RouteError(409, error) from None
         except LoadError as error:
-            raise Refusal(422, error) from None
+            raise RouteError(422, error) from None
         except ExoError as error:
-            raise Refusal(404, error, "model", "model_not_found") from None
+            raise RouteError(404, error, "model", "model_not_found") from None
 
     async def while_connected(self, work: Awaitable[Any]) -> Any:
         """For work that is of no use once the caller has left: it is then cancelled, and gives None."""
@@ -85,11 +85,11 @@ class Handler(APIHandler):
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
-        if isinstance(error, Refusal):
+        if isinstance(error, RouteError):
             self.reply(status_code, {"message": error.message})
         else:
             super().write_error(status_code, **kwargs)
 
-    def _too_large(self) -> Refusal:
+    def _too_large(self) -> RouteError:
         message = f"The body is too large: the limit is {self.largest_body:,} bytes. Shorten it."
-        return Refusal(413, message, code="request_too_large")
+        return RouteError(413, message, code="request_too_large")

@@ -6,7 +6,7 @@ from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
 from exo_jupyter.protocol.llm.requests import Ending, Output
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 
 _PATIENCE_SECONDS = 10
 
@@ -17,17 +17,17 @@ async def ask_rank(deployment: Deployment, work: ListCaches | ClearPrefixes) -> 
     try:
         cancel = deployment.submit(work, outputs.put_nowait)
     except ExoError as error:
-        raise Refusal(503, error) from None
+        raise RouteError(503, error) from None
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             while not isinstance(output := await outputs.get(), Ending):
                 pass
     except TimeoutError:
-        raise Refusal(503, f"The ranks did not answer within {_PATIENCE_SECONDS} s. Try again.") from None
+        raise RouteError(503, f"The ranks did not answer within {_PATIENCE_SECONDS} s. Try again.") from None
     finally:
         cancel()
     if isinstance(output, Failure):
-        raise Refusal(503, output.message)
+        raise RouteError(503, output.message)
     return output
 
 

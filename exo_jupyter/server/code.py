@@ -4,7 +4,7 @@ import msgspec
 
 from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.config.load_options import DEFAULTS, default_name
-from exo_jupyter.protocol.hosts import SLURM, Allocation, Host
+from exo_jupyter.protocol.hosts import SLURM, Host, SlurmAllocation
 from exo_jupyter.protocol.load_options import LoadOptions
 
 _WIDTH = 88
@@ -31,4 +31,4 @@ def _literal(value: object) -> str:
         return f"[{', '.join(map(_literal, value))}]"
     if isinstance(value, Host):
         return repr(value.address) if value == Host(value.address) else f"exo.{value!r}"
-    return repr(SLURM if isinstance(value, Allocation) else value)
+    return repr(SLURM if isinstance(value, SlurmAllocation) else value)

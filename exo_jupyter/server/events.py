@@ -11,13 +11,13 @@ from jupyter_server.base.websocket import WebSocketMixin
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from exo_jupyter.cluster.service import Service
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 
 MOST_LISTENERS = 256
 _TICK_SECONDS = 0.25
 
 
-class Feed:
+class SnapshotFeed:
     """Takes snapshots only while it has listeners. A snapshot asks nothing of the ranks."""
 
     def __init__(self, service: Service) -> None:
@@ -63,14 +63,14 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
     _writing: asyncio.Future[None] | None = None
 
     @property
-    def feed(self) -> Feed:
-        return cast(Feed, self.settings["exo_feed"])
+    def feed(self) -> SnapshotFeed:
+        return cast(SnapshotFeed, self.settings["exo_feed"])
 
     @ws_authenticated
     @authorized
     async def get(self, *arguments: Any) -> None:
         if len(self.feed.listeners) >= MOST_LISTENERS:
-            raise Refusal(429, f"There are {MOST_LISTENERS} listeners, the limit. Close some.")
+            raise RouteError(429, f"There are {MOST_LISTENERS} listeners, the limit. Close some.")
         await super().get(*arguments)
 
     def open(self, *arguments: Any, **keywords: Any) -> None:

@@ -9,7 +9,7 @@ from jupyter_server.serverapp import ServerApp
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.api_key import KEY_FILE_VARIABLE, key_path
 from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE
-from exo_jupyter.server.events import Feed
+from exo_jupyter.server.events import SnapshotFeed
 from exo_jupyter.server.handlers import ROUTES
 from exo_jupyter.server.v1.handlers import routes
 
@@ -19,7 +19,7 @@ class ExoExtension(ExtensionApp):
 
     def initialize_settings(self) -> None:
         self._service = self.settings["exo_service"] = Service()
-        self._feed = self.settings["exo_feed"] = Feed(self._service)
+        self._feed = self.settings["exo_feed"] = SnapshotFeed(self._service)
         self._key_path = self.settings["exo_key_path"] = key_path().absolute()
 
     def initialize_handlers(self) -> None:

@@ -13,12 +13,12 @@ from exo_jupyter.config.model_cards import catalog_request
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.llm.kv_cache import ClearPrefixes, ListCaches
-from exo_jupyter.protocol.messages.client import Load, MakePlan, Target
+from exo_jupyter.protocol.messages.client import Load, MakePlan, ModelRef
 from exo_jupyter.server.base import Handler
 from exo_jupyter.server.caches import ask_rank, summary
 from exo_jupyter.server.code import load_code
 from exo_jupyter.server.events import EventsHandler
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 
 
 class ModelsHandler(Handler):
@@ -40,12 +40,12 @@ class ModelHandler(Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(200, await self.ask(lambda manager: manager.find(Target(name)).info()))
+        self.reply(200, await self.ask(lambda manager: manager.find(ModelRef(name)).info()))
 
     @web.authenticated
     @authorized(action="execute")
     async def delete(self, name: str) -> None:
-        await self.ask(lambda manager: manager.unload(Target(name)))
+        await self.ask(lambda manager: manager.unload(ModelRef(name)))
         self.set_status(204)
         self.finish()
 
@@ -54,28 +54,28 @@ class RestartHandler(Handler):
     @web.authenticated
     @authorized(action="execute")
     async def post(self, name: str) -> None:
-        self.reply(202, await self.ask(lambda manager: manager.restart(Target(name))))
+        self.reply(202, await self.ask(lambda manager: manager.restart(ModelRef(name))))
 
 
 class LogHandler(Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(200, {"lines": await self.ask(lambda manager: manager.logs(Target(name)))})
+        self.reply(200, {"lines": await self.ask(lambda manager: manager.logs(ModelRef(name)))})
 
 
 class CodeHandler(Handler):
     @web.authenticated
     @authorized(action="execute")  # it quotes the hosts' ssh options
     async def get(self, name: str) -> None:
-        self.reply(200, {"code": await self.ask(lambda manager: load_code(manager.find(Target(name))))})
+        self.reply(200, {"code": await self.ask(lambda manager: load_code(manager.find(ModelRef(name))))})
 
 
 class CachesHandler(Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        listed = await self.ask(lambda manager: ask_rank(manager.find(Target(name)), ListCaches()))
+        listed = await self.ask(lambda manager: ask_rank(manager.find(ModelRef(name)), ListCaches()))
         self.reply(200, {"caches": summary(listed)})
 
 
@@ -83,7 +83,7 @@ class PrefixesHandler(Handler):
     @web.authenticated
     @authorized(action="execute")
     async def delete(self, name: str) -> None:
-        await self.ask(lambda manager: ask_rank(manager.find(Target(name)), ClearPrefixes()))
+        await self.ask(lambda manager: ask_rank(manager.find(ModelRef(name)), ClearPrefixes()))
         self.set_status(204)
         self.finish()
 
@@ -128,12 +128,12 @@ def _parse_load(body: bytearray) -> Load:
         given = msgspec.json.decode(body, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         example = '{"source": "HuggingFaceTB/SmolLM2-135M-Instruct", "ranks": 2}'
-        raise Refusal(400, f"The body must be a JSON object such as {example} ({error}).") from None
+        raise RouteError(400, f"The body must be a JSON object such as {example} ({error}).") from None
     try:
         replace = Checks(LoadError).flag("replace", given.pop("replace", False))
         return Load(load_options(given), "always" if replace else "never", {})
     except LoadError as error:
-        raise Refusal(400, error) from None
+        raise RouteError(400, error) from None
 
 
 ROUTES = [

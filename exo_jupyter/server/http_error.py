@@ -3,7 +3,7 @@
 from tornado import web
 
 
-class Refusal(web.HTTPError):
+class RouteError(web.HTTPError):
     """`param` names the parameter at fault, and `code` is OpenAI's word for the cause."""
 
     def __init__(

@@ -6,25 +6,25 @@ from typing import Any, Literal, Protocol
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation
-from exo_jupyter.text.parsing.reasoning_formats import Frame
+from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.parsing.reply_reader import Calls, ReplyReader
 from exo_jupyter.text.parsing.splitter import Splitter
 from exo_jupyter.text.parsing.states import states_of
-from exo_jupyter.text.prompting.chat_messages import History, Json
+from exo_jupyter.text.prompting.chat_messages import ChatMessages, Json
 from exo_jupyter.text.prompting.dsml import Dsml
-from exo_jupyter.text.prompting.special_tokens import Quoter, markers_of
+from exo_jupyter.text.prompting.special_tokens import SpecialTokenEscaper, markers_of
 from exo_jupyter.text.prompting.template import Template
-from exo_jupyter.text.tools.formats import Format
+from exo_jupyter.text.tools.formats import ToolFormat
 
 Place = Literal["start", "reasoning", "text"]
 
 
-class Dialect(Protocol):
+class ChatFormat(Protocol):
     @property
-    def frame(self) -> Frame | None: ...
+    def frame(self) -> ReasoningFormat | None: ...
 
     @property
-    def calls(self) -> Format: ...
+    def calls(self) -> ToolFormat: ...
 
     @property
     def thinks(self) -> bool: ...
@@ -44,15 +44,15 @@ class Dialect(Protocol):
 
 
 @dataclass(frozen=True)
-class Turn:
+class PromptedTurn:
     """The assistant's turn that a prompt leads up to."""
 
     prompt: str  # with a SEAM in each marker that a message only quotes
-    frame: Frame | None
+    frame: ReasoningFormat | None
     place: Place  # where in the turn the prompt ends
     may_think: bool  # from "start"
     tools: Sequence[Json]
-    calls: Format | None  # None if the reply is not read for calls
+    calls: ToolFormat | None  # None if the reply is not read for calls
     is_continued: bool = False
 
     @property
@@ -68,7 +68,7 @@ class Turn:
         )
 
 
-def choose_dialect(tokenizer: Any, model_type: str, vocabulary: Container[str]) -> Dialect | None:
+def choose_chat_format(tokenizer: Any, model_type: str, vocabulary: Container[str]) -> ChatFormat | None:
     """A model's name plays no part. None: it cannot take messages."""
     if "deepseek_v32" in (model_type, tokenizer.init_kwargs.get("chat_template_type")):
         return Dsml()
@@ -76,52 +76,56 @@ def choose_dialect(tokenizer: Any, model_type: str, vocabulary: Container[str]) 
     return Template(tokenizer, model_type, vocabulary) if tokenizer.chat_template or has_own_code else None
 
 
-def markers_in(dialect: Dialect, tokenizer: Any) -> list[str]:
-    return markers_of(tokenizer, " ".join([str(tokenizer.chat_template), *own_markers(dialect)]))
+def markers_in(chat_format: ChatFormat, tokenizer: Any) -> list[str]:
+    return markers_of(tokenizer, " ".join([str(tokenizer.chat_template), *own_markers(chat_format)]))
 
 
-def quoter_of(dialect: Dialect, markers: Collection[str]) -> Quoter:
-    has_headers = dialect.frame and dialect.frame.route  # there, the assistant's markers end a whole message
-    return Quoter(markers, own=() if has_headers else own_markers(dialect))
+def escaper_of(chat_format: ChatFormat, markers: Collection[str]) -> SpecialTokenEscaper:
+    has_headers = (
+        chat_format.frame and chat_format.frame.route
+    )  # there, the assistant's markers end a whole message
+    return SpecialTokenEscaper(markers, own=() if has_headers else own_markers(chat_format))
 
 
-def own_markers(dialect: Dialect) -> list[str]:
-    frame, calls = dialect.frame, dialect.calls
+def own_markers(chat_format: ChatFormat) -> list[str]:
+    frame, calls = chat_format.frame, chat_format.calls
     return [calls.open, calls.close, *((frame.think, frame.close) if frame else ())]
 
 
-def transcript(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> str:
+def transcript(chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversation: Conversation) -> str:
     """The text of a conversation that is only read. No further turn is opened after the assistant's."""
-    history = History.of(conversation)
+    history = ChatMessages.of(conversation)
     if history.unfinished or history.messages[-1]["role"] != "assistant":
-        return open_turn(dialect, quoter, conversation).prompt
-    return dialect.render(*_quoted(history, quoter), conversation.thinking, opens_turn=False)
+        return open_turn(chat_format, escaper, conversation).prompt
+    return chat_format.render(*_quoted(history, escaper), conversation.thinking, opens_turn=False)
 
 
-def open_turn(dialect: Dialect, quoter: Quoter, conversation: Conversation) -> Turn:
-    history, frame = History.of(conversation), dialect.frame
-    prompt = dialect.render(*_quoted(history, quoter), conversation.thinking)
+def open_turn(
+    chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversation: Conversation
+) -> PromptedTurn:
+    history, frame = ChatMessages.of(conversation), chat_format.frame
+    prompt = chat_format.render(*_quoted(history, escaper), conversation.thinking)
     place = _place(prompt, frame)
     closed = frame is not None and prompt.rstrip().endswith(frame.close)
-    may_think = dialect.thinks and conversation.thinking is not False and not closed
+    may_think = chat_format.thinks and conversation.thinking is not False and not closed
     begun = ""
     if history.unfinished:
-        begun, place = _begun(quoter.message(history.unfinished), frame, place, may_think)
-    calls = dialect.calls if history.tools and conversation.may_call else None
-    return Turn(prompt + begun, frame, place, may_think, history.tools, calls, bool(begun))
+        begun, place = _begun(escaper.message(history.unfinished), frame, place, may_think)
+    calls = chat_format.calls if history.tools and conversation.may_call else None
+    return PromptedTurn(prompt + begun, frame, place, may_think, history.tools, calls, bool(begun))
 
 
-def _quoted(history: History, quoter: Quoter) -> tuple[list[Json], list[Json]]:
-    return list(map(quoter.message, history.messages)), quoter.data(history.described_tools)
+def _quoted(history: ChatMessages, escaper: SpecialTokenEscaper) -> tuple[list[Json], list[Json]]:
+    return list(map(escaper.message, history.messages)), escaper.data(history.described_tools)
 
 
-def _place(prompt: str, frame: Frame | None) -> Place:
+def _place(prompt: str, frame: ReasoningFormat | None) -> Place:
     if frame and prompt.rstrip().endswith(frame.think):
         return "reasoning"
     return "text" if frame and frame.answer and prompt.endswith(frame.answer) else "start"
 
 
-def _begun(message: Json, frame: Frame | None, place: Place, may_think: bool) -> tuple[str, Place]:
+def _begun(message: Json, frame: ReasoningFormat | None, place: Place, may_think: bool) -> tuple[str, Place]:
     """The text of an unfinished turn, and where it ends: in the reasoning, unless there is content."""
     reasoning, content = message.get("reasoning_content", ""), message["content"]
     if reasoning and not (frame and may_think):

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.chat_format import Turn
-from exo_jupyter.text.parsing.reasoning_formats import Frame
+from exo_jupyter.text.chat_format import PromptedTurn
+from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.vocabulary import Vocabulary
 
 # Given free whitespace, a small model may never end. These replace any that a schema brings along.
@@ -17,7 +17,7 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _BREAKS = r"/\n{1,2}/?"
 
 
-def grammar_of(schema: str, turn: Turn | None, specials: Mapping[str, int]) -> str:
+def grammar_of(schema: str, turn: PromptedTurn | None, specials: Mapping[str, int]) -> str:
     """Reasoning is free. With tools, a call may replace the answer.
 
     `turn` is None for a raw prompt. `specials` are the tokens that a grammar can name only by their ids.
@@ -40,7 +40,7 @@ class _Spelling:
         return [token for token in self.specials if token in marker]
 
 
-def _turn_rules(turn: Turn, spell: _Spelling) -> dict[str, str]:
+def _turn_rules(turn: PromptedTurn, spell: _Spelling) -> dict[str, str]:
     if turn.place == "text" and turn.is_continued:
         raise RequestError("An answer that has begun cannot be held to a schema. Leave out one of the two.")
     frame = turn.frame
@@ -54,7 +54,7 @@ def _turn_rules(turn: Turn, spell: _Spelling) -> dict[str, str]:
     return rules | _thought_rules(frame, spell) | {"start": f"{start} answer"}
 
 
-def _thought_rules(frame: Frame, spell: _Spelling) -> dict[str, str]:
+def _thought_rules(frame: ReasoningFormat, spell: _Spelling) -> dict[str, str]:
     """Replies are read as text, so the closing marker must not be spelt out of other tokens unnoticed."""
     if not spell.within(frame.close):
         return {"thought[lazy]": f"/(?s:.*)/ {spell(frame.close)}"}
@@ -64,7 +64,7 @@ def _thought_rules(frame: Frame, spell: _Spelling) -> dict[str, str]:
     }
 
 
-def _call_openings(turn: Turn) -> list[str]:
+def _call_openings(turn: PromptedTurn) -> list[str]:
     if not (calls := turn.calls):
         return []
     if calls.bare or (turn.frame and turn.frame.trailers) or (not calls.open and turn.place == "text"):
@@ -83,7 +83,7 @@ if TYPE_CHECKING:
 _LONGEST_REASON = 400
 
 
-class Guide:
+class GrammarMatcher:
     """One reply's progress through its grammar.
 
     Attributes:
@@ -113,18 +113,20 @@ class Guide:
             raise RequestError(f"The schema cannot be followed: {dead_end or reason}")
 
 
-class Guides:
+class GrammarCompiler:
     """Makes a model's guides. The first takes about a second, to index the vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary, end_tokens: Collection[int]) -> None:
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
 
-    def guide(self, schema: str, turn: Turn | None) -> Guide:
+    def matcher(self, schema: str, turn: PromptedTurn | None) -> GrammarMatcher:
         """Raises RequestError for a schema that is invalid or unsupported."""
         from llguidance import LLMatcher
 
-        return Guide(LLMatcher(self._tokenizer, grammar_of(schema, turn, self._specials), log_level=0))
+        return GrammarMatcher(
+            LLMatcher(self._tokenizer, grammar_of(schema, turn, self._specials), log_level=0)
+        )
 
     @cached_property
     def _specials(self) -> dict[str, int]:

@@ -7,16 +7,16 @@ from typing import Any
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Prompt, Text, TokenIds
 from exo_jupyter.text.chat_format import (
-    Dialect,
-    Turn,
-    choose_dialect,
+    ChatFormat,
+    PromptedTurn,
+    choose_chat_format,
+    escaper_of,
     markers_in,
     open_turn,
-    quoter_of,
     transcript,
 )
-from exo_jupyter.text.prompting.end_markers import Closers, find_closers
-from exo_jupyter.text.prompting.special_tokens import SEAM, Quoter
+from exo_jupyter.text.prompting.end_markers import EndMarkers, find_closers
+from exo_jupyter.text.prompting.special_tokens import SEAM, SpecialTokenEscaper
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
 
@@ -31,14 +31,14 @@ class Vocabulary:
         self._known = max(entries.values()) + 1  # models often pad their embedding beyond this
         self._longest_token = max(map(len, entries))
         self.added: dict[str, int] = tokenizer.get_added_vocab()  # such as markers
-        self._dialect = choose_dialect(tokenizer, model_type, self.added)
+        self._chat_format = choose_chat_format(tokenizer, model_type, self.added)
         self._decode_few = lru_cache(_REMEMBERED)(self._decode)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._dialect is not None
+        return self._chat_format is not None
 
-    def encode(self, prompt: Prompt | Turn, context: int | None = None) -> list[int]:
+    def encode(self, prompt: Prompt | PromptedTurn, context: int | None = None) -> list[int]:
         """The ids that would run. With `context`, text that cannot fit is refused before it is tokenised."""
         if isinstance(prompt, TokenIds):
             return self.checked(prompt.ids)
@@ -97,10 +97,10 @@ class Vocabulary:
         once, twice = self.decode([token]), self.decode([token, token])
         return twice[len(once) :] if twice.startswith(once) else once
 
-    def open_turn(self, conversation: Conversation) -> Turn:
+    def open_turn(self, conversation: Conversation) -> PromptedTurn:
         return open_turn(*self._conversing, conversation)
 
-    def ends_of(self, turn: Turn) -> frozenset[int]:
+    def ends_of(self, turn: PromptedTurn) -> frozenset[int]:
         """The tokens that end this turn, besides those that end any text."""
         names = (*turn.ends, self.closers.answer, self.closers.calls if turn.calls else "")
         return frozenset(self.added[name] for name in names if name in self.added)
@@ -111,15 +111,15 @@ class Vocabulary:
         return frozenset([self.added[self.closers.answer]] if self.closers.answer in self.added else [])
 
     @cached_property
-    def closers(self) -> Closers:
-        if not self._dialect:
-            return Closers()
-        return find_closers(self._dialect, markers_in(self._dialect, self.tokenizer))
+    def closers(self) -> EndMarkers:
+        if not self._chat_format:
+            return EndMarkers()
+        return find_closers(self._chat_format, markers_in(self._chat_format, self.tokenizer))
 
     @cached_property
-    def _conversing(self) -> tuple[Dialect, Quoter]:
-        if not self._dialect:
+    def _conversing(self) -> tuple[ChatFormat, SpecialTokenEscaper]:
+        if not self._chat_format:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. Pass a string to continue."
             )
-        return self._dialect, quoter_of(self._dialect, markers_in(self._dialect, self.tokenizer))
+        return self._chat_format, escaper_of(self._chat_format, markers_in(self._chat_format, self.tokenizer))

@@ -50,7 +50,7 @@ def kill_daemon(lab, random):
     return _signal(lab, random, "killed prted", lambda each: each.name() == "prted", psutil.Process.kill)
 
 
-def kill_keeper(lab, random):
+def kill_reaper(lab, random):
     def keeps_a_rank(process):
         return any(map(_is_rank, process.children()))
 
@@ -85,6 +85,6 @@ def power_off(lab, random):
 
 def faults_of(transport):
     """By name. What starts the ranks differs, and so what there is to kill."""
-    starters = (kill_keeper, kill_agent) if transport == "encrypted" else (kill_mpirun, kill_daemon)
+    starters = (kill_reaper, kill_agent) if transport == "encrypted" else (kill_mpirun, kill_daemon)
     faults = (kill_rank, freeze_rank, *starters, cut_off_host, cut_link, power_off)
     return {fault.__name__: fault for fault in faults}

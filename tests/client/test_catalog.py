@@ -8,7 +8,7 @@ import exo_jupyter as exo
 from exo_jupyter.commands import cli
 from exo_jupyter.config.model_cards import cards_folder
 from exo_jupyter.planning.estimates import estimate
-from exo_jupyter.protocol.cards import Card
+from exo_jupyter.protocol.cards import ModelCard
 from tests.support import checkpoints
 
 GB = 10**9
@@ -55,7 +55,7 @@ def test_the_command_line_prints_the_catalog(capsys):
 
 
 def test_a_model_is_cut_only_between_layers_and_takes_the_fewest_hosts():
-    card = Card("lab/toy", "toy", layers=4, bytes=40 * GB)
+    card = ModelCard("lab/toy", "toy", layers=4, bytes=40 * GB)
     assert estimate(card, {"a": 12 * GB, "b": 35 * GB, "c": 5 * GB, "d": 11 * GB}).hosts == ("b", "a")
     crumbs = {"a": 19 * GB, "b": 18 * GB, "c": 17 * GB}
     short = estimate(card, crumbs)

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from exo_jupyter import Host
 from exo_jupyter.agent import awake, host_report
-from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation
-from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts import doctor, monitor, ssh
-from exo_jupyter.cluster.hosts.agent_pool import Crew, Member
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool, PooledHost
 from exo_jupyter.cluster.hosts.errors import HostError, NetworkError, RefusedError
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.service import Service
@@ -55,29 +55,29 @@ class Agent:
                 return agent.LinkSpeed(2 * DELAYS[address[:-1]], 0)
 
 
-def crew_of(reports, fault=None):
+def pool_of(reports, fault=None):
     """ssh reaches them over Wi-Fi."""
-    crew = Crew({})
+    pool = AgentPool({})
     for number, (host, report) in enumerate(reports.items(), 1):
         interfaces = (
             agent.Interface("bridge0", f"{BRIDGE}{number}/24"),
             agent.Interface("en0", f"{WIFI}{number}/24"),
         )
         report = replace(report, hostname=host, interfaces=interfaces, ssh_addresses=(f"{WIFI}{number}",))
-        crew._links[host] = Agent(fault)
-        crew.members[host] = Member(crew._links[host], report, 0.004 * (number > 1))
-    return crew
+        pool._links[host] = Agent(fault)
+        pool.members[host] = PooledHost(pool._links[host], report, 0.004 * (number > 1))
+    return pool
 
 
-def plan(crew, tenants=(), **given):
-    given = options(**{"hosts": list(crew.members)} | given)
-    preparation = Preparation(given, {}, log := Log(), Stages(log), lambda: list(tenants))
+def plan(pool, tenants=(), **given):
+    given = options(**{"hosts": list(pool.members)} | given)
+    preparation = Preparation(given, {}, log := ModelLog(), LoadProgress(log), lambda: list(tenants))
     preparation._manifest, preparation._facts = Manifest("lab/toy", "abc", "", ()), dense(kv_heads=4)
-    return asyncio.run(preparation.plan(crew, estimate=True)).info
+    return asyncio.run(preparation.plan(pool, estimate=True)).info
 
 
 def usable(report, tenants=(), memory=None, **given):
-    info = plan(crew_of({"localhost": report}), tenants, hosts=[Host("localhost", memory=memory)], **given)
+    info = plan(pool_of({"localhost": report}), tenants, hosts=[Host("localhost", memory=memory)], **given)
     return info.hosts[0].usable_memory
 
 
@@ -117,70 +117,70 @@ def test_loaded_models_share_metals_limit(mac, active):
     assert usable(report, loaded, name="first") == 96 * GIB - 4 * GB
     assert usable(report, loaded, "200GB", name="second") == 56 * GIB
 
-    watcher = monitor.Watch(lambda: loaded)
+    watcher = monitor.HostMonitor(lambda: loaded)
     watcher._looks[Host("localhost")] = monitor._Look(report, 40 * GIB, 0, 60)
     assert watcher.hosts()[0].usable_memory == 56 * GIB - 4 * GB
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "tensor"])
 def test_two_ranks_on_one_gpu_gain_nothing_and_the_plan_says_so(strategy):
-    one, two = (plan(crew_of({"localhost": MAC}), strategy=strategy, ranks=ranks) for ranks in (1, 2))
+    one, two = (plan(pool_of({"localhost": MAC}), strategy=strategy, ranks=ranks) for ranks in (1, 2))
     assert two.tokens_per_second < one.tokens_per_second == pytest.approx(1 / ALONE)
     assert ("gain nothing" in one.engine_note, "gain nothing" in two.engine_note) == (False, True)
-    on_cores = plan(crew_of({"localhost": LINUX}), strategy="tensor", ranks=2)
+    on_cores = plan(pool_of({"localhost": LINUX}), strategy="tensor", ranks=2)
     assert (on_cores.tokens_per_second > 1.8 / ALONE, on_cores.engine_note) == (True, "")
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "tensor"])
 def test_a_mac_with_two_ranks_gets_no_more_work_than_its_twin_with_one(strategy):
     hosts = [Host("localhost", slots=2), "mini"]
-    ranks = plan(crew_of({"localhost": MAC, "mini": MAC}), hosts=hosts, ranks=3, strategy=strategy).ranks
+    ranks = plan(pool_of({"localhost": MAC, "mini": MAC}), hosts=hosts, ranks=3, strategy=strategy).ranks
     assert [rank.host for rank in ranks] == ["localhost", "localhost", "mini"]
     assert ranks[2].weight_bytes == pytest.approx(5.5 * GB, rel=0.12)
 
 
 @pytest.mark.parametrize(("interface", "network"), [(None, WIFI), ("bridge0", BRIDGE)])
 def test_a_plan_is_made_for_the_link_that_the_ranks_use_and_counts_each_wait_for_the_gpu(interface, network):
-    crew, delay = crew_of({"localhost": MAC, "mini": MAC}), DELAYS[network]
+    pool, delay = pool_of({"localhost": MAC, "mini": MAC}), DELAYS[network]
     pipeline, tensor = (
-        plan(crew, ranks=2, interface=interface, strategy=each) for each in ("pipeline", "tensor")
+        plan(pool, ranks=2, interface=interface, strategy=each) for each in ("pipeline", "tensor")
     )
     assert 1 / pipeline.tokens_per_second == pytest.approx(ALONE + 0.0007 + 2 * delay)
     assert 1 / tensor.tokens_per_second == pytest.approx(
         (ALONE + 0.0007) / 2 + SUMS * (delay + 0.0001 + 0.0003), rel=0.02
     )
     assert "an estimate" in tensor.engine_note
-    assert 1 / plan(crew, interface=interface).tokens_per_second == pytest.approx(ALONE)  # one Mac: no link
-    assert len(plan(crew, interface=interface, strategy="tensor").ranks) == (2 if network == BRIDGE else 1)
+    assert 1 / plan(pool, interface=interface).tokens_per_second == pytest.approx(ALONE)  # one Mac: no link
+    assert len(plan(pool, interface=interface, strategy="tensor").ranks) == (2 if network == BRIDGE else 1)
 
 
 NO_ROUTE = RefusedError("mini", "cannot reach 10.0.0.1 (No route to host)")
 
 
 def test_a_link_that_cannot_be_timed_stops_no_plan_and_a_host_that_is_lost_is_left_out(monkeypatch):
-    crew = crew_of({"localhost": MAC, "mini": MAC}, NO_ROUTE)
-    assert "between localhost and mini could not be timed" in plan(crew, ranks=2).engine_note
+    pool = pool_of({"localhost": MAC, "mini": MAC}, NO_ROUTE)
+    assert "between localhost and mini could not be timed" in plan(pool, ranks=2).engine_note
 
     monkeypatch.setattr(
         "exo_jupyter.cluster.deployment.prepare.resolve", lambda _: [Host("localhost"), Host("mini")]
     )
-    crew = crew_of({"localhost": MAC, "mini": MAC}, HostError("mini", "it is gone", "Wake it."))
-    info = plan(crew, hosts=None)
+    pool = pool_of({"localhost": MAC, "mini": MAC}, HostError("mini", "it is gone", "Wake it."))
+    info = plan(pool, hosts=None)
     assert ([host.left_out for host in info.hosts], info.engine_note) == (["", "it is gone. Wake it."], "")
 
 
 @pytest.mark.parametrize(("system", "report"), [("Darwin", MAC), ("Linux", LINUX)])
 def test_no_route_to_host_names_the_local_network_permission(monkeypatch, system, report):
     monkeypatch.setattr(platform, "system", lambda: system)
-    crew = crew_of({"localhost": report, "mini": report}, NO_ROUTE)
+    pool = pool_of({"localhost": report, "mini": report}, NO_ROUTE)
 
     async def tether(hosts, address):  # without a port, since the address is made up
         raise NO_ROUTE
 
-    monkeypatch.setattr(crew, "_tether", tether)
+    monkeypatch.setattr(pool, "_tether", tether)
     with pytest.raises(NetworkError) as back:
-        asyncio.run(crew.wire(["mini"], None))
-    examining = doctor._Doctor(crew, None)
+        asyncio.run(pool.wire(["mini"], None))
+    examining = doctor._Doctor(pool, None)
     asyncio.run(examining._time(("localhost", "mini"), {"localhost": "10.0.0.1", "mini": "10.0.0.2"}))
     (link,) = examining._checks["localhost ↔ mini"]
     login = ssh.explain(Host("mini"), "ssh: connect to host mini port 22: No route to host")

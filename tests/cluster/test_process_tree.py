@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.ranks.launchers import MpiProcesses
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportPlan
 
 
@@ -18,12 +18,12 @@ def test_a_rank_that_only_met_the_loss_of_its_neighbour_is_not_blamed(tmp_path, 
     mpirun.write_text(f"#!/bin/sh\necho {said}; exit 14\n")
     mpirun.chmod(0o755)
     monkeypatch.setenv("EXO_JUPYTER_MPIRUN", str(mpirun))
-    ranks = [PlannedRank(rank, "localhost", rank, rank + 1, "cpu", 1, 0, 0, 0) for rank in range(2)]
+    ranks = [PlannedRankInfo(rank, "localhost", rank, rank + 1, "cpu", 1, 0, 0, 0) for rank in range(2)]
     here = SimpleNamespace(report=SimpleNamespace(python=sys.executable))
 
     async def verdict():
-        crew = SimpleNamespace(members={"localhost": here})
-        processes = MpiProcesses(ranks, crew, Log(), TransportPlan("mpi"), None)
+        pool = SimpleNamespace(members={"localhost": here})
+        processes = MpiProcesses(ranks, pool, ModelLog(), TransportPlan("mpi"), None)
         try:
             processes.start(b"")
             assert await processes.end_within(60)

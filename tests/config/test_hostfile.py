@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from exo_jupyter import Host, LoadError
 from exo_jupyter.config.hostfile import parse_hostfile, read_hosts
-from exo_jupyter.protocol.hosts import Allocation
+from exo_jupyter.protocol.hosts import SlurmAllocation
 
 CLEAN = (Host("localhost"), Host("me@studio", slots=2), Host("10.0.0.3"))
 ENTRIES = [
@@ -74,7 +74,7 @@ def test_a_bad_hostfile_is_explained(tmp_path, data, message):
 def test_slurm_is_the_allocation_unless_it_is_a_file_or_in_a_list(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SLURM_JOB_ID", "42")
-    assert read_hosts("slurm") == Allocation(42)
+    assert read_hosts("slurm") == SlurmAllocation(42)
     assert read_hosts(["slurm"]) == (Host("slurm"),)
     assert read_hosts("localhost,slurm") == (Host("localhost"), Host("slurm"))
     (tmp_path / "slurm").write_text("lab")

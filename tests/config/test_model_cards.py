@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from exo_jupyter.config.load_options import load_options
-from exo_jupyter.config.model_cards import cards_folder, read_shelf
-from exo_jupyter.protocol.cards import Card
+from exo_jupyter.config.model_cards import cards_folder, read_card_files
+from exo_jupyter.protocol.cards import ModelCard
 from exo_jupyter.protocol.errors import LoadError
 
 FIXTURE = (Path(__file__).parents[1] / "fixtures" / "card-v1.toml").read_text(encoding="utf-8")
@@ -28,16 +28,18 @@ def options(source):
 
 
 def test_the_shipped_cards_are_whole_and_name_their_sources():
-    cards = read_shelf().cards
+    cards = read_card_files().cards
     assert len({card.name for card in cards}) == len({card.id for card in cards}) == len(cards) <= 20
     for card in cards:
-        assert all(getattr(card, name) for name in set(Card.__struct_fields__) - {"sampling", "file"}), card
+        assert all(getattr(card, name) for name in set(ModelCard.__struct_fields__) - {"sampling", "file"}), (
+            card
+        )
         assert card.id.split("/")[1] in card.source
 
 
 @pytest.mark.parametrize(("bits", "size"), [(4, 378_086_226_621), (8, 755_957_120_916)])
 def test_deepseek_has_cards(bits, size):
-    card = read_shelf().describing(f"mlx-community/DeepSeek-V3.2-{bits}bit")
+    card = read_card_files().describing(f"mlx-community/DeepSeek-V3.2-{bits}bit")
     assert (card.bytes, card.layers, card.hidden_size, card.kv_heads) == (size, 61, 7168, 128)
     assert "thinking_toggle" in card.capabilities
 
@@ -48,7 +50,7 @@ def test_version_1_is_read_however_an_editor_saved_it(folder, encoding, newline)
     (folder / "mine.toml").write_text(FIXTURE, encoding=encoding, newline=newline)
     figures = ("llama", 32, 4096, 8, 4_500_000_000, "4bit", 32_768, ("text", "tools"))
     sampling, file = {"temperature": 0.7, "top_k": 40}, str(folder / "mine.toml")
-    expected = Card("my-lab/Tuned-8B-4bit", "tuned", *figures, sampling, "Zoë's config.json", file)
+    expected = ModelCard("my-lab/Tuned-8B-4bit", "tuned", *figures, sampling, "Zoë's config.json", file)
     assert options("tuned").card == expected
 
 
@@ -135,5 +137,5 @@ def test_what_is_no_text_file_is_reported_without_waiting_for_it(folder):
     os.mkfifo(folder / "pipe.toml")
     (folder / "latin.toml").write_text(FIXTURE, encoding="latin-1")
     (folder / ".hidden.toml").write_text("an editor's draft")
-    latin, pipe = read_shelf().problems
+    latin, pipe = read_card_files().problems
     assert ("Save it as UTF-8" in latin.reason, "must be a file" in pipe.reason) == (True, True)

@@ -13,7 +13,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from safetensors.numpy import save_file
 
 import exo_jupyter as exo
-from exo_jupyter.agent.model_store import Store
+from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.cluster.weights.fetch import fetch
 from exo_jupyter.cluster.weights.transfer_plan import changed_files, deliveries
 from exo_jupyter.config.load_options import load_options
@@ -166,14 +166,14 @@ def test_adding_editing_or_removing_a_file_changes_the_model(name, tmp_path, mon
     (tmp_path / name).write_text("0.6")
     os.utime(tmp_path / name, (1e9, 1e9))
     assert changed_files(without) == {name}
-    stock = Store(without, remote=False).stock()  # a relaunch runs the same model
+    stock = ModelStore(without, remote=False).stock()  # a relaunch runs the same model
     assert deliveries(without, {}, {"localhost": stock}) == []
     assert names_in(Path(stock.folder)) == {"config.json", "model.safetensors"}
     before = manifest_of(tmp_path)
     (tmp_path / name).write_text("0.7")
     assert changed_files(before) == {name}
     with pytest.raises(exo.LoadError, match="has changed"):
-        deliveries(before, {}, {"localhost": Store(before, remote=False).stock()})
+        deliveries(before, {}, {"localhost": ModelStore(before, remote=False).stock()})
     (tmp_path / name).unlink()
     assert changed_files(before) == {name}
 
@@ -204,9 +204,9 @@ def test_a_hosts_own_folder_is_not_used_if_it_has_further_files_of_a_model(tmp_p
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     folder = write(tmp_path / "model", present(*SHARDS))
     manifest = manifest_of(folder)
-    assert Store(manifest, remote=True).stock().folder == str(folder)
+    assert ModelStore(manifest, remote=True).stock().folder == str(folder)
     save_file({}, folder / "model.safetensors")
-    assert Store(manifest, remote=True).stock().folder.startswith(str(tmp_path / "cache"))
+    assert ModelStore(manifest, remote=True).stock().folder.startswith(str(tmp_path / "cache"))
 
 
 def test_a_file_that_xet_fetched_passes_its_checksum_on_another_host(tmp_path, monkeypatch):
@@ -223,10 +223,10 @@ def test_a_file_that_xet_fetched_passes_its_checksum_on_another_host(tmp_path, m
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     manifest = manifest_of("lab/tiny", revision="a" * 40)
     (file,) = (file for file in manifest.files if file.is_weights)
-    sent = Store(manifest, remote=False).read(file, 0, file.size)
+    sent = ModelStore(manifest, remote=False).read(file, 0, file.size)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "there"))
-    store = Store(manifest, remote=True)
+    store = ModelStore(manifest, remote=True)
     store.write(file, 0, sent)
     assert store.commit(file, file.sha256) == file.sha256 == blob.name
     assert file.name not in store.stock().held

@@ -2,8 +2,8 @@ import pytest
 
 from exo_jupyter.display.views.log import log_view
 from exo_jupyter.display.views.model import model_view, models_view
-from exo_jupyter.protocol.plans import PlannedHost
-from exo_jupyter.protocol.status import LogLine, ModelInfo, RankInfo, Stage
+from exo_jupyter.protocol.plans import PlannedHostInfo
+from exo_jupyter.protocol.status import LogLine, ModelInfo, ProgressLine, RankInfo
 
 MARKUP = "<img src=x>\x1b[2J\x9b$\\href{x}{y}$"
 
@@ -42,7 +42,7 @@ def test_status_shows_where_the_time_goes_and_what_has_happened():
         rank(0, 0, 2, compute_seconds=1.25, wait_seconds=720),
         rank(1, 2, 8, "lab", compute_seconds=719, wait_seconds=2),
     )
-    unused = tuple(PlannedHost(host, 0, 0, 0, "it was lost") for host in ("attic", "shed"))
+    unused = tuple(PlannedHostInfo(host, 0, 0, 0, "it was lost") for host in ("attic", "shed"))
     history = {"restarts": 1, "last_loss": "Rank 2 on attic was killed.\nIts last words", "left_out": unused}
     lines = model_view(info(ranks=ranks, slowest_rank=1, revision="0123456789", **history)).text.splitlines()
     assert lines[0].endswith("revision 01234567 · 1 restart")
@@ -58,7 +58,10 @@ def test_status_shows_where_the_time_goes_and_what_has_happened():
 
 
 def test_a_restart_shows_its_stages_as_running_and_its_cause():
-    stages = (Stage("hosts", "2 of 3 can be used", finished=True), Stage("rank 0", "reading weights"))
+    stages = (
+        ProgressLine("hosts", "2 of 3 can be used", finished=True),
+        ProgressLine("rank 0", "reading weights"),
+    )
     view = model_view(info(status="restarting", stages=stages, restarts=2, last_loss="Rank 1 froze."))
     assert view.text.splitlines() == [
         "small · restarting · 2 restarts",
@@ -69,7 +72,9 @@ def test_a_restart_shows_its_stages_as_running_and_its_cause():
 
 
 def test_a_download_shows_its_bytes():
-    view = model_view(info(status="loading", stages=(Stage("download", "a.safetensors", 10**9, 4 * 10**9),)))
+    view = model_view(
+        info(status="loading", stages=(ProgressLine("download", "a.safetensors", 10**9, 4 * 10**9),))
+    )
     assert "█████░░░░░░░░░░░░░░░ 1.0 GB of 4.0 GB · a.safetensors" in view.text
     assert "width:25%" in view.html
 
@@ -85,10 +90,15 @@ def test_no_models_says_how_to_load_one():
         model_view(info(model_type=MARKUP)),
         model_view(info(engine_note=MARKUP)),
         model_view(info(last_loss=MARKUP)),
-        model_view(info(left_out=(PlannedHost(MARKUP, 0, 0, 0, MARKUP),))),
+        model_view(info(left_out=(PlannedHostInfo(MARKUP, 0, 0, 0, MARKUP),))),
         model_view(info(ranks=(rank(0, 0, 8, MARKUP, stalled_seconds=9),))),
         model_view(info(status="failed", error=MARKUP)),
-        model_view(info(status="loading", stages=(Stage("download", MARKUP, 1, 2), Stage("plan", MARKUP)))),
+        model_view(
+            info(
+                status="loading",
+                stages=(ProgressLine("download", MARKUP, 1, 2), ProgressLine("plan", MARKUP)),
+            )
+        ),
         log_view([LogLine(0, 1, MARKUP)]),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from exo_jupyter.display.views.plan import plan_view
-from exo_jupyter.protocol.plans import PlanInfo, PlannedHost, PlannedRank
+from exo_jupyter.protocol.plans import PlanInfo, PlannedHostInfo, PlannedRankInfo
 
 GB = 10**9
 MARKUP = '"><img src=x>\x1b[2J'
@@ -10,11 +10,11 @@ MARKUP = '"><img src=x>\x1b[2J'
 def plan(usable, *, left_out=(), problem=""):
     """Each host has a rank with 2 layers, 4 GB of weights, 2 of cache and 2 of the rest."""
     ranks = tuple(
-        PlannedRank(rank, host, 2 * rank, 2 * rank + 2, "mlx", 1, 4 * GB, 2 * GB, 8 * GB)
+        PlannedRankInfo(rank, host, 2 * rank, 2 * rank + 2, "mlx", 1, 4 * GB, 2 * GB, 8 * GB)
         for rank, host in enumerate(usable)
     )
-    hosts = [PlannedHost(host, 64 * GB, int(size * GB), 8 * GB) for host, size in usable.items()]
-    hosts += [PlannedHost(host, 0, 0, 0, reason) for host, reason in left_out]
+    hosts = [PlannedHostInfo(host, 64 * GB, int(size * GB), 8 * GB) for host, size in usable.items()]
+    hosts += [PlannedHostInfo(host, 0, 0, 0, reason) for host, reason in left_out]
     return PlanInfo("llama", 2 * len(ranks), ranks, tuple(hosts), 4096, 12.3, problem, "", "", "0123456789")
 
 

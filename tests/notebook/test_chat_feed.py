@@ -6,7 +6,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.notebook.widgets.chat import actions
-from exo_jupyter.notebook.widgets.chat.feed import Feed
+from exo_jupyter.notebook.widgets.chat.feed import ChatFeed
 from tests.support.processes import eventually
 from tests.support.talker import write_talker
 
@@ -22,7 +22,7 @@ class Page:
 
     def __init__(self, chat):
         self.texts, self.deltas = [], []
-        feed = Feed(chat, self, lambda: None)
+        feed = ChatFeed(chat, self, lambda: None)
         chat._watchers.append(feed.wake)
         feed.greet_page()
 

@@ -10,10 +10,17 @@ from exo_jupyter.config.load_options import load_options
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.planning.planner import make_plan
 from exo_jupyter.planning.shard_files import needed_files
-from exo_jupyter.planning.slots import Machine, Seat, arrange, narrowed
+from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.files import File, Manifest
-from exo_jupyter.protocol.model_spec import CacheCost, EngineFacts, ModelFacts, Part, Structure, cache_bytes
+from exo_jupyter.protocol.model_spec import (
+    CacheCost,
+    EngineFacts,
+    ModelFacts,
+    Structure,
+    TensorGroup,
+    cache_bytes,
+)
 
 GB = 10**9
 PROCESS, TOKENIZER = 110e6, 70e6
@@ -27,10 +34,10 @@ def model(layer_bytes, *, cuts=None, embedding=0, head=0, per_token=0, context=8
         description=Description("toy", {}, context=context, tied=tied),
         structure=Structure(count, 100, cuts, "layers 2 to 5 share their keys"),
         layers=tuple(
-            Part(size, size, (f"model-{n // 2}.safetensors",)) for n, size in enumerate(layer_bytes)
+            TensorGroup(size, size, (f"model-{n // 2}.safetensors",)) for n, size in enumerate(layer_bytes)
         ),
-        embedding=Part(embedding, 0, ("model-first.safetensors",)),
-        head=Part(head, head, ("model-last.safetensors",)),
+        embedding=TensorGroup(embedding, 0, ("model-first.safetensors",)),
+        head=TensorGroup(head, head, ("model-last.safetensors",)),
         bits=16,
         work_bytes=0,
         engines={"cpu": engine, "mlx": engine},
@@ -45,9 +52,11 @@ def options(**given):
 def plan(facts, hosts=None, **given):
     """`hosts` maps names to usable memory and speed, in GB and GB/s."""
     hosts = hosts or {"a": (1000, 10)}
-    machines = [Machine(name, 0, int(usable * GB)) for name, (usable, _) in hosts.items()]
-    seats, _ = arrange(options(**given), machines, facts)
-    measured = [Seat(s.machine, s.engine, s.threads, s.sharers, hosts[s.machine.host][1] * GB) for s in seats]
+    machines = [HostOffer(name, 0, int(usable * GB)) for name, (usable, _) in hosts.items()]
+    slots, _ = arrange(options(**given), machines, facts)
+    measured = [
+        RankSlot(s.machine, s.engine, s.threads, s.sharers, hosts[s.machine.host][1] * GB) for s in slots
+    ]
     return make_plan(facts, measured, options(**given))
 
 
@@ -180,24 +189,24 @@ def test_what_cannot_be_right_is_refused(given, message):
 
 
 def test_seats_follow_slots_and_each_hosts_hardware():
-    machines = [Machine("mac", 0, 0, cores=8, gpu=True), Machine("box", 0, 0, cores=12, slots=3)]
+    machines = [HostOffer("mac", 0, 0, cores=8, gpu=True), HostOffer("box", 0, 0, cores=12, slots=3)]
 
-    def seats(facts, **given):
+    def slots(facts, **given):
         return [
-            (seat.machine.host, seat.engine, seat.threads)
-            for seat in arrange(options(**given), machines, facts)[0]
+            (slot.machine.host, slot.engine, slot.threads)
+            for slot in arrange(options(**given), machines, facts)[0]
         ]
 
     facts = model([1] * 8)
-    assert seats(facts, ranks=4) == [("mac", "mlx", 8), *[("box", "cpu", 4)] * 3]
-    assert seats(facts, split=[8]) == [("mac", "mlx", 8)]
+    assert slots(facts, ranks=4) == [("mac", "mlx", 8), *[("box", "cpu", 4)] * 3]
+    assert slots(facts, split=[8]) == [("mac", "mlx", 8)]
     wrong_on_mlx = model([1] * 8, declined={"mlx": "It passes over hidden_act."})
-    assert seats(wrong_on_mlx) == [("mac", "cpu", 8), ("box", "cpu", 12)]
+    assert slots(wrong_on_mlx) == [("mac", "cpu", 8), ("box", "cpu", 12)]
     with pytest.raises(LoadError, match=r"passes over hidden_act.*engine='cpu'"):
-        seats(wrong_on_mlx, engine=["mlx", "cpu"])
-    machines[0] = Machine("mac", 0, 0, gpu=True, has_cpu_engine=False)
+        slots(wrong_on_mlx, engine=["mlx", "cpu"])
+    machines[0] = HostOffer("mac", 0, 0, gpu=True, has_cpu_engine=False)
     with pytest.raises(LoadError, match="passes over hidden_act"):
-        seats(wrong_on_mlx)
+        slots(wrong_on_mlx)
 
 
 def test_only_a_gpu_widens_weights_for_float32_and_the_plan_says_so():
@@ -205,8 +214,8 @@ def test_only_a_gpu_widens_weights_for_float32_and_the_plan_says_so():
     facts.engines["mlx"] = msgspec.structs.replace(facts.engines["mlx"], gpu_weight_scale=2)
     given = options(engine="mlx", dtype="float32")
     for gpu, weights in [(False, 4 * GB), (True, 8 * GB)]:
-        seats, note = arrange(given, [Machine("a", 0, 100 * GB, gpu=gpu)], facts)
-        assert make_plan(facts, seats, given).ranks[0].weight_bytes == weights
+        slots, note = arrange(given, [HostOffer("a", 0, 100 * GB, gpu=gpu)], facts)
+        assert make_plan(facts, slots, given).ranks[0].weight_bytes == weights
         assert ("weights in float32" in note) == gpu
 
 

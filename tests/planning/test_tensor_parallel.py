@@ -11,7 +11,7 @@ import exo_jupyter as exo
 from exo_jupyter.commands.flags import LOAD, Syntax
 from exo_jupyter.engines.shard_constraints import dense_division
 from exo_jupyter.engines.survey import survey
-from exo_jupyter.planning.slots import Machine, arrange, narrowed
+from exo_jupyter.planning.slots import HostOffer, arrange, narrowed
 from exo_jupyter.protocol.model_spec import Survey
 from tests.cluster.weights.test_fetch import hub  # noqa: F401 - a fixture
 from tests.engines.mlx.architectures import write_checkpoint
@@ -84,9 +84,9 @@ def test_survivors_are_planned_afresh():
 
 
 def test_one_host_that_needs_mlx_decides_for_all():
-    machines = [Machine("linux", 0, GB), Machine("mac", 0, GB, gpu=True)]
-    seats, note = arrange(options(strategy="tensor"), machines, dense())
-    assert [seat.engine for seat in seats] == ["mlx", "mlx"]
+    machines = [HostOffer("linux", 0, GB), HostOffer("mac", 0, GB, gpu=True)]
+    slots, note = arrange(options(strategy="tensor"), machines, dense())
+    assert [slot.engine for slot in slots] == ["mlx", "mlx"]
     assert "one engine" in note
 
 

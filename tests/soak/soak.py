@@ -51,15 +51,15 @@ def soak(folder, *, requests, cycles, kernels=4, seed=0):
             return [each for some in failures for each in some] + [f"A {kind} is left." for kind in held]
 
         problems = work(max(requests // 10, 10 * kernels), 2, seed - kernels)
-        before = holdings(server.process.pid)
+        before = cache_log(server.process.pid)
         problems += work(requests, cycles, seed)
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while growth(before, after := holdings(server.process.pid)) and time.monotonic() < deadline:
+        while growth(before, after := cache_log(server.process.pid)) and time.monotonic() < deadline:
             time.sleep(0.5)
         return Outcome(before, after, problems + growth(before, after))
 
 
-def holdings(pid):
+def cache_log(pid):
     found = {}
     for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.soak.soak import growth, holdings, soak
+from tests.soak.soak import cache_log, growth, soak
 
 
 @pytest.mark.slow
@@ -15,7 +15,7 @@ def test_a_short_soak_ends_with_no_failure_and_no_growth(tmp_path):
 
 def test_growth_is_noticed(tmp_path):
     def ours():
-        return {os.getpid(): holdings(os.getpid())[os.getpid()]}
+        return {os.getpid(): cache_log(os.getpid())[os.getpid()]}
 
     before, done = ours(), threading.Event()
     ballast = b"x" * (64 << 20)

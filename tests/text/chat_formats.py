@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerFast
 
 from exo_jupyter.config.chat_messages import checked_tools, conversation_of
-from exo_jupyter.text.chat_format import Turn
+from exo_jupyter.text.chat_format import PromptedTurn
 from exo_jupyter.text.parsing.reasoning_formats import THINK
 from exo_jupyter.text.tools.formats import FORMATS
 from exo_jupyter.text.vocabulary import Vocabulary
@@ -123,7 +123,7 @@ def format_named(name):
 
 def turn_in(name, place="start", tools=TOOLS):
     form = format_named(name)
-    return Turn("", form.frame or THINK, place, True, tools, form if tools else None)
+    return PromptedTurn("", form.frame or THINK, place, True, tools, form if tools else None)
 
 
 def template(call="", *, opening="", lists_tools=True, preamble=""):

@@ -8,7 +8,7 @@ from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Sampling, TokenIds
 from exo_jupyter.protocol.messages.step import Sampled
-from exo_jupyter.rank.llm.input_processor import Admission
+from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.text.generation_config import GenerationConfig, read_defaults
 from tests.support.checkpoints import END
@@ -115,7 +115,7 @@ def reply(generation, liking, resumed=(), context=99, **options):
     """The text and the ending after "ab", from a model that always likes tokens in the order of `liking`."""
     logits = np.zeros(300, np.float32)
     logits[liking] = np.arange(len(liking), 0, -1)
-    admission = Admission(vocabulary_of(None), read_defaults({}, generation, END), context)
+    admission = InputProcessor(vocabulary_of(None), read_defaults({}, generation, END), context)
     answer = admission.generate(
         Generate(TokenIds((A, B)), Sampling(0), **{"max_tokens": 6} | options), resumed
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.structured_output import Guides
+from exo_jupyter.text.structured_output import GrammarCompiler
 from tests.support.checkpoints import END
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, read, template, turn_of, vocabulary_of, writing
 
@@ -26,29 +26,29 @@ HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"
 FINAL = "<|channel|>final<|message|>"
 
 
-def allowed_by(guide):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(guide.allowed, np.uint8), bitorder="little"))
+def allowed_by(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.allowed, np.uint8), bitorder="little"))
 
 
 def accepts(vocabulary, turn, *pieces):
     """A piece that is a token's whole text is that token; any other is spelt out in bytes."""
-    guide = Guides(vocabulary, [END]).guide(json.dumps(SCHEMA), turn)
+    matcher = GrammarCompiler(vocabulary, [END]).matcher(json.dumps(SCHEMA), turn)
     for piece in pieces:
         for token in [vocabulary.added[piece]] if piece in vocabulary.added else piece.encode():
-            if token not in allowed_by(guide):
+            if token not in allowed_by(matcher):
                 return False
-            guide.consume(token)
-    return "whole" if guide.is_complete else "so far"
+            matcher.consume(token)
+    return "whole" if matcher.is_complete else "so far"
 
 
 def test_any_walk_through_the_allowed_tokens_is_valid():
     vocabulary, random = vocabulary_of(template()), np.random.default_rng(0)
-    guides = Guides(vocabulary, [END])
+    grammars = GrammarCompiler(vocabulary, [END])
     for _ in range(30):
-        guide, tokens = guides.guide(json.dumps(SCHEMA), turn_of(vocabulary)), []
-        while not guide.is_complete:
-            tokens.append(int(random.choice(allowed_by(guide))))
-            guide.consume(tokens[-1])
+        matcher, tokens = grammars.matcher(json.dumps(SCHEMA), turn_of(vocabulary)), []
+        while not matcher.is_complete:
+            tokens.append(int(random.choice(allowed_by(matcher))))
+            matcher.consume(tokens[-1])
         jsonschema.validate(json.loads(vocabulary.decode(tokens)), SCHEMA)
 
 
@@ -139,14 +139,14 @@ def test_what_cannot_go_with_a_schema_is_refused():
 def test_a_bad_schema_is_refused_with_the_reason(schema, reason):
     vocabulary = vocabulary_of(template())
     with pytest.raises(RequestError, match=reason):
-        Guides(vocabulary, [END]).guide(json.dumps(schema), turn_of(vocabulary))
+        GrammarCompiler(vocabulary, [END]).matcher(json.dumps(schema), turn_of(vocabulary))
 
 
 def test_a_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as server:
         schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
         with pytest.raises(RequestError, match="does not fetch"):
-            Guides(vocabulary_of(template()), [END]).guide(json.dumps(schema), None)
+            GrammarCompiler(vocabulary_of(template()), [END]).matcher(json.dumps(schema), None)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

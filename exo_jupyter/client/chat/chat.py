@@ -16,7 +16,7 @@ from exo_jupyter.client.chat import branching, file, kv_cache, questions
 from exo_jupyter.client.chat.history import History, Message, answer_entry, entries_of
 from exo_jupyter.client.chat.stream import ChatStream
 from exo_jupyter.client.chat.turn import Turn, origin_of
-from exo_jupyter.client.chat.turn_options import Settings
+from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.client.reply import Alternative, Reply
 from exo_jupyter.client.stream import awaited
@@ -54,12 +54,12 @@ class Chat:
         messages: Sequence[Mapping[str, Any]],
         options: Mapping[str, Any],
     ) -> None:
-        Settings({**options, "tools": tools})
+        TurnOptions({**options, "tools": tools})
         history = History(entries_of(messages))
         self.model = model
         self.tools = list(tools or ())
         self.options = dict(options)
-        self._snapshot: kv_cache.Snapshot | None = None
+        self._snapshot: kv_cache.ChatCache | None = None
         self._revision = 0  # counts the changes to `_states`
         self._watchers: list[Callable[[], None]] = []  # are told of each, on the thread that made it
         self._lock = threading.RLock()  # for changes; `_states` is replaced whole, so reading needs none
@@ -214,7 +214,7 @@ class Chat:
                 return None
             return self._answer(before, settings, stem)
 
-    def _answer(self, history: History, settings: Settings, stem: Reply | None = None) -> ChatStream:
+    def _answer(self, history: History, settings: TurnOptions, stem: Reply | None = None) -> ChatStream:
         begun = Turn(self.model, history, settings, stem)
         try:
             stream = ChatStream(begun)
@@ -224,10 +224,10 @@ class Chat:
             raise
         return stream
 
-    def _settings(self, options: Mapping[str, Any]) -> Settings:
-        return Settings({"tools": self.tools, **self.options, **options})
+    def _settings(self, options: Mapping[str, Any]) -> TurnOptions:
+        return TurnOptions({"tools": self.tools, **self.options, **options})
 
-    def _settings_after(self, history: History, options: Mapping[str, Any]) -> Settings:
+    def _settings_after(self, history: History, options: Mapping[str, Any]) -> TurnOptions:
         """With the options that came with its last question."""
         earlier = history.entries[history.starts[-1]].options if history.starts else {}
         return self._settings({**earlier, **options})
@@ -283,7 +283,7 @@ def reopened(
 ) -> Chat:
     saved = file.read(path)
     try:
-        Settings({**saved.options, "tools": saved.tools})
+        TurnOptions({**saved.options, "tools": saved.tools})
         history = saved.history()
     except RequestError as error:
         raise file.damaged(path, error) from None

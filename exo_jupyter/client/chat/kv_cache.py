@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.history import History
 from exo_jupyter.client.chat.turn import Turn
-from exo_jupyter.client.chat.turn_options import Settings
+from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.client.interventions.edits import packed
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.protocol.errors import ExoError, RequestError
@@ -25,7 +25,7 @@ class Passage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ChatCache:
     model: "Model"
     passage: Passage
     edits: Any
@@ -39,13 +39,13 @@ class Snapshot:
         return False
 
 
-def snapshot(model: "Model", passage: Passage, settings: Settings, last: Snapshot | None) -> Snapshot:
+def snapshot(model: "Model", passage: Passage, settings: TurnOptions, last: ChatCache | None) -> ChatCache:
     """`last` is kept while it holds, so that what is done to `chat.cache` can be read from `chat.cache`."""
     edits, reuse = settings.generation.get("edits"), settings.generation.get("reuse", True)
     if last and last.is_of(model, passage, edits):
         return last
     cache = model._prefill(passage.tokens, packed(edits, passage.seed), reuse, passage.reply_from)
-    return Snapshot(model, passage, edits, cache)
+    return ChatCache(model, passage, edits, cache)
 
 
 def as_run(turn: Turn) -> Passage:
@@ -55,7 +55,7 @@ def as_run(turn: Turn) -> Passage:
     return Passage(prompt + reply.tokens, len(prompt), reply.seed)
 
 
-def as_rendered(model: "Model", history: History, settings: Settings) -> Passage:
+def as_rendered(model: "Model", history: History, settings: TurnOptions) -> Passage:
     """Up to the end of the last answer's text, or else to where the next answer begins."""
     if not history.entries:
         raise RequestError("The chat is empty, so it has no cache. Send a message first.")

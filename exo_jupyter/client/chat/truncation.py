@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from exo_jupyter.client.chat.history import History, Message
-from exo_jupyter.client.chat.turn_options import Settings
+from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.units import counted
@@ -25,7 +25,7 @@ class ContextFullError(RequestError):
         self.problem = problem
 
 
-def fitted(model: "Model", history: History, settings: Settings) -> History:
+def fitted(model: "Model", history: History, settings: TurnOptions) -> History:
     """Raises RequestError if it cannot be made to fit."""
 
     def count(messages: list[Message]) -> int:

@@ -16,7 +16,7 @@ from exo_jupyter.client.arguments import generate_request
 from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.history import History, Origin
 from exo_jupyter.client.chat.round import Round
-from exo_jupyter.client.chat.turn_options import Settings
+from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.client.interventions.edits import Edit
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import Stream
@@ -37,7 +37,7 @@ _calling: contextvars.ContextVar[tuple["Turn", ...]] = contextvars.ContextVar("c
 
 class Turn:
     def __init__(
-        self, model: "Model", history: History, settings: Settings, stem: Reply | None = None
+        self, model: "Model", history: History, settings: TurnOptions, stem: Reply | None = None
     ) -> None:
         self.model = model
         self.settings = settings
@@ -210,7 +210,7 @@ def _notices(history: History, fitted: History) -> list[str]:
     return [truncation.left_out_note(fitted)] if fitted.left_out > history.left_out else []
 
 
-def origin_of(model: "Model", history: History, settings: Settings) -> Origin:
+def origin_of(model: "Model", history: History, settings: TurnOptions) -> Origin:
     """Of an answer to `history`."""
     info, given = model._settled(), settings.generation.get("edits", ())
     edits = (given,) if isinstance(given, Edit) else tuple(given)

@@ -14,7 +14,7 @@ _DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
 _check = Checks(RequestError)
 
 
-class Settings:
+class TurnOptions:
     """Raises RequestError for a bad option."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:

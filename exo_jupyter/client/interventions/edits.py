@@ -160,7 +160,7 @@ class Hook(Edit):
 
 
 class Packed(NamedTuple):
-    edits: tuple[interventions.Edit, ...]
+    edits: tuple[interventions.EditSpec, ...]
     hooks: tuple[interventions.HookCode, ...]
 
 
@@ -178,7 +178,7 @@ def packed(given: object, seed: int | None = None) -> Packed:
             hooks.append(replace(hook_code(edit.function), seed=_seed_of(edit, seed, index)))
             digest = hook_digest(edit.function)
         place = edit.layer, edit.site, edit.positions, edit.heads
-        edits.append(interventions.Edit(edit._kind, *place, tensor, index, digest))
+        edits.append(interventions.EditSpec(edit._kind, *place, tensor, index, digest))
         if (size := size + (tensor.data.nbytes if tensor else 0)) > _MAX_BYTES:
             raise RequestError(f"The edits' arrays pass the limit of {_MAX_BYTES // 2**30} GiB. Pass fewer.")
     return Packed(tuple(edits), tuple(hooks))

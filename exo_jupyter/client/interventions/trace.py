@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exo_jupyter.client.interventions.edits import packed
-from exo_jupyter.client.rpc.model_proxy import Remote, RowCollector
+from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.config.validation import indices, prompt_of
 from exo_jupyter.display.views.internals import lens_view, trace_view
 from exo_jupyter.protocol.arrays import Floats, Tensor
@@ -116,8 +116,12 @@ class Trace:
         logits: [positions, vocab].
     """
 
-    def __init__(self, remote: Remote, work: requests.Trace, hooks: Sequence[HookCode]) -> None:
-        self._origin: tuple[Remote, requests.Trace, Sequence[HookCode]] | None = remote, work, hooks
+    def __init__(self, remote: ModelProxy, work: requests.TraceRequest, hooks: Sequence[HookCode]) -> None:
+        self._origin: tuple[ModelProxy, requests.TraceRequest, Sequence[HookCode]] | None = (
+            remote,
+            work,
+            hooks,
+        )
         self._edit_count = len(work.edits)
         collector = _Collector()
         remote.ask(work, Finished, collector, hooks)
@@ -185,7 +189,7 @@ class Trace:
                 if isinstance(part, Found):
                     arrays[part.name][index, list(part.positions)] = part.values.raw()
 
-            remote.ask(requests.Lens(Tensor.of(residuals[rows]), top_k), Finished, place)
+            remote.ask(requests.LensRequest(Tensor.of(residuals[rows]), top_k), Finished, place)
         distinct, places = np.unique(arrays["tokens"], return_inverse=True)
         pieces = np.array(remote.ask(Spell(tuple(distinct.tolist())), Converted).pieces, object)
         inputs = [self.pieces[position] for position in positions]
@@ -248,7 +252,7 @@ class _Collector:
 
 
 def run_trace(
-    remote: Remote, prompt: object, capture: object, layers: object, positions: object, edits: object
+    remote: ModelProxy, prompt: object, capture: object, layers: object, positions: object, edits: object
 ) -> Trace:
     sites = None
     if capture is not None:
@@ -262,5 +266,5 @@ def run_trace(
         raise RequestError("positions is empty. Name at least one, or leave it out for all.")
     wire, hooks = packed(edits)
     room = psutil.virtual_memory().available // 2
-    work = requests.Trace(prompt_of(prompt), sites, indices("layers", layers), rows, wire, room)
+    work = requests.TraceRequest(prompt_of(prompt), sites, indices("layers", layers), rows, wire, room)
     return Trace(remote, work, hooks)

@@ -16,7 +16,7 @@ from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.kv_cache import eviction, file
 from exo_jupyter.client.kv_cache.listing import CacheLayer
 from exo_jupyter.client.reply import Reply
-from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.config.validation import addition_of, indices, integer
@@ -44,7 +44,7 @@ class KVCache:
     a reply keeps the tokens that it had.
     """
 
-    def __init__(self, remote: Remote, model: Callable[[], ModelInfo]) -> None:
+    def __init__(self, remote: ModelProxy, model: Callable[[], ModelInfo]) -> None:
         self._remote = remote
         self._model = model
         self._own(2**62 + secrets.randbits(62))  # apart from the numbers of requests
@@ -353,7 +353,7 @@ def live_handles() -> list[KVCache]:
 
 
 @contextlib.contextmanager
-def making(remote: Remote, model: Callable[[], ModelInfo]) -> Iterator[KVCache]:
+def making(remote: ModelProxy, model: Callable[[], ModelInfo]) -> Iterator[KVCache]:
     """A handle to a cache that the block makes. A traceback would keep a failed one alive, so it is freed."""
     cache = KVCache(remote, model)
     try:

@@ -13,7 +13,7 @@ import numpy as np
 
 from exo_jupyter.client.kv_cache import saved_edits
 from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
-from exo_jupyter.client.rpc.model_proxy import Remote
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing
@@ -40,7 +40,7 @@ class _Overtaken(Exception):
     """A change that had begun before the save has reached the cache in the middle of it."""
 
 
-def save(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
+def save(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> None:
     """The caller holds off new changes. For one that was on its way, this starts again."""
     outline = remote.ask(Outline(), Outlined)
     origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
@@ -63,7 +63,7 @@ def save(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
         ) from None
 
 
-def restore(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> None:
+def restore(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> None:
     outline = remote.ask(Outline(), Outlined)
     with _opened(path) as reader:
         reader.verify()
@@ -96,7 +96,7 @@ def restore(remote: Remote, cache: int, model: ModelInfo, path: PathLike) -> Non
         )
 
 
-def found_by(remote: Remote, work: Work) -> tuple[list[Found], Examined]:
+def found_by(remote: ModelProxy, work: Work) -> tuple[list[Found], Examined]:
     found: dict[tuple[str, int], Found] = {}
 
     def keep(part: Response) -> None:
@@ -107,7 +107,7 @@ def found_by(remote: Remote, work: Work) -> tuple[list[Found], Examined]:
     return list(found.values()), state
 
 
-def _add_contents(writer: TensorWriter, remote: Remote, cache: int, n_layers: int) -> dict[str, str]:
+def _add_contents(writer: TensorWriter, remote: ModelProxy, cache: int, n_layers: int) -> dict[str, str]:
     """Returns the metadata of its edits."""
     parts: list[Response] = []  # after the loss of a rank, some come twice
     state = remote.ask(Export(cache, held_only=True), Examined, parts.append)

@@ -8,7 +8,7 @@ import numpy as np
 
 from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.llm.interventions import Edit
+from exo_jupyter.protocol.llm.interventions import EditSpec
 from exo_jupyter.protocol.model_spec import Site
 
 PREFIX = "edits."  # of their tensors' names
@@ -22,7 +22,7 @@ class _Described(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     digest: bytes = b""  # of a hook
 
 
-def write(writer: TensorWriter, edits: Sequence[Edit]) -> dict[str, str]:
+def write(writer: TensorWriter, edits: Sequence[EditSpec]) -> dict[str, str]:
     """Adds their tensors, and returns their metadata. A cache without edits has neither."""
     for index, edit in enumerate(edits):
         writer.add(f"{PREFIX}{index}.positions", Tensor.of(np.array(edit.positions, np.int32)))
@@ -32,7 +32,7 @@ def write(writer: TensorWriter, edits: Sequence[Edit]) -> dict[str, str]:
     return {"edits": msgspec.json.encode(described).decode()} if edits else {}
 
 
-def read(reader: TensorReader) -> Iterator[Edit]:
+def read(reader: TensorReader) -> Iterator[EditSpec]:
     """Raises ValueError if they are damaged. Whether they fit the model is for rank 0 to say."""
     try:
         described = msgspec.json.decode(reader.metadata.get("edits", "[]"), type=list[_Described])
@@ -53,6 +53,6 @@ def read(reader: TensorReader) -> Iterator[Edit]:
         positions = tuple(tensor(f"{PREFIX}{index}.positions", "int32", (1,)).raw().tolist())
         has_values = each.kind in ("Steer", "Patch")
         values = tensor(f"{PREFIX}{index}.values", "float32", (2, 3)) if has_values else None
-        yield Edit(each.kind, each.layer, each.site, positions, each.heads, values, digest=each.digest)
+        yield EditSpec(each.kind, each.layer, each.site, positions, each.heads, values, digest=each.digest)
     if unread:
         raise ValueError(f"it has the stray tensor {min(unread)[:100]!r}")

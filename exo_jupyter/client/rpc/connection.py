@@ -17,7 +17,14 @@ from exo_jupyter.client.rpc.inbox import Inbox
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure, RestartWarning
 from exo_jupyter.protocol.llm.requests import Notice
-from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE, Abandon, Answer, Call, Question, Response
+from exo_jupyter.protocol.messages.client import (
+    SOCKET_VARIABLE,
+    Abandon,
+    ManagerCall,
+    ManagerReply,
+    Question,
+    Response,
+)
 from exo_jupyter.protocol.wire import frame, read_frame
 
 _GREETING_SECONDS = 30
@@ -64,11 +71,11 @@ class Connection:
         if self._pid != os.getpid():
             raise RuntimeError("A model's handle cannot be used after a fork. Use threads instead.")
         call = next(self._ids)
-        data = frame(Call(call, question))
+        data = frame(ManagerCall(call, question))
 
         def cancel() -> None:  # takes no lock, since the garbage collector may call it
             if call in self._receivers:
-                self._outbox.put(frame(Call(call, Abandon())))
+                self._outbox.put(frame(ManagerCall(call, Abandon())))
 
         self._receivers[call] = receiver
         try:
@@ -86,7 +93,7 @@ class Connection:
         That holds wherever an interrupt lands. No answer is waited for.
         """
         call = next(self._ids)
-        succeeded, failed = frame(Call(call, success)), frame(Call(call, failure))
+        succeeded, failed = frame(ManagerCall(call, success)), frame(ManagerCall(call, failure))
         self._receivers[call] = lambda *_: None
         try:
             work()
@@ -123,7 +130,7 @@ class Connection:
         return incoming
 
     def _read(self, incoming: BinaryIO) -> None:
-        decoder = msgspec.msgpack.Decoder(Answer)
+        decoder = msgspec.msgpack.Decoder(ManagerReply)
         try:
             with contextlib.suppress(OSError, EOFError):
                 while True:
@@ -136,7 +143,7 @@ class Connection:
             for call in list(self._receivers):
                 self._fail(call)
 
-    def _route(self, answer: Answer) -> None:
+    def _route(self, answer: ManagerReply) -> None:
         receiver = self._receivers.pop(answer.id) if answer.last else self._receivers[answer.id]
         receiver(answer.body, answer.last)
 

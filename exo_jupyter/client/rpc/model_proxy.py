@@ -16,7 +16,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import Decide, Revocable
 from exo_jupyter.protocol.llm.requests import Finished, Rows, Work
-from exo_jupyter.protocol.messages.client import Response, Submit, Target
+from exo_jupyter.protocol.messages.client import ModelRef, Response, Submit
 
 Expected = TypeVar("Expected")
 
@@ -33,9 +33,9 @@ class RowCollector:
 
 
 @dataclass(frozen=True)
-class Remote:
+class ModelProxy:
     connection: Connection
-    target: Target
+    target: ModelRef
 
     def ask(
         self,

@@ -28,7 +28,7 @@ class _Undecided:
     adopted: bool = False  # by new ranks, which know nothing of the ticket
 
 
-class Holdings:
+class CacheLog:
     def __init__(self) -> None:
         self._owners: dict[int, object] = {}  # from the request that makes a cache to the one that frees it
         self._made: dict[int, Adopt] = {}  # what new ranks are told of each that has been made

@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.cluster.deployment.attempt import Launch
+from exo_jupyter.cluster.deployment.attempt import LaunchAttempt
 from exo_jupyter.cluster.deployment.cache_swap import CacheSwap
-from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.progress import Stages
-from exo_jupyter.cluster.deployment.request_log import Journal
+from exo_jupyter.cluster.deployment.progress import LoadProgress
+from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.deployment.restarts import Restarts
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.ranks.supervisor import Job, Loss
 from exo_jupyter.cluster.weights.transfer_plan import altered_files, changed_files, require_unaltered
 from exo_jupyter.planning.memory_sharing import Tenant
@@ -59,18 +59,18 @@ class Deployment:
         self.ending: Failure | None = None
         self.users: set[object] = set()
         self.settled = asyncio.Event()
-        self.log = Log()
-        self.stages = Stages(self.log)
+        self.log = ModelLog()
+        self.stages = LoadProgress(self.log)
         self.hub_settings = hub_settings
         self.suspended_for: Deployment | None = None
         self._make_room = make_room
         self._take_over = take_over
         self._preparation = Preparation(options, hub_settings, self.log, self.stages, tenants)
-        self._journal = Journal()
+        self._request_log = RequestLog()
         self._swap = CacheSwap()
         self._stopping = asyncio.Lock()  # one restart or suspension at a time
         self._changed = asyncio.Event()  # set and replaced whenever something that `_until` reads changes
-        self._launch: Launch | None = None
+        self._launch: LaunchAttempt | None = None
         self._prepared: Prepared | None = None  # of the last launch that became ready
         self._has_chat_template = False
         self._restarts = Restarts(options.name, options.restarts)
@@ -81,7 +81,7 @@ class Deployment:
 
     @property
     def is_busy(self) -> bool:
-        return self.status in ("loading", "restarting") or len(self._journal) > 0
+        return self.status in ("loading", "restarting") or len(self._request_log) > 0
 
     def differences(self, options: LoadOptions) -> list[str]:
         """How it differs from what `options` ask for. One rank on one host is the same, asked for or not."""
@@ -106,10 +106,10 @@ class Deployment:
         """Returns the function that cancels it."""
         if self.ending:
             raise self.ending.error()
-        return partial(self._journal.cancel, self._journal.submit(work, deliver, hooks, user, ticket))
+        return partial(self._request_log.cancel, self._request_log.submit(work, deliver, hooks, user, ticket))
 
     def revoke(self, ticket: str) -> bool:
-        return self._journal.revoke(ticket)
+        return self._request_log.revoke(ticket)
 
     async def restart(self) -> None:
         """Begin to launch new ranks, if it is ready. Its requests and held caches carry on there.
@@ -148,7 +148,7 @@ class Deployment:
     def forget(self, user: object) -> None:
         self.users.discard(user)
         if not self.ending:
-            self._journal.forget(user)
+            self._request_log.forget(user)
 
     def end(self, reason: str) -> None:
         """Begin to stop. `reason` completes "The model ...", for those who still try to use it."""
@@ -194,20 +194,20 @@ class Deployment:
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
             warning=plan.warning if plan else "",
-            paused=self._journal.paused and not self.ending,
+            paused=self._request_log.paused and not self.ending,
             transport=plan.transport.name if plan else None,
             exposure=plan.transport.exposure if plan else "",
             ranks=job.ranks() if job else (),
             stages=self.stages.snapshot() if self.status in ("loading", "restarting") else (),
-            requests=len(self._journal),
+            requests=len(self._request_log),
             restarts=self._restarts.total,
             last_loss=str(self._restarts.loss) if self._restarts.loss else None,
             slowest_rank=job.slowest_rank() if job else None,
             left_out=tuple(host for host in plan.hosts if host.left_out) if plan else (),
-            running=self._journal.running(),
-            tokens_per_second=self._journal.throughput.rate(),
-            generated_tokens=self._journal.throughput.total,
-            held_caches=self._journal.held_caches,
+            running=self._request_log.running(),
+            tokens_per_second=self._request_log.throughput.rate(),
+            generated_tokens=self._request_log.throughput.total,
+            held_caches=self._request_log.held_caches,
         )
 
     async def _live(self) -> None:
@@ -222,7 +222,7 @@ class Deployment:
         assert self.ending
         self._launch = None
         self.status = self._final_status.result()
-        self._journal.fail(self.ending)
+        self._request_log.fail(self.ending)
         self._swap.clear()
         self.settled.set()
         self._note_change()
@@ -238,8 +238,8 @@ class Deployment:
         self._lose = lose
         self.stages.clear()
         self.planned_at = time.monotonic()
-        launch = self._launch = Launch(
-            self.options, self._preparation, Crew(self.hub_settings), self.log, self.stages
+        launch = self._launch = LaunchAttempt(
+            self.options, self._preparation, AgentPool(self.hub_settings), self.log, self.stages
         )
         starting = asyncio.create_task(self._start(launch, suspect, lose))
         endings: list[asyncio.Future[Any]] = [lost, self._final_status]
@@ -247,7 +247,7 @@ class Deployment:
         starting.cancel()
         was_ready = self.status == "ready"
         cause = lost.result() if lost.done() else None
-        self._journal.detach(cause.error if isinstance(cause, Loss) else None)
+        self._request_log.detach(cause.error if isinstance(cause, Loss) else None)
         if cause and not self.ending:
             self._respond_to(cause, launch)
         elif not self.ending:
@@ -260,15 +260,17 @@ class Deployment:
             await asyncio.wait([self._final_status], timeout=_RETRY_SECONDS)
         return cause.suspect if isinstance(cause, Loss) else None
 
-    async def _start(self, launch: Launch, suspect: str | None, lose: _Lose) -> None:
+    async def _start(self, launch: LaunchAttempt, suspect: str | None, lose: _Lose) -> None:
         async def make_room() -> None:
             assert launch.prepared
             await self._make_room(self, launch.prepared)
 
-        self._journal.pause()
+        self._request_log.pause()
         try:
-            await launch.run(self._journal, suspect, make_room, lose)
-            problems = await self._swap.swap_in(self._journal.ask, self._journal.holdings.untraceable())
+            await launch.run(self._request_log, suspect, make_room, lose)
+            problems = await self._swap.swap_in(
+                self._request_log.ask, self._request_log.cache_log.untraceable()
+            )
             if self.ending or self.suspended_for:  # this task is about to be cancelled
                 return
             self._take_over(self)
@@ -279,29 +281,29 @@ class Deployment:
             self._prepared, self._has_chat_template = launch.prepared, launch.job.has_chat_template
             for cache in filter(problems.__getitem__, problems):
                 why = f"it was set aside and could not be put back ({problems[cache].rstrip('.')})"
-                self._journal.holdings.give_up(cache, why)
+                self._request_log.cache_log.give_up(cache, why)
             self._swap.clear()
-            self._journal.resume(present={cache for cache, problem in problems.items() if not problem})
+            self._request_log.resume(present={cache for cache, problem in problems.items() if not problem})
             self.status = "ready"
             self._restarts.note_ready()
             self.settled.set()
             self._note_change()
 
-    def _is_serving(self, launch: Launch | None) -> bool:
+    def _is_serving(self, launch: LaunchAttempt | None) -> bool:
         return self.status == "ready" and launch is self._launch and not (self.ending or self.suspended_for)
 
-    async def _restart(self, launch: Launch | None) -> None:
+    async def _restart(self, launch: LaunchAttempt | None) -> None:
         """First takes every step of a launch that needs no rank."""
         assert self._prepared
         require_unaltered(self._prepared.manifest)
-        crew = Crew(self.hub_settings)
+        pool = AgentPool(self.hub_settings)
         try:
-            prepared = await self._preparation.plan(crew)
+            prepared = await self._preparation.plan(pool)
             if prepared.plan.problem:
-                raise LoadError("\n".join([prepared.plan.problem, *map(str, crew.absent.values())]))
-            await self._preparation.supply(crew, prepared)
+                raise LoadError("\n".join([prepared.plan.problem, *map(str, pool.absent.values())]))
+            await self._preparation.supply(pool, prepared)
         finally:
-            await crew.close()
+            await pool.close()
         if self._is_serving(launch):  # else a loss has already brought new ranks
             await self._swap_out(prepared.plan.limits.context)
         if self._is_serving(launch):
@@ -314,13 +316,13 @@ class Deployment:
         async def ask(work: Work) -> list[Output]:
             if not self._is_serving(launch):
                 raise RankError("The ranks are gone.")
-            return await self._journal.ask(work)
+            return await self._request_log.ask(work)
 
-        self._journal.pause()
+        self._request_log.pause()
         try:
             with contextlib.suppress(RankError):  # what has been set aside until then still comes back
-                await self._swap.swap_out(ask, self._journal.holdings.untraceable)
-            if context and (self._swap.longest > context or self._journal.outgrows(context)):
+                await self._swap.swap_out(ask, self._request_log.cache_log.untraceable)
+            if context and (self._swap.longest > context or self._request_log.outgrows(context)):
                 raise LoadError(
                     f"It would come back with a context of only {context:,} tokens, too few for a cache or a "
                     "request that it has. Free some memory, and check its hosts with `%exo doctor`."
@@ -328,11 +330,13 @@ class Deployment:
         except BaseException:
             if self._is_serving(launch):
                 self._swap.clear()
-                self._journal.resume()
+                self._request_log.resume()
             raise
 
     def _stop_ranks(self) -> None:
-        self._journal.detach(None)  # at once: a cache that changed from now on would not have been set aside
+        self._request_log.detach(
+            None
+        )  # at once: a cache that changed from now on would not have been set aside
         self._lose(None)
 
     async def _unless_ended(self, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -354,7 +358,7 @@ class Deployment:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _respond_to(self, cause: Loss | LoadError, launch: Launch) -> None:
+    def _respond_to(self, cause: Loss | LoadError, launch: LaunchAttempt) -> None:
         """End the model, or tell its requests that it will be back."""
         error = cause.error if isinstance(cause, Loss) else cause
         final: ExoError | None
@@ -371,10 +375,12 @@ class Deployment:
         if isinstance(cause, Loss):
             error = cause.error
             message = f"{error}\nThis request is not run again, but the model is being restarted."
-            self._journal.fail(Failure.of(self._restarts.blame(message)), cause.culprits)
+            self._request_log.fail(Failure.of(self._restarts.blame(message)), cause.culprits)
             message = f"{error}\nThis request's Hook ran on that rank, so it is not run again."
-            self._journal.fail(Failure.of(self._restarts.blame(message)), self._journal.hooked_at(error.rank))
-            self._journal.announce(Notice(self._restarts.notice()))
+            self._request_log.fail(
+                Failure.of(self._restarts.blame(message)), self._request_log.hooked_at(error.rank)
+            )
+            self._request_log.announce(Notice(self._restarts.notice()))
         return None
 
     def _respond_to_request(self) -> None:
@@ -387,7 +393,7 @@ class Deployment:
             self._restarts.note_intended("Its ranks were restarted on request.")
             self.log.add("Restarting on request.")
             notice = f"Restarting {self.options.name!r} on request; this request will carry on."
-        self._journal.announce(Notice(notice))
+        self._request_log.announce(Notice(notice))
 
     def _internal(self, error: Exception) -> LoadError:
         self.log.add("".join(traceback.format_exception(error)))

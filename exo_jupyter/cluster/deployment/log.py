@@ -13,7 +13,7 @@ _RANK_TAG = re.compile(r"\[\d+,(\d+)\]<std(?:out|err)>: ?")
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
-class Log:
+class ModelLog:
     def __init__(self) -> None:
         self.lines: deque[LogLine] = deque(maxlen=_MOST_LINES)
         self._output: deque[LogLine] = deque(maxlen=_MOST_LINES)  # those that processes printed

@@ -8,22 +8,22 @@ from functools import partial
 
 import msgspec
 
-from exo_jupyter.cluster.deployment.log import Log
-from exo_jupyter.cluster.deployment.progress import Stages
+from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.helper_process import run_helper
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.revisions import remember
-from exo_jupyter.cluster.weights.transfer_plan import Delivery, Shipment, deliveries
+from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, deliveries
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
-from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, Plan, make_plan
+from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
 from exo_jupyter.planning.shard_files import needed_files
-from exo_jupyter.planning.slots import Machine, Seat, arrange, narrowed
+from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.planning.summary import summarise
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import Manifest
@@ -40,7 +40,7 @@ from exo_jupyter.protocol.units import size
 class Prepared:
     manifest: Manifest
     facts: ModelFacts
-    plan: Plan
+    plan: LoadPlan
     info: PlanInfo
 
 
@@ -51,8 +51,8 @@ class Preparation:
         self,
         options: LoadOptions,
         hub_settings: Mapping[str, str],
-        log: Log,
-        stages: Stages,
+        log: ModelLog,
+        stages: LoadProgress,
         tenants: Callable[[], list[Tenant]],
     ) -> None:
         self._options = options
@@ -63,70 +63,74 @@ class Preparation:
         self._hosts: list[Host] = []
         self._manifest: Manifest | None = None
         self._facts: ModelFacts | None = None
-        self._first: Plan | None = None
+        self._first: LoadPlan | None = None
 
-    def is_worth_it(self, plan: Plan) -> bool:
+    def is_worth_it(self, plan: LoadPlan) -> bool:
         """Whether a plan for fewer hosts gives users what the first did, or at least a useful context."""
         assert self._first
         return not plan.problem and plan.limits.context >= min(
             self._first.limits.context, CONTEXT_WORTH_A_HOST
         )
 
-    async def plan(self, crew: Crew, *, shunned: Collection[str] = (), estimate: bool = False) -> Prepared:
+    async def plan(
+        self, pool: AgentPool, *, shunned: Collection[str] = (), estimate: bool = False
+    ) -> Prepared:
         """After the first call, and for saved hosts, a host that cannot be reached is left out.
 
         `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
         """
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
-        await all_of([self._gather(crew, hosts), self._outline()])
+        await all_of([self._gather(pool, hosts), self._outline()])
         assert self._manifest
-        present = [host.address for host in hosts if host.address in crew.members]
-        latencies, link_note = await time_hosts(crew, present, self._options.interface)
-        if any(host in crew.absent for host in present):
-            return await self.plan(crew, shunned=shunned, estimate=estimate)
+        present = [host.address for host in hosts if host.address in pool.members]
+        latencies, link_note = await time_hosts(pool, present, self._options.interface)
+        if any(host in pool.absent for host in present):
+            return await self.plan(pool, shunned=shunned, estimate=estimate)
         machines = [
-            self._machine(crew, host, latencies[host.address])
+            self._machine(pool, host, latencies[host.address])
             for host in hosts
-            if host.address in crew.members
+            if host.address in pool.members
         ]
         if not machines:
-            raise LoadError(" ".join(["No host is left.", *map(str, crew.absent.values())]))
+            raise LoadError(" ".join(["No host is left.", *map(str, pool.absent.values())]))
         options = self._options
         if self._first and len(machines) < len(self._hosts):
             options = narrowed(options, self._first.ranks, [machine.host for machine in machines])
 
         facts = await self._survey("mlx" in options.engine or any(each.prefers_mlx for each in machines))
-        seats, engine_note = arrange(options, machines, facts)
+        slots, engine_note = arrange(options, machines, facts)
         if estimate or len(machines) > 1:
-            seats = await self._measured(crew, seats, facts)
-            if any(machine.host in crew.absent for machine in machines):
-                return await self.plan(crew, shunned=shunned, estimate=estimate)
-        plan = make_plan(facts, seats, options)
+            slots = await self._measured(pool, slots, facts)
+            if any(machine.host in pool.absent for machine in machines):
+                return await self.plan(pool, shunned=shunned, estimate=estimate)
+        plan = make_plan(facts, slots, options)
         self._first = self._first or plan
         absent = dict.fromkeys(shunned, "it was lost") | {
-            host: f"{error.problem}. {error.fix}" for host, error in crew.absent.items()
+            host: f"{error.problem}. {error.fix}" for host, error in pool.absent.items()
         }
         info = summarise(self._manifest, facts, plan, machines, absent, [engine_note, link_note])
-        platforms = {host: member.report.platform for host, member in crew.members.items()}
+        platforms = {host: member.report.platform for host, member in pool.members.items()}
         transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
         info = msgspec.structs.replace(info, transport=transport)
         self._stages.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
         return Prepared(self._manifest, facts, plan, info)
 
-    async def take_stock(self, crew: Crew, prepared: Prepared) -> tuple[list[Delivery], dict[str, str]]:
+    async def take_stock(
+        self, pool: AgentPool, prepared: Prepared
+    ) -> tuple[list[FileTransfer], dict[str, str]]:
         """The files that hosts lack, and the model's folder on each host."""
-        hosts = sorted(crew.members, key=lambda host: host != LOCALHOST)
-        asked = (crew.members[host].link.ask(TakeStock(prepared.manifest), Stock) for host in hosts)
+        hosts = sorted(pool.members, key=lambda host: host != LOCALHOST)
+        asked = (pool.members[host].link.ask(TakeStock(prepared.manifest), Stock) for host in hosts)
         stocks = dict(zip(hosts, await all_of(asked), strict=True))
         needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
         return deliveries(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
 
-    async def supply(self, crew: Crew, prepared: Prepared) -> dict[str, str]:
+    async def supply(self, pool: AgentPool, prepared: Prepared) -> dict[str, str]:
         """Bring every host the files that its ranks need. Returns the model's folder on each."""
         needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        await verify_copies(crew, prepared.manifest, needs, self._stages)
-        due, folders = await self.take_stock(crew, prepared)
+        await verify_copies(pool, prepared.manifest, needs, self._stages)
+        due, folders = await self.take_stock(pool, prepared)
         if due:
             labels = {
                 host: "download" if host == LOCALHOST else f"copy to {host}"
@@ -140,25 +144,27 @@ class Preparation:
                 self._stages.advance(labels[copying.host], copying.progress)
 
             involved = {*labels, *(host for each in due for host in each.holders)}
-            shipment = Shipment(
-                prepared.manifest, tuple(crew.members[host].link.host for host in involved), tuple(due)
+            transfer_plan = TransferPlan(
+                prepared.manifest, tuple(pool.members[host].link.host for host in involved), tuple(due)
             )
-            await self._helper("exo_jupyter.cluster.weights.transfer", Copied, shipment, on_progress=report)
+            await self._helper(
+                "exo_jupyter.cluster.weights.transfer", Copied, transfer_plan, on_progress=report
+            )
             for host, label in labels.items():
                 taken = sum(each.file.size for each in due if host in each.takers)
                 self._stages.finish(label, f"{size(taken)}, verified")
         remember(prepared.manifest, self._options.revision)
         return folders
 
-    async def _gather(self, crew: Crew, hosts: Sequence[Host]) -> None:
+    async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:
         remote = [host.address for host in hosts if not is_local(host)]
         if remote:
             self._stages.advance("hosts", Progress(f"contacting {', '.join(remote)}"))
-        await crew.gather(hosts)
-        if crew.absent and self._options.hosts and not self._first:
-            raise LoadError("\n".join(map(str, crew.absent.values())))
+        await pool.gather(hosts)
+        if pool.absent and self._options.hosts and not self._first:
+            raise LoadError("\n".join(map(str, pool.absent.values())))
         if remote:
-            reached = sum(host.address in crew.members for host in hosts)
+            reached = sum(host.address in pool.members for host in hosts)
             self._stages.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
     async def _outline(self) -> None:
@@ -190,12 +196,12 @@ class Preparation:
             )
         return self._facts
 
-    def _machine(self, crew: Crew, host: Host, latency: float) -> Machine:
-        report = crew.members[host.address].report
+    def _machine(self, pool: AgentPool, host: Host, latency: float) -> HostOffer:
+        report = pool.members[host.address].report
         usable = usable_memory(
             host, report.free_memory, self._tenants(), self._options.name, report.wired_limit
         )
-        return Machine(
+        return HostOffer(
             host.address,
             report.total_memory,
             usable,
@@ -206,18 +212,18 @@ class Preparation:
             latency,
         )
 
-    async def _measured(self, crew: Crew, seats: list[Seat], facts: ModelFacts) -> list[Seat]:
+    async def _measured(self, pool: AgentPool, slots: list[RankSlot], facts: ModelFacts) -> list[RankSlot]:
         self._stages.advance("plan", Progress("measuring speeds"))
-        links = {host: member.link for host, member in crew.members.items()}
+        links = {host: member.link for host, member in pool.members.items()}
         bits = min((4, 8, 16), key=lambda each: abs(each - facts.bits))  # unpacking takes time too
 
-        async def measured(seat: Seat) -> Seat:
-            host, request = seat.machine.host, MeasureSpeed(seat.engine, seat.threads, bits=bits)
+        async def measured(slot: RankSlot) -> RankSlot:
+            host, request = slot.machine.host, MeasureSpeed(slot.engine, slot.threads, bits=bits)
             try:
                 speed = await links[host].ask(request, Speed, MEASURE_SECONDS)
             except (HostError, RefusedError) as error:
-                crew.exclude(host, error)
-                return seat
-            return replace(seat, speed=speed.bytes_per_second)
+                pool.exclude(host, error)
+                return slot
+            return replace(slot, speed=speed.bytes_per_second)
 
-        return await all_of(map(measured, seats))
+        return await all_of(map(measured, slots))

@@ -9,7 +9,7 @@ from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.deployment.prepare import Prepared
 from exo_jupyter.cluster.helper_process import run_helper
 from exo_jupyter.planning.memory_sharing import Tenant
-from exo_jupyter.planning.planner import Plan
+from exo_jupyter.planning.planner import LoadPlan
 from exo_jupyter.protocol.errors import NameInUseError
 from exo_jupyter.protocol.messages.client import Load
 from exo_jupyter.protocol.messages.rank import Checked, Preflight
@@ -32,7 +32,7 @@ def require_consent(request: Load, user: object, running: Sequence[Deployment]) 
         )
 
 
-def fits_beside(plan: Plan, tenants: Iterable[Tenant]) -> bool:
+def fits_beside(plan: LoadPlan, tenants: Iterable[Tenant]) -> bool:
     """Whether ranks can start while those of `tenants` still run, whose memory `plan` has counted as free.
 
     They need no room for caches yet: until the others are gone they only warm up.

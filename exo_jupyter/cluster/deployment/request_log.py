@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from exo_jupyter.cluster.deployment.cache_log import Holdings
+from exo_jupyter.cluster.deployment.cache_log import CacheLog
 from exo_jupyter.protocol.errors import Failure, RankError, RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import (
@@ -119,7 +119,7 @@ class _Entry:
         is_chat = generate and isinstance(generate.prompt, Conversation)
         return RequestInfo(
             self.ticket,
-            "chat" if is_chat else type(self.work).__name__.lower(),
+            "chat" if is_chat else type(self.work).__name__.removesuffix("Request").lower(),
             "kernel" if self.owner else "http",
             int(time.monotonic() - self.arrived),
             self.prefilled,
@@ -135,7 +135,7 @@ class _Entry:
         return ending
 
 
-class Journal:
+class RequestLog:
     """Sees to it that each request ends exactly once. While there are no ranks, requests wait here.
 
     Attributes:
@@ -144,7 +144,7 @@ class Journal:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
-        self.holdings = Holdings()
+        self.cache_log = CacheLog()
         self._send: Callable[[Order], None] | None = None
         self.paused = False
         self._adopted = False  # whether the present ranks have been told of the held caches
@@ -158,7 +158,7 @@ class Journal:
 
     @property
     def held_caches(self) -> int:
-        return len(self.holdings)
+        return len(self.cache_log)
 
     def running(self) -> tuple[RequestInfo, ...]:
         """The oldest, less the housekeeping."""
@@ -189,7 +189,7 @@ class Journal:
             return
         if not self._adopted:
             self._adopted = True
-            for adoption in self.holdings.adoptions():
+            for adoption in self.cache_log.adoptions():
                 if adoption.cache not in present:
                     self._send(adoption)
         for request, entry in self._entries.items():
@@ -224,7 +224,7 @@ class Journal:
     def outgrows(self, context: int) -> bool:
         """Whether ranks with only this context would fail a request, or be unable to rebuild a cache."""
         requests = self._entries.values()
-        return self.holdings.longest() > context or any(entry.outgrows(context) for entry in requests)
+        return self.cache_log.longest() > context or any(entry.outgrows(context) for entry in requests)
 
     def detach(self, loss: RankError | None) -> None:
         """The ranks are lost, or are being stopped. Whatever still arrives from them is dropped."""
@@ -251,7 +251,7 @@ class Journal:
         request = next(_ids)
         entry = self._entries[request] = _Entry(work, deliver, hooks, owner, ticket or new_ticket())
         goes_now = not self.paused or self._ends_a_turn(work)
-        correction = self.holdings.note(work, owner)
+        correction = self.cache_log.note(work, owner)
         if self._send and self._adopted and correction:
             self._send(correction)
         if self._send and goes_now:
@@ -269,7 +269,7 @@ class Journal:
         if isinstance(work := entry.work, Generate) and work.cache is not None and entry.tokens:
             edited = Untraceable("an edited reply was cancelled while the ranks were away")
             change = edited if work.edits else Appended(tuple(entry.tokens))
-            self.holdings.record(Changed(work.cache, change, new_revision()))
+            self.cache_log.record(Changed(work.cache, change, new_revision()))
         return self._end([request], Finished("cancelled"))
 
     def revoke(self, ticket: str) -> bool:
@@ -285,7 +285,7 @@ class Journal:
         """A client is gone: cancel its requests, and free its caches."""
         for request in [request for request, entry in self._entries.items() if entry.owner is owner]:
             self.cancel(request)
-        for cache in self.holdings.owned_by(owner):
+        for cache in self.cache_log.owned_by(owner):
             self.submit(Release(cache), lambda _: None)
 
     def hand_out_hooks(self, request: int, rank: int) -> Sequence[HookCode]:
@@ -336,15 +336,15 @@ class Journal:
             return self._adopted and not any(
                 isinstance(each, Revocable) and each.ticket == work.ticket for each in unsent
             )
-        return self._adopted and isinstance(work, Release) and work.cache in self.holdings
+        return self._adopted and isinstance(work, Release) and work.cache in self.cache_log
 
     def _record_change(self, work: Work, output: Changed | Inherited) -> None:
         if not isinstance(work, Revocable):
-            self.holdings.record(output)
+            self.cache_log.record(output)
         elif Decide(work.cache, work.ticket, keep=False) not in (
             each.work for each in self._entries.values()
         ):
-            self.holdings.record(output, work.ticket)
+            self.cache_log.record(output, work.ticket)
 
     def _outgrown(self) -> Failure:
         message = (

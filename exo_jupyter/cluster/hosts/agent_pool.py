@@ -21,13 +21,13 @@ from exo_jupyter.cluster.hosts.network import Network, chosen_network, describe,
 from exo_jupyter.cluster.hosts.slurm import read_job
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
-from exo_jupyter.protocol.messages.agent import Done, HostReport, Inspect, Ping, Tether, Tethered
+from exo_jupyter.protocol.messages.agent import Done, HostReport, InspectHost, Ping, Tether, Tethered
 
 _PINGS = 3
 
 
 @dataclass(frozen=True)
-class Member:
+class PooledHost:
     link: AgentLink
     report: HostReport
     latency: float  # seconds from the Jupyter machine, one way
@@ -39,7 +39,7 @@ class Wiring:
     data: Network  # between the ranks
 
 
-class Crew:
+class AgentPool:
     """Whoever makes one must `close` it.
 
     Attributes:
@@ -48,7 +48,7 @@ class Crew:
     """
 
     def __init__(self, hub_settings: Mapping[str, str]) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, PooledHost] = {}
         self.absent: dict[str, HostError] = {}
         # A log-in to Jupyter is no link to a host.
         self._environment = {**os.environ, **hub_settings, "SSH_CONNECTION": ""}
@@ -133,12 +133,12 @@ class Crew:
         link = self._links[host.address] = AgentLink(host)
         try:
             await link.open(self._environment)
-            report = await link.ask(Inspect(), HostReport)
+            report = await link.ask(InspectHost(), HostReport)
             trips = [await _round_trip(link) for _ in range(0 if is_local(host) else _PINGS)]
         except (HostError, RefusedError) as error:
             self.exclude(host.address, error)
         else:
-            self.members[host.address] = Member(link, report, min(trips, default=0.0) / 2)
+            self.members[host.address] = PooledHost(link, report, min(trips, default=0.0) / 2)
 
     async def _tether(self, hosts: Sequence[str], address: str) -> None:
         """The port is open only until they have all connected."""

@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import Callable
 
-from exo_jupyter.cluster.deployment.log import Log
+from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.helper_process import run_helper
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.discovery import discover
 from exo_jupyter.cluster.hosts.doctor import diagnose
 from exo_jupyter.cluster.hosts.errors import update_advice
-from exo_jupyter.cluster.hosts.provision import Order
+from exo_jupyter.cluster.hosts.provision import ProvisionRequest
 from exo_jupyter.cluster.hosts.saved_hosts import add_saved, read_saved, remove_saved, resolve
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import LoadError
@@ -44,16 +44,16 @@ async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
     if given.slurm_job:
         raise LoadError(f"Setup does not work through Slurm. {update_advice(given)}")
     host, as_saved = await asyncio.to_thread(resolve, [given, Host(given.address)])
-    order = Order(host, build(), tuple({each.python for each in (host, as_saved) if each.python}))
+    order = ProvisionRequest(host, build(), tuple({each.python for each in (host, as_saved) if each.python}))
     on_progress(Progress(f"contacting {host.address}"))
     module = "exo_jupyter.cluster.hosts.provision"
-    await run_helper(module, Copied, order, environment=os.environ, log=Log(), on_progress=on_progress)
+    await run_helper(module, Copied, order, environment=os.environ, log=ModelLog(), on_progress=on_progress)
     on_progress(Progress("connecting as a load would"))
-    crew = Crew({})
+    pool = AgentPool({})
     try:
-        await crew.gather([host])
+        await pool.gather([host])
     finally:
-        await crew.close(patience=1)
-    if host.address in crew.absent:
-        raise crew.absent[host.address]
-    return crew.members[host.address].report.python
+        await pool.close(patience=1)
+    if host.address in pool.absent:
+        raise pool.absent[host.address]
+    return pool.members[host.address].report.python

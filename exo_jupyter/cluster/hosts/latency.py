@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
-from exo_jupyter.cluster.hosts.agent_pool import Crew, Member
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool, PooledHost
 from exo_jupyter.cluster.hosts.errors import HostError, NetworkError, RefusedError
 from exo_jupyter.cluster.hosts.network import chosen_network, shared_networks
 from exo_jupyter.cluster.tasks import all_of
@@ -22,18 +22,20 @@ def pairs(hosts: Sequence[str]) -> list[tuple[str, str]]:
     return list(itertools.pairwise([*hosts, hosts[0]]))
 
 
-async def time_hosts(crew: Crew, hosts: Sequence[str], interface: str | None) -> tuple[dict[str, float], str]:
+async def time_hosts(
+    pool: AgentPool, hosts: Sequence[str], interface: str | None
+) -> tuple[dict[str, float], str]:
     """Each host's latency in seconds, and a note for the plan if some links could not be timed.
 
     Such a link stops no load, whose ranks may not need it. A host that is lost meanwhile leaves the crew.
     """
-    members = dict(crew.members)
+    members = dict(pool.members)
 
     async def timed(pair: tuple[str, str]) -> float | None:
         try:
             return await _delay(members, pair, interface)
         except HostError as error:
-            crew.exclude(error.host, error)
+            pool.exclude(error.host, error)
         except NetworkError:  # `interface` does not join these two
             pass
         return None
@@ -51,7 +53,9 @@ async def time_hosts(crew: Crew, hosts: Sequence[str], interface: str | None) ->
     return {host: found.get(host, 0.0 if alone else members[host].latency) for host in hosts}, note
 
 
-async def _delay(members: Mapping[str, Member], pair: tuple[str, str], interface: str | None) -> float | None:
+async def _delay(
+    members: Mapping[str, PooledHost], pair: tuple[str, str], interface: str | None
+) -> float | None:
     """Seconds one way, on the first network that works, in the order in which a launch tries them."""
     far, near = pair  # as a rank calls those before it
     reports = {host: members[host].report for host in pair}

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
@@ -32,7 +32,7 @@ class _Look:
     pause: float  # until the next
 
 
-class Watch:
+class HostMonitor:
     """
     Attributes:
         problem: Why the saved hosts cannot be read.
@@ -97,16 +97,16 @@ class Watch:
     async def _look(self, hosts: Sequence[Host]) -> None:
         if not hosts:
             return
-        crew = Crew({})
+        pool = AgentPool({})
         try:
-            await crew.gather(hosts)
+            await pool.gather(hosts)
         except HostError:  # this machine's agent failed; `absent` says why
             pass
         finally:
-            await crew.close()
+            await pool.close()
         held = self._held()
         for host in hosts:
-            found = crew.absent.get(host.address) or crew.members[host.address].report
+            found = pool.absent.get(host.address) or pool.members[host.address].report
             pause = _LOOK_SECONDS
             if isinstance(found, HostError) and host in self._looks:
                 pause = min(2 * self._looks[host].pause, _LONGEST_PAUSE_SECONDS)

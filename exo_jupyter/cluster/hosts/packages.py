@@ -34,7 +34,7 @@ _OLD_TAGS = {
 Files = dict[str, Path]  # by their name on the host
 
 
-class Facts(Record, frozen=True):
+class PlatformFacts(Record, frozen=True):
     """A host, as its installer describes it."""
 
     python: str
@@ -46,7 +46,7 @@ class Facts(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Kit:
+class PackageSet:
     key: str  # equal for kits that make equal environments
     files: Files  # relative to site-packages
     size: int  # the disk that it needs
@@ -58,7 +58,7 @@ class _NotPortable(Exception):
     pass
 
 
-def choose_kit(facts: Facts) -> Kit:
+def choose_package_set(facts: PlatformFacts) -> PackageSet:
     try:
         _check_platform(facts)
         packages = list(_closure(_roots(facts), facts))
@@ -66,9 +66,9 @@ def choose_kit(facts: Facts) -> Kit:
     except _NotPortable as reason:
         requirements = tuple(_for_pip(_roots(facts)))
         wheel = {} if facts.has_pip else _pip_wheel()
-        return Kit(_key(facts, requirements), wheel, _PIP_BYTES, requirements, str(reason))
+        return PackageSet(_key(facts, requirements), wheel, _PIP_BYTES, requirements, str(reason))
     key = _key(facts, (f"{package.name} {package.version}" for package in packages))
-    return Kit(key, files, sum(path.stat().st_size for path in files.values()))
+    return PackageSet(key, files, sum(path.stat().st_size for path in files.values()))
 
 
 def own_files() -> Files:
@@ -81,11 +81,11 @@ def own_files() -> Files:
     }
 
 
-def _key(facts: Facts, contents: Iterable[str]) -> str:
+def _key(facts: PlatformFacts, contents: Iterable[str]) -> str:
     return hashlib.sha256("\n".join([facts.python, facts.abi, *sorted(contents)]).encode()).hexdigest()
 
 
-def _roots(facts: Facts) -> list[Requirement]:
+def _roots(facts: PlatformFacts) -> list[Requirement]:
     try:
         needs = _needs(metadata.distribution("exo-jupyter"), "", facts)
     except metadata.PackageNotFoundError:
@@ -93,7 +93,7 @@ def _roots(facts: Facts) -> list[Requirement]:
     return [need for need in needs if canonicalize_name(need.name) not in _JUPYTER_ONLY]
 
 
-def _needs(package: metadata.Distribution, extra: str, facts: Facts) -> list[Requirement]:
+def _needs(package: metadata.Distribution, extra: str, facts: PlatformFacts) -> list[Requirement]:
     needs = map(Requirement, package.requires or ())
     return [
         need for need in needs if not need.marker or need.marker.evaluate(facts.markers | {"extra": extra})
@@ -111,7 +111,7 @@ def _installed(name: str) -> metadata.Distribution | None:
     return next(iter(metadata.distributions(name=name)), None)
 
 
-def _check_platform(facts: Facts) -> None:
+def _check_platform(facts: PlatformFacts) -> None:
     theirs = [facts.markers[name] for name in ("platform_system", "platform_machine", "python_version")]
     ours = [platform.system(), platform.machine(), "{}.{}".format(*sys.version_info)]
     if theirs != ours or facts.abi != sysconfig.get_config_var("SOABI"):
@@ -120,7 +120,7 @@ def _check_platform(facts: Facts) -> None:
         raise _NotPortable("this machine's MLX is built for CUDA")
 
 
-def _closure(roots: Iterable[Requirement], facts: Facts) -> Iterator[metadata.Distribution]:
+def _closure(roots: Iterable[Requirement], facts: PlatformFacts) -> Iterator[metadata.Distribution]:
     waiting, seen = list(roots), set()
     while waiting:
         need = waiting.pop()
@@ -134,7 +134,7 @@ def _closure(roots: Iterable[Requirement], facts: Facts) -> Iterator[metadata.Di
                     yield package
 
 
-def _files(package: metadata.Distribution, facts: Facts) -> Iterator[tuple[str, Path]]:
+def _files(package: metadata.Distribution, facts: PlatformFacts) -> Iterator[tuple[str, Path]]:
     editable = re.search(r'"editable":\s*true', package.read_text("direct_url.json") or "")
     tags = re.findall(r"^Tag: *\S+-(\S+)", package.read_text("WHEEL") or "", re.MULTILINE)
     if (

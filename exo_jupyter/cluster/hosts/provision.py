@@ -19,7 +19,7 @@ from typing import IO, Any
 import msgspec
 
 from exo_jupyter.agent import installer
-from exo_jupyter.cluster.hosts.packages import Facts, Files, choose_kit, own_files
+from exo_jupyter.cluster.hosts.packages import Files, PlatformFacts, choose_package_set, own_files
 from exo_jupyter.cluster.hosts.ssh import PRIVATE_ENVIRONMENT, explain, ssh_command
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import LoadError
@@ -52,7 +52,7 @@ _NO_INDEX = re.compile(
 )
 
 
-class Order(Record, frozen=True):
+class ProvisionRequest(Record, frozen=True):
     host: Host
     build: str  # the Manager's
     stands_for: tuple[str, ...]  # the values of `Host.python` that will lead to the new environment
@@ -122,7 +122,7 @@ def installer_arguments(host: Host) -> list[str]:
     return [PRIVATE_ENVIRONMENT, str(sys.version_info.minor), *([host.python] if host.python else [])]
 
 
-def install(order: Order, command: Sequence[str], report: Callable[[Progress], None]) -> None:
+def install(order: ProvisionRequest, command: Sequence[str], report: Callable[[Progress], None]) -> None:
     """`command` runs START_INSTALLER on the host."""
     host, why_pip = order.host, ""
     with tempfile.TemporaryFile() as said:
@@ -132,7 +132,7 @@ def install(order: Order, command: Sequence[str], report: Callable[[Progress], N
             with contextlib.suppress(BrokenPipeError):  # its answer, or ssh, says why
                 remote.start()
             if "facts" in (answer := remote.answer()):
-                why_pip = _send_kit(remote, order, msgspec.convert(answer["facts"], Facts))
+                why_pip = _send_package_set(remote, order, msgspec.convert(answer["facts"], PlatformFacts))
                 answer = remote.answer()
         finally:
             assert process.stdin
@@ -149,19 +149,26 @@ def install(order: Order, command: Sequence[str], report: Callable[[Progress], N
             raise LoadError(f"The host {host.address} could not be set up: {problem}. {fix}")
 
 
-def _send_kit(remote: _Installer, order: Order, facts: Facts) -> str:
+def _send_package_set(remote: _Installer, order: ProvisionRequest, facts: PlatformFacts) -> str:
     """Returns why pip is needed, if it is."""
-    kit = choose_kit(facts)
-    reuse = kit.key == facts.installed
+    package_set = choose_package_set(facts)
+    reuse = package_set.key == facts.installed
     with contextlib.suppress(BrokenPipeError):
         remote.send(
-            {"reuse": reuse, "key": kit.key, "size": kit.size, "requirements": kit.requirements}
+            {
+                "reuse": reuse,
+                "key": package_set.key,
+                "size": package_set.size,
+                "requirements": package_set.requirements,
+            }
             | {"build": order.build, "stands_for": order.stands_for}
         )
         if not reuse:
-            remote.send_files(kit.files, "sending pip" if kit.requirements else "sending packages")
+            remote.send_files(
+                package_set.files, "sending pip" if package_set.requirements else "sending packages"
+            )
         remote.send_files(own_files(), "sending exo-jupyter")
-    return kit.why_pip
+    return package_set.why_pip
 
 
 def _explain_exit(host: Host, said: str) -> tuple[str, str]:
@@ -200,7 +207,7 @@ def _explain_failure(kind: str, said: str, *, why_pip: str) -> tuple[str, str]:
     return f"the new installation does not run ({last})", "Try another Python with python= (--python)."
 
 
-def _set_up(order: Order) -> Copied:
+def _set_up(order: ProvisionRequest) -> Copied:
     if order.build != build():
         raise LoadError("exo-jupyter has changed on this machine since it started. Restart Jupyter first.")
     telling = threading.Lock()
@@ -217,4 +224,4 @@ def _set_up(order: Order) -> Copied:
 
 
 if __name__ == "__main__":
-    serve(_set_up, Order)
+    serve(_set_up, ProvisionRequest)

@@ -17,7 +17,7 @@ from exo_jupyter.config.hostfile import is_this_machine, normalised
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import own_config
-from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Allocation, Host
+from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Host, SlurmAllocation
 from exo_jupyter.protocol.model_spec import less_headroom
 
 _VERSION = 1
@@ -112,7 +112,7 @@ def _editing() -> Iterator[dict[str, Host]]:
         raise LoadError(f"The hosts cannot be saved in {path} ({error.strerror or error}).") from None
 
 
-def resolve(given: Sequence[Host] | Allocation | None) -> list[Host]:
+def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
     """By default, this machine and the saved hosts. What a named host leaves unset comes from its entry.
 
     It may wait for Slurm, or for a home directory on the network.
@@ -121,7 +121,7 @@ def resolve(given: Sequence[Host] | Allocation | None) -> list[Host]:
     if given is None:
         return list(({LOCALHOST: Host(LOCALHOST)} | saved).values())
     shares = functools.cache(read_job)
-    if isinstance(given, Allocation):
+    if isinstance(given, SlurmAllocation):
         job = given.slurm_job
         if len(shares(job)) > MAX_HOSTS:
             raise LoadError(

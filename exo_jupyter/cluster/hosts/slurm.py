@@ -31,14 +31,14 @@ _NEW_JOB = "Start Jupyter in a new allocation, or set SLURM_JOB_ID to a running 
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeResources:
     """What a job holds on one node."""
 
     memory: int  # bytes; 0 where Slurm does not allot memory
     gpus: int
 
 
-def read_job(job: int) -> dict[str, Share]:
+def read_job(job: int) -> dict[str, NodeResources]:
     """Its nodes, in Slurm's order. Raises SlurmError unless it is running."""
     shown = _scontrol("--details", "show", "job", str(job))
     # The id of an array's last task also stands for the whole array.
@@ -51,7 +51,7 @@ def read_job(job: int) -> dict[str, Share]:
     if state[1] != "RUNNING":
         raise SlurmError(f"Slurm job {job} has ended ({state[1]})", _NEW_JOB)
     shares = {
-        node: Share(int(mebibytes) * 2**20, sum(map(int, _GPUS.findall(rest))))
+        node: NodeResources(int(mebibytes) * 2**20, sum(map(int, _GPUS.findall(rest))))
         for nodes, mebibytes, rest in _SHARE.findall(record)
         for node in _expanded(nodes)
     }
@@ -61,7 +61,7 @@ def read_job(job: int) -> dict[str, Share]:
     return shares
 
 
-def read_node(job: int, node: str) -> Share:
+def read_node(job: int, node: str) -> NodeResources:
     if not (share := read_job(job).get(node)):
         fix = f"`scontrol show job {job}` lists its nodes, and hosts='slurm' takes them all."
         raise SlurmError(f"it is not a node of Slurm job {job}", fix)

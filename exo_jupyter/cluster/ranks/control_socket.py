@@ -14,7 +14,7 @@ from exo_jupyter.protocol.wire import encode
 _MOST_AT_ONCE = 200  # messages, before other work on the event loop gets its turn
 
 
-class Channel:
+class ControlSocket:
     """Encrypted with this job's own keys. CURVE alone admits any client, so the ranks' key is checked."""
 
     def __init__(

@@ -15,15 +15,15 @@ from typing import Any
 
 from exo_jupyter.agent.programs import confined, mpi_program, prepare_ranks, python_module
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.deployment.log import Log
-from exo_jupyter.cluster.hosts.agent_pool import Crew, Wiring
+from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
 from exo_jupyter.cluster.hosts.errors import HostError
 from exo_jupyter.cluster.process_tree import OwnedProcess, describe_exit
 from exo_jupyter.cluster.ranks.watchdog import Verdict
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import LOCALHOST
-from exo_jupyter.protocol.messages.agent import Exited, Run
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.messages.agent import Exited, RunJob
+from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportName, TransportPlan
 
 EXIT_SECONDS = 2.0
@@ -39,10 +39,10 @@ class Processes(ABC):
 
     launcher = "The launcher"
 
-    def __init__(self, ranks: Sequence[PlannedRank], crew: Crew, log: Log) -> None:
+    def __init__(self, ranks: Sequence[PlannedRankInfo], pool: AgentPool, log: ModelLog) -> None:
         self._ranks = ranks
         self._hosts = [rank.host for rank in ranks]
-        self._crew = crew
+        self._pool = pool
         self._log = log
         self.scratch = private_directory()
         self._local: list[OwnedProcess] = []
@@ -76,9 +76,9 @@ class Processes(ABC):
     async def _run_locally(self, process: OwnedProcess, rank: int | None) -> Verdict:
         return exit_verdict(rank, await process.exits_within(None))
 
-    async def _run_remotely(self, request: Run) -> Verdict:
+    async def _run_remotely(self, request: RunJob) -> Verdict:
         first = request.ranks[0]
-        link = self._crew.members[self._hosts[first]].link
+        link = self._pool.members[self._hosts[first]].link
         link.on_line = partial(self._log.add_tagged, rank=first)
         try:
             ended = await link.ask(request, Exited, None)
@@ -105,7 +105,7 @@ class DirectProcesses(Processes):
         for host in dict.fromkeys(self._hosts):
             ranks = self._ranks_on(host)
             if host != LOCALHOST:
-                self._wait_for(self._run_remotely(Run(ranks, ticket, self._ranks[ranks[0]].threads)))
+                self._wait_for(self._run_remotely(RunJob(ranks, ticket, self._ranks[ranks[0]].threads)))
                 continue
             for rank in ranks:
                 self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
@@ -222,13 +222,13 @@ class MpiProcesses(Processes):
 
     def __init__(
         self,
-        ranks: Sequence[PlannedRank],
-        crew: Crew,
-        log: Log,
+        ranks: Sequence[PlannedRankInfo],
+        pool: AgentPool,
+        log: ModelLog,
         transport: TransportPlan,
         wiring: Wiring | None,
     ) -> None:
-        super().__init__(ranks, crew, log)
+        super().__init__(ranks, pool, log)
         self._transport, self._wiring = transport, wiring
         self._began = time.time()
 
@@ -236,7 +236,7 @@ class MpiProcesses(Processes):
         scratch = self.scratch
         mpirun = OwnedProcess(scratch, lambda line: self._read(line, ticket))
         self._local.append(mpirun)
-        pythons = {host: self._crew.members[host].report.python for host in self._hosts}
+        pythons = {host: self._pool.members[host].report.python for host in self._hosts}
         command = mpirun_command(self._hosts, pythons, self._wiring, scratch, self._transport.name)
         threads = next((rank.threads for rank in self._ranks if rank.host == LOCALHOST), 1)
         environment = prepare_ranks(scratch, ticket, threads)
@@ -270,7 +270,7 @@ class MpiProcesses(Processes):
     def _read(self, line: str, ticket: bytes) -> None:
         if request := daemon_request(line):
             first, arguments = request
-            run = Run(self._ranks_on(self._hosts[first]), ticket, self._ranks[first].threads, arguments)
+            run = RunJob(self._ranks_on(self._hosts[first]), ticket, self._ranks[first].threads, arguments)
             self._wait_for(self._run_remotely(run))
         else:
             self._log.add_tagged(with_host_names(line, self._hosts))

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from exo_jupyter.cluster.deployment.log import Log
-from exo_jupyter.cluster.hosts.agent_pool import Crew, Wiring
-from exo_jupyter.cluster.ranks.control_socket import Channel
+from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
+from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.cluster.ranks.credentials import new_credentials
 from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE, DirectProcesses, MpiProcesses, Processes
 from exo_jupyter.cluster.ranks.watchdog import TICK_SECONDS, Verdict, Watchdog
@@ -20,11 +20,11 @@ from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.messages.rank import (
     Assign,
-    Delivery,
     Heartbeat,
     Hello,
     Hooks,
     Order,
+    OutputBatch,
     Produced,
     Progress,
     Report,
@@ -33,7 +33,7 @@ from exo_jupyter.protocol.messages.rank import (
     Shutdown,
     WantHooks,
 )
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.status import RankInfo
 from exo_jupyter.protocol.transports import Place, TransportPlan
 from exo_jupyter.protocol.version import VERSION
@@ -52,7 +52,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Listener:
+class JobListener:
     progress: Callable[[int, Progress | None], None]  # None: that rank has loaded its shard
     produced: Callable[[Produced], None]
     hooks: Callable[[int, int], Sequence[HookCode]]  # of a request, for a rank
@@ -64,12 +64,12 @@ class Job:
 
     def __init__(
         self,
-        ranks: Sequence[PlannedRank],
+        ranks: Sequence[PlannedRankInfo],
         transport: TransportPlan,
-        crew: Crew,
+        pool: AgentPool,
         wiring: Wiring | None,
-        log: Log,
-        listener: Listener,
+        log: ModelLog,
+        listener: JobListener,
     ) -> None:
         self._ranks = ranks
         self._transport = transport
@@ -86,16 +86,16 @@ class Job:
         self._watching: asyncio.Task[None] | None = None
         self._step_timeout = _LOADING_STEP_SECONDS
         self._processes: Processes = (
-            DirectProcesses(ranks, crew, log)
+            DirectProcesses(ranks, pool, log)
             if transport.name == "encrypted" or len(ranks) == 1
-            else MpiProcesses(ranks, crew, log, transport, wiring)
+            else MpiProcesses(ranks, pool, log, transport, wiring)
         )
         address = (
             f"tcp://{wiring.control.addresses[LOCALHOST]}:*"
             if wiring
             else f"ipc://{self._processes.scratch}/ranks"
         )
-        self._channel = Channel(address, self._hear, self._note_disconnect)
+        self._channel = ControlSocket(address, self._hear, self._note_disconnect)
         self.serving = False
 
     @property
@@ -138,7 +138,7 @@ class Job:
         usual = statistics.median(value for rank, value in seconds.items() if rank != slowest)
         return slowest if seconds[slowest] > max(1.5 * usual, usual + 1) else None
 
-    def _rank_info(self, planned: PlannedRank) -> RankInfo:
+    def _rank_info(self, planned: PlannedRankInfo) -> RankInfo:
         rank = planned.rank
         beat = self._watchdog.beats.get(rank, Heartbeat())
         return RankInfo(
@@ -164,7 +164,7 @@ class Job:
         rank, body = report.rank, report.body
         self._watchdog.hear(rank, body if isinstance(body, Heartbeat) else None)
         match body:
-            case Delivery(parts):
+            case OutputBatch(parts):
                 for produced in parts:
                     self._listener.produced(produced)
             case WantHooks(request):
@@ -241,7 +241,7 @@ class Job:
         return RankError(f"{self._processes.launcher} on {LOCALHOST} {what}", None, LOCALHOST)
 
 
-def places_of(ranks: Sequence[PlannedRank], wiring: Wiring | None) -> tuple[Place, ...]:
+def places_of(ranks: Sequence[PlannedRankInfo], wiring: Wiring | None) -> tuple[Place, ...]:
     return tuple(
         Place(rank.host, wiring.data.addresses[rank.host] if wiring else "127.0.0.1") for rank in ranks
     )

@@ -17,7 +17,7 @@ from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.messages.agent import HostReport
-from exo_jupyter.protocol.messages.client import Load, Target
+from exo_jupyter.protocol.messages.client import Load, ModelRef
 from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.model_spec import Dtype, EngineName, Strategy
 from exo_jupyter.protocol.units import counted
@@ -137,7 +137,7 @@ class _Runner:
         manager = Manager()
         try:
             await manager.load(Load(options, "never", self._hub_settings))
-            return await compare(manager.find(Target(NAME)).submit, self._reference)
+            return await compare(manager.find(ModelRef(NAME)).submit, self._reference)
         finally:
             await manager.close()
 

@@ -16,7 +16,7 @@ from exo_jupyter.agent.model_store import repository_cache
 from exo_jupyter.cluster.weights.header_cache import LISTING, outline_folder
 from exo_jupyter.cluster.weights.rate_limit import RateLimitError, wait_when_limited
 from exo_jupyter.cluster.weights.revisions import remember
-from exo_jupyter.config.model_cards import read_shelf
+from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import select
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError
@@ -128,7 +128,7 @@ def _header(manifest: Manifest, file: File) -> bytes:
 
 
 def _similar_name(source: str) -> str:
-    names = [] if "/" in source else [card.name for card in read_shelf().cards]
+    names = [] if "/" in source else [card.name for card in read_card_files().cards]
     close = difflib.get_close_matches(source.lower(), names, n=1)
     return f" Did you mean {close[0]!r}, from the catalog?" if close else ""
 

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from types import ModuleType
 
-from exo_jupyter.agent.model_store import Store
+from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.cluster.hosts.agent_link import AgentLink
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.transfer_plan import Delivery, Shipment, hash_seconds
+from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, hash_seconds
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
@@ -24,10 +24,10 @@ from exo_jupyter.protocol.messages.agent import (
     Digest,
     Done,
     Hash,
-    Read,
+    ReadFile,
     Stock,
     TakeStock,
-    Write,
+    WriteFile,
 )
 from exo_jupyter.protocol.messages.helper import serve, tell
 from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
@@ -40,15 +40,15 @@ _HUB_PAUSES = (0.5, 1, 2, 4, 8, 15, 30)  # seconds between tries that gain no by
 
 
 class _Transfer:
-    def __init__(self, shipment: Shipment) -> None:
-        self._manifest = shipment.manifest
-        self._deliveries = shipment.deliveries
-        self._links = {host.address: AgentLink(host) for host in shipment.hosts}
+    def __init__(self, transfer_plan: TransferPlan) -> None:
+        self._manifest = transfer_plan.manifest
+        self._deliveries = transfer_plan.deliveries
+        self._links = {host.address: AgentLink(host) for host in transfer_plan.hosts}
         self._totals: Counter[str] = Counter()
         self._delivered: Counter[str] = Counter()
         self._hub_answered = False
         self._reported: dict[str, float] = {}
-        for delivery in shipment.deliveries:
+        for delivery in transfer_plan.deliveries:
             self._totals.update(dict.fromkeys(delivery.takers, delivery.file.size))
 
     async def run(self) -> Copied:
@@ -64,7 +64,7 @@ class _Transfer:
         await link.open()
         await link.ask(TakeStock(self._manifest), Stock)
 
-    async def _deliver(self, delivery: Delivery) -> None:
+    async def _deliver(self, delivery: FileTransfer) -> None:
         file, holders, takers = delivery.file, delivery.holders, dict(delivery.takers)
         if LOCALHOST in takers and not holders:
             await self._bring(file, (), {LOCALHOST: takers.pop(LOCALHOST) or await self._download(file)})
@@ -75,7 +75,7 @@ class _Transfer:
 
     async def _download(self, file: File) -> int:
         """Returns the bytes that arrived. What a broken download left is completed like any partial file."""
-        hub, store, held = self._hub([LOCALHOST]), Store(self._manifest, remote=False), 0
+        hub, store, held = self._hub([LOCALHOST]), ModelStore(self._manifest, remote=False), 0
         with store.staging(file) as folder:
             downloading = asyncio.create_task(asyncio.to_thread(hub.download, self._manifest, file, folder))
             while not downloading.done():
@@ -112,7 +112,9 @@ class _Transfer:
         block = await anext(blocks, b"")
         while block:
             due = [host for host, held in takers.items() if held < offset + len(block)]
-            writes = [self._links[host].ask(Write(file, offset, block), Done, _BLOCK_SECONDS) for host in due]
+            writes = [
+                self._links[host].ask(WriteFile(file, offset, block), Done, _BLOCK_SECONDS) for host in due
+            ]
             offset += len(block)
             block, *_ = await all_of([_next(blocks), *writes])  # type: ignore[assignment]
             for host in due:
@@ -147,7 +149,7 @@ class _Transfer:
 
     async def _from_host(self, file: File, host: str, start: int) -> AsyncIterator[bytes]:
         for offset in range(start, file.size, _BLOCK):
-            yield (await self._links[host].ask(Read(file, offset, _BLOCK), Data, _BLOCK_SECONDS)).data
+            yield (await self._links[host].ask(ReadFile(file, offset, _BLOCK), Data, _BLOCK_SECONDS)).data
 
     async def _from_hub(self, file: File, offset: int, hosts: Collection[str]) -> AsyncIterator[bytes]:
         hub, failures = self._hub(hosts), 0
@@ -190,4 +192,7 @@ async def _next(blocks: AsyncIterator[bytes]) -> bytes:
 
 if __name__ == "__main__":
     # Not asyncio.run, which on an error would wait for a thread that is blocked on the Hub.
-    serve(lambda shipment: asyncio.new_event_loop().run_until_complete(_Transfer(shipment).run()), Shipment)
+    serve(
+        lambda transfer_plan: asyncio.new_event_loop().run_until_complete(_Transfer(transfer_plan).run()),
+        TransferPlan,
+    )

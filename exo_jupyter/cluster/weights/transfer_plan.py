@@ -14,30 +14,30 @@ from exo_jupyter.protocol.wire import Record
 _HASH_BYTES_PER_SECOND = 20e6  # a slow disk
 
 
-class Delivery(Record, frozen=True):
+class FileTransfer(Record, frozen=True):
     file: File
     holders: tuple[str, ...]  # the hosts that have it whole; failing those, it comes from the Hub
     takers: dict[str, int]  # with the bytes that each already has
 
 
-class Shipment(Record, frozen=True):
+class TransferPlan(Record, frozen=True):
     """What the transfer helper is asked to do."""
 
     manifest: Manifest
     hosts: tuple[Host, ...]
-    deliveries: tuple[Delivery, ...]
+    deliveries: tuple[FileTransfer, ...]
 
 
 def deliveries(
     manifest: Manifest, needs: Mapping[str, set[str]], stocks: Mapping[str, Stock]
-) -> list[Delivery]:
+) -> list[FileTransfer]:
     """Earlier `stocks` are preferred as sources. Raises LoadError before a disk would fill."""
     require_unaltered(manifest)
     found = []
     for file in manifest.files:
         lacking = {host: stock.held[file.name] for host, stock in stocks.items() if file.name in stock.held}
         if takers := {host: held for host, held in lacking.items() if file.name in needs.get(host, ())}:
-            found.append(Delivery(file, tuple(host for host in stocks if host not in lacking), takers))
+            found.append(FileTransfer(file, tuple(host for host in stocks if host not in lacking), takers))
     for host, stock in stocks.items():
         needed = sum(each.file.size - each.takers[host] for each in found if host in each.takers)
         if needed > stock.free_disk:

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Mapping
 
-from exo_jupyter.cluster.deployment.progress import Stages
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.deployment.progress import LoadProgress
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.transfer_plan import hash_seconds, require_unaltered
 from exo_jupyter.protocol.files import File, Manifest
@@ -16,11 +16,11 @@ _UNMENTIONED_SECONDS = 0.5  # usually every checksum is remembered, and there is
 
 
 async def verify_copies(
-    crew: Crew, manifest: Manifest, needs: Mapping[str, set[str]], stages: Stages
+    pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], stages: LoadProgress
 ) -> None:
     """A file without a checksum from the Hub must equal this machine's."""
     require_unaltered(manifest)  # else the copies that are dropped might be a newer model's
-    links = {host: crew.members[host].link for host in {LOCALHOST, *needs}}
+    links = {host: pool.members[host].link for host in {LOCALHOST, *needs}}
     asked = (link.ask(TakeStock(manifest, prune=True), Stock) for link in links.values())
     lacking = {host: stock.held for host, stock in zip(links, await all_of(asked), strict=True)}
 

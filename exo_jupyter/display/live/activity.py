@@ -10,7 +10,7 @@ from exo_jupyter.display.live.surfaces import Output, in_notebook, progress_surf
 from exo_jupyter.display.markup.elements import View, block, joined, printable
 from exo_jupyter.display.views.progress import stages_view
 from exo_jupyter.protocol.messages.rank import Progress
-from exo_jupyter.protocol.status import Stage
+from exo_jupyter.protocol.status import ProgressLine
 
 _REFRESH_SECONDS = 0.2
 
@@ -74,5 +74,5 @@ class Activity:
     def _view(self, running: bool) -> View:
         progress = self._progress
         doing = joined(progress.activity, f"{time.monotonic() - self._began:.0f} s")
-        line = stages_view([Stage(self._label, doing, progress.done, progress.total)], running)
+        line = stages_view([ProgressLine(self._label, doing, progress.done, progress.total)], running)
         return View(block(line.html), printable(line.text))

@@ -10,8 +10,8 @@ from exo_jupyter.client.tools.calls import tool_call
 from exo_jupyter.display.live.surfaces import Output, Pacer, Surface, in_notebook, progress_surface
 from exo_jupyter.display.markup.elements import View, framed, joined, printable
 from exo_jupyter.display.views.answer import (
-    Answer,
     Presentation,
+    ShownAnswer,
     answer_view,
     pace,
     prefill_view,
@@ -77,7 +77,7 @@ class Rendered:
         return self._view(progress)
 
     def _view(self, state: str) -> View:
-        answer = Answer(
+        answer = ShownAnswer(
             "".join(each.text for each in self._emitted),
             "".join(each.reasoning for each in self._emitted),
             [tool_call(call) for each in self._emitted for call in each.calls],

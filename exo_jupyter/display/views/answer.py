@@ -43,7 +43,7 @@ class Presentation:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ShownAnswer:
     text: str
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
@@ -54,14 +54,14 @@ def reply_view(reply: Reply, presentation: Presentation | None = None) -> View:
     style = presentation or Presentation(is_json=is_json(reply))
     if reply.parse_error:
         style = replace(style, notices=[*style.notices, reply.parse_error])
-    return answer_view(Answer(reply.text, reply.reasoning, reply.tool_calls), summary(reply), style)
+    return answer_view(ShownAnswer(reply.text, reply.reasoning, reply.tool_calls), summary(reply), style)
 
 
 def is_json(reply: Reply) -> bool:
     return reply.parsed is not None or bool(reply.parse_error)
 
 
-def answer_view(answer: Answer, state: str, presentation: Presentation) -> View:
+def answer_view(answer: ShownAnswer, state: str, presentation: Presentation) -> View:
     body, notices = body_view(answer, presentation), presentation.notices
     alerts = "".join(alert(notice, f"font-size:12px;{WARNING}").html for notice in notices)
     return View(
@@ -70,7 +70,7 @@ def answer_view(answer: Answer, state: str, presentation: Presentation) -> View:
     )
 
 
-def body_view(answer: Answer, presentation: Presentation) -> View:
+def body_view(answer: ShownAnswer, presentation: Presentation) -> View:
     calls = stacked(map(call_view, answer.calls))
     html = f"{_reasoning(answer)}<div>{_text(answer.text, presentation)}</div>{calls.html}"
     return View(html, "\n".join(filter(None, [answer.text, calls.text])))
@@ -81,7 +81,7 @@ def thinking_line(reasoning: str) -> str:
     return f"Thinking… {' '.join(reasoning[-_TAIL:].split()[len(reasoning) > _TAIL :])}"
 
 
-def _reasoning(answer: Answer) -> str:
+def _reasoning(answer: ShownAnswer) -> str:
     if not answer.reasoning.strip():
         return ""
     is_thinking = answer.is_live and not answer.text and not answer.calls

@@ -17,14 +17,14 @@ from exo_jupyter.display.markup.elements import (
     tooltip,
 )
 from exo_jupyter.display.views.placement import left_out_view
-from exo_jupyter.protocol.cards import Card, Fit
-from exo_jupyter.protocol.plans import PlannedHost
+from exo_jupyter.protocol.cards import Fit, ModelCard
+from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.units import counted, size
 
 _HEADINGS = ("Name", "Fits", "Weights", "Context", "Thinking", "Model")
 
 
-def catalog_view(fits: Sequence[Fit], hosts: Sequence[PlannedHost], problems: Sequence[str]) -> View:
+def catalog_view(fits: Sequence[Fit], hosts: Sequence[PlannedHostInfo], problems: Sequence[str]) -> View:
     return framed(
         [
             _heading(fits, [host for host in hosts if not host.left_out]),
@@ -41,7 +41,7 @@ def card_view(fit: Fit) -> View:
     return framed([grid([_row(fit)], _HEADINGS), remark(_details(fit.card)), remark(source)])
 
 
-def _heading(fits: Sequence[Fit], hosts: Sequence[PlannedHost]) -> View:
+def _heading(fits: Sequence[Fit], hosts: Sequence[PlannedHostInfo]) -> View:
     title = f"{sum(bool(fit.fits) for fit in fits)} of {counted(len(fits), 'model')} would fit"
     where = hosts[0].host if len(hosts) == 1 else counted(len(hosts), "host")
     memory = f"{size(sum(host.usable_memory for host in hosts))} usable on {where}"
@@ -72,13 +72,13 @@ def _verdict(fit: Fit) -> View:
     return View(mark("✗", "opacity:0.5") + muted(lack), f"no, {lack}")
 
 
-def _thinking(card: Card) -> str:
+def _thinking(card: ModelCard) -> str:
     if "thinking_toggle" in card.capabilities:
         return "optional"
     return "always" if "thinking" in card.capabilities else "–"
 
 
-def _details(card: Card) -> str:
+def _details(card: ModelCard) -> str:
     return joined(
         card.family or "",
         f"quantization {card.quantization}" if card.quantization else "",

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from exo_jupyter.display.markup.elements import TRACK, View, folded, remark, stacked
-from exo_jupyter.protocol.plans import PlannedHost, PlannedRank
+from exo_jupyter.protocol.plans import PlannedHostInfo, PlannedRankInfo
 from exo_jupyter.protocol.status import RankInfo
 from exo_jupyter.protocol.units import counted
 
-Placed = PlannedRank | RankInfo
+Placed = PlannedRankInfo | RankInfo
 
 # Mid-tones, which stand out from light and dark backgrounds alike.
 _RANK_COLOURS = ("#2196f3", "#f57c00", "#26a69a", "#ab47bc", "#ec407a", "#7cb342")
@@ -53,7 +53,7 @@ def strip(rank: Placed, ranks: Sequence[Placed], pixels: int) -> View:
     )
 
 
-def left_out_view(hosts: Sequence[PlannedHost]) -> View:
+def left_out_view(hosts: Sequence[PlannedHostInfo]) -> View:
     """A line for each reason."""
     names: dict[str, list[str]] = {}
     for host in hosts:

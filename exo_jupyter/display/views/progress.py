@@ -16,11 +16,11 @@ from exo_jupyter.display.markup.elements import (
     text_bar,
     text_table,
 )
-from exo_jupyter.protocol.status import Stage
+from exo_jupyter.protocol.status import ProgressLine
 from exo_jupyter.protocol.units import size
 
 
-def stages_view(stages: Sequence[Stage], running: bool) -> View:
+def stages_view(stages: Sequence[ProgressLine], running: bool) -> View:
     html_rows, text_rows = [], []
     for stage in stages:
         sign, style = ("✓", GOOD) if stage.finished else ("›", BUSY) if running else ("×", BAD)

@@ -13,7 +13,7 @@ from exo_jupyter.display.markup.elements import (
     note,
     remark,
 )
-from exo_jupyter.display.views.answer import ENDINGS, Answer, Presentation, body_view, is_json
+from exo_jupyter.display.views.answer import ENDINGS, Presentation, ShownAnswer, body_view, is_json
 from exo_jupyter.display.views.tool_calls import result_view, verbatim
 from exo_jupyter.protocol.units import counted
 
@@ -41,7 +41,7 @@ def _entry_view(entry: Entry, before: str) -> View:
     if entry.role != "assistant":
         html = f'<div style="{_SPEECH};{_BUBBLE}">{_label(entry.role)}{verbatim(content)}</div>'
         return View(html, f"\n{entry.role}: {content}")
-    answer = Answer(content, entry.message.get("reasoning_content", ""), entry.calls)
+    answer = ShownAnswer(content, entry.message.get("reasoning_content", ""), entry.calls)
     body = body_view(answer, Presentation(is_json=bool(entry.reply and is_json(entry.reply))))
     ending = ENDINGS.get(entry.ending, entry.ending) if entry.ending else ""
     label = "" if before == "tool" else _label("assistant")

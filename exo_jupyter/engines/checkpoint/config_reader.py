@@ -26,7 +26,7 @@ class Unsupported(Exception):
     """An engine declines a model. The message is a clause for users: "its weights are quantised"."""
 
 
-class Settings:
+class ConfigReader:
     """Checks each value that is read, and remembers which ones were. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -55,7 +55,7 @@ class Settings:
         values = self.get(name)
         if not isinstance(values, list) or not values:
             raise self.refusal(name)
-        return tuple(Settings({name: value}).positive(name) for value in values)
+        return tuple(ConfigReader({name: value}).positive(name) for value in values)
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.get(name, default)

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from exo_jupyter.engines.checkpoint.config_class import BOUNDED, LAYER_KEYS, Config, parse
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported, first_count
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported, first_count
 from exo_jupyter.engines.rope import read_rope
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.build import build
@@ -46,14 +46,14 @@ def describe(written: Config) -> Description:
 def _describe(written: Config) -> Description:
     inner = written.get("text_config")
     if inner is not None and not isinstance(inner, dict):
-        raise Settings(written).refusal("text_config")
+        raise ConfigReader(written).refusal("text_config")
     decoder = inner or written
     # transformers would divide by 0 or index a string, with an error that names no setting.
     for name in BOUNDED:
         if type(decoder.get(name)) is int:
-            Settings(decoder).count(name, most=_MOST_LAYERS_OR_HEADS)
+            ConfigReader(decoder).count(name, most=_MOST_LAYERS_OR_HEADS)
     if not isinstance(decoder.get("rope_scaling") or {}, dict):
-        raise Settings(decoder).refusal("rope_scaling")
+        raise ConfigReader(decoder).refusal("rope_scaling")
     scaling, parameters = decoder.get("rope_scaling"), decoder.get("rope_parameters")
     has_base = isinstance(parameters, dict) and "rope_theta" in parameters
     if scaling and has_base and "rope_theta" not in {*scaling, *decoder}:
@@ -76,7 +76,7 @@ def _as_written(written: Config) -> Description:
     rope = (inner or written).get("rope_scaling")
     if isinstance(rope, dict) and "yarn" in (rope.get("rope_type"), rope.get("type")):
         original = first_count(rope, "original_max_position_embeddings")
-        context = max(context, int(original * Settings(rope).positive("factor", 1)))
+        context = max(context, int(original * ConfigReader(rope).positive("factor", 1)))
     tied = (wrapper | (inner or written)).get("tie_word_embeddings") is True
     return Description(written["model_type"], inner or written, wrapper, context=context or None, tied=tied)
 
@@ -125,7 +125,7 @@ def _windows(description: Description, kinds: list[str | None]) -> tuple[int, ..
     declared = description.aliases.get("sliding_window", "sliding_window") in description.defaults
     everywhere = declared and config.get("sliding_window") is not None
     sliding = [kind == "sliding_attention" if kind else everywhere for kind in kinds]
-    return tuple(Settings(config).count("sliding_window") if slides else 0 for slides in sliding)
+    return tuple(ConfigReader(config).count("sliding_window") if slides else 0 for slides in sliding)
 
 
 def _ropes(settings: Config, kinds: list[str | None], context: int | None) -> tuple[Rope | None, ...]:

@@ -9,16 +9,16 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.quantising import held_bytes
 from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD
 from exo_jupyter.engines.checkpoint.weight_files import layer_of
-from exo_jupyter.protocol.model_spec import Part
+from exo_jupyter.protocol.model_spec import TensorGroup
 
 _ROUTED = re.compile(r"\.(experts|switch_mlp)\.")
 
 
 @dataclass(frozen=True)
-class Parts:
-    embedding: Part
-    layers: tuple[Part, ...]
-    head: Part
+class WeightMap:
+    embedding: TensorGroup
+    layers: tuple[TensorGroup, ...]
+    head: TensorGroup
 
 
 def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
@@ -30,16 +30,16 @@ def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
     return first, last
 
 
-def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Parts:
+def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> WeightMap:
     """`active_share` is the share of the routed experts that each token runs."""
     files = checkpoint.index | {name: info.file for name, info in checkpoint.tensors.items()}
     sizes = defaultdict(
         int, {name: sum(held_bytes(checkpoint, info)) for name, info in checkpoint.tensors.items()}
     )
 
-    def part(names: list[str]) -> Part:
+    def part(names: list[str]) -> TensorGroup:
         read = sum(sizes[name] * (active_share if _ROUTED.search(name) else 1) for name in names)
-        return Part(
+        return TensorGroup(
             sum(sizes[name] for name in names), int(read), tuple(sorted({files[n].name for n in names}))
         )
 
@@ -51,13 +51,13 @@ def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Parts:
     layers = [part(by_layer[layer]) for layer in range(n_layers)]
     if not any(layer.files for layer in layers):  # layers are not named in any known way
         everything = part(checkpoint.names)
-        even = Part(everything.nbytes // n_layers, everything.read_bytes // n_layers, everything.files)
-        return Parts(Part(0, 0), (even,) * n_layers, Part(0, 0))
+        even = TensorGroup(everything.nbytes // n_layers, everything.read_bytes // n_layers, everything.files)
+        return WeightMap(TensorGroup(0, 0), (even,) * n_layers, TensorGroup(0, 0))
     # A layer in an unreadable file still needs a place: its rank then names the file.
     largest = max(layer.nbytes for layer in layers)
-    layers = [layer if layer.nbytes else Part(largest, largest, layer.files) for layer in layers]
+    layers = [layer if layer.nbytes else TensorGroup(largest, largest, layer.files) for layer in layers]
     embedding, head = part(first), part(last)
     # The last rank may also hold tables of which a token reads one row.
     matrix = [name for name in last if (EMBEDDING if tied else HEAD).search(name)]
-    head = Part(head.nbytes, part(matrix or last).read_bytes, head.files)
-    return Parts(Part(embedding.nbytes, 0, embedding.files), tuple(layers), head)
+    head = TensorGroup(head.nbytes, part(matrix or last).read_bytes, head.files)
+    return WeightMap(TensorGroup(embedding.nbytes, 0, embedding.files), tuple(layers), head)

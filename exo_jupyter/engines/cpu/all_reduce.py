@@ -5,7 +5,7 @@ from exo_jupyter.engines.cpu.records import Exchange, address, packed
 from exo_jupyter.protocol.arrays import Floats
 
 
-class Sums:
+class AllReduces:
     """Of `values`, the columns of the pass's table that every SUM names.
 
     Attributes:

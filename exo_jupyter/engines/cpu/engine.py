@@ -11,16 +11,16 @@ from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Report, Segment, 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.forward import Work, run_layers
-from exo_jupyter.engines.cpu.interpreter import Machine
-from exo_jupyter.engines.cpu.kv_cache.sequence_cache import Cache
+from exo_jupyter.engines.cpu.interpreter import Interpreter
+from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.loading.packing import packings
 from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed
-from exo_jupyter.engines.cpu.loading.weight_reader import Reader
+from exo_jupyter.engines.cpu.loading.weight_reader import WeightReader
 from exo_jupyter.engines.cpu.loading.weights import Matrix, Weights
 from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.support import accept
-from exo_jupyter.engines.cpu.thread_pool import Team
+from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.model_spec import LayerFacts
@@ -46,12 +46,12 @@ class CpuEngine(Engine):
         whole = spec.shapes(shard.layers)
         shapes = {name: whole[name] for name in own.shapes(shard.layers)}
         slices = kept(spec, portion) if portion else {}
-        weights = Weights(Reader(checkpoint, shapes, packings(checkpoint, spec), slices, report))
-        team = Team(Kernels(report), shard.threads)
+        weights = Weights(WeightReader(checkpoint, shapes, packings(checkpoint, spec), slices, report))
+        team = ThreadPool(Kernels(report), shard.threads)
         self._program = Program(own, shard.layers, weights, is_slice=bool(portion))
-        self._machine = Machine(own, self._program, team)
+        self._machine = Interpreter(own, self._program, team)
         self.weight_bytes = weights.nbytes
-        self._caches: dict[int, Cache] = {}
+        self._caches: dict[int, SequenceCache] = {}
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
         if len({segment.sequence for segment in segments}) < len(segments):
@@ -128,12 +128,12 @@ class CpuEngine(Engine):
         return self._machine.norms(self._cache(sequence), self._index(layer))
 
     def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
-        self._caches[sequence] = Cache.holding(self._own, self._layers, length, positions)
+        self._caches[sequence] = SequenceCache.holding(self._own, self._layers, length, positions)
 
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         self._cache(sequence).write(self._index(layer), tensors)
 
-    def _cache(self, sequence: int) -> Cache:
+    def _cache(self, sequence: int) -> SequenceCache:
         if sequence not in self._caches:
             raise RequestError(f"Sequence {sequence} has no cache on this rank.")
         return self._caches[sequence]
@@ -150,7 +150,7 @@ class CpuEngine(Engine):
         if not all(0 <= row < len(inputs) for row in segment.rows):
             raise RequestError(f"Logits were asked for outside a segment of {len(inputs)} tokens.")
         if segment.start == 0 and not segment.reread:
-            self._caches[segment.sequence] = Cache(self._own, self._layers)
+            self._caches[segment.sequence] = SequenceCache(self._own, self._layers)
         cache = self._caches.get(segment.sequence)
         length = cache.length if cache else 0
         fits = 0 <= segment.start <= length - len(inputs) if segment.reread else segment.start == length

@@ -7,11 +7,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from exo_jupyter.engines.base import Peers, Probe, Segment
-from exo_jupyter.engines.cpu.all_reduce import Sums
-from exo_jupyter.engines.cpu.interpreter import Machine
+from exo_jupyter.engines.cpu.all_reduce import AllReduces
+from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.layer_store import new_stores
-from exo_jupyter.engines.cpu.kv_cache.sequence_cache import Cache
-from exo_jupyter.engines.cpu.program import Stop
+from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
+from exo_jupyter.engines.cpu.program import ProbePoint
 from exo_jupyter.engines.cpu.records import Kind, Operation, address, packed, padded
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
@@ -26,7 +26,7 @@ class Work:
         error: What its probe raised.
     """
 
-    def __init__(self, machine: Machine, segment: Segment, cache: Cache, state: Floats) -> None:
+    def __init__(self, machine: Interpreter, segment: Segment, cache: SequenceCache, state: Floats) -> None:
         self.segment, self.cache, self.state = segment, cache, state
         self.error: Exception | None = None
         self.points = segment.probe.points if segment.probe else frozenset()
@@ -43,7 +43,7 @@ class Work:
             cache.reserve(len(state))
         self.tokens = cache.tokens(segment.start, len(state), aside)
 
-    def visit(self, site: Site, layer: int, stop: Stop, rows: Floats) -> None:
+    def visit(self, site: Site, layer: int, stop: ProbePoint, rows: Floats) -> None:
         """Show the probe a site in `rows`, this segment's part of the table."""
         probe = self.segment.probe
         if probe is None or self.error is not None or (site, layer) not in self.points:
@@ -87,7 +87,7 @@ class Work:
         probe.attend(layer, weights, positions[begin:end])
 
 
-def run_layers(machine: Machine, batch: Sequence[Work], peers: Peers | None) -> None:
+def run_layers(machine: Interpreter, batch: Sequence[Work], peers: Peers | None) -> None:
     """Leaves a state or an error in each Work. Their caches have the new rows, but not the new length."""
     spec, program = machine.spec, machine.program
     table = machine.table(sum(len(work.tokens) for work in batch))
@@ -103,7 +103,7 @@ def run_layers(machine: Machine, batch: Sequence[Work], peers: Peers | None) -> 
         work.state = rows[:, : spec.hidden]
         if spec.rope:
             rows[:, rotation : rotation + spec.head_dim] = spec.rope.span(work.segment.start, end - begin)
-    sums = Sums(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
+    sums = AllReduces(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
 
     run, done = machine.bind(table, [work.tokens for work in batch], batch, sums), 0
     points = {point for work in batch for point in work.points}

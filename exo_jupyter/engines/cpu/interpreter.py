@@ -6,16 +6,16 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.cpu.all_reduce import Sums
-from exo_jupyter.engines.cpu.kv_cache.sequence_cache import Cache
+from exo_jupyter.engines.cpu.all_reduce import AllReduces
+from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.records import (
     PANEL,
+    KernelStep,
+    KernelToken,
     Kind,
     Operation,
     Span,
-    Step,
-    Token,
     address,
     aligned_zeros,
     packed,
@@ -23,7 +23,7 @@ from exo_jupyter.engines.cpu.records import (
     words,
 )
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.cpu.thread_pool import Team
+from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Floats
 
 Run = Callable[[NDArray[np.void]], None]  # runs some operations
@@ -34,10 +34,10 @@ _PIECE_COST = 1.1  # every piece repeats the softmax, and reads fewer streams
 _KEPT_ROWS = 512  # a larger table is not kept for the next step
 
 
-class Machine:
+class Interpreter:
     """A program, the threads that run it, and their working memory."""
 
-    def __init__(self, spec: Spec, program: Program, team: Team) -> None:
+    def __init__(self, spec: Spec, program: Program, team: ThreadPool) -> None:
         self.spec, self.program, self._team = spec, program, team
         self._table = aligned_zeros(0, program.columns.stride)
         self._scratch = aligned_zeros(0)
@@ -53,7 +53,11 @@ class Machine:
         return table
 
     def bind(
-        self, table: Floats, sequences: Sequence[Sequence[Token]], owners: object, sums: Sums | None = None
+        self,
+        table: Floats,
+        sequences: Sequence[Sequence[KernelToken]],
+        owners: object,
+        sums: AllReduces | None = None,
     ) -> Run:
         """`table` has a row for each token of each sequence. `owners` holds all that they point to."""
         spec = self.spec
@@ -97,18 +101,18 @@ class Machine:
             self._team.run(program.head, self._step(table), (program, table))
         return table[:, program.columns.logits : program.columns.logits + self.spec.vocab]
 
-    def norms(self, cache: Cache, index: int) -> tuple[Floats, Floats]:
+    def norms(self, cache: SequenceCache, index: int) -> tuple[Floats, Floats]:
         """Of the keys and the values that the shard's layer `index` holds."""
         slots, store = cache.held(index), cache.stores[index]
         squares = aligned_zeros(2, self.spec.kv_heads, padded(slots.stop - store.first))
         operation = Operation(Kind.MEASURE, 0, width=squares.shape[2], weights=address(squares), layer=index)
-        token = Token(0, 0, address(cache.records), 0)
+        token = KernelToken(0, 0, address(cache.records), 0)
         self.bind(self._table[:0], [[token]], (cache, squares))(packed([operation]))
         keys, values = np.sqrt(squares[..., slots.start - store.first : slots.stop - store.first])
         return keys, values
 
-    def _step(self, table: Floats) -> Step:
-        return Step(address(table), table.shape[0], table.shape[1], self._geometry)
+    def _step(self, table: Floats) -> KernelStep:
+        return KernelStep(address(table), table.shape[0], table.shape[1], self._geometry)
 
     def _scratch_of(self, rows: int, floats: int) -> Floats:
         if rows * floats > len(self._scratch):

@@ -16,7 +16,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from exo_jupyter.engines.base import Report
-from exo_jupyter.engines.cpu.target import Target
+from exo_jupyter.engines.cpu.target import CompileTarget
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.files import own_cache
 
@@ -29,7 +29,7 @@ class Kernels:
     """`kernels.runner.run`, callable from any thread. It releases the GIL."""
 
     def __init__(self, report: Report) -> None:
-        target = Target.current()
+        target = CompileTarget.current()
         path = cache_file(target)
         code = _read(path)
         if code is None:
@@ -51,11 +51,11 @@ class Kernels:
         return done.value
 
 
-def cache_file(target: Target) -> Path:
+def cache_file(target: CompileTarget) -> Path:
     return own_cache() / "kernels" / f"{_fingerprint(target)}.bin"
 
 
-def _fingerprint(target: Target) -> str:
+def _fingerprint(target: CompileTarget) -> str:
     here = Path(__file__).parent
     options = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     digest = hashlib.sha256(repr((target, options, version("numba"), version("llvmlite"))).encode())
@@ -69,7 +69,7 @@ def _fingerprint(target: Target) -> str:
     return digest.hexdigest()[:32]
 
 
-def _compile(target: Target) -> bytes:
+def _compile(target: CompileTarget) -> bytes:
     from exo_jupyter.engines.cpu.kernels.entry import run
     from exo_jupyter.engines.cpu.kernels.language import llvm_source
     from exo_jupyter.engines.cpu.kernels.tile import tile_source

@@ -10,7 +10,7 @@ from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.model_spec import Site
 
 
-class Stop(NamedTuple):
+class ProbePoint(NamedTuple):
     """Where a site can be seen."""
 
     operations: int  # those that have run by then
@@ -63,7 +63,7 @@ class Program:
         self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, spec.epsilon)])
         self.embedding = weights.matrix([layout.embedding]) if layers.start == 0 else None
         self.positions = weights.matrix([layout.positions]) if self.embedding and spec.positions else None
-        self.stops: dict[tuple[Site, int], Stop] = {}
+        self.stops: dict[tuple[Site, int], ProbePoint] = {}
         self._operations: list[Operation] = []
         if is_slice:
             self._operations += [self._sum(), self._add()]
@@ -127,7 +127,7 @@ class Program:
         return Operation(Kind.ADD, self.columns.update, 0, padded(self._spec.hidden))
 
     def _mark(self, site: Site, layer: int, column: int, *shape: int) -> None:
-        self.stops[site, layer] = Stop(len(self._operations), column, shape)
+        self.stops[site, layer] = ProbePoint(len(self._operations), column, shape)
 
     def _norm(self, module: str) -> Operation:
         scales = address(self._weights.vector([f"{module}.weight"]))

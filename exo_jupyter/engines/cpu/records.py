@@ -26,7 +26,7 @@ Address = int
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 
-class Format(IntEnum):
+class FloatFormat(IntEnum):
     """How floats are stored, by safetensors' names."""
 
     F32 = 0
@@ -41,7 +41,7 @@ class Storage(NamedTuple):
     of 16-bit floats, or two lines of float32. Its weights follow in the words that MLX packs them into.
     """
 
-    format: Format  # of the weights, or of their scales and biases
+    format: FloatFormat  # of the weights, or of their scales and biases
     bits: int = 0  # 4 or 8 if they are quantised
     group: int = 0  # inputs that share a scale and a bias
 
@@ -52,7 +52,7 @@ class Storage(NamedTuple):
     @property
     def header(self) -> int:
         """The lines that begin a group."""
-        return 2 if self.format is Format.F32 else 1
+        return 2 if self.format is FloatFormat.F32 else 1
 
     def lines(self, depth: int) -> int:
         return depth // self.group * self.header + depth * self.bits // 32 if self.bits else depth
@@ -111,7 +111,7 @@ class LayerCache(NamedTuple):
     first: int  # the slot that it begins with; in a sequence's cache, a multiple of PANEL
 
 
-class Token(NamedTuple):
+class KernelToken(NamedTuple):
     """Slots number a sequence's rows. They differ from positions once rows have been evicted."""
 
     slot: int
@@ -140,7 +140,7 @@ class Exchange(NamedTuple):
     size: int
 
 
-class Step(NamedTuple):
+class KernelStep(NamedTuple):
     table: Address  # float32 [rows, stride]
     rows: int
     stride: int

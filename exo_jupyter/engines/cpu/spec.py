@@ -11,7 +11,7 @@ MAX_HEAD_DIM = 4096  # so that a mistyped config cannot exhaust the memory
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class TensorNames:
     """The names in a checkpoint. A module has the tensor NAME.weight, and perhaps NAME.bias."""
 
     embedding: str  # a tensor
@@ -40,7 +40,7 @@ class Spec:
     epsilon: float
     centred: bool = False  # LayerNorm with a bias, rather than RMSNorm
     tied: bool
-    layout: Layout
+    layout: TensorNames
     positions: int = 0  # how many were learned; 0 for no limit
     rope: Rotations | None = None
     interleaved: bool = False

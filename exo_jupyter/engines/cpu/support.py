@@ -5,10 +5,10 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
-from exo_jupyter.engines.cpu.records import Format
+from exo_jupyter.engines.cpu.records import FloatFormat
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.engines.shard_constraints import dense_division
-from exo_jupyter.protocol.model_spec import CacheCost, Division, Dtype, EngineFacts, Strategy, Structure
+from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure, TensorSplit
 
 
 def decline_reason(checkpoint: Checkpoint, dtype: Dtype) -> str | None:
@@ -34,7 +34,7 @@ def engine_facts(checkpoint: Checkpoint, strategy: Strategy = "pipeline") -> Eng
     return EngineFacts(caches, division=_division(checkpoint) if strategy == "tensor" else None)
 
 
-def _division(checkpoint: Checkpoint) -> Division:
+def _division(checkpoint: Checkpoint) -> TensorSplit:
     spec = _spec(checkpoint)
     packed = packings(checkpoint, spec)
 
@@ -65,7 +65,7 @@ def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
         if name not in expected:
             raise Unsupported(f"it has the unfamiliar tensor {name}")
         if (info := checkpoint.tensors.get(name)) and info.dtype not in (
-            ["U32"] if name in packed else Format.__members__
+            ["U32"] if name in packed else FloatFormat.__members__
         ):
             raise Unsupported(f"its tensor {name} is stored as {info.dtype}")
     for pair in map(companions, packed):

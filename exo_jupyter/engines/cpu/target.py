@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 
 
 @dataclass(frozen=True)
-class Target:
+class CompileTarget:
     triple: str
     cpu: str
     features: str  # as LLVM lists them: "+avx2,-avx512f"

@@ -7,15 +7,15 @@ from queue import SimpleQueue
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.cpu.all_reduce import Sums
+from exo_jupyter.engines.cpu.all_reduce import AllReduces
 from exo_jupyter.engines.cpu.native import Kernels
-from exo_jupyter.engines.cpu.records import COUNTERS, LINE_BYTES, Step, address, words
+from exo_jupyter.engines.cpu.records import COUNTERS, LINE_BYTES, KernelStep, address, words
 
 # The arguments of a run, and the owners of the memory that they point to.
 _Job = tuple[tuple[int, int, int, int], object]
 
 
-class Team:
+class ThreadPool:
     """The calling thread and `size - 1` helpers, which sleep if the next run is long in coming."""
 
     def __init__(self, kernels: Kernels, size: int) -> None:
@@ -28,7 +28,9 @@ class Team:
             threading.Thread(target=_help, args=arguments, name=f"cpu-engine-{thread}", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, operations: NDArray[np.void], step: Step, owners: object, sums: Sums | None = None) -> None:
+    def run(
+        self, operations: NDArray[np.void], step: KernelStep, owners: object, sums: AllReduces | None = None
+    ) -> None:
         """Run `operations` in order. A slice's need `sums`.
 
         `owners` holds all that the addresses point to. Helpers keep it alive, because one may arrive

@@ -38,7 +38,7 @@ class _Pass(greenlet):
     awaited: _Product
 
 
-class Lockstep:
+class BatchedPasses:
     def __init__(self, model: Model, *, dense: bool = False) -> None:
         """Make it before any matrix is given another way to compute its product.
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from exo_jupyter.engines.mlx.kv_cache.tensors import Contents, Part
-from exo_jupyter.engines.mlx.parallel.dataflow import Flow
-from exo_jupyter.engines.mlx.probes.probe_sites import Anatomy
+from exo_jupyter.engines.mlx.kv_cache.tensors import CacheAccess, CacheTensors
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
+from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts
 
 _BY_BLOCKS = "it attends to blocks of keys, and finds them by counting rows"
@@ -13,22 +13,24 @@ _BY_BLOCKS = "it attends to blocks of keys, and finds them by counting rows"
 _COUNT_ROWS = {"phi3small": _BY_BLOCKS, "afm7": "the model finds its queries' positions by counting rows"}
 
 
-def describe(contents: Contents, anatomy: Anatomy, flow: Flow, config: Mapping[str, Any]) -> LayerFacts:
+def describe(
+    contents: CacheTensors, probe_sites: ProbeSites, flow: Dataflow, config: Mapping[str, Any]
+) -> LayerFacts:
     main = contents.main
     return LayerFacts(
         rows="none" if main is None else "latent" if contents.latent else "keys",
-        holds=_holds(contents, anatomy.key_layer),
-        hidden=anatomy.hidden or int(config.get("hidden_size", 0)),
-        heads=anatomy.heads,
-        head_dim=anatomy.head_dim,
+        holds=_holds(contents, probe_sites.key_layer),
+        hidden=probe_sites.hidden or int(config.get("hidden_size", 0)),
+        heads=probe_sites.heads,
+        head_dim=probe_sites.head_dim,
         kv_heads=main.layout.kv_heads if main else 0,
         window=min((part.layout.window for part in contents.parts if part.layout.window), default=0),
-        unserved=anatomy.unserved,
+        unserved=probe_sites.unserved,
         unable=_unable(contents, flow, config),
     )
 
 
-def _holds(contents: Contents, donor: int | None) -> str:
+def _holds(contents: CacheTensors, donor: int | None) -> str:
     own = [_words(part, contents) for part in contents.parts if not part.loose]
     if own:
         return ", and ".join(own)
@@ -37,7 +39,7 @@ def _holds(contents: Contents, donor: int | None) -> str:
     return "nothing of its own"
 
 
-def _words(part: Part, contents: Contents) -> str:
+def _words(part: CacheAccess, contents: CacheTensors) -> str:
     if part.layout.kind == "state":
         return "a recurrent state of a fixed size"
     if part.layout.kind == "own":
@@ -50,7 +52,7 @@ def _words(part: Part, contents: Contents) -> str:
     return f"keys and values of {span}"
 
 
-def _unable(contents: Contents, flow: Flow, config: Mapping[str, Any]) -> dict[Ability, str]:
+def _unable(contents: CacheTensors, flow: Dataflow, config: Mapping[str, Any]) -> dict[Ability, str]:
     kinds = {part.layout.kind for part in contents.parts}
     if "own" in kinds:
         reason = "its cache is of the model's own kind, whose layout only the model knows"
@@ -62,7 +64,7 @@ def _unable(contents: Contents, flow: Flow, config: Mapping[str, Any]) -> dict[A
     return {"evict": obstacle} if obstacle else {}
 
 
-def _obstacle_to_eviction(contents: Contents, flow: Flow, config: Mapping[str, Any]) -> str | None:
+def _obstacle_to_eviction(contents: CacheTensors, flow: Dataflow, config: Mapping[str, Any]) -> str | None:
     """Evicting moves rows, which is right only if all that depends on their places is the cache's mask."""
     if any(part.layout.chunked for part in contents.parts):
         return "it attends within chunks, and finds them by counting rows"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Report, Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.mlx.batching import Lockstep
+from exo_jupyter.engines.mlx.batching import BatchedPasses
 from exo_jupyter.engines.mlx.blas import use_blas
 from exo_jupyter.engines.mlx.describe import describe
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
@@ -27,7 +27,7 @@ from exo_jupyter.engines.mlx.parallel.pipeline_parallel import Split, check_rang
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import Slicing
 from exo_jupyter.engines.mlx.probes.probe_sites import dissect
 from exo_jupyter.engines.mlx.probes.prober import Prober
-from exo_jupyter.engines.mlx.probes.unembedding import Lens
+from exo_jupyter.engines.mlx.probes.unembedding import Unembedding
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import LayerFacts
@@ -60,18 +60,20 @@ class MlxEngine(Engine):
         self._contents = contents_of(flow, lazy.model.layers)
         anatomies = dissect(lazy.model, flow, self._contents, shard.layers)
         self._facts = {
-            layer: describe(self._contents[layer], anatomy, flow, checkpoint.config)
-            for layer, anatomy in anatomies.items()
+            layer: describe(self._contents[layer], probe_sites, flow, checkpoint.config)
+            for layer, probe_sites in anatomies.items()
         }
         self._prober = Prober(lazy.model, anatomies, self._contents)
-        self._lens = Lens(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
+        self._lens = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
         self._split = Split(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
         if self._split.is_last:
             lazy.require_known_head()
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
         self.weight_bytes = lazy.read(self._split.weights, report)
         # A model's own code may keep what belongs to one pass in its modules.
-        self._lockstep = None if checkpoint.config.get("model_file") else Lockstep(lazy.model, dense=dense)
+        self._batching = (
+            None if checkpoint.config.get("model_file") else BatchedPasses(lazy.model, dense=dense)
+        )
         use_blas(lazy.model, self._split.weights)
         if self._slicing:
             self._slicing.add_sums()
@@ -147,8 +149,8 @@ class MlxEngine(Engine):
         # A probe patches MLX itself while it runs, and would see the others' arrays.
         shared = [each for each in segments if each.probe is None and len(each.tokens) <= _LONGEST_SHARED]
         done = {}
-        if self._lockstep and len(shared) > 1:
-            results = self._lockstep.run([partial(self._attempt, each) for each in shared])
+        if self._batching and len(shared) > 1:
+            results = self._batching.run([partial(self._attempt, each) for each in shared])
             done = {each.sequence: result for each, result in zip(shared, results, strict=True)}
         return [done[each.sequence] if each.sequence in done else self._attempt(each) for each in segments]
 

@@ -11,7 +11,7 @@ from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
 from exo_jupyter.engines.mlx.loading.model_args import check_settings, reads_recorded
 from exo_jupyter.engines.mlx.loading.weights import check_tensors
 from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import Flow, trace
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, trace
 from exo_jupyter.engines.mlx.parallel.tensor_splits import division
 from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure
 
@@ -45,7 +45,7 @@ def _weight_scale(checkpoint: Checkpoint, widening: float) -> float:
     return 1 + share * (widening - 1)
 
 
-def _caches(flow: Flow, width: int, costs: Sequence[CacheCost]) -> tuple[tuple[CacheCost, ...], ...]:
+def _caches(flow: Dataflow, width: int, costs: Sequence[CacheCost]) -> tuple[tuple[CacheCost, ...], ...]:
     """The skeleton ran in float32. Recurrent states mostly do so whatever the dtype."""
     layers: list[list[CacheCost]] = [[] for _ in flow.layers]
     for use, found in zip(flow.caches, costs, strict=True):

@@ -7,7 +7,7 @@ from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.wire import Message, Record
 
 
-class Edit(Record, frozen=True):
+class EditSpec(Record, frozen=True):
     """A client's is as its user gave it. Rank 0 checks it, and passes it on in one form.
 
     In that form nothing is negative, `positions` ascend, and `values` has the site's number of axes: the
@@ -41,7 +41,7 @@ class HookCode(Record, frozen=True):
 class Probes(Record, frozen=True):
     """What is attached to a sequence for one request."""
 
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[EditSpec, ...] = ()
     captures: tuple[tuple[Site, int], ...] = ()  # each with its layer
     positions: tuple[int, ...] = ()  # ascending: the tokens that are captured, or whose attention is summed
     summed: tuple[int, ...] = ()  # the layers in which attention received is summed

@@ -4,7 +4,7 @@ import secrets
 from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.llm.interventions import Edit, Probes
+from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
 from exo_jupyter.protocol.wire import Message, Record
 
 MAX_CHANGES = 10_000
@@ -12,7 +12,7 @@ MAX_CHANGES = 10_000
 
 class Appended(Message, frozen=True):
     tokens: tuple[int, ...]
-    edits: tuple[Edit, ...] = ()  # in rank 0's form
+    edits: tuple[EditSpec, ...] = ()  # in rank 0's form
 
 
 class Evicted(Message, frozen=True):
@@ -69,7 +69,7 @@ class Extend(OnCache, frozen=True):
 
     addition: str | tuple[int, ...]
     readout: Literal["last", "logits", "score"]
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[EditSpec, ...] = ()
     reply_from: int | None = None  # as in Prefill
     ticket: int = 0  # see Decide
 
@@ -152,7 +152,7 @@ class Export(OnCache, frozen=True):
 class RowEdits(Message, frozen=True):
     """The edits that made a cache's rows, in rank 0's form. Each names its positions."""
 
-    edits: tuple[Edit, ...]
+    edits: tuple[EditSpec, ...]
 
 
 class Import(OnCache, frozen=True):
@@ -161,7 +161,7 @@ class Import(OnCache, frozen=True):
     all_tokens: tuple[int, ...]
     positions: tuple[int, ...]
     logits: Tensor | None
-    edits: tuple[Edit, ...] = ()  # as in RowEdits
+    edits: tuple[EditSpec, ...] = ()  # as in RowEdits
     revision: int | None = None  # of a cache that was only set aside
 
 
@@ -225,14 +225,14 @@ class Examined(Message, frozen=True):
     revision: int  # differs after every change, and only then: it outlasts the ranks
 
 
-class Listed(Record, frozen=True):
+class ListedCache(Record, frozen=True):
     kind: Literal["handle", "prefix"]
     tokens: tuple[int, ...]
     rank_bytes: tuple[int, ...]
 
 
 class CacheList(Message, frozen=True):
-    caches: tuple[Listed, ...]
+    caches: tuple[ListedCache, ...]
 
 
 CacheEnding = Examined | CacheList

@@ -4,7 +4,7 @@ from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
-from exo_jupyter.protocol.llm.interventions import Edit, Found
+from exo_jupyter.protocol.llm.interventions import EditSpec, Found
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheWork, Changed, Inherited, RowEdits
 from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
@@ -49,7 +49,7 @@ class Generate(Message, frozen=True):
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     schema: str = ""  # JSON: the JSON Schema that the answer must follow
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[EditSpec, ...] = ()
     reuse: bool = True  # whether it may start from a cached prefix, and leave one
     speculate: bool = True
     cache: int | None = None  # a held cache to go on from, in place of `prompt`
@@ -60,21 +60,21 @@ class Generate(Message, frozen=True):
 class Prefill(Message, frozen=True):
     cache: int
     prompt: Prompt
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[EditSpec, ...] = ()
     reuse: bool = True
     reply_from: int | None = None  # the tokens from this position on are a reply, and are edited as one
 
 
-class Trace(Message, frozen=True):
+class TraceRequest(Message, frozen=True):
     prompt: Prompt
     capture: tuple[Site, ...] | None  # None: the usual ones, where the model has them
     layers: tuple[int, ...] | None
     positions: tuple[int, ...] | None
-    edits: tuple[Edit, ...]
+    edits: tuple[EditSpec, ...]
     most_bytes: int  # that the client has room for
 
 
-class Lens(Message, frozen=True):
+class LensRequest(Message, frozen=True):
     """Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
 
     residuals: Tensor  # [rows, hidden]
@@ -84,12 +84,12 @@ class Lens(Message, frozen=True):
 class Logits(Message, frozen=True):
     prompt: Prompt
     positions: tuple[int, ...] | None = None
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[EditSpec, ...] = ()
 
 
 class Score(Message, frozen=True):
     prompt: Prompt
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[EditSpec, ...] = ()
 
 
 class Tokenize(Message, frozen=True):
@@ -111,7 +111,17 @@ class Outline(Message, frozen=True):
 
 
 Work = (
-    Generate | Prefill | Logits | Score | Trace | Lens | Tokenize | Detokenize | Spell | Outline | CacheWork
+    Generate
+    | Prefill
+    | Logits
+    | Score
+    | TraceRequest
+    | LensRequest
+    | Tokenize
+    | Detokenize
+    | Spell
+    | Outline
+    | CacheWork
 )
 
 

@@ -57,7 +57,7 @@ class HostReport(Message, frozen=True):
         return "cpu" if self.has_cpu_engine and not self.gpu else "mlx"
 
 
-class Inspect(Message, frozen=True):
+class InspectHost(Message, frozen=True):
     """Answered by a HostReport."""
 
 
@@ -131,7 +131,7 @@ class Stock(Message, frozen=True):
     free_disk: int
 
 
-class Read(Message, frozen=True):
+class ReadFile(Message, frozen=True):
     file: File
     offset: int
     length: int
@@ -141,7 +141,7 @@ class Data(Message, frozen=True):
     data: bytes
 
 
-class Write(Message, frozen=True):
+class WriteFile(Message, frozen=True):
     file: File
     offset: int
     data: bytes
@@ -171,7 +171,7 @@ class Commit(Message, frozen=True):
     sha256: str  # empty if nobody states one
 
 
-class Run(Message, frozen=True):
+class RunJob(Message, frozen=True):
     """The last request. It is answered when the command's whole process tree is gone: by itself, or killed
     because the agent's input closed or its tether broke."""
 
@@ -191,7 +191,7 @@ class Done(Message, frozen=True):
 
 
 Request = (
-    Inspect
+    InspectHost
     | Ping
     | MeasureSpeed
     | TryMpi
@@ -199,12 +199,12 @@ Request = (
     | TimeLink
     | Tether
     | TakeStock
-    | Read
-    | Write
+    | ReadFile
+    | WriteFile
     | Hash
     | Verify
     | Commit
-    | Run
+    | RunJob
 )
 Reply = (
     HostReport

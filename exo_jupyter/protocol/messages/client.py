@@ -5,7 +5,7 @@ The Manager's first frame is its version alone, so that any two releases can tel
 
 from typing import Literal
 
-from exo_jupyter.protocol.cards import Card, CatalogInfo
+from exo_jupyter.protocol.cards import CatalogInfo, ModelCard
 from exo_jupyter.protocol.diagnosis import Diagnosis
 from exo_jupyter.protocol.hosts import Advertised, Host, Hosts
 from exo_jupyter.protocol.llm.interventions import HookCode
@@ -21,7 +21,7 @@ SOCKET_VARIABLE = "EXO_JUPYTER_SOCKET"
 Replace = Literal["never", "if nothing is lost", "always"]
 
 
-class Target(Record, frozen=True):
+class ModelRef(Record, frozen=True):
     """One load of a model or, without `id`, whatever now has the name."""
 
     name: str
@@ -42,18 +42,18 @@ class MakePlan(Message, frozen=True):
 class FitCards(Message, frozen=True):
     """The caller reads the cards, as it does for a load."""
 
-    cards: tuple[Card, ...]
+    cards: tuple[ModelCard, ...]
     problems: tuple[str, ...]
     hosts: Hosts | None  # None: this machine and the saved ones
 
 
 class Unload(Message, frozen=True):
-    target: Target
+    target: ModelRef
     if_unshared: bool = False  # refuse if another client uses it
 
 
 class Describe(Message, frozen=True):
-    target: Target
+    target: ModelRef
 
 
 class ListModels(Message, frozen=True):
@@ -61,11 +61,11 @@ class ListModels(Message, frozen=True):
 
 
 class ReadLogs(Message, frozen=True):
-    target: Target
+    target: ModelRef
 
 
 class Submit(Message, frozen=True):
-    target: Target
+    target: ModelRef
     work: Work
     hooks: tuple[HookCode, ...] = ()
     ticket: str = ""  # by which a route can cancel it; by default, the Manager chooses
@@ -110,7 +110,7 @@ Question = (
 )
 
 
-class Call(Record, frozen=True):
+class ManagerCall(Record, frozen=True):
     id: int
     body: Question
 
@@ -144,7 +144,7 @@ HostResponse = SavedHosts | Discovered | Diagnosis | Progress | Installed
 Response = Described | Listing | Logs | PlanInfo | CatalogInfo | Output | HostResponse
 
 
-class Answer(Record, frozen=True):
+class ManagerReply(Record, frozen=True):
     id: int
     body: Response
     last: bool

@@ -145,7 +145,7 @@ class Produced(Record, frozen=True):
     outputs: tuple[Output, ...]
 
 
-class Delivery(Message, frozen=True):
+class OutputBatch(Message, frozen=True):
     """A step's requests share one, since every message wakes threads that may want a rank's core."""
 
     parts: tuple[Produced, ...]
@@ -155,7 +155,7 @@ class Report(Record, frozen=True):
     """From a rank. A Failure is its last word."""
 
     rank: int
-    body: Hello | Progress | ShardReady | Heartbeat | WantHooks | Delivery | Failure
+    body: Hello | Progress | ShardReady | Heartbeat | WantHooks | OutputBatch | Failure
 
 
 class Copying(Message, frozen=True):

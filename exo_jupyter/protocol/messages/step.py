@@ -13,7 +13,7 @@ from exo_jupyter.protocol.wire import Message, Record
 Readout = Literal["sample", "logits", "score"]
 
 
-class Slice(Record, frozen=True):
+class StepSegment(Record, frozen=True):
     """One sequence's part in a step."""
 
     sequence: int
@@ -40,7 +40,7 @@ class Begin(Message, frozen=True):
 
 
 class Step(Message, frozen=True):
-    slices: tuple[Slice, ...]
+    segments: tuple[StepSegment, ...]
 
 
 class Fork(Message, frozen=True):
@@ -121,12 +121,12 @@ class Unembed(Message, frozen=True):
 
 
 # A change that fails damages its sequence, and whatever next uses that sequence reports the failure.
-Alteration = Fork | Shorten | Drop | Create | Write | Free
+CacheOperation = Fork | Shorten | Drop | Create | Write | Free
 Query = Conclude | Choose | Measure | Read | Norms | Unembed  # each has a StepResult, with one outcome
-Command = Begin | Step | Alteration | Query | Exit
+Command = Begin | Step | CacheOperation | Query | Exit
 
 
-class Lane(Record, frozen=True):
+class ForwardSegment(Record, frozen=True):
     """One sequence's part in a Forward, and where its probe looks."""
 
     sequence: int
@@ -141,16 +141,16 @@ class Lane(Record, frozen=True):
 class Forward(Message, frozen=True):
     """What is left of a Step for the ranks of a tensor split: no failed slices, and no sampling."""
 
-    lanes: tuple[Lane, ...]
+    segments: tuple[ForwardSegment, ...]
     requests: tuple[int, ...]
     timed: bool  # false during the warm-up
 
 
 # In a tensor split, rank 0 passes on the commands that reach its engine.
-Mirrored = Forward | Alteration | Measure | Read | Norms | Unembed
+Mirrored = Forward | CacheOperation | Measure | Read | Norms | Unembed
 
 
-class Answer(Record, frozen=True):
+class WorkerResult(Record, frozen=True):
     """From a rank of a tensor split to rank 0: one for each lane of a Forward, and one for other commands."""
 
     failure: Failure | None = None
@@ -162,7 +162,7 @@ class Hidden(Message, frozen=True):
     boundary: Boundary
 
 
-class Relay(Message, frozen=True):
+class PipelineMessage(Message, frozen=True):
     """A command on its way from one rank to the next."""
 
     command: Command

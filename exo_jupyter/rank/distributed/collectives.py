@@ -23,7 +23,7 @@ _SPIN_SECONDS = 0.002  # longer than the usual wait for a slower rank, or for th
 _DIRECT_FLOATS = 2**14  # up to here a second exchange costs more than the bytes that it saves
 
 
-class Mesh:
+class Collectives:
     """Every method returns once its messages have left and arrived."""
 
     def __init__(self, transport: Transport, vitals: Vitals) -> None:

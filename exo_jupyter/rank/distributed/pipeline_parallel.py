@@ -6,16 +6,16 @@ from typing import Protocol
 
 import msgspec
 
-from exo_jupyter.protocol.messages.step import Command, Exit, Relay, Step, StepResult
+from exo_jupyter.protocol.messages.step import Command, Exit, PipelineMessage, Step, StepResult
 from exo_jupyter.protocol.wire import encode
-from exo_jupyter.rank.distributed.collectives import Mesh
+from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.transports.base import Transport
-from exo_jupyter.rank.llm.model_runner import Executor, PendingResult
+from exo_jupyter.rank.llm.model_runner import ModelRunner, PendingResult
 
-_RELAY, _RESULT = msgspec.msgpack.Decoder(Relay), msgspec.msgpack.Decoder(StepResult)
+_RELAY, _RESULT = msgspec.msgpack.Decoder(PipelineMessage), msgspec.msgpack.Decoder(StepResult)
 
 
-class Pipeline(Protocol):
+class Executor(Protocol):
     def issue(self, command: Command) -> None:
         """Execute `command` here, and pass it on."""
 
@@ -29,15 +29,15 @@ class Pipeline(Protocol):
         """With nothing left to issue for `waited` seconds: wait a little, or for the oldest step."""
 
 
-class SoloPipeline:
+class SingleRankExecutor:
     """One rank alone. A result is fetched as late as possible, so that the device stays busy."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
         self._pending: deque[PendingResult] = deque()
 
     def issue(self, command: Command) -> None:
-        if callable(pending := self._executor.execute(Relay(command))):
+        if callable(pending := self._runner.execute(PipelineMessage(command))):
             self._pending.append(pending)
 
     def poll(self) -> None:
@@ -50,29 +50,29 @@ class SoloPipeline:
         return self._pending.popleft()()
 
 
-class MeshPipeline(SoloPipeline):
+class TensorParallelExecutor(SingleRankExecutor):
     """Rank 0 of a tensor split, whose engine takes the other ranks along."""
 
-    def __init__(self, executor: Executor, mesh: Mesh) -> None:
-        super().__init__(executor)
-        self._mesh = mesh
+    def __init__(self, runner: ModelRunner, collectives: Collectives) -> None:
+        super().__init__(runner)
+        self._collectives = collectives
 
     def issue(self, command: Command) -> None:
         if isinstance(command, Exit):
-            self._mesh.broadcast(command)
+            self._collectives.broadcast(command)
         super().issue(command)
 
 
-class RingPipeline:
+class PipelineParallelExecutor:
     """Each rank sends only to the next, and the last one sends results to rank 0."""
 
-    def __init__(self, executor: Executor, transport: Transport) -> None:
-        self._executor = executor
+    def __init__(self, runner: ModelRunner, transport: Transport) -> None:
+        self._runner = runner
         self._transport = transport
         self._next, self._previous = ((transport.rank + step) % transport.size for step in (1, -1))
 
     def issue(self, command: Command) -> None:
-        self._pass_on(Relay(command))
+        self._pass_on(PipelineMessage(command))
 
     def poll(self) -> StepResult | None:
         data = self._transport.poll(self._previous)
@@ -95,10 +95,10 @@ class RingPipeline:
             if isinstance(relay.command, Exit):
                 return
 
-    def _pass_on(self, relay: Relay) -> None:
-        slices = relay.command.slices if isinstance(relay.command, Step) else ()
-        with self._transport.moving(large=sum(len(part.tokens or ()) for part in slices) > 1):
-            onward = self._executor.execute(relay)
+    def _pass_on(self, relay: PipelineMessage) -> None:
+        segments = relay.command.segments if isinstance(relay.command, Step) else ()
+        with self._transport.moving(large=sum(len(part.tokens or ()) for part in segments) > 1):
+            onward = self._runner.execute(relay)
             message = onward() if callable(onward) else onward
         if message is not None:
             self._transport.send(self._next, encode(message))

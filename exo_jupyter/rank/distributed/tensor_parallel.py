@@ -16,72 +16,77 @@ from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Probe, Segment
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
-    Answer,
     Create,
     Drop,
     Exit,
     Fork,
     Forward,
+    ForwardSegment,
     Free,
-    Lane,
     Measure,
     Mirrored,
     Norms,
     Read,
     Shorten,
     Unembed,
+    WorkerResult,
     Write,
 )
 from exo_jupyter.protocol.model_spec import LayerFacts
-from exo_jupyter.rank.distributed.collectives import Mesh
-from exo_jupyter.rank.distributed.tensor_probes import Following, Leading
+from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.tensor_probes import FollowerProbe, LeaderProbe
 from exo_jupyter.rank.llm.model_runner import alter
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
-class SliceExecutor:
-    def __init__(self, engine: Engine, mesh: Mesh) -> None:
+class TensorParallelWorker:
+    def __init__(self, engine: Engine, collectives: Collectives) -> None:
         self._engine = engine
-        self._mesh = mesh
+        self._collectives = collectives
 
     def follow(self, vitals: Vitals) -> None:
         """The whole life of a rank other than 0."""
         decoder: msgspec.msgpack.Decoder[Mirrored | Exit] = msgspec.msgpack.Decoder(Mirrored | Exit)
-        while not isinstance(command := self._mesh.receive(0, decoder), Exit):
+        while not isinstance(command := self._collectives.receive(0, decoder), Exit):
             if isinstance(command, Forward):
-                probes = [Following(lane, self._mesh) if lane.points else None for lane in command.lanes]
+                probes = [
+                    FollowerProbe(segment, self._collectives) if segment.points else None
+                    for segment in command.segments
+                ]
                 with (vitals.computing if command.timed else vitals.working)(command.requests):
-                    self._mesh.send(0, self.forward(command, probes))
+                    self._collectives.send(0, self.forward(command, probes))
                 vitals.steps += 1
                 vitals.rest()
             else:
                 with vitals.working():
-                    self._mesh.send(0, self.execute(command))
+                    self._collectives.send(0, self.execute(command))
             vitals.cache_bytes = self._engine.cache_bytes()
 
-    def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[Answer]:
+    def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
         """For each lane, this slice's columns of the logits. An error that the others do not share raises."""
         segments = [
-            Segment(lane.sequence, lane.start, lane.tokens, lane.rows, None, probe, lane.reread)
-            for lane, probe in zip(command.lanes, probes, strict=True)
+            Segment(
+                segment.sequence, segment.start, segment.tokens, segment.rows, None, probe, segment.reread
+            )
+            for segment, probe in zip(command.segments, probes, strict=True)
         ]
         answers = []
         for result in self._engine.forward(segments):
             if isinstance(result, Exception) and not isinstance(result, RequestError):
                 raise result
             answers.append(
-                Answer(Failure.of(result)) if isinstance(result, RequestError) else self._logits(result)
+                WorkerResult(Failure.of(result)) if isinstance(result, RequestError) else self._logits(result)
             )
         return answers
 
-    def execute(self, command: Mirrored) -> list[Answer]:
+    def execute(self, command: Mirrored) -> list[WorkerResult]:
         """Nothing but a step waits for other ranks, so an error here is only the request's."""
         try:
             return [self._execute(command)]
         except Exception as error:
-            return [Answer(request_failure(error, self._mesh.rank))]
+            return [WorkerResult(request_failure(error, self._collectives.rank))]
 
-    def _execute(self, command: Mirrored) -> Answer:
+    def _execute(self, command: Mirrored) -> WorkerResult:
         engine = self._engine
         match command:
             case Free() | Fork() | Shorten() | Drop() | Create():
@@ -96,18 +101,18 @@ class SliceExecutor:
                 keys, values = map(Tensor.of, engine.norms(sequence, layer))
                 return self._placed({"keys": keys, "values": values}, engine.cuts(layer))
             case Measure(sequences):
-                return Answer(tensors={"bytes": Tensor.of(engine.measure(sequences))})
+                return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
                 return self._logits(engine.unembed(residuals.floats()))
-        return Answer()
+        return WorkerResult()
 
-    def _logits(self, logits: DeviceArray) -> Answer:
-        return Answer(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
+    def _logits(self, logits: DeviceArray) -> WorkerResult:
+        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
 
-    def _placed(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> Answer:
+    def _placed(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> WorkerResult:
         """Rank 0 has its own copy of whatever is not divided."""
-        sent = {name: each for name, each in tensors.items() if name in cuts or self._mesh.rank == 0}
-        return Answer(None, sent, {name: tuple(cuts[name].indices) for name in sent if name in cuts})
+        sent = {name: each for name, each in tensors.items() if name in cuts or self._collectives.rank == 0}
+        return WorkerResult(None, sent, {name: tuple(cuts[name].indices) for name in sent if name in cuts})
 
 
 def _slice_of(whole: Tensor, cut: Cut | None, name: str, layer: int) -> Tensor:
@@ -121,30 +126,32 @@ def _slice_of(whole: Tensor, cut: Cut | None, name: str, layer: int) -> Tensor:
     return Tensor.of(np.take(whole.raw(), cut.indices, cut.axis), whole.dtype)
 
 
-_ANSWERS = msgspec.msgpack.Decoder(list[Answer])
+_ANSWERS = msgspec.msgpack.Decoder(list[WorkerResult])
 
 
 class OutOfStep(BaseException):
     """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
 
 
-class JoinedEngine(Engine):
+class TensorParallelEngine(Engine):
     asynchronous = False
 
-    def __init__(self, own: Engine, mesh: Mesh, vitals: Vitals) -> None:
-        self._own, self._mesh, self._vitals = own, mesh, vitals
-        self._executor = SliceExecutor(own, mesh)
+    def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
+        self._own, self._collectives, self._vitals = own, collectives, vitals
+        self._runner = TensorParallelWorker(own, collectives)
         self.xp, self.weight_bytes = own.xp, own.weight_bytes
 
     def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
-        command = Forward(tuple(map(self._lane, segments)), self._vitals.requests, self._vitals.warm)
-        probes = [each.probe and Leading(each.probe, self._mesh, self.describe) for each in segments]
+        command = Forward(tuple(map(self._segment, segments)), self._vitals.requests, self._vitals.warm)
+        probes = [
+            each.probe and LeaderProbe(each.probe, self._collectives, self.describe) for each in segments
+        ]
         try:
-            self._mesh.broadcast(command)
-            answers = [self._executor.forward(command, probes), *self._mesh.gather(_ANSWERS)]
+            self._collectives.broadcast(command)
+            answers = [self._runner.forward(command, probes), *self._collectives.gather(_ANSWERS)]
         except Exception as error:
             raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
-        return [self._outcome(lane) for lane in zip(*answers, strict=True)]
+        return [self._outcome(segment) for segment in zip(*answers, strict=True)]
 
     def free(self, sequence: int) -> None:
         self._ask(Free(sequence))
@@ -193,18 +200,18 @@ class JoinedEngine(Engine):
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         self._ask(Write(sequence, layer, dict(tensors)))
 
-    def _ask(self, command: Mirrored) -> list[Answer]:
+    def _ask(self, command: Mirrored) -> list[WorkerResult]:
         """Each rank's answer, once all have succeeded."""
-        self._mesh.broadcast(command)
-        answers = [each for (each,) in (self._executor.execute(command), *self._mesh.gather(_ANSWERS))]
+        self._collectives.broadcast(command)
+        answers = [each for (each,) in (self._runner.execute(command), *self._collectives.gather(_ANSWERS))]
         for answer in answers:
             if answer.failure:
                 raise RequestError(answer.failure.message)
         return answers
 
-    def _lane(self, segment: Segment) -> Lane:
+    def _segment(self, segment: Segment) -> ForwardSegment:
         points, queries = (segment.probe.points, segment.probe.queries) if segment.probe else ((), ())
-        return Lane(
+        return ForwardSegment(
             segment.sequence,
             segment.start,
             tuple(segment.tokens),
@@ -214,16 +221,16 @@ class JoinedEngine(Engine):
             tuple(queries),
         )
 
-    def _outcome(self, answers: Sequence[Answer]) -> DeviceArray | Exception:
+    def _outcome(self, answers: Sequence[WorkerResult]) -> DeviceArray | Exception:
         failures = [answer.failure for answer in answers if answer.failure]
         if 0 < len(failures) < len(answers):
             raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
         return RequestError(failures[0].message) if failures else self._logits(answers)
 
-    def _logits(self, answers: Sequence[Answer]) -> DeviceArray:
+    def _logits(self, answers: Sequence[WorkerResult]) -> DeviceArray:
         return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in answers], axis=-1))
 
-    def _joined(self, answers: Sequence[Answer], layer: int) -> dict[str, Tensor]:
+    def _joined(self, answers: Sequence[WorkerResult], layer: int) -> dict[str, Tensor]:
         tensors, cuts = dict(answers[0].tensors), self._own.cuts(layer)
         for name in answers[0].places:
             first, (axis, size, _) = tensors[name], cuts[name]

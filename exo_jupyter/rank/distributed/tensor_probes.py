@@ -10,39 +10,39 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.base import Probe
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
-from exo_jupyter.protocol.messages.step import Lane, Values
+from exo_jupyter.protocol.messages.step import ForwardSegment, Values
 from exo_jupyter.protocol.model_spec import LayerFacts, Site
-from exo_jupyter.rank.distributed.collectives import Mesh
+from exo_jupyter.rank.distributed.collectives import Collectives
 
 _HEADS = msgspec.msgpack.Decoder(Tensor)
 _VERDICT: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
 
 
-class Leading:
+class LeaderProbe:
     """Rank 0's `Probe`. It tells the others what replaces each site, or the error that all then raise."""
 
-    def __init__(self, probe: Probe, mesh: Mesh, describe: Callable[[int], LayerFacts]) -> None:
-        self._probe, self._mesh, self._describe = probe, mesh, describe
+    def __init__(self, probe: Probe, collectives: Collectives, describe: Callable[[int], LayerFacts]) -> None:
+        self._probe, self._collectives, self._describe = probe, collectives, describe
         self.points, self.queries = probe.points, probe.queries
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
         parts = self._gather(layer, values, axis=1) if site == "heads" else [values]
         edited = self._shared(lambda: self._probe.visit(site, layer, np.concatenate(parts, axis=1)))
         if edited is None or len(parts) == 1:
-            self._mesh.broadcast(None if edited is None else Values(Tensor.of(edited)))
+            self._collectives.broadcast(None if edited is None else Values(Tensor.of(edited)))
             return edited
         own, *others = np.split(edited, np.cumsum([part.shape[1] for part in parts[:-1]]), axis=1)
         for rank, heads in enumerate(others, 1):
-            self._mesh.send(rank, Values(Tensor.of(heads)))
+            self._collectives.send(rank, Values(Tensor.of(heads)))
         return own
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
         parts = self._gather(layer, weights, axis=0)
         self._shared(lambda: self._probe.attend(layer, np.concatenate(parts), positions))
-        self._mesh.broadcast(None)
+        self._collectives.broadcast(None)
 
     def _gather(self, layer: int, own: Floats, axis: int) -> list[Floats]:
-        others = [each.floats() for each in self._mesh.gather(_HEADS)]
+        others = [each.floats() for each in self._collectives.gather(_HEADS)]
         undivided = own.shape[axis] == self._describe(layer).heads  # a model's code may leave a layer whole
         return [own] if undivided else [own, *others]
 
@@ -51,29 +51,29 @@ class Leading:
             return call()
         except Exception as error:
             failure = request_failure(error, 0)
-        self._mesh.broadcast(failure)
+        self._collectives.broadcast(failure)
         raise RequestError(failure.message)
 
 
-class Following:
+class FollowerProbe:
     """The `Probe` of the other ranks."""
 
-    def __init__(self, lane: Lane, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self.points = frozenset(lane.points)
-        self.queries: Sequence[int] = lane.queries
+    def __init__(self, segment: ForwardSegment, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self.points = frozenset(segment.points)
+        self.queries: Sequence[int] = segment.queries
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
         if site == "heads":
-            self._mesh.send(0, Tensor.of(values))
+            self._collectives.send(0, Tensor.of(values))
         return self._verdict()
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
-        self._mesh.send(0, Tensor.of(weights))
+        self._collectives.send(0, Tensor.of(weights))
         self._verdict()
 
     def _verdict(self) -> Floats | None:
-        verdict = self._mesh.receive(0, _VERDICT)
+        verdict = self._collectives.receive(0, _VERDICT)
         if isinstance(verdict, Failure):
             raise RequestError(verdict.message)
         return verdict.values.floats() if verdict else None

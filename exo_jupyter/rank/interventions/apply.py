@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.protocol.arrays import Floats, Tensor
-from exo_jupyter.protocol.llm.interventions import Edit, Found, Probes
+from exo_jupyter.protocol.llm.interventions import EditSpec, Found, Probes
 from exo_jupyter.protocol.model_spec import Site
 
 Point = tuple[Site, int]
@@ -17,7 +17,7 @@ HookCall = Callable[[Floats, Positions], Floats]
 
 
 class _Editor:
-    def __init__(self, edit: Edit, hook: HookCall | None) -> None:
+    def __init__(self, edit: EditSpec, hook: HookCall | None) -> None:
         self._edit = edit
         self._hook = hook
         self._positions = None if edit.positions is None else np.array(edit.positions, np.intp)
@@ -45,7 +45,7 @@ class _Editor:
 class ShardProbes:
     """What one request has attached to these layers."""
 
-    def __init__(self, probes: Probes, layers: range, hook_of: Callable[[Edit], HookCall]) -> None:
+    def __init__(self, probes: Probes, layers: range, hook_of: Callable[[EditSpec], HookCall]) -> None:
         self.editors: dict[Point, list[_Editor]] = defaultdict(list)
         for edit in probes.edits:
             if edit.layer in layers:

@@ -18,8 +18,8 @@ import numpy as np
 
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import Edit, HookCode
-from exo_jupyter.protocol.messages.step import Alteration, Begin, Fork, Free, Shorten
+from exo_jupyter.protocol.llm.interventions import EditSpec, HookCode
+from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, Shorten
 from exo_jupyter.rank.interventions.apply import HookCall, Positions
 from exo_jupyter.rank.runtime.confinement import network_remedy
 
@@ -136,11 +136,11 @@ class ShardHooks:
         self._fetch = fetch
         self._kept: dict[int, dict[tuple[int, int], UserHook]] = {}  # by sequence, then `kept_at` and `hook`
 
-    def begin(self, begin: Begin) -> Callable[[Edit], HookCall]:
+    def begin(self, begin: Begin) -> Callable[[EditSpec], HookCall]:
         """Finds the function of each of a request's Hook edits. The code is fetched if one is needed."""
         codes: list[HookCode] = []
 
-        def hook_of(edit: Edit) -> HookCall:
+        def hook_of(edit: EditSpec) -> HookCall:
             if edit.kept_at is not None:
                 return self._remembered(begin.sequence, (edit.kept_at, edit.hook)).reread
             codes[:] = codes or self._fetch(begin.request)
@@ -154,7 +154,7 @@ class ShardHooks:
 
         return hook_of
 
-    def follow(self, command: Alteration) -> None:
+    def follow(self, command: CacheOperation) -> None:
         if isinstance(command, Free):
             self._kept.pop(command.sequence, None)
         elif isinstance(command, Fork | Shorten):

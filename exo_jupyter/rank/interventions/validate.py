@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import Edit, Probes
-from exo_jupyter.protocol.llm.requests import Trace
+from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
+from exo_jupyter.protocol.llm.requests import TraceRequest
 from exo_jupyter.protocol.model_spec import LayerFacts, Site
 from exo_jupyter.protocol.units import size
 from exo_jupyter.rank.interventions.hooks import HOOK_CHUNK
-from exo_jupyter.rank.llm.capabilities import Anatomy
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 
 _USUAL: tuple[Site, ...] = ("residual", "attention")
 _STEP_BYTES = 2**25  # of captures in one step, which pass through every later rank
@@ -29,17 +29,19 @@ class Captures:
     most_rows: int  # in one step
 
 
-def plan_captures(work: Trace, anatomy: Anatomy, length: int, rows: int, vocab_size: int) -> Captures:
-    layers = sorted(set(anatomy.chosen(work.layers, "", lambda _: "")))
+def plan_captures(
+    work: TraceRequest, capabilities: ModelCapabilities, length: int, rows: int, vocab_size: int
+) -> Captures:
+    layers = sorted(set(capabilities.chosen(work.layers, "", lambda _: "")))
     points: list[tuple[Site, int]] = []
     unserved: dict[Site, dict[int, str]] = {}
     for site in dict.fromkeys(_USUAL if work.capture is None else work.capture):
         wanted: Sequence[int] = [0] if site == "embedding" else layers
         if work.capture is not None:
-            anatomy.serving(site, wanted if work.layers or site == "embedding" else None)
-        unserved[site] = {n: why for n in wanted if (why := anatomy.layers[n].unserved.get(site))}
+            capabilities.serving(site, wanted if work.layers or site == "embedding" else None)
+        unserved[site] = {n: why for n in wanted if (why := capabilities.layers[n].unserved.get(site))}
         points += [(site, layer) for layer in wanted if layer not in unserved[site]]
-    row_bytes = 4 * sum(_row_floats(site, anatomy.layers[layer], length) for site, layer in points)
+    row_bytes = 4 * sum(_row_floats(site, capabilities.layers[layer], length) for site, layer in points)
     if (needed := rows * (row_bytes + 4 * vocab_size)) > work.most_bytes:
         raise RequestError(
             f"This trace would take {size(needed)}, and there is room for {size(work.most_bytes)} (half of "
@@ -48,7 +50,7 @@ def plan_captures(work: Trace, anatomy: Anatomy, length: int, rows: int, vocab_s
     return Captures(tuple(layers), tuple(points), unserved, _most_rows(work, rows, row_bytes))
 
 
-def _most_rows(work: Trace, rows: int, row_bytes: int) -> int:
+def _most_rows(work: TraceRequest, rows: int, row_bytes: int) -> int:
     if not Probes(work.edits).has_hook:
         return max(1, _STEP_BYTES // max(row_bytes, 1))
     if (needed := min(rows, HOOK_CHUNK) * row_bytes) > _HOOKED_STEP_BYTES:
@@ -66,18 +68,20 @@ def _row_floats(site: Site, facts: LayerFacts, length: int) -> int:
     return facts.heads * facts.head_dim if site == "heads" else facts.hidden
 
 
-def resolve(edits: Sequence[Edit], anatomy: Anatomy, prompt: range, reach: int = 0) -> tuple[Edit, ...]:
+def resolve(
+    edits: Sequence[EditSpec], capabilities: ModelCapabilities, prompt: range, reach: int = 0
+) -> tuple[EditSpec, ...]:
     """`prompt` has the positions of the given tokens. A reply may take them on, up to `reach`."""
     resolved = []
     for index, edit in enumerate(edits):
         try:
-            resolved.append(_resolve(edit, anatomy, prompt, max(reach, prompt.stop)))
+            resolved.append(_resolve(edit, capabilities, prompt, max(reach, prompt.stop)))
         except RequestError as error:
             raise RequestError(f"edits[{index}], a {edit.kind}, is refused. {error}") from None
     return tuple(resolved)
 
 
-def restricted(edits: Sequence[Edit], positions: Sequence[int]) -> tuple[Edit, ...]:
+def restricted(edits: Sequence[EditSpec], positions: Sequence[int]) -> tuple[EditSpec, ...]:
     """What resolved edits do at `positions`, which ascend. Those that do nothing there are left out."""
     every, parts = tuple(positions), []
     for edit in edits:
@@ -93,12 +97,14 @@ def restricted(edits: Sequence[Edit], positions: Sequence[int]) -> tuple[Edit, .
     return tuple(parts)
 
 
-def not_repeated(edits: Sequence[Edit], remembered: Sequence[Edit], span: range) -> tuple[Edit, ...]:
+def not_repeated(
+    edits: Sequence[EditSpec], remembered: Sequence[EditSpec], span: range
+) -> tuple[EditSpec, ...]:
     """`edits` for `span`, whose first token has run with `remembered`. It gets none of those a second time.
 
     So a reply that goes on with the edits of its prompt is as it would be from one request.
     """
-    had, new = [replace(edit, hook=0, kept_at=None) for edit in remembered], list[Edit]()
+    had, new = [replace(edit, hook=0, kept_at=None) for edit in remembered], list[EditSpec]()
     for edit in edits:
         first = [replace(each, hook=0) for each in restricted([edit], span[:1])]
         if first and first[0] in had:
@@ -114,11 +120,11 @@ def _has(positions: Sequence[int], position: int) -> bool:
     return index < len(positions) and positions[index] == position
 
 
-def _resolve(edit: Edit, anatomy: Anatomy, prompt: range, reach: int) -> Edit:
-    (layer,) = anatomy.serving(edit.site, [edit.layer])
+def _resolve(edit: EditSpec, capabilities: ModelCapabilities, prompt: range, reach: int) -> EditSpec:
+    (layer,) = capabilities.serving(edit.site, [edit.layer])
     if edit.site == "embedding" and layer:
         raise RequestError(f"The embedding is the input of layer 0, not of layer {layer}. Name layer 0.")
-    facts = anatomy.layers[layer]
+    facts = capabilities.layers[layer]
     heads = None if edit.heads is None else _heads(edit.heads, facts.heads)
     positions = None if edit.positions is None else [_position(p, prompt, reach) for p in edit.positions]
     values = _with_all_axes(edit, facts, heads, prompt) if edit.values else None
@@ -141,7 +147,7 @@ def _resolve(edit: Edit, anatomy: Anatomy, prompt: range, reach: int) -> Edit:
     )
 
 
-def _is_rows(edit: Edit, positions: list[int] | None) -> bool:
+def _is_rows(edit: EditSpec, positions: list[int] | None) -> bool:
     """One captured row that is patched in at no named position is a mistake, unless the prompt is as long."""
     assert edit.values
     captured = len(edit.values.shape) == (3 if edit.site == "heads" else 2)
@@ -168,7 +174,7 @@ def _position(given: int, prompt: range, reach: int) -> int:
     return position
 
 
-def _with_all_axes(edit: Edit, facts: LayerFacts, heads: Sequence[int] | None, prompt: range) -> Floats:
+def _with_all_axes(edit: EditSpec, facts: LayerFacts, heads: Sequence[int] | None, prompt: range) -> Floats:
     """[rows, hidden], or [rows, heads, head_dim] with only the chosen heads. Rows and heads may be 1."""
     assert edit.values
     values = edit.values.floats()

@@ -6,7 +6,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site, layer_index
 
 
-class Anatomy:
+class ModelCapabilities:
     def __init__(self, layers: Sequence[LayerFacts]) -> None:
         self.layers = layers
         windows = [(facts.window, layer) for layer, facts in enumerate(layers) if facts.window]

@@ -7,21 +7,21 @@ from functools import cached_property
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text
-from exo_jupyter.rank.llm.output_processor import Generation, TextAnswer
-from exo_jupyter.text.chat_format import Turn
+from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
+from exo_jupyter.text.chat_format import PromptedTurn
 from exo_jupyter.text.generation_config import Defaults
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
-from exo_jupyter.text.structured_output import Guide, Guides
+from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
 from exo_jupyter.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Admission:
+class InputProcessor:
     vocabulary: Vocabulary
     defaults: Defaults
     context: int
 
-    def generate(self, work: Generate, resumed: Sequence[int]) -> TextAnswer:
+    def generate(self, work: Generate, resumed: Sequence[int]) -> OutputProcessor:
         arrived = time.perf_counter()
         turn = self.vocabulary.open_turn(work.prompt) if isinstance(work.prompt, Conversation) else None
         asked = self.encode(turn or work.prompt)
@@ -40,9 +40,9 @@ class Admission:
             sampling=self.defaults.fill(work.sampling),
             max_tokens=min(room, max_tokens - len(resumed)) if max_tokens else room,
             filters=self.defaults.filters(len(asked), ends),
-            guide=self._guide(work, turn) if work.schema else None,
+            matcher=self._matcher(work, turn) if work.schema else None,
         )
-        return TextAnswer(
+        return OutputProcessor(
             generation,
             self.vocabulary,
             turn.reader(stops, _salt(work), verbatim=bool(work.schema)) if turn else ReplyReader(stops),
@@ -53,7 +53,7 @@ class Admission:
             arrived=arrived,
         )
 
-    def encode(self, prompt: Prompt | Turn) -> list[int]:
+    def encode(self, prompt: Prompt | PromptedTurn) -> list[int]:
         tokens = self.vocabulary.encode(prompt, self.context)
         if not tokens or prompt == Text(""):
             raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
@@ -63,30 +63,30 @@ class Admission:
             )
         return tokens
 
-    def _end_tokens(self, work: Generate, turn: Turn | None, prompt: Sequence[int]) -> frozenset[int]:
+    def _end_tokens(self, work: Generate, turn: PromptedTurn | None, prompt: Sequence[int]) -> frozenset[int]:
         if turn:
             return self.defaults.end_tokens | self.vocabulary.ends_of(turn)
         # A held cache or a string may be a conversation too, and then has turns that are closed.
         closers = self.vocabulary.answer_ends
         return self.defaults.end_tokens | (closers if work.schema else closers.intersection(prompt))
 
-    def _stop_strings(self, work: Generate, turn: Turn | None) -> tuple[str, ...]:
+    def _stop_strings(self, work: Generate, turn: PromptedTurn | None) -> tuple[str, ...]:
         if work.schema or work.ignore_eos:
             return work.stop
         closer = self.vocabulary.closers.spelt if turn else ""
         return (*(work.stop or self.defaults.stop_strings), *([closer] if closer else []))
 
-    def _guide(self, work: Generate, turn: Turn | None) -> Guide:
+    def _matcher(self, work: Generate, turn: PromptedTurn | None) -> GrammarMatcher:
         if work.stop or work.ignore_eos:
             option = "stop" if work.stop else "ignore_eos"
             raise RequestError(
                 f"A schema decides where the answer ends, so it cannot go with {option}. Leave that out."
             )
-        return self._guides.guide(work.schema, turn)
+        return self._grammars.matcher(work.schema, turn)
 
     @cached_property
-    def _guides(self) -> Guides:
-        return Guides(self.vocabulary, self.defaults.end_tokens | self.vocabulary.answer_ends)
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.vocabulary, self.defaults.end_tokens | self.vocabulary.answer_ends)
 
 
 def _salt(work: Generate) -> str:

@@ -9,8 +9,8 @@ from exo_jupyter.protocol.errors import Failure, request_failure
 from exo_jupyter.protocol.llm.interventions import Found, HookCode
 from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
 from exo_jupyter.protocol.messages.step import (
-    Alteration,
     Begin,
+    CacheOperation,
     Choose,
     Conclude,
     Create,
@@ -21,13 +21,13 @@ from exo_jupyter.protocol.messages.step import (
     Measure,
     Norms,
     Outcome,
+    PipelineMessage,
     Query,
     Read,
-    Relay,
     Shorten,
-    Slice,
     Step,
     StepResult,
+    StepSegment,
     Unembed,
     Values,
     Write,
@@ -39,7 +39,7 @@ from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
-def alter(engine: Engine, command: Alteration) -> None:
+def alter(engine: Engine, command: CacheOperation) -> None:
     match command:
         case Free(sequence):
             engine.free(sequence)
@@ -63,7 +63,7 @@ _TOO_LARGE = (
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPosition:
     rank: int
     layers: range
     is_last: bool
@@ -81,43 +81,47 @@ class _Run:
     wrote: bool = False  # whether a failure may have left the cache half-written
 
 
-class Executor:
+class ModelRunner:
     def __init__(
-        self, engine: Engine, seat: Seat, vitals: Vitals, fetch_hooks: Callable[[int], Sequence[HookCode]]
+        self,
+        engine: Engine,
+        place: RankPosition,
+        vitals: Vitals,
+        fetch_hooks: Callable[[int], Sequence[HookCode]],
     ) -> None:
         self._engine = engine
-        self._seat = seat
+        self._place = place
         self._vitals = vitals
-        self._hooks = ShardHooks(seat.rank, fetch_hooks)
+        self._hooks = ShardHooks(place.rank, fetch_hooks)
         self._runs: dict[int, _Run] = {}  # by sequence
         self._damaged: dict[int, Failure] = {}  # such a cache is only ever freed, or shortened
 
-    def execute(self, relay: Relay) -> Relay | PendingResult | None:
+    def execute(self, relay: PipelineMessage) -> PipelineMessage | PendingResult | None:
         """Return what goes on to the next rank or, from the last one, back to rank 0."""
         command = relay.command
         if isinstance(command, Step):
-            return self._step(relay, command.slices)
+            return self._step(relay, command.segments)
         if isinstance(command, Query):
             return self._query(relay, command)
         if isinstance(command, Begin):
             self._begin(command)
-        elif isinstance(command, Alteration):
+        elif isinstance(command, CacheOperation):
             self._alter(command)
-            if isinstance(command, Write) and command.layer in self._seat.layers:
+            if isinstance(command, Write) and command.layer in self._place.layers:
                 return None  # no later rank needs all those bytes
-        return None if self._seat.is_last else relay
+        return None if self._place.is_last else relay
 
     def _begin(self, begin: Begin) -> None:
         run = self._runs[begin.sequence] = _Run(begin.request, failure=self._damaged.get(begin.sequence))
         try:
             with self._vitals.working((begin.request,)):
-                run.probes = ShardProbes(begin.probes, self._seat.layers, self._hooks.begin(begin))
-                if begin.sampling and self._seat.is_last:
+                run.probes = ShardProbes(begin.probes, self._place.layers, self._hooks.begin(begin))
+                if begin.sampling and self._place.is_last:
                     run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
         except Exception as error:
             run.failure = self._failure(error)
 
-    def _alter(self, command: Alteration) -> None:
+    def _alter(self, command: CacheOperation) -> None:
         engine, sequence = self._engine, command.sequence
         self._hooks.follow(command)
         if isinstance(command, Free | Shorten):
@@ -127,13 +131,13 @@ class Executor:
             return
         try:
             with self._vitals.working():
-                if not isinstance(command, Write) or command.layer in self._seat.layers:
+                if not isinstance(command, Write) or command.layer in self._place.layers:
                     alter(engine, command)
         except Exception as error:
             self._damaged[sequence] = self._failure(error)
         self._vitals.cache_bytes = engine.cache_bytes()
 
-    def _query(self, relay: Relay, query: Query) -> Relay | PendingResult:
+    def _query(self, relay: PipelineMessage, query: Query) -> PipelineMessage | PendingResult:
         outcome: Outcome
         found: Sequence[Found]
         try:
@@ -145,24 +149,24 @@ class Executor:
         gathered = ((*(relay.found[0] if relay.found else ()), *found),)
         if sum(each.values.data.nbytes for each in gathered[0]) > MAX_READ_BYTES:
             outcome, gathered = Failure("request", _TOO_LARGE), ((),)
-        if self._seat.is_last:
+        if self._place.is_last:
             return lambda: StepResult((outcome,), 0.0, gathered)
-        return Relay(query, (outcome,) if isinstance(outcome, Failure) else (), found=gathered)
+        return PipelineMessage(query, (outcome,) if isinstance(outcome, Failure) else (), found=gathered)
 
     def _answer(self, query: Query) -> tuple[Outcome, Sequence[Found]]:
-        engine, seat = self._engine, self._seat
+        engine, place = self._engine, self._place
         match query:
             case Conclude(sequence, logits):
                 return self._conclude(sequence, logits)
             case Measure(sequences, checked):
-                sizes = enumerate(engine.measure(sequences), seat.rank)
+                sizes = enumerate(engine.measure(sequences), place.rank)
                 damage = None if checked is None else self._damaged.get(checked)
                 return damage, [Found("bytes", rank, Tensor.of(each)) for rank, each in sizes]
-            case Unembed() if seat.is_last:
+            case Unembed() if place.is_last:
                 return None, sampler.likeliest(engine, query)
             case Choose(sequence, position, logits, allowed):
                 run = self._runs[sequence]
-                if run.failure or not seat.is_last:
+                if run.failure or not place.is_last:
                     return run.failure, ()
                 reading = sampler.sample(
                     engine, run.sampler, engine.xp.array(logits.floats()), position, allowed
@@ -170,10 +174,10 @@ class Executor:
                 return sampler.fetch(engine, reading), ()
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
-            case Read(sequence, layer) if layer in seat.layers:
+            case Read(sequence, layer) if layer in place.layers:
                 return None, [Found(name, layer, each) for name, each in engine.read(sequence, layer).items()]
             case Norms(sequence, layers, name):
-                ours, index = (layer for layer in layers if layer in seat.layers), name == "values"
+                ours, index = (layer for layer in layers if layer in place.layers), name == "values"
                 return None, [Found(name, n, Tensor.of(engine.norms(sequence, n)[index])) for n in ours]
         return None, ()
 
@@ -188,21 +192,21 @@ class Executor:
         logits = Values(Tensor.of(self._engine.fetch(run.logits[-1]))) if wanted else None
         return logits, run.probes.summed() if run.probes else ()
 
-    def _step(self, relay: Relay, slices: Sequence[Slice]) -> Relay | PendingResult:
-        runs = [self._runs[part.sequence] for part in slices]
+    def _step(self, relay: PipelineMessage, parts: Sequence[StepSegment]) -> PipelineMessage | PendingResult:
+        runs = [self._runs[part.sequence] for part in parts]
         requests = tuple(run.request for run in runs)
         with self._vitals.computing(requests) as issuing:
-            segments = list(map(self._segment, slices, runs, relay.carried or [None] * len(slices)))
+            segments = list(map(self._segment, parts, runs, relay.carried or [None] * len(parts)))
             outputs = self._forward([segment for segment in segments if segment])
-            readings = [self._read(part, outputs.get(part.sequence)) for part in slices if self._seat.is_last]
+            readings = [self._read(part, outputs.get(part.sequence)) for part in parts if self._place.is_last]
         self._vitals.steps += 1
         self._vitals.cache_bytes = self._engine.cache_bytes()
         found = _gathered(relay.found, segments)
-        if not self._seat.is_last:
+        if not self._place.is_last:
             carried = tuple(
-                run.failure or Hidden(outputs[part.sequence]) for part, run in zip(slices, runs, strict=True)
+                run.failure or Hidden(outputs[part.sequence]) for part, run in zip(parts, runs, strict=True)
             )
-            return Relay(relay.command, carried, max(relay.seconds, issuing.seconds), found)
+            return PipelineMessage(relay.command, carried, max(relay.seconds, issuing.seconds), found)
 
         def result() -> StepResult:
             with self._vitals.computing(requests) as waiting:
@@ -216,7 +220,7 @@ class Executor:
         if not self._runs:
             self._vitals.rest()
 
-    def _segment(self, part: Slice, run: _Run, received: Hidden | Failure | None) -> Segment | None:
+    def _segment(self, part: StepSegment, run: _Run, received: Hidden | Failure | None) -> Segment | None:
         run.wrote |= not part.reread
         if isinstance(received, Failure):
             run.failure = run.failure or received
@@ -241,7 +245,7 @@ class Executor:
                 outputs[segment.sequence] = result
         return outputs
 
-    def _read(self, part: Slice, logits: DeviceArray) -> sampler.Reading | Outcome:
+    def _read(self, part: StepSegment, logits: DeviceArray) -> sampler.PendingReadout | Outcome:
         run = self._runs[part.sequence]
         if run.failure or not part.rows:
             return run.failure
@@ -252,14 +256,18 @@ class Executor:
             run.failure = self._failure(error)
             return run.failure
 
-    def _fetch(self, reading: sampler.Reading | Outcome) -> Outcome:
+    def _fetch(self, reading: sampler.PendingReadout | Outcome) -> Outcome:
         try:
-            return sampler.fetch(self._engine, reading) if isinstance(reading, sampler.Reading) else reading
+            return (
+                sampler.fetch(self._engine, reading)
+                if isinstance(reading, sampler.PendingReadout)
+                else reading
+            )
         except Exception as error:
             return self._failure(error)
 
     def _failure(self, error: Exception) -> Failure:
-        return request_failure(error, self._seat.rank)
+        return request_failure(error, self._place.rank)
 
 
 def _gathered(

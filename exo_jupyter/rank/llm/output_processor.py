@@ -22,12 +22,12 @@ from exo_jupyter.protocol.llm.requests import (
     Token,
 )
 from exo_jupyter.protocol.llm.sampling_params import Filters
-from exo_jupyter.protocol.messages.step import Begin, Sampled, Slice, Values
+from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Values
 from exo_jupyter.rank.runtime.command_stream import Result
 from exo_jupyter.rank.runtime.futures import Request
 from exo_jupyter.text.detokenizer import Detokenizer
 from exo_jupyter.text.parsing.reply_reader import Delta, ReplyReader
-from exo_jupyter.text.structured_output import Guide
+from exo_jupyter.text.structured_output import GrammarMatcher
 from exo_jupyter.text.vocabulary import Vocabulary
 
 
@@ -39,16 +39,16 @@ class Generation:
     sampling: Sampling
     max_tokens: int  # that are still to come
     filters: Filters
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
 
     @property
     def exact(self) -> bool:
         """Whether rank 0 has to know each token before the next is chosen."""
-        return self.guide is not None
+        return self.matcher is not None
 
     def allowed(self) -> bytes:
         """The tokens that may come next, as in Slice."""
-        return self.guide.allowed if self.guide else b""
+        return self.matcher.allowed if self.matcher else b""
 
     def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
         looks_back = self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
@@ -56,7 +56,7 @@ class Generation:
         return Begin(sequence, request, probes, self.sampling, prompt, self.filters)
 
 
-class TextAnswer:
+class OutputProcessor:
     def __init__(
         self,
         generation: Generation,
@@ -74,7 +74,7 @@ class TextAnswer:
         self.prompt_tokens = len(generation.prompt) - written
         self._vocabulary = vocabulary
         self._reader = reader
-        self._guide = generation.guide
+        self._matcher = generation.matcher
         context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
         self._detokenizer = Detokenizer(vocabulary.decode, context)
         self._latest = Delta()
@@ -113,15 +113,15 @@ class TextAnswer:
 
     @property
     def _is_over(self) -> bool:
-        return self._reader.stopped or bool(self._guide and self._guide.is_complete)
+        return self._reader.stopped or bool(self._matcher and self._matcher.is_complete)
 
     def _read(self, token: int) -> Delta:
-        if self._guide:
-            self._guide.consume(token)
+        if self._matcher:
+            self._matcher.consume(token)
         delta = self._reader.add(self._detokenizer.add(token))
-        if self._guide and self._reader.is_calling:  # instead of answering, so the schema has no more say
-            self._guide.lift()
-            self._guide = None
+        if self._matcher and self._reader.is_calling:  # instead of answering, so the schema has no more say
+            self._matcher.lift()
+            self._matcher = None
         return delta
 
     def _rest(self, cut: bool) -> Delta:
@@ -146,7 +146,7 @@ def _joined(first: Delta, second: Delta) -> Delta:
 _SHORTEST_ROOM = 256  # tokens: with less memory left, a reply of open length is refused and not cut short
 
 
-class Replying:
+class ReplySender:
     """A consumer of a task's results. It keeps the last outputs back until `finish`.
 
     Attributes:
@@ -154,7 +154,7 @@ class Replying:
         emitted: Those that belong to the reply.
     """
 
-    def __init__(self, request: Request, answer: TextAnswer) -> None:
+    def __init__(self, request: Request, answer: OutputProcessor) -> None:
         self._request = request
         self._answer = answer
         self._last: list[Output] = []
@@ -180,7 +180,7 @@ class Replying:
         self._cached = min(cached, self._answer.prompt_tokens)
         self._request.send(Prefilled(self._cached, self._answer.prompt_tokens, self._cached))
 
-    def __call__(self, part: Slice, result: Result) -> bool:
+    def __call__(self, part: StepSegment, result: Result) -> bool:
         outputs: list[Output] = []
         if part.tokens and part.start < (total := self._answer.prompt_tokens):
             outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
@@ -219,7 +219,7 @@ class RowSender:
         self._request = request
         self._rows = sorted((position, row) for row, position in enumerate(order))
 
-    def __call__(self, part: Slice, result: Result) -> None:
+    def __call__(self, part: StepSegment, result: Result) -> None:
         outputs: list[Output] = [*result.found]
         if isinstance(result.outcome, Values):
             outputs += self.rows([part.start + row for row in part.rows], result.outcome.values)

@@ -17,7 +17,7 @@ from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN
 from exo_jupyter.protocol.llm.requests import Sampling
 from exo_jupyter.protocol.llm.sampling_params import Filters
-from exo_jupyter.protocol.messages.step import Sampled, Slice, Unembed, Values
+from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Values
 
 _COLDEST = 1e-5  # below this, dividing by the temperature overflows, and the choice is greedy anyway
 _HOPELESS = -20  # the noise spans less than this, so a token so far behind the likeliest is never chosen
@@ -184,14 +184,16 @@ def _gumbel(xp: ModuleType, tokens: DeviceArray, seed: int, position: int) -> De
 
 
 @dataclass(frozen=True)
-class Reading:
+class PendingReadout:
     """What will be reported of a slice, while it is still on the device."""
 
     values: DeviceArray
     tokens: DeviceArray = None  # for a sample
 
 
-def read(engine: Engine, part: Slice, logits: DeviceArray, sampler: Sampler | None) -> Reading | Sampled:
+def read(
+    engine: Engine, part: StepSegment, logits: DeviceArray, sampler: Sampler | None
+) -> PendingReadout | Sampled:
     xp = engine.xp
     if part.drafted:
         return _verified(engine, part, logits, sampler)
@@ -199,20 +201,20 @@ def read(engine: Engine, part: Slice, logits: DeviceArray, sampler: Sampler | No
         return sample(engine, sampler, logits[0], part.start + part.rows[0], part.allowed)
     if part.readout == "score":
         targets = xp.array(part.targets)[:, None]
-        return Reading(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])
-    return Reading(logits)
+        return PendingReadout(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])
+    return PendingReadout(logits)
 
 
 def sample(
     engine: Engine, sampler: Sampler | None, logits: DeviceArray, position: int, allowed: bytes
-) -> Reading:
+) -> PendingReadout:
     assert sampler
     tokens, logprobs = sampler.sample(logits, position, allowed)
     engine.submit([tokens, logprobs])
-    return Reading(logprobs, tokens)
+    return PendingReadout(logprobs, tokens)
 
 
-def fetch(engine: Engine, reading: Reading) -> Sampled | Values:
+def fetch(engine: Engine, reading: PendingReadout) -> Sampled | Values:
     return (
         Values(Tensor.of(engine.fetch(reading.values)))
         if reading.tokens is None
@@ -220,7 +222,7 @@ def fetch(engine: Engine, reading: Reading) -> Sampled | Values:
     )
 
 
-def _verified(engine: Engine, part: Slice, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
+def _verified(engine: Engine, part: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
     """Each token is chosen just as it would be alone, so a draft changes only how soon it is known."""
     assert part.tokens
     samples = []
@@ -231,7 +233,7 @@ def _verified(engine: Engine, part: Slice, logits: DeviceArray, sampler: Sampler
     return replace(samples[0], further=tuple(samples[1:]))
 
 
-def _sampled(engine: Engine, reading: Reading) -> Sampled:
+def _sampled(engine: Engine, reading: PendingReadout) -> Sampled:
     chosen, *others = zip(
         engine.fetch(reading.tokens).tolist(), engine.fetch(reading.values).tolist(), strict=True
     )

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.messages.rank import Limits
-from exo_jupyter.protocol.messages.step import Readout, Sampled, Slice, Step, StepResult
-from exo_jupyter.rank.llm.speculative import DraftCost, Drafter
+from exo_jupyter.protocol.messages.step import Readout, Sampled, Step, StepResult, StepSegment
+from exo_jupyter.rank.llm.speculative import DraftCost, NgramDrafter
 
 _TARGET_SECONDS = 0.5  # bounds how long a cancel waits
 _SMALLEST, _FIRST = 8, 16  # tokens
@@ -69,7 +69,7 @@ class Task:
     most_rows: float = math.inf  # in one step
     exact: bool = False  # a sampled token is never run before rank 0 has seen it
     allowed: Callable[[], bytes] = bytes  # for its next sample, as in Slice; it needs `exact`
-    drafter: Drafter | None = None  # it knows the sequence up to the end of the prompt
+    drafter: NgramDrafter | None = None  # it knows the sequence up to the end of the prompt
     # Its steps hold nothing else, and its chunks are of this size, however long they take. 0 for neither.
     own_steps: int = 0
     # With steps of its own, tokens from this position on run one at a time, as a reply's do.
@@ -155,23 +155,23 @@ class Scheduler:
         ready = (
             ready[:1] if ready[0][1].task.own_steps else [(s, r) for s, r in ready if not r.task.own_steps]
         )
-        decode = self._decode_slices([(s, r) for s, r in ready if not r.prefilling])
-        prefill = self._prefill_slices([(s, r) for s, r in ready if r.prefilling])
+        decode = self._decode_segments([(s, r) for s, r in ready if not r.prefilling])
+        prefill = self._prefill_segments([(s, r) for s, r in ready if r.prefilling])
         step = Step((*decode, *prefill))
-        served = [self._running[part.sequence] for part in step.slices]
-        for part, running in zip(step.slices, served, strict=True):
+        served = [self._running[part.sequence] for part in step.segments]
+        for part, running in zip(step.segments, served, strict=True):
             running.in_flight += 1
             self._running.move_to_end(part.sequence)
         self._in_flight.append((step, served, sum(len(part.tokens or ()) for part in prefill)))
         return step
 
-    def complete(self, result: StepResult) -> list[tuple[int, Slice]]:
+    def complete(self, result: StepResult) -> list[tuple[int, StepSegment]]:
         """Take the result of the oldest step in flight; return the slices still wanted, with indices."""
         step, served, prompt_tokens = self._in_flight.popleft()
         if not served[0].task.own_steps:  # a hook's time says nothing about the model's
             self._observe(step, prompt_tokens, result.seconds)
         wanted = []
-        for index, (part, running) in enumerate(zip(step.slices, served, strict=True)):
+        for index, (part, running) in enumerate(zip(step.segments, served, strict=True)):
             running.in_flight -= 1
             if self._running.get(part.sequence) is running:
                 wanted.append((index, part))
@@ -180,11 +180,11 @@ class Scheduler:
         return wanted
 
     def _observe(self, step: Step, prompt_tokens: int, seconds: float) -> None:
-        drafted = sum(part.drafted for part in step.slices)
+        drafted = sum(part.drafted for part in step.segments)
         if prompt_tokens or not drafted:
             self._sizer.observe(prompt_tokens, seconds)
         if not prompt_tokens:
-            self._draft_cost.observe(len(step.slices) + drafted, seconds)
+            self._draft_cost.observe(len(step.segments) + drafted, seconds)
 
     def _has_room(self) -> bool:
         # A prompt chunk is computed before it returns, so issuing one early would only delay results.
@@ -198,23 +198,25 @@ class Scheduler:
             return not running.draft(self._draft_cost.per_token(len(self._running)))
         return running.decoding and unknown == 0
 
-    def _decode_slices(self, ready: _Candidates) -> list[Slice]:
+    def _decode_segments(self, ready: _Candidates) -> list[StepSegment]:
         # An equal share for each step in flight keeps every rank at work.
         share = math.ceil(sum(running.decoding for running in self._running.values()) / self._ranks)
-        slices = []
+        segments = []
         for sequence, running in ready[:share]:
             known = running.samples_issued == running.returned
             draft = running.draft(self._draft_cost.per_token(share)) if known else []
             tokens, rows = (running.newest, *draft) if known else None, tuple(range(1 + len(draft)))
             start, allowed = running.task.start + running.issued, running.task.allowed()
-            slices.append(Slice(sequence, start, tokens, "sample", rows, drafted=len(draft), allowed=allowed))
+            segments.append(
+                StepSegment(sequence, start, tokens, "sample", rows, drafted=len(draft), allowed=allowed)
+            )
             running.issued += len(rows)
-        return slices
+        return segments
 
-    def _prefill_slices(self, ready: _Candidates) -> list[Slice]:
+    def _prefill_segments(self, ready: _Candidates) -> list[StepSegment]:
         tokens = self._sizer.budget(streams_waiting=any(each.decoding for each in self._running.values()))
         rows = self._max_rows
-        slices = []
+        segments = []
         for sequence, running in ready:
             if size := running.task.own_steps:
                 if (reply_from := running.task.reply_from) is not None:
@@ -225,17 +227,17 @@ class Scheduler:
                 part = self._chunk(sequence, running, min(tokens, most), rows)
                 tokens -= len(part.tokens or ())
                 rows -= len(part.rows)
-                slices.append(part)
-        return slices
+                segments.append(part)
+        return segments
 
-    def _chunk(self, sequence: int, running: _Running, most_tokens: int, most_rows: int) -> Slice:
+    def _chunk(self, sequence: int, running: _Running, most_tokens: int, most_rows: int) -> StepSegment:
         task, begin = running.task, running.issued
         end, most_rows = min(len(task.prompt), begin + most_tokens), int(min(most_rows, task.most_rows))
         rows = task.rows[bisect_left(task.rows, begin) : bisect_left(task.rows, end)]
         if len(rows) > most_rows:
             rows, end = rows[:most_rows], rows[most_rows]
         running.issued = end
-        return Slice(
+        return StepSegment(
             sequence,
             task.start + begin,
             tuple(task.prompt[begin:end]),

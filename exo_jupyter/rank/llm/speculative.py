@@ -34,7 +34,7 @@ class DraftCost:
         return self._share * streams / (1 + self._share * (streams - 1))
 
 
-class Drafter:
+class NgramDrafter:
     """Every token shows whether the guess for it was right, so it learns even while it drafts nothing."""
 
     def __init__(self, history: Sequence[int], limit: int) -> None:

@@ -10,21 +10,21 @@ from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import (
-    Alteration,
     Begin,
+    CacheOperation,
     Command,
     Conclude,
     Outcome,
     Query,
     Sampled,
     Shorten,
-    Slice,
     StepResult,
+    StepSegment,
     Values,
 )
 from exo_jupyter.rank.interventions.hooks import HOOK_CHUNK
 from exo_jupyter.rank.llm.scheduler import Scheduler, Task
-from exo_jupyter.rank.runtime.futures import Failed, Pending, Request
+from exo_jupyter.rank.runtime.futures import Failed, Future, Request
 
 
 class Result(NamedTuple):
@@ -32,21 +32,21 @@ class Result(NamedTuple):
     found: tuple[Found, ...]
 
 
-Consumer = Callable[[Slice, Result], bool | None]  # true ends the task early
+Consumer = Callable[[StepSegment, Result], bool | None]  # true ends the task early
 
 
 @dataclass
 class _Feeding:
     consume: Consumer
-    done: Pending[None]
+    done: Future[None]
 
 
-class Dispatch:
+class CommandStream:
     def __init__(self, limits: Limits, *, run_ahead: bool = False) -> None:
         self.limits = limits
         self._scheduler = Scheduler(limits, run_ahead=run_ahead)
-        self._outbox: list[tuple[Command, Pending[Result] | None]] = []
-        self._expected: deque[Pending[Result] | None] = deque()  # None for a step
+        self._outbox: list[tuple[Command, Future[Result] | None]] = []
+        self._expected: deque[Future[Result] | None] = deque()  # None for a step
         self._feeding: dict[int, _Feeding] = {}
         self._sequences = itertools.count()
 
@@ -57,19 +57,19 @@ class Dispatch:
     def new_sequence(self) -> int:
         return next(self._sequences)
 
-    def tell(self, command: Begin | Alteration) -> None:
+    def broadcast(self, command: Begin | CacheOperation) -> None:
         self._outbox.append((command, None))
 
-    def ask(self, query: Query) -> Pending[Result]:
+    def ask(self, query: Query) -> Future[Result]:
         """Awaiting it raises Failed if any rank failed."""
-        pending: Pending[Result] = Pending()
+        pending: Future[Result] = Future()
         self._outbox.append((query, pending))
         return pending
 
-    def feed(self, sequence: int, task: Task, consume: Consumer) -> Pending[None]:
+    def feed(self, sequence: int, task: Task, consume: Consumer) -> Future[None]:
         """The caller must `stop` it once the wait is over, before any more commands are issued."""
         self._scheduler.add(sequence, task)
-        self._feeding[sequence] = _Feeding(consume, Pending())
+        self._feeding[sequence] = _Feeding(consume, Future())
         return self._feeding[sequence].done
 
     def added(self, sequence: int) -> int:
@@ -96,7 +96,7 @@ class Dispatch:
         for index, part in self._scheduler.complete(result):
             feeding, its = self._feeding[part.sequence], _result(result, index)
             if isinstance(sample := result.outcomes[index], Sampled) and len(sample.further) < part.drafted:
-                self.tell(Shorten(part.sequence, part.start + 1 + len(sample.further)))
+                self.broadcast(Shorten(part.sequence, part.start + 1 + len(sample.further)))
             try:
                 if isinstance(its, Failed):
                     feeding.done.settle(its)
@@ -106,23 +106,23 @@ class Dispatch:
                 feeding.done.settle(error)
 
 
-class Run:
+class SequenceRun:
     """One request's steps on a sequence. Leaving the `with` block concludes it."""
 
-    def __init__(self, dispatch: Dispatch, request: Request, begin: Begin, length: int = 0) -> None:
-        self._dispatch = dispatch
+    def __init__(self, commands: CommandStream, request: Request, begin: Begin, length: int = 0) -> None:
+        self._commands = commands
         self._request = request
         # A hook that hangs takes no other request with it, and sees the same chunks every time.
         self._own_steps = HOOK_CHUNK if begin.probes.has_hook else 0
-        self._conclusion: Pending[Result] | None = None
+        self._conclusion: Future[Result] | None = None
         self.sequence = begin.sequence
         self._length = length  # before the task in progress
-        dispatch.tell(begin)
+        commands.broadcast(begin)
 
     @property
     def length(self) -> int:
         """The sequence's, once all that has been issued has run."""
-        return self._length + self._dispatch.added(self.sequence)
+        return self._length + self._commands.added(self.sequence)
 
     def __enter__(self) -> Self:
         return self
@@ -134,15 +134,15 @@ class Run:
         """A task that is no reread goes on from `length`. Unless it is `shielded`, a cancel ends it."""
         start = task.start if task.reread else self.length
         task = replace(task, start=start, own_steps=task.own_steps or self._own_steps)
-        done = self._dispatch.feed(self.sequence, task, consume)
+        done = self._commands.feed(self.sequence, task, consume)
         try:
             await (done if shielded else self._request.wait(done))
         finally:
             self._length = self.length
-            self._dispatch.stop(self.sequence)
+            self._commands.stop(self.sequence)
 
-    def conclude(self, *, logits: bool = False) -> Pending[Result]:
-        self._conclusion = self._conclusion or self._dispatch.ask(Conclude(self.sequence, logits))
+    def conclude(self, *, logits: bool = False) -> Future[Result]:
+        self._conclusion = self._conclusion or self._commands.ask(Conclude(self.sequence, logits))
         return self._conclusion
 
 

@@ -8,32 +8,37 @@ from exo_jupyter.protocol.llm.requests import Finished, Output
 from exo_jupyter.protocol.messages.rank import (
     Adopt,
     Cancel,
-    Delivery,
     Order,
+    OutputBatch,
     Produced,
     Rebudget,
     Shutdown,
     Start,
 )
 from exo_jupyter.protocol.messages.step import Exit, StepResult
-from exo_jupyter.rank.distributed.pipeline_parallel import Pipeline
-from exo_jupyter.rank.llm.handlers import Desk
-from exo_jupyter.rank.runtime.command_stream import Dispatch
-from exo_jupyter.rank.runtime.futures import Request, Runner, ending_for
-from exo_jupyter.rank.runtime.manager_link import Link
+from exo_jupyter.rank.distributed.pipeline_parallel import Executor
+from exo_jupyter.rank.llm.handlers import RequestHandlers
+from exo_jupyter.rank.runtime.command_stream import CommandStream
+from exo_jupyter.rank.runtime.futures import CoroutineRunner, Request, ending_for
+from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
-class Coordinator:
+class EventLoop:
     def __init__(
-        self, link: Link, pipeline: Pipeline, dispatch: Dispatch, desk: Desk, vitals: Vitals
+        self,
+        link: ManagerLink,
+        executor: Executor,
+        commands: CommandStream,
+        handlers: RequestHandlers,
+        vitals: Vitals,
     ) -> None:
         self._link = link
-        self._pipeline = pipeline
-        self._dispatch = dispatch
-        self._desk = desk
+        self._executor = executor
+        self._commands = commands
+        self._handlers = handlers
         self._vitals = vitals
-        self._runner = Runner()
+        self._coroutines = CoroutineRunner()
         self._requests: dict[int, Request] = {}
         self._gathered: list[Produced] | None = None  # while a step's result is being delivered
 
@@ -41,31 +46,31 @@ class Coordinator:
         while not isinstance(order := self._work_until_order(), Shutdown):
             match order:
                 case Start(request):
-                    self._runner.spawn(self._serve(order))
+                    self._coroutines.spawn(self._serve(order))
                     with self._vitals.working((request,)):  # a template or a tokenizer may hang
-                        self._runner.run()
+                        self._coroutines.run()
                 case Adopt(cache, history, revision):
-                    self._desk.shelf.adopt(cache, history, revision)
+                    self._handlers.handles.adopt(cache, history, revision)
                 case Rebudget(rooms):
-                    self._desk.space.set_rooms(rooms)
+                    self._handlers.kv_cache.set_rooms(rooms)
                 case Cancel(request) if request in self._requests:
                     self._requests[request].cancel()
-            self._runner.run()
-        self._pipeline.issue(Exit())
+            self._coroutines.run()
+        self._executor.issue(Exit())
 
     def _work_until_order(self) -> Order:
         active = time.perf_counter()
         while (order := self._link.poll()) is None:
-            if result := self._pipeline.poll():
+            if result := self._executor.poll():
                 self._deliver(result)
-            elif commands := self._dispatch.next_commands():
+            elif commands := self._commands.next_commands():
                 for command in commands:
-                    self._pipeline.issue(command)
+                    self._executor.issue(command)
             else:
-                self._vitals.expecting = self._dispatch.expecting
-                if not (self._dispatch.expecting or self._pipeline.sending()):
+                self._vitals.expecting = self._commands.expecting
+                if not (self._commands.expecting or self._executor.sending()):
                     return self._link.receive()
-                if not (result := self._pipeline.wait(time.perf_counter() - active)):
+                if not (result := self._executor.wait(time.perf_counter() - active)):
                     continue
                 self._deliver(result)
             active = time.perf_counter()
@@ -73,17 +78,17 @@ class Coordinator:
 
     def _deliver(self, result: StepResult) -> None:
         gathered = self._gathered = []
-        self._dispatch.deliver(result)
+        self._commands.deliver(result)
         self._gathered = None
         if gathered:
-            self._link.send(Delivery(tuple(gathered)))
-        self._runner.run()
+            self._link.send(OutputBatch(tuple(gathered)))
+        self._coroutines.run()
 
     async def _serve(self, start: Start) -> None:
         """Whatever happens, the request ends, and only once."""
         request = self._requests[start.request] = Request(start.request, partial(self._send, start.request))
         try:
-            await self._desk.serve(request, start.work, start.resumed)
+            await self._handlers.serve(request, start.work, start.resumed)
             request.send(Finished("stop"))
         except Exception as error:
             request.send(ending_for(error))
@@ -93,6 +98,6 @@ class Coordinator:
     def _send(self, request: int, outputs: Sequence[Output]) -> None:
         produced = Produced(request, tuple(outputs))
         if self._gathered is None:
-            self._link.send(Delivery((produced,)))
+            self._link.send(OutputBatch((produced,)))
         else:
             self._gathered.append(produced)

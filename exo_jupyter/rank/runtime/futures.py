@@ -27,7 +27,7 @@ def ending_for(error: Exception) -> Finished | Failure:
     return error.failure if isinstance(error, Failed) else request_failure(error, 0)
 
 
-class Pending(Generic[Value]):
+class Future(Generic[Value]):
     """A value that one coroutine may await. Only the first attempt to settle it counts."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Pending(Generic[Value]):
             self._settled.append(value)
             self.wake()
 
-    def __await__(self) -> Generator["Pending[Value]", None, Value]:
+    def __await__(self) -> Generator["Future[Value]", None, Value]:
         if not self._settled:
             yield self
         if isinstance(value := self._settled[0], Exception):
@@ -47,7 +47,7 @@ class Pending(Generic[Value]):
         return value
 
 
-class Runner:
+class CoroutineRunner:
     def __init__(self) -> None:
         self._ready: deque[Coroutine[Any, None, None]] = deque()
 
@@ -89,7 +89,7 @@ class Request:
         if self._interrupt:
             self._interrupt()
 
-    async def wait(self, pending: Pending[Value]) -> Value:
+    async def wait(self, pending: Future[Value]) -> Value:
         """Like awaiting it, but a cancel ends the wait with Cancelled."""
         self._interrupt = lambda: pending.settle(Cancelled())
         if self.cancelled:

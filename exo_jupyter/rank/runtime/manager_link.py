@@ -11,11 +11,11 @@ from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.messages.rank import (
     HEARTBEAT_SECONDS,
-    Delivery,
     Heartbeat,
     Hello,
     Hooks,
     Order,
+    OutputBatch,
     Progress,
     Report,
     ShardReady,
@@ -28,7 +28,7 @@ from exo_jupyter.rank.runtime.vitals import Vitals
 _FLUSH_MILLISECONDS = 2000
 
 
-class Link:
+class ManagerLink:
     """A ZeroMQ socket belongs to one thread, so heartbeats have their own: they go on during any step."""
 
     def __init__(self, ticket: Ticket, rank: int, vitals: Vitals, launcher: int) -> None:
@@ -41,7 +41,9 @@ class Link:
         self._deferred: deque[Order] = deque()
         threading.Thread(target=self._beat, args=(vitals, launcher), name="heartbeat", daemon=True).start()
 
-    def send(self, body: Heartbeat | Hello | Progress | ShardReady | WantHooks | Delivery | Failure) -> None:
+    def send(
+        self, body: Heartbeat | Hello | Progress | ShardReady | WantHooks | OutputBatch | Failure
+    ) -> None:
         self._socket.send(encode(Report(self._rank, body)))
 
     def receive(self) -> Order:

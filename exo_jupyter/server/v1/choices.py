@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from exo_jupyter.protocol.llm.requests import CalledTool, Emitted, Finished, Output, Prefilled, Text, Token
-from exo_jupyter.server.v1.completion_request import Order
+from exo_jupyter.server.v1.completion_request import CompletionRequest
 from exo_jupyter.server.v1.tools import demanded_call
 
 
 @dataclass(frozen=True)
-class Part:
+class ChoiceDelta:
     """What one output added to a choice, or the whole choice."""
 
     text: str = ""
@@ -20,7 +20,7 @@ class Part:
     finish: str | None = None
 
     @classmethod
-    def joined(cls, parts: Sequence["Part"]) -> "Part":
+    def joined(cls, parts: Sequence["ChoiceDelta"]) -> "ChoiceDelta":
         return cls(
             "".join(part.text for part in parts),
             "".join(part.reasoning for part in parts),
@@ -32,7 +32,7 @@ class Part:
 
 
 class Choice:
-    def __init__(self, order: Order, index: int) -> None:
+    def __init__(self, order: CompletionRequest, index: int) -> None:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self._order = order
         prompt = order.works[index].prompt
@@ -41,7 +41,7 @@ class Choice:
         self._calls = 0
         self._demanded: list[str] = []
 
-    def advance(self, output: Output) -> list[Part]:
+    def advance(self, output: Output) -> list[ChoiceDelta]:
         parts = []
         match output:
             case Prefilled() if not self.completion_tokens:  # after a restart, it may tell of another cache
@@ -50,16 +50,16 @@ class Choice:
                 parts = [self._emitted(output)]
             case Finished(reason):
                 if text := "".join(self._demanded):
-                    parts = [self._with_calls(Part(), [demanded_call(text)])]
+                    parts = [self._with_calls(ChoiceDelta(), [demanded_call(text)])]
                 ending = "length" if reason == "length" else "tool_calls" if self._calls else "stop"
-                parts.append(Part(finish=ending))
-        return [part for part in parts if part != Part()]
+                parts.append(ChoiceDelta(finish=ending))
+        return [part for part in parts if part != ChoiceDelta()]
 
-    def _emitted(self, emitted: Emitted) -> Part:
+    def _emitted(self, emitted: Emitted) -> ChoiceDelta:
         token, offset = emitted.token, self._released + self._held
         self._released, self._held = self._released + len(emitted.text), len(emitted.held)
         self.completion_tokens += bool(token)
-        part = Part(
+        part = ChoiceDelta(
             emitted.text, emitted.reasoning, [(token, offset)] if token and self._order.logprobs else ()
         )
         if self._order.demands_call:
@@ -67,7 +67,7 @@ class Choice:
             part = replace(part, text="")
         return self._with_calls(part, emitted.calls) if emitted.calls else part
 
-    def _with_calls(self, part: Part, calls: Iterable[CalledTool]) -> Part:
+    def _with_calls(self, part: ChoiceDelta, calls: Iterable[CalledTool]) -> ChoiceDelta:
         good, broken = [], []
         for call in calls:
             if call.error:

@@ -10,7 +10,7 @@ import msgspec
 from exo_jupyter.config.validation import generate_request
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1.parameters import check, read_parameters, required, unsupported
 from exo_jupyter.server.v1.tools import read_offer
 
@@ -29,7 +29,7 @@ Given = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Order:
+class CompletionRequest:
     model: str
     works: tuple[Generate, ...]  # one for each choice: n for the first prompt, then n for the next
     n: int
@@ -40,7 +40,7 @@ class Order:
     one_call: bool = False  # at most
 
 
-def chat_order(body: bytearray) -> Order:
+def chat_order(body: bytearray) -> CompletionRequest:
     given = read_parameters(body, _CHAT)
     with _refusing(given):
         offer, schema = read_offer(given), _schema(given.get("response_format", {"type": "text"}))
@@ -63,7 +63,7 @@ def chat_order(body: bytearray) -> Order:
         return replace(order, logprobs=logprobs, demands_call=offer.demanded, one_call=one_call)
 
 
-def completion_order(body: bytearray) -> Order:
+def completion_order(body: bytearray) -> CompletionRequest:
     given = read_parameters(body, ("prompt", *_COMMON))
     with _refusing(given):
         alternatives = check.whole("logprobs", given.get("logprobs", 0), 0, 100)
@@ -79,7 +79,7 @@ def _refusing(given: Given) -> Iterator[None]:
         yield
     except RequestError as error:
         subject = str(error).split()[0]
-        raise Refusal(400, error, subject if subject in given else None, "invalid_value") from None
+        raise RouteError(400, error, subject if subject in given else None, "invalid_value") from None
 
 
 def _work(prompt: object, given: Given, **options: object) -> Generate:
@@ -88,14 +88,14 @@ def _work(prompt: object, given: Given, **options: object) -> Generate:
     return generate_request(prompt, **options, **{name: given.get(name) for name in _AS_THEY_ARE})
 
 
-def _order(works: list[Generate], given: Given, size: int) -> Order:
+def _order(works: list[Generate], given: Given, size: int) -> CompletionRequest:
     n = check.whole("n", given.get("n", 1), 1, max(1, _MOST_CHOICES // len(works)))
     if n * size > _MOST_COPIED_BYTES:
         raise RequestError(f"n times the body's size is over {_MOST_COPIED_BYTES:,} bytes. Ask for fewer.")
     options = given.get("stream_options", {})
     if not isinstance(options, dict) or options.keys() - {"include_usage", "include_obfuscation"}:
         check.refuse("stream_options", 'like {"include_usage": true}', options)
-    return Order(
+    return CompletionRequest(
         check.label("model", required(given, "model"), 4096),
         tuple(_reseeded(work, step) for work in works for step in range(n)),
         n,

@@ -11,12 +11,12 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 
 from exo_jupyter.cluster.manager import Manager
-from exo_jupyter.protocol.messages.client import Target
+from exo_jupyter.protocol.messages.client import ModelRef
 from exo_jupyter.server.base import PATIENCE_SECONDS, Handler
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1 import openai_json
 from exo_jupyter.server.v1.key import KeyHolder, has_key
-from exo_jupyter.server.v1.output_queue import Relay
+from exo_jupyter.server.v1.output_queue import OutputQueue
 from exo_jupyter.server.v1.responses import Response
 
 _MOST_OPEN = 256
@@ -36,15 +36,15 @@ class _Handler(Handler):
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
         if status_code == 403 and not self.current_user and self.check_host():
-            error = Refusal(401, _NO_KEY, code="invalid_api_key")
+            error = RouteError(401, _NO_KEY, code="invalid_api_key")
             self.set_header("WWW-Authenticate", "Bearer")
-        elif not isinstance(error, Refusal):
+        elif not isinstance(error, RouteError):
             stated = error.log_message if isinstance(error, web.HTTPError) and not error.args else None
-            error = Refusal(status_code, stated or responses.get(status_code, "Error"))
+            error = RouteError(status_code, stated or responses.get(status_code, "Error"))
         self.reply(error.status_code, openai_json.error(error))
 
 
-class ModelsHandler(_Handler):
+class ServedModelsHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
@@ -52,11 +52,13 @@ class ModelsHandler(_Handler):
         self.reply(200, {"object": "list", "data": [openai_json.model(info) for info in usable]})
 
 
-class ModelHandler(_Handler):
+class ServedModelHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(200, openai_json.model(await self.ask(lambda manager: manager.find(Target(name)).info())))
+        self.reply(
+            200, openai_json.model(await self.ask(lambda manager: manager.find(ModelRef(name)).info()))
+        )
 
 
 class UnknownHandler(_Handler):
@@ -64,13 +66,13 @@ class UnknownHandler(_Handler):
         await super().prepare()
         if self.request.method != "OPTIONS":
             known = "Under exo/v1 there are models, chat/completions and completions."
-            raise Refusal(404, f"There is no route {self.request.path[:200]}. {known}", code="unknown_url")
+            raise RouteError(404, f"There is no route {self.request.path[:200]}. {known}", code="unknown_url")
 
 
 class GenerationHandler(_Handler):
-    def initialize(self, dialect: openai_json.Dialect, serving: set[Handler]) -> None:  # type: ignore[override]
+    def initialize(self, route_format: openai_json.RouteFormat, serving: set[Handler]) -> None:  # type: ignore[override]
         super().initialize()
-        self._dialect = dialect
+        self._route_format = route_format
         self._serving = serving
 
     async def prepare(self) -> None:  # type: ignore[override]
@@ -78,7 +80,7 @@ class GenerationHandler(_Handler):
         if self.request.method == "POST":
             if len(self._serving) >= _MOST_OPEN:
                 message = f"The server has {_MOST_OPEN} open requests, its limit. Wait for some to finish."
-                raise Refusal(429, message, code="rate_limit_exceeded")
+                raise RouteError(429, message, code="rate_limit_exceeded")
             self._serving.add(self)
 
     @web.authenticated
@@ -99,16 +101,18 @@ class GenerationHandler(_Handler):
         self._serving.discard(self)
 
     async def _answer(self) -> None:
-        order = await asyncio.to_thread(self._dialect.read, self.body)  # a long prompt takes a while to check
+        order = await asyncio.to_thread(
+            self._route_format.read, self.body
+        )  # a long prompt takes a while to check
         self.body = bytearray()
-        deployment = await self.ask(lambda manager: manager.find(Target(order.model)))
-        response = Response(self._dialect, order, deployment.options.name)
+        deployment = await self.ask(lambda manager: manager.find(ModelRef(order.model)))
+        response = Response(self._route_format, order, deployment.options.name)
         self.set_header("Cache-Control", "no-cache")
         self.set_header("X-Accel-Buffering", "no")  # nginx would hold a stream back
         self.set_header(
             "Content-Type", "text/event-stream; charset=utf-8" if order.stream else "application/json"
         )
-        with Relay(self.service, deployment, order) as relay:
+        with OutputQueue(self.service, deployment, order) as relay:
             if order.stream:
                 async for events in response.events(relay):
                     await self._send(events)
@@ -125,8 +129,8 @@ class GenerationHandler(_Handler):
 def routes() -> list[tuple[Any, ...]]:
     serving: set[Handler] = set()
     return [
-        (r"/exo/v1/models/?", ModelsHandler),
-        (r"/exo/v1/models/(.+)", ModelHandler),
+        (r"/exo/v1/models/?", ServedModelsHandler),
+        (r"/exo/v1/models/(.+)", ServedModelHandler),
         (r"/exo/v1/chat/completions/?", GenerationHandler, {"dialect": openai_json.CHAT, "serving": serving}),
         (r"/exo/v1/completions/?", GenerationHandler, {"dialect": openai_json.TEXT, "serving": serving}),
         (r"/exo/v1(?:/.*)?", UnknownHandler),

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from exo_jupyter.protocol.llm.requests import CalledTool, Token
 from exo_jupyter.protocol.status import ModelInfo
-from exo_jupyter.server.http_error import Refusal
-from exo_jupyter.server.v1.choices import Choice, Part
-from exo_jupyter.server.v1.completion_request import Order, chat_order, completion_order
+from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
+from exo_jupyter.server.v1.completion_request import CompletionRequest, chat_order, completion_order
 
 Json = dict[str, Any]
 
@@ -17,19 +17,19 @@ _IMPOSSIBLE = -9999.0  # OpenAI's logprob for it: JSON has no infinity
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Dialect(NamedTuple):
+class RouteFormat(NamedTuple):
     """How the two generating routes differ."""
 
-    read: Callable[[bytearray], Order]
+    read: Callable[[bytearray], CompletionRequest]
     prefix: str
     whole_kind: str
     chunk_kind: str
-    whole: Callable[[Part], Json]
-    chunk: Callable[[Part], Json]
+    whole: Callable[[ChoiceDelta], Json]
+    chunk: Callable[[ChoiceDelta], Json]
     opening: Json | None  # each choice's first chunk
-    logprobs: Callable[[Part], Json]
+    logprobs: Callable[[ChoiceDelta], Json]
 
-    def envelope(self, order: Order, model: str) -> Json:
+    def envelope(self, order: CompletionRequest, model: str) -> Json:
         return {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_kind if order.stream else self.whole_kind,
@@ -37,7 +37,7 @@ class Dialect(NamedTuple):
             "model": model,
         }
 
-    def choice(self, order: Order, index: int, part: Part) -> Json:
+    def choice(self, order: CompletionRequest, index: int, part: ChoiceDelta) -> Json:
         content = self.chunk(part) if order.stream else self.whole(part)
         logprobs = self.logprobs(part) if order.logprobs and (part.tokens or not order.stream) else None
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
@@ -61,23 +61,23 @@ def model(info: ModelInfo) -> Json:
     return {"id": info.name, "object": "model", "created": 0, "owned_by": "exo-jupyter", **ours}
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: RouteError) -> Json:
     status = refusal.status_code
     kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": refusal.message, "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
-def _message(part: Part) -> Json:
+def _message(part: ChoiceDelta) -> Json:
     content = part.text or (None if part.calls else "")
     fields = _fields(part, [_call(call) for _, call in part.calls])
     return {"message": {"role": "assistant", "content": content, "refusal": None, **fields}}
 
 
-def _delta(part: Part) -> Json:
+def _delta(part: ChoiceDelta) -> Json:
     return {"delta": _fields(part, [{"index": index, **_call(call)} for index, call in part.calls])}
 
 
-def _fields(part: Part, calls: list[Json]) -> Json:
+def _fields(part: ChoiceDelta, calls: list[Json]) -> Json:
     fields = {
         "content": part.text,
         "reasoning_content": part.reasoning,
@@ -91,7 +91,7 @@ def _call(call: CalledTool) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _chat_logprobs(part: Part) -> Json:
+def _chat_logprobs(part: ChoiceDelta) -> Json:
     def entry(token: Token) -> Json:
         whole = "\ufffd" not in token.piece  # the bytes of a part of a character are unknown here
         encoded = list(token.piece.encode()) if whole else None
@@ -103,11 +103,11 @@ def _chat_logprobs(part: Part) -> Json:
     return {"content": content, "refusal": None}
 
 
-def _text(part: Part) -> Json:
+def _text(part: ChoiceDelta) -> Json:
     return {"text": part.text}
 
 
-def _text_logprobs(part: Part) -> Json:
+def _text_logprobs(part: ChoiceDelta) -> Json:
     def likeliest(token: Token) -> dict[str, float]:
         found: dict[str, float] = {}
         for each in (*token.alternatives, token):
@@ -127,7 +127,7 @@ def _logprob(token: Token) -> float:
 
 
 _OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-CHAT = Dialect(
+CHAT = RouteFormat(
     chat_order,
     "chatcmpl",
     "chat.completion",
@@ -137,6 +137,6 @@ CHAT = Dialect(
     _OPENING,
     _chat_logprobs,
 )
-TEXT = Dialect(
+TEXT = RouteFormat(
     completion_order, "cmpl", "text_completion", "text_completion", _text, _text, None, _text_logprobs
 )

@@ -10,8 +10,8 @@ from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Notice, Output
-from exo_jupyter.server.http_error import Refusal
-from exo_jupyter.server.v1.completion_request import Order
+from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.v1.completion_request import CompletionRequest
 
 # In tokens, where each of top_logprobs counts as one. The ranks never wait for a client.
 _MOST_UNSENT = 100_000
@@ -20,14 +20,14 @@ _MOST_IN_ONE_BODY = 500_000
 Batch = list[tuple[int, Output]]  # with the index of the choice
 
 
-class Relay:
+class OutputQueue:
     """Yields batches, and raises a Refusal if any choice fails. Leaving its `with` block cancels them all.
 
     Nothing is yielded until rank 0 has accepted every choice and found memory for one, so that a refusal
     can still be an HTTP error.
     """
 
-    def __init__(self, service: Service, deployment: Deployment, order: Order) -> None:
+    def __init__(self, service: Service, deployment: Deployment, order: CompletionRequest) -> None:
         self._deployment = deployment
         self._order = order
         self._loop = asyncio.get_running_loop()
@@ -39,7 +39,7 @@ class Relay:
         self._unaccepted = set(range(len(order.works)))
         self._under_way = False
         self._unfinished = len(order.works)
-        self._refusal: Refusal | None = None
+        self._refusal: RouteError | None = None
         self._over = asyncio.Event()
         self._running = service.submit(self._run())
 
@@ -70,10 +70,10 @@ class Relay:
             await self._over.wait()
         except ExoError as error:
             self._end(
-                _unavailable(error) if self._deployment.ending else Refusal(429, error, code="queue_full")
+                _unavailable(error) if self._deployment.ending else RouteError(429, error, code="queue_full")
             )
         finally:
-            self._end(Refusal(500, "The request was dropped. The server's log may say why."))
+            self._end(RouteError(500, "The request was dropped. The server's log may say why."))
             for cancel in cancels:
                 cancel()
 
@@ -93,21 +93,21 @@ class Relay:
         else:
             self._end(None)
 
-    def _objection(self, output: Output) -> Refusal | None:
+    def _objection(self, output: Output) -> RouteError | None:
         if isinstance(output, Failure):
             return _unavailable(output.message) if self._deployment.ending else _failed(output)
         if output == Finished("cancelled"):
             message = "This request was cancelled from the Exo sidebar, or over HTTP."
-            return Refusal(400, message, code="request_cancelled")  # clients would retry a 409 or a 5xx
+            return RouteError(400, message, code="request_cancelled")  # clients would retry a 409 or a 5xx
         if self._order.stream and self._given - self._taken > _MOST_UNSENT:
             message = f"The stream was cancelled, since its reader fell {_MOST_UNSENT:,} tokens behind."
-            return Refusal(408, f"{message} Read it as it comes.", code="slow_reader")
+            return RouteError(408, f"{message} Read it as it comes.", code="slow_reader")
         if not self._order.stream and self._given > _MOST_IN_ONE_BODY:
             message = f"The reply outgrew {_MOST_IN_ONE_BODY:,} tokens, counting n and top_logprobs."
-            return Refusal(400, f"{message} Stream it, or set max_tokens.", code="reply_too_large")
+            return RouteError(400, f"{message} Stream it, or set max_tokens.", code="reply_too_large")
         return None
 
-    def _end(self, refusal: Refusal | None) -> None:
+    def _end(self, refusal: RouteError | None) -> None:
         if not self._over.is_set():
             self._refusal = refusal
             self._over.set()
@@ -118,14 +118,14 @@ def _weight(output: Output) -> int:
     return 1 + len(output.token.alternatives) if isinstance(output, Emitted) and output.token else 0
 
 
-def _unavailable(reason: object) -> Refusal:
-    return Refusal(503, reason, code="model_unavailable")
+def _unavailable(reason: object) -> RouteError:
+    return RouteError(503, reason, code="model_unavailable")
 
 
-def _failed(failure: Failure) -> Refusal:
+def _failed(failure: Failure) -> RouteError:
     if failure.kind != "request":
         return _unavailable(failure.message)
     if failure.rank is not None:  # an exception on a rank, rather than a refusal
-        return Refusal(500, failure.message)
+        return RouteError(500, failure.message)
     too_long = failure.message.startswith("The prompt") and "the context" in failure.message
-    return Refusal(400, failure.message, code="context_length_exceeded" if too_long else None)
+    return RouteError(400, failure.message, code="context_length_exceeded" if too_long else None)

@@ -8,7 +8,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 
 check = Checks(RequestError)
 
@@ -41,9 +41,9 @@ def read_parameters(body: bytearray, honoured: Collection[str]) -> dict[str, Any
     try:
         given = msgspec.json.decode(body, type=dict[str, Any])
     except RecursionError:
-        raise Refusal(400, "The body is too deeply nested. Flatten it.") from None
+        raise RouteError(400, "The body is too deeply nested. Flatten it.") from None
     except ValueError as error:
-        raise Refusal(400, f"The body must be a JSON object ({error}).") from None
+        raise RouteError(400, f"The body must be a JSON object ({error}).") from None
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         if name in _LACKING and value not in _LACKING[name][0]:
@@ -55,16 +55,16 @@ def read_parameters(body: bytearray, honoured: Collection[str]) -> dict[str, Any
 
 def required(given: Mapping[str, Any], name: str) -> Any:
     if name not in given:
-        raise Refusal(400, f"The parameter {name} is missing.", name, "missing_required_parameter")
+        raise RouteError(400, f"The parameter {name} is missing.", name, "missing_required_parameter")
     return given[name]
 
 
-def unsupported(name: str, message: str) -> Refusal:
-    return Refusal(400, message, name, "unsupported_value")
+def unsupported(name: str, message: str) -> RouteError:
+    return RouteError(400, message, name, "unsupported_value")
 
 
 def _refuse_unknown(name: str, known: Collection[str]) -> None:
     try:
         check.known_options([name], known)
     except RequestError as error:
-        raise Refusal(400, error, name[:100], "unknown_parameter") from None
+        raise RouteError(400, error, name[:100], "unknown_parameter") from None

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
 import msgspec
 
-from exo_jupyter.server.http_error import Refusal
+from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1 import openai_json
-from exo_jupyter.server.v1.choices import Choice, Part
-from exo_jupyter.server.v1.completion_request import Order
-from exo_jupyter.server.v1.openai_json import Dialect, Json
+from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
+from exo_jupyter.server.v1.completion_request import CompletionRequest
+from exo_jupyter.server.v1.openai_json import Json, RouteFormat
 from exo_jupyter.server.v1.output_queue import Batch
 
 _DONE = b"data: [DONE]\n\n"
@@ -17,18 +17,18 @@ _LINE_BREAKS = {mark.encode(): f"\\u{ord(mark):04x}".encode() for mark in "\x85\
 
 
 class Response:
-    def __init__(self, dialect: Dialect, order: Order, model: str) -> None:
-        self._dialect = dialect
+    def __init__(self, route_format: RouteFormat, order: CompletionRequest, model: str) -> None:
+        self._route_format = route_format
         self._order = order
-        self._envelope = dialect.envelope(order, model)
+        self._envelope = route_format.envelope(order, model)
         self._choices = [Choice(order, index) for index in range(len(order.works))]
 
     async def whole(self, batches: AsyncIterable[Batch]) -> bytes:
-        parts: list[list[Part]] = [[] for _ in self._choices]
+        parts: list[list[ChoiceDelta]] = [[] for _ in self._choices]
         async for batch in batches:
             for index, part in self._parts(batch):
                 parts[index].append(part)
-        choices = [self._choice(index, Part.joined(each)) for index, each in enumerate(parts)]
+        choices = [self._choice(index, ChoiceDelta.joined(each)) for index, each in enumerate(parts)]
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage()})
 
     async def events(self, batches: AsyncIterable[Batch]) -> AsyncIterator[bytes]:
@@ -42,7 +42,7 @@ class Response:
                 ]
                 begun = True
                 yield b"".join(map(self._chunk, choices))
-        except Refusal as refusal:
+        except RouteError as refusal:
             if not begun:
                 raise
             yield _event(openai_json.error(refusal)) + _DONE
@@ -50,15 +50,15 @@ class Response:
             usage = _event({**self._envelope, "choices": [], "usage": self._usage()})
             yield usage + _DONE if self._order.include_usage else _DONE
 
-    def _parts(self, batch: Batch) -> Iterable[tuple[int, Part]]:
+    def _parts(self, batch: Batch) -> Iterable[tuple[int, ChoiceDelta]]:
         return ((index, part) for index, output in batch for part in self._choices[index].advance(output))
 
     def _openings(self) -> list[Json]:
-        opening = self._dialect.opening
+        opening = self._route_format.opening
         return [{"index": index, **opening} for index in range(len(self._choices))] if opening else []
 
-    def _choice(self, index: int, part: Part) -> Json:
-        return self._dialect.choice(self._order, index, part)
+    def _choice(self, index: int, part: ChoiceDelta) -> Json:
+        return self._route_format.choice(self._order, index, part)
 
     def _chunk(self, choice: Json) -> bytes:
         usage = {"usage": None} if self._order.include_usage else {}

@@ -8,7 +8,7 @@ Route = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
-class Frame:
+class ReasoningFormat:
     """A turn is `think`, reasoning, `close`, `restart`, `answer`, text. It may begin at `answer`."""
 
     think: str
@@ -42,8 +42,8 @@ def _muse(header: str) -> str | None:
     return {"self": "reasoning", "user": "text", "commentary": "text"}.get(found[1] or "user", "call")
 
 
-THINK = Frame("<think>", "</think>")
-HARMONY = Frame(
+THINK = ReasoningFormat("<think>", "</think>")
+HARMONY = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
     restart="<|start|>assistant",
@@ -52,7 +52,7 @@ HARMONY = Frame(
     call="<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>",
     ends=("<|call|>", "<|return|>"),
 )
-MUSE = Frame(
+MUSE = ReasoningFormat(
     " to=self<|message|>",
     "<|eom|>",
     restart="<|start|>assistant",
@@ -61,26 +61,26 @@ MUSE = Frame(
     call=" to={name}<|message|>",
     ends=("<|eot|>",),
 )
-XTML = Frame(
+XTML = ReasoningFormat(
     "<|open|>think<|sep|>",
     "<|close|>think<|sep|>",
     answer="<|open|>response<|sep|>",
     trailers=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ends=("<|end_of_msg|>",),
 )
-GEMMA = Frame("<|channel>thought", "<channel|>")
+GEMMA = ReasoningFormat("<|channel>thought", "<channel|>")
 TAGS = (
     GEMMA,
-    Frame("<longcat_think>", "</longcat_think>"),
-    Frame("<|think:start|>", "<|think:end|>"),
-    Frame("<seed:think>", "</seed:think>"),
-    Frame("<mm:think>", "</mm:think>"),
-    Frame("[THINK]", "[/THINK]"),
+    ReasoningFormat("<longcat_think>", "</longcat_think>"),
+    ReasoningFormat("<|think:start|>", "<|think:end|>"),
+    ReasoningFormat("<seed:think>", "</seed:think>"),
+    ReasoningFormat("<mm:think>", "</mm:think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
     THINK,
 )
 
 
-def choose_frame(model_type: str, template: str, vocabulary: Container[str]) -> Frame | None:
+def choose_frame(model_type: str, template: str, vocabulary: Container[str]) -> ReasoningFormat | None:
     if model_type == "gpt_oss" or ("<|channel|>" in template and HEADER_END in template):
         return HARMONY
     if model_type == "muse_spark" or MUSE.think in template:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool
-from exo_jupyter.text.parsing.splitter import Part, Splitter, State
+from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
 from exo_jupyter.text.prompting.chat_messages import Json
-from exo_jupyter.text.tools.formats import Format
+from exo_jupyter.text.tools.formats import ToolFormat
 from exo_jupyter.text.tools.parameters import Parameters
 from exo_jupyter.text.tools.strict import breach
-from exo_jupyter.text.tools.values import Call
+from exo_jupyter.text.tools.values import ParsedCall
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Calls:
     Markers with no call between them are text or, if `meant`, an error.
     """
 
-    def __init__(self, form: Format, tools: Sequence[Json], salt: str, meant: bool = False) -> None:
+    def __init__(self, form: ToolFormat, tools: Sequence[Json], salt: str, meant: bool = False) -> None:
         self._meant = meant
         self._format = form
         functions = [tool["function"] for tool in tools]
@@ -54,17 +54,17 @@ class Calls:
             json_text("it", calls, MAX_CHARACTERS)
         except (ValueError, TypeError, RecursionError, RequestError) as error:
             problem = str(error).rstrip(".").encode(errors="replace").decode()
-            return [self._made(Call("", {}), raw, f"The call cannot be read: {problem}.")]
+            return [self._made(ParsedCall("", {}), raw, f"The call cannot be read: {problem}.")]
         return [self._made(call, raw, self._objection(call)) for call in calls]
 
-    def _objection(self, call: Call) -> str:
+    def _objection(self, call: ParsedCall) -> str:
         if call.name in self._strict:
             return breach(call.arguments, self._strict[call.name])
         if call.name in self._signatures:
             return ""
         return f"There is no tool {call.name!r}. The tools are: {', '.join(self._signatures)}."
 
-    def _made(self, call: Call, raw: str, error: str) -> CalledTool:
+    def _made(self, call: ParsedCall, raw: str, error: str) -> CalledTool:
         self.count += 1
         name = hashlib.sha256(self._salt + str(self.count).encode()).hexdigest()[:24]
         arguments = json.dumps({} if error else call.arguments, ensure_ascii=False)
@@ -78,7 +78,7 @@ class ReplyReader:
         self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: Calls | None = None
     ) -> None:
         self._stops = StopStrings(stops)
-        self._splitter = splitter or Splitter({"text": State("text")}, "text")
+        self._splitter = splitter or Splitter({"text": SplitterState("text")}, "text")
         self._calls = calls
         self._draft = self._splitter.draft
         self._told = self._told_length = 0  # of the draft: pieces, and their characters
@@ -109,13 +109,13 @@ class ReplyReader:
         parts = self._splitter.add(piece) + self._splitter.finish()
         draft = "".join(self._splitter.draft)
         if draft and not cut:
-            parts.append(Part("call" if self._splitter.kind == "call" else "text", draft))
+            parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", draft))
         text, reasoning, calls = self._gather(parts)
         return Delta(
             text + self._stops.flush() + (draft if cut and not self.stopped else ""), reasoning, calls
         )
 
-    def _gather(self, parts: Iterable[Part]) -> tuple[str, str, tuple[CalledTool, ...]]:
+    def _gather(self, parts: Iterable[OutputPart]) -> tuple[str, str, tuple[CalledTool, ...]]:
         text, reasoning, calls = [], [], []
         for kind, content in parts:
             if self.stopped:

@@ -13,13 +13,13 @@ PADDING = 4  # up to this many line breaks on each side of a marker belong to th
 Kind = Literal["text", "reasoning", "call"]
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     kind: Kind  # a call comes whole, with its markers
     text: str
 
 
 @dataclass(frozen=True)
-class State:
+class SplitterState:
     """What the output means until one of the markers in `exits` leads to another state.
 
     A "fork" looks only at what comes next, and otherwise gives way to `otherwise`. A "header" is read
@@ -65,7 +65,9 @@ class Splitter:
         draft: The pieces of the call or header that is being written. Each one has a new list.
     """
 
-    def __init__(self, states: Mapping[str, State], first: str, *, after_marker: bool = False) -> None:
+    def __init__(
+        self, states: Mapping[str, SplitterState], first: str, *, after_marker: bool = False
+    ) -> None:
         self._states = states
         self._state = states[first]
         self._padding = PADDING if after_marker else 0
@@ -78,21 +80,21 @@ class Splitter:
     def kind(self) -> str:
         return self._state.kind
 
-    def add(self, piece: str) -> list[Part]:
+    def add(self, piece: str) -> list[OutputPart]:
         return [part for part in self._split(self.pending + piece, final=False) if part.text]
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[OutputPart]:
         """The output has ended. What `draft` holds afterwards was never closed."""
         return [part for part in self._split(self.pending, final=True) if part.text]
 
-    def held(self) -> Part:
+    def held(self) -> OutputPart:
         """What `pending` would add to the text or the reasoning if the output ended here."""
         kind: Kind = "reasoning" if self.kind == "reasoning" else "text"
         if self._state.is_drafted or not self.pending:
-            return Part(kind, "")
-        return Part(kind, "\n" * (kind in self._interrupted) + self.pending)
+            return OutputPart(kind, "")
+        return OutputPart(kind, "\n" * (kind in self._interrupted) + self.pending)
 
-    def _split(self, text: str, final: bool) -> Iterator[Part]:
+    def _split(self, text: str, final: bool) -> Iterator[OutputPart]:
         at = 0
         while True:
             state, start = self._state, at
@@ -111,21 +113,21 @@ class Splitter:
                 self.pending = text[undecided:]
                 return
 
-    def _take(self, text: str) -> Part:
+    def _take(self, text: str) -> OutputPart:
         if not text:
-            return Part("text", "")
+            return OutputPart("text", "")
         if self._state.is_drafted:
             self.draft.append(text)
-            return Part("text", "")
+            return OutputPart("text", "")
         return self._say("reasoning" if self.kind == "reasoning" else "text", text)
 
-    def _say(self, kind: Kind, text: str) -> Part:
+    def _say(self, kind: Kind, text: str) -> OutputPart:
         text = "\n" * (kind in self._interrupted) + text
         self._interrupted.discard(kind)
         self._begun.add(kind)
-        return Part(kind, text)
+        return OutputPart(kind, text)
 
-    def _cross(self, marker: str, padded: str) -> Part:
+    def _cross(self, marker: str, padded: str) -> OutputPart:
         old = self._state
         name = old.route("".join(self.draft)) if old.route else old.exits[marker]
         new = self._state = self._states[name or old.otherwise]
@@ -133,12 +135,12 @@ class Splitter:
         if new.kind == "call":
             self._interrupted |= self._begun
             self.draft.append(padded)
-            return Part("text", "")
+            return OutputPart("text", "")
         whole, self.draft = "".join(self.draft) + marker, []
         if not name:
             return self._say("text", whole)
         self._interrupted |= self._begun
-        return Part("call", whole if old.kind == "call" else "")
+        return OutputPart("call", whole if old.kind == "call" else "")
 
 
 def _past(text: str, at: int, characters: str, most: int) -> int:

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class History:
+class ChatMessages:
     """Arguments are dicts. Results follow their calls, in the same order, and name their tool."""
 
     messages: list[Json]
@@ -22,7 +22,7 @@ class History:
     unfinished: Json | None  # the assistant's turn that is to be continued
 
     @classmethod
-    def of(cls, conversation: Conversation) -> "History":
+    def of(cls, conversation: Conversation) -> "ChatMessages":
         messages = [_message(each) for each in json.loads(conversation.messages)]
         unfinished = messages.pop() if messages and messages[-1].get("continue") else None
         if any(message.get("continue") for message in messages) or (

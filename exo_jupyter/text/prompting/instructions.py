@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from exo_jupyter.text.prompting.chat_messages import Json, to_json
-from exo_jupyter.text.prompting.template_behavior import Habits
+from exo_jupyter.text.prompting.template_behavior import TemplateBehavior
 from exo_jupyter.text.tools.formats import SMOLLM2
 
 # SmolLM2 was trained on this very wording, which its model card gives.
@@ -36,7 +36,7 @@ To call one, write the following, with its name and arguments, and then stop to 
 If you need no tool, or have the results, answer in plain text."""
 
 
-def about_tools(tools: Sequence[Json], habits: Habits) -> str:
+def about_tools(tools: Sequence[Json], habits: TemplateBehavior) -> str:
     if habits.calls is SMOLLM2:
         return _SMOLLM2.format(tools=to_json(tools))
     return _ANY_MODEL.format(tools="\n".join(map(to_json, tools)), example=habits.example)

@@ -16,7 +16,7 @@ SEAM = str(10**20 + secrets.randbelow(10**20))  # digits, which no escaping or c
 _LONGEST = 64  # characters of a marker that are compared; the pattern nests once for each
 
 
-class Quoter:
+class SpecialTokenEscaper:
     """`own` are those of the `markers` that an assistant writes itself, and a system prompt may show it."""
 
     def __init__(self, markers: Collection[str], own: Collection[str]) -> None:

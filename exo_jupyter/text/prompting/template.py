@@ -10,8 +10,13 @@ from exo_jupyter.text.parsing.reasoning_formats import HARMONY, choose_frame
 from exo_jupyter.text.prompting import rewriting
 from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.prompting.instructions import about_results, about_tools, asking_for_answer
-from exo_jupyter.text.prompting.template_behavior import QUESTION, Habits, find_habits, roles_wanting_parts
-from exo_jupyter.text.tools.formats import SMOLLM2, Format
+from exo_jupyter.text.prompting.template_behavior import (
+    QUESTION,
+    TemplateBehavior,
+    find_habits,
+    roles_wanting_parts,
+)
+from exo_jupyter.text.tools.formats import SMOLLM2, ToolFormat
 
 # The variables by which templates switch reasoning, each with its values for off and on.
 _SWITCHES: Mapping[str, tuple[Any, Any]] = {
@@ -33,7 +38,7 @@ class Template:
         self.frame = choose_frame(model_type, self._source, vocabulary)
 
     @property
-    def calls(self) -> Format:
+    def calls(self) -> ToolFormat:
         return self._habits.calls
 
     @cached_property
@@ -142,7 +147,7 @@ class Template:
         return roles_wanting_parts(self._try)
 
     @cached_property
-    def _habits(self) -> Habits:
+    def _habits(self) -> TemplateBehavior:
         return find_habits(self._attempt, self.frame, self._source, self._vocabulary)
 
     @cached_property

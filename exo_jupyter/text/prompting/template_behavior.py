@@ -5,14 +5,14 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from exo_jupyter.text.parsing.reasoning_formats import Frame
+from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.parsing.splitter import Splitter
 from exo_jupyter.text.parsing.states import states_of
 from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.prompting.rewriting import calls_as_text, with_parts, with_string_arguments
-from exo_jupyter.text.tools.formats import FORMATS, GRANITE, HERMES, PYTHONIC, SMOLLM2, Format
+from exo_jupyter.text.tools.formats import FORMATS, GRANITE, HERMES, PYTHONIC, SMOLLM2, ToolFormat
 from exo_jupyter.text.tools.plain import read_json
-from exo_jupyter.text.tools.values import Call
+from exo_jupyter.text.tools.values import ParsedCall
 
 Attempt = Callable[[Sequence[Json], Sequence[Json]], str]  # messages and tools; empty if it fails
 
@@ -34,10 +34,10 @@ _TAGGED_JSON = re.compile(rf"({_TAG})\s*\[?\s*\{{[^<>]*\}}\s*\]?\s*({_TAG})?")
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateBehavior:
     """What a template does by itself. The rest has to be written into the messages."""
 
-    calls: Format
+    calls: ToolFormat
     example: str  # of a call
     lists_tools: bool
     writes_calls: bool
@@ -48,11 +48,13 @@ class Habits:
     needs_system: bool = False  # it lists tools only within a system message
 
 
-def find_habits(attempt: Attempt, frame: Frame | None, source: str, vocabulary: Container[str]) -> Habits:
+def find_habits(
+    attempt: Attempt, frame: ReasoningFormat | None, source: str, vocabulary: Container[str]
+) -> TemplateBehavior:
     lists_alone, lists_in_system = (_lists_tools(attempt, each) for each in ([QUESTION], [_SYSTEM, QUESTION]))
     lists_tools, asked = lists_alone or lists_in_system, attempt([QUESTION], [TOOL])
     habits = partial(
-        Habits,
+        TemplateBehavior,
         lists_tools=lists_tools,
         has_system=_SYSTEM["content"] in attempt([_SYSTEM, QUESTION], []),
         needs_system=lists_in_system and not lists_alone,
@@ -106,7 +108,7 @@ def _lists_tools(attempt: Attempt, messages: Sequence[Json]) -> bool:
     return any(text in offered and text not in plain for text in ("trial-tool", "tool_name"))
 
 
-def _for_any_template(frame: Frame | None, source: str, vocabulary: Container[str]) -> Format:
+def _for_any_template(frame: ReasoningFormat | None, source: str, vocabulary: Container[str]) -> ToolFormat:
     if PYTHONIC.open in vocabulary or PYTHONIC.open in source or "<|tool_list_start|>" in source:
         return PYTHONIC
     if GRANITE.open in source and "<|start_of_role|>" in source:
@@ -115,8 +117,8 @@ def _for_any_template(frame: Frame | None, source: str, vocabulary: Container[st
     return SMOLLM2 if is_smollm2 else HERMES
 
 
-def _call(number: int) -> Call:
-    return Call("tool_name", {"parameter_name": f"value {number + 1}"})
+def _call(number: int) -> ParsedCall:
+    return ParsedCall("tool_name", {"parameter_name": f"value {number + 1}"})
 
 
 def round_of_calls(count: int, as_strings: bool = False) -> list[Json]:
@@ -134,7 +136,7 @@ def _shows(prompt: str, count: int) -> bool:
     return all(f"value {n + 1}" in prompt and f"trial-result-{n}" in prompt for n in range(count))
 
 
-def _written_call(rendered: str, asked: str, frame: Frame | None) -> tuple[Format, str] | None:
+def _written_call(rendered: str, asked: str, frame: ReasoningFormat | None) -> tuple[ToolFormat, str] | None:
     """The format that reads back the call in `rendered`, and that call's text."""
     turn, opening = (text.rpartition(QUESTION["content"])[2] for text in (rendered, asked))
     turn = turn.partition("trial-result")[0]
@@ -147,15 +149,15 @@ def _written_call(rendered: str, asked: str, frame: Frame | None) -> tuple[Forma
     return None
 
 
-def _tagged_json(turn: str, opening: str) -> Iterator[Format]:
+def _tagged_json(turn: str, opening: str) -> Iterator[ToolFormat]:
     """Many families write Hermes's JSON between tags of their own."""
     for first, last in _TAGGED_JSON.findall(turn):
         if first not in opening:
             first_name, last_name = (re.sub(r"(?i)start|begin|end|[\W_]", "", tag) for tag in (first, last))
-            yield Format("JSON", first, last if last_name == first_name else "", read_json, has_json=True)
+            yield ToolFormat("JSON", first, last if last_name == first_name else "", read_json, has_json=True)
 
 
-def _read_back(turn: str, form: Format) -> str | None:
+def _read_back(turn: str, form: ToolFormat) -> str | None:
     splitter = Splitter(states_of(form.frame, form), "start" if form.bare or not form.open else "text")
     closed = [part.text for part in splitter.add(turn) + splitter.finish() if part.kind == "call"]
     # A call that ends with the turn is followed by the template's own markers.

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.text.parsing.reasoning_formats import HARMONY, MUSE, XTML, Frame
+from exo_jupyter.text.parsing.reasoning_formats import HARMONY, MUSE, XTML, ReasoningFormat
 from exo_jupyter.text.prompting.chat_messages import Json, to_json
 from exo_jupyter.text.tools.gemma import Gemma
 from exo_jupyter.text.tools.plain import NamedJson, read_bare_json, read_json, read_python
 from exo_jupyter.text.tools.tagged import Tagged, cdata, own_lines
-from exo_jupyter.text.tools.values import Call, Reader, Signatures
+from exo_jupyter.text.tools.values import ParsedCall, Reader, Signatures
 
 
 @dataclass(frozen=True)
-class Format:
+class ToolFormat:
     name: str
     open: str  # empty: a header of the `frame` announces the call
     close: str  # empty: the call runs to the end of the turn
@@ -20,7 +20,7 @@ class Format:
     other_open: str = ""  # which models write in the place of `open`
     bare: str = ""  # an answer that begins with this may be a call, without `open`
     has_json: bool = False  # so `close` means nothing inside a JSON string
-    frame: Frame | None = None  # the only one that it goes with
+    frame: ReasoningFormat | None = None  # the only one that it goes with
     ends: tuple[str, ...] = ()  # tokens that end a turn with calls
     write: Callable[[Sequence[Json]], str] | None = None  # for templates that cannot
     identify: Callable[[str, int], str] | None = None  # where the model reads ids: from a name and a count
@@ -29,13 +29,13 @@ class Format:
     def openings(self) -> list[str]:
         return [marker for marker in (self.open, self.other_open) if marker]
 
-    def read(self, raw: str, signatures: Signatures) -> list[Call]:
+    def read(self, raw: str, signatures: Signatures) -> list[ParsedCall]:
         text = raw.strip().removeprefix(self.open).removeprefix(self.other_open).removesuffix(self.close)
         return self.reader(text, signatures)
 
 
 def _or_json(other: Reader) -> Reader:
-    def read(text: str, signatures: Signatures) -> list[Call]:
+    def read(text: str, signatures: Signatures) -> list[ParsedCall]:
         return (read_json if text.lstrip().startswith(("{", "[")) else other)(text, signatures)
 
     return read
@@ -57,8 +57,8 @@ def _invoke(prefix: str, around: str = "") -> Tagged:
     return Tagged(call, end, argument, f"</{prefix}parameter>")
 
 
-def _dsml(prefix: str, block: str) -> Format:
-    return Format("DSML", f"<{prefix}{block}>", f"</{prefix}{block}>", _invoke(prefix))
+def _dsml(prefix: str, block: str) -> ToolFormat:
+    return ToolFormat("DSML", f"<{prefix}{block}>", f"</{prefix}{block}>", _invoke(prefix))
 
 
 def _write_hermes(calls: Sequence[Json]) -> str:
@@ -100,45 +100,49 @@ _DEEPSEEK = NamedJson(
 _MISTRAL = _or_json(NamedJson(r"(?:\[TOOL_CALLS\])?([^\s\[]+)(?:\[CALL_ID\]\w*)?\s*\[ARGS\]"))
 _HARMONY = NamedJson(r"(?s)(?>.*?to=)(?:functions\.)?([^\s<]++).*?<\|message\|>")
 
-HERMES = Format("Hermes", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_hermes)
-SMOLLM2 = Format("SmolLM2", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_list)
+HERMES = ToolFormat("Hermes", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_hermes)
+SMOLLM2 = ToolFormat("SmolLM2", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_list)
 # Its template asks for the token, and Granite 3.1 spells out the other.
-GRANITE = Format("Granite 3", "<|tool_call|>", "", read_json, other_open="<tool_call>", write=_write_granite)
-PYTHONIC = Format("Pythonic", "<|tool_call_start|>", "<|tool_call_end|>", read_python, write=_write_python)
+GRANITE = ToolFormat(
+    "Granite 3", "<|tool_call|>", "", read_json, other_open="<tool_call>", write=_write_granite
+)
+PYTHONIC = ToolFormat(
+    "Pythonic", "<|tool_call_start|>", "<|tool_call_end|>", read_python, write=_write_python
+)
 DSML = _dsml("｜DSML｜", "function_calls")
 
 # What a template may write. Of two that share their markers, the stricter comes first.
 FORMATS = (
-    Format("Harmony", "", HARMONY.close, _HARMONY, frame=HARMONY),
-    Format("Muse", "", MUSE.close, _invoke("atem:", around="atem:function_calls"), frame=MUSE),
-    Format("Kimi K3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>", _XTML, frame=XTML),
+    ToolFormat("Harmony", "", HARMONY.close, _HARMONY, frame=HARMONY),
+    ToolFormat("Muse", "", MUSE.close, _invoke("atem:", around="atem:function_calls"), frame=MUSE),
+    ToolFormat("Kimi K3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>", _XTML, frame=XTML),
     HERMES,
-    Format("Qwen3-Coder", "<tool_call>", "</tool_call>", _or_json(_FUNCTION)),
-    Format("GLM", "<tool_call>", "</tool_call>", _keys_and_values("")),
-    Format("Seed", "<seed:tool_call>", "</seed:tool_call>", _FUNCTION),
-    Format("LongCat", "<longcat_tool_call>", "</longcat_tool_call>", _keys_and_values("longcat_")),
-    Format("MiniMax M2", "<minimax:tool_call>", "</minimax:tool_call>", _invoke("")),
-    Format("MiniCPM5", "<function name=", "</function>", _MINICPM),
-    Format("Gemma 4", "<|tool_call>", "<tool_call|>", Gemma('<|"|>'), ends=("<|tool_response>",)),
-    Format(
+    ToolFormat("Qwen3-Coder", "<tool_call>", "</tool_call>", _or_json(_FUNCTION)),
+    ToolFormat("GLM", "<tool_call>", "</tool_call>", _keys_and_values("")),
+    ToolFormat("Seed", "<seed:tool_call>", "</seed:tool_call>", _FUNCTION),
+    ToolFormat("LongCat", "<longcat_tool_call>", "</longcat_tool_call>", _keys_and_values("longcat_")),
+    ToolFormat("MiniMax M2", "<minimax:tool_call>", "</minimax:tool_call>", _invoke("")),
+    ToolFormat("MiniCPM5", "<function name=", "</function>", _MINICPM),
+    ToolFormat("Gemma 4", "<|tool_call>", "<tool_call|>", Gemma('<|"|>'), ends=("<|tool_response>",)),
+    ToolFormat(
         "FunctionGemma",
         "<start_function_call>",
         "<end_function_call>",
         Gemma("<escape>"),
         ends=("<start_function_response>",),
     ),
-    Format(
+    ToolFormat(
         "Kimi K2",
         "<|tool_calls_section_begin|>",
         "<|tool_calls_section_end|>",
         _KIMI,
         identify=lambda name, count: f"functions.{name}:{count}",
     ),
-    Format("Mistral", "[TOOL_CALLS]", "", _MISTRAL, identify=lambda name, count: f"call{count:05}"),
-    Format("DeepSeek V3", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _DEEPSEEK),
+    ToolFormat("Mistral", "[TOOL_CALLS]", "", _MISTRAL, identify=lambda name, count: f"call{count:05}"),
+    ToolFormat("DeepSeek V3", "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _DEEPSEEK),
     DSML,
     _dsml("｜DSML｜", "tool_calls"),
     _dsml("｜DSML｜ ", "calls"),
     PYTHONIC,
-    Format("Llama 3", "<|python_tag|>", "", read_bare_json, bare="{", ends=("<|eom_id|>",)),
+    ToolFormat("Llama 3", "<|python_tag|>", "", read_bare_json, bare="{", ends=("<|eom_id|>",)),
 )

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from exo_jupyter.text.tools.plain import NamedJson
-from exo_jupyter.text.tools.values import Call, Signatures
+from exo_jupyter.text.tools.values import ParsedCall, Signatures
 
 _BARE_KEY = re.compile(r'(?<=[{,])\s*+([^\s{}\[\],:"][^{}\[\],:"]*+):')
 _NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # what its templates make of null
@@ -16,7 +16,7 @@ _CALLS = NamedJson(r"call:([^\s{]+)")
 class Gemma:
     quote: str
 
-    def __call__(self, text: str, signatures: Signatures) -> list[Call]:
+    def __call__(self, text: str, signatures: Signatures) -> list[ParsedCall]:
         pieces = text.split(self.quote)
         if len(pieces) % 2 == 0:
             raise ValueError(f"a string lacks its closing {self.quote}")

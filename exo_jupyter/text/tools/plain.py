@@ -5,16 +5,16 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from exo_jupyter.text.tools.values import JSON, Call, Signatures, expected, literal
+from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected, literal
 
 _BETWEEN = re.compile(r"[\s;,]*")
 _STRING = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""")
 _LIKE_A_CALL = re.compile(r'"(?:parameters|arguments)"\s*:')
 
 
-def read_json(text: str, signatures: Signatures) -> list[Call]:
+def read_json(text: str, signatures: Signatures) -> list[ParsedCall]:
     """Objects with a name and arguments: one, a list, or several in a row."""
-    calls: list[Call] = []
+    calls: list[ParsedCall] = []
     at = _skip(text, 0)
     while True:
         value, at = JSON.raw_decode(text, at)
@@ -23,7 +23,7 @@ def read_json(text: str, signatures: Signatures) -> list[Call]:
             return calls
 
 
-def read_bare_json(text: str, signatures: Signatures) -> list[Call]:
+def read_bare_json(text: str, signatures: Signatures) -> list[ParsedCall]:
     """Nothing marks these as calls, so an answer that is some other JSON has to be told apart."""
     return read_json(text, signatures) if '"name"' in text and _LIKE_A_CALL.search(text) else []
 
@@ -35,8 +35,8 @@ class NamedJson:
     head: str
     tail: str = ""
 
-    def __call__(self, text: str, signatures: Signatures) -> list[Call]:
-        calls: list[Call] = []
+    def __call__(self, text: str, signatures: Signatures) -> list[ParsedCall]:
+        calls: list[ParsedCall] = []
         at = _skip(text, 0)
         while not calls or at < len(text):
             if not (head := re.compile(self.head).match(text, at)):
@@ -49,7 +49,7 @@ class NamedJson:
         return calls
 
 
-def read_python(text: str, signatures: Signatures) -> list[Call]:
+def read_python(text: str, signatures: Signatures) -> list[ParsedCall]:
     """[name(key=value), ...], whose strings may hold real line breaks."""
     try:
         tree = ast.parse(
@@ -60,14 +60,14 @@ def read_python(text: str, signatures: Signatures) -> list[Call]:
     return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
 
 
-def _python_call(node: ast.expr) -> Call:
+def _python_call(node: ast.expr) -> ParsedCall:
     if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
         raise ValueError("expected name(key=value), with every argument named")
     name = ast.unparse(node.func).replace(" - ", "-")  # a tool's name may have hyphens
-    return Call(name, {str(keyword.arg): literal(keyword.value) for keyword in node.keywords})
+    return ParsedCall(name, {str(keyword.arg): literal(keyword.value) for keyword in node.keywords})
 
 
-def _call(value: Any) -> Call:
+def _call(value: Any) -> ParsedCall:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError('expected an object with a "name" and "arguments"')
     key = "parameters" if "arguments" not in value else "arguments"
@@ -77,7 +77,7 @@ def _call(value: Any) -> Call:
     arguments = JSON.decode(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict | None):
         raise ValueError("the arguments are not an object")
-    return Call(value["name"], arguments or {})
+    return ParsedCall(value["name"], arguments or {})
 
 
 def _skip(text: str, at: int) -> int:

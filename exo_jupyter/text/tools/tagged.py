@@ -7,7 +7,7 @@ from typing import Any
 
 from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.tools.parameters import Parameters, Types
-from exo_jupyter.text.tools.values import JSON, Call, Signatures, expected, typed
+from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected, typed
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Tagged:
     unwrap: Callable[[str], str] = str
     whole: tuple[str, str] | None = None  # a pattern and a marker around all the arguments as one object
 
-    def __call__(self, text: str, signatures: Signatures) -> list[Call]:
-        calls: list[Call] = []
+    def __call__(self, text: str, signatures: Signatures) -> list[ParsedCall]:
+        calls: list[ParsedCall] = []
         text, at = text.rstrip(), 0
         while not calls or at < len(text):
             if not (head := _match(self.call, text, at)):
@@ -34,7 +34,7 @@ class Tagged:
             arguments, at = self._arguments(text, head.end(), signatures.get(name) or Parameters({}))
             if not (end := _match(self.call_end, text, at)):
                 raise expected("an argument or the end of the call", text, at)
-            calls.append(Call(name, arguments))
+            calls.append(ParsedCall(name, arguments))
             at = end.end()
         return calls
 

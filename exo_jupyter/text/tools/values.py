@@ -9,13 +9,13 @@ from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.tools.parameters import TYPE_NAMES, Parameters, Types
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: Json
 
 
 Signatures = Mapping[str, Parameters]  # by the name of the tool
-Reader = Callable[[str, Signatures], list[Call]]  # no calls: the text was not meant as one
+Reader = Callable[[str, Signatures], list[ParsedCall]]  # no calls: the text was not meant as one
 
 JSON = json.JSONDecoder(strict=False)  # models put real line breaks into strings
 

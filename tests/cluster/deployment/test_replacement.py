@@ -18,7 +18,7 @@ from exo_jupyter.cluster.deployment import cache_swap
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.notebook.commands import COMMANDS
-from exo_jupyter.protocol.messages.client import Target
+from exo_jupyter.protocol.messages.client import ModelRef
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.plain import Plain
@@ -73,7 +73,7 @@ def pids(model):
 
 
 def restart(service, name="final"):
-    return service.submit(service.manager.restart(Target(name))).result(120)
+    return service.submit(service.manager.restart(ModelRef(name))).result(120)
 
 
 def magic(line):
@@ -144,7 +144,7 @@ def test_a_restart_waits_for_a_change_to_be_decided_and_leaves_the_event_loop_fr
     def restart_once():
         """The change is made, and holds the cache until this returns."""
         restored._watchers.remove(restart_once)
-        restarting.append(service.submit(service.manager.restart(Target("final"))))
+        restarting.append(service.submit(service.manager.restart(ModelRef("final"))))
         eventually(lambda: model._info().paused)
         asyncio.run(ask())
         assert model.status == "ready"
@@ -188,7 +188,7 @@ def test_cancelling_a_replacement_brings_the_model_back(service, model, caches, 
         if any(stage.label == "rank 0" for stage in info.stages):
             if by == "route":
                 assert loading.listing()[0].id == info.id  # the sidebar shows the load, with its Cancel
-                service.submit(service.manager.unload(Target("final"))).result(30)
+                service.submit(service.manager.unload(ModelRef("final"))).result(30)
             raise KeyboardInterrupt
 
     before = pids(model)

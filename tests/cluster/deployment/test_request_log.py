@@ -1,7 +1,7 @@
 import pytest
 
 from exo_jupyter import RankError
-from exo_jupyter.cluster.deployment.request_log import Journal
+from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.protocol.llm.kv_cache import Appended, Changed, Decide, Evict, Evicted
 from exo_jupyter.protocol.llm.requests import (
     Emitted,
@@ -20,22 +20,22 @@ TOKEN = Emitted("x", "", Token(7, "x", 0.0), 0.0)
 
 def relaunched(max_tokens, context):
     """A prompt of 100 has had 2 tokens in a context of 1,000, and the model is back with `context`."""
-    journal, orders, outputs = Journal(), [], []
-    journal.attach(orders.append, 1000)
-    request = journal.submit(Generate(Text("Hi"), Sampling(seed=0), max_tokens), outputs.append)
-    journal.record(Produced(request, (Prefilled(100, 100), TOKEN, TOKEN)))
-    journal.detach(RankError("Rank 1 was lost.", 1, "attic"))
-    journal.record(Produced(request, (TOKEN,)))  # too late
-    journal.attach(orders.append, context)
-    return journal, request, orders, outputs
+    request_log, orders, outputs = RequestLog(), [], []
+    request_log.attach(orders.append, 1000)
+    request = request_log.submit(Generate(Text("Hi"), Sampling(seed=0), max_tokens), outputs.append)
+    request_log.record(Produced(request, (Prefilled(100, 100), TOKEN, TOKEN)))
+    request_log.detach(RankError("Rank 1 was lost.", 1, "attic"))
+    request_log.record(Produced(request, (TOKEN,)))  # too late
+    request_log.attach(orders.append, context)
+    return request_log, request, orders, outputs
 
 
 @pytest.mark.parametrize(("max_tokens", "cut_short"), [(None, True), (50, True), (3, False)])
 def test_a_reply_that_a_shorter_context_ends_is_not_passed_off_as_whole(max_tokens, cut_short):
-    journal, request, orders, outputs = relaunched(max_tokens, context=103)
+    request_log, request, orders, outputs = relaunched(max_tokens, context=103)
     assert orders[-1].resumed == (7, 7)
-    journal.record(Produced(request, (TOKEN, Finished("length"))))
-    assert (outputs.count(TOKEN), len(journal)) == (3, 0)
+    request_log.record(Produced(request, (TOKEN, Finished("length"))))
+    assert (outputs.count(TOKEN), len(request_log)) == (3, 0)
     assert (outputs[-1] != Finished("length")) == cut_short
 
 
@@ -49,22 +49,22 @@ def test_a_request_that_no_longer_fits_names_the_loss():
 @pytest.mark.parametrize("keep", [True, False])
 @pytest.mark.parametrize("moment", ["before the change", "before the loss", "while away", "on the new ranks"])
 def test_new_ranks_get_a_change_only_if_its_client_keeps_it(moment, keep):
-    journal, orders, made, evicted = Journal(), [], Appended((1, 2, 3)), Evicted((1,))
+    request_log, orders, made, evicted = RequestLog(), [], Appended((1, 2, 3)), Evicted((1,))
 
     def decide_if(now):
         if now == moment:
-            journal.submit(Decide(7, 99, keep), lambda _: None)
+            request_log.submit(Decide(7, 99, keep), lambda _: None)
 
-    journal.attach(orders.append, 100)
-    request = journal.submit(Prefill(cache=7, prompt=Text("Hi")), lambda _: None)
-    journal.record(Produced(request, (Changed(7, made, 1), Finished("stop"))))
-    request = journal.submit(Evict(7, (1,), ticket=99), lambda _: None)
+    request_log.attach(orders.append, 100)
+    request = request_log.submit(Prefill(cache=7, prompt=Text("Hi")), lambda _: None)
+    request_log.record(Produced(request, (Changed(7, made, 1), Finished("stop"))))
+    request = request_log.submit(Evict(7, (1,), ticket=99), lambda _: None)
     decide_if("before the change")
-    journal.record(Produced(request, (Changed(7, evicted, 2), Finished("stop"))))
+    request_log.record(Produced(request, (Changed(7, evicted, 2), Finished("stop"))))
     decide_if("before the loss")
-    journal.detach(RankError("Rank 1 was lost."))
+    request_log.detach(RankError("Rank 1 was lost."))
     decide_if("while away")
-    journal.attach(orders.append, 100)
+    request_log.attach(orders.append, 100)
     decide_if("on the new ranks")
     last = [order for order in orders if isinstance(order, Adopt)][-1]
     assert last == (Adopt(7, (made, evicted), 2) if keep else Adopt(7, (made,), 1))

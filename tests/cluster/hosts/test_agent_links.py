@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError
 from exo_jupyter.protocol.messages.agent import LABEL_BYTES, Done, Ping, Tether
 from tests.support.processes import descendants, eventually
@@ -35,9 +35,9 @@ def is_turned_away(stranger):
     "words", [b"", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"], ids=["silent", "talking"]
 )
 def test_strangers_that_come_first_to_the_liveness_port_are_turned_away(count, words):
-    async def scene(crew):
-        await crew.gather([])
-        (agent,), link, strangers = agents(), crew.members["localhost"].link, []
+    async def scene(pool):
+        await pool.gather([])
+        (agent,), link, strangers = agents(), pool.members["localhost"].link, []
         ask = link.ask
 
         async def ask_after_strangers(request, expected):
@@ -48,19 +48,19 @@ def test_strangers_that_come_first_to_the_liveness_port_are_turned_away(count, w
             return await ask(request, expected)
 
         link.ask = ask_after_strangers
-        await crew._tether(["localhost"], "127.0.0.1")
+        await pool._tether(["localhost"], "127.0.0.1")
         assert [is_turned_away(stranger) for stranger in strangers] == [True] * count
         (theirs,) = agent.net_connections("tcp")
         assert theirs.status == psutil.CONN_ESTABLISHED
-        assert [tether.getpeername() for tether in crew._tethers] == [theirs.laddr]
+        assert [tether.getpeername() for tether in pool._tethers] == [theirs.laddr]
         await link.ask(Ping(), Done)
 
     async def run():
-        crew = Crew({})
+        pool = AgentPool({})
         try:
-            await scene(crew)
+            await scene(pool)
         finally:
-            await crew.close()
+            await pool.close()
 
     asyncio.run(run())
 
@@ -78,11 +78,11 @@ def test_a_local_agent_that_cannot_start_is_not_blamed_on_ssh(tmp_path):
     (tmp_path / "psutil.py").write_text("raise ImportError('psutil is damaged')")
 
     async def run():
-        crew = Crew({"PYTHONPATH": str(tmp_path)})
+        pool = AgentPool({"PYTHONPATH": str(tmp_path)})
         try:
-            await crew.gather([])
+            await pool.gather([])
         finally:
-            await crew.close()
+            await pool.close()
 
     with pytest.raises(HostError, match=r"psutil is damaged\)\. Install exo-jupyter again"):
         asyncio.run(run())

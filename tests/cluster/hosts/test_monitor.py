@@ -28,7 +28,7 @@ def test_only_saved_hosts_are_contacted_and_ever_more_rarely_while_they_fail(log
     add_saved(Host("attic"))
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(monitor, "time", clock)
-    watcher = monitor.Watch(lambda: [Tenant("model", "cellar", 9, 5)])
+    watcher = monitor.HostMonitor(lambda: [Tenant("model", "cellar", 9, 5)])
 
     async def after(seconds):
         nonlocal now
@@ -52,7 +52,7 @@ def test_only_saved_hosts_are_contacted_and_ever_more_rarely_while_they_fail(log
 
 def test_memory_follows_the_ranks_between_looks(logins):
     tenants = []
-    watcher = monitor.Watch(lambda: tenants)
+    watcher = monitor.HostMonitor(lambda: tenants)
     [before] = asyncio.run(watcher.refresh())
     tenants.append(Tenant("model", "localhost", reserved=3000, held=1000))
     [after] = watcher.hosts()
@@ -62,7 +62,7 @@ def test_memory_follows_the_ranks_between_looks(logins):
 def test_a_broken_list_is_reported_and_this_machine_still_shown(logins):
     saved_path().parent.mkdir()
     saved_path().write_text("{")
-    watcher = monitor.Watch(list)
+    watcher = monitor.HostMonitor(list)
     assert [host.health for host in asyncio.run(watcher.refresh())] == ["up"]
     assert "cannot be read" in watcher.problem
 

@@ -15,8 +15,8 @@ import pytest
 from exo_jupyter import Host, LoadError
 from exo_jupyter.client import hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve, saved_path
-from exo_jupyter.cluster.hosts.slurm import Share
-from exo_jupyter.protocol.hosts import Allocation
+from exo_jupyter.cluster.hosts.slurm import NodeResources
+from exo_jupyter.protocol.hosts import SlurmAllocation
 
 VERSION_1 = (Path(__file__).parents[2] / "fixtures/hosts-v1.json").read_bytes()
 STUDIO = Host("me@studio.local", "~/venvs/exo é/bin/python", ("-p", "2222"), 48_000_000_000, 2)
@@ -148,11 +148,16 @@ def test_a_named_host_takes_only_what_it_leaves_unset_from_its_entry():
 
 
 def test_a_slurm_node_takes_its_saved_settings_within_the_jobs_memory(monkeypatch):
-    shares = {"localhost": Share(0, 0), "n1": Share(10**10, 0), "n2": Share(10**11, 0), "n3": Share(0, 0)}
+    shares = {
+        "localhost": NodeResources(0, 0),
+        "n1": NodeResources(10**10, 0),
+        "n2": NodeResources(10**11, 0),
+        "n3": NodeResources(0, 0),
+    }
     monkeypatch.setattr("exo_jupyter.cluster.hosts.saved_hosts.read_job", {7: shares}.__getitem__)
     hosts.add(Host("n1", "/opt/python", ("-4",), memory="50GB"))
     hosts.add(Host("n2", memory="50GB", slots=2))
-    assert resolve(Allocation(7)) == [
+    assert resolve(SlurmAllocation(7)) == [
         SAVED[1],
         Host("n1", "/opt/python", memory="9GB", slurm_job=7),
         Host("n2", memory="50GB", slots=2, slurm_job=7),

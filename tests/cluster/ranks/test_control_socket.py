@@ -5,7 +5,7 @@ import zmq
 
 from exo_jupyter.agent.programs import prepare_ranks
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.ranks.control_socket import Channel
+from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.protocol.messages.rank import Progress, Report
 from exo_jupyter.protocol.wire import encode
 
@@ -13,7 +13,7 @@ from exo_jupyter.protocol.wire import encode
 def test_only_the_launchs_own_key_is_admitted():
     async def scenario(directory):
         reports = asyncio.Queue()
-        channel = Channel(f"ipc://{directory}/ranks", reports.put_nowait, lambda rank: None)
+        channel = ControlSocket(f"ipc://{directory}/ranks", reports.put_nowait, lambda rank: None)
         ticket, context = channel.ticket, zmq.Context()
 
         def greet(activity, keys):

@@ -166,13 +166,13 @@ def test_nothing_outlives_its_owner(tiny_folder, fate, transport):
         processes = descendants(owner.pid)
         scratches = [Path(rank.environ()["EXO_JUPYTER_TICKET"]).parent for rank in ranks()]
         assert all(map(Path.exists, scratches))
-        keeper = next(each for each in ranks()[0].parents() if "exo_jupyter.agent.reaper" in each.cmdline())
-        its_scratch = keeper.cmdline()[6]
+        reaper = next(each for each in ranks()[0].parents() if "exo_jupyter.agent.reaper" in each.cmdline())
+        its_scratch = reaper.cmdline()[6]
         if fate == "killed":
             ranks()[1].suspend()  # so that it cannot leave by itself
         if fate == "killed with its keeper":
             psutil.Process(owner.pid).suspend()
-            keeper.kill()
+            reaper.kill()
         if fate != "exits":
             owner.kill()
     eventually(lambda: not alive(processes), 15)

@@ -12,7 +12,7 @@ import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.cluster.weights import transfer
 from exo_jupyter.cluster.weights.header_cache import outline_folder
-from exo_jupyter.cluster.weights.transfer_plan import Shipment
+from exo_jupyter.cluster.weights.transfer_plan import TransferPlan
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.messages.agent import Digest
@@ -241,7 +241,7 @@ def test_a_transfer_is_not_silent_while_a_slow_disk_verifies_a_file(monkeypatch)
 
     monkeypatch.setattr(transfer, "tell", told.append)
     monkeypatch.setattr(transfer, "_REMINDER_SECONDS", 0.001)
-    moving = transfer._Transfer(Shipment(Manifest(REPOSITORY, "commit", "", (file,)), (), ()))
+    moving = transfer._Transfer(TransferPlan(Manifest(REPOSITORY, "commit", "", (file,)), (), ()))
     moving._links["attic"] = SlowDisk()
     assert asyncio.run(asyncio.wait_for(moving._verify(file, None, ["attic"]), 30)) == []
     assert {each.progress.activity for each in told} == {"verifying model.safetensors"}

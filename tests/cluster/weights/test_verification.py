@@ -11,10 +11,10 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.agent import checksums
-from exo_jupyter.agent.model_store import Store
-from exo_jupyter.cluster.deployment.log import Log
-from exo_jupyter.cluster.deployment.progress import Stages
-from exo_jupyter.cluster.hosts.agent_pool import Crew
+from exo_jupyter.agent.model_store import ModelStore
+from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.deployment.progress import LoadProgress
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.weights.fetch import fetch
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.config.load_options import load_options
@@ -36,7 +36,7 @@ def elsewhere(folder):
 
 
 def copied(folder):
-    store = Store(manifest := elsewhere(folder), remote=True)
+    store = ModelStore(manifest := elsewhere(folder), remote=True)
     for file in manifest.files:
         store.write(file, 0, data := (folder / file.name).read_bytes())
         store.commit(file, hashlib.sha256(data).hexdigest())
@@ -60,7 +60,7 @@ def test_a_hosts_own_folder_that_differs_is_named_and_left_alone(tmp_path):
     (file,) = (file for file in manifest.files if file.is_weights)
     checkpoints.damage(folder / WEIGHTS)
     with pytest.raises(exo.LoadError, match=r"model\.safetensors differs from the Jupyter machine's"):
-        Store(manifest, remote=True).verify(file, right)
+        ModelStore(manifest, remote=True).verify(file, right)
     assert (folder / WEIGHTS).exists()
 
 
@@ -68,9 +68,9 @@ def test_taking_stock_for_a_plan_deletes_nothing_and_for_a_load_prunes(tmp_path)
     folder = checkpoints.write_random(tmp_path / "model", layers=1)
     copy = Path(copied(folder)[0].stock().folder, WEIGHTS)
     os.utime(checkpoints.write_random(folder, layers=2) / WEIGHTS, (1e9, 1e9))
-    assert WEIGHTS in Store(elsewhere(folder), remote=True).stock().held
+    assert WEIGHTS in ModelStore(elsewhere(folder), remote=True).stock().held
     assert copy.exists()
-    Store(elsewhere(folder), remote=True).stock(prune=True)
+    ModelStore(elsewhere(folder), remote=True).stock(prune=True)
     assert not copy.exists()
 
 
@@ -84,11 +84,11 @@ def test_a_launch_discards_a_damaged_blob_but_not_a_file_that_someone_saved_ther
 
     async def launches():
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback((crew := Crew({"HF_HUB_CACHE": str(tmp_path)})).close)
-            await crew.gather([])
+            stack.push_async_callback((pool := AgentPool({"HF_HUB_CACHE": str(tmp_path)})).close)
+            await pool.gather([])
 
             async def launch():
-                await verify_copies(crew, manifest, {"localhost": {WEIGHTS}}, Stages(Log()))
+                await verify_copies(pool, manifest, {"localhost": {WEIGHTS}}, LoadProgress(ModelLog()))
 
             await launch()
             assert link.read_bytes() == data

@@ -13,7 +13,7 @@ from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.shard_files import needed_files
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.model_spec import Survey
-from exo_jupyter.protocol.plans import PlannedRank
+from exo_jupyter.protocol.plans import PlannedRankInfo
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
 from tests.engines.mlx.test_sweep import every_architecture
 
@@ -42,7 +42,9 @@ def test_every_shard_loads_from_just_its_files(name, tmp_path):
     scatter(whole)
     facts = survey(Survey(str(whole), None, "auto", False, wants_mlx=True))
     edges = [0, *facts.structure.cuts[:2], facts.structure.n_layers]
-    ranks = [PlannedRank(n, f"host{n}", *span, "mlx", 1, 0, 0, 0) for n, span in enumerate(pairwise(edges))]
+    ranks = [
+        PlannedRankInfo(n, f"host{n}", *span, "mlx", 1, 0, 0, 0) for n, span in enumerate(pairwise(edges))
+    ]
     manifest = Manifest(str(whole), None, str(whole), tuple(File(file.name, 0) for file in whole.iterdir()))
     needs = needed_files(manifest, facts, ranks)
     for rank in ranks:

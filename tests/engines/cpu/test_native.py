@@ -26,7 +26,7 @@ def folder(tmp_path):
 def empty_cache(folder, tmp_path, monkeypatch):
     """An empty cache, and a compiler that answers at once with the real code."""
     driver.load(folder)
-    code = native._read(native.cache_file(native.Target.current()))
+    code = native._read(native.cache_file(native.CompileTarget.current()))
     monkeypatch.setattr(native, "_compile", lambda target: code)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache"

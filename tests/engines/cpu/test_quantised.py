@@ -17,7 +17,7 @@ from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import driver, tiny
 from tests.support.checkpoints import write_tokenizer
 
-Target = pytest.importorskip("exo_jupyter.engines.cpu.target").Target
+CompileTarget = pytest.importorskip("exo_jupyter.engines.cpu.target").CompileTarget
 
 TOKENS = tiny.TOKENS[:40]
 TOLERANCE = 1e-3  # on logits of about 1; a product's inputs are rounded to 16 bits
@@ -90,7 +90,7 @@ def test_mixed_bits_and_groups_are_right_on_any_processor(mixed_folder, processo
     if processor:
         monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
     if processor == "wide":  # AVX-512's tiles, in the baseline's instructions
-        monkeypatch.setattr(Target, "lanes", 16)
+        monkeypatch.setattr(CompileTarget, "lanes", 16)
         monkeypatch.setenv("NUMBA_TEST_LANES", "16")  # so that they are cached under another name
     whole = driver.logits([driver.load(mixed_folder)], TOKENS)
     assert_allclose(whole, stock_logits(mixed_folder), rtol=0, atol=TOLERANCE)

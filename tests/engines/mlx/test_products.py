@@ -9,7 +9,7 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from exo_jupyter.engines.base import Segment
-from exo_jupyter.engines.mlx.batching import Lockstep
+from exo_jupyter.engines.mlx.batching import BatchedPasses
 from exo_jupyter.engines.mlx.blas import use_blas
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import assert_same, load_shard, whole_logits
@@ -98,7 +98,7 @@ def test_an_input_that_is_altered_in_place_is_joined_again():
         x *= 2
         return bool(mx.allclose(model.part(x), 2 * before))
 
-    assert Lockstep(model).run([attempt, attempt]) == [True, True]
+    assert BatchedPasses(model).run([attempt, attempt]) == [True, True]
 
 
 def test_a_segment_that_fails_leaves_its_batch_unharmed(tmp_path):
@@ -122,4 +122,4 @@ def test_a_product_that_fails_is_raised_in_each_pass_that_shared_it():
             return "refused"
 
     passes = [lambda width=width: attempt(width) for width in (3, 4, 3)]
-    assert Lockstep(model).run(passes) == ["refused", (1, 2), "refused"]
+    assert BatchedPasses(model).run(passes) == ["refused", (1, 2), "refused"]

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from exo_jupyter.config.model_cards import read_shelf
+from exo_jupyter.config.model_cards import read_card_files
 from tests.engines.reference import converted, stored, tiny
 from tests.engines.reference.configs.published import PUBLISHED
 
@@ -21,7 +21,7 @@ def test_bfloat16_files_give_transformers_float32_logits(name, tmp_path):
 
 def test_every_card_of_the_catalog_has_its_published_settings_checked():
     checked = tuple(PUBLISHED.keys() & stored.names())
-    assert [card.name for card in read_shelf().cards if not card.name.startswith(checked)] == []
+    assert [card.name for card in read_card_files().cards if not card.name.startswith(checked)] == []
 
 
 def test_none_is_wrong_and_at_least_85_in_100_are_right():

@@ -14,7 +14,7 @@ import exo_jupyter as exo
 from exo_jupyter.notebook.widgets.inspector import hold
 from exo_jupyter.notebook.widgets.inspector.actions import MAX_UNDO
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
-from exo_jupyter.notebook.widgets.inspector.readings import Band, Focus, Reader
+from exo_jupyter.notebook.widgets.inspector.readings import Band, CacheMeter, Focus
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from tests.notebook.inspector.page import Page, inspect, is_idle
 from tests.support.processes import eventually
@@ -193,7 +193,7 @@ def test_a_trace_without_attention_says_how_to_get_it(model):
 
 
 def test_the_ranks_of_a_tensor_split_share_a_band(model):
-    reading = Reader().read(model.prefill(TEXT), Focus())
+    reading = CacheMeter().read(model.prefill(TEXT), Focus())
     assert [band.ranks for band in reading.bands] == ["rank 0", "rank 1"]
     ranks = tuple(replace(rank, start=0, stop=4, host=f"h{rank.rank}") for rank in reading.model.ranks)
     split = dataclasses.replace(reading, model=replace(reading.model, ranks=ranks))

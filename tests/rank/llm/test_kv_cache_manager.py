@@ -7,13 +7,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.model_spec import CacheBudget, CacheCost
-from exo_jupyter.rank.llm.kv_cache.allocator import MAX_RUNNING, Ledger
-from exo_jupyter.rank.llm.kv_cache.prefix_cache import MAX_PREFIXES, Prefix, Prefixes
+from exo_jupyter.rank.llm.kv_cache.allocator import MAX_RUNNING, CacheAllocator
+from exo_jupyter.rank.llm.kv_cache.prefix_cache import MAX_PREFIXES, Prefix, PrefixCache
 
 
-def ledger_of(room):
+def allocator_of(room):
     """Only the last of two ranks is short of room."""
-    return Ledger(Limits(10**5, 100, 512, tuple(CacheBudget(n, (CacheCost(1),)) for n in (10**9, room))))
+    return CacheAllocator(
+        Limits(10**5, 100, 512, tuple(CacheBudget(n, (CacheCost(1),)) for n in (10**9, room)))
+    )
 
 
 def blocks(rows):
@@ -25,8 +27,8 @@ class Memory(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.ledger, self.kept = ledger_of(self.ROOM), {}
-        self.prefixes = Prefixes(self.ledger, self.kept.pop)
+        self.allocator, self.kept = allocator_of(self.ROOM), {}
+        self.prefixes = PrefixCache(self.allocator, self.kept.pop)
         self.waiting, self.growing, self.held = [], {}, {}
         self.count = 0
 
@@ -41,7 +43,7 @@ class Memory(RuleBasedStateMachine):
                 self.growing[key] = rows
 
         self.waiting.append(key)
-        self.ledger.ask(key, least, least + more, answer)
+        self.allocator.ask(key, least, least + more, answer)
         self.prefixes.trim()
 
     @precondition(lambda self: self.growing)
@@ -51,7 +53,7 @@ class Memory(RuleBasedStateMachine):
         rows = self.growing.pop(key)
         if fate == "held":
             self.held[key] = rows
-        self.ledger.settle(key, self.held.get(key, 0))
+        self.allocator.settle(key, self.held.get(key, 0))
         if fate == "prefix":
             self.kept[key] = tokens = [0, 0, 0, *tokens]
             self.prefixes.add(Prefix(key, np.array(tokens), len(tokens), can_shorten=key % 2))
@@ -60,7 +62,7 @@ class Memory(RuleBasedStateMachine):
     @precondition(lambda self: self.held or self.waiting)
     @rule()
     def give_up(self):
-        self.ledger.settle(self.held.popitem()[0] if self.held else self.waiting.pop(), 0)
+        self.allocator.settle(self.held.popitem()[0] if self.held else self.waiting.pop(), 0)
         self.prefixes.trim()
 
     @rule(tokens=st.lists(st.integers(0, 1)))
@@ -88,27 +90,27 @@ TestMemory.settings = settings(max_examples=60, stateful_step_count=40)
 
 
 def test_a_request_waits_its_turn_until_its_longest_cache_would_fit():
-    ledger, granted = ledger_of(1024), []
+    allocator, granted = allocator_of(1024), []
     for key, rows in enumerate([500, 700, 10]):
-        ledger.ask(key, rows, rows, granted.append)
+        allocator.ask(key, rows, rows, granted.append)
     assert granted == [500]
-    ledger.settle(0, 0)
-    ledger.ask(3, 11, 11, granted.append)
+    allocator.settle(0, 0)
+    allocator.ask(3, 11, 11, granted.append)
     assert granted == [500, 700, 10]
-    ledger.set_rooms([10**9, 1280])
+    allocator.set_rooms([10**9, 1280])
     assert granted == [500, 700, 10, 11]
 
 
 def test_only_so_many_run_at_once():
-    ledger, granted = ledger_of(10**9), []
+    allocator, granted = allocator_of(10**9), []
     for key in range(100):
-        ledger.ask(key, 1, 1, granted.append)
+        allocator.ask(key, 1, 1, granted.append)
     assert len(granted) == MAX_RUNNING
 
 
 def test_the_least_recently_used_prefix_goes_first():
     freed = []
-    prefixes = Prefixes(ledger_of(10**9), freed.append)
+    prefixes = PrefixCache(allocator_of(10**9), freed.append)
     for key in range(MAX_PREFIXES + 2):
         prefixes.add(Prefix(key, np.full(8, key), 8, can_shorten=True))
         prefixes.match([0] * 9)

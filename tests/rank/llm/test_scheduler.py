@@ -78,10 +78,10 @@ class Ranks(RuleBasedStateMachine):
 
     def execute(self):
         if step := self.scheduler.next_step():
-            assert len({part.sequence for part in step.slices}) == len(step.slices) > 0
-            assert sum(len(part.rows) for part in step.slices if part.readout == "logits") <= 8
-            assert len(step.slices) == 1 or not any(self.tasks[p.sequence].own_steps for p in step.slices)
-            self.results.append([self.run(part) for part in step.slices])
+            assert len({part.sequence for part in step.segments}) == len(step.segments) > 0
+            assert sum(len(part.rows) for part in step.segments if part.readout == "logits") <= 8
+            assert len(step.segments) == 1 or not any(self.tasks[p.sequence].own_steps for p in step.segments)
+            self.results.append([self.run(part) for part in step.segments])
         assert len(self.results) <= self.depth
         return step
 
@@ -126,9 +126,9 @@ TestRanks.settings = settings(max_examples=60, stateful_step_count=40)
 
 def run_step(scheduler):
     step = scheduler.next_step()
-    outcomes = tuple(Sampled(7, 0.0) if part.rows else None for part in step.slices)
-    scheduler.complete(StepResult(outcomes, 0.01 if len(step.slices[-1].tokens) == 1 else 0.4))
-    return {part.sequence for part in step.slices}
+    outcomes = tuple(Sampled(7, 0.0) if part.rows else None for part in step.segments)
+    scheduler.complete(StepResult(outcomes, 0.01 if len(step.segments[-1].tokens) == 1 else 0.4))
+    return {part.sequence for part in step.segments}
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():

@@ -9,13 +9,13 @@ from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import Sampled, Shorten, StepResult
 from exo_jupyter.protocol.model_spec import CacheBudget
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.llm.speculative import DraftCost, Drafter
-from exo_jupyter.rank.runtime.command_stream import Dispatch
+from exo_jupyter.rank.llm.speculative import DraftCost, NgramDrafter
+from exo_jupyter.rank.runtime.command_stream import CommandStream
 
 
 def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1):
     """A model that writes `text`, and -1 once it has read anything else. Returns its reply and its steps."""
-    dispatch = Dispatch(Limits(10**5, 100, 512, (CacheBudget(10**9, ()),)), run_ahead=run_ahead)
+    commands = CommandStream(Limits(10**5, 100, 512, (CacheBudget(10**9, ()),)), run_ahead=run_ahead)
     prompt, reply, cache, steps, results = text[:prompt_length], [], [], [], deque()
 
     def consume(_, result):
@@ -35,21 +35,21 @@ def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1
         return Sampled(samples[0], 0.0, (), tuple(Sampled(n, 0.0) for n in samples[1:])) if samples else None
 
     most = len(text) - prompt_length
-    dispatch.feed(
+    commands.feed(
         0,
-        Task(prompt, "sample", [prompt_length - 1], max_tokens=most, drafter=Drafter(prompt, limit)),
+        Task(prompt, "sample", [prompt_length - 1], max_tokens=most, drafter=NgramDrafter(prompt, limit)),
         consume,
     )
-    while (commands := dispatch.next_commands()) or results:
-        for command in commands:
+    while (issued := commands.next_commands()) or results:
+        for command in issued:
             if isinstance(command, Shorten):
                 del cache[command.length :]
             else:
-                steps.append(part := command.slices[0])
+                steps.append(part := command.segments[0])
                 results.append(StepResult((run(part),), 1 + token_seconds * part.drafted))
-        if not commands:
-            dispatch.deliver(results.popleft())
-    assert dispatch.added(0) == len(cache)
+        if not issued:
+            commands.deliver(results.popleft())
+    assert commands.added(0) == len(cache)
     return reply, steps
 
 
@@ -78,6 +78,6 @@ def test_it_backs_off_when_guesses_are_wrong_or_dear():
 
 
 def test_a_full_step_leaves_less_to_gain():
-    drafter, cost = Drafter([1, 2, 3, 4, 5, 6, 1, 2, 3, 4], 100), DraftCost()
+    drafter, cost = NgramDrafter([1, 2, 3, 4, 5, 6, 1, 2, 3, 4], 100), DraftCost()
     assert drafter.draft(cost.per_token(1), 10)[:1] == [5]
     assert drafter.draft(cost.per_token(32), 10) == []

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from exo_jupyter.config.chat_messages import checked_tools
-from exo_jupyter.text.chat_format import Turn
+from exo_jupyter.text.chat_format import PromptedTurn
 from exo_jupyter.text.parsing.reasoning_formats import TAGS
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
-from exo_jupyter.text.parsing.splitter import Splitter, State
+from exo_jupyter.text.parsing.splitter import Splitter, SplitterState
 from exo_jupyter.text.parsing.states import states_of
 from exo_jupyter.text.tools.formats import FORMATS
 from tests.text.chat_formats import ARGUMENTS, SAMPLES, TOOLS, format_named, read, turn_in
@@ -130,8 +130,8 @@ def test_what_is_held_is_what_a_cut_would_release(case):
 @pytest.mark.parametrize("name", ["Hermes", "Harmony", "DSML", "Llama 3"])
 @pytest.mark.parametrize("filler", ["word ", "\n", "<", '"\\', "</tool_cal"])
 def test_the_work_and_the_messages_grow_in_step_with_the_output(name, filler, monkeypatch):
-    seen, undecided = [], State.undecided
-    monkeypatch.setattr(State, "undecided", lambda *a: seen.append(len(a[1]) - a[2]) or undecided(*a))
+    seen, undecided = [], SplitterState.undecided
+    monkeypatch.setattr(SplitterState, "undecided", lambda *a: seen.append(len(a[1]) - a[2]) or undecided(*a))
 
     def cost(count):
         seen.clear()
@@ -153,7 +153,7 @@ def test_a_possible_tag_is_released_at_the_end(cut):
 @pytest.mark.parametrize("frame", TAGS, ids=lambda frame: frame.think)
 def test_reasoning_comes_first_or_not_at_all(frame):
     def split(place, output):
-        return read(Turn("", frame, place, True, (), None).reader(), output)[:2]
+        return read(PromptedTurn("", frame, place, True, (), None).reader(), output)[:2]
 
     assert split("reasoning", f"a{frame.close}b") == ("b", "a")
     assert split("start", f"\n{frame.think}\na\n{frame.close}\n\n    b\n") == ("    b\n", "a")

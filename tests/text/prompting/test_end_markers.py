@@ -6,7 +6,7 @@ import pytest
 from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Sampling, Text
 from exo_jupyter.protocol.messages.step import Sampled
-from exo_jupyter.rank.llm.input_processor import Admission
+from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.text.generation_config import Defaults
 from tests.support.checkpoints import END
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, template, vocabulary_of, writing
@@ -20,7 +20,7 @@ ASKED = conversation_of([QUESTION])
 
 def admitted(source, prompt=ASKED, **options):
     vocabulary = vocabulary_of(source, MARKERS)
-    admission = Admission(vocabulary, Defaults(frozenset([END]), {}), 4096)
+    admission = InputProcessor(vocabulary, Defaults(frozenset([END]), {}), 4096)
     return vocabulary, admission.generate(Generate(prompt, Sampling(0), **options), ())
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported, is_inert
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported, is_inert
 from exo_jupyter.engines.cpu.families import gpt2, llama
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.description import Description
@@ -18,7 +18,7 @@ _DESCRIBED = {
 
 def read_spec(description: Description, tensors: Collection[str]) -> Spec:
     """Raises Unsupported unless every setting is understood."""
-    config = Settings(description.settings)
+    config = ConfigReader(description.settings)
     family = description.model_type
     if family not in _FAMILIES:
         raise Unsupported(f"its architecture, {family}, is not one of {', '.join(MODEL_TYPES)}")
@@ -35,7 +35,7 @@ def read_spec(description: Description, tensors: Collection[str]) -> Spec:
     return spec
 
 
-def _auto_classes(config: Settings) -> list[str]:
+def _auto_classes(config: ConfigReader) -> list[str]:
     if not isinstance(classes := config.get("auto_map", {}), dict):
         raise config.refusal("auto_map")
     return list(classes)

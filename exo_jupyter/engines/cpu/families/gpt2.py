@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
-from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Layout, Spec
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Spec, TensorNames
 from exo_jupyter.protocol.description import Description
 
 _MLX_PREFIX = "model."  # mlx-lm saves under this name, with its matrices as [outputs, inputs]
@@ -14,7 +14,7 @@ _INERT = (
 )
 
 
-def read(description: Description, config: Settings, tensors: Collection[str]) -> Spec:
+def read(description: Description, config: ConfigReader, tensors: Collection[str]) -> Spec:
     hidden, heads = config.count("n_embd"), config.count("n_head")
     n_layers, positions = config.count("n_layer"), config.count("n_positions")
     if hidden % heads or hidden // heads > MAX_HEAD_DIM:
@@ -41,10 +41,10 @@ def read(description: Description, config: Settings, tensors: Collection[str]) -
     )
 
 
-def _layout(tensors: Collection[str]) -> Layout:
+def _layout(tensors: Collection[str]) -> TensorNames:
     prefixes = ("transformer.", _MLX_PREFIX)
     prefix = next((each for each in prefixes if any(name.startswith(each) for name in tensors)), "")
-    return Layout(
+    return TensorNames(
         embedding=f"{prefix}wte.weight",
         positions=f"{prefix}wpe.weight",
         final_norm=f"{prefix}ln_f",

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.cpu.rope import Rotations
-from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Layout, Spec
+from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Spec, TensorNames
 from exo_jupyter.engines.rope import frequencies
 from exo_jupyter.protocol.description import Description
 
@@ -13,7 +13,7 @@ _QKV, _OUTPUT = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "s
 _UP, _DOWN = ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"
 
 
-def read(description: Description, config: Settings, tensors: Collection[str]) -> Spec:
+def read(description: Description, config: ConfigReader, tensors: Collection[str]) -> Spec:
     family = description.model_type
     config.expect("hidden_act", "silu", "swish")
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -44,8 +44,8 @@ def read(description: Description, config: Settings, tensors: Collection[str]) -
     )
 
 
-def _layout(config: Settings, family: str) -> Layout:
-    return Layout(
+def _layout(config: ConfigReader, family: str) -> TensorNames:
+    return TensorNames(
         embedding="model.embed_tokens.weight",
         final_norm="model.norm",
         layers="model.layers",
@@ -60,7 +60,7 @@ def _layout(config: Settings, family: str) -> Layout:
     )
 
 
-def _biased(config: Settings, family: str) -> frozenset[str]:
+def _biased(config: ConfigReader, family: str) -> frozenset[str]:
     if family == "qwen2":
         config.get("attention_bias")  # both libraries ignore it
         return frozenset(_QKV)
@@ -69,7 +69,7 @@ def _biased(config: Settings, family: str) -> frozenset[str]:
     return frozenset([*attention, *mlp])
 
 
-def _rotates(config: Settings, n_layers: int) -> tuple[bool, ...]:
+def _rotates(config: ConfigReader, n_layers: int) -> tuple[bool, ...]:
     config.get("no_rope_layer_interval")  # transformers has made the list from it
     marks = config.get("no_rope_layers")  # despite its name, 1 marks a layer that has RoPE
     if len(marks) < n_layers:

@@ -16,7 +16,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     primitive,
 )
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate, rescale
-from exo_jupyter.engines.cpu.records import Operation, Step
+from exo_jupyter.engines.cpu.records import KernelStep, Operation
 
 _ROUNDS, _TRIES = 200, 16  # about half a millisecond. A longer wait goes on in Python, where it can sleep
 
@@ -59,7 +59,7 @@ def _arrived(address: int) -> int:
 
 
 @kernel
-def add_up(operation: Operation, step: Step) -> int:
+def add_up(operation: Operation, step: KernelStep) -> int:
     """Whether it is done. If not, and the step has an exchange, that has been started."""
     if not step.exchange:
         return 0

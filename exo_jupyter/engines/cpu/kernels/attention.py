@@ -14,13 +14,13 @@ from exo_jupyter.engines.cpu.kernels.language import (
 )
 from exo_jupyter.engines.cpu.kernels.matrix import multiply
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
-from exo_jupyter.engines.cpu.records import PANEL, Format, Kind, Operation, Step, Token
+from exo_jupyter.engines.cpu.records import PANEL, FloatFormat, KernelStep, KernelToken, Kind, Operation
 
-_F32 = int(Format.F32)
+_F32 = int(FloatFormat.F32)
 
 
 @kernel
-def _cached_until(token: Token, end: int) -> int:
+def _cached_until(token: KernelToken, end: int) -> int:
     """Where the slots up to `end` pass from the sequence's cache to the token's aside."""
     return min(end, layer_cache_at(token.aside, 0).first) if token.aside else end
 
@@ -28,7 +28,7 @@ def _cached_until(token: Token, end: int) -> int:
 @kernel
 def _score(
     scores: int, queries: int, stride: int, rows: int,
-    token: Token, layer: int, head: int, size: int, begin: int, end: int
+    token: KernelToken, layer: int, head: int, size: int, begin: int, end: int
 ) -> None:  # fmt: skip
     """Against the keys in the slots from `begin`, a multiple of PANEL, to `end`. Writes whole panels."""
     cache, middle = layer_cache_at(token.caches, layer), _cached_until(token, end)
@@ -43,7 +43,7 @@ def _score(
 @kernel
 def _mix(
     results: int, weights: int, stride: int, rows: int,
-    token: Token, layer: int, first: int, panels: int, begin: int, end: int
+    token: KernelToken, layer: int, first: int, panels: int, begin: int, end: int
 ) -> None:  # fmt: skip
     """Weighted sums of the values in the slots from `begin` to `end`. `first` counts all heads' panels."""
     cache, middle = layer_cache_at(token.caches, layer), max(begin, _cached_until(token, end))
@@ -58,7 +58,7 @@ def _mix(
 
 
 @kernel
-def attend(operation: Operation, step: Step, stage: int, part: int, scratch: int) -> None:
+def attend(operation: Operation, step: KernelStep, stage: int, part: int, scratch: int) -> None:
     """One span's queries against one cached head. They form a matrix with a row for each token and head.
 
     Several pieces share that in two stages, and no sum is cut: in the first each scores some of the slots,

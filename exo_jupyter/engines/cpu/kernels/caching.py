@@ -3,7 +3,7 @@
 from exo_jupyter.engines.cpu.kernels.language import at, floats, geometry_at, kernel, layer_cache_at, token_at
 from exo_jupyter.engines.cpu.kernels.row_math import rms_norm
 from exo_jupyter.engines.cpu.kernels.vector import load, splat, store, total
-from exo_jupyter.engines.cpu.records import PANEL, Operation, Step
+from exo_jupyter.engines.cpu.records import PANEL, KernelStep, Operation
 
 
 @kernel
@@ -17,7 +17,7 @@ def _rotate(head: int, rotation: int, pairs: int, interleaved: int) -> None:
 
 
 @kernel
-def store_token(operation: Operation, step: Step, row: int) -> None:
+def store_token(operation: Operation, step: KernelStep, row: int) -> None:
     shape, token = geometry_at(step.geometry, 0), token_at(step.tokens, row)
     size = shape.head_dim
     queries = at(step.table, row * step.stride + operation.source)
@@ -63,7 +63,7 @@ def _measure_values(squares: int, values: int, count: int, panels: int, capacity
 
 
 @kernel
-def measure(operation: Operation, step: Step, part: int) -> None:
+def measure(operation: Operation, step: KernelStep, part: int) -> None:
     """The keys or the values of one head, in the cache of the step's first token."""
     shape = geometry_at(step.geometry, 0)
     cache = layer_cache_at(token_at(step.tokens, 0).caches, operation.layer)

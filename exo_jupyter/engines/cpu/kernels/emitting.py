@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from exo_jupyter.engines.cpu.kernels.language import F32, I32, I64, call, pointer
 from exo_jupyter.engines.cpu.records import PANEL
-from exo_jupyter.engines.cpu.target import Target
+from exo_jupyter.engines.cpu.target import CompileTarget
 
 Sums = dict[tuple[int, int], Any]  # an IR vector for each row, and each vector of outputs in it
 
@@ -39,7 +39,7 @@ class Loop:
 class Tile:
     """The function for one shape, while it is being written."""
 
-    def __init__(self, builder: Any, target: Target, rows: int, panels: int) -> None:
+    def __init__(self, builder: Any, target: CompileTarget, rows: int, panels: int) -> None:
         self.builder, self.target, self.rows, self.panels = builder, target, rows, panels
         self.given = Operands(*builder.function.args)
         self.floats, self.integers = ir.VectorType(F32, target.lanes), ir.VectorType(I32, target.lanes)

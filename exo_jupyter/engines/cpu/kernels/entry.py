@@ -29,7 +29,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
 from exo_jupyter.engines.cpu.kernels.matrix import project, project_parts
 from exo_jupyter.engines.cpu.kernels.rounding import round_row
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate, gelu, layer_norm, rms_norm, swiglu
-from exo_jupyter.engines.cpu.records import COUNTERS, Kind, Operation, Step
+from exo_jupyter.engines.cpu.records import COUNTERS, KernelStep, Kind, Operation
 
 _SPINS = 50_000  # some tens of microseconds: the usual wait for a thread that is running
 _YIELDS = 2_000  # about a millisecond more, if nothing else wants this core
@@ -63,7 +63,7 @@ def _wait(counter: int, count: int) -> None:
 
 
 @kernel
-def _linger(step: Step) -> None:
+def _linger(step: KernelStep) -> None:
     """Stay awake for the next run. Waking a thread can take as long as several small layers."""
     deadline = _microseconds() + _LINGERING_MICROSECONDS
     while observe(step.begun) <= step.number and _microseconds() < deadline:
@@ -71,7 +71,7 @@ def _linger(step: Step) -> None:
 
 
 @kernel
-def _run_row(operation: Operation, step: Step, row: int) -> None:
+def _run_row(operation: Operation, step: KernelStep, row: int) -> None:
     source = at(step.table, row * step.stride + operation.source)
     target = at(step.table, row * step.stride + operation.target)
     epsilon = geometry_at(step.geometry, 0).epsilon
@@ -97,7 +97,7 @@ def _attends(operation: Operation) -> int:
 
 
 @kernel
-def _parts(operation: Operation, step: Step, threads: int) -> int:
+def _parts(operation: Operation, step: KernelStep, threads: int) -> int:
     kv_heads = geometry_at(step.geometry, 0).kv_heads
     if operation.kind == Kind.PROJECT:
         return project_parts(operation, step, threads)

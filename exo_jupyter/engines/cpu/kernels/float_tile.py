@@ -8,21 +8,21 @@ from exo_jupyter.engines.cpu.kernels.emitting import Tile
 from exo_jupyter.engines.cpu.kernels.language import F32, I16
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
-from exo_jupyter.engines.cpu.records import PANEL, Format
+from exo_jupyter.engines.cpu.records import PANEL, FloatFormat
 
-RESUME = len(Format)  # in place of a format: float32, with chains that go on from what the outputs hold
+RESUME = len(FloatFormat)  # in place of a format: float32, with chains that go on from what the outputs hold
 
 
 def emit_float_tile(tile: Tile, mode: int) -> None:
     builder, given = tile.builder, tile.given
-    stored = Format.F32 if mode == RESUME else Format(mode)
+    stored = FloatFormat.F32 if mode == RESUME else FloatFormat(mode)
     initial = {
         place: builder.load(tile.output(*place), align=4) if mode == RESUME else constant(0.0, tile.floats)
         for place in tile.places
     }
     with tile.loop(given.depth, initial) as loop:
         tile.prefetch(loop.index)
-        line = tile.offset(given.weights, loop.index, PANEL * (4 if stored is Format.F32 else 2))
+        line = tile.offset(given.weights, loop.index, PANEL * (4 if stored is FloatFormat.F32 else 2))
         lines = (tile.offset(line, panel, given.weight_gap) for panel in range(tile.panels))
         weights = enumerate(vector for each in lines for vector in _widen(tile, stored, each))
         inputs = ((row, _input(tile, row, loop.index)) for row in range(tile.rows))
@@ -46,21 +46,21 @@ def _input(tile: Tile, row: int, index: Any) -> Any:
     return emit_splat(tile.builder, tile.load(source, F32), tile.target.lanes)
 
 
-def _widen(tile: Tile, stored: Format, line: Any) -> list[Any]:
+def _widen(tile: Tile, stored: FloatFormat, line: Any) -> list[Any]:
     """The weights at the address `line`, in an order of lanes that `_reorder` undoes."""
     builder, lanes = tile.builder, tile.target.lanes
-    if stored is Format.BF16 and tile.per_panel == 2:
+    if stored is FloatFormat.BF16 and tile.per_panel == 2:
         return split_bfloats(builder, tile.load(line, tile.integers))
-    kind, size = (tile.floats, 4) if stored is Format.F32 else (ir.VectorType(I16, lanes), 2)
+    kind, size = (tile.floats, 4) if stored is FloatFormat.F32 else (ir.VectorType(I16, lanes), 2)
     parts = [tile.load(tile.offset(line, part, size * lanes), kind) for part in range(tile.per_panel)]
-    if stored is Format.BF16:
+    if stored is FloatFormat.BF16:
         return [split_bfloats(builder, builder.zext(bits, tile.integers))[0] for bits in parts]
-    return parts if stored is Format.F32 else [from_half(builder, bits, tile.target) for bits in parts]
+    return parts if stored is FloatFormat.F32 else [from_half(builder, bits, tile.target) for bits in parts]
 
 
-def _reorder(tile: Tile, stored: Format, sums: list[Any]) -> list[Any]:
+def _reorder(tile: Tile, stored: FloatFormat, sums: list[Any]) -> list[Any]:
     """Put the vectors of a panel's sums in the order of its outputs."""
-    if stored is not Format.BF16 or tile.per_panel == 1:
+    if stored is not FloatFormat.BF16 or tile.per_panel == 1:
         return sums
     half = PANEL // 2
     lanes = [output // 2 + output % 2 * half for output in range(PANEL)]

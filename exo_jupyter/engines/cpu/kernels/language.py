@@ -12,11 +12,11 @@ from numba.extending import intrinsic
 from exo_jupyter.engines.cpu.records import (
     Exchange,
     Geometry,
+    KernelStep,
+    KernelToken,
     LayerCache,
     Operation,
     Span,
-    Step,
-    Token,
     dtype_of,
 )
 
@@ -101,8 +101,8 @@ geometry_at: Callable[[int, int], Geometry] = _element_of(Geometry)
 layer_cache_at: Callable[[int, int], LayerCache] = _element_of(LayerCache)
 operation_at: Callable[[int, int], Operation] = _element_of(Operation)
 span_at: Callable[[int, int], Span] = _element_of(Span)
-step_at: Callable[[int, int], Step] = _element_of(Step)
-token_at: Callable[[int, int], Token] = _element_of(Token)
+step_at: Callable[[int, int], KernelStep] = _element_of(KernelStep)
+token_at: Callable[[int, int], KernelToken] = _element_of(KernelToken)
 
 
 @primitive(types.int64, types.int64)

@@ -3,9 +3,9 @@
 from exo_jupyter.engines.cpu.kernels.language import at, kernel
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
-from exo_jupyter.engines.cpu.records import PANEL, Format, Operation, Step
+from exo_jupyter.engines.cpu.records import PANEL, FloatFormat, KernelStep, Operation
 
-_BF16, _F16 = int(Format.BF16), int(Format.F16)
+_BF16, _F16 = int(FloatFormat.BF16), int(FloatFormat.F16)
 _PREFETCH_BYTES = 512
 _BLOCK_FLOATS = 64 * 1024  # inputs that stay in a core's own cache while the weights pass by
 _MIN_BLOCK, _MAX_BLOCK = 8 * MAX_ROWS, 16 * MAX_ROWS  # rows
@@ -63,14 +63,14 @@ def multiply(
 
 
 @kernel
-def _block_rows(operation: Operation, step: Step) -> int:
+def _block_rows(operation: Operation, step: KernelStep) -> int:
     most = min(max(_BLOCK_FLOATS // operation.depth, _MIN_BLOCK), _MAX_BLOCK)
     blocks = (step.rows + most - 1) // most
     return (step.rows + blocks * MAX_ROWS - 1) // (blocks * MAX_ROWS) * MAX_ROWS
 
 
 @kernel
-def project_parts(operation: Operation, step: Step, threads: int) -> int:
+def project_parts(operation: Operation, step: KernelStep, threads: int) -> int:
     """Each part is a block of rows times a range of panels."""
     block = _block_rows(operation, step)
     blocks = (step.rows + block - 1) // block
@@ -86,7 +86,7 @@ def _edge(panels: int, index: int, ranges: int) -> int:
 
 
 @kernel
-def project(operation: Operation, step: Step, part: int, parts: int) -> None:
+def project(operation: Operation, step: KernelStep, part: int, parts: int) -> None:
     block = _block_rows(operation, step)
     ranges = parts // ((step.rows + block - 1) // block)
     first_row, index = part // ranges * block, part % ranges

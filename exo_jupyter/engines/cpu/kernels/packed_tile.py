@@ -12,7 +12,7 @@ from exo_jupyter.engines.cpu.kernels.emitting import Sums, Tile
 from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64, call
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
-from exo_jupyter.engines.cpu.records import FORMAT_MASK, GROUP_SHIFT, LINE_BYTES, Format
+from exo_jupyter.engines.cpu.records import FORMAT_MASK, GROUP_SHIFT, LINE_BYTES, FloatFormat
 
 _PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}  # by lanes
 
@@ -21,7 +21,7 @@ def emit_packed_tile(tile: Tile, bits: int) -> None:
     builder, given = tile.builder, tile.given
     group, scales = builder.lshr(given.stored, I64(GROUP_SHIFT)), builder.and_(given.stored, I64(FORMAT_MASK))
     words = builder.udiv(group, I64(32 // bits))
-    header = builder.select(builder.icmp_signed("==", scales, I64(int(Format.F32))), I64(2), I64(1))
+    header = builder.select(builder.icmp_signed("==", scales, I64(int(FloatFormat.F32))), I64(2), I64(1))
     lines = builder.add(header, words)
     for place in tile.places:
         builder.store(constant(0.0, tile.floats), tile.output(*place), 4)
@@ -76,9 +76,12 @@ def _pair_products(tile: Tile, a: Any, b: Any) -> Any:
 def _header(tile: Tile, scales: Any, line: Any) -> list[list[Any]]:
     """A scale and a bias for each vector. Branching on their format saves compiling every shape thrice."""
     builder = tile.builder
-    blocks, joined = {each: builder.append_basic_block() for each in Format}, builder.append_basic_block()
-    choice = builder.switch(scales, blocks[Format.F32])
-    for stored in (Format.BF16, Format.F16):
+    blocks, joined = (
+        {each: builder.append_basic_block() for each in FloatFormat},
+        builder.append_basic_block(),
+    )
+    choice = builder.switch(scales, blocks[FloatFormat.F32])
+    for stored in (FloatFormat.BF16, FloatFormat.F16):
         choice.add_case(I64(int(stored)), blocks[stored])
     builder.position_at_end(joined)
     header = [[builder.phi(tile.floats), builder.phi(tile.floats)] for _ in tile.vectors]
@@ -93,12 +96,12 @@ def _header(tile: Tile, scales: Any, line: Any) -> list[list[Any]]:
     return header
 
 
-def _scale_and_bias(tile: Tile, stored: Format, address: Any) -> list[Any]:
+def _scale_and_bias(tile: Tile, stored: FloatFormat, address: Any) -> list[Any]:
     builder = tile.builder
-    if stored is Format.F32:
+    if stored is FloatFormat.F32:
         return [tile.load(tile.offset(address, line, LINE_BYTES), tile.floats) for line in (0, 1)]
     words = tile.load(address, tile.integers)
-    if stored is Format.BF16:
+    if stored is FloatFormat.BF16:
         return split_bfloats(builder, words)
     shorts = ir.VectorType(I16, tile.target.lanes)
     halves = (words, builder.lshr(words, constant(16, tile.integers)))

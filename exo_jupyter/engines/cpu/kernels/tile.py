@@ -11,11 +11,11 @@ from exo_jupyter.engines.cpu.kernels.emitting import Operands, Tile
 from exo_jupyter.engines.cpu.kernels.float_tile import RESUME, emit_float_tile
 from exo_jupyter.engines.cpu.kernels.language import I64, call, primitive
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
-from exo_jupyter.engines.cpu.records import BITS_MASK, FORMAT_MASK, PANEL, Format
-from exo_jupyter.engines.cpu.target import Target
+from exo_jupyter.engines.cpu.records import BITS_MASK, FORMAT_MASK, PANEL, FloatFormat
+from exo_jupyter.engines.cpu.target import CompileTarget
 
 MAX_ROWS = 6
-_MODES = [*map(int, Format), RESUME, 4, 8]  # a Storage's format, or its bits if it has any
+_MODES = [*map(int, FloatFormat), RESUME, 4, 8]  # a Storage's format, or its bits if it has any
 _TILE, _ROWS, _PANELS = "exo_jupyter_tile", "exo_jupyter_tile_rows", "exo_jupyter_tile_panels"
 
 
@@ -42,7 +42,7 @@ for _name in (_TILE, _ROWS, _PANELS):
     llvm.add_symbol(_name, 1)
 
 
-def tile_source(target: Target) -> str:
+def tile_source(target: CompileTarget) -> str:
     """An LLVM module that defines the three functions above, with a loop for each mode and shape."""
     module, widths = ir.Module(), {mode: _widths(target, mode) for mode in _MODES}
     _define_tile(module, target, widths)
@@ -56,16 +56,16 @@ def tile_source(target: Target) -> str:
     return str(module)
 
 
-def _widths(target: Target, mode: int) -> dict[int, int]:
+def _widths(target: CompileTarget, mode: int) -> dict[int, int]:
     """For each number of rows, the most panels whose sums leave registers for the weights and inputs."""
     if target.lanes == PANEL:  # 32 registers, each as wide as a panel
         return dict.fromkeys(range(1, (5 if mode > RESUME else MAX_ROWS) + 1), 4)
     if mode > RESUME:  # 16 registers, half as wide
         return {1: 2, 2: 1, 3: 1, 4: 1}
-    return {1: 4, 2: 2, 3: 2 if mode in (Format.F32, RESUME) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
+    return {1: 4, 2: 2, 3: 2 if mode in (FloatFormat.F32, RESUME) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
 
 
-def _define_tile(module: Any, target: Target, widths: dict[int, dict[int, int]]) -> None:
+def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int, int]]) -> None:
     builder = _begin(module, _TILE, ir.VoidType(), 2 + len(Operands._fields))
     rows, panels, *operands = builder.function.args
     shapes = {

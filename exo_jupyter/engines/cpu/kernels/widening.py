@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from exo_jupyter.engines.cpu.kernels.language import F32, I32
 from exo_jupyter.engines.cpu.kernels.vector import constant
-from exo_jupyter.engines.cpu.target import Target
+from exo_jupyter.engines.cpu.target import CompileTarget
 
 
 def split_bfloats(builder: Any, words: Any) -> list[Any]:
@@ -16,7 +16,7 @@ def split_bfloats(builder: Any, words: Any) -> list[Any]:
     return [builder.bitcast(half, ir.VectorType(F32, words.type.count)) for half in (low, high)]
 
 
-def from_half(builder: Any, bits: Any, target: Target) -> Any:
+def from_half(builder: Any, bits: Any, target: CompileTarget) -> Any:
     halves, words, floats = (ir.VectorType(kind, bits.type.count) for kind in (ir.HalfType(), I32, F32))
     if target.widens_halves:
         return builder.fpext(builder.bitcast(bits, halves), floats)

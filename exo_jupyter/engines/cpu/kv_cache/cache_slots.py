@@ -9,7 +9,7 @@ Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Slots:
+class CacheSlots:
     """A sequence holds the positions in `kept`, and all from `unbroken` on."""
 
     kept: Indices = field(default_factory=lambda: np.zeros(0, np.int64))  # ascending, below `unbroken`
@@ -25,6 +25,6 @@ class Slots:
         """Those held below `length`."""
         return np.concatenate([self.kept[: self.before(length)], np.arange(self.unbroken, length)])
 
-    def cut(self, length: int) -> "Slots":
+    def cut(self, length: int) -> "CacheSlots":
         """Forget the gaps from `length` on."""
-        return Slots(self.kept[: self.before(length)], min(self.unbroken, length))
+        return CacheSlots(self.kept[: self.before(length)], min(self.unbroken, length))

@@ -10,7 +10,7 @@ from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.arrays import Floats
 
 
-class Store:
+class LayerStore:
     """Room for some slots. See `LayerCache` for the layout."""
 
     def __init__(self, spec: Spec, slots: range, memory: Floats) -> None:
@@ -22,7 +22,7 @@ class Store:
         )
         self.record = LayerCache(address(self._keys), address(self._values), self.capacity, self.first)
 
-    def copy_from(self, source: "Store", end: int) -> None:
+    def copy_from(self, source: "LayerStore", end: int) -> None:
         """The slots from this one's first to `end`."""
         begin, count = self.first - source.first, padded(end - self.first)
         self._keys[:, : count // PANEL] = source._keys[:, begin // PANEL : (begin + count) // PANEL]
@@ -54,8 +54,8 @@ class Store:
         self._values[:, :, begin : begin + rows] = panels.transpose(0, 2, 1, 3)
 
 
-def new_stores(spec: Spec, slots: Sequence[range]) -> list[Store]:
+def new_stores(spec: Spec, slots: Sequence[range]) -> list[LayerStore]:
     """One full of zeros for each range, whose length is a multiple of PANEL."""
     floats = spec.kv_heads * (spec.head_dim + padded(spec.head_dim))
     memory = mapped_zeros([floats * len(each) for each in slots])
-    return [Store(spec, *each) for each in zip(slots, memory, strict=True)]
+    return [LayerStore(spec, *each) for each in zip(slots, memory, strict=True)]

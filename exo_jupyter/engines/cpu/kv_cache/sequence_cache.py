@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from exo_jupyter.engines.cpu.kv_cache.cache_slots import Slots
-from exo_jupyter.engines.cpu.kv_cache.layer_store import Store, new_stores
-from exo_jupyter.engines.cpu.records import PANEL, LayerCache, Token, address, dtype_of, padded
+from exo_jupyter.engines.cpu.kv_cache.cache_slots import CacheSlots
+from exo_jupyter.engines.cpu.kv_cache.layer_store import LayerStore, new_stores
+from exo_jupyter.engines.cpu.records import PANEL, KernelToken, LayerCache, address, dtype_of, padded
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
@@ -16,7 +16,7 @@ _MIN_SPARE = 64  # slots
 _FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
-class Cache:
+class SequenceCache:
     """One sequence's caches in all layers of a shard, which are counted from its first.
 
     Layers move to new memory one by one, so the whole cache never exists twice.
@@ -26,8 +26,8 @@ class Cache:
         records: A LayerCache for each layer.
     """
 
-    def __init__(self, spec: Spec, layers: range, length: int = 0, slots: Slots | None = None) -> None:
-        self.length, self.slots = length, slots or Slots()
+    def __init__(self, spec: Spec, layers: range, length: int = 0, slots: CacheSlots | None = None) -> None:
+        self.length, self.slots = length, slots or CacheSlots()
         self.records = np.zeros(len(layers), dtype_of(LayerCache))
         self._spec, self._layers = spec, layers
         self._windows = [spec.windows[layer] for layer in layers]
@@ -37,12 +37,12 @@ class Cache:
         self._moved_at = 0  # the length at the last move, which left behind what was out of the window
 
     @classmethod
-    def holding(cls, spec: Spec, layers: range, length: int, positions: Sequence[int]) -> "Cache":
+    def holding(cls, spec: Spec, layers: range, length: int, positions: Sequence[int]) -> "SequenceCache":
         """With zeros in the rows of `positions`."""
         kept = np.array(positions, np.int64)
         if (np.diff(kept, prepend=-1, append=length) < 1).any():
             raise RequestError(f"A cache's positions must ascend, and lie below its length of {length}.")
-        cache = cls(spec, layers, length, Slots(kept, length))
+        cache = cls(spec, layers, length, CacheSlots(kept, length))
         for index, store in cache._new_stores(range(len(layers)), _roomy):
             cache._place(index, store)
         return cache
@@ -56,15 +56,15 @@ class Cache:
         window, length = self._windows[index], self.length
         return range(self.slots.before(length - window) if window else 0, self.slots.before(length))
 
-    def tokens(self, start: int, count: int, aside: int) -> list[Token]:
+    def tokens(self, start: int, count: int, aside: int) -> list[KernelToken]:
         """Tokens from the position `start` on, which follow the rows before it."""
         slot, window, records = self.slots.before(start), self._window, address(self.records)
         if not window:
-            return [Token(slot + index, 0, records, aside) for index in range(count)]
+            return [KernelToken(slot + index, 0, records, aside) for index in range(count)]
         self._require(start + 1)
         edges = range(start + 1 - window, start + 1 - window + count)
         oldest = [self.slots.before(edge) if edge < start else slot + edge - start for edge in edges]
-        return [Token(slot + index, each, records, aside) for index, each in enumerate(oldest)]
+        return [KernelToken(slot + index, each, records, aside) for index, each in enumerate(oldest)]
 
     def reserve(self, tokens: int) -> None:
         """Make room for more tokens."""
@@ -75,9 +75,9 @@ class Cache:
         self._copy_from(self, full, tokens)
         self._reach = min(store.first + store.capacity for store in self.stores)
 
-    def fork(self, length: int) -> "Cache":
+    def fork(self, length: int) -> "SequenceCache":
         self._check_shortening(length)
-        other = Cache(self._spec, self._layers, length, self.slots.cut(length))
+        other = SequenceCache(self._spec, self._layers, length, self.slots.cut(length))
         other._copy_from(self, range(len(self.stores)))
         return other
 
@@ -97,7 +97,7 @@ class Cache:
         held = self.slots.positions(self.length)
         stays = ~np.isin(held, positions)
         before = [self.held(index) for index in range(len(self.stores))]
-        self.slots = Slots(held[stays], self.length)
+        self.slots = CacheSlots(held[stays], self.length)
         for index, store in self._new_stores(range(len(self.stores)), padded):
             chosen = np.flatnonzero(stays[before[index].start :])
             rows = [half.take(chosen, axis=1) for half in self.stores[index].read(before[index])]
@@ -121,17 +121,19 @@ class Cache:
         held = self.held(index)
         return range(held.start // PANEL * PANEL, held.stop)
 
-    def _new_stores(self, indices: Sequence[int], capacity: Callable[[int], int]) -> list[tuple[int, Store]]:
+    def _new_stores(
+        self, indices: Sequence[int], capacity: Callable[[int], int]
+    ) -> list[tuple[int, LayerStore]]:
         rooms = [range(used.start, used.start + capacity(len(used))) for used in map(self._used, indices)]
         return list(zip(indices, new_stores(self._spec, rooms), strict=True))
 
-    def _copy_from(self, source: "Cache", indices: Sequence[int], tokens: int = 0) -> None:
+    def _copy_from(self, source: "SequenceCache", indices: Sequence[int], tokens: int = 0) -> None:
         """Give these layers new memory, with the rows of `source` and room for more tokens."""
         for index, store in self._new_stores(indices, lambda rows: _roomy(rows + tokens)):
             store.copy_from(source.stores[index], self.slots.before(self.length))
             self._place(index, store)
 
-    def _place(self, index: int, store: Store) -> None:
+    def _place(self, index: int, store: LayerStore) -> None:
         self.stores[index], self.records[index] = store, store.record
         self._reach, self._moved_at = 0, self.length
 

@@ -13,7 +13,7 @@ from exo_jupyter.engines.checkpoint.quantising import GROUP, float_type
 from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
 from exo_jupyter.engines.cpu.loading.packing import Packing, companions, stored_shapes
 from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
-from exo_jupyter.engines.cpu.records import Format, Storage, padded
+from exo_jupyter.engines.cpu.records import FloatFormat, Storage, padded
 from exo_jupyter.engines.cpu.spec import Shapes
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import LoadError
@@ -30,7 +30,7 @@ _READ_BYTES = 256 * 1024  # so that a piece is still in the processor's cache wh
 _REPORT_BYTES = 32 * 1024 * 1024
 
 
-class Reader:
+class WeightReader:
     """Making it checks every tensor, before any is read.
 
     Attributes:
@@ -63,8 +63,11 @@ class Reader:
     def storage(self, name: str, transposed: bool) -> Storage:
         """How a matrix will be held."""
         if name in self._packed:
-            return Storage(Format[self._tensors[companions(name)[0]].dtype], *self._packed[name])
-        held, bits = Format[float_type(self._checkpoint, self._tensors[name].dtype)], self._checkpoint.bits
+            return Storage(FloatFormat[self._tensors[companions(name)[0]].dtype], *self._packed[name])
+        held, bits = (
+            FloatFormat[float_type(self._checkpoint, self._tensors[name].dtype)],
+            self._checkpoint.bits,
+        )
         quantises = self._whole[name][not transposed] % GROUP == 0
         return Storage(held, bits, GROUP) if bits and quantises else Storage(held)
 

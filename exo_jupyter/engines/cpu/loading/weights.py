@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.cpu.loading.weight_reader import ITEMS, Reader, widened
+from exo_jupyter.engines.cpu.loading.weight_reader import ITEMS, WeightReader, widened
 from exo_jupyter.engines.cpu.records import LINE_BYTES, PANEL, Storage, padded
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import LoadError
@@ -40,7 +40,7 @@ class Matrix:
 class Weights:
     """The memory of a shard's weights."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: WeightReader) -> None:
         self._reader = reader
         self.is_quantised = reader.is_quantised
         self.nbytes = 0

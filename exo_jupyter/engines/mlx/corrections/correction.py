@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.mlx.intercept import override
 
 Config = dict[str, Any]  # the decoder's settings, under each of their names
@@ -78,7 +78,7 @@ def require_layers(config: Config, *kinds: str) -> None:
 
 
 def activation(config: Config, setting: str) -> Callable[[mx.array], mx.array]:
-    Settings(config).expect(setting, *_ACTIVATIONS)
+    ConfigReader(config).expect(setting, *_ACTIVATIONS)
     function: Callable[[mx.array], mx.array] = _ACTIVATIONS[config[setting]]
     return function
 

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, MLP_SETTINGS, require_mixed
 from exo_jupyter.engines.mlx.corrections.latent import LATENT_EPS, latent_attention
@@ -24,7 +24,7 @@ _QWEN_NORM = re.compile(r"(_layernorm|model\.norm|\.[qk]_norm)\.weight$")
 def _kinds(config: Config) -> list[str]:
     kinds: list[str] = config["layer_types"]
     if not {*kinds} <= {LINEAR, FULL}:
-        raise Settings(config).refusal("layer_types")
+        raise ConfigReader(config).refusal("layer_types")
     return kinds
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.mlx.corrections import latent, windowed_experts
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
@@ -29,7 +29,7 @@ def _dbrx_arguments(config: Config) -> Config:
     experts = config["ffn_config"]
     if (power := experts["moe_normalize_expert_weights"]) != 1:
         raise Unsupported(f"its ffn_config sets moe_normalize_expert_weights to {power}, and not to 1")
-    Settings({"ffn_act_fn": experts["ffn_act_fn"].get("name")}).expect("ffn_act_fn", "silu")
+    ConfigReader({"ffn_act_fn": experts["ffn_act_fn"].get("name")}).expect("ffn_act_fn", "silu")
     attention = config["attn_config"]
     return {"attn_config": attention | {"rope_theta": 10000.0, "clip_qkv": attention["clip_qkv"] or 1e30}}
 
@@ -51,7 +51,7 @@ def _ernie(model: Any, config: Config) -> None:
             block.routing_bias = mx.zeros((1, config["moe_num_experts"]))
             override(block, "__call__", mix)
     else:
-        Settings(config).expect("moe_norm_min", 1e-12)
+        ConfigReader(config).expect("moe_norm_min", 1e-12)
 
 
 def _ernie_tensors(weights: Weights, config: Config) -> Weights:
@@ -72,7 +72,7 @@ def _minimax_arguments(config: Config) -> Config:
 
 def _phimoe(model: Any, config: Config) -> None:
     """In mlx-lm these always have biases. Other scalings than LongRoPE would take its amplitudes."""
-    Settings(config["rope_parameters"]).expect("rope_type", "default", "longrope")
+    ConfigReader(config["rope_parameters"]).expect("rope_type", "default", "longrope")
     for pattern, setting in [("self_attn.?_proj", "attention_bias"), ("lm_head", "lm_head_bias")]:
         for matrix in [] if config[setting] else list(named(model, pattern)):
             del matrix["bias"]

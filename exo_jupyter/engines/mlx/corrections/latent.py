@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.nn as nn
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.routing import grouped_mixture, mixture, route_by_groups
 from exo_jupyter.engines.mlx.intercept import override
@@ -16,7 +16,7 @@ _HEADS = "num_key_value_heads"  # every head has keys of its own
 
 def latent_attention(model: Any, config: Config, *, interleaved: bool = True, scale: str = "scale") -> None:
     """YaRN's `mscale_all_dim` sharpens the whole attention, and not only the part that RoPE turns."""
-    rope, sharpness = Settings(config["rope_parameters"]), 1.0
+    rope, sharpness = ConfigReader(config["rope_parameters"]), 1.0
     if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
         sharpness += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
     for attention in [each for each in model.modules() if "kv_a_layernorm" in each]:
@@ -71,7 +71,7 @@ def _glm_dsa_arguments(config: Config) -> Config:
 
 
 def _deepseek_v2_arguments(config: Config) -> Config:
-    Settings(config).expect("topk_method", "greedy", "group_limited_greedy")
+    ConfigReader(config).expect("topk_method", "greedy", "group_limited_greedy")
     return {"rope_scaling": {"factor": 1.0}}  # mlx-lm fails without any
 
 
@@ -84,7 +84,7 @@ def _minicpm3_arguments(config: Config) -> Config:
 
 def _borrowed(model: Any, config: Config) -> None:
     """For DeepSeek V3's code under a name that transformers lacks, whose RoPE stays mlx-lm's."""
-    Settings(config).expect("rope_interleave", True)
+    ConfigReader(config).expect("rope_interleave", True)
     route_by_groups(model, config)
 
 

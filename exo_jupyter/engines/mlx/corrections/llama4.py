@@ -12,7 +12,7 @@ from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import ChunkedKVCache, KVCache
 from mlx_lm.models.llama4 import MoE
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, renamed
 from exo_jupyter.engines.mlx.corrections.wrappers import wrapped_in, wrapped_names
 from exo_jupyter.engines.mlx.intercept import override
@@ -32,7 +32,7 @@ class _TurnedAndNormed(nn.Module):  # type: ignore[misc]
 def _arguments(config: Config) -> Config:
     """All layers are built dense, and `_modules` gives them their experts."""
     if config["moe_layers"]:
-        Settings(config).expect("num_experts_per_tok", 1)
+        ConfigReader(config).expect("num_experts_per_tok", 1)
     return {"interleave_moe_layer_step": config["num_hidden_layers"] + 1, "use_qk_norm": False}
 
 
@@ -58,7 +58,7 @@ def _chunk(kind: str, config: Config) -> int:
         return 0
     if kind != "chunked_attention":
         raise Unsupported(f"its layer_types has {kind!r:.60}")
-    size = Settings(config).count("attention_chunk_size")
+    size = ConfigReader(config).count("attention_chunk_size")
     return size if size < config["max_position_embeddings"] else 0
 
 

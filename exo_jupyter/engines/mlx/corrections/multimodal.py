@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.mlx.corrections import dense
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.gemma import GEMMA3N, GEMMA4, GEMMA4_UNIFIED
@@ -30,7 +30,7 @@ def _minimax_m3_arguments(config: Config) -> Config:
     """mlx-lm prefers older settings, which transformers has converted or passes over."""
     turned = int(config["head_dim"] * config["partial_rotary_factor"])
     if "indexed_attention" in config["layer_types"] and config["index_head_dim"] < turned:
-        raise Settings(config).refusal("index_head_dim")
+        raise ConfigReader(config).refusal("index_head_dim")
     return {
         "rotary_dim": turned,
         **dict.fromkeys(("rope_parameters", "sparse_attention_config")),
@@ -40,9 +40,9 @@ def _minimax_m3_arguments(config: Config) -> Config:
 
 def _muse_spark_arguments(config: Config) -> Config:
     if config["rope_parameters"]["rope_type"] != "default":  # its fused kernel takes only a base
-        raise Settings(config["rope_parameters"]).refusal("rope_type")
+        raise ConfigReader(config["rope_parameters"]).refusal("rope_type")
     if "dense" in config["mlp_layer_types"]:
-        raise Settings(config).refusal("mlp_layer_types")
+        raise ConfigReader(config).refusal("mlp_layer_types")
     return {}
 
 
@@ -62,7 +62,7 @@ def _step3p5_arguments(config: Config) -> Config:
     """In the spelling of the published config, which transformers converts."""
     sparse = [str(layer) for layer, kind in enumerate(config["mlp_layer_types"]) if kind == "sparse"]
     if not sparse:  # only by the experts' names does mlx-lm know that the norms are still centred on 0
-        raise Settings(config).refusal("mlp_layer_types")
+        raise ConfigReader(config).refusal("mlp_layer_types")
     own = {int(layer): sizes for layer, sizes in (config.get("per_layer_config") or {}).items()}
     heads = {"num_attention_heads": config["num_attention_heads"]}
     sliding = {"num_attention_heads": config["num_sliding_attention_heads"]}

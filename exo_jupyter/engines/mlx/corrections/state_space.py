@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.activations import swiglu
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.hybrid_steps import (
     FULL,
@@ -130,7 +130,7 @@ def _jamba(model: Any, _: Config) -> None:
 
 
 def _nemotron_h_arguments(config: Config) -> Config:
-    Settings(config).expect("sliding_window")
+    ConfigReader(config).expect("sliding_window")
     mixers = [kind for kind in config["layers_block_type"] if kind in (FULL, LINEAR)]
     require_mixed("layers_block_type", (kind == FULL for kind in mixers))
     return {"hybrid_override_pattern": None, "mamba_proj_bias": config["use_bias"], "attention_bias": False}

@@ -7,7 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.activations import SwigluOAI
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from exo_jupyter.engines.checkpoint.config_reader import Settings, Unsupported
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,
@@ -58,7 +58,7 @@ def _partial_ropes(model: Any, config: Config, usual: float = 1.0) -> None:
 
 def _afmoe_arguments(config: Config) -> Config:
     require_layers(config, _FULL)
-    Settings(config).count("num_experts_per_tok", least=2)  # mlx-lm does not normalise a lone expert
+    ConfigReader(config).count("num_experts_per_tok", least=2)  # mlx-lm does not normalise a lone expert
     return {}
 
 

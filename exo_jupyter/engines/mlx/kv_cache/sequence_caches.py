@@ -61,7 +61,7 @@ def cost_of(cache: Cache) -> CacheCost:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CacheLayout:
     """How one cache keeps what it holds."""
 
     kind: Literal["rows", "state", "own"] = "own"
@@ -168,7 +168,7 @@ class SequenceCaches:
             rows.keep(cache, np.setdiff1d(rows.held_positions(cache, self.length), positions), self.length)
             mx.eval(cache.keys, cache.values)  # one by one, so that the sequence is never held twice
 
-    def outline(self, length: int, positions: Sequence[int], layouts: Sequence[Layout]) -> None:
+    def outline(self, length: int, positions: Sequence[int], layouts: Sequence[CacheLayout]) -> None:
         """Make new caches hold blanks for these positions. That completes the shadows."""
         self.length = length
         self.changed()

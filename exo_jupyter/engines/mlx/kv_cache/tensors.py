@@ -8,10 +8,10 @@ import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
 from exo_jupyter.engines.mlx.kv_cache import rows
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Layout, SequenceCaches, named_arrays
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, SequenceCaches, named_arrays
 from exo_jupyter.engines.mlx.parallel import boundary
 from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import Flow
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 
@@ -19,20 +19,20 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
-class Part:
+class CacheAccess:
     """One cache, as a layer reads and writes it."""
 
     index: int  # in the order of `caches.flatten`
-    layout: Layout
+    layout: CacheLayout
     names: dict[str, str]  # of each of its fields, as a tensor
     loose: bool  # whether the model keeps it outside its layers
 
 
 @dataclass(frozen=True)
-class Contents:
+class CacheTensors:
     layer: int
-    parts: list[Part]
-    main: Part | None  # the one whose rows attention looks at
+    parts: list[CacheAccess]
+    main: CacheAccess | None  # the one whose rows attention looks at
     latent: bool
 
     def read(self, caches: SequenceCaches) -> dict[str, Tensor]:
@@ -64,7 +64,7 @@ class Contents:
                 fields = named_arrays(cache)
             yield from ((part.names.get(field, field), array) for field, array in fields.items())
 
-    def _write(self, part: Part, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
+    def _write(self, part: CacheAccess, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
         cache, arrays = caches.single[part.index], {}
         if part.layout.kind == "own":
             raise RequestError(
@@ -94,13 +94,13 @@ class Contents:
         return boundary.to_array(tensor).astype(dtype)
 
 
-def contents_of(flow: Flow, layers: list[nn.Module]) -> list[Contents]:
+def contents_of(flow: Dataflow, layers: list[nn.Module]) -> list[CacheTensors]:
     """Every rank keeps the caches that belong to no layer, so they go with each layer that can begin one."""
     firsts = {0, *structure_of(flow).cuts}
     return [_contents(flow, index, layer, index in firsts) for index, layer in enumerate(layers)]
 
 
-def _contents(flow: Flow, index: int, layer: nn.Module, with_loose: bool) -> Contents:
+def _contents(flow: Dataflow, index: int, layer: nn.Module, with_loose: bool) -> CacheTensors:
     used = [(number, use) for number, use in enumerate(flow.caches) if use.layout.fields]
     own = [(number, use.layout) for number, use in used if min(use.layers, default=None) == index]
     first = next((number for number, layout in own if layout.kind == "rows"), None)
@@ -110,22 +110,22 @@ def _contents(flow: Flow, index: int, layer: nn.Module, with_loose: bool) -> Con
     for order, (number, layout) in enumerate(own):
         if number == first:
             keys, values = ("latent", "rotary_keys") if latent else ("keys", "values")
-            parts.append(main := Part(number, layout, {"keys": keys, "values": values}, loose=False))
+            parts.append(main := CacheAccess(number, layout, {"keys": keys, "values": values}, loose=False))
         else:
-            parts.append(Part(number, layout, _names(f"part{order}", layout), loose=False))
+            parts.append(CacheAccess(number, layout, _names(f"part{order}", layout), loose=False))
     for number, use in used:
         if with_loose and not use.layers:
-            parts.append(Part(number, use.layout, _names(f"model{number}", use.layout), loose=True))
-    return Contents(index, parts, main, latent)
+            parts.append(CacheAccess(number, use.layout, _names(f"model{number}", use.layout), loose=True))
+    return CacheTensors(index, parts, main, latent)
 
 
-def _names(prefix: str, layout: Layout) -> dict[str, str]:
+def _names(prefix: str, layout: CacheLayout) -> dict[str, str]:
     return {
         field: f"{prefix}_{field.replace('cache.', 'state').replace('.', '_')}" for field in layout.fields
     }
 
 
-def _is_latent(layer: nn.Module, layout: Layout) -> bool:
+def _is_latent(layer: nn.Module, layout: CacheLayout) -> bool:
     """A latent has one head, and is expanded by a matrix for each head of queries."""
     expands = any(isinstance(module, MultiLinear | QuantizedMultiLinear) for module in layer.modules())
     return expands and layout.kv_heads == 1

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from exo_jupyter.engines.mlx.nesting import is_plain, leaves
-from exo_jupyter.engines.mlx.parallel.dataflow import Flow
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
 from exo_jupyter.protocol.model_spec import Structure
 
 _Span = tuple[int, int, str]  # its first and last layer, and what they do
 _SHARE = "share keys or other state"
 
 
-def structure_of(flow: Flow) -> Structure:
+def structure_of(flow: Dataflow) -> Structure:
     n_layers = len(flow.layers)
     if not flow.in_order:
         reason = "the model's code does not call each of its layers once, in order"
@@ -32,12 +32,12 @@ def structure_of(flow: Flow) -> Structure:
     return Structure(n_layers, flow.vocab_size, cuts, _describe(illegal), all_embed)
 
 
-def _shared_objects(flow: Flow) -> Iterator[_Span]:
+def _shared_objects(flow: Dataflow) -> Iterator[_Span]:
     for layers in flow.sharers:
         yield min(layers), max(layers), _SHARE
 
 
-def _bypasses(flow: Flow) -> Iterator[_Span]:
+def _bypasses(flow: Dataflow) -> Iterator[_Span]:
     """Arrays that reach a layer other than through the one before it."""
     for index, stage in enumerate([*flow.layers, flow.head]):
         for source, _ in stage.results:
@@ -49,7 +49,7 @@ def _bypasses(flow: Flow) -> Iterator[_Span]:
         yield 0, len(flow.layers), "feed a state that the model keeps outside them"
 
 
-def _loop_reads(flow: Flow) -> Iterator[_Span]:
+def _loop_reads(flow: Dataflow) -> Iterator[_Span]:
     """A shadow tells the loop how long a cache was before the step, and no more."""
     for cache in flow.caches:
         if cache.layers and cache.loop_reads:
@@ -58,7 +58,7 @@ def _loop_reads(flow: Flow) -> Iterator[_Span]:
                 yield 0, len(flow.layers), "take their positions from a cache of the model's own kind"
 
 
-def _awkward_results(flow: Flow) -> Iterator[_Span]:
+def _awkward_results(flow: Dataflow) -> Iterator[_Span]:
     read = {result for stage in flow.layers for result in stage.results}
     arities = set()
     for index, (prefill, decode) in enumerate(flow.results):

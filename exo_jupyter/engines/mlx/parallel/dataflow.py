@@ -28,7 +28,7 @@ PASSES = (3, 1)  # tokens: a prefill and then a decode step, for which models of
 
 
 @dataclass
-class Stage:
+class LayerInputs:
     """What one layer, or the head, is computed from, the loop's code just before it included."""
 
     weights: set[str] = field(default_factory=set)
@@ -40,25 +40,25 @@ class Stage:
 class CacheUse:
     can_shadow: bool
     cost: CacheCost = field(default_factory=CacheCost)
-    layout: sequence_caches.Layout = field(default_factory=sequence_caches.Layout)
+    layout: sequence_caches.CacheLayout = field(default_factory=sequence_caches.CacheLayout)
     layers: set[int] = field(default_factory=set)  # that are given it
     loop_reads: set[int] = field(default_factory=set)  # how many layers had run when the loop looked at it
 
 
 @dataclass
-class Flow:
+class Dataflow:
     vocab_size: int
     in_order: bool  # whether a pass calls each layer once, from first to last
-    layers: list[Stage]
-    head: Stage
-    loop: Stage  # what the caches that belong to no layer are computed from
+    layers: list[LayerInputs]
+    head: LayerInputs
+    loop: LayerInputs  # what the caches that belong to no layer are computed from
     owners: dict[str, int]  # the layer of each weight that is in one
     results: list[list[Any]]  # [layer][pass]: what it returned, with blank arrays
     caches: list[CacheUse]  # in the order of `caches.flatten`
     sharers: list[set[int]]  # for each mutable object, caches included, the layers that are given it
 
 
-def trace(model: Model) -> Flow:
+def trace(model: Model) -> Dataflow:
     """Run `model` without evaluating anything, and leave it as it was."""
     recorder = _Recorder(model)
     with recorder.watching():
@@ -111,10 +111,10 @@ class _Recorder:
         self._in_loop = False
         self._in_order &= self._calls == list(range(len(self._layers)))
 
-    def flow(self) -> Flow:
+    def flow(self) -> Dataflow:
         for cache in self._caches:
             self._uses[id(cache)].cost = sequence_caches.cost_of(cache)
-            self._uses[id(cache)].layout = sequence_caches.Layout.of(cache)
+            self._uses[id(cache)].layout = sequence_caches.CacheLayout.of(cache)
         loose = sequence_caches.arrays_of(cache for cache in self._caches if not self._uses[id(cache)].layers)
         by_layer = [self._roots[index] for index in range(len(self._layers))]
         *layers, head, loop = self._stages([*by_layer, self._logits, loose])
@@ -123,7 +123,7 @@ class _Recorder:
             for index, layer in enumerate(self._layers)
             for _, array in tree_flatten(layer.parameters())
         }
-        return Flow(
+        return Dataflow(
             vocab_size=self._logits[0].shape[-1],
             in_order=self._in_order,
             layers=layers,
@@ -135,7 +135,7 @@ class _Recorder:
             sharers=[users for _, users in self._objects.values()],
         )
 
-    def _stages(self, groups: list[list[mx.array]]) -> list[Stage]:
+    def _stages(self, groups: list[list[mx.array]]) -> list[LayerInputs]:
         sources: list[tuple[str | tuple[int, Place] | None, mx.array]] = [*self._weights.items()]
         sources += [(None, tokens) for tokens in self._tokens]
         for index, results in enumerate(self._results):
@@ -146,7 +146,7 @@ class _Recorder:
             labels = {sources[index][0] for index in found}
             weights = {label for label in labels if isinstance(label, str)}
             returned = {label for label in labels if isinstance(label, tuple)}
-            stages.append(Stage(weights, returned, tokens=None in labels))
+            stages.append(LayerInputs(weights, returned, tokens=None in labels))
         return stages
 
     def _watch_layer(self, index: int, layer: Any) -> None:

@@ -18,7 +18,7 @@ from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import Place, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.parallel import boundary
 from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Flow
+from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
 
@@ -44,7 +44,7 @@ class Split:
         weights: The names of the parameters that this range needs.
     """
 
-    def __init__(self, model: Model, flow: Flow, layers: range, *, rowwise_head: bool) -> None:
+    def __init__(self, model: Model, flow: Dataflow, layers: range, *, rowwise_head: bool) -> None:
         """`layers` has passed `check_range`. `rowwise_head` vouches that the code after the layers treats
         every position by itself."""
         self.is_last = layers.stop == len(flow.layers)
@@ -130,7 +130,7 @@ class Split:
         return array if axis is None else mx.take(array, _pass.get().rows, axis=axis)
 
 
-def check_range(flow: Flow, layers: range) -> None:
+def check_range(flow: Dataflow, layers: range) -> None:
     structure = structure_of(flow)
     if not 0 <= layers.start < layers.stop <= structure.n_layers:
         raise LoadError(
@@ -142,7 +142,7 @@ def check_range(flow: Flow, layers: range) -> None:
         raise LoadError(f"This model cannot be cut before layer {cut}: {structure.cuts_reason}. {advice}")
 
 
-def _weights(flow: Flow, layers: range) -> set[str]:
+def _weights(flow: Dataflow, layers: range) -> set[str]:
     stages = [*flow.layers[layers.start : layers.stop], flow.loop]
     if layers.stop == len(flow.layers):
         stages.append(flow.head)
@@ -151,14 +151,14 @@ def _weights(flow: Flow, layers: range) -> set[str]:
     return owned.union(*(stage.weights for stage in stages))
 
 
-def _unread(flow: Flow, layer: int) -> set[Place]:
+def _unread(flow: Dataflow, layer: int) -> set[Place]:
     """What `layer` returns and nothing later looks at, such as all of its keys (gemma4)."""
     read = {result for stage in [*flow.layers, flow.head] for result in stage.results}
     returned = leaves(flow.results[layer][0])
     return {place for place, leaf in returned if isinstance(leaf, mx.array) and (layer, place) not in read}
 
 
-def _token_axes(flow: Flow) -> dict[Place, int]:
+def _token_axes(flow: Dataflow) -> dict[Place, int]:
     """The axis of positions in each array that the head reads; empty unless rows can be dropped there."""
     last = len(flow.layers) - 1
     if not flow.in_order or flow.head.tokens or any(layer != last for layer, _ in flow.head.results):

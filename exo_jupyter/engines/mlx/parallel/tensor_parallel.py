@@ -13,10 +13,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from msgspec.structs import replace
 
-from exo_jupyter.engines.base import Cut, Share
+from exo_jupyter.engines.base import Cut, TensorShare
 from exo_jupyter.engines.mlx.intercept import override
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Cache, flatten
-from exo_jupyter.engines.mlx.kv_cache.tensors import Contents, contents_of
+from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors, contents_of
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, trace, unevaluated
@@ -36,13 +36,13 @@ _PLAIN = {
 class Slicing:
     """Making it divides `model`, which must still be lazy."""
 
-    def __init__(self, model: Model, share: Share, *, plain_head: bool) -> None:
+    def __init__(self, model: Model, share: TensorShare, *, plain_head: bool) -> None:
         portion, self._peers = share
         with uncompiled():
             flow = trace(model)
             self._whole = contents_of(flow, model.layers)
             anatomies = dissect(model, flow, self._whole, range(len(model.layers)))
-        self._heads = [anatomy.heads for anatomy in anatomies.values()]
+        self._heads = [probe_sites.heads for probe_sites in anatomies.values()]
         self._segments = [_convolved(layer) for layer in model.layers]
         self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
         if dense_slices.is_dense(model):
@@ -72,7 +72,7 @@ class Slicing:
         main = self._whole[layer].main
         return replace(facts, heads=self._heads[layer], kv_heads=main.layout.kv_heads if main else 0)
 
-    def cuts(self, ours: Contents) -> dict[str, Cut]:
+    def cuts(self, ours: CacheTensors) -> dict[str, Cut]:
         cuts = {}
         for part, whole in zip(ours.parts, self._whole[ours.layer].parts, strict=True):
             for field, (shape, _) in part.layout.fields.items():

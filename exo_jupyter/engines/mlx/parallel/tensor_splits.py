@@ -13,7 +13,7 @@ from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.group import Group
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, rehearse
 from exo_jupyter.engines.shard_constraints import dense_division
-from exo_jupyter.protocol.model_spec import CacheCost, Division, EqualSlice, Portion
+from exo_jupyter.protocol.model_spec import CacheCost, EqualSlice, Portion, TensorSplit
 
 ByLayer = Callable[[Sequence[CacheCost]], tuple[tuple[CacheCost, ...], ...]]  # from each cache's cost
 
@@ -21,22 +21,22 @@ _MOST_RANKS = 64  # each count takes a trial
 _USUAL_GROUP = 128  # for a format that does not state one
 
 
-def division(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLayer) -> Division:
+def division(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLayer) -> TensorSplit:
     model, config = build(), checkpoint.config
     group = _largest_group(checkpoint)
     if dense_slices.is_dense(model):
         return _dense(model.layers[0], group)
     if not hasattr(model, "shard"):
-        return Division("mlx-lm has no code to divide its layers")
+        return TensorSplit("mlx-lm has no code to divide its layers")
     heads, plain_head = config.get("num_attention_heads", 0), not config.get("model_file")
     counts = (ranks for ranks in range(2, min(heads, _MOST_RANKS) + 1) if heads % ranks == 0)
     trials = (_trial(build(), ranks, group, by_layer, plain_head) for ranks in counts)
     whole = ", in whole quantisation groups" if group > 1 else ""
     reason = f"mlx-lm gives every rank an equal part of its {heads} heads, of its keys and of its MLPs{whole}"
-    return Division(reason, heads, equal=tuple(filter(None, trials)))
+    return TensorSplit(reason, heads, equal=tuple(filter(None, trials)))
 
 
-def _dense(layer: Any, group: int) -> Division:
+def _dense(layer: Any, group: int) -> TensorSplit:
     attention, mlp = layer.self_attn, len(layer.mlp.up_proj.weight)
     queries = len(attention.q_proj.weight)
     return dense_division(

@@ -13,12 +13,12 @@ from mlx_lm.models.cache import make_prompt_cache
 from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.mlx.intercept import first_argument, inputs_edited, overridden
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Cache, flatten
-from exo_jupyter.engines.mlx.kv_cache.tensors import Contents
+from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import leaves
-from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Flow, unevaluated
+from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow, unevaluated
 from exo_jupyter.engines.mlx.probes.attention import Attention, Fused, overheard
-from exo_jupyter.engines.mlx.probes.residual_tracking import Stream, Term
+from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.protocol.model_spec import SITES, Site
 
 _OUTPUTS: tuple[Site, ...] = ("attention_output", "mlp_output")
@@ -27,7 +27,7 @@ _NOT_ONE_VECTOR = "the model passes more than one vector for each token from lay
 
 
 @dataclass
-class Anatomy:
+class ProbeSites:
     hidden: int = 0
     heads: int = 0
     head_dim: int = 0
@@ -41,7 +41,9 @@ class Anatomy:
         self.unserved = dict.fromkeys(sites, reason) | self.unserved
 
 
-def dissect(model: Model, flow: Flow, contents: list[Contents], layers: range) -> dict[int, Anatomy]:
+def dissect(
+    model: Model, flow: Dataflow, contents: list[CacheTensors], layers: range
+) -> dict[int, ProbeSites]:
     """Call this before the model is split. Each layer is judged by itself, so `layers` changes no answer."""
     if not flow.in_order:
         return _closed(layers, "the model's code does not call each of its layers once, in order")
@@ -50,40 +52,40 @@ def dissect(model: Model, flow: Flow, contents: list[Contents], layers: range) -
         prefill, decode = (_run(model, caches, tokens, contents, layers) for tokens in PASSES)
     except Exception as error:  # such a model still generates
         return _closed(layers, f"its code could not be followed ({type(error).__name__}: {error})")
-    for layer, anatomy in prefill.items():
-        if anatomy != decode[layer]:
-            anatomy.refuse(_ATTENTION + _OUTPUTS, "it runs one token quite unlike it runs many")
+    for layer, probe_sites in prefill.items():
+        if probe_sites != decode[layer]:
+            probe_sites.refuse(_ATTENTION + _OUTPUTS, "it runs one token quite unlike it runs many")
         if not _head_reads_one_array(flow):
-            anatomy.refuse(["residual"], _NOT_ONE_VECTOR)
+            probe_sites.refuse(["residual"], _NOT_ONE_VECTOR)
     return prefill
 
 
-def _closed(layers: range, reason: str) -> dict[int, Anatomy]:
-    return {layer: Anatomy(unserved=dict.fromkeys(SITES, reason)) for layer in layers}
+def _closed(layers: range, reason: str) -> dict[int, ProbeSites]:
+    return {layer: ProbeSites(unserved=dict.fromkeys(SITES, reason)) for layer in layers}
 
 
-def _head_reads_one_array(flow: Flow) -> bool:
+def _head_reads_one_array(flow: Dataflow) -> bool:
     place, _ = next(leaves(flow.results[-1][0]))
     return flow.head.results == {(len(flow.layers) - 1, place)}
 
 
 def _run(
-    model: Model, caches: list[Cache], tokens: int, contents: list[Contents], layers: range
-) -> dict[int, Anatomy]:
+    model: Model, caches: list[Cache], tokens: int, contents: list[CacheTensors], layers: range
+) -> dict[int, ProbeSites]:
     visits = {layer: _Visit(layer, tokens, contents, list(flatten(caches))) for layer in layers}
     with ExitStack() as stack:
         stack.enter_context(unevaluated())
         for layer, visit in visits.items():
             stack.enter_context(overridden(model.layers[layer], visit.call))
         model(mx.zeros((1, tokens), mx.int32), cache=caches)
-    return {layer: visit.anatomy for layer, visit in visits.items()}
+    return {layer: visit.probe_sites for layer, visit in visits.items()}
 
 
 class _Visit:
     """One call of one layer."""
 
-    def __init__(self, layer: int, tokens: int, contents: list[Contents], caches: list[Cache]) -> None:
-        self.anatomy = Anatomy()
+    def __init__(self, layer: int, tokens: int, contents: list[CacheTensors], caches: list[Cache]) -> None:
+        self.probe_sites = ProbeSites()
         self._layer, self._tokens, self._contents, self._caches = layer, tokens, contents, caches
         self._attentions: list[Attention] = []
         self._inputs: list[tuple[Any, mx.array]] = []  # of the matrices that are applied after attention
@@ -92,9 +94,9 @@ class _Visit:
     def call(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         given, run = first_argument(partial(original, module), args, kwargs)
         if not self._is_stream(given):
-            self.anatomy.refuse(["embedding", "residual", *_OUTPUTS], _NOT_ONE_VECTOR)
+            self.probe_sites.refuse(["embedding", "residual", *_OUTPUTS], _NOT_ONE_VECTOR)
         start = mx.zeros_like(given)  # cuts the graph, which keeps the searches below short
-        stream = Stream(start, self._note_addend)
+        stream = ResidualStream(start, self._note_addend)
         matrices = {name: part for name, part in module.named_modules() if _is_matrix(part)}
         with (
             stream.followed(module),
@@ -118,24 +120,28 @@ class _Visit:
         return x
 
     def _judge(self, states: list[mx.array], result: Any, matrices: dict[str, Any]) -> None:
-        anatomy = self.anatomy
-        anatomy.hidden = states[0].shape[-1]
+        probe_sites = self.probe_sites
+        probe_sites.hidden = states[0].shape[-1]
         attentions: list[Attention] = [call for call in self._attentions if isinstance(call, Fused)]
         attentions = attentions or self._attentions
         if len(attentions) > 1:
-            anatomy.refuse(
+            probe_sites.refuse(
                 _ATTENTION + _OUTPUTS, f"it attends {len(attentions)} times, so the site is ambiguous"
             )
         elif attentions:
             self._find_attention(attentions[0], matrices)
         elif self._contents[self._layer].main:
-            anatomy.refuse(_ATTENTION + _OUTPUTS, "it computes attention by a kernel of its own")
+            probe_sites.refuse(_ATTENTION + _OUTPUTS, "it computes attention by a kernel of its own")
         else:
-            anatomy.refuse(_ATTENTION, "it is recurrent" if self._is_recurrent() else "it has no attention")
+            probe_sites.refuse(
+                _ATTENTION, "it is recurrent" if self._is_recurrent() else "it has no attention"
+            )
         if not self._is_stream(result):
-            anatomy.refuse(["residual", *_OUTPUTS], _NOT_ONE_VECTOR)
+            probe_sites.refuse(["residual", *_OUTPUTS], _NOT_ONE_VECTOR)
         elif dependencies([[result]], states) != [{len(states) - 1}] or len(states) == 1:
-            anatomy.refuse(_OUTPUTS, "it does not simply add the outputs of its parts to the residual stream")
+            probe_sites.refuse(
+                _OUTPUTS, "it does not simply add the outputs of its parts to the residual stream"
+            )
         else:
             self._find_outputs(states, attentions)
 
@@ -143,19 +149,19 @@ class _Visit:
         return any(not part.loose for part in self._contents[self._layer].parts)
 
     def _find_attention(self, attention: Attention, matrices: dict[str, Any]) -> None:
-        anatomy = self.anatomy
-        anatomy.heads, anatomy.fused = attention.heads, isinstance(attention, Fused)
-        anatomy.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
-        if anatomy.key_layer is None:
-            anatomy.refuse(_ATTENTION, "its attention is of the model's own kind")
+        probe_sites = self.probe_sites
+        probe_sites.heads, probe_sites.fused = attention.heads, isinstance(attention, Fused)
+        probe_sites.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
+        if probe_sites.key_layer is None:
+            probe_sites.refuse(_ATTENTION, "its attention is of the model's own kind")
             return
         reached = dependencies([[x] for _, x in self._inputs], [attention.output])
         first = next((pair for pair, found in zip(self._inputs, reached, strict=True) if found), None)
         if first is None or first[1].shape[-1] % attention.heads:
-            anatomy.refuse(["heads"], "no single projection takes the outputs of its heads")
+            probe_sites.refuse(["heads"], "no single projection takes the outputs of its heads")
         else:
-            anatomy.projection = next(name for name, module in matrices.items() if module is first[0])
-            anatomy.head_dim = first[1].shape[-1] // attention.heads
+            probe_sites.projection = next(name for name, module in matrices.items() if module is first[0])
+            probe_sites.head_dim = first[1].shape[-1] // attention.heads
 
     def _donor(self, attention: Attention) -> int | None:
         earlier = {c.layer: self._caches[c.main.index].keys for c in self._contents[: self._layer] if c.main}
@@ -171,10 +177,12 @@ class _Visit:
             found = dict(zip(_OUTPUTS, terms, strict=False))
         elif len(terms) == 1:
             found = {"mlp_output": terms[0]}
-        self.anatomy.terms = {term: site for site, term in found.items()}
+        self.probe_sites.terms = {term: site for site, term in found.items()}
         for site, part in zip(_OUTPUTS, ("attention", "MLP"), strict=True):
             if site not in found:
-                self.anatomy.refuse([site], f"it has no {part} whose output is added to the residual stream")
+                self.probe_sites.refuse(
+                    [site], f"it has no {part} whose output is added to the residual stream"
+                )
 
     def _around_attention(
         self, terms: list[Term], states: list[mx.array], attention: Attention

@@ -12,13 +12,13 @@ from exo_jupyter.engines.base import Probe
 from exo_jupyter.engines.mlx.intercept import first_argument, inputs_edited, override
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
-from exo_jupyter.engines.mlx.kv_cache.tensors import Contents
+from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import leaves, with_first
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
 from exo_jupyter.engines.mlx.probes.attention import Attention, Fused, overheard
-from exo_jupyter.engines.mlx.probes.probe_sites import Anatomy
-from exo_jupyter.engines.mlx.probes.residual_tracking import Stream, Term
+from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
+from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import Site
 
@@ -26,7 +26,7 @@ from exo_jupyter.protocol.model_spec import Site
 class Prober:
     """Make it before the split, so that the last layer is probed before its unwanted rows are dropped."""
 
-    def __init__(self, model: Model, anatomies: dict[int, Anatomy], contents: list[Contents]) -> None:
+    def __init__(self, model: Model, anatomies: dict[int, ProbeSites], contents: list[CacheTensors]) -> None:
         self._anatomies = anatomies
         self._contents = contents
         self._visits: dict[int, _LayerProbe] = {}  # of the pass in progress
@@ -48,11 +48,11 @@ class Prober:
                 raise RequestError(f"Layer {layer} took a path that skips the site {min(visit.pending)!r}.")
 
     def _prepare(self, probe: Probe, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
-        anatomy = self._anatomies[layer]
-        main = None if anatomy.key_layer is None else self._contents[anatomy.key_layer].main
-        visit = _LayerProbe(probe, layer, anatomy, caches.single[main.index] if main else None, tokens)
-        for site in sorted(visit.pending & anatomy.unserved.keys()):
-            raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {anatomy.unserved[site]}.")
+        probe_sites = self._anatomies[layer]
+        main = None if probe_sites.key_layer is None else self._contents[probe_sites.key_layer].main
+        visit = _LayerProbe(probe, layer, probe_sites, caches.single[main.index] if main else None, tokens)
+        for site in sorted(visit.pending & probe_sites.unserved.keys()):
+            raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {probe_sites.unserved[site]}.")
         return visit
 
     def _hook(self, layer: int, module: Any) -> None:
@@ -73,10 +73,10 @@ class _LayerProbe:
     """
 
     def __init__(
-        self, probe: Probe, layer: int, anatomy: Anatomy, key_cache: rows.Cache, tokens: int
+        self, probe: Probe, layer: int, probe_sites: ProbeSites, key_cache: rows.Cache, tokens: int
     ) -> None:
         self.pending = {site for site, at in probe.points if at == layer}
-        self._probe, self._layer, self._anatomy, self._key_cache = probe, layer, anatomy, key_cache
+        self._probe, self._layer, self._probe_sites, self._key_cache = probe, layer, probe_sites, key_cache
         self._tokens = tokens
 
     def call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,10 +86,10 @@ class _LayerProbe:
             if "attention" in self.pending:
                 stack.enter_context(overheard(self._tokens, self._attend))
             if "heads" in self.pending:
-                projection = dict(module.named_modules())[self._anatomy.projection]
+                projection = dict(module.named_modules())[self._probe_sites.projection]
                 stack.enter_context(inputs_edited([projection], self._visit_heads))
-            if self.pending & set(self._anatomy.terms.values()):
-                stack.enter_context(Stream(x, self._visit_term).followed(module))
+            if self.pending & set(self._probe_sites.terms.values()):
+                stack.enter_context(ResidualStream(x, self._visit_term).followed(module))
             result = run(x)
         return with_first(result, self._visit("residual", next(leaves(result))[1]))
 
@@ -109,13 +109,15 @@ class _LayerProbe:
         return mx.array(np.ascontiguousarray(edited)).reshape(array.shape).astype(array.dtype)
 
     def _visit_heads(self, _: Any, x: mx.array) -> mx.array:
-        return self._visit("heads", x, (x.shape[1], self._anatomy.heads, self._anatomy.head_dim))
+        return self._visit("heads", x, (x.shape[1], self._probe_sites.heads, self._probe_sites.head_dim))
 
     def _visit_term(self, term: Term, addend: mx.array) -> mx.array:
-        return self._visit(self._anatomy.terms[term], addend) if term in self._anatomy.terms else addend
+        return (
+            self._visit(self._probe_sites.terms[term], addend) if term in self._probe_sites.terms else addend
+        )
 
     def _attend(self, attention: Attention) -> None:
-        if "attention" not in self.pending or isinstance(attention, Fused) != self._anatomy.fused:
+        if "attention" not in self.pending or isinstance(attention, Fused) != self._probe_sites.fused:
             return
         self.pending.remove("attention")
         positions = rows.stored_positions(self._key_cache)

@@ -19,7 +19,7 @@ Term = tuple[int, ...]
 _Compiled = type(mx.compile(abs))
 
 
-class Stream:
+class ResidualStream:
     """
     Attributes:
         states: The stream as the layer was given it, and after each addition.

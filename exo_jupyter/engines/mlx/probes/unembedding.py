@@ -11,14 +11,14 @@ from exo_jupyter.engines.mlx.intercept import overridden
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import leaves, new_handles, with_first
-from exo_jupyter.engines.mlx.parallel.dataflow import Flow
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
 from exo_jupyter.protocol.arrays import Floats
 
 
-class Lens:
+class Unembedding:
     """Calls the whole model with every layer returning the residual. What precedes them stays unevaluated."""
 
-    def __init__(self, model: Model, flow: Flow) -> None:
+    def __init__(self, model: Model, flow: Dataflow) -> None:
         self._model = model
         self._results = [results[0] for results in flow.results if results]
         self._shadowed = [index for index, use in enumerate(flow.caches) if use.loop_reads and use.can_shadow]

@@ -6,12 +6,12 @@ from exo_jupyter.notebook.widgets.chat.entries import Json
 
 
 @dataclass(frozen=True)
-class State:
+class PageState:
     entries: list[Json]
     status: Json
 
 
-def delta(old: State, new: State) -> Json:
+def delta(old: PageState, new: PageState) -> Json:
     """The first `keep` entries stay, the last of them gets `append` and `set`, and `add` follows."""
     pairs = list(zip(old.entries, new.entries, strict=False))
     keep = next((index for index, (was, now) in enumerate(pairs) if was != now), len(pairs))

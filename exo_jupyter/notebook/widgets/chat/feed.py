@@ -10,9 +10,9 @@ from typing import Protocol
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.display.markup.elements import View
 from exo_jupyter.display.views.transcript import transcript_view
-from exo_jupyter.notebook.widgets.chat.deltas import State, delta
+from exo_jupyter.notebook.widgets.chat.deltas import PageState, delta
 from exo_jupyter.notebook.widgets.chat.entries import Json
-from exo_jupyter.notebook.widgets.chat.state_reader import Reader
+from exo_jupyter.notebook.widgets.chat.state_reader import ChatStateReader
 
 _PAUSE = 0.05  # seconds; the server drops messages above 1,000 a second
 _PAUSE_UNREAD = 0.25  # while a turn waits for someone to read its stream
@@ -29,7 +29,7 @@ class Page(Protocol):
     def keep(self, view: View) -> None: ...
 
 
-class Feed:
+class ChatFeed:
     """Each state has a number. A page that lacks a delta's predecessor asks for the whole state.
 
     While a cell runs, the kernel hears no such request. So until one comes, the whole state is repeated
@@ -40,9 +40,9 @@ class Feed:
         self._chat = chat
         self._page = page
         self._on_change = on_change
-        self._reader = Reader(chat)
+        self._reader = ChatStateReader(chat)
         self._lock = threading.Lock()  # one writer at a time
-        self._sent: State | None = None
+        self._sent: PageState | None = None
         self._number = 0
         self._copy_due = 0.0
         self._repeat_due, self._repeat_pause = math.inf, _FIRST_REPEAT

@@ -15,7 +15,7 @@ from exo_jupyter.notebook.widgets.inspector.worker import Worker
 from exo_jupyter.protocol.errors import ExoError
 
 
-class Inspection:
+class ChatInspector:
     """Between turns it shows `chat.cache`.
 
     A request's own cache has no handle, so during a turn it shows another, which reads the new tokens in

@@ -5,7 +5,7 @@ from exo_jupyter.client.chat.history import Entry, History
 from exo_jupyter.client.chat.round import Round
 from exo_jupyter.client.chat.truncation import left_out_note
 from exo_jupyter.client.chat.turn import Turn
-from exo_jupyter.notebook.widgets.chat.deltas import State
+from exo_jupyter.notebook.widgets.chat.deltas import PageState
 from exo_jupyter.notebook.widgets.chat.entries import Growing, Json, entry_json
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.llm.requests import Notice
@@ -14,13 +14,13 @@ from exo_jupyter.protocol.units import counted
 NUMBERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "seed")
 
 
-class Reader:
+class ChatStateReader:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self._known: dict[int, tuple[Entry, Json]] = {}  # by id, which holding the entry keeps unique
         self._growing: Growing | None = None
 
-    def read(self) -> State:
+    def read(self) -> PageState:
         revision = self._chat._revision  # first: an action on an older one is refused, which is safe
         turn = last if isinstance(last := self._chat._states[-1], Turn) else None
         status: Json = self._constants() | {"revision": revision, "notices": _notices(turn) if turn else []}
@@ -37,9 +37,9 @@ class Reader:
         if history.pending and not is_busy:
             waiting = counted(len(history.pending), "tool call")
             status["notices"] += [f"{waiting} in chat.pending: answer with chat.send(results=...)."]
-        return State(self._entries(history), status)
+        return PageState(self._entries(history), status)
 
-    def _while_writing(self, current: Round, status: Json) -> State:
+    def _while_writing(self, current: Round, status: Json) -> PageState:
         if not self._growing or self._growing.source is not current:
             self._growing = Growing(current)
         growing = self._growing
@@ -52,7 +52,7 @@ class Reader:
             "speed": growing.speed,
             "ticket": current.stream._ticket,
         }
-        return State(entries, status)
+        return PageState(entries, status)
 
     def _entries(self, history: History) -> list[Json]:
         known = self._known

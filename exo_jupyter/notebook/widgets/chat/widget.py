@@ -12,8 +12,8 @@ from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.display.live.surfaces import running_shell
 from exo_jupyter.notebook.widgets.bundles import bundle
 from exo_jupyter.notebook.widgets.chat import actions
-from exo_jupyter.notebook.widgets.chat.feed import Feed
-from exo_jupyter.notebook.widgets.chat.inspector import Inspection
+from exo_jupyter.notebook.widgets.chat.feed import ChatFeed
+from exo_jupyter.notebook.widgets.chat.inspector import ChatInspector
 from exo_jupyter.notebook.widgets.saved_widget import SavedWidget
 from exo_jupyter.protocol.errors import ExoError
 
@@ -36,9 +36,9 @@ class ChatWidget(SavedWidget):
         self._esm, self._css = bundle("chat").esm, bundle("chat").css
         super().__init__()
         self._chat = chat
-        self._inspection = Inspection(chat, self._place)
+        self._inspection = ChatInspector(chat, self._place)
         self.holder = ipywidgets.VBox([self])  # the inspector joins it there
-        self.feed = Feed(chat, self, self._inspection.outdate)
+        self.feed = ChatFeed(chat, self, self._inspection.outdate)
         self.on_msg(self._receive)
         chat._watchers.append(self.feed.wake)
         if shell := running_shell():

@@ -19,7 +19,7 @@ MAX_UNDO = 8
 Outcome = dict[str, Any]
 
 
-class Action(msgspec.Struct, frozen=True):
+class CacheAction(msgspec.Struct, frozen=True):
     name: Literal["evict", "rewind", "fork", "undo"]
     revision: int  # of the cache that the user saw
     positions: tuple[int, ...] = ()  # a rewind or a fork ends with the last of them
@@ -38,7 +38,7 @@ class _Step:
     revision: int  # of the cache, after the step
 
 
-class Editor:
+class UndoableEditor:
     """It holds no reference to the user's cache."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
@@ -57,7 +57,7 @@ class Editor:
         if self._steps and self._steps[-1].revision != state.revision:
             self.forget()
 
-    def apply(self, cache: KVCache, action: Action) -> Outcome:
+    def apply(self, cache: KVCache, action: CacheAction) -> Outcome:
         if cache._is_growing:
             raise RequestError("The cache is generating. Wait for the reply to end, or cancel it.")
         self.notice(state := cache._examine())
@@ -74,7 +74,9 @@ class Editor:
             "next": compared(cache, before, predict(changed)),
         }
 
-    def _run(self, cache: KVCache, action: Action, state: Examined, name: str) -> tuple[KVCache, str, str]:
+    def _run(
+        self, cache: KVCache, action: CacheAction, state: Examined, name: str
+    ) -> tuple[KVCache, str, str]:
         """The cache that shows the effect, a title, and the code."""
         positions = sorted({*action.positions})
         end = positions[-1] + 1 if positions else state.length
@@ -94,7 +96,7 @@ class Editor:
         self._change(cache, action, title, lambda: cache.rewind_to(end))
         return cache, title, f"{name}.{_rewinding(state, end)}"
 
-    def _change(self, cache: KVCache, action: Action, title: str, change: Callable[[], None]) -> None:
+    def _change(self, cache: KVCache, action: CacheAction, title: str, change: Callable[[], None]) -> None:
         if not action.undoable:
             change()
             return self.forget()

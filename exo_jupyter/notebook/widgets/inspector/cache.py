@@ -11,10 +11,10 @@ import traitlets
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.client.kv_cache.listing import CacheLayer
 from exo_jupyter.display.views.internals import cache_view
-from exo_jupyter.notebook.widgets.inspector.actions import Action, Editor, NoRoomToUndo
+from exo_jupyter.notebook.widgets.inspector.actions import CacheAction, NoRoomToUndo, UndoableEditor
 from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured
 from exo_jupyter.notebook.widgets.inspector.pictures import cache_picture
-from exo_jupyter.notebook.widgets.inspector.readings import Focus, Reader, Reading
+from exo_jupyter.notebook.widgets.inspector.readings import CacheMeter, Focus, Reading
 from exo_jupyter.protocol.errors import ExoError
 
 _DOING = {"evict": "Evicting", "rewind": "Rewinding", "fork": "Forking", "undo": "Undoing"}
@@ -28,8 +28,8 @@ class CacheInspector(Inspector[KVCache]):
     undo = traitlets.Dict().tag(sync=True)
 
     def __init__(self, cache: KVCache, namespace: dict[str, Any]) -> None:
-        self._layers, self._focus, self._reader = cache.layers, Focus(), Reader()
-        self._editor = Editor(namespace)
+        self._layers, self._focus, self._reader = cache.layers, Focus(), CacheMeter()
+        self._editor = UndoableEditor(namespace)
         self._shown: Reading | None = self._reader.read(cache, self._focus)
         self._pictured: Reading | None = None
         self._is_led = False  # someone else is extending the cache
@@ -58,7 +58,7 @@ class CacheInspector(Inspector[KVCache]):
         self._replace(cache)
         cache._watchers.append(self._on_change)
         self._editor.forget()
-        self._layers, self._is_led, self._reader, self._shown = layers, is_growing, Reader(), None
+        self._layers, self._is_led, self._reader, self._shown = layers, is_growing, CacheMeter(), None
         self.outcome = {}
 
     def _unwatch(self) -> None:
@@ -75,11 +75,11 @@ class CacheInspector(Inspector[KVCache]):
             self._focus = msgspec.convert(message, Focus)
             self._worker.submit(lambda: None)
         elif message["type"] == "act":
-            self._worker.submit(partial(self._act, msgspec.convert(message, Action)))
+            self._worker.submit(partial(self._act, msgspec.convert(message, CacheAction)))
         elif message["type"] == "forget":
             self._worker.submit(self._editor.forget)
 
-    def _act(self, action: Action) -> None:
+    def _act(self, action: CacheAction) -> None:
         if (cache := self._hold.get()) is None:
             return
         self.working = _DOING[action.name]
@@ -118,7 +118,7 @@ class CacheInspector(Inspector[KVCache]):
 
     def _released(self) -> None:
         self._editor.forget()
-        self._reader, self.undo = Reader(), self._editor.undoable()
+        self._reader, self.undo = CacheMeter(), self._editor.undoable()
         if not self._hold.is_watched:
             self._shown, self._pictured, self.frame = None, None, {}
 

@@ -98,7 +98,7 @@ class Reading:
         }
 
 
-class Reader:
+class CacheMeter:
     """Remembers the last measurement, so that choosing another head asks the ranks for nothing new."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ class _Wish:
     answer: Callable[[int], None]
 
 
-class Ledger:
+class CacheAllocator:
     """A sequence may grow, in its turn, once every rank has room for the longest that it can become.
 
     So no rank exceeds its budget, and nothing that has begun has to be given up. Cached prefixes are not

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import Edit, Probes
+from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Appended, Change, Evicted, Rewound, new_revision
 from exo_jupyter.rank.interventions.validate import restricted
 
@@ -18,11 +18,11 @@ class EditedSpan(NamedTuple):
 
     start: int
     stop: int
-    edits: tuple[Edit, ...]
+    edits: tuple[EditSpec, ...]
 
 
 @dataclass(frozen=True)
-class Contents:
+class CacheContents:
     tokens: tuple[int, ...] = ()  # at every position, evicted or not; a file does not know the evicted
     positions: tuple[int, ...] = ()
     plain: int = 0  # this many of the first rows are all there, and are as a cold run would make them
@@ -53,33 +53,33 @@ class Contents:
         known = next((token for token in self.tokens if token != UNKNOWN_TOKEN), 0)
         return tuple(known if token == UNKNOWN_TOKEN else token for token in self.tokens)
 
-    def after(self, change: Change) -> "Contents":
+    def after(self, change: Change) -> "CacheContents":
         match change:
             case Appended(tokens, edits):
                 end = self.length + len(tokens)
                 plain = end if self.plain == self.length and not edits else self.plain
                 positions = (*self.positions, *range(self.length, end))
-                return Contents(self.tokens + tokens, positions, plain, self._edited_up_to(end, edits))
+                return CacheContents(self.tokens + tokens, positions, plain, self._edited_up_to(end, edits))
             case Evicted(positions):
                 kept = tuple(sorted({*self.positions} - {*positions}))
-                return Contents(self.tokens, kept, min(self.plain, *positions), self.edited)
+                return CacheContents(self.tokens, kept, min(self.plain, *positions), self.edited)
             case Rewound(length):
                 kept = self.positions[: bisect_left(self.positions, length)]
                 spans = (span for span in self.edited if span.start < length)
                 edited = tuple(span._replace(stop=min(span.stop, length)) for span in spans)
-                return Contents(self.tokens[:length], kept, min(self.plain, length), edited)
+                return CacheContents(self.tokens[:length], kept, min(self.plain, length), edited)
         return self
 
-    def edits_at(self, positions: Sequence[int]) -> tuple[Edit, ...]:
+    def edits_at(self, positions: Sequence[int]) -> tuple[EditSpec, ...]:
         """The edits that the tokens at these ascending positions ran with. A reread must apply them again."""
-        edits: list[Edit] = []
+        edits: list[EditSpec] = []
         for span in self.edited:
             if within := positions[bisect_left(positions, span.start) : bisect_left(positions, span.stop)]:
                 edits += (replace(edit, kept_at=span.start) for edit in restricted(span.edits, within))
         return tuple(edits)
 
     @property
-    def last_edits(self) -> tuple[Edit, ...]:
+    def last_edits(self) -> tuple[EditSpec, ...]:
         """Those of the last token, evicted or not, from which the next is predicted."""
         return self.edits_at([self.length - 1])
 
@@ -95,7 +95,7 @@ class Contents:
             found.add(absolute)
         return tuple(sorted(found))
 
-    def _edited_up_to(self, end: int, edits: tuple[Edit, ...]) -> tuple[EditedSpan, ...]:
+    def _edited_up_to(self, end: int, edits: tuple[EditSpec, ...]) -> tuple[EditedSpan, ...]:
         """A loop that appends with the same edits makes one span. Each request has hooks of its own."""
         if not edits:
             return self.edited

@@ -7,46 +7,53 @@ from msgspec.structs import replace
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import Edit, Probes
+from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Appended, Extend
 from exo_jupyter.protocol.llm.requests import Finished, Generate, Prefill, Rows, TokenIds
-from exo_jupyter.protocol.messages.step import Begin, Choose, Sampled, Slice, Values
+from exo_jupyter.protocol.messages.step import Begin, Choose, Sampled, StepSegment, Values
 from exo_jupyter.rank.interventions.validate import not_repeated, resolve
-from exo_jupyter.rank.llm.capabilities import Anatomy
-from exo_jupyter.rank.llm.input_processor import Admission
-from exo_jupyter.rank.llm.kv_cache.handles import Held, Shelf, last_logits
-from exo_jupyter.rank.llm.kv_cache.manager import Space
-from exo_jupyter.rank.llm.output_processor import Generation, Replying, RowSender, check_logits
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.input_processor import InputProcessor
+from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles, last_logits
+from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
+from exo_jupyter.rank.llm.output_processor import Generation, ReplySender, RowSender, check_logits
 from exo_jupyter.rank.llm.sampler import log_softmax
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import Dispatch, Result, Run
+from exo_jupyter.rank.runtime.command_stream import CommandStream, Result, SequenceRun
 from exo_jupyter.rank.runtime.futures import Cancelled, Request, ending_for
 
 
-class Growth:
+class CacheExtender:
     def __init__(
-        self, admission: Admission, anatomy: Anatomy, dispatch: Dispatch, space: Space, shelf: Shelf
+        self,
+        inputs: InputProcessor,
+        capabilities: ModelCapabilities,
+        commands: CommandStream,
+        kv_cache: KVCacheManager,
+        handles: CacheHandles,
     ) -> None:
-        self._admission = admission
-        self._anatomy = anatomy
-        self._dispatch = dispatch
-        self._space = space
-        self._shelf = shelf
+        self._inputs = inputs
+        self._capabilities = capabilities
+        self._commands = commands
+        self._kv_cache = kv_cache
+        self._handles = handles
 
     async def prefill(self, request: Request, work: Prefill) -> None:
-        prompt = tuple(self._admission.encode(work.prompt))
+        prompt = tuple(self._inputs.encode(work.prompt))
         edits = self._resolve(work, range(len(prompt)))
         known, rows = prompt if work.reuse and not edits else (), (len(prompt), len(prompt))
-        async with self._shelf.create(request, work.cache) as held:
-            opening = await self._space.open(request, held.key, known, rows, self._shelf.lent, returns=False)
+        async with self._handles.create(request, work.cache) as held:
+            opening = await self._kv_cache.open(
+                request, held.key, known, rows, self._handles.lent, returns=False
+            )
             held.sequence, rest = opening.sequence, prompt[opening.cached :]
             if opening.cached:
                 held.record(Appended(prompt[: opening.cached]))
             task = Task(rest, rows=[len(rest) - 1], reply_from=work.reply_from)
-            await self._shelf.append(request, held, Appended(rest, edits), task)
+            await self._handles.append(request, held, Appended(rest, edits), task)
             request.send(held.changed(Appended(prompt, edits)), Finished("stop"))
 
-    async def extend(self, request: Request, held: Held, work: Extend) -> None:
+    async def extend(self, request: Request, held: CacheHandle, work: Extend) -> None:
         tokens, start = self._addition(held, work.addition), held.contents.length
         count, span = len(tokens), range(start, start + len(tokens))
         change = Appended(tokens, self._resolve(work, span))
@@ -58,34 +65,36 @@ class Growth:
             task = Task(tokens, "score", range(count), (*tokens[1:], 0))
         else:
             rows = range(count)[0 if work.readout == "logits" else -1 :]
-            check_logits(len(rows), self._admission.vocabulary.size, "Extend it in parts, or use score().")
+            check_logits(len(rows), self._inputs.vocabulary.size, "Extend it in parts, or use score().")
             task = Task(tokens, "logits", rows, reply_from=work.reply_from)
             sender = RowSender(request, span[rows.start :])
-        await self._shelf.reserve_revocably(request, held, count)
-        await self._shelf.append(request, held, change, task, sender)
+        await self._handles.reserve_revocably(request, held, count)
+        await self._handles.append(request, held, change, task, sender)
         request.send(held.changed(change), Finished("stop"))
 
-    async def send_next_logits(self, request: Request, held: Held) -> None:
+    async def send_next_logits(self, request: Request, held: CacheHandle) -> None:
         request.send(Rows(1, (0,), Tensor.of((await self.next_logits(request, held)).raw()[None])))
 
-    async def next_logits(self, request: Request, held: Held) -> Tensor:
+    async def next_logits(self, request: Request, held: CacheHandle) -> Tensor:
         if held.logits is None:
             begin = Begin(held.sequence, request.number, Probes(held.contents.last_edits))
-            with Run(self._dispatch, request, begin) as run:
+            with SequenceRun(self._commands, request, begin) as run:
                 held.logits = await self._reread(run, held)
         return held.logits
 
-    async def generate(self, request: Request, held: Held, work: Generate, resumed: Sequence[int]) -> None:
-        if (start := self._length(held)) >= self._admission.context:
+    async def generate(
+        self, request: Request, held: CacheHandle, work: Generate, resumed: Sequence[int]
+    ) -> None:
+        if (start := self._length(held)) >= self._inputs.context:
             raise RequestError(
                 f"The cache has reached the end of the context, at position {start:,}, which leaves no room "
                 "for a reply. Evicted positions count too. Rewind it, or prefill some of cache.tokens anew."
             )
-        answer = self._admission.generate(replace(work, prompt=TokenIds(held.contents.prompt)), resumed)
+        answer = self._inputs.generate(replace(work, prompt=TokenIds(held.contents.prompt)), resumed)
         generation = answer.generation
         reach = len(generation.prompt) + generation.max_tokens
-        edits = resolve(work.edits, self._anatomy, range(start - 1, start), reach)
-        reply = Replying(request, answer)
+        edits = resolve(work.edits, self._capabilities, range(start - 1, start), reach)
+        reply = ReplySender(request, answer)
         reply.report(start)
         remembered = held.contents.last_edits
         new = not_repeated(edits, remembered, range(start - 1, reach))
@@ -103,7 +112,7 @@ class Growth:
             return Appended((*resumed, *reply.emitted), edits)
 
         try:
-            with self._shelf.growing(request, held, begin) as run:
+            with self._handles.growing(request, held, begin) as run:
                 held.live = lambda: held.contents.after(Appended(added().tokens[: run.length - start]))
                 cancelled = await self._sample(request, held, run, work, generation, logits, reply)
                 if rest := added().tokens[run.length - start :]:
@@ -118,21 +127,21 @@ class Growth:
     async def _sample(
         self,
         request: Request,
-        held: Held,
-        run: Run,
+        held: CacheHandle,
+        run: SequenceRun,
         work: Generate,
         generation: Generation,
         logits: Tensor | None,
-        reply: Replying,
+        reply: ReplySender,
     ) -> bool:
         """Returns whether it was cancelled. The last token that it emits may not have run."""
         start, (least, most) = run.length, reply.lengths(work)
         resumed = generation.prompt[start:]
         try:
-            room = await self._shelf.reserve(request, held, least - start, most - start)
+            room = await self._handles.reserve(request, held, least - start, most - start)
             if not resumed:
                 logits = logits or await self._reread(run, held)
-                first, _ = await self._dispatch.ask(
+                first, _ = await self._commands.ask(
                     Choose(held.sequence, start - 1, logits, generation.allowed())
                 )
                 assert isinstance(first, Sampled)
@@ -154,10 +163,10 @@ class Growth:
             return True
         return False
 
-    async def _reread(self, run: Run, held: Held) -> Tensor:
+    async def _reread(self, run: SequenceRun, held: CacheHandle) -> Tensor:
         """The logits of the last token, as it reads what the cache now holds."""
         last = self._length(held) - 1
-        if why := self._anatomy.why_not("reread"):
+        if why := self._capabilities.why_not("reread"):
             raise RequestError(
                 f"This needs the cache's last token to run again, which this model cannot do: {why}. "
                 f"Extend the cache first or, with edits, give them positions from {last + 1} on."
@@ -170,20 +179,20 @@ class Growth:
             )
         rows: list[Tensor] = []
 
-        def keep(_: Slice, result: Result) -> None:
+        def keep(_: StepSegment, result: Result) -> None:
             assert isinstance(result.outcome, Values)
             rows.append(Tensor.of(result.outcome.values.raw()[0]))
 
         await run.feed(Task(held.contents.tokens[last:], rows=[0], start=last, reread=True), keep)
         return rows[0]
 
-    def _resolve(self, work: Prefill | Extend, span: range) -> tuple[Edit, ...]:
+    def _resolve(self, work: Prefill | Extend, span: range) -> tuple[EditSpec, ...]:
         if work.reply_from is None:
-            return resolve(work.edits, self._anatomy, span)
-        return resolve(work.edits, self._anatomy, range(work.reply_from), self._admission.context)
+            return resolve(work.edits, self._capabilities, span)
+        return resolve(work.edits, self._capabilities, range(work.reply_from), self._inputs.context)
 
-    def _addition(self, held: Held, addition: str | tuple[int, ...]) -> tuple[int, ...]:
-        vocabulary, context = self._admission.vocabulary, self._admission.context
+    def _addition(self, held: CacheHandle, addition: str | tuple[int, ...]) -> tuple[int, ...]:
+        vocabulary, context = self._inputs.vocabulary, self._inputs.context
         ids = vocabulary.encode_continuation(addition) if isinstance(addition, str) else addition
         tokens = vocabulary.checked(ids)
         if not tokens:
@@ -196,7 +205,7 @@ class Growth:
         return tuple(tokens)
 
     @staticmethod
-    def _length(held: Held) -> int:
+    def _length(held: CacheHandle) -> int:
         if not held.contents.length:
             raise RequestError("The cache is empty, so there is no next token to predict. Extend it first.")
         return held.contents.length

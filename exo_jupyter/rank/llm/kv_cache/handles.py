@@ -25,13 +25,13 @@ from exo_jupyter.protocol.llm.kv_cache import (
 )
 from exo_jupyter.protocol.llm.requests import Finished
 from exo_jupyter.protocol.messages.step import Begin, Drop, Fork, Free, Measure, Shorten, Values
-from exo_jupyter.rank.llm.capabilities import Anatomy
-from exo_jupyter.rank.llm.kv_cache.contents import Contents
-from exo_jupyter.rank.llm.kv_cache.manager import Space
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
+from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
 from exo_jupyter.rank.llm.kv_cache.prefix_cache import Prefix
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import Consumer, Dispatch, Result, Run
-from exo_jupyter.rank.runtime.futures import Failed, Pending, Request
+from exo_jupyter.rank.runtime.command_stream import CommandStream, Consumer, Result, SequenceRun
+from exo_jupyter.rank.runtime.futures import Failed, Future, Request
 
 MAX_CACHES = 10_000
 _RANK_LOST = "a rank that held it was lost"
@@ -39,24 +39,24 @@ _RANK_LOST = "a rank that held it was lost"
 
 @dataclass
 class _Decision:
-    keep: Pending[bool] = field(default_factory=Pending)
-    carried_out: Pending[None] = field(default_factory=Pending)
+    keep: Future[bool] = field(default_factory=Future)
+    carried_out: Future[None] = field(default_factory=Future)
 
 
 @dataclass(eq=False)
-class Held:
+class CacheHandle:
     key: int  # the client's name for it
     sequence: int
-    contents: Contents = field(default_factory=Contents)
+    contents: CacheContents = field(default_factory=CacheContents)
     history: History = ()
     logits: Tensor | None = None  # [vocab], after the last token; None once a change has outdated them
     missing: str = ""  # why the ranks do not have it, as a clause
-    live: Callable[[], Contents] | None = None  # while a reply is being added
-    queue: list[tuple[Request, Pending[None]]] = field(default_factory=list)  # the first has its turn
+    live: Callable[[], CacheContents] | None = None  # while a reply is being added
+    queue: list[tuple[Request, Future[None]]] = field(default_factory=list)  # the first has its turn
     undecided: dict[int, _Decision] = field(default_factory=dict)  # by ticket
     uncut: Evicted | Rewound | None = None  # recorded, but the ranks keep the rows until it is decided
     backup: int | None = None  # a sequence to go back to, until an extension is decided
-    check: Pending[Result] | None = None  # of the last cut, for which nobody has waited
+    check: Future[Result] | None = None  # of the last cut, for which nobody has waited
 
     def record(self, change: Change, logits: Tensor | None = None) -> None:
         self.contents, self.history = self.contents.after(change), extended(self.history, change)
@@ -67,32 +67,36 @@ class Held:
         return Changed(self.key, change, self.contents.revision)
 
 
-class Shelf:
-    def __init__(self, anatomy: Anatomy, dispatch: Dispatch, space: Space) -> None:
-        self._anatomy = anatomy
-        self._dispatch = dispatch
-        self._space = space
-        self.held: dict[int, Held] = {}
+class CacheHandles:
+    def __init__(
+        self, capabilities: ModelCapabilities, commands: CommandStream, kv_cache: KVCacheManager
+    ) -> None:
+        self._capabilities = capabilities
+        self._commands = commands
+        self._kv_cache = kv_cache
+        self.held: dict[int, CacheHandle] = {}
 
     def adopt(self, cache: int, history: History, revision: int) -> None:
         if earlier := self.held.get(cache):  # its last change, which lost ranks made, has been taken back
             self._discard(earlier)
             self._settle(earlier)
-        contents = replace(functools.reduce(Contents.after, history, Contents()), revision=revision)
-        self.held[cache] = Held(cache, self._dispatch.new_sequence(), contents, history, missing=_RANK_LOST)
+        contents = replace(functools.reduce(CacheContents.after, history, CacheContents()), revision=revision)
+        self.held[cache] = CacheHandle(
+            cache, self._commands.new_sequence(), contents, history, missing=_RANK_LOST
+        )
 
     def lent(self) -> Iterator[Prefix]:
         for held in self.held.values():
             if not (held.queue or held.missing):
                 tokens = held.contents.tokens
-                yield self._space.prefix(held.sequence, tokens[: held.contents.plain], len(tokens))
+                yield self._kv_cache.prefix(held.sequence, tokens[: held.contents.plain], len(tokens))
 
     @asynccontextmanager
-    async def create(self, request: Request, cache: int) -> AsyncIterator[Held]:
+    async def create(self, request: Request, cache: int) -> AsyncIterator[CacheHandle]:
         """Nothing is left of it if the block fails."""
         if len(self.held) >= MAX_CACHES:
             raise RequestError(f"The model holds {MAX_CACHES:,} caches, its limit. Free some.")
-        held = self.held[cache] = Held(cache, self._dispatch.new_sequence())
+        held = self.held[cache] = CacheHandle(cache, self._commands.new_sequence())
         async with self._turn(request, held):
             try:
                 yield held
@@ -101,7 +105,7 @@ class Shelf:
                 raise
 
     @asynccontextmanager
-    async def use(self, request: Request, cache: int, *, looking: bool = False) -> AsyncIterator[Held]:
+    async def use(self, request: Request, cache: int, *, looking: bool = False) -> AsyncIterator[CacheHandle]:
         """Wait for the request's turn. One that is only `looking` does not wait for a reply to end."""
         held = self._find(cache)
         if looking and held.live and len(held.queue) == 1 and not held.queue[0][0].cancelled:
@@ -117,7 +121,7 @@ class Shelf:
             yield held
 
     @asynccontextmanager
-    async def changing(self, request: Request, work: Revocable) -> AsyncIterator[Held]:
+    async def changing(self, request: Request, work: Revocable) -> AsyncIterator[CacheHandle]:
         """Like `use`, but the turn outlasts the request, until the client keeps the change or not."""
         held = self._find(work.cache)
         decision = held.undecided[work.ticket] = _Decision()
@@ -128,7 +132,7 @@ class Shelf:
                     yield held
                     request.send(Finished("stop"))
                     rows, earlier = len(held.contents.positions), len(before.contents.positions)
-                    self._space.settle(
+                    self._kv_cache.settle(
                         held.key, max(rows, earlier) if held.backup is None else rows + earlier
                     )
                     if not await decision.keep:
@@ -137,7 +141,7 @@ class Shelf:
                         held.check = self._cut(held, held.uncut)
                 finally:
                     if held.backup is not None:
-                        self._dispatch.tell(Free(held.backup))
+                        self._commands.broadcast(Free(held.backup))
                     held.uncut = held.backup = None
         finally:
             del held.undecided[work.ticket]
@@ -160,11 +164,11 @@ class Shelf:
                 self._remove(held)
 
     @contextmanager
-    def growing(self, request: Request, held: Held, begin: Begin) -> Iterator[Run]:
+    def growing(self, request: Request, held: CacheHandle, begin: Begin) -> Iterator[SequenceRun]:
         """If the block fails, what it has added is undone."""
         begin = msgspec.structs.replace(begin, keep_at=held.contents.length)
         try:
-            with Run(self._dispatch, request, begin, held.contents.length) as run:
+            with SequenceRun(self._commands, request, begin, held.contents.length) as run:
                 yield run
         except Exception:
             self._undo(held, run.length)
@@ -172,59 +176,64 @@ class Shelf:
         finally:
             held.live = None
 
-    async def reserve(self, request: Request, held: Held, least: int, most: int = 0) -> int:
+    async def reserve(self, request: Request, held: CacheHandle, least: int, most: int = 0) -> int:
         """Room for more rows, until the request's turn is over. Returns for how many."""
         rows = len(held.contents.positions)
-        return await self._space.reserve(request, held.key, rows + least, rows + most) - rows
+        return await self._kv_cache.reserve(request, held.key, rows + least, rows + most) - rows
 
-    async def reserve_revocably(self, request: Request, held: Held, count: int) -> None:
+    async def reserve_revocably(self, request: Request, held: CacheHandle, count: int) -> None:
         """A cache that could be neither cut back nor rebuilt is copied first, if there is room for that."""
         length, rows = held.contents.length, len(held.contents.positions)
         is_unique = any(isinstance(change, Untraceable) for change in held.history[:1])
-        spare = rows if is_unique and self._anatomy.why_fixed(length + count) else 0
+        spare = rows if is_unique and self._capabilities.why_fixed(length + count) else 0
         if await self.reserve(request, held, count, count + spare) >= count + spare and spare:
-            held.backup = self._dispatch.new_sequence()
-            self._dispatch.tell(Fork(held.backup, held.sequence, length))
+            held.backup = self._commands.new_sequence()
+            self._commands.broadcast(Fork(held.backup, held.sequence, length))
 
     async def append(
-        self, request: Request, held: Held, change: Appended, task: Task, consume: Consumer = lambda *_: None
+        self,
+        request: Request,
+        held: CacheHandle,
+        change: Appended,
+        task: Task,
+        consume: Consumer = lambda *_: None,
     ) -> None:
         """`task` runs the change's tokens, and reads the last one's row among others. Room is reserved."""
         with self.growing(request, held, Begin(held.sequence, request.number, Probes(change.edits))) as run:
             await run.feed(task, consume)
             held.record(change, await last_logits(run))
 
-    async def confirm(self, held: Held) -> None:
+    async def confirm(self, held: CacheHandle) -> None:
         """Wait until every rank has carried out what it was told."""
         await self._confirmed(held, self._check(held))
 
-    def _cut(self, held: Held, change: Evicted | Rewound) -> Pending[Result]:
+    def _cut(self, held: CacheHandle, change: Evicted | Rewound) -> Future[Result]:
         if isinstance(change, Evicted):
-            self._dispatch.tell(Drop(held.sequence, change.positions))
+            self._commands.broadcast(Drop(held.sequence, change.positions))
         else:
-            self._dispatch.tell(
+            self._commands.broadcast(
                 Shorten(held.sequence, change.length) if change.length else Free(held.sequence)
             )
         return self._check(held)
 
-    def _check(self, held: Held) -> Pending[Result]:
-        return self._dispatch.ask(Measure((), checked=held.sequence))
+    def _check(self, held: CacheHandle) -> Future[Result]:
+        return self._commands.ask(Measure((), checked=held.sequence))
 
-    async def _confirmed(self, held: Held, check: Pending[Result]) -> None:
+    async def _confirmed(self, held: CacheHandle, check: Future[Result]) -> None:
         try:
             await check
         except Failed:
             self._discard(held)
             raise
 
-    def _find(self, cache: int) -> Held:
+    def _find(self, cache: int) -> CacheHandle:
         if cache not in self.held:
             raise RequestError("This cache has been freed. Make another with model.prefill().")
         return self.held[cache]
 
     @asynccontextmanager
-    async def _turn(self, request: Request, held: Held) -> AsyncIterator[None]:
-        place: tuple[Request, Pending[None]] = request, Pending()
+    async def _turn(self, request: Request, held: CacheHandle) -> AsyncIterator[None]:
+        place: tuple[Request, Future[None]] = request, Future()
         held.queue.append(place)
         try:
             if len(held.queue) > 1:
@@ -238,37 +247,37 @@ class Shelf:
                 if held.queue:
                     held.queue[0][1].settle(None)
 
-    def _settle(self, held: Held) -> None:
-        self._space.settle(held.key, 0 if held.missing else len(held.contents.positions))
+    def _settle(self, held: CacheHandle) -> None:
+        self._kv_cache.settle(held.key, 0 if held.missing else len(held.contents.positions))
 
-    def _take_back(self, held: Held, before: Held) -> None:
+    def _take_back(self, held: CacheHandle, before: CacheHandle) -> None:
         reached = held.contents.length
         held.contents, held.history, held.logits = before.contents, before.history, before.logits
         if not held.uncut:
             self._undo(held, reached)
 
-    def _undo(self, held: Held, reached: int) -> None:
+    def _undo(self, held: CacheHandle, reached: int) -> None:
         length = held.contents.length
         if reached == length:
             return
         if held.backup is not None:
-            self._dispatch.tell(Free(held.sequence))
+            self._commands.broadcast(Free(held.sequence))
             held.sequence, held.backup = held.backup, None
-        elif length and self._anatomy.why_fixed(reached):
+        elif length and self._capabilities.why_fixed(reached):
             self._discard(held)
         else:
-            self._dispatch.tell(Shorten(held.sequence, length) if length else Free(held.sequence))
+            self._commands.broadcast(Shorten(held.sequence, length) if length else Free(held.sequence))
 
-    def _discard(self, held: Held) -> None:
-        self._dispatch.tell(Free(held.sequence))
+    def _discard(self, held: CacheHandle) -> None:
+        self._commands.broadcast(Free(held.sequence))
         held.missing = held.missing or "a change to it was cut short, and could not be undone"
 
-    def _remove(self, held: Held) -> None:
+    def _remove(self, held: CacheHandle) -> None:
         self._discard(held)
         self.held.pop(held.key, None)
 
-    async def _rebuild(self, request: Request, held: Held) -> None:
-        context = self._dispatch.limits.context
+    async def _rebuild(self, request: Request, held: CacheHandle) -> None:
+        context = self._commands.limits.context
         why = next((change.why for change in held.history if isinstance(change, Untraceable)), "")
         if held.contents.length > context:
             why = f"the model came back with a context of only {context:,} tokens"
@@ -276,7 +285,7 @@ class Shelf:
             raise RequestError(
                 f"This cache is gone: {held.missing}. It cannot be rebuilt, since {why}. Make it again."
             )
-        copy = Held(held.key, held.sequence)
+        copy = CacheHandle(held.key, held.sequence)
         try:
             for change in held.history:
                 await self._replay(request, copy, change)
@@ -285,7 +294,7 @@ class Shelf:
             raise
         held.missing, held.logits = "", copy.logits
 
-    async def _replay(self, request: Request, held: Held, change: Change) -> None:
+    async def _replay(self, request: Request, held: CacheHandle, change: Change) -> None:
         if isinstance(change, Evicted | Rewound):
             await self._confirmed(held, self._cut(held, change))
             held.record(change)
@@ -295,7 +304,7 @@ class Shelf:
         self._settle(held)
 
 
-async def last_logits(run: Run) -> Tensor:
+async def last_logits(run: SequenceRun) -> Tensor:
     outcome, _ = await run.conclude(logits=True)
     assert isinstance(outcome, Values)
     return outcome.values

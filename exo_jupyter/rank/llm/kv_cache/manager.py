@@ -9,17 +9,17 @@ import numpy as np
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.messages.step import Fork, Free, Shorten
-from exo_jupyter.rank.llm.capabilities import Anatomy
-from exo_jupyter.rank.llm.kv_cache.allocator import Ledger
-from exo_jupyter.rank.llm.kv_cache.prefix_cache import Match, Prefix, Prefixes, common_length
-from exo_jupyter.rank.runtime.command_stream import Dispatch
-from exo_jupyter.rank.runtime.futures import Pending, Request
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.kv_cache.allocator import CacheAllocator
+from exo_jupyter.rank.llm.kv_cache.prefix_cache import Match, Prefix, PrefixCache, common_length
+from exo_jupyter.rank.runtime.command_stream import CommandStream
+from exo_jupyter.rank.runtime.futures import Future, Request
 
 _SNAPSHOT_STRIDE = 64  # tokens
 _WORTH_WAITING = 32  # tokens that need not be run, if a request waits for another to read them
 
 
-class Opening(NamedTuple):
+class CacheAllocation(NamedTuple):
     prompt: Sequence[int]  # empty if it is not to be shared
     rows: int  # that the sequence may come to hold
     sequence: int
@@ -33,7 +33,7 @@ class _Leader:
 
     prefix: Prefix
     is_read: bool = False
-    followers: list[Pending[None]] = field(default_factory=list)
+    followers: list[Future[None]] = field(default_factory=list)
 
     def announce(self) -> None:
         self.is_read = True
@@ -41,19 +41,19 @@ class _Leader:
             self.followers.pop(0).settle(None)
 
 
-class Space:
+class KVCacheManager:
     """Every key that has asked for room must be settled in the end, whatever the answer was."""
 
-    def __init__(self, dispatch: Dispatch, anatomy: Anatomy) -> None:
-        self._dispatch = dispatch
-        self._anatomy = anatomy
-        self._ledger = Ledger(dispatch.limits)
-        self.prefixes = Prefixes(self._ledger, lambda sequence: dispatch.tell(Free(sequence)))
+    def __init__(self, commands: CommandStream, capabilities: ModelCapabilities) -> None:
+        self._commands = commands
+        self._capabilities = capabilities
+        self._allocator = CacheAllocator(commands.limits)
+        self.prefixes = PrefixCache(self._allocator, lambda sequence: commands.broadcast(Free(sequence)))
         self._leaders: dict[int, _Leader] = {}  # by sequence
-        self.settle = self._ledger.settle
+        self.settle = self._allocator.settle
 
     def set_rooms(self, rooms: Sequence[int]) -> None:
-        self._ledger.set_rooms(rooms)
+        self._allocator.set_rooms(rooms)
         self.prefixes.trim()
 
     async def reserve(self, request: Request, key: int, least: int, most: int = 0) -> int:
@@ -71,7 +71,7 @@ class Space:
         lent: Callable[[], Iterable[Prefix]],
         *,
         returns: bool,
-    ) -> Opening:
+    ) -> CacheAllocation:
         """Reserve from `rows[0]` to `rows[1]`, for a sequence that starts with the longest prefix there is.
 
         Args:
@@ -86,16 +86,18 @@ class Space:
             self.prefixes.trim()
             sequence = prefix.sequence
             if usable < prefix.length:
-                self._dispatch.tell(Shorten(sequence, usable))
+                self._commands.broadcast(Shorten(sequence, usable))
         else:
             self.prefixes.trim()
-            sequence = self._dispatch.new_sequence()
+            sequence = self._commands.new_sequence()
             if prefix:
-                self._dispatch.tell(Fork(sequence, prefix.sequence, usable))
-        return Opening(prompt, granted, sequence, usable, self._pauses(len(prompt), granted, usable, shared))
+                self._commands.broadcast(Fork(sequence, prefix.sequence, usable))
+        return CacheAllocation(
+            prompt, granted, sequence, usable, self._pauses(len(prompt), granted, usable, shared)
+        )
 
     @contextmanager
-    def leading(self, opening: Opening) -> Iterator[Callable[[], None]]:
+    def leading(self, opening: CacheAllocation) -> Iterator[Callable[[], None]]:
         """Let prompts that arrive meanwhile share this one. Call the function once it has been read."""
         leader = _Leader(self.prefix(opening.sequence, opening.prompt, opening.rows))
         self._leaders[opening.sequence] = leader
@@ -112,12 +114,12 @@ class Space:
 
     def snapshot(self, source: int, tokens: Sequence[int]) -> None:
         if self.prefixes.make_room(len(tokens)):
-            sequence = self._dispatch.new_sequence()
-            self._dispatch.tell(Fork(sequence, source, len(tokens)))
+            sequence = self._commands.new_sequence()
+            self._commands.broadcast(Fork(sequence, source, len(tokens)))
             self.keep(sequence, tokens, len(tokens))
 
     def prefix(self, sequence: int, tokens: Sequence[int], length: int) -> Prefix:
-        return Prefix(sequence, np.array(tokens, np.int64), length, not self._anatomy.why_fixed(length))
+        return Prefix(sequence, np.array(tokens, np.int64), length, not self._capabilities.why_fixed(length))
 
     async def _match(
         self, request: Request, prompt: Sequence[int], lent: Callable[[], Iterable[Prefix]]
@@ -130,15 +132,15 @@ class Space:
             for leader in (leader for leader in self._leaders.values() if not leader.is_read):
                 common = common_length(leader.prefix.tokens, tokens)
                 if common - match.usable >= _WORTH_WAITING and 2 * common >= len(leader.prefix.tokens):
-                    leader.followers.append(Pending())
+                    leader.followers.append(Future())
                     await request.wait(leader.followers[-1])
                     break
             else:
                 return match
 
     async def _wait(self, request: Request, key: int, least: int, most: int) -> int:
-        granted: Pending[int] = Pending()
-        self._ledger.ask(key, least, max(least, most), granted.settle)
+        granted: Future[int] = Future()
+        self._allocator.ask(key, least, max(least, most), granted.settle)
         if (rows := await request.wait(granted)) < least:
             raise RequestError(
                 f"This needs a cache of {least:,} tokens, but the caches that are held leave room for "
@@ -152,10 +154,12 @@ class Space:
         So it is copied where later prompts are likely to part from this one: where an earlier one did, a
         little before its end (another question on the same text), and at its end (another reply).
         """
-        if not self._anatomy.why_fixed(rows):
+        if not self._capabilities.why_fixed(rows):
             return []
         last = prompt - 1
         earlier = (
-            [shared, last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE] if self._anatomy.why_fixed(last) else []
+            [shared, last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE]
+            if self._capabilities.why_fixed(last)
+            else []
         )
         return sorted({length for length in (*earlier, last) if length > cached})

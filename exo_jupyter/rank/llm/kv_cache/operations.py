@@ -19,7 +19,7 @@ from exo_jupyter.protocol.llm.kv_cache import (
     Export,
     Import,
     Inherited,
-    Listed,
+    ListedCache,
     ReadLayer,
     ReadNorms,
     Rewind,
@@ -34,25 +34,31 @@ from exo_jupyter.protocol.llm.kv_cache import (
 from exo_jupyter.protocol.llm.requests import Finished
 from exo_jupyter.protocol.messages.step import Begin, Create, Fork, Measure, Norms, Query, Read, Write
 from exo_jupyter.rank.interventions.validate import resolve
-from exo_jupyter.rank.llm.capabilities import Anatomy
-from exo_jupyter.rank.llm.input_processor import Admission
-from exo_jupyter.rank.llm.kv_cache.contents import Contents, EditedSpan
-from exo_jupyter.rank.llm.kv_cache.handles import Held, Shelf
-from exo_jupyter.rank.llm.kv_cache.manager import Space
-from exo_jupyter.rank.llm.prompts import Prompts
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.input_processor import InputProcessor
+from exo_jupyter.rank.llm.kv_cache.contents import CacheContents, EditedSpan
+from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
+from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
+from exo_jupyter.rank.llm.prompts import PromptHandlers
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import Dispatch, Run
+from exo_jupyter.rank.runtime.command_stream import CommandStream, SequenceRun
 from exo_jupyter.rank.runtime.futures import Request
 
 
-class Surgery:
-    def __init__(self, admission: Admission, anatomy: Anatomy, dispatch: Dispatch, shelf: Shelf) -> None:
-        self._admission = admission
-        self._anatomy = anatomy
-        self._dispatch = dispatch
-        self._shelf = shelf
+class CacheEditor:
+    def __init__(
+        self,
+        inputs: InputProcessor,
+        capabilities: ModelCapabilities,
+        commands: CommandStream,
+        handles: CacheHandles,
+    ) -> None:
+        self._inputs = inputs
+        self._capabilities = capabilities
+        self._commands = commands
+        self._handles = handles
 
-    def rewind(self, request: Request, held: Held, work: Rewind) -> None:
+    def rewind(self, request: Request, held: CacheHandle, work: Rewind) -> None:
         positions = held.contents.positions
         if work.rows > len(positions):
             raise RequestError(f"The cache holds {len(positions):,} tokens, so it cannot drop {work.rows:,}.")
@@ -60,7 +66,7 @@ class Surgery:
             length = positions[-work.rows] if work.rows < len(positions) else 0
             self._rewind(request, held, length)
 
-    def rewind_to(self, request: Request, held: Held, work: RewindTo) -> None:
+    def rewind_to(self, request: Request, held: CacheHandle, work: RewindTo) -> None:
         contents = held.contents
         if work.position > contents.length:
             raise RequestError(
@@ -74,8 +80,8 @@ class Surgery:
                 )
             self._rewind(request, held, work.position)
 
-    def evict(self, request: Request, held: Held, work: Evict) -> None:
-        if why := self._anatomy.why_not("evict"):
+    def evict(self, request: Request, held: CacheHandle, work: Evict) -> None:
+        if why := self._capabilities.why_not("evict"):
             raise RequestError(f"Rows cannot be evicted from this model's caches: {why}.")
         if work.revision not in (None, held.contents.revision):
             raise RequestError("The cache changed while its rows were being chosen. Try again.")
@@ -88,53 +94,53 @@ class Surgery:
 
     async def copy(self, request: Request, work: Copy) -> None:
         async with (
-            self._shelf.create(request, work.target) as copy,
-            self._shelf.use(request, work.cache) as held,
+            self._handles.create(request, work.target) as copy,
+            self._handles.use(request, work.cache) as held,
         ):
-            await self._shelf.reserve(request, copy, len(held.contents.positions))
+            await self._handles.reserve(request, copy, len(held.contents.positions))
             if held.contents.length:
-                self._dispatch.tell(Fork(copy.sequence, held.sequence, held.contents.length))
-                await self._shelf.confirm(copy)
+                self._commands.broadcast(Fork(copy.sequence, held.sequence, held.contents.length))
+                await self._handles.confirm(copy)
             copy.contents, copy.history, copy.logits = held.contents, held.history, held.logits
             request.send(Inherited(copy.key, held.history, held.contents.revision), Finished("stop"))
 
     async def begin_import(self, request: Request, work: Import) -> None:
         self._check_import(work)
         length = len(work.all_tokens)
-        edits = resolve(work.edits, self._anatomy, range(length))
-        async with self._shelf.create(request, work.cache) as held:
-            await self._shelf.reserve(request, held, len(work.positions))
-            self._dispatch.tell(Create(held.sequence, length, work.positions))
-            await self._shelf.confirm(held)
+        edits = resolve(work.edits, self._capabilities, range(length))
+        async with self._handles.create(request, work.cache) as held:
+            await self._handles.reserve(request, held, len(work.positions))
+            self._commands.broadcast(Create(held.sequence, length, work.positions))
+            await self._handles.confirm(held)
             change = Untraceable("it was restored from a file")
             edited = (EditedSpan(0, length, edits),)
-            held.contents = Contents(
+            held.contents = CacheContents(
                 work.all_tokens, work.positions, 0, edited, work.revision or new_revision()
             )
             held.record(change, work.logits)
             request.send(held.changed(change), Finished("stop"))
 
-    async def write(self, held: Held, work: WriteLayer) -> None:
-        self._dispatch.tell(Write(held.sequence, work.layer, work.tensors))
-        await self._shelf.confirm(held)
+    async def write(self, held: CacheHandle, work: WriteLayer) -> None:
+        self._commands.broadcast(Write(held.sequence, work.layer, work.tensors))
+        await self._handles.confirm(held)
 
-    def _rewind(self, request: Request, held: Held, length: int) -> None:
-        if length and (why := self._anatomy.why_fixed(held.contents.length)):
+    def _rewind(self, request: Request, held: CacheHandle, length: int) -> None:
+        if length and (why := self._capabilities.why_fixed(held.contents.length)):
             raise RequestError(
                 f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
                 f"model.prefill(cache.tokens[:{bisect_left(held.contents.positions, length)}])."
             )
         self._shrink(request, held, Rewound(length))
 
-    def _shrink(self, request: Request, held: Held, change: Evicted | Rewound) -> None:
+    def _shrink(self, request: Request, held: CacheHandle, change: Evicted | Rewound) -> None:
         held.record(change)
         held.uncut = change
         request.send(held.changed(change), Finished("stop"))
 
     def _check_import(self, work: Import) -> None:
-        vocabulary, context = self._admission.vocabulary, self._admission.context
+        vocabulary, context = self._inputs.vocabulary, self._inputs.context
         has_gaps = len(work.positions) < len(work.all_tokens)
-        if why := self._anatomy.why_not("save") or (has_gaps and self._anatomy.why_not("evict")):
+        if why := self._capabilities.why_not("save") or (has_gaps and self._capabilities.why_not("evict")):
             raise RequestError(f"This cache cannot be restored on these engines: {why}.")
         held = set(work.positions)
         vocabulary.checked(
@@ -155,38 +161,43 @@ class Surgery:
 _QUERIES = 64  # that are run together. It is fixed, since after an eviction it has a slight effect on sums
 
 
-class Inspection:
+class CacheReader:
     def __init__(
-        self, anatomy: Anatomy, dispatch: Dispatch, space: Space, shelf: Shelf, prompts: Prompts
+        self,
+        capabilities: ModelCapabilities,
+        commands: CommandStream,
+        kv_cache: KVCacheManager,
+        handles: CacheHandles,
+        prompts: PromptHandlers,
     ) -> None:
-        self._anatomy = anatomy
-        self._dispatch = dispatch
-        self._space = space
-        self._shelf = shelf
+        self._capabilities = capabilities
+        self._commands = commands
+        self._kv_cache = kv_cache
+        self._handles = handles
         self._prompts = prompts
 
-    async def examine(self, request: Request, held: Held, query: Query | None = None) -> None:
+    async def examine(self, request: Request, held: CacheHandle, query: Query | None = None) -> None:
         """Ends the request with what `query` finds, and with how the cache stood at that very point."""
         contents = held.live() if held.live else held.contents
         if query and not contents.length:
             raise RequestError("The cache is empty, so there is nothing to read. Extend it first.")
-        asked = self._dispatch.ask(query) if query else None
+        asked = self._commands.ask(query) if query else None
         (sizes,) = await self._measure([held.sequence])
         found = (await asked).found if asked else ()
         state = Examined(contents.held_tokens, contents.positions, contents.length, sizes, contents.revision)
         request.send(*found, state)
 
-    async def read(self, request: Request, held: Held, work: ReadLayer) -> None:
-        await self.examine(request, held, Read(held.sequence, self._anatomy.index(work.layer)))
+    async def read(self, request: Request, held: CacheHandle, work: ReadLayer) -> None:
+        await self.examine(request, held, Read(held.sequence, self._capabilities.index(work.layer)))
 
-    async def norms(self, request: Request, held: Held, work: ReadNorms) -> None:
-        layers = self._anatomy.chosen(
+    async def norms(self, request: Request, held: CacheHandle, work: ReadNorms) -> None:
+        layers = self._capabilities.chosen(
             work.layers, "has no rows", lambda facts: f"it holds {facts.holds}" * (facts.rows == "none")
         )
         await self.examine(request, held, Norms(held.sequence, tuple(set(layers)), work.name))
 
-    async def export(self, request: Request, held: Held, work: Export) -> None:
-        if why := self._anatomy.why_not("save"):
+    async def export(self, request: Request, held: CacheHandle, work: Export) -> None:
+        if why := self._capabilities.why_not("save"):
             raise RequestError(f"This model's caches cannot be saved: {why}.")
         contents = held.contents
         tokens = contents.without_evicted if work.held_only else contents.tokens
@@ -198,17 +209,17 @@ class Inspection:
             request.send(Found("logits", 0, held.logits))
         await self.examine(request, held)
 
-    async def sum_attention(self, request: Request, held: Held, work: SumAttention) -> None:
-        contents, layers = held.contents, self._anatomy.serving("attention", work.layers)
+    async def sum_attention(self, request: Request, held: CacheHandle, work: SumAttention) -> None:
+        contents, layers = held.contents, self._capabilities.serving("attention", work.layers)
         queries = contents.positions if work.queries is None else contents.find(work.queries)
         if not queries:
             raise RequestError("There are no queries, so no attention is paid. Name at least one position.")
         probes = Probes(
             contents.edits_at(queries), positions=queries, summed=tuple(layers), keys=contents.positions
         )
-        partial = "" if queries == (contents.length - 1,) else self._anatomy.why_partial(contents.length)
-        if not (why := self._anatomy.why_not("reread") or partial):
-            with Run(self._dispatch, request, Begin(held.sequence, request.number, probes)) as run:
+        partial = "" if queries == (contents.length - 1,) else self._capabilities.why_partial(contents.length)
+        if not (why := self._capabilities.why_not("reread") or partial):
+            with SequenceRun(self._commands, request, Begin(held.sequence, request.number, probes)) as run:
                 for span in _spans(queries):
                     tokens = contents.tokens[span.start : span.stop]
                     await run.feed(Task(tokens, start=span.start, reread=True, own_steps=_QUERIES))
@@ -225,19 +236,19 @@ class Inspection:
         await self.examine(request, held)
 
     async def list_all(self, request: Request) -> None:
-        held, prefixes = list(self._shelf.held.values()), list(self._space.prefixes)
+        held, prefixes = list(self._handles.held.values()), list(self._kv_cache.prefixes)
         tokens = [(each.live() if each.live else each.contents).held_tokens for each in held]
         sizes = await self._measure(
             [*(each.sequence for each in held), *(each.sequence for each in prefixes)]
         )
-        listed = [Listed("handle", *entry) for entry in zip(tokens, sizes, strict=False)]
+        listed = [ListedCache("handle", *entry) for entry in zip(tokens, sizes, strict=False)]
         for prefix, size in zip(prefixes, sizes[len(held) :], strict=True):
-            listed.append(Listed("prefix", tuple(prefix.tokens.tolist()), size))
+            listed.append(ListedCache("prefix", tuple(prefix.tokens.tolist()), size))
         request.send(CacheList(tuple(listed)))
 
     async def _measure(self, sequences: Sequence[int]) -> list[tuple[int, ...]]:
         """For each sequence, its bytes on each rank."""
-        _, found = await self._dispatch.ask(Measure(tuple(sequences)))
+        _, found = await self._commands.ask(Measure(tuple(sequences)))
         return list(zip(*(each.values.raw().tolist() for each in found), strict=True))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.rank.llm.kv_cache.allocator import Ledger
+from exo_jupyter.rank.llm.kv_cache.allocator import CacheAllocator
 
 MAX_PREFIXES = 64
 _SHARE = 4  # all but the newest keep within this part of a rank's room, which other programs may want too
@@ -29,11 +29,11 @@ class Match(NamedTuple):
     shared: int  # the most that any prefix has in common with the prompt, usable or not
 
 
-class Prefixes:
+class PrefixCache:
     """They fill the memory that the ledger has left. The least recently used goes first."""
 
-    def __init__(self, ledger: Ledger, free: Callable[[int], None]) -> None:
-        self._ledger = ledger
+    def __init__(self, allocator: CacheAllocator, free: Callable[[int], None]) -> None:
+        self._allocator = allocator
         self._free = free
         self._kept: OrderedDict[int, tuple[Prefix, list[int]]] = OrderedDict()  # with its bytes on each rank
 
@@ -66,7 +66,7 @@ class Prefixes:
             self._kept.move_to_end(cover.sequence)
             self._free(prefix.sequence)
         else:
-            self._kept[prefix.sequence] = prefix, self._ledger.cost(prefix.length)
+            self._kept[prefix.sequence] = prefix, self._allocator.cost(prefix.length)
         self.trim()
 
     def take(self, prefix: Prefix) -> None:
@@ -80,20 +80,20 @@ class Prefixes:
 
     def make_room(self, rows: int) -> bool:
         """For one more prefix, if it fits at all."""
-        extra = self._ledger.cost(rows)
-        if fits := self._within([extra], self._ledger.left):
+        extra = self._allocator.cost(rows)
+        if fits := self._within([extra], self._allocator.left):
             self.trim(extra)
         return fits
 
     def can_stay(self, prefix: Prefix) -> bool:
-        return self._within([self._kept[prefix.sequence][1]], self._ledger.left)
+        return self._within([self._kept[prefix.sequence][1]], self._allocator.left)
 
     def trim(self, *extra: list[int]) -> None:
-        share = [room // _SHARE for room in self._ledger.rooms]
+        share = [room // _SHARE for room in self._allocator.rooms]
         while self._kept:
             costs = [cost for _, cost in self._kept.values()]
             modest = len(costs) <= MAX_PREFIXES and self._within(costs[:-1], share)
-            if modest and self._within([*costs, *extra], self._ledger.left):
+            if modest and self._within([*costs, *extra], self._allocator.left):
                 return
             self.drop(next(iter(self)))
 

@@ -11,7 +11,7 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.planner import make_plan
-from exo_jupyter.planning.slots import Machine, arrange
+from exo_jupyter.planning.slots import HostOffer, arrange
 from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
@@ -85,8 +85,8 @@ pytestmark = pytest.mark.slow
 def planned(folder, ranks, engine, bits):
     options = load_options({"source": folder, "ranks": ranks, "engine": engine, "strategy": "tensor"})
     facts = survey(Survey(str(folder), None, "float32", False, engine == "mlx", bits, "tensor"))
-    seats, _ = arrange(options, [Machine("localhost", 0, 10**10)], facts)
-    plan = make_plan(facts, seats, options)
+    slots, _ = arrange(options, [HostOffer("localhost", 0, 10**10)], facts)
+    plan = make_plan(facts, slots, options)
     case = Case(str(folder), engine, bits, len(facts.layers), [rank.portion for rank in plan.ranks])
     return case, plan.ranks[0].weight_bytes
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from exo_jupyter.engines.base import Segment, Shard, Share
+from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.messages.step import Exit
 from exo_jupyter.protocol.model_spec import SITES, Portion
 from exo_jupyter.protocol.wire import encode
-from exo_jupyter.rank.distributed.collectives import Mesh
-from exo_jupyter.rank.distributed.tensor_parallel import JoinedEngine, SliceExecutor
+from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 TOKENS = [3, 14, 15, 9, 26, 5, 35, 8, 36, 0, 32]
@@ -84,15 +84,15 @@ def main(cases):
     from exo_jupyter.rank.distributed.transports.mpi import MpiTransport
 
     transport, vitals = MpiTransport("tensor"), Vitals()
-    mesh = Mesh(transport, vitals)
+    collectives = Collectives(transport, vitals)
     for case in cases:
-        own = case.load(Share(case.portions[mesh.rank], mesh))
-        if mesh.rank:
-            SliceExecutor(own, mesh).follow(vitals)
+        own = case.load(TensorShare(case.portions[collectives.rank], collectives))
+        if collectives.rank:
+            TensorParallelWorker(own, collectives).follow(vitals)
         else:
-            seen = tour(JoinedEngine(own, mesh, vitals), case.n_layers)
+            seen = tour(TensorParallelEngine(own, collectives, vitals), case.n_layers)
             np.savez(Path(case.folder, "seen.npz"), weight_bytes=own.weight_bytes, **seen)
-            mesh.broadcast(Exit())
+            collectives.broadcast(Exit())
     transport.close()
 
 

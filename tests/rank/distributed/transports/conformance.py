@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from exo_jupyter.rank.distributed.collectives import Mesh
+from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.transports.base import PING_SECONDS, Channel
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.support.processes import eventually
@@ -76,28 +76,28 @@ def terms_of(shape):
 
 
 def sums_are_added_in_the_order_of_the_ranks(transport, folder):
-    mesh = Mesh(transport, Vitals())
+    collectives = Collectives(transport, Vitals())
     for shape in [(1, 64), (3, 7), (100, 1001)]:
         first, second, third = terms = terms_of(shape)
         table = np.zeros((shape[0], shape[1] + 3), np.float32)
         values = table[:, 1:-2]  # the cpu engine's are columns of a wider table
         values[...] = terms[transport.rank]
-        mesh.sum(values)
+        collectives.sum(values)
         np.testing.assert_array_equal(values, first + second + third)
         assert not table[:, [0, -2, -1]].any()
 
 
 def a_prepared_sum_where_there_is_one_equals_the_plain_one(transport, folder):
-    mesh = Mesh(transport, Vitals())
+    collectives = Collectives(transport, Vitals())
     for shape in [(1, 64), (1, 64), (2, 64)]:
         plain = terms_of(shape)[transport.rank]
-        if prepared := mesh.prepare(shape):
+        if prepared := collectives.prepare(shape):
             prepared.terms[transport.rank] = plain
             start = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(prepared.start)
             assert start(len(prepared.requests), prepared.requests.ctypes.data) == 0
             total = np.empty(shape, np.float32)
-            mesh.sum(plain)  # while the other is under way
-            mesh.finish(prepared, total)
+            collectives.sum(plain)  # while the other is under way
+            collectives.finish(prepared, total)
             np.testing.assert_array_equal(total, plain)
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.engines.base import Segment, Shard, Share
+from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
-from exo_jupyter.protocol.messages.step import Begin, Exit, Slice, Step
-from exo_jupyter.rank.distributed.collectives import Mesh
-from exo_jupyter.rank.distributed.pipeline_parallel import RingPipeline
-from exo_jupyter.rank.distributed.tensor_parallel import JoinedEngine, SliceExecutor
+from exo_jupyter.protocol.messages.step import Begin, Exit, Step, StepSegment
+from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
+from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
-from exo_jupyter.rank.llm.model_runner import Executor, Seat
+from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.plain import Plain
@@ -36,12 +36,14 @@ def load_engine(folder, layers, share=None):
 def pipeline_in_memory(folder, ranks):
     def run(transport):
         layers, last = ranks[transport.rank].layers, transport.rank == len(ranks) - 1
-        executor = Executor(load_engine(folder, layers), Seat(transport.rank, layers, last), Vitals(), None)
-        pipeline = RingPipeline(executor, transport)
+        runner = ModelRunner(
+            load_engine(folder, layers), RankPosition(transport.rank, layers, last), Vitals(), None
+        )
+        pipeline = PipelineParallelExecutor(runner, transport)
         if transport.rank:
             return pipeline.follow()
         pipeline.issue(Begin(0, 0))
-        pipeline.issue(Step((Slice(0, 0, tuple(PROMPT), "logits", tuple(range(len(PROMPT)))),)))
+        pipeline.issue(Step((StepSegment(0, 0, tuple(PROMPT), "logits", tuple(range(len(PROMPT)))),)))
         (outcome,) = eventually(pipeline.poll).outcomes
         pipeline.issue(Exit())
         return outcome.values.floats()
@@ -52,12 +54,14 @@ def pipeline_in_memory(folder, ranks):
 def tensor_split_in_memory(folder, ranks):
     def run(transport):
         vitals = Vitals()
-        mesh = Mesh(transport, vitals)
-        own = load_engine(folder, range(4), Share(ranks[transport.rank].portion, mesh))
+        collectives = Collectives(transport, vitals)
+        own = load_engine(folder, range(4), TensorShare(ranks[transport.rank].portion, collectives))
         if transport.rank:
-            return SliceExecutor(own, mesh).follow(vitals)
-        (logits,) = JoinedEngine(own, mesh, vitals).forward([Segment(0, 0, PROMPT, range(len(PROMPT)))])
-        mesh.broadcast(Exit())
+            return TensorParallelWorker(own, collectives).follow(vitals)
+        (logits,) = TensorParallelEngine(own, collectives, vitals).forward(
+            [Segment(0, 0, PROMPT, range(len(PROMPT)))]
+        )
+        collectives.broadcast(Exit())
         return logits
 
     return run
