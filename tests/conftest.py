@@ -8,6 +8,8 @@ import exo_jupyter as exo
 from exo_jupyter.client.rpc import connection
 from tests.support import checkpoints
 
+pytest_plugins = ["tests.support.in_process"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.messages.helper import serve, tell
 from exo_jupyter.protocol.messages.rank import Checked, Preflight, Progress
-from exo_jupyter.rank.loading import load_vocabulary
+from exo_jupyter.rank.worker import load_vocabulary
 
 
 def check(request: Preflight) -> Checked:

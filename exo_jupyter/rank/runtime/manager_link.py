@@ -1,8 +1,7 @@
-"""A rank's connection to its Manager, and the thread that ends the rank when it has no owner."""
+"""A rank's connection to its Manager."""
 
-import os
-import threading
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 import zmq
@@ -29,9 +28,9 @@ _FLUSH_MILLISECONDS = 2000
 
 
 class ManagerLink:
-    """A ZeroMQ socket belongs to one thread, so heartbeats have their own: they go on during any step."""
+    """Carries the Manager's messages to a rank, and the rank's reports and heartbeats back."""
 
-    def __init__(self, ticket: Ticket, rank: int, vitals: Vitals, launcher: int) -> None:
+    def __init__(self, ticket: Ticket, rank: int) -> None:
         self._ticket = ticket
         self._rank = rank
         self._context = zmq.Context()
@@ -39,7 +38,6 @@ class ManagerLink:
         self._socket.connect(ticket.address)
         self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
         self._deferred: deque[Order] = deque()
-        threading.Thread(target=self._beat, args=(vitals, launcher), name="heartbeat", daemon=True).start()
 
     def send(
         self, body: Heartbeat | Hello | Progress | ShardReady | WantHooks | OutputBatch | Failure
@@ -58,6 +56,20 @@ class ManagerLink:
             self._deferred.append(order)
         return order.codes
 
+    def send_heartbeats(self, vitals: Vitals, is_owned: Callable[[], bool]) -> None:
+        """Return when the Manager or the rank's owner is gone.
+
+        Call it on a thread of its own, so that heartbeats go on during any step. It has its own socket, since
+        a ZeroMQ socket belongs to one thread.
+        """
+        socket = self._open(zmq.Context())
+        manager_gone = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        socket.connect(self._ticket.address)
+        while is_owned():
+            socket.send(encode(Report(self._rank, vitals.heartbeat())))
+            if manager_gone.poll(int(HEARTBEAT_SECONDS * 1000)):
+                return
+
     def close(self) -> None:
         """Wait until what was sent has left."""
         self._socket.close(linger=_FLUSH_MILLISECONDS)
@@ -70,15 +82,3 @@ class ManagerLink:
         socket.curve_secretkey = self._ticket.secret_key
         socket.sndhwm = socket.rcvhwm = 0  # never block and never drop: requests' own limits bound the queues
         return socket
-
-    def _beat(self, vitals: Vitals, launcher: int) -> None:
-        try:
-            socket = self._open(zmq.Context())
-            manager_gone = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-            socket.connect(self._ticket.address)
-            while os.getppid() == launcher:
-                socket.send(encode(Report(self._rank, vitals.heartbeat())))
-                if manager_gone.poll(int(HEARTBEAT_SECONDS * 1000)):
-                    break
-        finally:
-            os._exit(1)  # the main thread may be deep in a kernel or in MPI

@@ -1,0 +1,165 @@
+"""Loads without processes: in a test marked `in_process`, ranks are threads on the in-memory transport.
+
+The client, the Manager, the control socket, the scheduler and the engines are the real ones. A load then
+takes a fraction of a second, since nothing imports transformers again. What a process gives is missing:
+a rank has no pid of its own to signal, cannot crash or be stopped in a step, and shares this interpreter.
+"""
+
+import asyncio
+import itertools
+import shutil
+import threading
+from importlib import import_module
+
+import msgspec
+import pytest
+import zmq
+
+from exo_jupyter.agent.scratch import private_directory
+from exo_jupyter.cluster.deployment import prepare, replacement
+from exo_jupyter.cluster.helper_process import run_helper
+from exo_jupyter.cluster.ranks import supervisor
+from exo_jupyter.cluster.ranks.launchers import exit_verdict
+from exo_jupyter.protocol.errors import ExoError, Failure
+from exo_jupyter.protocol.messages.rank import Hello, Ticket
+from exo_jupyter.protocol.transports import Endpoint
+from exo_jupyter.protocol.version import VERSION
+from exo_jupyter.protocol.wire import encode
+from exo_jupyter.rank import worker
+from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
+from exo_jupyter.rank.runtime.manager_link import ManagerLink
+from exo_jupyter.rank.runtime.vitals import Vitals
+
+_HELPERS = {
+    "exo_jupyter.cluster.weights.fetch": "fetch",
+    "exo_jupyter.engines.survey": "survey",
+    "exo_jupyter.rank.preflight": "check",
+}
+_pids = itertools.count(2**30)  # beyond any system's, so that a stray signal reaches nothing
+_ranks = {}  # by pid
+_wanted = False
+
+
+def kill(pid):
+    """What SIGKILL is to a rank's process."""
+    _ranks[pid].kill()
+
+
+class _Killed(BaseException):
+    pass
+
+
+class _Transport(MemoryTransport):
+    killed = False
+
+    def poll(self, *arguments):
+        if self.killed:
+            raise _Killed
+        return super().poll(*arguments)
+
+    def _close(self):
+        """Nothing is under way between threads, and a peer that was killed would never close."""
+
+
+class _Rank:
+    def __init__(self, number, ticket, join):
+        self.pid, self.killed = next(_pids), False
+        self._number, self._size, self._join = number, len(ticket.places), join
+        self._link, self._vitals, self._transport = ManagerLink(ticket, number), Vitals(), None
+        self.thread = threading.Thread(target=self._live, name=f"rank-{number}", daemon=True)
+        beating = self._vitals, lambda: self.thread.is_alive()
+        _ranks[self.pid] = self
+        self.thread.start()
+        threading.Thread(target=self._link.send_heartbeats, args=beating, daemon=True).start()
+
+    def kill(self):
+        """The thread ends when it next touches its link or its transport."""
+        self.killed = True
+        if self._transport:
+            self._transport.killed = True
+        threading.Thread(target=self._link._context.term, daemon=True).start()
+
+    def _live(self):
+        link = self._link
+        try:
+            link.send(Hello(self._size, self.pid, VERSION, Endpoint()))
+            assign = link.receive()
+            if self._size > 1:
+                self._transport = self._join(assign.limits.strategy)[self._number]
+                self._vitals.longest_silence = self._transport.longest_silence
+            if not self.killed:
+                worker.serve(assign, link, self._transport, self._vitals)
+        except (_Killed, zmq.ContextTerminated):
+            pass
+        except Exception as error:
+            if not self.killed:
+                link.send(worker.last_word(error))
+        finally:
+            if self._transport:
+                self._transport.close()
+            link._socket.close(linger=0 if self.killed else 2000)
+            del _ranks[self.pid]
+
+
+class _ThreadLauncher:
+    launcher = "The launcher"
+
+    def __init__(self):
+        self.scratch = private_directory()
+        self._ranks, self._group, self._lock = [], None, threading.Lock()
+
+    def start(self, ticket):
+        ticket = msgspec.msgpack.decode(ticket, type=Ticket)
+        self._size = len(ticket.places)
+        self._ranks = [_Rank(number, ticket, self._join) for number in range(self._size)]
+
+    async def end_within(self, seconds):
+        for _ in range(int(seconds / 0.02)):
+            if self._ended():
+                break
+            await asyncio.sleep(0.02)
+        return bool(self._ended())
+
+    async def postmortem(self, first_lost):
+        await self.end_within(2)
+        number = self._ended()[0]
+        return exit_verdict(number, -9 if self._ranks[number].killed else 1)
+
+    async def stop(self, *, gently):
+        for rank in self._ranks:
+            rank.kill()
+        for rank in self._ranks:
+            await asyncio.to_thread(rank.thread.join, 30)
+            assert not rank.thread.is_alive(), "a rank that hangs in a step needs a process"
+        shutil.rmtree(self.scratch)
+
+    def _ended(self):
+        return [number for number, rank in enumerate(self._ranks) if not rank.thread.is_alive()]
+
+    def _join(self, strategy):
+        with self._lock:
+            self._group = self._group or _Transport.group(self._size, strategy)
+            return self._group
+
+
+async def _run_helper(module, result_type, request, **settings):
+    if not (_wanted and module in _HELPERS and getattr(request, "is_folder", True)):
+        return await run_helper(module, result_type, request, **settings)
+    try:
+        result = await asyncio.to_thread(getattr(import_module(module), _HELPERS[module]), request)
+    except ExoError as error:
+        raise Failure.of(error).error() from None
+    return msgspec.msgpack.decode(encode(result), type=result_type)
+
+
+def pytest_configure():
+    prepare.run_helper = replacement.run_helper = _run_helper
+    for name in ("DirectProcesses", "MpiProcesses"):
+        real = getattr(supervisor, name)
+        setattr(supervisor, name, lambda *given, real=real: _ThreadLauncher() if _wanted else real(*given))
+
+
+@pytest.hookimpl(tryfirst=True)  # before fixtures of any scope
+def pytest_runtest_setup(item):
+    global _wanted
+    _wanted = item.get_closest_marker("in_process") is not None
