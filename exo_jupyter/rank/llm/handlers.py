@@ -49,8 +49,8 @@ class RequestHandlers:
             case requests.Outline():
                 request.send(self._outline)
             case requests.Generate(cache=int(cache)):
-                async with self.handles.use(request, cache) as held:
-                    await self._extender.generate(request, held, work, resumed)
+                async with self.handles.use(request, cache) as handle:
+                    await self._extender.generate(request, handle, work, resumed)
             case requests.Generate():
                 await self._prompts.generate(request, work, resumed)
             case requests.Logits():
@@ -77,45 +77,47 @@ class RequestHandlers:
             case kv_cache.Decide():
                 await self.handles.decide(request, work)
             case kv_cache.Extend() | kv_cache.Rewind() | kv_cache.RewindTo() | kv_cache.Evict():
-                async with self.handles.changing(request, work) as held:
-                    await self._serve_held(request, held, work)
+                async with self.handles.changing(request, work) as handle:
+                    await self._serve_held(request, handle, work)
             case kv_cache.OnCache(cache):
-                async with self.handles.use(request, cache, looking=isinstance(work, kv_cache.Look)) as held:
-                    await self._serve_held(request, held, work)
+                async with self.handles.use(
+                    request, cache, looking=isinstance(work, kv_cache.Look)
+                ) as handle:
+                    await self._serve_held(request, handle, work)
 
-    async def _serve_held(self, request: Request, held: CacheHandle, work: kv_cache.OnCache) -> None:
+    async def _serve_held(self, request: Request, handle: CacheHandle, work: kv_cache.OnCache) -> None:
         match work:
             case kv_cache.Extend():
-                await self._extender.extend(request, held, work)
+                await self._extender.extend(request, handle, work)
             case kv_cache.NextLogits():
-                await self._extender.send_next_logits(request, held)
+                await self._extender.send_next_logits(request, handle)
             case kv_cache.Rewind():
-                self._editor.rewind(request, held, work)
+                self._editor.rewind(request, handle, work)
             case kv_cache.RewindTo():
-                self._editor.rewind_to(request, held, work)
+                self._editor.rewind_to(request, handle, work)
             case kv_cache.Evict():
-                self._editor.evict(request, held, work)
+                self._editor.evict(request, handle, work)
             case kv_cache.WriteLayer():
-                await self._editor.write(held, work)
+                await self._editor.write(handle, work)
             case kv_cache.Examine():
-                await self._reader.examine(request, held)
+                await self._reader.examine(request, handle)
             case kv_cache.ReadLayer():
-                await self._reader.read(request, held, work)
+                await self._reader.read(request, handle, work)
             case kv_cache.ReadNorms():
-                await self._reader.norms(request, held, work)
+                await self._reader.norms(request, handle, work)
             case kv_cache.SumAttention():
-                await self._reader.sum_attention(request, held, work)
+                await self._reader.sum_attention(request, handle, work)
             case kv_cache.Export():
                 # A file holds neither a hook's code nor an evicted token to work the logits out with.
-                if Probes(held.contents.last_edits).has_hook or held.contents.ends_evicted:
+                if Probes(handle.contents.last_edits).has_hook or handle.contents.ends_evicted:
                     with contextlib.suppress(Failed, RequestError):  # whoever asks for them later is told why
-                        await self._extender.next_logits(request, held)
-                await self._reader.export(request, held, work)
+                        await self._extender.next_logits(request, handle)
+                await self._reader.export(request, handle, work)
 
     async def _lens(self, request: Request, work: requests.LensRequest) -> None:
         residuals, most = work.residuals.raw(), max(1, MAX_LOGITS_PER_STEP // self._vocabulary.size)
         for start in range(0, len(residuals), most):
-            part = Unembed(Tensor.of(residuals[start : start + most]), work.top_k)
-            _, found = await request.wait(self._commands.ask(part))
-            rows = tuple(range(start, start + part.residuals.shape[0]))
+            query = Unembed(Tensor.of(residuals[start : start + most]), work.top_k)
+            _, found = await request.wait(self._commands.gather(query))
+            rows = tuple(range(start, start + query.residuals.shape[0]))
             request.send(*(replace(each, positions=rows) for each in found))

@@ -40,7 +40,7 @@ class PromptHandlers:
         reuse = work.reuse and not work.edits
         reply = ReplySender(request, answer)
         try:
-            opening = await self._kv_cache.open(
+            allocation = await self._kv_cache.open(
                 request,
                 request.number,
                 prompt if reuse else (),
@@ -52,19 +52,19 @@ class PromptHandlers:
             self._kv_cache.settle(request.number, 0)
             reply.finish(ending_for(error))
             return
-        if opening.cached:
-            reply.report(opening.cached)
-        begin = generation.begin(opening.sequence, request.number, probes)
-        with SequenceRun(self._commands, request, begin, opening.cached) as run:
+        if allocation.cached:
+            reply.report(allocation.cached)
+        begin = generation.begin(allocation.sequence, request.number, probes)
+        with SequenceRun(self._commands, request, begin, allocation.cached) as run:
             try:
-                await self._sample(run, opening, work, generation, reply)
+                await self._sample(run, allocation, work, generation, reply)
                 reply.finish()
                 worth = run.length
             except Exception as error:
                 reply.finish(ending_for(error))
                 # What a cancelled request has added is freed. The prefix that it used up is given back.
                 undoable = isinstance(error, Cancelled) and not self._capabilities.why_fixed(run.length)
-                worth = opening.cached if undoable else 0
+                worth = allocation.cached if undoable else 0
         self._kv_cache.settle(request.number, 0)
         await self._retire(run, [*prompt, *reply.sampled], worth if reuse else 0)
 
@@ -142,14 +142,14 @@ class PromptHandlers:
     async def _sample(
         self,
         run: SequenceRun,
-        opening: CacheAllocation,
+        allocation: CacheAllocation,
         work: Generate,
         generation: Generation,
         reply: ReplySender,
     ) -> None:
         prompt = generation.prompt
-        with self._kv_cache.leading(opening) as announce:
-            for pause in opening.pauses:
+        with self._kv_cache.leading(allocation) as announce:
+            for pause in allocation.pauses:
                 await run.feed(Task(prompt[run.length : pause]), reply)
                 self._kv_cache.snapshot(run.sequence, prompt[:pause])
             rest = prompt[run.length :]
@@ -157,16 +157,16 @@ class PromptHandlers:
                 rest,
                 "sample",
                 [len(rest) - 1],
-                max_tokens=opening.rows - len(prompt),
+                max_tokens=allocation.rows - len(prompt),
                 exact=generation.exact,
                 allowed=generation.allowed,
-                drafter=self._drafter(work, generation, opening.rows),
+                drafter=self._drafter(work, generation, allocation.rows),
                 reply_from=reply.prompt_tokens,
             )
 
-            def consume(part: StepSegment, result: Result) -> bool:
+            def consume(segment: StepSegment, result: Result) -> bool:
                 if result.outcome:
                     announce()
-                return reply(part, result)
+                return reply(segment, result)
 
             await run.feed(task, consume)

@@ -158,11 +158,11 @@ class Scheduler:
         decode = self._decode_segments([(s, r) for s, r in ready if not r.prefilling])
         prefill = self._prefill_segments([(s, r) for s, r in ready if r.prefilling])
         step = Step((*decode, *prefill))
-        served = [self._running[part.sequence] for part in step.segments]
-        for part, running in zip(step.segments, served, strict=True):
+        served = [self._running[segment.sequence] for segment in step.segments]
+        for segment, running in zip(step.segments, served, strict=True):
             running.in_flight += 1
-            self._running.move_to_end(part.sequence)
-        self._in_flight.append((step, served, sum(len(part.tokens or ()) for part in prefill)))
+            self._running.move_to_end(segment.sequence)
+        self._in_flight.append((step, served, sum(len(segment.tokens or ()) for segment in prefill)))
         return step
 
     def complete(self, result: StepResult) -> list[tuple[int, StepSegment]]:
@@ -171,16 +171,16 @@ class Scheduler:
         if not served[0].task.own_steps:  # a hook's time says nothing about the model's
             self._observe(step, prompt_tokens, result.seconds)
         wanted = []
-        for index, (part, running) in enumerate(zip(step.segments, served, strict=True)):
+        for index, (segment, running) in enumerate(zip(step.segments, served, strict=True)):
             running.in_flight -= 1
-            if self._running.get(part.sequence) is running:
-                wanted.append((index, part))
+            if self._running.get(segment.sequence) is running:
+                wanted.append((index, segment))
                 if isinstance(outcome := result.outcomes[index], Sampled):
-                    running.receive([sample.token for sample in (outcome, *outcome.further)], part.drafted)
+                    running.receive([sample.token for sample in (outcome, *outcome.further)], segment.drafted)
         return wanted
 
     def _observe(self, step: Step, prompt_tokens: int, seconds: float) -> None:
-        drafted = sum(part.drafted for part in step.segments)
+        drafted = sum(segment.drafted for segment in step.segments)
         if prompt_tokens or not drafted:
             self._sizer.observe(prompt_tokens, seconds)
         if not prompt_tokens:
@@ -224,10 +224,10 @@ class Scheduler:
                 return [self._chunk(sequence, running, size, size)]
             if tokens > 0 and rows > 0:
                 most = self._sizer.overlapping(len(running.task.prompt), self._ranks)
-                part = self._chunk(sequence, running, min(tokens, most), rows)
-                tokens -= len(part.tokens or ())
-                rows -= len(part.rows)
-                segments.append(part)
+                segment = self._chunk(sequence, running, min(tokens, most), rows)
+                tokens -= len(segment.tokens or ())
+                rows -= len(segment.rows)
+                segments.append(segment)
         return segments
 
     def _chunk(self, sequence: int, running: _Running, most_tokens: int, most_rows: int) -> StepSegment:

@@ -36,7 +36,7 @@ Consumer = Callable[[StepSegment, Result], bool | None]  # true ends the task ea
 
 
 @dataclass
-class _Feeding:
+class _Scheduled:
     consume: Consumer
     done: Future[None]
 
@@ -47,7 +47,7 @@ class CommandStream:
         self._scheduler = Scheduler(limits, run_ahead=run_ahead)
         self._outbox: list[tuple[Command, Future[Result] | None]] = []
         self._expected: deque[Future[Result] | None] = deque()  # None for a step
-        self._feeding: dict[int, _Feeding] = {}
+        self._scheduled: dict[int, _Scheduled] = {}
         self._sequences = itertools.count()
 
     @property
@@ -60,29 +60,29 @@ class CommandStream:
     def broadcast(self, command: Begin | CacheOperation) -> None:
         self._outbox.append((command, None))
 
-    def ask(self, query: Query) -> Future[Result]:
+    def gather(self, query: Query) -> Future[Result]:
         """Awaiting it raises Failed if any rank failed."""
-        pending: Future[Result] = Future()
-        self._outbox.append((query, pending))
-        return pending
+        future: Future[Result] = Future()
+        self._outbox.append((query, future))
+        return future
 
-    def feed(self, sequence: int, task: Task, consume: Consumer) -> Future[None]:
+    def schedule(self, sequence: int, task: Task, consume: Consumer) -> Future[None]:
         """The caller must `stop` it once the wait is over, before any more commands are issued."""
         self._scheduler.add(sequence, task)
-        self._feeding[sequence] = _Feeding(consume, Future())
-        return self._feeding[sequence].done
+        self._scheduled[sequence] = _Scheduled(consume, Future())
+        return self._scheduled[sequence].done
 
     def added(self, sequence: int) -> int:
         return self._scheduler.added(sequence)
 
-    def stop(self, sequence: int) -> None:
-        del self._feeding[sequence]
+    def unschedule(self, sequence: int) -> None:
+        del self._scheduled[sequence]
         self._scheduler.remove(sequence)
 
     def next_commands(self) -> list[Command]:
         """What to issue now, with at most one step, so that the caller hears of cancellations in between."""
         commands = [command for command, _ in self._outbox]
-        self._expected += [pending for _, pending in self._outbox if pending]
+        self._expected += [future for _, future in self._outbox if future]
         self._outbox.clear()
         if step := self._scheduler.next_step():
             self._expected.append(None)
@@ -90,20 +90,23 @@ class CommandStream:
         return commands
 
     def deliver(self, result: StepResult) -> None:
-        if pending := self._expected.popleft():
-            pending.settle(_result(result, 0))
+        if future := self._expected.popleft():
+            future.settle(_result(result, 0))
             return
-        for index, part in self._scheduler.complete(result):
-            feeding, its = self._feeding[part.sequence], _result(result, index)
-            if isinstance(sample := result.outcomes[index], Sampled) and len(sample.further) < part.drafted:
-                self.broadcast(Shorten(part.sequence, part.start + 1 + len(sample.further)))
+        for index, segment in self._scheduler.complete(result):
+            scheduled, its = self._scheduled[segment.sequence], _result(result, index)
+            if (
+                isinstance(sample := result.outcomes[index], Sampled)
+                and len(sample.further) < segment.drafted
+            ):
+                self.broadcast(Shorten(segment.sequence, segment.start + 1 + len(sample.further)))
             try:
                 if isinstance(its, Failed):
-                    feeding.done.settle(its)
-                elif feeding.consume(part, its) or self._scheduler.is_complete(part.sequence):
-                    feeding.done.settle(None)
+                    scheduled.done.settle(its)
+                elif scheduled.consume(segment, its) or self._scheduler.is_complete(segment.sequence):
+                    scheduled.done.settle(None)
             except Exception as error:  # a model's tokenizer may be its own code
-                feeding.done.settle(error)
+                scheduled.done.settle(error)
 
 
 class SequenceRun:
@@ -134,15 +137,15 @@ class SequenceRun:
         """A task that is no reread goes on from `length`. Unless it is `shielded`, a cancel ends it."""
         start = task.start if task.reread else self.length
         task = replace(task, start=start, own_steps=task.own_steps or self._own_steps)
-        done = self._commands.feed(self.sequence, task, consume)
+        done = self._commands.schedule(self.sequence, task, consume)
         try:
             await (done if shielded else self._request.wait(done))
         finally:
             self._length = self.length
-            self._commands.stop(self.sequence)
+            self._commands.unschedule(self.sequence)
 
     def conclude(self, *, logits: bool = False) -> Future[Result]:
-        self._conclusion = self._conclusion or self._commands.ask(Conclude(self.sequence, logits))
+        self._conclusion = self._conclusion or self._commands.gather(Conclude(self.sequence, logits))
         return self._conclusion
 
 

@@ -89,12 +89,12 @@ class Request:
         if self._interrupt:
             self._interrupt()
 
-    async def wait(self, pending: Future[Value]) -> Value:
+    async def wait(self, future: Future[Value]) -> Value:
         """Like awaiting it, but a cancel ends the wait with Cancelled."""
-        self._interrupt = lambda: pending.settle(Cancelled())
+        self._interrupt = lambda: future.settle(Cancelled())
         if self.cancelled:
             self._interrupt()
         try:
-            return await pending
+            return await future
         finally:
             self._interrupt = None

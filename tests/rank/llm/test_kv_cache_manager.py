@@ -33,7 +33,7 @@ class Memory(RuleBasedStateMachine):
         self.count = 0
 
     @rule(least=st.integers(1, 2000), more=st.integers(0, 2000))
-    def ask(self, least, more):
+    def allocate(self, least, more):
         key = self.count = self.count + 1
 
         def answer(rows):
@@ -43,7 +43,7 @@ class Memory(RuleBasedStateMachine):
                 self.growing[key] = rows
 
         self.waiting.append(key)
-        self.allocator.ask(key, least, least + more, answer)
+        self.allocator.allocate(key, least, least + more, answer)
         self.prefixes.trim()
 
     @precondition(lambda self: self.growing)
@@ -92,10 +92,10 @@ TestMemory.settings = settings(max_examples=60, stateful_step_count=40)
 def test_a_request_waits_its_turn_until_its_longest_cache_would_fit():
     allocator, granted = allocator_of(1024), []
     for key, rows in enumerate([500, 700, 10]):
-        allocator.ask(key, rows, rows, granted.append)
+        allocator.allocate(key, rows, rows, granted.append)
     assert granted == [500]
     allocator.settle(0, 0)
-    allocator.ask(3, 11, 11, granted.append)
+    allocator.allocate(3, 11, 11, granted.append)
     assert granted == [500, 700, 10]
     allocator.set_rooms([10**9, 1280])
     assert granted == [500, 700, 10, 11]
@@ -104,7 +104,7 @@ def test_a_request_waits_its_turn_until_its_longest_cache_would_fit():
 def test_only_so_many_run_at_once():
     allocator, granted = allocator_of(10**9), []
     for key in range(100):
-        allocator.ask(key, 1, 1, granted.append)
+        allocator.allocate(key, 1, 1, granted.append)
     assert len(granted) == MAX_RUNNING
 
 

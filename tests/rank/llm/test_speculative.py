@@ -35,7 +35,7 @@ def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1
         return Sampled(samples[0], 0.0, (), tuple(Sampled(n, 0.0) for n in samples[1:])) if samples else None
 
     most = len(text) - prompt_length
-    commands.feed(
+    commands.schedule(
         0,
         Task(prompt, "sample", [prompt_length - 1], max_tokens=most, drafter=NgramDrafter(prompt, limit)),
         consume,

@@ -11,7 +11,7 @@ MAX_RUNNING = 32  # sequences that grow at one time; later ones wait their turn
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _Demand:
     least: int  # rows
     most: int
     answer: Callable[[int], None]
@@ -30,7 +30,7 @@ class CacheAllocator:
         self.left = list(self.rooms)
         self._claims: dict[int, list[int]] = {}
         self._growing: set[int] = set()
-        self._waiting: OrderedDict[int, _Wish] = OrderedDict()
+        self._waiting: OrderedDict[int, _Demand] = OrderedDict()
 
     def cost(self, rows: int) -> list[int]:
         if rows == 0:
@@ -43,12 +43,12 @@ class CacheAllocator:
         self.rooms = list(rooms)
         self._admit()
 
-    def ask(self, key: int, least: int, most: int, answer: Callable[[int], None]) -> None:
+    def allocate(self, key: int, least: int, most: int, answer: Callable[[int], None]) -> None:
         """`answer` gets the rows that `key` may hold, until it is settled. Fewer than `least` is a refusal.
 
         It gets fewer than `most` only when waiting would not help, since idle caches hold the memory.
         """
-        self._waiting[key] = _Wish(least, most, answer)
+        self._waiting[key] = _Demand(least, most, answer)
         self._admit()
 
     def settle(self, key: int, rows: int) -> None:
@@ -60,18 +60,18 @@ class CacheAllocator:
 
     def _admit(self) -> None:
         while self._waiting and len(self._growing) < MAX_RUNNING:
-            key, wish = next(iter(self._waiting.items()))
-            rows = wish.most
+            key, demand = next(iter(self._waiting.items()))
+            rows = demand.most
             if not self._fits(key, rows):
                 if self._growing:
                     return
                 if len(self._claims) > (key in self._claims):  # alone, it has the plan's promise
                     rows = self._most_that_fit(key, rows)
             del self._waiting[key]
-            if rows >= wish.least:
+            if rows >= demand.least:
                 self._growing.add(key)
                 self._claim(key, rows)
-            wish.answer(rows)
+            demand.answer(rows)
 
     def _fits(self, key: int, rows: int) -> bool:
         own = self._claims.get(key) or self.cost(0)

@@ -42,23 +42,23 @@ class CacheExtender:
         prompt = tuple(self._inputs.encode(work.prompt))
         edits = self._resolve(work, range(len(prompt)))
         known, rows = prompt if work.reuse and not edits else (), (len(prompt), len(prompt))
-        async with self._handles.create(request, work.cache) as held:
-            opening = await self._kv_cache.open(
-                request, held.key, known, rows, self._handles.lent, returns=False
+        async with self._handles.create(request, work.cache) as handle:
+            allocation = await self._kv_cache.open(
+                request, handle.key, known, rows, self._handles.lent, returns=False
             )
-            held.sequence, rest = opening.sequence, prompt[opening.cached :]
-            if opening.cached:
-                held.record(Appended(prompt[: opening.cached]))
+            handle.sequence, rest = allocation.sequence, prompt[allocation.cached :]
+            if allocation.cached:
+                handle.record(Appended(prompt[: allocation.cached]))
             task = Task(rest, rows=[len(rest) - 1], reply_from=work.reply_from)
-            await self._handles.append(request, held, Appended(rest, edits), task)
-            request.send(held.changed(Appended(prompt, edits)), Finished("stop"))
+            await self._handles.append(request, handle, Appended(rest, edits), task)
+            request.send(handle.changed(Appended(prompt, edits)), Finished("stop"))
 
-    async def extend(self, request: Request, held: CacheHandle, work: Extend) -> None:
-        tokens, start = self._addition(held, work.addition), held.contents.length
+    async def extend(self, request: Request, handle: CacheHandle, work: Extend) -> None:
+        tokens, start = self._addition(handle, work.addition), handle.contents.length
         count, span = len(tokens), range(start, start + len(tokens))
         change = Appended(tokens, self._resolve(work, span))
         if work.readout == "score":
-            logprobs = log_softmax(np, (await self.next_logits(request, held)).floats())
+            logprobs = log_softmax(np, (await self.next_logits(request, handle)).floats())
             sender = RowSender(request, range(start - 1, span.stop - 1))
             request.send(*sender.rows([start - 1], Tensor.of(logprobs[[tokens[0]]])))
             # The last row is read for its logits.
@@ -68,66 +68,66 @@ class CacheExtender:
             check_logits(len(rows), self._inputs.vocabulary.size, "Extend it in parts, or use score().")
             task = Task(tokens, "logits", rows, reply_from=work.reply_from)
             sender = RowSender(request, span[rows.start :])
-        await self._handles.reserve_revocably(request, held, count)
-        await self._handles.append(request, held, change, task, sender)
-        request.send(held.changed(change), Finished("stop"))
+        await self._handles.reserve_revocably(request, handle, count)
+        await self._handles.append(request, handle, change, task, sender)
+        request.send(handle.changed(change), Finished("stop"))
 
-    async def send_next_logits(self, request: Request, held: CacheHandle) -> None:
-        request.send(Rows(1, (0,), Tensor.of((await self.next_logits(request, held)).raw()[None])))
+    async def send_next_logits(self, request: Request, handle: CacheHandle) -> None:
+        request.send(Rows(1, (0,), Tensor.of((await self.next_logits(request, handle)).raw()[None])))
 
-    async def next_logits(self, request: Request, held: CacheHandle) -> Tensor:
-        if held.logits is None:
-            begin = Begin(held.sequence, request.number, Probes(held.contents.last_edits))
+    async def next_logits(self, request: Request, handle: CacheHandle) -> Tensor:
+        if handle.logits is None:
+            begin = Begin(handle.sequence, request.number, Probes(handle.contents.last_edits))
             with SequenceRun(self._commands, request, begin) as run:
-                held.logits = await self._reread(run, held)
-        return held.logits
+                handle.logits = await self._reread(run, handle)
+        return handle.logits
 
     async def generate(
-        self, request: Request, held: CacheHandle, work: Generate, resumed: Sequence[int]
+        self, request: Request, handle: CacheHandle, work: Generate, resumed: Sequence[int]
     ) -> None:
-        if (start := self._length(held)) >= self._inputs.context:
+        if (start := self._length(handle)) >= self._inputs.context:
             raise RequestError(
                 f"The cache has reached the end of the context, at position {start:,}, which leaves no room "
                 "for a reply. Evicted positions count too. Rewind it, or prefill some of cache.tokens anew."
             )
-        answer = self._inputs.generate(replace(work, prompt=TokenIds(held.contents.prompt)), resumed)
+        answer = self._inputs.generate(replace(work, prompt=TokenIds(handle.contents.prompt)), resumed)
         generation = answer.generation
         reach = len(generation.prompt) + generation.max_tokens
         edits = resolve(work.edits, self._capabilities, range(start - 1, start), reach)
         reply = ReplySender(request, answer)
         reply.report(start)
-        remembered = held.contents.last_edits
+        remembered = handle.contents.last_edits
         new = not_repeated(edits, remembered, range(start - 1, reach))
         # Known logits serve, unless the request has something to add at the last token.
         edited = any(edit.positions is None or start - 1 in edit.positions for edit in new)
-        logits = None if edited else held.logits
+        logits = None if edited else handle.logits
         begin = generation.begin(
-            held.sequence, request.number, Probes(new if logits else (*remembered, *new))
+            handle.sequence, request.number, Probes(new if logits else (*remembered, *new))
         )
 
         if begin.prompt:  # the sampler must not take a stand-in for a token that has occurred
-            begin = replace(begin, prompt=held.contents.tokens + begin.prompt[start:])
+            begin = replace(begin, prompt=handle.contents.tokens + begin.prompt[start:])
 
         def added() -> Appended:
             return Appended((*resumed, *reply.emitted), edits)
 
         try:
-            with self._handles.growing(request, held, begin) as run:
-                held.live = lambda: held.contents.after(Appended(added().tokens[: run.length - start]))
-                cancelled = await self._sample(request, held, run, work, generation, logits, reply)
+            with self._handles.growing(request, handle, begin) as run:
+                handle.live = lambda: handle.contents.after(Appended(added().tokens[: run.length - start]))
+                cancelled = await self._sample(request, handle, run, work, generation, logits, reply)
                 if rest := added().tokens[run.length - start :]:
                     await run.feed(Task(rest, rows=[len(rest) - 1], reply_from=start), shielded=True)
                 if added().tokens:
-                    held.record(added(), await last_logits(run))
+                    handle.record(added(), await last_logits(run))
         except Exception as error:
             return reply.finish(ending_for(error))
-        changes = [held.changed(added())] if added().tokens else []
+        changes = [handle.changed(added())] if added().tokens else []
         return reply.finish(Finished("cancelled") if cancelled else None, changes)
 
     async def _sample(
         self,
         request: Request,
-        held: CacheHandle,
+        handle: CacheHandle,
         run: SequenceRun,
         work: Generate,
         generation: Generation,
@@ -138,11 +138,11 @@ class CacheExtender:
         start, (least, most) = run.length, reply.lengths(work)
         resumed = generation.prompt[start:]
         try:
-            room = await self._handles.reserve(request, held, least - start, most - start)
+            room = await self._handles.reserve(request, handle, least - start, most - start)
             if not resumed:
-                logits = logits or await self._reread(run, held)
-                first, _ = await self._commands.ask(
-                    Choose(held.sequence, start - 1, logits, generation.allowed())
+                logits = logits or await self._reread(run, handle)
+                first, _ = await self._commands.gather(
+                    Choose(handle.sequence, start - 1, logits, generation.allowed())
                 )
                 assert isinstance(first, Sampled)
                 reply.add(first)
@@ -163,15 +163,15 @@ class CacheExtender:
             return True
         return False
 
-    async def _reread(self, run: SequenceRun, held: CacheHandle) -> Tensor:
+    async def _reread(self, run: SequenceRun, handle: CacheHandle) -> Tensor:
         """The logits of the last token, as it reads what the cache now holds."""
-        last = self._length(held) - 1
+        last = self._length(handle) - 1
         if why := self._capabilities.why_not("reread"):
             raise RequestError(
                 f"This needs the cache's last token to run again, which this model cannot do: {why}. "
                 f"Extend the cache first or, with edits, give them positions from {last + 1} on."
             )
-        if held.contents.tokens[last] == UNKNOWN_TOKEN:
+        if handle.contents.tokens[last] == UNKNOWN_TOKEN:
             raise RequestError(
                 f"This needs the cache's last token to run again, but that one, at position {last:,}, was "
                 "evicted before the cache was saved, and a file holds no evicted token. Extend the cache "
@@ -183,7 +183,7 @@ class CacheExtender:
             assert isinstance(result.outcome, Values)
             rows.append(Tensor.of(result.outcome.values.raw()[0]))
 
-        await run.feed(Task(held.contents.tokens[last:], rows=[0], start=last, reread=True), keep)
+        await run.feed(Task(handle.contents.tokens[last:], rows=[0], start=last, reread=True), keep)
         return rows[0]
 
     def _resolve(self, work: Prefill | Extend, span: range) -> tuple[EditSpec, ...]:
@@ -191,21 +191,21 @@ class CacheExtender:
             return resolve(work.edits, self._capabilities, span)
         return resolve(work.edits, self._capabilities, range(work.reply_from), self._inputs.context)
 
-    def _addition(self, held: CacheHandle, addition: str | tuple[int, ...]) -> tuple[int, ...]:
+    def _addition(self, handle: CacheHandle, addition: str | tuple[int, ...]) -> tuple[int, ...]:
         vocabulary, context = self._inputs.vocabulary, self._inputs.context
         ids = vocabulary.encode_continuation(addition) if isinstance(addition, str) else addition
         tokens = vocabulary.checked(ids)
         if not tokens:
             raise RequestError("There is nothing to add: 0 tokens. Pass at least 1.")
-        if held.contents.length + len(tokens) > context:
+        if handle.contents.length + len(tokens) > context:
             raise RequestError(
-                f"The cache has reached position {held.contents.length:,}, and {len(tokens):,} more tokens "
+                f"The cache has reached position {handle.contents.length:,}, and {len(tokens):,} more tokens "
                 f"would pass the context of {context:,}. Rewind it, or add fewer."
             )
         return tuple(tokens)
 
     @staticmethod
-    def _length(held: CacheHandle) -> int:
-        if not held.contents.length:
+    def _length(handle: CacheHandle) -> int:
+        if not handle.contents.length:
             raise RequestError("The cache is empty, so there is no next token to predict. Extend it first.")
-        return held.contents.length
+        return handle.contents.length

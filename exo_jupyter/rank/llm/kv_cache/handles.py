@@ -74,234 +74,238 @@ class CacheHandles:
         self._capabilities = capabilities
         self._commands = commands
         self._kv_cache = kv_cache
-        self.held: dict[int, CacheHandle] = {}
+        self.by_key: dict[int, CacheHandle] = {}
 
     def adopt(self, cache: int, history: History, revision: int) -> None:
-        if earlier := self.held.get(cache):  # its last change, which lost ranks made, has been taken back
+        if earlier := self.by_key.get(cache):  # its last change, which lost ranks made, has been taken back
             self._discard(earlier)
             self._settle(earlier)
         contents = replace(functools.reduce(CacheContents.after, history, CacheContents()), revision=revision)
-        self.held[cache] = CacheHandle(
+        self.by_key[cache] = CacheHandle(
             cache, self._commands.new_sequence(), contents, history, missing=_RANK_LOST
         )
 
     def lent(self) -> Iterator[Prefix]:
-        for held in self.held.values():
-            if not (held.queue or held.missing):
-                tokens = held.contents.tokens
-                yield self._kv_cache.prefix(held.sequence, tokens[: held.contents.plain], len(tokens))
+        for handle in self.by_key.values():
+            if not (handle.queue or handle.missing):
+                tokens = handle.contents.tokens
+                yield self._kv_cache.prefix(handle.sequence, tokens[: handle.contents.plain], len(tokens))
 
     @asynccontextmanager
     async def create(self, request: Request, cache: int) -> AsyncIterator[CacheHandle]:
         """Nothing is left of it if the block fails."""
-        if len(self.held) >= MAX_CACHES:
+        if len(self.by_key) >= MAX_CACHES:
             raise RequestError(f"The model holds {MAX_CACHES:,} caches, its limit. Free some.")
-        held = self.held[cache] = CacheHandle(cache, self._commands.new_sequence())
-        async with self._turn(request, held):
+        handle = self.by_key[cache] = CacheHandle(cache, self._commands.new_sequence())
+        async with self._turn(request, handle):
             try:
-                yield held
+                yield handle
             except Exception:
-                self._remove(held)
+                self._remove(handle)
                 raise
 
     @asynccontextmanager
     async def use(self, request: Request, cache: int, *, looking: bool = False) -> AsyncIterator[CacheHandle]:
         """Wait for the request's turn. One that is only `looking` does not wait for a reply to end."""
-        held = self._find(cache)
-        if looking and held.live and len(held.queue) == 1 and not held.queue[0][0].cancelled:
-            yield held
+        handle = self._find(cache)
+        if looking and handle.live and len(handle.queue) == 1 and not handle.queue[0][0].cancelled:
+            yield handle
             return
-        async with self._turn(request, held):
-            if check := held.check:
-                held.check = None
+        async with self._turn(request, handle):
+            if check := handle.check:
+                handle.check = None
                 with suppress(Failed):  # it is then missing
-                    await self._confirmed(held, check)
+                    await self._confirmed(handle, check)
             if self._find(cache).missing:
-                await self._rebuild(request, held)
-            yield held
+                await self._rebuild(request, handle)
+            yield handle
 
     @asynccontextmanager
     async def changing(self, request: Request, work: Revocable) -> AsyncIterator[CacheHandle]:
         """Like `use`, but the turn outlasts the request, until the client keeps the change or not."""
-        held = self._find(work.cache)
-        decision = held.undecided[work.ticket] = _Decision()
+        handle = self._find(work.cache)
+        decision = handle.undecided[work.ticket] = _Decision()
         try:
             async with self.use(request, work.cache):
-                before = replace(held)
+                before = replace(handle)
                 try:
-                    yield held
+                    yield handle
                     request.send(Finished("stop"))
-                    rows, earlier = len(held.contents.positions), len(before.contents.positions)
+                    rows, earlier = len(handle.contents.positions), len(before.contents.positions)
                     self._kv_cache.settle(
-                        held.key, max(rows, earlier) if held.backup is None else rows + earlier
+                        handle.key, max(rows, earlier) if handle.backup is None else rows + earlier
                     )
                     if not await decision.keep:
-                        self._take_back(held, before)
-                    elif held.uncut:
-                        held.check = self._cut(held, held.uncut)
+                        self._take_back(handle, before)
+                    elif handle.uncut:
+                        handle.check = self._cut(handle, handle.uncut)
                 finally:
-                    if held.backup is not None:
-                        self._commands.broadcast(Free(held.backup))
-                    held.uncut = held.backup = None
+                    if handle.backup is not None:
+                        self._commands.broadcast(Free(handle.backup))
+                    handle.uncut = handle.backup = None
         finally:
-            del held.undecided[work.ticket]
+            del handle.undecided[work.ticket]
             decision.carried_out.settle(None)
 
     async def decide(self, request: Request, work: Decide) -> None:
-        if (held := self.held.get(work.cache)) and (decision := held.undecided.get(work.ticket)):
+        if (handle := self.by_key.get(work.cache)) and (decision := handle.undecided.get(work.ticket)):
             decision.keep.settle(work.keep)
             if not work.keep:
                 await decision.carried_out
-                request.send(Inherited(held.key, held.history, held.contents.revision), Finished("stop"))
+                request.send(
+                    Inherited(handle.key, handle.history, handle.contents.revision), Finished("stop")
+                )
 
     async def release(self, request: Request, cache: int) -> None:
-        if held := self.held.get(cache):
-            for other, _ in held.queue:
+        if handle := self.by_key.get(cache):
+            for other, _ in handle.queue:
                 other.cancel()
-            for decision in held.undecided.values():  # its client may be gone
+            for decision in handle.undecided.values():  # its client may be gone
                 decision.keep.settle(True)
-            async with self._turn(request, held):
-                self._remove(held)
+            async with self._turn(request, handle):
+                self._remove(handle)
 
     @contextmanager
-    def growing(self, request: Request, held: CacheHandle, begin: Begin) -> Iterator[SequenceRun]:
+    def growing(self, request: Request, handle: CacheHandle, begin: Begin) -> Iterator[SequenceRun]:
         """If the block fails, what it has added is undone."""
-        begin = msgspec.structs.replace(begin, keep_at=held.contents.length)
+        begin = msgspec.structs.replace(begin, keep_at=handle.contents.length)
         try:
-            with SequenceRun(self._commands, request, begin, held.contents.length) as run:
+            with SequenceRun(self._commands, request, begin, handle.contents.length) as run:
                 yield run
         except Exception:
-            self._undo(held, run.length)
+            self._undo(handle, run.length)
             raise
         finally:
-            held.live = None
+            handle.live = None
 
-    async def reserve(self, request: Request, held: CacheHandle, least: int, most: int = 0) -> int:
+    async def reserve(self, request: Request, handle: CacheHandle, least: int, most: int = 0) -> int:
         """Room for more rows, until the request's turn is over. Returns for how many."""
-        rows = len(held.contents.positions)
-        return await self._kv_cache.reserve(request, held.key, rows + least, rows + most) - rows
+        rows = len(handle.contents.positions)
+        return await self._kv_cache.reserve(request, handle.key, rows + least, rows + most) - rows
 
-    async def reserve_revocably(self, request: Request, held: CacheHandle, count: int) -> None:
+    async def reserve_revocably(self, request: Request, handle: CacheHandle, count: int) -> None:
         """A cache that could be neither cut back nor rebuilt is copied first, if there is room for that."""
-        length, rows = held.contents.length, len(held.contents.positions)
-        is_unique = any(isinstance(change, Untraceable) for change in held.history[:1])
+        length, rows = handle.contents.length, len(handle.contents.positions)
+        is_unique = any(isinstance(change, Untraceable) for change in handle.history[:1])
         spare = rows if is_unique and self._capabilities.why_fixed(length + count) else 0
-        if await self.reserve(request, held, count, count + spare) >= count + spare and spare:
-            held.backup = self._commands.new_sequence()
-            self._commands.broadcast(Fork(held.backup, held.sequence, length))
+        if await self.reserve(request, handle, count, count + spare) >= count + spare and spare:
+            handle.backup = self._commands.new_sequence()
+            self._commands.broadcast(Fork(handle.backup, handle.sequence, length))
 
     async def append(
         self,
         request: Request,
-        held: CacheHandle,
+        handle: CacheHandle,
         change: Appended,
         task: Task,
         consume: Consumer = lambda *_: None,
     ) -> None:
         """`task` runs the change's tokens, and reads the last one's row among others. Room is reserved."""
-        with self.growing(request, held, Begin(held.sequence, request.number, Probes(change.edits))) as run:
+        with self.growing(
+            request, handle, Begin(handle.sequence, request.number, Probes(change.edits))
+        ) as run:
             await run.feed(task, consume)
-            held.record(change, await last_logits(run))
+            handle.record(change, await last_logits(run))
 
-    async def confirm(self, held: CacheHandle) -> None:
+    async def confirm(self, handle: CacheHandle) -> None:
         """Wait until every rank has carried out what it was told."""
-        await self._confirmed(held, self._check(held))
+        await self._confirmed(handle, self._check(handle))
 
-    def _cut(self, held: CacheHandle, change: Evicted | Rewound) -> Future[Result]:
+    def _cut(self, handle: CacheHandle, change: Evicted | Rewound) -> Future[Result]:
         if isinstance(change, Evicted):
-            self._commands.broadcast(Drop(held.sequence, change.positions))
+            self._commands.broadcast(Drop(handle.sequence, change.positions))
         else:
             self._commands.broadcast(
-                Shorten(held.sequence, change.length) if change.length else Free(held.sequence)
+                Shorten(handle.sequence, change.length) if change.length else Free(handle.sequence)
             )
-        return self._check(held)
+        return self._check(handle)
 
-    def _check(self, held: CacheHandle) -> Future[Result]:
-        return self._commands.ask(Measure((), checked=held.sequence))
+    def _check(self, handle: CacheHandle) -> Future[Result]:
+        return self._commands.gather(Measure((), checked=handle.sequence))
 
-    async def _confirmed(self, held: CacheHandle, check: Future[Result]) -> None:
+    async def _confirmed(self, handle: CacheHandle, check: Future[Result]) -> None:
         try:
             await check
         except Failed:
-            self._discard(held)
+            self._discard(handle)
             raise
 
     def _find(self, cache: int) -> CacheHandle:
-        if cache not in self.held:
+        if cache not in self.by_key:
             raise RequestError("This cache has been freed. Make another with model.prefill().")
-        return self.held[cache]
+        return self.by_key[cache]
 
     @asynccontextmanager
-    async def _turn(self, request: Request, held: CacheHandle) -> AsyncIterator[None]:
+    async def _turn(self, request: Request, handle: CacheHandle) -> AsyncIterator[None]:
         place: tuple[Request, Future[None]] = request, Future()
-        held.queue.append(place)
+        handle.queue.append(place)
         try:
-            if len(held.queue) > 1:
+            if len(handle.queue) > 1:
                 await request.wait(place[1])
             yield
         finally:
-            was_first = held.queue[0] is place
-            held.queue.remove(place)
+            was_first = handle.queue[0] is place
+            handle.queue.remove(place)
             if was_first:
-                self._settle(held)
-                if held.queue:
-                    held.queue[0][1].settle(None)
+                self._settle(handle)
+                if handle.queue:
+                    handle.queue[0][1].settle(None)
 
-    def _settle(self, held: CacheHandle) -> None:
-        self._kv_cache.settle(held.key, 0 if held.missing else len(held.contents.positions))
+    def _settle(self, handle: CacheHandle) -> None:
+        self._kv_cache.settle(handle.key, 0 if handle.missing else len(handle.contents.positions))
 
-    def _take_back(self, held: CacheHandle, before: CacheHandle) -> None:
-        reached = held.contents.length
-        held.contents, held.history, held.logits = before.contents, before.history, before.logits
-        if not held.uncut:
-            self._undo(held, reached)
+    def _take_back(self, handle: CacheHandle, before: CacheHandle) -> None:
+        reached = handle.contents.length
+        handle.contents, handle.history, handle.logits = before.contents, before.history, before.logits
+        if not handle.uncut:
+            self._undo(handle, reached)
 
-    def _undo(self, held: CacheHandle, reached: int) -> None:
-        length = held.contents.length
+    def _undo(self, handle: CacheHandle, reached: int) -> None:
+        length = handle.contents.length
         if reached == length:
             return
-        if held.backup is not None:
-            self._commands.broadcast(Free(held.sequence))
-            held.sequence, held.backup = held.backup, None
+        if handle.backup is not None:
+            self._commands.broadcast(Free(handle.sequence))
+            handle.sequence, handle.backup = handle.backup, None
         elif length and self._capabilities.why_fixed(reached):
-            self._discard(held)
+            self._discard(handle)
         else:
-            self._commands.broadcast(Shorten(held.sequence, length) if length else Free(held.sequence))
+            self._commands.broadcast(Shorten(handle.sequence, length) if length else Free(handle.sequence))
 
-    def _discard(self, held: CacheHandle) -> None:
-        self._commands.broadcast(Free(held.sequence))
-        held.missing = held.missing or "a change to it was cut short, and could not be undone"
+    def _discard(self, handle: CacheHandle) -> None:
+        self._commands.broadcast(Free(handle.sequence))
+        handle.missing = handle.missing or "a change to it was cut short, and could not be undone"
 
-    def _remove(self, held: CacheHandle) -> None:
-        self._discard(held)
-        self.held.pop(held.key, None)
+    def _remove(self, handle: CacheHandle) -> None:
+        self._discard(handle)
+        self.by_key.pop(handle.key, None)
 
-    async def _rebuild(self, request: Request, held: CacheHandle) -> None:
+    async def _rebuild(self, request: Request, handle: CacheHandle) -> None:
         context = self._commands.limits.context
-        why = next((change.why for change in held.history if isinstance(change, Untraceable)), "")
-        if held.contents.length > context:
+        why = next((change.why for change in handle.history if isinstance(change, Untraceable)), "")
+        if handle.contents.length > context:
             why = f"the model came back with a context of only {context:,} tokens"
         if why:
             raise RequestError(
-                f"This cache is gone: {held.missing}. It cannot be rebuilt, since {why}. Make it again."
+                f"This cache is gone: {handle.missing}. It cannot be rebuilt, since {why}. Make it again."
             )
-        copy = CacheHandle(held.key, held.sequence)
+        copy = CacheHandle(handle.key, handle.sequence)
         try:
-            for change in held.history:
+            for change in handle.history:
                 await self._replay(request, copy, change)
         except Exception:
-            self._discard(held)
+            self._discard(handle)
             raise
-        held.missing, held.logits = "", copy.logits
+        handle.missing, handle.logits = "", copy.logits
 
-    async def _replay(self, request: Request, held: CacheHandle, change: Change) -> None:
+    async def _replay(self, request: Request, handle: CacheHandle, change: Change) -> None:
         if isinstance(change, Evicted | Rewound):
-            await self._confirmed(held, self._cut(held, change))
-            held.record(change)
+            await self._confirmed(handle, self._cut(handle, change))
+            handle.record(change)
         elif isinstance(change, Appended) and (tokens := change.tokens):
-            await self.reserve(request, held, len(tokens))
-            await self.append(request, held, change, Task(tokens, rows=[len(tokens) - 1]))
-        self._settle(held)
+            await self.reserve(request, handle, len(tokens))
+            await self.append(request, handle, change, Task(tokens, rows=[len(tokens) - 1]))
+        self._settle(handle)
 
 
 async def last_logits(run: SequenceRun) -> Tensor:

@@ -97,14 +97,14 @@ class KVCacheManager:
         )
 
     @contextmanager
-    def leading(self, opening: CacheAllocation) -> Iterator[Callable[[], None]]:
+    def leading(self, allocation: CacheAllocation) -> Iterator[Callable[[], None]]:
         """Let prompts that arrive meanwhile share this one. Call the function once it has been read."""
-        leader = _Leader(self.prefix(opening.sequence, opening.prompt, opening.rows))
-        self._leaders[opening.sequence] = leader
+        leader = _Leader(self.prefix(allocation.sequence, allocation.prompt, allocation.rows))
+        self._leaders[allocation.sequence] = leader
         try:
             yield leader.announce
         finally:
-            self._leaders.pop(opening.sequence).announce()
+            self._leaders.pop(allocation.sequence).announce()
 
     def keep(self, sequence: int, tokens: Sequence[int], length: int) -> Prefix:
         """Offer a sequence of `length` as a prefix. It began with `tokens`, and no edit has touched it."""
@@ -140,7 +140,7 @@ class KVCacheManager:
 
     async def _wait(self, request: Request, key: int, least: int, most: int) -> int:
         granted: Future[int] = Future()
-        self._allocator.ask(key, least, max(least, most), granted.settle)
+        self._allocator.allocate(key, least, max(least, most), granted.settle)
         if (rows := await request.wait(granted)) < least:
             raise RequestError(
                 f"This needs a cache of {least:,} tokens, but the caches that are held leave room for "

@@ -58,16 +58,16 @@ class CacheEditor:
         self._commands = commands
         self._handles = handles
 
-    def rewind(self, request: Request, held: CacheHandle, work: Rewind) -> None:
-        positions = held.contents.positions
+    def rewind(self, request: Request, handle: CacheHandle, work: Rewind) -> None:
+        positions = handle.contents.positions
         if work.rows > len(positions):
             raise RequestError(f"The cache holds {len(positions):,} tokens, so it cannot drop {work.rows:,}.")
         if work.rows:
             length = positions[-work.rows] if work.rows < len(positions) else 0
-            self._rewind(request, held, length)
+            self._rewind(request, handle, length)
 
-    def rewind_to(self, request: Request, held: CacheHandle, work: RewindTo) -> None:
-        contents = held.contents
+    def rewind_to(self, request: Request, handle: CacheHandle, work: RewindTo) -> None:
+        contents = handle.contents
         if work.position > contents.length:
             raise RequestError(
                 f"The cache has only reached position {contents.length:,}, so it cannot go back to "
@@ -78,64 +78,64 @@ class CacheEditor:
                 raise RequestError(
                     f"Every row before position {work.position:,} was evicted. Name a later one, or 0."
                 )
-            self._rewind(request, held, work.position)
+            self._rewind(request, handle, work.position)
 
-    def evict(self, request: Request, held: CacheHandle, work: Evict) -> None:
+    def evict(self, request: Request, handle: CacheHandle, work: Evict) -> None:
         if why := self._capabilities.why_not("evict"):
             raise RequestError(f"Rows cannot be evicted from this model's caches: {why}.")
-        if work.revision not in (None, held.contents.revision):
+        if work.revision not in (None, handle.contents.revision):
             raise RequestError("The cache changed while its rows were being chosen. Try again.")
-        if positions := held.contents.find(work.positions):
-            if len(positions) == len(held.contents.positions):
+        if positions := handle.contents.find(work.positions):
+            if len(positions) == len(handle.contents.positions):
                 raise RequestError(
                     "That would evict every row. Keep at least one, or use rewind() or free()."
                 )
-            self._shrink(request, held, Evicted(positions))
+            self._shrink(request, handle, Evicted(positions))
 
     async def copy(self, request: Request, work: Copy) -> None:
         async with (
             self._handles.create(request, work.target) as copy,
-            self._handles.use(request, work.cache) as held,
+            self._handles.use(request, work.cache) as handle,
         ):
-            await self._handles.reserve(request, copy, len(held.contents.positions))
-            if held.contents.length:
-                self._commands.broadcast(Fork(copy.sequence, held.sequence, held.contents.length))
+            await self._handles.reserve(request, copy, len(handle.contents.positions))
+            if handle.contents.length:
+                self._commands.broadcast(Fork(copy.sequence, handle.sequence, handle.contents.length))
                 await self._handles.confirm(copy)
-            copy.contents, copy.history, copy.logits = held.contents, held.history, held.logits
-            request.send(Inherited(copy.key, held.history, held.contents.revision), Finished("stop"))
+            copy.contents, copy.history, copy.logits = handle.contents, handle.history, handle.logits
+            request.send(Inherited(copy.key, handle.history, handle.contents.revision), Finished("stop"))
 
     async def begin_import(self, request: Request, work: Import) -> None:
         self._check_import(work)
         length = len(work.all_tokens)
         edits = resolve(work.edits, self._capabilities, range(length))
-        async with self._handles.create(request, work.cache) as held:
-            await self._handles.reserve(request, held, len(work.positions))
-            self._commands.broadcast(Create(held.sequence, length, work.positions))
-            await self._handles.confirm(held)
+        async with self._handles.create(request, work.cache) as handle:
+            await self._handles.reserve(request, handle, len(work.positions))
+            self._commands.broadcast(Create(handle.sequence, length, work.positions))
+            await self._handles.confirm(handle)
             change = Untraceable("it was restored from a file")
             edited = (EditedSpan(0, length, edits),)
-            held.contents = CacheContents(
+            handle.contents = CacheContents(
                 work.all_tokens, work.positions, 0, edited, work.revision or new_revision()
             )
-            held.record(change, work.logits)
-            request.send(held.changed(change), Finished("stop"))
+            handle.record(change, work.logits)
+            request.send(handle.changed(change), Finished("stop"))
 
-    async def write(self, held: CacheHandle, work: WriteLayer) -> None:
-        self._commands.broadcast(Write(held.sequence, work.layer, work.tensors))
-        await self._handles.confirm(held)
+    async def write(self, handle: CacheHandle, work: WriteLayer) -> None:
+        self._commands.broadcast(Write(handle.sequence, work.layer, work.tensors))
+        await self._handles.confirm(handle)
 
-    def _rewind(self, request: Request, held: CacheHandle, length: int) -> None:
-        if length and (why := self._capabilities.why_fixed(held.contents.length)):
+    def _rewind(self, request: Request, handle: CacheHandle, length: int) -> None:
+        if length and (why := self._capabilities.why_fixed(handle.contents.length)):
             raise RequestError(
                 f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
-                f"model.prefill(cache.tokens[:{bisect_left(held.contents.positions, length)}])."
+                f"model.prefill(cache.tokens[:{bisect_left(handle.contents.positions, length)}])."
             )
-        self._shrink(request, held, Rewound(length))
+        self._shrink(request, handle, Rewound(length))
 
-    def _shrink(self, request: Request, held: CacheHandle, change: Evicted | Rewound) -> None:
-        held.record(change)
-        held.uncut = change
-        request.send(held.changed(change), Finished("stop"))
+    def _shrink(self, request: Request, handle: CacheHandle, change: Evicted | Rewound) -> None:
+        handle.record(change)
+        handle.uncut = change
+        request.send(handle.changed(change), Finished("stop"))
 
     def _check_import(self, work: Import) -> None:
         vocabulary, context = self._inputs.vocabulary, self._inputs.context
@@ -176,41 +176,41 @@ class CacheReader:
         self._handles = handles
         self._prompts = prompts
 
-    async def examine(self, request: Request, held: CacheHandle, query: Query | None = None) -> None:
+    async def examine(self, request: Request, handle: CacheHandle, query: Query | None = None) -> None:
         """Ends the request with what `query` finds, and with how the cache stood at that very point."""
-        contents = held.live() if held.live else held.contents
+        contents = handle.live() if handle.live else handle.contents
         if query and not contents.length:
             raise RequestError("The cache is empty, so there is nothing to read. Extend it first.")
-        asked = self._commands.ask(query) if query else None
-        (sizes,) = await self._measure([held.sequence])
+        asked = self._commands.gather(query) if query else None
+        (sizes,) = await self._measure([handle.sequence])
         found = (await asked).found if asked else ()
         state = Examined(contents.held_tokens, contents.positions, contents.length, sizes, contents.revision)
         request.send(*found, state)
 
-    async def read(self, request: Request, held: CacheHandle, work: ReadLayer) -> None:
-        await self.examine(request, held, Read(held.sequence, self._capabilities.index(work.layer)))
+    async def read(self, request: Request, handle: CacheHandle, work: ReadLayer) -> None:
+        await self.examine(request, handle, Read(handle.sequence, self._capabilities.index(work.layer)))
 
-    async def norms(self, request: Request, held: CacheHandle, work: ReadNorms) -> None:
+    async def norms(self, request: Request, handle: CacheHandle, work: ReadNorms) -> None:
         layers = self._capabilities.chosen(
             work.layers, "has no rows", lambda facts: f"it holds {facts.holds}" * (facts.rows == "none")
         )
-        await self.examine(request, held, Norms(held.sequence, tuple(set(layers)), work.name))
+        await self.examine(request, handle, Norms(handle.sequence, tuple(set(layers)), work.name))
 
-    async def export(self, request: Request, held: CacheHandle, work: Export) -> None:
+    async def export(self, request: Request, handle: CacheHandle, work: Export) -> None:
         if why := self._capabilities.why_not("save"):
             raise RequestError(f"This model's caches cannot be saved: {why}.")
-        contents = held.contents
+        contents = handle.contents
         tokens = contents.without_evicted if work.held_only else contents.tokens
         request.send(Found("all_tokens", 0, Tensor.of(np.array(tokens, np.int32))))
         # A Patch's array may spell an evicted token. Where that is known, a rewind can make it the last.
         edited = contents.positions if work.held_only else range(contents.length)
         request.send(RowEdits(contents.edits_at(edited)))
-        if held.logits:
-            request.send(Found("logits", 0, held.logits))
-        await self.examine(request, held)
+        if handle.logits:
+            request.send(Found("logits", 0, handle.logits))
+        await self.examine(request, handle)
 
-    async def sum_attention(self, request: Request, held: CacheHandle, work: SumAttention) -> None:
-        contents, layers = held.contents, self._capabilities.serving("attention", work.layers)
+    async def sum_attention(self, request: Request, handle: CacheHandle, work: SumAttention) -> None:
+        contents, layers = handle.contents, self._capabilities.serving("attention", work.layers)
         queries = contents.positions if work.queries is None else contents.find(work.queries)
         if not queries:
             raise RequestError("There are no queries, so no attention is paid. Name at least one position.")
@@ -219,7 +219,7 @@ class CacheReader:
         )
         partial = "" if queries == (contents.length - 1,) else self._capabilities.why_partial(contents.length)
         if not (why := self._capabilities.why_not("reread") or partial):
-            with SequenceRun(self._commands, request, Begin(held.sequence, request.number, probes)) as run:
+            with SequenceRun(self._commands, request, Begin(handle.sequence, request.number, probes)) as run:
                 for span in _spans(queries):
                     tokens = contents.tokens[span.start : span.stop]
                     await run.feed(Task(tokens, start=span.start, reread=True, own_steps=_QUERIES))
@@ -233,22 +233,22 @@ class CacheReader:
                 "edited, pruned or restored. Use model.trace()."
             )
         request.send(*conclusion.found)
-        await self.examine(request, held)
+        await self.examine(request, handle)
 
     async def list_all(self, request: Request) -> None:
-        held, prefixes = list(self._handles.held.values()), list(self._kv_cache.prefixes)
-        tokens = [(each.live() if each.live else each.contents).held_tokens for each in held]
+        handles, prefixes = list(self._handles.by_key.values()), list(self._kv_cache.prefixes)
+        tokens = [(each.live() if each.live else each.contents).held_tokens for each in handles]
         sizes = await self._measure(
-            [*(each.sequence for each in held), *(each.sequence for each in prefixes)]
+            [*(each.sequence for each in handles), *(each.sequence for each in prefixes)]
         )
         listed = [ListedCache("handle", *entry) for entry in zip(tokens, sizes, strict=False)]
-        for prefix, size in zip(prefixes, sizes[len(held) :], strict=True):
+        for prefix, size in zip(prefixes, sizes[len(handles) :], strict=True):
             listed.append(ListedCache("prefix", tuple(prefix.tokens.tolist()), size))
         request.send(CacheList(tuple(listed)))
 
     async def _measure(self, sequences: Sequence[int]) -> list[tuple[int, ...]]:
         """For each sequence, its bytes on each rank."""
-        _, found = await self._commands.ask(Measure(tuple(sequences)))
+        _, found = await self._commands.gather(Measure(tuple(sequences)))
         return list(zip(*(each.values.raw().tolist() for each in found), strict=True))
 
 
