@@ -1,7 +1,7 @@
-"""Hands each kind of work to the part of rank 0 that does it."""
+"""What rank 0 does for each kind of request."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -9,21 +9,35 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.requests import Converted, Outlined, Work
-from exo_jupyter.protocol.messages.step import Unembed
+from exo_jupyter.protocol.llm.requests import (
+    Converted,
+    Generate,
+    Logits,
+    Outlined,
+    Score,
+    TraceRequest,
+    Tracing,
+    Work,
+)
+from exo_jupyter.protocol.messages.step import Free, Shorten, StepSegment, Unembed
+from exo_jupyter.rank.interventions.validate import plan_captures, resolve
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.extend import CacheExtender
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
-from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
+from exo_jupyter.rank.llm.kv_cache.manager import CacheAllocation, KVCacheManager
 from exo_jupyter.rank.llm.kv_cache.operations import CacheEditor, CacheReader
-from exo_jupyter.rank.llm.prompts import PromptHandlers
-from exo_jupyter.rank.llm.scheduler import MAX_LOGITS_PER_STEP
-from exo_jupyter.rank.runtime.command_stream import CommandStream
-from exo_jupyter.rank.runtime.futures import Failed, Request
+from exo_jupyter.rank.llm.kv_cache.prefix_cache import Prefix
+from exo_jupyter.rank.llm.output_processor import Generation, ReplySender, RowSender, check_logits, row_order
+from exo_jupyter.rank.llm.scheduler import MAX_LOGITS_PER_STEP, Task
+from exo_jupyter.rank.llm.speculative import NgramDrafter
+from exo_jupyter.rank.runtime.command_stream import CommandStream, Result, SequenceRun
+from exo_jupyter.rank.runtime.futures import Cancelled, Failed, Request, ending_for
 
 
 class RequestHandlers:
+    """Routes a request to its handler: here for a prompt, and in kv_cache/ for a held cache."""
+
     def __init__(self, inputs: InputProcessor, commands: CommandStream, outline: Outlined) -> None:
         capabilities = ModelCapabilities([layer.facts for layer in outline.layers])
         self._vocabulary = inputs.vocabulary
@@ -34,10 +48,10 @@ class RequestHandlers:
         self._prompts = PromptHandlers(inputs, capabilities, commands, kv_cache, handles.lent)
         self._extender = CacheExtender(inputs, capabilities, commands, kv_cache, handles)
         self._editor = CacheEditor(inputs, capabilities, commands, handles)
-        self._reader = CacheReader(capabilities, commands, kv_cache, handles, self._prompts)
+        self._reader = CacheReader(capabilities, commands, kv_cache, handles)
 
     async def serve(self, request: Request, work: Work, resumed: Sequence[int]) -> None:
-        """Work that has not ended when this returns is finished."""
+        """Do the work. If its handler has not ended the request, the caller does."""
         vocabulary = self._vocabulary
         match work:
             case requests.Tokenize(prompt):
@@ -121,3 +135,148 @@ class RequestHandlers:
             _, found = await request.wait(self._commands.gather(query))
             rows = tuple(range(start, start + query.residuals.shape[0]))
             request.send(*(replace(each, positions=rows) for each in found))
+
+
+class PromptHandlers:
+    """Runs a prompt on a sequence of its own, to generate, score, read logits or trace."""
+
+    def __init__(
+        self,
+        inputs: InputProcessor,
+        capabilities: ModelCapabilities,
+        commands: CommandStream,
+        kv_cache: KVCacheManager,
+        lent: Callable[[], Iterable[Prefix]],
+    ) -> None:
+        self._inputs = inputs
+        self._capabilities = capabilities
+        self._commands = commands
+        self._kv_cache = kv_cache
+        self._lent = lent
+
+    async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
+        answer = self._inputs.generate(work, resumed)
+        generation = answer.generation
+        prompt, reach = generation.prompt, len(generation.prompt) + generation.max_tokens - 1
+        probes = Probes(resolve(work.edits, self._capabilities, range(answer.prompt_tokens), reach))
+        reuse = work.reuse and not work.edits
+        reply = ReplySender(request, answer)
+        try:
+            allocation = await self._kv_cache.open(
+                request,
+                request.number,
+                prompt if reuse else (),
+                reply.lengths(work),
+                self._lent,
+                returns=True,
+            )
+        except Exception as error:
+            self._kv_cache.settle(request.number, 0)
+            reply.finish(ending_for(error))
+            return
+        if allocation.cached:
+            reply.report(allocation.cached)
+        begin = generation.begin(allocation.sequence, request.number, probes)
+        with SequenceRun(self._commands, request, begin, allocation.cached) as run:
+            try:
+                await self._sample(run, allocation, work, generation, reply)
+                reply.finish()
+                worth = run.length
+            except Exception as error:
+                reply.finish(ending_for(error))
+                # What a cancelled request has added is freed. The prefix that it used up is given back.
+                undoable = isinstance(error, Cancelled) and not self._capabilities.why_fixed(run.length)
+                worth = allocation.cached if undoable else 0
+        self._kv_cache.settle(request.number, 0)
+        await self._retire(run, [*prompt, *reply.sampled], worth if reuse else 0)
+
+    async def logits(self, request: Request, work: Logits) -> None:
+        prompt = self._inputs.encode(work.prompt)
+        order = row_order(work.positions, len(prompt))
+        check_logits(len(order), self._inputs.vocabulary.size, "Choose some with positions=, or use score().")
+        rows = sorted(set(order))
+        probes = Probes(resolve(work.edits, self._capabilities, range(len(prompt))))
+        # A hook gets the whole prompt, as it does in a trace.
+        tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
+        await self._kv_cache.run_once(
+            request, Task(tokens, "logits", rows), RowSender(request, order), probes
+        )
+
+    async def score(self, request: Request, work: Score) -> None:
+        prompt = self._inputs.encode(work.prompt)
+        probes = Probes(resolve(work.edits, self._capabilities, range(len(prompt))))
+        if rows := range(len(prompt) - 1):
+            task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
+            await self._kv_cache.run_once(request, task, RowSender(request, rows), probes)
+
+    async def trace(self, request: Request, work: TraceRequest) -> None:
+        prompt, vocabulary = self._inputs.encode(work.prompt), self._inputs.vocabulary
+        order = tuple(row_order(work.positions, len(prompt)))
+        edits = resolve(work.edits, self._capabilities, range(len(prompt)))
+        captures = plan_captures(work, self._capabilities, len(prompt), len(order), vocabulary.size)
+        pieces = tuple(map(vocabulary.piece, prompt))
+        request.send(
+            Tracing(
+                tuple(prompt),
+                pieces,
+                order,
+                captures.layers,
+                len(self._capabilities.layers),
+                captures.unserved,
+            )
+        )
+        rows = tuple(sorted(set(order)))
+        task = Task(prompt, "logits", rows, most_rows=captures.most_rows)
+        await self._kv_cache.run_once(
+            request, task, RowSender(request, order), Probes(edits, captures.points, rows)
+        )
+
+    async def _retire(self, run: SequenceRun, tokens: Sequence[int], length: int) -> None:
+        """Keep the sequence's first `length` positions as a prefix."""
+        if length < run.length or not length:
+            self._commands.broadcast(Shorten(run.sequence, length) if length else Free(run.sequence))
+        if length:
+            # At once: the next turn may come sooner than the news that a step still in flight has failed.
+            prefix = self._kv_cache.keep(run.sequence, tokens, length)
+            try:
+                await run.conclude()
+            except Failed:
+                self._kv_cache.prefixes.drop(prefix)
+
+    def _drafter(self, work: Generate, generation: Generation, rows: int) -> NgramDrafter | None:
+        """None without speculation: a hook would see wrong guesses, and a schema needs each token first."""
+        limit = self._capabilities.longest_unfixed(rows)
+        able = limit > len(generation.prompt) and not (generation.exact or Probes(work.edits).has_hook)
+        return NgramDrafter(generation.prompt, limit) if work.speculate and able else None
+
+    async def _sample(
+        self,
+        run: SequenceRun,
+        allocation: CacheAllocation,
+        work: Generate,
+        generation: Generation,
+        reply: ReplySender,
+    ) -> None:
+        prompt = generation.prompt
+        with self._kv_cache.leading(allocation) as announce:
+            for pause in allocation.pauses:
+                await run.feed(Task(prompt[run.length : pause]), reply)
+                self._kv_cache.snapshot(run.sequence, prompt[:pause])
+            rest = prompt[run.length :]
+            task = Task(
+                rest,
+                "sample",
+                [len(rest) - 1],
+                max_tokens=allocation.rows - len(prompt),
+                exact=generation.exact,
+                allowed=generation.allowed,
+                drafter=self._drafter(work, generation, allocation.rows),
+                reply_from=reply.prompt_tokens,
+            )
+
+            def consume(segment: StepSegment, result: Result) -> bool:
+                if result.outcome:
+                    announce()
+                return reply(segment, result)
+
+            await run.feed(task, consume)

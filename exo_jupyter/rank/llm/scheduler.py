@@ -1,4 +1,4 @@
-"""Decides what goes into each step. Pure: it sees no clock, socket or tensor."""
+"""The scheduler: it decides which tokens go into each step. It is pure, and sees no clock or socket."""
 
 import math
 from bisect import bisect_left
@@ -10,49 +10,9 @@ from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import Readout, Sampled, Step, StepResult, StepSegment
 from exo_jupyter.rank.llm.speculative import DraftCost, NgramDrafter
 
+MAX_LOGITS_PER_STEP = 2**23  # floats: bounds the last rank's working memory, and one message
 _TARGET_SECONDS = 0.5  # bounds how long a cancel waits
 _SMALLEST, _FIRST = 8, 16  # tokens
-
-
-class ChunkSizer:
-    def __init__(self, largest: int) -> None:
-        self._largest = largest
-        self.tokens = _FIRST
-        self._decode_seconds = 0.0
-
-    def budget(self, streams_waiting: bool) -> int:
-        """Prompt tokens for the next step: fewer while it holds up other requests' next tokens."""
-        return max(_SMALLEST, self.tokens // 4) if streams_waiting else self.tokens
-
-    def overlapping(self, prompt_tokens: int, ranks: int) -> int:
-        """The chunk that gets one prompt through a pipeline soonest.
-
-        Every rank is idle for `ranks - 1` chunks, while the pipeline fills and drains. Against that, every
-        chunk has a fixed cost. That is not measured, so that a prompt is cut alike from run to run.
-        """
-        if ranks == 1:
-            return prompt_tokens
-        fixed = self._largest / 128  # in tokens: 4 on a CPU, and 16 on a GPU
-        best = math.sqrt(prompt_tokens * fixed / (ranks - 1))
-        return _SMALLEST * math.ceil(max(best, 8 * fixed) / _SMALLEST)
-
-    def observe(self, prompt_tokens: int, seconds: float) -> None:
-        """Learn from a step that took `seconds` on its slowest rank."""
-        if not prompt_tokens:
-            self._decode_seconds += (seconds - self._decode_seconds) / 2
-            return
-        # Every step reads all the weights. Where that alone is slow, small chunks would mostly pay for it.
-        target = max(_TARGET_SECONDS, 4 * self._decode_seconds)
-        fitting = prompt_tokens * target / max(seconds, 1e-6)
-        if seconds <= target:
-            # A short chunk overstates the cost of a token, so one that was in time never lowers the size.
-            # Attention's cost is quadratic, so no measurement is trusted beyond twice its length.
-            fitting = max(self.tokens, min(fitting, 2 * prompt_tokens))
-        # Powers of two repeat from run to run, and so does 16-bit rounding, which can depend on the shape.
-        self.tokens = 1 << (int(min(max(fitting, _SMALLEST), self._largest)).bit_length() - 1)
-
-
-MAX_LOGITS_PER_STEP = 2**23  # floats: bounds the last rank's working memory, and one message
 
 
 @dataclass(frozen=True)
@@ -68,7 +28,7 @@ class Task:
     reread: bool = False
     most_rows: float = math.inf  # in one step
     exact: bool = False  # a sampled token is never run before rank 0 has seen it
-    allowed: Callable[[], bytes] = bytes  # for its next sample, as in Slice; it needs `exact`
+    allowed: Callable[[], bytes] = bytes  # for its next sample, as in StepSegment; it needs `exact`
     drafter: NgramDrafter | None = None  # it knows the sequence up to the end of the prompt
     # Its steps hold nothing else, and its chunks are of this size, however long they take. 0 for neither.
     own_steps: int = 0
@@ -80,7 +40,7 @@ class Task:
 class _Running:
     task: Task
     issued: int = 0  # tokens that steps have been issued for
-    in_flight: int = 0  # slices
+    in_flight: int = 0  # segments
     returned: int = 0  # samples that have come back
     newest: int = 0  # the last of them
 
@@ -113,16 +73,16 @@ _Candidates = list[tuple[int, _Running]]
 
 
 class Scheduler:
-    """Continuous batching over a pipeline.
+    """Batches the running tasks continuously: a decode token for each that is ready, and chunked prefill.
 
     Up to one step for each rank is in flight. A sequence's prompt chunks may follow one another
     closely, since all ranks take steps in order; its next token must wait for the previous one. With
-    `run_ahead` (one rank, whose engine is asynchronous) even that is issued a step early. A token may bring a
-    draft of the next ones; the caller must shorten the sequence by those that prove wrong.
+    `run_ahead` (one rank, whose engine is asynchronous) even that is issued a step early. In speculative
+    decoding a token brings a draft of the next ones, and the caller drops those that prove wrong.
     """
 
     def __init__(self, limits: Limits, *, run_ahead: bool = False) -> None:
-        self._ranks = 1 if limits.strategy == "tensor" else len(limits.budgets)  # slices work as one
+        self._ranks = 1 if limits.strategy == "tensor" else len(limits.budgets)  # a tensor split works as one
         self._run_ahead = run_ahead
         self._max_rows = max(1, MAX_LOGITS_PER_STEP // limits.vocab_size)
         self._sizer = ChunkSizer(limits.chunk)
@@ -166,7 +126,7 @@ class Scheduler:
         return step
 
     def complete(self, result: StepResult) -> list[tuple[int, StepSegment]]:
-        """Take the result of the oldest step in flight; return the slices still wanted, with indices."""
+        """Take the result of the oldest step in flight; return the segments still wanted, with indices."""
         step, served, prompt_tokens = self._in_flight.popleft()
         if not served[0].task.own_steps:  # a hook's time says nothing about the model's
             self._observe(step, prompt_tokens, result.seconds)
@@ -247,3 +207,43 @@ class Scheduler:
             reread=task.reread,
             allowed=task.allowed() if rows else b"",
         )
+
+
+class ChunkSizer:
+    """Sizes prefill chunks by time, since a token can cost anything from microseconds to seconds."""
+
+    def __init__(self, largest: int) -> None:
+        self._largest = largest
+        self.tokens = _FIRST
+        self._decode_seconds = 0.0
+
+    def budget(self, streams_waiting: bool) -> int:
+        """Prompt tokens for the next step: fewer while it holds up other requests' next tokens."""
+        return max(_SMALLEST, self.tokens // 4) if streams_waiting else self.tokens
+
+    def overlapping(self, prompt_tokens: int, ranks: int) -> int:
+        """The chunk that gets one prompt through a pipeline soonest.
+
+        Every rank is idle for `ranks - 1` chunks, while the pipeline fills and drains. Against that, every
+        chunk has a fixed cost. That is not measured, so that a prompt is cut alike from run to run.
+        """
+        if ranks == 1:
+            return prompt_tokens
+        fixed = self._largest / 128  # in tokens: 4 on a CPU, and 16 on a GPU
+        best = math.sqrt(prompt_tokens * fixed / (ranks - 1))
+        return _SMALLEST * math.ceil(max(best, 8 * fixed) / _SMALLEST)
+
+    def observe(self, prompt_tokens: int, seconds: float) -> None:
+        """Learn from a step that took `seconds` on its slowest rank."""
+        if not prompt_tokens:
+            self._decode_seconds += (seconds - self._decode_seconds) / 2
+            return
+        # Every step reads all the weights. Where that alone is slow, small chunks would mostly pay for it.
+        target = max(_TARGET_SECONDS, 4 * self._decode_seconds)
+        fitting = prompt_tokens * target / max(seconds, 1e-6)
+        if seconds <= target:
+            # A short chunk overstates the cost of a token, so one that was in time never lowers the size.
+            # Attention's cost is quadratic, so no measurement is trusted beyond twice its length.
+            fitting = max(self.tokens, min(fitting, 2 * prompt_tokens))
+        # Powers of two repeat from run to run, and so does 16-bit rounding, which can depend on the shape.
+        self.tokens = 1 << (int(min(max(fitting, _SMALLEST), self._largest)).bit_length() - 1)

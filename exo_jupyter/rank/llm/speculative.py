@@ -1,4 +1,4 @@
-"""Guesses a reply's next tokens from where the same words stood before, and judges if that pays. Pure."""
+"""Speculative decoding by prompt lookup: drafts come from where the same tokens stood before. Pure."""
 
 from collections.abc import Sequence
 
@@ -30,12 +30,15 @@ class DraftCost:
             self._share += (min(max(share, 0.02), 2) - self._share) / 8
 
     def per_token(self, streams: int) -> float:
-        """As a share of one stream's part in a step. The fuller the step, the less is left to gain."""
+        """A draft token's cost, as a share of one stream's part in a step. A full step gains little."""
         return self._share * streams / (1 + self._share * (streams - 1))
 
 
 class NgramDrafter:
-    """Every token shows whether the guess for it was right, so it learns even while it drafts nothing."""
+    """Proposes one sequence's next tokens, when that is likely to pay.
+
+    Every token shows whether the guess for it was right, so it learns even while it drafts nothing.
+    """
 
     def __init__(self, history: Sequence[int], limit: int) -> None:
         """`limit` is the length that a draft may take the sequence to."""

@@ -1,4 +1,4 @@
-"""Turns what requests want of the ranks into one ordered stream, and hands each its results."""
+"""The one ordered stream of commands that rank 0 issues and every rank executes."""
 
 import itertools
 from collections import deque
@@ -42,6 +42,11 @@ class _Scheduled:
 
 
 class CommandStream:
+    """Puts what the handlers want of the ranks in one order, and hands each handler its results.
+
+    A handler can broadcast a cache operation, gather data from every rank, or hand tokens to the scheduler.
+    """
+
     def __init__(self, limits: Limits, *, run_ahead: bool = False) -> None:
         self.limits = limits
         self._scheduler = Scheduler(limits, run_ahead=run_ahead)
@@ -61,13 +66,13 @@ class CommandStream:
         self._outbox.append((command, None))
 
     def gather(self, query: Query) -> Future[Result]:
-        """Awaiting it raises Failed if any rank failed."""
+        """Put a query to every rank. Awaiting the result raises Failed if any of them failed."""
         future: Future[Result] = Future()
         self._outbox.append((query, future))
         return future
 
     def schedule(self, sequence: int, task: Task, consume: Consumer) -> Future[None]:
-        """The caller must `stop` it once the wait is over, before any more commands are issued."""
+        """Hand tokens to the scheduler. When the wait is over, `unschedule` them before any more commands."""
         self._scheduler.add(sequence, task)
         self._scheduled[sequence] = _Scheduled(consume, Future())
         return self._scheduled[sequence].done
@@ -134,7 +139,7 @@ class SequenceRun:
         self.conclude()
 
     async def feed(self, task: Task, consume: Consumer = lambda *_: None, *, shielded: bool = False) -> None:
-        """A task that is no reread goes on from `length`. Unless it is `shielded`, a cancel ends it."""
+        """Run a task, from `length` on unless it is a reread. A cancel ends it, unless it is `shielded`."""
         start = task.start if task.reread else self.length
         task = replace(task, start=start, own_steps=task.own_steps or self._own_steps)
         done = self._commands.schedule(self.sequence, task, consume)

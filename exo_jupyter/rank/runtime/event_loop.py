@@ -1,4 +1,4 @@
-"""Rank 0's loop: hear the Manager, take results, issue commands."""
+"""Rank 0's event loop: it takes the Manager's messages and the ranks' results, and issues commands."""
 
 import time
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ from exo_jupyter.rank.runtime.vitals import Vitals
 
 
 class EventLoop:
+    """Runs each request as a coroutine, and keeps the executor supplied with the commands that they cause."""
+
     def __init__(
         self,
         link: ManagerLink,
@@ -85,7 +87,7 @@ class EventLoop:
         self._coroutines.run()
 
     async def _serve(self, start: Start) -> None:
-        """Whatever happens, the request ends, and only once."""
+        """Serve one request. Whatever happens, it ends, and only once."""
         request = self._requests[start.request] = Request(start.request, partial(self._send, start.request))
         try:
             await self._handlers.serve(request, start.work, start.resumed)

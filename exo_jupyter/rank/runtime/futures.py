@@ -1,4 +1,4 @@
-"""Lets each request be a coroutine inside rank 0's own loop, which polls and so cannot be asyncio's."""
+"""Futures and coroutines for rank 0's event loop, which polls the transport and so cannot be asyncio's."""
 
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Sequence
@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 class Cancelled(Exception):
-    pass
+    """The client has cancelled the request."""
 
 
 class Failed(Exception):
@@ -55,7 +55,7 @@ class CoroutineRunner:
         self._ready.append(coroutine)
 
     def run(self) -> None:
-        """Until every coroutine waits."""
+        """Resume coroutines until every one waits."""
         while self._ready:
             self._resume(self._ready.popleft())
 
@@ -67,7 +67,7 @@ class CoroutineRunner:
 
 
 class Request:
-    """A coroutine's side of a request.
+    """A client's request, as its handler sees it: where outputs go, and whether it was cancelled.
 
     Attributes:
         ended: Its last output has been sent.
@@ -90,7 +90,7 @@ class Request:
             self._interrupt()
 
     async def wait(self, future: Future[Value]) -> Value:
-        """Like awaiting it, but a cancel ends the wait with Cancelled."""
+        """Await `future`, but raise Cancelled if the request is cancelled first."""
         self._interrupt = lambda: future.settle(Cancelled())
         if self.cancelled:
             self._interrupt()

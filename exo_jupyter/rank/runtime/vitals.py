@@ -1,4 +1,4 @@
-"""What a rank's heartbeat says about it. The main thread writes, and the heartbeat's thread reads."""
+"""A rank's progress, time and memory, which its heartbeats report to the Manager."""
 
 import resource
 import sys
@@ -18,6 +18,8 @@ class Timing:
 
 
 class Vitals:
+    """The counters behind a heartbeat. The main thread writes them, and the heartbeat's thread reads."""
+
     def __init__(self) -> None:
         self.longest_silence: Callable[[], tuple[int, float]] = lambda: (0, 0.0)  # a peer, and seconds
         self.warm = False  # whether the warm-up is over
@@ -35,7 +37,7 @@ class Vitals:
 
     @contextmanager
     def working(self, requests: tuple[int, ...] = ()) -> Iterator[None]:
-        """Time inside this block without progress counts as a stall of this rank."""
+        """Mark the rank as busy: time inside this block without progress counts as its stall."""
         self.busy, self.requests = True, requests
         try:
             yield
@@ -45,7 +47,7 @@ class Vitals:
 
     @contextmanager
     def computing(self, requests: tuple[int, ...]) -> Iterator[Timing]:
-        """From its end, the rank counts as waiting: until it computes again, or is told to `rest`."""
+        """Time a step. From its end the rank counts as waiting, until it computes again or rests."""
         self._stop_waiting()
         timing, began, self._held_up_seconds = Timing(), time.perf_counter(), 0.0
         with self.working(requests):
@@ -56,12 +58,12 @@ class Vitals:
         self._wait_seconds += self._held_up_seconds
 
     def go_on(self, waited: float) -> None:
-        """It is no longer held up."""
+        """Note that the other ranks no longer hold this one up."""
         self.held_up = False
         self._held_up_seconds += waited
 
     def rest(self) -> None:
-        """No request is running. The first was the warm-up, whose times say nothing about later ones."""
+        """Note that no request is running. The first was the warm-up, whose times are left out."""
         self._stop_waiting()
         if not self.warm:
             self.warm, self._compute_seconds, self._wait_seconds = True, 0.0, 0.0

@@ -1,4 +1,4 @@
-"""Who may use the ranks' memory for caches. Pure."""
+"""Accounts for the ranks' KV cache memory, and decides which sequence may grow next. Pure."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class _Demand:
 
 
 class CacheAllocator:
-    """A sequence may grow, in its turn, once every rank has room for the longest that it can become.
+    """Lets a sequence grow, in its turn, once every rank has room for the longest that it can become.
 
     So no rank exceeds its budget, and nothing that has begun has to be given up. Cached prefixes are not
     entered here: they give way to anything.
@@ -38,21 +38,22 @@ class CacheAllocator:
         return [cache_bytes(budget.costs, rows, self._limits.chunk) for budget in self._limits.budgets]
 
     def set_rooms(self, rooms: Sequence[int]) -> None:
-        """Sequences keep their claims."""
+        """Change the budgets. Sequences keep their claims."""
         self.left = [left + new - old for left, new, old in zip(self.left, rooms, self.rooms, strict=True)]
         self.rooms = list(rooms)
         self._admit()
 
     def allocate(self, key: int, least: int, most: int, answer: Callable[[int], None]) -> None:
-        """`answer` gets the rows that `key` may hold, until it is settled. Fewer than `least` is a refusal.
+        """Queue for memory. `answer` gets the rows that `key` may hold until it is settled.
 
-        It gets fewer than `most` only when waiting would not help, since idle caches hold the memory.
+        Fewer than `least` is a refusal. It gets fewer than `most` only when waiting would not help, since
+        idle caches hold the memory.
         """
         self._waiting[key] = _Demand(least, most, answer)
         self._admit()
 
     def settle(self, key: int, rows: int) -> None:
-        """It no longer grows or waits to, and holds this many rows."""
+        """Record that `key` holds this many rows, and no longer grows or waits to."""
         self._waiting.pop(key, None)
         self._growing.discard(key)
         self._claim(key, rows)

@@ -1,4 +1,4 @@
-"""Requests that run tokens on a held cache."""
+"""Handlers that run tokens on a held cache: prefill, extend and generate."""
 
 from collections.abc import Sequence
 
@@ -134,7 +134,7 @@ class CacheExtender:
         logits: Tensor | None,
         reply: ReplySender,
     ) -> bool:
-        """Returns whether it was cancelled. The last token that it emits may not have run."""
+        """Sample the reply, and return whether it was cancelled. Its last token may not have run."""
         start, (least, most) = run.length, reply.lengths(work)
         resumed = generation.prompt[start:]
         try:

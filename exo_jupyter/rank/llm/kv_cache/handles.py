@@ -1,4 +1,4 @@
-"""The caches that clients hold. Requests take turns at each, and a change to one is whole or not at all."""
+"""The KV caches that clients hold. Requests take turns at each, and a change is whole or not at all."""
 
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -45,6 +45,8 @@ class _Decision:
 
 @dataclass(eq=False)
 class CacheHandle:
+    """Rank 0's record of one held cache."""
+
     key: int  # the client's name for it
     sequence: int
     contents: CacheContents = field(default_factory=CacheContents)
@@ -68,6 +70,8 @@ class CacheHandle:
 
 
 class CacheHandles:
+    """Gives requests their turns at held caches, undoes failed changes, and rebuilds lost caches."""
+
     def __init__(
         self, capabilities: ModelCapabilities, commands: CommandStream, kv_cache: KVCacheManager
     ) -> None:
@@ -93,7 +97,7 @@ class CacheHandles:
 
     @asynccontextmanager
     async def create(self, request: Request, cache: int) -> AsyncIterator[CacheHandle]:
-        """Nothing is left of it if the block fails."""
+        """Make an empty cache. Nothing is left of it if the block fails."""
         if len(self.by_key) >= MAX_CACHES:
             raise RequestError(f"The model holds {MAX_CACHES:,} caches, its limit. Free some.")
         handle = self.by_key[cache] = CacheHandle(cache, self._commands.new_sequence())
@@ -167,7 +171,7 @@ class CacheHandles:
 
     @contextmanager
     def growing(self, request: Request, handle: CacheHandle, begin: Begin) -> Iterator[SequenceRun]:
-        """If the block fails, what it has added is undone."""
+        """Run steps on the cache. If the block fails, what it has added is undone."""
         begin = msgspec.structs.replace(begin, keep_at=handle.contents.length)
         try:
             with SequenceRun(self._commands, request, begin, handle.contents.length) as run:
@@ -179,12 +183,12 @@ class CacheHandles:
             handle.live = None
 
     async def reserve(self, request: Request, handle: CacheHandle, least: int, most: int = 0) -> int:
-        """Room for more rows, until the request's turn is over. Returns for how many."""
+        """Reserve memory for more rows, until the request's turn is over. Returns for how many."""
         rows = len(handle.contents.positions)
         return await self._kv_cache.reserve(request, handle.key, rows + least, rows + most) - rows
 
     async def reserve_revocably(self, request: Request, handle: CacheHandle, count: int) -> None:
-        """A cache that could be neither cut back nor rebuilt is copied first, if there is room for that."""
+        """Reserve, and back up a cache that could be neither cut back nor rebuilt, if there is room."""
         length, rows = handle.contents.length, len(handle.contents.positions)
         is_unique = any(isinstance(change, Untraceable) for change in handle.history[:1])
         spare = rows if is_unique and self._capabilities.why_fixed(length + count) else 0
@@ -200,7 +204,7 @@ class CacheHandles:
         task: Task,
         consume: Consumer = lambda *_: None,
     ) -> None:
-        """`task` runs the change's tokens, and reads the last one's row among others. Room is reserved."""
+        """Run the change's tokens in reserved memory. `task` must read the last one's logits."""
         with self.growing(
             request, handle, Begin(handle.sequence, request.number, Probes(change.edits))
         ) as run:

@@ -1,4 +1,4 @@
-"""Gives a request room on the ranks, and as much of its prompt as they have already run."""
+"""The KV cache manager: it gives a request memory on the ranks, and the longest cached prefix."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.messages.step import Fork, Free, Shorten
+from exo_jupyter.protocol.llm.interventions import Probes
+from exo_jupyter.protocol.messages.step import Begin, Fork, Free, Shorten
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.kv_cache.allocator import CacheAllocator
 from exo_jupyter.rank.llm.kv_cache.prefix_cache import Match, Prefix, PrefixCache, common_length
-from exo_jupyter.rank.runtime.command_stream import CommandStream
+from exo_jupyter.rank.llm.scheduler import Task
+from exo_jupyter.rank.runtime.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.runtime.futures import Future, Request
 
 _SNAPSHOT_STRIDE = 64  # tokens
@@ -20,6 +22,8 @@ _WORTH_WAITING = 32  # tokens that need not be run, if a request waits for anoth
 
 
 class CacheAllocation(NamedTuple):
+    """A new sequence, and how much of its prompt is already cached."""
+
     prompt: Sequence[int]  # empty if it is not to be shared
     rows: int  # that the sequence may come to hold
     sequence: int
@@ -42,7 +46,10 @@ class _Leader:
 
 
 class KVCacheManager:
-    """Every key that has asked for room must be settled in the end, whatever the answer was."""
+    """Starts sequences, within the allocator's budget and from what the prefix cache has.
+
+    Every key that has asked for room must be settled in the end, whatever the answer was.
+    """
 
     def __init__(self, commands: CommandStream, capabilities: ModelCapabilities) -> None:
         self._commands = commands
@@ -96,6 +103,22 @@ class KVCacheManager:
             prompt, granted, sequence, usable, self._pauses(len(prompt), granted, usable, shared)
         )
 
+    async def run_once(
+        self, request: Request, task: Task, consume: Consumer, probes: Probes | None = None
+    ) -> Result:
+        """Run a task on a temporary sequence, from position 0. Returns its conclusion."""
+        sequence = self._commands.new_sequence()
+        try:
+            await self.reserve(request, request.number, len(task.prompt))
+            with SequenceRun(
+                self._commands, request, Begin(sequence, request.number, probes or Probes())
+            ) as run:
+                await run.feed(task, consume)
+        finally:
+            self._commands.broadcast(Free(sequence))
+            self.settle(request.number, 0)
+        return await run.conclude()
+
     @contextmanager
     def leading(self, allocation: CacheAllocation) -> Iterator[Callable[[], None]]:
         """Let prompts that arrive meanwhile share this one. Call the function once it has been read."""
@@ -124,7 +147,7 @@ class KVCacheManager:
     async def _match(
         self, request: Request, prompt: Sequence[int], lent: Callable[[], Iterable[Prefix]]
     ) -> Match:
-        """Of many prompts that come together and begin alike, one reads the beginning for all."""
+        """Find the longest prefix. Of prompts that come together and begin alike, one prefills for all."""
         tokens = np.array(prompt, np.int64)
         while True:
             read = [leader.prefix for leader in self._leaders.values() if leader.is_read]
@@ -149,10 +172,10 @@ class KVCacheManager:
         return rows
 
     def _pauses(self, prompt: int, rows: int, cached: int, shared: int) -> list[int]:
-        """A cache that cannot be shortened serves only prompts that begin with all of it.
+        """The lengths at which to copy a cache that cannot be shortened, and so serves only as a whole.
 
-        So it is copied where later prompts are likely to part from this one: where an earlier one did, a
-        little before its end (another question on the same text), and at its end (another reply).
+        They are where later prompts are likely to part from this one: where an earlier one did, a little
+        before its end (another question on the same text), and at its end (another reply).
         """
         if not self._capabilities.why_fixed(rows):
             return []

@@ -1,4 +1,4 @@
-"""Requests that read caches, and change none."""
+"""Handlers that change or read a held cache without adding tokens."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -39,13 +39,16 @@ from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents, EditedSpan
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
 from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
-from exo_jupyter.rank.llm.prompts import PromptHandlers
 from exo_jupyter.rank.llm.scheduler import Task
 from exo_jupyter.rank.runtime.command_stream import CommandStream, SequenceRun
 from exo_jupyter.rank.runtime.futures import Request
 
+_QUERIES = 64  # that are run together. It is fixed, since after an eviction it has a slight effect on sums
+
 
 class CacheEditor:
+    """Rewinds, evicts from, forks and restores held caches."""
+
     def __init__(
         self,
         inputs: InputProcessor,
@@ -158,23 +161,20 @@ class CacheEditor:
             raise RequestError(f"Its logits have the shape {work.logits.shape}, not ({vocabulary.size},).")
 
 
-_QUERIES = 64  # that are run together. It is fixed, since after an eviction it has a slight effect on sums
-
-
 class CacheReader:
+    """Reads held caches: their tensors, norms, attention and sizes."""
+
     def __init__(
         self,
         capabilities: ModelCapabilities,
         commands: CommandStream,
         kv_cache: KVCacheManager,
         handles: CacheHandles,
-        prompts: PromptHandlers,
     ) -> None:
         self._capabilities = capabilities
         self._commands = commands
         self._kv_cache = kv_cache
         self._handles = handles
-        self._prompts = prompts
 
     async def examine(self, request: Request, handle: CacheHandle, query: Query | None = None) -> None:
         """Ends the request with what `query` finds, and with how the cache stood at that very point."""
@@ -226,7 +226,7 @@ class CacheReader:
                 conclusion = await run.conclude()
         elif contents.plain > queries[-1]:
             task = Task(contents.tokens[: queries[-1] + 1], own_steps=_QUERIES)
-            conclusion = await self._prompts.once(request, task, lambda *_: None, probes)
+            conclusion = await self._kv_cache.run_once(request, task, lambda *_: None, probes)
         else:
             raise RequestError(
                 f"Attention cannot be recomputed from this cache ({why}), nor from its tokens, since it was "

@@ -1,4 +1,4 @@
-"""The caches of finished requests, kept in case a later prompt begins in the same way. Pure."""
+"""The prefix cache: finished requests' KV caches, kept for later prompts that begin alike. Pure."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,7 +30,7 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    """They fill the memory that the ledger has left. The least recently used goes first."""
+    """Keeps prefixes in the memory that the allocator has left, and evicts the least recently used."""
 
     def __init__(self, allocator: CacheAllocator, free: Callable[[int], None]) -> None:
         self._allocator = allocator
@@ -44,7 +44,7 @@ class PrefixCache:
         return prefix.sequence in self._kept and self._kept[prefix.sequence][0] is prefix
 
     def match(self, prompt: Sequence[int], lent: Iterable[Prefix] = ()) -> Match:
-        """The prompt's last token has to run in any case, for its logits."""
+        """Find the longest usable prefix. The prompt's last token has to run in any case, for its logits."""
         tokens = np.array(prompt[:-1], np.int64)
         best, usable, shared = None, _SHORTEST - 1, 0
         for prefix in [*reversed([*self]), *lent]:
@@ -70,7 +70,7 @@ class PrefixCache:
         self.trim()
 
     def take(self, prefix: Prefix) -> None:
-        """Its sequence becomes the caller's."""
+        """Remove a prefix, whose sequence becomes the caller's."""
         del self._kept[prefix.sequence]
 
     def drop(self, prefix: Prefix) -> None:
@@ -79,7 +79,7 @@ class PrefixCache:
             self._free(prefix.sequence)
 
     def make_room(self, rows: int) -> bool:
-        """For one more prefix, if it fits at all."""
+        """Evict enough for one more prefix, and return whether it fits at all."""
         extra = self._allocator.cost(rows)
         if fits := self._within([extra], self._allocator.left):
             self.trim(extra)
