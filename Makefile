@@ -8,7 +8,7 @@ FRONT_END := $(wildcard widgets/*.json widgets/build.mjs $(patsubst %,widgets/%/
 # Installing also builds the front end.
 SETUP := pyproject.toml constraints.txt scripts/install.sh $(FRONT_END)
 
-.PHONY: lab widgets test test-slow test-exhaustive check format bench peers screenshots faults soak notebooks pins clean
+.PHONY: lab widgets test test-slow test-exhaustive check check-python check-widgets format bench peers screenshots faults soak notebooks pins clean
 
 lab: .venv/lab.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --allow-root \
@@ -27,10 +27,15 @@ test-exhaustive: .venv/reference.stamp
 	$(PYTEST) -m exhaustive $(ARGS)
 
 check: .venv/dev.stamp
+	$(MAKE) -j 2 check-python check-widgets
+
+check-python:
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-widgets:
 	$(NPM) run check
 
 format: .venv/dev.stamp

@@ -21,14 +21,18 @@ fi
 
 set -- --constraint constraints.txt --editable ".[$1]"
 if command -v uv >/dev/null 2>&1; then
-    # Without bytecode, every rank of the first load would compile its imports.
     # Unless told to reinstall, uv would miss a change to the front end.
-    uv pip install --python .venv/bin/python --compile-bytecode --reinstall-package exo-jupyter "$@"
+    uv pip install --python .venv/bin/python --reinstall-package exo-jupyter "$@"
 elif .venv/bin/python -m pip --version >/dev/null 2>&1; then
-    .venv/bin/python -m pip install "$@"
+    .venv/bin/python -m pip install --no-compile "$@"
 elif python=$(find_python) && "$python" -m pip --version >/dev/null 2>&1; then
-    "$python" -m pip --python .venv/bin/python install "$@"
+    "$python" -m pip --python .venv/bin/python install --no-compile "$@"
 else
     echo "This Python has neither pip nor ensurepip. On Debian and Ubuntu: apt install python3-venv, then make clean" >&2
     exit 1
 fi
+
+# Without bytecode, every rank would compile its imports. pip would use one core, and spend most of its time on
+# code that is never imported: the packages' tests, and transformers' PyTorch models.
+unused='/tests/|/transformers/models/(?!auto/).*/(modeling|modular|convert|(image_|video_)?processing)_'
+.venv/bin/python -W ignore -m compileall -qq -j 0 -x "$unused" .venv/lib || true # some files are only templates
