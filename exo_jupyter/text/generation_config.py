@@ -57,7 +57,7 @@ class GenerationConfig(msgspec.Struct, frozen=True):
     top_k: int | None = None  # also the breadth of a contrastive search
 
 
-_WithSampling: Any = msgspec.defstruct(
+_WithSampling: type[GenerationConfig] = msgspec.defstruct(  # type: ignore[assignment]
     "_WithSampling",
     [(name, option.kind | None, None) for name, option in MODEL_OPTIONS.items()],
     bases=(GenerationConfig,),
@@ -140,12 +140,9 @@ def _parsed(file: str, stated: Mapping[str, Any]) -> GenerationConfig:
             "with `hf download ID --local-dir FOLDER`."
         )
     try:
-        parsed: GenerationConfig = msgspec.convert(
-            stated, _WithSampling, strict=False
-        )  # "1" and 1.0 count as 1
+        return msgspec.convert(stated, _WithSampling, strict=False)  # "1" and 1.0 count as 1
     except msgspec.ValidationError as error:
         raise LoadError(f"The model's {file} has a setting that cannot be used: {error}. Mend it.") from None
-    return parsed
 
 
 def _end_tokens(config: GenerationConfig) -> frozenset[int]:
@@ -157,11 +154,9 @@ def _settings(file: str, config: GenerationConfig) -> dict[str, float]:
     stated = _stated({name: getattr(config, name) for name in MODEL_OPTIONS})
     if stated.get("top_k") == -1:  # vLLM's way to say "no limit"
         stated["top_k"] = 0
+    check = Checks(LoadError)
     try:
-        settings = {
-            name: MODEL_OPTIONS[name].checked(Checks(LoadError), name, value)
-            for name, value in stated.items()
-        }
+        settings = {name: MODEL_OPTIONS[name].checked(check, name, value) for name, value in stated.items()}
     except LoadError as error:
         raise LoadError(f"In the model's {file}, {error} Mend it.") from None
     if config.do_sample:

@@ -7,7 +7,7 @@ from transformers import GenerationConfig as TheirConfig
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, TokenIds
-from exo_jupyter.protocol.llm.sampling_params import Sampling
+from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS, Sampling
 from exo_jupyter.protocol.messages.step import Sampled
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.sampler import Sampler
@@ -106,7 +106,7 @@ HARMLESS = (
 
 
 def test_every_other_setting_that_transformers_has_is_refused():
-    for name in vars(TheirConfig()).keys() - set(GenerationConfig.__struct_fields__):
+    for name in vars(TheirConfig()).keys() - {*GenerationConfig.__struct_fields__, *MODEL_OPTIONS}:
         if not name.startswith(HARMLESS):
             with pytest.raises(LoadError, match=name):
                 read_defaults({}, {name: 7}, None)

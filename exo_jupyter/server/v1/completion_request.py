@@ -19,12 +19,8 @@ _MOST_CHOICES = 128
 _MOST_COPIED_BYTES = 64 * 2**20  # each of the n choices takes its own copy of the prompt to the ranks
 _COMPLETION_TOKENS = 16  # OpenAI's default, on the completions route only
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-# OpenAI has its own rules for the two that are left out.
-_AS_THEY_ARE = (
-    *(name for name in SAMPLING_OPTIONS if name not in ("seed", "top_logprobs")),
-    "stop",
-    "ignore_eos",
-)
+_OWN_RULES = ("seed", "top_logprobs")  # where OpenAI's options differ from ours
+_AS_THEY_ARE = (*(name for name in SAMPLING_OPTIONS if name not in _OWN_RULES), "stop", "ignore_eos")
 _COMMON = ("model", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", *_AS_THEY_ARE)
 _CHAT = (
     *("messages", *_COMMON, "max_completion_tokens", "top_logprobs", "response_format"),
