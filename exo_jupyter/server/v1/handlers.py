@@ -131,7 +131,11 @@ def routes() -> list[tuple[Any, ...]]:
     return [
         (r"/exo/v1/models/?", ServedModelsHandler),
         (r"/exo/v1/models/(.+)", ServedModelHandler),
-        (r"/exo/v1/chat/completions/?", GenerationHandler, {"dialect": openai_json.CHAT, "serving": serving}),
-        (r"/exo/v1/completions/?", GenerationHandler, {"dialect": openai_json.TEXT, "serving": serving}),
+        (
+            r"/exo/v1/chat/completions/?",
+            GenerationHandler,
+            {"route_format": openai_json.CHAT, "serving": serving},
+        ),
+        (r"/exo/v1/completions/?", GenerationHandler, {"route_format": openai_json.TEXT, "serving": serving}),
         (r"/exo/v1(?:/.*)?", UnknownHandler),
     ]
