@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-_DRAFTS = ".exo-" + "[0-9a-f]" * 16
+_TEMPORARIES = ".exo-" + "[0-9a-f]" * 16
 
 
 @contextlib.contextmanager
@@ -22,13 +22,13 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     if path.exists():
         _check_replaceable(path)
     _clear_abandoned(path.parent)
-    with _draft(path.parent, 0o600 if private else 0o666) as (draft, file):
+    with _temporary(path.parent, 0o600 if private else 0o666) as (temporary, file):
         if path.exists() and not private:
-            draft.chmod(stat.S_IMODE(path.stat().st_mode))
+            temporary.chmod(stat.S_IMODE(path.stat().st_mode))
         yield file
         file.flush()
         os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
 
 
 def write_whole(path: Path, data: bytes, *, private: bool = False) -> None:
@@ -47,24 +47,24 @@ def _check_replaceable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _draft(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+def _temporary(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
     """It is locked for as long as its writer lives."""
     while True:
-        draft = folder / f".exo-{secrets.token_hex(8)}"
+        temporary = folder / f".exo-{secrets.token_hex(8)}"
         try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                with contextlib.suppress(OSError):  # on a file system without locks, no draft is cleared
+            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                with contextlib.suppress(OSError):  # on a file system without locks, none is cleared
                     fcntl.flock(file, fcntl.LOCK_EX)
-                if draft.exists():  # else another writer cleared it before it was locked
-                    yield draft, file
+                if temporary.exists():  # else another writer cleared it before it was locked
+                    yield temporary, file
                     return
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _clear_abandoned(folder: Path) -> None:
     flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
-    for draft in folder.glob(_DRAFTS):
-        with contextlib.suppress(OSError), open(os.open(draft, flags), "rb") as file:
+    for temporary in folder.glob(_TEMPORARIES):
+        with contextlib.suppress(OSError), open(os.open(temporary, flags), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            draft.unlink()
+            temporary.unlink()

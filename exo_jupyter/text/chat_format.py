@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation
 from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
-from exo_jupyter.text.parsing.reply_reader import Calls, ReplyReader
+from exo_jupyter.text.parsing.reply_reader import CallReader, ReplyReader
 from exo_jupyter.text.parsing.splitter import Splitter
 from exo_jupyter.text.parsing.states import states_of
 from exo_jupyter.text.prompting.chat_messages import ChatMessages, Json
@@ -21,7 +21,7 @@ Place = Literal["start", "reasoning", "text"]
 
 class ChatFormat(Protocol):
     @property
-    def frame(self) -> ReasoningFormat | None: ...
+    def reasoning_format(self) -> ReasoningFormat | None: ...
 
     @property
     def calls(self) -> ToolFormat: ...
@@ -48,7 +48,7 @@ class PromptedTurn:
     """The assistant's turn that a prompt leads up to."""
 
     prompt: str  # with a SEAM in each marker that a message only quotes
-    frame: ReasoningFormat | None
+    reasoning_format: ReasoningFormat | None
     place: Place  # where in the turn the prompt ends
     may_think: bool  # from "start"
     tools: Sequence[Json]
@@ -57,14 +57,17 @@ class PromptedTurn:
 
     @property
     def ends(self) -> tuple[str, ...]:
-        return (*(self.frame.ends if self.frame else ()), *(self.calls.ends if self.calls else ()))
+        return (
+            *(self.reasoning_format.ends if self.reasoning_format else ()),
+            *(self.calls.ends if self.calls else ()),
+        )
 
     def reader(self, stops: Sequence[str] = (), salt: str = "", *, verbatim: bool = False) -> ReplyReader:
-        states = states_of(self.frame, self.calls, verbatim=verbatim)
+        states = states_of(self.reasoning_format, self.calls, verbatim=verbatim)
         first = "plain" if verbatim and self.place == "text" else self.place
         splitter = Splitter(states, first, after_marker=self.place != "start" and not self.is_continued)
         return ReplyReader(
-            stops, splitter, Calls(self.calls, self.tools, salt, verbatim) if self.calls else None
+            stops, splitter, CallReader(self.calls, self.tools, salt, verbatim) if self.calls else None
         )
 
 
@@ -82,14 +85,14 @@ def markers_in(chat_format: ChatFormat, tokenizer: Any) -> list[str]:
 
 def escaper_of(chat_format: ChatFormat, markers: Collection[str]) -> SpecialTokenEscaper:
     has_headers = (
-        chat_format.frame and chat_format.frame.route
+        chat_format.reasoning_format and chat_format.reasoning_format.route
     )  # there, the assistant's markers end a whole message
     return SpecialTokenEscaper(markers, own=() if has_headers else own_markers(chat_format))
 
 
 def own_markers(chat_format: ChatFormat) -> list[str]:
-    frame, calls = chat_format.frame, chat_format.calls
-    return [calls.open, calls.close, *((frame.think, frame.close) if frame else ())]
+    tags, calls = chat_format.reasoning_format, chat_format.calls
+    return [calls.open, calls.close, *((tags.think, tags.close) if tags else ())]
 
 
 def transcript(chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversation: Conversation) -> str:
@@ -103,39 +106,39 @@ def transcript(chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversati
 def open_turn(
     chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversation: Conversation
 ) -> PromptedTurn:
-    history, frame = ChatMessages.of(conversation), chat_format.frame
+    history, tags = ChatMessages.of(conversation), chat_format.reasoning_format
     prompt = chat_format.render(*_quoted(history, escaper), conversation.thinking)
-    place = _place(prompt, frame)
-    closed = frame is not None and prompt.rstrip().endswith(frame.close)
+    place = _place(prompt, tags)
+    closed = tags is not None and prompt.rstrip().endswith(tags.close)
     may_think = chat_format.thinks and conversation.thinking is not False and not closed
     begun = ""
     if history.unfinished:
-        begun, place = _begun(escaper.message(history.unfinished), frame, place, may_think)
+        begun, place = _begun(escaper.message(history.unfinished), tags, place, may_think)
     calls = chat_format.calls if history.tools and conversation.may_call else None
-    return PromptedTurn(prompt + begun, frame, place, may_think, history.tools, calls, bool(begun))
+    return PromptedTurn(prompt + begun, tags, place, may_think, history.tools, calls, bool(begun))
 
 
 def _quoted(history: ChatMessages, escaper: SpecialTokenEscaper) -> tuple[list[Json], list[Json]]:
     return list(map(escaper.message, history.messages)), escaper.data(history.described_tools)
 
 
-def _place(prompt: str, frame: ReasoningFormat | None) -> Place:
-    if frame and prompt.rstrip().endswith(frame.think):
+def _place(prompt: str, tags: ReasoningFormat | None) -> Place:
+    if tags and prompt.rstrip().endswith(tags.think):
         return "reasoning"
-    return "text" if frame and frame.answer and prompt.endswith(frame.answer) else "start"
+    return "text" if tags and tags.answer and prompt.endswith(tags.answer) else "start"
 
 
-def _begun(message: Json, frame: ReasoningFormat | None, place: Place, may_think: bool) -> tuple[str, Place]:
+def _begun(message: Json, tags: ReasoningFormat | None, place: Place, may_think: bool) -> tuple[str, Place]:
     """The text of an unfinished turn, and where it ends: in the reasoning, unless there is content."""
     reasoning, content = message.get("reasoning_content", ""), message["content"]
-    if reasoning and not (frame and may_think):
+    if reasoning and not (tags and may_think):
         raise RequestError("Reasoning cannot be continued, since the model is not thinking. Leave it out.")
-    if not frame or place == "text":
+    if not tags or place == "text":
         return content, "text" if content else place
     text = ""
     if reasoning or place == "reasoning":
-        text, place = ("" if place == "reasoning" else frame.think) + reasoning, "reasoning"
+        text, place = ("" if place == "reasoning" else tags.think) + reasoning, "reasoning"
     if not content:
         return text, place
-    closing = frame.close + frame.restart if place == "reasoning" else ""
-    return text + closing + frame.answer + content, "text"
+    closing = tags.close + tags.restart if place == "reasoning" else ""
+    return text + closing + tags.answer + content, "text"

@@ -43,37 +43,41 @@ class _Spelling:
 def _turn_rules(turn: PromptedTurn, spell: _Spelling) -> dict[str, str]:
     if turn.place == "text" and turn.is_continued:
         raise RequestError("An answer that has begun cannot be held to a schema. Leave out one of the two.")
-    frame = turn.frame
-    lead = spell(frame.answer) if frame and turn.place != "text" else ""
+    tags = turn.reasoning_format
+    lead = spell(tags.answer) if tags and turn.place != "text" else ""
     calls = (f"{spell(opening)} /(?s:.*)/" for opening in _call_openings(turn))  # a token may reach beyond it
     rules = {"answer": " | ".join([f"{lead} json", *calls])}
-    if not frame or turn.place == "text" or (turn.place == "start" and not turn.may_think):
+    if not tags or turn.place == "text" or (turn.place == "start" and not turn.may_think):
         return rules | {"start": "answer"}
-    thought = f"thought {spell(frame.restart) or _BREAKS}"
-    start = thought if turn.place == "reasoning" else f"({spell(frame.think)} {thought})?"
-    return rules | _thought_rules(frame, spell) | {"start": f"{start} answer"}
+    thought = f"thought {spell(tags.restart) or _BREAKS}"
+    start = thought if turn.place == "reasoning" else f"({spell(tags.think)} {thought})?"
+    return rules | _thought_rules(tags, spell) | {"start": f"{start} answer"}
 
 
-def _thought_rules(frame: ReasoningFormat, spell: _Spelling) -> dict[str, str]:
+def _thought_rules(tags: ReasoningFormat, spell: _Spelling) -> dict[str, str]:
     """Replies are read as text, so the closing marker must not be spelt out of other tokens unnoticed."""
-    if not spell.within(frame.close):
-        return {"thought[lazy]": f"/(?s:.*)/ {spell(frame.close)}"}
+    if not spell.within(tags.close):
+        return {"thought[lazy]": f"/(?s:.*)/ {spell(tags.close)}"}
     return {
-        "thought": f"FREE? {spell(frame.close)}",
-        "FREE": f"/(?s:.+)/ & ~(/(?s:.*)/ {json.dumps(frame.close)} /(?s:.*)/)",
+        "thought": f"FREE? {spell(tags.close)}",
+        "FREE": f"/(?s:.+)/ & ~(/(?s:.*)/ {json.dumps(tags.close)} /(?s:.*)/)",
     }
 
 
 def _call_openings(turn: PromptedTurn) -> list[str]:
     if not (calls := turn.calls):
         return []
-    if calls.bare or (turn.frame and turn.frame.trailers) or (not calls.open and turn.place == "text"):
+    if (
+        calls.bare
+        or (turn.reasoning_format and turn.reasoning_format.trailers)
+        or (not calls.open and turn.place == "text")
+    ):
         raise RequestError(
             f"With this model's format ({calls.name}), a call begins like an answer, so tools and a schema "
             "cannot go together. Let it use the tools first, then ask again with the schema alone."
         )
-    if calls.frame and calls.frame.call:
-        return [calls.frame.call.format(name=tool["function"]["name"]) for tool in turn.tools]
+    if calls.reasoning_format and calls.reasoning_format.call:
+        return [calls.reasoning_format.call.format(name=tool["function"]["name"]) for tool in turn.tools]
     return calls.openings
 
 
@@ -114,7 +118,7 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Makes a model's guides. The first takes about a second, to index the vocabulary."""
+    """Makes a model's matchers. The first takes about a second, to index the vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary, end_tokens: Collection[int]) -> None:
         self._vocabulary = vocabulary

@@ -15,7 +15,7 @@ from exo_jupyter.text.chat_format import (
     open_turn,
     transcript,
 )
-from exo_jupyter.text.prompting.end_markers import EndMarkers, find_closers
+from exo_jupyter.text.prompting.end_markers import EndMarkers, find_end_markers
 from exo_jupyter.text.prompting.special_tokens import SEAM, SpecialTokenEscaper
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
@@ -103,19 +103,21 @@ class Vocabulary:
 
     def ends_of(self, turn: PromptedTurn) -> frozenset[int]:
         """The tokens that end this turn, besides those that end any text."""
-        names = (*turn.ends, self.closers.answer, self.closers.calls if turn.calls else "")
+        names = (*turn.ends, self.end_markers.answer, self.end_markers.calls if turn.calls else "")
         return frozenset(self.added[name] for name in names if name in self.added)
 
     @cached_property
     def answer_ends(self) -> frozenset[int]:
         """The token with which the template closes an answer, if it has one."""
-        return frozenset([self.added[self.closers.answer]] if self.closers.answer in self.added else [])
+        return frozenset(
+            [self.added[self.end_markers.answer]] if self.end_markers.answer in self.added else []
+        )
 
     @cached_property
-    def closers(self) -> EndMarkers:
+    def end_markers(self) -> EndMarkers:
         if not self._chat_format:
             return EndMarkers()
-        return find_closers(self._chat_format, markers_in(self._chat_format, self.tokenizer))
+        return find_end_markers(self._chat_format, markers_in(self._chat_format, self.tokenizer))
 
     @cached_property
     def _conversing(self) -> tuple[ChatFormat, SpecialTokenEscaper]:

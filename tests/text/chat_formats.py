@@ -123,7 +123,7 @@ def format_named(name):
 
 def turn_in(name, place="start", tools=TOOLS):
     form = format_named(name)
-    return PromptedTurn("", form.frame or THINK, place, True, tools, form if tools else None)
+    return PromptedTurn("", form.reasoning_format or THINK, place, True, tools, form if tools else None)
 
 
 def template(call="", *, opening="", lists_tools=True, preamble=""):

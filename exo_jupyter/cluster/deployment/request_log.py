@@ -39,14 +39,14 @@ from exo_jupyter.protocol.status import RequestInfo, new_ticket
 class Withheld:
     def __init__(self) -> None:
         self._text = self._reasoning = ""
-        self._draft: list[str] = []  # characters
+        self._unclosed: list[str] = []  # characters
 
     def follow(self, emitted: Emitted) -> None:
         self._text, self._reasoning = emitted.held, emitted.held_reasoning
-        self._draft[emitted.draft_at :] = emitted.draft
+        self._unclosed[emitted.unclosed_at :] = emitted.unclosed
 
     def release(self) -> list[Emitted]:
-        text = self._text + "".join(self._draft)
+        text = self._text + "".join(self._unclosed)
         return [Emitted(text, "", None, 0.0, self._reasoning)] if text or self._reasoning else []
 
 
@@ -83,7 +83,7 @@ class Throughput:
 MAX_REQUESTS = 10_000
 _MOST_LISTED = 20
 
-_ids = itertools.count()  # shared, since the warm-up's journal and the users' reach the same ranks
+_ids = itertools.count()  # shared, since the warm-up's log and the users' reach the same ranks
 
 
 @dataclass
@@ -139,7 +139,7 @@ class RequestLog:
     """Sees to it that each request ends exactly once. While there are no ranks, requests wait here.
 
     Attributes:
-        holdings: The caches that its requests have made.
+        cache_log: The caches that its requests have made.
     """
 
     def __init__(self) -> None:

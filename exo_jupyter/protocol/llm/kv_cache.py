@@ -200,7 +200,7 @@ CacheWork = (
 
 
 class Changed(Message, frozen=True):
-    """For the Manager's journal. It comes together with the request's ending."""
+    """For the Manager's cache log. It comes together with the request's ending."""
 
     cache: int
     change: Change
@@ -208,7 +208,7 @@ class Changed(Message, frozen=True):
 
 
 class Inherited(Message, frozen=True):
-    """For the Manager's journal: `cache` is a copy of one with this history, or has gone back to it."""
+    """For the Manager's cache log: `cache` is a copy of one with this history, or has gone back to it."""
 
     cache: int
     history: History

@@ -150,10 +150,10 @@ class Emitted(Message, frozen=True):
     reasoning: str = ""
     calls: tuple[CalledTool, ...] = ()
     # More that is held back, which the Manager releases if the ranks are lost. An open call can be long, so
-    # only its news is sent: its text is now the first `draft_at` characters of what it was, then `draft`.
+    # only its news is sent: it is now the first `unclosed_at` characters of what it was, then `unclosed`.
     held_reasoning: str = ""
-    draft: str = ""
-    draft_at: int = 0
+    unclosed: str = ""
+    unclosed_at: int = 0
 
 
 class Rows(Message, frozen=True):

@@ -69,14 +69,14 @@ class InputProcessor:
         if turn:
             return self.defaults.end_tokens | self.vocabulary.ends_of(turn)
         # A held cache or a string may be a conversation too, and then has turns that are closed.
-        closers = self.vocabulary.answer_ends
-        return self.defaults.end_tokens | (closers if work.schema else closers.intersection(prompt))
+        ends = self.vocabulary.answer_ends
+        return self.defaults.end_tokens | (ends if work.schema else ends.intersection(prompt))
 
     def _stop_strings(self, work: Generate, turn: PromptedTurn | None) -> tuple[str, ...]:
         if work.schema or work.ignore_eos:
             return work.stop
-        closer = self.vocabulary.closers.spelt if turn else ""
-        return (*(work.stop or self.defaults.stop_strings), *([closer] if closer else []))
+        marker = self.vocabulary.end_markers.spelt if turn else ""
+        return (*(work.stop or self.defaults.stop_strings), *([marker] if marker else []))
 
     def _matcher(self, work: Generate, turn: PromptedTurn | None) -> GrammarMatcher:
         if work.stop or work.ignore_eos:

@@ -46,7 +46,7 @@ class Generation:
         return self.matcher is not None
 
     def allowed(self) -> bytes:
-        """The tokens that may come next, as in Slice."""
+        """The tokens that may come next, as in StepSegment."""
         return self.matcher.allowed if self.matcher else b""
 
     def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
@@ -107,7 +107,9 @@ class OutputProcessor:
     def release(self) -> list[Output]:
         """Whatever was held back, because the request is ending."""
         rest, latest = self._rest(cut=True), self._latest
-        news = rest != Delta() or latest.held or latest.held_reasoning or latest.draft or latest.draft_at
+        news = (
+            rest != Delta() or latest.held or latest.held_reasoning or latest.unclosed or latest.unclosed_at
+        )
         return [self._emit(rest, None)] if news or self._owed else []
 
     @property
@@ -153,9 +155,9 @@ class ReplySender:
         emitted: Those that belong to the reply.
     """
 
-    def __init__(self, request: Request, answer: OutputProcessor) -> None:
+    def __init__(self, request: Request, processor: OutputProcessor) -> None:
         self._request = request
-        self._answer = answer
+        self._processor = processor
         self._last: list[Output] = []
         self._cached = 0
         self.sampled: list[int] = []
@@ -168,20 +170,20 @@ class ReplySender:
 
     @property
     def prompt_tokens(self) -> int:
-        return self._answer.prompt_tokens
+        return self._processor.prompt_tokens
 
     def lengths(self, work: Generate) -> tuple[int, int]:
         """The least length that its sequence must have room for, and the most that it can use."""
-        prompt, most = len(self._answer.generation.prompt), self._answer.generation.max_tokens
+        prompt, most = len(self._processor.generation.prompt), self._processor.generation.max_tokens
         return prompt + (most if work.max_tokens else min(most, _SHORTEST_ROOM)), prompt + most
 
     def report(self, cached: int) -> None:
-        self._cached = min(cached, self._answer.prompt_tokens)
-        self._request.send(Prefilled(self._cached, self._answer.prompt_tokens, self._cached))
+        self._cached = min(cached, self._processor.prompt_tokens)
+        self._request.send(Prefilled(self._cached, self._processor.prompt_tokens, self._cached))
 
     def __call__(self, part: StepSegment, result: Result) -> bool:
         outputs: list[Output] = []
-        if part.tokens and part.start < (total := self._answer.prompt_tokens):
+        if part.tokens and part.start < (total := self._processor.prompt_tokens):
             outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
         if isinstance(result.outcome, Sampled):
             self.add(result.outcome, outputs)
@@ -192,7 +194,7 @@ class ReplySender:
     def add(self, sample: Sampled, before: Sequence[Output] = ()) -> None:
         outputs = [*before]
         for each in sample, *sample.further:
-            outputs += self._answer.advance(each)
+            outputs += self._processor.advance(each)
             self.sampled.append(each.token)
             if isinstance(outputs[-1], Finished):
                 break
@@ -204,7 +206,7 @@ class ReplySender:
 
     def finish(self, ending: Ending | None = None, extra: Sequence[Output] = ()) -> None:
         """Without `ending`, it ended by itself or has used up the memory that it was given."""
-        *outputs, own = self._last or [*self._answer.release(), Finished("length")]
+        *outputs, own = self._last or [*self._processor.release(), Finished("length")]
         self._request.send(*outputs, *extra, ending or own)
 
 
@@ -212,11 +214,14 @@ _MAX_LOGITS_BYTES = 4 * 2**30
 
 
 class RowSender:
-    """A consumer of a task's results. `order` has the position of each row; it may repeat and be unsorted."""
+    """Passes logits, scores and captures on to a client as the steps return them.
 
-    def __init__(self, request: Request, order: Sequence[int]) -> None:
+    `positions` has the position of each row; it may repeat and be unsorted.
+    """
+
+    def __init__(self, request: Request, positions: Sequence[int]) -> None:
         self._request = request
-        self._rows = sorted((position, row) for row, position in enumerate(order))
+        self._rows = sorted((position, row) for row, position in enumerate(positions))
 
     def __call__(self, part: StepSegment, result: Result) -> None:
         outputs: list[Output] = [*result.found]

@@ -32,10 +32,10 @@ class ChoiceDelta:
 
 
 class Choice:
-    def __init__(self, order: CompletionRequest, index: int) -> None:
+    def __init__(self, completion: CompletionRequest, index: int) -> None:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
-        self._order = order
-        prompt = order.works[index].prompt
+        self._completion = completion
+        prompt = completion.generations[index].prompt
         self._released = len(prompt.text) if isinstance(prompt, Text) else 0  # characters
         self._held = 0
         self._calls = 0
@@ -60,9 +60,9 @@ class Choice:
         self._released, self._held = self._released + len(emitted.text), len(emitted.held)
         self.completion_tokens += bool(token)
         part = ChoiceDelta(
-            emitted.text, emitted.reasoning, [(token, offset)] if token and self._order.logprobs else ()
+            emitted.text, emitted.reasoning, [(token, offset)] if token and self._completion.logprobs else ()
         )
-        if self._order.demands_call:
+        if self._completion.demands_call:
             self._demanded.append(emitted.text)
             part = replace(part, text="")
         return self._with_calls(part, emitted.calls) if emitted.calls else part
@@ -72,7 +72,7 @@ class Choice:
         for call in calls:
             if call.error:
                 broken.append(call)
-            elif not (self._order.one_call and self._calls):
+            elif not (self._completion.one_call and self._calls):
                 good.append((self._calls, call))
                 self._calls += 1
         text = part.text + "".join(call.raw for call in broken)

@@ -13,7 +13,7 @@ from exo_jupyter.protocol.llm.requests import Conversation, Generate
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1.parameters import check, read_parameters, required, unsupported
-from exo_jupyter.server.v1.tools import read_offer
+from exo_jupyter.server.v1.tools import read_tool_choice
 
 _MOST_CHOICES = 128
 _MOST_COPIED_BYTES = 64 * 2**20  # each of the n choices takes its own copy of the prompt to the ranks
@@ -33,7 +33,7 @@ Given = Mapping[str, Any]
 @dataclass(frozen=True)
 class CompletionRequest:
     model: str
-    works: tuple[Generate, ...]  # one for each choice: n for the first prompt, then n for the next
+    generations: tuple[Generate, ...]  # one for each choice: n for the first prompt, then n for the next
     n: int
     stream: bool
     include_usage: bool
@@ -42,10 +42,10 @@ class CompletionRequest:
     one_call: bool = False  # at most
 
 
-def chat_order(body: bytearray) -> CompletionRequest:
+def read_chat_request(body: bytearray) -> CompletionRequest:
     given = read_parameters(body, _CHAT)
     with _refusing(given):
-        offer, schema = read_offer(given), _schema(given.get("response_format", {"type": "text"}))
+        tool_choice, schema = read_tool_choice(given), _schema(given.get("response_format", {"type": "text"}))
         logprobs = check.flag("logprobs", given.get("logprobs", False))
         if given.get("top_logprobs") and not logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
@@ -54,25 +54,25 @@ def chat_order(body: bytearray) -> CompletionRequest:
             given,
             max_tokens=_max_tokens(given),
             top_logprobs=given.get("top_logprobs"),
-            tools=offer.tools,
-            schema=offer.call_schema() if offer.demanded else schema,
+            tools=tool_choice.tools,
+            schema=tool_choice.call_schema() if tool_choice.demanded else schema,
             thinking=_thinking(given),
         )
-        if offer.demanded and isinstance(work.prompt, Conversation):  # the schema's JSON is the call
+        if tool_choice.demanded and isinstance(work.prompt, Conversation):  # the schema's JSON is the call
             work = msgspec.structs.replace(work, prompt=msgspec.structs.replace(work.prompt, may_call=False))
         one_call = not check.flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
-        order = _order([work], given, len(body))
-        return replace(order, logprobs=logprobs, demands_call=offer.demanded, one_call=one_call)
+        completion = _completion_request([work], given, len(body))
+        return replace(completion, logprobs=logprobs, demands_call=tool_choice.demanded, one_call=one_call)
 
 
-def completion_order(body: bytearray) -> CompletionRequest:
+def read_completion_request(body: bytearray) -> CompletionRequest:
     given = read_parameters(body, ("prompt", *_COMMON))
     with _refusing(given):
         alternatives = SAMPLING_OPTIONS["top_logprobs"].checked(check, "logprobs", given.get("logprobs", 0))
         longest = given.get("max_tokens", _COMPLETION_TOKENS)
         prompts = _prompts(required(given, "prompt"))
-        works = [_work(each, given, max_tokens=longest, top_logprobs=alternatives) for each in prompts]
-        return replace(_order(works, given, len(body)), logprobs="logprobs" in given)
+        generations = [_work(each, given, max_tokens=longest, top_logprobs=alternatives) for each in prompts]
+        return replace(_completion_request(generations, given, len(body)), logprobs="logprobs" in given)
 
 
 @contextlib.contextmanager
@@ -90,8 +90,8 @@ def _work(prompt: object, given: Given, **options: object) -> Generate:
     return generate_request(prompt, **options, **{name: given.get(name) for name in _AS_THEY_ARE})
 
 
-def _order(works: list[Generate], given: Given, size: int) -> CompletionRequest:
-    n = check.whole("n", given.get("n", 1), 1, max(1, _MOST_CHOICES // len(works)))
+def _completion_request(generations: list[Generate], given: Given, size: int) -> CompletionRequest:
+    n = check.whole("n", given.get("n", 1), 1, max(1, _MOST_CHOICES // len(generations)))
     if n * size > _MOST_COPIED_BYTES:
         raise RequestError(f"n times the body's size is over {_MOST_COPIED_BYTES:,} bytes. Ask for fewer.")
     options = given.get("stream_options", {})
@@ -99,7 +99,7 @@ def _order(works: list[Generate], given: Given, size: int) -> CompletionRequest:
         check.refuse("stream_options", 'like {"include_usage": true}', options)
     return CompletionRequest(
         check.label("model", required(given, "model"), 4096),
-        tuple(_reseeded(work, step) for work in works for step in range(n)),
+        tuple(_reseeded(work, step) for work in generations for step in range(n)),
         n,
         check.flag("stream", given.get("stream", False)),
         check.flag("include_usage", options.get("include_usage") or False),

@@ -101,23 +101,23 @@ class GenerationHandler(_Handler):
         self._serving.discard(self)
 
     async def _answer(self) -> None:
-        order = await asyncio.to_thread(
+        completion = await asyncio.to_thread(
             self._route_format.read, self.body
         )  # a long prompt takes a while to check
         self.body = bytearray()
-        deployment = await self.ask(lambda manager: manager.find(ModelRef(order.model)))
-        response = Response(self._route_format, order, deployment.options.name)
+        deployment = await self.ask(lambda manager: manager.find(ModelRef(completion.model)))
+        response = Response(self._route_format, completion, deployment.options.name)
         self.set_header("Cache-Control", "no-cache")
         self.set_header("X-Accel-Buffering", "no")  # nginx would hold a stream back
         self.set_header(
-            "Content-Type", "text/event-stream; charset=utf-8" if order.stream else "application/json"
+            "Content-Type", "text/event-stream; charset=utf-8" if completion.stream else "application/json"
         )
-        with OutputQueue(self.service, deployment, order) as relay:
-            if order.stream:
-                async for events in response.events(relay):
+        with OutputQueue(self.service, deployment, completion) as outputs:
+            if completion.stream:
+                async for events in response.events(outputs):
                     await self._send(events)
             else:
-                await self._send(await response.whole(relay))
+                await self._send(await response.whole(outputs))
 
     async def _send(self, data: bytes) -> None:
         """Waits for the client, so that what it has not taken stays under the limits."""

@@ -9,7 +9,11 @@ from exo_jupyter.protocol.llm.requests import CalledTool, Token
 from exo_jupyter.protocol.status import ModelInfo
 from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
-from exo_jupyter.server.v1.completion_request import CompletionRequest, chat_order, completion_order
+from exo_jupyter.server.v1.completion_request import (
+    CompletionRequest,
+    read_chat_request,
+    read_completion_request,
+)
 
 Json = dict[str, Any]
 
@@ -29,17 +33,19 @@ class RouteFormat(NamedTuple):
     opening: Json | None  # each choice's first chunk
     logprobs: Callable[[ChoiceDelta], Json]
 
-    def envelope(self, order: CompletionRequest, model: str) -> Json:
+    def envelope(self, completion: CompletionRequest, model: str) -> Json:
         return {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_kind if order.stream else self.whole_kind,
+            "object": self.chunk_kind if completion.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model,
         }
 
-    def choice(self, order: CompletionRequest, index: int, part: ChoiceDelta) -> Json:
-        content = self.chunk(part) if order.stream else self.whole(part)
-        logprobs = self.logprobs(part) if order.logprobs and (part.tokens or not order.stream) else None
+    def choice(self, completion: CompletionRequest, index: int, part: ChoiceDelta) -> Json:
+        content = self.chunk(part) if completion.stream else self.whole(part)
+        logprobs = (
+            self.logprobs(part) if completion.logprobs and (part.tokens or not completion.stream) else None
+        )
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
 
 
@@ -128,7 +134,7 @@ def _logprob(token: Token) -> float:
 
 _OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 CHAT = RouteFormat(
-    chat_order,
+    read_chat_request,
     "chatcmpl",
     "chat.completion",
     "chat.completion.chunk",
@@ -138,5 +144,5 @@ CHAT = RouteFormat(
     _chat_logprobs,
 )
 TEXT = RouteFormat(
-    completion_order, "cmpl", "text_completion", "text_completion", _text, _text, None, _text_logprobs
+    read_completion_request, "cmpl", "text_completion", "text_completion", _text, _text, None, _text_logprobs
 )

@@ -21,24 +21,24 @@ Batch = list[tuple[int, Output]]  # with the index of the choice
 
 
 class OutputQueue:
-    """Yields batches, and raises a Refusal if any choice fails. Leaving its `with` block cancels them all.
+    """Yields batches, and raises a RouteError if any choice fails. Leaving its `with` block cancels them all.
 
     Nothing is yielded until rank 0 has accepted every choice and found memory for one, so that a refusal
     can still be an HTTP error.
     """
 
-    def __init__(self, service: Service, deployment: Deployment, order: CompletionRequest) -> None:
+    def __init__(self, service: Service, deployment: Deployment, completion: CompletionRequest) -> None:
         self._deployment = deployment
-        self._order = order
+        self._completion = completion
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         self._queue: deque[tuple[int, Output]] = deque()
         self._taken = 0
         # Only the Manager's loop writes these.
         self._given = 0
-        self._unaccepted = set(range(len(order.works)))
+        self._unaccepted = set(range(len(completion.generations)))
         self._under_way = False
-        self._unfinished = len(order.works)
+        self._unfinished = len(completion.generations)
         self._refusal: RouteError | None = None
         self._over = asyncio.Event()
         self._running = service.submit(self._run())
@@ -65,7 +65,7 @@ class OutputQueue:
     async def _run(self) -> None:
         cancels: list[Callable[[], None]] = []
         try:
-            for index, work in enumerate(self._order.works):
+            for index, work in enumerate(self._completion.generations):
                 cancels.append(self._deployment.submit(work, partial(self._deliver, index)))
             await self._over.wait()
         except ExoError as error:
@@ -99,10 +99,10 @@ class OutputQueue:
         if output == Finished("cancelled"):
             message = "This request was cancelled from the Exo sidebar, or over HTTP."
             return RouteError(400, message, code="request_cancelled")  # clients would retry a 409 or a 5xx
-        if self._order.stream and self._given - self._taken > _MOST_UNSENT:
+        if self._completion.stream and self._given - self._taken > _MOST_UNSENT:
             message = f"The stream was cancelled, since its reader fell {_MOST_UNSENT:,} tokens behind."
             return RouteError(408, f"{message} Read it as it comes.", code="slow_reader")
-        if not self._order.stream and self._given > _MOST_IN_ONE_BODY:
+        if not self._completion.stream and self._given > _MOST_IN_ONE_BODY:
             message = f"The reply outgrew {_MOST_IN_ONE_BODY:,} tokens, counting n and top_logprobs."
             return RouteError(400, f"{message} Stream it, or set max_tokens.", code="reply_too_large")
         return None

@@ -17,11 +17,11 @@ _LINE_BREAKS = {mark.encode(): f"\\u{ord(mark):04x}".encode() for mark in "\x85\
 
 
 class Response:
-    def __init__(self, route_format: RouteFormat, order: CompletionRequest, model: str) -> None:
+    def __init__(self, route_format: RouteFormat, completion: CompletionRequest, model: str) -> None:
         self._route_format = route_format
-        self._order = order
-        self._envelope = route_format.envelope(order, model)
-        self._choices = [Choice(order, index) for index in range(len(order.works))]
+        self._completion = completion
+        self._envelope = route_format.envelope(completion, model)
+        self._choices = [Choice(completion, index) for index in range(len(completion.generations))]
 
     async def whole(self, batches: AsyncIterable[Batch]) -> bytes:
         parts: list[list[ChoiceDelta]] = [[] for _ in self._choices]
@@ -32,7 +32,7 @@ class Response:
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage()})
 
     async def events(self, batches: AsyncIterable[Batch]) -> AsyncIterator[bytes]:
-        """Raises a Refusal only before it has yielded anything."""
+        """Raises a RouteError only before it has yielded anything."""
         begun = False
         try:
             async for batch in batches:
@@ -48,7 +48,7 @@ class Response:
             yield _event(openai_json.error(refusal)) + _DONE
         else:
             usage = _event({**self._envelope, "choices": [], "usage": self._usage()})
-            yield usage + _DONE if self._order.include_usage else _DONE
+            yield usage + _DONE if self._completion.include_usage else _DONE
 
     def _parts(self, batch: Batch) -> Iterable[tuple[int, ChoiceDelta]]:
         return ((index, part) for index, output in batch for part in self._choices[index].advance(output))
@@ -58,14 +58,14 @@ class Response:
         return [{"index": index, **opening} for index in range(len(self._choices))] if opening else []
 
     def _choice(self, index: int, part: ChoiceDelta) -> Json:
-        return self._route_format.choice(self._order, index, part)
+        return self._route_format.choice(self._completion, index, part)
 
     def _chunk(self, choice: Json) -> bytes:
-        usage = {"usage": None} if self._order.include_usage else {}
+        usage = {"usage": None} if self._completion.include_usage else {}
         return _event({**self._envelope, "choices": [choice], **usage})
 
     def _usage(self) -> Json:
-        return openai_json.usage(self._choices, self._order.n)
+        return openai_json.usage(self._choices, self._completion.n)
 
 
 def _event(body: Json) -> bytes:

@@ -21,7 +21,7 @@ class _Call(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolChoice:
     tools: list[dict[str, Any]]  # those that the model is told of
     demanded: bool  # whether it has to call one
 
@@ -29,14 +29,14 @@ class Offer:
         return {"anyOf": [_call_schema(index, tool["function"]) for index, tool in enumerate(self.tools)]}
 
 
-def read_offer(given: Mapping[str, Any]) -> Offer:
+def read_tool_choice(given: Mapping[str, Any]) -> ToolChoice:
     tools = {tool["function"]["name"]: tool for tool in checked_tools(given.get("tools"))}
     mode, names = _choice(given.get("tool_choice", "auto"), list(tools))
     if unknown := [name for name in names if name not in tools]:
         raise RequestError(f"tool_choice names {unknown[0][:200]!r}, which is not among tools. Add it there.")
     if mode == "required" and not names:
         raise RequestError("tool_choice demands a call, but there are no tools. Add some.")
-    return Offer([tools[name] for name in dict.fromkeys(names)], mode == "required")
+    return ToolChoice([tools[name] for name in dict.fromkeys(names)], mode == "required")
 
 
 def demanded_call(text: str) -> CalledTool:

@@ -80,13 +80,15 @@ TAGS = (
 )
 
 
-def choose_frame(model_type: str, template: str, vocabulary: Container[str]) -> ReasoningFormat | None:
+def choose_reasoning_format(
+    model_type: str, template: str, vocabulary: Container[str]
+) -> ReasoningFormat | None:
     if model_type == "gpt_oss" or ("<|channel|>" in template and HEADER_END in template):
         return HARMONY
     if model_type == "muse_spark" or MUSE.think in template:
         return MUSE
     if all(token in vocabulary for token in ("<|open|>", "<|close|>", "<|sep|>", *XTML.ends)):
         return XTML
-    in_template = (frame for frame in TAGS if frame.think in template or frame.close in template)
-    in_vocabulary = (frame for frame in TAGS if frame.close in vocabulary)
+    in_template = (tags for tags in TAGS if tags.think in template or tags.close in template)
+    in_vocabulary = (tags for tags in TAGS if tags.close in vocabulary)
     return next(in_template, None) or next(in_vocabulary, None)

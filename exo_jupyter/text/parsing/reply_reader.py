@@ -26,11 +26,11 @@ class Delta:
     calls: tuple[CalledTool, ...] = ()
     held: str = ""
     held_reasoning: str = ""
-    draft: str = ""
-    draft_at: int = 0
+    unclosed: str = ""
+    unclosed_at: int = 0
 
 
-class Calls:
+class CallReader:
     """Reads one reply's calls. Their ids follow from `salt` and their order, so a replay repeats them.
 
     Markers with no call between them are text or, if `meant`, an error.
@@ -75,13 +75,13 @@ class ReplyReader:
     """Without a `splitter`, all is text."""
 
     def __init__(
-        self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: Calls | None = None
+        self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: CallReader | None = None
     ) -> None:
         self._stops = StopStrings(stops)
         self._splitter = splitter or Splitter({"text": SplitterState("text")}, "text")
         self._calls = calls
-        self._draft = self._splitter.draft
-        self._told = self._told_length = 0  # of the draft: pieces, and their characters
+        self._unclosed = self._splitter.unclosed
+        self._told = self._told_length = 0  # of the unclosed call: pieces, and their characters
 
     @property
     def stopped(self) -> bool:
@@ -102,17 +102,19 @@ class ReplyReader:
             return Delta(text, reasoning, calls)
         kind, held = self._splitter.held()
         held_text, held_reasoning = (held, "") if kind == "text" else ("", held)
-        return Delta(text, reasoning, calls, self._stops.held + held_text, held_reasoning, *self._drafted())
+        return Delta(
+            text, reasoning, calls, self._stops.held + held_text, held_reasoning, *self._unclosed_news()
+        )
 
     def finish(self, piece: str = "", *, cut: bool) -> Delta:
         """Release all. If the model was `cut` short, an open call is only text: it may lack arguments."""
         parts = self._splitter.add(piece) + self._splitter.finish()
-        draft = "".join(self._splitter.draft)
-        if draft and not cut:
-            parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", draft))
+        unclosed = "".join(self._splitter.unclosed)
+        if unclosed and not cut:
+            parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", unclosed))
         text, reasoning, calls = self._gather(parts)
         return Delta(
-            text + self._stops.flush() + (draft if cut and not self.stopped else ""), reasoning, calls
+            text + self._stops.flush() + (unclosed if cut and not self.stopped else ""), reasoning, calls
         )
 
     def _gather(self, parts: Iterable[OutputPart]) -> tuple[str, str, tuple[CalledTool, ...]]:
@@ -128,12 +130,12 @@ class ReplyReader:
                 text.append(self._stops.add(content))
         return "".join(text), "".join(reasoning), tuple(calls)
 
-    def _drafted(self) -> tuple[str, int]:
+    def _unclosed_news(self) -> tuple[str, int]:
         splitter = self._splitter
         if splitter.kind not in ("call", "header"):
             return "", 0
-        if splitter.draft is not self._draft:
-            self._draft, self._told, self._told_length = splitter.draft, 0, 0
-        new, at = "".join(self._draft[self._told :]), self._told_length
-        self._told, self._told_length = len(self._draft), at + len(new)
+        if splitter.unclosed is not self._unclosed:
+            self._unclosed, self._told, self._told_length = splitter.unclosed, 0, 0
+        new, at = "".join(self._unclosed[self._told :]), self._told_length
+        self._told, self._told_length = len(self._unclosed), at + len(new)
         return new + splitter.pending, at

@@ -32,14 +32,14 @@ class SplitterState:
     route: Callable[[str], str | None] | None = None
 
     @property
-    def is_drafted(self) -> bool:
+    def is_buffered(self) -> bool:
         return self.kind in ("call", "header")
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         markers = "|".join(map(re.escape, sorted(self.exits, key=len, reverse=True))) or "(?!)"
         space = "[ \n]" if self.kind == "fork" else "\n"
-        return re.compile(f"{space}{{0,{0 if self.is_drafted else PADDING}}}({markers})")
+        return re.compile(f"{space}{{0,{0 if self.is_buffered else PADDING}}}({markers})")
 
     def undecided(self, text: str, at: int) -> int:
         """From where on `text[at:]` could still turn out to be a marker."""
@@ -48,7 +48,7 @@ class SplitterState:
             waiting = any(len(text) - start < len(m) and m.startswith(text[start:]) for m in self.exits)
             return at if waiting else len(text)
         start = min((partial_match(text, marker, at) for marker in self.exits), default=len(text))
-        if self.is_drafted or not self.exits:
+        if self.is_buffered or not self.exits:
             return start
         before = text[max(at, start - PADDING) : start]
         return start - len(before) + len(before.rstrip("\n"))
@@ -74,7 +74,7 @@ class Splitter:
         self._begun: set[str] = set()
         self._interrupted: set[str] = set()
         self.pending = ""
-        self.draft: list[str] = []
+        self.unclosed: list[str] = []
 
     @property
     def kind(self) -> str:
@@ -84,13 +84,13 @@ class Splitter:
         return [part for part in self._split(self.pending + piece, final=False) if part.text]
 
     def finish(self) -> list[OutputPart]:
-        """The output has ended. What `draft` holds afterwards was never closed."""
+        """The output has ended. What `unclosed` holds afterwards was never closed."""
         return [part for part in self._split(self.pending, final=True) if part.text]
 
     def held(self) -> OutputPart:
         """What `pending` would add to the text or the reasoning if the output ended here."""
         kind: Kind = "reasoning" if self.kind == "reasoning" else "text"
-        if self._state.is_drafted or not self.pending:
+        if self._state.is_buffered or not self.pending:
             return OutputPart(kind, "")
         return OutputPart(kind, "\n" * (kind in self._interrupted) + self.pending)
 
@@ -116,8 +116,8 @@ class Splitter:
     def _take(self, text: str) -> OutputPart:
         if not text:
             return OutputPart("text", "")
-        if self._state.is_drafted:
-            self.draft.append(text)
+        if self._state.is_buffered:
+            self.unclosed.append(text)
             return OutputPart("text", "")
         return self._say("reasoning" if self.kind == "reasoning" else "text", text)
 
@@ -129,14 +129,14 @@ class Splitter:
 
     def _cross(self, marker: str, padded: str) -> OutputPart:
         old = self._state
-        name = old.route("".join(self.draft)) if old.route else old.exits[marker]
+        name = old.route("".join(self.unclosed)) if old.route else old.exits[marker]
         new = self._state = self._states[name or old.otherwise]
-        self._padding = 0 if new.is_drafted or not name else PADDING
+        self._padding = 0 if new.is_buffered or not name else PADDING
         if new.kind == "call":
             self._interrupted |= self._begun
-            self.draft.append(padded)
+            self.unclosed.append(padded)
             return OutputPart("text", "")
-        whole, self.draft = "".join(self.draft) + marker, []
+        whole, self.unclosed = "".join(self.unclosed) + marker, []
         if not name:
             return self._say("text", whole)
         self._interrupted |= self._begun

@@ -6,7 +6,7 @@ from exo_jupyter.text.tools.formats import ToolFormat
 
 
 def states_of(
-    frame: ReasoningFormat | None, calls: ToolFormat | None, *, verbatim: bool = False
+    tags: ReasoningFormat | None, calls: ToolFormat | None, *, verbatim: bool = False
 ) -> dict[str, SplitterState]:
     """A turn begins in "start". With `verbatim`, nothing is a marker once the answer has begun."""
     answer = "plain" if verbatim else "text"
@@ -19,19 +19,19 @@ def states_of(
     }
     if calls:
         states |= _call_states(calls)
-    if frame and frame.route:
+    if tags and tags.route:
         states["start"] = SplitterState(
-            "header", {HEADER_END: answer}, route=_router(frame.route, calls, answer)
+            "header", {HEADER_END: answer}, route=_router(tags.route, calls, answer)
         )
-        states["reasoning"] = SplitterState("reasoning", {frame.close: "start"})
-        states["text"] = SplitterState("text", opening | {frame.close: "start"})
-    elif frame:
-        first |= {frame.answer: answer} if frame.answer else {}
+        states["reasoning"] = SplitterState("reasoning", {tags.close: "start"})
+        states["text"] = SplitterState("text", opening | {tags.close: "start"})
+    elif tags:
+        first |= {tags.answer: answer} if tags.answer else {}
         # Reasoning can only come first, so that an answer is free to mention its marker.
-        states["start"] = SplitterState("fork", first | {frame.think: "reasoning"}, answer)
-        states["reasoning"] = SplitterState("reasoning", {frame.close: "thought"})
+        states["start"] = SplitterState("fork", first | {tags.think: "reasoning"}, answer)
+        states["reasoning"] = SplitterState("reasoning", {tags.close: "thought"})
         states["thought"] = SplitterState("fork", first, answer)
-        states["text"] = SplitterState("text", opening | dict.fromkeys(frame.trailers, "text"))
+        states["text"] = SplitterState("text", opening | dict.fromkeys(tags.trailers, "text"))
     return states
 
 
@@ -44,5 +44,7 @@ def _call_states(calls: ToolFormat) -> dict[str, SplitterState]:
 
 
 def _router(route: Route, calls: ToolFormat | None, answer: str) -> Route:
-    states = {"text": answer, "reasoning": "reasoning"} | ({"call": "call"} if calls and calls.frame else {})
+    states = {"text": answer, "reasoning": "reasoning"} | (
+        {"call": "call"} if calls and calls.reasoning_format else {}
+    )
     return lambda header: states.get(route(header) or "")

@@ -18,7 +18,7 @@ _ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
 class Dsml:
-    frame = THINK
+    reasoning_format = THINK
     calls = DSML
     thinks = True
 

@@ -22,10 +22,10 @@ class EndMarkers:
     spelt: str = ""  # one that the vocabulary lacks, so that the model writes it in several tokens
 
 
-def find_closers(chat_format: ChatFormat, markers: Collection[str]) -> EndMarkers:
+def find_end_markers(chat_format: ChatFormat, markers: Collection[str]) -> EndMarkers:
     """The first of the `markers` after the assistant's words that the model does not write within a turn."""
-    frame, calls = chat_format.frame, chat_format.calls
-    if frame and frame.ends:  # its template closes an earlier turn otherwise than the model does
+    tags, calls = chat_format.reasoning_format, chat_format.calls
+    if tags and tags.ends:  # its template closes an earlier turn otherwise than the model does
         return EndMarkers()
     within, after_calls = _turn_with_calls(chat_format)
     within += " ".join(own_markers(chat_format))

@@ -36,10 +36,10 @@ To call one, write the following, with its name and arguments, and then stop to 
 If you need no tool, or have the results, answer in plain text."""
 
 
-def about_tools(tools: Sequence[Json], habits: TemplateBehavior) -> str:
-    if habits.calls is SMOLLM2:
+def about_tools(tools: Sequence[Json], behavior: TemplateBehavior) -> str:
+    if behavior.calls is SMOLLM2:
         return _SMOLLM2.format(tools=to_json(tools))
-    return _ANY_MODEL.format(tools="\n".join(map(to_json, tools)), example=habits.example)
+    return _ANY_MODEL.format(tools="\n".join(map(to_json, tools)), example=behavior.example)
 
 
 def about_results(results: Sequence[Json]) -> str:

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.parsing.reasoning_formats import HARMONY, choose_frame
+from exo_jupyter.text.parsing.reasoning_formats import HARMONY, choose_reasoning_format
 from exo_jupyter.text.prompting import rewriting
 from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.prompting.instructions import about_results, about_tools, asking_for_answer
 from exo_jupyter.text.prompting.template_behavior import (
     QUESTION,
     TemplateBehavior,
-    find_habits,
+    find_behavior,
     roles_wanting_parts,
 )
 from exo_jupyter.text.tools.formats import SMOLLM2, ToolFormat
@@ -35,17 +35,17 @@ class Template:
         source = tokenizer.chat_template or ""
         self._source = "\n".join(source.values()) if isinstance(source, dict) else source
         self._has_tool_template = isinstance(source, dict) and "tool_use" in source
-        self.frame = choose_frame(model_type, self._source, vocabulary)
+        self.reasoning_format = choose_reasoning_format(model_type, self._source, vocabulary)
 
     @property
     def calls(self) -> ToolFormat:
-        return self._habits.calls
+        return self._behavior.calls
 
     @cached_property
     def thinks(self) -> bool:
         """A vocabulary's markers prove nothing: a family's models that never think have them too."""
-        frame = self.frame
-        framed = frame and (frame.route or frame.think in self._source or frame.close in self._source)
+        tags = self.reasoning_format
+        framed = tags and (tags.route or tags.think in self._source or tags.close in self._source)
         return bool(framed or self._switch)
 
     def render(
@@ -64,14 +64,14 @@ class Template:
             messages, tools = asking_for_answer(self._rewritten(messages, ())), ()
         elif tools or any("tool_calls" in message for message in messages):
             messages = self._rewritten(messages, tools)
-        if messages[0]["role"] == "system" and messages[1:] and not self._habits.has_system:
+        if messages[0]["role"] == "system" and messages[1:] and not self._behavior.has_system:
             messages = rewriting.instructed(messages[1:], messages[0]["content"], has_system=False)
-        if self.frame is HARMONY:
+        if self.reasoning_format is HARMONY:
             messages = list(map(_for_harmony, messages))
         switch = (
             {} if thinking is None or not self._switch else {self._switch: _SWITCHES[self._switch][thinking]}
         )
-        listed = tools if tools and self._habits.lists_tools else ()
+        listed = tools if tools and self._behavior.lists_tools else ()
         variables = switch | {"add_generation_prompt": opens_turn}
         try:
             prompt = self._apply(rewriting.with_parts(messages, self._wanting_parts), listed, **variables)
@@ -108,37 +108,41 @@ class Template:
 
     def _without_switch(self, prompt: str, thinking: bool) -> str:
         """Where the model decides for itself, the start of its turn is written for it."""
-        if not self.thinks or not self.frame:
+        if not self.thinks or not self.reasoning_format:
             if thinking:
                 raise RequestError("This model does not think before it answers. Leave out thinking=True.")
             return ""
-        if self.frame is HARMONY or prompt.rstrip().endswith(self.frame.think):
+        if self.reasoning_format is HARMONY or prompt.rstrip().endswith(self.reasoning_format.think):
             if not thinking:
                 raise RequestError("This model always thinks before it answers. Leave out thinking=False.")
             return ""
-        if prompt.rstrip().endswith(self.frame.close):
+        if prompt.rstrip().endswith(self.reasoning_format.close):
             if thinking:
                 raise RequestError("This model's template rules out thinking. Leave out thinking=True.")
             return ""
-        return self.frame.think if thinking else self.frame.answer or self.frame.think + self.frame.close
+        return (
+            self.reasoning_format.think
+            if thinking
+            else self.reasoning_format.answer or self.reasoning_format.think + self.reasoning_format.close
+        )
 
     def _rewritten(self, messages: Sequence[Json], tools: Sequence[Json]) -> Sequence[Json]:
-        habits = self._habits
-        if habits.calls.identify:
-            messages = list(rewriting.with_ids(messages, habits.calls.identify))
-        if not habits.takes_parallel_calls:
+        behavior = self._behavior
+        if behavior.calls.identify:
+            messages = list(rewriting.with_ids(messages, behavior.calls.identify))
+        if not behavior.takes_parallel_calls:
             messages = list(rewriting.one_call_a_turn(messages))
-        if habits.wants_strings:
+        if behavior.wants_strings:
             messages = rewriting.with_string_arguments(messages)
-        if not habits.writes_calls and habits.calls.write:
-            messages = list(rewriting.calls_as_text(messages, habits.calls.write))
-        if not habits.shows_results:
+        if not behavior.writes_calls and behavior.calls.write:
+            messages = list(rewriting.calls_as_text(messages, behavior.calls.write))
+        if not behavior.shows_results:
             messages = list(rewriting.results_as_text(messages, about_results))
-        if tools and not habits.lists_tools:
+        if tools and not behavior.lists_tools:
             messages = rewriting.instructed(
-                messages, about_tools(tools, habits), has_system=habits.has_system
+                messages, about_tools(tools, behavior), has_system=behavior.has_system
             )
-        elif tools and habits.needs_system and messages[0]["role"] not in ("system", "developer"):
+        elif tools and behavior.needs_system and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": ""}, *messages]
         return messages
 
@@ -147,16 +151,16 @@ class Template:
         return roles_wanting_parts(self._try)
 
     @cached_property
-    def _habits(self) -> TemplateBehavior:
-        return find_habits(self._attempt, self.frame, self._source, self._vocabulary)
+    def _behavior(self) -> TemplateBehavior:
+        return find_behavior(self._attempt, self.reasoning_format, self._source, self._vocabulary)
 
     @cached_property
     def _switch(self) -> str | None:
-        if self.frame is HARMONY:  # its template prints any effort, but the model knows no "none"
+        if self.reasoning_format is HARMONY:  # its template prints any effort, but the model knows no "none"
             return None
         for name, values in _SWITCHES.items():
             off, on = (self._attempt([QUESTION], (), **{name: value}) for value in values)
-            opens = self.frame and off.rstrip().endswith(self.frame.think)
+            opens = self.reasoning_format and off.rstrip().endswith(self.reasoning_format.think)
             if off and on and off != on and not opens:
                 return name
         return None

@@ -48,12 +48,12 @@ class TemplateBehavior:
     needs_system: bool = False  # it lists tools only within a system message
 
 
-def find_habits(
-    attempt: Attempt, frame: ReasoningFormat | None, source: str, vocabulary: Container[str]
+def find_behavior(
+    attempt: Attempt, tags: ReasoningFormat | None, source: str, vocabulary: Container[str]
 ) -> TemplateBehavior:
     lists_alone, lists_in_system = (_lists_tools(attempt, each) for each in ([QUESTION], [_SYSTEM, QUESTION]))
     lists_tools, asked = lists_alone or lists_in_system, attempt([QUESTION], [TOOL])
-    habits = partial(
+    behavior = partial(
         TemplateBehavior,
         lists_tools=lists_tools,
         has_system=_SYSTEM["content"] in attempt([_SYSTEM, QUESTION], []),
@@ -66,23 +66,23 @@ def find_habits(
         if not _shows(later, 1):
             continue
         own = partial(
-            habits,
+            behavior,
             writes_calls=True,
             shows_results=True,
             wants_strings=wants_strings,
             takes_parallel_calls=_shows(attempt(two, [TOOL]), 2),
         )
-        if found := _written_call(attempt(one, [TOOL]), asked, frame):
+        if found := _written_call(attempt(one, [TOOL]), asked, tags):
             return own(*found)
         keeping.append(own)
-    calls = _for_any_template(frame, source, vocabulary)
+    calls = _for_any_template(tags, source, vocabulary)
     assert calls.write
     example = calls.write([_call(0)._asdict()])
     if lists_tools and keeping:  # the model has a format of its own, though we cannot read it
         return keeping[0](calls, example)
     history = list(calls_as_text(round_of_calls(1), calls.write))
     shows_results = lists_tools and _shows(attempt(history, [TOOL]), 1)
-    return habits(calls, example, writes_calls=False, shows_results=shows_results)
+    return behavior(calls, example, writes_calls=False, shows_results=shows_results)
 
 
 def roles_wanting_parts(attempt: Attempt) -> frozenset[str]:
@@ -108,12 +108,12 @@ def _lists_tools(attempt: Attempt, messages: Sequence[Json]) -> bool:
     return any(text in offered and text not in plain for text in ("trial-tool", "tool_name"))
 
 
-def _for_any_template(frame: ReasoningFormat | None, source: str, vocabulary: Container[str]) -> ToolFormat:
+def _for_any_template(tags: ReasoningFormat | None, source: str, vocabulary: Container[str]) -> ToolFormat:
     if PYTHONIC.open in vocabulary or PYTHONIC.open in source or "<|tool_list_start|>" in source:
         return PYTHONIC
     if GRANITE.open in source and "<|start_of_role|>" in source:
         return GRANITE
-    is_smollm2 = "assistant named SmolLM," in source and not frame  # its successors think, and call otherwise
+    is_smollm2 = "assistant named SmolLM," in source and not tags  # its successors think, and call otherwise
     return SMOLLM2 if is_smollm2 else HERMES
 
 
@@ -136,12 +136,12 @@ def _shows(prompt: str, count: int) -> bool:
     return all(f"value {n + 1}" in prompt and f"trial-result-{n}" in prompt for n in range(count))
 
 
-def _written_call(rendered: str, asked: str, frame: ReasoningFormat | None) -> tuple[ToolFormat, str] | None:
+def _written_call(rendered: str, asked: str, tags: ReasoningFormat | None) -> tuple[ToolFormat, str] | None:
     """The format that reads back the call in `rendered`, and that call's text."""
     turn, opening = (text.rpartition(QUESTION["content"])[2] for text in (rendered, asked))
     turn = turn.partition("trial-result")[0]
     for form in (*FORMATS, *_tagged_json(turn, opening)):
-        if form.frame in (None, frame):
+        if form.reasoning_format in (None, tags):
             # Only a format without an opening marker needs to know where the model takes over.
             own = turn if form.open and not form.bare else turn.removeprefix(opening)
             if raw := _read_back(own, form):
@@ -158,10 +158,12 @@ def _tagged_json(turn: str, opening: str) -> Iterator[ToolFormat]:
 
 
 def _read_back(turn: str, form: ToolFormat) -> str | None:
-    splitter = Splitter(states_of(form.frame, form), "start" if form.bare or not form.open else "text")
+    splitter = Splitter(
+        states_of(form.reasoning_format, form), "start" if form.bare or not form.open else "text"
+    )
     closed = [part.text for part in splitter.add(turn) + splitter.finish() if part.kind == "call"]
     # A call that ends with the turn is followed by the template's own markers.
-    text = closed[0] if closed else "".join(splitter.draft)
+    text = closed[0] if closed else "".join(splitter.unclosed)
     ends = ('"}', '"}}', '"}]', "</atem:function_calls>")
     for raw in (text, *(text[: text.find(end) + len(end)] for end in ends)):
         try:

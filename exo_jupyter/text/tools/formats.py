@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 from exo_jupyter.text.parsing.reasoning_formats import HARMONY, MUSE, XTML, ReasoningFormat
 from exo_jupyter.text.prompting.chat_messages import Json, to_json
-from exo_jupyter.text.tools.gemma import Gemma
-from exo_jupyter.text.tools.plain import NamedJson, read_bare_json, read_json, read_python
-from exo_jupyter.text.tools.tagged import Tagged, cdata, own_lines
+from exo_jupyter.text.tools.gemma import GemmaReader
+from exo_jupyter.text.tools.plain import NamedJsonReader, read_bare_json, read_json, read_python
+from exo_jupyter.text.tools.tagged import TaggedReader, cdata, own_lines
 from exo_jupyter.text.tools.values import ParsedCall, Reader, Signatures
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     name: str
-    open: str  # empty: a header of the `frame` announces the call
+    open: str  # empty: a header of the `reasoning_format` announces the call
     close: str  # empty: the call runs to the end of the turn
     reader: Reader
     other_open: str = ""  # which models write in the place of `open`
     bare: str = ""  # an answer that begins with this may be a call, without `open`
     has_json: bool = False  # so `close` means nothing inside a JSON string
-    frame: ReasoningFormat | None = None  # the only one that it goes with
+    reasoning_format: ReasoningFormat | None = None  # the only one that it goes with
     ends: tuple[str, ...] = ()  # tokens that end a turn with calls
     write: Callable[[Sequence[Json]], str] | None = None  # for templates that cannot
     identify: Callable[[str, int], str] | None = None  # where the model reads ids: from a name and a count
@@ -43,10 +43,10 @@ def _or_json(other: Reader) -> Reader:
 
 def _keys_and_values(prefix: str) -> Reader:
     argument = rf"<{prefix}arg_key>([^<]*)</{prefix}arg_key>\s*<{prefix}arg_value>"
-    return _or_json(Tagged(r"([^\s<]+)", r"\Z", argument, f"</{prefix}arg_value>"))
+    return _or_json(TaggedReader(r"([^\s<]+)", r"\Z", argument, f"</{prefix}arg_value>"))
 
 
-def _invoke(prefix: str, around: str = "") -> Tagged:
+def _invoke(prefix: str, around: str = "") -> TaggedReader:
     call, end = rf'<{prefix}invoke name="([^"]*)">', f"</{prefix}invoke>"
     if around:
         call, end = (
@@ -54,7 +54,7 @@ def _invoke(prefix: str, around: str = "") -> Tagged:
             rf"{end}(?:\s*</{around}>)?",
         )
     argument = rf'<{prefix}parameter name="([^"]*)"(?: string="(true|false)")?>'
-    return Tagged(call, end, argument, f"</{prefix}parameter>")
+    return TaggedReader(call, end, argument, f"</{prefix}parameter>")
 
 
 def _dsml(prefix: str, block: str) -> ToolFormat:
@@ -80,25 +80,27 @@ def _write_python(calls: Sequence[Json]) -> str:
     return f"<|tool_call_start|>[{', '.join(map(one, calls))}]<|tool_call_end|>"
 
 
-_FUNCTION = Tagged("<function=([^<>]*)>", "</function>", "<parameter=([^<>]*)>", "</parameter>", own_lines)
-_XTML = Tagged(
+_FUNCTION = TaggedReader(
+    "<function=([^<>]*)>", "</function>", "<parameter=([^<>]*)>", "</parameter>", own_lines
+)
+_XTML = TaggedReader(
     r'<\|open\|>call tool="([^"]*)"[^<]*<\|sep\|>',
     r"<\|close\|>call<\|sep\|>",
     r'<\|open\|>argument key="([^"]*)"(?: type="(\w+)")?<\|sep\|>',
     "<|close|>argument<|sep|>",
     whole=(r"<\|open\|>json[^<]*<\|sep\|>", "<|close|>json<|sep|>"),
 )
-_MINICPM = Tagged('"([^"]*)">', r"\Z", '<param name="([^"]*)">', "</param>", cdata)
-_KIMI = NamedJson(
+_MINICPM = TaggedReader('"([^"]*)">', r"\Z", '<param name="([^"]*)">', "</param>", cdata)
+_KIMI = NamedJsonReader(
     r"<\|tool_call_begin\|>\s*+(?:functions\.)?([^\s<:]+):\d+\s*<\|tool_call_argument_begin\|>",
     r"<\|tool_call_end\|>",
 )
-_DEEPSEEK = NamedJson(
+_DEEPSEEK = NamedJsonReader(
     r"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?([^\s<]+)(?:<｜tool▁sep｜>|\s*```json)",
     r"(?:```)?<｜tool▁call▁end｜>",
 )
-_MISTRAL = _or_json(NamedJson(r"(?:\[TOOL_CALLS\])?([^\s\[]+)(?:\[CALL_ID\]\w*)?\s*\[ARGS\]"))
-_HARMONY = NamedJson(r"(?s)(?>.*?to=)(?:functions\.)?([^\s<]++).*?<\|message\|>")
+_MISTRAL = _or_json(NamedJsonReader(r"(?:\[TOOL_CALLS\])?([^\s\[]+)(?:\[CALL_ID\]\w*)?\s*\[ARGS\]"))
+_HARMONY = NamedJsonReader(r"(?s)(?>.*?to=)(?:functions\.)?([^\s<]++).*?<\|message\|>")
 
 HERMES = ToolFormat("Hermes", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_hermes)
 SMOLLM2 = ToolFormat("SmolLM2", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_list)
@@ -113,9 +115,9 @@ DSML = _dsml("｜DSML｜", "function_calls")
 
 # What a template may write. Of two that share their markers, the stricter comes first.
 FORMATS = (
-    ToolFormat("Harmony", "", HARMONY.close, _HARMONY, frame=HARMONY),
-    ToolFormat("Muse", "", MUSE.close, _invoke("atem:", around="atem:function_calls"), frame=MUSE),
-    ToolFormat("Kimi K3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>", _XTML, frame=XTML),
+    ToolFormat("Harmony", "", HARMONY.close, _HARMONY, reasoning_format=HARMONY),
+    ToolFormat("Muse", "", MUSE.close, _invoke("atem:", around="atem:function_calls"), reasoning_format=MUSE),
+    ToolFormat("Kimi K3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>", _XTML, reasoning_format=XTML),
     HERMES,
     ToolFormat("Qwen3-Coder", "<tool_call>", "</tool_call>", _or_json(_FUNCTION)),
     ToolFormat("GLM", "<tool_call>", "</tool_call>", _keys_and_values("")),
@@ -123,12 +125,12 @@ FORMATS = (
     ToolFormat("LongCat", "<longcat_tool_call>", "</longcat_tool_call>", _keys_and_values("longcat_")),
     ToolFormat("MiniMax M2", "<minimax:tool_call>", "</minimax:tool_call>", _invoke("")),
     ToolFormat("MiniCPM5", "<function name=", "</function>", _MINICPM),
-    ToolFormat("Gemma 4", "<|tool_call>", "<tool_call|>", Gemma('<|"|>'), ends=("<|tool_response>",)),
+    ToolFormat("Gemma 4", "<|tool_call>", "<tool_call|>", GemmaReader('<|"|>'), ends=("<|tool_response>",)),
     ToolFormat(
         "FunctionGemma",
         "<start_function_call>",
         "<end_function_call>",
-        Gemma("<escape>"),
+        GemmaReader("<escape>"),
         ends=("<start_function_response>",),
     ),
     ToolFormat(

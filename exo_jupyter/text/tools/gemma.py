@@ -4,16 +4,16 @@ import json
 import re
 from dataclasses import dataclass
 
-from exo_jupyter.text.tools.plain import NamedJson
+from exo_jupyter.text.tools.plain import NamedJsonReader
 from exo_jupyter.text.tools.values import ParsedCall, Signatures
 
 _BARE_KEY = re.compile(r'(?<=[{,])\s*+([^\s{}\[\],:"][^{}\[\],:"]*+):')
 _NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # what its templates make of null
-_CALLS = NamedJson(r"call:([^\s{]+)")
+_CALLS = NamedJsonReader(r"call:([^\s{]+)")
 
 
 @dataclass(frozen=True)
-class Gemma:
+class GemmaReader:
     quote: str
 
     def __call__(self, text: str, signatures: Signatures) -> list[ParsedCall]:

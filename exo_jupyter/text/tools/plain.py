@@ -29,7 +29,7 @@ def read_bare_json(text: str, signatures: Signatures) -> list[ParsedCall]:
 
 
 @dataclass(frozen=True)
-class NamedJson:
+class NamedJsonReader:
     """Calls that are each a `head` with the name, a JSON object, and a `tail`. Both are patterns."""
 
     head: str

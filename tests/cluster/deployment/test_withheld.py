@@ -13,11 +13,11 @@ def test_held_reasoning_stays_reasoning():
     assert released({"held_reasoning": "<"}, {"held_reasoning": "</th"}) == [("", "</th", "")]
 
 
-def test_a_draft_is_put_together_after_the_held_text():
-    assert released({"draft": "<call>a</"}, {"held": "ST", "draft": "</b", "draft_at": 7}) == [
+def test_an_unclosed_call_is_put_together_after_the_held_text():
+    assert released({"unclosed": "<call>a</"}, {"held": "ST", "unclosed": "</b", "unclosed_at": 7}) == [
         ("ST<call>a</b", "", "")
     ]
 
 
 def test_what_the_rank_has_released_is_not_released_again():
-    assert released({"held": "a", "draft": "<call>"}, {"text": "a<call>"}) == []
+    assert released({"held": "a", "unclosed": "<call>"}, {"text": "a<call>"}) == []

@@ -22,8 +22,8 @@ every_format = pytest.mark.parametrize("name", SAMPLES)
 
 
 def thought(name, reasoning):
-    frame = turn_in(name).frame
-    return frame.think + reasoning + frame.close + frame.restart
+    tags = turn_in(name).reasoning_format
+    return tags.think + reasoning + tags.close + tags.restart
 
 
 def whole_reply(name):
@@ -59,8 +59,8 @@ def test_mlx_lm_reads_the_samples_alike(name):
 def outputs(draw):
     """A format, and a jumble of its markers and calls that ends anywhere and is cut anywhere."""
     name = draw(st.sampled_from(sorted(SAMPLES)))
-    frame, form = turn_in(name).frame, format_named(name)
-    markers = [frame.think, frame.close, frame.restart, frame.answer, *frame.trailers, form.open, form.close]
+    tags, form = turn_in(name).reasoning_format, format_named(name)
+    markers = [tags.think, tags.close, tags.restart, tags.answer, *tags.trailers, form.open, form.close]
     words = [
         *markers,
         SAMPLES[name].raw,
@@ -94,14 +94,12 @@ def test_the_result_does_not_depend_on_the_cuts(case, cut, stops, verbatim):
 @given(outputs())
 def test_only_markers_and_the_space_around_them_are_left_out(case):
     turn, pieces = case
-    frame, splitter = turn.frame, Splitter(states_of(turn.frame, turn.calls), turn.place)
+    tags, splitter = turn.reasoning_format, Splitter(states_of(turn.reasoning_format, turn.calls), turn.place)
     parts = [*splitter.add("".join(pieces)), *splitter.finish()]
     kept = [
-        re.escape(text.lstrip("\n")) for text in [*(part.text for part in parts), "".join(splitter.draft)]
+        re.escape(text.lstrip("\n")) for text in [*(part.text for part in parts), "".join(splitter.unclosed)]
     ]
-    markers = filter(
-        None, [frame.think, frame.close, frame.restart, frame.answer, *frame.trailers, " ", "\n"]
-    )
+    markers = filter(None, [tags.think, tags.close, tags.restart, tags.answer, *tags.trailers, " ", "\n"])
     gap = f"(?:{'|'.join(map(re.escape, markers))})*"
     assert re.fullmatch(gap + gap.join(kept) + gap, "".join(pieces))
 
@@ -118,13 +116,13 @@ def test_what_is_no_marker_ends_up_in_the_reply_once(case, cut):
 @given(outputs())
 def test_what_is_held_is_what_a_cut_would_release(case):
     turn, pieces = case
-    reader, draft, text, reasoning = turn.reader(["ab!"]), "", "", ""
+    reader, unclosed, text, reasoning = turn.reader(["ab!"]), "", "", ""
     for count, piece in enumerate(pieces[:60], 1):
         delta = reader.add(piece)
         text, reasoning = text + delta.text, reasoning + delta.reasoning
-        draft = draft[: delta.draft_at] + delta.draft
+        unclosed = unclosed[: delta.unclosed_at] + delta.unclosed
         released = read(turn.reader(["ab!"]), ["".join(pieces[:count])], cut=True)
-        assert (text + delta.held + draft, reasoning + delta.held_reasoning) == released[:2]
+        assert (text + delta.held + unclosed, reasoning + delta.held_reasoning) == released[:2]
 
 
 @pytest.mark.parametrize("name", ["Hermes", "Harmony", "DSML", "Llama 3"])
@@ -138,7 +136,7 @@ def test_the_work_and_the_messages_grow_in_step_with_the_output(name, filler, mo
         reader = turn_in(name).reader(["never"])
         output = thought(name, filler * count) + SAMPLES[name].raw.replace("1010", filler * count)
         deltas = [reader.add(output[at : at + 3]) for at in range(0, len(output), 3)]
-        return sum(seen) + sum(len(d.held + d.held_reasoning + d.draft) for d in deltas)
+        return sum(seen) + sum(len(d.held + d.held_reasoning + d.unclosed) for d in deltas)
 
     assert cost(1200) < 4.4 * cost(300)
 
@@ -150,15 +148,15 @@ def test_a_possible_tag_is_released_at_the_end(cut):
     assert (delta.text, delta.held, reader.finish(cut=cut).text) == ("a ", "<", "<")
 
 
-@pytest.mark.parametrize("frame", TAGS, ids=lambda frame: frame.think)
-def test_reasoning_comes_first_or_not_at_all(frame):
+@pytest.mark.parametrize("tags", TAGS, ids=lambda tags: tags.think)
+def test_reasoning_comes_first_or_not_at_all(tags):
     def split(place, output):
-        return read(PromptedTurn("", frame, place, True, (), None).reader(), output)[:2]
+        return read(PromptedTurn("", tags, place, True, (), None).reader(), output)[:2]
 
-    assert split("reasoning", f"a{frame.close}b") == ("b", "a")
-    assert split("start", f"\n{frame.think}\na\n{frame.close}\n\n    b\n") == ("    b\n", "a")
-    assert split("reasoning", f"a{frame.close[:3]}") == ("", f"a{frame.close[:3]}")
-    mention = f"Use {frame.think} and {frame.close}."
+    assert split("reasoning", f"a{tags.close}b") == ("b", "a")
+    assert split("start", f"\n{tags.think}\na\n{tags.close}\n\n    b\n") == ("    b\n", "a")
+    assert split("reasoning", f"a{tags.close[:3]}") == ("", f"a{tags.close[:3]}")
+    mention = f"Use {tags.think} and {tags.close}."
     assert split("start", mention) == (mention, "")
 
 
