@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
 from exo_jupyter.protocol.errors import Failure, RankError, RequestError
+from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import (
     Appended,
@@ -35,22 +36,11 @@ from exo_jupyter.protocol.llm.requests import (
 from exo_jupyter.protocol.messages.rank import Cancel, Order, Produced, Start
 from exo_jupyter.protocol.status import RequestInfo, new_ticket
 
-
-class Withheld:
-    def __init__(self) -> None:
-        self._text = self._reasoning = ""
-        self._unclosed: list[str] = []  # characters
-
-    def follow(self, emitted: Emitted) -> None:
-        self._text, self._reasoning = emitted.held, emitted.held_reasoning
-        self._unclosed[emitted.unclosed_at :] = emitted.unclosed
-
-    def release(self) -> list[Emitted]:
-        text = self._text + "".join(self._unclosed)
-        return [Emitted(text, "", None, 0.0, self._reasoning)] if text or self._reasoning else []
-
-
+MAX_REQUESTS = 10_000
+_MOST_LISTED = 20
 _WINDOW_SECONDS = 3.0
+
+_ids = itertools.count()  # shared, since the warm-up's log and the users' reach the same ranks
 
 
 class Throughput:
@@ -80,12 +70,6 @@ class Throughput:
             self._times.popleft()
 
 
-MAX_REQUESTS = 10_000
-_MOST_LISTED = 20
-
-_ids = itertools.count()  # shared, since the warm-up's log and the users' reach the same ranks
-
-
 @dataclass
 class _Entry:
     work: Work  # it holds the seed, and sampling depends only on that and the position
@@ -96,7 +80,7 @@ class _Entry:
     arrived: float = field(default_factory=time.monotonic)
     hooked: set[int] = field(default_factory=set)  # the ranks that have fetched its hooks
     tokens: list[int] = field(default_factory=list)  # emitted so far
-    withheld: Withheld = field(default_factory=Withheld)
+    held_text: HeldText = field(default_factory=HeldText)
     sent: bool = False  # to the present ranks
     cancelled: bool = False
     revoked: bool = False  # cancelled by its ticket, so its caller may not know
@@ -307,7 +291,7 @@ class RequestLog:
                     self._record_change(entry.work, output)
                     continue
                 if isinstance(output, Emitted):
-                    entry.withheld.follow(output)
+                    entry.held_text.follow(output)
                     if output.token:
                         entry.tokens.append(output.token.id)
                         self.throughput.count()
@@ -356,7 +340,7 @@ class RequestLog:
     def _end(self, requests: list[int], ending: Ending) -> None:
         for request in requests:
             if entry := self._entries.pop(request, None):
-                for output in (*entry.withheld.release(), entry.explained(ending)):
+                for output in (*entry.held_text.release(), entry.explained(ending)):
                     entry.deliver(output)
         if not self._entries:
             self.throughput.rest()

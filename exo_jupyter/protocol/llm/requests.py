@@ -143,13 +143,13 @@ class CalledTool(Record, frozen=True):
 class Emitted(Message, frozen=True):
     """What one step added to a reply."""
 
-    text: str
-    held: str  # all text now held back as a possible stop string or marker; the reply's if ranks are lost
-    token: Token | None  # None for an end token, and for the release of held text
-    seconds: float  # since this request's previous Emitted, or its arrival
+    text: str = ""
+    held: str = ""  # all text now held back as a possible stop string or marker; see HeldText
+    token: Token | None = None  # None for an end token, and for the release of held text
+    seconds: float = 0.0  # since this request's previous Emitted, or its arrival
     reasoning: str = ""
     calls: tuple[CalledTool, ...] = ()
-    # More that is held back, which the Manager releases if the ranks are lost. An open call can be long, so
+    # More that is held back: reasoning, and a tool call that is not closed yet. A call can be long, so
     # only its news is sent: it is now the first `unclosed_at` characters of what it was, then `unclosed`.
     held_reasoning: str = ""
     unclosed: str = ""

@@ -3,12 +3,14 @@
 import time
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import (
     Emitted,
@@ -25,9 +27,12 @@ from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Valu
 from exo_jupyter.rank.runtime.command_stream import Result
 from exo_jupyter.rank.runtime.futures import Request
 from exo_jupyter.text.detokenizer import Detokenizer
-from exo_jupyter.text.parsing.reply_reader import Delta, ReplyReader
+from exo_jupyter.text.parsing.reply_reader import ReplyReader
 from exo_jupyter.text.structured_output import GrammarMatcher
 from exo_jupyter.text.vocabulary import Vocabulary
+
+_SHORTEST_ROOM = 256  # tokens: with less memory left, a reply of open length is refused and not cut short
+_MAX_LOGITS_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -76,12 +81,13 @@ class OutputProcessor:
         self._matcher = generation.matcher
         context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
         self._detokenizer = Detokenizer(vocabulary.decode, context)
-        self._latest = Delta()
-        self._owed: Delta | None = None  # what the reply so far says, until it is emitted
+        self._held = HeldText()
+        self._owed: Emitted | None = None  # what the reply so far says, until it is emitted
         for token in generation.prompt[self.prompt_tokens :]:
-            self._latest = self._read(token)
+            delta = self._read(token)
+            self._held.follow(delta)
             if not is_delivered:
-                self._owed = _joined(self._owed or Delta(), self._latest)
+                self._owed = _joined(self._owed or Emitted(), delta)
         self._end_tokens = end_tokens
         self._remaining = generation.max_tokens
         self._previous = arrived
@@ -89,7 +95,7 @@ class OutputProcessor:
     def advance(self, outcome: Sampled) -> list[Output]:
         """The outputs for one more token. The last is Finished if the reply is complete."""
         if outcome.token in self._end_tokens or self._is_over:  # the given tokens may have ended it
-            return [self._emit(self._rest(cut=False), None), self._finished()]
+            return [self._emit(self._flush(cut=False), None), self._finished()]
         self._remaining -= 1
         piece = self._vocabulary.piece
         alternatives = tuple(
@@ -99,24 +105,26 @@ class OutputProcessor:
         token = Token(outcome.token, piece(outcome.token), outcome.logprob, alternatives)
         emitted = self._emit(self._read(outcome.token), token)
         if self._is_over:
-            return [emitted, *self.release(), self._finished()]
+            return [emitted, *self.finish(), self._finished()]
         if self._remaining:
             return [emitted]
-        return [emitted, *self.release(), self._finished() if self._reader.stopped else Finished("length")]
+        return [emitted, *self.finish(), self._finished() if self._reader.stopped else Finished("length")]
 
-    def release(self) -> list[Output]:
-        """Whatever was held back, because the request is ending."""
-        rest, latest = self._rest(cut=True), self._latest
-        news = (
-            rest != Delta() or latest.held or latest.held_reasoning or latest.unclosed or latest.unclosed_at
-        )
-        return [self._emit(rest, None)] if news or self._owed else []
+    def finish(self) -> list[Output]:
+        """The last output of a reply that has no end token, unless that would change nothing."""
+        rest = self._flush(cut=True)
+        # Even with nothing to add, it withdraws held text that has turned out to be a stop string.
+        return [self._emit(rest, None)] if rest != Emitted() or self._owed or self._held.release() else []
+
+    def _flush(self, cut: bool) -> Emitted:
+        """Ends the reader's input: what it held back is settled, and half a character is given up on."""
+        return self._reader.finish(self._detokenizer.flush(), cut=cut)
 
     @property
     def _is_over(self) -> bool:
         return self._reader.stopped or bool(self._matcher and self._matcher.is_complete)
 
-    def _read(self, token: int) -> Delta:
+    def _read(self, token: int) -> Emitted:
         if self._matcher:
             self._matcher.consume(token)
         delta = self._reader.add(self._detokenizer.add(token))
@@ -125,26 +133,21 @@ class OutputProcessor:
             self._matcher = None
         return delta
 
-    def _rest(self, cut: bool) -> Delta:
-        return self._reader.finish(self._detokenizer.flush(), cut=cut)
-
     def _finished(self) -> Finished:
         return Finished("tool_calls" if self._reader.has_calls else "stop")
 
-    def _emit(self, delta: Delta, token: Token | None) -> Emitted:
+    def _emit(self, delta: Emitted, token: Token | None) -> Emitted:
         if self._owed:
             delta, self._owed = _joined(self._owed, delta), None
         now = time.perf_counter()
-        seconds, self._previous, self._latest = now - self._previous, now, delta
-        return Emitted(token=token, seconds=seconds, **vars(delta))
+        seconds, self._previous = now - self._previous, now
+        self._held.follow(delta)
+        return replace(delta, token=token, seconds=seconds)
 
 
-def _joined(first: Delta, second: Delta) -> Delta:
+def _joined(first: Emitted, second: Emitted) -> Emitted:
     text, reasoning = first.text + second.text, first.reasoning + second.reasoning
     return replace(second, text=text, reasoning=reasoning, calls=(*first.calls, *second.calls))
-
-
-_SHORTEST_ROOM = 256  # tokens: with less memory left, a reply of open length is refused and not cut short
 
 
 class ReplySender:
@@ -206,11 +209,8 @@ class ReplySender:
 
     def finish(self, ending: Ending | None = None, extra: Sequence[Output] = ()) -> None:
         """Without `ending`, it ended by itself or has used up the memory that it was given."""
-        *outputs, own = self._last or [*self._processor.release(), Finished("length")]
+        *outputs, own = self._last or [*self._processor.finish(), Finished("length")]
         self._request.send(*outputs, *extra, ending or own)
-
-
-_MAX_LOGITS_BYTES = 4 * 2**30
 
 
 class RowSender:

@@ -3,11 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import CalledTool
+from exo_jupyter.protocol.llm.requests import CalledTool, Emitted
 from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
 from exo_jupyter.text.prompting.chat_messages import Json
@@ -15,19 +14,6 @@ from exo_jupyter.text.tools.formats import ToolFormat
 from exo_jupyter.text.tools.parameters import Parameters
 from exo_jupyter.text.tools.strict import breach
 from exo_jupyter.text.tools.values import ParsedCall
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What a piece adds to the reply, and what is now held back. The fields are those of Emitted."""
-
-    text: str = ""
-    reasoning: str = ""
-    calls: tuple[CalledTool, ...] = ()
-    held: str = ""
-    held_reasoning: str = ""
-    unclosed: str = ""
-    unclosed_at: int = 0
 
 
 class CallReader:
@@ -96,26 +82,32 @@ class ReplyReader:
         """Whether a call has been begun."""
         return self.has_calls or self._splitter.kind == "call"
 
-    def add(self, piece: str) -> Delta:
+    def add(self, piece: str) -> Emitted:
+        """What `piece` adds to the reply, and what is now held back."""
         text, reasoning, calls = self._gather(self._splitter.add(piece))
         if self.stopped:
-            return Delta(text, reasoning, calls)
+            return Emitted(text, reasoning=reasoning, calls=calls)
         kind, held = self._splitter.held()
-        held_text, held_reasoning = (held, "") if kind == "text" else ("", held)
-        return Delta(
-            text, reasoning, calls, self._stops.held + held_text, held_reasoning, *self._unclosed_news()
+        unclosed, unclosed_at = self._unclosed_news()
+        return Emitted(
+            text,
+            held=self._stops.held + (held if kind == "text" else ""),
+            reasoning=reasoning,
+            calls=calls,
+            held_reasoning="" if kind == "text" else held,
+            unclosed=unclosed,
+            unclosed_at=unclosed_at,
         )
 
-    def finish(self, piece: str = "", *, cut: bool) -> Delta:
+    def finish(self, piece: str = "", *, cut: bool) -> Emitted:
         """Release all. If the model was `cut` short, an open call is only text: it may lack arguments."""
         parts = self._splitter.add(piece) + self._splitter.finish()
         unclosed = "".join(self._splitter.unclosed)
         if unclosed and not cut:
             parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", unclosed))
         text, reasoning, calls = self._gather(parts)
-        return Delta(
-            text + self._stops.flush() + (unclosed if cut and not self.stopped else ""), reasoning, calls
-        )
+        text += self._stops.flush() + (unclosed if cut and not self.stopped else "")
+        return Emitted(text, reasoning=reasoning, calls=calls)
 
     def _gather(self, parts: Iterable[OutputPart]) -> tuple[str, str, tuple[CalledTool, ...]]:
         text, reasoning, calls = [], [], []

@@ -1,12 +1,12 @@
-from exo_jupyter.cluster.deployment.request_log import Withheld
+from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.requests import Emitted
 
 
 def released(*steps):
-    withheld = Withheld()
-    for step in steps:
-        withheld.follow(Emitted(**{"text": "", "held": "", "token": None, "seconds": 0.0} | step))
-    return [(each.text, each.reasoning, each.held) for each in withheld.release()]
+    outputs = [Emitted(**step) for step in steps]
+    rest = HeldText(outputs).release()
+    assert HeldText([*outputs, *rest]).release() == []  # as the client finds after the Manager's release
+    return [(each.text, each.reasoning, each.held) for each in rest]
 
 
 def test_held_reasoning_stays_reasoning():
