@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol, Self
 
 from exo_jupyter.client.interrupts import note_iteration
@@ -16,6 +17,7 @@ from exo_jupyter.client.tools.calls import tool_call
 from exo_jupyter.display.live.streaming import answer_display
 from exo_jupyter.display.views.answer import Presentation
 from exo_jupyter.protocol.errors import ExoError, Failure, RankError
+from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.requests import Conversation, Emitted, Finished, FinishReason, Generate, Notice
 from exo_jupyter.protocol.messages.client import Response, Submit
@@ -63,7 +65,7 @@ class _Submission:
     def send(self, request: Generate, hooks: tuple[HookCode, ...]) -> None:
         if inbox := self._claim():
             submit = Submit(self._remote.target, request, hooks, self.ticket)
-            self._cancel = self._remote.connection.start(submit, inbox.put)
+            self._cancel = self._remote.connection.start(submit, partial(_receive, inbox))
             if self._is_cancelled:  # meanwhile
                 self._cancel()
 
@@ -81,6 +83,13 @@ class _Submission:
         with contextlib.suppress(IndexError):
             return self._unclaimed.pop()
         return None
+
+
+def _receive(inbox: Inbox[Response], response: Response, last: bool) -> None:
+    if isinstance(response, Failure):  # a Manager that is gone could not release the held text
+        for rest in HeldText(inbox.items).release():
+            inbox.put(rest, False)
+    inbox.put(response, last)
 
 
 class Stream(Chunks):
@@ -218,10 +227,6 @@ class Stream(Chunks):
         match items[index]:
             case Emitted(text, _, token, _, reasoning, calls) if text or token or reasoning or calls:
                 return Chunk(text, [token.id] if token else [], reasoning, list(map(tool_call, calls)))
-            case Failure() | Finished():
-                last = next((item for item in reversed(items) if isinstance(item, Emitted)), None)
-                if last and last.held:  # the ranks were lost before they could release it
-                    return Chunk(last.held, [])
         return None
 
     def _raise_failure(self) -> None:
