@@ -78,14 +78,16 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The model's chat template refused these messages: {error}") from None
         _check_tools(tools, prompt)
-        self._check_messages(messages, listed, variables)
+        if tools or not (self._behavior.shows_plain_turns and _is_plain_and_shown(messages, prompt)):
+            self._check_messages(messages, listed, variables)
         if thinking is None or switch or not opens_turn:
             return prompt
         return prompt + self._without_switch(prompt, thinking)
 
     def _check_messages(self, messages: Sequence[Json], tools: Sequence[Json], variables: Json) -> None:
-        """Many templates pass over a role that they do not know, or do not expect in that place.
+        """Refuses messages that the template leaves out, by rendering again with a label for each text.
 
+        Many templates pass over a role that they do not know, or do not expect in that place.
         Some formats have no room for words beside a call, and the trials have shown what becomes of results.
         """
         labelled = {
@@ -108,23 +110,19 @@ class Template:
 
     def _without_switch(self, prompt: str, thinking: bool) -> str:
         """Where the model decides for itself, the start of its turn is written for it."""
-        if not self.thinks or not self.reasoning_format:
+        if not self.thinks or not (tags := self.reasoning_format):
             if thinking:
                 raise RequestError("This model does not think before it answers. Leave out thinking=True.")
             return ""
-        if self.reasoning_format is HARMONY or prompt.rstrip().endswith(self.reasoning_format.think):
+        if tags is HARMONY or prompt.rstrip().endswith(tags.think):
             if not thinking:
                 raise RequestError("This model always thinks before it answers. Leave out thinking=False.")
             return ""
-        if prompt.rstrip().endswith(self.reasoning_format.close):
+        if prompt.rstrip().endswith(tags.close):
             if thinking:
                 raise RequestError("This model's template rules out thinking. Leave out thinking=True.")
             return ""
-        return (
-            self.reasoning_format.think
-            if thinking
-            else self.reasoning_format.answer or self.reasoning_format.think + self.reasoning_format.close
-        )
+        return tags.think if thinking else tags.answer or tags.think + tags.close
 
     def _rewritten(self, messages: Sequence[Json], tools: Sequence[Json]) -> Sequence[Json]:
         behavior = self._behavior
@@ -185,6 +183,21 @@ class Template:
                 **{"add_generation_prompt": True} | variables,
             )
         )
+
+
+def _is_plain_and_shown(messages: Sequence[Json], prompt: str) -> bool:
+    """Whether user and assistant take turns after any system prompt, and `prompt` has their texts in order.
+
+    Finding the texts is not enough by itself: a short one may be a part of the template's own.
+    """
+    first, at = int(messages[0]["role"] == "system" and len(messages) > 1), 0
+    for index, message in enumerate(messages):
+        role = "system" if index < first else ("user", "assistant")[(index - first) % 2]
+        text = message["content"].strip()
+        if message["role"] != role or "tool_calls" in message or (at := prompt.find(text, at)) < 0:
+            return False
+        at += len(text)
+    return True
 
 
 def _check_tools(tools: Sequence[Json], prompt: str) -> None:

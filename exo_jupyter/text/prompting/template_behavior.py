@@ -43,6 +43,7 @@ class TemplateBehavior:
     writes_calls: bool
     shows_results: bool
     has_system: bool
+    shows_plain_turns: bool  # where user and assistant take turns
     wants_strings: bool = False  # for arguments
     takes_parallel_calls: bool = True
     needs_system: bool = False  # it lists tools only within a system message
@@ -53,10 +54,12 @@ def find_behavior(
 ) -> TemplateBehavior:
     lists_alone, lists_in_system = (_lists_tools(attempt, each) for each in ([QUESTION], [_SYSTEM, QUESTION]))
     lists_tools, asked = lists_alone or lists_in_system, attempt([QUESTION], [TOOL])
+    plain = attempt([QUESTION, ANSWER, NEXT], [])
     behavior = partial(
         TemplateBehavior,
         lists_tools=lists_tools,
         has_system=_SYSTEM["content"] in attempt([_SYSTEM, QUESTION], []),
+        shows_plain_turns=all(each["content"] in plain for each in (QUESTION, ANSWER, NEXT)),
         needs_system=lists_in_system and not lists_alone,
     )
     keeping = []  # the spellings of arguments with which a call stays in the history

@@ -334,3 +334,23 @@ def test_tools_can_be_listed_without_the_reply_being_read_for_calls():
     conversation = replace(conversation_of([QUESTION], TOOLS), may_call=False)
     turn, raw = vocabulary_of(template(HERMES)).open_turn(conversation), SAMPLES["Hermes"].raw
     assert ("Forecasts." in turn.prompt, read(turn.reader(), raw)) == (True, (raw, "", []))
+
+
+def test_a_plain_conversation_is_rendered_once(monkeypatch):
+    vocabulary, messages, rendered = vocabulary_of(template()), [SYSTEM, QUESTION, ANSWER, QUESTION], []
+    first = turn_of(vocabulary, messages)
+    render = vocabulary.tokenizer.apply_chat_template
+    counting = lambda *given, **options: rendered.append(given) or render(*given, **options)  # noqa: E731
+    monkeypatch.setattr(vocabulary.tokenizer, "apply_chat_template", counting)
+    assert (turn_of(vocabulary, messages), len(rendered)) == (first, 1)
+
+
+@pytest.mark.parametrize(
+    ("loop", "answers"),
+    [("in messages if message.role == 'user'", ["end"]), ("in messages[-3:]", ["Hello", "Hello"])],
+    ids=["its text is the template's too", "only in a long conversation"],
+)
+def test_a_message_that_is_left_out_is_noticed_however_it_hides(loop, answers):
+    turns = [each for text in answers for each in (ANSWER | {"content": text}, QUESTION)]
+    with pytest.raises(RequestError, match="leaves out a message"):
+        prompt_of(template().replace("in messages", loop), [QUESTION, *turns])
