@@ -1,6 +1,5 @@
 """Reads `hosts=`: a list, names with commas, an Open MPI hostfile, mlx.launch's JSON one, or "slurm"."""
 
-import codecs
 import json
 import os
 import re
@@ -13,6 +12,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import decode_text
 from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, SLURM, Host, Hosts, SlurmAllocation
 
 _LARGEST_FILE = 2**20
@@ -105,9 +105,7 @@ def _read_file(path: Path) -> list[Host]:
 
 
 def parse_hostfile(data: bytes) -> list[Host]:
-    # Windows saves "Unicode" as UTF-16. Only a comment can hold bytes that do not decode.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decode_text(data, errors="replace")  # only a comment can hold bytes that do not decode
     return list(_from_json(text) if text.lstrip().startswith(("[", "{")) else _from_lines(text))
 
 

@@ -1,6 +1,5 @@
 """Reads the shipped model cards and the user's own."""
 
-import codecs
 import functools
 import os
 import re
@@ -15,7 +14,7 @@ import msgspec
 from exo_jupyter.protocol.build import PACKAGE
 from exo_jupyter.protocol.cards import HUB_ID, CardProblem, ModelCard, card_fields
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import own_config
+from exo_jupyter.protocol.files import decode_text, own_config
 from exo_jupyter.protocol.hosts import Hosts
 from exo_jupyter.protocol.messages.client import FitCards
 
@@ -113,9 +112,7 @@ def _table(file: Path) -> dict[str, Any]:
     try:
         if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
             raise LoadError(f"It must be a file of at most {_LARGEST_FILE:,} bytes.")
-        data = file.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
-        return _parsed(data.decode("utf-16" if wide else "utf-8-sig").splitlines())
+        return _parsed(decode_text(file.read_bytes()).splitlines())
     except OSError as error:
         raise LoadError(f"It cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:

@@ -11,7 +11,7 @@ import msgspec
 
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import ExoError
-from exo_jupyter.protocol.files import own_config
+from exo_jupyter.protocol.files import decode_text, own_config
 
 KEY_FILE_VARIABLE = "EXO_JUPYTER_KEY_FILE"  # by which a server tells its kernels and terminals of its file
 PREFIX = "exo-"
@@ -33,7 +33,7 @@ def key_path() -> Path:
 def read_key(path: Path) -> str | None:
     """None if there is none yet. An error never quotes the file."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = decode_text(path.read_bytes())
         if (version := msgspec.json.decode(text, type=_Versioned).version) == _VERSION:
             return msgspec.json.decode(text, type=_File).key
         cause = f"it has version {version}, which needs a newer exo-jupyter"

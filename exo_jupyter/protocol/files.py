@@ -1,4 +1,4 @@
-"""The files that make up one revision of a model."""
+"""The files that make up one revision of a model, how text files are read, and where our own are kept."""
 
 import json
 import os
@@ -39,10 +39,15 @@ class Manifest(Message, frozen=True):
     headers: str | None = None  # a folder with just the headers of the weights that `folder` lacks
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """The text of a file that a user may have written: UTF-8 or UTF-16, with a byte order mark or without."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object from a model's folder; empty if there is no such file."""
     try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
+        value = json.loads(decode_text(path.read_bytes()))
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:

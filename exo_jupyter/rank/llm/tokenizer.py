@@ -1,10 +1,10 @@
 """Loads a model folder's tokenizer, with the rules of its tokenizer.json and with its chat templates."""
 
-import codecs
 import inspect
+import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 
 from exo_jupyter.engines.torchless import import_transformers
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import read_json
+from exo_jupyter.protocol.files import decode_text, read_json
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tokenizer.jsonl")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -84,7 +84,7 @@ def _chat_templates(folder: Path) -> str | dict[str, str] | None:
 
 def _template_in(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return decode_text(path.read_bytes())
     except (OSError, ValueError) as error:
         raise LoadError(f"{path} cannot be read ({error}). Save it as UTF-8, or download it again.") from None
 
@@ -105,23 +105,23 @@ def _templates_in(path: Path) -> dict[str, str]:
 
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """Editors on Windows write them, and transformers, which takes only a folder, cannot read them."""
-    marked = {file for kind in ("*.json", "*.txt") for file in folder.glob(kind) if _is_marked(file)}
+    """A folder whose text files are plain UTF-8, since transformers takes only a folder, and only those."""
+    marked = dict(_marked_texts(folder))
     if not marked:
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
         for file in folder.iterdir():
             if file in marked:
-                Path(scratch, file.name).write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+                Path(scratch, file.name).write_bytes(marked[file].encode())
             else:
                 Path(scratch, file.name).symlink_to(file.absolute())
         yield Path(scratch)
 
 
-def _is_marked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
-    except OSError:  # it may be no part of the model
-        return False
+def _marked_texts(folder: Path) -> Iterator[tuple[Path, str]]:
+    """The files that begin with a byte order mark, as editors on Windows write them."""
+    for path in (*folder.glob("*.json"), *folder.glob("*.txt")):
+        with suppress(OSError, ValueError), path.open("rb") as file:  # it may be no part of the model
+            if json.detect_encoding(file.read(4)) in ("utf-8-sig", "utf-16"):
+                yield path, decode_text(path.read_bytes())

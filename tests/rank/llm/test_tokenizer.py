@@ -109,7 +109,7 @@ def test_templates_are_found_wherever_they_are_stored(folder, files, for_tools, 
         (SETTINGS, b'{"chat_template": 1}'),
         ("special_tokens_map.json", b""),
         ("chat_template.json", b"{{ messages }}"),
-        ("chat_template.jinja", "Hi".encode("utf-16")),
+        ("chat_template.jinja", "Hé!".encode("cp1252")),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named(folder, name, content):
