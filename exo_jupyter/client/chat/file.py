@@ -11,6 +11,7 @@ from exo_jupyter.client.chat.history import Ending, History, entries_of
 from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.files import decode_text
 
 _FORMAT = "exo-jupyter-chat"
 _VERSION: Literal[1] = 1
@@ -56,7 +57,7 @@ def write(path: PathLike, history: History, model: str, tools: list[Any], option
 
 def read(path: PathLike) -> Saved:
     try:
-        data = json.loads(_contents(located(path)))  # it knows UTF-16 and a byte order mark
+        data = json.loads(decode_text(_contents(located(path))))
     except OSError as error:
         raise ExoError(f"The chat {path} cannot be read ({cause_of(error)}).") from None
     except (ValueError, RecursionError) as error:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import functools
-import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from exo_jupyter.cluster.hosts.slurm import read_job
 from exo_jupyter.config.hostfile import is_this_machine, normalised
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import own_config
+from exo_jupyter.protocol.files import decode_text, own_config
 from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Host, SlurmAllocation
 from exo_jupyter.protocol.model_spec import less_headroom
 
@@ -61,8 +60,7 @@ def _read() -> dict[str, Host]:
     """
     path = saved_path()
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(path.read_bytes())
         if (version := msgspec.json.decode(text, type=_Versioned, strict=False).version) != _VERSION:
             raise LoadError(f"it has version {version}, which needs a newer exo-jupyter")
         entries = msgspec.json.decode(text, type=_File, strict=False).hosts
