@@ -20,11 +20,16 @@ def read(docstring: str) -> tuple[str, dict[str, str]]:
     """The text before the first section, and the description of each argument."""
     readings: list[Docstring] = []
     for parse in _PARSERS:
-        with contextlib.suppress(ParseError):  # NumPy's parser takes any text
+        with contextlib.suppress(ParseError, IndexError):  # NumPy's parser takes any text
             readings.append(parse(docstring))
-    best = max(readings, key=lambda each: (len(each.params), len(each.meta)))
+    best = max(readings, key=_understood)
     return (best.description or "").strip(), {
         name.strip(): " ".join((param.description or "").split())
         for param in best.params
         for name in param.arg_name.split(",")
     }
+
+
+def _understood(reading: Docstring) -> tuple[int, int]:
+    """Its arguments and its sections. Sphinx's parser takes a line that begins with :func:`name` for one."""
+    return len(reading.params), sum(not (each.description or "").startswith("`") for each in reading.meta)

@@ -1,19 +1,29 @@
 """A Python type as a JSON Schema, and JSON data as a value of that type."""
 
+import contextlib
 import json
+import re
+import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any
-
-import msgspec
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from exo_jupyter.protocol.errors import RequestError
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "not")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
+_KEY_ORDER = (
+    *("type", "anyOf", "description", "enum", "properties", "required", "propertyNames"),
+    *("format", "additionalProperties", "minItems", "maxItems", "prefixItems", "items"),
+)
+_QUOTED = re.compile(r"null|-?\d+")
+_MOST_COMPLAINTS = 5
 _MOST_INLINED = 200  # references; each copy of a definition may hold more of them
 
 
@@ -38,47 +48,54 @@ def answer_shape(schema: object) -> Shape:
 def shape_of(kind: Any, name: str) -> Shape:
     """`name` says in an error where `kind` was met."""
     try:
-        shape = _by_pydantic(kind) if _uses_pydantic(kind, set()) else _by_msgspec(kind)
+        adapter = _adapter(kind)
+        schema = adapter.json_schema()
     except Exception as error:  # annotations are code, and may raise anything
         raise RequestError(
             f"{name} has the type {getattr(kind, '__name__', kind)}, which JSON cannot describe "
             f"({str(error).partition('. ')[0]}). Use strings, numbers, lists, dicts, Literals, Enums, "
             "dataclasses or pydantic models."
         ) from None
-    return Shape(_Simplifier(shape.schema).simplified(), shape.convert)
+    return Shape(_Simplifier(schema).simplified(), partial(_convert, adapter))
 
 
-def _by_msgspec(kind: Any) -> Shape:
-    def describe(custom: type) -> dict[str, Any]:
-        if not issubclass(custom, PurePath):
-            raise TypeError(f"it has no form for {custom.__name__}")
-        return {"type": "string"}
+def _adapter(kind: Any) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter  # only now, since a chat without typed tools has no need of it
 
-    def convert(data: Any) -> Any:  # not strictly, since small models put quotes around numbers
-        return msgspec.convert(
-            data, kind, strict=False, str_keys=True, dec_hook=lambda path, text: path(text)
-        )
+    if sys.version_info < (3, 12):
+        from pydantic._internal import _generate_schema
 
-    return Shape(msgspec.json.schema(kind, schema_hook=describe), convert)
+        # Else it refuses typing's TypedDict, for lack of a way to find the pydantic settings of its bases.
+        _generate_schema._SUPPORTS_TYPEDDICT = True
+    return TypeAdapter(kind)
 
 
-def _by_pydantic(kind: Any) -> Shape:
-    from pydantic import TypeAdapter  # no dependency: whoever passes such a type has it
+def _convert(adapter: "TypeAdapter[Any]", data: Any) -> Any:
+    """Not strictly, since small models put quotes around numbers. But true is no number."""
+    from pydantic import ValidationError
 
-    adapter = TypeAdapter(kind)
-    return Shape(adapter.json_schema(), lambda data: adapter.validate_json(json.dumps(data)))
+    text = json.dumps(data)
+    try:
+        return adapter.validate_json(text, strict=True)
+    except ValidationError as error:
+        problems = [each for each in error.errors() if isinstance(each["input"], bool)]
+    if not problems:
+        try:
+            return adapter.validate_json(text)
+        except ValidationError as error:
+            problems = error.errors()
+        if isinstance(data, str) and _QUOTED.fullmatch(data):  # for a Literal, or an optional type
+            with contextlib.suppress(ValidationError):
+                return adapter.validate_json(data, strict=True)
+    raise ValueError("; ".join(map(_complaint, problems[:_MOST_COMPLAINTS])))
 
 
-def _uses_pydantic(kind: Any, seen: set[int]) -> bool:
-    if hasattr(kind, "__pydantic_core_schema__") or hasattr(kind, "__get_pydantic_core_schema__"):
-        return True
-    if type(kind).__module__.partition(".")[0] in ("pydantic", "annotated_types"):
-        return True
-    parts = list(typing.get_args(kind))
-    if isinstance(kind, type) and id(kind) not in seen:
-        seen.add(id(kind))
-        parts += typing.get_type_hints(kind, include_extras=True).values()
-    return any(_uses_pydantic(part, seen) for part in parts)
+def _complaint(problem: Mapping[str, Any]) -> str:
+    """One line for a model to read, where pydantic's own text has several, and a web address."""
+    wrong = re.fullmatch(r"(int|float|bool|string|list|dict)_(type|parsing|from_float)", problem["type"])
+    what = f"Expected `{wrong[1]}`, got `{type(problem['input']).__name__}`" if wrong else problem["msg"]
+    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+    return f"{what} - at `${where}`" if where else what
 
 
 class _Simplifier:
@@ -113,6 +130,25 @@ class _Simplifier:
         }
         if "properties" in node:
             node["properties"] = {key: self._node(each, within) for key, each in node["properties"].items()}
+            node.setdefault("required", [])
             node.setdefault("additionalProperties", False)  # or a model may invent fields without end
-        kinds = {_JSON_TYPES.get(type(value)) for value in node.get("enum", ())}
-        return {"type": kinds.pop(), **node} if len(kinds) == 1 and None not in kinds else node
+        return _plain(node)
+
+
+def _plain(node: dict[str, Any]) -> dict[str, Any]:
+    """One schema as models are shown it: the type first, and nothing that goes without saying."""
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if values := node.get("enum"):
+        if all(value is None or type(value) in _JSON_TYPES for value in values):
+            node["enum"] = sorted(values, key=lambda value: (type(value).__name__, value))
+        if len(kinds := {_JSON_TYPES.get(type(value)) for value in values}) == 1 and None not in kinds:
+            node["type"] = kinds.pop()
+    if "prefixItems" in node and node.get("minItems") == len(node["prefixItems"]) == node.get("maxItems"):
+        node["items"] = False
+    if "properties" not in node and node.get("additionalProperties") is True:
+        del node["additionalProperties"]
+    kept = {
+        key: value for key, value in node.items() if (key, value) not in (("items", {}), ("format", "path"))
+    }
+    return {key: kept[key] for key in _KEY_ORDER if key in kept} | kept

@@ -2,10 +2,11 @@
 
 import enum
 import functools
+import json
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 import jsonschema
 import numpy as np
@@ -19,6 +20,8 @@ from exo_jupyter.client.tools import docstrings
 from exo_jupyter.client.tools.functions import Function
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.protocol.llm.requests import Emitted, Finished
+
+INTEGER = {"type": "integer"}
 
 
 class Unit(enum.Enum):
@@ -110,6 +113,7 @@ def test_arguments_arrive_as_their_annotations_say():
     [
         ({"rest": 1}, "no argument 'rest'. Its arguments: place, days"),
         ({"days": [1.5]}, "'days' of forecast is wrong: Expected `int`"),
+        ({"days": [True]}, "Expected `int`, got `bool`"),
         ({"detail": "all"}, "'detail'"),
         ({"unit": None}, "'unit'"),
         ({"place": {"title": "Baku", "height": -28}}, "below the sea"),
@@ -237,3 +241,47 @@ def test_an_answer_is_parsed_or_says_why_not(schema, text, reason, parsed, compl
     assert (reply.text, reply.parsed) == (text, parsed)
     assert complaint in reply.parse_error if complaint else reply.parse_error is None
     assert not complaint or complaint in reply._repr_html_()
+
+
+class Size(TypedDict):
+    width: int
+
+
+@pytest.mark.parametrize(
+    ("kind", "schema", "written", "value"),
+    [
+        (list, {"type": "array"}, [1], [1]),
+        (dict, {"type": "object"}, {"a": 1}, {"a": 1}),
+        (set[int], {"type": "array", "items": INTEGER, "uniqueItems": True}, ["1"], {1}),
+        (
+            tuple[int],
+            {"type": "array", "minItems": 1, "maxItems": 1, "prefixItems": [INTEGER], "items": False},
+            [1],
+            (1,),
+        ),
+        (int | None, {"anyOf": [INTEGER, {"type": "null"}]}, "null", None),
+        (Literal[2], INTEGER | {"enum": [2]}, "2", 2),
+        (
+            list[Size],
+            {
+                "type": "array",
+                "items": {
+                    "type": "object",
+                    "properties": {"width": INTEGER},
+                    "required": ["width"],
+                    "additionalProperties": False,
+                },
+            },
+            [{"width": "3"}],
+            [{"width": 3}],
+        ),
+    ],
+)
+def test_each_kind_of_type_has_its_schema_and_its_conversion(kind, schema, written, value):
+    shape = answer_shape(kind)
+    assert json.dumps(shape.schema) == json.dumps(schema)  # the order of the keys shows in a prompt
+    assert shape.convert(written) == value
+
+
+def test_a_line_that_begins_with_a_cross_reference_is_no_section():
+    assert docstrings.read("Add, as\n:func:`sum` does.") == ("Add, as\n:func:`sum` does.", {})

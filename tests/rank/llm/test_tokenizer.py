@@ -1,6 +1,5 @@
 """The ids and the templates that a model's folder gives."""
 
-import codecs
 import json
 from pathlib import Path
 
@@ -90,11 +89,11 @@ FOR_TOOLS = {"additional_chat_templates/tool_use.jinja": saying("B")}
         ({SETTINGS: {"chat_template": saying("A")}} | FOR_TOOLS, "B"),
     ],
 )
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8], ids=["clean", "byte order marks"])
-def test_templates_are_found_wherever_they_are_stored(folder, files, for_tools, mark):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_templates_are_found_wherever_they_are_stored(folder, files, for_tools, encoding):
     write(folder, {SETTINGS: {}, "special_tokens_map.json": {"eos_token": "</s>"}} | files)
     for file in folder.rglob("*.j*"):
-        file.write_bytes(mark + file.read_bytes())
+        file.write_bytes(file.read_text().encode(encoding))
     vocabulary = vocabulary_in(folder)
     assert vocabulary.tokenizer.eos_token_id == END
     assert vocabulary.encode(conversation_of([QUESTION])) == list(b"AHi")
