@@ -76,7 +76,7 @@ export class Answer implements Row {
     const folds = this.#calls.children;
     while (folds.length > calls.length) this.#calls.lastElementChild?.remove();
     calls.forEach((call, index) => {
-      const result = results.find((each, order) => (each.callId ? each.callId === call.id : order === index));
+      const result = results.find((each, place) => (each.callId ? each.callId === call.id : place === index));
       const key = [call.id, call.source, result?.ending, result?.text, isLive].join("\0");
       const old = folds[index];
       if (old && key === this.#callKeys[index]) return;

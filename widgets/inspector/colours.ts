@@ -1,6 +1,6 @@
 /** Values as colours. A level is 1 to 255 along the scale, and 0 where there is no value. */
 
-// Evenly spaced samples of viridis (van der Walt and Smith, CC0), as in inspector/scales.py.
+// Evenly spaced samples of viridis (van der Walt and Smith, CC0), as in notebook/widgets/inspector/scales.py.
 const STOPS = [0x440154, 0x472d7b, 0x3b528b, 0x2c728e, 0x21918c, 0x28ae80, 0x5ec962, 0xaddc30, 0xfde725];
 
 export const GRADIENT = `linear-gradient(to right, ${STOPS.map((stop) => `#${stop.toString(16)}`).join()})`;

@@ -13,6 +13,12 @@ export interface Notice {
   remedies?: { label: string; run: () => void }[];
 }
 
+/** What every part of a model's card is given. */
+export interface ModelProps {
+  model: Model;
+  actions: Actions;
+}
+
 export class Actions {
   readonly notice = new Store<Notice | null>(null);
   /** What the form for a load starts with, while it is open. */

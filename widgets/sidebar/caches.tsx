@@ -3,9 +3,9 @@
 import { caretDownIcon, caretRightIcon } from "@jupyterlab/ui-components";
 import React, { useState } from "react";
 import { bytes, counted } from "../shared/format";
+import type { ModelProps } from "./actions";
 import { modelPath } from "./api";
 import { useFetched } from "./fetched";
-import type { ModelProps } from "./model";
 import { Button, grouped, Icon, joined, Problem } from "./parts";
 import type { Cache } from "./types";
 

@@ -3,7 +3,7 @@
 import { checkIcon, closeIcon, codeIcon, listIcon, refreshIcon } from "@jupyterlab/ui-components";
 import React from "react";
 import { bytes, counted } from "../shared/format";
-import type { Actions } from "./actions";
+import type { ModelProps } from "./actions";
 import { Caches } from "./caches";
 import { LayerMap } from "./layers";
 import { Button, Dot, Fold, grouped, Icon, IconButton, joined, Problem, Progress } from "./parts";
@@ -11,11 +11,6 @@ import { Activity } from "./requests";
 import type { Model, Rank, Stage } from "./types";
 
 const TONES = { loading: "busy", ready: "good", restarting: "warn", failed: "bad", stopped: "off" } as const;
-
-export interface ModelProps {
-  model: Model;
-  actions: Actions;
-}
 
 export function ModelCard({ model, actions }: ModelProps) {
   const { status } = model;

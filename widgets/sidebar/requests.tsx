@@ -3,7 +3,7 @@
 import { stopIcon } from "@jupyterlab/ui-components";
 import React from "react";
 import { counted } from "../shared/format";
-import type { ModelProps } from "./model";
+import type { ModelProps } from "./actions";
 import { grouped, IconButton, joined, Progress, rate } from "./parts";
 import type { Request } from "./types";
 
