@@ -35,13 +35,16 @@ def schema_text(schema: object) -> str:
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:
-    """Each has a string for `content`, and no key whose value is None: templates test for the keys."""
+    """Checks OpenAI-style messages.
+
+    Each has a string for `content`, and no key whose value is None: templates test for the keys.
+    """
     items = _check.items("The conversation", messages, "a list of messages", _MAX_MESSAGES)
     return [_message(*numbered) for numbered in enumerate(items)]
 
 
 def checked_tools(tools: object) -> list[dict[str, Any]]:
-    """In OpenAI's nested form, with `description` and `parameters` filled in: templates rely on them."""
+    """The tools in OpenAI's nested form, with `description` and `parameters`, on which templates rely."""
     items = [] if tools is None else _check.items("tools", tools, "a list of tools", _MAX_TOOLS)
     functions: dict[str, Any] = {}
     for function in (_function(*numbered) for numbered in enumerate(items)):
@@ -60,7 +63,7 @@ def json_text(name: str, value: object, longest: int) -> str:
 
 
 def _check_extent(name: str, value: object, longest: int) -> None:
-    """Before encoding, which a cycle or a part that is shared many times over would make endless."""
+    """Refuses a cycle, or a part that is shared many times over, which would make encoding endless."""
     level, size = [value], 0
     for _ in range(_DEEPEST + 1):
         below: list[object] = []

@@ -1,4 +1,4 @@
-"""What users give in the place of a checkpoint, and the commands that make one of it."""
+"""Refuses what users give in the place of a checkpoint, with the commands that make one of it."""
 
 import os
 import re
@@ -43,7 +43,10 @@ def pickled(names: Collection[str]) -> str | None:
 
 
 def refuse_adapter(source: str, names: Collection[str], revision: str | None) -> None:
-    """Weights beside an adapter are its base: running them would give the model before its fine-tuning."""
+    """Refuses a LoRA adapter.
+
+    Weights beside an adapter are its base: running them would give the model before its fine-tuning.
+    """
     adapter = next((name for name in (*_PEFT, _MLX_ADAPTER) if name in names), None)
     if not adapter or ADAPTER_CONFIG not in names:
         return
@@ -74,7 +77,7 @@ def refuse_adapter(source: str, names: Collection[str], revision: str | None) ->
 
 
 def no_weights(source: str, names: Collection[str], revision: str | None) -> LoadError:
-    """For a folder or repository without weights that can be read."""
+    """The error for a folder or repository without weights that can be read."""
     folder, steps = _at_hand(source, revision)
     if name := pickled(names):
         steps += ["pip install torch", f'python -c "{_RESAVE}" {folder}']
@@ -96,7 +99,7 @@ def no_weights(source: str, names: Collection[str], revision: str | None) -> Loa
 
 
 def gguf(source: str, name: str, revision: str | None = None) -> LoadError:
-    """For the GGUF file `name` in the folder or repository `source`."""
+    """The error for the GGUF file `name` in the folder or repository `source`."""
     folder, steps = _at_hand(source, revision, name)
     command = f'python -c "{_FROM_GGUF}" {folder} {shlex.quote(name)} converted'
     return LoadError(
@@ -107,7 +110,7 @@ def gguf(source: str, name: str, revision: str | None = None) -> LoadError:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """git leaves a few lines of text in the place of each large file, if Git LFS is missing."""
+    """Refuses the few lines that git leaves in the place of a large file, if Git LFS is missing."""
     with path.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             steps = [f"cd {shlex.quote(str(path.parent))}", "git lfs install --local", "git lfs pull"]

@@ -23,7 +23,7 @@ _check = Checks(LoadError)
 
 
 def read_hosts(value: object) -> Hosts:
-    """Each machine once, in the order given. As in Open MPI, naming one again adds a slot."""
+    """The hosts, each once and in the order given. As in Open MPI, naming one again adds a slot."""
     if isinstance(value, str):
         _check.text("hosts", value, 100_000)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_file(value)):
@@ -70,7 +70,7 @@ def is_this_machine(address: str) -> bool:
 
 
 def normalised(host: Host) -> Host:
-    """Every name of this machine becomes "localhost", unless the host is to be reached in another way."""
+    """Calls this machine "localhost" under any of its names, unless it is to be reached in another way."""
     if is_this_machine(host.address) and not (host.python or host.ssh_options or host.slurm_job):
         return msgspec.structs.replace(host, address=LOCALHOST)
     return host

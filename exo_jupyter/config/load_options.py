@@ -77,7 +77,7 @@ def load_options(given: Mapping[str, Any]) -> LoadOptions:
 
 
 def _source_and_card(value: object) -> tuple[str, ModelCard | None]:
-    """A model's folder comes before a card's short name, and that before a Hub id."""
+    """Finds what `source` names: a model's folder, else a card's short name, else a Hub id."""
     source, card_files = _source(value), read_card_files()
     card = card_files.named(source)
     card_files.warn()
@@ -89,7 +89,7 @@ def _source_and_card(value: object) -> tuple[str, ModelCard | None]:
 
 
 def _source(value: object) -> str:
-    """A folder is made absolute here, because the Manager has another working directory than the caller."""
+    """A Hub id or a folder, made absolute because the Manager has another working directory than the caller."""
     text = _check.label("source", os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
     path = os.path.abspath(os.path.expanduser(text))
     could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)

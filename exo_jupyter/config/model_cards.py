@@ -23,11 +23,16 @@ _LARGEST_FILE = 64 * 1024
 
 @dataclass
 class CardFiles:
+    """The cards that could be read, and what is wrong with the others."""
+
     cards: list[ModelCard]  # the user's come first
     problems: list[CardProblem] = field(default_factory=list)
 
     def named(self, name: str) -> ModelCard | None:
-        """Raises LoadError if a bad file claims the name, since another card's model would be a wrong one."""
+        """The card with this short name.
+
+        Raises LoadError if a bad file claims the name, since another card's model would be a wrong one.
+        """
         for problem in self.problems:
             if problem.name == name.lower():
                 raise LoadError(str(problem))
@@ -78,7 +83,7 @@ def _is_card_file(name: str) -> bool:
 
 
 def _key(source: str) -> str:
-    """The Hub ignores case."""
+    """One spelling of a source. The Hub ignores case."""
     return os.path.realpath(source) if os.path.isabs(source) else source.lower()
 
 

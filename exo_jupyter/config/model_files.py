@@ -1,4 +1,4 @@
-"""Which of a folder's or a repository's files make up the model.
+"""Chooses which of a folder's or a repository's files make up the model.
 
 The Manager chooses from all of them, and each rank again from those that its host was sent. Both must come
 to the same weights, so both choose here.

@@ -86,7 +86,7 @@ def _is_whole(value: object) -> bool:
 
 
 def generate_request(prompt: object, /, **given: Any) -> Generate:
-    """`given` holds the options of `Model.generate`, with `tools` and `schema` as JSON data."""
+    """Checks the options of `Model.generate`, of which `tools` and `schema` are given as JSON data."""
     _check.known_options(given, GENERATE_OPTIONS)
     given = {name: value for name, value in given.items() if value is not None}
     given.setdefault("seed", secrets.randbits(32))

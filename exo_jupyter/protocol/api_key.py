@@ -1,4 +1,7 @@
-"""The file with the key of exo/v1. Clients make and replace it, and the server reads it for each request."""
+"""Keeps the key of exo/v1 in a file.
+
+Clients make and replace it, and the server reads it for each request.
+"""
 
 import contextlib
 import fcntl
@@ -31,7 +34,7 @@ def key_path() -> Path:
 
 
 def read_key(path: Path) -> str | None:
-    """None if there is none yet. An error never quotes the file."""
+    """The key, or None if there is none yet. An error never quotes the file."""
     try:
         text = decode_text(path.read_bytes())
         if (version := msgspec.json.decode(text, type=_Versioned).version) == _VERSION:
@@ -49,7 +52,7 @@ def read_key(path: Path) -> str | None:
 
 
 def ensure_key(path: Path, *, rotate: bool) -> str:
-    """Those who ask for the first key at the same moment all get the same one."""
+    """The key, made if need be. Those who ask for the first at the same moment all get the same one."""
     if not rotate and (key := read_key(path)):
         return key
     try:

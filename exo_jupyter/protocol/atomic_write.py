@@ -1,4 +1,4 @@
-"""Writing a file so that no reader, and no crash, ever sees a part of it."""
+"""Writes a file so that no reader, and no crash, ever sees a part of it."""
 
 import contextlib
 import errno
@@ -32,14 +32,14 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, data: bytes, *, private: bool = False) -> None:
-    """Also makes its folder."""
+    """Replaces `path` with `data`, and makes its folder if need be."""
     path.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
     with replacing(path, private=private) as file:
         file.write(data)
 
 
 def _check_replaceable(path: Path) -> None:
-    """A rename asks only for the folder's permissions, and root may write to anything."""
+    """Refuses a read-only file. A rename asks only for the folder's permissions, and root for none."""
     if not path.is_file():
         raise OSError("it is not a file")
     if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
@@ -48,7 +48,7 @@ def _check_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def _temporary(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
-    """It is locked for as long as its writer lives."""
+    """A new file in `folder`, which is locked for as long as its writer lives."""
     while True:
         temporary = folder / f".exo-{secrets.token_hex(8)}"
         try:

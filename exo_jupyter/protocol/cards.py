@@ -25,7 +25,7 @@ _check = Checks(LoadError)
 
 
 class ModelCard(Record, frozen=True):
-    """What a card does not state is None or empty."""
+    """The facts that a card states of one model. What it does not state is None or empty."""
 
     id: str  # a Hub id, or an absolute path
     name: str  # the short one, in lower case
@@ -52,7 +52,7 @@ class CardProblem(NamedTuple):
 
 
 class Fit(Record, frozen=True):
-    """An estimate, from a card alone."""
+    """Whether a model fits on the hosts, as estimated from its card alone."""
 
     card: ModelCard
     fits: bool | None  # None if the card does not state its size
@@ -60,7 +60,7 @@ class Fit(Record, frozen=True):
     shortfall: int = 0  # bytes
 
     def fields(self) -> dict[str, Any]:
-        """Side by side with the card's, as users see them."""
+        """Its fields side by side with the card's, as users see them."""
         own = msgspec.structs.asdict(self)
         return msgspec.structs.asdict(own.pop("card")) | own
 
@@ -72,7 +72,7 @@ class CatalogInfo(Message, frozen=True):
 
 
 def card_fields(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a Card that a file's table states. Raises LoadError."""
+    """The fields of a ModelCard that a file's table states. Raises LoadError."""
     if "version" not in table:
         raise LoadError(f"version is missing. Put `version = {_VERSION}` on the first line.")
     if (version := _check.whole("version", table["version"], 1, 1000)) != _VERSION:

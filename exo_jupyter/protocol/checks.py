@@ -19,7 +19,10 @@ _BREAKS_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 @dataclass(frozen=True)
 class Checks:
-    """Each method returns its value as a plain Python one, or raises `error`."""
+    """Checks arguments by their kind.
+
+    Each method returns its value as a plain Python one, or raises `error`.
+    """
 
     error: type[ExoError]
 

@@ -76,7 +76,7 @@ class Host(Record, frozen=True, omit_defaults=True, repr_omit_defaults=True):
 
 
 def is_local(host: Host) -> bool:
-    """No method, since all of a Host is public."""
+    """Whether it is this machine. This is no method, since all of a Host is public."""
     return host.address == LOCALHOST
 
 

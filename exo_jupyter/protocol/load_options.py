@@ -15,7 +15,7 @@ BITS = (4, 8)
 
 
 class LoadOptions(Record, frozen=True):
-    """Checked and in one spelling, so that two ways to ask for the same thing are equal."""
+    """The options of a load, checked and in one spelling, so that two ways to ask the same are equal."""
 
     source: str  # a Hub id, or an absolute path
     name: str
@@ -46,23 +46,24 @@ class LoadOptions(Record, frozen=True):
         return self.card.sampling if self.card else {}
 
     def is_known_as(self, alias: str) -> bool:
-        """By its source or its card's short name, rather than by `name`."""
+        """Whether `alias` is its source or its card's short name. `name` plays no part."""
         return alias == self.source or bool(self.card and alias.lower() == self.card.name)
 
     def differences(self, other: "LoadOptions") -> list[str]:
         """This one's values of the options in which `other` differs."""
-        mine, theirs = self._as_typed(), other._as_typed()
+        mine, theirs = _as_typed(self), _as_typed(other)
         return [f"{option}={value!r}" for option, value in mine.items() if value != theirs[option]]
-
-    def _as_typed(self) -> dict[str, object]:
-        values = {option: getattr(self, option) for option in OPTIONS}
-        return values | {
-            "its card's sampling": self.sampling,
-            "engine": self.engine[0] if len(self.engine) == 1 else list(self.engine),
-            "hosts": f"slurm (job {self.hosts.slurm_job})"
-            if isinstance(self.hosts, SlurmAllocation)
-            else self.hosts and [h.address if h == Host(h.address) else h for h in self.hosts],
-        }
 
 
 OPTIONS = tuple(field for field in LoadOptions.__struct_fields__ if field != "card")
+
+
+def _as_typed(options: LoadOptions) -> dict[str, object]:
+    values = {option: getattr(options, option) for option in OPTIONS}
+    return values | {
+        "its card's sampling": options.sampling,
+        "engine": options.engine[0] if len(options.engine) == 1 else list(options.engine),
+        "hosts": f"slurm (job {options.hosts.slurm_job})"
+        if isinstance(options.hosts, SlurmAllocation)
+        else options.hosts and [h.address if h == Host(h.address) else h for h in options.hosts],
+    }

@@ -23,7 +23,7 @@ encode = msgspec.msgpack.encode
 
 
 def frame(message: object) -> bytes:
-    """For a byte stream: the length, then MessagePack."""
+    """A message for a byte stream: its length, then MessagePack."""
     body = encode(message)
     return FRAME_HEADER.pack(len(body)) + body
 
@@ -38,6 +38,6 @@ def read_frame(stream: BinaryIO) -> bytes:
 
 
 async def receive_frame(stream: "asyncio.StreamReader") -> bytes:
-    """Raises a kind of EOFError, as `read_frame` does."""
+    """Reads one frame's body. Raises a kind of EOFError, as `read_frame` does."""
     (length,) = FRAME_HEADER.unpack(await stream.readexactly(FRAME_HEADER.size))
     return await stream.readexactly(length)

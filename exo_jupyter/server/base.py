@@ -1,4 +1,4 @@
-"""What all routes share: a bounded body, the way to the Manager, and errors as JSON."""
+"""Gives all routes a bounded body, the way to the Manager, and errors as JSON."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,6 +19,8 @@ PATIENCE_SECONDS = 300  # for a client to send its body, or to take what was wri
 
 @web.stream_request_body  # tornado would otherwise buffer 512 MiB before anyone is authenticated
 class Handler(APIHandler):
+    """The base of every HTTP route. It authenticates a request before it takes the body."""
+
     auth_resource = "exo"
     largest_body = 64 * 1024
 
@@ -66,7 +68,7 @@ class Handler(APIHandler):
             raise RouteError(404, error, "model", "model_not_found") from None
 
     async def while_connected(self, work: Awaitable[Any]) -> Any:
-        """For work that is of no use once the caller has left: it is then cancelled, and gives None."""
+        """Awaits `work`, or cancels it and gives None once the caller has left."""
         working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._gone.wait())
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)

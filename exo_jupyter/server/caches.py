@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 10
 
 
 async def ask_rank(deployment: Deployment, work: ListCaches | ClearPrefixes) -> Output:
-    """The work waits behind the current step, and for a restart."""
+    """Runs the work on rank 0, and gives its ending. It waits behind the current step, and for a restart."""
     outputs: asyncio.Queue[Output] = asyncio.Queue()
     try:
         cancel = deployment.submit(work, outputs.put_nowait)
@@ -32,7 +32,7 @@ async def ask_rank(deployment: Deployment, work: ListCaches | ClearPrefixes) -> 
 
 
 def summary(listed: CacheList) -> list[dict[str, object]]:
-    """Without the tokens, which are someone's conversation."""
+    """Describes the caches without their tokens, which are someone's conversation."""
     return [
         {"kind": each.kind, "tokens": len(each.tokens), "rank_bytes": each.rank_bytes}
         for each in listed.caches

@@ -1,4 +1,4 @@
-"""The Python that attaches to a running model, and that loads it the same way on another day."""
+"""Writes the Python that attaches to a running model, and that loads it the same way on another day."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""exo/api/events: a snapshot of the models and hosts, whenever it has changed."""
+"""Serves exo/api/events: a snapshot of the models and hosts, whenever it has changed."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.25
 
 
 class SnapshotFeed:
-    """Takes snapshots only while it has listeners. A snapshot asks nothing of the ranks."""
+    """Takes snapshots for its listeners, and only while it has some. A snapshot asks nothing of the ranks."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -84,7 +84,7 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
         self.feed.remove(self)
 
     def offer(self, snapshot: bytes) -> None:
-        """At most one is on its way, so a slow reader skips snapshots and costs no memory."""
+        """Sends a new snapshot unless one is on its way, so a slow reader skips some and costs no memory."""
         if snapshot != self._sent and (self._writing is None or self._writing.done()):
             self._sent, self._writing = snapshot, asyncio.ensure_future(self._write(snapshot))
 

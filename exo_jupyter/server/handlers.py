@@ -1,4 +1,4 @@
-"""The routes under exo/api."""
+"""Serves the routes under exo/api, which the sidebar uses."""
 
 import asyncio
 from typing import Any
@@ -30,7 +30,7 @@ class ModelsHandler(Handler):
     @web.authenticated
     @authorized(action="execute")
     async def post(self) -> None:
-        """Answers when the model is ready. The load goes on if the caller leaves; DELETE cancels it."""
+        """Loads a model, and answers when it is ready. If the caller leaves it goes on; DELETE cancels it."""
         request = await asyncio.to_thread(_parse_load, self.body)  # it reads cards and hostfiles
         loaded = await self.ask(lambda manager: manager.load(request))
         self.reply(201 if loaded.started else 200, loaded.info)
@@ -92,7 +92,7 @@ class RequestHandler(Handler):
     @web.authenticated
     @authorized(action="execute")
     async def delete(self, ticket: str) -> None:
-        """A request may end at any moment, so it is no error that it has."""
+        """Cancels a request. One may end at any moment, so it is no error that it has."""
         self.reply(200, {"cancelled": await self.ask(lambda manager: manager.revoke(ticket))})
 
 
@@ -116,7 +116,7 @@ class CatalogHandler(Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        """Only for the saved hosts: to name others would be to run ssh with the caller's options."""
+        """Fits the cards to the saved hosts. To name others would be to run ssh with the caller's options."""
         request = await asyncio.to_thread(catalog_request, None)
         info = await self.ask(lambda manager: manager.catalog(request))
         cards = [fit.fields() for fit in info.cards]

@@ -4,7 +4,7 @@ from tornado import web
 
 
 class RouteError(web.HTTPError):
-    """`param` names the parameter at fault, and `code` is OpenAI's word for the cause."""
+    """An HTTP error. `param` names the parameter at fault, and `code` is OpenAI's word for the cause."""
 
     def __init__(
         self, status: int, reason: object, param: str | None = None, code: str | None = None

@@ -1,4 +1,4 @@
-"""How one model converses: a conversation becomes a prompt, with what is needed to read the reply."""
+"""Turns a conversation into a prompt, together with what is needed to read the model's reply."""
 
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ Place = Literal["start", "reasoning", "text"]
 
 
 class ChatFormat(Protocol):
+    """Writes messages as one model's prompt: by its template, or by code where it has none."""
+
     @property
     def reasoning_format(self) -> ReasoningFormat | None: ...
 
@@ -37,7 +39,7 @@ class ChatFormat(Protocol):
         *,
         opens_turn: bool = True,
     ) -> str:
-        """With `opens_turn`, up to where the assistant's turn begins.
+        """The prompt: with `opens_turn`, up to where the assistant's turn begins.
 
         Raises RequestError rather than leave anything out.
         """
@@ -72,7 +74,7 @@ class PromptedTurn:
 
 
 def choose_chat_format(tokenizer: Any, model_type: str, vocabulary: Container[str]) -> ChatFormat | None:
-    """A model's name plays no part. None: it cannot take messages."""
+    """The model's format, or None if it cannot take messages. Its name plays no part."""
     if "deepseek_v32" in (model_type, tokenizer.init_kwargs.get("chat_template_type")):
         return Dsml()
     has_own_code = not type(tokenizer).apply_chat_template.__module__.startswith("transformers.")
@@ -84,9 +86,8 @@ def markers_in(chat_format: ChatFormat, tokenizer: Any) -> list[str]:
 
 
 def escaper_of(chat_format: ChatFormat, markers: Collection[str]) -> SpecialTokenEscaper:
-    has_headers = (
-        chat_format.reasoning_format and chat_format.reasoning_format.route
-    )  # there, the assistant's markers end a whole message
+    tags = chat_format.reasoning_format
+    has_headers = tags and tags.route  # there, the assistant's markers end a whole message
     return SpecialTokenEscaper(markers, own=() if has_headers else own_markers(chat_format))
 
 

@@ -9,7 +9,7 @@ _CONTEXT_TOKENS = 4  # the longest character has four bytes
 
 
 class Detokenizer:
-    """Works with any tokenizer, by decoding a short window and keeping what the newest tokens add.
+    """Decodes a reply token by token, for any tokenizer, by keeping what each adds to a short window.
 
     A token's text can depend on the one before: SentencePiece drops the space that starts a text. So
     the window begins with tokens whose text is already out. Pass the prompt as `context` to continue it.

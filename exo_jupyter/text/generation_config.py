@@ -1,4 +1,4 @@
-"""What a model's generation_config.json says about generating from it, read as transformers reads it."""
+"""Reads a model's defaults for generating from its generation_config.json, as transformers does."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -66,12 +66,14 @@ _WithSampling: type[GenerationConfig] = msgspec.defstruct(  # type: ignore[assig
 
 @dataclass(frozen=True)
 class Defaults:
+    """Fills in what a request leaves to the model: sampling, limits, stop strings and end tokens."""
+
     end_tokens: frozenset[int]
     settings: Mapping[str, float]  # those that a request or a card can replace
     config: GenerationConfig = field(default_factory=GenerationConfig)
 
     def with_card(self, settings: Mapping[str, float]) -> "Defaults":
-        """What a card states comes first."""
+        """Adds the settings of a model card, which come before the model's own."""
         return Defaults(self.end_tokens, {**self.settings, **settings}, self.config)
 
     def fill(self, sampling: Sampling) -> Sampling:
@@ -90,7 +92,7 @@ class Defaults:
         return tuple(filter(None, [stated] if isinstance(stated, str) else stated))
 
     def max_tokens(self, prompt_length: int) -> int | None:
-        """A max_length that the prompt has already reached cannot be meant for it."""
+        """The longest reply, if any. A max_length that the prompt has reached cannot be meant for it."""
         length = self.config.max_length
         fits = length != _PLACEHOLDER_LENGTH and length > prompt_length
         return self.config.max_new_tokens or (length - prompt_length if fits else None)
@@ -114,7 +116,7 @@ class Defaults:
 def read_defaults(
     config: Mapping[str, Any], generation: Mapping[str, Any] | None, tokenizer_end: int | None
 ) -> Defaults:
-    """From config.json and generation_config.json as they are stored. `generation` is None without one."""
+    """Reads config.json and generation_config.json as they are stored. `generation` is None without one."""
     inherited = _stated(config.get("text_config") or {}) | _stated(config)
     file, stated = (
         ("config.json", inherited) if generation is None else ("generation_config.json", generation)

@@ -12,13 +12,17 @@ from exo_jupyter.text.chat_format import PromptedTurn
 from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 # Given free whitespace, a small model may never end. These replace any that a schema brings along.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _BREAKS = r"/\n{1,2}/?"
+_LONGEST_REASON = 400
 
 
 def grammar_of(schema: str, turn: PromptedTurn | None, specials: Mapping[str, int]) -> str:
-    """Reasoning is free. With tools, a call may replace the answer.
+    """The grammar of a reply that follows `schema`. Reasoning is free, and a call may replace the answer.
 
     `turn` is None for a raw prompt. `specials` are the tokens that a grammar can name only by their ids.
     """
@@ -55,7 +59,10 @@ def _turn_rules(turn: PromptedTurn, spell: _Spelling) -> dict[str, str]:
 
 
 def _thought_rules(tags: ReasoningFormat, spell: _Spelling) -> dict[str, str]:
-    """Replies are read as text, so the closing marker must not be spelt out of other tokens unnoticed."""
+    """The rules for reasoning.
+
+    Replies are read as text, so the closing marker must not be spelt out of other tokens unnoticed.
+    """
     if not spell.within(tags.close):
         return {"thought[lazy]": f"/(?s:.*)/ {spell(tags.close)}"}
     return {
@@ -79,12 +86,6 @@ def _call_openings(turn: PromptedTurn) -> list[str]:
     if calls.reasoning_format and calls.reasoning_format.call:
         return [calls.reasoning_format.call.format(name=tool["function"]["name"]) for tool in turn.tools]
     return calls.openings
-
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-_LONGEST_REASON = 400
 
 
 class GrammarMatcher:
@@ -125,7 +126,7 @@ class GrammarCompiler:
         self._end_tokens = end_tokens
 
     def matcher(self, schema: str, turn: PromptedTurn | None) -> GrammarMatcher:
-        """Raises RequestError for a schema that is invalid or unsupported."""
+        """Starts a reply. Raises RequestError for a schema that is invalid or unsupported."""
         from llguidance import LLMatcher
 
         return GrammarMatcher(
@@ -153,6 +154,6 @@ class GrammarCompiler:
 
 
 def _reason(error: str) -> str:
-    """llguidance goes on to quote the whole grammar, and its own state."""
+    """The start of llguidance's error, which goes on to quote the whole grammar, and its own state."""
     reason = re.split(r"\n *\d+ \||\n<state>", error, maxsplit=1)[0]
     return reason.rpartition("failed to compile JSON schema: ")[2].strip()[:_LONGEST_REASON]

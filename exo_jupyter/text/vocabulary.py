@@ -1,4 +1,4 @@
-"""Prompts to token ids and back, through the model's own tokenizer and chat template."""
+"""Turns prompts into token ids and back, through the model's own tokenizer and chat template."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
@@ -22,7 +22,7 @@ _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token need
 
 
 class Vocabulary:
-    """A transformers tokenizer, bounded by the `size` of the model's embedding."""
+    """Encodes and decodes with a transformers tokenizer, within the `size` of the model's embedding."""
 
     def __init__(self, tokenizer: Any, size: int, model_type: str = "") -> None:
         self.tokenizer = tokenizer

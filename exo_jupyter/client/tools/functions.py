@@ -1,4 +1,4 @@
-"""Python functions as tools: their schemas, and the checks of what a model passes them."""
+"""Offers Python functions as tools: it makes their schemas, and checks what a model passes them."""
 
 import contextlib
 import functools
@@ -20,7 +20,10 @@ from exo_jupyter.protocol.errors import RequestError
 
 
 class Function:
-    """Offers every named parameter but those that a partial has fixed, which a model cannot override."""
+    """One Python function as a tool.
+
+    Offers every named parameter but those that a partial has fixed, which a model cannot override.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -81,7 +84,7 @@ class Function:
         return schema | ({"description": description} if description else {})
 
     def _annotation(self, parameter: inspect.Parameter, inner: Any) -> Any:
-        """One at a time: what the function returns may be a name that only type checkers know."""
+        """Resolves one annotation alone: the result's may be a name that only type checkers know."""
         if parameter.annotation is parameter.empty:
             return Any
         module = sys.modules.get(getattr(inner, "__module__", ""))

@@ -1,4 +1,4 @@
-"""A Python type as a JSON Schema, and JSON data as a value of that type."""
+"""Describes a Python type as a JSON Schema, and makes values of that type from JSON data."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ class Shape:
 
 
 def answer_shape(schema: object) -> Shape:
-    """For the option `schema`."""
+    """The schema and the conversion for the option `schema`."""
     if isinstance(schema, Mapping):
         return Shape(schema, lambda data: data)
     if not isinstance(schema, type) and typing.get_origin(schema) is None:
@@ -46,7 +46,7 @@ def answer_shape(schema: object) -> Shape:
 
 
 def shape_of(kind: Any, name: str) -> Shape:
-    """`name` says in an error where `kind` was met."""
+    """The schema and the conversion for a type. `name` says in an error where `kind` was met."""
     try:
         adapter = _adapter(kind)
         schema = adapter.json_schema()
@@ -71,7 +71,10 @@ def _adapter(kind: Any) -> "TypeAdapter[Any]":
 
 
 def _convert(adapter: "TypeAdapter[Any]", data: Any) -> Any:
-    """Not strictly, since small models put quotes around numbers. But true is no number."""
+    """Makes a value of the type.
+
+    Quotes around a number pass, since small models write them; true does not.
+    """
     from pydantic import ValidationError
 
     text = json.dumps(data)
@@ -99,7 +102,7 @@ def _complaint(problem: Mapping[str, Any]) -> str:
 
 
 class _Simplifier:
-    """Chat templates and small models follow no references, and look for a `type` on everything."""
+    """Inlines references, which templates and small models do not follow, and puts a `type` on everything."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._root = {key: value for key, value in schema.items() if key != "$defs"}

@@ -1,4 +1,4 @@
-"""A value as text for a model to read, with nothing left out.
+"""Writes a value as text for a model to read, with nothing left out.
 
 `str` of a large array or table keeps only its corners, and a model would answer as if that were all.
 """
@@ -18,7 +18,10 @@ _ELLIPSES = ("...", "…")
 
 
 def unabridged(value: object, most_entries: int) -> str:
-    """Raises RequestError, with a clause, before it spends minutes on a text that could not be used."""
+    """The whole text of `value`.
+
+    Raises RequestError, with a clause, before it spends minutes on a text that could not be used.
+    """
     arrays = list(_arrays_in(value, set()))
     if (entries := sum(math.prod(array.shape) for array in arrays)) > most_entries:
         raise RequestError(f"it has {entries:,} entries, and there is room for at most {most_entries:,}")
@@ -43,7 +46,7 @@ def _arrays_in(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _is_abridged(array: Any) -> bool:
-    """Other libraries' arrays have no common switch, but mark what they leave out in the same way."""
+    """Whether its text leaves entries out. Other libraries have no common switch, but mark that alike."""
     if isinstance(array, np.ndarray | np.generic):
         return False
     if type(array).__name__ == "Categorical":  # alone in pandas, it follows no option

@@ -1,4 +1,4 @@
-"""The requests that a model has been given and has not finished, with all that is needed to replay them."""
+"""Keeps a model's unfinished requests, with all that is needed to replay them on new ranks."""
 
 import asyncio
 import itertools
@@ -44,6 +44,8 @@ _ids = itertools.count()  # shared, since the warm-up's log and the users' reach
 
 
 class Throughput:
+    """Measures a model's tokens a second over the last few seconds."""
+
     def __init__(self) -> None:
         self.total = 0  # tokens
         self._times: deque[float] = deque()  # of those in the window, and of the last one before it
@@ -54,7 +56,7 @@ class Throughput:
         self._trim(self._times[-1])
 
     def rest(self) -> None:
-        """Nothing is running, and the pause must not count against the next request."""
+        """Forgets the window when nothing runs, so that the pause does not count against the next request."""
         self._times.clear()
 
     def rate(self) -> float:
@@ -113,7 +115,7 @@ class _Entry:
         )
 
     def explained(self, ending: Ending) -> Ending:
-        """A reply that is cut short is still a reply. Other work has no result then."""
+        """Makes a failure of a cancellation by ticket, unless it is of a reply: other work has no result then."""
         if self.revoked and ending == Finished("cancelled") and not isinstance(self.work, Generate):
             return Failure("request", "This request was cancelled from the Exo sidebar, or over HTTP.")
         return ending
@@ -145,7 +147,7 @@ class RequestLog:
         return len(self.cache_log)
 
     def running(self) -> tuple[RequestInfo, ...]:
-        """The oldest, less the housekeeping."""
+        """The oldest requests, less the housekeeping."""
         entries = (
             each
             for each in self._entries.values()
@@ -162,12 +164,15 @@ class RequestLog:
             self.resume()
 
     def pause(self) -> None:
-        """What the ranks have goes on, and so does what that waits for. All other requests wait here, also
-        when new ranks are attached."""
+        """Holds new requests back.
+
+        What the ranks have goes on, and so does what that waits for. All other requests wait here, also when
+        new ranks are attached.
+        """
         self.paused = True
 
     def resume(self, present: Collection[int] = ()) -> None:
-        """`present` are the held caches that new ranks have already."""
+        """Sends the ranks all that waits. `present` are the held caches that new ranks have already."""
         self.paused = False
         if not self._send:
             return
@@ -183,7 +188,9 @@ class RequestLog:
                 self._send(Start(request, entry.work, tuple(entry.tokens)))
 
     async def ask(self, work: Work) -> list[Output]:
-        """A request of the Manager's own, which passes a pause and is never replayed. Its ending comes last.
+        """Runs a request of the Manager's own, which passes a pause and is never replayed.
+
+        Its ending comes last.
 
         Raises RankError if there are no ranks, or if they go meanwhile.
         """
@@ -211,7 +218,10 @@ class RequestLog:
         return self.cache_log.longest() > context or any(entry.outgrows(context) for entry in requests)
 
     def detach(self, loss: RankError | None) -> None:
-        """The ranks are lost, or are being stopped. Whatever still arrives from them is dropped."""
+        """Lets go of ranks that are lost, or are being stopped.
+
+        Whatever still arrives from them is dropped.
+        """
         self._send, self._loss = None, loss or self._loss
         while self._own:
             self._own.popitem()[1].put_nowait(Finished("cancelled"))
@@ -266,7 +276,7 @@ class RequestLog:
         return False
 
     def forget(self, owner: object) -> None:
-        """A client is gone: cancel its requests, and free its caches."""
+        """Cancels the requests of a client that is gone, and frees its caches."""
         for request in [request for request, entry in self._entries.items() if entry.owner is owner]:
             self.cancel(request)
         for cache in self.cache_log.owned_by(owner):
@@ -310,7 +320,7 @@ class RequestLog:
             entry.deliver(notice)
 
     def fail(self, failure: Failure, requests: Iterable[int] | None = None) -> None:
-        """By default, all of them."""
+        """Ends these requests with `failure`; by default, all of them."""
         self._end(list(self._entries if requests is None else requests), failure)
 
     def _ends_a_turn(self, work: Work) -> bool:

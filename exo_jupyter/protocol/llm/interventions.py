@@ -8,7 +8,9 @@ from exo_jupyter.protocol.wire import Message, Record
 
 
 class EditSpec(Record, frozen=True):
-    """A client's is as its user gave it. Rank 0 checks it, and passes it on in one form.
+    """One edit of activations.
+
+    A client's is as its user gave it. Rank 0 checks it, and passes it on in one form.
 
     In that form nothing is negative, `positions` ascend, and `values` has the site's number of axes: the
     first is 1 long or has a row for each of `positions`, and one of heads is 1 long or follows `heads`.

@@ -37,7 +37,7 @@ def new_revision() -> int:
 
 
 def extended(history: History, change: Change) -> History:
-    """Changes that amount to one become one, so that a loop of them keeps the history short."""
+    """Adds a change. Those that amount to one become one, so that a loop of them keeps the history short."""
     match history[-1:], change:
         case _, Rewound(0):
             return ()
@@ -65,7 +65,7 @@ class OnCache(Message, frozen=True):
 
 
 class Extend(OnCache, frozen=True):
-    """Answered by Rows."""
+    """Appends text or tokens. Answered by Rows."""
 
     addition: str | tuple[int, ...]
     readout: Literal["last", "logits", "score"]
@@ -75,7 +75,7 @@ class Extend(OnCache, frozen=True):
 
 
 class NextLogits(OnCache, frozen=True):
-    """Answered by Rows."""
+    """Asks for the logits of the next token. Answered by Rows."""
 
 
 class Rewind(OnCache, frozen=True):
@@ -98,7 +98,7 @@ Revocable = Extend | Rewind | RewindTo | Evict
 
 
 class Decide(OnCache, frozen=True):
-    """Follows every Revocable, whose turn at the cache lasts until then.
+    """Keeps a change or takes it back. It follows every Revocable, whose turn at the cache lasts until then.
 
     An interrupt may reach the caller when the change has long been made. It is then taken back.
     """
@@ -112,7 +112,7 @@ class Copy(OnCache, frozen=True):
 
 
 class Release(OnCache, frozen=True):
-    """Cancels all other work on the cache."""
+    """Frees the cache, and cancels all other work on it."""
 
 
 class Look(OnCache, frozen=True):
@@ -124,27 +124,27 @@ class Examine(Look, frozen=True):
 
 
 class ReadLayer(Look, frozen=True):
-    """Answered by a Found for each array."""
+    """Reads one layer. Answered by a Found for each array."""
 
     layer: int
 
 
 class ReadNorms(Look, frozen=True):
-    """Answered by a Found for each layer that has rows."""
+    """Reads the norms of keys or values. Answered by a Found for each layer that has rows."""
 
     name: Literal["keys", "values"]
     layers: tuple[int, ...] | None
 
 
 class SumAttention(OnCache, frozen=True):
-    """Answered by a Found, [heads, rows], for each layer."""
+    """Sums the attention that each row receives. Answered by a Found, [heads, rows], for each layer."""
 
     layers: tuple[int, ...] | None
     queries: tuple[int, ...] | None
 
 
 class Export(OnCache, frozen=True):
-    """Answered by RowEdits, Found "all_tokens" and, if they are known, "logits": all but a file's layers."""
+    """Reads all of a cache file but its layers: RowEdits, Found "all_tokens" and, if known, "logits"."""
 
     held_only: bool = False  # whether to leave out the ids and the edits of evicted tokens
 
@@ -200,7 +200,7 @@ CacheWork = (
 
 
 class Changed(Message, frozen=True):
-    """For the Manager's cache log. It comes together with the request's ending."""
+    """Tells the Manager's cache log of a change. It comes together with the request's ending."""
 
     cache: int
     change: Change
@@ -208,7 +208,7 @@ class Changed(Message, frozen=True):
 
 
 class Inherited(Message, frozen=True):
-    """For the Manager's cache log: `cache` is a copy of one with this history, or has gone back to it."""
+    """Tells the cache log that `cache` is a copy of one with this history, or has gone back to it."""
 
     cache: int
     history: History

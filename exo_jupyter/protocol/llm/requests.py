@@ -64,7 +64,7 @@ class TraceRequest(Message, frozen=True):
 
 
 class LensRequest(Message, frozen=True):
-    """Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
+    """Asks for the logit lens. Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
 
     residuals: Tensor  # [rows, hidden]
     top_k: int
@@ -165,7 +165,7 @@ class Rows(Message, frozen=True):
 
 
 class Tracing(Message, frozen=True):
-    """Precedes a trace's arrays."""
+    """Says what a trace's arrays will hold, and precedes them."""
 
     tokens: tuple[int, ...]
     pieces: tuple[str, ...]

@@ -17,6 +17,8 @@ from exo_jupyter.text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Prepares requests on rank 0: the prompt's tokens, the model's defaults, and the reader of the reply."""
+
     vocabulary: Vocabulary
     defaults: Defaults
     context: int
@@ -92,5 +94,8 @@ class InputProcessor:
 
 
 def _salt(work: Generate) -> str:
-    """The same after a relaunch, which the prompt is not if its template tells the date."""
+    """What call ids follow from.
+
+    It outlasts a relaunch, as a rendered prompt that tells the date does not.
+    """
     return f"{work.sampling.seed}{work.prompt}"

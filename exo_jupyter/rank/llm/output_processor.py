@@ -1,4 +1,4 @@
-"""Passes logits, scores and captures on to a client as the steps return them."""
+"""Turns what the steps return into a client's outputs: a reply's text, or logits, scores and captures."""
 
 import time
 from bisect import bisect_left
@@ -61,6 +61,8 @@ class Generation:
 
 
 class OutputProcessor:
+    """Turns one reply's sampled tokens into text, reasoning and calls, and decides when it ends."""
+
     def __init__(
         self,
         generation: Generation,
@@ -151,7 +153,7 @@ def _joined(first: Emitted, second: Emitted) -> Emitted:
 
 
 class ReplySender:
-    """A consumer of a task's results. It keeps the last outputs back until `finish`.
+    """Sends a reply to its client as the steps return. It keeps the last outputs back until `finish`.
 
     Attributes:
         sampled: Every token that has come back, an end token too.
@@ -208,7 +210,7 @@ class ReplySender:
             self._request.send(*outputs)
 
     def finish(self, ending: Ending | None = None, extra: Sequence[Output] = ()) -> None:
-        """Without `ending`, it ended by itself or has used up the memory that it was given."""
+        """Ends the reply. Without `ending`, it ended by itself or used up the memory that it was given."""
         *outputs, own = self._last or [*self._processor.finish(), Finished("length")]
         self._request.send(*outputs, *extra, ending or own)
 

@@ -24,7 +24,7 @@ class _NamedTemplate(msgspec.Struct):
 
 
 def load_tokenizer(folder: Path, model_type: str, trust_remote_code: bool = False) -> Any:
-    """A transformers tokenizer."""
+    """The model's transformers tokenizer."""
     # Without its files, transformers would build an empty tokenizer and raise nothing.
     if not any(file for pattern in _VOCABULARIES for file in folder.glob(pattern)):
         raise LoadError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and its config there.")
@@ -59,7 +59,7 @@ def load_tokenizer(folder: Path, model_type: str, trust_remote_code: bool = Fals
 
 
 def _name_special_tokens(tokenizer: Any, class_name: object, model_type: str) -> None:
-    """Older settings, such as GPT-2's, leave the start and end tokens to the tokenizer's class."""
+    """Names the start and end tokens that older settings, such as GPT-2's, leave to the class."""
     if not (unnamed := {"bos_token", "eos_token"} - tokenizer.init_kwargs.keys()):
         return
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name

@@ -1,4 +1,4 @@
-"""What a choice's outputs amount to, before either route gives it a shape."""
+"""Works out what a choice's outputs amount to, before either route gives it a shape."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,8 @@ class ChoiceDelta:
 
 
 class Choice:
+    """Follows one reply of a completion, and counts its tokens."""
+
     def __init__(self, completion: CompletionRequest, index: int) -> None:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self._completion = completion

@@ -1,4 +1,4 @@
-"""From the body of a POST to the work for a model."""
+"""Turns the body of a POST into the work for a model."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

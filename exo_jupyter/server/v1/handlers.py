@@ -1,4 +1,4 @@
-"""The routes under exo/v1."""
+"""Serves the OpenAI-compatible routes under exo/v1."""
 
 import asyncio
 import functools
@@ -30,7 +30,10 @@ class _Handler(Handler):
 
     @functools.cached_property
     def identity_provider(self) -> IdentityProvider:
-        """The server's own never learns of the key, so the key opens no other route, and sets no cookie."""
+        """Lets the API key in.
+
+        The server's own never learns of the key, so the key opens no other route, and sets no cookie.
+        """
         return KeyHolder() if has_key(self) else super().identity_provider
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
@@ -70,6 +73,8 @@ class UnknownHandler(_Handler):
 
 
 class GenerationHandler(_Handler):
+    """Serves chat/completions and completions, which differ only in their `route_format`."""
+
     def initialize(self, route_format: openai_json.RouteFormat, serving: set[Handler]) -> None:  # type: ignore[override]
         super().initialize()
         self._route_format = route_format
@@ -101,9 +106,8 @@ class GenerationHandler(_Handler):
         self._serving.discard(self)
 
     async def _answer(self) -> None:
-        completion = await asyncio.to_thread(
-            self._route_format.read, self.body
-        )  # a long prompt takes a while to check
+        # A long prompt takes a while to check.
+        completion = await asyncio.to_thread(self._route_format.read, self.body)
         self.body = bytearray()
         deployment = await self.ask(lambda manager: manager.find(ModelRef(completion.model)))
         response = Response(self._route_format, completion, deployment.options.name)
@@ -120,7 +124,7 @@ class GenerationHandler(_Handler):
                 await self._send(await response.whole(outputs))
 
     async def _send(self, data: bytes) -> None:
-        """Waits for the client, so that what it has not taken stays under the limits."""
+        """Writes and waits for the client, so that what it has not taken stays under the limits."""
         self.write(data)
         async with asyncio.timeout(PATIENCE_SECONDS):  # wait_for may swallow a cancellation
             await self.flush()

@@ -22,7 +22,7 @@ class KeyHolder(IdentityProvider):
 
 
 def has_key(handler: JupyterHandler) -> bool:
-    """The file is read each time, so that a rotation holds from the next request on."""
+    """Whether the request shows the key. The file is read each time, so that a rotation holds at once."""
     scheme, _, given = handler.request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() not in ("bearer", "token") or not (given := given.strip()).startswith(PREFIX):
         return False

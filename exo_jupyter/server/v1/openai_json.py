@@ -1,4 +1,4 @@
-"""OpenAI's JSON."""
+"""Writes replies, models and errors as OpenAI's JSON."""
 
 import secrets
 import time
@@ -50,7 +50,7 @@ class RouteFormat(NamedTuple):
 
 
 def usage(choices: Sequence[Choice], n: int) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """The counts of tokens. A prompt counts once, however many choices it has."""
     prompt = sum(choice.prompt_tokens for choice in choices[::n])
     completion = sum(choice.completion_tokens for choice in choices)
     return {
@@ -62,7 +62,7 @@ def usage(choices: Sequence[Choice], n: int) -> Json:
 
 
 def model(info: ModelInfo) -> Json:
-    """No model's files say when it was created, but clients insist on a number."""
+    """Describes a model. No model's files say when it was created, but clients insist on a number."""
     ours = {"source": info.source, "status": info.status, "context_length": info.context or None}
     return {"id": info.name, "object": "model", "created": 0, "owned_by": "exo-jupyter", **ours}
 

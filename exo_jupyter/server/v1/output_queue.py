@@ -1,4 +1,4 @@
-"""Carries an order's outputs from the Manager's loop to the server's."""
+"""Carries a completion's outputs from the Manager's loop to the server's."""
 
 import asyncio
 from collections import deque
@@ -21,10 +21,10 @@ Batch = list[tuple[int, Output]]  # with the index of the choice
 
 
 class OutputQueue:
-    """Yields batches, and raises a RouteError if any choice fails. Leaving its `with` block cancels them all.
+    """Runs a completion's choices and yields their outputs. Leaving its `with` block cancels them all.
 
-    Nothing is yielded until rank 0 has accepted every choice and found memory for one, so that a refusal
-    can still be an HTTP error.
+    It raises RouteError if any choice fails. Nothing is yielded until rank 0 has accepted every choice and
+    found memory for one, so that a refusal can still be an HTTP error.
     """
 
     def __init__(self, service: Service, deployment: Deployment, completion: CompletionRequest) -> None:

@@ -1,4 +1,4 @@
-"""A request's parameters, sorted into those that are honoured, harmless and refused."""
+"""Sorts a request's parameters into those that are honoured, harmless and refused."""
 
 import reprlib
 from collections.abc import Collection, Mapping
@@ -37,7 +37,7 @@ _LACKING: Mapping[str, tuple[tuple[object, ...], str]] = {
 
 
 def read_parameters(body: bytearray, honoured: Collection[str]) -> dict[str, Any]:
-    """Those of `honoured` that are given and not null."""
+    """The parameters among `honoured` that are given and not null."""
     try:
         given = msgspec.json.decode(body, type=dict[str, Any])
     except RecursionError:

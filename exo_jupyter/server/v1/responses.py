@@ -1,4 +1,4 @@
-"""A response's body, whole or as server-sent events."""
+"""Writes a response's body, whole or as server-sent events."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
@@ -32,7 +32,7 @@ class Response:
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage()})
 
     async def events(self, batches: AsyncIterable[Batch]) -> AsyncIterator[bytes]:
-        """Raises a RouteError only before it has yielded anything."""
+        """Yields the server-sent events. Raises RouteError only before it has yielded anything."""
         begun = False
         try:
             async for batch in batches:

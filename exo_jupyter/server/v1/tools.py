@@ -1,4 +1,7 @@
-"""`tools` and `tool_choice`. A call that is demanded is made certain by a schema for the whole answer."""
+"""Reads `tools` and `tool_choice`.
+
+A call that is demanded is made certain by a schema for the whole answer.
+"""
 
 import secrets
 from collections.abc import Mapping
@@ -40,7 +43,7 @@ def read_tool_choice(given: Mapping[str, Any]) -> ToolChoice:
 
 
 def demanded_call(text: str) -> CalledTool:
-    """`text` follows `Offer.call_schema`, unless it was cut short."""
+    """Reads the call in `text`, which follows `ToolChoice.call_schema` unless it was cut short."""
     try:
         call = msgspec.json.decode(text, type=_Call)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""How a model sets its reasoning apart from its answer."""
+"""Lists the ways in which models set their reasoning apart from their answer."""
 
 import re
 from collections.abc import Callable, Container
@@ -9,7 +9,10 @@ Route = Callable[[str], str | None]
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """A turn is `think`, reasoning, `close`, `restart`, `answer`, text. It may begin at `answer`."""
+    """The markers around one family's reasoning.
+
+    A turn is `think`, reasoning, `close`, `restart`, `answer`, text. It may begin at `answer`.
+    """
 
     think: str
     close: str

@@ -17,7 +17,7 @@ from exo_jupyter.text.tools.values import ParsedCall
 
 
 class CallReader:
-    """Reads one reply's calls. Their ids follow from `salt` and their order, so a replay repeats them.
+    """Reads one reply's tool calls. Their ids follow from `salt` and their order, so a replay repeats them.
 
     Markers with no call between them are text or, if `meant`, an error.
     """
@@ -58,7 +58,7 @@ class CallReader:
 
 
 class ReplyReader:
-    """Without a `splitter`, all is text."""
+    """Sorts a reply's pieces into text, reasoning and calls. Without a `splitter`, all is text."""
 
     def __init__(
         self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: CallReader | None = None
@@ -100,7 +100,7 @@ class ReplyReader:
         )
 
     def finish(self, piece: str = "", *, cut: bool) -> Emitted:
-        """Release all. If the model was `cut` short, an open call is only text: it may lack arguments."""
+        """Ends the reply. If the model was `cut` short, an open call is only text: it may lack arguments."""
         parts = self._splitter.add(piece) + self._splitter.finish()
         unclosed = "".join(self._splitter.unclosed)
         if unclosed and not cut:

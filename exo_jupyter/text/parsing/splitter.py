@@ -55,7 +55,9 @@ class SplitterState:
 
 
 class Splitter:
-    """The parts do not depend on how the output is cut, and each character is looked at a few times at most.
+    """Follows one reply through the states, and yields its parts.
+
+    The parts do not depend on how the output is cut, and each character is looked at a few times at most.
 
     Only markers and their padding are left out. Text or reasoning that goes on after a marker does so on a
     new line.
@@ -84,7 +86,7 @@ class Splitter:
         return [part for part in self._split(self.pending + piece, final=False) if part.text]
 
     def finish(self) -> list[OutputPart]:
-        """The output has ended. What `unclosed` holds afterwards was never closed."""
+        """Ends the output. What `unclosed` holds afterwards was never closed."""
         return [part for part in self._split(self.pending, final=True) if part.text]
 
     def held(self) -> OutputPart:

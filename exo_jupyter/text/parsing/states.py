@@ -1,4 +1,4 @@
-"""The states that a reply goes through, given how its model frames reasoning and writes calls."""
+"""Builds the states that a reply goes through, from its model's formats of reasoning and of calls."""
 
 from exo_jupyter.text.parsing.reasoning_formats import HEADER_END, ReasoningFormat, Route
 from exo_jupyter.text.parsing.splitter import SplitterState
@@ -8,7 +8,10 @@ from exo_jupyter.text.tools.formats import ToolFormat
 def states_of(
     tags: ReasoningFormat | None, calls: ToolFormat | None, *, verbatim: bool = False
 ) -> dict[str, SplitterState]:
-    """A turn begins in "start". With `verbatim`, nothing is a marker once the answer has begun."""
+    """The splitter's table.
+
+    A turn begins in "start". With `verbatim`, nothing is a marker once the answer has begun.
+    """
     answer = "plain" if verbatim else "text"
     opening = dict.fromkeys(calls.openings, "call") if calls else {}
     first = opening | ({calls.bare: "call"} if calls and calls.bare else {})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """The text ends before the stop string that is completed first, however it is cut into pieces.
+    """Ends a text before the stop string that is completed first, however the text is cut into pieces.
 
     Attributes:
         held: The end of the text so far, which may turn out to begin a stop string.

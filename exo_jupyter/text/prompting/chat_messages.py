@@ -1,4 +1,4 @@
-"""OpenAI-style messages, whose form the sender has checked, in the one shape that the renderers expect."""
+"""Brings OpenAI-style messages, whose form the sender has checked, into the shape that the renderers expect."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,10 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class ChatMessages:
-    """Arguments are dicts. Results follow their calls, in the same order, and name their tool."""
+    """A conversation, ready to be rendered.
+
+    Arguments are dicts. Results follow their calls, in the same order, and name their tool.
+    """
 
     messages: list[Json]
     tools: list[Json]
@@ -41,7 +44,7 @@ class ChatMessages:
 
 
 def calls_of(message: Json) -> list[Json]:
-    """Each has a "name" and "arguments"."""
+    """The tool calls of a message, each with a "name" and "arguments"."""
     return [call["function"] for call in message.get("tool_calls", ())]
 
 
@@ -76,7 +79,10 @@ def _paired(messages: Sequence[Json]) -> Iterator[Json]:
 
 
 def _in_order(results: list[Json], calls: list[Json]) -> Iterator[Json]:
-    """Most formats have no ids: the model tells whose result it reads from the order alone."""
+    """Sorts results as their calls are.
+
+    Most formats have no ids, so the model has only the order to go by.
+    """
     if len(results) != len(calls):
         raise RequestError(
             f"{len(results)} tool result(s) follow a message with {len(calls)} tool call(s). Put one result "

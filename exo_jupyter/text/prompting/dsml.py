@@ -1,4 +1,4 @@
-"""DeepSeek V3.2's prompts. Its checkpoints have no template.
+"""Writes the prompts of DeepSeek V3.2, whose checkpoints have no template.
 
 mlx-lm's encoder supplies the wording. The turns are put together here, because it drops the tools unless
 there is a system message, and closes reasoning that it never opened.

@@ -15,7 +15,7 @@ _LIKE_A_MARKER = re.compile(r"\s*(<[^<>\s|_]*[|_][^<>\s]*>)")
 
 @dataclass(frozen=True)
 class EndMarkers:
-    """Each is empty if the template has none."""
+    """The markers that close an answer and a turn of calls. Each is empty if the template has none."""
 
     answer: str = ""
     calls: str = ""

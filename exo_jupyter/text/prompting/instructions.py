@@ -1,4 +1,4 @@
-"""What a model is told about tools and their results, where its template would tell it nothing."""
+"""Tells a model about tools and their results, where its template would tell it nothing."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,10 @@ def about_results(results: Sequence[Json]) -> str:
 
 
 def asking_for_answer(messages: Sequence[Json]) -> list[Json]:
-    """SmolLM2 was not trained on results. While told of tools, it only repeats the result or the call."""
+    """Asks SmolLM2 to answer from a tool's result.
+
+    SmolLM2 was not trained on results. While told of tools, it only repeats the result or the call.
+    """
     *earlier, results = messages
     request = "Use this result to answer my question in plain text."
     return [*earlier, results | {"content": f"{results['content']}\n{request}"}]

@@ -34,7 +34,7 @@ def with_ids(messages: Sequence[Json], identify: Callable[[str, int], str]) -> I
 
 
 def one_call_a_turn(messages: Sequence[Json]) -> Iterator[Json]:
-    """Each call is then followed by its own result."""
+    """Splits a turn of several calls, so that each call is followed by its own result."""
     waiting: list[Json] = []
     for message in messages:
         if message["role"] != "tool":
@@ -60,7 +60,7 @@ def calls_as_text(messages: Sequence[Json], write: Callable[[Sequence[Json]], st
 
 
 def results_as_text(messages: Sequence[Json], write: Callable[[Sequence[Json]], str]) -> Iterator[Json]:
-    """The user reports them. Some templates refuse two turns in a row by the same role."""
+    """Has the user report the results, in one turn: some templates refuse two in a row by the same role."""
     for is_asking, group in itertools.groupby(messages, lambda message: message["role"] in ("tool", "user")):
         run = list(group)
         if is_asking and (results := [each for each in run if each["role"] == "tool"]):

@@ -17,7 +17,10 @@ _LONGEST = 64  # characters of a marker that are compared; the pattern nests onc
 
 
 class SpecialTokenEscaper:
-    """`own` are those of the `markers` that an assistant writes itself, and a system prompt may show it."""
+    """Puts a seam into each marker that a message only quotes.
+
+    `own` are those of the `markers` that an assistant writes itself, and a system prompt may show it.
+    """
 
     def __init__(self, markers: Collection[str], own: Collection[str]) -> None:
         self._any = _first_characters(markers)
@@ -36,7 +39,9 @@ class SpecialTokenEscaper:
 
 
 def markers_of(tokenizer: Any, spelling: str) -> list[str]:
-    """Many are not flagged as special, while other added tokens are only indentation or HTML.
+    """The added tokens that are markers.
+
+    Many are not flagged as special, while other added tokens are only indentation or HTML.
 
     `spelling` has the model's template, and the markers that are known to go with it.
     """
@@ -61,7 +66,7 @@ def _first_characters(markers: Iterable[str]) -> re.Pattern[str]:
 
 
 def _branches(words: Iterable[str]) -> Iterable[tuple[str, str]]:
-    """As a tree, since a vocabulary may have thousands, and `re` tries alternatives one by one."""
+    """The words as a tree: a vocabulary may have thousands, and `re` tries alternatives one by one."""
     for first, group in groupby(sorted(words), lambda word: word[0]):
         rests = [word[1:] for word in group]
         further = map("".join, _branches(rests)) if all(rests) else ()

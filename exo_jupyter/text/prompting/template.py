@@ -1,4 +1,4 @@
-"""Prompts from a model's own chat template."""
+"""Renders prompts with a model's own chat template."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -29,6 +29,8 @@ _SWITCHES: Mapping[str, tuple[Any, Any]] = {
 
 
 class Template:
+    """Renders conversations with a Jinja template, and makes up for what that template cannot do."""
+
     def __init__(self, tokenizer: Any, model_type: str, vocabulary: Container[str]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
@@ -43,7 +45,10 @@ class Template:
 
     @cached_property
     def thinks(self) -> bool:
-        """A vocabulary's markers prove nothing: a family's models that never think have them too."""
+        """Whether the model can reason before it answers.
+
+        A vocabulary's markers prove nothing: a family's models that never think have them too.
+        """
         tags = self.reasoning_format
         framed = tags and (tags.route or tags.think in self._source or tags.close in self._source)
         return bool(framed or self._switch)
@@ -209,7 +214,10 @@ def _check_tools(tools: Sequence[Json], prompt: str) -> None:
 
 
 def _for_harmony(message: Json) -> Json:
-    """Its template calls reasoning "thinking", and beside a call takes that or content, but not both."""
+    """Renames a message's reasoning for Harmony.
+
+    Its template calls reasoning "thinking", and beside a call takes that or content, but not both.
+    """
     if "tool_calls" not in message or not (reasoning := message.get("reasoning_content")):
         return message
     thinking = "\n".join(filter(None, [reasoning, message["content"]]))

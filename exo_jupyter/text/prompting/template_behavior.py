@@ -89,7 +89,7 @@ def find_behavior(
 
 
 def roles_wanting_parts(attempt: Attempt) -> frozenset[str]:
-    """Those whose content the template reads only as a list of parts, as many for images and text do."""
+    """The roles whose content the template reads only as a list of parts, as many for images do."""
     conversations = {
         "user": [QUESTION],
         "system": [_SYSTEM, QUESTION],
@@ -153,7 +153,7 @@ def _written_call(rendered: str, asked: str, tags: ReasoningFormat | None) -> tu
 
 
 def _tagged_json(turn: str, opening: str) -> Iterator[ToolFormat]:
-    """Many families write Hermes's JSON between tags of their own."""
+    """Formats to try, since many families write Hermes's JSON between tags of their own."""
     for first, last in _TAGGED_JSON.findall(turn):
         if first not in opening:
             first_name, last_name = (re.sub(r"(?i)start|begin|end|[\W_]", "", tag) for tag in (first, last))

@@ -1,18 +1,22 @@
-"""The formats of calls. mlx-lm's readers are not used: most pass over what they cannot read."""
+"""Lists the formats in which models write tool calls.
+
+mlx-lm's readers are not used: most pass over what they cannot read.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.text.parsing.reasoning_formats import HARMONY, MUSE, XTML, ReasoningFormat
 from exo_jupyter.text.prompting.chat_messages import Json, to_json
-from exo_jupyter.text.tools.gemma import GemmaReader
-from exo_jupyter.text.tools.plain import NamedJsonReader, read_bare_json, read_json, read_python
+from exo_jupyter.text.tools.plain import GemmaReader, NamedJsonReader, read_bare_json, read_json, read_python
 from exo_jupyter.text.tools.tagged import TaggedReader, cdata, own_lines
 from exo_jupyter.text.tools.values import ParsedCall, Reader, Signatures
 
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """How one family of models marks and spells its tool calls."""
+
     name: str
     open: str  # empty: a header of the `reasoning_format` announces the call
     close: str  # empty: the call runs to the end of the turn

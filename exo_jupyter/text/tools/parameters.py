@@ -1,4 +1,4 @@
-"""The JSON types that a tool's schema allows for a parameter, however indirectly it states them."""
+"""Finds the JSON types that a tool's schema allows for a parameter, however indirectly it states them."""
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
@@ -35,7 +35,7 @@ class Parameters:
         return self._types(self._schema, name)
 
     def _types(self, schema: Any, name: str | None = None) -> Types:
-        """Of a value that follows `schema` or, with `name`, of that property of it."""
+        """The types of a value that follows `schema` or, with `name`, of that property of it."""
         if not isinstance(schema, dict):
             return Types()
         if (key := (id(schema), name)) not in self._known:
@@ -73,7 +73,7 @@ def _stated(schema: Json) -> Iterator[Types]:
 
 
 def _common(constraints: Iterable[Types]) -> Types:
-    """Where they contradict each other, the first counts."""
+    """The types that all constraints allow. Where they contradict each other, the first counts."""
     return reduce(lambda types, other: types & other or types or other, constraints, Types())
 
 

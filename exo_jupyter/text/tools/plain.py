@@ -1,6 +1,7 @@
-"""Reads calls that are written as JSON or as Python."""
+"""Reads calls that are written as JSON, in Gemma's variant of it, or as Python."""
 
 import ast
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,12 @@ from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected
 _BETWEEN = re.compile(r"[\s;,]*")
 _STRING = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""")
 _LIKE_A_CALL = re.compile(r'"(?:parameters|arguments)"\s*:')
+_BARE_KEY = re.compile(r'(?<=[{,])\s*+([^\s{}\[\],:"][^{}\[\],:"]*+):')
+_NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # what its templates make of null
 
 
 def read_json(text: str, signatures: Signatures) -> list[ParsedCall]:
-    """Objects with a name and arguments: one, a list, or several in a row."""
+    """Reads objects with a name and arguments: one, a list, or several in a row."""
     calls: list[ParsedCall] = []
     at = _skip(text, 0)
     while True:
@@ -24,13 +27,13 @@ def read_json(text: str, signatures: Signatures) -> list[ParsedCall]:
 
 
 def read_bare_json(text: str, signatures: Signatures) -> list[ParsedCall]:
-    """Nothing marks these as calls, so an answer that is some other JSON has to be told apart."""
+    """Reads JSON that nothing marks as a call, so an answer that is other JSON has to be told apart."""
     return read_json(text, signatures) if '"name"' in text and _LIKE_A_CALL.search(text) else []
 
 
 @dataclass(frozen=True)
 class NamedJsonReader:
-    """Calls that are each a `head` with the name, a JSON object, and a `tail`. Both are patterns."""
+    """Reads calls that are each a `head` with the name, a JSON object, and a `tail`. Both are patterns."""
 
     head: str
     tail: str = ""
@@ -49,8 +52,26 @@ class NamedJsonReader:
         return calls
 
 
+@dataclass(frozen=True)
+class GemmaReader:
+    """Reads call:name{key:value}, with bare keys and a marker of its own around strings."""
+
+    quote: str
+
+    def __call__(self, text: str, signatures: Signatures) -> list[ParsedCall]:
+        pieces = text.split(self.quote)
+        if len(pieces) % 2 == 0:
+            raise ValueError(f"a string lacks its closing {self.quote}")
+        as_json = (json.dumps(piece) if index % 2 else _bare(piece) for index, piece in enumerate(pieces))
+        return NamedJsonReader(r"call:([^\s{]+)")("".join(as_json), signatures)
+
+
+def _bare(text: str) -> str:
+    return _BARE_KEY.sub(lambda key: f"{json.dumps(key[1].strip())}:", _NONE.sub("null", text))
+
+
 def read_python(text: str, signatures: Signatures) -> list[ParsedCall]:
-    """[name(key=value), ...], whose strings may hold real line breaks."""
+    """Reads [name(key=value), ...], whose strings may hold real line breaks."""
     try:
         tree = ast.parse(
             _STRING.sub(lambda found: found[0].replace("\n", "\\n"), text.strip()), mode="eval"

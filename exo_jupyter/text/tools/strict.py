@@ -6,7 +6,7 @@ _LONGEST_REASON = 400
 
 
 def breach(arguments: Json, parameters: Json) -> str:
-    """What is wrong with them, or else an empty string."""
+    """What is wrong with the arguments, or else an empty string."""
     from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
     from referencing import Registry
 

@@ -12,7 +12,9 @@ from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected
 
 @dataclass(frozen=True)
 class TaggedReader:
-    """`call`, `call_end` and `argument` are patterns. The first group of `call` and `argument` is a name.
+    """Reads the calls of one format with tags.
+
+    `call`, `call_end` and `argument` are patterns. The first group of `call` and `argument` is a name.
 
     A second group of `argument`, if it takes part, says the type: "true" or "string" for a string.
     """

@@ -1,4 +1,4 @@
-"""Calls, and the values in them. A reader raises ValueError for whatever it cannot read whole."""
+"""Reads the values in tool calls. Every reader raises ValueError for whatever it cannot read whole."""
 
 import ast
 import json
@@ -34,7 +34,7 @@ def literal(source: str | ast.expr) -> Any:
 
 
 def typed(text: str, types: Types) -> Any:
-    """Where a format quotes nothing, only the parameter's schema tells 7 from "7"."""
+    """The value of `text`. Where a format quotes nothing, only the parameter's schema tells 7 from "7"."""
     if types == {"string"}:
         return text
     try:
