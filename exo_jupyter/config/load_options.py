@@ -89,7 +89,7 @@ def _source_and_card(value: object) -> tuple[str, ModelCard | None]:
 
 
 def _source(value: object) -> str:
-    """A Hub id or a folder, made absolute because the Manager has another working directory than the caller."""
+    """A Hub id or a folder, made absolute because the Manager's working directory is not the caller's."""
     text = _check.label("source", os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
     path = os.path.abspath(os.path.expanduser(text))
     could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)

@@ -115,7 +115,7 @@ class _Entry:
         )
 
     def explained(self, ending: Ending) -> Ending:
-        """Makes a failure of a cancellation by ticket, unless it is of a reply: other work has no result then."""
+        """Turns a cancellation by ticket into a failure. Only a reply is still of use when cut short."""
         if self.revoked and ending == Finished("cancelled") and not isinstance(self.work, Generate):
             return Failure("request", "This request was cancelled from the Exo sidebar, or over HTTP.")
         return ending

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from exo_jupyter.protocol.files import decode_text, read_json
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tokenizer.jsonl")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_MORE_TEMPLATES = "additional_chat_templates"
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -78,7 +80,7 @@ def _chat_templates(folder: Path) -> str | dict[str, str] | None:
     else:
         templates = _templates_in(folder / "chat_template.json")
         templates |= _templates_in(folder / "tokenizer_config.json")
-    templates |= {file.stem: _template_in(file) for file in folder.glob("additional_chat_templates/*.jinja")}
+    templates |= {file.stem: _template_in(file) for file in folder.glob(f"{_MORE_TEMPLATES}/*.jinja")}
     return templates if templates.keys() - {"default"} else templates.get("default")
 
 
@@ -114,14 +116,14 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
         for file in folder.iterdir():
             if file in marked:
                 Path(scratch, file.name).write_bytes(marked[file].encode())
-            else:
+            elif file.name != _MORE_TEMPLATES:  # `_chat_templates` has read those
                 Path(scratch, file.name).symlink_to(file.absolute())
         yield Path(scratch)
 
 
 def _marked_texts(folder: Path) -> Iterator[tuple[Path, str]]:
     """The files that begin with a byte order mark, as editors on Windows write them."""
-    for path in (*folder.glob("*.json"), *folder.glob("*.txt")):
+    for path in chain(*map(folder.glob, ("*.json", "*.txt", "*.jinja", f"{_MORE_TEMPLATES}/*.jinja"))):
         with suppress(OSError, ValueError), path.open("rb") as file:  # it may be no part of the model
             if json.detect_encoding(file.read(4)) in ("utf-8-sig", "utf-16"):
                 yield path, decode_text(path.read_bytes())

@@ -64,7 +64,7 @@ class Splitter:
 
     Attributes:
         pending: The last few characters, which may begin a marker.
-        draft: The pieces of the call or header that is being written. Each one has a new list.
+        unclosed: The pieces of the call or header that is being written. Each one has a new list.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Brings OpenAI-style messages, whose form the sender has checked, into the shape that the renderers expect."""
+"""Brings OpenAI-style messages, whose form the sender has checked, into the renderers' one shape."""
 
 import json
 from collections.abc import Iterator, Sequence
