@@ -1,7 +1,5 @@
 """Writes replies, models and errors as OpenAI's JSON."""
 
-import secrets
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,21 +30,6 @@ class RouteFormat(NamedTuple):
     chunk: Callable[[ChoiceDelta], Json]
     opening: Json | None  # each choice's first chunk
     logprobs: Callable[[ChoiceDelta], Json]
-
-    def envelope(self, completion: CompletionRequest, model: str) -> Json:
-        return {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_kind if completion.stream else self.whole_kind,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def choice(self, completion: CompletionRequest, index: int, part: ChoiceDelta) -> Json:
-        content = self.chunk(part) if completion.stream else self.whole(part)
-        logprobs = (
-            self.logprobs(part) if completion.logprobs and (part.tokens or not completion.stream) else None
-        )
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
 
 
 def usage(choices: Sequence[Choice], n: int) -> Json:

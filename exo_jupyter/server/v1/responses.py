@@ -1,5 +1,7 @@
 """Writes a response's body, whole or as server-sent events."""
 
+import secrets
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
 import msgspec
@@ -20,7 +22,12 @@ class Response:
     def __init__(self, route_format: RouteFormat, completion: CompletionRequest, model: str) -> None:
         self._route_format = route_format
         self._completion = completion
-        self._envelope = route_format.envelope(completion, model)
+        self._envelope = {
+            "id": f"{route_format.prefix}-{secrets.token_hex(12)}",
+            "object": route_format.chunk_kind if completion.stream else route_format.whole_kind,
+            "created": int(time.time()),
+            "model": model,
+        }
         self._choices = [Choice(completion, index) for index in range(len(completion.generations))]
 
     async def whole(self, batches: AsyncIterable[Batch]) -> bytes:
@@ -58,7 +65,12 @@ class Response:
         return [{"index": index, **opening} for index in range(len(self._choices))] if opening else []
 
     def _choice(self, index: int, part: ChoiceDelta) -> Json:
-        return self._route_format.choice(self._completion, index, part)
+        form, is_stream = self._route_format, self._completion.stream
+        content = form.chunk(part) if is_stream else form.whole(part)
+        logprobs = (
+            form.logprobs(part) if self._completion.logprobs and (part.tokens or not is_stream) else None
+        )
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
 
     def _chunk(self, choice: Json) -> bytes:
         usage = {"usage": None} if self._completion.include_usage else {}
