@@ -68,7 +68,9 @@ class Conversations:
                 self._store(given, partial)
             raise
         except ContextFullError as error:
-            raise RequestError(f"{error.problem} Start a new one with %%exo --new.") from None
+            raise RequestError(
+                f"{error.problem} Start a new one with %%exo --new.", code=error.code
+            ) from None
         self._store(given, reply)
         mark_shown(reply)
         return reply

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from exo_jupyter.client.chat.history import History, Message
 from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.config.chat_messages import conversation_of
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.units import counted
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class ContextFullError(RequestError):
     """Internal: lets a magic name its own remedy."""
 
     def __init__(self, problem: str, remedy: str) -> None:
-        super().__init__(f"{problem} {remedy}")
+        super().__init__(f"{problem} {remedy}", code=CONTEXT_LENGTH_EXCEEDED)
         self.problem = problem
 
 
@@ -55,7 +55,8 @@ def _shortened(
         if size(last) >= context:
             raise RequestError(
                 f"This turn alone, with the system prompt and the tools, has {size(last):,} tokens, and the "
-                f"context holds {context:,}. Shorten the message, or what the tools return."
+                f"context holds {context:,}. Shorten the message, or what the tools return.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         target = (size(last) + budget) / 2
         first += bisect.bisect_left(range(first, last), True, key=lambda turns: size(turns) <= target)
