@@ -66,7 +66,7 @@ def _adapter(kind: Any) -> "TypeAdapter[Any]":
         from pydantic._internal import _generate_schema
 
         # Else it refuses typing's TypedDict, for lack of a way to find the pydantic settings of its bases.
-        _generate_schema._SUPPORTS_TYPEDDICT = True
+        _generate_schema._SUPPORTS_TYPEDDICT = True  # noqa: SLF001
     return TypeAdapter(kind)
 
 
