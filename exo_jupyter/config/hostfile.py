@@ -1,6 +1,5 @@
 """Reads `hosts=`: a list, names with commas, an Open MPI hostfile, mlx.launch's JSON one, or "slurm"."""
 
-import codecs
 import json
 import os
 import re
@@ -13,6 +12,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import decode_text
 from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, SLURM, Host, Hosts, SlurmAllocation
 
 _LARGEST_FILE = 2**20
@@ -23,7 +23,7 @@ _check = Checks(LoadError)
 
 
 def read_hosts(value: object) -> Hosts:
-    """Each machine once, in the order given. As in Open MPI, naming one again adds a slot."""
+    """The hosts, each once and in the order given. As in Open MPI, naming one again adds a slot."""
     if isinstance(value, str):
         _check.text("hosts", value, 100_000)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_file(value)):
@@ -70,7 +70,7 @@ def is_this_machine(address: str) -> bool:
 
 
 def normalised(host: Host) -> Host:
-    """Every name of this machine becomes "localhost", unless the host is to be reached in another way."""
+    """Calls this machine "localhost" under any of its names, unless it is to be reached in another way."""
     if is_this_machine(host.address) and not (host.python or host.ssh_options or host.slurm_job):
         return msgspec.structs.replace(host, address=LOCALHOST)
     return host
@@ -105,9 +105,7 @@ def _read_file(path: Path) -> list[Host]:
 
 
 def parse_hostfile(data: bytes) -> list[Host]:
-    # Windows saves "Unicode" as UTF-16. Only a comment can hold bytes that do not decode.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = decode_text(data, errors="replace")  # only a comment can hold bytes that do not decode
     return list(_from_json(text) if text.lstrip().startswith(("[", "{")) else _from_lines(text))
 
 

@@ -1,4 +1,7 @@
-"""The file with the key of exo/v1. Clients make and replace it, and the server reads it for each request."""
+"""Keeps the key of exo/v1 in a file.
+
+Clients make and replace it, and the server reads it for each request.
+"""
 
 import contextlib
 import fcntl
@@ -11,7 +14,7 @@ import msgspec
 
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import ExoError
-from exo_jupyter.protocol.files import own_config
+from exo_jupyter.protocol.files import decode_text, own_config
 
 KEY_FILE_VARIABLE = "EXO_JUPYTER_KEY_FILE"  # by which a server tells its kernels and terminals of its file
 PREFIX = "exo-"
@@ -31,9 +34,9 @@ def key_path() -> Path:
 
 
 def read_key(path: Path) -> str | None:
-    """None if there is none yet. An error never quotes the file."""
+    """The key, or None if there is none yet. An error never quotes the file."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = decode_text(path.read_bytes())
         if (version := msgspec.json.decode(text, type=_Versioned).version) == _VERSION:
             return msgspec.json.decode(text, type=_File).key
         cause = f"it has version {version}, which needs a newer exo-jupyter"
@@ -49,7 +52,7 @@ def read_key(path: Path) -> str | None:
 
 
 def ensure_key(path: Path, *, rotate: bool) -> str:
-    """Those who ask for the first key at the same moment all get the same one."""
+    """The key, made if need be. Those who ask for the first at the same moment all get the same one."""
     if not rotate and (key := read_key(path)):
         return key
     try:

@@ -10,7 +10,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.llm.sampling_params import SETTINGS, checked_setting
+from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS
 from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -25,7 +25,7 @@ _check = Checks(LoadError)
 
 
 class ModelCard(Record, frozen=True):
-    """What a card does not state is None or empty."""
+    """The facts that a card states of one model. What it does not state is None or empty."""
 
     id: str  # a Hub id, or an absolute path
     name: str  # the short one, in lower case
@@ -52,7 +52,7 @@ class CardProblem(NamedTuple):
 
 
 class Fit(Record, frozen=True):
-    """An estimate, from a card alone."""
+    """Whether a model fits on the hosts, as estimated from its card alone."""
 
     card: ModelCard
     fits: bool | None  # None if the card does not state its size
@@ -60,7 +60,7 @@ class Fit(Record, frozen=True):
     shortfall: int = 0  # bytes
 
     def fields(self) -> dict[str, Any]:
-        """Side by side with the card's, as users see them."""
+        """Its fields side by side with the card's, as users see them."""
         own = msgspec.structs.asdict(self)
         return msgspec.structs.asdict(own.pop("card")) | own
 
@@ -72,12 +72,12 @@ class CatalogInfo(Message, frozen=True):
 
 
 def card_fields(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a Card that a file's table states. Raises LoadError."""
+    """The fields of a ModelCard that a file's table states. Raises LoadError."""
     if "version" not in table:
         raise LoadError(f"version is missing. Put `version = {_VERSION}` on the first line.")
     if (version := _check.whole("version", table["version"], 1, 1000)) != _VERSION:
         raise LoadError(f"It has version {version}, which needs a newer exo-jupyter.")
-    if misplaced := table.keys() & set(SETTINGS):
+    if misplaced := table.keys() & MODEL_OPTIONS.keys():
         raise LoadError(f"{min(misplaced)} belongs below a line that says [sampling].")
     _check.known_options(table, _FIELDS)
     if "id" not in table:
@@ -119,5 +119,5 @@ def _sampling(value: object) -> dict[str, int | float]:
         _check.refuse("sampling", "a table, begun by a line that says [sampling]", value)
     if misplaced := value.keys() & set(_FIELDS):
         raise LoadError(f"{min(misplaced)} belongs above the line that says [sampling].")
-    _check.known_options(value, SETTINGS)
-    return {name: checked_setting(_check, name, given) for name, given in value.items()}
+    _check.known_options(value, MODEL_OPTIONS)
+    return {name: MODEL_OPTIONS[name].checked(_check, name, given) for name, given in value.items()}

@@ -1,4 +1,4 @@
-"""What a model's generation_config.json says about generating from it, read as transformers reads it."""
+"""Reads a model's defaults for generating from its generation_config.json, as transformers does."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,8 +8,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError, RequestError
-from exo_jupyter.protocol.llm.requests import Sampling
-from exo_jupyter.protocol.llm.sampling_params import SETTINGS, Filters, checked_setting
+from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS, Filters, Sampling
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -35,15 +34,10 @@ _UNSUPPORTED: Mapping[str, Any] = {
 
 
 class GenerationConfig(msgspec.Struct, frozen=True):
-    """The settings that are honoured, under transformers' names."""
+    """The settings that are honoured, under transformers' names, besides those of `Sampling`."""
 
     eos_token_id: int | tuple[int, ...] = ()
     do_sample: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     typical_p: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     epsilon_cutoff: _Share = 0.0
     eta_cutoff: _Share = 0.0
@@ -60,16 +54,26 @@ class GenerationConfig(msgspec.Struct, frozen=True):
     num_beams: _Count = 1
     penalty_alpha: float = 0.0
     dola_layers: str | tuple[int, ...] = ()
+    top_k: int | None = None  # also the breadth of a contrastive search
+
+
+_WithSampling: type[GenerationConfig] = msgspec.defstruct(  # type: ignore[assignment]
+    "_WithSampling",
+    [(name, option.kind | None, None) for name, option in MODEL_OPTIONS.items()],
+    bases=(GenerationConfig,),
+)
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """Fills in what a request leaves to the model: sampling, limits, stop strings and end tokens."""
+
     end_tokens: frozenset[int]
     settings: Mapping[str, float]  # those that a request or a card can replace
     config: GenerationConfig = field(default_factory=GenerationConfig)
 
     def with_card(self, settings: Mapping[str, float]) -> "Defaults":
-        """What a card states comes first."""
+        """Adds the settings of a model card, which come before the model's own."""
         return Defaults(self.end_tokens, {**self.settings, **settings}, self.config)
 
     def fill(self, sampling: Sampling) -> Sampling:
@@ -88,7 +92,7 @@ class Defaults:
         return tuple(filter(None, [stated] if isinstance(stated, str) else stated))
 
     def max_tokens(self, prompt_length: int) -> int | None:
-        """A max_length that the prompt has already reached cannot be meant for it."""
+        """The longest reply, if any. A max_length that the prompt has reached cannot be meant for it."""
         length = self.config.max_length
         fits = length != _PLACEHOLDER_LENGTH and length > prompt_length
         return self.config.max_new_tokens or (length - prompt_length if fits else None)
@@ -112,7 +116,7 @@ class Defaults:
 def read_defaults(
     config: Mapping[str, Any], generation: Mapping[str, Any] | None, tokenizer_end: int | None
 ) -> Defaults:
-    """From config.json and generation_config.json as they are stored. `generation` is None without one."""
+    """Reads config.json and generation_config.json as they are stored. `generation` is None without one."""
     inherited = _stated(config.get("text_config") or {}) | _stated(config)
     file, stated = (
         ("config.json", inherited) if generation is None else ("generation_config.json", generation)
@@ -138,7 +142,7 @@ def _parsed(file: str, stated: Mapping[str, Any]) -> GenerationConfig:
             "with `hf download ID --local-dir FOLDER`."
         )
     try:
-        return msgspec.convert(stated, GenerationConfig, strict=False)  # "1" and 1.0 count as 1
+        return msgspec.convert(stated, _WithSampling, strict=False)  # "1" and 1.0 count as 1
     except msgspec.ValidationError as error:
         raise LoadError(f"The model's {file} has a setting that cannot be used: {error}. Mend it.") from None
 
@@ -149,11 +153,12 @@ def _end_tokens(config: GenerationConfig) -> frozenset[int]:
 
 
 def _settings(file: str, config: GenerationConfig) -> dict[str, float]:
-    stated = _stated({name: getattr(config, name) for name in SETTINGS})
+    stated = _stated({name: getattr(config, name) for name in MODEL_OPTIONS})
     if stated.get("top_k") == -1:  # vLLM's way to say "no limit"
         stated["top_k"] = 0
+    check = Checks(LoadError)
     try:
-        settings = {name: checked_setting(Checks(LoadError), name, value) for name, value in stated.items()}
+        settings = {name: MODEL_OPTIONS[name].checked(check, name, value) for name, value in stated.items()}
     except LoadError as error:
         raise LoadError(f"In the model's {file}, {error} Mend it.") from None
     if config.do_sample:

@@ -1,10 +1,10 @@
-"""Prompts to token ids and back, through the model's own tokenizer and chat template."""
+"""Turns prompts into token ids and back, through the model's own tokenizer and chat template."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Prompt, Text, TokenIds
 from exo_jupyter.text.chat_format import (
     ChatFormat,
@@ -15,14 +15,14 @@ from exo_jupyter.text.chat_format import (
     open_turn,
     transcript,
 )
-from exo_jupyter.text.prompting.end_markers import EndMarkers, find_closers
+from exo_jupyter.text.prompting.end_markers import EndMarkers, find_end_markers
 from exo_jupyter.text.prompting.special_tokens import SEAM, SpecialTokenEscaper
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
 
 
 class Vocabulary:
-    """A transformers tokenizer, bounded by the `size` of the model's embedding."""
+    """Encodes and decodes with a transformers tokenizer, within the `size` of the model's embedding."""
 
     def __init__(self, tokenizer: Any, size: int, model_type: str = "") -> None:
         self.tokenizer = tokenizer
@@ -50,7 +50,8 @@ class Vocabulary:
         if context and (fewest := max(length // self._longest_token, len(rest))) > context:
             raise RequestError(
                 f"The prompt has {length:,} characters, which is at least {fewest:,} tokens, but the "
-                f"context holds {context:,}. Shorten it."
+                f"context holds {context:,}. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         first = self._plain(text)
         # A template writes all the special tokens that it wants, and a user may have applied one by hand.
@@ -102,19 +103,21 @@ class Vocabulary:
 
     def ends_of(self, turn: PromptedTurn) -> frozenset[int]:
         """The tokens that end this turn, besides those that end any text."""
-        names = (*turn.ends, self.closers.answer, self.closers.calls if turn.calls else "")
+        names = (*turn.ends, self.end_markers.answer, self.end_markers.calls if turn.calls else "")
         return frozenset(self.added[name] for name in names if name in self.added)
 
     @cached_property
     def answer_ends(self) -> frozenset[int]:
         """The token with which the template closes an answer, if it has one."""
-        return frozenset([self.added[self.closers.answer]] if self.closers.answer in self.added else [])
+        return frozenset(
+            [self.added[self.end_markers.answer]] if self.end_markers.answer in self.added else []
+        )
 
     @cached_property
-    def closers(self) -> EndMarkers:
+    def end_markers(self) -> EndMarkers:
         if not self._chat_format:
             return EndMarkers()
-        return find_closers(self._chat_format, markers_in(self._chat_format, self.tokenizer))
+        return find_end_markers(self._chat_format, markers_in(self._chat_format, self.tokenizer))
 
     @cached_property
     def _conversing(self) -> tuple[ChatFormat, SpecialTokenEscaper]:

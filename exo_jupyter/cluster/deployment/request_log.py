@@ -1,4 +1,4 @@
-"""The requests that a model has been given and has not finished, with all that is needed to replay them."""
+"""Keeps a model's unfinished requests, with all that is needed to replay them on new ranks."""
 
 import asyncio
 import itertools
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
 from exo_jupyter.protocol.errors import Failure, RankError, RequestError
+from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import (
     Appended,
@@ -35,25 +36,16 @@ from exo_jupyter.protocol.llm.requests import (
 from exo_jupyter.protocol.messages.rank import Cancel, Order, Produced, Start
 from exo_jupyter.protocol.status import RequestInfo, new_ticket
 
-
-class Withheld:
-    def __init__(self) -> None:
-        self._text = self._reasoning = ""
-        self._draft: list[str] = []  # characters
-
-    def follow(self, emitted: Emitted) -> None:
-        self._text, self._reasoning = emitted.held, emitted.held_reasoning
-        self._draft[emitted.draft_at :] = emitted.draft
-
-    def release(self) -> list[Emitted]:
-        text = self._text + "".join(self._draft)
-        return [Emitted(text, "", None, 0.0, self._reasoning)] if text or self._reasoning else []
-
-
+MAX_REQUESTS = 10_000
+_MOST_LISTED = 20
 _WINDOW_SECONDS = 3.0
+
+_ids = itertools.count()  # shared, since the warm-up's log and the users' reach the same ranks
 
 
 class Throughput:
+    """Measures a model's tokens a second over the last few seconds."""
+
     def __init__(self) -> None:
         self.total = 0  # tokens
         self._times: deque[float] = deque()  # of those in the window, and of the last one before it
@@ -64,7 +56,7 @@ class Throughput:
         self._trim(self._times[-1])
 
     def rest(self) -> None:
-        """Nothing is running, and the pause must not count against the next request."""
+        """Forgets the window when nothing runs, so that the pause does not count against the next request."""
         self._times.clear()
 
     def rate(self) -> float:
@@ -80,12 +72,6 @@ class Throughput:
             self._times.popleft()
 
 
-MAX_REQUESTS = 10_000
-_MOST_LISTED = 20
-
-_ids = itertools.count()  # shared, since the warm-up's journal and the users' reach the same ranks
-
-
 @dataclass
 class _Entry:
     work: Work  # it holds the seed, and sampling depends only on that and the position
@@ -96,7 +82,7 @@ class _Entry:
     arrived: float = field(default_factory=time.monotonic)
     hooked: set[int] = field(default_factory=set)  # the ranks that have fetched its hooks
     tokens: list[int] = field(default_factory=list)  # emitted so far
-    withheld: Withheld = field(default_factory=Withheld)
+    held_text: HeldText = field(default_factory=HeldText)
     sent: bool = False  # to the present ranks
     cancelled: bool = False
     revoked: bool = False  # cancelled by its ticket, so its caller may not know
@@ -129,7 +115,7 @@ class _Entry:
         )
 
     def explained(self, ending: Ending) -> Ending:
-        """A reply that is cut short is still a reply. Other work has no result then."""
+        """Turns a cancellation by ticket into a failure. Only a reply is still of use when cut short."""
         if self.revoked and ending == Finished("cancelled") and not isinstance(self.work, Generate):
             return Failure("request", "This request was cancelled from the Exo sidebar, or over HTTP.")
         return ending
@@ -139,7 +125,7 @@ class RequestLog:
     """Sees to it that each request ends exactly once. While there are no ranks, requests wait here.
 
     Attributes:
-        holdings: The caches that its requests have made.
+        cache_log: The caches that its requests have made.
     """
 
     def __init__(self) -> None:
@@ -161,7 +147,7 @@ class RequestLog:
         return len(self.cache_log)
 
     def running(self) -> tuple[RequestInfo, ...]:
-        """The oldest, less the housekeeping."""
+        """The oldest requests, less the housekeeping."""
         entries = (
             each
             for each in self._entries.values()
@@ -178,12 +164,15 @@ class RequestLog:
             self.resume()
 
     def pause(self) -> None:
-        """What the ranks have goes on, and so does what that waits for. All other requests wait here, also
-        when new ranks are attached."""
+        """Holds new requests back.
+
+        What the ranks have goes on, and so does what that waits for. All other requests wait here, also when
+        new ranks are attached.
+        """
         self.paused = True
 
     def resume(self, present: Collection[int] = ()) -> None:
-        """`present` are the held caches that new ranks have already."""
+        """Sends the ranks all that waits. `present` are the held caches that new ranks have already."""
         self.paused = False
         if not self._send:
             return
@@ -199,7 +188,9 @@ class RequestLog:
                 self._send(Start(request, entry.work, tuple(entry.tokens)))
 
     async def ask(self, work: Work) -> list[Output]:
-        """A request of the Manager's own, which passes a pause and is never replayed. Its ending comes last.
+        """Runs a request of the Manager's own, which passes a pause and is never replayed.
+
+        Its ending comes last.
 
         Raises RankError if there are no ranks, or if they go meanwhile.
         """
@@ -227,7 +218,10 @@ class RequestLog:
         return self.cache_log.longest() > context or any(entry.outgrows(context) for entry in requests)
 
     def detach(self, loss: RankError | None) -> None:
-        """The ranks are lost, or are being stopped. Whatever still arrives from them is dropped."""
+        """Lets go of ranks that are lost, or are being stopped.
+
+        Whatever still arrives from them is dropped.
+        """
         self._send, self._loss = None, loss or self._loss
         while self._own:
             self._own.popitem()[1].put_nowait(Finished("cancelled"))
@@ -282,7 +276,7 @@ class RequestLog:
         return False
 
     def forget(self, owner: object) -> None:
-        """A client is gone: cancel its requests, and free its caches."""
+        """Cancels the requests of a client that is gone, and frees its caches."""
         for request in [request for request, entry in self._entries.items() if entry.owner is owner]:
             self.cancel(request)
         for cache in self.cache_log.owned_by(owner):
@@ -307,7 +301,7 @@ class RequestLog:
                     self._record_change(entry.work, output)
                     continue
                 if isinstance(output, Emitted):
-                    entry.withheld.follow(output)
+                    entry.held_text.follow(output)
                     if output.token:
                         entry.tokens.append(output.token.id)
                         self.throughput.count()
@@ -326,7 +320,7 @@ class RequestLog:
             entry.deliver(notice)
 
     def fail(self, failure: Failure, requests: Iterable[int] | None = None) -> None:
-        """By default, all of them."""
+        """Ends these requests with `failure`; by default, all of them."""
         self._end(list(self._entries if requests is None else requests), failure)
 
     def _ends_a_turn(self, work: Work) -> bool:
@@ -356,7 +350,7 @@ class RequestLog:
     def _end(self, requests: list[int], ending: Ending) -> None:
         for request in requests:
             if entry := self._entries.pop(request, None):
-                for output in (*entry.withheld.release(), entry.explained(ending)):
+                for output in (*entry.held_text.release(), entry.explained(ending)):
                     entry.deliver(output)
         if not self._entries:
             self.throughput.rest()

@@ -6,6 +6,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import EditSpec, Found
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheWork, Changed, Inherited, RowEdits
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -28,18 +29,6 @@ class Conversation(Message, frozen=True):
 
 
 Prompt = Text | TokenIds | Conversation
-
-
-class Sampling(Record, frozen=True):
-    """None stands for the model's default, which rank 0 fills in; if it has none, the setting is off."""
-
-    seed: int
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    top_logprobs: int = 0
 
 
 class Generate(Message, frozen=True):
@@ -75,7 +64,7 @@ class TraceRequest(Message, frozen=True):
 
 
 class LensRequest(Message, frozen=True):
-    """Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
+    """Asks for the logit lens. Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
 
     residuals: Tensor  # [rows, hidden]
     top_k: int
@@ -154,17 +143,17 @@ class CalledTool(Record, frozen=True):
 class Emitted(Message, frozen=True):
     """What one step added to a reply."""
 
-    text: str
-    held: str  # all text now held back as a possible stop string or marker; the reply's if ranks are lost
-    token: Token | None  # None for an end token, and for the release of held text
-    seconds: float  # since this request's previous Emitted, or its arrival
+    text: str = ""
+    held: str = ""  # all text now held back as a possible stop string or marker; see HeldText
+    token: Token | None = None  # None for an end token, and for the release of held text
+    seconds: float = 0.0  # since this request's previous Emitted, or its arrival
     reasoning: str = ""
     calls: tuple[CalledTool, ...] = ()
-    # More that is held back, which the Manager releases if the ranks are lost. An open call can be long, so
-    # only its news is sent: its text is now the first `draft_at` characters of what it was, then `draft`.
+    # More that is held back: reasoning, and a tool call that is not closed yet. A call can be long, so
+    # only its news is sent: it is now the first `unclosed_at` characters of what it was, then `unclosed`.
     held_reasoning: str = ""
-    draft: str = ""
-    draft_at: int = 0
+    unclosed: str = ""
+    unclosed_at: int = 0
 
 
 class Rows(Message, frozen=True):
@@ -176,7 +165,7 @@ class Rows(Message, frozen=True):
 
 
 class Tracing(Message, frozen=True):
-    """Precedes a trace's arrays."""
+    """Says what a trace's arrays will hold, and precedes them."""
 
     tokens: tuple[int, ...]
     pieces: tuple[str, ...]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
 from exo_jupyter.text.chat_format import PromptedTurn
@@ -17,6 +17,8 @@ from exo_jupyter.text.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Prepares requests on rank 0: the prompt's tokens, the model's defaults, and the reader of the reply."""
+
     vocabulary: Vocabulary
     defaults: Defaults
     context: int
@@ -30,7 +32,8 @@ class InputProcessor:
         if room <= 0:
             raise RequestError(
                 f"The prompt's {len(prompt):,} tokens fill the context of {self.context:,}, which leaves no "
-                "room for a reply. Shorten it."
+                "room for a reply. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         limit = self.defaults.max_tokens(len(asked))  # it covers the tokens that are given too
         max_tokens = work.max_tokens or (limit and max(limit - len(work.begun), 1))
@@ -59,7 +62,8 @@ class InputProcessor:
             raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
         if len(tokens) > self.context:
             raise RequestError(
-                f"The prompt has {len(tokens):,} tokens, but the context holds {self.context:,}. Shorten it."
+                f"The prompt has {len(tokens):,} tokens, but the context holds {self.context:,}. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         return tokens
 
@@ -67,14 +71,14 @@ class InputProcessor:
         if turn:
             return self.defaults.end_tokens | self.vocabulary.ends_of(turn)
         # A held cache or a string may be a conversation too, and then has turns that are closed.
-        closers = self.vocabulary.answer_ends
-        return self.defaults.end_tokens | (closers if work.schema else closers.intersection(prompt))
+        ends = self.vocabulary.answer_ends
+        return self.defaults.end_tokens | (ends if work.schema else ends.intersection(prompt))
 
     def _stop_strings(self, work: Generate, turn: PromptedTurn | None) -> tuple[str, ...]:
         if work.schema or work.ignore_eos:
             return work.stop
-        closer = self.vocabulary.closers.spelt if turn else ""
-        return (*(work.stop or self.defaults.stop_strings), *([closer] if closer else []))
+        marker = self.vocabulary.end_markers.spelt if turn else ""
+        return (*(work.stop or self.defaults.stop_strings), *([marker] if marker else []))
 
     def _matcher(self, work: Generate, turn: PromptedTurn | None) -> GrammarMatcher:
         if work.stop or work.ignore_eos:
@@ -90,5 +94,8 @@ class InputProcessor:
 
 
 def _salt(work: Generate) -> str:
-    """The same after a relaunch, which the prompt is not if its template tells the date."""
+    """What call ids follow from.
+
+    It outlasts a relaunch, as a rendered prompt that tells the date does not.
+    """
     return f"{work.sampling.seed}{work.prompt}"

@@ -1,7 +1,5 @@
-"""OpenAI's JSON."""
+"""Writes replies, models and errors as OpenAI's JSON."""
 
-import secrets
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +7,11 @@ from exo_jupyter.protocol.llm.requests import CalledTool, Token
 from exo_jupyter.protocol.status import ModelInfo
 from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
-from exo_jupyter.server.v1.completion_request import CompletionRequest, chat_order, completion_order
+from exo_jupyter.server.v1.completion_request import (
+    CompletionRequest,
+    read_chat_request,
+    read_completion_request,
+)
 
 Json = dict[str, Any]
 
@@ -29,22 +31,9 @@ class RouteFormat(NamedTuple):
     opening: Json | None  # each choice's first chunk
     logprobs: Callable[[ChoiceDelta], Json]
 
-    def envelope(self, order: CompletionRequest, model: str) -> Json:
-        return {
-            "id": f"{self.prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_kind if order.stream else self.whole_kind,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def choice(self, order: CompletionRequest, index: int, part: ChoiceDelta) -> Json:
-        content = self.chunk(part) if order.stream else self.whole(part)
-        logprobs = self.logprobs(part) if order.logprobs and (part.tokens or not order.stream) else None
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
-
 
 def usage(choices: Sequence[Choice], n: int) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """The counts of tokens. A prompt counts once, however many choices it has."""
     prompt = sum(choice.prompt_tokens for choice in choices[::n])
     completion = sum(choice.completion_tokens for choice in choices)
     return {
@@ -56,7 +45,7 @@ def usage(choices: Sequence[Choice], n: int) -> Json:
 
 
 def model(info: ModelInfo) -> Json:
-    """No model's files say when it was created, but clients insist on a number."""
+    """Describes a model. No model's files say when it was created, but clients insist on a number."""
     ours = {"source": info.source, "status": info.status, "context_length": info.context or None}
     return {"id": info.name, "object": "model", "created": 0, "owned_by": "exo-jupyter", **ours}
 
@@ -128,7 +117,7 @@ def _logprob(token: Token) -> float:
 
 _OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 CHAT = RouteFormat(
-    chat_order,
+    read_chat_request,
     "chatcmpl",
     "chat.completion",
     "chat.completion.chunk",
@@ -138,5 +127,5 @@ CHAT = RouteFormat(
     _chat_logprobs,
 )
 TEXT = RouteFormat(
-    completion_order, "cmpl", "text_completion", "text_completion", _text, _text, None, _text_logprobs
+    read_completion_request, "cmpl", "text_completion", "text_completion", _text, _text, None, _text_logprobs
 )

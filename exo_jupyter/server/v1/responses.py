@@ -1,5 +1,7 @@
-"""A response's body, whole or as server-sent events."""
+"""Writes a response's body, whole or as server-sent events."""
 
+import secrets
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
 import msgspec
@@ -17,11 +19,16 @@ _LINE_BREAKS = {mark.encode(): f"\\u{ord(mark):04x}".encode() for mark in "\x85\
 
 
 class Response:
-    def __init__(self, route_format: RouteFormat, order: CompletionRequest, model: str) -> None:
+    def __init__(self, route_format: RouteFormat, completion: CompletionRequest, model: str) -> None:
         self._route_format = route_format
-        self._order = order
-        self._envelope = route_format.envelope(order, model)
-        self._choices = [Choice(order, index) for index in range(len(order.works))]
+        self._completion = completion
+        self._envelope = {
+            "id": f"{route_format.prefix}-{secrets.token_hex(12)}",
+            "object": route_format.chunk_kind if completion.stream else route_format.whole_kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._choices = [Choice(completion, index) for index in range(len(completion.generations))]
 
     async def whole(self, batches: AsyncIterable[Batch]) -> bytes:
         parts: list[list[ChoiceDelta]] = [[] for _ in self._choices]
@@ -32,7 +39,7 @@ class Response:
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage()})
 
     async def events(self, batches: AsyncIterable[Batch]) -> AsyncIterator[bytes]:
-        """Raises a Refusal only before it has yielded anything."""
+        """Yields the server-sent events. Raises RouteError only before it has yielded anything."""
         begun = False
         try:
             async for batch in batches:
@@ -48,7 +55,7 @@ class Response:
             yield _event(openai_json.error(refusal)) + _DONE
         else:
             usage = _event({**self._envelope, "choices": [], "usage": self._usage()})
-            yield usage + _DONE if self._order.include_usage else _DONE
+            yield usage + _DONE if self._completion.include_usage else _DONE
 
     def _parts(self, batch: Batch) -> Iterable[tuple[int, ChoiceDelta]]:
         return ((index, part) for index, output in batch for part in self._choices[index].advance(output))
@@ -58,14 +65,19 @@ class Response:
         return [{"index": index, **opening} for index in range(len(self._choices))] if opening else []
 
     def _choice(self, index: int, part: ChoiceDelta) -> Json:
-        return self._route_format.choice(self._order, index, part)
+        form, is_stream = self._route_format, self._completion.stream
+        content = form.chunk(part) if is_stream else form.whole(part)
+        logprobs = (
+            form.logprobs(part) if self._completion.logprobs and (part.tokens or not is_stream) else None
+        )
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": part.finish}
 
     def _chunk(self, choice: Json) -> bytes:
-        usage = {"usage": None} if self._order.include_usage else {}
+        usage = {"usage": None} if self._completion.include_usage else {}
         return _event({**self._envelope, "choices": [choice], **usage})
 
     def _usage(self) -> Json:
-        return openai_json.usage(self._choices, self._order.n)
+        return openai_json.usage(self._choices, self._completion.n)
 
 
 def _event(body: Json) -> bytes:

@@ -3,11 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import CalledTool
+from exo_jupyter.protocol.llm.requests import CalledTool, Emitted
 from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
 from exo_jupyter.text.prompting.chat_messages import Json
@@ -17,21 +16,8 @@ from exo_jupyter.text.tools.strict import breach
 from exo_jupyter.text.tools.values import ParsedCall
 
 
-@dataclass(frozen=True)
-class Delta:
-    """What a piece adds to the reply, and what is now held back. The fields are those of Emitted."""
-
-    text: str = ""
-    reasoning: str = ""
-    calls: tuple[CalledTool, ...] = ()
-    held: str = ""
-    held_reasoning: str = ""
-    draft: str = ""
-    draft_at: int = 0
-
-
-class Calls:
-    """Reads one reply's calls. Their ids follow from `salt` and their order, so a replay repeats them.
+class CallReader:
+    """Reads one reply's tool calls. Their ids follow from `salt` and their order, so a replay repeats them.
 
     Markers with no call between them are text or, if `meant`, an error.
     """
@@ -72,16 +58,16 @@ class Calls:
 
 
 class ReplyReader:
-    """Without a `splitter`, all is text."""
+    """Sorts a reply's pieces into text, reasoning and calls. Without a `splitter`, all is text."""
 
     def __init__(
-        self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: Calls | None = None
+        self, stops: Sequence[str] = (), splitter: Splitter | None = None, calls: CallReader | None = None
     ) -> None:
         self._stops = StopStrings(stops)
         self._splitter = splitter or Splitter({"text": SplitterState("text")}, "text")
         self._calls = calls
-        self._draft = self._splitter.draft
-        self._told = self._told_length = 0  # of the draft: pieces, and their characters
+        self._unclosed = self._splitter.unclosed
+        self._told = self._told_length = 0  # of the unclosed call: pieces, and their characters
 
     @property
     def stopped(self) -> bool:
@@ -96,24 +82,32 @@ class ReplyReader:
         """Whether a call has been begun."""
         return self.has_calls or self._splitter.kind == "call"
 
-    def add(self, piece: str) -> Delta:
+    def add(self, piece: str) -> Emitted:
+        """What `piece` adds to the reply, and what is now held back."""
         text, reasoning, calls = self._gather(self._splitter.add(piece))
         if self.stopped:
-            return Delta(text, reasoning, calls)
+            return Emitted(text, reasoning=reasoning, calls=calls)
         kind, held = self._splitter.held()
-        held_text, held_reasoning = (held, "") if kind == "text" else ("", held)
-        return Delta(text, reasoning, calls, self._stops.held + held_text, held_reasoning, *self._drafted())
-
-    def finish(self, piece: str = "", *, cut: bool) -> Delta:
-        """Release all. If the model was `cut` short, an open call is only text: it may lack arguments."""
-        parts = self._splitter.add(piece) + self._splitter.finish()
-        draft = "".join(self._splitter.draft)
-        if draft and not cut:
-            parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", draft))
-        text, reasoning, calls = self._gather(parts)
-        return Delta(
-            text + self._stops.flush() + (draft if cut and not self.stopped else ""), reasoning, calls
+        unclosed, unclosed_at = self._unclosed_news()
+        return Emitted(
+            text,
+            held=self._stops.held + (held if kind == "text" else ""),
+            reasoning=reasoning,
+            calls=calls,
+            held_reasoning="" if kind == "text" else held,
+            unclosed=unclosed,
+            unclosed_at=unclosed_at,
         )
+
+    def finish(self, piece: str = "", *, cut: bool) -> Emitted:
+        """Ends the reply. If the model was `cut` short, an open call is only text: it may lack arguments."""
+        parts = self._splitter.add(piece) + self._splitter.finish()
+        unclosed = "".join(self._splitter.unclosed)
+        if unclosed and not cut:
+            parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", unclosed))
+        text, reasoning, calls = self._gather(parts)
+        text += self._stops.flush() + (unclosed if cut and not self.stopped else "")
+        return Emitted(text, reasoning=reasoning, calls=calls)
 
     def _gather(self, parts: Iterable[OutputPart]) -> tuple[str, str, tuple[CalledTool, ...]]:
         text, reasoning, calls = [], [], []
@@ -128,12 +122,12 @@ class ReplyReader:
                 text.append(self._stops.add(content))
         return "".join(text), "".join(reasoning), tuple(calls)
 
-    def _drafted(self) -> tuple[str, int]:
+    def _unclosed_news(self) -> tuple[str, int]:
         splitter = self._splitter
         if splitter.kind not in ("call", "header"):
             return "", 0
-        if splitter.draft is not self._draft:
-            self._draft, self._told, self._told_length = splitter.draft, 0, 0
-        new, at = "".join(self._draft[self._told :]), self._told_length
-        self._told, self._told_length = len(self._draft), at + len(new)
+        if splitter.unclosed is not self._unclosed:
+            self._unclosed, self._told, self._told_length = splitter.unclosed, 0, 0
+        new, at = "".join(self._unclosed[self._told :]), self._told_length
+        self._told, self._told_length = len(self._unclosed), at + len(new)
         return new + splitter.pending, at

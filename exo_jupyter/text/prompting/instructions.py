@@ -1,4 +1,4 @@
-"""What a model is told about tools and their results, where its template would tell it nothing."""
+"""Tells a model about tools and their results, where its template would tell it nothing."""
 
 from collections.abc import Sequence
 
@@ -36,10 +36,10 @@ To call one, write the following, with its name and arguments, and then stop to 
 If you need no tool, or have the results, answer in plain text."""
 
 
-def about_tools(tools: Sequence[Json], habits: TemplateBehavior) -> str:
-    if habits.calls is SMOLLM2:
+def about_tools(tools: Sequence[Json], behavior: TemplateBehavior) -> str:
+    if behavior.calls is SMOLLM2:
         return _SMOLLM2.format(tools=to_json(tools))
-    return _ANY_MODEL.format(tools="\n".join(map(to_json, tools)), example=habits.example)
+    return _ANY_MODEL.format(tools="\n".join(map(to_json, tools)), example=behavior.example)
 
 
 def about_results(results: Sequence[Json]) -> str:
@@ -47,7 +47,10 @@ def about_results(results: Sequence[Json]) -> str:
 
 
 def asking_for_answer(messages: Sequence[Json]) -> list[Json]:
-    """SmolLM2 was not trained on results. While told of tools, it only repeats the result or the call."""
+    """Asks SmolLM2 to answer from a tool's result.
+
+    SmolLM2 was not trained on results. While told of tools, it only repeats the result or the call.
+    """
     *earlier, results = messages
     request = "Use this result to answer my question in plain text."
     return [*earlier, results | {"content": f"{results['content']}\n{request}"}]
