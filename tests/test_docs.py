@@ -7,24 +7,43 @@ from pathlib import Path
 import pytest
 
 from tests.notebook.cells import outputs, succeed
-from tests.support.agent import write_agent
+from tests.support.agent import call
+from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.jupyter import Server
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# What each page's examples must print or show. Those of clusters.md run in tests/multi_host.
+# What each page's examples print or show only if they work. Those of clusters.md need other machines.
 EXPECTED = {
-    "README.md": ["(9, 5, 5)", "' Paris'"],
-    "docs/api.md": [" Paris"],
-    "docs/catalog.md": ["smollm2-360m"],
-    "docs/chat.md": ["How many bolts"],
-    "docs/inspecting.md": ["' Mary']", "Quillfeather"],
-    "docs/magics.md": ["scatter"],
+    "README.md": ["The sky", "(9, 5, 5)", "' Paris'"],
+    "docs/api.md": ["The sky", " Paris"],
+    "docs/caches.md": ["(12, 14, 64) (12, 12, 14)", "[' Qu', 'ill', 'fe', 'ather']", "[0, 1, 2, 7, "],
+    "docs/catalog.md": ["smollm2-1.7b", "SmolLM2-135M-Instruct"],
+    "docs/chat.md": ["4817", "City(name='Paris', population="],
+    "docs/formats.md": ["<|im_start|>system", "<tool_call>"],
+    "docs/inspecting.md": ["' Mary']", "Mary minus Anna: -3.7", "Mary minus Anna: -0.1"],
+    "docs/magics.md": ["scatter", "assistant: The sky"],
     "docs/prompts.md": ["The Nile.<|im_end|>"],
-    "docs/routes.md": ["scatter"],
-    "docs/widgets.md": ["Be brief.", "walrus", "Trace"],
+    "docs/routes.md": ["Rome"],
+    "docs/widgets.md": ["Madrid", "30 layers", "Trace"],
 }
+# In place of LARGE, a scripted model whose reply follows from the last character.
+SCRIPTS = {
+    "]": ["An", " answer"],
+    "S": [call("stock", item="bolts")],
+    '"': ['Paris", "population": 2100000}'],  # the schema forces all before it
+}
+TEMPLATE = (
+    "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}[assistant]"
+    "{% if messages[-1].content.endswith('in stock?') %}S{% endif %}"
+)
+
+
+def write_stand_in(folder):
+    write_scripted(folder, SCRIPTS, context=2048)
+    write_tokenizer(folder, [piece for script in SCRIPTS.values() for piece in script], TEMPLATE)
+    return folder
 
 
 def examples(page):
@@ -34,6 +53,14 @@ def examples(page):
 def test_no_page_with_examples_is_left_out():
     pages = {str(page.relative_to(ROOT)) for page in PAGES if examples(page)}
     assert pages == {*EXPECTED, "docs/clusters.md"}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_nothing_that_is_expected_is_the_examples_own_input(name):
+    """Outputs often repeat their input, so a broken example would show it too."""
+    code = re.sub(r"(^|\s)# .*", "", "".join(examples(ROOT / name)))
+    assert EXPECTED[name]
+    assert [each for each in EXPECTED[name] if each.strip() in code] == []
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +80,9 @@ def kernel(server):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_examples_run(name, server, kernel):
     succeed(kernel, "%reset -f")
-    if name in ("docs/routes.md", "docs/widgets.md"):  # they go on from the catalog's example
-        succeed(kernel, "model = %exo load smollm2-360m --ranks 2")
     stand_ins = {"http://localhost:8888/": server.url}
-    if not os.environ.get("EXO_JUPYTER_TEST_LARGE"):
-        stand_ins[LARGE] = str(write_agent(server.root / "agent", context=1024))
+    if LARGE in "".join(examples(ROOT / name)) and not os.environ.get("EXO_JUPYTER_TEST_LARGE"):
+        stand_ins[LARGE] = str(write_stand_in(server.root / "stand-in"))
     shown = ""
     for example in examples(ROOT / name):
         for written, used in stand_ins.items():
