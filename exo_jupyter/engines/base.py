@@ -34,11 +34,11 @@ class Peers(Protocol):
     rank: int
     size: int
 
-    def sum(self, values: Floats) -> None:
+    def all_reduce(self, values: Floats) -> None:
         """Replace `values` by their sum over all ranks. Each makes the same calls in the same order."""
 
     def prepare(self, shape: tuple[int, ...]) -> PreparedSum | None:
-        """Valid until the next call. None if that shape is better left to `sum`."""
+        """Valid until the next call. None if that shape is better left to `all_reduce`."""
 
     def finish(self, prepared: PreparedSum, total: Floats) -> None:
         """After its `start`: wait for as long as it takes, and write the sum."""
@@ -51,7 +51,7 @@ class TensorShare(NamedTuple):
     peers: Peers
 
 
-class Cut(NamedTuple):
+class TensorSlice(NamedTuple):
     """Where a rank's slice of a tensor lies in the whole."""
 
     axis: int
@@ -168,7 +168,7 @@ class Engine(ABC):
         """`sequence_bytes` on each of the ranks that this engine stands for: [ranks, sequences]."""
         return np.array([[self.sequence_bytes(each) for each in sequences]], np.int64)
 
-    def cuts(self, layer: int) -> Mapping[str, Cut]:
+    def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         """Those of the tensors of `read` and `write` that are divided among ranks, by name."""
         return {}
 

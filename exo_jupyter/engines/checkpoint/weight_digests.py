@@ -34,7 +34,7 @@ _REPORT_SECONDS = 0.5
 _LEAST_KEPT_BYTES = 2**20  # less is read faster than a record is written
 _CLOCK_NS = 2 * 10**9  # some file systems cannot tell apart two writes that are closer than this
 
-Group = list[tuple[str, TensorInfo]]  # each tensor with its role
+_Tensors = list[tuple[str, TensorInfo]]  # each tensor with its role
 
 
 def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: Report) -> list[str]:
@@ -56,7 +56,7 @@ def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: 
     ]
 
 
-def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[Group]:
+def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[_Tensors]:
     """Libraries differ in what they call the model and its ends, but not in the names within a layer."""
     roles: dict[int, list[tuple[str, str]]] = {layer: [] for layer in layers}
     for name in checkpoint.names:
@@ -77,7 +77,7 @@ def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[Group]
 class _Record:
     """One layer's digest on disk. It holds for as long as its files have the stamps that it names."""
 
-    def __init__(self, checkpoint: Checkpoint, group: Group) -> None:
+    def __init__(self, checkpoint: Checkpoint, group: _Tensors) -> None:
         stamps = {file: checkpoint.stamps[file] for file in sorted({info.file for _, info in group})}
         tensors = sorted(f"{role} {info.name}" for role, info in group)
         self._path = own_cache() / "weight-digests-v1" / _digest([*map(os.path.realpath, stamps), *tensors])

@@ -27,4 +27,4 @@ class AllReduces:
         if self._prepared:
             self._peers.finish(self._prepared, self._values)
         else:
-            self._peers.sum(self._values)
+            self._peers.all_reduce(self._values)

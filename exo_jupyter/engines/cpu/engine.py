@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Report, Segment, Shard
+from exo_jupyter.engines.base import DeviceArray, Engine, Report, Segment, Shard, TensorSlice
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.forward import Work, run_layers
+from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.loading.packing import packings
 from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed
 from exo_jupyter.engines.cpu.loading.weight_reader import WeightReader
-from exo_jupyter.engines.cpu.loading.weights import Matrix, Weights
+from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.support import accept
@@ -42,14 +42,14 @@ class CpuEngine(Engine):
         self._peers = shard.share.peers if shard.share else None
         self._own = own = narrowed(spec, portion) if portion else spec
         self._vocabulary = range(*portion.vocabulary) if portion else range(spec.vocab)
-        self._cut = portion and Cut(0, spec.kv_heads, kv_heads(spec, portion))
+        self._slice = portion and TensorSlice(0, spec.kv_heads, kv_heads(spec, portion))
         whole = spec.shapes(shard.layers)
         shapes = {name: whole[name] for name in own.shapes(shard.layers)}
         slices = kept(spec, portion) if portion else {}
-        weights = Weights(WeightReader(checkpoint, shapes, packings(checkpoint, spec), slices, report))
-        team = ThreadPool(Kernels(report), shard.threads)
+        weights = ShardWeights(WeightReader(checkpoint, shapes, packings(checkpoint, spec), slices, report))
+        pool = ThreadPool(Kernels(report), shard.threads)
         self._program = Program(own, shard.layers, weights, is_slice=bool(portion))
-        self._machine = Interpreter(own, self._program, team)
+        self._interpreter = Interpreter(own, self._program, pool)
         self.weight_bytes = weights.nbytes
         self._caches: dict[int, SequenceCache] = {}
 
@@ -57,7 +57,7 @@ class CpuEngine(Engine):
         if len({segment.sequence for segment in segments}) < len(segments):
             raise ValueError("A batch has two segments of one sequence.")
         results: dict[int, Boundary | Floats | Exception] = {}
-        batch: dict[int, Work] = {}
+        batch: dict[int, SegmentState] = {}
         for index, segment in enumerate(segments):
             try:
                 batch[index] = self._prepare(segment)
@@ -100,13 +100,13 @@ class CpuEngine(Engine):
     def unembed(self, residuals: Floats) -> DeviceArray:
         if residuals.shape[1:] != (self._spec.hidden,):
             raise RequestError(f"Residuals must be [rows, {self._spec.hidden}], not {list(residuals.shape)}.")
-        return self._machine.logits(residuals)
+        return self._interpreter.logits(residuals)
 
     def sequence_bytes(self, sequence: int) -> int:
         return self._caches[sequence].nbytes if sequence in self._caches else 0
 
-    def cuts(self, layer: int) -> Mapping[str, Cut]:
-        return dict.fromkeys(("keys", "values"), self._cut) if self._cut else {}
+    def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
+        return dict.fromkeys(("keys", "values"), self._slice) if self._slice else {}
 
     def fork(self, source: int, target: int, length: int) -> None:
         self._caches[target] = self._cache(source).fork(length)
@@ -125,7 +125,7 @@ class CpuEngine(Engine):
         return self._cache(sequence).read(self._index(layer))
 
     def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
-        return self._machine.norms(self._cache(sequence), self._index(layer))
+        return self._interpreter.norms(self._cache(sequence), self._index(layer))
 
     def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
         self._caches[sequence] = SequenceCache.holding(self._own, self._layers, length, positions)
@@ -145,7 +145,7 @@ class CpuEngine(Engine):
             )
         return layer - self._layers.start
 
-    def _prepare(self, segment: Segment) -> Work:
+    def _prepare(self, segment: Segment) -> SegmentState:
         inputs = self._inputs(segment)
         if not all(0 <= row < len(inputs) for row in segment.rows):
             raise RequestError(f"Logits were asked for outside a segment of {len(inputs)} tokens.")
@@ -160,7 +160,7 @@ class CpuEngine(Engine):
                 f"Sequence {segment.sequence} cannot {action} at position {segment.start}: "
                 f"its cache holds {length} tokens."
             )
-        return Work(self._machine, segment, cache, inputs)
+        return SegmentState(self._interpreter, segment, cache, inputs)
 
     def _inputs(self, segment: Segment) -> Floats:
         spec, count = self._spec, len(segment.tokens)
@@ -195,8 +195,8 @@ class CpuEngine(Engine):
             inputs += self._program.positions.rows(range(start, start + len(tokens)))
         return inputs
 
-    def _run(self, batch: list[Work]) -> list[Boundary | Floats | Exception]:
-        run_layers(self._machine, batch, self._peers)
+    def _run(self, batch: list[SegmentState]) -> list[Boundary | Floats | Exception]:
+        run_layers(self._interpreter, batch, self._peers)
         sound = [work for work in batch if work.error is None]
         outputs = iter(self._outputs(sound) if sound else ())
         for work in sound:
@@ -204,9 +204,9 @@ class CpuEngine(Engine):
                 work.cache.length += len(work.tokens)
         return [next(outputs) if work.error is None else work.error for work in batch]
 
-    def _outputs(self, batch: list[Work]) -> Sequence[Boundary | Floats]:
+    def _outputs(self, batch: list[SegmentState]) -> Sequence[Boundary | Floats]:
         if self._program.head is None:
             return [Boundary((Tensor.of(work.state[None].copy()),)) for work in batch]
-        logits = self._machine.logits([work.state[row] for work in batch for row in work.segment.rows])
+        logits = self._interpreter.logits([work.state[row] for work in batch for row in work.segment.rows])
         edges = accumulate((len(work.segment.rows) for work in batch), initial=0)
         return [logits[begin:end] for begin, end in pairwise(edges)]

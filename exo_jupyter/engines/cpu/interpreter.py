@@ -26,7 +26,7 @@ from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Floats
 
-Run = Callable[[NDArray[np.void]], None]  # runs some operations
+_RunOperations = Callable[[NDArray[np.void]], None]  # runs some operations
 
 _SPAN_QUERIES = 24  # queries that share one pass over a head's keys and values
 _SHARED_SLOTS = 256  # fewer are not worth the wait between the two stages of shared attention
@@ -37,8 +37,8 @@ _KEPT_ROWS = 512  # a larger table is not kept for the next step
 class Interpreter:
     """A program, the threads that run it, and their working memory."""
 
-    def __init__(self, spec: Spec, program: Program, team: ThreadPool) -> None:
-        self.spec, self.program, self._team = spec, program, team
+    def __init__(self, spec: Spec, program: Program, pool: ThreadPool) -> None:
+        self.spec, self.program, self._pool = spec, program, pool
         self._table = aligned_zeros(0, program.columns.stride)
         self._scratch = aligned_zeros(0)
         self._geometry = address(program.geometry)
@@ -58,7 +58,7 @@ class Interpreter:
         sequences: Sequence[Sequence[KernelToken]],
         owners: object,
         sums: AllReduces | None = None,
-    ) -> Run:
+    ) -> _RunOperations:
         """`table` has a row for each token of each sequence. `owners` holds all that they point to."""
         spec = self.spec
         group = spec.heads // spec.kv_heads
@@ -72,7 +72,7 @@ class Interpreter:
         spans.sort(key=lambda span: -tokens[span.first].slot)
         token_records, span_records = words(tokens), words(spans)
         longest = max(sequence[-1].slot for sequence in sequences) + 1
-        wholes, threads = len(spans) * spec.kv_heads, self._team.size
+        wholes, threads = len(spans) * spec.kv_heads, self._pool.size
         pieces = _pieces(wholes, threads, spec.head_dim) if longest >= _SHARED_SLOTS and threads > 1 else 1
         queries = max(span.length for span in spans) * group
         floats = queries * (padded(spec.head_dim) + 2 * PANEL + padded(longest))
@@ -88,7 +88,7 @@ class Interpreter:
             exchange=sums.exchange if sums else 0,
         )
         owned = (self.program, owners, table, token_records, span_records, scratch)
-        return lambda operations: self._team.run(operations, step, owned, sums)
+        return lambda operations: self._pool.run(operations, step, owned, sums)
 
     def logits(self, residuals: Floats | Sequence[Floats]) -> Floats:
         """On the last shard: [rows, vocab] from [rows, hidden]."""
@@ -98,7 +98,7 @@ class Interpreter:
         table = aligned_zeros(len(residuals), program.columns.head_stride)
         if len(table):
             table[:, : self.spec.hidden] = residuals
-            self._team.run(program.head, self._step(table), (program, table))
+            self._pool.run(program.head, self._step(table), (program, table))
         return table[:, program.columns.logits : program.columns.logits + self.spec.vocab]
 
     def norms(self, cache: SequenceCache, index: int) -> tuple[Floats, Floats]:

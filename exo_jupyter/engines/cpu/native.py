@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class Kernels:
-    """`kernels.runner.run`, callable from any thread. It releases the GIL."""
+    """Loads the kernels' entry point, `kernels.entry.run`. Any thread may call it: it releases the GIL."""
 
     def __init__(self, report: Report) -> None:
         target = CompileTarget.current()

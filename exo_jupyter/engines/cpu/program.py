@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from exo_jupyter.engines.cpu.loading.weights import Matrix, Weights
+from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.records import PANEL, Geometry, Kind, Operation, address, packed, padded
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.model_spec import Site
@@ -48,13 +48,13 @@ class Program:
 
     Attributes:
         layers: From the residual stream to the residual stream. A slice's first adds an update to it.
-        stops: For each site and layer, in the model's order.
+        points: For each site and layer, in the model's order.
         embedding: On the first shard.
         positions: On the first shard, if the model has learned them.
         head: On the last shard: from the residual stream to logits.
     """
 
-    def __init__(self, spec: Spec, layers: range, weights: Weights, *, is_slice: bool = False) -> None:
+    def __init__(self, spec: Spec, layers: range, weights: ShardWeights, *, is_slice: bool = False) -> None:
         self._spec, self._weights, self._is_slice = spec, weights, is_slice
         self.first_layer, layout = layers.start, spec.layout
         self.columns = columns = Columns(spec, weights.is_quantised)
@@ -63,7 +63,7 @@ class Program:
         self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, spec.epsilon)])
         self.embedding = weights.matrix([layout.embedding]) if layers.start == 0 else None
         self.positions = weights.matrix([layout.positions]) if self.embedding and spec.positions else None
-        self.stops: dict[tuple[Site, int], ProbePoint] = {}
+        self.points: dict[tuple[Site, int], ProbePoint] = {}
         self._operations: list[Operation] = []
         if is_slice:
             self._operations += [self._sum(), self._add()]
@@ -127,7 +127,7 @@ class Program:
         return Operation(Kind.ADD, self.columns.update, 0, padded(self._spec.hidden))
 
     def _mark(self, site: Site, layer: int, column: int, *shape: int) -> None:
-        self.stops[site, layer] = ProbePoint(len(self._operations), column, shape)
+        self.points[site, layer] = ProbePoint(len(self._operations), column, shape)
 
     def _norm(self, module: str) -> Operation:
         scales = address(self._weights.vector([f"{module}.weight"]))

@@ -112,7 +112,7 @@ class LayerCache(NamedTuple):
 
 
 class KernelToken(NamedTuple):
-    """Slots number a sequence's rows. They differ from positions once rows have been evicted."""
+    """Where one token's row lies in its cache. Slots differ from positions once rows have been evicted."""
 
     slot: int
     oldest: int  # the first slot in its window
@@ -128,7 +128,7 @@ class Span(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """`engines.interface.PreparedSum`."""
+    """An all-reduce as the kernels see it: the addresses in an `engines.base.PreparedSum`."""
 
     start: Address
     test: Address
@@ -145,7 +145,7 @@ class KernelStep(NamedTuple):
     rows: int
     stride: int
     geometry: Address
-    tokens: Address = 0  # a Token for each row
+    tokens: Address = 0  # a KernelToken for each row
     spans: Address = 0
     n_spans: int = 0
     scratch: Address = 0  # float32 [threads, scratch_stride]
@@ -153,7 +153,7 @@ class KernelStep(NamedTuple):
     pieces: int = 1  # how many parts share one span's attention to one head
     shared: Address = 0  # if several, their scores: float32 [n_spans * kv_heads, scratch_stride]
     exchange: Address = 0
-    number: int = 0  # of this run among its team's
+    number: int = 0  # of this run among its thread pool's
     begun: Address = 0  # int64: the number of the last that thread 0 has begun, having let go of the GIL
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from exo_jupyter.engines.mlx.kv_cache.tensors import CacheAccess, CacheTensors
+from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors, NamedCache
 from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts
@@ -39,7 +39,7 @@ def _holds(contents: CacheTensors, donor: int | None) -> str:
     return "nothing of its own"
 
 
-def _words(part: CacheAccess, contents: CacheTensors) -> str:
+def _words(part: NamedCache, contents: CacheTensors) -> str:
     if part.layout.kind == "state":
         return "a recurrent state of a fixed size"
     if part.layout.kind == "own":

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Report, Segment, Shard
+from exo_jupyter.engines.base import DeviceArray, Engine, Report, Segment, Shard, TensorSlice
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.batching import BatchedPasses
 from exo_jupyter.engines.mlx.blas import use_blas
@@ -23,9 +23,9 @@ from exo_jupyter.engines.mlx.loading.weights import LazyModel
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
 from exo_jupyter.engines.mlx.parallel.dataflow import trace
 from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
-from exo_jupyter.engines.mlx.parallel.pipeline_parallel import Split, check_range
-from exo_jupyter.engines.mlx.parallel.tensor_parallel import Slicing
-from exo_jupyter.engines.mlx.probes.probe_sites import dissect
+from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, check_range
+from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
+from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.engines.mlx.probes.prober import Prober
 from exo_jupyter.engines.mlx.probes.unembedding import Unembedding
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
@@ -52,35 +52,35 @@ class MlxEngine(Engine):
         with as_load_error(checkpoint):
             lazy = LazyModel(checkpoint, shard.dtype, shard.trust_remote_code)
             dense = is_dense(lazy.model)  # it goes by the layers' classes, which hooks replace
-            self._slicing = shard.share and Slicing(lazy.model, shard.share, plain_head=rowwise_head)
+            self._slice = shard.share and ModelSlice(lazy.model, shard.share, plain_head=rowwise_head)
             widen_on_cpu(lazy.model)
             flow = trace(lazy.model)
         check_range(flow, shard.layers)
         self._layouts = [use.layout for use in flow.caches]
         self._contents = contents_of(flow, lazy.model.layers)
-        anatomies = dissect(lazy.model, flow, self._contents, shard.layers)
+        sites_by_layer = find_sites(lazy.model, flow, self._contents, shard.layers)
         self._facts = {
             layer: describe(self._contents[layer], probe_sites, flow, checkpoint.config)
-            for layer, probe_sites in anatomies.items()
+            for layer, probe_sites in sites_by_layer.items()
         }
-        self._prober = Prober(lazy.model, anatomies, self._contents)
-        self._lens = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
-        self._split = Split(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
-        if self._split.is_last:
+        self._prober = Prober(lazy.model, sites_by_layer, self._contents)
+        self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
+        self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
+        if self._stage.is_last:
             lazy.require_known_head()
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
-        self.weight_bytes = lazy.read(self._split.weights, report)
+        self.weight_bytes = lazy.read(self._stage.weights, report)
         # A model's own code may keep what belongs to one pass in its modules.
         self._batching = (
             None if checkpoint.config.get("model_file") else BatchedPasses(lazy.model, dense=dense)
         )
-        use_blas(lazy.model, self._split.weights)
-        if self._slicing:
-            self._slicing.add_sums()
+        use_blas(lazy.model, self._stage.weights)
+        if self._slice:
+            self._slice.add_sums()
         self._sequences: dict[int, SequenceCaches] = {}
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
-        with self._slicing.joined() if self._slicing else nullcontext():
+        with self._slice.joined() if self._slice else nullcontext():
             return self._forward(segments)
 
     def free(self, sequence: int) -> None:
@@ -97,21 +97,21 @@ class MlxEngine(Engine):
         return to_host(array)
 
     def describe(self, layer: int) -> LayerFacts:
-        return self._slicing.whole(layer, self._facts[layer]) if self._slicing else self._facts[layer]
+        return self._slice.whole(layer, self._facts[layer]) if self._slice else self._facts[layer]
 
     def unembed(self, residuals: Floats) -> DeviceArray:
         reason = self._facts[max(self._facts)].unserved.get("residual")
-        if reason or self._lens is None:
+        if reason or self._unembedding is None:
             reason = reason or "its head may look at more than one position's residual"
             raise RequestError(f"This model has no logit lens: {reason}.")
-        logits = self._lens.logits(residuals)
-        return self._slicing.columns(logits) if self._slicing else logits
+        logits = self._unembedding.logits(residuals)
+        return self._slice.columns(logits) if self._slice else logits
 
     def sequence_bytes(self, sequence: int) -> int:
         return self._sequences[sequence].nbytes if sequence in self._sequences else 0
 
-    def cuts(self, layer: int) -> Mapping[str, Cut]:
-        return self._slicing.cuts(self._contents[layer]) if self._slicing else {}
+    def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
+        return self._slice.cache_slices(self._contents[layer]) if self._slice else {}
 
     def fork(self, source: int, target: int, length: int) -> None:
         caches = self._sequences[source].copy(own_states=True)
@@ -138,7 +138,7 @@ class MlxEngine(Engine):
         return self._contents[layer].norms(self._sequences[sequence])
 
     def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
-        caches = self._split.new_caches()
+        caches = self._stage.new_caches()
         caches.outline(length, positions, self._layouts)
         self._sequences[sequence] = caches
 
@@ -158,7 +158,7 @@ class MlxEngine(Engine):
         try:
             return self._run(segment)
         except Exception as error:
-            if self._slicing and not isinstance(error, RequestError):
+            if self._slice and not isinstance(error, RequestError):
                 raise
             return error
 
@@ -174,13 +174,13 @@ class MlxEngine(Engine):
         if not isinstance(tokens, mx.array):
             tokens = mx.array(np.asarray(tokens, np.int32))
         result: Boundary | DeviceArray
-        if self._split.is_last:
+        if self._stage.is_last:
             _check_rows(segment.rows, tokens.size)
-            result = self._split.logits(tokens, caches, segment.hidden, segment.rows)
-            result = self._slicing.columns(result) if self._slicing else result
+            result = self._stage.logits(tokens, caches, segment.hidden, segment.rows)
+            result = self._slice.columns(result) if self._slice else result
             lazy = len(segment.rows) > 0
         else:
-            result = self._split.hidden(tokens, caches, segment.hidden)
+            result = self._stage.hidden(tokens, caches, segment.hidden)
             lazy = tokens.size == 1  # a recurrent state can wait for the step that reads it
         if segment.reread:
             return result
@@ -196,7 +196,7 @@ class MlxEngine(Engine):
         if segment.reread:
             return self._as_before(segment)
         if segment.start == 0:
-            self._sequences[segment.sequence] = self._split.new_caches()
+            self._sequences[segment.sequence] = self._stage.new_caches()
         caches = self._sequences.get(segment.sequence)
         if caches is None or caches.length != segment.start:
             raise ValueError(
@@ -208,7 +208,7 @@ class MlxEngine(Engine):
     def _as_before(self, segment: Segment) -> SequenceCaches:
         """Caches to throw away, with the rows that precede the segment."""
         if segment.start == 0:
-            return self._split.new_caches()
+            return self._stage.new_caches()
         caches = self._sequences[segment.sequence].copy()
         caches.shorten(segment.start)
         return caches

@@ -147,7 +147,7 @@ class Forward(Message, frozen=True):
 
 
 # In a tensor split, rank 0 passes on the commands that reach its engine.
-Mirrored = Forward | CacheOperation | Measure | Read | Norms | Unembed
+WorkerCommand = Forward | CacheOperation | Measure | Read | Norms | Unembed
 
 
 class WorkerResult(Record, frozen=True):

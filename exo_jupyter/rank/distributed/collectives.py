@@ -49,7 +49,7 @@ class Collectives:
         """On rank 0: a message from each of the others, in their order."""
         return [self.receive(rank, decoder) for rank in self._others]
 
-    def sum(self, values: Floats) -> None:
+    def all_reduce(self, values: Floats) -> None:
         """Terms are added in the order of the ranks. So all get the same bits, whatever else is in the batch
         and whatever the transport, which MPI's own reductions do not promise."""
         own = np.ascontiguousarray(values)

@@ -12,7 +12,7 @@ from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.transports.base import Transport
 from exo_jupyter.rank.llm.model_runner import ModelRunner, PendingResult
 
-_RELAY, _RESULT = msgspec.msgpack.Decoder(PipelineMessage), msgspec.msgpack.Decoder(StepResult)
+_MESSAGE, _RESULT = msgspec.msgpack.Decoder(PipelineMessage), msgspec.msgpack.Decoder(StepResult)
 
 
 class Executor(Protocol):
@@ -90,15 +90,15 @@ class PipelineParallelExecutor:
             began = time.perf_counter()
             while (data := self._transport.poll(self._previous)) is None:
                 self._transport.pause(time.perf_counter() - began)
-            relay = _RELAY.decode(data)
-            self._pass_on(relay)
-            if isinstance(relay.command, Exit):
+            message = _MESSAGE.decode(data)
+            self._pass_on(message)
+            if isinstance(message.command, Exit):
                 return
 
-    def _pass_on(self, relay: PipelineMessage) -> None:
-        segments = relay.command.segments if isinstance(relay.command, Step) else ()
-        with self._transport.moving(large=sum(len(part.tokens or ()) for part in segments) > 1):
-            onward = self._runner.execute(relay)
-            message = onward() if callable(onward) else onward
-        if message is not None:
-            self._transport.send(self._next, encode(message))
+    def _pass_on(self, message: PipelineMessage) -> None:
+        segments = message.command.segments if isinstance(message.command, Step) else ()
+        with self._transport.moving(large=sum(len(segment.tokens or ()) for segment in segments) > 1):
+            onward = self._runner.execute(message)
+            outgoing = onward() if callable(onward) else onward
+        if outgoing is not None:
+            self._transport.send(self._next, encode(outgoing))

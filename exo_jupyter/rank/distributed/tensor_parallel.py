@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Probe, Segment
+from exo_jupyter.engines.base import DeviceArray, Engine, Probe, Segment, TensorSlice
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
@@ -24,18 +24,18 @@ from exo_jupyter.protocol.messages.step import (
     ForwardSegment,
     Free,
     Measure,
-    Mirrored,
     Norms,
     Read,
     Shorten,
     Unembed,
+    WorkerCommand,
     WorkerResult,
     Write,
 )
 from exo_jupyter.protocol.model_spec import LayerFacts
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.tensor_probes import FollowerProbe, LeaderProbe
-from exo_jupyter.rank.llm.model_runner import alter
+from exo_jupyter.rank.llm.model_runner import apply_cache_operation
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
@@ -46,7 +46,7 @@ class TensorParallelWorker:
 
     def follow(self, vitals: Vitals) -> None:
         """The whole life of a rank other than 0."""
-        decoder: msgspec.msgpack.Decoder[Mirrored | Exit] = msgspec.msgpack.Decoder(Mirrored | Exit)
+        decoder: msgspec.msgpack.Decoder[WorkerCommand | Exit] = msgspec.msgpack.Decoder(WorkerCommand | Exit)
         while not isinstance(command := self._collectives.receive(0, decoder), Exit):
             if isinstance(command, Forward):
                 probes = [
@@ -70,36 +70,38 @@ class TensorParallelWorker:
             )
             for segment, probe in zip(command.segments, probes, strict=True)
         ]
-        answers = []
+        results = []
         for result in self._engine.forward(segments):
             if isinstance(result, Exception) and not isinstance(result, RequestError):
                 raise result
-            answers.append(
+            results.append(
                 WorkerResult(Failure.of(result)) if isinstance(result, RequestError) else self._logits(result)
             )
-        return answers
+        return results
 
-    def execute(self, command: Mirrored) -> list[WorkerResult]:
+    def execute(self, command: WorkerCommand) -> list[WorkerResult]:
         """Nothing but a step waits for other ranks, so an error here is only the request's."""
         try:
             return [self._execute(command)]
         except Exception as error:
             return [WorkerResult(request_failure(error, self._collectives.rank))]
 
-    def _execute(self, command: Mirrored) -> WorkerResult:
+    def _execute(self, command: WorkerCommand) -> WorkerResult:
         engine = self._engine
         match command:
             case Free() | Fork() | Shorten() | Drop() | Create():
-                alter(engine, command)
+                apply_cache_operation(engine, command)
             case Write(sequence, layer, tensors):
-                cuts = engine.cuts(layer)
-                ours = {name: _slice_of(each, cuts.get(name), name, layer) for name, each in tensors.items()}
+                slices = engine.cache_slices(layer)
+                ours = {
+                    name: _slice_of(each, slices.get(name), name, layer) for name, each in tensors.items()
+                }
                 engine.write(sequence, layer, ours)
             case Read(sequence, layer):
-                return self._placed(engine.read(sequence, layer), engine.cuts(layer))
+                return self._placed(engine.read(sequence, layer), engine.cache_slices(layer))
             case Norms(sequence, (layer,)):
                 keys, values = map(Tensor.of, engine.norms(sequence, layer))
-                return self._placed({"keys": keys, "values": values}, engine.cuts(layer))
+                return self._placed({"keys": keys, "values": values}, engine.cache_slices(layer))
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
@@ -109,24 +111,26 @@ class TensorParallelWorker:
     def _logits(self, logits: DeviceArray) -> WorkerResult:
         return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
 
-    def _placed(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> WorkerResult:
+    def _placed(self, tensors: Mapping[str, Tensor], slices: Mapping[str, TensorSlice]) -> WorkerResult:
         """Rank 0 has its own copy of whatever is not divided."""
-        sent = {name: each for name, each in tensors.items() if name in cuts or self._collectives.rank == 0}
-        return WorkerResult(None, sent, {name: tuple(cuts[name].indices) for name in sent if name in cuts})
+        sent = {name: each for name, each in tensors.items() if name in slices or self._collectives.rank == 0}
+        return WorkerResult(
+            None, sent, {name: tuple(slices[name].indices) for name in sent if name in slices}
+        )
 
 
-def _slice_of(whole: Tensor, cut: Cut | None, name: str, layer: int) -> Tensor:
-    if cut is None:
+def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:
+    if where is None:
         return whole
-    if whole.shape[cut.axis : cut.axis + 1] != (cut.size,):
+    if whole.shape[where.axis : where.axis + 1] != (where.size,):
         raise RequestError(
-            f"The {name} of layer {layer} must have a shape with {cut.size} along axis {cut.axis}, "
+            f"The {name} of layer {layer} must have a shape with {where.size} along axis {where.axis}, "
             f"not {tuple(whole.shape)}."
         )
-    return Tensor.of(np.take(whole.raw(), cut.indices, cut.axis), whole.dtype)
+    return Tensor.of(np.take(whole.raw(), where.indices, where.axis), whole.dtype)
 
 
-_ANSWERS = msgspec.msgpack.Decoder(list[WorkerResult])
+_RESULTS = msgspec.msgpack.Decoder(list[WorkerResult])
 
 
 class OutOfStep(BaseException):
@@ -138,7 +142,7 @@ class TensorParallelEngine(Engine):
 
     def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
         self._own, self._collectives, self._vitals = own, collectives, vitals
-        self._runner = TensorParallelWorker(own, collectives)
+        self._worker = TensorParallelWorker(own, collectives)
         self.xp, self.weight_bytes = own.xp, own.weight_bytes
 
     def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
@@ -148,10 +152,10 @@ class TensorParallelEngine(Engine):
         ]
         try:
             self._collectives.broadcast(command)
-            answers = [self._runner.forward(command, probes), *self._collectives.gather(_ANSWERS)]
+            results = [self._worker.forward(command, probes), *self._collectives.gather(_RESULTS)]
         except Exception as error:
             raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
-        return [self._outcome(segment) for segment in zip(*answers, strict=True)]
+        return [self._outcome(segment) for segment in zip(*results, strict=True)]
 
     def free(self, sequence: int) -> None:
         self._ask(Free(sequence))
@@ -200,14 +204,14 @@ class TensorParallelEngine(Engine):
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         self._ask(Write(sequence, layer, dict(tensors)))
 
-    def _ask(self, command: Mirrored) -> list[WorkerResult]:
+    def _ask(self, command: WorkerCommand) -> list[WorkerResult]:
         """Each rank's answer, once all have succeeded."""
         self._collectives.broadcast(command)
-        answers = [each for (each,) in (self._runner.execute(command), *self._collectives.gather(_ANSWERS))]
-        for answer in answers:
-            if answer.failure:
-                raise RequestError(answer.failure.message)
-        return answers
+        results = [each for (each,) in (self._worker.execute(command), *self._collectives.gather(_RESULTS))]
+        for result in results:
+            if result.failure:
+                raise RequestError(result.failure.message)
+        return results
 
     def _segment(self, segment: Segment) -> ForwardSegment:
         points, queries = (segment.probe.points, segment.probe.queries) if segment.probe else ((), ())
@@ -221,22 +225,22 @@ class TensorParallelEngine(Engine):
             tuple(queries),
         )
 
-    def _outcome(self, answers: Sequence[WorkerResult]) -> DeviceArray | Exception:
-        failures = [answer.failure for answer in answers if answer.failure]
-        if 0 < len(failures) < len(answers):
+    def _outcome(self, results: Sequence[WorkerResult]) -> DeviceArray | Exception:
+        failures = [result.failure for result in results if result.failure]
+        if 0 < len(failures) < len(results):
             raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
-        return RequestError(failures[0].message) if failures else self._logits(answers)
+        return RequestError(failures[0].message) if failures else self._logits(results)
 
-    def _logits(self, answers: Sequence[WorkerResult]) -> DeviceArray:
-        return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in answers], axis=-1))
+    def _logits(self, results: Sequence[WorkerResult]) -> DeviceArray:
+        return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in results], axis=-1))
 
-    def _joined(self, answers: Sequence[WorkerResult], layer: int) -> dict[str, Tensor]:
-        tensors, cuts = dict(answers[0].tensors), self._own.cuts(layer)
-        for name in answers[0].places:
-            first, (axis, size, _) = tensors[name], cuts[name]
+    def _joined(self, results: Sequence[WorkerResult], layer: int) -> dict[str, Tensor]:
+        tensors, slices = dict(results[0].tensors), self._own.cache_slices(layer)
+        for name in results[0].places:
+            first, (axis, size, _) = tensors[name], slices[name]
             whole = np.empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.raw().dtype)
-            for answer in answers:
-                part = answer.tensors[name].raw()
-                whole.swapaxes(0, axis)[list(answer.places[name])] = part.swapaxes(0, axis)
+            for result in results:
+                part = result.tensors[name].raw()
+                whole.swapaxes(0, axis)[list(result.places[name])] = part.swapaxes(0, axis)
             tensors[name] = Tensor.of(whole, first.dtype)
         return tensors

@@ -15,7 +15,7 @@ from exo_jupyter.protocol.model_spec import LayerFacts, Site
 from exo_jupyter.rank.distributed.collectives import Collectives
 
 _HEADS = msgspec.msgpack.Decoder(Tensor)
-_VERDICT: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
+_EDITED: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
 
 
 class LeaderProbe:
@@ -66,14 +66,14 @@ class FollowerProbe:
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
         if site == "heads":
             self._collectives.send(0, Tensor.of(values))
-        return self._verdict()
+        return self._edited()
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
         self._collectives.send(0, Tensor.of(weights))
-        self._verdict()
+        self._edited()
 
-    def _verdict(self) -> Floats | None:
-        verdict = self._collectives.receive(0, _VERDICT)
-        if isinstance(verdict, Failure):
-            raise RequestError(verdict.message)
-        return verdict.values.floats() if verdict else None
+    def _edited(self) -> Floats | None:
+        edited = self._collectives.receive(0, _EDITED)
+        if isinstance(edited, Failure):
+            raise RequestError(edited.message)
+        return edited.values.floats() if edited else None

@@ -39,7 +39,7 @@ from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
-def alter(engine: Engine, command: CacheOperation) -> None:
+def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
     match command:
         case Free(sequence):
             engine.free(sequence)
@@ -96,20 +96,20 @@ class ModelRunner:
         self._runs: dict[int, _Run] = {}  # by sequence
         self._damaged: dict[int, Failure] = {}  # such a cache is only ever freed, or shortened
 
-    def execute(self, relay: PipelineMessage) -> PipelineMessage | PendingResult | None:
+    def execute(self, message: PipelineMessage) -> PipelineMessage | PendingResult | None:
         """Return what goes on to the next rank or, from the last one, back to rank 0."""
-        command = relay.command
+        command = message.command
         if isinstance(command, Step):
-            return self._step(relay, command.segments)
+            return self._step(message, command.segments)
         if isinstance(command, Query):
-            return self._query(relay, command)
+            return self._query(message, command)
         if isinstance(command, Begin):
             self._begin(command)
         elif isinstance(command, CacheOperation):
-            self._alter(command)
+            self._change_cache(command)
             if isinstance(command, Write) and command.layer in self._place.layers:
                 return None  # no later rank needs all those bytes
-        return None if self._place.is_last else relay
+        return None if self._place.is_last else message
 
     def _begin(self, begin: Begin) -> None:
         run = self._runs[begin.sequence] = _Run(begin.request, failure=self._damaged.get(begin.sequence))
@@ -121,7 +121,7 @@ class ModelRunner:
         except Exception as error:
             run.failure = self._failure(error)
 
-    def _alter(self, command: CacheOperation) -> None:
+    def _change_cache(self, command: CacheOperation) -> None:
         engine, sequence = self._engine, command.sequence
         self._hooks.follow(command)
         if isinstance(command, Free | Shorten):
@@ -132,12 +132,12 @@ class ModelRunner:
         try:
             with self._vitals.working():
                 if not isinstance(command, Write) or command.layer in self._place.layers:
-                    alter(engine, command)
+                    apply_cache_operation(engine, command)
         except Exception as error:
             self._damaged[sequence] = self._failure(error)
         self._vitals.cache_bytes = engine.cache_bytes()
 
-    def _query(self, relay: PipelineMessage, query: Query) -> PipelineMessage | PendingResult:
+    def _query(self, message: PipelineMessage, query: Query) -> PipelineMessage | PendingResult:
         outcome: Outcome
         found: Sequence[Found]
         try:
@@ -145,8 +145,8 @@ class ModelRunner:
                 outcome, found = self._answer(query)
         except Exception as error:
             outcome, found = self._failure(error), ()
-        outcome = next((each for each in relay.carried if isinstance(each, Failure)), outcome)
-        gathered = ((*(relay.found[0] if relay.found else ()), *found),)
+        outcome = next((each for each in message.carried if isinstance(each, Failure)), outcome)
+        gathered = ((*(message.found[0] if message.found else ()), *found),)
         if sum(each.values.data.nbytes for each in gathered[0]) > MAX_READ_BYTES:
             outcome, gathered = Failure("request", _TOO_LARGE), ((),)
         if self._place.is_last:
@@ -168,10 +168,10 @@ class ModelRunner:
                 run = self._runs[sequence]
                 if run.failure or not place.is_last:
                     return run.failure, ()
-                reading = sampler.sample(
+                readout = sampler.sample(
                     engine, run.sampler, engine.xp.array(logits.floats()), position, allowed
                 )
-                return sampler.fetch(engine, reading), ()
+                return sampler.fetch(engine, readout), ()
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
             case Read(sequence, layer) if layer in place.layers:
@@ -192,27 +192,34 @@ class ModelRunner:
         logits = Values(Tensor.of(self._engine.fetch(run.logits[-1]))) if wanted else None
         return logits, run.probes.summed() if run.probes else ()
 
-    def _step(self, relay: PipelineMessage, parts: Sequence[StepSegment]) -> PipelineMessage | PendingResult:
-        runs = [self._runs[part.sequence] for part in parts]
+    def _step(
+        self, message: PipelineMessage, segments: Sequence[StepSegment]
+    ) -> PipelineMessage | PendingResult:
+        runs = [self._runs[segment.sequence] for segment in segments]
         requests = tuple(run.request for run in runs)
         with self._vitals.computing(requests) as issuing:
-            segments = list(map(self._segment, parts, runs, relay.carried or [None] * len(parts)))
-            outputs = self._forward([segment for segment in segments if segment])
-            readings = [self._read(part, outputs.get(part.sequence)) for part in parts if self._place.is_last]
+            inputs = list(map(self._engine_input, segments, runs, message.carried or [None] * len(segments)))
+            outputs = self._forward([each for each in inputs if each])
+            readouts = [
+                self._read(segment, outputs.get(segment.sequence))
+                for segment in segments
+                if self._place.is_last
+            ]
         self._vitals.steps += 1
         self._vitals.cache_bytes = self._engine.cache_bytes()
-        found = _gathered(relay.found, segments)
+        found = _gathered(message.found, inputs)
         if not self._place.is_last:
             carried = tuple(
-                run.failure or Hidden(outputs[part.sequence]) for part, run in zip(parts, runs, strict=True)
+                run.failure or Hidden(outputs[segment.sequence])
+                for segment, run in zip(segments, runs, strict=True)
             )
-            return PipelineMessage(relay.command, carried, max(relay.seconds, issuing.seconds), found)
+            return PipelineMessage(message.command, carried, max(message.seconds, issuing.seconds), found)
 
         def result() -> StepResult:
             with self._vitals.computing(requests) as waiting:
-                outcomes = tuple(map(self._fetch, readings))
+                outcomes = tuple(map(self._fetch, readouts))
             self._rest_if_idle()
-            return StepResult(outcomes, max(relay.seconds, issuing.seconds + waiting.seconds), found)
+            return StepResult(outcomes, max(message.seconds, issuing.seconds + waiting.seconds), found)
 
         return result
 
@@ -220,16 +227,20 @@ class ModelRunner:
         if not self._runs:
             self._vitals.rest()
 
-    def _segment(self, part: StepSegment, run: _Run, received: Hidden | Failure | None) -> Segment | None:
-        run.wrote |= not part.reread
+    def _engine_input(
+        self, segment: StepSegment, run: _Run, received: Hidden | Failure | None
+    ) -> Segment | None:
+        run.wrote |= not segment.reread
         if isinstance(received, Failure):
             run.failure = run.failure or received
         elif not run.failure:
-            tokens = run.sampler.newest if run.sampler and part.tokens is None else part.tokens
-            span = range(part.start, part.start + (len(part.tokens) if part.tokens else 1))
+            tokens = run.sampler.newest if run.sampler and segment.tokens is None else segment.tokens
+            span = range(segment.start, segment.start + (len(segment.tokens) if segment.tokens else 1))
             probe = run.probes.for_span(span) if run.probes else None
             hidden = received.boundary if received else None
-            return Segment(part.sequence, part.start, tokens, part.rows, hidden, probe, part.reread)
+            return Segment(
+                segment.sequence, segment.start, tokens, segment.rows, hidden, probe, segment.reread
+            )
         return None
 
     def _forward(self, segments: Sequence[Segment]) -> dict[int, DeviceArray]:
@@ -245,23 +256,23 @@ class ModelRunner:
                 outputs[segment.sequence] = result
         return outputs
 
-    def _read(self, part: StepSegment, logits: DeviceArray) -> sampler.PendingReadout | Outcome:
-        run = self._runs[part.sequence]
-        if run.failure or not part.rows:
+    def _read(self, segment: StepSegment, logits: DeviceArray) -> sampler.PendingReadout | Outcome:
+        run = self._runs[segment.sequence]
+        if run.failure or not segment.rows:
             return run.failure
         try:
             run.logits = logits
-            return sampler.read(self._engine, part, logits, run.sampler)
+            return sampler.read(self._engine, segment, logits, run.sampler)
         except Exception as error:
             run.failure = self._failure(error)
             return run.failure
 
-    def _fetch(self, reading: sampler.PendingReadout | Outcome) -> Outcome:
+    def _fetch(self, readout: sampler.PendingReadout | Outcome) -> Outcome:
         try:
             return (
-                sampler.fetch(self._engine, reading)
-                if isinstance(reading, sampler.PendingReadout)
-                else reading
+                sampler.fetch(self._engine, readout)
+                if isinstance(readout, sampler.PendingReadout)
+                else readout
             )
         except Exception as error:
             return self._failure(error)

@@ -192,15 +192,15 @@ class PendingReadout:
 
 
 def read(
-    engine: Engine, part: StepSegment, logits: DeviceArray, sampler: Sampler | None
+    engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None
 ) -> PendingReadout | Sampled:
     xp = engine.xp
-    if part.drafted:
-        return _verified(engine, part, logits, sampler)
-    if part.readout == "sample":
-        return sample(engine, sampler, logits[0], part.start + part.rows[0], part.allowed)
-    if part.readout == "score":
-        targets = xp.array(part.targets)[:, None]
+    if segment.drafted:
+        return _verified(engine, segment, logits, sampler)
+    if segment.readout == "sample":
+        return sample(engine, sampler, logits[0], segment.start + segment.rows[0], segment.allowed)
+    if segment.readout == "score":
+        targets = xp.array(segment.targets)[:, None]
         return PendingReadout(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])
     return PendingReadout(logits)
 
@@ -214,28 +214,28 @@ def sample(
     return PendingReadout(logprobs, tokens)
 
 
-def fetch(engine: Engine, reading: PendingReadout) -> Sampled | Values:
+def fetch(engine: Engine, readout: PendingReadout) -> Sampled | Values:
     return (
-        Values(Tensor.of(engine.fetch(reading.values)))
-        if reading.tokens is None
-        else _sampled(engine, reading)
+        Values(Tensor.of(engine.fetch(readout.values)))
+        if readout.tokens is None
+        else _sampled(engine, readout)
     )
 
 
-def _verified(engine: Engine, part: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
+def _verified(engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
     """Each token is chosen just as it would be alone, so a draft changes only how soon it is known."""
-    assert part.tokens
+    assert segment.tokens
     samples = []
-    for row, guess in enumerate([*part.tokens[1:], None]):
-        samples.append(_sampled(engine, sample(engine, sampler, logits[row], part.start + row, b"")))
+    for row, guess in enumerate([*segment.tokens[1:], None]):
+        samples.append(_sampled(engine, sample(engine, sampler, logits[row], segment.start + row, b"")))
         if samples[-1].token != guess:
             break
     return replace(samples[0], further=tuple(samples[1:]))
 
 
-def _sampled(engine: Engine, reading: PendingReadout) -> Sampled:
+def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
     chosen, *others = zip(
-        engine.fetch(reading.tokens).tolist(), engine.fetch(reading.values).tolist(), strict=True
+        engine.fetch(readout.tokens).tolist(), engine.fetch(readout.values).tolist(), strict=True
     )
     if math.isnan(chosen[1]):
         raise RequestError(

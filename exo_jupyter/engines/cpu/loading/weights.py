@@ -37,7 +37,7 @@ class Matrix:
         return values.reshape(len(indices), self.depth)
 
 
-class Weights:
+class ShardWeights:
     """The memory of a shard's weights."""
 
     def __init__(self, reader: WeightReader) -> None:

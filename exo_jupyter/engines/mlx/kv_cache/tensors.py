@@ -19,7 +19,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
-class CacheAccess:
+class NamedCache:
     """One cache, as a layer reads and writes it."""
 
     index: int  # in the order of `caches.flatten`
@@ -31,8 +31,8 @@ class CacheAccess:
 @dataclass(frozen=True)
 class CacheTensors:
     layer: int
-    parts: list[CacheAccess]
-    main: CacheAccess | None  # the one whose rows attention looks at
+    parts: list[NamedCache]
+    main: NamedCache | None  # the one whose rows attention looks at
     latent: bool
 
     def read(self, caches: SequenceCaches) -> dict[str, Tensor]:
@@ -64,7 +64,7 @@ class CacheTensors:
                 fields = named_arrays(cache)
             yield from ((part.names.get(field, field), array) for field, array in fields.items())
 
-    def _write(self, part: CacheAccess, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
+    def _write(self, part: NamedCache, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
         cache, arrays = caches.single[part.index], {}
         if part.layout.kind == "own":
             raise RequestError(
@@ -110,12 +110,12 @@ def _contents(flow: Dataflow, index: int, layer: nn.Module, with_loose: bool) ->
     for order, (number, layout) in enumerate(own):
         if number == first:
             keys, values = ("latent", "rotary_keys") if latent else ("keys", "values")
-            parts.append(main := CacheAccess(number, layout, {"keys": keys, "values": values}, loose=False))
+            parts.append(main := NamedCache(number, layout, {"keys": keys, "values": values}, loose=False))
         else:
-            parts.append(CacheAccess(number, layout, _names(f"part{order}", layout), loose=False))
+            parts.append(NamedCache(number, layout, _names(f"part{order}", layout), loose=False))
     for number, use in used:
         if with_loose and not use.layers:
-            parts.append(CacheAccess(number, use.layout, _names(f"model{number}", use.layout), loose=True))
+            parts.append(NamedCache(number, use.layout, _names(f"model{number}", use.layout), loose=True))
     return CacheTensors(index, parts, main, latent)
 
 

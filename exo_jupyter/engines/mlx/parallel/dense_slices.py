@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from exo_jupyter.engines.mlx.intercept import override
 from exo_jupyter.engines.mlx.loading.architecture import Model
-from exo_jupyter.engines.mlx.parallel.group import Group
+from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Portion
 
@@ -54,7 +54,7 @@ def ends_of(model: Model) -> list[tuple[Any, str]]:
     return found if known and all(isinstance(owner[name], _MATRICES) for owner, name in found) else []
 
 
-def divide_ends(ends: list[tuple[Any, str]], span: Span, group: Group) -> None:
+def divide_ends(ends: list[tuple[Any, str]], span: Span, group: TensorParallelGroup) -> None:
     """The model then makes only these columns of the logits."""
     modules = [owner[name] for owner, name in ends]
     for module in modules:

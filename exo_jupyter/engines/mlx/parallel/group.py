@@ -16,7 +16,7 @@ from exo_jupyter.engines.mlx.batching import shared
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
 
 
-class Group:
+class TensorParallelGroup:
     """Unless it is `joined` to its peers, a sum is a lazy copy: that serves to trace a model."""
 
     def __init__(self, rank: int, size: int) -> None:
@@ -44,7 +44,7 @@ class Group:
     def _sum(self, x: mx.array) -> mx.array:
         assert self._peers
         values = to_host(mx.contiguous(x.astype(mx.float32)))
-        self._peers.sum(values)
+        self._peers.all_reduce(values)
         return mx.array(values).astype(x.dtype)
 
     def all_gather(self, x: mx.array) -> mx.array:
@@ -52,7 +52,7 @@ class Group:
         return self.all_sum(mx.concatenate(parts))
 
 
-_summed = shared(Group._sum)
+_summed = shared(TensorParallelGroup._sum)
 
 
 @contextmanager
@@ -69,7 +69,11 @@ def _reroute(name: str) -> None:
     original = getattr(mx.distributed, name)
 
     def collective(x: mx.array, *, group: Any = None, **options: Any) -> Any:
-        return getattr(group, name)(x) if isinstance(group, Group) else original(x, group=group, **options)
+        return (
+            getattr(group, name)(x)
+            if isinstance(group, TensorParallelGroup)
+            else original(x, group=group, **options)
+        )
 
     setattr(mx.distributed, name, collective)
 

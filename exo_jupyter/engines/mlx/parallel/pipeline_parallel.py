@@ -38,7 +38,7 @@ class _Pass(NamedTuple):
 _pass: ContextVar[_Pass] = ContextVar("pass")
 
 
-class Split:
+class PipelineStage:
     """
     Attributes:
         weights: The names of the parameters that this range needs.

@@ -13,15 +13,15 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from msgspec.structs import replace
 
-from exo_jupyter.engines.base import Cut, TensorShare
+from exo_jupyter.engines.base import TensorShare, TensorSlice
 from exo_jupyter.engines.mlx.intercept import override
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Cache, flatten
 from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors, contents_of
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, trace, unevaluated
-from exo_jupyter.engines.mlx.parallel.group import Group, uncompiled
-from exo_jupyter.engines.mlx.probes.probe_sites import dissect
+from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup, uncompiled
+from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.protocol.model_spec import LayerFacts, Portion
 
 # What `shard` leaves, as the plain matrices that batching and BLAS know, and whether a sum must follow.
@@ -33,7 +33,7 @@ _PLAIN = {
 }
 
 
-class Slicing:
+class ModelSlice:
     """Making it divides `model`, which must still be lazy."""
 
     def __init__(self, model: Model, share: TensorShare, *, plain_head: bool) -> None:
@@ -41,16 +41,16 @@ class Slicing:
         with uncompiled():
             flow = trace(model)
             self._whole = contents_of(flow, model.layers)
-            anatomies = dissect(model, flow, self._whole, range(len(model.layers)))
-        self._heads = [probe_sites.heads for probe_sites in anatomies.values()]
+            sites_by_layer = find_sites(model, flow, self._whole, range(len(model.layers)))
+        self._heads = [probe_sites.heads for probe_sites in sites_by_layer.values()]
         self._segments = [_convolved(layer) for layer in model.layers]
         self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
         if dense_slices.is_dense(model):
             self._before = Fraction(portion.heads[0], model.layers[0].self_attn.n_heads)
         self._repeats = self._peers.rank > 0 and not (plain_head and dense_slices.ends_of(model))
-        self._group = Group(self._peers.rank, self._peers.size)
+        self._group = TensorParallelGroup(self._peers.rank, self._peers.size)
         self._partial = divide(model, portion, self._group, plain_head=plain_head)
-        rehearse(model)
+        dry_run(model)
 
     def add_sums(self) -> None:
         """Call it last, once the matrices have been given their ways to compute a product."""
@@ -72,15 +72,17 @@ class Slicing:
         main = self._whole[layer].main
         return replace(facts, heads=self._heads[layer], kv_heads=main.layout.kv_heads if main else 0)
 
-    def cuts(self, ours: CacheTensors) -> dict[str, Cut]:
-        cuts = {}
+    def cache_slices(self, ours: CacheTensors) -> dict[str, TensorSlice]:
+        cache_slices = {}
         for part, whole in zip(ours.parts, self._whole[ours.layer].parts, strict=True):
             for field, (shape, _) in part.layout.fields.items():
                 for axis, (held, size) in enumerate(zip(shape, whole.layout.fields[field][0], strict=True)):
                     if held != size:
                         indices = tuple(self._indices(ours.layer, held, size))
-                        cuts[part.names[field]] = Cut(axis - (part.layout.kind == "rows"), size, indices)
-        return cuts
+                        cache_slices[part.names[field]] = TensorSlice(
+                            axis - (part.layout.kind == "rows"), size, indices
+                        )
+        return cache_slices
 
     def _indices(self, layer: int, held: int, size: int) -> Iterator[int]:
         """Ranks that outnumber the key-value heads share them."""
@@ -90,7 +92,9 @@ class Slicing:
             yield from range(first, first + (end - begin) * held // size)
 
 
-def divide(model: Model, portion: Portion, group: Group, *, plain_head: bool) -> list[nn.Module]:
+def divide(
+    model: Model, portion: Portion, group: TensorParallelGroup, *, plain_head: bool
+) -> list[nn.Module]:
     """Returns the matrices whose results need a sum. `plain_head` vouches that each logit stands alone."""
     ends, before = dense_slices.ends_of(model) if plain_head else [], dict(tree_flatten(model.parameters()))
     with mx.stream(mx.cpu), unevaluated():  # as for a cast, the GPU must not wait for the disk
@@ -110,7 +114,7 @@ def divide(model: Model, portion: Portion, group: Group, *, plain_head: bool) ->
     return partial
 
 
-def rehearse(model: Model) -> list[Cache]:
+def dry_run(model: Model) -> list[Cache]:
     """The caches after a divided model's first calls, which stay lazy."""
     caches = make_prompt_cache(model)
     with unevaluated(), uncompiled():
@@ -119,7 +123,7 @@ def rehearse(model: Model) -> list[Cache]:
     return list(flatten(caches))
 
 
-def _shard_layers(model: Model, ends: list[tuple[Any, str]], group: Group) -> list[nn.Module]:
+def _shard_layers(model: Model, ends: list[tuple[Any, str]], group: TensorParallelGroup) -> list[nn.Module]:
     kept = [owner[name] for owner, name in ends]
     model.shard(group)
     model.eval()  # new modules begin in training mode

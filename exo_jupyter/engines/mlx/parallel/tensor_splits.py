@@ -10,8 +10,8 @@ from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import cost_of
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.parallel import dense_slices
-from exo_jupyter.engines.mlx.parallel.group import Group
-from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, rehearse
+from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
+from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, dry_run
 from exo_jupyter.engines.shard_constraints import dense_division
 from exo_jupyter.protocol.model_spec import CacheCost, EqualSlice, Portion, TensorSplit
 
@@ -53,8 +53,8 @@ def _dense(layer: Any, group: int) -> TensorSplit:
 def _trial(model: Model, ranks: int, group: int, by_layer: ByLayer, plain_head: bool) -> EqualSlice | None:
     whole, ends = _layer_weights(model), dense_slices.ends_of(model) if plain_head else []
     try:
-        divide(model, Portion((0, 0), (0, 0), (0, 1)), Group(0, ranks), plain_head=plain_head)
-        caches = rehearse(model)
+        divide(model, Portion((0, 0), (0, 0), (0, 1)), TensorParallelGroup(0, ranks), plain_head=plain_head)
+        caches = dry_run(model)
     except Exception:  # `shard` checks little, and mostly it is the first call that fails
         return None
     held = _layer_weights(model)

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedAttention:
     """A call of `mx.fast.scaled_dot_product_attention`."""
 
     output: mx.array
@@ -52,7 +52,7 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class Spelled:
+class EagerAttention:
     """A softmax that the layer calls itself, such as after capping the scores."""
 
     output: mx.array
@@ -68,11 +68,11 @@ class Spelled:
         return _softmax(scores[:, mx.array(list(rows), mx.int32)].astype(mx.float32))
 
 
-Attention = Fused | Spelled
+Attention = FusedAttention | EagerAttention
 
 
 @contextmanager
-def overheard(tokens: int, listen: Callable[[Attention], None]) -> Iterator[None]:
+def attention_observed(tokens: int, listen: Callable[[Attention], None]) -> Iterator[None]:
     """Report each attention over `tokens` queries. Model code looks these functions up as it calls them."""
     fused, softmax, take = mx.fast.scaled_dot_product_attention, mx.softmax, mx.take_along_axis
     gathered: list[tuple[mx.array, mx.array]] = []
@@ -80,13 +80,17 @@ def overheard(tokens: int, listen: Callable[[Attention], None]) -> Iterator[None
     def on_fused(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
         output = fused(q, k, v, **options)
         picked = next((indices[0, 0, :, 0] for result, indices in gathered if result is k), None)
-        listen(Fused(copy(output), q, k, options["scale"], options.get("mask"), options.get("sinks"), picked))
+        listen(
+            FusedAttention(
+                copy(output), q, k, options["scale"], options.get("mask"), options.get("sinks"), picked
+            )
+        )
         return output
 
     def on_softmax(scores: mx.array, *args: Any, **options: Any) -> mx.array:
         output = softmax(scores, *args, **options)
         if scores.ndim >= 4 and scores.shape[-2] == tokens:
-            listen(Spelled(copy(output), scores))
+            listen(EagerAttention(copy(output), scores))
         return output
 
     def on_take(array: mx.array, indices: mx.array, *args: Any, **options: Any) -> mx.array:

@@ -17,7 +17,7 @@ from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import leaves
 from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow, unevaluated
-from exo_jupyter.engines.mlx.probes.attention import Attention, Fused, overheard
+from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.protocol.model_spec import SITES, Site
 
@@ -41,7 +41,7 @@ class ProbeSites:
         self.unserved = dict.fromkeys(sites, reason) | self.unserved
 
 
-def dissect(
+def find_sites(
     model: Model, flow: Dataflow, contents: list[CacheTensors], layers: range
 ) -> dict[int, ProbeSites]:
     """Call this before the model is split. Each layer is judged by itself, so `layers` changes no answer."""
@@ -100,7 +100,7 @@ class _Visit:
         matrices = {name: part for name, part in module.named_modules() if _is_matrix(part)}
         with (
             stream.followed(module),
-            overheard(self._tokens, self._attentions.append),
+            attention_observed(self._tokens, self._attentions.append),
             inputs_edited(list(matrices.values()), self._note_input),
         ):
             result = run(start)
@@ -122,7 +122,7 @@ class _Visit:
     def _judge(self, states: list[mx.array], result: Any, matrices: dict[str, Any]) -> None:
         probe_sites = self.probe_sites
         probe_sites.hidden = states[0].shape[-1]
-        attentions: list[Attention] = [call for call in self._attentions if isinstance(call, Fused)]
+        attentions: list[Attention] = [call for call in self._attentions if isinstance(call, FusedAttention)]
         attentions = attentions or self._attentions
         if len(attentions) > 1:
             probe_sites.refuse(
@@ -150,7 +150,7 @@ class _Visit:
 
     def _find_attention(self, attention: Attention, matrices: dict[str, Any]) -> None:
         probe_sites = self.probe_sites
-        probe_sites.heads, probe_sites.fused = attention.heads, isinstance(attention, Fused)
+        probe_sites.heads, probe_sites.fused = attention.heads, isinstance(attention, FusedAttention)
         probe_sites.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
         if probe_sites.key_layer is None:
             probe_sites.refuse(_ATTENTION, "its attention is of the model's own kind")

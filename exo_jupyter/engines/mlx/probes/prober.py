@@ -16,7 +16,7 @@ from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import leaves, with_first
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
-from exo_jupyter.engines.mlx.probes.attention import Attention, Fused, overheard
+from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.protocol.errors import RequestError
@@ -26,11 +26,13 @@ from exo_jupyter.protocol.model_spec import Site
 class Prober:
     """Make it before the split, so that the last layer is probed before its unwanted rows are dropped."""
 
-    def __init__(self, model: Model, anatomies: dict[int, ProbeSites], contents: list[CacheTensors]) -> None:
-        self._anatomies = anatomies
+    def __init__(
+        self, model: Model, sites_by_layer: dict[int, ProbeSites], contents: list[CacheTensors]
+    ) -> None:
+        self._sites_by_layer = sites_by_layer
         self._contents = contents
         self._visits: dict[int, _LayerProbe] = {}  # of the pass in progress
-        for layer in anatomies:
+        for layer in sites_by_layer:
             self._hook(layer, model.layers[layer])
 
     @contextmanager
@@ -48,7 +50,7 @@ class Prober:
                 raise RequestError(f"Layer {layer} took a path that skips the site {min(visit.pending)!r}.")
 
     def _prepare(self, probe: Probe, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
-        probe_sites = self._anatomies[layer]
+        probe_sites = self._sites_by_layer[layer]
         main = None if probe_sites.key_layer is None else self._contents[probe_sites.key_layer].main
         visit = _LayerProbe(probe, layer, probe_sites, caches.single[main.index] if main else None, tokens)
         for site in sorted(visit.pending & probe_sites.unserved.keys()):
@@ -84,7 +86,7 @@ class _LayerProbe:
         x = self._visit("embedding", x)
         with ExitStack() as stack:
             if "attention" in self.pending:
-                stack.enter_context(overheard(self._tokens, self._attend))
+                stack.enter_context(attention_observed(self._tokens, self._attend))
             if "heads" in self.pending:
                 projection = dict(module.named_modules())[self._probe_sites.projection]
                 stack.enter_context(inputs_edited([projection], self._visit_heads))
@@ -117,7 +119,10 @@ class _LayerProbe:
         )
 
     def _attend(self, attention: Attention) -> None:
-        if "attention" not in self.pending or isinstance(attention, Fused) != self._probe_sites.fused:
+        if (
+            "attention" not in self.pending
+            or isinstance(attention, FusedAttention) != self._probe_sites.fused
+        ):
             return
         self.pending.remove("attention")
         positions = rows.stored_positions(self._key_cache)

@@ -7,7 +7,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from exo_jupyter.engines.base import TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.loading.architecture import skeleton
-from exo_jupyter.engines.mlx.parallel.tensor_parallel import Slicing
+from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.protocol.model_spec import Portion
 from tests.engines.mlx.architectures import write_checkpoint
 
@@ -27,7 +27,7 @@ def test_a_decode_step_that_a_model_compiles_on_metal_still_has_its_sums(tmp_pat
     monkeypatch.setattr(
         "exo_jupyter.engines.mlx.parallel.group.to_host", lambda array: np.zeros(array.shape, "f")
     )
-    slicing = Slicing(model, TensorShare(Portion((0, 2), (0, 0), (0, 32)), peers), plain_head=True)
+    slicing = ModelSlice(model, TensorShare(Portion((0, 2), (0, 0), (0, 32)), peers), plain_head=True)
     slicing.add_sums()
     caches, counts = make_prompt_cache(model), []
     for tokens in (3, 1):

@@ -82,7 +82,7 @@ def sums_are_added_in_the_order_of_the_ranks(transport, folder):
         table = np.zeros((shape[0], shape[1] + 3), np.float32)
         values = table[:, 1:-2]  # the cpu engine's are columns of a wider table
         values[...] = terms[transport.rank]
-        collectives.sum(values)
+        collectives.all_reduce(values)
         np.testing.assert_array_equal(values, first + second + third)
         assert not table[:, [0, -2, -1]].any()
 
@@ -96,7 +96,7 @@ def a_prepared_sum_where_there_is_one_equals_the_plain_one(transport, folder):
             start = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(prepared.start)
             assert start(len(prepared.requests), prepared.requests.ctypes.data) == 0
             total = np.empty(shape, np.float32)
-            collectives.sum(plain)  # while the other is under way
+            collectives.all_reduce(plain)  # while the other is under way
             collectives.finish(prepared, total)
             np.testing.assert_array_equal(total, plain)
 
