@@ -1,19 +1,25 @@
-"""What a rank needs from an engine."""
+"""The interface between a rank and an engine: a small core, and optional capabilities.
+
+An engine subclasses `Engine`, and each `Capability` that it has. Whatever it lacks is refused by name.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
-from exo_jupyter.protocol.model_spec import Dtype, LayerFacts, Portion, Site
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.model_spec import SITES, Ability, Dtype, LayerFacts, Portion, Site
 
 DeviceArray = Any  # an array of the engine's `xp`
 Report = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
+_Capability = TypeVar("_Capability", bound="Capability")
 
 
 class PreparedSum(NamedTuple):
@@ -111,20 +117,20 @@ class Segment:
 
 
 class Engine(ABC):
-    """One shard and the caches of its sequences. Made and used on one thread.
+    """Runs one shard of a model, and holds the KV caches of its sequences. Made and used on one thread.
+
+    Making one loads it: `registry.make_engine` calls the class with a Checkpoint, a Shard and a Report.
+    The defaults here suit an engine that computes at once, with NumPy.
 
     A sequence has a length, which is the position of its next token, and holds a row for each earlier
     position that was not evicted. A layer with a window holds those from `length - window` on.
     Rank 0 asks only for what `describe` allows, and never shortens a sequence that is longer than a window.
-
-    An engine with a `Share` describes the whole model, but has only its own heads in probes and caches, and
-    its own columns of the logits. Its `forward` yields only RequestErrors, which all ranks meet at the same
-    point. After any other error it must reach no further sum: it raises that, or yields it for every segment.
     """
 
-    xp: ModuleType  # numpy or mlx.core: sampling runs where the logits are
-    asynchronous: bool  # whether `forward` may return logits that are still being computed
+    name: str  # as in `engine=`
     weight_bytes: int  # what this shard's weights take in memory
+    xp: ModuleType = np  # numpy or mlx.core: sampling runs where the logits are
+    asynchronous = False  # whether `forward` may return logits that are still being computed
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
@@ -141,44 +147,73 @@ class Engine(ABC):
         """Release a sequence's cache, if it has one."""
 
     @abstractmethod
-    def cache_bytes(self) -> int:
-        """The memory that the caches of all sequences hold."""
-
-    @abstractmethod
-    def submit(self, arrays: Sequence[DeviceArray]) -> None:
-        """Start computing `arrays`, without waiting for them."""
-
-    @abstractmethod
-    def fetch(self, array: DeviceArray) -> NDArray[Any]:
-        """Wait for `array`, and return it on the host."""
-
-    @abstractmethod
-    def describe(self, layer: int) -> LayerFacts:
-        """Of one of this shard's layers."""
-
-    @abstractmethod
-    def unembed(self, residuals: Floats) -> DeviceArray:
-        """On the last shard: float32 logits [rows, vocab], as if its last layer had made [rows, hidden]."""
-
-    @abstractmethod
-    def sequence_bytes(self, sequence: int) -> int:
-        """The memory that one sequence's cache holds; 0 if it has none."""
-
-    def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
-        """`sequence_bytes` on each of the ranks that this engine stands for: [ranks, sequences]."""
-        return np.array([[self.sequence_bytes(each) for each in sequences]], np.int64)
-
-    def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
-        """Those of the tensors of `read` and `write` that are divided among ranks, by name."""
-        return {}
-
-    @abstractmethod
     def fork(self, source: int, target: int, length: int) -> None:
         """Make `target` an independent copy of `source` as it was at `length`, which is at least 1."""
 
     @abstractmethod
     def rewind(self, sequence: int, length: int) -> None:
         """Shorten a sequence to `length`, which is at least 1. Memory that is well beyond it is released."""
+
+    @abstractmethod
+    def layer_facts(self, layer: int) -> LayerFacts:
+        """What one of this shard's layers holds, and what its architecture rules out."""
+
+    @abstractmethod
+    def cache_bytes(self, sequence: int | None = None) -> int:
+        """The memory that one sequence's cache holds, which is 0 if it has none, or else that of all."""
+
+    def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
+        """`cache_bytes` on each of the ranks that this engine stands for: [ranks, sequences]."""
+        return np.array([[self.cache_bytes(each) for each in sequences]], np.int64)
+
+    def submit(self, arrays: Sequence[DeviceArray]) -> None:  # noqa: B027
+        """Start computing `arrays`, without waiting for them."""
+
+    def fetch(self, array: DeviceArray) -> NDArray[Any]:
+        """Wait for `array`, and return it on the host."""
+        return np.asarray(array)
+
+    def supports(self, capability: type["Capability"]) -> bool:
+        return isinstance(self, capability)
+
+    def require(self, capability: type[_Capability]) -> _Capability:
+        """This engine as one that has `capability`. Raises RequestError if it has not."""
+        if not self.supports(capability):
+            raise RequestError(f"This request is refused: {capability.lacking_in(self.name)}.")
+        return cast(_Capability, self)
+
+    def describe(self, layer: int) -> LayerFacts:
+        """`layer_facts`, less what this engine lacks. By these, rank 0 refuses a request before any work."""
+        facts = self.layer_facts(layer)
+        for capability in Capability.__subclasses__():
+            if not self.supports(capability):
+                reason = capability.lacking_in(self.name)
+                unserved = facts.unserved | dict.fromkeys(capability.sites, reason)
+                unable = facts.unable | dict.fromkeys(capability.abilities, reason)
+                facts = replace(facts, unserved=unserved, unable=unable)
+        return facts
+
+
+class Capability:
+    """An optional part of the engine interface. Each direct subclass declares one, and nothing lists them."""
+
+    title: ClassVar[str]  # what users are told is lacking
+    offered_by: ClassVar[str] = "mlx"  # an engine that has it
+    # What the layers of an engine without it cannot serve, and cannot do.
+    sites: ClassVar[tuple[Site, ...]] = ()
+    abilities: ClassVar[tuple[Ability, ...]] = ()
+
+    @classmethod
+    def lacking_in(cls, engine: str) -> str:
+        """The reason for a refusal, as a clause for users."""
+        return f"the {engine} engine has no {cls.title} (engine={cls.offered_by!r} has)"
+
+
+class SupportsCacheAccess(Capability, ABC):
+    """The rows of a KV cache can be read, written and evicted."""
+
+    title = "cache access"
+    abilities = ("evict", "save")
 
     @abstractmethod
     def evict(self, sequence: int, positions: Sequence[int]) -> None:
@@ -203,3 +238,29 @@ class Engine(ABC):
     @abstractmethod
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         """The inverse of any engine's `read`, from any float type. Raises RequestError if they do not fit."""
+
+
+class SupportsProbes(Capability, ABC):
+    """`forward` shows each segment's probe its points. No other engine is ever given a probe."""
+
+    title = "probes"
+    sites = SITES
+
+    @abstractmethod
+    def unembed(self, residuals: Floats) -> DeviceArray:
+        """The logit lens, on the last shard: float32 logits [rows, vocab] from residuals [rows, hidden]."""
+
+
+class SupportsTensorParallel(Capability, ABC):
+    """The engine can hold one rank's slice of every layer, when its Shard has a `share`.
+
+    It then describes the whole model, but has only its own heads in probes and caches, and its own columns
+    of the logits. Its `forward` yields only RequestErrors, which all ranks meet at the same point. After any
+    other error it must reach no further all-reduce: it raises that, or yields it for every segment.
+    """
+
+    title = "tensor parallelism"
+
+    @abstractmethod
+    def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
+        """Where those tensors of `read` and `write` lie that are divided among ranks, by name."""

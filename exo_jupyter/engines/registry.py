@@ -1,16 +1,22 @@
-"""Makes an engine by its name."""
+"""Finds an engine's class by its name, and loads a shard with it."""
 
-from exo_jupyter.engines.base import Engine, Report, Shard
+from pkgutil import resolve_name
+
+from exo_jupyter.engines.base import Engine, Report, Shard, SupportsTensorParallel
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.protocol.model_spec import EngineName
+from exo_jupyter.protocol.errors import LoadError
+
+# As text, since each takes a while to import, and may be missing where it is not used.
+ENGINES = {
+    "cpu": "exo_jupyter.engines.cpu.engine:CpuEngine",
+    "mlx": "exo_jupyter.engines.mlx.engine:MlxEngine",
+}
 
 
-def make_engine(name: EngineName, checkpoint: Checkpoint, shard: Shard, report: Report) -> Engine:
-    # Each takes a while to import, and may be missing where it is not used.
-    if name == "cpu":
-        from exo_jupyter.engines.cpu.engine import CpuEngine
-
-        return CpuEngine(checkpoint, shard, report)
-    from exo_jupyter.engines.mlx.engine import MlxEngine
-
-    return MlxEngine(checkpoint, shard, report)
+def make_engine(name: str, checkpoint: Checkpoint, shard: Shard, report: Report) -> Engine:
+    engine_class = resolve_name(ENGINES[name])
+    if shard.share and not issubclass(engine_class, SupportsTensorParallel):
+        reason = SupportsTensorParallel.lacking_in(name)
+        raise LoadError(f"The layers cannot be divided among ranks: {reason}. Use strategy='pipeline'.")
+    engine: Engine = engine_class(checkpoint, shard, report)
+    return engine

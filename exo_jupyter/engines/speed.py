@@ -18,7 +18,6 @@ from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
 from exo_jupyter.engines.registry import make_engine
-from exo_jupyter.protocol.model_spec import EngineName
 
 _SECONDS, _FEWEST_STEPS = 1.0, 4
 _LAYERS = {16: 6, 8: 10, 4: 14}  # by bits: 240 to 370 MB of weights, well beyond a processor's caches
@@ -34,7 +33,7 @@ _CONFIG = {
 }
 
 
-def measure(name: EngineName, threads: int, bits: int) -> float:
+def measure(name: str, threads: int, bits: int) -> float:
     layers = range(_LAYERS[bits])
     with tempfile.TemporaryDirectory() as folder:
         _write_zeros(Path(folder), layers, bits)
@@ -68,4 +67,4 @@ def _write_zeros(folder: Path, layers: range, bits: int) -> None:
 
 
 if __name__ == "__main__":
-    print(measure("cpu" if sys.argv[1] == "cpu" else "mlx", int(sys.argv[2]), int(sys.argv[3])))
+    print(measure(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))

@@ -1,6 +1,5 @@
 """Driving any engine through its interface, beside the plain reference."""
 
-import importlib
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count, pairwise
@@ -10,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.model_spec import SITES
 
 TOKENS = np.random.default_rng(3).integers(0, 320, 700).tolist()
@@ -20,9 +20,7 @@ _numbers = count()
 
 
 def shard_of(name, folder, layers):
-    module = importlib.import_module(f"exo_jupyter.engines.{name}.engine")
-    engine = getattr(module, f"{name.capitalize()}Engine")
-    return engine(Checkpoint(folder), Shard(layers, "float32"), lambda *progress: None)
+    return make_engine(name, Checkpoint(folder), Shard(layers, "float32"), lambda *progress: None)
 
 
 def close(actual, expected):
@@ -121,7 +119,7 @@ class Twin:
 
     @property
     def nbytes(self):
-        return sum(self.model.each("sequence_bytes", self.sequence))
+        return sum(self.model.each("cache_bytes", self.sequence))
 
     def extend(self, tokens):
         close(self.model.run(self.sequence, self.plain.length, tokens), self.plain.extend(tokens))

@@ -1,13 +1,19 @@
-"""The `cpu` engine: checks what a rank asks for, since kernels check no bounds, and keeps the caches."""
+"""The `cpu` engine: one shard's program, and the KV caches of its sequences."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from exo_jupyter.engines.base import DeviceArray, Engine, Report, Segment, Shard, TensorSlice
+from exo_jupyter.engines.base import (
+    DeviceArray,
+    Engine,
+    Report,
+    Segment,
+    Shard,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsTensorParallel,
+    TensorSlice,
+)
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
@@ -26,9 +32,10 @@ from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 
-class CpuEngine(Engine):
-    xp = np
-    asynchronous = False
+class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParallel):
+    """Runs a dense decoder as compiled kernels. It checks all that it is asked: they check no bounds."""
+
+    name = "cpu"
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, report: Report) -> None:
         try:
@@ -75,16 +82,12 @@ class CpuEngine(Engine):
     def free(self, sequence: int) -> None:
         self._caches.pop(sequence, None)
 
-    def cache_bytes(self) -> int:
-        return sum(cache.nbytes for cache in self._caches.values())
+    def cache_bytes(self, sequence: int | None = None) -> int:
+        if sequence is None:
+            return sum(cache.nbytes for cache in self._caches.values())
+        return self._caches[sequence].nbytes if sequence in self._caches else 0
 
-    def submit(self, arrays: Sequence[DeviceArray]) -> None:
-        """NumPy arrays are already computed."""
-
-    def fetch(self, array: DeviceArray) -> NDArray[Any]:
-        return np.asarray(array)
-
-    def describe(self, layer: int) -> LayerFacts:
+    def layer_facts(self, layer: int) -> LayerFacts:
         spec = self._spec
         window = spec.windows[self._layers[self._index(layer)]]
         return LayerFacts(
@@ -101,9 +104,6 @@ class CpuEngine(Engine):
         if residuals.shape[1:] != (self._spec.hidden,):
             raise RequestError(f"Residuals must be [rows, {self._spec.hidden}], not {list(residuals.shape)}.")
         return self._interpreter.logits(residuals)
-
-    def sequence_bytes(self, sequence: int) -> int:
-        return self._caches[sequence].nbytes if sequence in self._caches else 0
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return dict.fromkeys(("keys", "values"), self._slice) if self._slice else {}

@@ -10,7 +10,17 @@ import numpy as np
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import DeviceArray, Engine, Report, Segment, Shard, TensorSlice
+from exo_jupyter.engines.base import (
+    DeviceArray,
+    Engine,
+    Report,
+    Segment,
+    Shard,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsTensorParallel,
+    TensorSlice,
+)
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.batching import BatchedPasses
 from exo_jupyter.engines.mlx.blas import use_blas
@@ -40,9 +50,10 @@ _CLEAR_EVERY = 256
 _LONGEST_SHARED = 32
 
 
-class MlxEngine(Engine):
-    """Everything runs on the thread's default stream, so that sampling needs no fence between streams."""
+class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParallel):
+    """Runs mlx-lm's model code. It keeps to the thread's default stream, so that sampling needs no fence."""
 
+    name = "mlx"
     xp = mx
     asynchronous = True
 
@@ -87,8 +98,10 @@ class MlxEngine(Engine):
         if self._sequences.pop(sequence, None) is not None:
             mx.clear_cache()
 
-    def cache_bytes(self) -> int:
-        return sum(caches.nbytes for caches in self._sequences.values())
+    def cache_bytes(self, sequence: int | None = None) -> int:
+        if sequence is None:
+            return sum(caches.nbytes for caches in self._sequences.values())
+        return self._sequences[sequence].nbytes if sequence in self._sequences else 0
 
     def submit(self, arrays: Sequence[DeviceArray]) -> None:
         mx.async_eval(list(arrays))
@@ -96,7 +109,7 @@ class MlxEngine(Engine):
     def fetch(self, array: DeviceArray) -> NDArray[Any]:
         return to_host(array)
 
-    def describe(self, layer: int) -> LayerFacts:
+    def layer_facts(self, layer: int) -> LayerFacts:
         return self._slice.whole(layer, self._facts[layer]) if self._slice else self._facts[layer]
 
     def unembed(self, residuals: Floats) -> DeviceArray:
@@ -106,9 +119,6 @@ class MlxEngine(Engine):
             raise RequestError(f"This model has no logit lens: {reason}.")
         logits = self._unembedding.logits(residuals)
         return self._slice.columns(logits) if self._slice else logits
-
-    def sequence_bytes(self, sequence: int) -> int:
-        return self._sequences[sequence].nbytes if sequence in self._sequences else 0
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return self._slice.cache_slices(self._contents[layer]) if self._slice else {}

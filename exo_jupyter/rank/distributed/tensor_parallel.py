@@ -12,7 +12,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import DeviceArray, Engine, Probe, Segment, TensorSlice
+from exo_jupyter.engines.base import (
+    Capability,
+    DeviceArray,
+    Engine,
+    Probe,
+    Segment,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsTensorParallel,
+    TensorSlice,
+)
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
@@ -41,8 +51,8 @@ from exo_jupyter.rank.runtime.vitals import Vitals
 
 class TensorParallelWorker:
     def __init__(self, engine: Engine, collectives: Collectives) -> None:
-        self._engine = engine
-        self._collectives = collectives
+        self._engine, self._collectives = engine, collectives
+        self.cache_slices = engine.require(SupportsTensorParallel).cache_slices
 
     def follow(self, vitals: Vitals) -> None:
         """The whole life of a rank other than 0."""
@@ -89,30 +99,31 @@ class TensorParallelWorker:
     def _execute(self, command: WorkerCommand) -> WorkerResult:
         engine = self._engine
         match command:
-            case Free() | Fork() | Shorten() | Drop() | Create():
-                apply_cache_operation(engine, command)
             case Write(sequence, layer, tensors):
-                slices = engine.cache_slices(layer)
+                slices = self.cache_slices(layer)
                 ours = {
                     name: _slice_of(each, slices.get(name), name, layer) for name, each in tensors.items()
                 }
-                engine.write(sequence, layer, ours)
+                apply_cache_operation(engine, Write(sequence, layer, ours))
+            case Free() | Fork() | Shorten() | Drop() | Create():
+                apply_cache_operation(engine, command)
             case Read(sequence, layer):
-                return self._placed(engine.read(sequence, layer), engine.cache_slices(layer))
+                return self._placed(engine.require(SupportsCacheAccess).read(sequence, layer), layer)
             case Norms(sequence, (layer,)):
-                keys, values = map(Tensor.of, engine.norms(sequence, layer))
-                return self._placed({"keys": keys, "values": values}, engine.cache_slices(layer))
+                keys, values = map(Tensor.of, engine.require(SupportsCacheAccess).norms(sequence, layer))
+                return self._placed({"keys": keys, "values": values}, layer)
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
-                return self._logits(engine.unembed(residuals.floats()))
+                return self._logits(engine.require(SupportsProbes).unembed(residuals.floats()))
         return WorkerResult()
 
     def _logits(self, logits: DeviceArray) -> WorkerResult:
         return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
 
-    def _placed(self, tensors: Mapping[str, Tensor], slices: Mapping[str, TensorSlice]) -> WorkerResult:
-        """Rank 0 has its own copy of whatever is not divided."""
+    def _placed(self, tensors: Mapping[str, Tensor], layer: int) -> WorkerResult:
+        """The tensors with their places in the whole. Rank 0 has its own copy of what is not divided."""
+        slices = self.cache_slices(layer)
         sent = {name: each for name, each in tensors.items() if name in slices or self._collectives.rank == 0}
         return WorkerResult(
             None, sent, {name: tuple(slices[name].indices) for name in sent if name in slices}
@@ -137,18 +148,21 @@ class OutOfStep(BaseException):
     """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
 
 
-class TensorParallelEngine(Engine):
-    asynchronous = False
+class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
+    """Stands for the slices of all ranks, on rank 0. It has those capabilities that their engine has."""
 
     def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
         self._own, self._collectives, self._vitals = own, collectives, vitals
         self._worker = TensorParallelWorker(own, collectives)
-        self.xp, self.weight_bytes = own.xp, own.weight_bytes
+        self.name, self.xp, self.weight_bytes = own.name, own.xp, own.weight_bytes
+
+    def supports(self, capability: type[Capability]) -> bool:
+        return super().supports(capability) and self._own.supports(capability)
 
     def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
         command = Forward(tuple(map(self._segment, segments)), self._vitals.requests, self._vitals.warm)
         probes = [
-            each.probe and LeaderProbe(each.probe, self._collectives, self.describe) for each in segments
+            each.probe and LeaderProbe(each.probe, self._collectives, self.layer_facts) for each in segments
         ]
         try:
             self._collectives.broadcast(command)
@@ -160,9 +174,9 @@ class TensorParallelEngine(Engine):
     def free(self, sequence: int) -> None:
         self._ask(Free(sequence))
 
-    def cache_bytes(self) -> int:
-        """Of this rank alone, as each reports its own."""
-        return self._own.cache_bytes()
+    def cache_bytes(self, sequence: int | None = None) -> int:
+        """The memory on this rank alone, as each reports its own. `measure` asks them all."""
+        return self._own.cache_bytes(sequence)
 
     def submit(self, arrays: Sequence[DeviceArray]) -> None:
         self._own.submit(arrays)
@@ -170,14 +184,11 @@ class TensorParallelEngine(Engine):
     def fetch(self, array: DeviceArray) -> NDArray[Any]:
         return self._own.fetch(array)
 
-    def describe(self, layer: int) -> LayerFacts:
-        return self._own.describe(layer)
+    def layer_facts(self, layer: int) -> LayerFacts:
+        return self._own.layer_facts(layer)
 
     def unembed(self, residuals: Floats) -> DeviceArray:
         return self._logits(self._ask(Unembed(Tensor.of(residuals), 0)))
-
-    def sequence_bytes(self, sequence: int) -> int:
-        return int(self.measure([sequence]).sum())
 
     def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
         return np.concatenate([each.tensors["bytes"].raw() for each in self._ask(Measure(tuple(sequences)))])
@@ -235,7 +246,7 @@ class TensorParallelEngine(Engine):
         return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in results], axis=-1))
 
     def _joined(self, results: Sequence[WorkerResult], layer: int) -> dict[str, Tensor]:
-        tensors, slices = dict(results[0].tensors), self._own.cache_slices(layer)
+        tensors, slices = dict(results[0].tensors), self._worker.cache_slices(layer)
         for name in results[0].places:
             first, (axis, size, _) = tensors[name], slices[name]
             whole = np.empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.raw().dtype)

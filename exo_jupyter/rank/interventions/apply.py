@@ -55,10 +55,11 @@ class ShardProbes:
         self.positions = np.array(probes.positions, np.intp)
         self.keys = np.array(probes.keys, np.intp)
         self.sums: dict[int, NDArray[np.float64] | None] = {n: None for n in probes.summed if n in layers}
+        self.is_empty = not (self.editors or self.captures or self.sums)
 
     def for_span(self, span: range) -> "SpanProbe | None":
         """None if nothing is to be done at these positions, so that the engine keeps to its fast path."""
-        if not (self.editors or self.captures or self.sums):
+        if self.is_empty:
             return None
         probe = SpanProbe(self, span)
         return probe if probe.points else None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.engines.base import DeviceArray, Engine, Segment
+from exo_jupyter.engines.base import DeviceArray, Engine, Segment, SupportsCacheAccess, SupportsProbes
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure, request_failure
 from exo_jupyter.protocol.llm.interventions import Found, HookCode
@@ -48,11 +48,11 @@ def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
         case Shorten(sequence, length):
             engine.rewind(sequence, length)
         case Drop(sequence, positions):
-            engine.evict(sequence, positions)
+            engine.require(SupportsCacheAccess).evict(sequence, positions)
         case Create(sequence, length, positions):
-            engine.create(sequence, length, positions)
+            engine.require(SupportsCacheAccess).create(sequence, length, positions)
         case Write(sequence, layer, tensors):
-            engine.write(sequence, layer, tensors)
+            engine.require(SupportsCacheAccess).write(sequence, layer, tensors)
 
 
 PendingResult = Callable[[], StepResult]  # waits for the device
@@ -116,6 +116,8 @@ class ModelRunner:
         try:
             with self._vitals.working((begin.request,)):
                 run.probes = ShardProbes(begin.probes, self._place.layers, self._hooks.begin(begin))
+                if not run.probes.is_empty:  # or they would be passed over, and the logits look right
+                    self._engine.require(SupportsProbes)
                 if begin.sampling and self._place.is_last:
                     run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
         except Exception as error:
@@ -175,10 +177,12 @@ class ModelRunner:
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
             case Read(sequence, layer) if layer in place.layers:
-                return None, [Found(name, layer, each) for name, each in engine.read(sequence, layer).items()]
+                tensors = engine.require(SupportsCacheAccess).read(sequence, layer)
+                return None, [Found(name, layer, each) for name, each in tensors.items()]
             case Norms(sequence, layers, name):
                 ours, index = (layer for layer in layers if layer in place.layers), name == "values"
-                return None, [Found(name, n, Tensor.of(engine.norms(sequence, n)[index])) for n in ours]
+                norms = ((n, engine.require(SupportsCacheAccess).norms(sequence, n)[index]) for n in ours)
+                return None, [Found(name, layer, Tensor.of(each)) for layer, each in norms]
         return None, ()
 
     def _conclude(self, sequence: int, with_logits: bool) -> tuple[Outcome, Sequence[Found]]:

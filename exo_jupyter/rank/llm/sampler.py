@@ -10,7 +10,7 @@ from types import ModuleType
 import numpy as np
 from msgspec.structs import replace
 
-from exo_jupyter.engines.base import DeviceArray, Engine
+from exo_jupyter.engines.base import DeviceArray, Engine, SupportsProbes
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Found
@@ -248,7 +248,7 @@ def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
 def likeliest(engine: Engine, command: Unembed) -> list[Found]:
     """The logit lens: tokens and their probabilities, each [rows, top_k], the likeliest first."""
     xp, count = engine.xp, command.top_k
-    logits = engine.unembed(command.residuals.floats())
+    logits = engine.require(SupportsProbes).unembed(command.residuals.floats())
     chosen = xp.argpartition(logits, logits.shape[-1] - count, axis=-1)[:, -count:]
     logprobs = engine.fetch(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=-1))
     tokens = engine.fetch(chosen).astype(np.int64)

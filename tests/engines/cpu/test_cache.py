@@ -66,7 +66,7 @@ def test_a_cache_stays_within_what_the_scheduler_sets_aside(tmp_path):
         driver.step([engine], [(0, length, TOKENS[:count])])
         length += count
         engine.fork(0, 1, length)
-        assert max(engine.sequence_bytes(0), engine.sequence_bytes(1)) <= cache_bytes(costs, length, 150)
+        assert max(engine.cache_bytes(0), engine.cache_bytes(1)) <= cache_bytes(costs, length, 150)
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_dropped_rows_release_their_memory(how, tmp_path):
     engine = load_shard(write_checkpoint("llama", tmp_path), range(4))
     before = mx.get_active_memory()
     step([engine], 0, [1] * 1024, [])
-    full = engine.sequence_bytes(0)
+    full = engine.cache_bytes(0)
     if how == "fork":
         engine.fork(0, 1, 16)
         engine.free(0)
