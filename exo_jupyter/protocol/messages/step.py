@@ -94,7 +94,7 @@ class Choose(Message, frozen=True):
     sequence: int
     position: int
     logits: Tensor  # [vocab]
-    allowed: bytes = b""  # as in Slice
+    allowed: bytes = b""  # as in StepSegment
 
 
 class Measure(Message, frozen=True):
@@ -126,22 +126,18 @@ Query = Conclude | Choose | Measure | Read | Norms | Unembed  # each has a StepR
 Command = Begin | Step | CacheOperation | Query | Exit
 
 
-class ForwardSegment(Record, frozen=True):
-    """One sequence's part in a Forward, and where its probe looks."""
+class ProbePoints(Record, frozen=True):
+    """Where a segment's probe looks, as in `engines.base.Probe`."""
 
-    sequence: int
-    start: int
-    tokens: tuple[int, ...]
-    rows: tuple[int, ...]
-    reread: bool
-    points: tuple[tuple[Site, int], ...]
+    points: frozenset[tuple[Site, int]]
     queries: tuple[int, ...]
 
 
 class Forward(Message, frozen=True):
-    """What is left of a Step for the ranks of a tensor split: no failed slices, and no sampling."""
+    """What is left of a Step for the ranks of a tensor split: no failed segments, and no sampling."""
 
-    segments: tuple[ForwardSegment, ...]
+    segments: tuple[StepSegment, ...]
+    probes: tuple[ProbePoints | None, ...]  # for each segment
     requests: tuple[int, ...]
     timed: bool  # false during the warm-up
 
@@ -151,7 +147,7 @@ WorkerCommand = Forward | CacheOperation | Measure | Read | Norms | Unembed
 
 
 class WorkerResult(Record, frozen=True):
-    """From a rank of a tensor split to rank 0: one for each lane of a Forward, and one for other commands."""
+    """From a rank of a tensor split to rank 0: one for each segment of a Forward, or one for a command."""
 
     failure: Failure | None = None
     tensors: dict[str, Tensor] = {}
@@ -166,16 +162,16 @@ class PipelineMessage(Message, frozen=True):
     """A command on its way from one rank to the next."""
 
     command: Command
-    carried: tuple[Hidden | Failure, ...] = ()  # for each slice of a Step; an error takes the tensor's place
+    carried: tuple[Hidden | Failure, ...] = ()  # for each segment of a Step; an error replaces the tensor
     seconds: float = 0.0  # the longest that any rank so far spent on it
-    found: tuple[tuple[Found, ...], ...] = ()  # for each slice, by the ranks so far; empty if there is none
+    found: tuple[tuple[Found, ...], ...] = ()  # for each segment, by the ranks so far; empty if none
 
 
 class Sampled(Message, frozen=True):
     token: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest first
-    further: tuple["Sampled", ...] = ()  # one for each token of the slice's draft that proved right
+    further: tuple["Sampled", ...] = ()  # one for each token of the segment's draft that proved right
 
 
 class Values(Message, frozen=True):
@@ -188,6 +184,6 @@ Outcome = Sampled | Values | Failure | None
 class StepResult(Message, frozen=True):
     """From the last rank back to rank 0, in the order of the steps and queries."""
 
-    outcomes: tuple[Outcome, ...]  # for each slice
+    outcomes: tuple[Outcome, ...]  # for each segment
     seconds: float
     found: tuple[tuple[Found, ...], ...] = ()

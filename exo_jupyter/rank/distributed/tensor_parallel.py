@@ -1,6 +1,6 @@
-"""Rank 0's view of a tensor split: one engine that holds the whole model.
+"""Tensor parallelism: every rank holds a slice of each layer, and rank 0 sees them as one engine.
 
-Rank 0's executor works as if it were alone. Whatever it asks of the engine goes to all ranks as a command,
+Its model runner works as if it were alone. Whatever it asks of the engine goes to all ranks as a command,
 and their answers are joined. So only rank 0 knows of requests, hooks and failed caches, and no other rank
 can come to a different decision about them.
 """
@@ -26,17 +26,19 @@ from exo_jupyter.engines.base import (
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
+    Command,
     Create,
     Drop,
     Exit,
     Fork,
     Forward,
-    ForwardSegment,
     Free,
     Measure,
     Norms,
+    ProbePoints,
     Read,
     Shorten,
+    StepSegment,
     Unembed,
     WorkerCommand,
     WorkerResult,
@@ -44,12 +46,21 @@ from exo_jupyter.protocol.messages.step import (
 )
 from exo_jupyter.protocol.model_spec import LayerFacts
 from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.executor import SingleRankExecutor
 from exo_jupyter.rank.distributed.tensor_probes import FollowerProbe, LeaderProbe
-from exo_jupyter.rank.llm.model_runner import apply_cache_operation
+from exo_jupyter.rank.llm.model_runner import ModelRunner, apply_cache_operation
 from exo_jupyter.rank.runtime.vitals import Vitals
+
+_RESULTS = msgspec.msgpack.Decoder(list[WorkerResult])
+
+
+class OutOfStep(BaseException):
+    """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
 
 
 class TensorParallelWorker:
+    """Executes rank 0's commands on one rank's slice. Rank 0 has one too."""
+
     def __init__(self, engine: Engine, collectives: Collectives) -> None:
         self._engine, self._collectives = engine, collectives
         self.cache_slices = engine.require(SupportsTensorParallel).cache_slices
@@ -59,10 +70,7 @@ class TensorParallelWorker:
         decoder: msgspec.msgpack.Decoder[WorkerCommand | Exit] = msgspec.msgpack.Decoder(WorkerCommand | Exit)
         while not isinstance(command := self._collectives.receive(0, decoder), Exit):
             if isinstance(command, Forward):
-                probes = [
-                    FollowerProbe(segment, self._collectives) if segment.points else None
-                    for segment in command.segments
-                ]
+                probes = [each and FollowerProbe(each, self._collectives) for each in command.probes]
                 with (vitals.computing if command.timed else vitals.working)(command.requests):
                     self._collectives.send(0, self.forward(command, probes))
                 vitals.steps += 1
@@ -73,21 +81,12 @@ class TensorParallelWorker:
             vitals.cache_bytes = self._engine.cache_bytes()
 
     def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
-        """For each lane, this slice's columns of the logits. An error that the others do not share raises."""
+        """This rank's columns of each segment's logits. An error that the others do not share raises."""
         segments = [
-            Segment(
-                segment.sequence, segment.start, segment.tokens, segment.rows, None, probe, segment.reread
-            )
-            for segment, probe in zip(command.segments, probes, strict=True)
+            Segment(each.sequence, each.start, each.tokens, each.rows, None, probe, each.reread)
+            for each, probe in zip(command.segments, probes, strict=True)
         ]
-        results = []
-        for result in self._engine.forward(segments):
-            if isinstance(result, Exception) and not isinstance(result, RequestError):
-                raise result
-            results.append(
-                WorkerResult(Failure.of(result)) if isinstance(result, RequestError) else self._logits(result)
-            )
-        return results
+        return [self._result(output) for output in self._engine.forward(segments)]
 
     def execute(self, command: WorkerCommand) -> list[WorkerResult]:
         """Nothing but a step waits for other ranks, so an error here is only the request's."""
@@ -115,11 +114,15 @@ class TensorParallelWorker:
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
-                return self._logits(engine.require(SupportsProbes).unembed(residuals.floats()))
+                return self._result(engine.require(SupportsProbes).unembed(residuals.floats()))
         return WorkerResult()
 
-    def _logits(self, logits: DeviceArray) -> WorkerResult:
-        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
+    def _result(self, output: DeviceArray | Exception) -> WorkerResult:
+        if isinstance(output, RequestError):
+            return WorkerResult(Failure.of(output))
+        if isinstance(output, Exception):
+            raise output
+        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(output))})
 
     def _placed(self, tensors: Mapping[str, Tensor], layer: int) -> WorkerResult:
         """The tensors with their places in the whole. Rank 0 has its own copy of what is not divided."""
@@ -128,24 +131,6 @@ class TensorParallelWorker:
         return WorkerResult(
             None, sent, {name: tuple(slices[name].indices) for name in sent if name in slices}
         )
-
-
-def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:
-    if where is None:
-        return whole
-    if whole.shape[where.axis : where.axis + 1] != (where.size,):
-        raise RequestError(
-            f"The {name} of layer {layer} must have a shape with {where.size} along axis {where.axis}, "
-            f"not {tuple(whole.shape)}."
-        )
-    return Tensor.of(np.take(whole.raw(), where.indices, where.axis), whole.dtype)
-
-
-_RESULTS = msgspec.msgpack.Decoder(list[WorkerResult])
-
-
-class OutOfStep(BaseException):
-    """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
 
 
 class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
@@ -160,16 +145,16 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
         return super().supports(capability) and self._own.supports(capability)
 
     def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
-        command = Forward(tuple(map(self._segment, segments)), self._vitals.requests, self._vitals.warm)
-        probes = [
-            each.probe and LeaderProbe(each.probe, self._collectives, self.layer_facts) for each in segments
-        ]
+        given = [each.probe for each in segments]
+        points = tuple(each and ProbePoints(each.points, tuple(each.queries)) for each in given)
+        probes = [each and LeaderProbe(each, self._collectives, self.layer_facts) for each in given]
+        command = Forward(tuple(map(_on_wire, segments)), points, self._vitals.requests, self._vitals.warm)
         try:
             self._collectives.broadcast(command)
             results = [self._worker.forward(command, probes), *self._collectives.gather(_RESULTS)]
         except Exception as error:
             raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
-        return [self._outcome(segment) for segment in zip(*results, strict=True)]
+        return [self._outcome(each) for each in zip(*results, strict=True)]
 
     def free(self, sequence: int) -> None:
         self._ask(Free(sequence))
@@ -224,18 +209,6 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
                 raise RequestError(result.failure.message)
         return results
 
-    def _segment(self, segment: Segment) -> ForwardSegment:
-        points, queries = (segment.probe.points, segment.probe.queries) if segment.probe else ((), ())
-        return ForwardSegment(
-            segment.sequence,
-            segment.start,
-            tuple(segment.tokens),
-            tuple(segment.rows),
-            segment.reread,
-            tuple(points),
-            tuple(queries),
-        )
-
     def _outcome(self, results: Sequence[WorkerResult]) -> DeviceArray | Exception:
         failures = [result.failure for result in results if result.failure]
         if 0 < len(failures) < len(results):
@@ -255,3 +228,32 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
                 whole.swapaxes(0, axis)[list(result.places[name])] = part.swapaxes(0, axis)
             tensors[name] = Tensor.of(whole, first.dtype)
         return tensors
+
+
+class TensorParallelExecutor(SingleRankExecutor):
+    """Executes commands on rank 0 of a tensor split, whose engine takes the other ranks along."""
+
+    def __init__(self, runner: ModelRunner, collectives: Collectives) -> None:
+        super().__init__(runner)
+        self._collectives = collectives
+
+    def issue(self, command: Command) -> None:
+        if isinstance(command, Exit):
+            self._collectives.broadcast(command)
+        super().issue(command)
+
+
+def _on_wire(segment: Segment) -> StepSegment:
+    tokens, rows = tuple(segment.tokens), tuple(segment.rows)
+    return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, reread=segment.reread)
+
+
+def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:
+    if where is None:
+        return whole
+    if whole.shape[where.axis : where.axis + 1] != (where.size,):
+        raise RequestError(
+            f"The {name} of layer {layer} must have a shape with {where.size} along axis {where.axis}, "
+            f"not {tuple(whole.shape)}."
+        )
+    return Tensor.of(np.take(whole.raw(), where.indices, where.axis), whole.dtype)

@@ -1,6 +1,6 @@
 """Lets one probe, on rank 0, see and edit whole activations while every rank computes a slice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.base import Probe
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
-from exo_jupyter.protocol.messages.step import ForwardSegment, Values
+from exo_jupyter.protocol.messages.step import ProbePoints, Values
 from exo_jupyter.protocol.model_spec import LayerFacts, Site
 from exo_jupyter.rank.distributed.collectives import Collectives
 
@@ -58,10 +58,9 @@ class LeaderProbe:
 class FollowerProbe:
     """The `Probe` of the other ranks."""
 
-    def __init__(self, segment: ForwardSegment, collectives: Collectives) -> None:
+    def __init__(self, where: ProbePoints, collectives: Collectives) -> None:
         self._collectives = collectives
-        self.points = frozenset(segment.points)
-        self.queries: Sequence[int] = segment.queries
+        self.points, self.queries = where.points, where.queries
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
         if site == "heads":

@@ -1,0 +1,42 @@
+"""How rank 0 gets its commands executed. `pipeline_parallel` and `tensor_parallel` have the other kinds."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+
+from exo_jupyter.protocol.messages.step import Command, PipelineMessage, StepResult
+from exo_jupyter.rank.llm.model_runner import ModelRunner, PendingResult
+
+
+class Executor(ABC):
+    """Takes commands to the model runners of all ranks, and brings their results back in order."""
+
+    @abstractmethod
+    def issue(self, command: Command) -> None:
+        """Execute `command` here, and pass it on."""
+
+    @abstractmethod
+    def wait(self, waited: float) -> StepResult | None:
+        """With nothing left to issue for `waited` seconds: wait a little, or for the oldest step."""
+
+    def poll(self) -> StepResult | None:
+        """The oldest step's result, if it has come back from another rank."""
+        return None
+
+    def sending(self) -> bool:
+        """Whether a command is still on its way out, and needs `poll` to be called."""
+        return False
+
+
+class SingleRankExecutor(Executor):
+    """Executes commands on a lone rank. A result is fetched as late as possible, to keep the device busy."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._pending: deque[PendingResult] = deque()
+
+    def issue(self, command: Command) -> None:
+        if callable(pending := self._runner.execute(PipelineMessage(command))):
+            self._pending.append(pending)
+
+    def wait(self, waited: float) -> StepResult:
+        return self._pending.popleft()()
