@@ -18,6 +18,7 @@ from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
 from exo_jupyter.engines.registry import make_engine
+from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 
 _SECONDS, _FEWEST_STEPS = 1.0, 4
 _LAYERS = {16: 6, 8: 10, 4: 14}  # by bits: 240 to 370 MB of weights, well beyond a processor's caches
@@ -58,12 +59,10 @@ def _write_zeros(folder: Path, layers: range, bits: int) -> None:
     for name, shape in stored_shapes(shapes, packed).items():
         dtype, size = ("U32", 4) if name in packed else ("BF16", 2)
         begin, end = end, end + size * math.prod(shape)
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+        header[name] = TensorEntry(dtype, shape, (begin, end))
     (folder / "config.json").write_text(json.dumps(config))
-    text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+        file.truncate(file.write(encode_header(header)) + end)
 
 
 if __name__ == "__main__":

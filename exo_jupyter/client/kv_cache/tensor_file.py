@@ -7,14 +7,13 @@ import hashlib
 import json
 import math
 import shutil
-import struct
 from typing import BinaryIO
 
 import msgspec
 
 from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header, header_length, read_header
 
-_LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 2**24
 _BLOCK_BYTES = 2**22
 _TYPES = {  # safetensors' name: ours, and its size
@@ -28,60 +27,48 @@ _TYPES = {  # safetensors' name: ours, and its size
 _NAMES = {ours: theirs for theirs, (ours, _) in _TYPES.items()}
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
 class TensorWriter:
-    """The header comes first and is known last, so the data wait in `spool`."""
+    """Writes a file tensor by tensor. The header comes first and is known last, so data wait in `spool`."""
 
     def __init__(self, spool: BinaryIO) -> None:
         self._spool = spool
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, TensorEntry] = {}
         self._digests: dict[str, str] = {}
 
     def add(self, name: str, tensor: Tensor) -> None:
         start = self._spool.tell()
         self._spool.write(tensor.data)
-        self._entries[name] = _Entry(_NAMES[tensor.dtype], tensor.shape, (start, self._spool.tell()))
+        self._entries[name] = TensorEntry(_NAMES[tensor.dtype], tensor.shape, (start, self._spool.tell()))
         self._digests[name] = hashlib.sha256(tensor.data).hexdigest()
 
     def finish(self, file: BinaryIO, metadata: dict[str, str]) -> None:
         metadata = metadata | {"sha256": _digest(metadata, self._entries, self._digests)}
-        header = msgspec.json.encode({"__metadata__": metadata, **self._entries})
-        header += b" " * (-len(header) % 8)
-        file.write(_LENGTH.pack(len(header)) + header)
+        file.write(encode_header(self._entries, metadata))
         self._spool.seek(0)
         shutil.copyfileobj(self._spool, file, _BLOCK_BYTES)
 
 
 class TensorReader:
-    """Raises ValueError, with a clause for users, if the file is not as it should be."""
+    """Reads a file tensor by tensor. A fault in it raises ValueError, with a clause for users."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file = file
-        (length,) = _LENGTH.unpack(file.read(_LENGTH.size).ljust(_LENGTH.size, b"\xff"))
-        self._start = _LENGTH.size + length
-        self._data_bytes = size - self._start
-        if length > _MAX_HEADER_BYTES or self._data_bytes < 0:
+        prefix = file.read(8)
+        length = header_length(prefix, size, _MAX_HEADER_BYTES)
+        if not length and prefix != bytes(8):  # an empty header is one that cannot be read
             raise ValueError("it has no safetensors header")
+        self._file, self._start, self._data_bytes = file, 8 + length, size - 8 - length
         try:
-            header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
-            self.metadata = msgspec.json.decode(header.pop("__metadata__", b"{}"), type=dict[str, str])
-            self.entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            self.entries, metadata = read_header(file, length)
+            self.metadata = msgspec.json.decode(metadata, type=dict[str, str])
+        except (ValueError, msgspec.DecodeError, RecursionError):
             raise ValueError("its header cannot be read") from None
 
     def verify(self) -> None:
         end = 0
         for name, entry in sorted(self.entries.items(), key=lambda item: item[1].data_offsets):
-            known = entry.dtype in _TYPES and min(entry.shape, default=0) >= 0
-            if not known or entry.data_offsets != (
-                end,
-                end + math.prod(entry.shape) * _TYPES[entry.dtype][1],
-            ):
+            item = _TYPES[entry.dtype][1] if entry.dtype in _TYPES else 0
+            span = (end, end + math.prod(entry.shape) * item)
+            if not item or min(entry.shape, default=0) < 0 or entry.data_offsets != span:
                 raise ValueError(f"its header is wrong about {name[:100]!r}")
             end = entry.data_offsets[1]
         if end != self._data_bytes:
@@ -98,6 +85,6 @@ class TensorReader:
         return Tensor(_TYPES[entry.dtype][0], entry.shape, memoryview(self._file.read(stop - start)))
 
 
-def _digest(metadata: dict[str, str], entries: dict[str, _Entry], digests: dict[str, str]) -> str:
+def _digest(metadata: dict[str, str], entries: dict[str, TensorEntry], digests: dict[str, str]) -> str:
     tensors = {name: [entry.dtype, entry.shape, digests[name]] for name, entry in entries.items()}
     return hashlib.sha256(json.dumps([metadata, tensors], sort_keys=True).encode()).hexdigest()

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import msgspec
-
 from exo_jupyter.config.model_files import choose_weights, names_in
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import read_json
+from exo_jupyter.protocol.safetensors_header import header_length, read_header
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
@@ -44,12 +42,6 @@ class Stamp(NamedTuple):
     def has_contents_of(self, other: Self) -> bool:
         """Network file systems may renumber their inodes at any time."""
         return (self.size, self.modified) == (other.size, other.modified)
-
-
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
 
 
 def layer_of(tensor_name: str) -> int | None:
@@ -125,14 +117,11 @@ class WeightFiles:
         self.stamps[file] = Stamp.of(source)
         size = self.stamps[file].size
         with source.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+            if not (length := header_length(stream.read(8), size)):
                 raise ValueError(f"is truncated or not a safetensors file: its {size:,} bytes hold no header")
             try:
-                header = msgspec.json.decode(stream.read(length), type=dict[str, msgspec.Raw])
-                header.pop("__metadata__", None)
-                entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
-            except (msgspec.MsgspecError, RecursionError) as error:
+                entries, _ = read_header(stream, length)
+            except ValueError as error:
                 raise ValueError(f"has a damaged header ({error})") from None
         needed = 8 + length
         for name, entry in entries.items():
