@@ -12,9 +12,9 @@ import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, MLP_SETTINGS, require_mixed
+from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, require_mixed
 from exo_jupyter.engines.mlx.corrections.latent import LATENT_EPS, latent_attention
-from exo_jupyter.engines.mlx.corrections.routing import choose, weighted_sum
+from exo_jupyter.engines.mlx.corrections.routing import EXPERT_SETTINGS, choose, weighted_sum
 from exo_jupyter.engines.mlx.intercept import override
 
 _CONVOLUTION = re.compile(r"(.+)\.(q_)?conv1d\.weight")
@@ -230,12 +230,14 @@ def _ling_tensors(weights: Weights, config: Config) -> Weights:
 _INITIAL = {f"linear_{each}" for each in ("a_log_min", "a_log_max", "dt_min", "dt_max", "dt_init_floor")}
 _KDA = {
     *("layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads", "linear_conv_kernel_dim"),
-    *("num_local_experts", *MLP_SETTINGS),
+    *("num_local_experts", "n_group", "topk_group", "routed_scaling_factor", *EXPERT_SETTINGS),
 }
 
 CORRECTIONS = {
     "qwen3_next": Correction(
-        modules=_qwen, tensors=_qwen3_next_tensors, honours={*MLP_SETTINGS, "layer_types", "norm_topk_prob"}
+        modules=_qwen,
+        tensors=_qwen3_next_tensors,
+        honours={*EXPERT_SETTINGS, "layer_types", "norm_topk_prob"},
     ),
     "qwen3_5_text": _qwen3_5("qwen3_5", num_experts=0),
     "qwen3_5_moe_text": replace(_qwen3_5("qwen3_5_moe", norm_topk_prob=True), tensors=_stack_experts),

@@ -6,7 +6,8 @@ import mlx.core as mx
 
 from exo_jupyter.engines.mlx.corrections import delta_rule, state_space
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, assign
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, MLP_SETTINGS, require_mixed, scale_parts
+from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, require_mixed, scale_parts
+from exo_jupyter.engines.mlx.corrections.routing import EXPERT_SETTINGS, GROUPED
 
 
 def _lfm2_arguments(config: Config) -> Config:
@@ -38,7 +39,7 @@ CORRECTIONS = {
     **delta_rule.CORRECTIONS,
     **state_space.CORRECTIONS,
     **dict.fromkeys(
-        ("lfm2", "lfm2_moe"), Correction(arguments=_lfm2_arguments, honours={*MLP_SETTINGS, "norm_topk_prob"})
+        ("lfm2", "lfm2_moe"), Correction(arguments=_lfm2_arguments, honours=EXPERT_SETTINGS | GROUPED)
     ),
     "recurrent_gemma": Correction(
         arguments=_recurrent_gemma_arguments,

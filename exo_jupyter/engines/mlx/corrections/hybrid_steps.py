@@ -10,12 +10,6 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import wrap
 
 LINEAR, FULL = "linear_attention", "full_attention"
-# mlx-lm reads these only for a kind of layer that the model may not have.
-MLP_SETTINGS = {
-    *("moe_latent_size", "num_experts", "n_routed_experts", "n_shared_experts"),
-    *("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor", "decoder_sparse_step"),
-    *("expert_layer_period", "expert_layer_offset", "use_expert_bias"),
-}
 
 
 class _Scaled:

@@ -12,9 +12,10 @@ from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, a
 from exo_jupyter.engines.mlx.intercept import override
 
 # mlx-lm reads these only for a kind of layer that the model may not have. Jitter is for training.
-_HONOURED = {
+EXPERT_SETTINGS = {
     *("num_experts", "n_routed_experts", "n_shared_experts", "num_shared_experts", "num_experts_per_tok"),
     *("first_k_dense_replace", "decoder_sparse_step", "router_jitter_noise", "num_mtp_layers"),
+    *("moe_latent_size", "expert_layer_period", "expert_layer_offset", "use_expert_bias"),
 }
 GROUPED = {"n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"}
 # The authors' configs name DeepSeek V3's routing, which is the only one that either library has.
@@ -29,7 +30,7 @@ def mixture(*steps: Callable[[Any, Config], None], **fields: Any) -> Correction:
             step(model, config)
 
     given = Correction(modules=modules, **fields)
-    return replace(given, honours={*given.honours, *_HONOURED, "hidden_act"})
+    return replace(given, honours={*given.honours, *EXPERT_SETTINGS, "hidden_act"})
 
 
 def grouped_mixture(*steps: Callable[[Any, Config], None], **fields: Any) -> Correction:

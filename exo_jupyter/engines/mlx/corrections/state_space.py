@@ -10,14 +10,14 @@ from mlx_lm.models.activations import swiglu
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import (
-    FULL,
-    LINEAR,
-    MLP_SETTINGS,
-    require_mixed,
-    scale_parts,
+from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, require_mixed, scale_parts
+from exo_jupyter.engines.mlx.corrections.routing import (
+    EXPERT_SETTINGS,
+    GROUPED,
+    best,
+    route_by_groups,
+    weighted_sum,
 )
-from exo_jupyter.engines.mlx.corrections.routing import best, route_by_groups, weighted_sum
 from exo_jupyter.engines.mlx.intercept import override
 
 # These only start a training run, or choose among kernels and their precision.
@@ -172,18 +172,13 @@ CORRECTIONS = {
         arguments=_granite_arguments,
         modules=lambda model, config: _group_norms(model, config["mamba_n_groups"], config["rms_norm_eps"]),
         tensors=lambda weights, _: renamed(weights, (r"\.router\.weight$", ".router.layer.weight")),
-        honours={
-            *_NO_EFFECT,
-            *MLP_SETTINGS,
-            *_GRANITE_MIXER,
-            "num_hidden_layers",
-        },
+        honours={*_NO_EFFECT, *EXPERT_SETTINGS, *_GRANITE_MIXER, "num_hidden_layers"},
     ),
-    "jamba": Correction(arguments=_jamba_arguments, modules=_jamba, honours=_NO_EFFECT | MLP_SETTINGS),
+    "jamba": Correction(arguments=_jamba_arguments, modules=_jamba, honours=_NO_EFFECT | EXPERT_SETTINGS),
     "nemotron_h": Correction(
         arguments=_nemotron_h_arguments,
         modules=route_by_groups,
         tensors=lambda weights, config: _mamba_tensors(renamed(weights, (r"^model\.", "backbone.")), config),
-        honours={*_NO_EFFECT, *MLP_SETTINGS, "expand", "norm_topk_prob"},
+        honours={*_NO_EFFECT, *EXPERT_SETTINGS, *GROUPED, "expand"},
     ),
 }
