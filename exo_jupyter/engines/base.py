@@ -245,6 +245,7 @@ class SupportsProbes(Capability, ABC):
 
     title = "probes"
     sites = SITES
+    abilities = ("probe",)
 
     @abstractmethod
     def unembed(self, residuals: Floats) -> DeviceArray:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from exo_jupyter.engines.checkpoint.config_reader import first_count
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_count
 from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
 from exo_jupyter.engines.checkpoint.quantising import GROUP, has_groups
@@ -26,11 +26,10 @@ def survey(request: Survey) -> ModelFacts:
     config = checkpoint.config
     engines: dict[EngineName, EngineFacts] = {}
     declined: dict[EngineName, str] = {}
-    if reason := support.decline_reason(checkpoint, request.dtype):
-        declined["cpu"] = reason
-    else:
-        structure = support.structure(checkpoint)
-        engines["cpu"] = support.engine_facts(checkpoint, request.strategy)
+    try:
+        structure, engines["cpu"] = support.survey(checkpoint, request.dtype, request.strategy)
+    except Unsupported as reason:
+        declined["cpu"] = str(reason)
     if declined or request.wants_mlx:
         from exo_jupyter.engines.mlx import survey as mlx  # takes seconds to import
 

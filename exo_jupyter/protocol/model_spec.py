@@ -92,7 +92,7 @@ class TensorSplit(Record, frozen=True):
 Site = Literal["embedding", "attention", "heads", "attention_output", "mlp_output", "residual"]
 SITES: tuple[Site, ...] = get_args(Site)
 
-Ability = Literal["rewind", "evict", "reread", "save"]
+Ability = Literal["rewind", "evict", "reread", "save", "probe"]
 
 
 class LayerFacts(Record, frozen=True):

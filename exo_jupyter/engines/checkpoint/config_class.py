@@ -37,6 +37,7 @@ def parse(written: Config) -> Any:
     if kind not in CONFIG_MAPPING or written.get("model_file"):
         return None
     try:
+        # transformers has no public way to decode its spelling of infinity, other than from a file.
         values = _updated(PreTrainedConfig._decode_special_floats(copy.deepcopy(written)))
         return _leniently(CONFIG_MAPPING[kind], values | {"model_type": kind})
     except Exception as error:  # its checks raise every kind

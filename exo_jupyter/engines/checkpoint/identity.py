@@ -119,9 +119,8 @@ def _samples(
         by_layer[layers[-1]] += last if is_last else []
     for layer in layers:
         infos = (checkpoint.tensors[name] for name in sorted(by_layer[layer]))
-        yield [
-            _sample(info) for info in infos if info.file not in checkpoint.damaged
-        ]  # a tower's may be absent
+        # A tower's file may be absent.
+        yield [_sample(info) for info in infos if info.file not in checkpoint.damaged]
 
 
 def _sample(info: TensorInfo) -> bytes:

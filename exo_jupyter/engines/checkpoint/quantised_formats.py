@@ -126,12 +126,9 @@ def _method(weights: WeightFiles, config: Settings) -> tuple[str, Settings]:
         return "mlx", {}
     if settings := config.get("quantization_config") or _text_config(config).get("quantization_config"):
         settings = settings if isinstance(settings, dict) else {}
-        early = settings.get("load_in_8bit") or settings.get(
-            "load_in_4bit"
-        )  # before there was a quant_method
-        return str(
-            settings.get("quant_method") or ("bitsandbytes" if early else "an unnamed method")
-        ), settings
+        early = settings.get("load_in_8bit") or settings.get("load_in_4bit")  # before quant_method
+        method = settings.get("quant_method") or ("bitsandbytes" if early else "an unnamed method")
+        return str(method), settings
     if settings := read_json(weights.folder / "hf_quant_config.json"):
         return "modelopt", settings
     return "fp8" if any(name.endswith("_scale_inv") for name in weights.tensors) else "", {}

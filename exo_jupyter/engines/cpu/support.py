@@ -11,31 +11,18 @@ from exo_jupyter.engines.shard_constraints import dense_division
 from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure, TensorSplit
 
 
-def decline_reason(checkpoint: Checkpoint, dtype: Dtype) -> str | None:
-    """Why the engine will not run this model, as a clause for users, or None if it will."""
-    try:
-        accept(checkpoint, dtype)
-    except Unsupported as reason:
-        return str(reason)
-    return None
-
-
-def structure(checkpoint: Checkpoint) -> Structure:
-    """The structure of an accepted model."""
-    spec = _spec(checkpoint)
-    return Structure(n_layers=spec.n_layers, vocab_size=spec.vocab, cuts=tuple(range(1, spec.n_layers)))
-
-
-def engine_facts(checkpoint: Checkpoint, strategy: Strategy = "pipeline") -> EngineFacts:
-    spec = _spec(checkpoint)
+def survey(checkpoint: Checkpoint, dtype: Dtype, strategy: Strategy) -> tuple[Structure, EngineFacts]:
+    """The layers, vocabulary, legal cuts and caches of a model. Raises Unsupported to decline it."""
+    spec = accept(checkpoint, dtype)
+    structure = Structure(spec.n_layers, spec.vocab, cuts=tuple(range(1, spec.n_layers)))
     # Keys and values in float32. With an eighth to spare, a long cache seldom has to move.
     per_token = 2 * spec.kv_heads * spec.head_dim * 4 * 9 // 8
     caches = tuple((CacheCost(per_token, window),) for window in spec.windows)
-    return EngineFacts(caches, division=_division(checkpoint) if strategy == "tensor" else None)
+    division = _division(checkpoint, spec) if strategy == "tensor" else None
+    return structure, EngineFacts(caches, division=division)
 
 
-def _division(checkpoint: Checkpoint) -> TensorSplit:
-    spec = _spec(checkpoint)
+def _division(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
     packed = packings(checkpoint, spec)
 
     def group(module: str, inputs: int) -> int:
@@ -58,15 +45,14 @@ def _division(checkpoint: Checkpoint) -> TensorSplit:
 
 def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
     """The model's Spec. Raises Unsupported to decline it."""
-    spec = _spec(checkpoint)
+    spec = read_spec(checkpoint.description, checkpoint.names)
     packed = packings(checkpoint, spec)
     expected = stored_shapes(spec.shapes(range(spec.n_layers)), packed)
     for name in sorted(checkpoint.names):
         if name not in expected:
             raise Unsupported(f"it has the unfamiliar tensor {name}")
-        if (info := checkpoint.tensors.get(name)) and info.dtype not in (
-            ["U32"] if name in packed else FloatFormat.__members__
-        ):
+        dtypes = ["U32"] if name in packed else FloatFormat.__members__
+        if (info := checkpoint.tensors.get(name)) and info.dtype not in dtypes:
             raise Unsupported(f"its tensor {name} is stored as {info.dtype}")
     for pair in map(companions, packed):
         if len({info.dtype for info in map(checkpoint.tensors.get, pair) if info}) > 1:
@@ -74,7 +60,3 @@ def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
     if dtype not in ("auto", "float32"):
         raise Unsupported(f"dtype is {dtype}, and the cpu engine computes in float32")
     return spec
-
-
-def _spec(checkpoint: Checkpoint) -> Spec:
-    return read_spec(checkpoint.description, checkpoint.names)

@@ -1,7 +1,7 @@
-"""Large matrix products by NumPy's OpenBLAS, where MLX has only reference code: on a Linux CPU.
+"""Computes matrix products on a CPU, where MLX lacks some and has only reference code for others.
 
 Loading a faster BLAS under MLX would serve float32 alone, and no wheel exports the names that MLX links to.
-So the modules that hold large matrices leave MLX for each product, whatever type their weights have.
+So on Linux, modules with large matrices of any type leave MLX for NumPy's OpenBLAS, for each product.
 """
 
 import sys
@@ -16,7 +16,6 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from exo_jupyter.engines.mlx.intercept import has_method_of, override
 from exo_jupyter.engines.mlx.loading.architecture import Model
-from exo_jupyter.engines.mlx.loading.cpu_experts import widened_experts
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
 from exo_jupyter.protocol.arrays import Floats
 
@@ -36,8 +35,8 @@ def use_blas(model: Model, held: Collection[str]) -> None:
         for kinds, method, product in _PRODUCTS:
             if has_method_of(module, kinds, method) and _Matrix.of(module).size >= _SMALLEST:
                 override(module, method, _unless_compiling(product, getattr(type(module), method)))
-        if type(module).__call__ is widened_experts and _Matrix.of(module).size >= _SMALLEST:
-            override(module, "__call__", _unless_compiling(_experts, widened_experts))
+        if type(module).__call__ is _widened_experts and _Matrix.of(module).size >= _SMALLEST:
+            override(module, "__call__", _unless_compiling(_experts, _widened_experts))
 
 
 def _unless_compiling(product: Callable[..., mx.array], original: Any) -> Callable[..., mx.array]:
@@ -80,10 +79,10 @@ class _Matrix:
     def times(self, rows: Floats) -> Floats:
         """[rows, inputs] to [rows, outputs]."""
         if self.packing and len(rows) < _FEWEST_ROWS:
-            return _viewed(mx.quantized_matmul(mx.array(rows), *self._wide(), **self.packing))
+            return _viewed(mx.quantized_matmul(mx.array(rows), *self.wide(), **self.packing))
         result = np.empty((len(rows), self.outputs), np.float32)
         for part in self._blocks():
-            wide = self[part]._wide()
+            wide = self[part].wide()
             weights = mx.dequantize(*wide, dtype=mx.float32, **self.packing) if self.packing else wide[0]
             with np.errstate(all="ignore"):  # an overflow is as silent as in MLX
                 if len(rows) <= _MOST_TRANSPOSED:
@@ -92,7 +91,7 @@ class _Matrix:
                     np.matmul(rows, _viewed(weights).T, out=result[:, part])
         return result
 
-    def _wide(self) -> list[mx.array]:
+    def wide(self) -> list[mx.array]:
         return [array.astype(mx.float32) if is_float(array.dtype) else array for array in self.arrays]
 
     def _blocks(self) -> Iterator[slice]:
@@ -127,6 +126,24 @@ def _experts(module: nn.Module, x: mx.array, indices: mx.array, sorted_indices: 
     if "bias" in module:
         y = y + mx.expand_dims(module["bias"][indices], -2)
     return y.astype(experts.result_type(x))
+
+
+def widen_on_cpu(model: Model) -> None:
+    """Make 16-bit experts widen their weights for each use, as MLX's `gather_mm` takes only float32 here."""
+    if mx.default_device() == mx.cpu:
+        for module in model.modules():
+            if type(module) is SwitchLinear and module.weight.dtype != mx.float32:
+                override(module, "__call__", _widened_experts)
+
+
+def _widened_experts(experts: Any, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+    weight, chosen = experts.weight, indices  # [experts, out, in]
+    if indices.size < len(weight):  # a decode step widens only the few that it uses
+        weight, chosen = weight[indices.flatten()], mx.arange(indices.size).reshape(indices.shape)
+    wide = weight.astype(mx.float32).swapaxes(-1, -2)
+    y = mx.gather_mm(x.astype(mx.float32), wide, rhs_indices=chosen, sorted_indices=sorted_indices)
+    y = y.astype(mx.result_type(x, weight))
+    return y + mx.expand_dims(experts.bias[indices], -2) if "bias" in experts else y
 
 
 _PRODUCTS: list[tuple[tuple[type, ...], str, Callable[..., mx.array]]] = [

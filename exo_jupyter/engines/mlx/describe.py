@@ -14,18 +14,18 @@ _COUNT_ROWS = {"phi3small": _BY_BLOCKS, "afm7": "the model finds its queries' po
 
 
 def describe(
-    contents: CacheTensors, probe_sites: ProbeSites, flow: Dataflow, config: Mapping[str, Any]
+    contents: CacheTensors, sites: ProbeSites, flow: Dataflow, config: Mapping[str, Any]
 ) -> LayerFacts:
     main = contents.main
     return LayerFacts(
         rows="none" if main is None else "latent" if contents.latent else "keys",
-        holds=_holds(contents, probe_sites.key_layer),
-        hidden=probe_sites.hidden or int(config.get("hidden_size", 0)),
-        heads=probe_sites.heads,
-        head_dim=probe_sites.head_dim,
+        holds=_holds(contents, sites.key_layer),
+        hidden=sites.hidden or int(config.get("hidden_size", 0)),
+        heads=sites.heads,
+        head_dim=sites.head_dim,
         kv_heads=main.layout.kv_heads if main else 0,
         window=min((part.layout.window for part in contents.parts if part.layout.window), default=0),
-        unserved=probe_sites.unserved,
+        unserved=sites.unserved,
         unable=_unable(contents, flow, config),
     )
 

@@ -23,12 +23,11 @@ from exo_jupyter.engines.base import (
 )
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.batching import BatchedPasses
-from exo_jupyter.engines.mlx.blas import use_blas
+from exo_jupyter.engines.mlx.blas import use_blas, widen_on_cpu
 from exo_jupyter.engines.mlx.describe import describe
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.kv_cache.tensors import contents_of
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error
-from exo_jupyter.engines.mlx.loading.cpu_experts import widen_on_cpu
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
 from exo_jupyter.engines.mlx.parallel.dataflow import trace
@@ -36,8 +35,7 @@ from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, check_range
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
-from exo_jupyter.engines.mlx.probes.prober import Prober
-from exo_jupyter.engines.mlx.probes.unembedding import Unembedding
+from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import LayerFacts
@@ -71,8 +69,8 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         self._contents = contents_of(flow, lazy.model.layers)
         sites_by_layer = find_sites(lazy.model, flow, self._contents, shard.layers)
         self._facts = {
-            layer: describe(self._contents[layer], probe_sites, flow, checkpoint.config)
-            for layer, probe_sites in sites_by_layer.items()
+            layer: describe(self._contents[layer], sites, flow, checkpoint.config)
+            for layer, sites in sites_by_layer.items()
         }
         self._prober = Prober(lazy.model, sites_by_layer, self._contents)
         self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None

@@ -28,11 +28,16 @@ def restore(target: Any) -> None:
     object.__setattr__(target, "__class__", type(target).__base__)
 
 
-@contextmanager
-def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
-    """Send calls of `module` to `function`, which is first given the original method and the module."""
+def wrap(module: Any, function: Callable[..., Any]) -> None:
+    """Sends calls of `module` to `function`, which is first given the original method and the module."""
     original = type(module).__call__
     override(module, "__call__", lambda *args, **kwargs: function(original, *args, **kwargs))
+
+
+@contextmanager
+def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """`wrap`, for the time of a `with` block."""
+    wrap(module, function)
     try:
         yield
     finally:
@@ -44,7 +49,7 @@ def inputs_edited(modules: Sequence[Any], edit: Callable[[Any, Any], Any]) -> It
     """Pass the first argument of each of `modules` through `edit`. Patching by class is quicker for many."""
     wanted = set(map(id, modules))
 
-    def wrap(kind: type) -> Callable[..., Any]:
+    def edited(kind: type) -> Callable[..., Any]:
         original = kind.__call__
 
         def call(this: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +61,7 @@ def inputs_edited(modules: Sequence[Any], edit: Callable[[Any, Any], Any]) -> It
 
     with ExitStack() as stack:
         for kind in {type(module) for module in modules if callable(module)}:
-            stack.enter_context(mock.patch.object(kind, "__call__", wrap(kind)))
+            stack.enter_context(mock.patch.object(kind, "__call__", edited(kind)))
         yield
 
 

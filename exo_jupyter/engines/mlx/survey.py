@@ -1,19 +1,39 @@
-"""What only a model's code knows about its shape, and whether that code runs the checkpoint rightly."""
+"""Finds what only a model's code knows: its shape, its splits, and whether it runs a checkpoint rightly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
+
+from mlx.utils import tree_flatten
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
-from exo_jupyter.engines.checkpoint.quantising import held_bytes
-from exo_jupyter.engines.mlx.loading.architecture import as_load_error, skeleton
+from exo_jupyter.engines.checkpoint.quantising import GROUP, held_bytes
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import cost_of
+from exo_jupyter.engines.mlx.loading.architecture import Model, as_load_error, skeleton
 from exo_jupyter.engines.mlx.loading.dtypes import resolved
 from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
 from exo_jupyter.engines.mlx.loading.model_args import check_settings, reads_recorded
 from exo_jupyter.engines.mlx.loading.weights import check_tensors
+from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.cuts import structure_of
 from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, trace
-from exo_jupyter.engines.mlx.parallel.tensor_splits import division
-from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure
+from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
+from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, dry_run
+from exo_jupyter.engines.shard_constraints import dense_division
+from exo_jupyter.protocol.model_spec import (
+    CacheCost,
+    Dtype,
+    EngineFacts,
+    EqualSlice,
+    Portion,
+    Strategy,
+    Structure,
+    TensorSplit,
+)
+
+ByLayer = Callable[[Sequence[CacheCost]], tuple[tuple[CacheCost, ...], ...]]  # from each cache's cost
+_MOST_RANKS = 64  # each count takes a trial
+_USUAL_GROUP = 128  # for a format that does not state one
 
 
 def survey(
@@ -30,7 +50,7 @@ def survey(
     width = {"auto": stored, "float32": 4}.get(resolved(checkpoint, dtype), 2)
     by_layer = partial(_caches, flow, width)
     with as_load_error(checkpoint):
-        divided = division(checkpoint, build, by_layer) if strategy == "tensor" else None
+        divided = _division(checkpoint, build, by_layer) if strategy == "tensor" else None
     caches = by_layer([use.cost for use in flow.caches])
     scale = _weight_scale(checkpoint, width / stored)
     # A CPU widens a matrix for each use. A quantised one has only its scales to widen, and holds them so.
@@ -52,3 +72,70 @@ def _caches(flow: Dataflow, width: int, costs: Sequence[CacheCost]) -> tuple[tup
         cost = CacheCost(found.per_token * width // 4, found.window, found.fixed)
         layers[min(use.layers, default=0)].append(cost)
     return tuple(map(tuple, layers))
+
+
+def _division(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLayer) -> TensorSplit:
+    """The tensor splits that a model allows, found by trying them on lazy weights."""
+    model, config = build(), checkpoint.config
+    group = _largest_group(checkpoint)
+    if dense_slices.is_dense(model):
+        return _dense(model.layers[0], group)
+    if not hasattr(model, "shard"):
+        return TensorSplit("mlx-lm has no code to divide its layers")
+    heads, plain_head = config.get("num_attention_heads", 0), not config.get("model_file")
+    counts = (ranks for ranks in range(2, min(heads, _MOST_RANKS) + 1) if heads % ranks == 0)
+    trials = (_trial(build(), ranks, group, by_layer, plain_head) for ranks in counts)
+    whole = ", in whole quantisation groups" if group > 1 else ""
+    reason = f"mlx-lm gives every rank an equal part of its {heads} heads, of its keys and of its MLPs{whole}"
+    return TensorSplit(reason, heads, equal=tuple(filter(None, trials)))
+
+
+def _dense(layer: Any, group: int) -> TensorSplit:
+    attention, mlp = layer.self_attn, len(layer.mlp.up_proj.weight)
+    queries = len(attention.q_proj.weight)
+    return dense_division(
+        heads=attention.n_heads,
+        kv_heads=attention.n_kv_heads,
+        head_dim=queries // attention.n_heads,
+        mlp=mlp,
+        mlp_matrices=3,
+        output_group=_group_within(queries, group),
+        down_group=_group_within(mlp, group),
+    )
+
+
+def _trial(model: Model, ranks: int, group: int, by_layer: ByLayer, plain_head: bool) -> EqualSlice | None:
+    whole, ends = _layer_weights(model), dense_slices.ends_of(model) if plain_head else []
+    try:
+        divide(model, Portion((0, 0), (0, 0), (0, 1)), TensorParallelGroup(0, ranks), plain_head=plain_head)
+        caches = dry_run(model)
+    except Exception:  # `shard` checks little, and mostly it is the first call that fails
+        return None
+    held = _layer_weights(model)
+    for name, weight in held.items():
+        is_matrix = weight.ndim > 1 and whole[name].ndim > 1 and not name.endswith("bias")
+        if is_matrix and weight.shape[-1] % _group_within(whole[name].shape[-1], group):
+            return None
+    share = sum(weight.size for weight in held.values()) / sum(weight.size for weight in whole.values())
+    return EqualSlice(
+        ranks, share, 1 / ranks if ends else 1.0, by_layer([cost_of(cache) for cache in caches])
+    )
+
+
+def _layer_weights(model: Model) -> dict[str, Any]:
+    return dict(tree_flatten([layer.parameters() for layer in model.layers]))
+
+
+def _group_within(inputs: int, group: int) -> int:
+    """A matrix whose inputs are not whole groups has smaller ones, or is left unquantised."""
+    return next((size for size in (128, 64, 32, 16) if size <= group and inputs % size == 0), 1)
+
+
+def _largest_group(checkpoint: Checkpoint) -> int:
+    """Of the inputs that share a scale; 1 if nothing is quantised."""
+    settings = quantization_of(checkpoint.config)
+    if settings is None:
+        return GROUP if checkpoint.bits else 1
+    stated = [each.get("group_size") for each in (settings, *settings.values()) if isinstance(each, dict)]
+    default = 32 if settings.get("quant_method") == "mxfp4" else _USUAL_GROUP
+    return max((size for size in stated if isinstance(size, int)), default=default)

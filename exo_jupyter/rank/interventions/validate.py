@@ -41,6 +41,8 @@ def plan_captures(
             capabilities.serving(site, wanted if work.layers or site == "embedding" else None)
         unserved[site] = {n: why for n in wanted if (why := capabilities.layers[n].unserved.get(site))}
         points += [(site, layer) for layer in wanted if layer not in unserved[site]]
+    if not points and work.capture is None and (why := capabilities.why_not("probe")):
+        raise RequestError(f"There is nothing to trace: {why}.")
     row_bytes = 4 * sum(_row_floats(site, capabilities.layers[layer], length) for site, layer in points)
     if (needed := rows * (row_bytes + 4 * vocab_size)) > work.most_bytes:
         raise RequestError(

@@ -272,12 +272,10 @@ class ModelRunner:
             return run.failure
 
     def _fetch(self, readout: sampler.PendingReadout | Outcome) -> Outcome:
+        if not isinstance(readout, sampler.PendingReadout):
+            return readout
         try:
-            return (
-                sampler.fetch(self._engine, readout)
-                if isinstance(readout, sampler.PendingReadout)
-                else readout
-            )
+            return sampler.fetch(self._engine, readout)
         except Exception as error:
             return self._failure(error)
 

@@ -90,9 +90,8 @@ class Sampler:
         ids, banned = np.array(tokens), np.zeros(logits.shape, np.bool_)
         banned[ids[(ids >= 0) & (ids < len(banned))]] = True
         rest = xp.where(xp.array(banned), _NEVER, logits)
-        return xp.where(
-            xp.max(rest) > _NEVER, rest, logits
-        )  # a schema may leave nothing else, and comes first
+        # A schema may leave nothing else, and comes first.
+        return xp.where(xp.max(rest) > _NEVER, rest, logits)
 
     def _choose(self, logits: DeviceArray, position: int) -> DeviceArray:
         xp, temperature = self._xp, self._sampling.temperature or 0.0
@@ -106,9 +105,8 @@ class Sampler:
             tokens = xp.arange(logits.shape[0], dtype=xp.uint32)
         # The largest of logit + Gumbel noise is an exact sample. Unlike a search in cumulative sums, it
         # rarely changes when logits differ by rounding, as they do between engines.
-        scores = _cut_off(xp, self._truncated(scaled), self._filters) + _gumbel(
-            xp, tokens, self._sampling.seed, position
-        )
+        noise = _gumbel(xp, tokens, self._sampling.seed, position)
+        scores = _cut_off(xp, self._truncated(scaled), self._filters) + noise
         return tokens[xp.argmax(scores, keepdims=True)]
 
     def _penalised(self, logits: DeviceArray) -> DeviceArray:
@@ -215,11 +213,9 @@ def sample(
 
 
 def fetch(engine: Engine, readout: PendingReadout) -> Sampled | Values:
-    return (
-        Values(Tensor.of(engine.fetch(readout.values)))
-        if readout.tokens is None
-        else _sampled(engine, readout)
-    )
+    if readout.tokens is None:
+        return Values(Tensor.of(engine.fetch(readout.values)))
+    return _sampled(engine, readout)
 
 
 def _verified(engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.pages import mapped_zeros
-from exo_jupyter.engines.cpu.support import engine_facts
+from exo_jupyter.engines.cpu.support import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import cache_bytes
@@ -60,7 +60,7 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(tmp_path, variant, healthy):
 
 def test_a_cache_stays_within_what_the_scheduler_sets_aside(tmp_path):
     engine = load(tmp_path, "qwen3-window")
-    costs = [cost for layer in engine_facts(Checkpoint(tmp_path)).caches for cost in layer]
+    costs = [cost for layer in survey(Checkpoint(tmp_path), "auto", "pipeline")[1].caches for cost in layer]
     length = 0
     for count in [1, 150, 99, 6, 1, 31, 1, *[150] * 8]:
         driver.step([engine], [(0, length, TOKENS[:count])])

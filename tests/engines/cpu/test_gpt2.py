@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.support import decline_reason
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.conformance import Pipeline, Recorder, shard_of
 from tests.engines.cpu import driver, tiny
+from tests.engines.cpu.tiny import decline_reason
 
 MASKS = {
     "h.0.attn.bias": ("F32", np.tri(150, dtype=np.float32)[None, None]),

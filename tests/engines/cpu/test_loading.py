@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.support import decline_reason
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.cpu import driver, tiny
+from tests.engines.cpu.tiny import decline_reason
 
 LATE = "model.layers.3.mlp.up_proj.weight"
 

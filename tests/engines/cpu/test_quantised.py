@@ -10,11 +10,11 @@ from mlx_lm.utils import load_model
 from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.support import decline_reason
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import driver, tiny
+from tests.engines.cpu.tiny import decline_reason
 from tests.support.checkpoints import write_tokenizer
 
 CompileTarget = pytest.importorskip("exo_jupyter.engines.cpu.target").CompileTarget

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.support import decline_reason, structure
+from exo_jupyter.engines.cpu import support
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Structure, Survey
 from tests.engines.cpu import tiny
+from tests.engines.cpu.tiny import decline_reason
 
 _LINEAR = {"rope_type": "linear", "factor": 2.0}
 
@@ -101,7 +102,8 @@ def test_what_changes_no_arithmetic_is_accepted(tmp_path):
 
 
 def test_every_cut_is_legal(tmp_path):
-    assert structure(checkpoint(tmp_path)) == Structure(n_layers=4, vocab_size=37, cuts=(1, 2, 3))
+    structure, _ = support.survey(checkpoint(tmp_path), "auto", "pipeline")
+    assert structure == Structure(n_layers=4, vocab_size=37, cuts=(1, 2, 3))
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)

@@ -5,6 +5,9 @@ import zlib
 
 import numpy as np
 
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.cpu.support import survey
+
 TOKENS = np.random.default_rng(0).integers(0, 37, 150).tolist()
 ROWS = [0, 1, 7, 15, 16, 17, 31, 32, 40, 63, 64, 65, 100, 127, 148, 149]  # those in the reference
 
@@ -166,3 +169,11 @@ def _shapes(config):
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
     return shapes
+
+
+def decline_reason(checkpoint, dtype):
+    try:
+        survey(checkpoint, dtype, "pipeline")
+    except Unsupported as reason:
+        return str(reason)
+    return None

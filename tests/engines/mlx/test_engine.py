@@ -10,7 +10,7 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from exo_jupyter.engines.base import Segment
-from exo_jupyter.engines.mlx.loading.cpu_experts import widen_on_cpu
+from exo_jupyter.engines.mlx.blas import widen_on_cpu
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import (

@@ -3,8 +3,7 @@
 from collections.abc import Collection
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
-from exo_jupyter.engines.cpu.rope import Rotations
-from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Spec, TensorNames
+from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Rotations, Spec, TensorNames
 from exo_jupyter.engines.rope import frequencies
 from exo_jupyter.protocol.description import Description
 

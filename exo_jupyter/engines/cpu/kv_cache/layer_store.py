@@ -16,24 +16,24 @@ class LayerStore:
     def __init__(self, spec: Spec, slots: range, memory: Floats) -> None:
         self.first, self.capacity, self.nbytes = slots.start, len(slots), memory.nbytes
         middle = spec.kv_heads * len(slots) * spec.head_dim
-        self._keys = memory[:middle].reshape(spec.kv_heads, len(slots) // PANEL, spec.head_dim, PANEL)
-        self._values = memory[middle:].reshape(
+        self.keys = memory[:middle].reshape(spec.kv_heads, len(slots) // PANEL, spec.head_dim, PANEL)
+        self.values = memory[middle:].reshape(
             spec.kv_heads, padded(spec.head_dim) // PANEL, len(slots), PANEL
         )
-        self.record = LayerCache(address(self._keys), address(self._values), self.capacity, self.first)
+        self.record = LayerCache(address(self.keys), address(self.values), self.capacity, self.first)
 
     def copy_from(self, source: "LayerStore", end: int) -> None:
         """The slots from this one's first to `end`."""
         begin, count = self.first - source.first, padded(end - self.first)
-        self._keys[:, : count // PANEL] = source._keys[:, begin // PANEL : (begin + count) // PANEL]
-        self._values[:, :, :count] = source._values[:, :, begin : begin + count]
+        self.keys[:, : count // PANEL] = source.keys[:, begin // PANEL : (begin + count) // PANEL]
+        self.values[:, :, :count] = source.values[:, :, begin : begin + count]
 
     def read(self, slots: range) -> tuple[Floats, Floats]:
         """Copies of the keys and the values in these slots, each [kv_heads, rows, head_dim]."""
-        kv_heads, _, head_dim, _ = self._keys.shape
+        kv_heads, _, head_dim, _ = self.keys.shape
         begin, end = slots.start - self.first, slots.stop - self.first
-        keys = self._keys[:, begin // PANEL : padded(end) // PANEL].transpose(0, 1, 3, 2).copy()
-        values = self._values[:, :, begin:end].transpose(0, 2, 1, 3).copy()
+        keys = self.keys[:, begin // PANEL : padded(end) // PANEL].transpose(0, 1, 3, 2).copy()
+        values = self.values[:, :, begin:end].transpose(0, 2, 1, 3).copy()
         skip = begin % PANEL
         return (
             keys.reshape(kv_heads, -1, head_dim)[:, skip : skip + end - begin],
@@ -49,9 +49,9 @@ class LayerStore:
             keys = np.pad(keys, ((0, 0), (skip, -(skip + rows) % PANEL), (0, 0)))
         if head_dim % PANEL:
             values = np.pad(values, ((0, 0), (0, 0), (0, -head_dim % PANEL)))
-        self._keys[:, low:high] = keys.reshape(kv_heads, high - low, PANEL, head_dim).transpose(0, 1, 3, 2)
-        panels = values.reshape(kv_heads, rows, self._values.shape[1], PANEL)
-        self._values[:, :, begin : begin + rows] = panels.transpose(0, 2, 1, 3)
+        self.keys[:, low:high] = keys.reshape(kv_heads, high - low, PANEL, head_dim).transpose(0, 1, 3, 2)
+        panels = values.reshape(kv_heads, rows, self.values.shape[1], PANEL)
+        self.values[:, :, begin : begin + rows] = panels.transpose(0, 2, 1, 3)
 
 
 def new_stores(spec: Spec, slots: Sequence[range]) -> list[LayerStore]:

@@ -1,10 +1,11 @@
-"""The keys and values of one sequence."""
+"""The KV cache of one sequence: which positions it holds, and their keys and values in each layer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from exo_jupyter.engines.cpu.kv_cache.cache_slots import CacheSlots
 from exo_jupyter.engines.cpu.kv_cache.layer_store import LayerStore, new_stores
 from exo_jupyter.engines.cpu.records import PANEL, KernelToken, LayerCache, address, dtype_of, padded
 from exo_jupyter.engines.cpu.spec import Spec
@@ -12,8 +13,31 @@ from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import CACHE_BLOCK
 
+Indices = NDArray[np.int64]
 _MIN_SPARE = 64  # slots
 _FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+@dataclass(frozen=True)
+class CacheSlots:
+    """A sequence holds the positions in `kept`, and all from `unbroken` on."""
+
+    kept: Indices = field(default_factory=lambda: np.zeros(0, np.int64))  # ascending, below `unbroken`
+    unbroken: int = 0
+
+    def before(self, position: int) -> int:
+        """The number of rows before a position, which is its slot."""
+        if position >= self.unbroken:
+            return len(self.kept) + position - self.unbroken
+        return int(self.kept.searchsorted(position))
+
+    def positions(self, length: int) -> Indices:
+        """Those held below `length`."""
+        return np.concatenate([self.kept[: self.before(length)], np.arange(self.unbroken, length)])
+
+    def cut(self, length: int) -> "CacheSlots":
+        """Forget the gaps from `length` on."""
+        return CacheSlots(self.kept[: self.before(length)], min(self.unbroken, length))
 
 
 class SequenceCache:
@@ -152,7 +176,7 @@ class SequenceCache:
 
 
 def _budget(rows: int) -> int:
-    """The slots that `support.engine_facts` has the scheduler set aside for these rows."""
+    """The slots that `support.survey` has the scheduler set aside for these rows."""
     return padded(rows, CACHE_BLOCK) * 9 // 8
 
 

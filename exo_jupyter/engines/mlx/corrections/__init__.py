@@ -3,11 +3,21 @@
 The sweep in tests/engines/reference finds them. Each entry says what differs.
 """
 
-from exo_jupyter.engines.mlx.corrections import dense, experts, hybrid, multimodal
+from exo_jupyter.engines.mlx.corrections import (
+    delta_rule,
+    dense,
+    experts,
+    hybrid,
+    latent,
+    multimodal,
+    state_space,
+    windowed_experts,
+)
 from exo_jupyter.engines.mlx.corrections.correction import Correction
 from exo_jupyter.protocol.description import Description
 
-_BY_TYPE = dense.CORRECTIONS | experts.CORRECTIONS | hybrid.CORRECTIONS | multimodal.CORRECTIONS
+_GROUPS = (dense, experts, latent, windowed_experts, hybrid, delta_rule, state_space, multimodal)
+_BY_TYPE = {kind: each for group in _GROUPS for kind, each in group.CORRECTIONS.items()}
 
 
 def corrections_for(description: Description) -> list[Correction]:

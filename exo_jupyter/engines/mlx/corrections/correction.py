@@ -65,12 +65,6 @@ def assign(model: nn.Module, pattern: str, **attributes: Any) -> None:
             setattr(module, name, value)
 
 
-def wrap(module: nn.Module, function: Callable[..., Any]) -> None:
-    """Sends calls of `module` to `function`, which is first given the original method and the module."""
-    original = type(module).__call__
-    override(module, "__call__", lambda *args, **kwargs: function(original, *args, **kwargs))
-
-
 def require_layers(config: Config, *kinds: str) -> None:
     for kind in kinds:
         if kind not in config["layer_types"]:

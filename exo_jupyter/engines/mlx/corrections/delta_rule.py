@@ -12,9 +12,9 @@ import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, require_mixed
+from exo_jupyter.engines.mlx.corrections.experts import EXPERT_SETTINGS, choose, weighted_sum
+from exo_jupyter.engines.mlx.corrections.hybrid import FULL, LINEAR, require_mixed
 from exo_jupyter.engines.mlx.corrections.latent import LATENT_EPS, latent_attention
-from exo_jupyter.engines.mlx.corrections.routing import EXPERT_SETTINGS, choose, weighted_sum
 from exo_jupyter.engines.mlx.intercept import override
 
 _CONVOLUTION = re.compile(r"(.+)\.(q_)?conv1d\.weight")

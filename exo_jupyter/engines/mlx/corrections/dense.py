@@ -19,8 +19,8 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     plain_mlps,
     renamed,
     require_layers,
-    wrap,
 )
+from exo_jupyter.engines.mlx.intercept import wrap
 
 
 def _slides(config: Config) -> list[bool]:

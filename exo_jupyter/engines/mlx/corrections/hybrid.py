@@ -1,13 +1,50 @@
-"""Corrections for recurrent and hybrid models. The two large groups have a module each."""
+"""Corrections for recurrent and hybrid models, and the steps that `delta_rule` and `state_space` share."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
-from exo_jupyter.engines.mlx.corrections import delta_rule, state_space
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, assign
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, require_mixed, scale_parts
-from exo_jupyter.engines.mlx.corrections.routing import EXPERT_SETTINGS, GROUPED
+from exo_jupyter.engines.mlx.corrections.experts import EXPERT_SETTINGS, GROUPED
+from exo_jupyter.engines.mlx.intercept import wrap
+
+LINEAR, FULL = "linear_attention", "full_attention"
+
+
+class _Scaled:
+    """Stands for a module in its own code."""
+
+    def __init__(self, module: nn.Module, factors: Mapping[str, float | mx.array]) -> None:
+        self._module, self._factors = module, factors
+
+    def __getattr__(self, name: str) -> Any:
+        part, factor = getattr(self._module, name), self._factors.get(name)
+        if factor is None:
+            return part
+
+        def scaled(x: mx.array) -> mx.array:
+            result: mx.array = part(x)
+            return (result * factor).astype(result.dtype)
+
+        return scaled
+
+
+def scale_parts(module: nn.Module, **factors: float | mx.array) -> None:
+    """Multiplies what these parts return. They stay plain matrices, which can be quantised and batched."""
+    factors = {name: each for name, each in factors.items() if isinstance(each, mx.array) or each != 1}
+    if factors:
+        wrap(module, lambda call, this, *args, **kwargs: call(_Scaled(this, factors), *args, **kwargs))
+
+
+def require_mixed(setting: str, attends: Iterable[bool]) -> None:
+    """For a model whose loop makes its masks from one cache of each kind."""
+    if len(set(attends)) < 2:
+        raise Unsupported(
+            f"by its {setting}, all layers attend or none does, and mlx-lm's code for it needs both kinds"
+        )
 
 
 def _lfm2_arguments(config: Config) -> Config:
@@ -36,8 +73,6 @@ def _recurrent_gemma(model: Any, config: Config) -> None:
 
 
 CORRECTIONS = {
-    **delta_rule.CORRECTIONS,
-    **state_space.CORRECTIONS,
     **dict.fromkeys(
         ("lfm2", "lfm2_moe"), Correction(arguments=_lfm2_arguments, honours=EXPERT_SETTINGS | GROUPED)
     ),

@@ -110,9 +110,8 @@ CORRECTIONS = {
         honours={"router_jitter_noise"},
     ),
     "mistral4": Correction(
-        arguments=lambda config: {
-            "rope_interleave": bool(config["rope_interleave"])
-        },  # mlx-lm's null is true
+        # mlx-lm takes a null for true.
+        arguments=lambda config: {"rope_interleave": bool(config["rope_interleave"])},
         requires={
             "num_key_value_heads": lambda config: config["num_attention_heads"],
             "partial_rotary_factor": lambda config: config["qk_rope_head_dim"] / config["qk_head_dim"],

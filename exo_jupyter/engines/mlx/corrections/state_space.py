@@ -10,14 +10,14 @@ from mlx_lm.models.activations import swiglu
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
-from exo_jupyter.engines.mlx.corrections.hybrid_steps import FULL, LINEAR, require_mixed, scale_parts
-from exo_jupyter.engines.mlx.corrections.routing import (
+from exo_jupyter.engines.mlx.corrections.experts import (
     EXPERT_SETTINGS,
     GROUPED,
     best,
     route_by_groups,
     weighted_sum,
 )
+from exo_jupyter.engines.mlx.corrections.hybrid import FULL, LINEAR, require_mixed, scale_parts
 from exo_jupyter.engines.mlx.intercept import override
 
 # These only start a training run, or choose among kernels and their precision.

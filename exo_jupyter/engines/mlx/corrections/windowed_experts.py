@@ -17,10 +17,7 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     renamed,
     require_layers,
 )
-from exo_jupyter.engines.mlx.corrections.routing import (
-    grouped_mixture,
-    mixture,
-)
+from exo_jupyter.engines.mlx.corrections.experts import grouped_mixture, mixture
 from exo_jupyter.engines.mlx.intercept import override
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"

@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from exo_jupyter.engines.mlx.intercept import override
+from exo_jupyter.engines.mlx.intercept import override, wrap
 from exo_jupyter.engines.mlx.kv_cache.rows import window_of
 
 
@@ -36,15 +36,14 @@ def install_windows(model: nn.Module, windows: Sequence[int]) -> None:
 
 
 def _mask_by_own_cache(layer: nn.Module) -> None:
-    original = type(layer).__call__
-    _, *names = inspect.signature(original).parameters
+    _, *names = inspect.signature(type(layer).__call__).parameters
     mask_name = next(name for name in names if name.endswith("mask"))
 
-    def call(this: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(original: Any, this: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
         spelled = isinstance(given.get(mask_name), mx.array)  # some attentions cannot take "causal"
         tokens = given[names[0]].shape[-2]
         given[mask_name] = given["cache"].make_mask(tokens, return_array=spelled, window_size=None)
         return original(this, **given)
 
-    override(layer, "__call__", call)
+    wrap(layer, call)

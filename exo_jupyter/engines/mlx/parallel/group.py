@@ -38,9 +38,10 @@ class TensorParallelGroup:
             self._peers = None
 
     def all_sum(self, x: mx.array) -> mx.array:
-        total: mx.array = mx.array(x) if self._peers is None else _summed(self, x)
+        total: mx.array = mx.array(x) if self._peers is None else self._sum(x)
         return total
 
+    @shared
     def _sum(self, x: mx.array) -> mx.array:
         assert self._peers
         values = to_host(mx.contiguous(x.astype(mx.float32)))
@@ -50,9 +51,6 @@ class TensorParallelGroup:
     def all_gather(self, x: mx.array) -> mx.array:
         parts = [x if rank == self._rank else mx.zeros_like(x) for rank in range(self._size)]
         return self.all_sum(mx.concatenate(parts))
-
-
-_summed = shared(TensorParallelGroup._sum)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class ModelSlice:
             flow = trace(model)
             self._whole = contents_of(flow, model.layers)
             sites_by_layer = find_sites(model, flow, self._whole, range(len(model.layers)))
-        self._heads = [probe_sites.heads for probe_sites in sites_by_layer.values()]
+        self._heads = [sites.heads for sites in sites_by_layer.values()]
         self._segments = [_convolved(layer) for layer in model.layers]
         self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
         if dense_slices.is_dense(model):

@@ -52,11 +52,11 @@ def find_sites(
         prefill, decode = (_run(model, caches, tokens, contents, layers) for tokens in PASSES)
     except Exception as error:  # such a model still generates
         return _closed(layers, f"its code could not be followed ({type(error).__name__}: {error})")
-    for layer, probe_sites in prefill.items():
-        if probe_sites != decode[layer]:
-            probe_sites.refuse(_ATTENTION + _OUTPUTS, "it runs one token quite unlike it runs many")
+    for layer, sites in prefill.items():
+        if sites != decode[layer]:
+            sites.refuse(_ATTENTION + _OUTPUTS, "it runs one token quite unlike it runs many")
         if not _head_reads_one_array(flow):
-            probe_sites.refuse(["residual"], _NOT_ONE_VECTOR)
+            sites.refuse(["residual"], _NOT_ONE_VECTOR)
     return prefill
 
 
@@ -78,14 +78,14 @@ def _run(
         for layer, visit in visits.items():
             stack.enter_context(overridden(model.layers[layer], visit.call))
         model(mx.zeros((1, tokens), mx.int32), cache=caches)
-    return {layer: visit.probe_sites for layer, visit in visits.items()}
+    return {layer: visit.sites for layer, visit in visits.items()}
 
 
 class _Visit:
     """One call of one layer."""
 
     def __init__(self, layer: int, tokens: int, contents: list[CacheTensors], caches: list[Cache]) -> None:
-        self.probe_sites = ProbeSites()
+        self.sites = ProbeSites()
         self._layer, self._tokens, self._contents, self._caches = layer, tokens, contents, caches
         self._attentions: list[Attention] = []
         self._inputs: list[tuple[Any, mx.array]] = []  # of the matrices that are applied after attention
@@ -94,7 +94,7 @@ class _Visit:
     def call(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         given, run = first_argument(partial(original, module), args, kwargs)
         if not self._is_stream(given):
-            self.probe_sites.refuse(["embedding", "residual", *_OUTPUTS], _NOT_ONE_VECTOR)
+            self.sites.refuse(["embedding", "residual", *_OUTPUTS], _NOT_ONE_VECTOR)
         start = mx.zeros_like(given)  # cuts the graph, which keeps the searches below short
         stream = ResidualStream(start, self._note_addend)
         matrices = {name: part for name, part in module.named_modules() if _is_matrix(part)}
@@ -120,28 +120,24 @@ class _Visit:
         return x
 
     def _judge(self, states: list[mx.array], result: Any, matrices: dict[str, Any]) -> None:
-        probe_sites = self.probe_sites
-        probe_sites.hidden = states[0].shape[-1]
+        sites = self.sites
+        sites.hidden = states[0].shape[-1]
         attentions: list[Attention] = [call for call in self._attentions if isinstance(call, FusedAttention)]
         attentions = attentions or self._attentions
         if len(attentions) > 1:
-            probe_sites.refuse(
+            sites.refuse(
                 _ATTENTION + _OUTPUTS, f"it attends {len(attentions)} times, so the site is ambiguous"
             )
         elif attentions:
             self._find_attention(attentions[0], matrices)
         elif self._contents[self._layer].main:
-            probe_sites.refuse(_ATTENTION + _OUTPUTS, "it computes attention by a kernel of its own")
+            sites.refuse(_ATTENTION + _OUTPUTS, "it computes attention by a kernel of its own")
         else:
-            probe_sites.refuse(
-                _ATTENTION, "it is recurrent" if self._is_recurrent() else "it has no attention"
-            )
+            sites.refuse(_ATTENTION, "it is recurrent" if self._is_recurrent() else "it has no attention")
         if not self._is_stream(result):
-            probe_sites.refuse(["residual", *_OUTPUTS], _NOT_ONE_VECTOR)
+            sites.refuse(["residual", *_OUTPUTS], _NOT_ONE_VECTOR)
         elif dependencies([[result]], states) != [{len(states) - 1}] or len(states) == 1:
-            probe_sites.refuse(
-                _OUTPUTS, "it does not simply add the outputs of its parts to the residual stream"
-            )
+            sites.refuse(_OUTPUTS, "it does not simply add the outputs of its parts to the residual stream")
         else:
             self._find_outputs(states, attentions)
 
@@ -149,19 +145,19 @@ class _Visit:
         return any(not part.loose for part in self._contents[self._layer].parts)
 
     def _find_attention(self, attention: Attention, matrices: dict[str, Any]) -> None:
-        probe_sites = self.probe_sites
-        probe_sites.heads, probe_sites.fused = attention.heads, isinstance(attention, FusedAttention)
-        probe_sites.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
-        if probe_sites.key_layer is None:
-            probe_sites.refuse(_ATTENTION, "its attention is of the model's own kind")
+        sites = self.sites
+        sites.heads, sites.fused = attention.heads, isinstance(attention, FusedAttention)
+        sites.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
+        if sites.key_layer is None:
+            sites.refuse(_ATTENTION, "its attention is of the model's own kind")
             return
         reached = dependencies([[x] for _, x in self._inputs], [attention.output])
         first = next((pair for pair, found in zip(self._inputs, reached, strict=True) if found), None)
         if first is None or first[1].shape[-1] % attention.heads:
-            probe_sites.refuse(["heads"], "no single projection takes the outputs of its heads")
+            sites.refuse(["heads"], "no single projection takes the outputs of its heads")
         else:
-            probe_sites.projection = next(name for name, module in matrices.items() if module is first[0])
-            probe_sites.head_dim = first[1].shape[-1] // attention.heads
+            sites.projection = next(name for name, module in matrices.items() if module is first[0])
+            sites.head_dim = first[1].shape[-1] // attention.heads
 
     def _donor(self, attention: Attention) -> int | None:
         earlier = {c.layer: self._caches[c.main.index].keys for c in self._contents[: self._layer] if c.main}
@@ -177,12 +173,10 @@ class _Visit:
             found = dict(zip(_OUTPUTS, terms, strict=False))
         elif len(terms) == 1:
             found = {"mlp_output": terms[0]}
-        self.probe_sites.terms = {term: site for site, term in found.items()}
+        self.sites.terms = {term: site for site, term in found.items()}
         for site, part in zip(_OUTPUTS, ("attention", "MLP"), strict=True):
             if site not in found:
-                self.probe_sites.refuse(
-                    [site], f"it has no {part} whose output is added to the residual stream"
-                )
+                self.sites.refuse([site], f"it has no {part} whose output is added to the residual stream")
 
     def _around_attention(
         self, terms: list[Term], states: list[mx.array], attention: Attention

@@ -1,4 +1,4 @@
-"""Letting a probe read and edit a shard's activations while the model's own code runs."""
+"""Lets a probe read and edit activations while the model's own code runs, and gives the logit lens."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,18 +7,21 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.base import Probe
-from exo_jupyter.engines.mlx.intercept import first_argument, inputs_edited, override
+from exo_jupyter.engines.mlx.intercept import first_argument, inputs_edited, overridden, override
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors
 from exo_jupyter.engines.mlx.loading.architecture import Model
-from exo_jupyter.engines.mlx.nesting import leaves, with_first
+from exo_jupyter.engines.mlx.nesting import leaves, new_handles, with_first
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
 from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
+from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import Site
 
@@ -50,11 +53,11 @@ class Prober:
                 raise RequestError(f"Layer {layer} took a path that skips the site {min(visit.pending)!r}.")
 
     def _prepare(self, probe: Probe, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
-        probe_sites = self._sites_by_layer[layer]
-        main = None if probe_sites.key_layer is None else self._contents[probe_sites.key_layer].main
-        visit = _LayerProbe(probe, layer, probe_sites, caches.single[main.index] if main else None, tokens)
-        for site in sorted(visit.pending & probe_sites.unserved.keys()):
-            raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {probe_sites.unserved[site]}.")
+        sites = self._sites_by_layer[layer]
+        main = None if sites.key_layer is None else self._contents[sites.key_layer].main
+        visit = _LayerProbe(probe, layer, sites, caches.single[main.index] if main else None, tokens)
+        for site in sorted(visit.pending & sites.unserved.keys()):
+            raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {sites.unserved[site]}.")
         return visit
 
     def _hook(self, layer: int, module: Any) -> None:
@@ -75,10 +78,10 @@ class _LayerProbe:
     """
 
     def __init__(
-        self, probe: Probe, layer: int, probe_sites: ProbeSites, key_cache: rows.Cache, tokens: int
+        self, probe: Probe, layer: int, sites: ProbeSites, key_cache: rows.Cache, tokens: int
     ) -> None:
         self.pending = {site for site, at in probe.points if at == layer}
-        self._probe, self._layer, self._probe_sites, self._key_cache = probe, layer, probe_sites, key_cache
+        self._probe, self._layer, self._sites, self._key_cache = probe, layer, sites, key_cache
         self._tokens = tokens
 
     def call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,9 +91,9 @@ class _LayerProbe:
             if "attention" in self.pending:
                 stack.enter_context(attention_observed(self._tokens, self._attend))
             if "heads" in self.pending:
-                projection = dict(module.named_modules())[self._probe_sites.projection]
+                projection = dict(module.named_modules())[self._sites.projection]
                 stack.enter_context(inputs_edited([projection], self._visit_heads))
-            if self.pending & set(self._probe_sites.terms.values()):
+            if self.pending & set(self._sites.terms.values()):
                 stack.enter_context(ResidualStream(x, self._visit_term).followed(module))
             result = run(x)
         return with_first(result, self._visit("residual", next(leaves(result))[1]))
@@ -111,18 +114,13 @@ class _LayerProbe:
         return mx.array(np.ascontiguousarray(edited)).reshape(array.shape).astype(array.dtype)
 
     def _visit_heads(self, _: Any, x: mx.array) -> mx.array:
-        return self._visit("heads", x, (x.shape[1], self._probe_sites.heads, self._probe_sites.head_dim))
+        return self._visit("heads", x, (x.shape[1], self._sites.heads, self._sites.head_dim))
 
     def _visit_term(self, term: Term, addend: mx.array) -> mx.array:
-        return (
-            self._visit(self._probe_sites.terms[term], addend) if term in self._probe_sites.terms else addend
-        )
+        return self._visit(self._sites.terms[term], addend) if term in self._sites.terms else addend
 
     def _attend(self, attention: Attention) -> None:
-        if (
-            "attention" not in self.pending
-            or isinstance(attention, FusedAttention) != self._probe_sites.fused
-        ):
+        if "attention" not in self.pending or isinstance(attention, FusedAttention) != self._sites.fused:
             return
         self.pending.remove("attention")
         positions = rows.stored_positions(self._key_cache)
@@ -135,3 +133,27 @@ class _LayerProbe:
         if (np.diff(order) < 0).any():
             weights = weights[..., order]
         self._probe.attend(self._layer, weights, positions[order])
+
+
+class Unembedding:
+    """Calls the whole model with every layer returning the residual. What precedes them stays unevaluated."""
+
+    def __init__(self, model: Model, flow: Dataflow) -> None:
+        self._model = model
+        self._results = [results[0] for results in flow.results if results]
+        self._shadowed = [index for index, use in enumerate(flow.caches) if use.loop_reads and use.can_shadow]
+
+    def logits(self, residuals: Floats) -> mx.array:
+        _, like = next(leaves(self._results[-1]))
+        stream = mx.array(np.ascontiguousarray(residuals))[None].astype(like.dtype)
+        caches = SequenceCaches(make_prompt_cache(self._model), [], self._shadowed)
+        caches.advance(1)  # afm7's loop takes keys from a cache, which must not be empty
+        with ExitStack() as stack:
+            for layer, result in zip(self._model.layers, self._results, strict=True):
+                stack.enter_context(overridden(layer, _returning(with_first(result, stream))))
+            logits: mx.array = self._model(mx.zeros((1, len(residuals)), mx.int32), cache=caches.full)
+        return logits[0].astype(mx.float32)
+
+
+def _returning(result: Any) -> Any:
+    return lambda *_, **__: new_handles(result)
