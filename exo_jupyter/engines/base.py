@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,7 +19,6 @@ from exo_jupyter.protocol.model_spec import SITES, Ability, Dtype, LayerFacts, P
 
 DeviceArray = Any  # an array of the engine's `xp`
 Report = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
-_Capability = TypeVar("_Capability", bound="Capability")
 
 
 class PreparedSum(NamedTuple):
@@ -176,12 +175,6 @@ class Engine(ABC):
     def supports(self, capability: type["Capability"]) -> bool:
         return isinstance(self, capability)
 
-    def require(self, capability: type[_Capability]) -> _Capability:
-        """This engine as one that has `capability`. Raises RequestError if it has not."""
-        if not self.supports(capability):
-            raise RequestError(f"This request is refused: {capability.lacking_in(self.name)}.")
-        return cast(_Capability, self)
-
     def describe(self, layer: int) -> LayerFacts:
         """`layer_facts`, less what this engine lacks. By these, rank 0 refuses a request before any work."""
         facts = self.layer_facts(layer)
@@ -204,6 +197,13 @@ class Capability:
     abilities: ClassVar[tuple[Ability, ...]] = ()
 
     @classmethod
+    def require(cls, engine: Engine) -> Self:
+        """`engine`, as one that has this capability. Raises RequestError if it has not."""
+        if not engine.supports(cls):
+            raise RequestError(f"This request is refused: {cls.lacking_in(engine.name)}.")
+        return cast(Self, engine)
+
+    @classmethod
     def lacking_in(cls, engine: str) -> str:
         """The reason for a refusal, as a clause for users."""
         return f"the {engine} engine has no {cls.title} (engine={cls.offered_by!r} has)"
@@ -213,7 +213,7 @@ class SupportsCacheAccess(Capability, ABC):
     """The rows of a KV cache can be read, written and evicted."""
 
     title = "cache access"
-    abilities = ("evict", "save")
+    abilities: ClassVar[tuple[Ability, ...]] = ("evict", "save")
 
     @abstractmethod
     def evict(self, sequence: int, positions: Sequence[int]) -> None:
@@ -245,7 +245,7 @@ class SupportsProbes(Capability, ABC):
 
     title = "probes"
     sites = SITES
-    abilities = ("probe",)
+    abilities: ClassVar[tuple[Ability, ...]] = ("probe",)
 
     @abstractmethod
     def unembed(self, residuals: Floats) -> DeviceArray:

@@ -63,14 +63,14 @@ class TensorParallelWorker:
 
     def __init__(self, engine: Engine, collectives: Collectives) -> None:
         self._engine, self._collectives = engine, collectives
-        self.cache_slices = engine.require(SupportsTensorParallel).cache_slices
+        self.cache_slices = SupportsTensorParallel.require(engine).cache_slices
 
     def follow(self, vitals: Vitals) -> None:
         """The whole life of a rank other than 0."""
         decoder: msgspec.msgpack.Decoder[WorkerCommand | Exit] = msgspec.msgpack.Decoder(WorkerCommand | Exit)
         while not isinstance(command := self._collectives.receive(0, decoder), Exit):
             if isinstance(command, Forward):
-                probes = [each and FollowerProbe(each, self._collectives) for each in command.probes]
+                probes = [FollowerProbe(each, self._collectives) if each else None for each in command.probes]
                 with (vitals.computing if command.timed else vitals.working)(command.requests):
                     self._collectives.send(0, self.forward(command, probes))
                 vitals.steps += 1
@@ -107,14 +107,14 @@ class TensorParallelWorker:
             case Free() | Fork() | Shorten() | Drop() | Create():
                 apply_cache_operation(engine, command)
             case Read(sequence, layer):
-                return self._placed(engine.require(SupportsCacheAccess).read(sequence, layer), layer)
+                return self._placed(SupportsCacheAccess.require(engine).read(sequence, layer), layer)
             case Norms(sequence, (layer,)):
-                keys, values = map(Tensor.of, engine.require(SupportsCacheAccess).norms(sequence, layer))
+                keys, values = map(Tensor.of, SupportsCacheAccess.require(engine).norms(sequence, layer))
                 return self._placed({"keys": keys, "values": values}, layer)
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
-                return self._result(engine.require(SupportsProbes).unembed(residuals.floats()))
+                return self._result(SupportsProbes.require(engine).unembed(residuals.floats()))
         return WorkerResult()
 
     def _result(self, output: DeviceArray | Exception) -> WorkerResult:
@@ -146,7 +146,7 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
 
     def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
         given = [each.probe for each in segments]
-        points = tuple(each and ProbePoints(each.points, tuple(each.queries)) for each in given)
+        points = tuple(ProbePoints(each.points, tuple(each.queries)) if each else None for each in given)
         probes = [each and LeaderProbe(each, self._collectives, self.layer_facts) for each in given]
         command = Forward(tuple(map(_on_wire, segments)), points, self._vitals.requests, self._vitals.warm)
         try:

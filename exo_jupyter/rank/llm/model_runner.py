@@ -48,11 +48,11 @@ def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
         case Shorten(sequence, length):
             engine.rewind(sequence, length)
         case Drop(sequence, positions):
-            engine.require(SupportsCacheAccess).evict(sequence, positions)
+            SupportsCacheAccess.require(engine).evict(sequence, positions)
         case Create(sequence, length, positions):
-            engine.require(SupportsCacheAccess).create(sequence, length, positions)
+            SupportsCacheAccess.require(engine).create(sequence, length, positions)
         case Write(sequence, layer, tensors):
-            engine.require(SupportsCacheAccess).write(sequence, layer, tensors)
+            SupportsCacheAccess.require(engine).write(sequence, layer, tensors)
 
 
 PendingResult = Callable[[], StepResult]  # waits for the device
@@ -117,7 +117,7 @@ class ModelRunner:
             with self._vitals.working((begin.request,)):
                 run.probes = ShardProbes(begin.probes, self._place.layers, self._hooks.begin(begin))
                 if not run.probes.is_empty:  # or they would be passed over, and the logits look right
-                    self._engine.require(SupportsProbes)
+                    SupportsProbes.require(self._engine)
                 if begin.sampling and self._place.is_last:
                     run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
         except Exception as error:
@@ -177,11 +177,11 @@ class ModelRunner:
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
             case Read(sequence, layer) if layer in place.layers:
-                tensors = engine.require(SupportsCacheAccess).read(sequence, layer)
+                tensors = SupportsCacheAccess.require(engine).read(sequence, layer)
                 return None, [Found(name, layer, each) for name, each in tensors.items()]
             case Norms(sequence, layers, name):
                 ours, index = (layer for layer in layers if layer in place.layers), name == "values"
-                norms = ((n, engine.require(SupportsCacheAccess).norms(sequence, n)[index]) for n in ours)
+                norms = ((n, SupportsCacheAccess.require(engine).norms(sequence, n)[index]) for n in ours)
                 return None, [Found(name, layer, Tensor.of(each)) for layer, each in norms]
         return None, ()
 

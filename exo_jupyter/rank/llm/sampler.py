@@ -244,7 +244,7 @@ def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
 def likeliest(engine: Engine, command: Unembed) -> list[Found]:
     """The logit lens: tokens and their probabilities, each [rows, top_k], the likeliest first."""
     xp, count = engine.xp, command.top_k
-    logits = engine.require(SupportsProbes).unembed(command.residuals.floats())
+    logits = SupportsProbes.require(engine).unembed(command.residuals.floats())
     chosen = xp.argpartition(logits, logits.shape[-1] - count, axis=-1)[:, -count:]
     logprobs = engine.fetch(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=-1))
     tokens = engine.fetch(chosen).astype(np.int64)

@@ -1,0 +1,215 @@
+"""An engine that has only the core runs a model, and whatever else is asked of it is refused by name."""
+
+from pkgutil import resolve_name
+
+import numpy as np
+import pytest
+
+from exo_jupyter.engines import registry
+from exo_jupyter.engines.base import Capability, Engine, Shard, SupportsTensorParallel, TensorShare
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.protocol.arrays import Boundary, Tensor
+from exo_jupyter.protocol.errors import LoadError, RequestError
+from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
+from exo_jupyter.protocol.llm.requests import Sampling, TraceRequest
+from exo_jupyter.protocol.messages import step
+from exo_jupyter.protocol.model_spec import LayerFacts, Portion
+from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
+from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
+from exo_jupyter.rank.interventions.validate import plan_captures, resolve
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
+from exo_jupyter.rank.runtime.vitals import Vitals
+from tests.engines.conformance import LAYERS, TOKENS, close
+from tests.support.plain import Plain
+from tests.support.ranks import in_thread, in_threads
+
+NO_PROBES = "the plain engine has no probes (engine='mlx' has)"
+NO_CACHE_ACCESS = "the plain engine has no cache access (engine='mlx' has)"
+PROMPT = TOKENS[:9]
+
+
+class PlainEngine(Engine):
+    """The smallest engine. `Plain` runs all layers, so a shard puts its input in and takes its output out."""
+
+    name, weight_bytes = "plain", 0
+
+    def __init__(self, checkpoint, shard, report):
+        self._empty, self._config, self._shard = Plain(checkpoint.folder), checkpoint.config, shard
+        self._sequences = {}
+
+    def forward(self, segments):
+        return [self._run(segment) for segment in segments]
+
+    def _run(self, segment):
+        layers, residuals = self._shard.layers, {}
+
+        def splice(site, layer, values, positions):
+            residuals[site, layer] = values
+            return (
+                segment.hidden.tensors[0].floats()[0]
+                if (site, layer + 1) == ("residual", layers.start)
+                else None
+            )
+
+        plain = self._sequences.get(segment.sequence, self._empty).fork()
+        plain.rewind(plain.length - segment.start)
+        logits = plain.extend(segment.tokens, splice)
+        if not segment.reread:
+            self._sequences[segment.sequence] = plain
+        if layers.stop < self._config["num_hidden_layers"]:
+            return Boundary((Tensor.of(residuals["residual", layers[-1]][None].astype(np.float32)),))
+        return logits[list(segment.rows)].astype(np.float32)
+
+    def free(self, sequence):
+        self._sequences.pop(sequence, None)
+
+    def fork(self, source, target, length):
+        self._sequences[target] = self._sequences[source].fork()
+        self.rewind(target, length)
+
+    def rewind(self, sequence, length):
+        self._sequences[sequence].rewind(self._sequences[sequence].length - length)
+
+    def layer_facts(self, layer):
+        return LayerFacts("keys", "keys and values", self._config["hidden_size"])
+
+    def cache_bytes(self, sequence=None):
+        held = [plain for number, plain in self._sequences.items() if sequence in (None, number)]
+        return sum(2 * plain.keys(layer).nbytes for plain in held for layer in self._shard.layers)
+
+
+class SlicedEngine(PlainEngine, SupportsTensorParallel):
+    """It has that one capability, and divides only the logits."""
+
+    def forward(self, segments):
+        return [each[:, slice(*self._shard.share.portion.vocabulary)] for each in super().forward(segments)]
+
+    def cache_slices(self, layer):
+        return {}
+
+
+class Ranks:
+    """A model runner for each engine. A command passes through them all, as it does in a pipeline."""
+
+    def __init__(self, engines):
+        self.capabilities = ModelCapabilities(
+            [engine.describe(layer) for layers, engine in engines.items() for layer in layers]
+        )
+        self._runners = [
+            ModelRunner(engine, RankPosition(rank, layers, layers.stop == LAYERS.stop), Vitals(), None)
+            for rank, (layers, engine) in enumerate(engines.items())
+        ]
+
+    def execute(self, command):
+        message = step.PipelineMessage(command)
+        for runner in self._runners:
+            message = message and runner.execute(message)
+        return message and message()
+
+    def run(self, sequence, start, tokens, readout="logits", **begin):
+        rows = tuple(range(len(tokens))) if readout == "logits" else (len(tokens) - 1,)
+        self.execute(step.Begin(sequence, 0, **begin))
+        result = self.execute(step.Step((step.StepSegment(sequence, start, tuple(tokens), readout, rows),)))
+        self.execute(step.Conclude(sequence))
+        return result.outcomes[0]
+
+
+@pytest.fixture
+def load(folders, monkeypatch):
+    def load(name, layers=LAYERS, share=None):
+        shard = Shard(layers, "float32", share=share)
+        return registry.make_engine(name, Checkpoint(folders["full"]), shard, lambda *_: None)
+
+    monkeypatch.setitem(registry.ENGINES, "plain", f"{__name__}:PlainEngine")
+    monkeypatch.setitem(registry.ENGINES, "sliced", f"{__name__}:SlicedEngine")
+    return load
+
+
+@pytest.fixture(params=["alone", "before mlx", "after mlx", "tensor parallel"])
+def ranks(request, load):
+    """Layer 2 is on the plain engine in each."""
+    if request.param != "tensor parallel":
+        names = {
+            "alone": {LAYERS: "plain"},
+            "before mlx": {range(3): "plain", range(3, 4): "mlx"},
+            "after mlx": {range(2): "mlx", range(2, 4): "plain"},
+        }[request.param]
+        yield Ranks({layers: load(name, layers) for layers, name in names.items()})
+        return
+    group = MemoryTransport.group(2, "tensor")
+    first, second = (Collectives(transport, Vitals()) for transport in group)
+    own, other = (
+        load("sliced", share=TensorShare(Portion((0, 0), (0, 0), columns), peers))
+        for columns, peers in [((0, 100), first), ((100, 320), second)]
+    )
+    following = in_thread(TensorParallelWorker(other, second).follow, Vitals())
+    yield Ranks({LAYERS: TensorParallelEngine(own, first, Vitals())})
+    first.broadcast(step.Exit())
+    following.result(60)
+    in_threads(MemoryTransport.close, group)
+
+
+def test_the_core_alone_prefills_forks_rewinds_and_samples(ranks, folders):
+    expected = Plain(folders["full"]).extend(PROMPT)
+    close(ranks.run(0, 0, PROMPT).values.floats(), expected)
+    ranks.execute(step.Fork(1, 0, 6))
+    ranks.execute(step.Shorten(0, 4))
+    close(ranks.run(0, 4, PROMPT[4:]).values.floats(), expected[4:])
+    assert ranks.run(1, 6, PROMPT[6:], "sample", sampling=Sampling(seed=0)).token == expected[-1].argmax()
+    ranks.execute(step.Free(0))
+    (sizes,) = ranks.execute(step.Measure((0, 1))).found
+    assert {tuple(each.values.raw() > 0) for each in sizes} == {(False, True)}
+
+
+def test_rank_0_refuses_what_the_engine_lacks_before_any_work(ranks):
+    with pytest.raises(RequestError) as edit:
+        resolve([EditSpec("Ablate", 2, "residual")], ranks.capabilities, range(9))
+    assert NO_PROBES in str(edit.value)
+    for capture in (None, ("residual",)):
+        with pytest.raises(RequestError) as trace:
+            plan_captures(TraceRequest("", capture, (2,), None, (), 10**9), ranks.capabilities, 9, 9, 320)
+        assert NO_PROBES in str(trace.value)
+    assert NO_CACHE_ACCESS in ranks.capabilities.why_not("evict")
+    assert NO_CACHE_ACCESS in ranks.capabilities.why_not("save")
+    assert not ranks.capabilities.why_not("rewind")
+
+
+def test_a_rank_refuses_it_too_and_passes_nothing_over(ranks, folders):
+    edits = Probes((EditSpec("Ablate", 2, "residual"),))
+    assert NO_PROBES in ranks.run(1, 0, PROMPT, probes=edits).message
+    ranks.run(0, 0, PROMPT[:5])
+    for query in (step.Read(0, 2), step.Norms(0, tuple(LAYERS), "keys")):
+        assert NO_CACHE_ACCESS in ranks.execute(query).outcomes[0].message
+    close(ranks.run(0, 5, PROMPT[5:]).values.floats(), Plain(folders["full"]).extend(PROMPT)[5:])
+    ranks.execute(step.Drop(0, (1,)))
+    assert NO_CACHE_ACCESS in ranks.run(0, 9, [1]).message
+
+
+def test_the_logit_lens_needs_probes(load):
+    lens = step.Unembed(Tensor.of(np.ones((1, 64), np.float32)), 1)
+    assert NO_PROBES in Ranks({LAYERS: load("plain")}).execute(lens).outcomes[0].message
+
+
+def test_the_other_engine_of_a_pipeline_keeps_its_capabilities(load, folders):
+    ranks = Ranks({range(2): load("mlx", range(2)), range(2, 4): load("plain", range(2, 4))})
+    edits = resolve([EditSpec("Ablate", 1, "mlp_output")], ranks.capabilities, range(9))
+    plain = Plain(folders["full"])
+    expected = plain.extend(PROMPT, lambda *at: 0 * at[2] if at[:2] == ("mlp_output", 1) else None)
+    close(ranks.run(0, 0, PROMPT, probes=Probes(edits)).values.floats(), expected)
+    (found,) = ranks.execute(step.Read(0, 1)).found
+    close(next(each.values for each in found if each.name == "keys").floats(), plain.keys(1))
+
+
+def test_a_tensor_split_is_refused_before_the_engine_loads(load, monkeypatch):
+    monkeypatch.delattr(PlainEngine, "__init__")
+    with pytest.raises(LoadError, match=r"the plain engine has no tensor parallelism \(engine='mlx' has\)"):
+        load("plain", share=TensorShare(Portion((0, 2), (0, 64), (0, 100)), None))
+
+
+@pytest.mark.parametrize("capability", Capability.__subclasses__())
+def test_the_engine_that_a_refusal_names_has_the_capability(capability):
+    engine = resolve_name(registry.ENGINES[capability.offered_by])
+    assert issubclass(engine, capability)
+    assert engine.name == capability.offered_by
