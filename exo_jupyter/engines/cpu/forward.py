@@ -7,12 +7,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from exo_jupyter.engines.base import Peers, Probe, Segment
-from exo_jupyter.engines.cpu.all_reduce import AllReduces
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.layer_store import new_stores
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.program import ProbePoint
 from exo_jupyter.engines.cpu.records import Kind, Operation, address, packed, padded
+from exo_jupyter.engines.cpu.thread_pool import AllReduces
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import Site

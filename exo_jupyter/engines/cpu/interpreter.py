@@ -6,7 +6,6 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.cpu.all_reduce import AllReduces
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.records import (
@@ -23,7 +22,7 @@ from exo_jupyter.engines.cpu.records import (
     words,
 )
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.cpu.thread_pool import ThreadPool
+from exo_jupyter.engines.cpu.thread_pool import AllReduces, ThreadPool
 from exo_jupyter.protocol.arrays import Floats
 
 _RunOperations = Callable[[NDArray[np.void]], None]  # runs some operations

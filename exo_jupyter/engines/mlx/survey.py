@@ -15,8 +15,7 @@ from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
 from exo_jupyter.engines.mlx.loading.model_args import check_settings, reads_recorded
 from exo_jupyter.engines.mlx.loading.weights import check_tensors
 from exo_jupyter.engines.mlx.parallel import dense_slices
-from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, trace
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, structure_of, trace
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, dry_run
 from exo_jupyter.engines.shard_constraints import dense_division

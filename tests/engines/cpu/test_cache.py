@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.pages import mapped_zeros
+from exo_jupyter.engines.cpu.kv_cache.layer_store import mapped_zeros
 from exo_jupyter.engines.cpu.support import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError

@@ -1,10 +1,13 @@
-"""The memory of one layer's keys and values."""
+"""Holds one layer's keys and values, in memory that, unlike malloc's, goes back to the system at once."""
 
+import contextlib
+import mmap
+import weakref
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
-from exo_jupyter.engines.cpu.pages import mapped_zeros
 from exo_jupyter.engines.cpu.records import PANEL, LayerCache, address, padded
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.arrays import Floats
@@ -59,3 +62,24 @@ def new_stores(spec: Spec, slots: Sequence[range]) -> list[LayerStore]:
     floats = spec.kv_heads * (spec.head_dim + padded(spec.head_dim))
     memory = mapped_zeros([floats * len(each) for each in slots])
     return [LayerStore(spec, *each) for each in zip(slots, memory, strict=True)]
+
+
+def mapped_zeros(counts: Sequence[int]) -> list[Floats]:
+    """Arrays that take memory only once they are written, and that are released one by one.
+
+    They share a mapping so that it can have huge pages. Small ones take longer to fault in than to fill.
+    """
+    sizes = [padded(4 * max(count, 1), mmap.PAGESIZE) for count in counts]
+    if not sizes:
+        return []
+    try:
+        memory = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"There is no room for a cache of {sum(sizes) / 1e6:.0f} MB.") from error
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    arrays = []
+    for count, size, end in zip(counts, sizes, accumulate(sizes), strict=True):
+        arrays.append(np.frombuffer(memory, np.float32, count, end - size))
+        weakref.finalize(arrays[-1], memory.madvise, mmap.MADV_DONTNEED, end - size, size).atexit = False
+    return arrays

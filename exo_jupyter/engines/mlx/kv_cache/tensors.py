@@ -10,8 +10,7 @@ from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, SequenceCaches, named_arrays
 from exo_jupyter.engines.mlx.parallel import boundary
-from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
+from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, structure_of
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 

@@ -17,8 +17,7 @@ from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import Place, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.parallel import boundary
-from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow
+from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
 
