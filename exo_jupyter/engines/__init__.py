@@ -1,1 +1,1 @@
-"""Internal: an engine holds one shard of a model and its caches."""
+"""The engines, each of which runs one shard of a model and holds its KV caches."""

@@ -22,7 +22,7 @@ Report = Callable[[str, int, int], None]  # loading progress: what is being done
 
 
 class PreparedSum(NamedTuple):
-    """A sum of one shape, for native code to make again and again. The functions are MPI's, by address."""
+    """An all-reduce of one shape, for native code to repeat. The functions are MPI's, by address."""
 
     start: int  # Startall(count, requests): sends this rank's term, and receives the others
     test: int  # Testall(count, requests, flag, statuses)
@@ -34,7 +34,7 @@ class PreparedSum(NamedTuple):
 
 
 class Peers(Protocol):
-    """The ranks of a tensor split, this one among them."""
+    """The ranks of a tensor split, this one among them, as an engine needs them for its all-reduces."""
 
     rank: int
     size: int
@@ -43,10 +43,10 @@ class Peers(Protocol):
         """Replace `values` by their sum over all ranks. Each makes the same calls in the same order."""
 
     def prepare(self, shape: tuple[int, ...]) -> PreparedSum | None:
-        """Valid until the next call. None if that shape is better left to `all_reduce`."""
+        """Set up an all-reduce, valid until the next call. None if that shape is left to `all_reduce`."""
 
     def finish(self, prepared: PreparedSum, total: Floats) -> None:
-        """After its `start`: wait for as long as it takes, and write the sum."""
+        """Wait for a prepared all-reduce that has been started, however long, and write the sum."""
 
 
 class TensorShare(NamedTuple):
@@ -80,7 +80,7 @@ class Probe(Protocol):
 
     @property
     def points(self) -> frozenset[tuple[Site, int]]:
-        """Each is visited exactly once, in the model's order. All lie in this shard, and are served."""
+        """The sites that it wants, all served by this shard. Each is visited once, in the model's order."""
 
     @property
     def queries(self) -> Sequence[int]:

@@ -16,7 +16,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def read_rope(parameters: Mapping[str, Any], model_type: str, context: int | None) -> Rope:
-    """From transformers' `rope_parameters`. As there, keys that this kind has no use for are passed over."""
+    """Read transformers' `rope_parameters`. As there, keys that this kind has no use for are passed over."""
     given = ConfigReader(parameters)
     base, fraction = given.positive("rope_theta"), given.positive("partial_rotary_factor", 1)
     if base <= 1:
@@ -48,7 +48,7 @@ def read_rope(parameters: Mapping[str, Any], model_type: str, context: int | Non
 
 
 def frequencies(rope: Rope, dims: int) -> Doubles:
-    """[dims / 2], in radians for each position. `dims` are those that it covers."""
+    """The radians for each position, [dims / 2]. `dims` are the dimensions that it covers."""
     pairs = np.arange(dims // 2, dtype=np.float64)
     plain: Doubles = rope.base ** (-2 * pairs / dims)
     match rope.scaling:
@@ -99,7 +99,7 @@ def _yarn(given: ConfigReader, base: float, fraction: float, context: int | None
 def _longrope(
     given: ConfigReader, base: float, fraction: float, context: int | None, model_type: str
 ) -> Rope:
-    """One token beyond the original length turns every earlier row by the long factors, so we stop there."""
+    """Read a LongRoPE. It stops at the original length, beyond which every row turns by the long factors."""
     original = given.count(_ORIGINAL, least=2)
     short, long = given.numbers("short_factor"), given.numbers("long_factor")
     usual = math.sqrt(1 + math.log(max(_stretch(given, context), 1), original))

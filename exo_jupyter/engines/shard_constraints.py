@@ -17,7 +17,7 @@ def dense_division(
     output_group: int,
     down_group: int,
 ) -> TensorSplit:
-    """The groups are the inputs that share a scale in the two matrices whose inputs are divided, or 1."""
+    """Its tensor splits. A group is the inputs that share a scale, in a matrix divided by inputs, or 1."""
     sharing = heads // kv_heads
     step = math.lcm(sharing * head_dim, output_group) // head_dim
     attention = 2 * (heads + kv_heads) * head_dim

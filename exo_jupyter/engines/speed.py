@@ -49,7 +49,7 @@ def measure(name: str, threads: int, bits: int) -> float:
 
 
 def _write_zeros(folder: Path, layers: range, bits: int) -> None:
-    """A sparse file, which takes no room on the disk. Zeros are no quicker to multiply than other numbers."""
+    """Write a model as a sparse file, which takes no room. Zeros are no quicker to multiply than others."""
     config = _CONFIG | {"num_hidden_layers": len(layers)}
     shapes, packed = read_spec(describe(config), tensors=()).shapes(layers), {}
     if bits < 16:

@@ -15,7 +15,7 @@ class Llama3Scaling(Message, frozen=True):
 
 
 class YarnScaling(Message, frozen=True):
-    """The same, with a ramp that is linear in the pair's index."""
+    """Slows pairs down as Llama 3's scaling does, but with a ramp that is linear in the pair's index."""
 
     factor: float
     original_context: float
@@ -49,7 +49,7 @@ class Rope(Record, frozen=True):
 
 
 class Description(Record, frozen=True):
-    """For a model type that transformers lacks, the settings are as written and the rest is mostly empty."""
+    """A config as read. For a type that transformers lacks, the settings are as written, and little else."""
 
     model_type: str
     settings: dict[str, Any]  # of the text decoder, with transformers' defaults and in its spelling

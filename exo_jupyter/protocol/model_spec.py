@@ -74,7 +74,7 @@ class TensorSplit(Record, frozen=True):
     reason: str  # why there are no others, as a clause
     heads: int = 0
     constraints: ShardConstraints | None = None
-    equal: tuple[EqualSlice, ...] = ()  # without a grain
+    equal: tuple[EqualSlice, ...] = ()  # without constraints
 
     @property
     def counts(self) -> list[int]:

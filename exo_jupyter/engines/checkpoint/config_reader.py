@@ -1,4 +1,4 @@
-"""Reading a config so that no setting goes unnoticed."""
+"""Reads a config so that no setting goes unnoticed."""
 
 import math
 import re
@@ -88,5 +88,5 @@ def is_inert(name: str) -> bool:
 
 
 def first_count(config: Mapping[str, Any], *names: str) -> int:
-    """Families spell the same setting in many ways. 0 if it is not there."""
+    """The first of these spellings of a setting that the config has as a positive integer, or 0."""
     return next((config[name] for name in names if isinstance(config.get(name), int) and config[name] > 0), 0)

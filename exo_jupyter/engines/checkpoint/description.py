@@ -35,7 +35,7 @@ _MISTYPED = re.compile(r"Field '(\w+)' expected (\w+), got")
 
 
 def describe(written: Config) -> Description:
-    """Raises Unsupported for a config that is not valid.
+    """Read a config into a Description. Raises Unsupported if it is not valid.
 
     Importing transformers takes longer than the rest of a small model's load, so the result is kept.
     """
@@ -128,7 +128,7 @@ def _defaults(kind: type) -> Config:
 
 
 def _windows(description: Description, kinds: list[str | None]) -> tuple[int, ...]:
-    """Without `layer_types`, a window holds for every layer of a family that has one, and for no other."""
+    """Each layer's window. Without `layer_types`, it holds for all layers of a family that has one."""
     config = description.config
     declared = description.aliases.get("sliding_window", "sliding_window") in description.defaults
     everywhere = declared and config.get("sliding_window") is not None
@@ -187,7 +187,7 @@ def _parse(written: Config) -> Any:
         return None
     try:
         # transformers has no public way to decode its spelling of infinity, other than from a file.
-        values = _updated(PreTrainedConfig._decode_special_floats(copy.deepcopy(written)))
+        values = _updated(PreTrainedConfig._decode_special_floats(copy.deepcopy(written)))  # noqa: SLF001
         return _leniently(CONFIG_MAPPING[kind], values | {"model_type": kind})
     except Exception as error:  # its checks raise every kind
         cause = " ".join(str(error.__cause__ or error).split())[:300]

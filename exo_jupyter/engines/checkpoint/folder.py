@@ -18,7 +18,8 @@ _COMPARED_BYTES = 1 << 22  # at a time
 
 
 class Checkpoint(WeightFiles):
-    """
+    """A model folder as every engine sees it: its config, read once, and the headers of its weights.
+
     Attributes:
         written: config.json, before any reading.
         config: The description's settings.
@@ -54,7 +55,7 @@ class Checkpoint(WeightFiles):
         return 0 < n_layers <= layer < n_layers + first_count(self.config, "num_nextn_predict_layers")
 
     def _with_head(self, description: Description, names: list[str]) -> Description:
-        """As in transformers, a head in the files counts for more than `tie_word_embeddings`."""
+        """Settle whether the head is tied. As in transformers, the files count for more than the config."""
         outside = sorted(name for name in names if layer_of(name) is None and not name.endswith(".bias"))
         head, embedding = (list(filter(kind.search, outside)) for kind in (HEAD, EMBEDDING))
         levels = (self.written, self.written.get("text_config") or {})
@@ -71,7 +72,7 @@ class Checkpoint(WeightFiles):
         return replace(description, tied=False, warning=warning if any(stated[:1]) else "")
 
     def _are_copies(self, names: list[str], originals: list[str]) -> bool:
-        """Tensors that cannot be read here may differ."""
+        """Whether these tensors equal those. Any that cannot be read here may differ."""
         infos = [[self.tensors.get(name) for name in each] for each in (names, originals)]
         return len(names) == len(originals) and all(
             first and second and {first.file, second.file} <= {*self.files} and _equal(first, second)

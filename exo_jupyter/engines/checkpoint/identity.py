@@ -39,19 +39,19 @@ def identified_layers(
     describe: Callable[[int], LayerFacts],
     report: Report,
 ) -> tuple[Layer, ...]:
-    """Call it once the engine has loaded."""
+    """The facts and the digests of a shard's layers. Call it once the engine has loaded."""
     digests = layer_digests(checkpoint, layers, is_last, report)
     return tuple(map(Layer, map(describe, layers), digests, _sampled_digests(checkpoint, layers, is_last)))
 
 
 def outline(checkpoint: Checkpoint, layers: tuple[Layer, ...]) -> Outlined:
-    """`layers` are those of all ranks."""
+    """What rank 0 tells clients about the whole model. `layers` are those of all ranks."""
     settings = _setting_digests(checkpoint), _settings_digest_v1(checkpoint)
     return Outlined(layers, *settings, _was_right_in_v1(checkpoint))
 
 
 def _setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
-    """One for each setting, since a later transformers may declare more. Those that it lacks share one."""
+    """A digest for each setting, as a later transformers may declare more. Those that it lacks share one."""
     description = checkpoint.description
     settings = {name: value for name, value in description.settings.items() if name not in _INCIDENTAL}
     named: dict[str, Any] = {"model_type": description.model_type, "bits": checkpoint.bits}
@@ -66,7 +66,7 @@ def _setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _was_right_in_v1(checkpoint: Checkpoint) -> bool:
-    """Only for what no correction has touched on either engine. A file itself tells of a missed window."""
+    """Whether no correction has touched this model on either engine. A file tells of a missed window."""
     description, config = checkpoint.description, checkpoint.config
     if description.model_type == "gpt2":
         usual = {"activation_function": "gelu_new", "scale_attn_weights": True}

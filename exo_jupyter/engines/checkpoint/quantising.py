@@ -10,7 +10,7 @@ _STORED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def cast_of(checkpoint: Checkpoint) -> str | None:
-    """Converting begins by casting every float to the type that the config names, if it names one."""
+    """The type that converting first casts every float to: the one that the config names, if any."""
     config = checkpoint.written
     named = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
     return _STORED.get(str(named)) if checkpoint.bits else None

@@ -38,7 +38,7 @@ _Tensors = list[tuple[str, TensorInfo]]  # each tensor with its role
 
 
 def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: Report) -> list[str]:
-    """The first layer's covers the embedding, and the last one's the head.
+    """A digest for each layer. The first layer's covers the embedding, and the last one's the head.
 
     Call it once the engine has loaded: it raises LoadError if a file has changed since its header was read.
     """
@@ -57,7 +57,7 @@ def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: 
 
 
 def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[_Tensors]:
-    """Libraries differ in what they call the model and its ends, but not in the names within a layer."""
+    """Each layer's tensors, by their names within it: libraries differ only in the rest of the name."""
     roles: dict[int, list[tuple[str, str]]] = {layer: [] for layer in layers}
     for name in checkpoint.names:
         if (layer := layer_of(name)) is not None and layer in roles:
@@ -108,7 +108,7 @@ def _check_unchanged(checkpoint: Checkpoint, files: Iterable[Path]) -> None:
 
 
 def _tensor_digests(infos: Iterable[TensorInfo], report: Report) -> dict[TensorInfo, str]:
-    """Each report tells the watchdog of progress, so there is none while no byte is read."""
+    """Digest tensors in threads. A report tells the watchdog of progress, so none comes without any."""
     done = dict.fromkeys(infos, 0)
     total, told = sum(info.nbytes for info in done), 0
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:

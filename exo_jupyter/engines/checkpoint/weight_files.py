@@ -40,7 +40,7 @@ class Stamp(NamedTuple):
         return cls(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
     def has_contents_of(self, other: Self) -> bool:
-        """Network file systems may renumber their inodes at any time."""
+        """Whether it is unchanged. The inode is left out: network file systems may renumber at any time."""
         return (self.size, self.modified) == (other.size, other.modified)
 
 
@@ -55,7 +55,7 @@ def name_in_layer(tensor_name: str) -> str:
 
 
 class WeightFiles:
-    """Reads headers only. A damaged or absent file is an error just for whoever needs a tensor from it.
+    """Finds tensors by the files' headers. A bad file is an error only for whoever needs a tensor from it.
 
     Attributes:
         tensors: Every tensor whose header could be read, even in a truncated file.
@@ -104,7 +104,7 @@ class WeightFiles:
         return info
 
     def require_headers(self) -> None:
-        """A file whose header cannot be read may hold any tensor."""
+        """Raise LoadError for a file whose header cannot be read, since it may hold any tensor."""
         for file in sorted(self.damaged.keys() - {info.file for info in self.tensors.values()}):
             self._require_intact(file)
 

@@ -31,7 +31,7 @@ def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
 
 
 def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> WeightMap:
-    """`active_share` is the share of the routed experts that each token runs."""
+    """Sort and size the tensors. `active_share` is the share of the routed experts that each token runs."""
     files = checkpoint.index | {name: info.file for name, info in checkpoint.tensors.items()}
     sizes = defaultdict(
         int, {name: sum(held_bytes(checkpoint, info)) for name, info in checkpoint.tensors.items()}

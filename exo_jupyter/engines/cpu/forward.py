@@ -1,4 +1,4 @@
-"""One pass of a ragged batch through a shard's layers, which pauses for probes and for sums over ranks."""
+"""Takes a ragged batch through a shard's layers, and pauses for probes and for all-reduces."""
 
 import math
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ class SegmentState:
 
 
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:
-    """Leaves a state or an error in each Work. Their caches have the new rows, but not the new length."""
+    """Run a batch, leaving a state or an error in each. Caches get the new rows, but not the new length."""
     spec, program = interpreter.spec, interpreter.program
     table = interpreter.table(sum(len(work.tokens) for work in batch))
     parts: list[Floats] = []

@@ -1,4 +1,4 @@
-"""Running a shard's operations on a table of tokens."""
+"""Runs a shard's operations on a table of tokens."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -43,7 +43,7 @@ class Interpreter:
         self._geometry = address(program.geometry)
 
     def table(self, rows: int) -> Floats:
-        """The next call may return the same memory."""
+        """Room for the activations of so many tokens. The next call may return the same memory."""
         if rows <= len(self._table):
             return self._table[:rows]
         table = aligned_zeros(rows, self._table.shape[1])
@@ -58,7 +58,7 @@ class Interpreter:
         owners: object,
         sums: AllReduces | None = None,
     ) -> _RunOperations:
-        """`table` has a row for each token of each sequence. `owners` holds all that they point to."""
+        """Prepare runs on `table`, which has a row for each token. `owners` holds all that they point to."""
         spec = self.spec
         group = spec.heads // spec.kv_heads
         length = max(1, _SPAN_QUERIES // group)

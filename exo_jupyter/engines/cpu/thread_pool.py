@@ -17,7 +17,7 @@ _Job = tuple[tuple[int, int, int, int], object]
 
 
 class AllReduces:
-    """Of `values`, the columns of the pass's table that every SUM names.
+    """The all-reduces of one pass. They sum `values`, the columns of its table that every SUM names.
 
     Attributes:
         exchange: The address of the kernels' Exchange, or 0 if they must leave each sum to `complete`.
@@ -34,7 +34,7 @@ class AllReduces:
             self.exchange = address(self._record)
 
     def complete(self) -> None:
-        """The sum that the kernels have given up on."""
+        """Finish the all-reduce that the kernels have given up on."""
         if self._prepared:
             self._peers.finish(self._prepared, self._values)
         else:
@@ -42,7 +42,7 @@ class AllReduces:
 
 
 class ThreadPool:
-    """The calling thread and `size - 1` helpers, which sleep if the next run is long in coming."""
+    """Runs operations on the calling thread and `size - 1` helpers, which sleep between distant runs."""
 
     def __init__(self, kernels: Kernels, size: int) -> None:
         self.size = size

@@ -39,6 +39,8 @@ class _Pass(greenlet):
 
 
 class BatchedPasses:
+    """Runs several passes of one model as a batch."""
+
     def __init__(self, model: Model, *, dense: bool = False) -> None:
         """Make it before any matrix is given another way to compute its product.
 
@@ -55,7 +57,7 @@ class BatchedPasses:
         self._matrices += [(layer.mlp, "__call__") for layer in model.layers] if dense else []
 
     def run(self, passes: Sequence[Callable[[], Result]]) -> list[Result]:
-        """A pass must catch its own exceptions, among them that of a product which it shared."""
+        """Run the passes together. Each must catch its exceptions, even that of a product which it shared."""
         results: dict[int, Result] = {}
         waiting = [
             _Pass(lambda number=number, run=run: results.update({number: run()}))
@@ -76,7 +78,7 @@ class BatchedPasses:
 
     @contextmanager
     def _meeting(self) -> Iterator[None]:
-        """Only for the time of a batch, so that a single stream pays nothing."""
+        """Make passes wait at each matrix. Only during a batch, so that a single stream pays nothing."""
         methods = {(type(module), name) for module, name in self._matrices}
         originals = [(kind, name, getattr(kind, name)) for kind, name in methods]
         for kind, name, method in originals:
@@ -127,7 +129,7 @@ def _is_rows(x: mx.array) -> bool:
 
 
 def _remembering(join: _Join) -> _Join:
-    """Queries, keys and values are made from the same rows, one after another."""
+    """Reuse the last join: queries, keys and values are made from the same rows, one after another."""
     last: tuple[list[mx.array], mx.array] | None = None
 
     def call(inputs: list[mx.array]) -> mx.array:

@@ -26,7 +26,7 @@ _MOST_TRANSPOSED = 32  # rows for which OpenBLAS is up to twice as fast with the
 
 
 def use_blas(model: Model, held: Collection[str]) -> None:
-    """`held` names the weights that were read. Products are computed at once, so no other may be touched."""
+    """Send large products to OpenBLAS. They run at once, so it touches only the `held` weights, as read."""
     if sys.platform != "linux" or mx.default_device() != mx.cpu:
         return
     for name, module in model.named_modules():

@@ -1,4 +1,4 @@
-"""Intercepting calls of a model's layers."""
+"""Intercepts calls of a model's modules, without changing their code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ def override(target: Any, method: str, function: Callable[..., Any]) -> None:
 
 
 def has_method_of(target: Any, kinds: Sequence[type], method: str) -> bool:
-    """Stricter than `isinstance`: a subclass with a method of its own may compute anything."""
+    """Whether it has that method of one of `kinds`. A subclass with its own may compute anything."""
     return any(getattr(type(target), method, None) is getattr(kind, method) for kind in kinds)
 
 

@@ -1,4 +1,4 @@
-"""The ordered stream that rank 0 issues and every rank executes."""
+"""The commands that rank 0 issues in one ordered stream and every rank executes, and their results."""
 
 from typing import Literal
 
@@ -28,7 +28,7 @@ class StepSegment(Record, frozen=True):
 
 
 class Begin(Message, frozen=True):
-    """A request's steps on a sequence stand between a Begin and a Conclude."""
+    """Begins a request's steps on a sequence. A Conclude ends them."""
 
     sequence: int
     request: int
@@ -50,7 +50,7 @@ class Fork(Message, frozen=True):
 
 
 class Shorten(Message, frozen=True):
-    """Also undoes a request that failed beyond `length`."""
+    """Rewinds a sequence. It also undoes a request that failed beyond `length`."""
 
     sequence: int
     length: int
@@ -82,7 +82,7 @@ class Exit(Message, frozen=True):
 
 
 class Conclude(Message, frozen=True):
-    """Yields the attention that was summed, and the request's failure if it had one."""
+    """Ends a request's steps. Yields the attention that was summed, and its failure if it had one."""
 
     sequence: int
     logits: bool = False  # whether the outcome is the last row of logits that was read, [vocab]
@@ -98,7 +98,7 @@ class Choose(Message, frozen=True):
 
 
 class Measure(Message, frozen=True):
-    """Each rank adds Found "bytes", [sequences], with its own number for a layer."""
+    """Asks what caches take. Each rank adds Found "bytes", [sequences], with its own number for a layer."""
 
     sequences: tuple[int, ...]
     checked: int | None = None  # it fails if this sequence is damaged

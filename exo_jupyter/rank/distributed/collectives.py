@@ -24,7 +24,7 @@ _DIRECT_FLOATS = 2**14  # up to here a second exchange costs more than the bytes
 
 
 class Collectives:
-    """Every method returns once its messages have left and arrived."""
+    """Broadcasts, gathers and all-reduces. Every method returns once its messages have left and arrived."""
 
     def __init__(self, transport: Transport, vitals: Vitals) -> None:
         self.rank, self.size = transport.rank, transport.size
@@ -50,8 +50,8 @@ class Collectives:
         return [self.receive(rank, decoder) for rank in self._others]
 
     def all_reduce(self, values: Floats) -> None:
-        """Terms are added in the order of the ranks. So all get the same bits, whatever else is in the batch
-        and whatever the transport, which MPI's own reductions do not promise."""
+        """Sum `values` over the ranks, in place and in their order. So all get the same bits, whatever else
+        is in the batch and whatever the transport, which MPI's own reductions do not promise."""
         own = np.ascontiguousarray(values)
         if self.size == 2 or own.size <= _DIRECT_FLOATS:
             _add_in_order([each.reshape(own.shape) for each in self._exchange([own] * self.size)], values)
@@ -84,7 +84,7 @@ class Collectives:
             self._until(lambda: self._transport.flush() or None)
 
     def _until(self, attempt: Callable[[], Value | None]) -> Value:
-        """It yields before it sleeps, as ranks may share a core."""
+        """Wait for `attempt` to give a value. It yields before it sleeps, as ranks may share a core."""
         self._vitals.held_up, began = True, time.perf_counter()
         while (result := attempt()) is None:
             if (waited := time.perf_counter() - began) < _SPIN_SECONDS:

@@ -55,7 +55,7 @@ _RESULTS = msgspec.msgpack.Decoder(list[WorkerResult])
 
 
 class OutOfStep(BaseException):
-    """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
+    """Ends a rank that has parted from the others. It is no Exception, which would fail only one request."""
 
 
 class TensorParallelWorker:
@@ -89,7 +89,7 @@ class TensorParallelWorker:
         return [self._result(output) for output in self._engine.forward(segments)]
 
     def execute(self, command: WorkerCommand) -> list[WorkerResult]:
-        """Nothing but a step waits for other ranks, so an error here is only the request's."""
+        """Execute any command but a step. None waits for other ranks, so an error is only the request's."""
         try:
             return [self._execute(command)]
         except Exception as error:

@@ -73,7 +73,7 @@ def _row_floats(site: Site, facts: LayerFacts, length: int) -> int:
 def resolve(
     edits: Sequence[EditSpec], capabilities: ModelCapabilities, prompt: range, reach: int = 0
 ) -> tuple[EditSpec, ...]:
-    """`prompt` has the positions of the given tokens. A reply may take them on, up to `reach`."""
+    """Check and normalise edits. `prompt` has the given tokens' positions; a reply may go to `reach`."""
     resolved = []
     for index, edit in enumerate(edits):
         try:

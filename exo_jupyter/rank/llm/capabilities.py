@@ -7,6 +7,8 @@ from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site, layer_ind
 
 
 class ModelCapabilities:
+    """Tells rank 0 whether the model can serve a request, and if not, why."""
+
     def __init__(self, layers: Sequence[LayerFacts]) -> None:
         self.layers = layers
         windows = [(facts.window, layer) for layer, facts in enumerate(layers) if facts.window]
@@ -19,7 +21,7 @@ class ModelCapabilities:
         return layer_index(layer, len(self.layers))
 
     def why_not(self, ability: Ability) -> str:
-        """A clause, or "" if it can."""
+        """Why the model lacks this ability, as a clause, or "" if it has it."""
         return self._unable.get(ability, "")
 
     def why_fixed(self, length: int) -> str:

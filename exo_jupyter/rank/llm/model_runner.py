@@ -1,4 +1,4 @@
-"""Executes the command stream on one shard. It decides nothing."""
+"""The model runner, which executes the command stream on one shard. It decides nothing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,6 +82,8 @@ class _Run:
 
 
 class ModelRunner:
+    """Gives each command to a rank's engine, with its probes and sampler. An error fails only its request."""
+
     def __init__(
         self,
         engine: Engine,

@@ -1,4 +1,4 @@
-"""What the last rank makes of logits. Work is begun on the device first, and fetched later."""
+"""The sampler, and all else that the last rank makes of logits. Work begins on the device, and is fetched."""
 
 import hashlib
 import math
@@ -183,7 +183,7 @@ def _gumbel(xp: ModuleType, tokens: DeviceArray, seed: int, position: int) -> De
 
 @dataclass(frozen=True)
 class PendingReadout:
-    """What will be reported of a slice, while it is still on the device."""
+    """What will be reported of a segment, while it is still on the device."""
 
     values: DeviceArray
     tokens: DeviceArray = None  # for a sample
@@ -219,7 +219,7 @@ def fetch(engine: Engine, readout: PendingReadout) -> Sampled | Values:
 
 
 def _verified(engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
-    """Each token is chosen just as it would be alone, so a draft changes only how soon it is known."""
+    """Verify a speculative draft. Each token is chosen as it would be alone, so only its timing changes."""
     assert segment.tokens
     samples = []
     for row, guess in enumerate([*segment.tokens[1:], None]):

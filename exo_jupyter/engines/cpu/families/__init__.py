@@ -17,7 +17,7 @@ _DESCRIBED = {
 
 
 def read_spec(description: Description, tensors: Collection[str]) -> Spec:
-    """Raises Unsupported unless every setting is understood."""
+    """Read a description into a Spec. Raises Unsupported unless every setting is understood."""
     config = ConfigReader(description.settings)
     family = description.model_type
     if family not in _FAMILIES:

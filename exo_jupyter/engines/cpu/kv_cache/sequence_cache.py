@@ -20,7 +20,7 @@ _FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 @dataclass(frozen=True)
 class CacheSlots:
-    """A sequence holds the positions in `kept`, and all from `unbroken` on."""
+    """Numbers a sequence's rows without gaps. It has the positions in `kept`, and all from `unbroken` on."""
 
     kept: Indices = field(default_factory=lambda: np.zeros(0, np.int64))  # ascending, below `unbroken`
     unbroken: int = 0
@@ -62,7 +62,7 @@ class SequenceCache:
 
     @classmethod
     def holding(cls, spec: Spec, layers: range, length: int, positions: Sequence[int]) -> "SequenceCache":
-        """With zeros in the rows of `positions`."""
+        """A new cache, with zeros in the rows of `positions`."""
         kept = np.array(positions, np.int64)
         if (np.diff(kept, prepend=-1, append=length) < 1).any():
             raise RequestError(f"A cache's positions must ascend, and lie below its length of {length}.")
@@ -115,7 +115,7 @@ class SequenceCache:
         )
 
     def evict(self, positions: Sequence[int]) -> None:
-        """Leaves the cache unusable if it raises MemoryError."""
+        """Drop the rows of these positions. If it raises MemoryError, the cache is unusable."""
         if not all(0 <= position < self.length for position in positions):
             raise RequestError(f"Only positions from 0 to {self.length - 1} can be evicted from this cache.")
         held = self.slots.positions(self.length)

@@ -1,1 +1,1 @@
-"""Reading a shard's weights into the layout that the kernels want."""
+"""Reads a shard's weights into the layout that the kernels want."""

@@ -1,4 +1,4 @@
-"""Casting and quantising by MLX itself, so that the weights are the mlx engine's to the bit.
+"""Casts and quantises with MLX itself, so that the weights are the mlx engine's to the bit.
 
 In NumPy, a bfloat16 is its bits in a uint16.
 """

@@ -21,7 +21,7 @@ def companions(weight: str) -> tuple[str, str]:
 
 
 def packings(checkpoint: Checkpoint, spec: Spec) -> dict[str, Packing]:
-    """By the name of the packed tensor. Raises Unsupported for any other quantisation than MLX's affine."""
+    """How each quantised matrix is packed, by its name. Raises Unsupported for any but MLX's affine way."""
     settings = checkpoint.config.get("quantization")
     if not settings:
         return {}

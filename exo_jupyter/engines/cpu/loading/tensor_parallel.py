@@ -30,7 +30,7 @@ def kv_heads(spec: Spec, portion: Portion) -> range:
 
 
 def narrowed(spec: Spec, portion: Portion) -> Spec:
-    """The biases of the two matrices whose results are summed go to the first rank alone."""
+    """The Spec of one slice. The biases of the two matrices whose results are summed go to rank 0 alone."""
     layout = spec.layout
     once = {layout.output, layout.down} if portion.heads[0] else set()
     return replace(
@@ -44,7 +44,7 @@ def narrowed(spec: Spec, portion: Portion) -> Spec:
 
 
 def kept(spec: Spec, portion: Portion) -> dict[str, Kept]:
-    """For each tensor that is divided, as it would be stored if none were quantised."""
+    """What a slice keeps of each tensor that is divided, as it would be stored if none were quantised."""
     layout, size, mlp, ours = spec.layout, spec.head_dim, range(*portion.mlp), kv_heads(spec, portion)
 
     def features(heads: range, after: int = 0) -> range:

@@ -1,4 +1,4 @@
-"""Reading a shard's tensors a piece at a time, and quantising them on the way if that is asked for."""
+"""Reads a shard's tensors a piece at a time, and quantises them on the way if that is asked for."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from io import BufferedReader
@@ -31,7 +31,7 @@ _REPORT_BYTES = 32 * 1024 * 1024
 
 
 class WeightReader:
-    """Making it checks every tensor, before any is read.
+    """Reads what a shard keeps of each tensor. Making it checks every tensor, before any is read.
 
     Attributes:
         shapes: Of what is kept of the weights, as they would be stored if none were quantised.
@@ -96,7 +96,7 @@ class WeightReader:
         return (cast(piece, held) for piece in pieces)
 
     def _read(self, info: TensorInfo, step: int) -> Iterator[Array]:
-        """In one reused buffer. A mapped file would count towards the rank's memory a second time."""
+        """Read pieces into one buffer. A mapped file would count towards the rank's memory a second time."""
         axis, spans = self._kept.get(info.name) or Kept(0, (range(info.shape[0]),))
         rows = (range(info.shape[0]),) if axis else spans
         buffer = np.empty((min(step, sum(map(len, rows))), *info.shape[1:]), ITEMS[info.dtype])

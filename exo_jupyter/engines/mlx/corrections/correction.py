@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
-    """Any of its functions may raise Unsupported.
+    """Makes mlx-lm's code for one family agree with transformers. Its functions may raise Unsupported.
 
     A setting that mlx-lm's code does not read must have transformers' default, unless it is named here.
     """

@@ -63,7 +63,7 @@ class PrunedCache:
 
 
 def has_rows(cache: Cache) -> bool:
-    """A subclass may lay its rows out in any way, so it does not count."""
+    """Whether its layout of rows is known. A subclass may lay them out in any way, so it does not count."""
     known = type(cache) in (KVCache, RotatingKVCache, ChunkedKVCache, PrunedCache)
     return known and not getattr(cache, "keep", 0)
 
@@ -78,7 +78,7 @@ def stored_positions(cache: Cache) -> Positions:
         return cache.positions
     if isinstance(cache, RotatingKVCache):
         first = max(0, cache.offset - cache.keys.shape[2])
-        return np.roll(np.arange(first, cache.offset), cache._idx)
+        return np.roll(np.arange(first, cache.offset), cache._idx)  # noqa: SLF001 (nothing public has it)
     return np.arange(getattr(cache, "start_position", 0), cache.offset, dtype=np.int64)
 
 
@@ -99,7 +99,7 @@ def places_of(cache: Cache, positions: Positions) -> Positions:
 
 
 def gather(cache: Cache, positions: Positions) -> tuple[mx.array, mx.array]:
-    """Unlike a slice, the result does not keep the cache's buffers alive once it is evaluated."""
+    """Copy these rows. Unlike a view, the result does not keep the buffers alive once it is evaluated."""
     places = places_of(cache, positions)
     return _take_rows(cache.keys, places), _take_rows(cache.values, places)
 

@@ -53,7 +53,7 @@ def can_shadow(cache: Cache) -> bool:
 
 
 def cost_of(cache: Cache) -> CacheCost:
-    """From a cache that has run some tokens."""
+    """What a cache takes in memory, judged from one that has run some tokens."""
     pair = [array for name, array in named_arrays(cache).items() if name in ("keys", "values")]
     if not pair:
         return CacheCost(fixed=sum(array.nbytes for array in arrays_of([cache])))
@@ -83,7 +83,8 @@ class CacheLayout:
 
 
 class SequenceCaches:
-    """
+    """The KV cache of one sequence, as the list of cache objects that mlx-lm's code takes.
+
     Attributes:
         full: The list that the model is called with.
         single: The same caches, in the order of `flatten`.
@@ -101,7 +102,7 @@ class SequenceCaches:
 
     @property
     def nbytes(self) -> int:
-        """Remembered, since every step asks it of every sequence, the idle ones too."""
+        """The memory held. It is remembered, since every step asks it of every sequence, idle ones too."""
         if self._nbytes is None:
             self._nbytes = sum(array.nbytes for array in arrays_of(self._held))
         return self._nbytes
@@ -120,8 +121,8 @@ class SequenceCaches:
             shadow.update_and_fetch(_blank(tokens), _blank(tokens))
 
     def copy(self, *, own_states: bool = False) -> "SequenceCaches":
-        """Each array gets a new handle, since `a[i] = ...` re-points the one it is used on. Buffers are
-        shared until one side writes: MLX updates one in place only for its sole owner.
+        """Fork it. Each array gets a new handle, since `a[i] = ...` re-points the one it is used on.
+        Buffers are shared until one side writes: MLX updates one in place only for its sole owner.
 
         A state may be a view of a whole chunk's activations. With `own_states` it is really copied.
         """
@@ -133,7 +134,7 @@ class SequenceCaches:
 
     @contextmanager
     def undone_on_failure(self) -> Iterator[None]:
-        """Only windows and states are backed up, which are small. A full cache is shortened again."""
+        """Undo a pass that fails. Windows and states, which are small, are backed up; the rest shortened."""
         length = self.length
         bounded = [c for c in self._held + self._shadows if rows.window_of(c) or not rows.has_rows(c)]
         backups = copy.deepcopy(bounded)
@@ -147,7 +148,7 @@ class SequenceCaches:
             raise
 
     def shorten(self, length: int, *, tight: bool = False) -> None:
-        """Lazily. With `tight`, no unused row stays. After a failure some caches are ahead of `length`."""
+        """Rewind, lazily. With `tight`, no unused row stays. After a failure some are ahead of `length`."""
         if not 0 <= length <= self.length:
             raise ValueError(f"A sequence of {self.length} tokens cannot be shortened to {length}.")
         if length < self.length and not all(map(rows.has_rows, self._used())):

@@ -29,6 +29,8 @@ class NamedCache:
 
 @dataclass(frozen=True)
 class CacheTensors:
+    """Reads and writes one layer's caches as named tensors."""
+
     layer: int
     parts: list[NamedCache]
     main: NamedCache | None  # the one whose rows attention looks at
@@ -94,7 +96,7 @@ class CacheTensors:
 
 
 def contents_of(flow: Dataflow, layers: list[nn.Module]) -> list[CacheTensors]:
-    """Every rank keeps the caches that belong to no layer, so they go with each layer that can begin one."""
+    """What each layer holds. All ranks keep the caches of no layer, so they go with each that begins one."""
     firsts = {0, *structure_of(flow).cuts}
     return [_contents(flow, index, layer, index in firsts) for index, layer in enumerate(layers)]
 

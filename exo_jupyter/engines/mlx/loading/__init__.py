@@ -1,1 +1,1 @@
-"""Building mlx-lm's model for a checkpoint, so that it computes what transformers does."""
+"""Builds mlx-lm's model for a checkpoint, so that it computes what transformers does."""

@@ -71,7 +71,7 @@ def mended(model_class: Any, args: Any, description: Description) -> Model:
 
 @contextmanager
 def as_load_error(checkpoint: Checkpoint) -> Iterator[None]:
-    """Model code checks little, and meets a config that it cannot serve with any kind of exception."""
+    """Put failures into words: model code checks little, and meets a bad config with any exception."""
     try:
         yield
     except (LoadError, MemoryError):

@@ -17,7 +17,7 @@ from exo_jupyter.protocol.model_spec import Dtype
 
 
 def resolved(checkpoint: Checkpoint, dtype: Dtype) -> Dtype:
-    """`auto` stands for the stored type, unless the model's activations do not fit it."""
+    """The type to compute in. `auto` stands for the stored one, unless the activations do not fit it."""
     overflows = any(correction.overflows for correction in corrections_for(checkpoint.description))
     return "float32" if dtype == "auto" and overflows and main_dtype(checkpoint) == mx.float16 else dtype
 
@@ -32,7 +32,7 @@ def narrow(model: Model, dtype: Any) -> None:
 
 
 def widen(model: Model) -> None:
-    """To float32. On a CPU the matrices stay as they are stored, since each product widens them anyway."""
+    """Compute in float32. On a CPU the matrices stay as stored, since each product widens them anyway."""
     stay = {}
     if mx.default_device() == mx.cpu:
         kinds = (nn.Linear, nn.Embedding, SwitchLinear)

@@ -35,7 +35,7 @@ class ScaledRoPE(nn.Module):  # type: ignore[misc]
 
 
 def install_ropes(layers: Sequence[nn.Module], ropes: Sequence[Rope | None]) -> None:
-    """mlx-lm's modules still say which layers turn, over how many dimensions, and how those are paired."""
+    """Replace the RoPEs. mlx-lm's still say which layers turn, over how many dimensions, and how paired."""
     found = False
     for layer, rope in zip(layers, ropes, strict=False):
         for owner, name in places_of_ropes(layer):

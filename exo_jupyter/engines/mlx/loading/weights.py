@@ -34,7 +34,8 @@ from exo_jupyter.protocol.model_spec import Dtype
 
 
 class LazyModel:
-    """
+    """Builds a model on a checkpoint's tensors, and later reads those that a shard needs.
+
     Attributes:
         model: Its parameters are unevaluated. Those that the checkpoint cannot supply are still random,
             which only serves to trace it: `read` refuses them.
@@ -57,7 +58,7 @@ class LazyModel:
         head.use_added_head(self.model)
 
     def require_known_head(self) -> None:
-        """Some models tie their head if they find none. With no index, an unreadable file may hold one."""
+        """Refuse if an unreadable file may hold a head: some models tie theirs if they find none."""
         if not self._checkpoint.index:
             self._checkpoint.require_headers()
 

@@ -13,7 +13,7 @@ from exo_jupyter.engines.mlx.kv_cache.rows import window_of
 
 
 def install_windows(model: nn.Module, windows: Sequence[int]) -> None:
-    """A model's loop makes one mask for many layers. Here each takes its own from its cache."""
+    """Give each layer its window, and a mask from its own cache: a model's loop makes one for many."""
     caches = make_prompt_cache(model)
     plain = {
         layer: window

@@ -1,1 +1,1 @@
-"""Dividing mlx-lm's unchanged model code among ranks, for pipeline and tensor parallelism."""
+"""Divides mlx-lm's unchanged model code among ranks, for pipeline and tensor parallelism."""

@@ -1,4 +1,4 @@
-"""Dividing the dense families, the embedding and the head into slices of any size. All of it stays lazy."""
+"""Divides the dense families, the embedding and the head into slices of any size. All of it stays lazy."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def is_dense(model: Model) -> bool:
 
 
 def divide_layer(layer: Any, portion: Portion) -> list[nn.Module]:
-    """Returns the matrices whose results are now only terms of a sum."""
+    """Keep one slice of a layer. Returns the matrices whose results are now only terms of a sum."""
     attention, mlp = layer.self_attn, layer.mlp
     heads, sharing = attention.n_heads, attention.n_heads // attention.n_kv_heads
     for matrix in (attention.q_proj, attention.k_proj, attention.v_proj):
@@ -55,7 +55,7 @@ def ends_of(model: Model) -> list[tuple[Any, str]]:
 
 
 def divide_ends(ends: list[tuple[Any, str]], span: Span, group: TensorParallelGroup) -> None:
-    """The model then makes only these columns of the logits."""
+    """Keep these rows of the embedding and the head, so that the model makes only those logits."""
     modules = [owner[name] for owner, name in ends]
     for module in modules:
         _keep_outputs(module, span, len(module.weight))

@@ -17,7 +17,7 @@ from exo_jupyter.engines.mlx.parallel.boundary import to_host
 
 
 class TensorParallelGroup:
-    """Unless it is `joined` to its peers, a sum is a lazy copy: that serves to trace a model."""
+    """Gives model code its all-reduces. Until `joined` to its peers, one is a lazy copy, fit for tracing."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size

@@ -1,4 +1,4 @@
-"""Running one range of a model's layers through the model's own, unchanged `__call__`.
+"""Runs one range of a model's layers through the model's own, unchanged `__call__`.
 
 Layers before the range become stand-ins that return what the previous shard sent, and the pass is
 abandoned after the range's last layer. MLX is lazy, so an embedding that nothing then uses is never
@@ -38,7 +38,8 @@ _pass: ContextVar[_Pass] = ContextVar("pass")
 
 
 class PipelineStage:
-    """
+    """Makes a whole model run only one rank's layers.
+
     Attributes:
         weights: The names of the parameters that this range needs.
     """

@@ -34,7 +34,7 @@ _PLAIN = {
 
 
 class ModelSlice:
-    """Making it divides `model`, which must still be lazy."""
+    """Narrows `model`, which must still be lazy, to one rank's slice, and knows its place in the whole."""
 
     def __init__(self, model: Model, share: TensorShare, *, plain_head: bool) -> None:
         portion, self._peers = share
@@ -53,7 +53,7 @@ class ModelSlice:
         dry_run(model)
 
     def add_sums(self) -> None:
-        """Call it last, once the matrices have been given their ways to compute a product."""
+        """Add the all-reduces. Call it last, once the matrices have their ways to compute a product."""
         for matrix in self._partial:
             product = type(matrix).__call__
             override(
@@ -65,7 +65,7 @@ class ModelSlice:
         return self._group.joined(self._peers)
 
     def columns(self, logits: mx.array) -> mx.array:
-        """Where the head is not divided, all logits count as rank 0's."""
+        """This rank's columns of the logits. Where the head is not divided, all count as rank 0's."""
         return mx.zeros((len(logits), 0)) if self._repeats else logits
 
     def whole(self, layer: int, facts: LayerFacts) -> LayerFacts:
@@ -95,7 +95,7 @@ class ModelSlice:
 def divide(
     model: Model, portion: Portion, group: TensorParallelGroup, *, plain_head: bool
 ) -> list[nn.Module]:
-    """Returns the matrices whose results need a sum. `plain_head` vouches that each logit stands alone."""
+    """Keep one slice. Returns the matrices that need a sum. With `plain_head`, each logit stands alone."""
     ends, before = dense_slices.ends_of(model) if plain_head else [], dict(tree_flatten(model.parameters()))
     with mx.stream(mx.cpu), unevaluated():  # as for a cast, the GPU must not wait for the disk
         if dense_slices.is_dense(model):

@@ -1,1 +1,1 @@
-"""Reading and editing activations while mlx-lm's model code runs."""
+"""Reads and edits activations while mlx-lm's model code runs."""

@@ -1,4 +1,4 @@
-"""Catching a layer's attention as it runs, and working out the weights that its kernel never stores."""
+"""Catches a layer's attention as it runs, and works out the weights that its kernel never stores."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

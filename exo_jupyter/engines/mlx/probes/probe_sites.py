@@ -44,7 +44,7 @@ class ProbeSites:
 def find_sites(
     model: Model, flow: Dataflow, contents: list[CacheTensors], layers: range
 ) -> dict[int, ProbeSites]:
-    """Call this before the model is split. Each layer is judged by itself, so `layers` changes no answer."""
+    """Find each layer's sites, before the model is split. A layer is judged alone, whatever `layers` is."""
     if not flow.in_order:
         return _closed(layers, "the model's code does not call each of its layers once, in order")
     try:

@@ -27,7 +27,7 @@ from exo_jupyter.protocol.model_spec import Site
 
 
 class Prober:
-    """Make it before the split, so that the last layer is probed before its unwanted rows are dropped."""
+    """Hooks the layers for probes. Make it before the PipelineStage, which drops rows in the last layer."""
 
     def __init__(
         self, model: Model, sites_by_layer: dict[int, ProbeSites], contents: list[CacheTensors]
@@ -72,7 +72,8 @@ class Prober:
 
 
 class _LayerProbe:
-    """
+    """Shows a probe the sites of one layer, during one call of it.
+
     Attributes:
         pending: The sites that are still to be visited.
     """
@@ -136,7 +137,7 @@ class _LayerProbe:
 
 
 class Unembedding:
-    """Calls the whole model with every layer returning the residual. What precedes them stays unevaluated."""
+    """Applies the model's final norm, head and cap to any residual, by having every layer return it."""
 
     def __init__(self, model: Model, flow: Dataflow) -> None:
         self._model = model

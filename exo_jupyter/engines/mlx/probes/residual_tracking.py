@@ -1,4 +1,4 @@
-"""Following the residual stream through one call of a layer, by watching what is added to it."""
+"""Follows the residual stream through one call of a layer, by watching what is added to it."""
 
 import re
 import sys
@@ -20,7 +20,8 @@ _Compiled = type(mx.compile(abs))
 
 
 class ResidualStream:
-    """
+    """Passes each term that is added to the stream through `edit`.
+
     Attributes:
         states: The stream as the layer was given it, and after each addition.
     """

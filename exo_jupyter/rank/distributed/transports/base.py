@@ -19,7 +19,7 @@ _PUMP_SECONDS = 0.002
 
 
 class Channel(IntEnum):
-    """Messages keep their order within a channel, and one is never taken for another's."""
+    """Keeps kinds of message apart. Each keeps its order within a channel."""
 
     MESSAGE = 0
     SUM = 1
@@ -33,7 +33,7 @@ def peers_of(rank: int, size: int, strategy: Strategy) -> list[int]:
 
 
 class Transport(ABC):
-    """One rank's end. Only `pause` and `close` wait, so the caller decides how long to.
+    """Carries messages between this rank and its peers. Only `pause` and `close` wait.
 
     A thread of its own pings the peers, since the Manager may well hear two ranks that no longer reach each
     other. A lost peer raises nothing here: it falls silent, and the Manager ends the job.

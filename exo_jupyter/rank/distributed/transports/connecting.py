@@ -28,7 +28,7 @@ _LOCAL_BUFFER_BYTES = 2**21  # macOS gives a Unix socket 8 KiB
 
 
 class Connector:
-    """Listens from when it is made, at `endpoint`. `scratch` is a folder that only this user can enter."""
+    """Connects a rank to its peers. Once made it listens at `endpoint`. `scratch` is private to the user."""
 
     def __init__(self, rank: int, places: Sequence[Place], credentials: bytes, scratch: Path) -> None:
         self._rank, self._places = rank, places

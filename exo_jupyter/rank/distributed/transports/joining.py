@@ -18,7 +18,7 @@ _RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
 class Joining:
-    """Joining waits for all ranks, so it has two parts: the Manager hears from all of them in between.
+    """Joins a rank to the others in two parts, as it waits for all: the Manager hears from each in between.
 
     Attributes:
         size: Of the group that it was started in, which a foreign mpirun may make another than the ticket's.
@@ -40,7 +40,7 @@ class Joining:
         return self._connector.endpoint
 
     def join(self, assign: Assign, vitals: Vitals) -> Transport | None:
-        """None for a rank that is alone."""
+        """Connect to the other ranks. A rank that is alone gets None."""
         if self.size == 1:
             return None
         if not self._connector:

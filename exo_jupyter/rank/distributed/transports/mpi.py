@@ -32,7 +32,7 @@ class MpiTransport(Transport):
         super().__init__(rank, size, peers_of(rank, size, strategy))
 
     def prepare_sum(self, shape: tuple[int, ...]) -> PreparedSum | None:
-        """Native code cannot take the lock, so MPI must allow the pings beside it."""
+        """Make persistent requests. Native code cannot take the lock, so MPI must allow pings beside it."""
         if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
             return None
         if self._prepared and self._prepared.terms.shape[1:] == shape:

@@ -60,7 +60,7 @@ class _Connection:
 
 
 class SocketTransport(Transport):
-    """A peer counts as silent from the start, so a connection that is never made is noticed as a lost one."""
+    """Sends over sockets. A peer counts as silent from the start, so one that never connects is noticed."""
 
     def __init__(self, rank: int, size: int, peers: Sequence[int]) -> None:
         self._connections = {peer: _Connection(peer) for peer in peers}
