@@ -129,9 +129,10 @@ def test_slices_together_equal_the_whole(toured, name):
 
     held = seen.pop("weight_bytes")
     assert held < 0.85 * whole.weight_bytes
-    assert case.engine == "cpu" or held == pytest.approx(
-        planned_bytes, rel=0.1
-    )  # cpu pads such tiny matrices
+    if case.engine == "cpu":  # it pads each matrix, which shows most in the narrow, unquantised ones
+        assert 1 <= held / planned_bytes <= (1.1 if "bits" in name else 1.25)
+    else:
+        assert held == pytest.approx(planned_bytes, rel=0.1)
     assert seen.keys() == expected.keys()
     assert bytes(seen["facts"]) == bytes(expected["facts"])
     for key in expected:
