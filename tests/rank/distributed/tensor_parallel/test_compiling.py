@@ -15,7 +15,7 @@ from tests.engines.mlx.architectures import write_checkpoint
 class CountingPeers:
     rank, size, sums = 0, 2, 0
 
-    def sum(self, values):
+    def all_reduce(self, values):
         self.sums += 1
 
 
