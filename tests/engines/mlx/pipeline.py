@@ -113,6 +113,10 @@ def whole_logits(folder, steps=STEPS, dtype=None):
     model = whole_model(folder)
     if dtype:
         model.set_dtype(dtype)
+    return model_logits(model, steps)
+
+
+def model_logits(model, steps=STEPS):
     cache = make_prompt_cache(model)
     logits = [
         np.array(model(mx.array([tokens]), cache=cache)[0].astype(mx.float32))[rows] for tokens, rows in steps

@@ -15,8 +15,10 @@ from tests.engines.mlx.pipeline import (
     batched_logits,
     load_shard,
     load_shards,
+    model_logits,
     split_logits,
     whole_logits,
+    whole_model,
 )
 
 # One of each way in which a model's loop treats its layers and caches, and then the best-known others.
@@ -57,9 +59,10 @@ def test_all_legal_cuts_at_once_give_whole_logits_alone_and_in_a_batch(name, tmp
     assert (found.n_layers, found.vocab_size, found.cuts) == (n_layers, 64, cuts)
     assert bool(found.cuts_reason) == (name in RESTRICTED_CUTS)
     engines = load_shards(folder, [0, *cuts, n_layers])
-    assert_same(split_logits(engines), whole_logits(folder))
+    model = whole_model(folder)
+    assert_same(split_logits(engines), model_logits(model))
     for logits, steps in zip(batched_logits(engines, _RAGGED), _RAGGED, strict=True):
-        assert_same(logits, whole_logits(folder, steps))
+        assert_same(logits, model_logits(model, steps))
 
 
 @every_architecture(_VARIED)

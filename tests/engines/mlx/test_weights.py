@@ -84,6 +84,12 @@ def test_packed_weights_whose_scales_are_in_an_absent_file_fail_only_their_own_s
         load_shard(folder, range(3, 4))
 
 
+@pytest.fixture(scope="module")
+def wide_folder(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 512}
+    return write_checkpoint("llama", tmp_path_factory.mktemp("wide"), 1024, dtype="bfloat16", **sizes)
+
+
 @pytest.mark.parametrize("dtype", ["auto", "float16", "float32"])
 @pytest.mark.parametrize(
     ("layers", "outside"),
@@ -93,11 +99,8 @@ def test_packed_weights_whose_scales_are_in_an_absent_file_fail_only_their_own_s
         (range(3, 4), {"model.norm.weight", "lm_head.weight"}),
     ],
 )
-def test_a_shard_reads_and_holds_only_its_own_weights(layers, outside, dtype, tmp_path):
-    folder = write_checkpoint(
-        "llama", tmp_path, 1024, dtype="bfloat16", hidden_size=256, intermediate_size=512
-    )
-    checkpoint = Checkpoint(folder)
+def test_a_shard_reads_and_holds_only_its_own_weights(layers, outside, dtype, wide_folder):
+    checkpoint = Checkpoint(wide_folder)
     sizes = [
         info.nbytes
         * (2 if dtype == "float32" and (len(info.shape) == 1 or mx.default_device() != mx.cpu) else 1)
