@@ -24,9 +24,9 @@ from exo_jupyter.protocol.files import File, Manifest, read_json
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.helper import tell
 from exo_jupyter.protocol.messages.rank import Progress
+from exo_jupyter.protocol.safetensors_header import header_length
 
 _SILENT_SECONDS = 60
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class DeniedError(LoadError):
@@ -119,8 +119,7 @@ def explained(source: str, revision: str | None) -> Iterator[None]:
 
 def _header(manifest: Manifest, file: File) -> bytes:
     prefix = b"".join(read(manifest, file, 0, 8, 8))
-    length = int.from_bytes(prefix, "little")
-    if not 0 < length <= min(file.size - 8, _MAX_HEADER_BYTES):
+    if not (length := header_length(prefix, file.size)):
         raise LoadError(
             f"{file.name} of {manifest.source} is not a safetensors file. Choose another repository."
         )
