@@ -14,13 +14,13 @@ from exo_jupyter.protocol.messages.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
 from exo_jupyter.protocol.messages.rank import Assign, Hello, Progress, Serve, ShardReady, Ticket
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.rank.distributed.collectives import Collectives
-from exo_jupyter.rank.distributed.pipeline_parallel import (
-    Executor,
-    PipelineParallelExecutor,
-    SingleRankExecutor,
+from exo_jupyter.rank.distributed.executor import Executor, SingleRankExecutor
+from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
+from exo_jupyter.rank.distributed.tensor_parallel import (
+    TensorParallelEngine,
     TensorParallelExecutor,
+    TensorParallelWorker,
 )
-from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.base import Transport
 from exo_jupyter.rank.distributed.transports.joining import Joining
 from exo_jupyter.rank.llm.handlers import RequestHandlers

@@ -16,7 +16,7 @@ from exo_jupyter.protocol.messages.rank import (
     Start,
 )
 from exo_jupyter.protocol.messages.step import Exit, StepResult
-from exo_jupyter.rank.distributed.pipeline_parallel import Executor
+from exo_jupyter.rank.distributed.executor import Executor
 from exo_jupyter.rank.llm.handlers import RequestHandlers
 from exo_jupyter.rank.runtime.command_stream import CommandStream
 from exo_jupyter.rank.runtime.futures import CoroutineRunner, Request, ending_for
