@@ -18,7 +18,7 @@ from exo_jupyter.engines.checkpoint.quantising import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
 from exo_jupyter.engines.registry import make_engine
-from exo_jupyter.protocol.model_spec import EngineName
+from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 
 _SECONDS, _FEWEST_STEPS = 1.0, 4
 _LAYERS = {16: 6, 8: 10, 4: 14}  # by bits: 240 to 370 MB of weights, well beyond a processor's caches
@@ -34,7 +34,7 @@ _CONFIG = {
 }
 
 
-def measure(name: EngineName, threads: int, bits: int) -> float:
+def measure(name: str, threads: int, bits: int) -> float:
     layers = range(_LAYERS[bits])
     with tempfile.TemporaryDirectory() as folder:
         _write_zeros(Path(folder), layers, bits)
@@ -49,7 +49,7 @@ def measure(name: EngineName, threads: int, bits: int) -> float:
 
 
 def _write_zeros(folder: Path, layers: range, bits: int) -> None:
-    """A sparse file, which takes no room on the disk. Zeros are no quicker to multiply than other numbers."""
+    """Write a model as a sparse file, which takes no room. Zeros are no quicker to multiply than others."""
     config = _CONFIG | {"num_hidden_layers": len(layers)}
     shapes, packed = read_spec(describe(config), tensors=()).shapes(layers), {}
     if bits < 16:
@@ -59,13 +59,11 @@ def _write_zeros(folder: Path, layers: range, bits: int) -> None:
     for name, shape in stored_shapes(shapes, packed).items():
         dtype, size = ("U32", 4) if name in packed else ("BF16", 2)
         begin, end = end, end + size * math.prod(shape)
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+        header[name] = TensorEntry(dtype, shape, (begin, end))
     (folder / "config.json").write_text(json.dumps(config))
-    text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+        file.truncate(file.write(encode_header(header)) + end)
 
 
 if __name__ == "__main__":
-    print(measure("cpu" if sys.argv[1] == "cpu" else "mlx", int(sys.argv[2]), int(sys.argv[3])))
+    print(measure(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))

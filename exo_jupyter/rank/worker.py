@@ -11,13 +11,13 @@ from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.messages.rank import Assign, Progress, Serve, ShardReady
 from exo_jupyter.rank.distributed.collectives import Collectives
-from exo_jupyter.rank.distributed.pipeline_parallel import (
-    Executor,
-    PipelineParallelExecutor,
-    SingleRankExecutor,
+from exo_jupyter.rank.distributed.executor import Executor, SingleRankExecutor
+from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
+from exo_jupyter.rank.distributed.tensor_parallel import (
+    TensorParallelEngine,
     TensorParallelExecutor,
+    TensorParallelWorker,
 )
-from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.base import Transport
 from exo_jupyter.rank.llm.handlers import RequestHandlers
 from exo_jupyter.rank.llm.input_processor import InputProcessor

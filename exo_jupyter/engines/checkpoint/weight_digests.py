@@ -34,11 +34,11 @@ _REPORT_SECONDS = 0.5
 _LEAST_KEPT_BYTES = 2**20  # less is read faster than a record is written
 _CLOCK_NS = 2 * 10**9  # some file systems cannot tell apart two writes that are closer than this
 
-Group = list[tuple[str, TensorInfo]]  # each tensor with its role
+_Tensors = list[tuple[str, TensorInfo]]  # each tensor with its role
 
 
 def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: Report) -> list[str]:
-    """The first layer's covers the embedding, and the last one's the head.
+    """A digest for each layer. The first layer's covers the embedding, and the last one's the head.
 
     Call it once the engine has loaded: it raises LoadError if a file has changed since its header was read.
     """
@@ -56,8 +56,8 @@ def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: 
     ]
 
 
-def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[Group]:
-    """Libraries differ in what they call the model and its ends, but not in the names within a layer."""
+def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[_Tensors]:
+    """Each layer's tensors, by their names within it: libraries differ only in the rest of the name."""
     roles: dict[int, list[tuple[str, str]]] = {layer: [] for layer in layers}
     for name in checkpoint.names:
         if (layer := layer_of(name)) is not None and layer in roles:
@@ -77,7 +77,7 @@ def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[Group]
 class _Record:
     """One layer's digest on disk. It holds for as long as its files have the stamps that it names."""
 
-    def __init__(self, checkpoint: Checkpoint, group: Group) -> None:
+    def __init__(self, checkpoint: Checkpoint, group: _Tensors) -> None:
         stamps = {file: checkpoint.stamps[file] for file in sorted({info.file for _, info in group})}
         tensors = sorted(f"{role} {info.name}" for role, info in group)
         self._path = own_cache() / "weight-digests-v1" / _digest([*map(os.path.realpath, stamps), *tensors])
@@ -108,7 +108,7 @@ def _check_unchanged(checkpoint: Checkpoint, files: Iterable[Path]) -> None:
 
 
 def _tensor_digests(infos: Iterable[TensorInfo], report: Report) -> dict[TensorInfo, str]:
-    """Each report tells the watchdog of progress, so there is none while no byte is read."""
+    """Digest tensors in threads. A report tells the watchdog of progress, so none comes without any."""
     done = dict.fromkeys(infos, 0)
     total, told = sum(info.nbytes for info in done), 0
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:

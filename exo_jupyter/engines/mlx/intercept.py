@@ -1,4 +1,4 @@
-"""Intercepting calls of a model's layers."""
+"""Intercepts calls of a model's modules, without changing their code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ def override(target: Any, method: str, function: Callable[..., Any]) -> None:
 
 
 def has_method_of(target: Any, kinds: Sequence[type], method: str) -> bool:
-    """Stricter than `isinstance`: a subclass with a method of its own may compute anything."""
+    """Whether it has that method of one of `kinds`. A subclass with its own may compute anything."""
     return any(getattr(type(target), method, None) is getattr(kind, method) for kind in kinds)
 
 
@@ -28,11 +28,16 @@ def restore(target: Any) -> None:
     object.__setattr__(target, "__class__", type(target).__base__)
 
 
-@contextmanager
-def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
-    """Send calls of `module` to `function`, which is first given the original method and the module."""
+def wrap(module: Any, function: Callable[..., Any]) -> None:
+    """Sends calls of `module` to `function`, which is first given the original method and the module."""
     original = type(module).__call__
     override(module, "__call__", lambda *args, **kwargs: function(original, *args, **kwargs))
+
+
+@contextmanager
+def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """`wrap`, for the time of a `with` block."""
+    wrap(module, function)
     try:
         yield
     finally:
@@ -44,7 +49,7 @@ def inputs_edited(modules: Sequence[Any], edit: Callable[[Any, Any], Any]) -> It
     """Pass the first argument of each of `modules` through `edit`. Patching by class is quicker for many."""
     wanted = set(map(id, modules))
 
-    def wrap(kind: type) -> Callable[..., Any]:
+    def edited(kind: type) -> Callable[..., Any]:
         original = kind.__call__
 
         def call(this: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +61,7 @@ def inputs_edited(modules: Sequence[Any], edit: Callable[[Any, Any], Any]) -> It
 
     with ExitStack() as stack:
         for kind in {type(module) for module in modules if callable(module)}:
-            stack.enter_context(mock.patch.object(kind, "__call__", wrap(kind)))
+            stack.enter_context(mock.patch.object(kind, "__call__", edited(kind)))
         yield
 
 

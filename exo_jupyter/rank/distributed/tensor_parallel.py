@@ -1,6 +1,6 @@
-"""Rank 0's view of a tensor split: one engine that holds the whole model.
+"""Tensor parallelism: every rank holds a slice of each layer, and rank 0 sees them as one engine.
 
-Rank 0's executor works as if it were alone. Whatever it asks of the engine goes to all ranks as a command,
+Its model runner works as if it were alone. Whatever it asks of the engine goes to all ranks as a command,
 and their answers are joined. So only rank 0 knows of requests, hooks and failed caches, and no other rank
 can come to a different decision about them.
 """
@@ -12,47 +12,65 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Cut, DeviceArray, Engine, Probe, Segment
+from exo_jupyter.engines.base import (
+    Capability,
+    DeviceArray,
+    Engine,
+    Probe,
+    Segment,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsTensorParallel,
+    TensorSlice,
+)
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
+    Command,
     Create,
     Drop,
     Exit,
     Fork,
     Forward,
-    ForwardSegment,
     Free,
     Measure,
-    Mirrored,
     Norms,
+    ProbePoints,
     Read,
     Shorten,
+    StepSegment,
     Unembed,
+    WorkerCommand,
     WorkerResult,
     Write,
 )
 from exo_jupyter.protocol.model_spec import LayerFacts
 from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.distributed.executor import SingleRankExecutor
 from exo_jupyter.rank.distributed.tensor_probes import FollowerProbe, LeaderProbe
-from exo_jupyter.rank.llm.model_runner import alter
+from exo_jupyter.rank.llm.model_runner import ModelRunner, apply_cache_operation
 from exo_jupyter.rank.runtime.vitals import Vitals
+
+_RESULTS = msgspec.msgpack.Decoder(list[WorkerResult])
+
+
+class OutOfStep(BaseException):
+    """Ends a rank that has parted from the others. It is no Exception, which would fail only one request."""
 
 
 class TensorParallelWorker:
+    """Executes rank 0's commands on one rank's slice. Rank 0 has one too."""
+
     def __init__(self, engine: Engine, collectives: Collectives) -> None:
-        self._engine = engine
-        self._collectives = collectives
+        self._engine, self._collectives = engine, collectives
+        self.cache_slices = SupportsTensorParallel.require(engine).cache_slices
 
     def follow(self, vitals: Vitals) -> None:
         """The whole life of a rank other than 0."""
-        decoder: msgspec.msgpack.Decoder[Mirrored | Exit] = msgspec.msgpack.Decoder(Mirrored | Exit)
+        decoder: msgspec.msgpack.Decoder[WorkerCommand | Exit] = msgspec.msgpack.Decoder(WorkerCommand | Exit)
         while not isinstance(command := self._collectives.receive(0, decoder), Exit):
             if isinstance(command, Forward):
-                probes = [
-                    FollowerProbe(segment, self._collectives) if segment.points else None
-                    for segment in command.segments
-                ]
+                probes = [FollowerProbe(each, self._collectives) if each else None for each in command.probes]
                 with (vitals.computing if command.timed else vitals.working)(command.requests):
                     self._collectives.send(0, self.forward(command, probes))
                 vitals.steps += 1
@@ -63,102 +81,87 @@ class TensorParallelWorker:
             vitals.cache_bytes = self._engine.cache_bytes()
 
     def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
-        """For each lane, this slice's columns of the logits. An error that the others do not share raises."""
+        """This rank's columns of each segment's logits. An error that the others do not share raises."""
         segments = [
-            Segment(
-                segment.sequence, segment.start, segment.tokens, segment.rows, None, probe, segment.reread
-            )
-            for segment, probe in zip(command.segments, probes, strict=True)
+            Segment(each.sequence, each.start, each.tokens, each.rows, None, probe, each.reread)
+            for each, probe in zip(command.segments, probes, strict=True)
         ]
-        answers = []
-        for result in self._engine.forward(segments):
-            if isinstance(result, Exception) and not isinstance(result, RequestError):
-                raise result
-            answers.append(
-                WorkerResult(Failure.of(result)) if isinstance(result, RequestError) else self._logits(result)
-            )
-        return answers
+        return [self._result(output) for output in self._engine.forward(segments)]
 
-    def execute(self, command: Mirrored) -> list[WorkerResult]:
-        """Nothing but a step waits for other ranks, so an error here is only the request's."""
+    def execute(self, command: WorkerCommand) -> list[WorkerResult]:
+        """Execute any command but a step. None waits for other ranks, so an error is only the request's."""
         try:
             return [self._execute(command)]
         except Exception as error:
             return [WorkerResult(request_failure(error, self._collectives.rank))]
 
-    def _execute(self, command: Mirrored) -> WorkerResult:
+    def _execute(self, command: WorkerCommand) -> WorkerResult:
         engine = self._engine
         match command:
-            case Free() | Fork() | Shorten() | Drop() | Create():
-                alter(engine, command)
             case Write(sequence, layer, tensors):
-                cuts = engine.cuts(layer)
-                ours = {name: _slice_of(each, cuts.get(name), name, layer) for name, each in tensors.items()}
-                engine.write(sequence, layer, ours)
+                slices = self.cache_slices(layer)
+                ours = {
+                    name: _slice_of(each, slices.get(name), name, layer) for name, each in tensors.items()
+                }
+                apply_cache_operation(engine, Write(sequence, layer, ours))
+            case Free() | Fork() | Shorten() | Drop() | Create():
+                apply_cache_operation(engine, command)
             case Read(sequence, layer):
-                return self._placed(engine.read(sequence, layer), engine.cuts(layer))
+                return self._placed(SupportsCacheAccess.require(engine).read(sequence, layer), layer)
             case Norms(sequence, (layer,)):
-                keys, values = map(Tensor.of, engine.norms(sequence, layer))
-                return self._placed({"keys": keys, "values": values}, engine.cuts(layer))
+                keys, values = map(Tensor.of, SupportsCacheAccess.require(engine).norms(sequence, layer))
+                return self._placed({"keys": keys, "values": values}, layer)
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
-                return self._logits(engine.unembed(residuals.floats()))
+                return self._result(SupportsProbes.require(engine).unembed(residuals.floats()))
         return WorkerResult()
 
-    def _logits(self, logits: DeviceArray) -> WorkerResult:
-        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(logits))})
+    def _result(self, output: DeviceArray | Exception) -> WorkerResult:
+        if isinstance(output, RequestError):
+            return WorkerResult(Failure.of(output))
+        if isinstance(output, Exception):
+            raise output
+        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(output))})
 
-    def _placed(self, tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut]) -> WorkerResult:
-        """Rank 0 has its own copy of whatever is not divided."""
-        sent = {name: each for name, each in tensors.items() if name in cuts or self._collectives.rank == 0}
-        return WorkerResult(None, sent, {name: tuple(cuts[name].indices) for name in sent if name in cuts})
-
-
-def _slice_of(whole: Tensor, cut: Cut | None, name: str, layer: int) -> Tensor:
-    if cut is None:
-        return whole
-    if whole.shape[cut.axis : cut.axis + 1] != (cut.size,):
-        raise RequestError(
-            f"The {name} of layer {layer} must have a shape with {cut.size} along axis {cut.axis}, "
-            f"not {tuple(whole.shape)}."
+    def _placed(self, tensors: Mapping[str, Tensor], layer: int) -> WorkerResult:
+        """The tensors with their places in the whole. Rank 0 has its own copy of what is not divided."""
+        slices = self.cache_slices(layer)
+        sent = {name: each for name, each in tensors.items() if name in slices or self._collectives.rank == 0}
+        return WorkerResult(
+            None, sent, {name: tuple(slices[name].indices) for name in sent if name in slices}
         )
-    return Tensor.of(np.take(whole.raw(), cut.indices, cut.axis), whole.dtype)
 
 
-_ANSWERS = msgspec.msgpack.Decoder(list[WorkerResult])
-
-
-class OutOfStep(BaseException):
-    """Ends the rank. It is no Exception, since those are caught as the failure of one request."""
-
-
-class TensorParallelEngine(Engine):
-    asynchronous = False
+class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
+    """Stands for the slices of all ranks, on rank 0. It has those capabilities that their engine has."""
 
     def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
         self._own, self._collectives, self._vitals = own, collectives, vitals
-        self._runner = TensorParallelWorker(own, collectives)
-        self.xp, self.weight_bytes = own.xp, own.weight_bytes
+        self._worker = TensorParallelWorker(own, collectives)
+        self.name, self.xp, self.weight_bytes = own.name, own.xp, own.weight_bytes
+
+    def supports(self, capability: type[Capability]) -> bool:
+        return super().supports(capability) and self._own.supports(capability)
 
     def forward(self, segments: Sequence[Segment]) -> list[DeviceArray | Exception]:
-        command = Forward(tuple(map(self._segment, segments)), self._vitals.requests, self._vitals.warm)
-        probes = [
-            each.probe and LeaderProbe(each.probe, self._collectives, self.describe) for each in segments
-        ]
+        given = [each.probe for each in segments]
+        points = tuple(ProbePoints(each.points, tuple(each.queries)) if each else None for each in given)
+        probes = [each and LeaderProbe(each, self._collectives, self.layer_facts) for each in given]
+        command = Forward(tuple(map(_on_wire, segments)), points, self._vitals.requests, self._vitals.warm)
         try:
             self._collectives.broadcast(command)
-            answers = [self._runner.forward(command, probes), *self._collectives.gather(_ANSWERS)]
+            results = [self._worker.forward(command, probes), *self._collectives.gather(_RESULTS)]
         except Exception as error:
             raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
-        return [self._outcome(segment) for segment in zip(*answers, strict=True)]
+        return [self._outcome(each) for each in zip(*results, strict=True)]
 
     def free(self, sequence: int) -> None:
         self._ask(Free(sequence))
 
-    def cache_bytes(self) -> int:
-        """Of this rank alone, as each reports its own."""
-        return self._own.cache_bytes()
+    def cache_bytes(self, sequence: int | None = None) -> int:
+        """The memory on this rank alone, as each reports its own. `measure` asks them all."""
+        return self._own.cache_bytes(sequence)
 
     def submit(self, arrays: Sequence[DeviceArray]) -> None:
         self._own.submit(arrays)
@@ -166,14 +169,11 @@ class TensorParallelEngine(Engine):
     def fetch(self, array: DeviceArray) -> NDArray[Any]:
         return self._own.fetch(array)
 
-    def describe(self, layer: int) -> LayerFacts:
-        return self._own.describe(layer)
+    def layer_facts(self, layer: int) -> LayerFacts:
+        return self._own.layer_facts(layer)
 
     def unembed(self, residuals: Floats) -> DeviceArray:
         return self._logits(self._ask(Unembed(Tensor.of(residuals), 0)))
-
-    def sequence_bytes(self, sequence: int) -> int:
-        return int(self.measure([sequence]).sum())
 
     def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
         return np.concatenate([each.tensors["bytes"].raw() for each in self._ask(Measure(tuple(sequences)))])
@@ -200,43 +200,60 @@ class TensorParallelEngine(Engine):
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         self._ask(Write(sequence, layer, dict(tensors)))
 
-    def _ask(self, command: Mirrored) -> list[WorkerResult]:
+    def _ask(self, command: WorkerCommand) -> list[WorkerResult]:
         """Each rank's answer, once all have succeeded."""
         self._collectives.broadcast(command)
-        answers = [each for (each,) in (self._runner.execute(command), *self._collectives.gather(_ANSWERS))]
-        for answer in answers:
-            if answer.failure:
-                raise RequestError(answer.failure.message)
-        return answers
+        results = [each for (each,) in (self._worker.execute(command), *self._collectives.gather(_RESULTS))]
+        for result in results:
+            if result.failure:
+                raise RequestError(result.failure.message)
+        return results
 
-    def _segment(self, segment: Segment) -> ForwardSegment:
-        points, queries = (segment.probe.points, segment.probe.queries) if segment.probe else ((), ())
-        return ForwardSegment(
-            segment.sequence,
-            segment.start,
-            tuple(segment.tokens),
-            tuple(segment.rows),
-            segment.reread,
-            tuple(points),
-            tuple(queries),
-        )
-
-    def _outcome(self, answers: Sequence[WorkerResult]) -> DeviceArray | Exception:
-        failures = [answer.failure for answer in answers if answer.failure]
-        if 0 < len(failures) < len(answers):
+    def _outcome(self, results: Sequence[WorkerResult]) -> DeviceArray | Exception:
+        failures = [result.failure for result in results if result.failure]
+        if 0 < len(failures) < len(results):
             raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
-        return RequestError(failures[0].message) if failures else self._logits(answers)
+        return RequestError(failures[0].message) if failures else self._logits(results)
 
-    def _logits(self, answers: Sequence[WorkerResult]) -> DeviceArray:
-        return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in answers], axis=-1))
+    def _logits(self, results: Sequence[WorkerResult]) -> DeviceArray:
+        return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in results], axis=-1))
 
-    def _joined(self, answers: Sequence[WorkerResult], layer: int) -> dict[str, Tensor]:
-        tensors, cuts = dict(answers[0].tensors), self._own.cuts(layer)
-        for name in answers[0].places:
-            first, (axis, size, _) = tensors[name], cuts[name]
+    def _joined(self, results: Sequence[WorkerResult], layer: int) -> dict[str, Tensor]:
+        tensors, slices = dict(results[0].tensors), self._worker.cache_slices(layer)
+        for name in results[0].places:
+            first, (axis, size, _) = tensors[name], slices[name]
             whole = np.empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.raw().dtype)
-            for answer in answers:
-                part = answer.tensors[name].raw()
-                whole.swapaxes(0, axis)[list(answer.places[name])] = part.swapaxes(0, axis)
+            for result in results:
+                part = result.tensors[name].raw()
+                whole.swapaxes(0, axis)[list(result.places[name])] = part.swapaxes(0, axis)
             tensors[name] = Tensor.of(whole, first.dtype)
         return tensors
+
+
+class TensorParallelExecutor(SingleRankExecutor):
+    """Executes commands on rank 0 of a tensor split, whose engine takes the other ranks along."""
+
+    def __init__(self, runner: ModelRunner, collectives: Collectives) -> None:
+        super().__init__(runner)
+        self._collectives = collectives
+
+    def issue(self, command: Command) -> None:
+        if isinstance(command, Exit):
+            self._collectives.broadcast(command)
+        super().issue(command)
+
+
+def _on_wire(segment: Segment) -> StepSegment:
+    tokens, rows = tuple(segment.tokens), tuple(segment.rows)
+    return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, reread=segment.reread)
+
+
+def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:
+    if where is None:
+        return whole
+    if whole.shape[where.axis : where.axis + 1] != (where.size,):
+        raise RequestError(
+            f"The {name} of layer {layer} must have a shape with {where.size} along axis {where.axis}, "
+            f"not {tuple(whole.shape)}."
+        )
+    return Tensor.of(np.take(whole.raw(), where.indices, where.axis), whole.dtype)

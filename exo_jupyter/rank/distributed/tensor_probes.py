@@ -1,6 +1,6 @@
 """Lets one probe, on rank 0, see and edit whole activations while every rank computes a slice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.base import Probe
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
-from exo_jupyter.protocol.messages.step import ForwardSegment, Values
+from exo_jupyter.protocol.messages.step import ProbePoints, Values
 from exo_jupyter.protocol.model_spec import LayerFacts, Site
 from exo_jupyter.rank.distributed.collectives import Collectives
 
 _HEADS = msgspec.msgpack.Decoder(Tensor)
-_VERDICT: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
+_EDITED: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
 
 
 class LeaderProbe:
@@ -58,22 +58,21 @@ class LeaderProbe:
 class FollowerProbe:
     """The `Probe` of the other ranks."""
 
-    def __init__(self, segment: ForwardSegment, collectives: Collectives) -> None:
+    def __init__(self, where: ProbePoints, collectives: Collectives) -> None:
         self._collectives = collectives
-        self.points = frozenset(segment.points)
-        self.queries: Sequence[int] = segment.queries
+        self.points, self.queries = where.points, where.queries
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
         if site == "heads":
             self._collectives.send(0, Tensor.of(values))
-        return self._verdict()
+        return self._edited()
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
         self._collectives.send(0, Tensor.of(weights))
-        self._verdict()
+        self._edited()
 
-    def _verdict(self) -> Floats | None:
-        verdict = self._collectives.receive(0, _VERDICT)
-        if isinstance(verdict, Failure):
-            raise RequestError(verdict.message)
-        return verdict.values.floats() if verdict else None
+    def _edited(self) -> Floats | None:
+        edited = self._collectives.receive(0, _EDITED)
+        if isinstance(edited, Failure):
+            raise RequestError(edited.message)
+        return edited.values.floats() if edited else None

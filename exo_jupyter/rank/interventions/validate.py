@@ -41,6 +41,8 @@ def plan_captures(
             capabilities.serving(site, wanted if work.layers or site == "embedding" else None)
         unserved[site] = {n: why for n in wanted if (why := capabilities.layers[n].unserved.get(site))}
         points += [(site, layer) for layer in wanted if layer not in unserved[site]]
+    if not points and work.capture is None and (why := capabilities.why_not("probe")):
+        raise RequestError(f"There is nothing to trace: {why}.")
     row_bytes = 4 * sum(_row_floats(site, capabilities.layers[layer], length) for site, layer in points)
     if (needed := rows * (row_bytes + 4 * vocab_size)) > work.most_bytes:
         raise RequestError(
@@ -71,7 +73,7 @@ def _row_floats(site: Site, facts: LayerFacts, length: int) -> int:
 def resolve(
     edits: Sequence[EditSpec], capabilities: ModelCapabilities, prompt: range, reach: int = 0
 ) -> tuple[EditSpec, ...]:
-    """`prompt` has the positions of the given tokens. A reply may take them on, up to `reach`."""
+    """Check and normalise edits. `prompt` has the given tokens' positions; a reply may go to `reach`."""
     resolved = []
     for index, edit in enumerate(edits):
         try:

@@ -1,4 +1,4 @@
-"""What the last rank makes of logits. Work is begun on the device first, and fetched later."""
+"""The sampler, and all else that the last rank makes of logits. Work begins on the device, and is fetched."""
 
 import hashlib
 import math
@@ -10,7 +10,7 @@ from types import ModuleType
 import numpy as np
 from msgspec.structs import replace
 
-from exo_jupyter.engines.base import DeviceArray, Engine
+from exo_jupyter.engines.base import DeviceArray, Engine, SupportsProbes
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Found
@@ -89,9 +89,8 @@ class Sampler:
         ids, banned = np.array(tokens), np.zeros(logits.shape, np.bool_)
         banned[ids[(ids >= 0) & (ids < len(banned))]] = True
         rest = xp.where(xp.array(banned), _NEVER, logits)
-        return xp.where(
-            xp.max(rest) > _NEVER, rest, logits
-        )  # a schema may leave nothing else, and comes first
+        # A schema may leave nothing else, and comes first.
+        return xp.where(xp.max(rest) > _NEVER, rest, logits)
 
     def _choose(self, logits: DeviceArray, position: int) -> DeviceArray:
         xp, temperature = self._xp, self._sampling.temperature or 0.0
@@ -105,9 +104,8 @@ class Sampler:
             tokens = xp.arange(logits.shape[0], dtype=xp.uint32)
         # The largest of logit + Gumbel noise is an exact sample. Unlike a search in cumulative sums, it
         # rarely changes when logits differ by rounding, as they do between engines.
-        scores = _cut_off(xp, self._truncated(scaled), self._filters) + _gumbel(
-            xp, tokens, self._sampling.seed, position
-        )
+        noise = _gumbel(xp, tokens, self._sampling.seed, position)
+        scores = _cut_off(xp, self._truncated(scaled), self._filters) + noise
         return tokens[xp.argmax(scores, keepdims=True)]
 
     def _penalised(self, logits: DeviceArray) -> DeviceArray:
@@ -184,22 +182,22 @@ def _gumbel(xp: ModuleType, tokens: DeviceArray, seed: int, position: int) -> De
 
 @dataclass(frozen=True)
 class PendingReadout:
-    """What will be reported of a slice, while it is still on the device."""
+    """What will be reported of a segment, while it is still on the device."""
 
     values: DeviceArray
     tokens: DeviceArray = None  # for a sample
 
 
 def read(
-    engine: Engine, part: StepSegment, logits: DeviceArray, sampler: Sampler | None
+    engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None
 ) -> PendingReadout | Sampled:
     xp = engine.xp
-    if part.drafted:
-        return _verified(engine, part, logits, sampler)
-    if part.readout == "sample":
-        return sample(engine, sampler, logits[0], part.start + part.rows[0], part.allowed)
-    if part.readout == "score":
-        targets = xp.array(part.targets)[:, None]
+    if segment.drafted:
+        return _verified(engine, segment, logits, sampler)
+    if segment.readout == "sample":
+        return sample(engine, sampler, logits[0], segment.start + segment.rows[0], segment.allowed)
+    if segment.readout == "score":
+        targets = xp.array(segment.targets)[:, None]
         return PendingReadout(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])
     return PendingReadout(logits)
 
@@ -213,28 +211,26 @@ def sample(
     return PendingReadout(logprobs, tokens)
 
 
-def fetch(engine: Engine, reading: PendingReadout) -> Sampled | Values:
-    return (
-        Values(Tensor.of(engine.fetch(reading.values)))
-        if reading.tokens is None
-        else _sampled(engine, reading)
-    )
+def fetch(engine: Engine, readout: PendingReadout) -> Sampled | Values:
+    if readout.tokens is None:
+        return Values(Tensor.of(engine.fetch(readout.values)))
+    return _sampled(engine, readout)
 
 
-def _verified(engine: Engine, part: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
-    """Each token is chosen just as it would be alone, so a draft changes only how soon it is known."""
-    assert part.tokens
+def _verified(engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
+    """Verify a speculative draft. Each token is chosen as it would be alone, so only its timing changes."""
+    assert segment.tokens
     samples = []
-    for row, guess in enumerate([*part.tokens[1:], None]):
-        samples.append(_sampled(engine, sample(engine, sampler, logits[row], part.start + row, b"")))
+    for row, guess in enumerate([*segment.tokens[1:], None]):
+        samples.append(_sampled(engine, sample(engine, sampler, logits[row], segment.start + row, b"")))
         if samples[-1].token != guess:
             break
     return replace(samples[0], further=tuple(samples[1:]))
 
 
-def _sampled(engine: Engine, reading: PendingReadout) -> Sampled:
+def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
     chosen, *others = zip(
-        engine.fetch(reading.tokens).tolist(), engine.fetch(reading.values).tolist(), strict=True
+        engine.fetch(readout.tokens).tolist(), engine.fetch(readout.values).tolist(), strict=True
     )
     if math.isnan(chosen[1]):
         raise RequestError(
@@ -247,7 +243,7 @@ def _sampled(engine: Engine, reading: PendingReadout) -> Sampled:
 def likeliest(engine: Engine, command: Unembed) -> list[Found]:
     """The logit lens: tokens and their probabilities, each [rows, top_k], the likeliest first."""
     xp, count = engine.xp, command.top_k
-    logits = engine.unembed(command.residuals.floats())
+    logits = SupportsProbes.require(engine).unembed(command.residuals.floats())
     chosen = xp.argpartition(logits, logits.shape[-1] - count, axis=-1)[:, -count:]
     logprobs = engine.fetch(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=-1))
     tokens = engine.fetch(chosen).astype(np.int64)

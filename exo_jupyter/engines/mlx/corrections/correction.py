@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
-    """Any of its functions may raise Unsupported.
+    """Makes mlx-lm's code for one family agree with transformers. Its functions may raise Unsupported.
 
     A setting that mlx-lm's code does not read must have transformers' default, unless it is named here.
     """
@@ -63,12 +63,6 @@ def assign(model: nn.Module, pattern: str, **attributes: Any) -> None:
     for module in named(model, pattern):
         for name, value in attributes.items():
             setattr(module, name, value)
-
-
-def wrap(module: nn.Module, function: Callable[..., Any]) -> None:
-    """Sends calls of `module` to `function`, which is first given the original method and the module."""
-    original = type(module).__call__
-    override(module, "__call__", lambda *args, **kwargs: function(original, *args, **kwargs))
 
 
 def require_layers(config: Config, *kinds: str) -> None:

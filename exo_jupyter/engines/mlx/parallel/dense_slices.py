@@ -1,4 +1,4 @@
-"""Dividing the dense families, the embedding and the head into slices of any size. All of it stays lazy."""
+"""Divides the dense families, the embedding and the head into slices of any size. All of it stays lazy."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from exo_jupyter.engines.mlx.intercept import override
 from exo_jupyter.engines.mlx.loading.architecture import Model
-from exo_jupyter.engines.mlx.parallel.group import Group
+from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Portion
 
@@ -27,7 +27,7 @@ def is_dense(model: Model) -> bool:
 
 
 def divide_layer(layer: Any, portion: Portion) -> list[nn.Module]:
-    """Returns the matrices whose results are now only terms of a sum."""
+    """Keep one slice of a layer. Returns the matrices whose results are now only terms of a sum."""
     attention, mlp = layer.self_attn, layer.mlp
     heads, sharing = attention.n_heads, attention.n_heads // attention.n_kv_heads
     for matrix in (attention.q_proj, attention.k_proj, attention.v_proj):
@@ -54,8 +54,8 @@ def ends_of(model: Model) -> list[tuple[Any, str]]:
     return found if known and all(isinstance(owner[name], _MATRICES) for owner, name in found) else []
 
 
-def divide_ends(ends: list[tuple[Any, str]], span: Span, group: Group) -> None:
-    """The model then makes only these columns of the logits."""
+def divide_ends(ends: list[tuple[Any, str]], span: Span, group: TensorParallelGroup) -> None:
+    """Keep these rows of the embedding and the head, so that the model makes only those logits."""
     modules = [owner[name] for owner, name in ends]
     for module in modules:
         _keep_outputs(module, span, len(module.weight))

@@ -16,8 +16,8 @@ from exo_jupyter.engines.mlx.batching import shared
 from exo_jupyter.engines.mlx.parallel.boundary import to_host
 
 
-class Group:
-    """Unless it is `joined` to its peers, a sum is a lazy copy: that serves to trace a model."""
+class TensorParallelGroup:
+    """Gives model code its all-reduces. Until `joined` to its peers, one is a lazy copy, fit for tracing."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -38,21 +38,19 @@ class Group:
             self._peers = None
 
     def all_sum(self, x: mx.array) -> mx.array:
-        total: mx.array = mx.array(x) if self._peers is None else _summed(self, x)
+        total: mx.array = mx.array(x) if self._peers is None else self._sum(x)
         return total
 
+    @shared
     def _sum(self, x: mx.array) -> mx.array:
         assert self._peers
         values = to_host(mx.contiguous(x.astype(mx.float32)))
-        self._peers.sum(values)
+        self._peers.all_reduce(values)
         return mx.array(values).astype(x.dtype)
 
     def all_gather(self, x: mx.array) -> mx.array:
         parts = [x if rank == self._rank else mx.zeros_like(x) for rank in range(self._size)]
         return self.all_sum(mx.concatenate(parts))
-
-
-_summed = shared(Group._sum)
 
 
 @contextmanager
@@ -69,7 +67,11 @@ def _reroute(name: str) -> None:
     original = getattr(mx.distributed, name)
 
     def collective(x: mx.array, *, group: Any = None, **options: Any) -> Any:
-        return getattr(group, name)(x) if isinstance(group, Group) else original(x, group=group, **options)
+        return (
+            getattr(group, name)(x)
+            if isinstance(group, TensorParallelGroup)
+            else original(x, group=group, **options)
+        )
 
     setattr(mx.distributed, name, collective)
 

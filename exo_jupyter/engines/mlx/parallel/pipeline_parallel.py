@@ -1,4 +1,4 @@
-"""Running one range of a model's layers through the model's own, unchanged `__call__`.
+"""Runs one range of a model's layers through the model's own, unchanged `__call__`.
 
 Layers before the range become stand-ins that return what the previous shard sent, and the pass is
 abandoned after the range's last layer. MLX is lazy, so an embedding that nothing then uses is never
@@ -17,8 +17,7 @@ from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import Place, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.parallel import boundary
-from exo_jupyter.engines.mlx.parallel.cuts import structure_of
-from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow
+from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
 
@@ -38,8 +37,9 @@ class _Pass(NamedTuple):
 _pass: ContextVar[_Pass] = ContextVar("pass")
 
 
-class Split:
-    """
+class PipelineStage:
+    """Makes a whole model run only one rank's layers.
+
     Attributes:
         weights: The names of the parameters that this range needs.
     """
