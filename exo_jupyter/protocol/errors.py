@@ -5,9 +5,19 @@ from typing import Any, Literal
 
 from exo_jupyter.protocol.wire import Message
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code for a prompt that is too long
+
 
 class ExoError(Exception):
-    """The base of every error that exo-jupyter raises."""
+    """The base of every error that exo-jupyter raises.
+
+    Attributes:
+        code: The cause, for programs to act on, such as "context_length_exceeded". Most errors have None.
+    """
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class LoadError(ExoError):
@@ -31,8 +41,10 @@ class RankError(ExoError):
         partial: The Reply so far, if a reply was being generated.
     """
 
-    def __init__(self, message: str, rank: int | None = None, host: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, rank: int | None = None, host: str | None = None, *, code: str | None = None
+    ) -> None:
+        super().__init__(message, code=code)
         self.rank = rank
         self.host = host
         self.partial: Any = None
@@ -53,22 +65,24 @@ class Failure(Message, frozen=True):
     message: str
     rank: int | None = None
     host: str | None = None
+    code: str | None = None
 
     @classmethod
     def of(cls, error: ExoError) -> "Failure":
         match error:
             case RankError():
-                return cls("rank", str(error), error.rank, error.host)
+                return cls("rank", str(error), error.rank, error.host, error.code)
             case LoadError():
-                return cls("load", str(error))
+                return cls("load", str(error), code=error.code)
             case RequestError():
-                return cls("request", str(error))
-        return cls("other", str(error))
+                return cls("request", str(error), code=error.code)
+        return cls("other", str(error), code=error.code)
 
     def error(self) -> ExoError:
         if self.kind == "rank":
-            return RankError(self.message, self.rank, self.host)
-        return {"load": LoadError, "request": RequestError, "other": ExoError}[self.kind](self.message)
+            return RankError(self.message, self.rank, self.host, code=self.code)
+        kind = {"load": LoadError, "request": RequestError, "other": ExoError}[self.kind]
+        return kind(self.message, code=self.code)
 
 
 def request_failure(error: Exception, rank: int) -> Failure:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Prompt, Text, TokenIds
 from exo_jupyter.text.chat_format import (
     ChatFormat,
@@ -50,7 +50,8 @@ class Vocabulary:
         if context and (fewest := max(length // self._longest_token, len(rest))) > context:
             raise RequestError(
                 f"The prompt has {length:,} characters, which is at least {fewest:,} tokens, but the "
-                f"context holds {context:,}. Shorten it."
+                f"context holds {context:,}. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         first = self._plain(text)
         # A template writes all the special tokens that it wants, and a user may have applied one by hand.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
 from exo_jupyter.text.chat_format import PromptedTurn
@@ -30,7 +30,8 @@ class InputProcessor:
         if room <= 0:
             raise RequestError(
                 f"The prompt's {len(prompt):,} tokens fill the context of {self.context:,}, which leaves no "
-                "room for a reply. Shorten it."
+                "room for a reply. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         limit = self.defaults.max_tokens(len(asked))  # it covers the tokens that are given too
         max_tokens = work.max_tokens or (limit and max(limit - len(work.begun), 1))
@@ -59,7 +60,8 @@ class InputProcessor:
             raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
         if len(tokens) > self.context:
             raise RequestError(
-                f"The prompt has {len(tokens):,} tokens, but the context holds {self.context:,}. Shorten it."
+                f"The prompt has {len(tokens):,} tokens, but the context holds {self.context:,}. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
             )
         return tokens
 

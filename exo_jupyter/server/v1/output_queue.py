@@ -127,5 +127,4 @@ def _failed(failure: Failure) -> RouteError:
         return _unavailable(failure.message)
     if failure.rank is not None:  # an exception on a rank, rather than a refusal
         return RouteError(500, failure.message)
-    too_long = failure.message.startswith("The prompt") and "the context" in failure.message
-    return RouteError(400, failure.message, code="context_length_exceeded" if too_long else None)
+    return RouteError(400, failure.message, code=failure.code)
