@@ -19,11 +19,10 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.api_key import api_key
     from exo_jupyter.client.catalog import Card, catalog
     from exo_jupyter.client.chat.chat import Chat
-    from exo_jupyter.client.chat.stream import ChatStream
+    from exo_jupyter.client.chat.turn import ChatStream
     from exo_jupyter.client.interventions.edits import Ablate, Hook, Patch, Steer
     from exo_jupyter.client.interventions.trace import Lens, Trace
-    from exo_jupyter.client.kv_cache.cache import KVCache
-    from exo_jupyter.client.kv_cache.listing import CacheLayer, HeldCache
+    from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
     from exo_jupyter.client.loading import get, load, models
     from exo_jupyter.client.model import Model, Rank
     from exo_jupyter.client.plan import Plan, PlannedHost, PlannedRank, plan

@@ -1,6 +1,6 @@
 """The key of exo/v1, for the user to hand to other programs."""
 
-from exo_jupyter.display.live.activity import show
+from exo_jupyter.display.live.progress import show
 from exo_jupyter.display.live.surfaces import in_notebook
 from exo_jupyter.display.markup.elements import View, code, framed, remark
 from exo_jupyter.protocol.api_key import PREFIX, ensure_key, key_path

@@ -1,4 +1,4 @@
-"""Turns what only a Python caller can pass into the data that a request is made of."""
+"""Checks a Python caller's options, and turns functions, classes and edits into the data of a request."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +22,9 @@ ToolLike = Callable[..., Any] | Mapping[str, Any]
 SchemaLike = Mapping[str, Any] | type
 
 OPTIONS = (*validation.GENERATE_OPTIONS, "edits")
+OVERFLOWS = ("drop", "error")
+_DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
+_check = Checks(RequestError)
 
 
 def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple[HookCode, ...]]:
@@ -35,3 +38,21 @@ def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple
     request = validation.generate_request(prompt, **options)
     edits, hooks = packed(given, request.sampling.seed)
     return replace(request, edits=edits), hooks
+
+
+class TurnOptions:
+    """Raises RequestError for a bad option."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        _check.known_options(options, (*OPTIONS, *_DEFAULTS))
+        given = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
+        self.max_rounds = _check.whole("max_rounds", given.pop("max_rounds"), 0, 1000)
+        self.may_drop = _check.choice("overflow", given.pop("overflow"), OVERFLOWS) == "drop"
+        self.toolbox = Toolbox(given.get("tools"))
+        self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
+        generate_request([{"role": "user", "content": ""}], **self.generation)
+
+    @property
+    def template(self) -> dict[str, Any]:
+        """Those that change the prompt."""
+        return {name: self.generation.get(name) for name in ("tools", "thinking")}

@@ -8,7 +8,7 @@ from typing import Any
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import Stream
 from exo_jupyter.config.validation import prompt_of
-from exo_jupyter.display.live.batch import batch_view
+from exo_jupyter.display.live.progress import batch_view
 from exo_jupyter.display.live.surfaces import Pacer, progress_surface
 from exo_jupyter.display.markup.elements import View
 from exo_jupyter.protocol.errors import ExoError, RequestError

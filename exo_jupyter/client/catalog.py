@@ -8,7 +8,7 @@ from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import catalog_request
 from exo_jupyter.display.listings import DisplayList
-from exo_jupyter.display.live.activity import Activity
+from exo_jupyter.display.live.progress import Activity
 from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.protocol.cards import CatalogInfo, Fit
 from exo_jupyter.protocol.hosts import Host

@@ -9,9 +9,8 @@ from exo_jupyter.client.rpc.connection import expect, shared_connection
 from exo_jupyter.client.rpc.inbox import Inbox
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.display.listings import Models
-from exo_jupyter.display.live.echo import mark_shown
-from exo_jupyter.display.live.loading import LoadDisplay
-from exo_jupyter.display.live.surfaces import in_notebook, progress_surface
+from exo_jupyter.display.live.progress import LoadDisplay
+from exo_jupyter.display.live.surfaces import in_notebook, mark_shown, progress_surface
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, LoadError
 from exo_jupyter.protocol.hosts import Host

@@ -13,8 +13,7 @@ from exo_jupyter.client.chat.chat import Chat, reopened
 from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.interventions.trace import Trace, run_trace
 from exo_jupyter.client.kv_cache import file
-from exo_jupyter.client.kv_cache.cache import KVCache, making
-from exo_jupyter.client.kv_cache.listing import HeldCache
+from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy

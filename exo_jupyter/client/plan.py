@@ -7,7 +7,7 @@ from typing import Any
 from exo_jupyter.client.loading import hub_settings
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.load_options import load_options as checked_options
-from exo_jupyter.display.live.activity import Activity
+from exo_jupyter.display.live.progress import Activity
 from exo_jupyter.display.markup.elements import View
 from exo_jupyter.display.views.plan import plan_view
 from exo_jupyter.protocol.messages.client import MakePlan

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self
 
-from exo_jupyter.client.interrupts import note_iteration
+from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
 from exo_jupyter.client.rpc.connection import warn_of
 from exo_jupyter.client.rpc.inbox import Inbox

@@ -11,7 +11,7 @@ from exo_jupyter.client.plan import Plan, plan
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.flags import Syntax
 from exo_jupyter.display.listings import DisplayList, Findings
-from exo_jupyter.display.live.activity import Activity, show
+from exo_jupyter.display.live.progress import Activity, show
 from exo_jupyter.display.live.surfaces import in_notebook
 from exo_jupyter.display.markup.elements import View
 from exo_jupyter.display.views.hosts import advertised_view, hosts_view, installed_view

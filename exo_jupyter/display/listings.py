@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 
 from exo_jupyter.client.model import Model
 from exo_jupyter.display.markup.elements import View
-from exo_jupyter.display.views.doctor import diagnosis_view
-from exo_jupyter.display.views.log import log_view
-from exo_jupyter.display.views.model import models_view
+from exo_jupyter.display.views.hosts import diagnosis_view
+from exo_jupyter.display.views.model import log_view, models_view
 from exo_jupyter.protocol.diagnosis import Check
 from exo_jupyter.protocol.status import LogLine
 

@@ -1,21 +1,51 @@
-"""The commands of `%exo`."""
+"""The commands of `%exo`, apart from those that it shares with `exo-jupyter`."""
 
 from typing import Any
 
+from IPython.display import display
+
 from exo_jupyter.client import loading
+from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.kv_cache.cache import KVCache, live_handles
 from exo_jupyter.client.model import Model
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import Command, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.display.listings import Log, Models
-from exo_jupyter.display.live.activity import show
+from exo_jupyter.display.live.progress import show
+from exo_jupyter.display.live.surfaces import in_notebook, mark_shown, running_shell
 from exo_jupyter.display.views.model import model_view
-from exo_jupyter.notebook.cache_command import KV
-from exo_jupyter.notebook.chat_command import CHAT
-from exo_jupyter.notebook.current_model import MODEL, chosen_model
+from exo_jupyter.notebook import variables
+from exo_jupyter.notebook.conversation import (
+    CHAT_FLAGS,
+    GENERATION_FLAGS,
+    MODEL,
+    chosen_model,
+    conversations_of,
+)
 
 NAME = Flag("running", "the same as --model NAME", "NAME")
+CACHE = Flag(
+    "cache",
+    "a variable with a KVCache, a Chat or a Trace (default: the %%exo conversation, else the newest cache)",
+    "CACHE",
+)
+_KV = Syntax("%exo kv", "Open the inspector of a cache, and return the cache.", "cache", (CACHE, MODEL))
+_CHAT = Syntax(
+    "%exo chat",
+    "Open the conversation of %%exo as a chat widget, and return it.",
+    '--system "Answer briefly." --temperature 0.7',
+    (
+        Flag("message", "send this first, and wait for the answer", "MESSAGE"),
+        Flag("--new", "start a new conversation"),
+        MODEL,
+        *CHAT_FLAGS,
+        *GENERATION_FLAGS,
+    ),
+    "Put quotes around the message, and around any value that has spaces.",
+)
 
 
 def _load(given: dict[str, Any]) -> Model:
@@ -64,6 +94,56 @@ def _named(given: dict[str, Any]) -> str | None:
     return next(iter(names), None)
 
 
+def inspectable_names() -> list[str]:
+    return [name for name, value in _variables().items() if isinstance(value, KVCache | Chat | Trace)]
+
+
+def _open_inspector(given: dict[str, Any]) -> KVCache | Trace:
+    if "cache" in given and "model" in given:
+        _KV.refuse(f"{given['cache']} has its own model. Leave out --model.")
+    subject = _inspectable(given["cache"]) if "cache" in given else _default_cache(given.get("model"))
+    display(subject)
+    mark_shown(subject, remember=False)  # Out would hold its memory on the ranks for good
+    return subject
+
+
+def _inspectable(name: str) -> KVCache | Trace:
+    value = variables.look_up(name.removesuffix(".cache"), running_shell().user_ns, "%exo kv")
+    if not isinstance(value, KVCache | Chat | Trace):
+        _KV.refuse(f"{name} is of type {type(value).__name__}. Name a KVCache, a Chat or a Trace.")
+    return value.cache if isinstance(value, Chat) else value
+
+
+def _default_cache(name: str | None) -> KVCache:
+    model = chosen_model(name)
+    if (chat := conversations_of(running_shell()).chat_with(model)).messages:
+        return chat.cache
+    if caches := [cache for cache in live_handles() if cache._remote.target.name == model.name]:
+        return caches[-1]
+    names = inspectable_names()
+    remedy = f"Name a variable, as in %exo kv {names[-1]}." if names else ""
+    raise UsageError(
+        f"{model.name!r} has no conversation or cache in this kernel yet. "
+        + (remedy or "Ask something with %%exo, or run cache = model.prefill(text).")
+    )
+
+
+def _variables() -> dict[str, Any]:
+    return {name: value for name, value in running_shell().user_ns.items() if not name.startswith("_")}
+
+
+def _open_chat(given: dict[str, Any]) -> Chat:
+    chat = conversations_of(running_shell()).configured(_CHAT, given)
+    if in_notebook():
+        display(chat)
+    if "message" in given:
+        chat.send(given["message"])
+    if not in_notebook():  # text cannot follow the chat, so it comes last
+        display(chat)
+    mark_shown(chat)
+    return chat
+
+
 COMMANDS = {
     "load": Command(
         Syntax(
@@ -96,7 +176,7 @@ COMMANDS = {
         ),
         _logs,
     ),
-    "chat": CHAT,
-    "kv": KV,
+    "chat": Command(_CHAT, _open_chat),
+    "kv": Command(_KV, _open_inspector),
     **shared_commands("%exo"),
 }

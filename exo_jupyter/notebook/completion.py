@@ -13,10 +13,8 @@ from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import find
 from exo_jupyter.commands.flags import Flag, Syntax
 from exo_jupyter.config.model_cards import read_card_files
-from exo_jupyter.notebook.cache_command import CACHE, inspectable_names
-from exo_jupyter.notebook.commands import COMMANDS, NAME
-from exo_jupyter.notebook.conversation import ASK
-from exo_jupyter.notebook.current_model import MODEL
+from exo_jupyter.notebook.commands import CACHE, COMMANDS, NAME, inspectable_names
+from exo_jupyter.notebook.conversation import ASK, MODEL
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.hosts import LOCALHOST, SLURM
 

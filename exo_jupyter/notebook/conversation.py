@@ -4,18 +4,20 @@ import functools
 from typing import Any
 
 from exo_jupyter.client import loading
+from exo_jupyter.client.arguments import OVERFLOWS
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.chat.truncation import ContextFullError
-from exo_jupyter.client.chat.turn_options import OVERFLOWS
 from exo_jupyter.client.model import Model
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.commands import flags
-from exo_jupyter.commands.flags import Flag, Syntax
-from exo_jupyter.display.live.echo import mark_shown
+from exo_jupyter.commands.flags import Flag, Syntax, UsageError
+from exo_jupyter.display.live.surfaces import mark_shown
 from exo_jupyter.display.markup.elements import joined
 from exo_jupyter.notebook import variables
-from exo_jupyter.notebook.current_model import MODEL, chosen_model
 from exo_jupyter.protocol.errors import RankError, RequestError
+
+MODEL = Flag("--model", "which model (default: this kernel's last, else the only one running)", "NAME")
+
 
 GENERATION_FLAGS = (
     *flags.SAMPLING,
@@ -159,6 +161,21 @@ class Conversations:
     def _store(self, given: dict[str, Any], reply: Reply) -> None:
         if "to" in given:
             self._namespace[given["to"]] = reply
+
+
+def chosen_model(name: str | None) -> Model:
+    if name is not None:
+        return loading.get(name)
+    listed = {model.name: model for model in loading.models()}
+    if last := next((name for name in loading.recent_names() if name in listed), None):
+        return listed[last]
+    candidates = [model for model in listed.values() if model.status != "failed"] or list(listed.values())
+    if not candidates:
+        raise UsageError("No model is loaded. Start one with: %exo load HuggingFaceTB/SmolLM2-360M-Instruct")
+    if len(candidates) > 1:
+        names = ", ".join(repr(model.name) for model in candidates)
+        raise UsageError(f"Several models are running: {names}. Choose one with --model NAME.")
+    return candidates[0]
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 import pytest
 
-from exo_jupyter.display.views.doctor import diagnosis_view
-from exo_jupyter.display.views.hosts import advertised_view, hosts_view, installed_view
+from exo_jupyter.display.views.hosts import advertised_view, diagnosis_view, hosts_view, installed_view
 from exo_jupyter.protocol.diagnosis import Check
 from exo_jupyter.protocol.hosts import Advertised, Host
 

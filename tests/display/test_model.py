@@ -1,7 +1,6 @@
 import pytest
 
-from exo_jupyter.display.views.log import log_view
-from exo_jupyter.display.views.model import model_view, models_view
+from exo_jupyter.display.views.model import log_view, model_view, models_view
 from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, ProgressLine, RankInfo
 

@@ -11,12 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exo_jupyter.client.arguments import ToolLike
-from exo_jupyter.client.chat import branching, file, kv_cache, questions
-from exo_jupyter.client.chat.history import History, Message, answer_entry, entries_of
-from exo_jupyter.client.chat.stream import ChatStream
-from exo_jupyter.client.chat.turn import Turn, origin_of
-from exo_jupyter.client.chat.turn_options import TurnOptions
+from exo_jupyter.client.arguments import ToolLike, TurnOptions
+from exo_jupyter.client.chat import branching, file, kv_cache
+from exo_jupyter.client.chat.history import (
+    History,
+    Message,
+    answer_entry,
+    asked,
+    asked_again,
+    entries_of,
+    resumed,
+    supplied,
+)
+from exo_jupyter.client.chat.turn import ChatStream, Turn, origin_of
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.client.reply import Alternative, Reply
 from exo_jupyter.client.stream import awaited
@@ -190,11 +197,11 @@ class Chat:
         return transcript_view(self._history(), self.model.name).bundle()
 
     def _begin(self, text: object, turn: object, results: object, options: dict[str, Any]) -> ChatStream:
-        history = self._history() if results is None else questions.supplied(self._history(), results)
+        history = self._history() if results is None else supplied(self._history(), results)
         if turn is not None:
-            history = questions.asked_again(history, turn, text, options)
+            history = asked_again(history, turn, text, options)
         else:
-            history = questions.resumed(history) if text is None else questions.asked(history, text, options)
+            history = resumed(history) if text is None else asked(history, text, options)
         return self._answer(history, self._settings_after(history, options))
 
     def _branch(self, index: int, position: int, choice: Alternative, **options: Any) -> ChatStream | None:

@@ -1,4 +1,4 @@
-"""A conversation at one moment. Nothing here changes once it is made."""
+"""A conversation at one moment, and what a question or a tool's result makes of it. It is immutable."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
-from exo_jupyter.config.chat_messages import checked_messages, json_text
+from exo_jupyter.client.tools.execute import result_of
+from exo_jupyter.config.chat_messages import MAX_CHARACTERS, checked_messages, json_text
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool
@@ -16,8 +17,9 @@ from exo_jupyter.protocol.llm.requests import CalledTool
 Message = dict[str, Any]
 Ending = Literal["length", "cancelled", "failed"]
 
-MAX_CHARACTERS = 2**27
+_MAX_HISTORY_CHARACTERS = 2**27
 _ROLES = 'a word in lower case, such as "system", "user", "assistant" or "tool"'
+_check = Checks(RequestError)
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ class History:
 
 def entries_of(messages: object) -> tuple[Entry, ...]:
     """Checked copies of a caller's messages."""
-    copies = json.loads(json_text("The conversation", checked_messages(messages), MAX_CHARACTERS))
+    copies = json.loads(json_text("The conversation", checked_messages(messages), _MAX_HISTORY_CHARACTERS))
     for position, message in enumerate(copies):
         if not re.fullmatch(r"[a-z0-9_-]+", message["role"]):
             Checks(RequestError).refuse(f"The role of message {position}", _ROLES, message["role"])
@@ -153,3 +155,41 @@ def _result_entry(result: ToolResult) -> Entry:
     name = result.call.name or "unknown"
     message = {"role": "tool", "tool_call_id": result.call.id, "name": name, "content": result.content}
     return Entry(message, "failed" if result.failed else None)
+
+
+def asked(history: History, text: object, options: Mapping[str, Any]) -> History:
+    if not _check.text("The message", text, MAX_CHARACTERS).strip():
+        raise RequestError("The message is empty. Write something for the model to answer.")
+    (question,) = entries_of([{"role": "user", "content": text}])
+    return history.closed().plus(replace(question, options=options))
+
+
+def asked_again(history: History, turn: object, text: object, options: Mapping[str, Any]) -> History:
+    """With the options that it had, but for the seed, which would give the same answer."""
+    if not (count := len(history.starts)):
+        raise RequestError("The chat has no turn yet. Send a message first.")
+    index = _check.whole("turn", turn, -count, count - 1) % count
+    question = history.entries[history.starts[index]]
+    earlier = {name: value for name, value in question.options.items() if name != "seed"}
+    text = question.message["content"] if text is None else text
+    return asked(history.before(index), text, earlier | dict(options))
+
+
+def supplied(history: History, results: object) -> History:
+    pending = {call.id: call for call in history.pending}
+    if not pending:
+        raise RequestError("No tool call is waiting for a result. Send a message instead.")
+    if not isinstance(results, Mapping) or set(results) != set(pending):
+        _check.refuse("results", f"a dict with a value for each of the ids {list(pending)}", results)
+    return history.with_results([result_of(call, results[key]) for key, call in pending.items()])
+
+
+def resumed(history: History) -> History:
+    if history.pending:
+        raise RequestError("Tool calls are waiting: see chat.pending, and pass results={call.id: value}.")
+    entries = history.entries
+    if entries and entries[-1].ending and entries[-1].message == {"role": "assistant", "content": ""}:
+        entries = entries[:-1]
+    if not entries or entries[-1].role not in ("user", "tool"):
+        raise RequestError("There is nothing to answer. Pass a message, or call chat.regenerate().")
+    return replace(history, entries=entries)

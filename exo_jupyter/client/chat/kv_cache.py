@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.history import History
 from exo_jupyter.client.chat.turn import Turn
-from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.client.interventions.edits import packed
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.protocol.errors import ExoError, RequestError

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat.history import History, Message
-from exo_jupyter.client.chat.turn_options import TurnOptions
 from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.units import counted

@@ -1,4 +1,4 @@
-"""A handle to a cache that lives on the ranks."""
+"""The user's handle to a KV cache that lives on the ranks."""
 
 import contextlib
 import secrets
@@ -6,6 +6,7 @@ import threading
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -14,7 +15,6 @@ from msgspec.structs import replace
 from exo_jupyter.client.arguments import Ids, generate_request
 from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.kv_cache import eviction, file
-from exo_jupyter.client.kv_cache.listing import CacheLayer
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import Stream, awaited
@@ -31,9 +31,47 @@ from exo_jupyter.protocol.model_spec import layer_index
 from exo_jupyter.protocol.status import ModelInfo
 
 Metric = Literal["keys", "values", "attention"]
-
 _check = Checks(RequestError)
 _handles: weakref.WeakValueDictionary[int, "KVCache"] = weakref.WeakValueDictionary()  # the oldest first
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """What one layer keeps in a cache.
+
+    Attributes:
+        holds: In words, such as "keys and values of the last 16 tokens".
+        rows: What it keeps for each token: "keys" (and values), a "latent", or "none".
+        window: It keeps only the rows of this many last positions; None for all.
+    """
+
+    layer: int
+    holds: str
+    rows: Literal["keys", "latent", "none"]
+    window: int | None
+    heads: int
+    kv_heads: int
+
+
+@dataclass(frozen=True, repr=False)
+class HeldCache:
+    """One entry of `Model.caches`.
+
+    Attributes:
+        kind: "handle" for some kernel's KVCache; "prefix" for one that is kept for reuse while there is room.
+        rank_bytes: The memory that it takes on each rank.
+    """
+
+    kind: Literal["handle", "prefix"]
+    tokens: list[int]
+    rank_bytes: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.rank_bytes)
+
+    def __repr__(self) -> str:
+        return f"<HeldCache {self.kind}, {len(self.tokens):,} tokens, {self.nbytes:,} bytes>"
 
 
 class KVCache:

@@ -30,7 +30,7 @@ class ToolCall:
         return f"ToolCall(id={self.id!r}, name={self.name!r}, {what})"
 
     def _repr_html_(self) -> str:
-        from exo_jupyter.display.views.tool_calls import call_view  # it imports this module
+        from exo_jupyter.display.views.answer import call_view  # it imports this module
 
         return call_view(self).html
 
@@ -44,10 +44,7 @@ class ToolResult:
     failed: bool = False
 
     def _repr_html_(self) -> str:
-        from exo_jupyter.display.views.tool_calls import (
-            call_view,
-            result_view,  # it imports this module
-        )
+        from exo_jupyter.display.views.answer import call_view, result_view
 
         return call_view(self.call).html + result_view(self.content, self.failed).html
 

@@ -13,13 +13,13 @@ from exo_jupyter.display.views.answer import (
     Presentation,
     ShownAnswer,
     answer_view,
+    call_view,
     pace,
     prefill_view,
     reply_view,
     summary,
     thinking_line,
 )
-from exo_jupyter.display.views.tool_calls import call_view
 from exo_jupyter.protocol.llm.requests import Emitted, Notice, Prefilled
 
 

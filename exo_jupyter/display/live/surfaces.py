@@ -6,6 +6,7 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, TextIO
 
 from exo_jupyter.display.markup.elements import View
@@ -111,3 +112,25 @@ def _clip(line: str, columns: int) -> str:
         if columns < 0:
             return line[:index]
     return line
+
+
+@dataclass
+class _Hook:
+    original: Any
+    shown: list[tuple[object, bool]]  # each with whether to remember it
+
+    def __call__(self, value: object) -> None:
+        if marks := [remember for each, remember in self.shown if value is each]:
+            if any(marks):
+                self.original.update_user_ns(value)  # it is still `_` and `Out[n]`
+            self.original.fill_exec_result(value)
+        else:
+            self.original(value)
+
+
+def mark_shown(value: object, *, remember: bool = True) -> None:
+    """Lasts for this cell: IPython sets sys.displayhook before each one, and restores it afterwards."""
+    if isinstance(sys.displayhook, _Hook):
+        sys.displayhook.shown.append((value, remember))
+    elif (shell := running_shell()) and sys.displayhook is shell.displayhook:
+        sys.displayhook = _Hook(shell.displayhook, [(value, remember)])

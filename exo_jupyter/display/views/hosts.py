@@ -1,11 +1,38 @@
-"""Saved hosts, advertised ones, and one that has just been set up. `program` is what the user typed first."""
+"""Views of hosts: those that are saved, advertised or just set up, and what `doctor` found.
+
+`program` is what the user typed first: `%exo` or `exo-jupyter`.
+"""
 
 import shlex
+from collections import Counter
 from collections.abc import Collection, Sequence
 
-from exo_jupyter.display.markup.elements import GOOD, View, alert, code, framed, grid, heading, plain, remark
+from exo_jupyter.display.markup.elements import (
+    BAD,
+    GOOD,
+    WARNING,
+    View,
+    alert,
+    code,
+    escape,
+    folded,
+    framed,
+    grid,
+    heading,
+    joined,
+    mark,
+    plain,
+    prose,
+    remark,
+    table,
+    text_table,
+)
+from exo_jupyter.protocol.diagnosis import Check
 from exo_jupyter.protocol.hosts import LOCALHOST, Advertised, Host
-from exo_jupyter.protocol.units import size
+from exo_jupyter.protocol.units import counted, size
+
+_MARKS = {"ok": ("✓", GOOD), "warning": ("!", WARNING), "failed": ("×", BAD)}
+_MOST_CHECKS = 40  # beyond which those that passed are folded away
 
 
 def hosts_view(hosts: Sequence[Host], program: str) -> View:
@@ -74,3 +101,42 @@ def installed_view(host: Host, python: str, is_saved: bool, program: str) -> Vie
 def _add_command(host: Host, program: str) -> str:
     options = ["--ssh-options", shlex.join(host.ssh_options)] if host.ssh_options else []
     return f"{program} hosts add {shlex.join([host.address, *options])}"
+
+
+def diagnosis_view(checks: Sequence[Check]) -> View:
+    counts = Counter(check.outcome for check in checks)
+    details = joined(
+        f"{counts['failed']:,} failed" if counts["failed"] else "",
+        counted(counts["warning"], "warning") if counts["warning"] else "",
+        f"{counts['ok']:,} passed",
+    )
+    verdict = ("not ready", BAD) if counts["failed"] else ("ready", WARNING if counts["warning"] else GOOD)
+    title = heading("Hosts", *verdict, details)
+    if len(checks) <= _MOST_CHECKS:
+        return framed([title, _checks(checks)])
+    passed = _checks([check for check in checks if check.outcome == "ok"])
+    troubles = _checks([check for check in checks if check.outcome != "ok"])
+    return framed([title, troubles, View(folded("The checks that passed", passed.html), passed.text)])
+
+
+def _checks(checks: Sequence[Check]) -> View:
+    subjects: dict[str, list[Check]] = {}
+    for check in checks:
+        subjects.setdefault(check.subject, []).append(check)
+    html_rows: list[list[str]] = []
+    text_rows = []
+    for subject, group in subjects.items():
+        if html_rows:
+            html_rows.append(["", "", ""])  # a gap
+        for index, check in enumerate(group):
+            sign, style = _MARKS[check.outcome]
+            label = "" if index else subject
+            detail = (
+                f'<span style="opacity:{0.7 if check.outcome == "ok" else 1}">{prose(check.detail)}</span>'
+            )
+            fix = f"<div><b>Fix:</b> {prose(check.fix)}</div>" if check.fix else ""
+            words = f'<div style="white-space:pre-wrap">{detail}{fix}</div>'
+            html_rows.append([f"<b>{escape(label)}</b>", mark(sign, style) + escape(check.name), words])
+            first, *more = (check.detail + (check.fix and f"\nFix: {check.fix}")).split("\n")
+            text_rows += [[label, f"{sign} {check.name}", first], *(["", "", line] for line in more)]
+    return View(table(html_rows, align="top"), "\n".join(text_table(text_rows)))

@@ -1,5 +1,6 @@
-"""Pictures of a model: its progress while it loads, then which rank holds which layers."""
+"""Views of a model: its progress while it loads, which rank holds which layers, and its log."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 from exo_jupyter.display.markup.elements import (
@@ -10,24 +11,31 @@ from exo_jupyter.display.markup.elements import (
     WARNING,
     View,
     alert,
+    bar,
     block,
+    escape,
     escape_code,
     framed,
     grid,
     heading,
     joined,
+    mark,
     muted,
     plain,
+    printable,
     remark,
+    table,
+    text_bar,
+    text_table,
 )
 from exo_jupyter.display.views.placement import held_span, left_out_view, strip, transport_fact, unit
-from exo_jupyter.display.views.progress import stages_view
-from exo_jupyter.protocol.status import ModelInfo
+from exo_jupyter.protocol.status import LogLine, ModelInfo, ProgressLine
 from exo_jupyter.protocol.units import counted, size
 
 _STATUS_STYLES = {"ready": GOOD, "loading": BUSY, "restarting": WARNING, "failed": BAD}
 _STRIP_PIXELS, _STRIP_PIXELS_BESIDE_TIMES = 288, 180
 _NO_MODELS = "No model is loaded. Start one with %exo load or exo.load()."
+_EMPTY = "Nothing has been logged."
 
 
 def model_view(info: ModelInfo, aside: str = "", *, timed: bool = True, footnote: str = "") -> View:
@@ -106,3 +114,35 @@ def _duration(seconds: float) -> str:
     if seconds < 600:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 36_000 else f"{seconds / 3600:,.0f} h"
+
+
+def stages_view(stages: Sequence[ProgressLine], running: bool) -> View:
+    html_rows, text_rows = [], []
+    for stage in stages:
+        sign, style = ("✓", GOOD) if stage.finished else ("›", BUSY) if running else ("×", BAD)
+        html, text = muted(stage.activity), stage.activity
+        if stage.total:
+            words = joined(f"{size(stage.done)} of {size(stage.total)}", stage.activity)
+            html = bar(stage.done, stage.total) + muted(words)
+            text = f"{text_bar(stage.done, stage.total)} {words}"
+        html_rows.append(
+            [mark(sign, style) + escape(stage.label), f'<div style="white-space:normal">{html}</div>']
+        )
+        text_rows.append([f"{sign} {stage.label}", text])
+    return View(table(html_rows), "\n".join(text_table(text_rows)))
+
+
+def log_view(lines: Sequence[LogLine]) -> View:
+    if not lines:
+        return View(block(muted(_EMPTY)), _EMPTY)
+    rows = [(_origin(line), line.text) for line in lines]
+    html = "\n".join(muted(origin) + escape_code(text) for origin, text in rows)
+    return View(
+        block(f'<pre style="{PREFORMATTED};max-height:420px;overflow-y:auto">{html}</pre>'),
+        printable("\n".join(origin + text for origin, text in rows)),
+    )
+
+
+def _origin(line: LogLine) -> str:
+    source = "manager" if line.rank is None else f"rank {line.rank}"
+    return f"{time.strftime('%H:%M:%S', time.localtime(line.time))}  {source:<7}  "

@@ -1,8 +1,12 @@
-"""The picture of a plan."""
+"""The view of a plan: which rank would hold which layers, and what that takes of each host's memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from exo_jupyter.display.markup.elements import (
     BAD,
     GOOD,
+    TRACK,
     View,
     alert,
     escape,
@@ -11,11 +15,11 @@ from exo_jupyter.display.markup.elements import (
     grid,
     heading,
     joined,
+    muted,
     plain,
     remark,
     tooltip,
 )
-from exo_jupyter.display.views.memory import Use, legend, memory_bar, memory_chart, uses
 from exo_jupyter.display.views.placement import (
     held,
     held_span,
@@ -28,8 +32,102 @@ from exo_jupyter.display.views.placement import (
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.units import counted, size
 
+_PARTS = ("weights", "cache", "working space", "too much", "free")
+_FILLS = (*(f"background-color:{colour}" for colour in ("#5c6bc0", "#26c6da", "#9e9e9e", "#e53935")), TRACK)
+_CHARACTERS = "█▓▒!░"
+_BAR_PIXELS, _BAR_CHARACTERS = 140, 16
+_CHART_WIDTH, _CHART_HEIGHT, _WIDEST_COLUMN = 640, 72, 32
 _MOST_ROWS = 12  # beyond which an overview stands in for the table
 _STRIP_PIXELS, _OVERVIEW_PIXELS = 180, 640
+
+
+@dataclass(frozen=True)
+class Use:
+    host: str
+    weights: int
+    cache: int
+    planned: int
+    usable: int
+
+    @property
+    def shortfall(self) -> int:
+        return max(0, self.planned - self.usable)
+
+    @property
+    def extent(self) -> int:
+        return max(self.planned, self.usable, 1)
+
+    @property
+    def words(self) -> str:
+        return f"{size(self.planned)} of {size(self.usable)}"
+
+    def lengths(self, scale: float) -> list[int]:
+        """Of each of `_PARTS`. Whatever lies beyond the usable memory is too much, and never rounds away."""
+        ends = [min(end, self.usable) for end in (self.weights, self.weights + self.cache, self.planned)]
+        whole = max(1, round(self.extent * scale))
+        edges = [min(round(end * scale), whole - bool(self.shortfall)) for end in ends]
+        edges += [whole if self.shortfall else edges[-1], whole]
+        return [stop - start for start, stop in zip([0, *edges], edges, strict=False)]
+
+
+def uses(info: PlanInfo) -> dict[str, Use]:
+    """Of the hosts that hold layers, in the order of their ranks."""
+    usable = {host.host: host.usable_memory for host in info.hosts}
+    found = {}
+    for host in dict.fromkeys(rank.host for rank in info.ranks):
+        sizes = [
+            (each.weight_bytes, each.cache_bytes, each.memory) for each in info.ranks if each.host == host
+        ]
+        weights, cache, planned = map(sum, zip(*sizes, strict=True))
+        found[host] = Use(host, weights, cache, planned, usable[host])
+    return found
+
+
+def memory_bar(use: Use) -> View:
+    pixels = zip(use.lengths(_BAR_PIXELS / use.extent), _FILLS, strict=True)
+    inside = "".join(f'<div style="width:{length}px;{fill}"></div>' for length, fill in pixels if length)
+    characters = zip(use.lengths(_BAR_CHARACTERS / use.extent), _CHARACTERS, strict=True)
+    return View(
+        f'<div {_details(use)} style="display:flex;height:10px">{inside}</div>',
+        "".join(character * length for length, character in characters),
+    )
+
+
+def memory_chart(hosts: Sequence[Use]) -> str:
+    """An upright bar for each host, all to one scale."""
+    scale = _CHART_HEIGHT / max(use.extent for use in hosts)
+    width = max(1, min(_WIDEST_COLUMN, _CHART_WIDTH // len(hosts) - 1))
+
+    def column(use: Use) -> str:
+        lengths = use.lengths(scale)
+        parts = [(_CHART_HEIGHT - sum(lengths), ""), *reversed(list(zip(lengths, _FILLS, strict=True)))]
+        inside = "".join(f'<div style="height:{length}px;{fill}"></div>' for length, fill in parts if length)
+        return f'<div {_details(use)} style="width:{width}px;margin-right:1px">{inside}</div>'
+
+    return f'<div style="display:flex;margin-top:6px">{"".join(map(column, hosts))}</div>'
+
+
+def legend(hosts: Sequence[Use]) -> View:
+    """With the sums over all hosts."""
+    sums = map(sum, zip(*map(_amounts, hosts), strict=True))
+    html, text = [], []
+    for name, fill, character, amount in zip(_PARTS, _FILLS, _CHARACTERS, sums, strict=True):
+        if amount:
+            words = f"{size(amount)} {name}"
+            swatch = f'<span style="display:inline-block;width:9px;height:9px;{fill}"></span>'
+            html.append(f'<span style="margin-right:12px;white-space:nowrap">{swatch} {muted(words)}</span>')
+            text.append(f"{character} {words}")
+    return View(f'<div style="margin-top:6px;font-size:12px">{" ".join(html)}</div>', "  " + "  ".join(text))
+
+
+def _amounts(use: Use) -> tuple[int, ...]:
+    rest = use.planned - use.weights - use.cache
+    return use.weights, use.cache, rest, use.shortfall, max(0, use.usable - use.planned)
+
+
+def _details(use: Use) -> str:
+    parts = (f"{size(amount)} {name}" for name, amount in zip(_PARTS, _amounts(use), strict=True) if amount)
+    return tooltip(joined(use.host, *parts))
 
 
 def plan_view(name: str, info: PlanInfo) -> View:

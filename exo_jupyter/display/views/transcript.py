@@ -13,8 +13,15 @@ from exo_jupyter.display.markup.elements import (
     note,
     remark,
 )
-from exo_jupyter.display.views.answer import ENDINGS, Presentation, ShownAnswer, body_view, is_json
-from exo_jupyter.display.views.tool_calls import result_view, verbatim
+from exo_jupyter.display.views.answer import (
+    ENDINGS,
+    Presentation,
+    ShownAnswer,
+    body_view,
+    is_json,
+    result_view,
+    verbatim,
+)
 from exo_jupyter.protocol.units import counted
 
 _SPEECH = "margin-top:10px"

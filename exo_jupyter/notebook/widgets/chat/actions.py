@@ -5,10 +5,9 @@ from typing import Any
 import msgspec
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.chat.stream import ChatStream
+from exo_jupyter.client.chat.turn import ChatStream
 from exo_jupyter.client.reply import Alternative, Reply
-from exo_jupyter.notebook.widgets.chat.entries import Json, probability
-from exo_jupyter.notebook.widgets.chat.state_reader import NUMBERS
+from exo_jupyter.notebook.widgets.chat.page_state import NUMBERS, Json, probability
 from exo_jupyter.protocol.errors import RequestError
 
 _ALTERNATIVES = 8  # that a turn begun here records for each token

@@ -10,9 +10,7 @@ from typing import Protocol
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.display.markup.elements import View
 from exo_jupyter.display.views.transcript import transcript_view
-from exo_jupyter.notebook.widgets.chat.deltas import PageState, delta
-from exo_jupyter.notebook.widgets.chat.entries import Json
-from exo_jupyter.notebook.widgets.chat.state_reader import ChatStateReader
+from exo_jupyter.notebook.widgets.chat.page_state import ChatStateReader, Json, PageState, delta
 
 _PAUSE = 0.05  # seconds; the server drops messages above 1,000 a second
 _PAUSE_UNREAD = 0.25  # while a turn waits for someone to read its stream

@@ -1,15 +1,20 @@
-"""Evicting, rewinding and forking from the inspector, and undoing the first two."""
+"""Evicts, rewinds, forks and undoes for the inspector.
 
-from collections.abc import Callable
+Each action reports its effect on the next token, and the Python that repeats it in the notebook's names.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
+from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.notebook.variables import is_name
-from exo_jupyter.notebook.widgets.inspector.predictions import compared, predict
-from exo_jupyter.notebook.widgets.inspector.snippets import expression_for, spelt_positions, unused_name
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.units import counted
@@ -17,6 +22,8 @@ from exo_jupyter.protocol.units import counted
 MAX_UNDO = 8
 
 Outcome = dict[str, Any]
+Prediction = NDArray[np.float64] | str  # logprobs, or why there are none
+_SHOWN = 5
 
 
 class CacheAction(msgspec.Struct, frozen=True):
@@ -142,3 +149,55 @@ def _rewinding(state: Examined, end: int) -> str:
     if end not in state.positions:
         return f"rewind_to({end})"
     return f"rewind({len(state.positions) - state.positions.index(end)})"
+
+
+def predict(cache: KVCache) -> Prediction:
+    try:
+        logits = cache.logits().astype(np.float64)
+    except RequestError as error:
+        return str(error)
+    logprobs: NDArray[np.float64] = logits - np.logaddexp.reduce(logits)
+    return logprobs
+
+
+def compared(cache: KVCache, before: Prediction, after: Prediction) -> dict[str, Any]:
+    """The likeliest tokens of either side, each with both probabilities."""
+    if isinstance(before, str) or isinstance(after, str):
+        return {"tokens": [], "problem": before if isinstance(before, str) else after}
+    likeliest = {int(token) for side in (before, after) for token in np.argsort(-side)[:_SHOWN]}
+    tokens = sorted(likeliest, key=lambda token: -max(before[token], after[token]))
+    possible = np.isfinite(before) & np.isfinite(after)
+    divergence = np.exp(before[possible]) @ (before[possible] - after[possible])
+    return {
+        "tokens": [
+            {"piece": piece, "before": float(np.exp(before[token])), "after": float(np.exp(after[token]))}
+            for token, piece in zip(tokens, cache._spell(tokens), strict=True)
+        ],
+        "divergence": max(0.0, float(divergence)),
+    }
+
+
+def expression_for(cache: KVCache, namespace: Mapping[str, Any]) -> str | None:
+    named = {name: value for name, value in dict(namespace).items() if is_name(name) and name[0] != "_"}
+    found = [name for name, value in named.items() if value is cache]
+    for name, value in named.items():
+        if isinstance(value, Chat) and value._snapshot and value._snapshot.cache is cache:
+            found.append(f"{name}.cache")
+        elif type(value) in (list, tuple):
+            found += [f"{name}[{index}]" for index, each in enumerate(value[:100]) if each is cache]
+    if isinstance(outputs := named.get("Out"), dict):
+        found += [f"Out[{number}]" for number, value in dict(outputs).items() if value is cache]
+    return next(iter(found), None)
+
+
+def unused_name(stem: str, namespace: Mapping[str, Any]) -> str:
+    names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in namespace)
+
+
+def spelt_positions(positions: Sequence[int]) -> str:
+    """`positions` ascend."""
+    groups = itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
+    runs = [[position for _, position in run] for _, run in groups]
+    parts = [f"*range({run[0]}, {run[-1] + 1})" if len(run) > 3 else ", ".join(map(str, run)) for run in runs]
+    return parts[0][1:] if len(parts) == 1 and parts[0][0] == "*" else f"[{', '.join(parts)}]"

@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 import traitlets
 
-from exo_jupyter.client.kv_cache.cache import KVCache
-from exo_jupyter.client.kv_cache.listing import CacheLayer
+from exo_jupyter.client.kv_cache.cache import CacheLayer, KVCache
 from exo_jupyter.display.views.internals import cache_view
 from exo_jupyter.notebook.widgets.inspector.actions import CacheAction, NoRoomToUndo, UndoableEditor
 from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.client.kv_cache.listing import CacheLayer
+from exo_jupyter.client.kv_cache.cache import CacheLayer
 from exo_jupyter.display.markup.elements import joined
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.notebook.widgets.inspector.raster import LETTER, LINE, Colour, Raster

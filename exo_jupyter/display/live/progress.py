@@ -1,18 +1,30 @@
-"""The output of a command: a sign of life while it works, and then its result."""
+"""Shows the progress of slow work: a load, a batch of prompts, or a command."""
 
 import contextvars
 import threading
 import time
 from typing import Self
 
-from exo_jupyter.display.live.echo import mark_shown
-from exo_jupyter.display.live.surfaces import Output, in_notebook, progress_surface
-from exo_jupyter.display.markup.elements import View, block, joined, printable
-from exo_jupyter.display.views.progress import stages_view
+import msgspec
+
+from exo_jupyter.display.live.surfaces import (
+    Output,
+    Pacer,
+    Surface,
+    in_notebook,
+    mark_shown,
+    progress_surface,
+)
+from exo_jupyter.display.markup.elements import View, bar, block, framed, joined, muted, printable, text_bar
+from exo_jupyter.display.views.model import model_view, stages_view
 from exo_jupyter.protocol.messages.rank import Progress
-from exo_jupyter.protocol.status import ProgressLine
+from exo_jupyter.protocol.status import ModelInfo, ProgressLine, Status
 
 _REFRESH_SECONDS = 0.2
+_KERNELS_OWN = (
+    "This model belongs to this kernel and ends with it. "
+    "To keep models, restart Jupyter after installing exo-jupyter."
+)
 
 
 def show(value: object, view: View) -> None:
@@ -76,3 +88,37 @@ class Activity:
         doing = joined(progress.activity, f"{time.monotonic() - self._began:.0f} s")
         line = stages_view([ProgressLine(self._label, doing, progress.done, progress.total)], running)
         return View(block(line.html), printable(line.text))
+
+
+class LoadDisplay:
+    def __init__(self, surface: Surface) -> None:
+        self._surface = surface
+        self._pacer = Pacer(surface)
+        self._began = time.monotonic()
+        self._latest: ModelInfo | None = None
+
+    def update(self, info: ModelInfo) -> None:
+        self._latest = info
+        self._pacer.offer(lambda: model_view(info, f"{time.monotonic() - self._began:.0f} s"))
+
+    def finish(self, info: ModelInfo, *, ends_with_kernel: bool) -> None:
+        took = f"loaded in {time.monotonic() - self._began:.1f} s" if self._latest else "already loaded"
+        footnote = _KERNELS_OWN if ends_with_kernel else ""
+        self._surface.settle(model_view(info, took, timed=False, footnote=footnote))
+
+    def abandon(self, status: Status) -> None:
+        """Leaves a record of how far the load came."""
+        if self._latest:
+            self._surface.settle(model_view(msgspec.structs.replace(self._latest, status=status)))
+
+
+def batch_view(done: int, total: int, tokens: int, seconds: float) -> View:
+    left = f"about {_duration(seconds * (total - done) / done)} left" if 0 < done < total else ""
+    count = f"{done:,} of {total:,} prompts"
+    details = joined(_duration(seconds), f"{tokens / seconds:,.0f} tokens/s" if tokens else "", left)
+    html = f"<div>{bar(done, total)}{count} {muted(f'· {details}')}</div>"
+    return framed([View(html, f"{text_bar(done, total)} {joined(count, details)}")])
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
