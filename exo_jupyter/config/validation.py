@@ -9,16 +9,15 @@ import numpy as np
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, checked_tools, conversation_of, schema_text
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Generate, Prompt, Sampling, Text, TokenIds
-from exo_jupyter.protocol.llm.sampling_params import SETTINGS, checked_setting
+from exo_jupyter.protocol.llm.requests import Generate, Prompt, Text, TokenIds
+from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS, Sampling
 
 _MAX_TOKENS = 2**21
 _MAX_STOPS, _LONGEST_STOP = 64, 1024
-_MAX_TOP_LOGPROBS = 100
 _LARGEST = 2**63 - 1
 GENERATE_OPTIONS = (
     "max_tokens",
-    *Sampling.__struct_fields__,
+    *SAMPLING_OPTIONS,
     "stop",
     "ignore_eos",
     "thinking",
@@ -90,22 +89,16 @@ def generate_request(prompt: object, /, **given: Any) -> Generate:
     """`given` holds the options of `Model.generate`, with `tools` and `schema` as JSON data."""
     _check.known_options(given, GENERATE_OPTIONS)
     given = {name: value for name, value in given.items() if value is not None}
-
-    def whole(name: str, low: int, high: int) -> int | None:
-        return _check.whole(name, given[name], low, high) if name in given else None
-
-    settings: dict[str, Any] = {
-        name: checked_setting(_check, name, given[name]) for name in SETTINGS if name in given
+    given.setdefault("seed", secrets.randbits(32))
+    sampling: dict[str, Any] = {
+        name: option.checked(_check, name, given[name])
+        for name, option in SAMPLING_OPTIONS.items()
+        if name in given
     }
-    sampling = Sampling(
-        seed=_check.whole("seed", given.get("seed", secrets.randbits(32)), 0, 2**64 - 1),
-        top_logprobs=whole("top_logprobs", 0, _MAX_TOP_LOGPROBS) or 0,
-        **settings,
-    )
     return Generate(
         prompt_of(prompt, given.get("tools"), given.get("thinking")),
-        sampling,
-        whole("max_tokens", 1, 10**12),
+        Sampling(**sampling),
+        _check.whole("max_tokens", given["max_tokens"], 1, 10**12) if "max_tokens" in given else None,
         _stop_strings(given.get("stop", ())),
         _check.flag("ignore_eos", given.get("ignore_eos", False)),
         schema_text(given["schema"]) if "schema" in given else "",

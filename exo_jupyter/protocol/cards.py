@@ -10,7 +10,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.llm.sampling_params import SETTINGS, checked_setting
+from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS
 from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -77,7 +77,7 @@ def card_fields(table: Mapping[str, Any]) -> dict[str, Any]:
         raise LoadError(f"version is missing. Put `version = {_VERSION}` on the first line.")
     if (version := _check.whole("version", table["version"], 1, 1000)) != _VERSION:
         raise LoadError(f"It has version {version}, which needs a newer exo-jupyter.")
-    if misplaced := table.keys() & set(SETTINGS):
+    if misplaced := table.keys() & MODEL_OPTIONS.keys():
         raise LoadError(f"{min(misplaced)} belongs below a line that says [sampling].")
     _check.known_options(table, _FIELDS)
     if "id" not in table:
@@ -119,5 +119,5 @@ def _sampling(value: object) -> dict[str, int | float]:
         _check.refuse("sampling", "a table, begun by a line that says [sampling]", value)
     if misplaced := value.keys() & set(_FIELDS):
         raise LoadError(f"{min(misplaced)} belongs above the line that says [sampling].")
-    _check.known_options(value, SETTINGS)
-    return {name: checked_setting(_check, name, given) for name, given in value.items()}
+    _check.known_options(value, MODEL_OPTIONS)
+    return {name: MODEL_OPTIONS[name].checked(_check, name, given) for name, given in value.items()}

@@ -8,8 +8,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError, RequestError
-from exo_jupyter.protocol.llm.requests import Sampling
-from exo_jupyter.protocol.llm.sampling_params import SETTINGS, Filters, checked_setting
+from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS, Filters, Sampling
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -35,15 +34,10 @@ _UNSUPPORTED: Mapping[str, Any] = {
 
 
 class GenerationConfig(msgspec.Struct, frozen=True):
-    """The settings that are honoured, under transformers' names."""
+    """The settings that are honoured, under transformers' names, besides those of `Sampling`."""
 
     eos_token_id: int | tuple[int, ...] = ()
     do_sample: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     typical_p: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     epsilon_cutoff: _Share = 0.0
     eta_cutoff: _Share = 0.0
@@ -60,6 +54,14 @@ class GenerationConfig(msgspec.Struct, frozen=True):
     num_beams: _Count = 1
     penalty_alpha: float = 0.0
     dola_layers: str | tuple[int, ...] = ()
+    top_k: int | None = None  # also the breadth of a contrastive search
+
+
+_WithSampling: Any = msgspec.defstruct(
+    "_WithSampling",
+    [(name, option.kind | None, None) for name, option in MODEL_OPTIONS.items()],
+    bases=(GenerationConfig,),
+)
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,12 @@ def _parsed(file: str, stated: Mapping[str, Any]) -> GenerationConfig:
             "with `hf download ID --local-dir FOLDER`."
         )
     try:
-        return msgspec.convert(stated, GenerationConfig, strict=False)  # "1" and 1.0 count as 1
+        parsed: GenerationConfig = msgspec.convert(
+            stated, _WithSampling, strict=False
+        )  # "1" and 1.0 count as 1
     except msgspec.ValidationError as error:
         raise LoadError(f"The model's {file} has a setting that cannot be used: {error}. Mend it.") from None
+    return parsed
 
 
 def _end_tokens(config: GenerationConfig) -> frozenset[int]:
@@ -149,11 +154,14 @@ def _end_tokens(config: GenerationConfig) -> frozenset[int]:
 
 
 def _settings(file: str, config: GenerationConfig) -> dict[str, float]:
-    stated = _stated({name: getattr(config, name) for name in SETTINGS})
+    stated = _stated({name: getattr(config, name) for name in MODEL_OPTIONS})
     if stated.get("top_k") == -1:  # vLLM's way to say "no limit"
         stated["top_k"] = 0
     try:
-        settings = {name: checked_setting(Checks(LoadError), name, value) for name, value in stated.items()}
+        settings = {
+            name: MODEL_OPTIONS[name].checked(Checks(LoadError), name, value)
+            for name, value in stated.items()
+        }
     except LoadError as error:
         raise LoadError(f"In the model's {file}, {error} Mend it.") from None
     if config.do_sample:

@@ -6,7 +6,8 @@ from transformers import GenerationConfig as TheirConfig
 
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Sampling, TokenIds
+from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, TokenIds
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.step import Sampled
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.sampler import Sampler

@@ -6,6 +6,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import EditSpec, Found
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheWork, Changed, Inherited, RowEdits
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -28,18 +29,6 @@ class Conversation(Message, frozen=True):
 
 
 Prompt = Text | TokenIds | Conversation
-
-
-class Sampling(Record, frozen=True):
-    """None stands for the model's default, which rank 0 fills in; if it has none, the setting is off."""
-
-    seed: int
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    top_logprobs: int = 0
 
 
 class Generate(Message, frozen=True):

@@ -18,10 +18,9 @@ from exo_jupyter.protocol.llm.requests import (
     Output,
     Prefilled,
     Rows,
-    Sampling,
     Token,
 )
-from exo_jupyter.protocol.llm.sampling_params import Filters
+from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Values
 from exo_jupyter.rank.runtime.command_stream import Result
 from exo_jupyter.rank.runtime.futures import Request

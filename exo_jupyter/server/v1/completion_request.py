@@ -10,6 +10,7 @@ import msgspec
 from exo_jupyter.config.validation import generate_request
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate
+from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.server.http_error import RouteError
 from exo_jupyter.server.v1.parameters import check, read_parameters, required, unsupported
 from exo_jupyter.server.v1.tools import read_offer
@@ -18,7 +19,12 @@ _MOST_CHOICES = 128
 _MOST_COPIED_BYTES = 64 * 2**20  # each of the n choices takes its own copy of the prompt to the ranks
 _COMPLETION_TOKENS = 16  # OpenAI's default, on the completions route only
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_AS_THEY_ARE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos")
+# OpenAI has its own rules for the two that are left out.
+_AS_THEY_ARE = (
+    *(name for name in SAMPLING_OPTIONS if name not in ("seed", "top_logprobs")),
+    "stop",
+    "ignore_eos",
+)
 _COMMON = ("model", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", *_AS_THEY_ARE)
 _CHAT = (
     *("messages", *_COMMON, "max_completion_tokens", "top_logprobs", "response_format"),
@@ -66,7 +72,7 @@ def chat_order(body: bytearray) -> CompletionRequest:
 def completion_order(body: bytearray) -> CompletionRequest:
     given = read_parameters(body, ("prompt", *_COMMON))
     with _refusing(given):
-        alternatives = check.whole("logprobs", given.get("logprobs", 0), 0, 100)
+        alternatives = SAMPLING_OPTIONS["top_logprobs"].checked(check, "logprobs", given.get("logprobs", 0))
         longest = given.get("max_tokens", _COMPLETION_TOKENS)
         prompts = _prompts(required(given, "prompt"))
         works = [_work(each, given, max_tokens=longest, top_logprobs=alternatives) for each in prompts]

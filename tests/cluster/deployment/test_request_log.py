@@ -3,16 +3,8 @@ import pytest
 from exo_jupyter import RankError
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.protocol.llm.kv_cache import Appended, Changed, Decide, Evict, Evicted
-from exo_jupyter.protocol.llm.requests import (
-    Emitted,
-    Finished,
-    Generate,
-    Prefill,
-    Prefilled,
-    Sampling,
-    Text,
-    Token,
-)
+from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Prefill, Prefilled, Text, Token
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.rank import Adopt, Produced
 
 TOKEN = Emitted("x", "", Token(7, "x", 0.0), 0.0)

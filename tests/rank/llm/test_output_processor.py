@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from exo_jupyter.config.chat_messages import conversation_of
-from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Sampling
+from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.step import Sampled
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.text.generation_config import Defaults

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from exo_jupyter.config.chat_messages import conversation_of
-from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Sampling, Text
+from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Text
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.step import Sampled
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.text.generation_config import Defaults
