@@ -12,7 +12,8 @@ from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.ranks.supervisor import Job, JobListener, Loss
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.hosts import LOCALHOST
-from exo_jupyter.protocol.llm.requests import Conversation, Ending, Generate, Output, Prompt, Sampling, Text
+from exo_jupyter.protocol.llm.requests import Conversation, Ending, Generate, Output, Prompt, Text
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.rank import Assign, Produced, Progress, Rebudget
 

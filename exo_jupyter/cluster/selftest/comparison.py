@@ -20,11 +20,11 @@ from exo_jupyter.protocol.llm.requests import (
     Output,
     Prefill,
     Rows,
-    Sampling,
     Token,
     TokenIds,
     Work,
 )
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 
 REFERENCE = Path(__file__).with_name("reference.npz")
 PROMPT_TOKENS = 48  # a GPU multiplies this many rows with other kernels than it does one

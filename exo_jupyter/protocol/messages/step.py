@@ -5,8 +5,7 @@ from typing import Literal
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import Found, Probes
-from exo_jupyter.protocol.llm.requests import Sampling
-from exo_jupyter.protocol.llm.sampling_params import Filters
+from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.wire import Message, Record
 

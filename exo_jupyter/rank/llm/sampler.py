@@ -15,8 +15,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN
-from exo_jupyter.protocol.llm.requests import Sampling
-from exo_jupyter.protocol.llm.sampling_params import Filters
+from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Values
 
 _COLDEST = 1e-5  # below this, dividing by the temperature overflows, and the choice is greedy anyway

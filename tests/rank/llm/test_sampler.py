@@ -2,8 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from exo_jupyter.protocol.llm.requests import Sampling
-from exo_jupyter.protocol.llm.sampling_params import Filters
+from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.rank.llm.sampler import Sampler
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
