@@ -44,6 +44,13 @@ class Generate(Message, frozen=True):
     cache: int | None = None  # a held cache to go on from, in place of `prompt`
     # The reply's first tokens, which are given. Their text is emitted with the first token that is sampled.
     begun: tuple[int, ...] = ()
+    confirm: bool = False  # rank 0 sends Accepted as soon as it has checked the request
+    leave_room: bool = False  # a prompt beyond `prompt_budget` is refused as too long
+
+
+def prompt_budget(context: int, max_tokens: int | None) -> int:
+    """The most tokens that a chat's prompt may have, if it can drop turns to leave room for the reply."""
+    return context - (min(max_tokens, context // 2) if max_tokens else context // 4)
 
 
 class Prefill(Message, frozen=True):
@@ -112,6 +119,10 @@ Work = (
     | Outline
     | CacheWork
 )
+
+
+class Accepted(Message, frozen=True):
+    """The first output of a Generate with `confirm`: its prompt fits, and its options are valid."""
 
 
 class Prefilled(Message, frozen=True):
@@ -199,4 +210,6 @@ class Finished(Message, frozen=True):
 
 
 Ending = Finished | Converted | Outlined | CacheEnding | Failure  # every request has exactly one
-Output = Prefilled | Emitted | Rows | Tracing | Found | RowEdits | Changed | Inherited | Notice | Ending
+Output = (
+    Accepted | Prefilled | Emitted | Rows | Tracing | Found | RowEdits | Changed | Inherited | Notice | Ending
+)

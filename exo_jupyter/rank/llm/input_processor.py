@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
-from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text
+from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text, prompt_budget
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
 from exo_jupyter.text.chat_format import PromptedTurn
 from exo_jupyter.text.generation_config import Defaults
@@ -31,6 +31,12 @@ class InputProcessor:
             raise RequestError(
                 f"The prompt's {len(prompt):,} tokens fill the context of {self.context:,}, which leaves no "
                 "room for a reply. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+        if work.leave_room and not resumed and len(prompt) > prompt_budget(self.context, work.max_tokens):
+            raise RequestError(
+                f"The prompt's {len(prompt):,} tokens leave too little of the context of {self.context:,} "
+                "for a reply. Ask again, which leaves old turns out.",
                 code=CONTEXT_LENGTH_EXCEEDED,
             )
         limit = self.defaults.max_tokens(len(asked))  # it covers the tokens that are given too

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.requests import Generate, Logits, Score, TraceRequest, Tracing
+from exo_jupyter.protocol.llm.requests import Accepted, Generate, Logits, Score, TraceRequest, Tracing
 from exo_jupyter.protocol.messages.step import Begin, Free, Shorten, StepSegment
 from exo_jupyter.rank.interventions.validate import plan_captures, resolve
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
@@ -39,6 +39,8 @@ class PromptHandlers:
         probes = Probes(resolve(work.edits, self._capabilities, range(answer.prompt_tokens), reach))
         reuse = work.reuse and not work.edits
         reply = ReplySender(request, answer)
+        if work.confirm:
+            request.send(Accepted())
         try:
             opening = await self._kv_cache.open(
                 request,
