@@ -13,6 +13,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from exo_jupyter.client import presenter as _presenter
 from exo_jupyter.protocol.version import VERSION as _VERSION
 
 if _TYPE_CHECKING:
@@ -88,9 +89,9 @@ _HOMES = (
     "client.tools.calls",
     "client.reply",
     "client.stream",
+    "client.chat.turn",
     "client.chat.chat",
     "client.interventions.edits",
-    "client.kv_cache.listing",
     "client.interventions.trace",
     "client.kv_cache.cache",
     "client.model",
@@ -101,7 +102,7 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> _Any:
-    # Imported on first use, since every rank, keeper and helper process imports this package too.
+    # Imported on first use, since every rank, agent and helper process imports this package too.
     if name in __all__:
         for home in _HOMES:
             if value := getattr(_import_module(f"{__name__}.{home}"), name, None):
@@ -124,5 +125,12 @@ def _jupyter_server_extension_points() -> list[dict[str, _Any]]:
     return [{"module": __name__, "app": ExoExtension}]
 
 
+def _display() -> _presenter.Presenter:
+    from exo_jupyter.display import presenter
+
+    return presenter
+
+
+_presenter.install(_display)
 if "ipykernel" in _sys.modules:  # so that a Chat or a cache displays as its widget, also without %load_ext
     _import_module("exo_jupyter.notebook.widgets.offer").offer_widgets(_sys.modules["IPython"].get_ipython())

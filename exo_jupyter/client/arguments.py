@@ -14,7 +14,7 @@ from exo_jupyter.config import validation
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.llm.requests import Generate
+from exo_jupyter.protocol.llm.requests import Generate, Prompt
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 PromptLike = str | Ids | Sequence[Mapping[str, Any]]
@@ -23,13 +23,13 @@ SchemaLike = Mapping[str, Any] | type
 
 OPTIONS = (*validation.GENERATE_OPTIONS, "edits")
 OVERFLOWS = ("drop", "error")
-_DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
+_TURN_DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
 _check = Checks(RequestError)
 
 
 def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple[HookCode, ...]]:
-    """`options` are those of `Model.generate`."""
-    Checks(RequestError).known_options(options, OPTIONS)
+    """The request for `prompt` with the options of `Model.generate`, and the code of its hooks."""
+    _check.known_options(options, OPTIONS)
     given = options.pop("edits", None)
     if (tools := options.get("tools")) is not None:
         options["tools"] = Toolbox(tools).schemas
@@ -41,18 +41,25 @@ def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple
 
 
 class TurnOptions:
-    """Raises RequestError for a bad option."""
+    """The checked options of one turn of a chat. A bad one raises RequestError."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        _check.known_options(options, (*OPTIONS, *_DEFAULTS))
-        given = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
+        _check.known_options(options, (*OPTIONS, *_TURN_DEFAULTS))
+        given = _TURN_DEFAULTS | {name: value for name, value in options.items() if value is not None}
         self.max_rounds = _check.whole("max_rounds", given.pop("max_rounds"), 0, 1000)
         self.may_drop = _check.choice("overflow", given.pop("overflow"), OVERFLOWS) == "drop"
         self.toolbox = Toolbox(given.get("tools"))
         self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
-        generate_request([{"role": "user", "content": ""}], **self.generation)
+        self.request()
+
+    def request(self) -> tuple[Generate, tuple[HookCode, ...]]:
+        """A request with these options and its hooks. Its prompt is a placeholder."""
+        return generate_request([{"role": "user", "content": ""}], **self.generation)
+
+    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> Prompt:
+        return validation.prompt_of(messages, **self.template)
 
     @property
     def template(self) -> dict[str, Any]:
-        """Those that change the prompt."""
+        """The options that change the prompt."""
         return {name: self.generation.get(name) for name in ("tools", "thinking")}

@@ -4,18 +4,17 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from exo_jupyter.client.facade import Facade
+from exo_jupyter.client.presenter import DisplayList, presenter
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import catalog_request
-from exo_jupyter.display.listings import DisplayList
-from exo_jupyter.display.live.progress import Activity
-from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.protocol.cards import CatalogInfo, Fit
 from exo_jupyter.protocol.hosts import Host
 
 
 @dataclass(frozen=True, repr=False)
-class Card:
+class Card(Facade[Fit]):
     """A model's card, and whether the model would fit. What the card does not state is None or empty."""
 
     id: str  # a Hub id or a folder
@@ -34,28 +33,26 @@ class Card:
     fits: bool | None  # None if its size is not stated
     hosts: tuple[str, ...]  # the fewest that would hold it
     shortfall: int  # bytes
-    _fit: Fit = field(compare=False)
+    _inner: Fit = field(compare=False)
 
     def __repr__(self) -> str:
         verdict = {True: "fits", False: "does not fit", None: "size unknown"}[self.fits]
         return f"<Card {self.name!r}: {self.id}, {verdict}>"
 
     def _repr_html_(self) -> str:
-        return card_view(self._fit).html
+        return presenter().bundle_of(self)["text/html"]
 
 
-class Catalog(DisplayList[Card]):
+class Catalog(DisplayList[Card], Facade[CatalogInfo]):
     """A list of cards, the smallest model first. `problems` has a line for each file that is of no use."""
 
     def __init__(self, info: CatalogInfo) -> None:
-        super().__init__(
-            (Card(**fit.fields(), _fit=fit) for fit in info.cards),
-            lambda cards: catalog_view([card._fit for card in cards], info.hosts, info.problems),
-        )
+        super().__init__(Card(**fit.fields(), _inner=fit) for fit in info.cards)
+        self._inner = info
         self.problems = list(info.problems)
 
     def __str__(self) -> str:
-        return self._view().text
+        return presenter().bundle_of(self)["text/plain"]
 
 
 def catalog(*, hosts: Sequence[str | Host] | str | os.PathLike[str] | None = None) -> Catalog:
@@ -65,5 +62,7 @@ def catalog(*, hosts: Sequence[str | Host] | str | os.PathLike[str] | None = Non
         hosts: As for `load`. Those that cannot be reached are left out.
     """
     question = catalog_request(None if hosts is None else read_hosts(hosts))
-    with Activity("Catalog", "asking the hosts for their free memory"):
-        return Catalog(shared_connection().ask(question, CatalogInfo))
+    doing = "asking the hosts for their free memory"
+    return presenter().show_wait(
+        "Catalog", doing, lambda: Catalog(shared_connection().ask(question, CatalogInfo))
+    )

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from exo_jupyter.client.loading import hub_settings
-from exo_jupyter.client.rpc.connection import expect, shared_connection
-from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import normalised, read_hosts
 from exo_jupyter.config.load_options import read_interface
 from exo_jupyter.protocol.checks import Checks
@@ -26,7 +25,7 @@ def saved() -> tuple[Host, ...]:
 
 def add(host: Host) -> tuple[Host, ...]:
     """Save `host`, in place of any entry with its address, and return the list. It connects to nothing."""
-    return _ask(client.AddHost(_one(host)), client.SavedHosts).hosts
+    return _ask(client.AddHost(normalised(host)), client.SavedHosts).hosts
 
 
 def remove(address: str) -> tuple[Host, ...]:
@@ -61,12 +60,7 @@ def doctor(
 
 def setup(host: Host, on_progress: Callable[[Progress], None]) -> str:
     """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread."""
-    return _ask(client.SetUp(_one(host)), client.Installed, on_progress).python
-
-
-def _one(host: Host) -> Host:
-    """As `load` would read it: this machine's own name becomes "localhost"."""
-    return normalised(host)
+    return _ask(client.SetUp(normalised(host)), client.Installed, on_progress).python
 
 
 def _ask(
@@ -74,13 +68,8 @@ def _ask(
     expected: type[Expected],
     on_progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Expected:
-    inbox: Inbox[client.Response] = Inbox()
-    cancel = shared_connection().start(question, inbox.put)
-    try:
-        for response in inbox.follow():
-            if isinstance(response, Progress):
-                on_progress(response)
-        return expect(response, expected)
-    finally:
-        cancel()
-        inbox.wait(timeout=_CANCEL_SECONDS)
+    def report(response: client.Response) -> None:
+        if isinstance(response, Progress):
+            on_progress(response)
+
+    return shared_connection().ask(question, expected, report, cancel_seconds=_CANCEL_SECONDS)

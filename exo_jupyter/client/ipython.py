@@ -1,14 +1,13 @@
-"""Cancels the streams that a cell was iterating when an interrupt ends it.
+"""Finds the IPython shell, and cancels the streams that a cell was iterating when an interrupt ends it.
 
 An interrupt in the body of a `for` loop never passes through the stream, and IPython keeps the stream alive.
 """
 
 import asyncio
+import sys
 import threading
 import weakref
 from typing import Any, Protocol
-
-from exo_jupyter.display.live.surfaces import running_shell
 
 
 class Cancellable(Protocol):
@@ -18,8 +17,14 @@ class Cancellable(Protocol):
 _iterated: weakref.WeakKeyDictionary[Cancellable, asyncio.Task[Any] | None] = weakref.WeakKeyDictionary()
 
 
+def running_shell() -> Any:
+    """IPython's shell, or None. A script does not pay for importing it."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
 def note_iteration(stream: Cancellable, task: asyncio.Task[Any] | None = None) -> None:
-    """`task` is the one that runs an `async for`."""
+    """Record that the running cell iterates `stream`. `task` is the one that runs an `async for`."""
     if (shell := running_shell()) and _is_interruptible():
         _iterated[stream] = task
         if _after_cell not in shell.events.callbacks["post_run_cell"]:

@@ -1,16 +1,15 @@
-"""Loading models, and finding those that are loaded."""
+"""Loads models, and finds those that are loaded."""
 
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from exo_jupyter.client.model import Model
+from exo_jupyter.client.presenter import DisplayList, presenter
 from exo_jupyter.client.rpc.connection import expect, shared_connection
 from exo_jupyter.client.rpc.inbox import Inbox
 from exo_jupyter.config.load_options import load_options
-from exo_jupyter.display.listings import Models
-from exo_jupyter.display.live.progress import LoadDisplay
-from exo_jupyter.display.live.surfaces import in_notebook, mark_shown, progress_surface
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, LoadError
 from exo_jupyter.protocol.hosts import Host
@@ -33,6 +32,10 @@ _CANCEL_SECONDS = 1.0  # killing the ranks takes milliseconds; an interrupt wait
 _REFRESH_SECONDS = 0.1
 
 _recent: list[str] = []  # the names that this process has loaded or asked for, the latest first
+
+
+class Models(DisplayList[Model]):
+    """A list of models."""
 
 
 def load(
@@ -88,27 +91,9 @@ def load(
     Raises:
         LoadError: It cannot be planned, fetched or started.
     """
-    options = load_options(
-        {
-            "source": source,
-            "ranks": ranks,
-            "hosts": hosts,
-            "interface": interface,
-            "transport": transport,
-            "restarts": restarts,
-            "strategy": strategy,
-            "split": split,
-            "engine": engine,
-            "threads": threads,
-            "dtype": dtype,
-            "bits": bits,
-            "name": name,
-            "context": context,
-            "revision": revision,
-            "step_timeout": step_timeout,
-            "trust_remote_code": trust_remote_code,
-        }
-    )
+    given = dict(locals())
+    del given["replace"]
+    options = load_options(given)
     return start_and_show(options, "always" if Checks(LoadError).flag("replace", replace) else "never")
 
 
@@ -125,24 +110,16 @@ def get(name: str) -> Model:
 
 
 def start_and_show(options: LoadOptions, replace: Replace) -> Model:
+    """Load with a display of the progress, and make it the model that this process last used."""
     remember(options.name)  # also if it fails, when its log is wanted most
-    if not (surface := progress_surface()):
-        return start(options, replace, lambda info: None)
-    display = LoadDisplay(surface)
-    try:
-        model = start(options, replace, display.update)
-    except BaseException as error:
-        display.abandon("failed" if isinstance(error, Exception) else "stopped")
-        raise
-    display.finish(model._info(), ends_with_kernel=in_notebook() and model._connection.is_embedded)
-    mark_shown(model)
+    model: Model = presenter().show_load(partial(start, options, replace))
     return model
 
 
 def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelInfo], None]) -> Model:
-    """`on_progress` is called on this thread, for each change and regularly between them.
+    """Ask the Manager to load a model, and wait until it is ready. An interrupt cancels the load.
 
-    An interrupt cancels the load.
+    `on_progress` is called on this thread, for each change and regularly between them.
     """
     connection = shared_connection()
     inbox: Inbox[Response] = Inbox()

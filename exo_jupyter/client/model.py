@@ -1,19 +1,20 @@
-"""A handle to a running model."""
+"""The user's handle to a running model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
-from exo_jupyter.client.arguments import Ids, PromptLike, SchemaLike, ToolLike, generate_request
+from exo_jupyter.client.arguments import OPTIONS, Ids, PromptLike, SchemaLike, ToolLike, generate_request
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.chat.chat import Chat, reopened
-from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
+from exo_jupyter.client.facade import Facade, inner
+from exo_jupyter.client.interventions.edits import Edit, Indices, packed
 from exo_jupyter.client.interventions.trace import Trace, run_trace
 from exo_jupyter.client.kv_cache import file
-from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making
+from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -21,22 +22,15 @@ from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.config.validation import integers, prompt_of
-from exo_jupyter.display.views.model import model_view
-from exo_jupyter.display.views.placement import unit
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.errors import ExoError, RequestError
+from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
 from exo_jupyter.protocol.llm.requests import (
-    Converted,
-    Detokenize,
     Finished,
     Logits,
-    Prefill,
     Score,
-    Tokenize,
 )
-from exo_jupyter.protocol.messages.client import Describe, Described, ModelRef, Unload
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo, Status
 
@@ -60,7 +54,7 @@ class Rank:
     heads: range | None = None  # its query heads in a tensor split, where `layers` are all of them
 
 
-class Model:
+class Model(Facade[ModelProxy]):
     """A model on its ranks. Get one from `load`, `get` or `models`. Calls are safe from any thread.
 
     A prompt is a string (continued as it is), a list of token ids, or a list of OpenAI-style messages
@@ -68,44 +62,41 @@ class Model:
     """
 
     def __init__(self, connection: Connection, info: ModelInfo, *, started: bool = False) -> None:
-        self._connection = connection
-        self._target = ModelRef(info.name, info.id)
-        self._remote = ModelProxy(connection, self._target)
-        self._known = info
+        self._inner = ModelProxy(connection, info)
         self._started = started
 
     @property
     def name(self) -> str:
-        return self._target.name
+        return self._inner.target.name
 
     @property
     def status(self) -> Status:
         """One of "loading", "ready", "restarting", "failed" and "stopped"."""
-        return self._info().status
+        return self._inner.info().status
 
     @property
     def n_layers(self) -> int:
-        return self._settled().n_layers
+        return self._inner.settled().n_layers
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
-        return self._info().context
+        return self._inner.info().context
 
     @property
     def revision(self) -> str | None:
         """The commit on the Hub that all ranks run; None for a folder."""
-        return self._settled().revision
+        return self._inner.settled().revision
 
     @property
     def transport(self) -> str | None:
         """What carries its ranks' traffic now: "mpi", "encrypted" or "ucx". None until it is planned."""
-        return self._info().transport
+        return self._inner.info().transport
 
     @property
     def vocab_size(self) -> int:
         """The width of the logits."""
-        return self._settled().vocab_size
+        return self._inner.settled().vocab_size
 
     @property
     def ranks(self) -> list[Rank]:
@@ -126,7 +117,7 @@ class Model:
                 each.wait_seconds,
                 range(*each.portion.heads) if each.portion else None,
             )
-            for each in self._info().ranks
+            for each in self._inner.info().ranks
         ]
 
     def generate(
@@ -174,30 +165,12 @@ class Model:
             RequestError: The request was refused or failed; the model is unharmed.
             RankError: A rank was lost. Its `partial` is the reply so far, as is an interrupt's.
         """
-        start = lambda: self.stream(  # noqa: E731
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            min_p=min_p,
-            seed=seed,
-            repetition_penalty=repetition_penalty,
-            stop=stop,
-            ignore_eos=ignore_eos,
-            top_logprobs=top_logprobs,
-            thinking=thinking,
-            tools=tools,
-            schema=schema,
-            edits=edits,
-            reuse=reuse,
-            speculate=speculate,
-        )
-        return awaited(start, seed)
+        options = {name: value for name, value in locals().items() if name in OPTIONS}
+        return awaited(lambda: self.stream(prompt, **options), seed)
 
     def stream(self, prompt: PromptLike, **options: Any) -> Stream:
         """Like `generate`, with the same options, but returns at once."""
-        return self._stream(prompt, options)
+        return Stream(self._inner, *generate_request(prompt, **options), options.get("schema"))
 
     def map(self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any) -> list[Reply]:
         """The reply to each prompt, in order, as `generate` would give it with these options.
@@ -206,7 +179,11 @@ class Model:
         replies that were finished in its `partial`, with None for the others.
         """
         batch = Batch(prompts, lambda prompt: self.stream(prompt, **options))
-        return batch.run(Checks(RequestError).flag("progress", progress))
+        if Checks(RequestError).flag("progress", progress):
+            presenter().show_batch(batch)
+        else:
+            batch.run()
+        return [reply for reply in batch.replies if reply]
 
     def chat(
         self,
@@ -242,12 +219,12 @@ class Model:
         work = Logits(prompt_of(prompt), wanted, wire)
         if wanted == ():
             return np.empty((0, self.vocab_size), np.float32)
-        return self._remote.rows(work, hooks)
+        return self._inner.rows(work, hooks)
 
     def score(self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None) -> Floats:
         """The logprob of each token after the first, [tokens - 1]. The logits never leave the ranks."""
         wire, hooks = packed(edits)
-        return self._remote.rows(Score(prompt_of(prompt), wire), hooks)
+        return self._inner.rows(Score(prompt_of(prompt), wire), hooks)
 
     def trace(
         self,
@@ -267,28 +244,28 @@ class Model:
             positions: The tokens whose logits and activations are kept. Default: all.
             edits: Steer, Patch, Ablate and Hook. A capture shows its site after the edits there.
         """
-        return run_trace(self._remote, prompt, capture, layers, positions, edits)
+        return run_trace(self._inner, prompt, capture, layers, positions, edits)
 
     def prefill(
         self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None, reuse: bool = True
     ) -> KVCache:
         """Run `prompt`, and keep its cache on the ranks. The options are as for `generate`."""
-        return self._prefill(prompt, packed(edits), Checks(RequestError).flag("reuse", reuse))
+        return prefill(self._inner, prompt, packed(edits), Checks(RequestError).flag("reuse", reuse))
 
     def restore(self, path: PathLike) -> KVCache:
         """Read what `KVCache.save` wrote, on any split and engine. Another model's file is refused."""
-        with making(self._remote, self._info) as cache:
-            file.restore(self._remote, cache._key, self._settled(), path)
+        with making(self._inner) as cache:
+            file.restore(self._inner, inner(cache).key, self._inner.settled(), path)
         return cache
 
     def caches(self) -> list[HeldCache]:
         """What the ranks hold between requests: every kernel's handles, then prefixes, the oldest first."""
-        listed = self._remote.ask(ListCaches(), CacheList).caches
+        listed = self._inner.ask(ListCaches(), CacheList).caches
         return [HeldCache(each.kind, list(each.tokens), list(each.rank_bytes)) for each in listed]
 
     def clear_prefixes(self) -> None:
         """Drop the caches that are kept for prefix reuse. Handles keep theirs."""
-        self._remote.ask(ClearPrefixes(), Finished)
+        self._inner.ask(ClearPrefixes(), Finished)
 
     def tokenize(
         self, prompt: PromptLike, *, tools: Sequence[ToolLike] | None = None, thinking: bool | None = None
@@ -297,16 +274,15 @@ class Model:
 
         After an assistant's last message only `generate` and `stream` open a further turn.
         """
-        work = Tokenize(prompt_of(prompt, Toolbox(tools).schemas, thinking))
-        return list(self._remote.ask(work, Converted).ids)
+        return self._inner.tokenize(prompt_of(prompt, Toolbox(tools).schemas, thinking))
 
     def detokenize(self, ids: Ids) -> str:
         """The text of `ids`, special tokens included."""
-        return self._remote.ask(Detokenize(integers("ids", ids)), Converted).text
+        return self._inner.detokenize(integers("ids", ids))
 
     def unload(self) -> None:
         """Stop the model for everyone, and return when its processes are gone."""
-        self._unload(if_unshared=False)
+        self._inner.unload()
 
     def __enter__(self) -> Self:
         return self
@@ -317,49 +293,19 @@ class Model:
             self.unload()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Model) and other._target == self._target
+        return isinstance(other, Model) and inner(other).target == self._inner.target
 
     def __hash__(self) -> int:
-        return hash(self._target)
+        return hash(self._inner.target)
 
     def __repr__(self) -> str:
-        info = self._info()
+        info = self._inner.info()
         spans = (rank.portion.heads if rank.portion else (rank.start, rank.stop) for rank in info.ranks)
         ranks = ", ".join(
             f"{a}-{b - 1} ({rank.engine})" for (a, b), rank in zip(spans, info.ranks, strict=True)
         )
-        return (
-            f"<Model {info.name!r} {info.status}{f': {unit(info.ranks).lower()} {ranks}' if ranks else ''}>"
-        )
+        unit = "heads" if any(rank.portion for rank in info.ranks) else "layers"
+        return f"<Model {info.name!r} {info.status}{f': {unit} {ranks}' if ranks else ''}>"
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return model_view(self._info()).bundle()
-
-    def _stream(self, prompt: PromptLike, options: Mapping[str, Any], begun: Sequence[int] = ()) -> Stream:
-        request, hooks = generate_request(prompt, **options)
-        work = msgspec.structs.replace(request, begun=tuple(begun))
-        return Stream(self._remote, work, hooks, schema=options.get("schema"))
-
-    def _prefill(
-        self, prompt: PromptLike, edits: Packed, reuse: bool, reply_from: int | None = None
-    ) -> KVCache:
-        with making(self._remote, self._info) as cache:
-            work = Prefill(cache._key, prompt_of(prompt), edits.edits, reuse, reply_from)
-            self._remote.ask(work, Finished, hooks=edits.hooks)
-        return cache
-
-    def _unload(self, *, if_unshared: bool) -> None:
-        if self.status != "stopped":
-            self._known = self._connection.ask(Unload(self._target, if_unshared), Described).info
-
-    def _info(self) -> ModelInfo:
-        if self._known.status != "stopped":
-            try:
-                self._known = self._connection.ask(Describe(self._target), Described).info
-            except ExoError:  # the Manager has long forgotten it, or is gone itself
-                self._known = msgspec.structs.replace(self._known, status="stopped", ranks=())
-        return self._known
-
-    def _settled(self) -> ModelInfo:
-        """For facts that never change once the model has loaded."""
-        return self._info() if self._known.status == "loading" else self._known
+        return presenter().bundle_of(self)

@@ -1,15 +1,14 @@
-"""What a load would do."""
+"""Tells what a load would do, without starting anything."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
+from exo_jupyter.client.facade import Facade
 from exo_jupyter.client.loading import hub_settings
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.load_options import load_options as checked_options
-from exo_jupyter.display.live.progress import Activity
-from exo_jupyter.display.markup.elements import View
-from exo_jupyter.display.views.plan import plan_view
 from exo_jupyter.protocol.messages.client import MakePlan
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.units import counted
@@ -41,16 +40,16 @@ class PlannedHost:
     left_out: str  # why it holds no layers; empty if it holds some
 
 
-class Plan:
+class Plan(Facade[tuple[str, PlanInfo]]):
     """Where a model's layers would go, as things stood when `plan` was called."""
 
     def __init__(self, name: str, info: PlanInfo) -> None:
-        self._name = name
-        self._info = info
+        self._inner = name, info
+        self._name, self._info = name, info
 
     @property
     def ranks(self) -> list[PlannedRank]:
-        """If the model does not fit, the placement that comes closest."""
+        """The ranks that would start; if the model does not fit, the placement that comes closest."""
         return [
             PlannedRank(
                 each.rank,
@@ -68,7 +67,7 @@ class Plan:
 
     @property
     def hosts(self) -> list[PlannedHost]:
-        """Also those that are left out."""
+        """Every host that was considered, also those that are left out."""
         return [
             PlannedHost(each.host, each.total_memory, each.usable_memory, each.planned_memory, each.left_out)
             for each in self._info.hosts
@@ -94,7 +93,7 @@ class Plan:
 
     @property
     def tokens_per_second(self) -> float:
-        """Expected of one stream with a short context; 0 if no speed was measured."""
+        """The speed to expect of one stream with a short context; 0 if none was measured."""
         return self._info.tokens_per_second
 
     @property
@@ -108,7 +107,7 @@ class Plan:
         return self._info.revision
 
     def __str__(self) -> str:
-        return self._view().text
+        return presenter().bundle_of(self)["text/plain"]
 
     def __repr__(self) -> str:
         if not self.fits:
@@ -119,10 +118,7 @@ class Plan:
         return f"<Plan {self._name!r} fits: {placement}, context {self.context:,}{speed}>"
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return self._view().bundle()
-
-    def _view(self) -> View:
-        return plan_view(self._name, self._info)
+        return presenter().bundle_of(self)
 
 
 def plan(source: str | os.PathLike[str], **load_options: Any) -> Plan:
@@ -135,8 +131,9 @@ def plan(source: str | os.PathLike[str], **load_options: Any) -> Plan:
     """
     load_options.pop("replace", None)  # a plan always counts on the memory of a model that has its name
     options = checked_options({"source": source, **load_options})
-    with Activity(f"Planning {options.name}", "reading its headers and measuring the hosts") as activity:
-        info = shared_connection().ask(MakePlan(options, hub_settings()), PlanInfo)
-        made = Plan(options.name, info)
-        activity.become(made, made._view())
-    return made
+
+    def made() -> Plan:
+        return Plan(options.name, shared_connection().ask(MakePlan(options, hub_settings()), PlanInfo))
+
+    doing = "reading its headers and measuring the hosts"
+    return presenter().show_wait(f"Planning {options.name}", doing, made, keep=True)

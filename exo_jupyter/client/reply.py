@@ -1,4 +1,4 @@
-"""What a model generated."""
+"""The records of what a model generated, and how a request's outputs add up to them."""
 
 import json
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.protocol.arrays import Floats
@@ -38,7 +39,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Stats:
-    """Measured on rank 0, in tokens a second and in seconds. 0 where there was nothing to measure."""
+    """The speed of a reply on rank 0, in tokens a second and seconds. 0 where nothing was measured."""
 
     prompt_tps: float
     generation_tps: float
@@ -101,9 +102,12 @@ class Reply:
         return f"Reply({self.text!r}, tokens={len(self.tokens)}, finish_reason={self.finish_reason!r}{more})"
 
     def _repr_html_(self) -> str:
-        from exo_jupyter.display.views.answer import reply_view  # it imports this module
+        return presenter().bundle_of(self)["text/html"]
 
-        return reply_view(self).html
+
+def end_tokens(reply: Reply) -> frozenset[int]:
+    """Those of a reply's alternatives that would have ended it."""
+    return reply._end_tokens  # noqa: SLF001 (a public field would be part of the interface)
 
 
 def assemble(outputs: Iterable[object], seed: int, unfinished: FinishReason | None = None) -> Reply:
@@ -138,7 +142,10 @@ def assemble(outputs: Iterable[object], seed: int, unfinished: FinishReason | No
 
 
 def with_parsed(reply: Reply, schema: object) -> Reply:
-    """An answer that ended early counts if its JSON is whole. A bare number might have gone on."""
+    """`reply` with its text read by `schema`, or with the reason why it cannot be.
+
+    An answer that ended early counts if its JSON is whole. A bare number might have gone on.
+    """
     try:
         data = json.loads(reply.text)
         if reply.finish_reason != "stop" and reply.text[-1].isdigit():

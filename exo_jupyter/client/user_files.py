@@ -1,4 +1,4 @@
-"""The files that users name."""
+"""Finds and measures the files that users name, and words what goes wrong with them."""
 
 import os
 import stat
@@ -16,7 +16,7 @@ def located(path: object) -> Path:
 
 
 def file_size(path: Path) -> int:
-    """Raises OSError for anything but a file, since opening a pipe could wait for ever."""
+    """The size in bytes. Anything but a file raises OSError, since opening a pipe could wait for ever."""
     found = path.stat()
     if not stat.S_ISREG(found.st_mode):
         raise OSError("it is not a file")

@@ -9,12 +9,13 @@ from typing import Any
 
 from exo_jupyter.client import loading
 from exo_jupyter.client.arguments import PromptLike, generate_request
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.plan import Plan
 from exo_jupyter.commands import flags
-from exo_jupyter.commands.commands import Command, dispatch, shared_commands
+from exo_jupyter.commands.commands import Command, Findings, dispatch, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
 from exo_jupyter.config.load_options import load_options
-from exo_jupyter.display.listings import Findings
+from exo_jupyter.display.live.streaming import show_stream
 from exo_jupyter.display.markup.elements import printable
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.version import VERSION
@@ -41,7 +42,7 @@ def _commands() -> dict[str, Command]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 for a failure, 2 for a usage error, or the shell's code for the signal that ended it."""
+    """Run a command, and return 0, 1 for a failure, 2 for a usage error, or the shell's code for a signal."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot encode
     try:
@@ -88,13 +89,13 @@ def _generate(given: dict[str, Any]) -> None:
         raise UsageError(str(error)) from None
     with loading.start_and_show(options, "always" if "replace" in given else "never") as model:
         prompt: PromptLike = text
-        if "raw" not in given and model._settled().has_chat_template:
+        if "raw" not in given and inner(model).settled().has_chat_template:
             system = [{"role": "system", "content": given["system"]}] if "system" in given else []
             prompt = [*system, {"role": "user", "content": text}]
         elif "raw" not in given:
             ignored = ", without --system" if "system" in given else ""
             _tell(f"{model.name} has no chat template, so it continues the text{ignored}.")
-        model.stream(prompt, **sampling)._show()
+        show_stream(model.stream(prompt, **sampling))
 
 
 def _read_stdin() -> str:

@@ -5,24 +5,40 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from exo_jupyter.client import hosts
-from exo_jupyter.client.api_key import show_key
-from exo_jupyter.client.catalog import Catalog, catalog
-from exo_jupyter.client.plan import Plan, plan
+from exo_jupyter.client.api_key import api_key, masked
+from exo_jupyter.client.catalog import catalog
+from exo_jupyter.client.plan import plan
+from exo_jupyter.client.presenter import Item
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.flags import Syntax
-from exo_jupyter.display.listings import DisplayList, Findings
-from exo_jupyter.display.live.progress import Activity, show
+from exo_jupyter.display.live.progress import Activity
 from exo_jupyter.display.live.surfaces import in_notebook
-from exo_jupyter.display.markup.elements import View
-from exo_jupyter.display.views.hosts import advertised_view, hosts_view, installed_view
+from exo_jupyter.display.markup.elements import View, code, framed, remark
+from exo_jupyter.display.presenter import RenderedList, show, view_of
+from exo_jupyter.display.views.hosts import advertised_view, diagnosis_view, hosts_view, installed_view
+from exo_jupyter.protocol.diagnosis import Check
 from exo_jupyter.protocol.hosts import Advertised, Host
 
 Given = dict[str, Any]
+
+_HIDDEN = (
+    "The rest is hidden, since outputs are saved with the notebook. In code, pass `exo.api_key()`. "
+    "To copy it, run `exo-jupyter key` in a terminal."
+)
 
 
 class Command(NamedTuple):
     syntax: Syntax
     run: Callable[[Given], object]  # shows what it returns
+
+
+class Findings(RenderedList[Check]):
+    """A list of checks. Each has `subject`, `name`, `outcome`, `detail` and `fix`."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether none failed. There may be warnings."""
+        return all(check.outcome != "failed" for check in self)
 
 
 def find(commands: Mapping[str, Command], words: Sequence[str]) -> tuple[str, list[str]]:
@@ -33,7 +49,7 @@ def find(commands: Mapping[str, Command], words: Sequence[str]) -> tuple[str, li
 
 
 def dispatch(program: str, commands: Mapping[str, Command], words: Sequence[str]) -> object:
-    """None if help was asked for."""
+    """Run the command that `words` name, and return its result, or None if help was asked for."""
     name, rest = find(commands, words)
     family = {other: each.syntax for other, each in commands.items() if other.split()[0] == words[0]}
     if name not in commands:
@@ -58,7 +74,7 @@ def shared_commands(program: str) -> dict[str, Command]:
                 "plan",
                 "Show where a model's layers would go, without fetching its weights.",
                 "HuggingFaceTB/SmolLM2-1.7B-Instruct --hosts localhost,me@studio",
-                _plan,
+                lambda given: _printed(plan(**given)),
                 flags.SOURCE,
                 *flags.LOAD,
             ),
@@ -66,7 +82,7 @@ def shared_commands(program: str) -> dict[str, Command]:
                 "catalog",
                 "List the models that have cards, and which of them fit the hosts.",
                 "--hosts localhost,me@studio",
-                _catalog,
+                lambda given: show(catalog(**given)),
                 flags.HOSTS,
             ),
             command(
@@ -82,7 +98,7 @@ def shared_commands(program: str) -> dict[str, Command]:
                 "key",
                 "Give the API key, which opens exo/v1 and nothing else.",
                 "--rotate",
-                lambda given: show_key(**given),
+                lambda given: _key(**given),
                 flags.Flag("--rotate", "replace it; the old one stops working at once"),
             ),
             command("hosts", "List the saved hosts.", "", lambda given: _listed(hosts.saved(), program)),
@@ -121,39 +137,28 @@ def shared_commands(program: str) -> dict[str, Command]:
     )
 
 
-def _plan(given: Given) -> Plan:
-    made = plan(**given)
-    _print(made, made._view())
-    return made
-
-
-def _catalog(given: Given) -> Catalog:
-    found = catalog(**given)
-    show(found, found._view())
-    return found
+def _key(rotate: bool = False) -> str:
+    key = api_key(rotate=rotate)
+    return show(key, framed([code(masked(key)), remark(_HIDDEN)]) if in_notebook() else View("", key))
 
 
 def _doctor(given: Given) -> Findings:
     with Activity("Checking the hosts", "and the links between them") as activity:
-        findings = Findings(hosts.doctor(**given, on_progress=activity.report).checks)
-        activity.become(findings, findings._view())
-    _print(findings, findings._view())
-    return findings
+        findings = Findings(hosts.doctor(**given, on_progress=activity.report).checks, diagnosis_view)
+        activity.become(findings, view_of(findings))
+    return _printed(findings)
 
 
-def _listed(saved: Sequence[Host], program: str) -> DisplayList[Host]:
-    listed = DisplayList(saved, partial(hosts_view, program=program))
-    show(listed, listed._view())
-    return listed
+def _listed(saved: Sequence[Host], program: str) -> list[Host]:
+    return show(RenderedList(saved, partial(hosts_view, program=program)))
 
 
-def _discover(program: str) -> DisplayList[Advertised]:
-    saved = [host.address for host in hosts.saved()]
+def _discover(program: str) -> list[Advertised]:
+    render = partial(advertised_view, saved=[host.address for host in hosts.saved()], program=program)
     with Activity("Listening", "for machines that advertise ssh") as activity:
-        found = DisplayList(hosts.discover(), partial(advertised_view, saved=saved, program=program))
-        activity.become(found, found._view())
-    _print(found, found._view())
-    return found
+        found = RenderedList(hosts.discover(), render)
+        activity.become(found, view_of(found))
+    return _printed(found)
 
 
 def _setup(host: Host, program: str) -> str:
@@ -161,11 +166,9 @@ def _setup(host: Host, program: str) -> str:
         python = hosts.setup(host, activity.report)
         view = installed_view(host, python, host.address in [each.address for each in hosts.saved()], program)
         activity.become(python, view)
-    _print(python, view)
-    return python
+    return _printed(python, view)
 
 
-def _print(value: object, view: View) -> None:
-    """In a notebook, an activity has already become the view."""
-    if not in_notebook():
-        show(value, view)
+def _printed(value: Item, view: View | None = None) -> Item:
+    """Show the result of an activity, except in a notebook, where the activity has become its view."""
+    return value if in_notebook() else show(value, view)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, get_args
 
 from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.protocol.load_options import BITS, EngineChoice
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
@@ -21,7 +22,7 @@ class UsageError(ExoError):
 
 @dataclass(frozen=True)
 class Flag:
-    """A switch if it has no `value`, and a positional argument if its name has no dashes.
+    """One argument of a command: a switch if it has no `value`, and positional if its name has no dashes.
 
     Only the spelling of a value is checked here. Its range is the API's business.
     """
@@ -45,6 +46,8 @@ class Flag:
 
 @dataclass(frozen=True)
 class Syntax:
+    """What a command accepts. It parses the command's words, and writes its help and its refusals."""
+
     name: str  # as it is typed, such as "%exo load"
     summary: str
     example: str  # what follows the name
@@ -104,12 +107,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def asks_for_help(words: Sequence[str]) -> bool:
-    """After `--`, every word is an operand."""
+    """Whether `--help` is among the flags. After `--`, every word is an operand."""
     return any(word in ("--help", "-h") for word in itertools.takewhile(lambda word: word != "--", words))
 
 
 def _dash_hint(problem: str, words: Sequence[str]) -> str:
-    """argparse takes a value that starts with a dash for a flag."""
+    """Advice for a value that starts with a dash, which argparse takes for a flag."""
     if starved := re.match(r"Argument (--\S+): expected one argument", problem):
         for word, value in itertools.pairwise(words):
             if word == starved[1] and value.startswith("-"):
@@ -134,7 +137,7 @@ def unknown_command(program: str, word: str, commands: Collection[str]) -> Usage
 
 
 def pick(given: Mapping[str, Any], flags: Sequence[Flag]) -> dict[str, Any]:
-    """As the API takes them: `--no-reuse` is `reuse=False`."""
+    """The given ones among `flags`, as the API takes them: `--no-reuse` is `reuse=False`."""
     names = [flag.option for flag in flags if flag.option in given]
     return {name.removeprefix("no_"): not name.startswith("no_") and given[name] for name in names}
 
@@ -156,7 +159,7 @@ _words = _converter(shlex.split, 'words for ssh, such as "-p 2222"')
 
 
 def _unescaped(text: str) -> str:
-    """A magic's line cannot hold a newline, which is the commonest stop string."""
+    """Read `\\n` and `\\t`: a magic's line cannot hold a newline, the commonest stop string."""
     return "\\".join(part.replace(r"\n", "\n").replace(r"\t", "\t") for part in text.split("\\\\"))
 
 
@@ -233,12 +236,11 @@ LOAD = (
 )
 SAMPLING = (
     Flag("--max-tokens", "the longest reply (default: up to the end of the context)", "N", whole),
-    Flag("--temperature", "0 always takes the likeliest token (default: the model's)", "T", _real),
-    Flag("--top-p", "sample among the likeliest tokens that add up to this probability", "P", _real),
-    Flag("--top-k", "sample among this many of the likeliest tokens", "K", whole),
-    Flag("--min-p", "drop tokens below this share of the likeliest one's probability", "P", _real),
-    Flag("--seed", "the same seed gives the same reply", "N", whole),
-    Flag("--repetition-penalty", "above 1, discourages tokens that have occurred", "X", _real),
+    *(
+        Flag(f"--{name.replace('_', '-')}", each.help, each.placeholder, whole if each.kind is int else _real)
+        for name, each in SAMPLING_OPTIONS.items()
+        if each.placeholder
+    ),
     Flag(
         "--stop",
         r"end before this text, where \n is a newline; may be repeated",

@@ -1,22 +1,24 @@
 """The commands of `%exo`, apart from those that it shares with `exo-jupyter`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from IPython.display import display
 
 from exo_jupyter.client import loading
 from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.client.kv_cache.cache import KVCache, live_handles
 from exo_jupyter.client.model import Model
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import Command, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
 from exo_jupyter.config.load_options import load_options
-from exo_jupyter.display.listings import Log, Models
-from exo_jupyter.display.live.progress import show
-from exo_jupyter.display.live.surfaces import in_notebook, mark_shown, running_shell
-from exo_jupyter.display.views.model import model_view
+from exo_jupyter.display.live.surfaces import in_notebook, mark_shown
+from exo_jupyter.display.presenter import RenderedList, show, view_of
+from exo_jupyter.display.views.model import log_view
 from exo_jupyter.notebook import variables
 from exo_jupyter.notebook.conversation import (
     CHAT_FLAGS,
@@ -25,6 +27,7 @@ from exo_jupyter.notebook.conversation import (
     chosen_model,
     conversations_of,
 )
+from exo_jupyter.protocol.status import LogLine
 
 NAME = Flag("running", "the same as --model NAME", "NAME")
 CACHE = Flag(
@@ -48,6 +51,16 @@ _CHAT = Syntax(
 )
 
 
+class Log(RenderedList[LogLine]):
+    """A list of lines, oldest first. Each has `time`, `rank` (None for the Manager) and `text`."""
+
+    def __str__(self) -> str:
+        return view_of(self).text
+
+    def __repr__(self) -> str:
+        return f"<Log of {len(self):,} lines>"
+
+
 def _load(given: dict[str, Any]) -> Model:
     options = load_options(flags.pick(given, (flags.SOURCE, *flags.LOAD)))
     return loading.start_and_show(options, "always" if "replace" in given else "if nothing is lost")
@@ -56,35 +69,30 @@ def _load(given: dict[str, Any]) -> Model:
 def _unload(given: dict[str, Any]) -> Model:
     name = _named(given)
     model = chosen_model(name)
-    model._unload(if_unshared=name is None and model.name not in loading.recent_names())
-    show(model, model_view(model._info()))
-    return model
+    inner(model).unload(if_unshared=name is None and model.name not in loading.recent_names())
+    return show(model)
 
 
 def _status(given: dict[str, Any]) -> list[Model]:
     name = _named(given)
-    models = Models(loading.models() if name is None else [loading.get(name)])
-    show(models, models._view())
-    return models
+    return show(loading.models() if name is None else loading.Models([loading.get(name)]))
 
 
 def _logs(given: dict[str, Any]) -> Log:
-    log = _read_log(_named(given), given.get("rank"))
-    show(log, log._view())
-    return log
+    return show(Log(_read_log(_named(given), given.get("rank")), log_view))
 
 
-def _read_log(name: str | None, rank: int | None) -> Log:
+def _read_log(name: str | None, rank: int | None) -> Sequence[LogLine]:
     if name is None:  # a model that failed to load is not listed, but has a log
         name = next(iter(loading.recent_names()), None) or chosen_model(None).name
     lines = loading.logs(name)
     if rank is None:
-        return Log(lines)
+        return lines
     count = next((len(info.ranks) for info in loading.listing() if info.name == name), 0)
     if rank < 0 or 0 < count <= rank:
         choices = f"0 to {count - 1}" if count else "0 or more"
         raise UsageError(f"{name!r} has no rank {rank}. Give --rank {choices}.")
-    return Log(line for line in lines if line.rank == rank)
+    return [line for line in lines if line.rank == rank]
 
 
 def _named(given: dict[str, Any]) -> str | None:
@@ -118,7 +126,7 @@ def _default_cache(name: str | None) -> KVCache:
     model = chosen_model(name)
     if (chat := conversations_of(running_shell()).chat_with(model)).messages:
         return chat.cache
-    if caches := [cache for cache in live_handles() if cache._remote.target.name == model.name]:
+    if caches := [cache for cache in live_handles() if inner(cache).model.target.name == model.name]:
         return caches[-1]
     names = inspectable_names()
     remedy = f"Name a variable, as in %exo kv {names[-1]}." if names else ""

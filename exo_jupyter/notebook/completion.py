@@ -115,7 +115,7 @@ def _paths(prefix: str, *, files: bool) -> list[str]:
 
 
 def _quoted(text: str, typed: str) -> str:
-    """In the style that the user began."""
+    """`text`, quoted in the style that the user began."""
     if typed.startswith(("'", '"')):
         return typed[0] + text
     return re.sub(r"""[\s"'\\#]""", r"\\\g<0>", text)

@@ -1,16 +1,18 @@
-"""`%%exo`: successive cells are one conversation with each model."""
+"""Answers `%%exo`, whose successive cells are one conversation with each model."""
 
 import functools
 from typing import Any
 
 from exo_jupyter.client import loading
 from exo_jupyter.client.arguments import OVERFLOWS
-from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.chat.chat import Chat, turn_options
 from exo_jupyter.client.chat.truncation import ContextFullError
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.model import Model
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
+from exo_jupyter.display.live.streaming import show_stream
 from exo_jupyter.display.live.surfaces import mark_shown
 from exo_jupyter.display.markup.elements import joined
 from exo_jupyter.notebook import variables
@@ -56,11 +58,14 @@ ASK = Syntax(
 
 
 class Conversations:
+    """A kernel's conversations, one with each model, and what the flags of a cell do to them."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._chats: dict[tuple[str, str], Chat] = {}  # by name and source, so one survives a reload
 
     def ask(self, given: dict[str, Any], text: str) -> Reply:
+        """Show the answer to a cell's text as it comes, and return it."""
         _check(given, text)
         variables.check_places(text, self._namespace)
         try:
@@ -80,11 +85,11 @@ class Conversations:
         _check_flags(syntax, given)
         chat = self._chat(syntax, given)
         loading.remember(chat.model.name)
-        if chat.model.status != "loading" and not chat.model._settled().has_chat_template:
+        if (info := inner(chat.model).settled()).status != "loading" and not info.has_chat_template:
             raise RequestError(f"{chat.model.name!r} has no chat template. %%exo lets it continue a text.")
         options = flags.pick(given, _TURN) | self._generation(given)
         tools = {"tools": self._tools(given["tools"])} if "tools" in given else {}
-        chat._settings(options | tools)  # what is refused changes nothing
+        turn_options(chat, options | tools)  # what is refused changes nothing
         if "new" in given:
             _renew(chat, given)
         self._equip(chat, given)
@@ -92,46 +97,54 @@ class Conversations:
         return chat
 
     def chat_with(self, model: Model) -> Chat:
-        chat = self._chats.setdefault((model.name, model._settled().source), model.chat())
+        chat = self._chats.setdefault((model.name, inner(model).settled().source), model.chat())
         chat.model = model
         return chat
 
     def _answer(self, given: dict[str, Any], text: str) -> Reply:
         chat = self._chat(ASK, given)
         loading.remember(chat.model.name)
-        if chat.model.status == "loading":
+        model, state = inner(chat.model), inner(chat)
+        if model.known.status == "loading":
             chat.model.tokenize(text)  # waits for another kernel's load, after which the template is known
-        text = variables.inserted(text, self._namespace, chat.model._settled().context)
-        before = chat._states
+        text = variables.inserted(text, self._namespace, model.settled().context)
+        before, tools = state.states, chat.tools
         try:
-            with chat._all_or_nothing():  # a cell that fails is run again, and must not ask twice
+            with state.all_or_nothing():  # a cell that fails is run again, and must not ask twice
                 if "new" in given:
                     _renew(chat, given)
-                if "raw" in given or not chat.model._settled().has_chat_template:
+                if "raw" in given or not model.settled().has_chat_template:
                     return self._continue(chat.model, given, text)
                 return self._converse(chat, given, text)
-        except (KeyboardInterrupt, RankError):
-            with chat._lock:  # only a refusal leaves the old conversation, and a widget's new turn stays
-                if "new" in given and chat._states is before:
+        except BaseException as error:
+            with state.lock:  # only a refusal leaves the old conversation, and a widget's new turn stays
+                chat.tools = tools
+                if (
+                    isinstance(error, KeyboardInterrupt | RankError)
+                    and "new" in given
+                    and state.states is before
+                ):
                     _renew(chat, given)
             raise
 
     def _chat(self, syntax: Syntax, given: dict[str, Any]) -> Chat:
         if (name := given.get("chat")) is None:
             return self.chat_with(chosen_model(given.get("model")))
-        if name not in self._namespace:
+        if is_new := name not in self._namespace:
             self._namespace[name] = chosen_model(given.get("model")).chat()
         if not isinstance(chat := self._namespace[name], Chat):
             syntax.refuse(f"--chat takes a Chat or a new name, and {name} holds a {type(chat).__name__}.")
         if "model" in given:
             chat.model = chosen_model(given["model"])
+        elif not is_new:
+            inner(chat.model).info()  # its status and its context may have changed since the last cell
         return chat
 
     def _continue(self, model: Model, given: dict[str, Any], text: str) -> Reply:
         if unserved := [name for name in ("tools", "thinking") if name in given]:
             raise RequestError(f"{model.name!r} has no chat template, which --{unserved[0]} needs.")
         remark = "" if "raw" in given else "no chat template, so the text is continued"
-        return model.stream(text, **self._generation(given))._show(joined(model.name, remark))
+        return show_stream(model.stream(text, **self._generation(given)), joined(model.name, remark))
 
     def _equip(self, chat: Chat, given: dict[str, Any]) -> None:
         if "system" in given:
@@ -143,7 +156,9 @@ class Conversations:
         self._equip(chat, given)
         stream = chat.stream(text, **flags.pick(given, _TURN), **self._generation(given))
         left_out = f"the first {chat.left_out:,} left out" if chat.left_out else ""
-        return stream._show(joined(chat.model.name, f"turn {len(chat._history().starts)}", left_out))
+        return show_stream(
+            stream, joined(chat.model.name, f"turn {len(inner(chat).history().starts)}", left_out)
+        )
 
     def _generation(self, given: dict[str, Any]) -> dict[str, Any]:
         options = flags.pick(given, GENERATION_FLAGS)
@@ -152,7 +167,7 @@ class Conversations:
         return options
 
     def _tools(self, names: str) -> list[Any]:
-        """Each variable holds a tool, or a list of them."""
+        """The tools in these variables, each of which holds one or a list of them."""
         values = [
             variables.look_up(name, self._namespace, "--tools") for name in names.replace(",", " ").split()
         ]
@@ -164,12 +179,14 @@ class Conversations:
 
 
 def chosen_model(name: str | None) -> Model:
+    """The model that a magic means, found with one call to the Manager."""
     if name is not None:
         return loading.get(name)
     listed = {model.name: model for model in loading.models()}
     if last := next((name for name in loading.recent_names() if name in listed), None):
         return listed[last]
-    candidates = [model for model in listed.values() if model.status != "failed"] or list(listed.values())
+    alive = [model for model in listed.values() if inner(model).known.status != "failed"]
+    candidates = alive or list(listed.values())
     if not candidates:
         raise UsageError("No model is loaded. Start one with: %exo load HuggingFaceTB/SmolLM2-360M-Instruct")
     if len(candidates) > 1:

@@ -1,4 +1,4 @@
-"""`%exo` and `%%exo`."""
+"""Registers `%exo` and `%%exo` with IPython, and passes each use to its command."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,18 +13,18 @@ from exo_jupyter.display.markup.elements import printable
 from exo_jupyter.notebook import completion
 from exo_jupyter.notebook.commands import COMMANDS
 from exo_jupyter.notebook.conversation import ASK, Conversations, conversations_of
-from exo_jupyter.notebook.syntax import Shield, expansion_hint, split
+from exo_jupyter.notebook.syntax import InputGuard, expansion_hint, split
 from exo_jupyter.protocol.errors import ExoError
 
 
 def register(shell: Any) -> None:
-    """A second call, from %reload_ext, changes nothing."""
-    if any(isinstance(each, Shield) for each in shell.input_transformers_cleanup):
+    """Add the magics and their completion to `shell`. A second call, from %reload_ext, changes nothing."""
+    if any(isinstance(each, InputGuard) for each in shell.input_transformers_cleanup):
         return
     magics = _Magics(conversations_of(shell))
     shell.register_magic_function(magics.command, "line", "exo")
     shell.register_magic_function(magics.ask, "cell", "exo")
-    shell.input_transformers_cleanup.insert(0, Shield())
+    shell.input_transformers_cleanup.insert(0, InputGuard())
     shell.Completer.custom_matchers.append(completion.matcher)
 
 
@@ -80,7 +80,7 @@ def _run(words: list[str]) -> object:
 
 @contextlib.contextmanager
 def _without_traceback() -> Iterator[None]:
-    """The exception still ends the cell, and so Run All, but IPython shows only its message."""
+    """Have IPython show only an error's message. The exception still ends the cell, and so Run All."""
     try:
         yield
     except (ExoError, KeyboardInterrupt) as error:

@@ -16,7 +16,7 @@ _VARIABLE = re.compile(r"\$?\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)")
 
 
 def split(line: str, advice: str = "") -> list[str]:
-    """As a shell does, but with no expansion. `advice` opens the remedy for an open quote."""
+    """Split a line as a shell does, but with no expansion. `advice` opens the remedy for an open quote."""
     code = _BEFORE_COMMENT.match(line)
     assert code  # it matches the empty string
     try:
@@ -45,7 +45,7 @@ def expansion_hint(words: list[str], problem: str) -> str:
     return ""
 
 
-class Shield:
+class InputGuard:
     """An input transformer that runs before IPython's own.
 
     Those would strip `>>>` from a question about Python, refuse `%%exo --help` for its empty body, and take

@@ -8,6 +8,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.batch import Batch
+from exo_jupyter.client.facade import inner
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, ids
 from tests.support.engines import log_softmax, needs_cpu
@@ -43,7 +44,7 @@ def test_an_interrupted_map_keeps_what_was_finished(model, monkeypatch):
 
     def interrupt(batch):
         advance(batch)
-        if batch._done:
+        if batch.done:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Batch, "_advance", interrupt)
@@ -52,7 +53,7 @@ def test_an_interrupted_map_keeps_what_was_finished(model, monkeypatch):
     partial = caught.value.partial
     assert (len(partial), partial[-1]) == (300, None)
     assert partial[0].tokens == model.generate([0], **OPTIONS).tokens
-    eventually(lambda: model._info().requests == 0)
+    eventually(lambda: inner(model).info().requests == 0)
 
 
 def test_map_names_the_prompt_that_it_cannot_answer(model):
@@ -105,8 +106,8 @@ def test_speculation_changes_only_the_number_of_steps(engines, strategy, tmp_pat
         assert reply.tokens == np.argmax(logits, axis=-1).tolist()
         np.testing.assert_allclose(reply.logprobs, log_softmax(logits).max(axis=-1), atol=1e-4)
         # It leaves no cache, so a heartbeat with none is from after the reply.
-        eventually(lambda: (rank := model._info().ranks[0]).steps > 150 and not rank.cache_bytes)
-        assert model._info().ranks[0].steps < 295
+        eventually(lambda: (rank := inner(model).info().ranks[0]).steps > 150 and not rank.cache_bytes)
+        assert inner(model).info().ranks[0].steps < 295
         for temperature, penalty in itertools.product((0, 0.3), (1, 1.05)):
             options = {
                 "temperature": temperature,

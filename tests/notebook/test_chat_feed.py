@@ -5,6 +5,7 @@ import json
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
 from exo_jupyter.notebook.widgets.chat import actions
 from exo_jupyter.notebook.widgets.chat.feed import ChatFeed
 from tests.support.processes import eventually
@@ -23,7 +24,7 @@ class Page:
     def __init__(self, chat):
         self.texts, self.deltas = [], []
         feed = ChatFeed(chat, self, lambda: None)
-        chat._watchers.append(feed.wake)
+        inner(chat).watchers.append(feed.wake)
         feed.greet_page()
 
     def send_whole(self, state):
@@ -49,7 +50,7 @@ class Page:
     def settles(self, chat):
         def is_current():
             status = self.state["status"]
-            return (status["activity"], status["revision"]) == ("idle", chat._revision)
+            return (status["activity"], status["revision"]) == ("idle", inner(chat).revision)
 
         eventually(is_current)
         return self.state

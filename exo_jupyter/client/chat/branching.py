@@ -1,24 +1,24 @@
-"""An answer that goes on from another token than the one which was sampled."""
+"""Makes an answer go on from another token than the one which was sampled.
+
+The stem is the old answer up to and with the chosen token. The ranks write the rest.
+"""
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from exo_jupyter.client.chat.history import Origin
-from exo_jupyter.client.reply import Alternative, Reply, Usage
+from exo_jupyter.client.reply import Alternative, Reply, Usage, end_tokens
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.errors import RequestError
-
-if TYPE_CHECKING:
-    from exo_jupyter.client.model import Model
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # as one token, such as </think> or [TOOL_CALLS]
 _PARTS = {"model": "model", "system": "system prompt", "template": "tools or thinking", "edits": "edits"}
 
 
 def check_origin(then: Origin, now: Origin) -> None:
-    """The tokens that a branch keeps have their ids and their probabilities from `then`."""
+    """Refuse a branch if the chat has changed, since its kept tokens were scored as it was `then`."""
     if changed := [words for name, words in _PARTS.items() if getattr(then, name) != getattr(now, name)]:
         raise RequestError(
             f"The chat's {' and '.join(changed)} changed after this answer was written, so its alternatives "
@@ -26,9 +26,9 @@ def check_origin(then: Origin, now: Origin) -> None:
         )
 
 
-def stem_of(model: "Model", reply: Reply, position: int, choice: Alternative) -> Reply:
+def stem_of(model: ModelProxy, reply: Reply, position: int, choice: Alternative) -> Reply:
     """`reply` up to the token at `position`, with `choice` in its place. An end token finishes it."""
-    ends = choice.token in reply._end_tokens
+    ends = choice.token in end_tokens(reply)
     if not ends and _MARKER.fullmatch(choice.piece):
         raise RequestError(
             f"{choice.piece} is a marker of the chat's format, not text. Choose another token."
@@ -51,12 +51,12 @@ def stem_of(model: "Model", reply: Reply, position: int, choice: Alternative) ->
         finish_reason="stop" if ends else None,
         usage=replace(reply.usage, completion_tokens=len(tokens)),
         stats=reply.stats,
-        _end_tokens=reply._end_tokens,
+        _end_tokens=end_tokens(reply),
     )
 
 
 def grafted(stem: Reply, rest: Reply) -> Reply:
-    """`rest` has the tokens that follow the stem's and, once the ranks have sent any, the text of both."""
+    """The whole answer. `rest` has the tokens after the stem's and, once any came, the text of both."""
     whole = rest if rest.tokens or rest.text or rest.reasoning or rest.finish_reason == "stop" else stem
     prompt_tokens = stem.usage.prompt_tokens
     tokens = stem.tokens + rest.tokens
@@ -69,11 +69,11 @@ def grafted(stem: Reply, rest: Reply) -> Reply:
         logprobs=np.concatenate([stem.logprobs, rest.logprobs]),
         top_logprobs=stem.top_logprobs + rest.top_logprobs,
         usage=Usage(prompt_tokens, min(rest.usage.cached_tokens, prompt_tokens), len(tokens)),
-        _end_tokens=stem._end_tokens | rest._end_tokens,
+        _end_tokens=end_tokens(stem) | end_tokens(rest),
     )
 
 
-def _parts(model: "Model", reply: Reply, position: int, written: str) -> tuple[str, str]:
+def _parts(model: ModelProxy, reply: Reply, position: int, written: str) -> tuple[str, str]:
     """The reasoning and the text in `written`, found by where the old ones lie among the markers."""
     whole = model.detokenize(reply.tokens)
     start, end = (len(model.detokenize(reply.tokens[:count])) for count in (position, position + 1))

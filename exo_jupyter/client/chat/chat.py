@@ -1,4 +1,4 @@
-"""A conversation with a model."""
+"""A conversation with a model: the user's `Chat`, and the states behind it."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -24,25 +24,92 @@ from exo_jupyter.client.chat.history import (
     supplied,
 )
 from exo_jupyter.client.chat.turn import ChatStream, Turn, origin_of
+from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.kv_cache.cache import KVCache
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Alternative, Reply
 from exo_jupyter.client.stream import awaited
 from exo_jupyter.client.tools.calls import ToolCall
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.client.user_files import PathLike
-from exo_jupyter.display.views.transcript import transcript_view
 from exo_jupyter.protocol.errors import ChatWarning, RequestError
 from exo_jupyter.protocol.units import counted
-
-if TYPE_CHECKING:
-    from exo_jupyter.client.model import Model
 
 _MOST_UNDONE = 100
 
 State = History | Turn
 
 
-class Chat:
+class ChatState:
+    """What is behind a `Chat`: its states, the last of which is current, and the others are for `undo`.
+
+    A state is a history, or a turn, whose history follows from its rounds.
+    """
+
+    def __init__(self, history: History) -> None:
+        self.states: tuple[State, ...] = (history,)
+        self.revision = 0  # counts the changes to `states`
+        self.watchers: list[Callable[[], None]] = []  # are told of each, on the thread that made it
+        self.lock = threading.RLock()  # for changes; `states` is replaced whole, so reading needs none
+        self.snapshot: kv_cache.ChatCache | None = None
+        # For each `all_or_nothing` block: its thread, and the states that it may go back to.
+        self._fallbacks: dict[object, tuple[int, tuple[State, ...]]] = {}
+
+    @property
+    def turn(self) -> Turn | None:
+        return last if isinstance(last := self.states[-1], Turn) else None
+
+    def cancel(self) -> None:
+        if turn := self.turn:
+            turn.cancel()
+
+    def kept(self) -> tuple[State, ...]:
+        """The states without a last turn that came to nothing."""
+        last = (states := self.states)[-1]
+        return states[:-1] if isinstance(last, Turn) and last.is_void else states
+
+    def history(self) -> History:
+        state = self.kept()[-1]
+        return state.rounds[-1].history() if isinstance(state, Turn) else state
+
+    def change(self, change: Callable[[History], History]) -> None:
+        with self.lock:
+            change(self.history())  # what is refused cancels nothing
+            self.cancel()
+            self.push(change(self.history()))
+
+    def push(self, state: State) -> None:
+        self.cancel()
+        self.become((*self.kept()[-_MOST_UNDONE:], state))
+
+    def become(self, states: tuple[State, ...]) -> None:
+        self.states = states
+        self.revision += 1
+        for key, (thread, _) in self._fallbacks.items():
+            if thread != threading.get_ident():
+                self._fallbacks[key] = thread, states
+        for tell in self.watchers:
+            tell()
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo the block's changes if it fails, as far back as the last that another thread made."""
+        key = object()
+        try:
+            with self.lock:
+                self._fallbacks[key] = threading.get_ident(), self.states
+            yield
+        except BaseException:
+            with self.lock:
+                if key in self._fallbacks and (states := self._fallbacks[key][1]) is not self.states:
+                    self.become(states)
+            raise
+        finally:
+            with self.lock:
+                self._fallbacks.pop(key, None)
+
+
+class Chat(Facade[ChatState]):
     """A conversation. Get one from `Model.chat` or `Model.open_chat`. Calls are safe from any thread.
 
     A turn is a user's message and all that follows it. Turns count from 0, and a negative one from the end.
@@ -55,7 +122,7 @@ class Chat:
 
     def __init__(
         self,
-        model: "Model",
+        model: Any,
         system: str | None,
         tools: Sequence[ToolLike] | None,
         messages: Sequence[Mapping[str, Any]],
@@ -63,16 +130,10 @@ class Chat:
     ) -> None:
         TurnOptions({**options, "tools": tools})
         history = History(entries_of(messages))
-        self.model = model
+        self.model = model  # a Model, which makes chats, and so cannot be imported here
         self.tools = list(tools or ())
         self.options = dict(options)
-        self._snapshot: kv_cache.ChatCache | None = None
-        self._revision = 0  # counts the changes to `_states`
-        self._watchers: list[Callable[[], None]] = []  # are told of each, on the thread that made it
-        self._lock = threading.RLock()  # for changes; `_states` is replaced whole, so reading needs none
-        # For each `_all_or_nothing` block: its thread, and the states that it may go back to.
-        self._fallbacks: dict[object, tuple[int, tuple[State, ...]]] = {}
-        self._states: tuple[State, ...] = (history if system is None else history.with_system(system),)
+        self._inner = ChatState(history if system is None else history.with_system(system))
 
     def send(self, text: str | None = None, **options: Any) -> Reply:
         """Ask, run the tools that the model calls, and return its last reply. See `stream` for arguments."""
@@ -100,10 +161,10 @@ class Chat:
         if turn is not None and results is not None:
             raise RequestError("turn replaces the calls that results would answer. Leave one out.")
         while True:
-            if isinstance(state := self._states[-1], Turn) and turn is None:
+            if isinstance(state := self._inner.states[-1], Turn) and turn is None:
                 state.finish()
-            with self._lock:
-                if self._states[-1] is state:
+            with self._inner.lock:
+                if self._inner.states[-1] is state:
                     return self._begin(text, turn, results, options)
 
     def edit(self, turn: int, text: str, **options: Any) -> Reply:
@@ -116,77 +177,76 @@ class Chat:
 
     def cancel(self) -> None:
         """Stop the turn that is under way, if there is one."""
-        if isinstance(state := self._states[-1], Turn):
-            state.cancel()
+        self._inner.cancel()
 
     def clear(self) -> None:
         """Forget every turn, and keep the system prompt."""
-        self._change(lambda history: History().with_system(history.system))
+        self._inner.change(lambda history: History().with_system(history.system))
 
     def undo(self) -> None:
         """Take back the last change to the history: a turn, an edit, a `clear` or an assignment."""
-        with self._lock:
+        with self._inner.lock:
             self.cancel()
-            if len(states := self._kept()) == 1:
+            if len(states := self._inner.kept()) == 1:
                 raise RequestError("There is nothing to undo.")
-            self._become(states[:-1])
+            self._inner.become(states[:-1])
 
     def save(self, path: PathLike) -> None:
         """Write the messages, the options and the tools' schemas as JSON, for `Model.open_chat`.
 
         A turn that is under way goes on, and is saved as if it had been cancelled now.
         """
-        state = self._kept()[-1]
+        state = self._inner.kept()[-1]
         history = state.rounds[-1].cut_short() if isinstance(state, Turn) else state
-        schemas = self._settings({}).toolbox.schemas
+        schemas = turn_options(self, {}).toolbox.schemas
         file.write(path, history, self.model.name, schemas, _storable(self.options))
 
     @property
     def messages(self) -> list[Message]:
         """A copy of the whole history in OpenAI's form, with any reply so far. Assign to replace it."""
-        return copy.deepcopy(self._history().messages)
+        return copy.deepcopy(self._inner.history().messages)
 
     @messages.setter
     def messages(self, messages: Sequence[Mapping[str, Any]]) -> None:
-        self._change(lambda history: History(entries_of(messages)))
+        self._inner.change(lambda history: History(entries_of(messages)))
 
     @property
     def system(self) -> str | None:
-        return self._history().system
+        return self._inner.history().system
 
     @system.setter
     def system(self, system: str | None) -> None:
-        self._change(lambda history: history.with_system(system))
+        self._inner.change(lambda history: history.with_system(system))
 
     @property
     def replies(self) -> list[Reply]:
         """Of the answers in `messages` that were generated here, oldest first."""
-        return [entry.reply for entry in self._history().entries if entry.reply]
+        return [entry.reply for entry in self._inner.history().entries if entry.reply]
 
     @property
     def pending(self) -> list[ToolCall]:
         """The calls that wait for a result."""
-        return self._history().pending
+        return self._inner.history().pending
 
     @property
     def left_out(self) -> int:
         """How many of the oldest turns the last prompt skipped, to fit the context."""
-        return self._history().left_out
+        return self._inner.history().left_out
 
     @property
     def cache(self) -> KVCache:
         """The conversation so far, with its edits. It is a copy: changing it does not change the chat."""
-        state = self._kept()[-1]
-        if isinstance(state, Turn) and state.model == self.model:
+        state, model = self._inner.kept()[-1], inner(self.model)
+        if isinstance(state, Turn) and state.model.target == model.target:
             settings, passage = state.settings, kv_cache.as_run(state)
         else:
-            settings = self._settings({})
-            passage = kv_cache.as_rendered(self.model, self._history(), settings)
-        self._snapshot = taken = kv_cache.snapshot(self.model, passage, settings, self._snapshot)
+            settings = turn_options(self, {})
+            passage = kv_cache.as_rendered(model, self._inner.history(), settings)
+        self._inner.snapshot = taken = kv_cache.snapshot(model, passage, settings, self._inner.snapshot)
         return taken.cache
 
     def __repr__(self) -> str:
-        history = self._history()
+        history = self._inner.history()
         facts = [counted(len(history.starts), "turn")]
         facts += [f"{history.left_out:,} left out"] * bool(history.left_out)
         facts += [counted(len(self.tools), "tool")] * bool(self.tools)
@@ -194,99 +254,60 @@ class Chat:
         return f"<Chat with {self.model.name!r}: {', '.join(facts)}>"
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return transcript_view(self._history(), self.model.name).bundle()
+        return presenter().bundle_of(self)
 
     def _begin(self, text: object, turn: object, results: object, options: dict[str, Any]) -> ChatStream:
-        history = self._history() if results is None else supplied(self._history(), results)
+        history = self._inner.history() if results is None else supplied(self._inner.history(), results)
         if turn is not None:
             history = asked_again(history, turn, text, options)
         else:
             history = resumed(history) if text is None else asked(history, text, options)
-        return self._answer(history, self._settings_after(history, options))
+        return _answer(self, history, _options_after(self, history, options))
 
-    def _branch(self, index: int, position: int, choice: Alternative, **options: Any) -> ChatStream | None:
-        """Put `choice` for a token of the message at `index`, and go on unless that ends the answer."""
-        with self._lock:
-            history = self._history()
-            reply, origin = history.entries[index].reply, history.entries[index].origin
-            assert reply
-            assert origin
-            before = replace(history, entries=history.entries[:index], left_out=origin.left_out)
-            # With its own seed, a hook gives the tokens that stay the noise that they had.
-            settings = self._settings_after(before, {"seed": reply.seed, **options})
-            branching.check_origin(origin, origin_of(self.model, before, settings))
-            stem = branching.stem_of(self.model, reply, position, choice)
-            if stem.finish_reason:
-                self._push(before.plus(answer_entry(stem, None, origin)))
-                return None
-            return self._answer(before, settings, stem)
 
-    def _answer(self, history: History, settings: TurnOptions, stem: Reply | None = None) -> ChatStream:
-        begun = Turn(self.model, history, settings, stem)
-        try:
-            stream = ChatStream(begun)
-            self._push(begun)
-        except BaseException:  # a traceback would keep it running
-            begun.cancel()
-            raise
-        return stream
+def turn_options(chat: Chat, options: Mapping[str, Any]) -> TurnOptions:
+    """`options` over the chat's own. A bad one raises RequestError."""
+    return TurnOptions({"tools": chat.tools, **chat.options, **options})
 
-    def _settings(self, options: Mapping[str, Any]) -> TurnOptions:
-        return TurnOptions({"tools": self.tools, **self.options, **options})
 
-    def _settings_after(self, history: History, options: Mapping[str, Any]) -> TurnOptions:
-        """With the options that came with its last question."""
-        earlier = history.entries[history.starts[-1]].options if history.starts else {}
-        return self._settings({**earlier, **options})
+def branch(chat: Chat, index: int, position: int, choice: Alternative, **options: Any) -> ChatStream | None:
+    """Put `choice` for a token of the message at `index`, and go on unless that ends the answer."""
+    with inner(chat).lock:
+        history = inner(chat).history()
+        reply, origin = history.entries[index].reply, history.entries[index].origin
+        assert reply
+        assert origin
+        before = replace(history, entries=history.entries[:index], left_out=origin.left_out)
+        # With its own seed, a hook gives the tokens that stay the noise that they had.
+        settings = _options_after(chat, before, {"seed": reply.seed, **options})
+        branching.check_origin(origin, origin_of(inner(chat.model), before, settings))
+        stem = branching.stem_of(inner(chat.model), reply, position, choice)
+        if stem.finish_reason:
+            inner(chat).push(before.plus(answer_entry(stem, None, origin)))
+            return None
+        return _answer(chat, before, settings, stem)
 
-    def _kept(self) -> tuple[State, ...]:
-        last = (states := self._states)[-1]
-        return states[:-1] if isinstance(last, Turn) and last.is_void else states
 
-    def _history(self) -> History:
-        state = self._kept()[-1]
-        return state.rounds[-1].history() if isinstance(state, Turn) else state
+def _answer(chat: Chat, history: History, settings: TurnOptions, stem: Reply | None = None) -> ChatStream:
+    begun = Turn(inner(chat.model), settings)
+    try:
+        begun.begin(history, stem)
+        stream = ChatStream(begun)
+        inner(chat).push(begun)
+    except BaseException:  # a traceback would keep it running
+        begun.cancel()
+        raise
+    return stream
 
-    def _change(self, change: Callable[[History], History]) -> None:
-        with self._lock:
-            change(self._history())  # what is refused cancels nothing
-            self.cancel()
-            self._push(change(self._history()))
 
-    def _push(self, state: State) -> None:
-        self.cancel()
-        self._become((*self._kept()[-_MOST_UNDONE:], state))
-
-    def _become(self, states: tuple[State, ...]) -> None:
-        self._states = states
-        self._revision += 1
-        for key, (thread, _) in self._fallbacks.items():
-            if thread != threading.get_ident():
-                self._fallbacks[key] = thread, states
-        for tell in self._watchers:
-            tell()
-
-    @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """If the block fails, its changes are undone, as far back as the last that another thread made."""
-        key, tools = object(), self.tools
-        try:
-            with self._lock:
-                self._fallbacks[key] = threading.get_ident(), self._states
-            yield
-        except BaseException:
-            with self._lock:
-                self.tools = tools
-                if key in self._fallbacks and (states := self._fallbacks[key][1]) is not self._states:
-                    self._become(states)
-            raise
-        finally:
-            with self._lock:
-                self._fallbacks.pop(key, None)
+def _options_after(chat: Chat, history: History, options: Mapping[str, Any]) -> TurnOptions:
+    """Like `turn_options`, with those that came with the last question of `history` too."""
+    earlier = history.entries[history.starts[-1]].options if history.starts else {}
+    return turn_options(chat, {**earlier, **options})
 
 
 def reopened(
-    model: "Model", path: PathLike, tools: Sequence[ToolLike] | None, options: Mapping[str, Any]
+    model: Any, path: PathLike, tools: Sequence[ToolLike] | None, options: Mapping[str, Any]
 ) -> Chat:
     saved = file.read(path)
     try:
@@ -296,7 +317,7 @@ def reopened(
         raise file.damaged(path, error) from None
     saved.options.pop("tools", None)
     chat = Chat(model, None, saved.tools if tools is None else tools, (), {**saved.options, **options})
-    chat._states = (history,)
+    inner(chat).states = (history,)
     return chat
 
 

@@ -1,4 +1,4 @@
-"""A conversation on disk: JSON that holds data alone."""
+"""Saves a conversation as JSON that holds data alone, and reads it back."""
 
 import json
 from dataclasses import replace

@@ -35,6 +35,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Entry:
+    """One message of a conversation, with what the chat knows of it besides."""
+
     message: Message
     ending: Ending | None = None  # of an answer that is not whole, or of a tool that gave no value
     reply: Reply | None = None  # of an answer that was generated in this process
@@ -55,7 +57,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class History:
-    """A turn runs from one user message to the next. What precedes the first is the opening."""
+    """The messages of a conversation, and how many of its turns the prompt leaves out.
+
+    A turn runs from one user message to the next. What precedes the first is the opening.
+    """
 
     entries: tuple[Entry, ...] = ()
     left_out: int = 0  # turns that the prompt skips, the oldest
@@ -95,7 +100,7 @@ class History:
         return replace(self, entries=(*opening, *self.entries[self.system is not None :]))
 
     def with_results(self, results: Sequence[ToolResult]) -> "History":
-        """In the order of the calls, which is all that some templates go by."""
+        """With `results` added in the order of the calls, which is all that some templates go by."""
         if not results:
             return self
         head, known = self._last_results()
@@ -165,7 +170,7 @@ def asked(history: History, text: object, options: Mapping[str, Any]) -> History
 
 
 def asked_again(history: History, turn: object, text: object, options: Mapping[str, Any]) -> History:
-    """With the options that it had, but for the seed, which would give the same answer."""
+    """`history` up to a turn's question, with its options but for the seed, which would repeat the answer."""
     if not (count := len(history.starts)):
         raise RequestError("The chat has no turn yet. Send a message first.")
     index = _check.whole("turn", turn, -count, count - 1) % count

@@ -1,55 +1,60 @@
-"""Which turns go into the prompt, once a conversation has outgrown the context."""
+"""Decides which turns go into the prompt, once a conversation has outgrown the context."""
 
 import bisect
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat.history import History, Message
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import prompt_budget
 from exo_jupyter.protocol.units import counted
-
-if TYPE_CHECKING:
-    from exo_jupyter.client.model import Model
 
 
 class ContextFullError(RequestError):
-    """Internal: lets a magic name its own remedy."""
+    """A conversation is too long, and may drop no turn. `problem` lets a magic add its own remedy."""
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(f"{problem} {remedy}")
         self.problem = problem
 
 
-def fitted(model: "Model", history: History, settings: TurnOptions) -> History:
-    """Raises RequestError if it cannot be made to fit."""
+def unchanged(model: ModelProxy, history: History, settings: TurnOptions) -> History:
+    """What `fitted` would give if no further turn must go, found without asking the ranks."""
+    still_holds = history.left_out and settings.may_drop and history.context == model.info().context
+    return history if still_holds else replace(history, left_out=0)
+
+
+def fitted(model: ModelProxy, history: History, settings: TurnOptions) -> History:
+    """`history` without the oldest turns that do not fit, as the ranks count them; else RequestError."""
 
     def count(messages: list[Message]) -> int:
-        return len(model.tokenize(messages, **settings.template))
+        return len(model.tokenize(settings.prompt(messages)))
 
     if settings.may_drop:
-        return _shortened(history, count, model.context, settings.generation.get("max_tokens"))
-    return _whole(history, count, model.context)
+        return _shortened(history, count, model.info().context, settings.generation.get("max_tokens"))
+    return _whole(history, count, model.info().context)
 
 
 def _shortened(
     history: History, count: Callable[[list[Message]], int], context: int, max_tokens: int | None
 ) -> History:
-    """Leaving a turn out changes the prompt's start, after which all of it must be read again.
+    """Leave out as many turns as it takes to free half of the room for earlier ones, if any must go.
 
-    So when it is needed, half of the room for earlier turns is freed at once.
+    Leaving a turn out changes the prompt's start, after which all of it must be read again, so it is done
+    seldom.
     """
-    budget = context - (min(max_tokens, context // 2) if max_tokens else context // 4)
+    budget = prompt_budget(context, max_tokens)
     first, last = history.left_out if history.context == context else 0, max(len(history.starts) - 1, 0)
 
     @functools.cache
     def size(left_out: int) -> float:
         prompt = replace(history, left_out=left_out).prompt
-        return count(prompt) if left_out == last or _can_travel(prompt) else math.inf
+        return count(prompt) if left_out == last or can_travel(prompt) else math.inf
 
     if size(first) > budget:
         if size(last) >= context:
@@ -78,8 +83,8 @@ def left_out_note(history: History) -> str:
     )
 
 
-def _can_travel(prompt: list[Message]) -> bool:
-    """A history may be longer than any request can be."""
+def can_travel(prompt: list[Message]) -> bool:
+    """Whether a request can hold `prompt`. A history may be longer than that."""
     try:
         conversation_of(prompt)
     except RequestError:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ Indices = int | Sequence[int] | np.ndarray[Any, Any] | None
 
 _MAX_EDITS = 10_000
 _MAX_BYTES = 2**30
+_WANTED = "a list of exo.Steer, exo.Patch, exo.Ablate and exo.Hook"
 _EDITABLE = tuple(site for site in SITES if site != "attention")
 
 _check = Checks(RequestError)
@@ -34,8 +35,6 @@ class Edit:
         positions: Absolute; a negative one counts from the end of the prompt. None: all, a reply's too.
         heads: Naming some implies the site "heads". None: all.
     """
-
-    _kind: ClassVar[Literal["Steer", "Patch", "Ablate", "Hook"]]
 
     def __init__(
         self, layer: int, *, site: Site | None = None, positions: Indices = None, heads: Indices = None
@@ -56,19 +55,14 @@ class Edit:
         chosen = {"positions": self.positions, "heads": self.heads}
         options = [f"{name}={_shortened(value)}" for name, value in chosen.items() if value]
         site = [] if self.heads or self.site == "residual" else [f"site={self.site!r}"]
-        return f"{self._kind}({', '.join([str(self.layer), *self._arguments(), *site, *options])})"
+        return f"{type(self).__name__}({', '.join([str(self.layer), *self._arguments(), *site, *options])})"
 
     def _arguments(self) -> list[str]:
         return []
 
-    def _values(self) -> Floats | None:
-        return None
-
 
 class Steer(Edit):
     """Adds `scale` times `vector`, which is one token's worth, or has a row for each position."""
-
-    _kind = "Steer"
 
     def __init__(
         self,
@@ -89,9 +83,6 @@ class Steer(Edit):
     def _arguments(self) -> list[str]:
         return [f"<array {self.vector.shape}>", f"scale={self.scale:g}"]
 
-    def _values(self) -> Floats:
-        return self.vector * np.float32(self.scale)
-
 
 class Patch(Edit):
     """Replaces activations.
@@ -99,8 +90,6 @@ class Patch(Edit):
     `values` has the captured shape, with a row for each token of the prompt or for each of `positions`, and
     with all heads or those of `heads`. One token's worth is put in at every position.
     """
-
-    _kind = "Patch"
 
     def __init__(
         self,
@@ -117,14 +106,9 @@ class Patch(Edit):
     def _arguments(self) -> list[str]:
         return [f"<array {self.values.shape}>"]
 
-    def _values(self) -> Floats:
-        return self.values
-
 
 class Ablate(Edit):
     """Sets activations to zero."""
-
-    _kind = "Ablate"
 
 
 class Hook(Edit):
@@ -136,8 +120,6 @@ class Hook(Edit):
     Attributes:
         seed: Decides what it draws from random generators. None: the request's seed, or else a new one.
     """
-
-    _kind = "Hook"
 
     def __init__(
         self,
@@ -166,26 +148,36 @@ class Packed(NamedTuple):
 
 def packed(given: object, seed: int | None = None) -> Packed:
     """The wire form of an `edits` option. `seed` is the request's, if it has one."""
-    wanted = "a list of exo.Steer, exo.Patch, exo.Ablate and exo.Hook"
     listed = [] if given is None else [given] if isinstance(given, Edit) else given
     edits, hooks, size = [], list[interventions.HookCode](), 0
-    for edit in _check.items("edits", listed, wanted, _MAX_EDITS):
-        if not isinstance(edit, Steer | Patch | Ablate | Hook):
-            _check.refuse("edits", wanted, edit)
-        tensor = None if (values := edit._values()) is None else Tensor.of(values)
+    for edit in _check.items("edits", listed, _WANTED, _MAX_EDITS):
+        kind, tensor = _contents(edit)
         index, digest = len(hooks), b""
         if isinstance(edit, Hook):
             hooks.append(replace(hook_code(edit.function), seed=_seed_of(edit, seed, index)))
             digest = hook_digest(edit.function)
         place = edit.layer, edit.site, edit.positions, edit.heads
-        edits.append(interventions.EditSpec(edit._kind, *place, tensor, index, digest))
+        edits.append(interventions.EditSpec(kind, *place, tensor, index, digest))
         if (size := size + (tensor.data.nbytes if tensor else 0)) > _MAX_BYTES:
             raise RequestError(f"The edits' arrays pass the limit of {_MAX_BYTES // 2**30} GiB. Pass fewer.")
     return Packed(tuple(edits), tuple(hooks))
 
 
+def _contents(edit: object) -> tuple[Literal["Steer", "Patch", "Ablate", "Hook"], Tensor | None]:
+    match edit:
+        case Steer():
+            return "Steer", Tensor.of(edit.vector * np.float32(edit.scale))
+        case Patch():
+            return "Patch", Tensor.of(edit.values)
+        case Ablate():
+            return "Ablate", None
+        case Hook():
+            return "Hook", None
+    return _check.refuse("edits", _WANTED, edit)
+
+
 def _seed_of(hook: Hook, request_seed: int | None, index: int) -> int:
-    """Hooks that share a request's seed must not share their noise."""
+    """The seed of a hook's generators. Hooks that share a request's seed must not share their noise."""
     if hook.seed is not None:
         return hook.seed
     if request_seed is None:

@@ -53,12 +53,12 @@ def hook_code(function: Callable[..., Any]) -> HookCode:
 
 
 def hook_digest(function: Callable[..., Any]) -> bytes:
-    """Equal for functions with the same code and values, wherever they were written."""
+    """A digest that is equal for functions with the same code and values, wherever they were written."""
     return hashlib.sha256(_pickled(function, _DigestPickler)[0]).digest()
 
 
 def _pickled(function: object, kind: type["_Pickler"]) -> tuple[bytes, tuple[str, ...]]:
-    """With the names of the user's own packages that it uses."""
+    """The pickle of `function`, and the names of the user's own packages that it uses."""
     left_out: set[Attribute] = set()
     while True:
         file = io.BytesIO()
@@ -81,7 +81,7 @@ class _DispensableError(Exception):
 
 
 class _Call:
-    """Arrives as the result of the call, which is made once however often it is referred to."""
+    """Pickles a call, to arrive as its result. The call is made once, however often it is referred to."""
 
     def __init__(self, function: Callable[..., object], *arguments: object, state: object = None) -> None:
         self._reduced = function, arguments, state
@@ -91,9 +91,10 @@ class _Call:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A module of the user's goes empty at first, and then gets those attributes that some code names.
+    """Pickles a function together with the parts of the user's own modules that it needs.
 
-    So modules may import each other, and hold large or uncopyable things that the function does not use.
+    Such a module goes empty at first, and then gets those attributes that some code names. So modules may
+    import each other, and hold large or uncopyable things that the function does not use.
     """
 
     def __init__(self, file: io.BytesIO, registered: contextlib.ExitStack) -> None:
@@ -157,7 +158,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._copies.setdefault(module, _Call(ModuleType, module.__name__, state=place))
 
     def _share_globals(self, names: dict[str, Any]) -> None:
-        """Left to cloudpickle, `util.scale` and the `scale` in util's functions would be two variables."""
+        """Make `util.scale` and the `scale` in util's functions one variable; cloudpickle would make two."""
         module = sys.modules.get(str(names.get("__name__")))
         if module and vars(module) is names and self._is_own(module.__name__):
             self.globals_ref.setdefault(id(names), _Call(vars, self._copy_of(module)))
@@ -200,7 +201,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _DigestPickler(_Pickler):
-    """Leaves out line numbers, and the state of generators, which a rank seeds anew."""
+    """Pickles for a digest: without line numbers, or the state of generators, which a rank seeds anew."""
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
@@ -233,5 +234,5 @@ def _package_of(code: CodeType) -> str | None:
 
 
 def _file_of(module: object) -> str:
-    """Without `getattr`, which would wake a module that loads lazily."""
+    """A module's file, found without `getattr`, which would wake a module that loads lazily."""
     return str(getattr(module, "__dict__", {}).get("__file__"))

@@ -1,5 +1,6 @@
-"""One pass over a prompt, with the activations that were asked for."""
+"""Runs one pass over a prompt, and holds the activations that were asked for."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,16 +11,17 @@ import psutil
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.config.validation import indices, prompt_of
-from exo_jupyter.display.views.internals import lens_view, trace_view
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import requests
 from exo_jupyter.protocol.llm.interventions import Found, HookCode
-from exo_jupyter.protocol.llm.requests import Converted, Finished, Spell, Tracing
+from exo_jupyter.protocol.llm.requests import Finished, Tracing
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import SITES, Site
 
@@ -69,7 +71,7 @@ class Capture(Mapping[int, Floats]):
         return len(self._arrays)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        """NumPy would otherwise make an array of the layers' numbers."""
+        """The arrays, stacked. NumPy would otherwise make an array of the layers' numbers."""
         if copy is False:
             raise ValueError("The layers' arrays cannot be stacked without a copy.")
         return np.stack(list(self._arrays.values()), dtype=dtype)
@@ -101,10 +103,20 @@ class Lens:
         return "<Lens of {} layers by {} tokens, top {}>".format(*self.tokens.shape)
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return lens_view(self.layers, self.inputs, self.pieces, self.probs).bundle()
+        return presenter().bundle_of(self)
 
 
-class Trace:
+@dataclass(frozen=True)
+class TraceRecord:
+    """What is behind a `Trace`: its captures by site and layer, and the request that can run it again."""
+
+    header: Tracing
+    arrays: dict[str, dict[int, Floats]]
+    edit_count: int
+    origin: tuple[ModelProxy, requests.TraceRequest, Sequence[HookCode]] | None  # None in a copy
+
+
+class Trace(Facade[TraceRecord]):
     """What `Model.trace` found. Its arrays are in this process, and outlast the model.
 
     It can be pickled, and so be used in a Hook. Such a copy has all but `lens`.
@@ -116,19 +128,13 @@ class Trace:
         logits: [positions, vocab].
     """
 
-    def __init__(self, remote: ModelProxy, work: requests.TraceRequest, hooks: Sequence[HookCode]) -> None:
-        self._origin: tuple[ModelProxy, requests.TraceRequest, Sequence[HookCode]] | None = (
-            remote,
-            work,
-            hooks,
-        )
-        self._edit_count = len(work.edits)
+    def __init__(self, model: ModelProxy, work: requests.TraceRequest, hooks: Sequence[HookCode]) -> None:
         collector = _Collector()
-        remote.ask(work, Finished, collector, hooks)
-        self._header, self._arrays = collector.header, collector.arrays
-        self.tokens = list(self._header.tokens)
-        self.pieces = list(self._header.pieces)
-        self.positions = list(self._header.positions)
+        model.ask(work, Finished, collector, hooks)
+        self._inner = TraceRecord(collector.header, collector.arrays, len(work.edits), (model, work, hooks))
+        self.tokens = list(collector.header.tokens)
+        self.pieces = list(collector.header.pieces)
+        self.positions = list(collector.header.positions)
         self.logits = collector.logits.array
 
     @property
@@ -166,55 +172,32 @@ class Trace:
 
         If "residual" was not captured, the prompt runs again, with its edits.
         """
-        return self._lens(_check.whole("top_k", top_k, 1, min(_MAX_TOP_K, self.logits.shape[1])), slice(None))
-
-    def _lens(self, top_k: int, rows: slice) -> Lens:
-        if not self._origin:
-            raise RequestError(
-                "The lens runs on the ranks, and a copied or unpickled trace has none. "
-                "Call lens() on the original: its result can be pickled too."
-            )
-        (remote, work, hooks), positions = self._origin, self.positions[rows]
-        if not self._arrays["residual"]:
-            work = replace(work, capture=("residual",), positions=tuple(positions))
-            return Trace(remote, work, hooks).lens(top_k)
-        shape = len(self.residual), len(positions), top_k
-        arrays: dict[str, NDArray[Any]] = {
-            "tokens": np.empty(shape, np.int64),
-            "probs": np.empty(shape, np.float32),
-        }
-        for index, residuals in enumerate(self.residual.values()):
-
-            def place(part: Response, index: int = index) -> None:
-                if isinstance(part, Found):
-                    arrays[part.name][index, list(part.positions)] = part.values.raw()
-
-            remote.ask(requests.LensRequest(Tensor.of(residuals[rows]), top_k), Finished, place)
-        distinct, places = np.unique(arrays["tokens"], return_inverse=True)
-        pieces = np.array(remote.ask(Spell(tuple(distinct.tolist())), Converted).pieces, object)
-        inputs = [self.pieces[position] for position in positions]
-        return Lens(arrays["tokens"], arrays["probs"], pieces[places], list(self._arrays["residual"]), inputs)
+        return lens_of(
+            self, _check.whole("top_k", top_k, 1, min(_MAX_TOP_K, self.logits.shape[1])), slice(None)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_origin": None}
+        return vars(self) | {"_inner": dataclasses.replace(self._inner, origin=None)}
 
     def __repr__(self) -> str:
-        sites = ", ".join(site for site, arrays in self._arrays.items() if arrays) or "logits only"
-        return f"<Trace of {len(self.tokens)} tokens and {len(self._header.layers)} layers: {sites}>"
+        sites = ", ".join(site for site, arrays in self._inner.arrays.items() if arrays) or "logits only"
+        return f"<Trace of {len(self.tokens)} tokens and {len(self._inner.header.layers)} layers: {sites}>"
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return trace_view(self.pieces, self.positions, self.logits, self._arrays, self._edit_count).bundle()
+        return presenter().bundle_of(self)
 
     def _capture(self, site: Site) -> Capture:
-        unserved = self._header.unserved.get(site, {})
-        if self._arrays[site]:
-            return Capture(site, self._arrays[site], self._header.n_layers, unserved)
+        unserved = self._inner.header.unserved.get(site, {})
+        if self._inner.arrays[site]:
+            return Capture(site, self._inner.arrays[site], self._inner.header.n_layers, unserved)
         if unserved:
             raise NotCaptured(f"This model has no {site} to capture: {next(iter(unserved.values()))}.")
         raise NotCaptured(f"This trace did not capture {site}. Trace again with capture=[{site!r}].")
 
 
 class _Collector:
+    """Puts a trace's arrays together from the parts in which they arrive."""
+
     header: Tracing
 
     def __init__(self) -> None:
@@ -251,8 +234,38 @@ class _Collector:
             arrays[part.layer][rows] = values
 
 
+def lens_of(trace: Trace, top_k: int, rows: slice) -> Lens:
+    """`Trace.lens` for some of the rows."""
+    record = inner(trace)
+    if not record.origin:
+        raise RequestError(
+            "The lens runs on the ranks, and a copied or unpickled trace has none. "
+            "Call lens() on the original: its result can be pickled too."
+        )
+    (model, work, hooks), positions = record.origin, trace.positions[rows]
+    if not record.arrays["residual"]:
+        work = replace(work, capture=("residual",), positions=tuple(positions))
+        return Trace(model, work, hooks).lens(top_k)
+    shape = len(trace.residual), len(positions), top_k
+    arrays: dict[str, NDArray[Any]] = {
+        "tokens": np.empty(shape, np.int64),
+        "probs": np.empty(shape, np.float32),
+    }
+    for index, residuals in enumerate(trace.residual.values()):
+
+        def place(part: Response, index: int = index) -> None:
+            if isinstance(part, Found):
+                arrays[part.name][index, list(part.positions)] = part.values.raw()
+
+        model.ask(requests.LensRequest(Tensor.of(residuals[rows]), top_k), Finished, place)
+    distinct, places = np.unique(arrays["tokens"], return_inverse=True)
+    pieces = np.array(model.spell(distinct.tolist()), object)
+    inputs = [trace.pieces[position] for position in positions]
+    return Lens(arrays["tokens"], arrays["probs"], pieces[places], list(record.arrays["residual"]), inputs)
+
+
 def run_trace(
-    remote: ModelProxy, prompt: object, capture: object, layers: object, positions: object, edits: object
+    model: ModelProxy, prompt: object, capture: object, layers: object, positions: object, edits: object
 ) -> Trace:
     sites = None
     if capture is not None:
@@ -267,4 +280,4 @@ def run_trace(
     wire, hooks = packed(edits)
     room = psutil.virtual_memory().available // 2
     work = requests.TraceRequest(prompt_of(prompt), sites, indices("layers", layers), rows, wire, room)
-    return Trace(remote, work, hooks)
+    return Trace(model, work, hooks)

@@ -13,22 +13,27 @@ import numpy as np
 from msgspec.structs import replace
 
 from exo_jupyter.client.arguments import Ids, generate_request
+from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.kv_cache import eviction, file
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.client.stream import Stream, awaited
+from exo_jupyter.client.stream import PendingReply, Stream, awaited
 from exo_jupyter.client.user_files import PathLike
-from exo_jupyter.config.validation import addition_of, indices, integer
-from exo_jupyter.display.views.internals import cache_view, lost_cache_view
+from exo_jupyter.config.validation import addition_of, indices, integer, prompt_of
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm import kv_cache
 from exo_jupyter.protocol.llm.kv_cache import Examined
-from exo_jupyter.protocol.llm.requests import Converted, Detokenize, Finished, Outline, Outlined, Spell
+from exo_jupyter.protocol.llm.requests import (
+    Finished,
+    Outline,
+    Outlined,
+    Prefill,
+)
 from exo_jupyter.protocol.model_spec import layer_index
-from exo_jupyter.protocol.status import ModelInfo
 
 Metric = Literal["keys", "values", "attention"]
 _check = Checks(RequestError)
@@ -74,7 +79,80 @@ class HeldCache:
         return f"<HeldCache {self.kind}, {len(self.tokens):,} tokens, {self.nbytes:,} bytes>"
 
 
-class KVCache:
+class CacheProxy:
+    """A cache on the ranks as the package uses it, behind a `KVCache`. Its last reference frees it."""
+
+    def __init__(self, model: ModelProxy) -> None:
+        self.model = model
+        self._own(2**62 + secrets.randbits(62))  # apart from the numbers of requests
+        self.streams: list[weakref.ref[PendingReply]] = []
+        self.watchers: list[Callable[[], None]] = []  # told of each change; they must not wait
+        self.saves: list[threading.Lock] = []  # each is held while that save runs
+
+    @property
+    def is_growing(self) -> bool:
+        return any((pending := each()) and not pending.has_ended for each in self.streams)
+
+    def examine(self) -> Examined:
+        return self.model.ask(kv_cache.Examine(self.key), Examined)
+
+    def changed(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()
+
+    def wait_for_saves(self) -> None:
+        """Wait for the saves that have begun, and no later ones, which could hold off a change for ever."""
+        for running in list(self.saves):
+            with running:
+                pass
+
+    def become(self, other: "CacheProxy") -> None:
+        """Take over what `other` holds, and free what this held."""
+        self.wait_for_saves()
+        release = self.release
+        other.release.detach()
+        self._own(other.key)
+        release()
+        self.changed()
+
+    def shrink(self, work: kv_cache.Rewind | kv_cache.RewindTo | kv_cache.Evict) -> None:
+        self.wait_for_saves()
+        self.model.change(work, self.changed)
+
+    def append(
+        self,
+        tokens: object,
+        readout: Literal["last", "logits", "score"],
+        edits: Packed,
+        reply_from: int | None = None,
+    ) -> Floats:
+        work = kv_cache.Extend(self.key, addition_of(tokens), readout, edits.edits, reply_from)
+        self.wait_for_saves()
+        return self.model.change(work, self.changed, edits.hooks)
+
+    def measure(self, metric: Metric, queries: tuple[int, ...] | None = None) -> tuple[Floats, Examined]:
+        if metric == "attention":
+            return self.summary(kv_cache.SumAttention(self.key, None, queries))
+        return self.summary(kv_cache.ReadNorms(self.key, metric, None))
+
+    def summary(self, work: kv_cache.ReadNorms | kv_cache.SumAttention) -> tuple[Floats, Examined]:
+        found, state = file.found_by(self.model, work)
+        arrays, count = {each.layer: each.values.raw() for each in found}, self.model.info().n_layers
+        layers = range(count) if work.layers is None else [layer % count for layer in work.layers]
+        rows = len(state.positions)
+        summary = np.full((len(layers), max(map(len, arrays.values())), rows), np.nan, np.float32)
+        for index, layer in enumerate(layers):
+            if (array := arrays.get(layer)) is not None:
+                summary[index, : array.shape[0], rows - array.shape[1] :] = array
+        return summary, state
+
+    def _own(self, key: int) -> None:
+        self.key = key
+        self.release = weakref.finalize(self, self.model.tell, kv_cache.Release(key))
+        self.release.atexit = False
+
+
+class KVCache(Facade[CacheProxy]):
     """A sequence that the model has read. Get one from `Model.prefill`, `Model.restore` or `fork`.
 
     It is freed by `free`, on leaving a `with` block, or when the handle or its kernel goes away. Calls are
@@ -82,37 +160,32 @@ class KVCache:
     a reply keeps the tokens that it had.
     """
 
-    def __init__(self, remote: ModelProxy, model: Callable[[], ModelInfo]) -> None:
-        self._remote = remote
-        self._model = model
-        self._own(2**62 + secrets.randbits(62))  # apart from the numbers of requests
-        self._streams: list[weakref.ref[Stream]] = []
-        self._watchers: list[Callable[[], None]] = []  # told of each change; they must not wait
-        self._saves: list[threading.Lock] = []  # each is held while that save runs
+    def __init__(self, model: ModelProxy) -> None:
+        self._inner = CacheProxy(model)
         _handles[id(self)] = self
 
     @property
     def tokens(self) -> list[int]:
         """The id of each row that is held."""
-        return list(self._examine().tokens)
+        return list(self._inner.examine().tokens)
 
     @property
     def positions(self) -> list[int]:
         """The position of each row that is held. They keep their gaps after an eviction."""
-        return list(self._examine().positions)
+        return list(self._inner.examine().positions)
 
     @property
     def next_position(self) -> int:
-        return self._examine().length
+        return self._inner.examine().length
 
     @property
     def pieces(self) -> list[str]:
         """The text of each row that is held."""
-        return self._spell(self._examine().tokens)
+        return self._inner.model.spell(self._inner.examine().tokens)
 
     @property
     def text(self) -> str:
-        return self._remote.ask(Detokenize(self._examine().tokens), Converted).text
+        return self._inner.model.detokenize(self._inner.examine().tokens)
 
     @property
     def nbytes(self) -> int:
@@ -121,12 +194,12 @@ class KVCache:
 
     @property
     def rank_bytes(self) -> list[int]:
-        return list(self._examine().rank_bytes)
+        return list(self._inner.examine().rank_bytes)
 
     @property
     def layers(self) -> list[CacheLayer]:
         """What each layer holds."""
-        every = (layer.facts for layer in self._remote.ask(Outline(), Outlined).layers)
+        every = (layer.facts for layer in self._inner.model.ask(Outline(), Outlined).layers)
         return [
             CacheLayer(index, facts.holds, facts.rows, facts.window or None, facts.heads, facts.kv_heads)
             for index, facts in enumerate(every)
@@ -142,7 +215,9 @@ class KVCache:
 
     def state(self, layer: int) -> dict[str, Floats]:
         """Everything that a layer holds, by name: also a latent or a recurrent state. Read-only copies."""
-        found, _ = file.found_by(self._remote, kv_cache.ReadLayer(self._key, integer("layer", layer)))
+        found, _ = file.found_by(
+            self._inner.model, kv_cache.ReadLayer(self._inner.key, integer("layer", layer))
+        )
         arrays = {each.name: each.values.floats() for each in found}
         for array in arrays.values():
             array.flags.writeable = False  # writing to it would look like a change to the cache
@@ -150,17 +225,19 @@ class KVCache:
 
     def positions_in(self, layer: int) -> list[int]:
         """The positions of a layer's rows: with a sliding window, only the last of `positions`."""
-        held, state = self._layer(layer), self._examine()
+        held, state = self._layer(layer), self._inner.examine()
         first = bisect_left(state.positions, state.length - held.window) if held.window else 0
         return [] if held.rows == "none" else list(state.positions[first:])
 
     def key_norms(self, layers: Indices = None) -> Floats:
         """[layers, kv_heads, rows], computed on the ranks. NaN where a layer holds no such row."""
-        return self._summary(kv_cache.ReadNorms(self._key, "keys", indices("layers", layers)))[0]
+        return self._inner.summary(kv_cache.ReadNorms(self._inner.key, "keys", indices("layers", layers)))[0]
 
     def value_norms(self, layers: Indices = None) -> Floats:
         """Like `key_norms`. For both, a latent layer gives the norm of its latent."""
-        return self._summary(kv_cache.ReadNorms(self._key, "values", indices("layers", layers)))[0]
+        return self._inner.summary(kv_cache.ReadNorms(self._inner.key, "values", indices("layers", layers)))[
+            0
+        ]
 
     def attention_received(self, layers: Indices = None, *, queries: Indices = None) -> Floats:
         """[layers, heads, rows]: the attention on each row, summed over the tokens at `queries` (or all).
@@ -168,12 +245,12 @@ class KVCache:
         Queries are not stored, so those tokens are run again, which leaves the cache as it is.
         NaN for a layer without attention.
         """
-        work = kv_cache.SumAttention(self._key, indices("layers", layers), indices("queries", queries))
-        return self._summary(work)[0]
+        work = kv_cache.SumAttention(self._inner.key, indices("layers", layers), indices("queries", queries))
+        return self._inner.summary(work)[0]
 
     def logits(self) -> Floats:
         """[vocab], for the next token. After an eviction or a rewind, from the rows that are left."""
-        logits: Floats = self._remote.rows(kv_cache.NextLogits(self._key))[0]
+        logits: Floats = self._inner.model.rows(kv_cache.NextLogits(self._inner.key))[0]
         return logits
 
     def extend(
@@ -181,13 +258,13 @@ class KVCache:
     ) -> Floats:
         """Append ids or text, with no start token. Returns the last logits [vocab], or [tokens, vocab]."""
         if _check.flag("all_logits", all_logits):
-            return self._append(tokens, "logits", packed(edits))
-        logits: Floats = self._append(tokens, "last", packed(edits))[0]
+            return self._inner.append(tokens, "logits", packed(edits))
+        logits: Floats = self._inner.append(tokens, "last", packed(edits))[0]
         return logits
 
     def score(self, tokens: str | Ids, *, edits: Sequence[Edit] | None = None) -> Floats:
         """Append ids or text, and return the logprob of each. The logits never leave the ranks."""
-        return self._append(tokens, "score", packed(edits))
+        return self._inner.append(tokens, "score", packed(edits))
 
     def generate(self, **options: Any) -> Reply:
         """Go on from here, with the options of `Model.generate`. The cache then ends with `reply.tokens`."""
@@ -202,12 +279,15 @@ class KVCache:
                     "Pass the messages to model.generate(), which reuses what a cache holds of them."
                 )
         request, hooks = generate_request([], **options)
-        work = replace(request, cache=self._key)
-        self._wait_for_saves()
-        stream = Stream(self._remote, work, hooks, schema=options.get("schema"), source=self)
+        work = replace(request, cache=self._inner.key)
+        self._inner.wait_for_saves()
+        stream = Stream(self._inner.model, work, hooks, options.get("schema"), cache=self)
         try:
-            self._streams = [*(each for each in self._streams if each()), weakref.ref(stream)]
-            self._changed()
+            self._inner.streams = [
+                *(each for each in self._inner.streams if each()),
+                weakref.ref(inner(stream)),
+            ]
+            self._inner.changed()
         except BaseException:  # a traceback would keep it running
             stream.cancel()
             raise
@@ -215,18 +295,18 @@ class KVCache:
 
     def rewind(self, n: int) -> None:
         """Drop the last `n` rows. The next token takes the position of the first of them."""
-        self._shrink(kv_cache.Rewind(self._key, _check.whole("n", n, 0, 10**12)))
+        self._inner.shrink(kv_cache.Rewind(self._inner.key, _check.whole("n", n, 0, 10**12)))
 
     def rewind_to(self, position: int) -> None:
         """Drop every token from `position` on, evicted ones too. The next token takes that position."""
-        self._shrink(kv_cache.RewindTo(self._key, _check.whole("position", position, 0, 10**12)))
+        self._inner.shrink(kv_cache.RewindTo(self._inner.key, _check.whole("position", position, 0, 10**12)))
 
     def evict(self, positions: Indices | Set[int]) -> None:
         """Drop the rows at these positions from every layer. The others keep theirs."""
         listed = list(positions) if isinstance(positions, Set) else positions
         if (chosen := indices("positions", listed)) is None:
             _check.refuse("positions", "a list of whole numbers", positions)
-        self._shrink(kv_cache.Evict(self._key, chosen))
+        self._inner.shrink(kv_cache.Evict(self._inner.key, chosen))
 
     def compress(
         self, policy: eviction.Policy, *, keep: int, sinks: int | None = None, recent: int | None = None
@@ -241,40 +321,40 @@ class KVCache:
         """
         keep, first, last = eviction.protected(policy, keep, sinks, recent)
         self.evict([])  # a model that cannot says so before any score is computed
-        state = self._examine()
+        state = self._inner.examine()
         scores = np.zeros(len(state.positions), np.float32)
         if len(scores) > keep > first + last:
             by_norm = policy == "key_norm"
-            summary, state = self._measure("keys" if by_norm else "attention")
+            summary, state = self._inner.measure("keys" if by_norm else "attention")
             scores = eviction.scores_of(-summary if by_norm else summary)
-        chosen = tuple(state.positions[row] for row in eviction.doomed(scores, keep, first, last))
-        self._shrink(kv_cache.Evict(self._key, chosen, state.revision))
+        chosen = tuple(state.positions[row] for row in eviction.rows_to_evict(scores, keep, first, last))
+        self._inner.shrink(kv_cache.Evict(self._inner.key, chosen, state.revision))
 
     def fork(self) -> "KVCache":
         """An independent copy, made on the ranks."""
-        with making(self._remote, self._model) as copy:
-            self._remote.ask(kv_cache.Copy(self._key, copy._key), Finished)
+        with making(self._inner.model) as copy:
+            self._inner.model.ask(kv_cache.Copy(self._inner.key, inner(copy).key), Finished)
         return copy
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file on this machine, which `Model.restore` reads on any split and engine."""
         with (running := threading.Lock()):
-            self._saves.append(running)
+            self._inner.saves.append(running)
             try:
-                file.save(self._remote, self._key, self._model(), path)
+                file.save(self._inner.model, self._inner.key, self._inner.model.info(), path)
             finally:
-                self._saves.remove(running)
+                self._inner.saves.remove(running)
 
     def free(self) -> None:
         """Release its memory, and cancel whatever is running on it."""
-        if self._release.alive:
+        if self._inner.release.alive:
             with contextlib.suppress(ExoError):  # the model is gone, and the cache with it
-                self._remote.ask(kv_cache.Release(self._key), Finished)
-            self._release.detach()
-            self._changed()
+                self._inner.model.ask(kv_cache.Release(self._inner.key), Finished)
+            self._inner.release.detach()
+            self._inner.changed()
 
     def __len__(self) -> int:
-        return len(self._examine().positions)
+        return len(self._inner.examine().positions)
 
     def __enter__(self) -> Self:
         return self
@@ -286,64 +366,16 @@ class KVCache:
         raise TypeError("A KVCache lives on the ranks. Copy it with fork(), or store it with save().")
 
     def __repr__(self) -> str:
+        name = self._inner.model.target.name
         try:
-            state = self._examine()
+            state = self._inner.examine()
         except ExoError:
-            return f"<KVCache of {self._remote.target.name!r}, {'gone' if self._release.alive else 'freed'}>"
+            return f"<KVCache of {name!r}, {'gone' if self._inner.release.alive else 'freed'}>"
         evicted = f" of {state.length:,}" * (len(state.tokens) < state.length)
-        return f"<KVCache of {self._remote.target.name!r}, {len(state.tokens):,}{evicted} tokens>"
+        return f"<KVCache of {name!r}, {len(state.tokens):,}{evicted} tokens>"
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        try:
-            state = self._examine()
-            holds = [each.holds for each in self.layers]
-            return cache_view(self._model(), state, self._spell(state.tokens), holds).bundle()
-        except ExoError as error:
-            return lost_cache_view(str(error)).bundle()
-
-    def _examine(self) -> Examined:
-        return self._remote.ask(kv_cache.Examine(self._key), Examined)
-
-    @property
-    def _is_growing(self) -> bool:
-        return any((stream := each()) and not stream._has_ended for each in self._streams)
-
-    def _changed(self) -> None:
-        for watcher in list(self._watchers):
-            watcher()
-
-    def _wait_for_saves(self) -> None:
-        """Only for those that have begun, so that a loop of saves does not hold off a change for ever."""
-        for running in list(self._saves):
-            with running:
-                pass
-
-    def _spare(self) -> "KVCache":
-        """A fork that is not the user's."""
-        copy = self.fork()
-        del _handles[id(copy)]
-        return copy
-
-    def _become(self, other: "KVCache") -> None:
-        """Take over what `other` holds, and free what this held."""
-        self._wait_for_saves()
-        release = self._release
-        other._release.detach()
-        self._own(other._key)
-        release()
-        self._changed()
-
-    def _own(self, key: int) -> None:
-        self._key = key
-        self._release = weakref.finalize(self, self._remote.tell, kv_cache.Release(key))
-        self._release.atexit = False
-
-    def _spell(self, tokens: Sequence[int]) -> list[str]:
-        return list(self._remote.ask(Spell(tuple(tokens)), Converted).pieces)
-
-    def _shrink(self, work: kv_cache.Rewind | kv_cache.RewindTo | kv_cache.Evict) -> None:
-        self._wait_for_saves()
-        self._remote.change(work, self._changed)
+        return presenter().bundle_of(self)
 
     def _layer(self, layer: int) -> CacheLayer:
         layers = self.layers
@@ -357,45 +389,34 @@ class KVCache:
             )
         return self.state(layer)[name]
 
-    def _append(
-        self,
-        tokens: object,
-        readout: Literal["last", "logits", "score"],
-        edits: Packed,
-        reply_from: int | None = None,
-    ) -> Floats:
-        work = kv_cache.Extend(self._key, addition_of(tokens), readout, edits.edits, reply_from)
-        self._wait_for_saves()
-        return self._remote.change(work, self._changed, edits.hooks)
 
-    def _measure(self, metric: Metric, queries: tuple[int, ...] | None = None) -> tuple[Floats, Examined]:
-        if metric == "attention":
-            return self._summary(kv_cache.SumAttention(self._key, None, queries))
-        return self._summary(kv_cache.ReadNorms(self._key, metric, None))
+def prefill(
+    model: ModelProxy, prompt: object, edits: Packed, reuse: bool, reply_from: int | None = None
+) -> KVCache:
+    with making(model) as cache:
+        work = Prefill(inner(cache).key, prompt_of(prompt), edits.edits, reuse, reply_from)
+        model.ask(work, Finished, hooks=edits.hooks)
+    return cache
 
-    def _summary(self, work: kv_cache.ReadNorms | kv_cache.SumAttention) -> tuple[Floats, Examined]:
-        found, state = file.found_by(self._remote, work)
-        arrays, count = {each.layer: each.values.raw() for each in found}, self._model().n_layers
-        layers = range(count) if work.layers is None else [layer % count for layer in work.layers]
-        rows = len(state.positions)
-        summary = np.full((len(layers), max(map(len, arrays.values())), rows), np.nan, np.float32)
-        for index, layer in enumerate(layers):
-            if (array := arrays.get(layer)) is not None:
-                summary[index, : array.shape[0], rows - array.shape[1] :] = array
-        return summary, state
+
+def spare_of(cache: KVCache) -> KVCache:
+    """A fork that is not the user's, and so not among `live_handles`."""
+    copy = cache.fork()
+    del _handles[id(copy)]
+    return copy
 
 
 def live_handles() -> list[KVCache]:
-    """The oldest first."""
-    return [cache for cache in list(_handles.values()) if cache._release.alive]
+    """The user's caches in this process that are not freed, the oldest first."""
+    return [cache for cache in list(_handles.values()) if inner(cache).release.alive]
 
 
 @contextlib.contextmanager
-def making(remote: ModelProxy, model: Callable[[], ModelInfo]) -> Iterator[KVCache]:
+def making(model: ModelProxy) -> Iterator[KVCache]:
     """A handle to a cache that the block makes. A traceback would keep a failed one alive, so it is freed."""
-    cache = KVCache(remote, model)
+    cache = KVCache(model)
     try:
         yield cache
     except BaseException:
-        cache._release()
+        inner(cache).release()
         raise

@@ -1,4 +1,4 @@
-"""Which rows a cache keeps when it is compressed. Pure."""
+"""Decides which rows a cache keeps when it is compressed. It is pure."""
 
 from typing import Literal, get_args
 
@@ -46,7 +46,7 @@ def scores_of(summary: Floats) -> Floats:
     return np.where(counts, means, -np.inf).astype(np.float32)
 
 
-def doomed(scores: Floats, keep: int, first: int, last: int) -> NDArray[np.intp]:
+def rows_to_evict(scores: Floats, keep: int, first: int, last: int) -> NDArray[np.intp]:
     """The indices of the rows to evict: those with the lowest `scores`, the older first among equals."""
     candidates = np.arange(first, len(scores) - last)
     return candidates[np.argsort(scores[candidates], kind="stable")[: max(0, len(scores) - keep)]]

@@ -1,4 +1,4 @@
-"""A cache on disk. It passes through this process one layer at a time."""
+"""Saves a cache to a file and restores it. It passes through this process one layer at a time."""
 
 import json
 import tempfile
@@ -41,7 +41,7 @@ class _Overtaken(Exception):
 
 
 def save(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> None:
-    """The caller holds off new changes. For one that was on its way, this starts again."""
+    """Write a cache to `path`. The caller holds off new changes; for one on its way, this starts again."""
     outline = remote.ask(Outline(), Outlined)
     origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
     metadata = {"format": _FORMAT, "version": _VERSION, "requires": "[]"} | origin | _identity(outline)
@@ -108,7 +108,7 @@ def found_by(remote: ModelProxy, work: Work) -> tuple[list[Found], Examined]:
 
 
 def _add_contents(writer: TensorWriter, remote: ModelProxy, cache: int, n_layers: int) -> dict[str, str]:
-    """Returns the metadata of its edits."""
+    """Add the cache's tensors, and return the metadata of its edits."""
     parts: list[Response] = []  # after the loss of a rank, some come twice
     state = remote.ask(Export(cache, held_only=True), Examined, parts.append)
     writer.add("tokens", Tensor.of(np.array(state.tokens, np.int32)))
@@ -154,7 +154,7 @@ def _opened(path: PathLike) -> Iterator[TensorReader]:
 
 
 def _check_features(reader: TensorReader, path: PathLike) -> None:
-    """A later release lists there whatever would give wrong numbers if it were passed over."""
+    """Refuse a file of a later release that lists something which would give wrong numbers if passed over."""
     if features := msgspec.json.decode(reader.metadata.get("requires", "[]"), type=list[str]):
         raise RequestError(
             f"{path} needs what this exo-jupyter lacks: {', '.join(features)[:200]}. Upgrade exo-jupyter."

@@ -23,7 +23,7 @@ class _Described(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
 
 
 def write(writer: TensorWriter, edits: Sequence[EditSpec]) -> dict[str, str]:
-    """Adds their tensors, and returns their metadata. A cache without edits has neither."""
+    """Add the edits' tensors, and return their metadata. A cache without edits has neither."""
     for index, edit in enumerate(edits):
         writer.add(f"{PREFIX}{index}.positions", Tensor.of(np.array(edit.positions, np.int32)))
         if edit.values:
@@ -33,7 +33,7 @@ def write(writer: TensorWriter, edits: Sequence[EditSpec]) -> dict[str, str]:
 
 
 def read(reader: TensorReader) -> Iterator[EditSpec]:
-    """Raises ValueError if they are damaged. Whether they fit the model is for rank 0 to say."""
+    """A file's edits, or ValueError if they are damaged. Whether they fit the model is for rank 0 to say."""
     try:
         described = msgspec.json.decode(reader.metadata.get("edits", "[]"), type=list[_Described])
     except msgspec.DecodeError:

@@ -39,16 +39,20 @@ Receiver = Callable[[Response, bool], None]  # an answer, and whether it is the 
 
 
 class Outbox(queue.SimpleQueue[bytes | None]):
-    """`outbox << data` is `outbox.put(data)`, with no moment at which an interrupt can be raised.
+    """The frames that wait for the writer's thread.
 
-    Python looks for signals after a call, but not after an operator, nor when a function returns.
+    `outbox << data` is `outbox.put(data)`, with no moment at which an interrupt can be raised: Python looks
+    for signals after a call, but not after an operator, nor when a function returns.
     """
 
     __lshift__ = queue.SimpleQueue.put
 
 
 class Connection:
-    """Only its own two threads touch the socket, so an interrupt can never cut a message in half."""
+    """Carries any number of calls to a Manager at once, and routes the answers to their callers.
+
+    Only its own two threads touch the socket, so an interrupt can never cut a message in half.
+    """
 
     def __init__(self, link: socket.socket, *, is_embedded: bool = False) -> None:
         self.is_embedded = is_embedded  # whether the Manager lives in this process
@@ -67,7 +71,10 @@ class Connection:
         return not self._closed and self._pid == os.getpid()  # a forked child has neither thread
 
     def start(self, question: Question, receiver: Receiver) -> Callable[[], None]:
-        """`receiver` runs on the reader's thread. Returns the function that cancels the call."""
+        """Send `question`, and return the function that cancels it.
+
+        `receiver` runs on the reader's thread.
+        """
         if self._pid != os.getpid():
             raise RuntimeError("A model's handle cannot be used after a fork. Use threads instead.")
         call = next(self._ids)
@@ -102,16 +109,32 @@ class Connection:
             raise
         self._outbox << succeeded
 
-    def ask(self, question: Question, expected: type[Expected]) -> Expected:
-        """Wait for the one answer to `question`."""
-        inbox: Inbox[Response] = Inbox()
+    def ask(
+        self,
+        question: Question,
+        expected: type[Expected],
+        consume: Callable[[Response], None] = lambda _: None,
+        *,
+        cancel_seconds: float = 0,
+    ) -> Expected:
+        """Send `question`, and wait for its last answer.
+
+        `consume` gets each answer on this thread, after which it is dropped, so nothing is in memory twice.
+        An interrupt cancels the call, and waits up to `cancel_seconds` for the Manager to confirm that.
+        """
+        inbox: Inbox[Response | None] = Inbox()
         cancel = self.start(question, inbox.put)
         try:
-            for response in inbox.follow():
+            for index, response in enumerate(inbox.follow()):
+                assert response
                 warn_of(response)
-            return expect(response, expected)
+                consume(last := response)
+                inbox.items[index] = None
+            return expect(last, expected)
         finally:
             cancel()
+            if cancel_seconds:
+                inbox.wait(timeout=cancel_seconds)
 
     def _greet(self) -> BinaryIO:
         self._socket.settimeout(_GREETING_SECONDS)
@@ -158,7 +181,7 @@ class Connection:
 
 
 def warn_of(response: object) -> None:
-    """Call it on the caller's thread, so that the warning shows in their cell."""
+    """Warn if `response` tells of a restart. On the caller's thread, the warning shows in their cell."""
     if isinstance(response, Notice):
         warnings.warn_explicit(response.message, RestartWarning, "exo_jupyter", 0)
 
@@ -208,7 +231,7 @@ def _embed_manager() -> socket.socket:
     @atexit.register
     def close() -> None:
         if os.getpid() == owner:
-            with contextlib.suppress(TimeoutError):  # the keepers end whatever is left
+            with contextlib.suppress(TimeoutError):  # the reapers end whatever is left
                 service.close().result(_CLOSE_SECONDS)
 
     return service.connect()

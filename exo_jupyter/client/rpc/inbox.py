@@ -15,7 +15,10 @@ _SIGNAL_SECONDS = 0.1  # a signal that reaches another thread does not end the m
 
 
 class Inbox(Generic[Item]):
-    """Reading takes nothing away, and no lock is held: an interrupt at any point loses nothing."""
+    """The answers to one call, in order, for any number of readers.
+
+    Reading takes nothing away, and no lock is held: an interrupt at any point loses nothing.
+    """
 
     def __init__(self) -> None:
         self.items: list[Item] = []

@@ -3,20 +3,28 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from exo_jupyter.client.rpc.connection import Connection, expect, warn_of
-from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import Decide, Revocable
-from exo_jupyter.protocol.llm.requests import Finished, Rows, Work
-from exo_jupyter.protocol.messages.client import ModelRef, Response, Submit
+from exo_jupyter.protocol.llm.requests import (
+    Converted,
+    Detokenize,
+    Finished,
+    Prompt,
+    Rows,
+    Spell,
+    Tokenize,
+    Work,
+)
+from exo_jupyter.protocol.messages.client import Describe, Described, ModelRef, Response, Submit, Unload
+from exo_jupyter.protocol.status import ModelInfo
 
 Expected = TypeVar("Expected")
 
@@ -32,10 +40,39 @@ class RowCollector:
             self.array[list(part.indices)] = part.values.raw()
 
 
-@dataclass(frozen=True)
 class ModelProxy:
-    connection: Connection
-    target: ModelRef
+    """One load of a model as the package uses it, behind a `Model`: its state, and work for its ranks."""
+
+    def __init__(self, connection: Connection, info: ModelInfo) -> None:
+        self.connection = connection
+        self.target = ModelRef(info.name, info.id)
+        self.known = info  # as the Manager last described it
+
+    def info(self) -> ModelInfo:
+        """Ask the Manager how the model is now."""
+        if self.known.status != "stopped":
+            try:
+                self.known = self.connection.ask(Describe(self.target), Described).info
+            except ExoError:  # the Manager has long forgotten it, or is gone itself
+                self.known = replace(self.known, status="stopped", ranks=())
+        return self.known
+
+    def settled(self) -> ModelInfo:
+        """Like `info`, for facts that never change once the model has loaded, so it seldom asks."""
+        return self.info() if self.known.status == "loading" else self.known
+
+    def unload(self, *, if_unshared: bool = False) -> None:
+        if self.info().status != "stopped":
+            self.known = self.connection.ask(Unload(self.target, if_unshared), Described).info
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return list(self.ask(Tokenize(prompt), Converted).ids)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self.ask(Detokenize(tuple(ids)), Converted).text
+
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        return list(self.ask(Spell(tuple(ids)), Converted).pieces)
 
     def ask(
         self,
@@ -44,23 +81,14 @@ class ModelProxy:
         consume: Callable[[Response], None] = lambda _: None,
         hooks: Sequence[HookCode] = (),
     ) -> Expected:
-        """Each part is dropped once it is consumed, so nothing is in memory twice.
+        """Have the ranks do `work`. After the loss of a rank, `consume` may get some parts again."""
 
-        After the loss of a rank, parts that have come may come again.
-        """
-        inbox: Inbox[Response | None] = Inbox()
-        cancel = self.connection.start(Submit(self.target, work, tuple(hooks)), inbox.put)
-        try:
-            for index, item in enumerate(inbox.follow()):
-                assert item
-                warn_of(item)
-                consume(last := item)
-                inbox.items[index] = None
-        finally:
-            cancel()
-        if last == Finished("cancelled"):
-            raise RequestError("The cache was freed while this was waiting for it.")
-        return expect(last, expected)
+        def checked(part: Response) -> None:
+            if part == Finished("cancelled"):
+                raise RequestError("The cache was freed while this was waiting for it.")
+            consume(part)
+
+        return self.connection.ask(Submit(self.target, work, tuple(hooks)), expected, checked)
 
     def rows(self, work: Work, hooks: Sequence[HookCode] = ()) -> Floats:
         collector = RowCollector()
@@ -83,6 +111,6 @@ class ModelProxy:
         return collector.array
 
     def tell(self, work: Work) -> None:
-        """Waits for nothing, takes no lock and raises nothing, so the garbage collector may call it."""
+        """Send `work` without waiting. It takes no lock and raises nothing, so a finaliser may call it."""
         with contextlib.suppress(RuntimeError):  # in a forked child
             self.connection.start(Submit(self.target, work), lambda *_: None)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from exo_jupyter.client.presenter import presenter
 from exo_jupyter.protocol.llm.requests import CalledTool
 
 
@@ -30,9 +31,7 @@ class ToolCall:
         return f"ToolCall(id={self.id!r}, name={self.name!r}, {what})"
 
     def _repr_html_(self) -> str:
-        from exo_jupyter.display.views.answer import call_view  # it imports this module
-
-        return call_view(self).html
+        return presenter().bundle_of(self)["text/html"]
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,7 @@ class ToolResult:
     failed: bool = False
 
     def _repr_html_(self) -> str:
-        from exo_jupyter.display.views.answer import call_view, result_view
-
-        return call_view(self.call).html + result_view(self.content, self.failed).html
+        return presenter().bundle_of(self)["text/html"]
 
 
 def tool_call(called: CalledTool) -> ToolCall:

@@ -99,7 +99,7 @@ def _sendable(text: str) -> str:
 
 
 def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    """On a loop of its own in another thread, since a notebook's loop is running in this one."""
+    """Run an async tool to its end, in another thread, since a notebook's loop is running in this one."""
     loop, done = asyncio.new_event_loop(), Inbox[None]()
 
     async def guarded() -> tuple[Any, BaseException | None]:

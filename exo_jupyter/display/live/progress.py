@@ -3,14 +3,16 @@
 import contextvars
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 import msgspec
 
+from exo_jupyter.client.batch import Batch
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.model import Model
 from exo_jupyter.display.live.surfaces import (
-    Output,
     Pacer,
-    Surface,
     in_notebook,
     mark_shown,
     progress_surface,
@@ -18,22 +20,13 @@ from exo_jupyter.display.live.surfaces import (
 from exo_jupyter.display.markup.elements import View, bar, block, framed, joined, muted, printable, text_bar
 from exo_jupyter.display.views.model import model_view, stages_view
 from exo_jupyter.protocol.messages.rank import Progress
-from exo_jupyter.protocol.status import ModelInfo, ProgressLine, Status
+from exo_jupyter.protocol.status import ModelInfo, ProgressLine
 
 _REFRESH_SECONDS = 0.2
 _KERNELS_OWN = (
     "This model belongs to this kernel and ends with it. "
     "To keep models, restart Jupyter after installing exo-jupyter."
 )
-
-
-def show(value: object, view: View) -> None:
-    """Wherever in a cell it is called, and only once if `value` is also the cell's result."""
-    if in_notebook():
-        Output().settle(view)
-    else:
-        print(view.text)
-    mark_shown(value)
 
 
 class Activity:
@@ -55,7 +48,7 @@ class Activity:
         self._progress = progress
 
     def become(self, value: object, view: View) -> None:
-        """In a notebook, `view` takes the line's place when the block ends. Elsewhere the line just goes."""
+        """Have `view` take the line's place when the block ends, in a notebook. Elsewhere the line goes."""
         if in_notebook():
             self._result = view
             mark_shown(value)
@@ -90,29 +83,48 @@ class Activity:
         return View(block(line.html), printable(line.text))
 
 
-class LoadDisplay:
-    def __init__(self, surface: Surface) -> None:
-        self._surface = surface
-        self._pacer = Pacer(surface)
-        self._began = time.monotonic()
-        self._latest: ModelInfo | None = None
+def show_load(start: Callable[[Callable[[ModelInfo], None]], Model]) -> Model:
+    """Show a load's stages as `start` reports them, and then the model, or else how far the load came."""
+    if not (surface := progress_surface()):
+        return start(lambda info: None)
+    pacer, began = Pacer(surface), time.monotonic()
+    latest: ModelInfo | None = None
 
-    def update(self, info: ModelInfo) -> None:
-        self._latest = info
-        self._pacer.offer(lambda: model_view(info, f"{time.monotonic() - self._began:.0f} s"))
+    def update(info: ModelInfo) -> None:
+        nonlocal latest
+        latest = info
+        pacer.offer(lambda: model_view(info, f"{time.monotonic() - began:.0f} s"))
 
-    def finish(self, info: ModelInfo, *, ends_with_kernel: bool) -> None:
-        took = f"loaded in {time.monotonic() - self._began:.1f} s" if self._latest else "already loaded"
-        footnote = _KERNELS_OWN if ends_with_kernel else ""
-        self._surface.settle(model_view(info, took, timed=False, footnote=footnote))
+    try:
+        model = start(update)
+    except BaseException as error:
+        if latest:
+            status = "failed" if isinstance(error, Exception) else "stopped"
+            surface.settle(model_view(msgspec.structs.replace(latest, status=status)))
+        raise
+    took = f"loaded in {time.monotonic() - began:.1f} s" if latest else "already loaded"
+    footnote = _KERNELS_OWN if in_notebook() and inner(model).connection.is_embedded else ""
+    surface.settle(model_view(inner(model).info(), took, timed=False, footnote=footnote))
+    mark_shown(model)
+    return model
 
-    def abandon(self, status: Status) -> None:
-        """Leaves a record of how far the load came."""
-        if self._latest:
-            self._surface.settle(model_view(msgspec.structs.replace(self._latest, status=status)))
+
+def show_batch(batch: Batch) -> None:
+    """Run `batch` under a bar of the prompts that are done."""
+    if not (batch.replies and (surface := progress_surface())):
+        return batch.run()
+    pacer, began = Pacer(surface), time.monotonic()
+
+    def view() -> View:
+        return _batch_view(batch.done, len(batch.replies), batch.tokens, time.monotonic() - began)
+
+    try:
+        return batch.run(lambda: pacer.offer(view))
+    finally:
+        surface.settle(view())
 
 
-def batch_view(done: int, total: int, tokens: int, seconds: float) -> View:
+def _batch_view(done: int, total: int, tokens: int, seconds: float) -> View:
     left = f"about {_duration(seconds * (total - done) / done)} left" if 0 < done < total else ""
     count = f"{done:,} of {total:,} prompts"
     details = joined(_duration(seconds), f"{tokens / seconds:,.0f} tokens/s" if tokens else "", left)

@@ -1,14 +1,16 @@
-"""The live display of an answer."""
+"""Shows an answer while it is generated: redrawn in a notebook, or printed as it comes."""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
+from exo_jupyter.client.chat.turn import ChatStream
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.stream import PendingReply, Stream
 from exo_jupyter.client.tools.calls import tool_call
 from exo_jupyter.display.live.surfaces import Output, Pacer, Surface, in_notebook, progress_surface
-from exo_jupyter.display.markup.elements import View, framed, joined, printable
+from exo_jupyter.display.markup.elements import View, alert, framed, joined, printable, stacked
 from exo_jupyter.display.views.answer import (
     Presentation,
     ShownAnswer,
@@ -17,25 +19,67 @@ from exo_jupyter.display.views.answer import (
     pace,
     prefill_view,
     reply_view,
+    result_view,
     summary,
     thinking_line,
 )
 from exo_jupyter.protocol.llm.requests import Emitted, Notice, Prefilled
 
-
-class AnswerDisplay(Protocol):
-    def update(self, outputs: Sequence[object]) -> None:
-        """Takes the request's outputs since the last call. It is called often, also when there are none."""
-
-    def finish(self, reply: Reply) -> None: ...
+_REFRESH_SECONDS = 0.03
 
 
-def answer_display(presentation: Presentation) -> AnswerDisplay:
-    return Rendered(Output(), presentation) if in_notebook() else Printed(progress_surface(), presentation)
+def show_stream(stream: Stream | ChatStream, caption: str = "") -> Reply:
+    """Like `stream.result()`, but shows the reply as it comes. What came before an error stays on show.
+
+    In a chat, each reply and each result is an output of its own, so what a tool prints lands between them.
+    """
+    if isinstance(stream, Stream):
+        return _show_reply(inner(stream), caption)
+    turn = inner(stream)
+    with turn.cancelled_by_interrupt():
+        for each in turn.rounds:  # it grows
+            turn.told.update(each.notices)
+            _show_reply(each.pending, caption, each.notices)
+            shown = 0
+            while True:
+                is_done = each is not turn.rounds[-1] or turn.is_over
+                for result in each.outcomes()[shown:]:
+                    _show_aside(result_view(result.content, result.failed))
+                    shown += 1
+                if is_done:
+                    break
+                turn.step()
+    if late := turn.untold():
+        _show_aside(stacked(map(alert, late)))
+    return stream.result()
 
 
-def show_aside(view: View) -> None:
-    """Between two answers. A pipe gets only the answers."""
+def _show_reply(pending: PendingReply, caption: str, notices: Sequence[str] = ()) -> Reply:
+    """Show one reply until it ends. A restart is told of in the display, and not by a warning."""
+    style = Presentation(caption, pending.is_raw, notices, pending.schema is not None)
+    display = Rendered(Output(), style) if in_notebook() else Printed(progress_surface(), style)
+    shown = 0
+    try:
+        with pending.cancelled_by_interrupt():
+            while not pending.has_ended:
+                outputs = pending.inbox.items[shown:]
+                shown += len(outputs)
+                display.update(outputs)
+                pending.inbox.wait(timeout=_REFRESH_SECONDS)
+    except KeyboardInterrupt as interrupt:
+        display.finish(interrupt.partial)  # type: ignore[attr-defined]
+        raise
+    finally:
+        pending.cancel()
+    if late := [item for item in pending.inbox.items[shown:] if isinstance(item, Notice)]:
+        display.update(late)
+    pending.mute_notices()
+    display.finish(pending.so_far())
+    return pending.result()
+
+
+def _show_aside(view: View) -> None:
+    """Show something between two answers. A pipe gets only the answers."""
     if in_notebook():
         Output().settle(framed([view]))
     else:
@@ -43,7 +87,7 @@ def show_aside(view: View) -> None:
 
 
 class Rendered:
-    """Redraws the whole answer, since later text can change what earlier Markdown means."""
+    """An answer in a notebook. It is redrawn whole, since later text can change what Markdown means."""
 
     def __init__(self, surface: Surface, presentation: Presentation) -> None:
         self._surface = surface
@@ -54,6 +98,7 @@ class Rendered:
         self._restarting = False
 
     def update(self, outputs: Sequence[object]) -> None:
+        """Take the request's outputs since the last call. It is called often, also when there are none."""
         for output in outputs:
             self._restarting = isinstance(output, Notice)
             if isinstance(output, Notice):
@@ -139,6 +184,6 @@ class Printed:
 
 
 def _last_prefill(outputs: Sequence[object]) -> Prefilled | None:
-    """None once the whole prompt is read, so a short one shows no bar."""
+    """The progress through the prompt, or None once all is read, so that a short one shows no bar."""
     last = next((output for output in reversed(outputs) if isinstance(output, Prefilled)), None)
     return last if last and last.done < last.total else None

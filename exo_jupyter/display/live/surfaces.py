@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TextIO
 
+from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.display.markup.elements import View
 
 _SHORTEST_PAUSE = 0.08  # seconds; the server drops output above 1,000 messages a second
@@ -42,6 +43,8 @@ class Output:
 
 
 class Terminal:
+    """The last lines of a terminal, which are erased and written again."""
+
     def __init__(self, file: TextIO) -> None:
         self._file = file
         self._height = 0
@@ -88,18 +91,12 @@ class Pacer:
         self._due = began + max(_SHORTEST_PAUSE, traffic, (self._clock() - began) * _RESTS_PER_DRAWING)
 
 
-def running_shell() -> Any:
-    """IPython's shell, or None. A script does not pay for importing it."""
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
-
-
 def in_notebook() -> bool:
     return getattr(running_shell(), "kernel", None) is not None
 
 
 def progress_surface() -> Surface | None:
-    """None where nobody watches."""
+    """Where progress shows: a notebook's output, a terminal's stderr, or None where nobody watches."""
     if in_notebook():
         return Output()
     watched = sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
@@ -115,7 +112,7 @@ def _clip(line: str, columns: int) -> str:
 
 
 @dataclass
-class _Hook:
+class _DisplayHook:
     original: Any
     shown: list[tuple[object, bool]]  # each with whether to remember it
 
@@ -129,8 +126,11 @@ class _Hook:
 
 
 def mark_shown(value: object, *, remember: bool = True) -> None:
-    """Lasts for this cell: IPython sets sys.displayhook before each one, and restores it afterwards."""
-    if isinstance(sys.displayhook, _Hook):
+    """Keep IPython from showing `value` again as this cell's result.
+
+    It lasts for this cell: IPython sets sys.displayhook before each one, and restores it afterwards.
+    """
+    if isinstance(sys.displayhook, _DisplayHook):
         sys.displayhook.shown.append((value, remember))
     elif (shell := running_shell()) and sys.displayhook is shell.displayhook:
-        sys.displayhook = _Hook(shell.displayhook, [(value, remember)])
+        sys.displayhook = _DisplayHook(shell.displayhook, [(value, remember)])

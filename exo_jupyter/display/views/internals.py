@@ -1,11 +1,13 @@
-"""Caches, traces and the logit lens, at a glance."""
+"""Views of caches, traces and the logit lens, for where there is no widget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from numpy.typing import NDArray
 
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.display.markup.elements import (
     BAD,
     GOOD,
@@ -75,15 +77,10 @@ def lost_cache_view(why: str) -> View:
     return framed([heading("Cache", "not held", BAD, ""), alert(why)])
 
 
-def trace_view(
-    pieces: Sequence[str],
-    positions: Sequence[int],
-    logits: Floats,
-    arrays: Mapping[str, Mapping[int, Floats]],
-    edits: int,
-) -> View:
-    rows = [[code("logits"), plain(""), plain(str(logits.shape))]]
-    for site, layers in arrays.items():
+def trace_view(trace: Trace) -> View:
+    pieces, positions, edits = trace.pieces, trace.positions, inner(trace).edit_count
+    rows = [[code("logits"), plain(""), plain(str(trace.logits.shape))]]
+    for site, layers in inner(trace).arrays.items():
         if layers:
             name = site if site == "embedding" else f"{site}[layer]"
             rows.append(

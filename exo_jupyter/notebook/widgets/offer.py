@@ -13,7 +13,7 @@ _SHOWN_BY: dict[str, str] = {
 
 
 def offer_widgets(shell: Any) -> None:
-    """Without a kernel, as in a terminal, the objects keep their own text."""
+    """Register the widgets with a kernel's `shell`. In a terminal, the objects keep their own text."""
     if getattr(shell, "kernel", None) is None:
         return
     for kind, module in _SHOWN_BY.items():

@@ -44,7 +44,7 @@ class SavedWidget(anywidget.AnyWidget):
                     self._publish(update=True)
 
     def show(self, holder_id: str | None = None) -> None:
-        """`holder_id` is the `model_id` of a box to show in its place, which holds it."""
+        """Display the widget and its copy. `holder_id` is the `model_id` of a box that holds the widget."""
         reference = {"model_id": holder_id or self.model_id, "version_major": 2, "version_minor": 0}
         display({_WIDGET: reference, "text/html": "<span></span>", "text/plain": ""}, raw=True)
         with self._copy_lock:

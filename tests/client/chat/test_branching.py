@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.chat.chat import branch
 from tests.support.checkpoints import write_random, write_tokenizer
 from tests.support.talker import write_talker
 
@@ -30,7 +31,7 @@ def choose(chat, position, piece):
     prompt = model.tokenize(QUESTION)
     tokens = [*prompt, *chat.replies[0].tokens[:position], token]
     logprob = model.score(tokens, edits=chat.options.get("edits"))[-1]
-    return chat._branch(1, position, exo.Alternative(token, piece, logprob)).result()
+    return branch(chat, 1, position, exo.Alternative(token, piece, logprob)).result()
 
 
 def test_a_branch_goes_on_from_the_ids_and_not_from_their_text(tiny):
@@ -47,7 +48,7 @@ def test_a_branch_and_the_chats_cache_count_an_edits_positions_from_the_prompt(t
     vector, last = np.random.default_rng(0).normal(0, 3, 64), len(tiny.tokenize(QUESTION)) - 1
     chat = tiny.chat(max_tokens=4, ignore_eos=True, edits=[exo.Steer(1, vector, positions=-1)])
     chat.send("Hi")
-    reply = chat._branch(1, 0, exo.Alternative(ord("a"), "a", -1.0)).result()
+    reply = branch(chat, 1, 0, exo.Alternative(ord("a"), "a", -1.0)).result()
     tokens, edits = tiny.tokenize(QUESTION) + reply.tokens, [exo.Steer(1, vector, positions=last)]
     np.testing.assert_allclose(reply.logprobs[1:], tiny.score(tokens, edits=edits)[last + 1 :], atol=1e-4)
     np.testing.assert_allclose(chat.cache.keys(3), tiny.prefill(tokens, edits=edits).keys(3), atol=1e-4)
@@ -76,14 +77,14 @@ def test_alternatives_that_were_found_under_other_conditions_are_refused(tiny, m
         chat.send("Hi")
         setattr(chat, name, value)
         with pytest.raises(exo.RequestError, match=f"{words} changed after this answer.*Regenerate"):
-            chat._branch(len(chat.messages) - 1, 0, exo.Alternative(ord("a"), "a", -1.0))
+            branch(chat, len(chat.messages) - 1, 0, exo.Alternative(ord("a"), "a", -1.0))
 
 
 def test_a_branch_is_what_the_model_writes_after_the_chosen_token(tiny):
     chat = tiny.chat(max_tokens=5, top_logprobs=100, ignore_eos=True)
     first = chat.send("Hi")
     choice = next(each for each in first.top_logprobs[0][1:] if each.piece.isalpha())
-    reply = chat._branch(1, 0, choice).result()
+    reply = branch(chat, 1, 0, choice).result()
     expected = tiny.generate([*tiny.tokenize(QUESTION), choice.token], max_tokens=5, ignore_eos=True)
     assert reply.tokens == [choice.token, *expected.tokens]
     np.testing.assert_allclose(reply.logprobs, [choice.logprob, *expected.logprobs], atol=1e-4)
@@ -100,7 +101,7 @@ def test_a_branch_is_what_the_model_writes_after_the_chosen_token(tiny):
 def test_a_branch_goes_on_in_the_reasoning_or_in_the_text(model, position, parts):
     chat = model.chat(top_logprobs=1)
     chat.send("#T")
-    reply = chat._branch(1, position, exo.Alternative(ord("]"), "]", -1.0)).result()
+    reply = branch(chat, 1, position, exo.Alternative(ord("]"), "]", -1.0)).result()
     assert (reply.reasoning, reply.text) == parts
 
 
@@ -111,7 +112,7 @@ def test_an_end_token_ends_the_answer_and_drops_later_turns(tmp_path):
         chat = talker.chat(max_tokens=3, top_logprobs=2, temperature=0)
         end = chat.send("Hi").top_logprobs[2][1]
         chat.send("More")
-        assert chat._branch(1, 2, end) is None
+        assert branch(chat, 1, 2, end) is None
         assert [each["content"].strip() for each in chat.messages] == ["Hi", "balo balo"]
         assert chat.replies[0].finish_reason == "stop"
 
@@ -132,5 +133,5 @@ def test_what_cannot_be_continued_is_refused_and_changes_nothing(
     chat.send(question)
     before = chat.messages
     with pytest.raises(exo.RequestError, match=problem):
-        chat._branch(1, position, exo.Alternative(*choice, -1.0))
+        branch(chat, 1, position, exo.Alternative(*choice, -1.0))
     assert chat.messages == before

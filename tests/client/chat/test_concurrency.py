@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
 from exo_jupyter.notebook.conversation import Conversations
 from tests.support.processes import eventually
 
@@ -18,7 +19,7 @@ def test_an_answer_that_is_still_streaming_is_saved_as_cancelled_and_goes_on(mod
     with chat.stream("Hi") as stream:
         next(stream)
         chat.save(tmp_path / "chat.json")
-        assert not stream._turn.rounds[0].is_cancelled
+        assert not inner(stream).rounds[0].is_cancelled
     assert json.loads((tmp_path / "chat.json").read_text())["endings"] == {"1": "cancelled"}
     assert "[cancelled]" in model.open_chat(tmp_path / "chat.json")._repr_mimebundle_()["text/plain"]
     chat.send("Hi", ignore_eos=False)
@@ -73,7 +74,7 @@ def test_the_event_loop_stays_free_during_a_restart(model, add):
         with pytest.raises(exo.RequestError, match="This turn alone"):
             overlong.stream("x" * 5000)
         second_round = calling.stream("#A")
-        eventually(lambda: second_round._turn.rounds[0].has_ended)
+        eventually(lambda: inner(second_round).rounds[0].has_ended)
         os.kill(model.ranks[0].pid, signal.SIGKILL)
         eventually(lambda: model.status == "restarting")
         reading = asyncio.gather(text(chat.stream("Hi")), text(second_round))

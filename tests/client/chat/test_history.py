@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,6 +155,18 @@ def test_old_turns_leave_the_prompt_in_large_steps_and_stay_in_the_messages(mode
         chat.send("More", overflow="error")
     chat.edit(5, "Earlier")
     assert chat.left_out == 0
+
+
+@pytest.mark.parametrize(("max_tokens", "budget"), [(None, 3072), (96, 4000), (3000, 2048)])
+@pytest.mark.parametrize("surplus", [0, 1])
+def test_a_turn_is_left_out_exactly_when_the_prompt_passes_its_budget(model, max_tokens, budget, surplus):
+    earlier = [{"role": "user", "content": "x" * 1000}, {"role": "assistant", "content": "y"}]
+    room = budget - len(model.tokenize([*earlier, {"role": "user", "content": "z"}])) + 1
+    chat = model.chat(messages=earlier, max_tokens=max_tokens)
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        reply = chat.send("z" * (room + surplus))
+    assert (chat.left_out, len(warned), reply.text) == (surplus, surplus, "An answer")
+    assert (reply.usage.prompt_tokens == budget) == (not surplus)
 
 
 def test_a_history_too_long_for_any_request_can_go_on(model):

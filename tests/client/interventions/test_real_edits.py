@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.chat.chat import branch
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +47,6 @@ def test_a_line_break_that_is_chosen_after_another_stays_a_token_of_its_own(smol
     first = chat.send(question[0]["content"]).tokens
     stem = [*first[: first.index(line_break) + 1], line_break]
     choice = exo.Alternative(line_break, "\n", smol.prefill(question).score(stem)[-1])
-    reply = chat._branch(1, len(stem) - 1, choice).result()
+    reply = branch(chat, 1, len(stem) - 1, choice).result()
     assert reply.tokens[: len(stem)] == stem
     np.testing.assert_allclose(reply.logprobs, smol.prefill(question).score(reply.tokens), atol=1e-3)

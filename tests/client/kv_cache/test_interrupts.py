@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.protocol.llm.kv_cache import Rewind
 from tests.support.caches import GREEDY, assert_close, ids
@@ -59,11 +60,11 @@ def interrupted(call, step, after):
 @pytest.mark.parametrize("name", CHANGES)
 def test_an_interrupt_at_any_moment_changes_nothing(model, tiny_folder, name):
     cache = model.prefill(ids(10))
-    before = cache._examine()
+    before = inner(cache).examine()
     for step in itertools.count():
         if not interrupted(lambda: CHANGES[name](cache), step, after=name):
             break
-        now = cache._examine()
+        now = inner(cache).examine()
         assert (now.positions, now.revision) == (before.positions, before.revision), step
     assert step > 20
     plain = Plain(tiny_folder)
@@ -115,7 +116,7 @@ def test_a_save_starts_again_if_a_change_was_already_on_its_way(model, tmp_path,
 
     def overtaken(*arguments):
         monkeypatch.undo()
-        cache._remote.change(Rewind(cache._key, 3), lambda: None)
+        inner(cache).model.change(Rewind(inner(cache).key, 3), lambda: None)
         return original(*arguments)
 
     monkeypatch.setattr(file, "found_by", overtaken)
@@ -125,7 +126,7 @@ def test_a_save_starts_again_if_a_change_was_already_on_its_way(model, tmp_path,
 
 def test_what_was_taken_back_does_not_return_with_a_rebuild(model, tiny_folder):
     cache = model.prefill(ids(10))
-    cache._watchers.append(lambda: signal.raise_signal(signal.SIGINT))  # told once the change is made
+    inner(cache).watchers.append(lambda: signal.raise_signal(signal.SIGINT))  # told once the change is made
     for change in CHANGES.values():
         with pytest.raises(KeyboardInterrupt):
             change(cache)
@@ -133,11 +134,11 @@ def test_what_was_taken_back_does_not_return_with_a_rebuild(model, tiny_folder):
 
     def lose_a_rank():
         """Between a change and its taking back, which the new ranks thus never hear of."""
-        restarts = model._info().restarts
+        restarts = inner(model).info().restarts
         os.kill(model.ranks[1].pid, signal.SIGKILL)
-        eventually(lambda: model._info().restarts > restarts and model.status == "ready", 120)
+        eventually(lambda: inner(model).info().restarts > restarts and model.status == "ready", 120)
 
-    cache._watchers.insert(-1, lose_a_rank)
+    inner(cache).watchers.insert(-1, lose_a_rank)
     with pytest.raises(KeyboardInterrupt):
         cache.evict([3, 4])
     assert cache.positions == list(range(10))

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, greedy, ids
@@ -111,10 +112,13 @@ def test_version_1_warns_if_it_ran_past_a_window_that_its_engine_did_not_apply(t
         assert_close(past.keys(0), model.prefill(past.tokens).keys(0))  # no window changes the first layer's
 
         # Past its window and with no history, it can be neither cut back nor rebuilt.
-        expected, past._watchers = past.fork().extend([7]), [partial(signal.raise_signal, signal.SIGINT)]
+        expected, inner(past).watchers = (
+            past.fork().extend([7]),
+            [partial(signal.raise_signal, signal.SIGINT)],
+        )
         with pytest.raises(KeyboardInterrupt):
             past.extend([1, 2, 3])
-        past._watchers = []
+        inner(past).watchers = []
         assert_close(past.extend([7]), expected)
 
 

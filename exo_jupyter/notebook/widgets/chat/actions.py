@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.chat.chat import Chat, branch, turn_options
 from exo_jupyter.client.chat.turn import ChatStream
-from exo_jupyter.client.reply import Alternative, Reply
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.reply import Reply, end_tokens
 from exo_jupyter.notebook.widgets.chat.page_state import NUMBERS, Json, probability
 from exo_jupyter.protocol.errors import RequestError
 
 _ALTERNATIVES = 8  # that a turn begun here records for each token
-_WHOLE = ("top_k", "max_tokens", "seed")
 _THINKING = {"": None, "True": True, "False": False}
 
 
@@ -77,24 +77,24 @@ def ask(chat: Chat, action: Asking) -> ChatStream | None:
     )
     if isinstance(action, Send):
         return chat.stream(action.text, **options)
-    with chat._lock:
+    with inner(chat).lock:
         _check_current(chat, action)
         if isinstance(action, Redo):
             return chat.stream(action.text, turn=action.turn, **options)
-        choices = _recorded(chat, action.entry, action.position)
+        choices = _reply(chat, action.entry, action.position).top_logprobs[action.position]
         if not (choice := next((each for each in choices if each.token == action.token), None)):
             raise RequestError(f"The token {action.token} is not among the alternatives there.")
-        return chat._branch(action.entry, action.position, choice, **options)
+        return branch(chat, action.entry, action.position, choice, **options)
 
 
 def stop(chat: Chat, action: Stop) -> None:
-    """One that has waited behind a cell must not end a later turn."""
-    if action.revision == chat._revision:
+    """Cancel the turn that the page showed. A stop that has waited behind a cell must not end a later one."""
+    if action.revision == inner(chat).revision:
         chat.cancel()
 
 
 def revert(chat: Chat, action: Clear | Undo) -> None:
-    with chat._lock:
+    with inner(chat).lock:
         _check_current(chat, action)
         if isinstance(action, Clear):
             chat.clear()
@@ -108,7 +108,7 @@ def configure(chat: Chat, action: Configure) -> None:
     elif (value := _parsed(action.name, action.value.strip())) is None:
         chat.options.pop(action.name, None)
     else:
-        chat._settings({action.name: value})
+        turn_options(chat, {action.name: value})
         chat.options[action.name] = value
 
 
@@ -120,18 +120,14 @@ def alternatives(chat: Chat, action: Alternatives) -> list[Json]:
             "piece": each.piece,
             "probability": probability(each.logprob),
             "isChosen": each.token == reply.tokens[action.position],
-            "ends": each.token in reply._end_tokens,
+            "ends": each.token in end_tokens(reply),
         }
         for each in reply.top_logprobs[action.position]
     ]
 
 
-def _recorded(chat: Chat, entry: int, position: int) -> list[Alternative]:
-    return _reply(chat, entry, position).top_logprobs[position]
-
-
 def _reply(chat: Chat, entry: int, position: int) -> Reply:
-    entries = chat._history().entries
+    entries = inner(chat).history().entries
     reply = entries[entry].reply if 0 <= entry < len(entries) else None
     if not reply or not 0 <= position < len(reply.tokens):
         raise RequestError("That token is no longer in the conversation.")
@@ -139,7 +135,7 @@ def _reply(chat: Chat, entry: int, position: int) -> Reply:
 
 
 def _check_current(chat: Chat, action: Action) -> None:
-    if action.revision != chat._revision:
+    if action.revision != inner(chat).revision:
         raise RequestError("The conversation changed before the kernel could do that. Look, and try again.")
 
 
@@ -149,6 +145,8 @@ def _parsed(name: str, text: str) -> Any:
     if name not in NUMBERS:
         raise RequestError(f"The widget has no setting {name!r} that can be {text!r}.")
     try:
-        return (int if name in _WHOLE else float)(text) if text else None
+        return NUMBERS[name](text) if text else None
     except ValueError:
-        raise RequestError(f"{name} must be a {'whole ' * (name in _WHOLE)}number, not {text!r}.") from None
+        raise RequestError(
+            f"{name} must be a {'whole ' * (NUMBERS[name] is int)}number, not {text!r}."
+        ) from None

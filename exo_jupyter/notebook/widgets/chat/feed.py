@@ -9,7 +9,7 @@ from typing import Protocol
 
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.display.markup.elements import View
-from exo_jupyter.display.views.transcript import transcript_view
+from exo_jupyter.display.presenter import view_of
 from exo_jupyter.notebook.widgets.chat.page_state import ChatStateReader, Json, PageState, delta
 
 _PAUSE = 0.05  # seconds; the server drops messages above 1,000 a second
@@ -28,7 +28,9 @@ class Page(Protocol):
 
 
 class ChatFeed:
-    """Each state has a number. A page that lacks a delta's predecessor asks for the whole state.
+    """Sends a chat's states to its page, whole or as deltas.
+
+    Each state has a number. A page that lacks a delta's predecessor asks for the whole state.
 
     While a cell runs, the kernel hears no such request. So until one comes, the whole state is repeated
     at doubling intervals; and every turn ends with it.
@@ -64,7 +66,7 @@ class ChatFeed:
                 threading.Thread(target=self._run, name="exo-chat", daemon=True).start()
 
     def publish(self, whole: bool = False) -> str:
-        """Returns what the chat is doing."""
+        """Send the page what has changed, and return what the chat is doing."""
         with self._lock:
             old, new = self._sent, self._reader.read()
             activity: str = new.status["activity"]
@@ -107,6 +109,6 @@ class ChatFeed:
 
     def _copy(self) -> None:
         began = time.monotonic()
-        self._page.keep(transcript_view(self._chat._history(), self._chat.model.name))
+        self._page.keep(view_of(self._chat))
         now = time.monotonic()
         self._copy_due = now + max(_COPY_PAUSE, (now - began) * _RESTS_PER_COPY)

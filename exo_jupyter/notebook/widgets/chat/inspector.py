@@ -7,6 +7,7 @@ from collections.abc import Callable
 from exo_jupyter.client.chat import kv_cache
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.chat.turn import Turn
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.edits import packed
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.notebook.widgets.inspector import inspector_of
@@ -16,7 +17,7 @@ from exo_jupyter.protocol.errors import ExoError
 
 
 class ChatInspector:
-    """Between turns it shows `chat.cache`.
+    """Keeps a cache's inspector in step with a chat. Between turns it shows `chat.cache`.
 
     A request's own cache has no handle, so during a turn it shows another, which reads the new tokens in
     batches. That costs one pass for each refresh.
@@ -55,7 +56,7 @@ class ChatInspector:
         with self._lock:
             if not self._inspector:
                 return
-            if isinstance(turn := self._chat._states[-1], Turn) and not turn.is_over:
+            if (turn := inner(self._chat).turn) and not turn.is_over:
                 with contextlib.suppress(ExoError):  # it catches up when the turn ends
                     self._follow(self._inspector, turn)
                 return
@@ -74,7 +75,7 @@ class ChatInspector:
             if passage.tokens[: len(held := cache.tokens)] == held and len(held) >= (passage.reply_from or 0):
                 if new := passage.tokens[len(held) :]:
                     edits = packed(turn.settings.generation.get("edits"), passage.seed)
-                    cache._append(new, "last", edits, passage.reply_from)
+                    inner(cache).append(new, "last", edits, passage.reply_from)
                 return
         self._follower = turn, kv_cache.snapshot(turn.model, passage, turn.settings, None).cache
         inspector.turn_to(self._follower[1], is_growing=True)

@@ -12,14 +12,19 @@ from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.chat.history import Entry, History
 from exo_jupyter.client.chat.truncation import left_out_note
 from exo_jupyter.client.chat.turn import Round, Turn
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.tools.calls import ToolCall, tool_call
 from exo_jupyter.display.views.answer import is_json
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.llm.requests import Emitted, Notice, Prefilled
+from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.protocol.units import counted
 
 Json = dict[str, Any]
-NUMBERS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "seed")
+# The page's numeric settings, with their types.
+NUMBERS = {name: each.kind for name, each in SAMPLING_OPTIONS.items() if each.placeholder} | {
+    "max_tokens": int
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def probability(logprob: float) -> float:
     return 0.0 if math.isnan(logprob) else float(f"{math.exp(logprob):.3g}")
 
 
-class Growing:
+class GrowingEntry:
     """The answer of a round, which reads each of the ranks' outputs once however often it is asked."""
 
     def __init__(self, source: Round) -> None:
@@ -63,14 +68,14 @@ class Growing:
         stem = source.stem
         message = {"role": "assistant", "content": stem.text if stem else ""}
         begun = entry_json(Entry(message | {"reasoning_content": stem.reasoning if stem else ""}, None, stem))
-        self._entry = begun | {"isJson": source.stream._schema is not None}
+        self._entry = begun | {"isJson": source.pending.schema is not None}
 
     @property
     def speed(self) -> float:
         return round((self.tokens - 1) / self._seconds, 1) if self._seconds else 0
 
     def entry(self) -> Json:
-        outputs = self.source.stream._inbox.items[self._read :]
+        outputs = self.source.pending.inbox.items[self._read :]
         self._read += len(outputs)
         for output in outputs:
             self._note(output)
@@ -104,23 +109,25 @@ def _call_json(call: ToolCall) -> Json:
 
 
 class ChatStateReader:
+    """Reads a Chat as a `PageState`. It takes no lock, and asks the ranks nothing."""
+
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self._known: dict[int, tuple[Entry, Json]] = {}  # by id, which holding the entry keeps unique
-        self._growing: Growing | None = None
+        self._growing: GrowingEntry | None = None
 
     def read(self) -> PageState:
-        revision = self._chat._revision  # first: an action on an older one is refused, which is safe
-        turn = last if isinstance(last := self._chat._states[-1], Turn) else None
+        revision = inner(self._chat).revision  # first: an action on an older one is refused, which is safe
+        turn = inner(self._chat).turn
         status: Json = self._constants() | {"revision": revision, "notices": _notices(turn) if turn else []}
         # After a cancel the ranks may still add a token, which the history will hold.
-        if turn and not (current := turn.rounds[-1]).stream._has_ended and not current.interrupted:
+        if turn and not (current := turn.rounds[-1]).pending.has_ended and not current.interrupted:
             return self._while_writing(current, status)
         is_busy = bool(turn and not turn.is_over)  # before the history, so that an idle one is final
-        history = self._chat._history()
+        history = inner(self._chat).history()
         status |= _about(history) | {"used": _used(history)}
         if turn and is_busy:
-            status["activity"] = "calling" if turn._mover else "paused"
+            status["activity"] = "calling" if turn.mover else "paused"
         elif turn:
             status["problem"] = _failure(turn)
         if history.pending and not is_busy:
@@ -130,7 +137,7 @@ class ChatStateReader:
 
     def _while_writing(self, current: Round, status: Json) -> PageState:
         if not self._growing or self._growing.source is not current:
-            self._growing = Growing(current)
+            self._growing = GrowingEntry(current)
         growing = self._growing
         entries = [*self._entries(current.before), growing.entry()]
         prefill = growing.prefill
@@ -139,7 +146,7 @@ class ChatStateReader:
             "prefill": [prefill.done, prefill.total],
             "used": prefill.total + len(entries[-1]["pieces"]) if prefill.total else _used(current.before),
             "speed": growing.speed,
-            "ticket": current.stream._ticket,
+            "ticket": current.pending.ticket,
         }
         return PageState(entries, status)
 
@@ -153,10 +160,10 @@ class ChatStateReader:
         options = {name: chat.options.get(name) for name in (*NUMBERS, "thinking")}
         return {
             "model": chat.model.name,
-            "context": chat.model._known.context,
+            "context": inner(chat.model).known.context,
             # As text, since a seed can be too large for a JavaScript number.
             "settings": {name: "" if value is None else str(value) for name, value in options.items()},
-            "canUndo": len(chat._kept()) > 1,
+            "canUndo": len(inner(chat).kept()) > 1,
             "activity": "idle",
             "prefill": [0, 0],
             "speed": 0,
@@ -172,21 +179,21 @@ def _about(history: History) -> Json:
 
 
 def _used(history: History) -> int:
-    """0 where no reply tells, as in a history that was opened."""
+    """The tokens of the context that are in use; 0 where no reply tells, as in a chat that was opened."""
     reply = next((entry.reply for entry in reversed(history.entries) if entry.reply), None)
     return reply.usage.prompt_tokens + reply.usage.completion_tokens if reply else 0
 
 
 def _notices(turn: Turn) -> list[str]:
     rounds = list(turn.rounds)
-    told = [item.message for each in rounds for item in each.stream._inbox.items if isinstance(item, Notice)]
+    told = [item.message for each in rounds for item in each.pending.inbox.items if isinstance(item, Notice)]
     return told + [text for each in rounds for text in each.warnings if text not in each.notices]
 
 
 def _failure(turn: Turn) -> str:
     try:
-        if (stream := turn.rounds[-1].stream)._has_ended:
-            stream._raise_failure()
+        if (pending := turn.rounds[-1].pending).has_ended:
+            pending.raise_failure()
         turn.raise_failure()
     except ExoError as error:
         return str(error)
@@ -194,7 +201,10 @@ def _failure(turn: Turn) -> str:
 
 
 def delta(old: PageState, new: PageState) -> Json:
-    """The first `keep` entries stay, the last of them gets `append` and `set`, and `add` follows."""
+    """The change to a page.
+
+    The first `keep` entries stay, the last of them gets `append` and `set`, and `add` follows.
+    """
     pairs = list(zip(old.entries, new.entries, strict=False))
     keep = next((index for index, (was, now) in enumerate(pairs) if was != now), len(pairs))
     appended: Json = {}

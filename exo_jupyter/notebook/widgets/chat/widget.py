@@ -9,7 +9,8 @@ import msgspec
 import traitlets
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.display.live.surfaces import running_shell
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.notebook.widgets.bundles import bundle
 from exo_jupyter.notebook.widgets.chat import actions
 from exo_jupyter.notebook.widgets.chat.feed import ChatFeed
@@ -29,6 +30,8 @@ def show(chat: Chat) -> None:
 
 
 class ChatWidget(SavedWidget):
+    """The kernel's half of the chat widget, which carries out the page's actions and answers them."""
+
     _state = traitlets.Unicode().tag(sync=True)  # JSON: the last whole state
     _is_inspecting = traitlets.Bool(False).tag(sync=True)
 
@@ -40,7 +43,7 @@ class ChatWidget(SavedWidget):
         self.holder = ipywidgets.VBox([self])  # the inspector joins it there
         self.feed = ChatFeed(chat, self, self._inspection.outdate)
         self.on_msg(self._receive)
-        chat._watchers.append(self.feed.wake)
+        inner(chat).watchers.append(self.feed.wake)
         if shell := running_shell():
             shell.events.register("post_run_cell", self._after_cell)
 
@@ -51,7 +54,7 @@ class ChatWidget(SavedWidget):
         self.send({"delta": delta})
 
     def _after_cell(self, result: object) -> None:
-        """It may have set an option. And under nbclient, what comes after a cell's end is not saved."""
+        """Publish now: the cell may have set an option, and nbclient saves nothing after a cell's end."""
         self.feed.publish()
 
     def _receive(self, widget: object, content: object, buffers: object) -> None:
@@ -74,14 +77,14 @@ class ChatWidget(SavedWidget):
                 _in_background(lambda: self._converse(action))
 
     def _converse(self, action: actions.Asking) -> None:
-        """Tools run on this thread. How the turn ends, the feed tells."""
+        """Begin a turn and move it to its end, so that its tools run on this thread. The feed shows it."""
         streams = []
         self._answer(action, lambda: streams.append(actions.ask(self._chat, action)))
         for stream in filter(None, streams):
-            stream._turn.finish()
+            inner(stream).finish()
 
     def _answer(self, action: actions.Action, work: Callable[[], Any]) -> None:
-        """The page has the new state by the time it gets the answer."""
+        """Do `work` and send the page its outcome, after the new state."""
         answer: dict[str, Any] = {"error": "The kernel could not do that. Its log has the traceback."}
         try:
             answer = {"value": work()}
@@ -97,5 +100,5 @@ class ChatWidget(SavedWidget):
 
 
 def _in_background(work: Callable[[], None]) -> None:
-    """What waits for the ranks must not hold up the kernel."""
+    """Run `work` in a thread, since what waits for the ranks must not hold up the kernel."""
     threading.Thread(target=work, name="exo-chat-action", daemon=True).start()

@@ -2,9 +2,10 @@
 
 from IPython.display import display
 
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.client.kv_cache.cache import KVCache
-from exo_jupyter.display.live.surfaces import running_shell
 from exo_jupyter.display.views.internals import lost_cache_view
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
@@ -21,7 +22,7 @@ def show(value: KVCache | Trace) -> None:
         TraceInspector(value).show()
         return
     try:
-        value._examine()
+        inner(value).examine()
     except ExoError as error:
         display(lost_cache_view(str(error)).bundle(), raw=True)
     else:

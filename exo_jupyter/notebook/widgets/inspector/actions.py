@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.client.chat.chat import Chat
-from exo_jupyter.client.kv_cache.cache import KVCache
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.kv_cache.cache import KVCache, spare_of
 from exo_jupyter.notebook.variables import is_name
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
@@ -46,7 +47,7 @@ class _Step:
 
 
 class UndoableEditor:
-    """It holds no reference to the user's cache."""
+    """Applies the inspector's actions to a cache, and keeps copies for undo, but not the cache itself."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -60,14 +61,14 @@ class UndoableEditor:
             self._steps.pop().copy.free()
 
     def notice(self, state: Examined) -> None:
-        """An undo would throw away whatever Python has done to the cache since."""
+        """Forget the undo steps if Python has changed the cache since, which an undo would throw away."""
         if self._steps and self._steps[-1].revision != state.revision:
             self.forget()
 
     def apply(self, cache: KVCache, action: CacheAction) -> Outcome:
-        if cache._is_growing:
+        if inner(cache).is_growing:
             raise RequestError("The cache is generating. Wait for the reply to end, or cancel it.")
-        self.notice(state := cache._examine())
+        self.notice(state := inner(cache).examine())
         if state.revision != action.revision:
             raise RequestError("The cache has changed since these tokens were chosen. Look again, and retry.")
         expression = expression_for(cache, self._namespace)
@@ -108,7 +109,7 @@ class UndoableEditor:
             change()
             return self.forget()
         try:
-            copy = cache._spare()
+            copy = spare_of(cache)
         except RequestError as error:
             raise NoRoomToUndo(f"Nothing was changed, since no copy can be kept for undo. {error}") from None
         try:
@@ -116,7 +117,7 @@ class UndoableEditor:
         except BaseException:
             copy.free()
             raise
-        self._steps.append(_Step(title, copy, copy.nbytes, cache._examine().revision))
+        self._steps.append(_Step(title, copy, copy.nbytes, inner(cache).examine().revision))
         if len(self._steps) > MAX_UNDO:
             self._steps.pop(0).copy.free()
         return None
@@ -124,9 +125,9 @@ class UndoableEditor:
     def _undo(self, cache: KVCache, name: str) -> tuple[str, str]:
         if not self._steps:
             raise RequestError("There is nothing to undo.")
-        self._steps[-1].copy._examine()  # if the copy is lost, the cache must stay as it is
+        inner(self._steps[-1].copy).examine()  # if the copy is lost, the cache must stay as it is
         step = self._steps.pop()
-        cache._become(step.copy)
+        inner(cache).become(inner(step.copy))
         kept = unused_name("before", self._namespace)
         back = f"{name} = {kept}  # to go back" if is_name(name) else f"# To go back, carry on with `{kept}`."
         return f"Undone: {step.title.lower()}", f"{kept} = {name}.fork()  # ahead of the change\n{back}"
@@ -171,7 +172,7 @@ def compared(cache: KVCache, before: Prediction, after: Prediction) -> dict[str,
     return {
         "tokens": [
             {"piece": piece, "before": float(np.exp(before[token])), "after": float(np.exp(after[token]))}
-            for token, piece in zip(tokens, cache._spell(tokens), strict=True)
+            for token, piece in zip(tokens, inner(cache).model.spell(tokens), strict=True)
         ],
         "divergence": max(0.0, float(divergence)),
     }
@@ -181,7 +182,7 @@ def expression_for(cache: KVCache, namespace: Mapping[str, Any]) -> str | None:
     named = {name: value for name, value in dict(namespace).items() if is_name(name) and name[0] != "_"}
     found = [name for name, value in named.items() if value is cache]
     for name, value in named.items():
-        if isinstance(value, Chat) and value._snapshot and value._snapshot.cache is cache:
+        if isinstance(value, Chat) and (taken := inner(value).snapshot) and taken.cache is cache:
             found.append(f"{name}.cache")
         elif type(value) in (list, tuple):
             found += [f"{name}[{index}]" for index, each in enumerate(value[:100]) if each is cache]
@@ -196,7 +197,7 @@ def unused_name(stem: str, namespace: Mapping[str, Any]) -> str:
 
 
 def spelt_positions(positions: Sequence[int]) -> str:
-    """`positions` ascend."""
+    """Python for a list of ascending positions, with ranges for the long runs."""
     groups = itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
     runs = [[position for _, position in run] for _, run in groups]
     parts = [f"*range({run[0]}, {run[-1] + 1})" if len(run) > 3 else ", ".join(map(str, run)) for run in runs]

@@ -16,7 +16,10 @@ from exo_jupyter.protocol.errors import ExoError
 
 
 class Inspector(SavedWidget, Generic[Subject]):
-    """Views only send messages, and only the kernel writes traits. So a view can draw while a cell runs."""
+    """The base of the widgets that show a cache or a trace.
+
+    Views only send messages, and only the kernel writes traits. So a view can draw while a cell runs.
+    """
 
     kind = traitlets.Unicode().tag(sync=True)
     heard = traitlets.Int().tag(sync=True)  # counts requests, so that a view can tell a busy kernel
@@ -54,7 +57,7 @@ class Inspector(SavedWidget, Generic[Subject]):
         raise NotImplementedError
 
     def _request(self, message: dict[str, Any]) -> None:
-        """On the kernel's main thread, so it must not wait."""
+        """Take a view's request. It runs on the kernel's main thread, so it must not wait."""
         raise NotImplementedError
 
     def _released(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import traitlets
 
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import CacheLayer, KVCache
 from exo_jupyter.display.views.internals import cache_view
 from exo_jupyter.notebook.widgets.inspector.actions import CacheAction, NoRoomToUndo, UndoableEditor
@@ -20,6 +21,8 @@ _DOING = {"evict": "Evicting", "rewind": "Rewinding", "fork": "Forking", "undo":
 
 
 class CacheInspector(Inspector[KVCache]):
+    """The widget that shows a cache as a heat map of layers by tokens, and follows its changes."""
+
     layers = traitlets.List[dict[str, Any]]().tag(sync=True)
     frame = traitlets.Dict().tag(sync=True)
     growing = traitlets.Bool().tag(sync=True)
@@ -36,8 +39,8 @@ class CacheInspector(Inspector[KVCache]):
         undo = self._editor.undoable()
         super().__init__(cache, kind="cache", layers=layers, frame=self._shown.frame(), undo=undo)
         self._picture(self._shown)
-        cache._watchers.append(self._on_change)
-        if cache._is_growing or cache._examine() != self._shown.state:
+        inner(cache).watchers.append(self._on_change)
+        if inner(cache).is_growing or inner(cache).examine() != self._shown.state:
             self._on_change()
 
     def turn_to(self, cache: KVCache, is_growing: bool = False) -> None:
@@ -55,7 +58,7 @@ class CacheInspector(Inspector[KVCache]):
             return
         self._unwatch()
         self._replace(cache)
-        cache._watchers.append(self._on_change)
+        inner(cache).watchers.append(self._on_change)
         self._editor.forget()
         self._layers, self._is_led, self._reader, self._shown = layers, is_growing, CacheMeter(), None
         self.outcome = {}
@@ -63,7 +66,7 @@ class CacheInspector(Inspector[KVCache]):
     def _unwatch(self) -> None:
         if (cache := self._hold.get()) is not None:
             with contextlib.suppress(ValueError):
-                cache._watchers.remove(self._on_change)
+                inner(cache).watchers.remove(self._on_change)
 
     def _on_change(self) -> None:
         if self._hold.is_watched:
@@ -89,7 +92,7 @@ class CacheInspector(Inspector[KVCache]):
             self.outcome = {"refusal": str(error), "retry": retry, "number": self.heard}
 
     def _refresh(self, subject: KVCache) -> None:
-        growing, wanted = (is_streaming := subject._is_growing) or self._is_led, self._focus
+        growing, wanted = (is_streaming := inner(subject).is_growing) or self._is_led, self._focus
         if is_streaming:
             self._worker.outdate()
         # Attention would wait for the generation's end, and make every other look at the cache wait too.

@@ -16,6 +16,8 @@ _unseen: list["Hold[Any]"] = []  # the oldest first
 
 
 class Hold(Generic[Subject]):
+    """A weak reference to a widget's subject, which is strong while a view is open or may soon be."""
+
     def __init__(self, subject: Subject, on_release: Callable[[], None]) -> None:
         self.get = weakref.ref(subject)
         self.is_watched = False
@@ -29,7 +31,7 @@ class Hold(Generic[Subject]):
             self._keep(_UNSEEN_SECONDS)
             _unseen.append(self)
             if len(_unseen) > _MAX_UNSEEN:
-                _unseen[0]._release()
+                _unseen[0].release()
 
     def seen(self) -> None:
         self._keep(None)
@@ -46,18 +48,18 @@ class Hold(Generic[Subject]):
 
     def end(self) -> None:
         self.is_watched = False
-        self._release()
+        self.release()
 
     def _keep(self, seconds: float | None) -> None:
         with _lock:
             self._settle()
             self._kept, self.is_watched = self.get(), True
             if seconds is not None:
-                self._timer = threading.Timer(seconds, self._release)
+                self._timer = threading.Timer(seconds, self.release)
                 self._timer.daemon = True
                 self._timer.start()
 
-    def _release(self) -> None:
+    def release(self) -> None:
         with _lock:
             self._settle()
             self._kept = None

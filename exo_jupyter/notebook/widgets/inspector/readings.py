@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import KVCache, Metric
 from exo_jupyter.display.views.internals import evicted_end_note
 from exo_jupyter.notebook.widgets.inspector import scales
@@ -99,14 +100,14 @@ class Reading:
 
 
 class CacheMeter:
-    """Remembers the last measurement, so that choosing another head asks the ranks for nothing new."""
+    """Takes readings of a cache. It keeps the last measurement, so another head costs the ranks nothing."""
 
     def __init__(self) -> None:
         self._pieces: dict[int, str] = {}
         self._last: tuple[tuple[Metric, int | None], Floats, Examined] | None = None
 
     def read(self, cache: KVCache, focus: Focus) -> Reading:
-        state, model, problem = cache._examine(), cache._model(), ""
+        state, model, problem = inner(cache).examine(), inner(cache).model.info(), ""
         if focus.query is not None and focus.query not in state.positions:
             focus = Focus(focus.metric)
         try:
@@ -124,12 +125,12 @@ class CacheMeter:
         wanted, last = (focus.measured, focus.query), self._last
         if not last or last[0] != wanted or last[2] != state:
             queries = None if focus.query is None else (focus.query,)
-            last = self._last = wanted, *cache._measure(focus.measured, queries)
+            last = self._last = wanted, *inner(cache).measure(focus.measured, queries)
         return last[1:]
 
     def _spell(self, cache: KVCache, state: Examined) -> list[str]:
         if new := list({*state.tokens} - self._pieces.keys()):
-            self._pieces.update(zip(new, cache._spell(new), strict=True))
+            self._pieces.update(zip(new, inner(cache).model.spell(new), strict=True))
         return [self._pieces[token] for token in state.tokens]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import traitlets
 from numpy.typing import NDArray
 
-from exo_jupyter.client.interventions.trace import NotCaptured, Trace
-from exo_jupyter.display.markup.elements import View
+from exo_jupyter.client.interventions.trace import NotCaptured, Trace, lens_of
+from exo_jupyter.display.presenter import view_of
 from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured
 from exo_jupyter.notebook.widgets.inspector.pictures import heads_picture
 from exo_jupyter.protocol.arrays import Floats
@@ -23,13 +23,14 @@ _LENS_TOP = 5
 
 
 class TraceInspector(Inspector[Trace]):
+    """The widget that shows a trace's attention, head by head, and its logit lens."""
+
     overview = traitlets.Dict().tag(sync=True)
     detail = traitlets.Dict().tag(sync=True)
     lens = traitlets.Dict().tag(sync=True)
 
     def __init__(self, trace: Trace) -> None:
-        bundle = trace._repr_mimebundle_()
-        view = View(bundle["text/html"], bundle["text/plain"])
+        view = view_of(trace)
         overview: dict[str, Any] = {"pieces": trace.pieces, "positions": trace.positions, "layers": []}
         try:
             layers = sorted(trace.attention)
@@ -59,7 +60,7 @@ class TraceInspector(Inspector[Trace]):
             self.detail = _detail(subject, layer, head)
 
     def _read_lens(self, page: int) -> None:
-        """Page 0 has the last tokens."""
+        """Send the view one page of the lens. Page 0 has the last tokens."""
         if (trace := self._hold.get()) is None:
             return
         self.working = "Reading the lens"
@@ -67,7 +68,7 @@ class TraceInspector(Inspector[Trace]):
         stop = len(trace.positions) - page % pages * _LENS_PAGE
         rows = slice(max(0, stop - _LENS_PAGE), stop)
         try:
-            lens = trace._lens(min(_LENS_TOP, trace.logits.shape[1]), rows)
+            lens = lens_of(trace, min(_LENS_TOP, trace.logits.shape[1]), rows)
         except ExoError as error:
             self.lens = {"problem": str(error)}
             return
@@ -98,7 +99,7 @@ def _thumbnails(layers: list[Floats], queries: list[int]) -> NDArray[np.uint8]:
 
 
 def _detail(trace: Trace, layer: int, head: int) -> dict[str, Any]:
-    """Of a very long trace, only the last queries."""
+    """One head's weights for the view; of a very long trace, only the last queries."""
     weights = trace.attention[layer][head]
     first = max(0, len(weights) - max(1, _DETAIL_CELLS // weights.shape[1]))
     return {"layer": layer, "head": head, "first": first, "weights": weights[first:].astype("<f4").tobytes()}

@@ -10,7 +10,7 @@ _RESTS_PER_REFRESH = 4  # the ranks have other work, such as the generation that
 
 
 class Worker:
-    """Its thread exists only while there is something to do."""
+    """Runs jobs and refreshes in turn, on a thread that exists only while there is something to do."""
 
     def __init__(self, refresh: Callable[[], None]) -> None:
         self._refresh = refresh
@@ -20,14 +20,14 @@ class Worker:
         self._due = 0.0
 
     def submit(self, job: Callable[[], None]) -> None:
-        """A refresh follows at once."""
+        """Queue a job, which a refresh follows at once."""
         with self._changed:
             self._jobs.append(job)
             self._due = 0.0
             self.outdate()
 
     def outdate(self) -> None:
-        """However often this is called, refreshes take a bounded share of the time."""
+        """Ask for a refresh. However often this is called, refreshes take a bounded share of the time."""
         with self._changed:
             self._is_stale = True
             self._changed.notify()
