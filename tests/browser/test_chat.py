@@ -187,9 +187,8 @@ def test_what_a_model_writes_stays_text_and_so_does_its_name(lab):
 def test_chats_stream_while_cells_block_and_stop_at_once(lab):
     write_talker(lab.server.root / "talker")
     both = "streams = [each.stream('Go') for each in (one, two)]\n"
-    printing = (
-        "while not all(each._turn.is_over for each in streams):\n    print('.', end='')\n    time.sleep(0.05)"
-    )
+    printing = "while not all(each._inner.is_over for each in streams):\n"
+    printing += "    print('.', end='')\n    time.sleep(0.05)"
     cells = ["one = talk(1, max_tokens=40)\none", "two = talk(2, max_tokens=40)\ntwo", both + printing]
     start(lab, "busy.ipynb", "talker", *cells, "chat = talk(3)\nchat")
     chat = Chat(lab, 4)

@@ -11,6 +11,7 @@ from random import Random
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.client.facade import inner
 from exo_jupyter.protocol.llm.requests import Prefilled
 from tests.campaign.faults import faults_of, job_processes
 from tests.support import checkpoints
@@ -113,14 +114,16 @@ class Campaign:
         else:
             done = self._random.randint(1, 1000)
             eventually(
-                lambda: any(isinstance(item, Prefilled) and item.done >= done for item in stream._inbox.items)
+                lambda: any(
+                    isinstance(item, Prefilled) and item.done >= done for item in inner(stream).inbox.items
+                )
             )
         if trial.kind == "cancel":
             return self._cancel(trial, model, stream)
-        before, restarts = job_processes(self._lab), model._info().restarts
+        before, restarts = job_processes(self._lab), inner(model).info().restarts
         began = self._inject(trial)
-        assert not stream._inbox.closed, "the request ended before the fault"
-        self._await_consequences(trial, began, before, lambda: model._info().restarts > restarts)
+        assert not inner(stream).inbox.closed, "the request ended before the fault"
+        self._await_consequences(trial, began, before, lambda: inner(model).info().restarts > restarts)
         return self._check_answer(stream, trial.phase)
 
     def _cancel(self, trial, model, stream):
@@ -142,7 +145,8 @@ class Campaign:
         (model,) = eventually(exo.models)
         stage = self._random.choice(["hosts", "plan", "rank 0", "rank 0"])
         eventually(
-            lambda: any(each.label.startswith(stage) for each in model._info().stages) or load.done(), 90
+            lambda: any(each.label.startswith(stage) for each in inner(model).info().stages) or load.done(),
+            90,
         )
         time.sleep(self._random.uniform(0, 1.5))
         if trial.kind == "cancel":
@@ -176,5 +180,5 @@ class Campaign:
 
 
 def _is_disturbed(model):
-    info = model._info()
+    info = inner(model).info()
     return info.status in ("failed", "stopped") or info.restarts

@@ -85,7 +85,7 @@ def test_the_events_need_the_token_and_the_right_to_read(server):
 
 def test_the_events_follow_a_reply_that_is_stopped_while_its_kernel_is_busy(server, kernel):
     kernel.run(f"stream = model.stream('Hi', {ENDLESS})")
-    ticket = kernel.value("stream._ticket")
+    ticket = kernel.value("stream._inner.ticket")
     cell = kernel.start("reply = stream.result()")
     with connect(server) as events:
         busy = first(events, lambda now: now["models"][0]["tokens_per_second"] and now["hosts"][0]["cores"])

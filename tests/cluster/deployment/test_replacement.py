@@ -13,6 +13,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.client.facade import inner
 from exo_jupyter.client.rpc import connection
 from exo_jupyter.cluster.deployment import cache_swap
 from exo_jupyter.cluster.service import Service
@@ -139,17 +140,17 @@ def test_a_restart_waits_for_a_change_to_be_decided_and_leaves_the_event_loop_fr
     chat = model.chat(max_tokens=1)
 
     async def ask():
-        streams.append(chat.stream("Hi"))  # its prompt cannot be counted until the pause is over
+        streams.append(chat.stream("Hi"))  # its prompt cannot be accepted until the pause is over
 
     def restart_once():
         """The change is made, and holds the cache until this returns."""
-        restored._watchers.remove(restart_once)
+        inner(restored).watchers.remove(restart_once)
         restarting.append(service.submit(service.manager.restart(ModelRef("final"))))
-        eventually(lambda: model._info().paused)
+        eventually(lambda: inner(model).info().paused)
         asyncio.run(ask())
         assert model.status == "ready"
 
-    restored._watchers.append(restart_once)
+    inner(restored).watchers.append(restart_once)
     before = pids(model)
     restored.extend([1, 2])
     restarting[0].result(cache_swap.PATIENCE_SECONDS / 2)

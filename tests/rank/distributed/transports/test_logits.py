@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
 from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
@@ -76,7 +77,7 @@ def test_every_transport_gives_the_same_bits(tiny_folder, strategy):
             assert model.transport == transport
             reply = model.generate(PROMPT, max_tokens=20, **GREEDY)
             results[transport] = model.logits(PROMPT), reply.tokens, reply.logprobs
-            ranks = model.ranks if strategy == "pipeline" else model._info().ranks
+            ranks = model.ranks if strategy == "pipeline" else inner(model).info().ranks
     assert_close(results["mpi"][0], Plain(tiny_folder).extend(PROMPT))
     np.testing.assert_equal(results["encrypted"], results["mpi"])
     np.testing.assert_equal(results["ucx"], results["mpi"])
