@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from inspect import signature
+from typing import Any, Self, TypeVar
 
+import msgspec
 import numpy as np
 
 from exo_jupyter.client.arguments import OPTIONS, Ids, PromptLike, SchemaLike, ToolLike, generate_request
@@ -32,7 +34,10 @@ from exo_jupyter.protocol.llm.requests import (
     Score,
 )
 from exo_jupyter.protocol.model_spec import Site
-from exo_jupyter.protocol.status import ModelInfo, Status
+from exo_jupyter.protocol.plans import PlannedRankInfo
+from exo_jupyter.protocol.status import ModelInfo, RankInfo, Status
+
+Public = TypeVar("Public")
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,13 @@ class Rank:
     compute_seconds: float
     wait_seconds: float  # for other ranks, while requests were running
     heads: range | None = None  # its query heads in a tensor split, where `layers` are all of them
+
+
+def rank_record(kind: type[Public], info: RankInfo | PlannedRankInfo) -> Public:
+    """What the Manager says of a rank, as the public dataclass `kind`, which has its spans as ranges."""
+    heads = range(*info.portion.heads) if info.portion else None
+    known = msgspec.structs.asdict(info) | {"layers": range(info.start, info.stop), "heads": heads}
+    return kind(**{name: known[name] for name in signature(kind).parameters})
 
 
 class Model(Facade[ModelProxy]):
@@ -101,24 +113,7 @@ class Model(Facade[ModelProxy]):
     @property
     def ranks(self) -> list[Rank]:
         """The processes that now hold the model; none once it has failed or stopped."""
-        return [
-            Rank(
-                each.rank,
-                each.host,
-                each.pid,
-                range(each.start, each.stop),
-                each.engine,
-                each.threads,
-                each.memory,
-                each.peak_memory,
-                each.weight_bytes,
-                each.cache_bytes,
-                each.compute_seconds,
-                each.wait_seconds,
-                range(*each.portion.heads) if each.portion else None,
-            )
-            for each in self._inner.info().ranks
-        ]
+        return [rank_record(Rank, each) for each in self._inner.info().ranks]
 
     def generate(
         self,
@@ -165,8 +160,8 @@ class Model(Facade[ModelProxy]):
             RequestError: The request was refused or failed; the model is unharmed.
             RankError: A rank was lost. Its `partial` is the reply so far, as is an interrupt's.
         """
-        options = {name: value for name, value in locals().items() if name in OPTIONS}
-        return awaited(lambda: self.stream(prompt, **options), seed)
+        given = locals()  # all else happens inside `awaited`, where an interrupt gets its `partial`
+        return awaited(lambda: self.stream(prompt, **{name: given[name] for name in OPTIONS}), seed)
 
     def stream(self, prompt: PromptLike, **options: Any) -> Stream:
         """Like `generate`, with the same options, but returns at once."""

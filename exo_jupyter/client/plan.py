@@ -4,8 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from exo_jupyter.client.facade import Facade
 from exo_jupyter.client.loading import hub_settings
+from exo_jupyter.client.model import rank_record
 from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.load_options import load_options as checked_options
@@ -40,82 +43,32 @@ class PlannedHost:
     left_out: str  # why it holds no layers; empty if it holds some
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan(Facade[tuple[str, PlanInfo]]):
     """Where a model's layers would go, as things stood when `plan` was called."""
 
-    def __init__(self, name: str, info: PlanInfo) -> None:
-        self._inner = name, info
-        self._name, self._info = name, info
-
-    @property
-    def ranks(self) -> list[PlannedRank]:
-        """The ranks that would start; if the model does not fit, the placement that comes closest."""
-        return [
-            PlannedRank(
-                each.rank,
-                each.host,
-                range(each.start, each.stop),
-                each.engine,
-                each.threads,
-                each.memory,
-                each.weight_bytes,
-                each.cache_bytes,
-                range(*each.portion.heads) if each.portion else None,
-            )
-            for each in self._info.ranks
-        ]
-
-    @property
-    def hosts(self) -> list[PlannedHost]:
-        """Every host that was considered, also those that are left out."""
-        return [
-            PlannedHost(each.host, each.total_memory, each.usable_memory, each.planned_memory, each.left_out)
-            for each in self._info.hosts
-        ]
-
-    @property
-    def fits(self) -> bool:
-        return not self._info.problem
-
-    @property
-    def problem(self) -> str:
-        """The shortfall, and what would fit. Empty if the model fits."""
-        return self._info.problem
-
-    @property
-    def n_layers(self) -> int:
-        return self._info.n_layers
-
-    @property
-    def context(self) -> int:
-        """The most tokens that a prompt and its reply could have together."""
-        return self._info.context
-
-    @property
-    def tokens_per_second(self) -> float:
-        """The speed to expect of one stream with a short context; 0 if none was measured."""
-        return self._info.tokens_per_second
-
-    @property
-    def transport(self) -> str:
-        """What would carry the ranks' traffic: "mpi", "encrypted" or "ucx"."""
-        return self._info.transport.name
-
-    @property
-    def revision(self) -> str | None:
-        """The commit on the Hub; None for a folder."""
-        return self._info.revision
+    ranks: list[PlannedRank]  # if the model does not fit, the placement that comes closest
+    hosts: list[PlannedHost]  # also those that are left out
+    fits: bool
+    problem: str  # the shortfall, and what would fit; empty if the model fits
+    n_layers: int
+    context: int  # the most tokens that a prompt and its reply could have together
+    tokens_per_second: float  # expected of one stream with a short context; 0 if no speed was measured
+    transport: str  # what would carry the ranks' traffic: "mpi", "encrypted" or "ucx"
+    revision: str | None  # the commit on the Hub; None for a folder
+    _inner: tuple[str, PlanInfo]  # the model's name, and the Manager's answer
 
     def __str__(self) -> str:
         return presenter().bundle_of(self)["text/plain"]
 
     def __repr__(self) -> str:
+        name, _ = self._inner
         if not self.fits:
-            return f"<Plan {self._name!r} does not fit: {self.problem}>"
-        hosts = counted(len({rank.host for rank in self._info.ranks}), "host")
-        placement = f"{counted(len(self._info.ranks), 'rank')} on {hosts}"
+            return f"<Plan {name!r} does not fit: {self.problem}>"
+        hosts = counted(len({rank.host for rank in self.ranks}), "host")
+        placement = f"{counted(len(self.ranks), 'rank')} on {hosts}"
         speed = f", about {self.tokens_per_second:,.1f} tokens/s" if self.tokens_per_second else ""
-        return f"<Plan {self._name!r} fits: {placement}, context {self.context:,}{speed}>"
+        return f"<Plan {name!r} fits: {placement}, context {self.context:,}{speed}>"
 
     def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
         return presenter().bundle_of(self)
@@ -133,7 +86,22 @@ def plan(source: str | os.PathLike[str], **load_options: Any) -> Plan:
     options = checked_options({"source": source, **load_options})
 
     def made() -> Plan:
-        return Plan(options.name, shared_connection().ask(MakePlan(options, hub_settings()), PlanInfo))
+        return _plan_of(options.name, shared_connection().ask(MakePlan(options, hub_settings()), PlanInfo))
 
     doing = "reading its headers and measuring the hosts"
     return presenter().show_wait(f"Planning {options.name}", doing, made, keep=True)
+
+
+def _plan_of(name: str, info: PlanInfo) -> Plan:
+    return Plan(
+        ranks=[rank_record(PlannedRank, each) for each in info.ranks],
+        hosts=[msgspec.convert(each, PlannedHost, from_attributes=True) for each in info.hosts],
+        fits=not info.problem,
+        problem=info.problem,
+        n_layers=info.n_layers,
+        context=info.context,
+        tokens_per_second=info.tokens_per_second,
+        transport=info.transport.name,
+        revision=info.revision,
+        _inner=(name, info),
+    )

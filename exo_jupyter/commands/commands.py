@@ -10,11 +10,11 @@ from exo_jupyter.client.catalog import catalog
 from exo_jupyter.client.plan import plan
 from exo_jupyter.client.presenter import Item
 from exo_jupyter.commands import flags
-from exo_jupyter.commands.flags import Syntax
+from exo_jupyter.commands.flags import Flag, Syntax
 from exo_jupyter.display.live.progress import Activity
 from exo_jupyter.display.live.surfaces import in_notebook
 from exo_jupyter.display.markup.elements import View, code, framed, remark
-from exo_jupyter.display.presenter import RenderedList, show, view_of
+from exo_jupyter.display.presenter import RenderedList, show, show_wait, view_of
 from exo_jupyter.display.views.hosts import advertised_view, diagnosis_view, hosts_view, installed_view
 from exo_jupyter.protocol.diagnosis import Check
 from exo_jupyter.protocol.hosts import Advertised, Host
@@ -62,79 +62,77 @@ def dispatch(program: str, commands: Mapping[str, Command], words: Sequence[str]
 
 
 def shared_commands(program: str) -> dict[str, Command]:
-    def command(
-        name: str, summary: str, example: str, run: Callable[[Given], object], *taken: flags.Flag
-    ) -> tuple[str, Command]:
-        return name, Command(Syntax(f"{program} {name}", summary, example, taken), run)
+    """The commands by name, with `program` in their help and their advice."""
+    commands = {}
+
+    def add(name: str, summary: str, example: str, run: Callable[[Given], object], *taken: Flag) -> None:
+        commands[name] = Command(Syntax(f"{program} {name}", summary, example, taken), run)
 
     access = (flags.HOST, flags.PYTHON, flags.SSH_OPTIONS)
-    return dict(
-        [
-            command(
-                "plan",
-                "Show where a model's layers would go, without fetching its weights.",
-                "HuggingFaceTB/SmolLM2-1.7B-Instruct --hosts localhost,me@studio",
-                lambda given: _printed(plan(**given)),
-                flags.SOURCE,
-                *flags.LOAD,
-            ),
-            command(
-                "catalog",
-                "List the models that have cards, and which of them fit the hosts.",
-                "--hosts localhost,me@studio",
-                lambda given: show(catalog(**given)),
-                flags.HOSTS,
-            ),
-            command(
-                "doctor",
-                "Check the hosts and the links between them.",
-                "--hosts localhost,me@studio",
-                _doctor,
-                flags.HOSTS,
-                flags.INTERFACE,
-                flags.SELF_TEST,
-            ),
-            command(
-                "key",
-                "Give the API key, which opens exo/v1 and nothing else.",
-                "--rotate",
-                lambda given: _key(**given),
-                flags.Flag("--rotate", "replace it; the old one stops working at once"),
-            ),
-            command("hosts", "List the saved hosts.", "", lambda given: _listed(hosts.saved(), program)),
-            command(
-                "hosts add",
-                "Save a host, for every load without --hosts.",
-                'me@studio --ssh-options "-p 2222" --memory 12GB',
-                lambda given: _listed(hosts.add(Host(**given)), program),
-                *access,
-                flags.MEMORY,
-                flags.SLOTS,
-            ),
-            command(
-                "hosts remove",
-                "Forget a saved host.",
-                "me@studio",
-                lambda given: _listed(hosts.remove(given["address"]), program),
-                flags.HOST,
-            ),
-            command(
-                "hosts discover",
-                "Suggest machines that advertise ssh, without connecting to any.",
-                "",
-                lambda given: _discover(program),
-            ),
-            command(
-                "hosts setup",
-                "Install this version on a host that has only ssh and Python.",
-                "me@studio",
-                lambda given: _setup(Host(**given), program),
-                flags.HOST,
-                flags.BASE_PYTHON,
-                flags.SSH_OPTIONS,
-            ),
-        ]
+    add(
+        "plan",
+        "Show where a model's layers would go, without fetching its weights.",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct --hosts localhost,me@studio",
+        lambda given: _printed(plan(**given)),
+        flags.SOURCE,
+        *flags.LOAD,
     )
+    add(
+        "catalog",
+        "List the models that have cards, and which of them fit the hosts.",
+        "--hosts localhost,me@studio",
+        lambda given: show(catalog(**given)),
+        flags.HOSTS,
+    )
+    add(
+        "doctor",
+        "Check the hosts and the links between them.",
+        "--hosts localhost,me@studio",
+        _doctor,
+        flags.HOSTS,
+        flags.INTERFACE,
+        flags.SELF_TEST,
+    )
+    add(
+        "key",
+        "Give the API key, which opens exo/v1 and nothing else.",
+        "--rotate",
+        lambda given: _key(**given),
+        Flag("--rotate", "replace it; the old one stops working at once"),
+    )
+    add("hosts", "List the saved hosts.", "", lambda given: _listed(hosts.saved(), program))
+    add(
+        "hosts add",
+        "Save a host, for every load without --hosts.",
+        'me@studio --ssh-options "-p 2222" --memory 12GB',
+        lambda given: _listed(hosts.add(Host(**given)), program),
+        *access,
+        flags.MEMORY,
+        flags.SLOTS,
+    )
+    add(
+        "hosts remove",
+        "Forget a saved host.",
+        "me@studio",
+        lambda given: _listed(hosts.remove(given["address"]), program),
+        flags.HOST,
+    )
+    add(
+        "hosts discover",
+        "Suggest machines that advertise ssh, without connecting to any.",
+        "",
+        lambda given: _discover(program),
+    )
+    add(
+        "hosts setup",
+        "Install this version on a host that has only ssh and Python.",
+        "me@studio",
+        lambda given: _setup(Host(**given), program),
+        flags.HOST,
+        flags.BASE_PYTHON,
+        flags.SSH_OPTIONS,
+    )
+    return commands
 
 
 def _key(rotate: bool = False) -> str:
@@ -155,10 +153,8 @@ def _listed(saved: Sequence[Host], program: str) -> list[Host]:
 
 def _discover(program: str) -> list[Advertised]:
     render = partial(advertised_view, saved=[host.address for host in hosts.saved()], program=program)
-    with Activity("Listening", "for machines that advertise ssh") as activity:
-        found = RenderedList(hosts.discover(), render)
-        activity.become(found, view_of(found))
-    return _printed(found)
+    doing = "for machines that advertise ssh"
+    return _printed(show_wait("Listening", doing, lambda: RenderedList(hosts.discover(), render), keep=True))
 
 
 def _setup(host: Host, program: str) -> str:

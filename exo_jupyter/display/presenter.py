@@ -19,12 +19,11 @@ from exo_jupyter.display.live.progress import show_load as show_load
 from exo_jupyter.display.live.streaming import show_stream as show_stream
 from exo_jupyter.display.live.surfaces import Output, in_notebook, mark_shown
 from exo_jupyter.display.markup.elements import View, stacked
-from exo_jupyter.display.views.answer import call_view, reply_view, result_view
+from exo_jupyter.display.views.answer import call_view, reply_view, result_view, transcript_view
 from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.display.views.internals import cache_view, lens_view, lost_cache_view, trace_view
 from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
-from exo_jupyter.display.views.transcript import transcript_view
 from exo_jupyter.protocol.errors import ExoError
 
 
@@ -82,7 +81,7 @@ def show(value: Item, view: View | None = None) -> Item:
     return value
 
 
-def show_wait(label: str, doing: str, work: Callable[[], Item], *, keep: bool = False) -> Item:
+def show_wait(label: str, doing: str, work: Callable[[], Item], keep: bool = False) -> Item:
     """Count the seconds while `work` runs. With `keep`, its result then takes that place in a notebook."""
     with Activity(label, doing) as activity:
         value = work()

@@ -6,13 +6,14 @@ from typing import Any
 
 from IPython.core.magic import no_var_expand
 
+from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import dispatch
 from exo_jupyter.display.markup.elements import printable
 from exo_jupyter.notebook import completion
 from exo_jupyter.notebook.commands import COMMANDS
-from exo_jupyter.notebook.conversation import ASK, Conversations, conversations_of
+from exo_jupyter.notebook.conversation import ASK, conversations_of
 from exo_jupyter.notebook.syntax import InputGuard, expansion_hint, split
 from exo_jupyter.protocol.errors import ExoError
 
@@ -21,52 +22,49 @@ def register(shell: Any) -> None:
     """Add the magics and their completion to `shell`. A second call, from %reload_ext, changes nothing."""
     if any(isinstance(each, InputGuard) for each in shell.input_transformers_cleanup):
         return
-    magics = _Magics(conversations_of(shell))
-    shell.register_magic_function(magics.command, "line", "exo")
-    shell.register_magic_function(magics.ask, "cell", "exo")
+    shell.register_magic_function(_line_magic, "line", "exo")
+    shell.register_magic_function(_cell_magic, "cell", "exo")
     shell.input_transformers_cleanup.insert(0, InputGuard())
     shell.Completer.custom_matchers.append(completion.matcher)
 
 
-class _Magics:
-    def __init__(self, conversations: Conversations) -> None:
-        self._conversations = conversations
+@no_var_expand
+def _line_magic(line: str) -> object:
+    """Manage language models that run across MPI ranks.
 
-    @no_var_expand
-    def command(self, line: str) -> object:
-        """Manage language models that run across MPI ranks.
+        %exo load HuggingFaceTB/SmolLM2-360M-Instruct --ranks 2
 
-            %exo load HuggingFaceTB/SmolLM2-360M-Instruct --ranks 2
+    `%exo` lists the commands, and `%exo COMMAND --help` a command's flags.
+    """
+    with _without_traceback():
+        match split(line):
+            case [] | ["--help" | "-h" | "help" | "?"]:
+                print(flags.overview("%exo", {name: each.syntax for name, each in COMMANDS.items()}))
+                print("%%exo streams the answer to a cell's text; see %%exo --help.")
+            case ["help", *name] | [*name, "?"]:
+                _run([*name, "--help"])
+            case [*family, last] if last.endswith("?") and (
+                not family or " ".join([*family, last.rstrip("?")]) in COMMANDS
+            ):
+                _run([*family, last.rstrip("?"), "--help"])
+            case words:
+                return _run(words)
+    return None
 
-        `%exo` lists the commands, and `%exo COMMAND --help` a command's flags.
-        """
-        with _without_traceback():
-            match split(line):
-                case [] | ["--help" | "-h" | "help" | "?"]:
-                    print(flags.overview("%exo", {name: each.syntax for name, each in COMMANDS.items()}))
-                    print("%%exo streams the answer to a cell's text; see %%exo --help.")
-                case ["help", *name] | [*name, "?"]:
-                    _run([*name, "--help"])
-                case [*family, last] if last.endswith("?") and (
-                    not family or " ".join([*family, last.rstrip("?")]) in COMMANDS
-                ):
-                    _run([*family, last.rstrip("?"), "--help"])
-                case words:
-                    return _run(words)
-        return None
 
-    @no_var_expand
-    def ask(self, line: str, cell: str) -> Reply | None:
-        """Stream a model's answer to the cell's text. Successive cells are one conversation.
+@no_var_expand
+def _cell_magic(line: str, cell: str) -> Reply | None:
+    """Stream a model's answer to the cell's text. Successive cells are one conversation.
 
-            %%exo --to reply
-            Why is the sky blue?
+        %%exo --to reply
+        Why is the sky blue?
 
-        `%%exo --help` lists the flags.
-        """
-        with _without_traceback():
-            given = ASK.parse(split(line, "Put the question on the next line. "))
-            return None if given is None else self._conversations.ask(given, cell.removesuffix("\n"))
+    `%%exo --help` lists the flags.
+    """
+    with _without_traceback():
+        given = ASK.parse(split(line, "Put the question on the next line. "))
+        conversations = conversations_of(running_shell())
+        return None if given is None else conversations.ask(given, cell.removesuffix("\n"))
 
 
 def _run(words: list[str]) -> object:

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from exo_jupyter.client.arguments import TurnOptions
@@ -30,31 +29,27 @@ def unchanged(model: ModelProxy, history: History, settings: TurnOptions) -> His
 
 
 def fitted(model: ModelProxy, history: History, settings: TurnOptions) -> History:
-    """`history` without the oldest turns that do not fit, as the ranks count them; else RequestError."""
+    """`history` without the oldest turns that do not fit, as the ranks count them; else RequestError.
 
-    def count(messages: list[Message]) -> int:
-        return len(model.tokenize(settings.prompt(messages)))
-
-    if settings.may_drop:
-        return _shortened(history, count, model.info().context, settings.generation.get("max_tokens"))
-    return _whole(history, count, model.info().context)
-
-
-def _shortened(
-    history: History, count: Callable[[list[Message]], int], context: int, max_tokens: int | None
-) -> History:
-    """Leave out as many turns as it takes to free half of the room for earlier ones, if any must go.
-
-    Leaving a turn out changes the prompt's start, after which all of it must be read again, so it is done
-    seldom.
+    Leaving a turn out changes the prompt's start, after which all of it must be read again. So when it is
+    needed, half of the room for earlier turns is freed at once.
     """
-    budget = prompt_budget(context, max_tokens)
+    context = model.info().context
+    if not settings.may_drop:
+        if (tokens := len(model.tokenize(settings.prompt(history.messages)))) >= context:
+            raise ContextFullError(
+                f"The conversation has grown to {tokens:,} tokens, and the context holds {context:,}.",
+                'Shorten the message, start again with chat.clear(), or pass overflow="drop".',
+            )
+        return replace(history, left_out=0)
+    budget = prompt_budget(context, settings.generation.get("max_tokens"))
     first, last = history.left_out if history.context == context else 0, max(len(history.starts) - 1, 0)
 
     @functools.cache
     def size(left_out: int) -> float:
         prompt = replace(history, left_out=left_out).prompt
-        return count(prompt) if left_out == last or can_travel(prompt) else math.inf
+        is_counted = left_out == last or can_travel(prompt)
+        return len(model.tokenize(settings.prompt(prompt))) if is_counted else math.inf
 
     if size(first) > budget:
         if size(last) >= context:
@@ -65,15 +60,6 @@ def _shortened(
         target = (size(last) + budget) / 2
         first += bisect.bisect_left(range(first, last), True, key=lambda turns: size(turns) <= target)
     return replace(history, left_out=first, context=context)
-
-
-def _whole(history: History, count: Callable[[list[Message]], int], context: int) -> History:
-    if (tokens := count(history.messages)) >= context:
-        raise ContextFullError(
-            f"The conversation has grown to {tokens:,} tokens, and the context holds {context:,}.",
-            'Shorten the message, start again with chat.clear(), or pass overflow="drop".',
-        )
-    return replace(history, left_out=0)
 
 
 def left_out_note(history: History) -> str:

@@ -5,20 +5,20 @@ import tempfile
 import warnings
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Literal
 
 import msgspec
 import numpy as np
 
-from exo_jupyter.client.kv_cache import saved_edits
 from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import Found
+from exo_jupyter.protocol.llm.interventions import EditSpec, Found
 from exo_jupyter.protocol.llm.kv_cache import (
     MAX_READ_BYTES,
     Examined,
@@ -30,14 +30,26 @@ from exo_jupyter.protocol.llm.kv_cache import (
 )
 from exo_jupyter.protocol.llm.requests import Finished, Outline, Outlined, Work
 from exo_jupyter.protocol.messages.client import Response
+from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo
 
 _FORMAT, _VERSION = "exo-jupyter-kv-cache", "2"
 _REMEDY = "model.prefill(cache.tokens) makes them anew."
+_EDITS = "edits."  # begins the names of the tensors of edits
 
 
 class _Overtaken(Exception):
     """A change that had begun before the save has reached the cache in the middle of it."""
+
+
+class _SavedEdit(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """An edit that made some of the rows, in the file's metadata. A hook's code is never stored."""
+
+    kind: Literal["Steer", "Patch", "Ablate", "Hook"]
+    layer: int
+    site: Site
+    heads: tuple[int, ...] | None
+    digest: bytes = b""  # of a hook
 
 
 def save(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> None:
@@ -73,7 +85,7 @@ def restore(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) ->
         tokens, positions = _sequence(reader)
         missed = _missed_windows(reader, outline, len(tokens), path)
         logits = reader.read("logits") if "logits" in reader.entries else None
-        remote.ask(Import(cache, tokens, positions, logits, tuple(saved_edits.read(reader))), Finished)
+        remote.ask(Import(cache, tokens, positions, logits, tuple(_read_edits(reader))), Finished)
         for layer in range(len(outline.layers)):
             tensors = {name: reader.read(f"layers.{layer}.{name}") for name in names[layer]}
             if sum(tensor.data.nbytes for tensor in tensors.values()) > MAX_READ_BYTES:
@@ -121,7 +133,7 @@ def _add_contents(writer: TensorWriter, remote: ModelProxy, cache: int, n_layers
             raise _Overtaken
         for each in found:
             writer.add(f"layers.{layer}.{each.name}", each.values)
-    return saved_edits.write(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
+    return _write_edits(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
 
 
 def _identity(outline: Outlined) -> dict[str, str]:
@@ -215,7 +227,7 @@ def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:
         match full.split(".", 2):
             case "layers", number, name if number.isdecimal() and int(number) < n_layers:
                 names[int(number)].append(name)
-            case _ if not full.startswith(saved_edits.PREFIX):
+            case _ if not full.startswith(_EDITS):
                 raise ValueError(f"it has the stray tensor {full[:100]!r}")
     return names
 
@@ -232,3 +244,39 @@ def _sequence(reader: TensorReader) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if not (len(everything) and ordered and np.array_equal(everything[positions], tokens)):
         raise ValueError("its tokens and positions do not agree")
     return tuple(everything.tolist()), tuple(positions.tolist())
+
+
+def _write_edits(writer: TensorWriter, edits: Sequence[EditSpec]) -> dict[str, str]:
+    """Add the edits' tensors, and return their metadata. A cache without edits has neither."""
+    for index, edit in enumerate(edits):
+        writer.add(f"{_EDITS}{index}.positions", Tensor.of(np.array(edit.positions, np.int32)))
+        if edit.values:
+            writer.add(f"{_EDITS}{index}.values", edit.values)
+    described = [_SavedEdit(edit.kind, edit.layer, edit.site, edit.heads, edit.digest) for edit in edits]
+    return {"edits": msgspec.json.encode(described).decode()} if edits else {}
+
+
+def _read_edits(reader: TensorReader) -> Iterator[EditSpec]:
+    """A file's edits, or ValueError if they are damaged. Whether they fit the model is for rank 0 to say."""
+    try:
+        described = msgspec.json.decode(reader.metadata.get("edits", "[]"), type=list[_SavedEdit])
+    except msgspec.DecodeError:
+        raise ValueError("its list of edits cannot be read") from None
+    unread = {name for name in reader.entries if name.startswith(_EDITS)}
+
+    def tensor(name: str, dtype: str, axes: tuple[int, ...]) -> Tensor:
+        found = reader.read(name) if name in unread else None
+        if not (found and found.dtype == dtype and len(found.shape) in axes and found.data.nbytes):
+            raise ValueError(f"its tensor {name!r} is missing or malformed")
+        unread.remove(name)
+        return found
+
+    for index, each in enumerate(described):
+        if each.site == "attention" or each.heads == () or (each.heads and each.site != "heads"):
+            raise ValueError(f"its edit {index} is of a place that cannot be edited")
+        positions = tuple(tensor(f"{_EDITS}{index}.positions", "int32", (1,)).raw().tolist())
+        has_values = each.kind in ("Steer", "Patch")
+        values = tensor(f"{_EDITS}{index}.values", "float32", (2, 3)) if has_values else None
+        yield EditSpec(each.kind, each.layer, each.site, positions, each.heads, values, digest=each.digest)
+    if unread:
+        raise ValueError(f"it has the stray tensor {min(unread)[:100]!r}")

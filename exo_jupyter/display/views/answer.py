@@ -1,9 +1,11 @@
-"""Views of a model's answer, whole or in part, with its tool calls and their results."""
+"""Views of a model's answer, whole or in part, of its tool calls, and of a whole conversation."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from exo_jupyter.client.chat.history import Entry, History
+from exo_jupyter.client.chat.truncation import left_out_note
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.tools.calls import ToolCall
 from exo_jupyter.display.markup.elements import (
@@ -18,11 +20,13 @@ from exo_jupyter.display.markup.elements import (
     escape,
     escape_code,
     folded,
+    framed,
     joined,
     mark,
     muted,
     note,
     printable,
+    remark,
     stacked,
     text_bar,
 )
@@ -40,6 +44,8 @@ _TAIL = 80  # characters of the reasoning that show while it is folded
 _SHORT = 300  # characters; more is folded
 _RULE = "margin:4px 0;padding-left:10px;border-left:2px solid rgba(128,128,128,0.4)"
 _CODE = "padding:0;white-space:pre-wrap;background-color:transparent"
+_SPEECH = "margin-top:10px"
+_BUBBLE = "padding:6px 10px;border-radius:6px;background-color:rgba(128,128,128,0.12)"
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ def body_view(answer: ShownAnswer, presentation: Presentation) -> View:
 
 
 def thinking_line(reasoning: str) -> str:
-    """A redrawn output folds up again, so the newest words show in the line that stays visible."""
+    """The newest words of the reasoning, for the line that stays visible when a redrawn output folds up."""
     return f"Thinking… {' '.join(reasoning[-_TAIL:].split()[len(reasoning) > _TAIL :])}"
 
 
@@ -94,16 +100,12 @@ def _reasoning(answer: ShownAnswer) -> str:
         return ""
     is_thinking = answer.is_live and not answer.text and not answer.calls
     title = thinking_line(answer.reasoning) if is_thinking else "Reasoning"
-    return (
-        f'<div style="margin-bottom:6px;opacity:0.7">{folded(title, quoted(answer.reasoning.strip()))}</div>'
-    )
+    quoted = f'<div style="{_RULE}">{verbatim(answer.reasoning.strip())}</div>'
+    return f'<div style="margin-bottom:6px;opacity:0.7">{folded(title, quoted)}</div>'
 
 
 def _text(text: str, presentation: Presentation) -> str:
-    from exo_jupyter.display.markup import (
-        highlight,
-        markdown,  # slow to import, and a script never needs them
-    )
+    from exo_jupyter.display.markup import highlight, markdown  # slow to import; a script needs neither
 
     if presentation.is_json:
         return f'<pre style="{PREFORMATTED}">{highlight.highlight(text, "json")}</pre>'
@@ -131,15 +133,15 @@ def verbatim(text: str) -> str:
     return f'<div style="white-space:pre-wrap">{escape(text)}</div>'
 
 
-def quoted(text: str) -> str:
-    return f'<div style="{_RULE}">{verbatim(text)}</div>'
+def call_source(call: ToolCall) -> str:
+    """A call as Python would spell it or, if it could not be read, as the model wrote it."""
+    arguments = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items())
+    return call.raw.strip() if call.error else f"{call.name}({', '.join(arguments)})"
 
 
 def call_view(call: ToolCall) -> View:
-    if call.error:
-        return _line("✕", BAD, f"{call.raw.strip()}\n{call.error}")
-    arguments = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items())
-    return _line("→", BUSY, f"{call.name}({', '.join(arguments)})")
+    source = call_source(call)
+    return _line("✕", BAD, f"{source}\n{call.error}") if call.error else _line("→", BUSY, source)
 
 
 def result_view(content: str, failed: bool) -> View:
@@ -160,3 +162,43 @@ def _line(sign: str, style: str, text: str) -> View:
 
 def _code(text: str) -> str:
     return f'<code style="{_CODE}">{escape_code(text) or " "}</code>'
+
+
+def transcript_view(history: History, model: str) -> View:
+    turns = counted(len(history.starts), "turn")
+    title = View(f"<div><b>Chat</b> {muted(f'· {joined(model, turns)}')}</div>", joined("Chat", model, turns))
+    roles = ["", *(entry.role for entry in history.entries)]
+    parts = [_entry_view(entry, before) for entry, before in zip(history.entries, roles, strict=False)]
+    if history.left_out:
+        parts.insert(
+            history.starts[history.left_out], alert(left_out_note(history), f"font-size:12px;{WARNING}")
+        )
+    return framed([title, *parts, remark(_hint(history))])
+
+
+def _entry_view(entry: Entry, before: str) -> View:
+    content = entry.message["content"]
+    if entry.role == "tool":
+        result = result_view(content, failed=bool(entry.ending))
+        return View(f'<div style="padding:0 10px">{result.html}</div>', result.text)
+    if entry.role != "assistant":
+        html = f'<div style="{_SPEECH};{_BUBBLE}">{_label(entry.role)}{verbatim(content)}</div>'
+        return View(html, f"\n{entry.role}: {content}")
+    answer = ShownAnswer(content, entry.message.get("reasoning_content", ""), entry.calls)
+    body = body_view(answer, Presentation(is_json=bool(entry.reply and is_json(entry.reply))))
+    ending = ENDINGS.get(entry.ending, entry.ending) if entry.ending else ""
+    label = "" if before == "tool" else _label("assistant")
+    return View(
+        f'<div style="{_SPEECH};padding:0 10px">{label}{body.html}{ending and note(ending)}</div>',
+        f"assistant: {body.text}{ending and f' [{ending}]'}",
+    )
+
+
+def _label(role: str) -> str:
+    return f'<div style="font-size:12px;opacity:0.7">{escape(role.capitalize())}</div>'
+
+
+def _hint(history: History) -> str:
+    if history.pending:
+        return f"{counted(len(history.pending), 'call')} in `chat.pending` without a result."
+    return "" if history.starts else 'Begin with `chat.send("Hello")`.'

@@ -151,9 +151,11 @@ def _tokens(pieces: Sequence[str], positions: Sequence[int], length: int) -> Vie
     return View(f'<div style="margin-top:6px;font-size:12px">{html}</div>', text.rstrip())
 
 
+def runs_in(numbers: Sequence[int]) -> list[list[int]]:
+    """Ascending numbers, in groups of consecutive ones."""
+    groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    return [[number for _, number in run] for _, run in groups]
+
+
 def _spans(numbers: Sequence[int]) -> str:
-    runs = (
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    )
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs)
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs_in(numbers))

@@ -11,6 +11,7 @@ from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.display.markup.elements import View
 from exo_jupyter.display.presenter import view_of
 from exo_jupyter.notebook.widgets.chat.page_state import ChatStateReader, Json, PageState, delta
+from exo_jupyter.notebook.widgets.worker import Worker
 
 _PAUSE = 0.05  # seconds; the server drops messages above 1,000 a second
 _PAUSE_UNREAD = 0.25  # while a turn waits for someone to read its stream
@@ -46,8 +47,7 @@ class ChatFeed:
         self._number = 0
         self._copy_due = 0.0
         self._repeat_due, self._repeat_pause = math.inf, _FIRST_REPEAT
-        self._thread_lock = threading.Lock()
-        self._is_running = self._is_wanted = False
+        self._worker = Worker(self._refresh, "exo-chat")
 
     def expect_page(self) -> None:
         self._repeat_due, self._repeat_pause = time.monotonic() + _FIRST_REPEAT, _FIRST_REPEAT
@@ -59,11 +59,7 @@ class ChatFeed:
         self.publish(whole=True)
 
     def wake(self) -> None:
-        with self._thread_lock:
-            self._is_wanted = True
-            if not self._is_running:
-                self._is_running = True
-                threading.Thread(target=self._run, name="exo-chat", daemon=True).start()
+        self._worker.outdate()
 
     def publish(self, whole: bool = False) -> str:
         """Send the page what has changed, and return what the chat is doing."""
@@ -82,20 +78,10 @@ class ChatFeed:
             self._on_change()
         return activity
 
-    def _run(self) -> None:
-        activity = "idle"
-        try:
-            while self._goes_on(activity):
-                activity = self.publish()
-                time.sleep(_PAUSE_UNREAD if activity == "paused" else _PAUSE)
-        except BaseException:
-            self._is_running = False  # the next change starts another thread
-            raise
-
-    def _goes_on(self, activity: str) -> bool:
-        with self._thread_lock:
-            self._is_running, self._is_wanted = self._is_wanted or activity != "idle", False
-            return self._is_running
+    def _refresh(self) -> float:
+        if (activity := self.publish()) != "idle":
+            self.wake()
+        return _PAUSE_UNREAD if activity == "paused" else _PAUSE
 
     def _repeats(self) -> bool:
         if is_due := (now := time.monotonic()) >= self._repeat_due:

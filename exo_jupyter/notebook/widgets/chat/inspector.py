@@ -12,7 +12,7 @@ from exo_jupyter.client.interventions.edits import packed
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.notebook.widgets.inspector import inspector_of
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
-from exo_jupyter.notebook.widgets.inspector.worker import Worker
+from exo_jupyter.notebook.widgets.worker import Worker
 from exo_jupyter.protocol.errors import ExoError
 
 

@@ -3,7 +3,6 @@
 widgets/chat/state.ts has the same shapes, and applies the changes.
 """
 
-import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from exo_jupyter.client.chat.truncation import left_out_note
 from exo_jupyter.client.chat.turn import Round, Turn
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.tools.calls import ToolCall, tool_call
-from exo_jupyter.display.views.answer import is_json
+from exo_jupyter.display.views.answer import call_source, is_json
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.llm.requests import Emitted, Notice, Prefilled
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
@@ -103,9 +102,7 @@ class GrowingEntry:
 
 
 def _call_json(call: ToolCall) -> Json:
-    values = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items())
-    source = call.raw.strip() if call.error else f"{call.name}({', '.join(values)})"
-    return {"id": call.id, "source": source, "error": call.error or ""}
+    return {"id": call.id, "source": call_source(call), "error": call.error or ""}
 
 
 class ChatStateReader:

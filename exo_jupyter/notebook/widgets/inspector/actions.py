@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import KVCache, spare_of
+from exo_jupyter.display.views.internals import runs_in
 from exo_jupyter.notebook.variables import is_name
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
@@ -198,7 +199,6 @@ def unused_name(stem: str, namespace: Mapping[str, Any]) -> str:
 
 def spelt_positions(positions: Sequence[int]) -> str:
     """Python for a list of ascending positions, with ranges for the long runs."""
-    groups = itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
-    runs = [[position for _, position in run] for _, run in groups]
+    runs = runs_in(positions)
     parts = [f"*range({run[0]}, {run[-1] + 1})" if len(run) > 3 else ", ".join(map(str, run)) for run in runs]
     return parts[0][1:] if len(parts) == 1 and parts[0][0] == "*" else f"[{', '.join(parts)}]"

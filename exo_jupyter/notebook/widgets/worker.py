@@ -1,4 +1,4 @@
-"""Does an inspector's work off the kernel's main thread, so that it goes on while a cell runs."""
+"""Does a widget's work off the kernel's main thread, so that it goes on while a cell runs."""
 
 import threading
 import time
@@ -10,9 +10,13 @@ _RESTS_PER_REFRESH = 4  # the ranks have other work, such as the generation that
 
 
 class Worker:
-    """Runs jobs and refreshes in turn, on a thread that exists only while there is something to do."""
+    """Runs jobs and refreshes in turn, on a thread that exists only while there is something to do.
 
-    def __init__(self, refresh: Callable[[], None]) -> None:
+    `refresh` may return the seconds until the next one. By default they grow with the time that it took.
+    """
+
+    def __init__(self, refresh: Callable[[], float | None], name: str = "exo-inspector") -> None:
+        self._name = name
         self._refresh = refresh
         self._jobs: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
@@ -33,7 +37,7 @@ class Worker:
             self._changed.notify()
             if not self._is_running:
                 self._is_running = True
-                threading.Thread(target=self._run, name="exo-inspector", daemon=True).start()
+                threading.Thread(target=self._run, name=self._name, daemon=True).start()
 
     def _run(self) -> None:
         try:
@@ -56,6 +60,6 @@ class Worker:
 
     def _timed_refresh(self) -> None:
         began = time.monotonic()
-        self._refresh()
+        pause = self._refresh()
         ended = time.monotonic()
-        self._due = ended + max(_SHORTEST_PAUSE, (ended - began) * _RESTS_PER_REFRESH)
+        self._due = ended + (pause or max(_SHORTEST_PAUSE, (ended - began) * _RESTS_PER_REFRESH))
