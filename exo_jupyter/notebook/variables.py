@@ -34,7 +34,7 @@ def check_places(text: str, namespace: Mapping[str, Any]) -> None:
 
 
 def inserted(text: str, namespace: Mapping[str, Any], context: int) -> str:
-    """`%exo{name}` becomes the variable's whole text, and `%%exo{` becomes `%exo{`.
+    """`text` with each `%exo{name}` replaced by the variable's whole text, and `%%exo{` by `%exo{`.
 
     An array's entry takes at least a token, so one with more than `context` of them is refused.
     """

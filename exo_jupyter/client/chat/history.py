@@ -114,7 +114,10 @@ class History:
         return History(self.entries[: self.starts[turn]], left_out, self.context)
 
     def closed(self) -> "History":
-        """Ready for a question: templates want a result for each call, and an answer after the results."""
+        """This history made ready for a question: each call has a result, and results have an answer.
+
+        Templates want both.
+        """
         unanswered = [ToolResult(call, "Not run: no result was supplied.", True) for call in self.pending]
         history = self.with_results(unanswered)
         if history.entries and history.entries[-1].role == "tool":
@@ -151,7 +154,7 @@ def answer_entry(reply: Reply, ending: Ending | None, origin: Origin) -> Entry:
 
 
 def _call_message(call: ToolCall) -> Message:
-    """A call that could not be read still needs a form that templates take. Its result quotes its text."""
+    """A call in OpenAI's form, which even one that could not be read needs. Its result quotes its text."""
     function = {"name": call.name or "unknown", "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}
 

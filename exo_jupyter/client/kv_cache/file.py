@@ -233,7 +233,7 @@ def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:
 
 
 def _sequence(reader: TensorReader) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """All tokens, and the positions that are held."""
+    """A file's tokens, and the positions among them that are held."""
     arrays = [
         reader.read(name).raw() for name in ("all_tokens", "positions", "tokens") if name in reader.entries
     ]

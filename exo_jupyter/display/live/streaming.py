@@ -61,6 +61,8 @@ def _show_reply(pending: PendingReply, caption: str, notices: Sequence[str] = ()
     shown = 0
     try:
         with pending.cancelled_by_interrupt():
+            if not pending.has_ended:  # so that a prompt which is mostly cached does not flash a bar
+                display.update([])
             while not pending.has_ended:
                 outputs = pending.inbox.items[shown:]
                 shown += len(outputs)

@@ -73,7 +73,7 @@ class Terminal:
 
 
 class Pacer:
-    """Draws less often as views grow, so the work and the traffic in each second stay bounded."""
+    """Limits redrawing: the larger the view, the less often, so work and traffic stay bounded."""
 
     def __init__(self, surface: Surface, clock: Callable[[], float] = time.monotonic) -> None:
         self._surface = surface

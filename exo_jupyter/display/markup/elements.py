@@ -18,6 +18,8 @@ PREFORMATTED = "margin:0;padding:0;white-space:pre-wrap;background-color:transpa
 
 
 class View(NamedTuple):
+    """One thing to show, as HTML for a notebook and as text for a terminal."""
+
     html: str
     text: str
 
@@ -26,22 +28,22 @@ class View(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Control characters are spelt out, so that they cannot drive a terminal."""
+    """`text` with its control characters spelt out, so that they cannot drive a terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def escape_code(text: str) -> str:
-    """For the inside of <pre> and <code>, where MathJax does not look."""
+    """`text` as HTML for the inside of <pre> and <code>, where MathJax does not look."""
     return html.escape(printable(text), quote=False)
 
 
 def escape(text: str) -> str:
-    """MathJax finds no formula that crosses an element, so each possible delimiter gets one of its own."""
+    """`text` as HTML that MathJax leaves alone, since each possible delimiter is in an element of its own."""
     return _MATH_MARKS.sub(r"<span>\g<0></span>", escape_code(text))
 
 
 def themed(style: str, variable: str, fallback: str) -> str:
-    """The sanitiser drops a declaration that has var(), which leaves the first."""
+    """A style in the theme's colour. The sanitiser drops a declaration with var(), which leaves the first."""
     return f"{style}:{fallback};{style}:var({variable},{fallback})"
 
 
@@ -52,7 +54,7 @@ WARNING = themed("color", "--jp-warn-color1", "#f57c00")
 
 
 def prose(text: str) -> str:
-    """What stands between backticks is code."""
+    """`text` as HTML, in which what stands between backticks is code."""
     parts = re.split(r"`([^`\n]+)`", text)
     return "".join(code(part).html if index % 2 else escape(part) for index, part in enumerate(parts))
 
@@ -111,7 +113,7 @@ def alert(text: str, style: str = WARNING) -> View:
 
 
 def stacked(parts: Iterable[View]) -> View:
-    """Leaves out those that say nothing."""
+    """`parts` one below the other, without those that say nothing."""
     kept = [part for part in parts if part.text]
     return View("".join(part.html for part in kept), "\n".join(part.text for part in kept))
 
@@ -136,7 +138,7 @@ def text_bar(done: int, total: int, width: int = 20) -> str:
 
 
 def table(rows: list[list[str]], headings: tuple[str, ...] = (), align: str = "middle") -> str:
-    """`rows` hold HTML."""
+    """An HTML table of `rows`, which hold HTML."""
     style = f"text-align:left;vertical-align:{align};padding:3px 16px 3px 0;white-space:nowrap;max-width:none"
 
     def row(tag: str, cells: list[str]) -> str:

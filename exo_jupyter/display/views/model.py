@@ -39,7 +39,7 @@ _EMPTY = "Nothing has been logged."
 
 
 def model_view(info: ModelInfo, aside: str = "", *, timed: bool = True, footnote: str = "") -> View:
-    """`aside` is added to the heading."""
+    """A model's stages while it loads, and else its ranks. `aside` is added to the heading."""
     parts = [_heading(info, aside)]
     if info.stages:
         parts.append(stages_view(info.stages, running=info.status in ("loading", "restarting")))

@@ -20,12 +20,12 @@ def rank_colour(rank: Placed) -> str:
 
 
 def unit(ranks: Sequence[Placed]) -> str:
-    """What is shared out among them."""
+    """What is shared out among the ranks: layers, or heads in a tensor split."""
     return "Heads" if ranks and ranks[0].portion else "Layers"
 
 
 def held(rank: Placed) -> range:
-    """In that unit."""
+    """The layers or heads that a rank holds."""
     return range(*rank.portion.heads) if rank.portion else range(rank.start, rank.stop)
 
 
@@ -54,7 +54,7 @@ def strip(rank: Placed, ranks: Sequence[Placed], pixels: int) -> View:
 
 
 def left_out_view(hosts: Sequence[PlannedHostInfo]) -> View:
-    """A line for each reason."""
+    """The hosts that hold no layers, with a line for each reason."""
     names: dict[str, list[str]] = {}
     for host in hosts:
         if host.left_out:
@@ -75,5 +75,5 @@ def _absence(names: list[str], reason: str) -> str:
 
 
 def transport_fact(ranks: int, name: str | None, exposure: str) -> str:
-    """For a heading. A single rank sends nothing."""
+    """The transport, for a heading; empty for a single rank, which sends nothing."""
     return f"{name} transport{', open to the network' if exposure else ''}" if name and ranks > 1 else ""

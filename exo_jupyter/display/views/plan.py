@@ -42,7 +42,9 @@ _STRIP_PIXELS, _OVERVIEW_PIXELS = 180, 640
 
 
 @dataclass(frozen=True)
-class Use:
+class MemoryUse:
+    """What a plan takes of one host's memory, in bytes."""
+
     host: str
     weights: int
     cache: int
@@ -62,7 +64,7 @@ class Use:
         return f"{size(self.planned)} of {size(self.usable)}"
 
     def lengths(self, scale: float) -> list[int]:
-        """Of each of `_PARTS`. Whatever lies beyond the usable memory is too much, and never rounds away."""
+        """The length of each of `_PARTS` in a bar. What lies beyond the usable memory never rounds away."""
         ends = [min(end, self.usable) for end in (self.weights, self.weights + self.cache, self.planned)]
         whole = max(1, round(self.extent * scale))
         edges = [min(round(end * scale), whole - bool(self.shortfall)) for end in ends]
@@ -70,8 +72,8 @@ class Use:
         return [stop - start for start, stop in zip([0, *edges], edges, strict=False)]
 
 
-def uses(info: PlanInfo) -> dict[str, Use]:
-    """Of the hosts that hold layers, in the order of their ranks."""
+def uses(info: PlanInfo) -> dict[str, MemoryUse]:
+    """The memory of each host that holds layers, in the order of their ranks."""
     usable = {host.host: host.usable_memory for host in info.hosts}
     found = {}
     for host in dict.fromkeys(rank.host for rank in info.ranks):
@@ -79,11 +81,11 @@ def uses(info: PlanInfo) -> dict[str, Use]:
             (each.weight_bytes, each.cache_bytes, each.memory) for each in info.ranks if each.host == host
         ]
         weights, cache, planned = map(sum, zip(*sizes, strict=True))
-        found[host] = Use(host, weights, cache, planned, usable[host])
+        found[host] = MemoryUse(host, weights, cache, planned, usable[host])
     return found
 
 
-def memory_bar(use: Use) -> View:
+def memory_bar(use: MemoryUse) -> View:
     pixels = zip(use.lengths(_BAR_PIXELS / use.extent), _FILLS, strict=True)
     inside = "".join(f'<div style="width:{length}px;{fill}"></div>' for length, fill in pixels if length)
     characters = zip(use.lengths(_BAR_CHARACTERS / use.extent), _CHARACTERS, strict=True)
@@ -93,12 +95,12 @@ def memory_bar(use: Use) -> View:
     )
 
 
-def memory_chart(hosts: Sequence[Use]) -> str:
+def memory_chart(hosts: Sequence[MemoryUse]) -> str:
     """An upright bar for each host, all to one scale."""
     scale = _CHART_HEIGHT / max(use.extent for use in hosts)
     width = max(1, min(_WIDEST_COLUMN, _CHART_WIDTH // len(hosts) - 1))
 
-    def column(use: Use) -> str:
+    def column(use: MemoryUse) -> str:
         lengths = use.lengths(scale)
         parts = [(_CHART_HEIGHT - sum(lengths), ""), *reversed(list(zip(lengths, _FILLS, strict=True)))]
         inside = "".join(f'<div style="height:{length}px;{fill}"></div>' for length, fill in parts if length)
@@ -107,8 +109,8 @@ def memory_chart(hosts: Sequence[Use]) -> str:
     return f'<div style="display:flex;margin-top:6px">{"".join(map(column, hosts))}</div>'
 
 
-def legend(hosts: Sequence[Use]) -> View:
-    """With the sums over all hosts."""
+def legend(hosts: Sequence[MemoryUse]) -> View:
+    """The key to the bars' colours, with the sums over all hosts."""
     sums = map(sum, zip(*map(_amounts, hosts), strict=True))
     html, text = [], []
     for name, fill, character, amount in zip(_PARTS, _FILLS, _CHARACTERS, sums, strict=True):
@@ -120,12 +122,12 @@ def legend(hosts: Sequence[Use]) -> View:
     return View(f'<div style="margin-top:6px;font-size:12px">{" ".join(html)}</div>', "  " + "  ".join(text))
 
 
-def _amounts(use: Use) -> tuple[int, ...]:
+def _amounts(use: MemoryUse) -> tuple[int, ...]:
     rest = use.planned - use.weights - use.cache
     return use.weights, use.cache, rest, use.shortfall, max(0, use.usable - use.planned)
 
 
-def _details(use: Use) -> str:
+def _details(use: MemoryUse) -> str:
     parts = (f"{size(amount)} {name}" for name, amount in zip(_PARTS, _amounts(use), strict=True) if amount)
     return tooltip(joined(use.host, *parts))
 
@@ -160,8 +162,8 @@ def _heading(name: str, info: PlanInfo) -> View:
     return heading(name, *(("does not fit", BAD) if info.problem else ("fits", GOOD)), details)
 
 
-def _ranks(info: PlanInfo, hosts: dict[str, Use]) -> View:
-    """A host's memory is on the line of its first rank."""
+def _ranks(info: PlanInfo, hosts: dict[str, MemoryUse]) -> View:
+    """The table of ranks. A host's memory is on the line of its first rank."""
     rows, unshown = [], dict(hosts)
     for rank in info.ranks:
         engine = joined(rank.engine, counted(rank.threads, "thread") if rank.engine == "cpu" else "")
@@ -173,7 +175,7 @@ def _ranks(info: PlanInfo, hosts: dict[str, Use]) -> View:
     return grid(rows, ("Rank", unit(info.ranks), "", "Host", "Engine", "Host's memory", ""))
 
 
-def _overview(info: PlanInfo, hosts: list[Use]) -> View:
+def _overview(info: PlanInfo, hosts: list[MemoryUse]) -> View:
     pitch, what = max(2, _OVERVIEW_PIXELS // held(info.ranks[-1]).stop), unit(info.ranks)
     blocks = "".join(
         f"<div {tooltip(joined(f'rank {rank.rank}', rank.host, f'{what.lower()} {held_span(rank)}'))} "

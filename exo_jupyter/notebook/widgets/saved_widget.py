@@ -18,7 +18,7 @@ _HIDE_DEAD = (
 
 
 class SavedWidget(anywidget.AnyWidget):
-    """Shows as two outputs: the widget, and a static copy that the page hides while the widget lives.
+    """A widget that shows as two outputs: itself, and a static copy that is hidden while it lives.
 
     One output with both would not do. JupyterLab prefers a dead widget to any fallback, and updating the
     output rebuilds the view, which loses the focus and what was being typed.

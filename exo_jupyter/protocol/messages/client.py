@@ -40,7 +40,7 @@ class MakePlan(Message, frozen=True):
 
 
 class FitCards(Message, frozen=True):
-    """The caller reads the cards, as it does for a load."""
+    """Asks which models would fit the hosts. The caller reads the cards, as it does for a load."""
 
     cards: tuple[ModelCard, ...]
     problems: tuple[str, ...]
@@ -65,6 +65,8 @@ class ReadLogs(Message, frozen=True):
 
 
 class Submit(Message, frozen=True):
+    """Passes work to a model's rank 0, whose outputs are the answers."""
+
     target: ModelRef
     work: Work
     hooks: tuple[HookCode, ...] = ()
@@ -99,7 +101,7 @@ class Diagnose(Message, frozen=True):
 
 
 class SetUp(Message, frozen=True):
-    """Answered by Progress, any number of times, and then by Installed."""
+    """Asks to install this build on a host. Progress answers it any number of times, and then Installed."""
 
     host: Host
 
@@ -111,6 +113,8 @@ Question = (
 
 
 class ManagerCall(Record, frozen=True):
+    """A question on the wire. Every ManagerReply to it has the same `id`."""
+
     id: int
     body: Question
 

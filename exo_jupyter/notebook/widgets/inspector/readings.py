@@ -77,7 +77,7 @@ class Reading:
         )
 
     def frame(self) -> dict[str, Any]:
-        """For the browser. The bytes travel as buffers."""
+        """This reading as the browser wants it. The bytes travel as buffers."""
         return {
             "model": self.model.name,
             "ranks": [
