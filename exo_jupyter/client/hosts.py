@@ -17,6 +17,7 @@ from exo_jupyter.protocol.messages.rank import Progress
 _CANCEL_SECONDS = 3.0  # how long an interrupt waits for the hosts to confirm that they have stopped
 
 Expected = TypeVar("Expected")
+OnProgress = Callable[[Progress], None]
 
 
 def saved() -> tuple[Host, ...]:
@@ -43,7 +44,7 @@ def doctor(
     interface: str | None = None,
     *,
     self_test: bool = False,
-    on_progress: Callable[[Progress], None] = lambda progress: None,
+    on_progress: OnProgress = lambda progress: None,
 ) -> Diagnosis:
     """Check each host and each link. The first two arguments are those of `load`, with the same defaults.
 
@@ -58,18 +59,14 @@ def doctor(
     return _ask(question, Diagnosis, on_progress)
 
 
-def setup(host: Host, on_progress: Callable[[Progress], None]) -> str:
+def setup(host: Host, on_progress: OnProgress) -> str:
     """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread."""
     return _ask(client.SetUp(normalised(host)), client.Installed, on_progress).python
 
 
-def _ask(
-    question: client.Question,
-    expected: type[Expected],
-    on_progress: Callable[[Progress], None] = lambda progress: None,
-) -> Expected:
+def _ask(question: client.Question, expected: type[Expected], tell: OnProgress = lambda _: None) -> Expected:
     def report(response: client.Response) -> None:
         if isinstance(response, Progress):
-            on_progress(response)
+            tell(response)
 
     return shared_connection().ask(question, expected, report, cancel_seconds=_CANCEL_SECONDS)

@@ -30,19 +30,14 @@ class ChatCache:
     edits: Any
     cache: KVCache
 
-    def is_of(self, model: ModelProxy, passage: Passage, edits: object) -> bool:
-        if (model.target, passage) == (self.model.target, self.passage) and edits is self.edits:
-            with contextlib.suppress(ExoError):  # it was freed, or lost with a rank
-                inner(self.cache).examine()
-                return True
-        return False
-
 
 def snapshot(model: ModelProxy, passage: Passage, settings: TurnOptions, last: ChatCache | None) -> ChatCache:
     """A cache of `passage`. It is `last` while that holds, so changes to `chat.cache` can be read back."""
     edits, reuse = settings.generation.get("edits"), settings.generation.get("reuse", True)
-    if last and last.is_of(model, passage, edits):
-        return last
+    if last and (last.model.target, last.passage) == (model.target, passage) and last.edits is edits:
+        with contextlib.suppress(ExoError):  # it was freed, or lost with a rank
+            inner(last.cache).examine()
+            return last
     cache = prefill(model, passage.tokens, packed(edits, passage.seed), reuse, passage.reply_from)
     return ChatCache(model, passage, edits, cache)
 

@@ -32,11 +32,8 @@ def protected(policy: object, keep: object, sinks: object, recent: object) -> tu
                 f"With the policy {policy!r}, keep decides how many recent rows stay. Drop recent=."
             )
         return keep, first, keep - first
-    return (
-        keep,
-        first,
-        _check.whole("recent", (keep - first) // 2 if recent is None else recent, 0, keep - first),
-    )
+    last = (keep - first) // 2 if recent is None else recent
+    return keep, first, _check.whole("recent", last, 0, keep - first)
 
 
 def scores_of(summary: Floats) -> Floats:

@@ -6,19 +6,32 @@ model wrote. Every tag in the result is ours, and no attribute holds the model's
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import groupby
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
+from pygments import lexers, token  # type: ignore[import-untyped]
 
 from exo_jupyter.display.markup import maths
 from exo_jupyter.display.markup.elements import escape, escape_code
-from exo_jupyter.display.markup.highlight import highlight
 
 _BLOCK_RULES = ["blockquote", "code", "fence", "heading", "hr", "lheading", "list", "table"]
 _INLINE_RULES = ["backticks", "emphasis", "entity", "escape", "newline", "strikethrough"]
 _CODE_BLOCK = "margin:0.75em 0;padding:8px 12px;overflow-x:auto;background-color:rgba(128,128,128,0.1)"
+_LONGEST_CODE = 20_000  # characters; some lexers take quadratic time
+_ROLES = (
+    (token.Comment, "comment"),
+    (token.Keyword, "keyword"),
+    (token.Operator.Word, "keyword"),
+    (token.Operator, "operator"),
+    (token.String, "string"),
+    (token.Number, "number"),
+    (token.Name.Builtin, "builtin"),
+    (token.Name.Function, "def"),
+    (token.Name.Class, "def"),
+)
 
 
 def render(text: str) -> str:
@@ -54,3 +67,25 @@ def _formula(token: Token) -> str:
         return f"<code>{escape_code(token.markup)}</code>"
     opener, closer = (r"\[", r"\]") if token.block else (r"\(", r"\)")
     return f"<span>{opener}{escape_code(token.content)}{closer}</span>"
+
+
+@lru_cache(maxsize=64)  # a streaming answer is rendered many times
+def highlight(code: str, language: str) -> str:
+    """`code` in the colours of JupyterLab's editor. Where its variables are missing, the code is plain."""
+    lexer = _lexer(language.lower()) if len(code) <= _LONGEST_CODE else None
+    tokens = list(lexer.get_tokens_unprocessed(code)) if lexer else []
+    if "".join(text for _, _, text in tokens) != code:
+        return escape_code(code)
+    runs = groupby(tokens, lambda each: next((role for kind, role in _ROLES if each[1] in kind), None))
+    return "".join(_coloured("".join(text for _, _, text in run), role) for role, run in runs)
+
+
+def _coloured(text: str, role: str | None) -> str:
+    html = escape_code(text)
+    return f'<span style="color:var(--jp-mirror-editor-{role}-color)">{html}</span>' if role else html
+
+
+@lru_cache(maxsize=64)
+def _lexer(language: str) -> Any:
+    known = any(language in aliases for _, aliases, _, _ in lexers.get_all_lexers(plugins=False))
+    return lexers.find_lexer_class_by_name(language)() if known else None

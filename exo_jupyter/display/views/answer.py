@@ -105,10 +105,10 @@ def _reasoning(answer: ShownAnswer) -> str:
 
 
 def _text(text: str, presentation: Presentation) -> str:
-    from exo_jupyter.display.markup import highlight, markdown  # slow to import; a script needs neither
+    from exo_jupyter.display.markup import markdown  # slow to import, and a script never needs it
 
     if presentation.is_json:
-        return f'<pre style="{PREFORMATTED}">{highlight.highlight(text, "json")}</pre>'
+        return f'<pre style="{PREFORMATTED}">{markdown.highlight(text, "json")}</pre>'
     return verbatim(text) if presentation.raw else markdown.render(text)
 
 

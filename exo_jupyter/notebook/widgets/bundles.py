@@ -1,15 +1,13 @@
 """The widgets' JavaScript and CSS, which are built from widgets/ when the package is."""
 
 import functools
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from exo_jupyter.protocol.build import PACKAGE
 from exo_jupyter.protocol.errors import ExoError
 
 
-@dataclass(frozen=True)
-class Bundle:
+class Bundle(NamedTuple):
     esm: str
     css: str
 

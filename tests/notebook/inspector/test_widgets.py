@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 import exo_jupyter as exo
-from exo_jupyter.notebook.widgets.inspector import hold
+from exo_jupyter.notebook.widgets.inspector import base
 from exo_jupyter.notebook.widgets.inspector.actions import MAX_UNDO
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
 from exo_jupyter.notebook.widgets.inspector.readings import Band, CacheMeter, Focus
@@ -159,7 +159,7 @@ def test_without_a_view_it_does_nothing_and_lets_go(model, monkeypatch):
     del cache
     page.act("evict", 4)  # the output alone keeps it
     assert handles(model) == 2
-    monkeypatch.setattr(hold, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(base, "GRACE_SECONDS", 0)
     page.send("bye")
     eventually(lambda: handles(model) == 0 and page.widget.comm is None)
 

@@ -36,7 +36,7 @@ class ChatWidget(SavedWidget):
     _is_inspecting = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, chat: Chat) -> None:
-        self._esm, self._css = bundle("chat").esm, bundle("chat").css
+        self._esm, self._css = bundle("chat")
         super().__init__()
         self._chat = chat
         self._inspection = ChatInspector(chat, self._place)

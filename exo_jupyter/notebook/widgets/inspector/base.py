@@ -1,18 +1,85 @@
 """What the inspectors of caches and of traces share: hearing from views, and letting go of their subject."""
 
 import base64
+import threading
 import weakref
-from typing import Any, Generic
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import traitlets
 
 from exo_jupyter.display.markup.elements import View, tooltip
 from exo_jupyter.notebook.widgets.bundles import bundle
-from exo_jupyter.notebook.widgets.inspector.hold import Hold, Subject
 from exo_jupyter.notebook.widgets.inspector.pictures import WIDTH
 from exo_jupyter.notebook.widgets.saved_widget import SavedWidget
 from exo_jupyter.notebook.widgets.worker import Worker
 from exo_jupyter.protocol.errors import ExoError
+
+GRACE_SECONDS = 30.0  # a view that is moved, or whose page is reloaded, comes back
+_UNSEEN_SECONDS = 600.0  # a busy kernel hears of no view, and there may be no browser at all
+_MAX_UNSEEN = 8
+
+Subject = TypeVar("Subject")
+
+_lock = threading.RLock()
+_unseen: list["Hold[Any]"] = []  # the oldest first
+
+
+class Hold(Generic[Subject]):
+    """Keeps a widget's subject alive for as long as an output may be showing it, and no longer."""
+
+    def __init__(self, subject: Subject, on_release: Callable[[], None]) -> None:
+        self.get = weakref.ref(subject)
+        self.is_watched = False
+        self._on_release = on_release
+        self._kept: Subject | None = None
+        self._timer: threading.Timer | None = None
+
+    def displayed(self) -> None:
+        """An output has been sent, and a view of it may follow."""
+        with _lock:
+            self._keep(_UNSEEN_SECONDS)
+            _unseen.append(self)
+            if len(_unseen) > _MAX_UNSEEN:
+                _unseen[0].release()
+
+    def seen(self) -> None:
+        self._keep(None)
+
+    def unseen(self) -> None:
+        self._keep(GRACE_SECONDS)
+        self.is_watched = False
+
+    def replace(self, subject: Subject) -> None:
+        with _lock:
+            self.get = weakref.ref(subject)
+            if self._kept is not None:
+                self._kept = subject
+
+    def end(self) -> None:
+        self.is_watched = False
+        self.release()
+
+    def _keep(self, seconds: float | None) -> None:
+        with _lock:
+            self._settle()
+            self._kept, self.is_watched = self.get(), True
+            if seconds is not None:
+                self._timer = threading.Timer(seconds, self.release)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def release(self) -> None:
+        with _lock:
+            self._settle()
+            self._kept = None
+        self._on_release()
+
+    def _settle(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self in _unseen:
+            _unseen.remove(self)
 
 
 class Inspector(SavedWidget, Generic[Subject]):
@@ -27,8 +94,7 @@ class Inspector(SavedWidget, Generic[Subject]):
     gone = traitlets.Unicode().tag(sync=True)  # why the subject cannot be read
 
     def __init__(self, subject: Subject, **traits: object) -> None:
-        built = bundle("inspector")
-        self._esm, self._css = built.esm, built.css
+        self._esm, self._css = bundle("inspector")
         self._worker = Worker(self._guarded_refresh)
         self._hold = Hold(subject, lambda: self._worker.submit(self._released))
         self._was_seen = False
