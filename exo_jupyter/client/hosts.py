@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from exo_jupyter.client.loading import hub_settings
-from exo_jupyter.client.rpc.connection import expect, shared_connection
-from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import normalised, read_hosts
 from exo_jupyter.config.load_options import read_interface
 from exo_jupyter.protocol.checks import Checks
@@ -18,6 +17,7 @@ from exo_jupyter.protocol.messages.rank import Progress
 _CANCEL_SECONDS = 3.0  # how long an interrupt waits for the hosts to confirm that they have stopped
 
 Expected = TypeVar("Expected")
+OnProgress = Callable[[Progress], None]
 
 
 def saved() -> tuple[Host, ...]:
@@ -26,7 +26,7 @@ def saved() -> tuple[Host, ...]:
 
 def add(host: Host) -> tuple[Host, ...]:
     """Save `host`, in place of any entry with its address, and return the list. It connects to nothing."""
-    return _ask(client.AddHost(_one(host)), client.SavedHosts).hosts
+    return _ask(client.AddHost(normalised(host)), client.SavedHosts).hosts
 
 
 def remove(address: str) -> tuple[Host, ...]:
@@ -44,7 +44,7 @@ def doctor(
     interface: str | None = None,
     *,
     self_test: bool = False,
-    on_progress: Callable[[Progress], None] = lambda progress: None,
+    on_progress: OnProgress = lambda progress: None,
 ) -> Diagnosis:
     """Check each host and each link. The first two arguments are those of `load`, with the same defaults.
 
@@ -59,28 +59,14 @@ def doctor(
     return _ask(question, Diagnosis, on_progress)
 
 
-def setup(host: Host, on_progress: Callable[[Progress], None]) -> str:
+def setup(host: Host, on_progress: OnProgress) -> str:
     """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread."""
-    return _ask(client.SetUp(_one(host)), client.Installed, on_progress).python
+    return _ask(client.SetUp(normalised(host)), client.Installed, on_progress).python
 
 
-def _one(host: Host) -> Host:
-    """As `load` would read it: this machine's own name becomes "localhost"."""
-    return normalised(host)
+def _ask(question: client.Question, expected: type[Expected], tell: OnProgress = lambda _: None) -> Expected:
+    def report(response: client.Response) -> None:
+        if isinstance(response, Progress):
+            tell(response)
 
-
-def _ask(
-    question: client.Question,
-    expected: type[Expected],
-    on_progress: Callable[[Progress], None] = lambda progress: None,
-) -> Expected:
-    inbox: Inbox[client.Response] = Inbox()
-    cancel = shared_connection().start(question, inbox.put)
-    try:
-        for response in inbox.follow():
-            if isinstance(response, Progress):
-                on_progress(response)
-        return expect(response, expected)
-    finally:
-        cancel()
-        inbox.wait(timeout=_CANCEL_SECONDS)
+    return shared_connection().ask(question, expected, report, cancel_seconds=_CANCEL_SECONDS)

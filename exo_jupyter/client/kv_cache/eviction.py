@@ -1,4 +1,4 @@
-"""Which rows a cache keeps when it is compressed. Pure."""
+"""Decides which rows a cache keeps when it is compressed. It is pure."""
 
 from typing import Literal, get_args
 
@@ -32,11 +32,8 @@ def protected(policy: object, keep: object, sinks: object, recent: object) -> tu
                 f"With the policy {policy!r}, keep decides how many recent rows stay. Drop recent=."
             )
         return keep, first, keep - first
-    return (
-        keep,
-        first,
-        _check.whole("recent", (keep - first) // 2 if recent is None else recent, 0, keep - first),
-    )
+    last = (keep - first) // 2 if recent is None else recent
+    return keep, first, _check.whole("recent", last, 0, keep - first)
 
 
 def scores_of(summary: Floats) -> Floats:
@@ -46,7 +43,7 @@ def scores_of(summary: Floats) -> Floats:
     return np.where(counts, means, -np.inf).astype(np.float32)
 
 
-def doomed(scores: Floats, keep: int, first: int, last: int) -> NDArray[np.intp]:
+def rows_to_evict(scores: Floats, keep: int, first: int, last: int) -> NDArray[np.intp]:
     """The indices of the rows to evict: those with the lowest `scores`, the older first among equals."""
     candidates = np.arange(first, len(scores) - last)
     return candidates[np.argsort(scores[candidates], kind="stable")[: max(0, len(scores) - keep)]]

@@ -1,11 +1,13 @@
-"""Caches, traces and the logit lens, at a glance."""
+"""Views of caches, traces and the logit lens, for where there is no widget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from numpy.typing import NDArray
 
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.display.markup.elements import (
     BAD,
     GOOD,
@@ -75,15 +77,10 @@ def lost_cache_view(why: str) -> View:
     return framed([heading("Cache", "not held", BAD, ""), alert(why)])
 
 
-def trace_view(
-    pieces: Sequence[str],
-    positions: Sequence[int],
-    logits: Floats,
-    arrays: Mapping[str, Mapping[int, Floats]],
-    edits: int,
-) -> View:
-    rows = [[code("logits"), plain(""), plain(str(logits.shape))]]
-    for site, layers in arrays.items():
+def trace_view(trace: Trace) -> View:
+    pieces, positions, edits = trace.pieces, trace.positions, inner(trace).edit_count
+    rows = [[code("logits"), plain(""), plain(str(trace.logits.shape))]]
+    for site, layers in inner(trace).arrays.items():
         if layers:
             name = site if site == "embedding" else f"{site}[layer]"
             rows.append(
@@ -154,9 +151,11 @@ def _tokens(pieces: Sequence[str], positions: Sequence[int], length: int) -> Vie
     return View(f'<div style="margin-top:6px;font-size:12px">{html}</div>', text.rstrip())
 
 
+def runs_in(numbers: Sequence[int]) -> list[list[int]]:
+    """Ascending numbers, in groups of consecutive ones."""
+    groups = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    return [[number for _, number in run] for _, run in groups]
+
+
 def _spans(numbers: Sequence[int]) -> str:
-    runs = (
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    )
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs)
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs_in(numbers))

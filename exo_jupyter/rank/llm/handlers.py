@@ -10,6 +10,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import (
+    Accepted,
     Converted,
     Generate,
     Logits,
@@ -161,6 +162,8 @@ class PromptHandlers:
         probes = Probes(resolve(work.edits, self._capabilities, range(answer.prompt_tokens), reach))
         reuse = work.reuse and not work.edits
         reply = ReplySender(request, answer)
+        if work.confirm:
+            request.send(Accepted())
         try:
             allocation = await self._kv_cache.open(
                 request,

@@ -1,15 +1,22 @@
-"""Evicting, rewinding and forking from the inspector, and undoing the first two."""
+"""Evicts, rewinds, forks and undoes for the inspector.
 
-from collections.abc import Callable
+Each action reports its effect on the next token, and the Python that repeats it in the notebook's names.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from exo_jupyter.client.kv_cache.cache import KVCache
+from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.kv_cache.cache import KVCache, spare_of
+from exo_jupyter.display.views.internals import runs_in
 from exo_jupyter.notebook.variables import is_name
-from exo_jupyter.notebook.widgets.inspector.predictions import compared, predict
-from exo_jupyter.notebook.widgets.inspector.snippets import expression_for, spelt_positions, unused_name
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.units import counted
@@ -17,6 +24,8 @@ from exo_jupyter.protocol.units import counted
 MAX_UNDO = 8
 
 Outcome = dict[str, Any]
+Prediction = NDArray[np.float64] | str  # logprobs, or why there are none
+_SHOWN = 5
 
 
 class CacheAction(msgspec.Struct, frozen=True):
@@ -39,7 +48,7 @@ class _Step:
 
 
 class UndoableEditor:
-    """It holds no reference to the user's cache."""
+    """Applies the inspector's actions to a cache, and keeps copies for undo, but not the cache itself."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
@@ -53,14 +62,14 @@ class UndoableEditor:
             self._steps.pop().copy.free()
 
     def notice(self, state: Examined) -> None:
-        """An undo would throw away whatever Python has done to the cache since."""
+        """Forget the undo steps if Python has changed the cache since, which an undo would throw away."""
         if self._steps and self._steps[-1].revision != state.revision:
             self.forget()
 
     def apply(self, cache: KVCache, action: CacheAction) -> Outcome:
-        if cache._is_growing:
+        if inner(cache).is_growing:
             raise RequestError("The cache is generating. Wait for the reply to end, or cancel it.")
-        self.notice(state := cache._examine())
+        self.notice(state := inner(cache).examine())
         if state.revision != action.revision:
             raise RequestError("The cache has changed since these tokens were chosen. Look again, and retry.")
         expression = expression_for(cache, self._namespace)
@@ -101,7 +110,7 @@ class UndoableEditor:
             change()
             return self.forget()
         try:
-            copy = cache._spare()
+            copy = spare_of(cache)
         except RequestError as error:
             raise NoRoomToUndo(f"Nothing was changed, since no copy can be kept for undo. {error}") from None
         try:
@@ -109,7 +118,7 @@ class UndoableEditor:
         except BaseException:
             copy.free()
             raise
-        self._steps.append(_Step(title, copy, copy.nbytes, cache._examine().revision))
+        self._steps.append(_Step(title, copy, copy.nbytes, inner(cache).examine().revision))
         if len(self._steps) > MAX_UNDO:
             self._steps.pop(0).copy.free()
         return None
@@ -117,9 +126,9 @@ class UndoableEditor:
     def _undo(self, cache: KVCache, name: str) -> tuple[str, str]:
         if not self._steps:
             raise RequestError("There is nothing to undo.")
-        self._steps[-1].copy._examine()  # if the copy is lost, the cache must stay as it is
+        inner(self._steps[-1].copy).examine()  # if the copy is lost, the cache must stay as it is
         step = self._steps.pop()
-        cache._become(step.copy)
+        inner(cache).become(inner(step.copy))
         kept = unused_name("before", self._namespace)
         back = f"{name} = {kept}  # to go back" if is_name(name) else f"# To go back, carry on with `{kept}`."
         return f"Undone: {step.title.lower()}", f"{kept} = {name}.fork()  # ahead of the change\n{back}"
@@ -142,3 +151,54 @@ def _rewinding(state: Examined, end: int) -> str:
     if end not in state.positions:
         return f"rewind_to({end})"
     return f"rewind({len(state.positions) - state.positions.index(end)})"
+
+
+def predict(cache: KVCache) -> Prediction:
+    try:
+        logits = cache.logits().astype(np.float64)
+    except RequestError as error:
+        return str(error)
+    logprobs: NDArray[np.float64] = logits - np.logaddexp.reduce(logits)
+    return logprobs
+
+
+def compared(cache: KVCache, before: Prediction, after: Prediction) -> dict[str, Any]:
+    """The likeliest tokens of either side, each with both probabilities."""
+    if isinstance(before, str) or isinstance(after, str):
+        return {"tokens": [], "problem": before if isinstance(before, str) else after}
+    likeliest = {int(token) for side in (before, after) for token in np.argsort(-side)[:_SHOWN]}
+    tokens = sorted(likeliest, key=lambda token: -max(before[token], after[token]))
+    possible = np.isfinite(before) & np.isfinite(after)
+    divergence = np.exp(before[possible]) @ (before[possible] - after[possible])
+    return {
+        "tokens": [
+            {"piece": piece, "before": float(np.exp(before[token])), "after": float(np.exp(after[token]))}
+            for token, piece in zip(tokens, inner(cache).model.spell(tokens), strict=True)
+        ],
+        "divergence": max(0.0, float(divergence)),
+    }
+
+
+def expression_for(cache: KVCache, namespace: Mapping[str, Any]) -> str | None:
+    named = {name: value for name, value in dict(namespace).items() if is_name(name) and name[0] != "_"}
+    found = [name for name, value in named.items() if value is cache]
+    for name, value in named.items():
+        if isinstance(value, Chat) and (taken := inner(value).snapshot) and taken.cache is cache:
+            found.append(f"{name}.cache")
+        elif type(value) in (list, tuple):
+            found += [f"{name}[{index}]" for index, each in enumerate(value[:100]) if each is cache]
+    if isinstance(outputs := named.get("Out"), dict):
+        found += [f"Out[{number}]" for number, value in dict(outputs).items() if value is cache]
+    return next(iter(found), None)
+
+
+def unused_name(stem: str, namespace: Mapping[str, Any]) -> str:
+    names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in namespace)
+
+
+def spelt_positions(positions: Sequence[int]) -> str:
+    """Python for a list of ascending positions, with ranges for the long runs."""
+    runs = runs_in(positions)
+    parts = [f"*range({run[0]}, {run[-1] + 1})" if len(run) > 3 else ", ".join(map(str, run)) for run in runs]
+    return parts[0][1:] if len(parts) == 1 and parts[0][0] == "*" else f"[{', '.join(parts)}]"
