@@ -20,7 +20,7 @@ def python_module(module: str, *arguments: str, python: str = sys.executable) ->
     return [python, "-P", "-u", "-m", module, *arguments]
 
 
-def kept(command: Sequence[str], scratch: Path) -> list[str]:
+def under_reaper(command: Sequence[str], scratch: Path) -> list[str]:
     """`command` under a keeper that this process owns. Start it in a new session."""
     return python_module("exo_jupyter.agent.reaper", str(os.getpid()), str(scratch), *command)
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from exo_jupyter.agent.lifeline import Lifeline
-from exo_jupyter.agent.programs import kept, mpi_program, prepare_ranks, python_module
+from exo_jupyter.agent.programs import mpi_program, prepare_ranks, python_module, under_reaper
 from exo_jupyter.agent.reaper import kill_session
 from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.protocol.messages.agent import Exited, RunJob, rank_tag
@@ -47,7 +47,7 @@ class _Kept:
         self._scratch = private_directory()
         direct = rank if request.daemon_arguments is None else None
         self.reaper = subprocess.Popen(
-            kept(command, self._scratch),
+            under_reaper(command, self._scratch),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

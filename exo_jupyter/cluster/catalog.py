@@ -14,11 +14,9 @@ from exo_jupyter.protocol.plans import PlannedHostInfo
 
 
 async def fit_cards(request: FitCards, tenants: Callable[[], list[Tenant]]) -> CatalogInfo:
-    hosts, pool = await asyncio.to_thread(resolve, request.hosts), AgentPool({})
-    try:
+    hosts = await asyncio.to_thread(resolve, request.hosts)
+    async with AgentPool({}) as pool:
         await pool.gather(hosts)
-    finally:
-        await pool.close()
     reports = {host: pool.members[host.address].report for host in hosts if host.address in pool.members}
     present = tenants()
 

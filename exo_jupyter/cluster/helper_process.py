@@ -9,7 +9,7 @@ import msgspec
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.cluster.deployment.log import ModelLog
-from exo_jupyter.cluster.process_tree import OwnedProcess, describe_exit
+from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.messages.helper import MARK
 from exo_jupyter.protocol.messages.rank import Copying, HelperReport, Progress
@@ -45,7 +45,7 @@ async def run_helper(
 
     began = time.time()
     scratch = private_directory()
-    process = OwnedProcess(scratch, on_line)
+    process = ProcessTree(on_line, scratch)
     try:
         (scratch / "request").write_bytes(encode(request))
         process.start(python_module(module, str(scratch / "request")), environment)

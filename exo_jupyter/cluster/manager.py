@@ -58,11 +58,10 @@ class Manager:
 
     async def plan(self, request: MakePlan) -> PlanInfo:
         """What `load` would do now. It starts no rank and fetches no weights."""
-        log, pool = ModelLog(), AgentPool(request.hub_settings)
-        try:
-            preparation = Preparation(
-                request.options, request.hub_settings, log, LoadProgress(log), self._tenants
-            )
+        preparation = Preparation(
+            request.options, request.hub_settings, LoadProgress(ModelLog()), self._tenants
+        )
+        async with AgentPool(request.hub_settings) as pool:
             prepared = await preparation.plan(pool, estimate=True)
             if not prepared.plan.problem:
                 try:
@@ -70,8 +69,6 @@ class Manager:
                 except LoadError as error:  # a disk is too small
                     return msgspec.structs.replace(prepared.info, problem=str(error))
             return prepared.info
-        finally:
-            await pool.close()
 
     async def catalog(self, request: FitCards) -> CatalogInfo:
         async with self._catalogs:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from exo_jupyter.cluster.deployment.log import ModelLog
-from exo_jupyter.cluster.ranks.launchers import MpiProcesses
+from exo_jupyter.cluster.ranks.launchers import MpiLauncher
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportPlan
 
@@ -23,12 +23,12 @@ def test_a_rank_that_only_met_the_loss_of_its_neighbour_is_not_blamed(tmp_path, 
 
     async def verdict():
         pool = SimpleNamespace(members={"localhost": here})
-        processes = MpiProcesses(ranks, pool, ModelLog(), TransportPlan("mpi"), None)
+        launcher = MpiLauncher(ranks, TransportPlan("mpi"), pool, None, ModelLog())
         try:
-            processes.start(b"")
-            assert await processes.end_within(60)
-            return await processes.postmortem(first_lost=1)
+            launcher.start(b"")
+            assert await launcher.end_within(60)
+            return await launcher.postmortem(first_lost=1)
         finally:
-            await processes.stop(gently=False)
+            await launcher.stop(gently=False)
 
     assert asyncio.run(verdict()).rank == blamed

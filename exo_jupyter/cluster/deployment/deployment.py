@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.cluster.deployment.attempt import LaunchAttempt
 from exo_jupyter.cluster.deployment.cache_swap import CacheSwap
 from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
@@ -24,12 +23,15 @@ from exo_jupyter.cluster.weights.transfer_plan import altered_files, changed_fil
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError
 from exo_jupyter.protocol.files import File
+from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.requests import Notice, Output, Work
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.status import ModelInfo, Status
 
 _RETRY_SECONDS = 3  # between attempts that fail: a network may be on its way back
+# For remote hosts to confirm that their processes are gone. One that is cut off ends them by itself.
+_GENTLE_SECONDS, _ABRUPT_SECONDS = 10.0, 1.5
 
 _Lose = Callable[[Loss | LoadError | None], None]  # None: the ranks are stopped on purpose
 
@@ -65,12 +67,16 @@ class Deployment:
         self.suspended_for: Deployment | None = None
         self._make_room = make_room
         self._take_over = take_over
-        self._preparation = Preparation(options, hub_settings, self.log, self.stages, tenants)
+        self._preparation = Preparation(options, hub_settings, self.stages, tenants)
         self._request_log = RequestLog()
         self._swap = CacheSwap()
         self._stopping = asyncio.Lock()  # one restart or suspension at a time
         self._changed = asyncio.Event()  # set and replaced whenever something that `_until` reads changes
-        self._launch: LaunchAttempt | None = None
+        # Of the current launch, each from when it exists until the ranks are gone.
+        self._pool: AgentPool | None = None
+        self._planned: Prepared | None = None
+        self._job: Job | None = None
+        self._shares: Mapping[str, int] = {}  # of each host's spare memory
         self._prepared: Prepared | None = None  # of the last launch that became ready
         self._has_chat_template = False
         self._restarts = Restarts(options.name, options.restarts)
@@ -116,12 +122,12 @@ class Deployment:
 
         Raises LoadError, with the ranks untouched, if it can be seen that something would be lost.
         """
-        launch = self._launch
+        job = self._job
         async with self._stopping:
-            if not self._is_serving(launch):
+            if not self._is_serving(job):
                 return
             try:
-                await self._unless_ended(self._restart(launch))
+                await self._unless_ended(self._restart(job))
             except ExoError as error:
                 self.log.add(message := f"{self.options.name!r} was not restarted. {error}")
                 raise LoadError(message) from None
@@ -129,12 +135,12 @@ class Deployment:
     async def suspend(self, replacement: "Deployment") -> None:
         """Return once its ranks are gone. Raises LoadError, with them untouched, if a cache would be lost."""
         async with self._stopping:
-            if self._is_serving(self._launch) and not self.altered_files():  # else there is no way back
+            if self._is_serving(self._job) and not self.altered_files():  # else there is no way back
                 await self._swap_out()
             self.suspended_for = replacement
             self.log.add("Stopping the ranks, to make room for a replacement.")
             self._stop_ranks()
-        await self._until(lambda: self._launch is None)
+        await self._until(lambda: self._pool is None)
 
     def resume(self) -> None:
         self.suspended_for = None
@@ -161,9 +167,9 @@ class Deployment:
         await asyncio.shield(self._life)
 
     def tenants(self) -> list[Tenant]:
-        if not (self._launch and self._launch.prepared):
+        if not self._planned:
             return []
-        plan, job = self._launch.prepared.plan, self._launch.job
+        plan, job = self._planned.plan, self._job
         held = [rank.memory for rank in job.ranks()] if job else [0] * len(plan.ranks)
         return [
             Tenant(self.options.name, rank.host, rank.memory, memory, plan.spare[rank.host])
@@ -171,13 +177,13 @@ class Deployment:
         ]
 
     def use_spare_memory(self, shares: Mapping[str, int]) -> None:
-        if self._launch:
-            self._launch.use_spare_memory(shares)
+        self._shares = shares
+        if self._job:
+            self._job.use_spare_memory(shares)
 
     def info(self) -> ModelInfo:
-        prepared = (self._launch and self._launch.prepared) or self._prepared
+        prepared, job = self._planned or self._prepared, self._job
         plan = prepared.info if prepared else None
-        job: Job | None = self._launch.job if self._launch else None
         return ModelInfo(
             name=self.options.name,
             id=self.id,
@@ -220,7 +226,7 @@ class Deployment:
         except Exception as error:
             self._decide("failed", self._internal(error))
         assert self.ending
-        self._launch = None
+        self._pool = self._planned = self._job = None
         self.status = self._final_status.result()
         self._request_log.fail(self.ending)
         self._swap.clear()
@@ -238,10 +244,8 @@ class Deployment:
         self._lose = lose
         self.stages.clear()
         self.planned_at = time.monotonic()
-        launch = self._launch = LaunchAttempt(
-            self.options, self._preparation, AgentPool(self.hub_settings), self.log, self.stages
-        )
-        starting = asyncio.create_task(self._start(launch, suspect, lose))
+        pool = self._pool = AgentPool(self.hub_settings)
+        starting = asyncio.create_task(self._start(pool, suspect, lose))
         endings: list[asyncio.Future[Any]] = [lost, self._final_status]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         starting.cancel()
@@ -249,72 +253,77 @@ class Deployment:
         cause = lost.result() if lost.done() else None
         self._request_log.detach(cause.error if isinstance(cause, Loss) else None)
         if cause and not self.ending:
-            self._respond_to(cause, launch)
+            self._respond_to(cause, pool)
         elif not self.ending:
             self._respond_to_request()
         await asyncio.wait([starting])
-        await launch.stop(gently=was_ready and not cause)
-        self._launch = None
+        gently = was_ready and not cause
+        try:
+            if self._job:
+                await self._job.stop(gently=gently)
+        finally:
+            await pool.close((_GENTLE_SECONDS if gently else _ABRUPT_SECONDS) if self._job else 0)
+        self._pool = self._planned = self._job = None
         self._note_change()
         if not was_ready and cause:
             await asyncio.wait([self._final_status], timeout=_RETRY_SECONDS)
         return cause.suspect if isinstance(cause, Loss) else None
 
-    async def _start(self, launch: LaunchAttempt, suspect: str | None, lose: _Lose) -> None:
-        async def make_room() -> None:
-            assert launch.prepared
-            await self._make_room(self, launch.prepared)
-
-        self._request_log.pause()
+    async def _start(self, pool: AgentPool, suspect: str | None, lose: _Lose) -> None:
+        """The steps of a launch: plan, bring the files, make room, start a job, and give it the requests."""
+        requests = self._request_log
+        requests.pause()
         try:
-            await launch.run(self._request_log, suspect, make_room, lose)
-            problems = await self._swap.swap_in(
-                self._request_log.ask, self._request_log.cache_log.untraceable()
-            )
+            prepared = self._planned = await self._preparation.plan_launch(pool, suspect)
+            used = {rank.host for rank in prepared.plan.ranks}
+            wiring = await pool.wire(used, self.options.interface)
+            folders = await self._preparation.supply(pool, prepared)
+            await pool.dismiss(keep=used - {LOCALHOST})
+            await self._make_room(self, prepared)  # only now, so that a mistake costs no running model
+            if exposure := prepared.info.transport.exposure:
+                self.log.add(exposure)
+            job = self._job = Job(self.options, prepared, pool, wiring, self.stages, lose)
+            await job.start(folders)
+            job.serve(requests, self._shares)
+            problems = await self._swap.swap_in(requests.ask, requests.cache_log.untraceable())
             if self.ending or self.suspended_for:  # this task is about to be cancelled
                 return
             self._take_over(self)
         except Exception as error:
             lose(LoadError(str(error)) if isinstance(error, ExoError) else self._internal(error))
         else:
-            assert launch.job
-            self._prepared, self._has_chat_template = launch.prepared, launch.job.has_chat_template
+            self._prepared, self._has_chat_template = prepared, job.has_chat_template
             for cache in filter(problems.__getitem__, problems):
                 why = f"it was set aside and could not be put back ({problems[cache].rstrip('.')})"
-                self._request_log.cache_log.give_up(cache, why)
+                requests.cache_log.give_up(cache, why)
             self._swap.clear()
-            self._request_log.resume(present={cache for cache, problem in problems.items() if not problem})
+            requests.resume(present={cache for cache, problem in problems.items() if not problem})
             self.status = "ready"
             self._restarts.note_ready()
             self.settled.set()
             self._note_change()
 
-    def _is_serving(self, launch: LaunchAttempt | None) -> bool:
-        return self.status == "ready" and launch is self._launch and not (self.ending or self.suspended_for)
+    def _is_serving(self, job: Job | None) -> bool:
+        return self.status == "ready" and job is self._job and not (self.ending or self.suspended_for)
 
-    async def _restart(self, launch: LaunchAttempt | None) -> None:
+    async def _restart(self, job: Job | None) -> None:
         """First takes every step of a launch that needs no rank."""
         assert self._prepared
         require_unaltered(self._prepared.manifest)
-        pool = AgentPool(self.hub_settings)
-        try:
-            prepared = await self._preparation.plan(pool)
-            if prepared.plan.problem:
-                raise LoadError("\n".join([prepared.plan.problem, *map(str, pool.absent.values())]))
+        async with AgentPool(self.hub_settings) as pool:
+            prepared = await self._preparation.plan_launch(pool)
             await self._preparation.supply(pool, prepared)
-        finally:
-            await pool.close()
-        if self._is_serving(launch):  # else a loss has already brought new ranks
+        if self._is_serving(job):  # else a loss has already brought new ranks
             await self._swap_out(prepared.plan.limits.context)
-        if self._is_serving(launch):
+        if self._is_serving(job):
             self._stop_ranks()
 
     async def _swap_out(self, context: int | None = None) -> None:
         """Pause the requests, and set caches aside, for ranks with this context. A refusal undoes both."""
-        launch = self._launch
+        job = self._job
 
         async def ask(work: Work) -> list[Output]:
-            if not self._is_serving(launch):
+            if not self._is_serving(job):
                 raise RankError("The ranks are gone.")
             return await self._request_log.ask(work)
 
@@ -328,15 +337,14 @@ class Deployment:
                     "request that it has. Free some memory, and check its hosts with `%exo doctor`."
                 )
         except BaseException:
-            if self._is_serving(launch):
+            if self._is_serving(job):
                 self._swap.clear()
                 self._request_log.resume()
             raise
 
     def _stop_ranks(self) -> None:
-        self._request_log.detach(
-            None
-        )  # at once: a cache that changed from now on would not have been set aside
+        # At once: a cache that changed from now on would not have been set aside.
+        self._request_log.detach(None)
         self._lose(None)
 
     async def _unless_ended(self, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -358,7 +366,7 @@ class Deployment:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _respond_to(self, cause: Loss | LoadError, launch: LaunchAttempt) -> None:
+    def _respond_to(self, cause: Loss | LoadError, pool: AgentPool) -> None:
         """End the model, or tell its requests that it will be back."""
         error = cause.error if isinstance(cause, Loss) else cause
         final: ExoError | None
@@ -367,7 +375,7 @@ class Deployment:
         elif isinstance(error, RankError):
             final = self._restarts.after_loss(error)
         else:
-            final = self._restarts.after_refusal(error, hosts_absent=launch.hosts_absent)
+            final = self._restarts.after_refusal(error, hosts_absent=bool(pool.absent))
         if final:
             return self._decide("failed", final)
         self.status = "restarting"

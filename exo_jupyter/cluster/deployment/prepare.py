@@ -1,6 +1,7 @@
 """From a user's options to a plan, and from the plan to files on every host."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,8 @@ from functools import partial
 
 import msgspec
 
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.progress import LoadProgress
-from exo_jupyter.cluster.helper_process import run_helper
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
@@ -51,7 +51,6 @@ class Preparation:
         self,
         options: LoadOptions,
         hub_settings: Mapping[str, str],
-        log: ModelLog,
         stages: LoadProgress,
         tenants: Callable[[], list[Tenant]],
     ) -> None:
@@ -59,18 +58,24 @@ class Preparation:
         self._stages = stages
         self._tenants = tenants
         environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        self._helper = partial(run_helper, environment=environment, log=log)
+        self._helper = partial(helper_process.run_helper, environment=environment, log=stages.log)
         self._hosts: list[Host] = []
         self._manifest: Manifest | None = None
         self._facts: ModelFacts | None = None
         self._first: LoadPlan | None = None
 
-    def is_worth_it(self, plan: LoadPlan) -> bool:
-        """Whether a plan for fewer hosts gives users what the first did, or at least a useful context."""
-        assert self._first
-        return not plan.problem and plan.limits.context >= min(
-            self._first.limits.context, CONTEXT_WORTH_A_HOST
-        )
+    async def plan_launch(self, pool: AgentPool, suspect: str | None = None) -> Prepared:
+        """A plan that fits, or else LoadError. It avoids the host `suspect` if the others do well enough."""
+        if suspect and self._first:
+            with contextlib.suppress(LoadError):
+                prepared = await self.plan(pool, shunned=[suspect])
+                useful = min(self._first.limits.context, CONTEXT_WORTH_A_HOST)
+                if not prepared.plan.problem and prepared.plan.limits.context >= useful:
+                    return prepared
+        prepared = await self.plan(pool)
+        if prepared.plan.problem:
+            raise LoadError("\n".join([prepared.plan.problem, *map(str, pool.absent.values())]))
+        return prepared
 
     async def plan(
         self, pool: AgentPool, *, shunned: Collection[str] = (), estimate: bool = False

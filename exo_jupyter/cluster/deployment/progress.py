@@ -9,7 +9,7 @@ from exo_jupyter.protocol.status import ProgressLine
 
 class LoadProgress:
     def __init__(self, log: ModelLog) -> None:
-        self._log = log
+        self.log = log
         self._stages: dict[str, ProgressLine] = {}
         self.watchers: set[Callable[[], None]] = set()
 
@@ -29,6 +29,6 @@ class LoadProgress:
         before = self._stages.get(stage.label)
         self._stages[stage.label] = stage
         if before is None or before.activity != stage.activity:
-            self._log.add(stage.activity if rank is not None else f"{stage.label}: {stage.activity}", rank)
+            self.log.add(stage.activity if rank is not None else f"{stage.label}: {stage.activity}", rank)
         for watcher in list(self.watchers):
             watcher()

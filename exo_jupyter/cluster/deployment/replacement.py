@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.deployment.prepare import Prepared
-from exo_jupyter.cluster.helper_process import run_helper
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.planning.planner import LoadPlan
 from exo_jupyter.protocol.errors import NameInUseError
@@ -55,7 +55,7 @@ async def preflight(newcomer: Deployment, prepared: Prepared) -> None:
         facts.structure.vocab_size,
         newcomer.options.trust_remote_code,
     )
-    await run_helper(
+    await helper_process.run_helper(
         "exo_jupyter.rank.preflight",
         Checked,
         request,

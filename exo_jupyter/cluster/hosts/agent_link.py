@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import os
-import signal
 import socket
 import sys
 from collections import deque
@@ -15,7 +13,7 @@ import msgspec
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.cluster.hosts import slurm, ssh
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError, update_advice
-from exo_jupyter.cluster.process_tree import Child, describe_exit
+from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.hosts import Host, is_local
@@ -42,7 +40,7 @@ class AgentLink:
         self.on_line: Callable[[str], None] = lambda line: None
         self._said: deque[str] = deque(maxlen=30)
         self._greeted = False
-        self._child: Child | None = None
+        self._process = ProcessTree(self._note)  # ssh, the Slurm tunnel, or this machine's agent
         self._writer: asyncio.StreamWriter | None = None
         self._next_beat: asyncio.TimerHandle | None = None
         self._turn = asyncio.Lock()
@@ -58,7 +56,7 @@ class AgentLink:
         with theirs:
             self._reader, self._writer = await asyncio.open_unix_connection(sock=ours, limit=_BUFFER_BYTES)
             try:
-                self._child = Child(command, environment, self._note, channel=theirs.fileno())
+                self._process.start(command, environment, stream=theirs.fileno())
             except FileNotFoundError:
                 if command[0] == sys.executable:
                     problem = f"Jupyter's Python, {sys.executable}, is gone"
@@ -92,25 +90,19 @@ class AgentLink:
 
     async def close(self, patience: float = 0.0) -> None:
         """Give the agent `patience` seconds to end what it runs, and to confirm that by exiting."""
-        child, writer = self._child, self._writer
         if self.host.slurm_job:
             patience = max(patience, slurm.STOP_SECONDS)
         if self._next_beat:
             self._next_beat.cancel()
         try:
-            if child and writer and child.running and patience:
+            if self._writer and self._process.running and patience:
                 with contextlib.suppress(OSError):
-                    writer.write_eof()
-                await child.exits_within(patience)
+                    self._writer.write_eof()
+                await self._process.exits_within(patience)
         finally:
-            if writer:
-                writer.transport.abort()
-            if child:
-                child.close()
-                if child.running:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(child.pid, signal.SIGKILL)  # with srun, a ProxyCommand or a measurement
-                    await child.exits_within(1)
+            if self._writer:
+                self._writer.transport.abort()
+            await self._process.stop()  # with srun, a ProxyCommand or a measurement
 
     def _keep_alive(self) -> None:
         assert self._writer
@@ -133,8 +125,7 @@ class AgentLink:
                 self.host.address, problem, "Check that it is not frozen or overloaded."
             ) from None
         except (EOFError, ConnectionError, asyncio.LimitOverrunError):
-            assert self._child
-            raise self._explain(await self._child.exits_within(0.5)) from None
+            raise self._explain(await self._process.exits_within(0.5)) from None
 
     def _explain(self, code: int | None) -> HostError:
         """Why the conversation ended. `code` is how the process on this machine did."""

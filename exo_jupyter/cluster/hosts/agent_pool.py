@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from exo_jupyter.cluster.hosts.agent_link import AgentLink
 from exo_jupyter.cluster.hosts.errors import (
@@ -54,6 +55,12 @@ class AgentPool:
         self._environment = {**os.environ, **hub_settings, "SSH_CONNECTION": ""}
         self._links: dict[str, AgentLink] = {}
         self._tethers: list[socket.socket] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def gather(self, hosts: Sequence[Host]) -> None:
         """Contact those of `hosts` that are new, all at once."""

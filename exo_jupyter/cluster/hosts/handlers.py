@@ -4,8 +4,8 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.log import ModelLog
-from exo_jupyter.cluster.helper_process import run_helper
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.discovery import discover
 from exo_jupyter.cluster.hosts.doctor import diagnose
@@ -47,7 +47,9 @@ async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
     order = ProvisionRequest(host, build(), tuple({each.python for each in (host, as_saved) if each.python}))
     on_progress(Progress(f"contacting {host.address}"))
     module = "exo_jupyter.cluster.hosts.provision"
-    await run_helper(module, Copied, order, environment=os.environ, log=ModelLog(), on_progress=on_progress)
+    await helper_process.run_helper(
+        module, Copied, order, environment=os.environ, log=ModelLog(), on_progress=on_progress
+    )
     on_progress(Progress("connecting as a load would"))
     pool = AgentPool({})
     try:

@@ -5,6 +5,7 @@ failure, and what the ranks have taken since the last one is worked out from the
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter
@@ -97,13 +98,9 @@ class HostMonitor:
     async def _look(self, hosts: Sequence[Host]) -> None:
         if not hosts:
             return
-        pool = AgentPool({})
-        try:
-            await pool.gather(hosts)
-        except HostError:  # this machine's agent failed; `absent` says why
-            pass
-        finally:
-            await pool.close()
+        async with AgentPool({}) as pool:
+            with contextlib.suppress(HostError):  # this machine's agent failed; `absent` says why
+                await pool.gather(hosts)
         held = self._held()
         for host in hosts:
             found = pool.absent.get(host.address) or pool.members[host.address].report

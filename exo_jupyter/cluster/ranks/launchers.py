@@ -1,4 +1,4 @@
-"""The processes of a job on the `mpi` or `ucx` transport: mpirun here, and a daemon on each other host."""
+"""Launchers start the processes of a job's ranks: directly, or through mpirun for `mpi` and `ucx`."""
 
 import asyncio
 import os
@@ -18,7 +18,7 @@ from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
 from exo_jupyter.cluster.hosts.errors import HostError
-from exo_jupyter.cluster.process_tree import OwnedProcess, describe_exit
+from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.cluster.ranks.watchdog import Verdict
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import LOCALHOST
@@ -27,34 +27,58 @@ from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportName, TransportPlan
 
 EXIT_SECONDS = 2.0
+MPIRUN_VARIABLE = "EXO_JUPYTER_MPIRUN"
+
+_MARK = "exo-daemon-request"
+# What comes before the first option is shell code, which would start the daemon at this machine's path.
+# How many words it has depends on the user's login shell.
+_STUB = (
+    'host=$1; for word; do case "$word" in --*) break;; esac; shift; done; '
+    f'printf "%s\\n" "{_MARK} $host $*"; exec sleep 2147483647\n'
+)
+_NODE = re.compile(r"exo-node-(\d+)")
+_SIGNAL = re.compile(r"process rank (\d+) with PID.*?exited on\s+signal (\d+)", re.DOTALL)
+_STATUS = re.compile(r"Process name: \[\S+,(\d+)\]\s+Exit code:\s+(\d+)")
+_ABORT = "due to process rank"
 
 
-class Processes(ABC):
-    """Whoever makes one must `stop` it.
+class Launcher(ABC):
+    """Starts the processes of one job's ranks, tells why they ended, and stops them. It must be stopped.
 
     Attributes:
-        launcher: What is blamed when no rank is.
+        name: What is blamed when no rank is.
         scratch: A private folder, which the first local process takes over and removes as it ends.
     """
 
-    launcher = "The launcher"
+    name = "The launcher"
 
-    def __init__(self, ranks: Sequence[PlannedRankInfo], pool: AgentPool, log: ModelLog) -> None:
+    def __init__(
+        self,
+        ranks: Sequence[PlannedRankInfo],
+        transport: TransportPlan,
+        pool: AgentPool,
+        wiring: Wiring | None,
+        log: ModelLog,
+    ) -> None:
         self._ranks = ranks
+        self._transport = transport
+        self._wiring = wiring
+        self._began = time.time()
         self._hosts = [rank.host for rank in ranks]
         self._pool = pool
         self._log = log
         self.scratch = private_directory()
-        self._local: list[OwnedProcess] = []
+        self._local: list[ProcessTree] = []
         self._waits: list[asyncio.Task[None]] = []  # each ends with the process that it waits for
         self._ends: list[Verdict] = []  # in the order in which they came
 
     @abstractmethod
-    def start(self, ticket: bytes) -> None: ...
+    def start(self, ticket: bytes) -> None:
+        """Begin to start every rank, each of which is given `ticket` to reach the Manager."""
 
     @abstractmethod
     async def postmortem(self, first_lost: int | None) -> Verdict:
-        """One death brings on all the others. `first_lost` is the rank whose connection closed first."""
+        """Find the one death that brought on the others. `first_lost`'s connection was the first to close."""
 
     async def end_within(self, seconds: float) -> bool:
         """Whether any part has ended by then."""
@@ -73,7 +97,7 @@ class Processes(ABC):
 
         self._waits.append(asyncio.create_task(note()))
 
-    async def _run_locally(self, process: OwnedProcess, rank: int | None) -> Verdict:
+    async def _run_locally(self, process: ProcessTree, rank: int | None) -> Verdict:
         return exit_verdict(rank, await process.exits_within(None))
 
     async def _run_remotely(self, request: RunJob) -> Verdict:
@@ -98,8 +122,8 @@ class Processes(ABC):
         return tuple(rank for rank, each in enumerate(self._hosts) if each == host)
 
 
-class DirectProcesses(Processes):
-    """Every rank is started as it is, under a keeper: here by the Manager, elsewhere by the host's agent."""
+class DirectLauncher(Launcher):
+    """Starts each rank as a process of its own: here itself, and elsewhere through the host's agent."""
 
     def start(self, ticket: bytes) -> None:
         for host in dict.fromkeys(self._hosts):
@@ -117,11 +141,73 @@ class DirectProcesses(Processes):
         return self._ends[0]
 
     def _start_here(self, rank: int, ticket: bytes, scratch: Path) -> None:
-        process = OwnedProcess(scratch, partial(self._log.add_output, rank=rank))
+        process = ProcessTree(partial(self._log.add_output, rank=rank), scratch)
         self._local.append(process)
         environment = prepare_ranks(scratch, ticket, self._ranks[rank].threads, rank)
         process.start(python_module("exo_jupyter.rank"), environment)
         self._wait_for(self._run_locally(process, rank))
+
+
+class MpiLauncher(Launcher):
+    """Starts the ranks through mpirun here. On each other host, the agent starts Open MPI's daemon."""
+
+    name = "mpirun"
+
+    def start(self, ticket: bytes) -> None:
+        scratch = self.scratch
+        mpirun = ProcessTree(lambda line: self._read(line, ticket), scratch)
+        self._local.append(mpirun)
+        pythons = {host: self._pool.members[host].report.python for host in self._hosts}
+        command = mpirun_command(self._hosts, pythons, self._wiring, scratch, self._transport.name)
+        threads = next((rank.threads for rank in self._ranks if rank.host == LOCALHOST), 1)
+        environment = prepare_ranks(scratch, ticket, threads)
+        mpirun.start(confined(command) if self._transport.confined else command, environment)
+        self._wait_for(self._run_locally(mpirun, None))
+
+    async def postmortem(self, first_lost: int | None) -> Verdict:
+        code = None if self._host_lost() else await self._local[0].exits_within(EXIT_SECONDS)
+        # mpirun exits with 0 when it loses a daemon; its host knows why.
+        if (daemons := self._waits[1:]) and not self._host_lost():
+            await asyncio.wait(daemons, timeout=EXIT_SECONDS)
+        if lost := self._host_lost():
+            return lost
+        if code is not None and code < 0:
+            return exit_verdict(None, code)
+        said, remote = self._log.tail(None, self._began), [end for end in self._ends if end.rank is not None]
+        if found := _SIGNAL.search(said):
+            return exit_verdict(int(found[1]), -int(found[2]))
+        if killed := next((end for end in remote if end.kind == "killed"), None):
+            return killed
+        if (found := _STATUS.search(said)) and first_lost in (None, int(found[1])):
+            return exit_verdict(int(found[1]), int(found[2]))
+        # mpirun may have heard first from a rank that aborted because its neighbour was gone.
+        if code is None or found or (first_lost is not None and _ABORT in said):
+            return exit_verdict(first_lost, None) if first_lost is not None else remote[0]
+        return exit_verdict(None, code)
+
+    def _host_lost(self) -> Verdict | None:
+        return next((end for end in self._ends if end.kind == "host lost"), None)
+
+    def _read(self, line: str, ticket: bytes) -> None:
+        if request := daemon_request(line):
+            first, arguments = request
+            run = RunJob(self._ranks_on(self._hosts[first]), ticket, self._ranks[first].threads, arguments)
+            self._wait_for(self._run_remotely(run))
+        else:
+            self._log.add_tagged(with_host_names(line, self._hosts))
+
+
+def make_launcher(
+    ranks: Sequence[PlannedRankInfo],
+    transport: TransportPlan,
+    pool: AgentPool,
+    wiring: Wiring | None,
+    log: ModelLog,
+) -> Launcher:
+    """The launcher that `transport` needs. A single rank has no peers, and so needs no mpirun."""
+    if transport.name == "encrypted" or len(ranks) == 1:
+        return DirectLauncher(ranks, transport, pool, wiring, log)
+    return MpiLauncher(ranks, transport, pool, wiring, log)
 
 
 def exit_verdict(rank: int | None, code: int | None) -> Verdict:
@@ -129,18 +215,6 @@ def exit_verdict(rank: int | None, code: int | None) -> Verdict:
         return Verdict(rank, "ended abruptly")
     hint = ", which is also how the system ends a process when memory runs out" if code == -9 else ""
     return Verdict(rank, describe_exit(code) + hint, "killed" if code < 0 else "ended")
-
-
-MPIRUN_VARIABLE = "EXO_JUPYTER_MPIRUN"
-
-_MARK = "exo-daemon-request"
-# What comes before the first option is shell code, which would start the daemon at this machine's path.
-# How many words it has depends on the user's login shell.
-_STUB = (
-    'host=$1; for word; do case "$word" in --*) break;; esac; shift; done; '
-    f'printf "%s\\n" "{_MARK} $host $*"; exec sleep 2147483647\n'
-)
-_NODE = re.compile(r"exo-node-(\d+)")
 
 
 def mpirun_command(
@@ -210,67 +284,3 @@ def daemon_request(line: str) -> tuple[int, tuple[str, ...]] | None:
 
 def with_host_names(line: str, hosts: Sequence[str]) -> str:
     return _NODE.sub(lambda found: hosts[int(found[1])] if int(found[1]) < len(hosts) else found[0], line)
-
-
-_SIGNAL = re.compile(r"process rank (\d+) with PID.*?exited on\s+signal (\d+)", re.DOTALL)
-_STATUS = re.compile(r"Process name: \[\S+,(\d+)\]\s+Exit code:\s+(\d+)")
-_ABORT = "due to process rank"
-
-
-class MpiProcesses(Processes):
-    launcher = "mpirun"
-
-    def __init__(
-        self,
-        ranks: Sequence[PlannedRankInfo],
-        pool: AgentPool,
-        log: ModelLog,
-        transport: TransportPlan,
-        wiring: Wiring | None,
-    ) -> None:
-        super().__init__(ranks, pool, log)
-        self._transport, self._wiring = transport, wiring
-        self._began = time.time()
-
-    def start(self, ticket: bytes) -> None:
-        scratch = self.scratch
-        mpirun = OwnedProcess(scratch, lambda line: self._read(line, ticket))
-        self._local.append(mpirun)
-        pythons = {host: self._pool.members[host].report.python for host in self._hosts}
-        command = mpirun_command(self._hosts, pythons, self._wiring, scratch, self._transport.name)
-        threads = next((rank.threads for rank in self._ranks if rank.host == LOCALHOST), 1)
-        environment = prepare_ranks(scratch, ticket, threads)
-        mpirun.start(confined(command) if self._transport.confined else command, environment)
-        self._wait_for(self._run_locally(mpirun, None))
-
-    async def postmortem(self, first_lost: int | None) -> Verdict:
-        code = None if self._host_lost() else await self._local[0].exits_within(EXIT_SECONDS)
-        # mpirun exits with 0 when it loses a daemon; its host knows why.
-        if (daemons := self._waits[1:]) and not self._host_lost():
-            await asyncio.wait(daemons, timeout=EXIT_SECONDS)
-        if lost := self._host_lost():
-            return lost
-        if code is not None and code < 0:
-            return exit_verdict(None, code)
-        said, remote = self._log.tail(None, self._began), [end for end in self._ends if end.rank is not None]
-        if found := _SIGNAL.search(said):
-            return exit_verdict(int(found[1]), -int(found[2]))
-        if killed := next((end for end in remote if end.kind == "killed"), None):
-            return killed
-        if (found := _STATUS.search(said)) and first_lost in (None, int(found[1])):
-            return exit_verdict(int(found[1]), int(found[2]))
-        # mpirun may have heard first from a rank that aborted because its neighbour was gone.
-        if code is None or found or (first_lost is not None and _ABORT in said):
-            return exit_verdict(first_lost, None) if first_lost is not None else remote[0]
-        return exit_verdict(None, code)
-
-    def _host_lost(self) -> Verdict | None:
-        return next((end for end in self._ends if end.kind == "host lost"), None)
-
-    def _read(self, line: str, ticket: bytes) -> None:
-        if request := daemon_request(line):
-            first, arguments = request
-            run = RunJob(self._ranks_on(self._hosts[first]), ticket, self._ranks[first].threads, arguments)
-            self._wait_for(self._run_remotely(run))
-        else:
-            self._log.add_tagged(with_host_names(line, self._hosts))

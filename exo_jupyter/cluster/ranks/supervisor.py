@@ -1,23 +1,27 @@
-"""The ranks of one launch, and their supervision."""
+"""A job is the ranks of one launch. This supervises them, from their start to their end."""
 
 import asyncio
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.deployment.prepare import Prepared
+from exo_jupyter.cluster.deployment.progress import LoadProgress
+from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
+from exo_jupyter.cluster.ranks import launchers
 from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.cluster.ranks.credentials import new_credentials
-from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE, DirectProcesses, MpiProcesses, Processes
+from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE
 from exo_jupyter.cluster.ranks.watchdog import TICK_SECONDS, Verdict, Watchdog
 from exo_jupyter.protocol.errors import Failure, LoadError, RankError
 from exo_jupyter.protocol.hosts import LOCALHOST
-from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Sampling, Text
+from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.rank import (
     Assign,
     Heartbeat,
@@ -25,8 +29,8 @@ from exo_jupyter.protocol.messages.rank import (
     Hooks,
     Order,
     OutputBatch,
-    Produced,
     Progress,
+    Rebudget,
     Report,
     Serve,
     ShardReady,
@@ -35,96 +39,107 @@ from exo_jupyter.protocol.messages.rank import (
 )
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.status import RankInfo
-from exo_jupyter.protocol.transports import Place, TransportPlan
+from exo_jupyter.protocol.transports import Endpoint, Place
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
 
 _LAUNCH_VARIABLE = "EXO_JUPYTER_LAUNCH_TIMEOUT"
 _LAUNCH_SECONDS = 60.0
 _LOADING_STEP_SECONDS = 300.0  # a short step_timeout is meant for steps, not for imports and compilation
+_GREETING = Conversation('[{"role": "user", "content": "Hi"}]')
 
 
 @dataclass(frozen=True)
 class Loss:
+    """Why a job has ended, and what its successor should avoid."""
+
     error: RankError
     suspect: str | None = None  # a host that a relaunch should do without, if it can
     culprits: tuple[int, ...] = ()  # requests that would only stall the ranks again
 
 
-@dataclass(frozen=True)
-class JobListener:
-    progress: Callable[[int, Progress | None], None]  # None: that rank has loaded its shard
-    produced: Callable[[Produced], None]
-    hooks: Callable[[int, int], Sequence[HookCode]]  # of a request, for a rank
-    lost: Callable[[Loss], None]  # the first call names the cause
-
-
 class Job:
-    """Whoever makes one must `stop` it."""
+    """One set of a model's ranks: it launches them, gives each its shard, warms them up and supervises them.
+
+    A job is never mended. It reports a loss, and its Deployment, which must `stop` it, starts another.
+    """
 
     def __init__(
         self,
-        ranks: Sequence[PlannedRankInfo],
-        transport: TransportPlan,
+        options: LoadOptions,
+        prepared: Prepared,
         pool: AgentPool,
         wiring: Wiring | None,
-        log: ModelLog,
-        listener: JobListener,
+        progress: LoadProgress,
+        on_loss: Callable[[Loss], None],
     ) -> None:
-        self._ranks = ranks
-        self._transport = transport
-        self._places = places_of(ranks, wiring)
-        self._log = log
-        self._listener = listener
+        """The first call of `on_loss` names the cause."""
+        self._options = options
+        self._prepared = prepared
+        self._ranks = prepared.plan.ranks
+        self._places = places_of(self._ranks, wiring)
+        self._progress, self._log = progress, progress.log
+        self._on_loss = on_loss
         self._began = time.time()
-        self._assignments: Sequence[Assign] = ()
+        self._step_timeout = options.step_timeout
+        self._folders: Mapping[str, str] = {}
         self._hellos: dict[int, Hello] = {}
         self._shards: dict[int, ShardReady] = {}
         self._loaded = asyncio.Event()
-        self._watchdog = Watchdog(len(ranks))
+        self._requests = RequestLog()  # the warm-up's: users' requests wait in their own until it is over
+        self._serving = False
+        self._watchdog = Watchdog(len(self._ranks))
         self._first_lost: int | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._step_timeout = _LOADING_STEP_SECONDS
-        self._processes: Processes = (
-            DirectProcesses(ranks, pool, log)
-            if transport.name == "encrypted" or len(ranks) == 1
-            else MpiProcesses(ranks, pool, log, transport, wiring)
+        self._launcher = launchers.make_launcher(
+            self._ranks, prepared.info.transport, pool, wiring, self._log
         )
-        address = (
-            f"tcp://{wiring.control.addresses[LOCALHOST]}:*"
-            if wiring
-            else f"ipc://{self._processes.scratch}/ranks"
-        )
-        self._channel = ControlSocket(address, self._hear, self._note_disconnect)
-        self.serving = False
+        local = f"ipc://{self._launcher.scratch}/ranks"
+        address = f"tcp://{wiring.control.addresses[LOCALHOST]}:*" if wiring else local
+        self._socket = ControlSocket(address, self._hear, self._note_disconnect)
 
     @property
     def has_chat_template(self) -> bool:
         return 0 in self._shards and self._shards[0].has_chat_template
 
-    async def start(self, assignments: Sequence[Assign], step_timeout: float) -> None:
-        """Return when every rank has loaded its shard. If one never will, the listener is told."""
-        self._assignments, self._step_timeout = assignments, step_timeout
+    async def start(self, folders: Mapping[str, str]) -> None:
+        """Return once the ranks have loaded the model from their hosts' `folders`, and have run a prompt.
+
+        If a rank is lost on the way, this reports it and waits to be cancelled.
+        """
+        self._folders = folders
+        for rank in self._ranks:
+            self._progress.advance(_label(rank), Progress("starting"), rank.rank)
         launch_seconds = _launch_seconds()
-        ticket = replace(self._channel.ticket, transport=self._transport.name, places=self._places)
+        ticket = replace(
+            self._socket.ticket, transport=self._prepared.info.transport.name, places=self._places
+        )
         if ticket.transport == "encrypted" and len({place.host for place in self._places}) > 1:
             ticket = replace(ticket, credentials=new_credentials())
-        self._processes.start(encode(ticket))
+        self._launcher.start(encode(ticket))
         self._watching = asyncio.create_task(self._watch(launch_seconds))
         await self._loaded.wait()
+        await self._warm_up()
 
-    def send(self, order: Order) -> None:
-        self._channel.send(0, order)
+    def serve(self, requests: RequestLog, shares: Mapping[str, int]) -> None:
+        """From now on the ranks work on `requests`, with these shares of their hosts' spare memory."""
+        self._requests, self._serving = requests, True
+        self.use_spare_memory(shares)
+        requests.attach(self._send, self._prepared.plan.limits.context)
+
+    def use_spare_memory(self, shares: Mapping[str, int]) -> None:
+        if self._serving:
+            self._send(Rebudget(self._prepared.plan.rooms(shares)))
 
     async def stop(self, *, gently: bool) -> None:
-        """Ask, then terminate, then kill; or just kill."""
-        self.serving = False
+        """End the ranks: ask, then terminate, then kill; or just kill."""
+        self._serving = False
         if self._watching:
             self._watching.cancel()
         if gently:
-            self.send(Shutdown())
-        await self._processes.stop(gently=gently)
-        self._channel.close()
+            self._send(Shutdown())
+        await self._launcher.stop(gently=gently)
+        self._socket.close()
 
     def ranks(self) -> tuple[RankInfo, ...]:
         return tuple(map(self._rank_info, self._ranks))
@@ -137,6 +152,27 @@ class Job:
         slowest = max(seconds, key=seconds.__getitem__)
         usual = statistics.median(value for rank, value in seconds.items() if rank != slowest)
         return slowest if seconds[slowest] > max(1.5 * usual, usual + 1) else None
+
+    def _send(self, command: Order) -> None:
+        self._socket.send(0, command)
+
+    async def _warm_up(self) -> None:
+        async def failure_of(prompt: Prompt) -> Failure | None:
+            sampling = Sampling(seed=0, temperature=1.0, top_p=0.9)
+            work = Generate(prompt, sampling, max_tokens=2, ignore_eos=True, reuse=False)
+            *_, ending = await self._requests.ask(work)
+            return ending if isinstance(ending, Failure) else None
+
+        self._progress.advance("warm-up", Progress("running a prompt through every rank"))
+        self._requests.attach(self._send, self._prepared.plan.limits.context)
+        failure = await failure_of(_GREETING if self.has_chat_template else Text("Hi"))
+        if failure and self.has_chat_template:
+            # A template that fails, or a context too short for it, leaves the model good for plain text.
+            self._log.add(f"The warm-up could not chat: {failure.message}")
+            failure = await failure_of(Text("Hi"))
+        if failure:
+            raise LoadError(f"The model loaded, but cannot run a prompt. {failure.message}")
+        self._progress.finish("warm-up", "done")
 
     def _rank_info(self, planned: PlannedRankInfo) -> RankInfo:
         rank = planned.rank
@@ -156,7 +192,9 @@ class Job:
             steps=beat.steps,
             compute_seconds=beat.compute_seconds,
             wait_seconds=beat.wait_seconds,
-            stalled_seconds=self._watchdog.stalled_seconds(rank, self._step_timeout) if self.serving else 0.0,
+            stalled_seconds=self._watchdog.stalled_seconds(rank, self._step_timeout)
+            if self._serving
+            else 0.0,
             portion=planned.portion,
         )
 
@@ -166,23 +204,18 @@ class Job:
         match body:
             case OutputBatch(parts):
                 for produced in parts:
-                    self._listener.produced(produced)
+                    self._requests.record(produced)
             case WantHooks(request):
-                self._channel.send(rank, Hooks(tuple(self._listener.hooks(request, rank))))
+                self._socket.send(rank, Hooks(tuple(self._requests.hand_out_hooks(request, rank))))
             case Hello():
                 self._greet(rank, body)
             case Progress():
-                self._listener.progress(rank, body)
+                self._progress.advance(_label(self._ranks[rank]), body, rank)
             case ShardReady():
-                self._shards[rank] = body
-                self._listener.progress(rank, None)
-                if len(self._shards) == len(self._ranks):
-                    shards = (shard for _, shard in sorted(self._shards.items()))
-                    self.send(Serve(tuple(layer for shard in shards for layer in shard.layers)))
-                    self._loaded.set()
+                self._note_shard(self._ranks[rank], body)
             case Failure() if self._first_lost in (None, rank):  # else it only met the loss of another
                 what = "cannot load its shard." if body.kind == "load" else "crashed:"
-                self._listener.lost(Loss(self._error(rank, f"{what} {body.message}")))
+                self._on_loss(Loss(self._error(rank, f"{what} {body.message}")))
 
     def _greet(self, rank: int, hello: Hello) -> None:
         if hello.size != len(self._ranks):
@@ -197,8 +230,35 @@ class Job:
             self._hellos[rank] = hello
             if len(self._hellos) == len(self._ranks):
                 endpoints = tuple(each.endpoint for _, each in sorted(self._hellos.items()))
-                for number, assign in enumerate(self._assignments):
-                    self._channel.send(number, replace(assign, endpoints=endpoints))
+                for planned in self._ranks:
+                    self._socket.send(planned.rank, self._assignment(planned, endpoints))
+
+    def _assignment(self, rank: PlannedRankInfo, endpoints: tuple[Endpoint, ...]) -> Assign:
+        return Assign(
+            folder=self._folders[rank.host],
+            description=self._prepared.facts.description,
+            start=rank.start,
+            stop=rank.stop,
+            engine=rank.engine,
+            threads=rank.threads,
+            dtype=self._options.dtype,
+            trust_remote_code=self._options.trust_remote_code,
+            limits=self._prepared.plan.limits,
+            sampling=self._options.sampling,
+            bits=self._options.bits,
+            portion=rank.portion,
+            endpoints=endpoints,
+        )
+
+    def _note_shard(self, rank: PlannedRankInfo, shard: ShardReady) -> None:
+        self._shards[rank.rank] = shard
+        start, stop = rank.portion.heads if rank.portion else (rank.start, rank.stop)
+        held = f"{'heads' if rank.portion else 'layers'} {start} to {stop - 1}"
+        self._progress.finish(_label(rank), f"{held} on {rank.engine}", rank.rank)
+        if len(self._shards) == len(self._ranks):
+            shards = (each for _, each in sorted(self._shards.items()))
+            self._send(Serve(tuple(layer for each in shards for layer in each.layers)))
+            self._loaded.set()
 
     def _note_disconnect(self, rank: int) -> None:
         if self._first_lost is None:  # mpirun may now end the others, which are not to blame
@@ -206,16 +266,16 @@ class Job:
 
     async def _watch(self, launch_seconds: float) -> None:
         waited = 0.0
-        while not await self._processes.end_within(TICK_SECONDS) and self._first_lost is None:
+        while not await self._launcher.end_within(TICK_SECONDS) and self._first_lost is None:
             waited += TICK_SECONDS
             if len(self._hellos) < len(self._ranks) and waited >= launch_seconds:
                 what = f"started {len(self._hellos)} of {len(self._ranks)} ranks in {launch_seconds:g} s"
                 remedy = f"Run `%exo doctor`; on a very slow machine, raise {_LAUNCH_VARIABLE}"
                 return self._lose(Verdict(None, f"{what}. {remedy}"))
-            patience = self._step_timeout if self.serving else max(self._step_timeout, _LOADING_STEP_SECONDS)
+            patience = self._step_timeout if self._serving else max(self._step_timeout, _LOADING_STEP_SECONDS)
             if verdict := self._watchdog.tick(patience):
                 return self._lose(verdict)
-        return self._lose(await self._processes.postmortem(self._first_lost))
+        return self._lose(await self._launcher.postmortem(self._first_lost))
 
     def _lose(self, verdict: Verdict) -> None:
         rank, what = verdict.rank, verdict.what
@@ -228,23 +288,25 @@ class Job:
         elif rank is not None and verdict.kind == "unheard":
             involved = [self._ranks[each].host for each in (rank, self._watchdog.beats[rank].unheard_rank)]
             what += f" on {involved[1]}: their link is down"
-            if not self.serving:
+            if not self._serving:
                 what += ", or a firewall is in the way. Run `%exo doctor`"
         error = self._error(rank, f"{what}.{self._log.tail(rank, self._began)}")
-        self._listener.lost(
-            Loss(error, next((host for host in involved if host != LOCALHOST), None), culprits)
-        )
+        self._on_loss(Loss(error, next((host for host in involved if host != LOCALHOST), None), culprits))
 
     def _error(self, rank: int | None, what: str) -> RankError:
         if rank is not None:
             return RankError(f"Rank {rank} on {self._ranks[rank].host} {what}", rank, self._ranks[rank].host)
-        return RankError(f"{self._processes.launcher} on {LOCALHOST} {what}", None, LOCALHOST)
+        return RankError(f"{self._launcher.name} on {LOCALHOST} {what}", None, LOCALHOST)
 
 
 def places_of(ranks: Sequence[PlannedRankInfo], wiring: Wiring | None) -> tuple[Place, ...]:
     return tuple(
         Place(rank.host, wiring.data.addresses[rank.host] if wiring else "127.0.0.1") for rank in ranks
     )
+
+
+def _label(rank: PlannedRankInfo) -> str:
+    return f"rank {rank.rank}" if rank.host == LOCALHOST else f"rank {rank.rank} on {rank.host}"
 
 
 def _launch_seconds() -> float:
