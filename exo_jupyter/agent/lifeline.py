@@ -13,9 +13,9 @@ import psutil
 
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.agent import LABEL_BYTES, Tether, Tethered
+from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import FRAME_HEADER
 
-_SILENCE_SECONDS = 10
 _CONNECT_SECONDS = 3
 _TIDY_SECONDS = 0.5
 
@@ -35,6 +35,7 @@ class Lifeline:
         self.broken = threading.Event()
         self.holding = False
         self.remote = remote
+        self._silence = timeouts().silence
         self._tether: socket.socket | None = None
         self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -47,15 +48,16 @@ class Lifeline:
     def tether(self, request: Tether) -> Tethered:
         try:
             link = socket.create_connection((request.address, request.port), _CONNECT_SECONDS)
-            link.settimeout(_SILENCE_SECONDS)
+            link.settimeout(self._silence)
             with link.makefile("rb") as incoming:
                 if len(label := incoming.read(LABEL_BYTES)) < LABEL_BYTES:
                     raise ConnectionError("the connection closed")
         except OSError as error:
             raise LoadError(f"cannot connect to {request.address} ({error.strerror or error})") from None
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        # macOS calls the first TCP_KEEPALIVE. Together they give up after 10 s.
-        for name, value in {"KEEPIDLE": 2, "KEEPALIVE": 2, "KEEPINTVL": 1, "KEEPCNT": 8}.items():
+        # macOS calls the first TCP_KEEPALIVE. Together they give up after `_silence` seconds.
+        probes = max(1, round(self._silence) - 2)
+        for name, value in {"KEEPIDLE": 2, "KEEPALIVE": 2, "KEEPINTVL": 1, "KEEPCNT": probes}.items():
             if option := getattr(socket, f"TCP_{name}", None):
                 link.setsockopt(socket.IPPROTO_TCP, option, value)
         self._tether = link
@@ -83,7 +85,7 @@ class Lifeline:
         data = bytearray()
         while len(data) < count:
             tether = self._tether
-            patience = _SILENCE_SECONDS if self.remote and not tether else None
+            patience = self._silence if self.remote and not tether else None
             # Nothing follows its label on a tether, so it turns readable only as it breaks.
             ready = select.select([0, tether.fileno()] if tether else [0], [], [], patience)[0]
             if tether is not self._tether:

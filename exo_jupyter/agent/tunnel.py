@@ -18,13 +18,12 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from exo_jupyter.agent.programs import python_module
+from exo_jupyter.protocol.timeouts import timeouts
 
 MARK = "exo-jupyter tunnel "
 CANNOT_CONNECT = "it cannot connect back to"
 
 _PIECE_BYTES = 2**16  # only a whole message counts as a sign of life, so each must cross a slow link quickly
-_BEAT_MS, _SILENCE_MS = 2000, 6000  # a silent peer is given up after 8 s, as with ssh
-_CONNECT_MS = 5000
 _STREAM, _LOG = b"s", b"l"  # a message's first byte; with nothing after it, the first is the stream's end
 
 Socket = zmq.Socket[bytes]
@@ -36,7 +35,8 @@ def curve_socket(context: zmq.Context[Socket]) -> tuple[Socket, str]:
     link = context.socket(zmq.DEALER)
     public_key, link.curve_secretkey = zmq.curve_keypair()
     link.curve_publickey = public_key
-    link.heartbeat_ivl, link.heartbeat_timeout = _BEAT_MS, _SILENCE_MS
+    beat = round(1000 * timeouts().connection / 4)  # a silent peer is given up after four, as with ssh
+    link.heartbeat_ivl, link.heartbeat_timeout = beat, 3 * beat
     link.maxmsgsize = 2 * _PIECE_BYTES
     # A full queue would hold up the heartbeats. Requests take turns, so no queue grows beyond one of them.
     link.sndhwm = link.rcvhwm = 0
@@ -96,7 +96,8 @@ def main() -> None:
     if not (port := sys.stdin.readline().strip()):
         return
     link.connect(f"tcp://{address}:{port}")
-    if not events.poll(_CONNECT_MS) or recv_monitor_message(events)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+    answered = events.poll(round(1000 * timeouts().connect))
+    if not answered or recv_monitor_message(events)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
         sys.exit(f"{CANNOT_CONNECT} {address}")
 
     with socket.socket(type=socket.SOCK_DGRAM) as probe:  # it sends nothing

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from exo_jupyter.agent.programs import under_reaper
 from exo_jupyter.agent.reaper import kill_session
+from exo_jupyter.protocol.timeouts import EXIT_SECONDS
 
 _LONGEST_LINE = 2**20
 _LAST_WORDS_SECONDS = 0.3
-_TERMINATE_SECONDS = 2.0
 _KILL_SECONDS = 30.0  # releasing hundreds of gigabytes takes a while
 
 
@@ -78,7 +78,7 @@ class ProcessTree:
             if self._process and (self.running or self._scratch):
                 if gently:
                     self._process.terminate()
-                    await self.exits_within(_TERMINATE_SECONDS)
+                    await self.exits_within(EXIT_SECONDS)
                 deadline = self._loop.time() + _KILL_SECONDS
                 while kill_session(self._process.pid) and self._loop.time() < deadline:  # noqa: ASYNC110
                     await asyncio.sleep(0.01)

@@ -5,6 +5,12 @@ import time
 
 import psutil
 
+from exo_jupyter.protocol.timeouts import SCALE_VARIABLE
+
+# A Manager's environment, for tests that wait out a time-out. A rank may then be silent for 5 s, which
+# leaves room for a heavily loaded machine.
+SHORT_TIMEOUTS = {SCALE_VARIABLE: "0.5"}
+
 
 def eventually(condition, seconds=30):
     """Wait until `condition()` is true, and return it. The limit only guards against a hang."""

@@ -28,8 +28,8 @@ from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.requests import Notice, Output, Work
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.status import ModelInfo, Status
+from exo_jupyter.protocol.timeouts import timeouts
 
-_RETRY_SECONDS = 3  # between attempts that fail: a network may be on its way back
 # For remote hosts to confirm that their processes are gone. One that is cut off ends them by itself.
 _GENTLE_SECONDS, _ABRUPT_SECONDS = 10.0, 1.5
 
@@ -266,7 +266,7 @@ class Deployment:
         self._pool = self._planned = self._job = None
         self._note_change()
         if not was_ready and cause:
-            await asyncio.wait([self._final_status], timeout=_RETRY_SECONDS)
+            await asyncio.wait([self._final_status], timeout=timeouts().retry)
         return cause.suspect if isinstance(cause, Loss) else None
 
     async def _start(self, pool: AgentPool, suspect: str | None, lose: _Lose) -> None:

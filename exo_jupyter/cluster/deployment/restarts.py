@@ -3,10 +3,10 @@
 import time
 
 from exo_jupyter.protocol.errors import LoadError, RankError
+from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.units import counted
 
 _FORGIVEN_SECONDS = 600  # after running this long, a model has all its restarts again
-_ABSENCE_SECONDS = 60  # for a host that the model needs to come back, as after a dropped Wi-Fi connection
 
 
 class Restarts:
@@ -45,7 +45,7 @@ class Restarts:
         """The same for a relaunch that started no ranks. Waiting for a host uses up no restart."""
         what = f"{self.loss}\nIt could not be relaunched. {error}"
         if hosts_absent:
-            return None if time.monotonic() - self._lost_at < _ABSENCE_SECONDS else self._final(what)
+            return None if time.monotonic() - self._lost_at < timeouts().absence else self._final(what)
         return self._use_one(what)
 
     def notice(self) -> str:

@@ -18,9 +18,9 @@ from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.messages.agent import GREETING, Reply, Request
+from exo_jupyter.protocol.timeouts import ANSWER_SECONDS, timeouts
 from exo_jupyter.protocol.wire import FRAME_HEADER, frame, receive_frame
 
-_ANSWER_SECONDS = 30.0
 _BUFFER_BYTES = 2**22
 _KILLED_FIX = "Try again. If nobody ended it, memory may have run out: unload models or close programs."
 
@@ -64,7 +64,7 @@ class AgentLink:
                 raise HostError(address, "this machine has no ssh", "Install OpenSSH's client.") from None
         if not is_local(self.host):
             self._keep_alive()
-        async with self._explained(_ANSWER_SECONDS + (slurm.START_SECONDS if self.host.slurm_job else 0)):
+        async with self._explained(ANSWER_SECONDS + (slurm.START_SECONDS if self.host.slurm_job else 0)):
             await self._reader.readuntil(GREETING.encode())
             found = (await self._reader.readline()).decode(errors="replace").strip()
         self._greeted = True
@@ -75,7 +75,7 @@ class AgentLink:
             raise HostError(address, problem, fix, "versions")
 
     async def ask(
-        self, request: Request, expected: type[Expected], seconds: float | None = _ANSWER_SECONDS
+        self, request: Request, expected: type[Expected], seconds: float | None = ANSWER_SECONDS
     ) -> Expected:
         """Raises HostError if the host is lost, and RefusedError if it refuses."""
         assert self._writer
@@ -108,7 +108,7 @@ class AgentLink:
         assert self._writer
         if not self._writer.is_closing():
             self._writer.write(FRAME_HEADER.pack(0))
-            self._next_beat = asyncio.get_running_loop().call_later(1, self._keep_alive)
+            self._next_beat = asyncio.get_running_loop().call_later(timeouts().keep_alive, self._keep_alive)
 
     def _note(self, line: str) -> None:
         self._said.append(line)

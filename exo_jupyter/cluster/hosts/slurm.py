@@ -11,6 +11,7 @@ from exo_jupyter.agent.programs import python_module
 from exo_jupyter.agent.tunnel import CANNOT_CONNECT
 from exo_jupyter.cluster.hosts.errors import HostError, SlurmError, update_advice
 from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.timeouts import SCALE_VARIABLE
 
 START_SECONDS = 60  # for a step, and for its Python on a busy shared file system
 STOP_SECONDS = 3  # for a step to end by itself: if srun is killed first, Slurm keeps trying to report to it
@@ -22,7 +23,7 @@ _FAILED = "exo-jupyter tunnel failed: "
 _PASSED_ON = re.compile(
     r"SLURM_CONF(_SERVER)?|PATH|HOME|USER|LOGNAME|LANG|LC_\w+|LD_LIBRARY_PATH|XDG_CACHE_HOME"
     r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE)|HF_HOME|HF_HUB_CACHE|HF_MODULES_CACHE|CUDA_HOME|CUDA_PATH"
-    r"|(MLX|NUMBA|OPENBLAS|OMPI_MCA|UCX)_\w+"
+    rf"|(MLX|NUMBA|OPENBLAS|OMPI_MCA|UCX)_\w+|{SCALE_VARIABLE}"
 )
 _STATE = re.compile(r"^\s+JobState=(\w+)", re.MULTILINE)
 _SHARE = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+)(.*)", re.MULTILINE)

@@ -1,5 +1,7 @@
 """Runs a command on a host with the user's own ssh, and says what a failure means."""
 
+import math
+import os
 import platform
 import re
 import shlex
@@ -8,6 +10,7 @@ from collections.abc import Sequence
 
 from exo_jupyter.cluster.hosts.errors import HostError, Part, local_network_fix
 from exo_jupyter.protocol.hosts import LOCALHOST, Host
+from exo_jupyter.protocol.timeouts import SCALE_VARIABLE, timeouts
 
 PRIVATE_ENVIRONMENT = ".local/share/exo-jupyter/env"  # under the remote home; made by `%exo hosts setup`
 _NOT_INSTALLED = "exo-jupyter is not installed"
@@ -15,9 +18,7 @@ _NOT_INSTALLED = "exo-jupyter is not installed"
 # ssh takes the first value of each option, so a host's own ssh_options win over these.
 _OPTIONS = {
     "BatchMode": "yes",  # nobody could answer a prompt
-    "ConnectTimeout": 5,
-    "ServerAliveInterval": 2,  # with the next: a silent host is given up after 8 s
-    "ServerAliveCountMax": 3,
+    "ServerAliveCountMax": 3,  # so a silent host is given up after four of ServerAliveInterval
     "ControlMaster": "no",  # a shared connection would outlive the model; one that exists is still used
     "ClearAllForwardings": "yes",
     "RemoteCommand": "none",
@@ -55,7 +56,11 @@ _FIXES = {
 
 def ssh_command(host: Host, script: str, arguments: Sequence[str] = ()) -> list[str]:
     """Runs `script` in sh on `host`. The host's name and `arguments` stay data on both sides."""
-    options = [word for name, value in _OPTIONS.items() for word in ("-o", f"{name}={value}")]
+    waits = {"ConnectTimeout": timeouts().connect, "ServerAliveInterval": timeouts().connection / 4}
+    settings = _OPTIONS | {name: math.ceil(seconds) for name, seconds in waits.items()}
+    if scale := os.environ.get(SCALE_VARIABLE):
+        script = f"export {SCALE_VARIABLE}={float(scale)}; {script}"
+    options = [word for name, value in settings.items() for word in ("-o", f"{name}={value}")]
     remote = "exec " + shlex.join(["sh", "-c", script, "sh", *arguments])
     return ["ssh", *host.ssh_options, "-T", "-x", *options, "--", host.address, remote]
 

@@ -24,9 +24,9 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.messages.agent import Exited, RunJob
 from exo_jupyter.protocol.plans import PlannedRankInfo
+from exo_jupyter.protocol.timeouts import EXIT_SECONDS
 from exo_jupyter.protocol.transports import TransportName, TransportPlan
 
-EXIT_SECONDS = 2.0
 MPIRUN_VARIABLE = "EXO_JUPYTER_MPIRUN"
 
 _MARK = "exo-daemon-request"

@@ -17,7 +17,7 @@ from exo_jupyter.cluster.ranks import launchers
 from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.cluster.ranks.credentials import new_credentials
 from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE
-from exo_jupyter.cluster.ranks.watchdog import TICK_SECONDS, Verdict, Watchdog
+from exo_jupyter.cluster.ranks.watchdog import Verdict, Watchdog
 from exo_jupyter.protocol.errors import Failure, LoadError, RankError
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Sampling, Text
@@ -39,12 +39,12 @@ from exo_jupyter.protocol.messages.rank import (
 )
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.status import RankInfo
+from exo_jupyter.protocol.timeouts import LAUNCH_SECONDS
 from exo_jupyter.protocol.transports import Endpoint, Place
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
 
 _LAUNCH_VARIABLE = "EXO_JUPYTER_LAUNCH_TIMEOUT"
-_LAUNCH_SECONDS = 60.0
 _LOADING_STEP_SECONDS = 300.0  # a short step_timeout is meant for steps, not for imports and compilation
 _GREETING = Conversation('[{"role": "user", "content": "Hi"}]')
 
@@ -265,9 +265,9 @@ class Job:
             self._first_lost = rank
 
     async def _watch(self, launch_seconds: float) -> None:
-        waited = 0.0
-        while not await self._launcher.end_within(TICK_SECONDS) and self._first_lost is None:
-            waited += TICK_SECONDS
+        waited, tick = 0.0, self._watchdog.tick_seconds
+        while not await self._launcher.end_within(tick) and self._first_lost is None:
+            waited += tick
             if len(self._hellos) < len(self._ranks) and waited >= launch_seconds:
                 what = f"started {len(self._hellos)} of {len(self._ranks)} ranks in {launch_seconds:g} s"
                 remedy = f"Run `%exo doctor`; on a very slow machine, raise {_LAUNCH_VARIABLE}"
@@ -312,6 +312,6 @@ def _label(rank: PlannedRankInfo) -> str:
 def _launch_seconds() -> float:
     setting = os.environ.get(_LAUNCH_VARIABLE)
     try:
-        return float(setting or _LAUNCH_SECONDS)
+        return float(setting or LAUNCH_SECONDS)
     except ValueError:
         raise LoadError(f"{_LAUNCH_VARIABLE} is {setting!r}. Set it to a number of seconds.") from None

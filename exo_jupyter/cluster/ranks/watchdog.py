@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from exo_jupyter.protocol.messages.rank import Heartbeat
+from exo_jupyter.protocol.timeouts import timeouts
 
-TICK_SECONDS = 0.5
-SILENCE_SECONDS = 10
 _SHOWN_AFTER_SECONDS = 10
 
 
@@ -20,6 +19,7 @@ class Verdict:
 class Watchdog:
     def __init__(self, size: int) -> None:
         self._size = size
+        self.tick_seconds, self._silence = timeouts().heartbeat, timeouts().silence
         self._since_newcomer = 0.0
         self.beats: dict[int, Heartbeat] = {}  # by rank, from its first sign of life
         self._silent: dict[int, float] = {}  # seconds
@@ -41,37 +41,35 @@ class Watchdog:
         return stuck if stuck >= min(_SHOWN_AFTER_SECONDS, step_timeout / 2) else 0.0
 
     def tick(self, step_timeout: float) -> Verdict | None:
+        """Let `tick_seconds` pass. Returns why the job must end, if it must."""
+        tick, silence = self.tick_seconds, self._silence
         for rank, beat in self.beats.items():
-            self._silent[rank] += TICK_SECONDS
-            self._stuck[rank] = self._stuck.get(rank, 0.0) + TICK_SECONDS if beat.busy else 0.0
+            self._silent[rank] += tick
+            self._stuck[rank] = self._stuck.get(rank, 0.0) + tick if beat.busy else 0.0
         beats = self.beats.values()
         waiting = any(beat.expecting for beat in beats) and not any(beat.busy for beat in beats)
-        self._all_waiting = self._all_waiting + TICK_SECONDS if waiting else 0.0
+        self._all_waiting = self._all_waiting + tick if waiting else 0.0
 
-        self._since_newcomer += TICK_SECONDS
-        if 0 < len(self.beats) < self._size and self._since_newcomer > SILENCE_SECONDS + 1:
+        self._since_newcomer += tick
+        if 0 < len(self.beats) < self._size and self._since_newcomer > silence + 2 * tick:
             late = min(set(range(self._size)) - self.beats.keys())
-            return Verdict(
-                late, f"has not started {SILENCE_SECONDS} s after the others: it is frozen or cut off"
-            )
+            return Verdict(late, f"has not started {silence:g} s after the others: it is frozen or cut off")
         for rank, silent in sorted(self._silent.items(), key=lambda item: -item[1]):
-            if silent > SILENCE_SECONDS:
-                return Verdict(
-                    rank, f"has sent no heartbeat for {SILENCE_SECONDS} s: it is frozen or cut off"
-                )
+            if silent > silence:
+                return Verdict(rank, f"has sent no heartbeat for {silence:g} s: it is frozen or cut off")
         # A rank that has fallen silent is not known to be stuck, and will be named soon.
-        if any(silent > 4 * TICK_SECONDS for silent in self._silent.values()):
+        if any(silent > 4 * tick for silent in self._silent.values()):
             return None
         for rank, beat in self.beats.items():
-            if beat.unheard_seconds > SILENCE_SECONDS:
-                what = f"has heard nothing for {SILENCE_SECONDS} s from rank {beat.unheard_rank}"
+            if beat.unheard_seconds > silence:
+                what = f"has heard nothing for {silence:g} s from rank {beat.unheard_rank}"
                 return Verdict(rank, what, "unheard")
         for rank, stuck in self._stuck.items():
-            if stuck > step_timeout + TICK_SECONDS:
+            if stuck > step_timeout + tick:
                 what = (
                     f"stalled: one step took over {step_timeout:g} s. If that is normal, raise step_timeout"
                 )
                 return Verdict(rank, what, "stalled")
-        if self._all_waiting > max(step_timeout, 2 * SILENCE_SECONDS):
+        if self._all_waiting > max(step_timeout, 2 * silence):
             return Verdict(None, "stopped delivering messages between the ranks")
         return None

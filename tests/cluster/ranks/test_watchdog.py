@@ -1,16 +1,17 @@
-from exo_jupyter.cluster.ranks.watchdog import TICK_SECONDS, Watchdog
+from exo_jupyter.cluster.ranks.watchdog import Watchdog
 from exo_jupyter.protocol.messages.rank import Heartbeat
+from tests.support.processes import SHORT_TIMEOUTS
 
 
 def watch(seconds, beats, step_timeout=30, watchdog=None):
     """`beats(t)` gives each rank's heartbeat, or None for silence. Returns the first verdict and its time."""
     watchdog = watchdog or Watchdog(2)
-    for tick in range(int(seconds / TICK_SECONDS)):
-        for rank, beat in enumerate(beats(tick * TICK_SECONDS)):
+    for tick in range(int(seconds / watchdog.tick_seconds)):
+        for rank, beat in enumerate(beats(tick * watchdog.tick_seconds)):
             if beat:
                 watchdog.hear(rank, beat)
         if verdict := watchdog.tick(step_timeout):
-            return verdict, tick * TICK_SECONDS
+            return verdict, tick * watchdog.tick_seconds
     return None, None
 
 
@@ -26,7 +27,7 @@ def test_a_silent_rank_is_named_even_if_it_was_busy():
     verdict, when = watch(
         60, lambda t: [Heartbeat(), Heartbeat(busy=True) if t < 1 else None], step_timeout=5
     )
-    assert (verdict.rank, "frozen" in verdict.what) == (1, True)
+    assert (verdict.rank, "for 10 s: it is frozen" in verdict.what) == (1, True)
     assert 10 <= when <= 12
 
 
@@ -54,3 +55,10 @@ def test_a_rank_that_never_starts_is_named_once_another_has():
 def test_a_broken_link_between_two_living_ranks_is_named():
     verdict, _ = watch(60, lambda t: [Heartbeat(), Heartbeat(unheard_seconds=t)])
     assert (verdict.rank, verdict.kind) == (1, "unheard")
+
+
+def test_a_scaled_time_out_is_the_one_that_is_kept_and_stated(monkeypatch):
+    for name, value in SHORT_TIMEOUTS.items():
+        monkeypatch.setenv(name, value)
+    verdict, when = watch(60, lambda t: [Heartbeat(), None if t else Heartbeat()])
+    assert ("no heartbeat for 5 s" in verdict.what, when) == (True, 5)
