@@ -18,8 +18,6 @@ from exo_jupyter.protocol.model_spec import (
 from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
 from exo_jupyter.protocol.wire import Message, Record
 
-HEARTBEAT_SECONDS = 0.5
-
 
 class Ticket(Record, frozen=True):
     """What a rank needs to reach its Manager and its peers. It is in a 0600 file, on no command line."""

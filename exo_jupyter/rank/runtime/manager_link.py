@@ -10,7 +10,6 @@ import zmq
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.messages.rank import (
-    HEARTBEAT_SECONDS,
     Heartbeat,
     Hello,
     Hooks,
@@ -22,6 +21,7 @@ from exo_jupyter.protocol.messages.rank import (
     Ticket,
     WantHooks,
 )
+from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.runtime.vitals import Vitals
 
@@ -78,7 +78,7 @@ class ManagerLink:
             socket.connect(self._ticket.address)
             while os.getppid() == launcher:
                 socket.send(encode(Report(self._rank, vitals.heartbeat())))
-                if manager_gone.poll(int(HEARTBEAT_SECONDS * 1000)):
+                if manager_gone.poll(int(timeouts().heartbeat * 1000)):
                     break
         finally:
             os._exit(1)  # the main thread may be deep in a kernel or in MPI

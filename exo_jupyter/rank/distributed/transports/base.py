@@ -10,11 +10,12 @@ from enum import IntEnum
 
 from exo_jupyter.engines.base import PreparedSum
 from exo_jupyter.protocol.model_spec import Strategy
+from exo_jupyter.protocol.timeouts import timeouts
 
 Payload = bytes | memoryview
 
 SPIN_SECONDS = 0.0002  # a wait does not sleep before this: waking costs about 0.1 ms in a virtual machine
-PING_SECONDS = 0.5
+PING_SECONDS = timeouts().heartbeat
 _PUMP_SECONDS = 0.002
 
 
