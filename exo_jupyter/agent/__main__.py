@@ -66,7 +66,8 @@ def main() -> None:
     # A remote host cannot be woken for the next request, so it stays awake even while its ranks idle.
     wakefulness = awake() if lifeline.remote else contextlib.nullcontext()
     with wakefulness, contextlib.suppress(EOFError, BrokenPipeError):
-        replies.write(f"\n{GREETING}{build()}\n".encode())
+        # Only a remote host's build is compared, and finding it reads every source file.
+        replies.write(f"\n{GREETING}{build() if lifeline.remote else ''}\n".encode())
         replies.flush()
         while True:
             request = decoder.decode(lifeline.receive())

@@ -18,10 +18,10 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from exo_jupyter.agent.programs import python_module
+from exo_jupyter.protocol.messages.agent import CANNOT_CONNECT
 from exo_jupyter.protocol.timeouts import timeouts
 
 MARK = "exo-jupyter tunnel "
-CANNOT_CONNECT = "it cannot connect back to"
 
 _PIECE_BYTES = 2**16  # only a whole message counts as a sign of life, so each must cross a slow link quickly
 _STREAM, _LOG = b"s", b"l"  # a message's first byte; with nothing after it, the first is the stream's end

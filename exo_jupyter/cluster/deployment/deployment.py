@@ -19,7 +19,7 @@ from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.deployment.restarts import Restarts
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.ranks.supervisor import Job, Loss
-from exo_jupyter.cluster.weights.transfer_plan import altered_files, changed_files, require_unaltered
+from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, require_unaltered
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError
 from exo_jupyter.protocol.files import File

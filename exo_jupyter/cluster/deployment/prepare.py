@@ -17,6 +17,7 @@ from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
+from exo_jupyter.cluster.weights.local_folder import folder_manifest
 from exo_jupyter.cluster.weights.revisions import remember
 from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, deliveries
 from exo_jupyter.cluster.weights.verify import verify_copies
@@ -176,8 +177,11 @@ class Preparation:
         if self._manifest is None:
             on_progress = partial(self._stages.advance, "model")
             on_progress(Progress("looking for its files"))
-            module = "exo_jupyter.cluster.weights.fetch"
-            self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
+            if self._options.is_folder:
+                self._manifest = await asyncio.to_thread(folder_manifest, self._options)
+            else:
+                module = "exo_jupyter.cluster.weights.fetch"
+                self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
         revision = self._manifest.revision
         self._stages.finish("model", f"revision {revision[:8]}" if revision else "a folder")
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.agent.programs import python_module
-from exo_jupyter.agent.tunnel import CANNOT_CONNECT
 from exo_jupyter.cluster.hosts.errors import HostError, SlurmError, update_advice
 from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.messages.agent import CANNOT_CONNECT
 from exo_jupyter.protocol.timeouts import SCALE_VARIABLE
 
 START_SECONDS = 60  # for a step, and for its Python on a busy shared file system

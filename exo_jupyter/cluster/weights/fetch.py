@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from exo_jupyter.agent.model_store import repository_cache
 from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, outline_folder
 from exo_jupyter.cluster.weights.revisions import known_commits
-from exo_jupyter.config.conversions import ADAPTER_CONFIG, refuse_lfs_pointer
+from exo_jupyter.config.conversions import ADAPTER_CONFIG
 from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, read_json
@@ -20,8 +20,6 @@ from exo_jupyter.protocol.messages.helper import serve
 
 def fetch(options: LoadOptions) -> Manifest:
     """What is cached is used without asking the Hub, unless a revision is named that may have moved."""
-    if options.is_folder:
-        return _folder(options)
     manifest = _cached(options)
     if manifest and options.revision in (None, manifest.revision):
         assert manifest.revision
@@ -38,15 +36,6 @@ def fetch(options: LoadOptions) -> Manifest:
             raise
         print(f"Using the cached copy of {options.revision}. {error}")
         return manifest
-
-
-def _folder(options: LoadOptions) -> Manifest:
-    folder, trusted = Path(options.source), options.trust_remote_code
-    files = files_in(folder, with_code=trusted, with_data=trusted)
-    for file in files:
-        with contextlib.suppress(OSError):  # whoever needs an unreadable file names it
-            refuse_lfs_pointer(folder / file.name)
-    return Manifest(options.source, None, options.source, tuple(files))
 
 
 def _cached(options: LoadOptions) -> Manifest | None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.transfer_plan import hash_seconds, require_unaltered
+from exo_jupyter.cluster.weights.local_folder import require_unaltered
+from exo_jupyter.cluster.weights.transfer_plan import hash_seconds
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.messages.agent import Digest, Hash, Stock, TakeStock, Verify

@@ -1,6 +1,6 @@
 """Messages between the Jupyter machine and a host's agent, as frames on the agent's standard streams.
 
-The agent first prints GREETING and its build on a line, since a login script may have printed anything.
+The agent first prints GREETING, with its build if it is remote, since a login script may print anything.
 It then answers each request once, in order. An empty frame only shows that the sender is still there.
 """
 
@@ -10,6 +10,7 @@ from exo_jupyter.protocol.model_spec import EngineName
 from exo_jupyter.protocol.wire import Message, Record
 
 GREETING = "exo-jupyter agent "
+CANNOT_CONNECT = "it cannot connect back to"  # from a Slurm node's end of the tunnel
 LABEL_BYTES = 16  # of a tether's label
 TICKET_VARIABLE = "EXO_JUPYTER_TICKET"  # the path of a rank's ticket
 RANK_VARIABLE = "EXO_JUPYTER_RANK"  # its number, unless mpirun started it

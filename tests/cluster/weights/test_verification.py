@@ -15,7 +15,7 @@ from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
-from exo_jupyter.cluster.weights.fetch import fetch
+from exo_jupyter.cluster.weights.local_folder import folder_manifest
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.files import File, Manifest
@@ -31,7 +31,7 @@ def own_cache(tmp_path, monkeypatch):
 
 def elsewhere(folder):
     """The folder's manifest, under a path at which this host has nothing."""
-    manifest = fetch(load_options({"source": folder}))
+    manifest = folder_manifest(load_options({"source": folder}))
     return Manifest(f"{folder}-elsewhere", None, f"{folder}-elsewhere", manifest.files)
 
 
@@ -56,7 +56,7 @@ def test_a_copy_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
 
 def test_a_hosts_own_folder_that_differs_is_named_and_left_alone(tmp_path):
     folder = checkpoints.write_random(tmp_path / "model", layers=1)
-    manifest, right = fetch(load_options({"source": folder})), checksums.sha256(folder / WEIGHTS)
+    manifest, right = folder_manifest(load_options({"source": folder})), checksums.sha256(folder / WEIGHTS)
     (file,) = (file for file in manifest.files if file.is_weights)
     checkpoints.damage(folder / WEIGHTS)
     with pytest.raises(exo.LoadError, match=r"model\.safetensors differs from the Jupyter machine's"):
