@@ -15,7 +15,8 @@ from safetensors.numpy import save_file
 import exo_jupyter as exo
 from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.cluster.weights.fetch import fetch
-from exo_jupyter.cluster.weights.transfer_plan import changed_files, deliveries
+from exo_jupyter.cluster.weights.local_folder import changed_files, folder_manifest
+from exo_jupyter.cluster.weights.transfer_plan import deliveries
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.config.model_files import names_in, select
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
@@ -46,7 +47,8 @@ def present(*names):
 
 
 def manifest_of(source, **options):
-    return fetch(load_options({"source": source} | options))
+    given = load_options({"source": source} | options)
+    return folder_manifest(given) if given.is_folder else fetch(given)
 
 
 @pytest.mark.parametrize(
