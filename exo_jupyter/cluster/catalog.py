@@ -29,8 +29,9 @@ async def fit_cards(request: FitCards, tenants: Callable[[], list[Tenant]]) -> C
     cards = sorted(request.cards, key=lambda card: (card.bytes or 0, card.name))
     free = usable("")
     reached = [
-        PlannedHostInfo(h.address, each.total_memory, free[h.address], 0) for h, each in reports.items()
+        PlannedHostInfo(host=h.address, total_memory=each.total_memory, usable_memory=free[h.address])
+        for h, each in reports.items()
     ]
-    absent = [PlannedHostInfo(host, 0, 0, 0, f"{e.problem}. {e.fix}") for host, e in pool.absent.items()]
+    absent = [PlannedHostInfo(host=host, left_out=f"{e.problem}. {e.fix}") for host, e in pool.absent.items()]
     fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
     return CatalogInfo(fits, (*reached, *absent), request.problems)

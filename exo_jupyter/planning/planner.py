@@ -109,14 +109,29 @@ class _Planner:
             host = slot.machine.host
             ranks.append(
                 PlannedRankInfo(
-                    rank, host, start, stop, slot.engine, slot.threads, weights, cache, memory, portion
+                    rank=rank,
+                    host=host,
+                    start=start,
+                    stop=stop,
+                    engine=slot.engine,
+                    threads=slot.threads,
+                    weight_bytes=weights,
+                    cache_bytes=cache,
+                    memory=memory,
+                    portion=portion,
                 )
             )
             budgets.append(CacheBudget(cache, caches))
         vocab_size, seconds = self._facts.structure.vocab_size, costs.latency(shards)
         return LoadPlan(
             tuple(ranks),
-            Limits(context, vocab_size, costs.chunk, tuple(budgets), self._options.strategy),
+            Limits(
+                context=context,
+                vocab_size=vocab_size,
+                chunk=costs.chunk,
+                budgets=tuple(budgets),
+                strategy=self._options.strategy,
+            ),
             spare,
             1 / seconds if seconds else 0.0,
             problem,

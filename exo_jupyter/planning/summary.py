@@ -25,9 +25,15 @@ def summarise(
         planned = sum(rank.memory for rank in plan.ranks if rank.host == machine.host)
         reason = "" if planned else _why_unused(machine, facts, plan)
         hosts.append(
-            PlannedHostInfo(machine.host, machine.total_memory, machine.usable_memory, planned, reason)
+            PlannedHostInfo(
+                host=machine.host,
+                total_memory=machine.total_memory,
+                usable_memory=machine.usable_memory,
+                planned_memory=planned,
+                left_out=reason,
+            )
         )
-    hosts += [PlannedHostInfo(host, 0, 0, 0, reason) for host, reason in absent.items()]
+    hosts += [PlannedHostInfo(host=host, left_out=reason) for host, reason in absent.items()]
     return PlanInfo(
         model_type=facts.description.model_type,
         n_layers=facts.structure.n_layers,

@@ -20,9 +20,9 @@ class PlannedRankInfo(Record, frozen=True):
 
 class PlannedHostInfo(Record, frozen=True):
     host: str
-    total_memory: int  # 0 if it could not be reached
-    usable_memory: int
-    planned_memory: int
+    total_memory: int = 0  # 0 if it could not be reached
+    usable_memory: int = 0
+    planned_memory: int = 0
     left_out: str = ""  # why it holds no layers
 
 

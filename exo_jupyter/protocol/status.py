@@ -56,7 +56,7 @@ class RequestInfo(Record, frozen=True):
     max_tokens: int | None
 
 
-class ModelInfo(Record, frozen=True):
+class ModelInfo(Record, frozen=True, kw_only=True):
     """While a model loads, what is not known yet is 0, empty or None."""
 
     name: str
@@ -90,7 +90,7 @@ class ModelInfo(Record, frozen=True):
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
 
 
-class HostInfo(Record, frozen=True):
+class HostInfo(Record, frozen=True, kw_only=True):
     """Sizes are in bytes. What is not known is 0 or empty."""
 
     host: str

@@ -18,7 +18,20 @@ def test_a_rank_that_only_met_the_loss_of_its_neighbour_is_not_blamed(tmp_path, 
     mpirun.write_text(f"#!/bin/sh\necho {said}; exit 14\n")
     mpirun.chmod(0o755)
     monkeypatch.setenv("EXO_JUPYTER_MPIRUN", str(mpirun))
-    ranks = [PlannedRankInfo(rank, "localhost", rank, rank + 1, "cpu", 1, 0, 0, 0) for rank in range(2)]
+    ranks = [
+        PlannedRankInfo(
+            rank=rank,
+            host="localhost",
+            start=rank,
+            stop=rank + 1,
+            engine="cpu",
+            threads=1,
+            weight_bytes=0,
+            cache_bytes=0,
+            memory=0,
+        )
+        for rank in range(2)
+    ]
     here = SimpleNamespace(report=SimpleNamespace(python=sys.executable))
 
     async def verdict():

@@ -52,7 +52,10 @@ def options(**given):
 def plan(facts, hosts=None, **given):
     """`hosts` maps names to usable memory and speed, in GB and GB/s."""
     hosts = hosts or {"a": (1000, 10)}
-    machines = [HostOffer(name, 0, int(usable * GB)) for name, (usable, _) in hosts.items()]
+    machines = [
+        HostOffer(host=name, total_memory=0, usable_memory=int(usable * GB))
+        for name, (usable, _) in hosts.items()
+    ]
     slots, _ = arrange(options(**given), machines, facts)
     measured = [
         RankSlot(s.machine, s.engine, s.threads, s.sharers, hosts[s.machine.host][1] * GB) for s in slots
@@ -189,7 +192,10 @@ def test_what_cannot_be_right_is_refused(given, message):
 
 
 def test_seats_follow_slots_and_each_hosts_hardware():
-    machines = [HostOffer("mac", 0, 0, cores=8, gpu=True), HostOffer("box", 0, 0, cores=12, slots=3)]
+    machines = [
+        HostOffer(host="mac", total_memory=0, usable_memory=0, cores=8, gpu=True),
+        HostOffer(host="box", total_memory=0, usable_memory=0, cores=12, slots=3),
+    ]
 
     def slots(facts, **given):
         return [
@@ -204,7 +210,7 @@ def test_seats_follow_slots_and_each_hosts_hardware():
     assert slots(wrong_on_mlx) == [("mac", "cpu", 8), ("box", "cpu", 12)]
     with pytest.raises(LoadError, match=r"passes over hidden_act.*engine='cpu'"):
         slots(wrong_on_mlx, engine=["mlx", "cpu"])
-    machines[0] = HostOffer("mac", 0, 0, gpu=True, has_cpu_engine=False)
+    machines[0] = HostOffer(host="mac", total_memory=0, usable_memory=0, gpu=True, has_cpu_engine=False)
     with pytest.raises(LoadError, match="passes over hidden_act"):
         slots(wrong_on_mlx)
 
@@ -214,7 +220,9 @@ def test_only_a_gpu_widens_weights_for_float32_and_the_plan_says_so():
     facts.engines["mlx"] = msgspec.structs.replace(facts.engines["mlx"], gpu_weight_scale=2)
     given = options(engine="mlx", dtype="float32")
     for gpu, weights in [(False, 4 * GB), (True, 8 * GB)]:
-        slots, note = arrange(given, [HostOffer("a", 0, 100 * GB, gpu=gpu)], facts)
+        slots, note = arrange(
+            given, [HostOffer(host="a", total_memory=0, usable_memory=100 * GB, gpu=gpu)], facts
+        )
         assert make_plan(facts, slots, given).ranks[0].weight_bytes == weights
         assert ("weights in float32" in note) == gpu
 

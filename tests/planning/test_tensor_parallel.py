@@ -84,7 +84,10 @@ def test_survivors_are_planned_afresh():
 
 
 def test_one_host_that_needs_mlx_decides_for_all():
-    machines = [HostOffer("linux", 0, GB), HostOffer("mac", 0, GB, gpu=True)]
+    machines = [
+        HostOffer(host="linux", total_memory=0, usable_memory=GB),
+        HostOffer(host="mac", total_memory=0, usable_memory=GB, gpu=True),
+    ]
     slots, note = arrange(options(strategy="tensor"), machines, dense())
     assert [slot.engine for slot in slots] == ["mlx", "mlx"]
     assert "one engine" in note

@@ -172,7 +172,9 @@ class Deployment:
         plan, job = self._planned.plan, self._job
         held = [rank.memory for rank in job.ranks()] if job else [0] * len(plan.ranks)
         return [
-            Tenant(self.options.name, rank.host, rank.memory, memory, plan.spare[rank.host])
+            Tenant(
+                self.options.name, rank.host, reserved=rank.memory, held=memory, spare=plan.spare[rank.host]
+            )
             for rank, memory in zip(plan.ranks, held, strict=True)
         ]
 

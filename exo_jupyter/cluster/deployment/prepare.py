@@ -192,13 +192,13 @@ class Preparation:
             on_progress(Progress("reading the model's structure"))
             options, manifest = self._options, self._manifest
             request = Survey(
-                manifest.folder,
-                manifest.headers,
-                options.dtype,
-                options.trust_remote_code,
-                wants_mlx,
-                options.bits,
-                options.strategy,
+                folder=manifest.folder,
+                headers=manifest.headers,
+                dtype=options.dtype,
+                trust_remote_code=options.trust_remote_code,
+                wants_mlx=wants_mlx,
+                bits=options.bits,
+                strategy=options.strategy,
             )
             self._facts = await self._helper(
                 "exo_jupyter.engines.survey", ModelFacts, request, on_progress=on_progress
@@ -211,14 +211,14 @@ class Preparation:
             host, report.free_memory, self._tenants(), self._options.name, report.wired_limit
         )
         return HostOffer(
-            host.address,
-            report.total_memory,
-            usable,
-            report.cores,
-            host.slots,
-            report.gpu,
-            report.has_cpu_engine,
-            latency,
+            host=host.address,
+            total_memory=report.total_memory,
+            usable_memory=usable,
+            cores=report.cores,
+            slots=host.slots,
+            gpu=report.gpu,
+            has_cpu_engine=report.has_cpu_engine,
+            latency=latency,
         )
 
     async def _measured(self, pool: AgentPool, slots: list[RankSlot], facts: ModelFacts) -> list[RankSlot]:

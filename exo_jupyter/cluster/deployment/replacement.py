@@ -49,11 +49,11 @@ async def preflight(newcomer: Deployment, prepared: Prepared) -> None:
     """Raises the LoadError that its ranks would meet in its files, without taking memory for weights."""
     manifest, facts = prepared.manifest, prepared.facts
     request = Preflight(
-        manifest.folder,
-        manifest.headers,
-        facts.description,
-        facts.structure.vocab_size,
-        newcomer.options.trust_remote_code,
+        folder=manifest.folder,
+        headers=manifest.headers,
+        description=facts.description,
+        vocab_size=facts.structure.vocab_size,
+        trust_remote_code=newcomer.options.trust_remote_code,
     )
     await helper_process.run_helper(
         "exo_jupyter.rank.preflight",

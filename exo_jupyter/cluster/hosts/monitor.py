@@ -60,18 +60,29 @@ class HostMonitor:
     def hosts(self) -> tuple[HostInfo, ...]:
         tenants, held = self._tenants(), self._held()
         watched = [self._info(host, tenants, held.pop(host.address, 0)) for host in self._listed]
-        return (*watched, *(HostInfo(host, "unwatched", model_memory=size) for host, size in held.items()))
+        return (
+            *watched,
+            *(HostInfo(host=host, health="unwatched", model_memory=size) for host, size in held.items()),
+        )
 
     def _info(self, host: Host, tenants: list[Tenant], held: int) -> HostInfo:
         if not (look := self._looks.get(host)):
-            return HostInfo(host.address, "checking", model_memory=held)
+            return HostInfo(host=host.address, health="checking", model_memory=held)
         if isinstance(found := look.found, HostError):
             problem = f"{found.problem[:1].upper()}{found.problem[1:]}. {found.fix}"
-            return HostInfo(host.address, "down", problem, model_memory=held)
+            return HostInfo(host=host.address, health="down", problem=problem, model_memory=held)
         free = min(found.total_memory, found.free_memory + look.held - held)
         usable = usable_memory(host, free, tenants, "", found.wired_limit)
         return HostInfo(
-            host.address, "up", "", found.platform, found.cores, found.gpu, found.total_memory, held, usable
+            host=host.address,
+            health="up",
+            problem="",
+            platform=found.platform,
+            cores=found.cores,
+            gpu=found.gpu,
+            total_memory=found.total_memory,
+            model_memory=held,
+            usable_memory=usable,
         )
 
     def _held(self) -> Counter[str]:

@@ -39,8 +39,12 @@ class ControlSocket:
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.bind(address)
+        bound, (public_key, secret_key) = (
+            self._socket.getsockopt_string(zmq.LAST_ENDPOINT),
+            zmq.curve_keypair(),
+        )
         self.ticket = Ticket(
-            self._socket.getsockopt_string(zmq.LAST_ENDPOINT), manager_key, *zmq.curve_keypair()
+            address=bound, manager_key=manager_key, public_key=public_key, secret_key=secret_key
         )
         # Reports come before disconnections, so that a rank's last word is heard first.
         self._handlers = {self._gate: self._admit, self._socket: self._hear, self._monitor: self._note_loss}

@@ -129,7 +129,11 @@ class DirectLauncher(Launcher):
         for host in dict.fromkeys(self._hosts):
             ranks = self._ranks_on(host)
             if host != LOCALHOST:
-                self._wait_for(self._run_remotely(RunJob(ranks, ticket, self._ranks[ranks[0]].threads)))
+                self._wait_for(
+                    self._run_remotely(
+                        RunJob(ranks=ranks, ticket=ticket, threads=self._ranks[ranks[0]].threads)
+                    )
+                )
                 continue
             for rank in ranks:
                 self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
@@ -191,7 +195,12 @@ class MpiLauncher(Launcher):
     def _read(self, line: str, ticket: bytes) -> None:
         if request := daemon_request(line):
             first, arguments = request
-            run = RunJob(self._ranks_on(self._hosts[first]), ticket, self._ranks[first].threads, arguments)
+            run = RunJob(
+                ranks=self._ranks_on(self._hosts[first]),
+                ticket=ticket,
+                threads=self._ranks[first].threads,
+                daemon_arguments=arguments,
+            )
             self._wait_for(self._run_remotely(run))
         else:
             self._log.add_tagged(with_host_names(line, self._hosts))

@@ -178,13 +178,13 @@ class Job:
         rank = planned.rank
         beat = self._watchdog.beats.get(rank, Heartbeat())
         return RankInfo(
-            rank,
-            planned.host,
-            self._hellos[rank].pid if rank in self._hellos else None,
-            planned.start,
-            planned.stop,
-            planned.engine,
-            planned.threads,
+            rank=rank,
+            host=planned.host,
+            pid=self._hellos[rank].pid if rank in self._hellos else None,
+            start=planned.start,
+            stop=planned.stop,
+            engine=planned.engine,
+            threads=planned.threads,
             weight_bytes=self._shards[rank].weight_bytes if rank in self._shards else 0,
             cache_bytes=beat.cache_bytes,
             memory=beat.memory,

@@ -29,7 +29,7 @@ class Interface(Record, frozen=True):
     address: str  # IPv4 with its prefix, such as "10.0.0.2/24"
 
 
-class HostReport(Message, frozen=True):
+class HostReport(Message, frozen=True, kw_only=True):
     hostname: str
     platform: str  # such as "Linux x86_64"
     python: str  # its path
@@ -172,7 +172,7 @@ class Commit(Message, frozen=True):
     sha256: str  # empty if nobody states one
 
 
-class RunJob(Message, frozen=True):
+class RunJob(Message, frozen=True, kw_only=True):
     """The last request. It is answered when the command's whole process tree is gone: by itself, or killed
     because the agent's input closed or its tether broke."""
 

@@ -19,7 +19,7 @@ from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
 from exo_jupyter.protocol.wire import Message, Record
 
 
-class Ticket(Record, frozen=True):
+class Ticket(Record, frozen=True, kw_only=True):
     """What a rank needs to reach its Manager and its peers. It is in a 0600 file, on no command line."""
 
     address: str
@@ -41,7 +41,7 @@ class Limits(Record, frozen=True):
     strategy: Strategy = "pipeline"
 
 
-class Assign(Message, frozen=True):
+class Assign(Message, frozen=True, kw_only=True):
     folder: str
     description: Description
     start: int  # layers, half-open
@@ -121,7 +121,7 @@ class ShardReady(Message, frozen=True):
     layers: tuple[Layer, ...]
 
 
-class Heartbeat(Message, frozen=True):
+class Heartbeat(Message, frozen=True, kw_only=True):
     progress: int = 0  # grows whenever the rank gets anything done
     busy: bool = False  # it is loading or computing
     expecting: bool = False  # rank 0 has steps in flight
@@ -165,7 +165,7 @@ class Copied(Message, frozen=True):
     pass
 
 
-class Preflight(Record, frozen=True):
+class Preflight(Record, frozen=True, kw_only=True):
     """Asks a helper to check a model's files. Answered by Checked."""
 
     folder: str

@@ -17,7 +17,9 @@ def watch(seconds, beats, step_timeout=30, watchdog=None):
 
 def test_idle_and_slow_ranks_are_left_alone():
     assert watch(1000, lambda t: [Heartbeat(), Heartbeat()]) == (None, None)
-    assert watch(1000, lambda t: [Heartbeat(expecting=True), Heartbeat(int(t // 29), busy=True)]) == (
+    assert watch(
+        1000, lambda t: [Heartbeat(expecting=True), Heartbeat(progress=int(t // 29), busy=True)]
+    ) == (
         None,
         None,
     )
@@ -33,7 +35,7 @@ def test_a_silent_rank_is_named_even_if_it_was_busy():
 
 def test_a_stuck_rank_is_shown_and_then_ended():
     def beats(t):
-        return [Heartbeat(expecting=True), Heartbeat(5, busy=True)]
+        return [Heartbeat(expecting=True), Heartbeat(progress=5, busy=True)]
 
     watchdog = Watchdog(2)
     assert watch(20, beats, watchdog=watchdog) == (None, None)
@@ -43,7 +45,7 @@ def test_a_stuck_rank_is_shown_and_then_ended():
 
 
 def test_a_step_that_no_rank_has_is_given_up():
-    verdict, _ = watch(60, lambda t: [Heartbeat(3, expecting=True), Heartbeat(2)])
+    verdict, _ = watch(60, lambda t: [Heartbeat(progress=3, expecting=True), Heartbeat(progress=2)])
     assert verdict.rank is None
 
 
