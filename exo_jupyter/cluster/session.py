@@ -14,27 +14,11 @@ from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.llm.requests import Ending, Output
-from exo_jupyter.protocol.messages.client import (
-    Abandon,
-    Describe,
-    Described,
-    FitCards,
-    Listing,
-    ListModels,
-    Load,
-    Logs,
-    MakePlan,
-    ManagerCall,
-    ManagerReply,
-    ReadLogs,
-    Response,
-    Submit,
-    Unload,
-)
+from exo_jupyter.protocol.messages import client
 from exo_jupyter.protocol.wire import frame, receive_frame
 
 _logger = logging.getLogger(__name__)
-_decoder = msgspec.msgpack.Decoder(ManagerCall)
+_decoder = msgspec.msgpack.Decoder(client.ManagerCall)
 
 
 class Session:
@@ -61,44 +45,46 @@ class Session:
             for cancel in list(self._cancels.values()):
                 cancel()
 
-    def _dispatch(self, call: ManagerCall) -> None:
+    def _dispatch(self, call: client.ManagerCall) -> None:
         manager = self._manager
         match call.body:
-            case Submit(target, work, hooks, ticket):
+            case client.Submit(target, work, hooks, ticket):
                 deployment = manager.find(target)
                 deliver = partial(self._deliver, call.id)
                 self._cancels[call.id] = deployment.submit(work, deliver, hooks, self, ticket)
                 deployment.users.add(self)
-            case Abandon():
+            case client.Abandon():
                 if cancel := self._cancels.get(call.id):
                     cancel()
-            case Load() as load:
+            case client.Load() as load:
                 self._spawn(call.id, self._load(call.id, load))
-            case MakePlan() as request:
+            case client.MakePlan() as request:
                 self._spawn(call.id, manager.plan(request))
-            case FitCards() as cards:
+            case client.FitCards() as cards:
                 self._spawn(call.id, manager.catalog(cards))
-            case Unload() as unload:
+            case client.Unload() as unload:
                 self._spawn(call.id, self._unload(unload))
-            case Describe(target):
-                self._answer(call.id, Described(manager.find(target).info()))
-            case ListModels():
-                self._answer(call.id, Listing(tuple(manager.models())))
-            case ReadLogs(target):
-                self._answer(call.id, Logs(tuple(manager.logs(target))))
+            case client.Describe(target):
+                self._answer(call.id, client.Described(manager.find(target).info()))
+            case client.ListModels():
+                self._answer(call.id, client.Listing(tuple(manager.models())))
+            case client.ReadLogs(target):
+                self._answer(call.id, client.Logs(tuple(manager.logs(target))))
             case question:
                 self._spawn(call.id, answer(question, partial(self._answer, call.id, last=False)))
 
-    async def _load(self, call: int, load: Load) -> Described:
+    async def _load(self, call: int, load: client.Load) -> client.Described:
         return await self._manager.load(
-            load, self, lambda info: self._answer(call, Described(info), last=False)
+            load, self, lambda info: self._answer(call, client.Described(info), last=False)
         )
 
-    async def _unload(self, unload: Unload) -> Described:
-        return Described(await self._manager.unload(unload.target, self, if_unshared=unload.if_unshared))
+    async def _unload(self, unload: client.Unload) -> client.Described:
+        return client.Described(
+            await self._manager.unload(unload.target, self, if_unshared=unload.if_unshared)
+        )
 
-    def _spawn(self, call: int, coroutine: Coroutine[Any, Any, Response]) -> None:
-        def conclude(task: asyncio.Task[Response]) -> None:
+    def _spawn(self, call: int, coroutine: Coroutine[Any, Any, client.Response]) -> None:
+        def conclude(task: asyncio.Task[client.Response]) -> None:
             if task.cancelled():
                 self._answer(call, Failure("other", "The call was cancelled."))
             else:
@@ -111,10 +97,10 @@ class Session:
     def _deliver(self, call: int, output: Output) -> None:
         self._answer(call, output, last=isinstance(output, Ending))
 
-    def _answer(self, call: int, body: Response, *, last: bool = True) -> None:
+    def _answer(self, call: int, body: client.Response, *, last: bool = True) -> None:
         if last:
             self._cancels.pop(call, None)
-        self._unsent.append(frame(ManagerReply(call, body, last)))
+        self._unsent.append(frame(client.ManagerReply(call, body, last)))
         if len(self._unsent) == 1:  # the tokens of one step wake the client once
             asyncio.get_running_loop().call_soon(self._flush)
 

@@ -51,10 +51,10 @@ def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions
             shards = planner.place(context)
             return planner.describe(shards, context, planner.explain(shards, context, shorter))
         shards, wanted = planner.place(shorter), shorter
-    kept = {host: spare // 2 for host, spare in planner.spare(shards, wanted).items()}
+    kept = {host: spare // 2 for host, spare in planner.costs.spare(shards, wanted).items()}
 
     def leaves_half(context: int) -> bool:
-        return all(spare >= kept[host] for host, spare in planner.spare(shards, context).items())
+        return all(spare >= kept[host] for host, spare in planner.costs.spare(shards, context).items())
 
     return planner.describe(shards, _longest(longest, leaves_half), "")
 
@@ -82,7 +82,7 @@ class _Planner:
     ) -> None:
         self._facts, self._slots, self._options = facts, slots, options
         kind = TensorCosts if options.strategy == "tensor" else Costs
-        self._costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
+        self.costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
 
     def place(self, context: int) -> list[ShardCost]:
         if self._options.split:
@@ -90,18 +90,18 @@ class _Planner:
         return self._place(self._options.ranks, context)
 
     def _place(self, ranks: int | None, context: int) -> list[ShardCost]:
-        if isinstance(self._costs, TensorCosts):
-            return self._costs.place(self._slots, ranks, context)
-        return place(self._costs, self._slots, ranks, context)
+        if isinstance(self.costs, TensorCosts):
+            return self.costs.place(self._slots, ranks, context)
+        return place(self.costs, self._slots, ranks, context)
 
     def longest_placeable(self, limit: int) -> int:
         return _longest(limit, lambda context: not self.shortfalls(self.place(context), context))
 
     def shortfalls(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
-        return {host: -spare for host, spare in self.spare(shards, context).items() if spare < 0}
+        return {host: -spare for host, spare in self.costs.spare(shards, context).items() if spare < 0}
 
     def describe(self, shards: Sequence[ShardCost], context: int, problem: str) -> LoadPlan:
-        costs, spare = self._costs, self.spare(shards, context)
+        costs, spare = self.costs, self.costs.spare(shards, context)
         ranks, budgets = [], []
         for rank, shard in enumerate(shards):
             (slot, span, portion), (weights, cache, memory, caches) = shard, costs.bill(shard, context)
@@ -171,6 +171,3 @@ class _Planner:
         if not all(slot.speed for slot in self._slots):
             return False
         return not self.shortfalls(self._place(None, context), context)
-
-    def spare(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
-        return self._costs.spare(shards, context)

@@ -17,8 +17,8 @@ from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
+from exo_jupyter.cluster.weights.header_cache import remember
 from exo_jupyter.cluster.weights.local_folder import folder_manifest
-from exo_jupyter.cluster.weights.revisions import remember
 from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, deliveries
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory

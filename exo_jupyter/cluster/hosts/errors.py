@@ -30,12 +30,18 @@ class RefusedError(LoadError):
         return self.reason.rpartition("\n")[2]
 
 
-class SlurmError(LoadError):
-    """A Slurm job, or a step of it, cannot be used."""
-
+class _FixableError(LoadError):
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}. {fix}")
         self.problem, self.fix = problem, fix
+
+
+class SlurmError(_FixableError):
+    """A Slurm job, or a step of it, cannot be used."""
+
+
+class NetworkError(_FixableError):
+    """The hosts can be reached, but no network serves them all."""
 
 
 def update_advice(host: Host) -> str:
@@ -43,14 +49,6 @@ def update_advice(host: Host) -> str:
     if host.slurm_job:
         return "Run Jupyter from an environment that the nodes have at the same path, as on a shared disk."
     return f"Run `%exo hosts setup {host.address}`."
-
-
-class NetworkError(LoadError):
-    """The hosts can be reached, but no network serves them all."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(f"{problem}. {fix}")
-        self.problem, self.fix = problem, fix
 
 
 def local_network_fix(problem: str, macs: Sequence[str]) -> str:

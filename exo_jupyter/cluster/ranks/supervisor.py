@@ -22,21 +22,7 @@ from exo_jupyter.protocol.errors import Failure, LoadError, RankError
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Sampling, Text
 from exo_jupyter.protocol.load_options import LoadOptions
-from exo_jupyter.protocol.messages.rank import (
-    Assign,
-    Heartbeat,
-    Hello,
-    Hooks,
-    Order,
-    OutputBatch,
-    Progress,
-    Rebudget,
-    Report,
-    Serve,
-    ShardReady,
-    Shutdown,
-    WantHooks,
-)
+from exo_jupyter.protocol.messages import rank as messages
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.status import RankInfo
 from exo_jupyter.protocol.timeouts import LAUNCH_SECONDS
@@ -83,8 +69,8 @@ class Job:
         self._began = time.time()
         self._step_timeout = options.step_timeout
         self._folders: Mapping[str, str] = {}
-        self._hellos: dict[int, Hello] = {}
-        self._shards: dict[int, ShardReady] = {}
+        self._hellos: dict[int, messages.Hello] = {}
+        self._shards: dict[int, messages.ShardReady] = {}
         self._loaded = asyncio.Event()
         self._requests = RequestLog()  # the warm-up's: users' requests wait in their own until it is over
         self._serving = False
@@ -109,7 +95,7 @@ class Job:
         """
         self._folders = folders
         for rank in self._ranks:
-            self._progress.advance(_label(rank), Progress("starting"), rank.rank)
+            self._progress.advance(_label(rank), messages.Progress("starting"), rank.rank)
         launch_seconds = _launch_seconds()
         ticket = replace(
             self._socket.ticket, transport=self._prepared.info.transport.name, places=self._places
@@ -129,7 +115,7 @@ class Job:
 
     def use_spare_memory(self, shares: Mapping[str, int]) -> None:
         if self._serving:
-            self._send(Rebudget(self._prepared.plan.rooms(shares)))
+            self._send(messages.Rebudget(self._prepared.plan.rooms(shares)))
 
     async def stop(self, *, gently: bool) -> None:
         """End the ranks: ask, then terminate, then kill; or just kill."""
@@ -137,7 +123,7 @@ class Job:
         if self._watching:
             self._watching.cancel()
         if gently:
-            self._send(Shutdown())
+            self._send(messages.Shutdown())
         await self._launcher.stop(gently=gently)
         self._socket.close()
 
@@ -153,7 +139,7 @@ class Job:
         usual = statistics.median(value for rank, value in seconds.items() if rank != slowest)
         return slowest if seconds[slowest] > max(1.5 * usual, usual + 1) else None
 
-    def _send(self, command: Order) -> None:
+    def _send(self, command: messages.Order) -> None:
         self._socket.send(0, command)
 
     async def _warm_up(self) -> None:
@@ -163,7 +149,7 @@ class Job:
             *_, ending = await self._requests.ask(work)
             return ending if isinstance(ending, Failure) else None
 
-        self._progress.advance("warm-up", Progress("running a prompt through every rank"))
+        self._progress.advance("warm-up", messages.Progress("running a prompt through every rank"))
         self._requests.attach(self._send, self._prepared.plan.limits.context)
         failure = await failure_of(_GREETING if self.has_chat_template else Text("Hi"))
         if failure and self.has_chat_template:
@@ -176,7 +162,7 @@ class Job:
 
     def _rank_info(self, planned: PlannedRankInfo) -> RankInfo:
         rank = planned.rank
-        beat = self._watchdog.beats.get(rank, Heartbeat())
+        beat = self._watchdog.beats.get(rank, messages.Heartbeat())
         return RankInfo(
             rank=rank,
             host=planned.host,
@@ -198,26 +184,26 @@ class Job:
             portion=planned.portion,
         )
 
-    def _hear(self, report: Report) -> None:
+    def _hear(self, report: messages.Report) -> None:
         rank, body = report.rank, report.body
-        self._watchdog.hear(rank, body if isinstance(body, Heartbeat) else None)
+        self._watchdog.hear(rank, body if isinstance(body, messages.Heartbeat) else None)
         match body:
-            case OutputBatch(parts):
+            case messages.OutputBatch(parts):
                 for produced in parts:
                     self._requests.record(produced)
-            case WantHooks(request):
-                self._socket.send(rank, Hooks(tuple(self._requests.hand_out_hooks(request, rank))))
-            case Hello():
+            case messages.WantHooks(request):
+                self._socket.send(rank, messages.Hooks(tuple(self._requests.hand_out_hooks(request, rank))))
+            case messages.Hello():
                 self._greet(rank, body)
-            case Progress():
+            case messages.Progress():
                 self._progress.advance(_label(self._ranks[rank]), body, rank)
-            case ShardReady():
+            case messages.ShardReady():
                 self._note_shard(self._ranks[rank], body)
             case Failure() if self._first_lost in (None, rank):  # else it only met the loss of another
                 what = "cannot load its shard." if body.kind == "load" else "crashed:"
                 self._on_loss(Loss(self._error(rank, f"{what} {body.message}")))
 
-    def _greet(self, rank: int, hello: Hello) -> None:
+    def _greet(self, rank: int, hello: messages.Hello) -> None:
         if hello.size != len(self._ranks):
             what = (
                 f"formed a group of {hello.size}, but {len(self._ranks)} ranks were wanted. "
@@ -233,8 +219,8 @@ class Job:
                 for planned in self._ranks:
                     self._socket.send(planned.rank, self._assignment(planned, endpoints))
 
-    def _assignment(self, rank: PlannedRankInfo, endpoints: tuple[Endpoint, ...]) -> Assign:
-        return Assign(
+    def _assignment(self, rank: PlannedRankInfo, endpoints: tuple[Endpoint, ...]) -> messages.Assign:
+        return messages.Assign(
             folder=self._folders[rank.host],
             description=self._prepared.facts.description,
             start=rank.start,
@@ -250,14 +236,14 @@ class Job:
             endpoints=endpoints,
         )
 
-    def _note_shard(self, rank: PlannedRankInfo, shard: ShardReady) -> None:
+    def _note_shard(self, rank: PlannedRankInfo, shard: messages.ShardReady) -> None:
         self._shards[rank.rank] = shard
         start, stop = rank.portion.heads if rank.portion else (rank.start, rank.stop)
         held = f"{'heads' if rank.portion else 'layers'} {start} to {stop - 1}"
         self._progress.finish(_label(rank), f"{held} on {rank.engine}", rank.rank)
         if len(self._shards) == len(self._ranks):
             shards = (each for _, each in sorted(self._shards.items()))
-            self._send(Serve(tuple(layer for each in shards for layer in each.layers)))
+            self._send(messages.Serve(tuple(layer for each in shards for layer in each.layers)))
             self._loaded.set()
 
     def _note_disconnect(self, rank: int) -> None:

@@ -8,8 +8,7 @@ import msgspec
 from huggingface_hub import constants
 
 from exo_jupyter.agent.model_store import repository_cache
-from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, outline_folder
-from exo_jupyter.cluster.weights.revisions import known_commits
+from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, known_commits, outline_folder
 from exo_jupyter.config.conversions import ADAPTER_CONFIG
 from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
 from exo_jupyter.protocol.errors import LoadError

@@ -13,9 +13,8 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from exo_jupyter.agent.model_store import repository_cache
-from exo_jupyter.cluster.weights.header_cache import LISTING, outline_folder
+from exo_jupyter.cluster.weights.header_cache import LISTING, outline_folder, remember
 from exo_jupyter.cluster.weights.rate_limit import RateLimitError, wait_when_limited
-from exo_jupyter.cluster.weights.revisions import remember
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import select
 from exo_jupyter.protocol.atomic_write import write_whole

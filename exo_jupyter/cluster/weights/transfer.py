@@ -18,17 +18,7 @@ from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
-from exo_jupyter.protocol.messages.agent import (
-    Commit,
-    Data,
-    Digest,
-    Done,
-    Hash,
-    ReadFile,
-    Stock,
-    TakeStock,
-    WriteFile,
-)
+from exo_jupyter.protocol.messages import agent
 from exo_jupyter.protocol.messages.helper import serve, tell
 from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
 
@@ -62,7 +52,7 @@ class _Transfer:
 
     async def _open(self, link: AgentLink) -> None:
         await link.open()
-        await link.ask(TakeStock(self._manifest), Stock)
+        await link.ask(agent.TakeStock(self._manifest), agent.Stock)
 
     async def _deliver(self, delivery: FileTransfer) -> None:
         file, holders, takers = delivery.file, delivery.holders, dict(delivery.takers)
@@ -109,14 +99,19 @@ class _Transfer:
     async def _copy(self, file: File, source: str | None, takers: dict[str, int]) -> None:
         offset = min(takers.values())
         blocks = self._from_host(file, source, offset) if source else self._from_hub(file, offset, takers)
-        block = await anext(blocks, b"")
+
+        async def next_block() -> bytes:
+            return await anext(blocks, b"")
+
+        block = await next_block()
         while block:
             due = [host for host, held in takers.items() if held < offset + len(block)]
             writes = [
-                self._links[host].ask(WriteFile(file, offset, block), Done, _BLOCK_SECONDS) for host in due
+                self._links[host].ask(agent.WriteFile(file, offset, block), agent.Done, _BLOCK_SECONDS)
+                for host in due
             ]
             offset += len(block)
-            block, *_ = await all_of([_next(blocks), *writes])  # type: ignore[assignment]
+            block, *_ = await all_of([next_block(), *writes])  # type: ignore[assignment]
             for host in due:
                 self._report(host, f"{file.name} from {source or 'the Hub'}", offset)
 
@@ -127,12 +122,12 @@ class _Transfer:
         reminding = asyncio.create_task(self._remind(file, hosts))
         try:
             if source and not expected:  # a small file, or a folder's
-                expected = (await links[source].ask(Hash(file), Digest, seconds)).sha256
-            found: list[Digest] = []
+                expected = (await links[source].ask(agent.Hash(file), agent.Digest, seconds)).sha256
+            found: list[agent.Digest] = []
             # Hosts may share a disk whose locks do not reach between them. The rest then find it done.
             for group in (hosts[:1], hosts[1:]):
                 found += await all_of(
-                    links[host].ask(Commit(file, expected), Digest, seconds) for host in group
+                    links[host].ask(agent.Commit(file, expected), agent.Digest, seconds) for host in group
                 )
         finally:
             reminding.cancel()
@@ -149,7 +144,9 @@ class _Transfer:
 
     async def _from_host(self, file: File, host: str, start: int) -> AsyncIterator[bytes]:
         for offset in range(start, file.size, _BLOCK):
-            yield (await self._links[host].ask(ReadFile(file, offset, _BLOCK), Data, _BLOCK_SECONDS)).data
+            yield (
+                await self._links[host].ask(agent.ReadFile(file, offset, _BLOCK), agent.Data, _BLOCK_SECONDS)
+            ).data
 
     async def _from_hub(self, file: File, offset: int, hosts: Collection[str]) -> AsyncIterator[bytes]:
         hub, failures = self._hub(hosts), 0
@@ -184,10 +181,6 @@ class _Transfer:
         if always or time.monotonic() - self._reported.get(host, 0) > _REPORT_SECONDS:
             self._reported[host] = time.monotonic()
             tell(Copying(host, Progress(activity, self._delivered[host] + done, self._totals[host])))
-
-
-async def _next(blocks: AsyncIterator[bytes]) -> bytes:
-    return await anext(blocks, b"")
 
 
 if __name__ == "__main__":
