@@ -1,6 +1,6 @@
 """The host's side of `%exo hosts setup`. It is sent as text, and so uses only the standard library.
 
-It describes the host, reads an order, and carries it out. JSON and files alike come as zlib blocks.
+It describes the host, reads a request, and carries it out. JSON and files alike come as zlib blocks.
 Under the root, `env` links to a virtual environment, in which a .pth file names a folder with our code.
 Each is switched by one rename once its successor has been tried, so a failure leaves what worked.
 """
@@ -51,11 +51,11 @@ def install(root: Path) -> None:
         _acquire(lock.fileno())
         _sweep(root, "env-*", {link.resolve()})
         tell(facts=_facts(link))
-        order = _read_json()
+        request = _read_json()
         try:
-            environment = link.resolve() if order["reuse"] else _make_environment(root, order)
-            _install_code(environment, order)
-            if not order["reuse"]:
+            environment = link.resolve() if request["reuse"] else _make_environment(root, request)
+            _install_code(environment, request)
+            if not request["reuse"]:
                 _switch(link, environment)
         finally:
             _sweep(root, "env-*", {link.resolve()})
@@ -104,19 +104,19 @@ def _key_if_whole(environment: Path) -> str:
         return ""
 
 
-def _make_environment(root: Path, order: dict[str, Any]) -> Path:
+def _make_environment(root: Path, request: dict[str, Any]) -> Path:
     environment = Path(tempfile.mkdtemp(prefix="env-", dir=root)).resolve()
-    if (free := shutil.disk_usage(environment).free) < order["size"]:
+    if (free := shutil.disk_usage(environment).free) < request["size"]:
         raise SetupError(
-            "disk", f"{order['size'] / 1e6:,.0f} MB are needed, and {free / 1e6:,.0f} MB are free"
+            "disk", f"{request['size'] / 1e6:,.0f} MB are needed, and {free / 1e6:,.0f} MB are free"
         )
     _run("venv", [os.path.realpath(sys.executable), "-I", "-m", "venv", "--without-pip", environment], root)
     _receive(_site(environment), environment)
-    if order["requirements"]:
-        _pip_install(environment, order["requirements"])
+    if request["requirements"]:
+        _pip_install(environment, request["requirements"])
     files = (path for path in environment.rglob("*") if path.is_file() and path.suffix != ".pyc")
     sizes = {str(path.relative_to(environment)): path.stat().st_size for path in files}
-    (environment / "contents.json").write_text(json.dumps([order["key"], sizes]))
+    (environment / "contents.json").write_text(json.dumps([request["key"], sizes]))
     return environment
 
 
@@ -130,7 +130,7 @@ def _pip_install(environment: Path, requirements: list[str]) -> None:
     _run("pip", [python, "-I", *pip, "install", *_PIP_OPTIONS.split(), "--", *requirements], environment)
 
 
-def _install_code(environment: Path, order: dict[str, Any]) -> None:
+def _install_code(environment: Path, request: dict[str, Any]) -> None:
     pointer = _site(environment) / "exo_jupyter.pth"
 
     def in_use() -> Path:
@@ -141,9 +141,9 @@ def _install_code(environment: Path, order: dict[str, Any]) -> None:
         code = Path(tempfile.mkdtemp(prefix="code-", dir=environment))
         _receive(code, code)
         tell(activity="trying the installation")
-        trial = _TRIAL.format("zmq" if order["reuse"] else "zmq, mlx_lm")
-        _run("trial", [environment / "bin/python", "-I", "-c", trial, code, order["build"]], environment)
-        _replace(environment / "stands-for", "".join(f"{name}\n" for name in order["stands_for"]))
+        trial = _TRIAL.format("zmq" if request["reuse"] else "zmq, mlx_lm")
+        _run("trial", [environment / "bin/python", "-I", "-c", trial, code, request["build"]], environment)
+        _replace(environment / "stands-for", "".join(f"{name}\n" for name in request["stands_for"]))
         _replace(pointer, f"{os.path.relpath(code, pointer.parent)}\n")
     finally:
         _sweep(environment, "code-*", {previous, in_use()})

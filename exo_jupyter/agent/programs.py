@@ -21,7 +21,7 @@ def python_module(module: str, *arguments: str, python: str = sys.executable) ->
 
 
 def under_reaper(command: Sequence[str], scratch: Path) -> list[str]:
-    """`command` under a keeper that this process owns. Start it in a new session."""
+    """`command` under a reaper that this process owns. Start it in a new session."""
     return python_module("exo_jupyter.agent.reaper", str(os.getpid()), str(scratch), *command)
 
 

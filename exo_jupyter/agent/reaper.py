@@ -2,7 +2,7 @@
 
     python -m exo_jupyter.agent.reaper OWNER_PID SCRATCH_DIRECTORY COMMAND...
 
-The keeper leads a new session, which its descendants inherit. That is how they are found: mpirun gives
+The reaper leads a new session, which its descendants inherit. That is how they are found: mpirun gives
 each rank a process group of its own, and a rank whose mpirun was killed has no parent to be found by.
 """
 

@@ -21,10 +21,10 @@ _LONGEST_LINE = 2000  # bytes. Below PIPE_BUF on Linux, so that the ranks' lines
 def run(request: RunJob, lifeline: Lifeline) -> Exited:
     """Until the first of them ends."""
     lifeline.holding = True
-    started: list[_Kept] = []
+    started: list[_RankProcess] = []
     try:
         for rank in request.ranks if request.daemon_arguments is None else request.ranks[:1]:
-            started.append(_Kept(request, rank))
+            started.append(_RankProcess(request, rank))
         while not lifeline.broken.wait(_POLL_SECONDS):
             for each in started:
                 if (code := each.reaper.poll()) is not None:
@@ -35,8 +35,8 @@ def run(request: RunJob, lifeline: Lifeline) -> Exited:
             each.kill()
 
 
-class _Kept:
-    """A rank, or Open MPI's daemon, under a keeper. Its output goes to stderr, with the rank on each line."""
+class _RankProcess:
+    """A rank, or Open MPI's daemon, under a reaper. Its output goes to stderr, with the rank on each line."""
 
     def __init__(self, request: RunJob, rank: int) -> None:
         self.rank = rank

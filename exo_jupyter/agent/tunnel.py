@@ -44,7 +44,7 @@ def curve_socket(context: zmq.Context[Socket]) -> tuple[Socket, str]:
     return link, public_key.hex()
 
 
-def relay(link: Socket, local: socket.socket, watchers: Watchers, *, until_its_end: bool) -> bool:
+def forward(link: Socket, local: socket.socket, watchers: Watchers, *, until_its_end: bool) -> bool:
     """Copy both ways until a watcher says so, or (if asked) until the far stream ends, which returns True."""
     poller = zmq.Poller()
     for source in (link, local.fileno(), *watchers):
@@ -115,7 +115,7 @@ def main() -> None:
         return False
 
     with ours:
-        relay(link, ours, {log: forward_log, events: lambda: True}, until_its_end=False)
+        forward(link, ours, {log: forward_log, events: lambda: True}, until_its_end=False)
     code = agent.wait()
     sys.exit(128 - code if code < 0 else code)
 

@@ -175,13 +175,13 @@ class Manager:
 
         predecessors = self._predecessors(deployment)
         self._waiting[deployment] += 1
-        deployment.stages.watchers.add(report)
+        deployment.progress.watchers.add(report)
         try:
             report()
             await deployment.settled.wait()
             failed = deployment.status == "failed"  # rather than cancelled, or outdone by a later load
         finally:
-            deployment.stages.watchers.discard(report)
+            deployment.progress.watchers.discard(report)
             self._waiting -= Counter([deployment])
             if deployment.status not in ("ready", "restarting") and (
                 deployment.ending or deployment not in self._waiting
@@ -221,9 +221,9 @@ class Manager:
             if each.status != "ready" or not fits_beside(prepared.plan, each.tenants()):
                 await preflight(newcomer, prepared)
                 require_consent(request, user, self._rivals(newcomer))
-                newcomer.stages.advance("room", Progress("stopping the running model's ranks"))
+                newcomer.progress.advance("room", Progress("stopping the running model's ranks"))
                 await each.suspend(newcomer)
-                newcomer.stages.finish("room", "the running model waits until this one is ready")
+                newcomer.progress.finish("room", "the running model waits until this one is ready")
         self._share_memory()
 
     def _take_over(self, request: Load, user: object, newcomer: Deployment) -> None:

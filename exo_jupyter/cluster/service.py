@@ -24,7 +24,7 @@ class Service:
         build()  # now, since the files may be updated while this process runs the old code
         self.manager = Manager()
         self._sessions: set[asyncio.Task[Any]] = set()
-        self._listener: ClientSocket | None = None
+        self._socket: ClientSocket | None = None
         self._loop = asyncio.SelectorEventLoop()
         self._awake = self._loop.create_task(awake_while(self.manager.is_busy))
         threading.Thread(target=self._run, name="exo-manager", daemon=True).start()
@@ -45,8 +45,8 @@ class Service:
 
     async def listen(self) -> Path:
         """Accept this user's other processes at the returned Unix socket. Run it through `submit`."""
-        self._listener = ClientSocket(self._serve)
-        return await self._listener.open()
+        self._socket = ClientSocket(self._serve)
+        return await self._socket.open()
 
     def close(self) -> concurrent.futures.Future[None]:
         """Unload every model, and end the thread."""
@@ -70,8 +70,8 @@ class Service:
             self._sessions.discard(task)
 
     async def _close(self) -> None:
-        if self._listener:
-            await self._listener.close()
+        if self._socket:
+            await self._socket.close()
         await self.manager.close()
         self._awake.cancel()
         await asyncio.wait([self._awake])

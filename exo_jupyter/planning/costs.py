@@ -1,4 +1,4 @@
-"""What any run of layers would cost a seat, in memory and in time."""
+"""What any run of layers would cost a slot, in memory and in time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ STEP_SECONDS = 0.0007  # the executor's and the transport's own time on each ran
 _HEAD_SHARE = 1 / 3  # of the tokens that the layers run: the head runs for new ones, and not for a prompt's
 
 
-class ShardCost(NamedTuple):
+class PlacedShard(NamedTuple):
     slot: RankSlot
     span: tuple[int, int]  # an index into the tables of `Costs`
     portion: Portion | None = None  # in a tensor split
@@ -90,21 +90,21 @@ class Costs:
         working = self._facts.work_bytes * min(context, self.chunk)
         return working + _PROCESS_BYTES[slot.engine] + _TOKENIZER_BYTES[slot.engine] * first
 
-    def bill(self, shard: ShardCost, context: int) -> Footprint:
+    def footprint(self, shard: PlacedShard, context: int) -> Footprint:
         slot, span, _ = shard
         tables = self.weights(slot), self.cache(slot, context), self.memory(slot, context)
         weights, cache, memory = (int(table[span]) for table in tables)
         layers = self._facts.engines[slot.engine].caches[self.edges[span[0]] : self.edges[span[1]]]
         return Footprint(weights, cache, memory, tuple(cost for layer in layers for cost in layer))
 
-    def spare(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
+    def spare(self, shards: Sequence[PlacedShard], context: int) -> dict[str, int]:
         """The memory that they leave on each of their hosts."""
         spare = {shard.slot.machine.host: shard.slot.machine.usable_memory for shard in shards}
         for shard in shards:
-            spare[shard.slot.machine.host] -= self.bill(shard, context).memory
+            spare[shard.slot.machine.host] -= self.footprint(shard, context).memory
         return spare
 
-    def latency(self, shards: Sequence[ShardCost]) -> float:
+    def latency(self, shards: Sequence[PlacedShard]) -> float:
         """Seconds for one token to pass through all of them; 0 if a speed was not measured."""
         if not all(shard.slot.speed for shard in shards):
             return 0.0

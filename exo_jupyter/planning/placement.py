@@ -1,11 +1,11 @@
-"""Which seats are used, and which layers each holds."""
+"""Which slots are used, and which layers each holds."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from exo_jupyter.planning.costs import Costs, ShardCost, Table
+from exo_jupyter.planning.costs import Costs, PlacedShard, Table
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import ModelFacts
@@ -28,7 +28,7 @@ def check_ranks(facts: ModelFacts, ranks: int) -> None:
         )
 
 
-def follow(facts: ModelFacts, slots: Sequence[RankSlot], split: Sequence[int]) -> list[ShardCost]:
+def follow(facts: ModelFacts, slots: Sequence[RankSlot], split: Sequence[int]) -> list[PlacedShard]:
     """The placement that a user asked for."""
     structure, layers = facts.structure, [0, *accumulate(split)]
     if layers[-1] != structure.n_layers:
@@ -43,19 +43,19 @@ def follow(facts: ModelFacts, slots: Sequence[RankSlot], split: Sequence[int]) -
                 f"{structure.cuts_reason}. A rank can start at layer {', '.join(map(str, structure.cuts))}."
             )
     edges = [0, *structure.cuts, structure.n_layers]
-    return list(map(ShardCost, slots, pairwise(map(edges.index, layers))))
+    return list(map(PlacedShard, slots, pairwise(map(edges.index, layers))))
 
 
-def place(costs: Costs, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[ShardCost]:
+def place(costs: Costs, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[PlacedShard]:
     """Memory comes first: if nothing fits, the result overflows by as few bytes as possible.
 
-    Without a number of `ranks`, the seats are those that give one stream the most tokens a second.
+    Without a number of `ranks`, the slots are those that give one stream the most tokens a second.
     Otherwise, and where it costs that stream little, shares follow speeds, which serves many streams best.
     """
     if ranks is not None:
         return _even(costs, slots, ranks, context)
     if len(slots) == 1:
-        return [ShardCost(slots[0], (0, len(costs.edges) - 1))]
+        return [PlacedShard(slots[0], (0, len(costs.edges) - 1))]
     quickest = _cheapest(
         slots, [costs.seconds(slot) + _overflow(costs, slot, context) for slot in slots], None
     )
@@ -63,7 +63,7 @@ def place(costs: Costs, slots: Sequence[RankSlot], ranks: int | None, context: i
     return even if costs.latency(even) <= _WORTHWHILE * costs.latency(quickest) else quickest
 
 
-def _even(costs: Costs, slots: Sequence[RankSlot], ranks: int, context: int) -> list[ShardCost]:
+def _even(costs: Costs, slots: Sequence[RankSlot], ranks: int, context: int) -> list[PlacedShard]:
     # A sum of squares over speeds is least when each share is in proportion to its speed.
     squares, fastest = costs.work() ** 2, max(map(costs.pace, slots))
     tables = [
@@ -78,11 +78,11 @@ def _overflow(costs: Costs, slot: RankSlot, context: int) -> Table:
     return _OVERFLOW * np.maximum(excess, 0)
 
 
-def _cheapest(slots: Sequence[RankSlot], tables: Sequence[Table], ranks: int | None) -> list[ShardCost]:
-    """The least total cost, by dynamic programming over the seats in order. Any may be passed over."""
+def _cheapest(slots: Sequence[RankSlot], tables: Sequence[Table], ranks: int | None) -> list[PlacedShard]:
+    """The least total cost, by dynamic programming over the slots in order. Any may be passed over."""
     size = len(tables[0])
     empty = np.tril(np.full((size, size), np.inf))
-    # best[passed, edge]: the layers up to that edge are placed, and that many seats were passed over.
+    # best[passed, edge]: the layers up to that edge are placed, and that many slots were passed over.
     # Where the number of ranks is free there is nothing to count, and one row does.
     counted = int(ranks is not None)
     best = np.full((1 if ranks is None else len(slots) - ranks + 1, size), np.inf)
@@ -99,6 +99,6 @@ def _cheapest(slots: Sequence[RankSlot], tables: Sequence[Table], ranks: int | N
         if (begin := int(start[row, edge])) < 0:
             row -= counted
         else:
-            shards.append(ShardCost(slot, (begin, edge)))
+            shards.append(PlacedShard(slot, (begin, edge)))
             edge = begin
     return shards[::-1]

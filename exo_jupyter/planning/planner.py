@@ -1,11 +1,11 @@
-"""From a model's facts and the seats on offer to a plan: placement, context, budgets and estimates."""
+"""From a model's facts and the slots on offer to a plan: placement, context, budgets and estimates."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.planning.costs import Costs, ShardCost
+from exo_jupyter.planning.costs import Costs, PlacedShard
 from exo_jupyter.planning.placement import check_ranks, follow, place
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.planning.tensor_parallel import TensorCosts, check_count
@@ -84,12 +84,12 @@ class _Planner:
         kind = TensorCosts if options.strategy == "tensor" else Costs
         self.costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
 
-    def place(self, context: int) -> list[ShardCost]:
+    def place(self, context: int) -> list[PlacedShard]:
         if self._options.split:
             return follow(self._facts, self._slots, self._options.split)
         return self._place(self._options.ranks, context)
 
-    def _place(self, ranks: int | None, context: int) -> list[ShardCost]:
+    def _place(self, ranks: int | None, context: int) -> list[PlacedShard]:
         if isinstance(self.costs, TensorCosts):
             return self.costs.place(self._slots, ranks, context)
         return place(self.costs, self._slots, ranks, context)
@@ -97,14 +97,14 @@ class _Planner:
     def longest_placeable(self, limit: int) -> int:
         return _longest(limit, lambda context: not self.shortfalls(self.place(context), context))
 
-    def shortfalls(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
+    def shortfalls(self, shards: Sequence[PlacedShard], context: int) -> dict[str, int]:
         return {host: -spare for host, spare in self.costs.spare(shards, context).items() if spare < 0}
 
-    def describe(self, shards: Sequence[ShardCost], context: int, problem: str) -> LoadPlan:
+    def describe(self, shards: Sequence[PlacedShard], context: int, problem: str) -> LoadPlan:
         costs, spare = self.costs, self.costs.spare(shards, context)
         ranks, budgets = [], []
         for rank, shard in enumerate(shards):
-            (slot, span, portion), (weights, cache, memory, caches) = shard, costs.bill(shard, context)
+            (slot, span, portion), (weights, cache, memory, caches) = shard, costs.footprint(shard, context)
             start, stop = (int(costs.edges[edge]) for edge in span)
             host = slot.machine.host
             ranks.append(
@@ -137,7 +137,7 @@ class _Planner:
             problem,
         )
 
-    def explain(self, shards: Sequence[ShardCost], context: int, shorter: int) -> str:
+    def explain(self, shards: Sequence[PlacedShard], context: int, shorter: int) -> str:
         usable = {shard.slot.machine.host: shard.slot.machine.usable_memory for shard in shards}
         short = Counter(self.shortfalls(shards, context))
         worst = [

@@ -32,7 +32,7 @@ class RankSlot:
     machine: HostOffer
     engine: EngineName
     threads: int
-    sharers: int = 1  # the seats on its machine
+    sharers: int = 1  # the slots on its machine
     speed: float = 0.0  # bytes of weights a second, while decoding; 0 if not measured
 
     @property
@@ -51,7 +51,7 @@ class RankSlot:
 
 
 def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
-    """Each host's `Machine.latency`, from the one-way delays between pairs of hosts.
+    """Each host's `HostOffer.latency`, from the one-way delays between pairs of hosts.
 
     A link's delay is taken for the sum of its two ends' own, as through a switch, and the ends of the
     quickest link for equals. So a host on Wi-Fi is charged for its slow links, and its wired peers are not.
@@ -67,7 +67,7 @@ def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
 def arrange(
     options: LoadOptions, machines: Sequence[HostOffer], facts: ModelFacts
 ) -> tuple[list[RankSlot], str]:
-    """The seats in pipeline order, of which a plan may use only some; and a note on the engines."""
+    """The slots in pipeline order, of which a plan may use only some; and a note on the engines."""
     counts = _counts(options, machines)
     places = [(machine, count) for machine, count in zip(machines, counts, strict=True) for _ in range(count)]
     choices = options.engine * len(places) if len(options.engine) == 1 else options.engine

@@ -67,10 +67,10 @@ def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
 
 
 def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:
-    division = facts.engines[plan.ranks[0].engine].division
-    if division and len(plan.ranks) + 1 not in division.counts:
+    split = facts.engines[plan.ranks[0].engine].division
+    if split and len(plan.ranks) + 1 not in split.counts:
         return f"the model has no tensor split over {len(plan.ranks) + 1} ranks"
-    if plan.problem and not division and len(plan.ranks) == len(facts.structure.cuts) + 1:
+    if plan.problem and not split and len(plan.ranks) == len(facts.structure.cuts) + 1:
         return "the model cannot be cut any further"
     if machine.usable_memory < smallest_rank(facts):
         return "it has no room for a layer"

@@ -1,4 +1,4 @@
-"""A tensor split: which seats are used, the slice that each holds, and what that costs."""
+"""A tensor split: which slots are used, the slice that each holds, and what that costs."""
 
 import heapq
 from collections import defaultdict
@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from exo_jupyter.planning.costs import STEP_SECONDS, Costs, Footprint, ShardCost
+from exo_jupyter.planning.costs import STEP_SECONDS, Costs, Footprint, PlacedShard
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import (
@@ -30,26 +30,28 @@ _VOCABULARY_STEP = 16
 
 def check_count(facts: ModelFacts, slots: Sequence[RankSlot], ranks: int | None) -> None:
     """Without `ranks`, a model that cannot be divided at all is refused only if there are hosts to use."""
-    division = _division(facts, slots)
-    if ranks in division.counts or (ranks is None and (len(slots) == 1 or len(division.counts) > 1)):
+    split = _tensor_split(facts, slots)
+    if ranks in split.counts or (ranks is None and (len(slots) == 1 or len(split.counts) > 1)):
         return
-    *others, last = division.counts
+    *others, last = split.counts
     listed = f"1 to {last}" if last == len(others) + 1 > 3 else f"{', '.join(map(str, others))} or {last}"
     works = (
         f"Use {listed} ranks, or strategy='pipeline'." if others else "Use 1 rank, or strategy='pipeline'."
     )
     raise LoadError(
         f"This {facts.description.model_type} model has no tensor split over {ranks or 'several'} ranks: "
-        f"{division.reason}. {works}"
+        f"{split.reason}. {works}"
     )
 
 
 class TensorCosts(Costs):
     """Ranks meet after every attention and every MLP, so each of those takes as long as its slowest rank."""
 
-    def place(self, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[ShardCost]:
+    def place(self, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[PlacedShard]:
         """The quickest placement that fits, or else the one that overflows least."""
-        counts = [ranks] if ranks else [n for n in _division(self._facts, slots).counts if n <= len(slots)]
+        counts = (
+            [ranks] if ranks else [n for n in _tensor_split(self._facts, slots).counts if n <= len(slots)]
+        )
         placements = []
         for count in counts:
             for merit in (lambda slot: slot.speed, _room):
@@ -58,10 +60,10 @@ class TensorCosts(Costs):
                 placements += [self._by_speed(chosen), self._by_memory(chosen, context)]
         return min(placements, key=lambda each: (self._overflow(each, context), self.latency(each)))
 
-    def bill(self, shard: ShardCost, context: int) -> Footprint:
+    def footprint(self, shard: PlacedShard, context: int) -> Footprint:
         facts, (slot, _, portion) = self._facts, shard
         if portion is None:
-            return super().bill(shard, context)
+            return super().footprint(shard, context)
         attention, mlp, ends = self._shares(shard)
         both = facts.embedding.nbytes, facts.head.nbytes
         weights = (attention + mlp) * sum(layer.nbytes for layer in facts.layers)
@@ -72,7 +74,7 @@ class TensorCosts(Costs):
         memory = weights + cache + self.overhead(slot, context, first=portion.heads[0] == 0)
         return Footprint(int(weights), cache, int(memory), caches)
 
-    def latency(self, shards: Sequence[ShardCost]) -> float:
+    def latency(self, shards: Sequence[PlacedShard]) -> float:
         facts, engine = self._facts, shards[0].slot.engine
         if not all(shard.slot.speed for shard in shards):
             return 0.0
@@ -93,84 +95,86 @@ class TensorCosts(Costs):
         # Beside the layers' sums there are the command, the embedding and the logits.
         return reading + STEP_SECONDS + (2 * len(facts.layers) + 3) * exchange
 
-    def _by_speed(self, slots: Sequence[RankSlot]) -> list[ShardCost]:
+    def _by_speed(self, slots: Sequence[RankSlot]) -> list[PlacedShard]:
         speeds = [slot.shared_speed for slot in slots]
         weights = speeds if 0 < _ALIKE * min(speeds) < max(speeds) else [1.0] * len(slots)
         return self._shards(slots, weights, weights)
 
-    def _by_memory(self, slots: Sequence[RankSlot], context: int) -> list[ShardCost]:
+    def _by_memory(self, slots: Sequence[RankSlot], context: int) -> list[PlacedShard]:
         """Heads come in large steps, so the MLP and the vocabulary make up for them."""
         rooms = [
             max(1.0, _room(slot) - self.overhead(slot, context, first=rank == 0))
             for rank, slot in enumerate(slots)
         ]
         shards = self._shards(slots, rooms, rooms)
-        if len(slots) == 1 or not _division(self._facts, slots).constraints:
+        if len(slots) == 1 or not _tensor_split(self._facts, slots).constraints:
             return shards
-        bills = [self.bill(shard, context) for shard in shards]
-        whole = sum(bill.weights + bill.cache for bill in bills)
+        footprints = [self.footprint(shard, context) for shard in shards]
+        whole = sum(each.weights + each.cache for each in footprints)
         left = []
         for shard, room in zip(shards, rooms, strict=True):
             assert shard.portion
-            heads = self.bill(shard._replace(portion=Portion(shard.portion.heads, (0, 0), (0, 0))), context)
+            heads = self.footprint(
+                shard._replace(portion=Portion(shard.portion.heads, (0, 0), (0, 0))), context
+            )
             left.append(max(1.0, whole * room / sum(rooms) - heads.weights - heads.cache))
         return self._shards(slots, rooms, left)
 
     def _shards(
         self, slots: Sequence[RankSlot], for_heads: Sequence[float], for_rest: Sequence[float]
-    ) -> list[ShardCost]:
-        span, division = (0, len(self.edges) - 1), _division(self._facts, slots)
+    ) -> list[PlacedShard]:
+        span, split = (0, len(self.edges) - 1), _tensor_split(self._facts, slots)
         if len(slots) == 1:
-            return [ShardCost(slots[0], span)]
-        if constraints := division.constraints:
-            heads = _divided(division.heads, constraints.heads_step, for_heads)
+            return [PlacedShard(slots[0], span)]
+        if constraints := split.constraints:
+            heads = _divided(split.heads, constraints.heads_step, for_heads)
             mlps = _divided(constraints.mlp, constraints.mlp_step, for_rest)
         else:
             for_rest = [1.0] * len(slots)
-            heads, mlps = _divided(division.heads, 1, for_rest), [(0, 0)] * len(slots)
+            heads, mlps = _divided(split.heads, 1, for_rest), [(0, 0)] * len(slots)
         vocab = self._facts.structure.vocab_size
         rows = _divided(vocab, _VOCABULARY_STEP if vocab >= _VOCABULARY_STEP * len(slots) else 1, for_rest)
         return [
-            ShardCost(slot, span, each)
+            PlacedShard(slot, span, each)
             for slot, each in zip(slots, map(Portion, heads, mlps, rows), strict=True)
         ]
 
-    def _shares(self, shard: ShardCost) -> tuple[float, float, float]:
+    def _shares(self, shard: PlacedShard) -> tuple[float, float, float]:
         """Its attention and its MLPs, as shares of all the layers' weights, and its share of the two ends."""
-        division, portion = _division(self._facts, [shard.slot]), shard.portion
+        split, portion = _tensor_split(self._facts, [shard.slot]), shard.portion
         assert portion
-        if not (constraints := division.constraints):
-            equal = _equal(division, portion)
+        if not (constraints := split.constraints):
+            equal = _equal(split, portion)
             return equal.layers, 0.0, equal.ends
         return (
-            constraints.attention * _length(portion.heads) / division.heads,
+            constraints.attention * _length(portion.heads) / split.heads,
             (1 - constraints.attention) * _length(portion.mlp) / constraints.mlp,
             _length(portion.vocabulary) / self._facts.structure.vocab_size,
         )
 
-    def _caches_of(self, shard: ShardCost) -> tuple[CacheCost, ...]:
-        division, portion = _division(self._facts, [shard.slot]), shard.portion
+    def _caches_of(self, shard: PlacedShard) -> tuple[CacheCost, ...]:
+        split, portion = _tensor_split(self._facts, [shard.slot]), shard.portion
         assert portion
-        if not division.constraints:
-            return tuple(cost for layer in _equal(division, portion).caches for cost in layer)
+        if not split.constraints:
+            return tuple(cost for layer in _equal(split, portion).caches for cost in layer)
         whole = (cost for layer in self._facts.engines[shard.slot.engine].caches for cost in layer)
         return tuple(
-            CacheCost(-(-each.per_token * _length(portion.heads) // division.heads), each.window)
+            CacheCost(-(-each.per_token * _length(portion.heads) // split.heads), each.window)
             for each in whole
         )
 
-    def _overflow(self, shards: Sequence[ShardCost], context: int) -> float:
+    def _overflow(self, shards: Sequence[PlacedShard], context: int) -> float:
         return sum(max(0, -spare) for spare in self.spare(shards, context).values())
 
 
-def _division(facts: ModelFacts, slots: Sequence[RankSlot]) -> TensorSplit:
-    division = facts.engines[slots[0].engine].division  # all seats have the same engine
-    assert division
-    return division
+def _tensor_split(facts: ModelFacts, slots: Sequence[RankSlot]) -> TensorSplit:
+    split = facts.engines[slots[0].engine].division  # all slots have the same engine
+    assert split
+    return split
 
 
-def _equal(division: TensorSplit, portion: Portion) -> EqualSlice:
-    return next(each for each in division.equal if each.ranks * _length(portion.heads) == division.heads)
+def _equal(split: TensorSplit, portion: Portion) -> EqualSlice:
+    return next(each for each in split.equal if each.ranks * _length(portion.heads) == split.heads)
 
 
 def _room(slot: RankSlot) -> float:

@@ -54,7 +54,7 @@ def kill_reaper(lab, random):
     def keeps_a_rank(process):
         return any(map(_is_rank, process.children()))
 
-    return _signal(lab, random, "killed a keeper", keeps_a_rank, psutil.Process.kill)
+    return _signal(lab, random, "killed a reaper", keeps_a_rank, psutil.Process.kill)
 
 
 def kill_agent(lab, random):

@@ -69,8 +69,8 @@ def facts_like_this_machine(**changes):
 
 
 def install_on(lab, machine, package_set, monkeypatch, variables=()):
-    """Over the lab's ssh, with `kit` in place of the one that would be chosen."""
-    monkeypatch.setattr(provision, "choose_kit", lambda facts: package_set)
+    """Over the lab's ssh, with `package_set` in place of the one that would be chosen."""
+    monkeypatch.setattr(provision, "choose_package_set", lambda facts: package_set)
     host = Host(machine.address)
     script = "".join(f"export {each}; " for each in variables) + provision.START_INSTALLER
     command = provision.ssh_command(host, script, provision.installer_arguments(host))

@@ -1,6 +1,6 @@
 """Swaps held caches out to the disk before ranks are stopped on purpose, and into the ranks that follow.
 
-Only caches that the journal cannot replay are swapped: all others are rebuilt from their histories.
+Only caches that the request log cannot replay are swapped: all others are rebuilt from their histories.
 """
 
 import asyncio

@@ -62,12 +62,12 @@ class Deployment:
         self.users: set[object] = set()
         self.settled = asyncio.Event()
         self.log = ModelLog()
-        self.stages = LoadProgress(self.log)
+        self.progress = LoadProgress(self.log)
         self.hub_settings = hub_settings
         self.suspended_for: Deployment | None = None
         self._make_room = make_room
         self._take_over = take_over
-        self._preparation = Preparation(options, hub_settings, self.stages, tenants)
+        self._preparation = Preparation(options, hub_settings, self.progress, tenants)
         self._request_log = RequestLog()
         self._swap = CacheSwap()
         self._stopping = asyncio.Lock()  # one restart or suspension at a time
@@ -206,7 +206,7 @@ class Deployment:
             transport=plan.transport.name if plan else None,
             exposure=plan.transport.exposure if plan else "",
             ranks=job.ranks() if job else (),
-            stages=self.stages.snapshot() if self.status in ("loading", "restarting") else (),
+            stages=self.progress.snapshot() if self.status in ("loading", "restarting") else (),
             requests=len(self._request_log),
             restarts=self._restarts.total,
             last_loss=str(self._restarts.loss) if self._restarts.loss else None,
@@ -244,7 +244,7 @@ class Deployment:
                 lost.set_result(cause)
 
         self._lose = lose
-        self.stages.clear()
+        self.progress.clear()
         self.planned_at = time.monotonic()
         pool = self._pool = AgentPool(self.hub_settings)
         starting = asyncio.create_task(self._start(pool, suspect, lose))
@@ -284,7 +284,7 @@ class Deployment:
             await self._make_room(self, prepared)  # only now, so that a mistake costs no running model
             if exposure := prepared.info.transport.exposure:
                 self.log.add(exposure)
-            job = self._job = Job(self.options, prepared, pool, wiring, self.stages, lose)
+            job = self._job = Job(self.options, prepared, pool, wiring, self.progress, lose)
             await job.start(folders)
             job.serve(requests, self._shares)
             problems = await self._swap.swap_in(requests.ask, requests.cache_log.untraceable())

@@ -52,14 +52,14 @@ class Preparation:
         self,
         options: LoadOptions,
         hub_settings: Mapping[str, str],
-        stages: LoadProgress,
+        progress: LoadProgress,
         tenants: Callable[[], list[Tenant]],
     ) -> None:
         self._options = options
-        self._stages = stages
+        self._progress = progress
         self._tenants = tenants
         environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        self._helper = partial(helper_process.run_helper, environment=environment, log=stages.log)
+        self._helper = partial(helper_process.run_helper, environment=environment, log=progress.log)
         self._hosts: list[Host] = []
         self._manifest: Manifest | None = None
         self._facts: ModelFacts | None = None
@@ -87,16 +87,14 @@ class Preparation:
         """
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
-        await all_of([self._gather(pool, hosts), self._outline()])
+        await all_of([self._gather(pool, hosts), self._list_files()])
         assert self._manifest
         present = [host.address for host in hosts if host.address in pool.members]
         latencies, link_note = await time_hosts(pool, present, self._options.interface)
         if any(host in pool.absent for host in present):
             return await self.plan(pool, shunned=shunned, estimate=estimate)
         machines = [
-            self._machine(pool, host, latencies[host.address])
-            for host in hosts
-            if host.address in pool.members
+            self._offer(pool, host, latencies[host.address]) for host in hosts if host.address in pool.members
         ]
         if not machines:
             raise LoadError(" ".join(["No host is left.", *map(str, pool.absent.values())]))
@@ -119,7 +117,7 @@ class Preparation:
         platforms = {host: member.report.platform for host, member in pool.members.items()}
         transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
         info = msgspec.structs.replace(info, transport=transport)
-        self._stages.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
+        self._progress.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
         return Prepared(self._manifest, facts, plan, info)
 
     async def take_stock(
@@ -135,47 +133,45 @@ class Preparation:
     async def supply(self, pool: AgentPool, prepared: Prepared) -> dict[str, str]:
         """Bring every host the files that its ranks need. Returns the model's folder on each."""
         needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        await verify_copies(pool, prepared.manifest, needs, self._stages)
+        await verify_copies(pool, prepared.manifest, needs, self._progress)
         due, folders = await self.take_stock(pool, prepared)
         if due:
             labels = {
                 host: "download" if host == LOCALHOST else f"copy to {host}"
                 for each in due
-                for host in each.takers
+                for host in each.receivers
             }
             for label in labels.values():
-                self._stages.advance(label, Progress("waiting"))
+                self._progress.advance(label, Progress("waiting"))
 
             def report(copying: Copying) -> None:
-                self._stages.advance(labels[copying.host], copying.progress)
+                self._progress.advance(labels[copying.host], copying.progress)
 
             involved = {*labels, *(host for each in due for host in each.holders)}
-            transfer_plan = TransferPlan(
+            request = TransferPlan(
                 prepared.manifest, tuple(pool.members[host].link.host for host in involved), tuple(due)
             )
-            await self._helper(
-                "exo_jupyter.cluster.weights.transfer", Copied, transfer_plan, on_progress=report
-            )
+            await self._helper("exo_jupyter.cluster.weights.transfer", Copied, request, on_progress=report)
             for host, label in labels.items():
-                taken = sum(each.file.size for each in due if host in each.takers)
-                self._stages.finish(label, f"{size(taken)}, verified")
+                taken = sum(each.file.size for each in due if host in each.receivers)
+                self._progress.finish(label, f"{size(taken)}, verified")
         remember(prepared.manifest, self._options.revision)
         return folders
 
     async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:
         remote = [host.address for host in hosts if not is_local(host)]
         if remote:
-            self._stages.advance("hosts", Progress(f"contacting {', '.join(remote)}"))
+            self._progress.advance("hosts", Progress(f"contacting {', '.join(remote)}"))
         await pool.gather(hosts)
         if pool.absent and self._options.hosts and not self._first:
             raise LoadError("\n".join(map(str, pool.absent.values())))
         if remote:
             reached = sum(host.address in pool.members for host in hosts)
-            self._stages.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
+            self._progress.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
-    async def _outline(self) -> None:
+    async def _list_files(self) -> None:
         if self._manifest is None:
-            on_progress = partial(self._stages.advance, "model")
+            on_progress = partial(self._progress.advance, "model")
             on_progress(Progress("looking for its files"))
             if self._options.is_folder:
                 self._manifest = await asyncio.to_thread(folder_manifest, self._options)
@@ -183,12 +179,12 @@ class Preparation:
                 module = "exo_jupyter.cluster.weights.fetch"
                 self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
         revision = self._manifest.revision
-        self._stages.finish("model", f"revision {revision[:8]}" if revision else "a folder")
+        self._progress.finish("model", f"revision {revision[:8]}" if revision else "a folder")
 
     async def _survey(self, wants_mlx: bool) -> ModelFacts:
         assert self._manifest
         if self._facts is None or (wants_mlx and "mlx" not in {*self._facts.engines, *self._facts.declined}):
-            on_progress = partial(self._stages.advance, "plan")
+            on_progress = partial(self._progress.advance, "plan")
             on_progress(Progress("reading the model's structure"))
             options, manifest = self._options, self._manifest
             request = Survey(
@@ -205,7 +201,7 @@ class Preparation:
             )
         return self._facts
 
-    def _machine(self, pool: AgentPool, host: Host, latency: float) -> HostOffer:
+    def _offer(self, pool: AgentPool, host: Host, latency: float) -> HostOffer:
         report = pool.members[host.address].report
         usable = usable_memory(
             host, report.free_memory, self._tenants(), self._options.name, report.wired_limit
@@ -222,7 +218,7 @@ class Preparation:
         )
 
     async def _measured(self, pool: AgentPool, slots: list[RankSlot], facts: ModelFacts) -> list[RankSlot]:
-        self._stages.advance("plan", Progress("measuring speeds"))
+        self._progress.advance("plan", Progress("measuring speeds"))
         links = {host: member.link for host, member in pool.members.items()}
         bits = min((4, 8, 16), key=lambda each: abs(each - facts.bits))  # unpacking takes time too
 

@@ -10,14 +10,14 @@ from exo_jupyter.protocol.status import ProgressLine
 class LoadProgress:
     def __init__(self, log: ModelLog) -> None:
         self.log = log
-        self._stages: dict[str, ProgressLine] = {}
+        self._lines: dict[str, ProgressLine] = {}
         self.watchers: set[Callable[[], None]] = set()
 
     def snapshot(self) -> tuple[ProgressLine, ...]:
-        return tuple(self._stages.values())
+        return tuple(self._lines.values())
 
     def clear(self) -> None:
-        self._stages.clear()
+        self._lines.clear()
 
     def advance(self, label: str, progress: Progress, rank: int | None = None) -> None:
         self._set(ProgressLine(label, progress.activity, progress.done, progress.total), rank)
@@ -25,10 +25,10 @@ class LoadProgress:
     def finish(self, label: str, outcome: str, rank: int | None = None) -> None:
         self._set(ProgressLine(label, outcome, finished=True), rank)
 
-    def _set(self, stage: ProgressLine, rank: int | None) -> None:
-        before = self._stages.get(stage.label)
-        self._stages[stage.label] = stage
-        if before is None or before.activity != stage.activity:
-            self.log.add(stage.activity if rank is not None else f"{stage.label}: {stage.activity}", rank)
+    def _set(self, line: ProgressLine, rank: int | None) -> None:
+        before = self._lines.get(line.label)
+        self._lines[line.label] = line
+        if before is None or before.activity != line.activity:
+            self.log.add(line.activity if rank is not None else f"{line.label}: {line.activity}", rank)
         for watcher in list(self.watchers):
             watcher()

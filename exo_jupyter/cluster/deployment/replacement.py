@@ -61,9 +61,9 @@ async def preflight(newcomer: Deployment, prepared: Prepared) -> None:
         request,
         environment={**os.environ, **newcomer.hub_settings},
         log=newcomer.log,
-        on_progress=partial(newcomer.stages.advance, "check"),
+        on_progress=partial(newcomer.progress.advance, "check"),
     )
-    newcomer.stages.finish("check", "the weights are whole, and the tokenizer loads")
+    newcomer.progress.finish("check", "the weights are whole, and the tokenizer loads")
 
 
 def _losses(deployment: Deployment, user: object) -> list[str]:

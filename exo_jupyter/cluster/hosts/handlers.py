@@ -44,11 +44,13 @@ async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
     if given.slurm_job:
         raise LoadError(f"Setup does not work through Slurm. {update_advice(given)}")
     host, as_saved = await asyncio.to_thread(resolve, [given, Host(given.address)])
-    order = ProvisionRequest(host, build(), tuple({each.python for each in (host, as_saved) if each.python}))
+    request = ProvisionRequest(
+        host, build(), tuple({each.python for each in (host, as_saved) if each.python})
+    )
     on_progress(Progress(f"contacting {host.address}"))
     module = "exo_jupyter.cluster.hosts.provision"
     await helper_process.run_helper(
-        module, Copied, order, environment=os.environ, log=ModelLog(), on_progress=on_progress
+        module, Copied, request, environment=os.environ, log=ModelLog(), on_progress=on_progress
     )
     on_progress(Progress("connecting as a load would"))
     pool = AgentPool({})

@@ -27,7 +27,7 @@ async def time_hosts(
 ) -> tuple[dict[str, float], str]:
     """Each host's latency in seconds, and a note for the plan if some links could not be timed.
 
-    Such a link stops no load, whose ranks may not need it. A host that is lost meanwhile leaves the crew.
+    Such a link stops no load, whose ranks may not need it. A host that is lost meanwhile leaves the pool.
     """
     members = dict(pool.members)
 

@@ -41,13 +41,13 @@ class PlatformFacts(Record, frozen=True):
     abi: str
     system_version: str  # of macOS or of glibc; empty with another C library
     has_pip: bool
-    installed: str  # the key of the kit that it has
+    installed: str  # the key of the package set that it has
     markers: dict[str, str]
 
 
 @dataclass(frozen=True)
 class PackageSet:
-    key: str  # equal for kits that make equal environments
+    key: str  # equal for sets that make equal environments
     files: Files  # relative to site-packages
     size: int  # the disk that it needs
     requirements: tuple[str, ...] = ()

@@ -122,9 +122,9 @@ def installer_arguments(host: Host) -> list[str]:
     return [PRIVATE_ENVIRONMENT, str(sys.version_info.minor), *([host.python] if host.python else [])]
 
 
-def install(order: ProvisionRequest, command: Sequence[str], report: Callable[[Progress], None]) -> None:
+def install(request: ProvisionRequest, command: Sequence[str], report: Callable[[Progress], None]) -> None:
     """`command` runs START_INSTALLER on the host."""
-    host, why_pip = order.host, ""
+    host, why_pip = request.host, ""
     with tempfile.TemporaryFile() as said:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said)
         remote = _Installer(process, report)
@@ -132,7 +132,7 @@ def install(order: ProvisionRequest, command: Sequence[str], report: Callable[[P
             with contextlib.suppress(BrokenPipeError):  # its answer, or ssh, says why
                 remote.start()
             if "facts" in (answer := remote.answer()):
-                why_pip = _send_package_set(remote, order, msgspec.convert(answer["facts"], PlatformFacts))
+                why_pip = _send_package_set(remote, request, msgspec.convert(answer["facts"], PlatformFacts))
                 answer = remote.answer()
         finally:
             assert process.stdin
@@ -149,7 +149,7 @@ def install(order: ProvisionRequest, command: Sequence[str], report: Callable[[P
             raise LoadError(f"The host {host.address} could not be set up: {problem}. {fix}")
 
 
-def _send_package_set(remote: _Installer, order: ProvisionRequest, facts: PlatformFacts) -> str:
+def _send_package_set(remote: _Installer, request: ProvisionRequest, facts: PlatformFacts) -> str:
     """Returns why pip is needed, if it is."""
     package_set = choose_package_set(facts)
     reuse = package_set.key == facts.installed
@@ -161,7 +161,7 @@ def _send_package_set(remote: _Installer, order: ProvisionRequest, facts: Platfo
                 "size": package_set.size,
                 "requirements": package_set.requirements,
             }
-            | {"build": order.build, "stands_for": order.stands_for}
+            | {"build": request.build, "stands_for": request.stands_for}
         )
         if not reuse:
             remote.send_files(
@@ -207,8 +207,8 @@ def _explain_failure(kind: str, said: str, *, why_pip: str) -> tuple[str, str]:
     return f"the new installation does not run ({last})", "Try another Python with python= (--python)."
 
 
-def _set_up(order: ProvisionRequest) -> Copied:
-    if order.build != build():
+def _set_up(request: ProvisionRequest) -> Copied:
+    if request.build != build():
         raise LoadError("exo-jupyter has changed on this machine since it started. Restart Jupyter first.")
     telling = threading.Lock()
 
@@ -217,7 +217,9 @@ def _set_up(order: ProvisionRequest) -> Copied:
             tell(progress)
 
     try:
-        install(order, ssh_command(order.host, START_INSTALLER, installer_arguments(order.host)), report)
+        install(
+            request, ssh_command(request.host, START_INSTALLER, installer_arguments(request.host)), report
+        )
     except OSError as error:
         raise LoadError(f"Setup cannot use {error.filename} on this machine ({error.strerror}).") from None
     return Copied()

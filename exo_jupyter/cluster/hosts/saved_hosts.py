@@ -120,24 +120,24 @@ def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
     saved = {host.address: host for host in read_saved()}
     if given is None:
         return list(({LOCALHOST: Host(LOCALHOST)} | saved).values())
-    shares = functools.cache(read_job)
+    resources = functools.cache(read_job)
     if isinstance(given, SlurmAllocation):
         job = given.slurm_job
-        if len(shares(job)) > MAX_HOSTS:
+        if len(resources(job)) > MAX_HOSTS:
             raise LoadError(
-                f"Slurm job {job} has {len(shares(job)):,} nodes, and the limit is {MAX_HOSTS}. Name some "
+                f"Slurm job {job} has {len(resources(job)):,} nodes, and the limit is {MAX_HOSTS}. Name some "
                 f"of them, each as exo.Host(NODE, slurm_job={job})."
             )
         # A Slurm on one workstation often calls it localhost, whose ranks the Manager always starts itself.
-        given = [Host(node, slurm_job=None if node == LOCALHOST else job) for node in shares(job)]
+        given = [Host(node, slurm_job=None if node == LOCALHOST else job) for node in resources(job)]
     hosts = []
     for host in given:
         entry, settings = saved.get(host.address, host), msgspec.to_builtins(host)
         if host.slurm_job:
             settings["ssh_options"] = ()
-            if (share := shares(host.slurm_job).get(host.address)) and share.memory:
+            if (held := resources(host.slurm_job).get(host.address)) and held.memory:
                 # Slurm may end a job that exceeds its memory, so leave the same headroom as of free memory.
-                limit = max(LEAST_MEMORY, less_headroom(share.memory))
+                limit = max(LEAST_MEMORY, less_headroom(held.memory))
                 settings["memory"] = min(limit, host.memory or entry.memory or limit)
         hosts.append(msgspec.structs.replace(entry, **settings))
     return hosts

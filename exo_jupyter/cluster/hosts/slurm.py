@@ -26,7 +26,7 @@ _PASSED_ON = re.compile(
     rf"|(MLX|NUMBA|OPENBLAS|OMPI_MCA|UCX)_\w+|{SCALE_VARIABLE}"
 )
 _STATE = re.compile(r"^\s+JobState=(\w+)", re.MULTILINE)
-_SHARE = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+)(.*)", re.MULTILINE)
+_RESOURCES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+)(.*)", re.MULTILINE)
 _GPUS = re.compile(r"[=,]gpu(?::[\w.+-]+)?:(\d+)\(")
 _NEW_JOB = "Start Jupyter in a new allocation, or set SLURM_JOB_ID to a running job of yours."
 
@@ -51,22 +51,22 @@ def read_job(job: int) -> dict[str, NodeResources]:
         raise SlurmError(f"Slurm job {job} is not running ({state[1]})", "Wait until `squeue` shows it as R.")
     if state[1] != "RUNNING":
         raise SlurmError(f"Slurm job {job} has ended ({state[1]})", _NEW_JOB)
-    shares = {
+    resources = {
         node: NodeResources(int(mebibytes) * 2**20, sum(map(int, _GPUS.findall(rest))))
-        for nodes, mebibytes, rest in _SHARE.findall(record)
+        for nodes, mebibytes, rest in _RESOURCES.findall(record)
         for node in _expanded(nodes)
     }
-    if not shares:
+    if not resources:
         fix = f"Check that `scontrol --details show job {job}` lists them."
         raise SlurmError(f"Slurm does not say which nodes job {job} has", fix)
-    return shares
+    return resources
 
 
 def read_node(job: int, node: str) -> NodeResources:
-    if not (share := read_job(job).get(node)):
+    if not (held := read_job(job).get(node)):
         fix = f"`scontrol show job {job}` lists its nodes, and hosts='slurm' takes them all."
         raise SlurmError(f"it is not a node of Slurm job {job}", fix)
-    return share
+    return held
 
 
 def start_step(job: int, node: str, task: Sequence[str]) -> "subprocess.Popen[bytes]":

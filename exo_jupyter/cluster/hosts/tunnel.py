@@ -20,7 +20,7 @@ import zmq.utils.z85
 from zmq.utils.monitor import recv_monitor_message
 
 from exo_jupyter.agent.programs import python_module
-from exo_jupyter.agent.tunnel import MARK, Watchers, curve_socket, deliver, relay
+from exo_jupyter.agent.tunnel import MARK, Watchers, curve_socket, deliver, forward
 from exo_jupyter.cluster.hosts import slurm
 from exo_jupyter.cluster.hosts.errors import SlurmError
 
@@ -99,7 +99,7 @@ class _Tunnel:
             self._output: self._step_has_ended,
             losses: lambda: recv_monitor_message(losses)["value"] == descriptor,
         }
-        return deliver(first.bytes, local) or relay(self._link, local, watchers, until_its_end=True)
+        return deliver(first.bytes, local) or forward(self._link, local, watchers, until_its_end=True)
 
     def _admit(self) -> bool:
         version, request, *_, mechanism, key = self._gate.recv_multipart()

@@ -52,8 +52,8 @@ class ControlSocket:
             self._loop.add_reader(socket.fileno(), self._drain)
         self._loop.call_soon(self._drain)
 
-    def send(self, rank: int, order: Order) -> None:
-        self._socket.send_multipart([self._routes[rank], encode(order)])
+    def send(self, rank: int, command: Order) -> None:
+        self._socket.send_multipart([self._routes[rank], encode(command)])
         self._loop.call_soon(self._drain)  # sending can swallow the signal that something has arrived
 
     def close(self) -> None:

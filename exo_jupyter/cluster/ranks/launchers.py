@@ -85,7 +85,7 @@ class Launcher(ABC):
         return bool((await asyncio.wait(self._waits, timeout=seconds, return_when="FIRST_COMPLETED"))[0])
 
     async def stop(self, *, gently: bool) -> None:
-        """Ends the local ones. A remote host ends its own when the crew is closed."""
+        """Ends the local ones. A remote host ends its own when the pool is closed."""
         if gently:
             await asyncio.gather(*(process.exits_within(EXIT_SECONDS) for process in self._local))
         await asyncio.gather(*(process.stop(gently=gently) for process in self._local))
@@ -287,7 +287,7 @@ def daemon_request(line: str) -> tuple[int, tuple[str, ...]] | None:
     _, node, *arguments = shlex.split(line.removesuffix(")"))  # for sh and ksh, that code opens a subshell
     found = _NODE.fullmatch(node)
     assert found
-    # Unless told to stay, the daemon leaves its keeper's session, where nothing could end it.
+    # Unless told to stay, the daemon leaves its reaper's session, where nothing could end it.
     return int(found[1]), ("--leave-session-attached", *(word for word in arguments if word != "--daemonize"))
 
 

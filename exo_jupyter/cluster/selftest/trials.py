@@ -76,7 +76,7 @@ async def self_test(
         return [
             Check(LOCALHOST, NAME, "failed", detail, "Set XDG_CACHE_HOME to a folder that you can write to.")
         ]
-    runner = _Runner(folder, reports, interface, hub_settings, on_progress)
+    runner = _TrialRunner(folder, reports, interface, hub_settings, on_progress)
 
     async def alone(host: Host) -> dict[Trial, Check]:
         return {trial: await runner.run(trial) for trial in host_trials(host, reports[host])}
@@ -87,7 +87,7 @@ async def self_test(
     return [*checks.values(), *[await runner.run(trial) for trial in split_trials(right) if linked]]
 
 
-class _Runner:
+class _TrialRunner:
     def __init__(
         self,
         folder: Path,

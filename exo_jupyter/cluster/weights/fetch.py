@@ -8,7 +8,7 @@ import msgspec
 from huggingface_hub import constants
 
 from exo_jupyter.agent.model_store import repository_cache
-from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, known_commits, outline_folder
+from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, header_folder, known_commits
 from exo_jupyter.config.conversions import ADAPTER_CONFIG
 from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
 from exo_jupyter.protocol.errors import LoadError
@@ -22,14 +22,14 @@ def fetch(options: LoadOptions) -> Manifest:
     manifest = _cached(options)
     if manifest and options.revision in (None, manifest.revision):
         assert manifest.revision
-        outline = outline_folder(options.source, manifest.revision)
-        if (outline / LISTING).exists() or not (outline / FIRST_LISTING).exists():
+        headers = header_folder(options.source, manifest.revision)
+        if (headers / LISTING).exists() or not (headers / FIRST_LISTING).exists():
             return manifest
         options = msgspec.structs.replace(options, revision=manifest.revision)  # to be listed anew
     from exo_jupyter.cluster.weights import hub  # the Hub's client takes half a second to import
 
     try:
-        return hub.outline(options)
+        return hub.fetch_headers(options)
     except LoadError as error:
         if manifest is None:
             raise
@@ -40,10 +40,10 @@ def fetch(options: LoadOptions) -> Manifest:
 def _cached(options: LoadOptions) -> Manifest | None:
     repository = repository_cache(options.source)
     for commit in known_commits(options.source, repository, options.revision or "main"):
-        folder, outline = repository / "snapshots" / commit, outline_folder(options.source, commit)
-        if not (outline / LISTING).exists() and (folder / ADAPTER_CONFIG).exists():
+        folder, headers = repository / "snapshots" / commit, header_folder(options.source, commit)
+        if not (headers / LISTING).exists() and (folder / ADAPTER_CONFIG).exists():
             continue  # only the Hub can tell whether the adapter's weights are there too
-        listing = next(filter(Path.exists, (outline / LISTING, outline / FIRST_LISTING)), None)
+        listing = next(filter(Path.exists, (headers / LISTING, headers / FIRST_LISTING)), None)
         with contextlib.suppress(OSError, ValueError, LoadError):
             if manifest := _listed(options, folder, listing) if listing else _unlisted(options, folder):
                 return manifest

@@ -14,7 +14,7 @@ LISTING = "listing.json"
 FIRST_LISTING = "files.json"  # of version 0.1.0, which knows of no additional templates or adapters
 
 
-def outline_folder(source: str, revision: str) -> Path:
+def header_folder(source: str, revision: str) -> Path:
     return own_cache() / "outlines" / source.replace("/", "--") / revision
 
 
@@ -40,4 +40,4 @@ def remember(manifest: Manifest, name: str | None, *, unless_known: bool = False
 
 
 def _own(source: str, name: str) -> Path:
-    return outline_folder(source, "refs") / name
+    return header_folder(source, "refs") / name

@@ -13,7 +13,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from exo_jupyter.agent.model_store import repository_cache
-from exo_jupyter.cluster.weights.header_cache import LISTING, outline_folder, remember
+from exo_jupyter.cluster.weights.header_cache import LISTING, header_folder, remember
 from exo_jupyter.cluster.weights.rate_limit import RateLimitError, wait_when_limited
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import select
@@ -32,7 +32,7 @@ class DeniedError(LoadError):
     """The Hub has answered, and would answer the same again."""
 
 
-def outline(options: LoadOptions) -> Manifest:
+def fetch_headers(options: LoadOptions) -> Manifest:
     """Fetch the small files, and of the weights only their headers."""
     source = options.source
     tell(Progress("asking the Hub"))
@@ -62,7 +62,7 @@ def outline(options: LoadOptions) -> Manifest:
         listed = [tree[name] for name in names]
         files = tuple(file for file in listed if options.trust_remote_code or not file.is_code)
         list(threads.map(get, (file.name for file in files if not file.is_weights)))
-        folder, headers = repository_cache(source) / "snapshots" / revision, outline_folder(source, revision)
+        folder, headers = repository_cache(source) / "snapshots" / revision, header_folder(source, revision)
         manifest = Manifest(source, revision, str(folder), files, str(headers))
         lacking = [
             file for file in files if not (folder / file.name).exists() and not (headers / file.name).exists()

@@ -1,7 +1,7 @@
 """The helper process that brings files to the hosts that lack them.
 
 Each is read once, from a host that has it or else from the Hub. A file that this machine needs is downloaded
-by the Hub's client. Any other is written to all its takers as it passes through this machine's memory. So the
+by the Hub's client. Any other is written to all its receivers as it passes through this machine's memory. So the
 hosts need neither the internet nor keys to one another, and this machine needs no room for their files.
 """
 
@@ -30,22 +30,22 @@ _HUB_PAUSES = (0.5, 1, 2, 4, 8, 15, 30)  # seconds between tries that gain no by
 
 
 class _Transfer:
-    def __init__(self, transfer_plan: TransferPlan) -> None:
-        self._manifest = transfer_plan.manifest
-        self._deliveries = transfer_plan.deliveries
-        self._links = {host.address: AgentLink(host) for host in transfer_plan.hosts}
+    def __init__(self, plan: TransferPlan) -> None:
+        self._manifest = plan.manifest
+        self._transfers = plan.transfers
+        self._links = {host.address: AgentLink(host) for host in plan.hosts}
         self._totals: Counter[str] = Counter()
         self._delivered: Counter[str] = Counter()
         self._hub_answered = False
         self._reported: dict[str, float] = {}
-        for delivery in transfer_plan.deliveries:
-            self._totals.update(dict.fromkeys(delivery.takers, delivery.file.size))
+        for transfer in plan.transfers:
+            self._totals.update(dict.fromkeys(transfer.receivers, transfer.file.size))
 
     async def run(self) -> Copied:
         try:
             await all_of(self._open(link) for link in self._links.values())
-            for delivery in self._deliveries:
-                await self._deliver(delivery)
+            for transfer in self._transfers:
+                await self._deliver(transfer)
         finally:
             await asyncio.gather(*(link.close() for link in self._links.values()))
         return Copied()
@@ -54,14 +54,14 @@ class _Transfer:
         await link.open()
         await link.ask(agent.TakeStock(self._manifest), agent.Stock)
 
-    async def _deliver(self, delivery: FileTransfer) -> None:
-        file, holders, takers = delivery.file, delivery.holders, dict(delivery.takers)
-        if LOCALHOST in takers and not holders:
-            await self._bring(file, (), {LOCALHOST: takers.pop(LOCALHOST) or await self._download(file)})
+    async def _deliver(self, transfer: FileTransfer) -> None:
+        file, holders, receivers = transfer.file, transfer.holders, dict(transfer.receivers)
+        if LOCALHOST in receivers and not holders:
+            await self._bring(file, (), {LOCALHOST: receivers.pop(LOCALHOST) or await self._download(file)})
             holders = (LOCALHOST,)
-        if takers:
-            await self._bring(file, holders, takers)
-        self._delivered.update(dict.fromkeys(delivery.takers, file.size))
+        if receivers:
+            await self._bring(file, holders, receivers)
+        self._delivered.update(dict.fromkeys(transfer.receivers, file.size))
 
     async def _download(self, file: File) -> int:
         """Returns the bytes that arrived. What a broken download left is completed like any partial file."""
@@ -82,30 +82,30 @@ class _Transfer:
             print(f"Trying again. {error}")
         return held
 
-    async def _bring(self, file: File, holders: tuple[str, ...], takers: dict[str, int]) -> None:
+    async def _bring(self, file: File, holders: tuple[str, ...], receivers: dict[str, int]) -> None:
         sources: list[str | None] = [*holders, *([None] if self._manifest.revision else [])]
         # Bytes from an earlier transfer may be the bad ones, so the first source gets a second, clean try.
-        for source in sources[:1] * any(takers.values()) + sources:
-            await self._copy(file, source, takers)
-            if not (spoilt := await self._verify(file, source, list(takers))):
+        for source in sources[:1] * any(receivers.values()) + sources:
+            await self._copy(file, source, receivers)
+            if not (spoilt := await self._verify(file, source, list(receivers))):
                 return
             print(f"{file.name} from {source or 'the Hub'} failed its checksum on {', '.join(spoilt)}")
-            takers = dict.fromkeys(spoilt, 0)
+            receivers = dict.fromkeys(spoilt, 0)
         raise LoadError(
-            f"{file.name} arrived on {', '.join(takers)} with the wrong checksum, and was discarded. "
+            f"{file.name} arrived on {', '.join(receivers)} with the wrong checksum, and was discarded. "
             "If it was being changed, load the model again; otherwise its source is damaged."
         )
 
-    async def _copy(self, file: File, source: str | None, takers: dict[str, int]) -> None:
-        offset = min(takers.values())
-        blocks = self._from_host(file, source, offset) if source else self._from_hub(file, offset, takers)
+    async def _copy(self, file: File, source: str | None, receivers: dict[str, int]) -> None:
+        offset = min(receivers.values())
+        blocks = self._from_host(file, source, offset) if source else self._from_hub(file, offset, receivers)
 
         async def next_block() -> bytes:
             return await anext(blocks, b"")
 
         block = await next_block()
         while block:
-            due = [host for host, held in takers.items() if held < offset + len(block)]
+            due = [host for host, held in receivers.items() if held < offset + len(block)]
             writes = [
                 self._links[host].ask(agent.WriteFile(file, offset, block), agent.Done, _BLOCK_SECONDS)
                 for host in due
@@ -186,6 +186,6 @@ class _Transfer:
 if __name__ == "__main__":
     # Not asyncio.run, which on an error would wait for a thread that is blocked on the Hub.
     serve(
-        lambda transfer_plan: asyncio.new_event_loop().run_until_complete(_Transfer(transfer_plan).run()),
+        lambda plan: asyncio.new_event_loop().run_until_complete(_Transfer(plan).run()),
         TransferPlan,
     )

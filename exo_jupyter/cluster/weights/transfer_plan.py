@@ -16,7 +16,7 @@ _HASH_BYTES_PER_SECOND = 20e6  # a slow disk
 class FileTransfer(Record, frozen=True):
     file: File
     holders: tuple[str, ...]  # the hosts that have it whole; failing those, it comes from the Hub
-    takers: dict[str, int]  # with the bytes that each already has
+    receivers: dict[str, int]  # with the bytes that each already has
 
 
 class TransferPlan(Record, frozen=True):
@@ -24,7 +24,7 @@ class TransferPlan(Record, frozen=True):
 
     manifest: Manifest
     hosts: tuple[Host, ...]
-    deliveries: tuple[FileTransfer, ...]
+    transfers: tuple[FileTransfer, ...]
 
 
 def deliveries(
@@ -35,10 +35,10 @@ def deliveries(
     found = []
     for file in manifest.files:
         lacking = {host: stock.held[file.name] for host, stock in stocks.items() if file.name in stock.held}
-        if takers := {host: held for host, held in lacking.items() if file.name in needs.get(host, ())}:
-            found.append(FileTransfer(file, tuple(host for host in stocks if host not in lacking), takers))
+        if receivers := {host: held for host, held in lacking.items() if file.name in needs.get(host, ())}:
+            found.append(FileTransfer(file, tuple(host for host in stocks if host not in lacking), receivers))
     for host, stock in stocks.items():
-        needed = sum(each.file.size - each.takers[host] for each in found if host in each.takers)
+        needed = sum(each.file.size - each.receivers[host] for each in found if host in each.receivers)
         if needed > stock.free_disk:
             raise LoadError(
                 f"The disk of {host} is too full: the model needs {size(needed)} more in "

@@ -17,7 +17,7 @@ _UNMENTIONED_SECONDS = 0.5  # usually every checksum is remembered, and there is
 
 
 async def verify_copies(
-    pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], stages: LoadProgress
+    pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], progress: LoadProgress
 ) -> None:
     """A file without a checksum from the Hub must equal this machine's."""
     require_unaltered(manifest)  # else the copies that are dropped might be a newer model's
@@ -35,9 +35,9 @@ async def verify_copies(
         label, damaged = "verify" if host == LOCALHOST else f"verify on {host}", []
         done, total = 0, sum(file.size for file in files)
         for file in files:
-            progress = Progress(f"reading {file.name}", done, total)
+            reading = Progress(f"reading {file.name}", done, total)
             mention = asyncio.get_running_loop().call_later(
-                _UNMENTIONED_SECONDS, stages.advance, label, progress
+                _UNMENTIONED_SECONDS, progress.advance, label, reading
             )
             try:
                 if sha256 := await expected(host, file):
@@ -46,7 +46,7 @@ async def verify_copies(
             finally:
                 mention.cancel()
             done += file.size
-        if damaged or any(stage.label == label for stage in stages.snapshot()):
-            stages.finish(label, f"discarded a damaged {', '.join(damaged)}" if damaged else "intact")
+        if damaged or any(line.label == label for line in progress.snapshot()):
+            progress.finish(label, f"discarded a damaged {', '.join(damaged)}" if damaged else "intact")
 
     await all_of(map(verify, needs))

@@ -148,7 +148,7 @@ sys.stdin.readline()
             "exits": "encrypted",
             "killed": "mpi",
             "killed while loading": "encrypted",
-            "killed with its keeper": "mpi",
+            "killed with its reaper": "mpi",
         }.items()
         for transport in ("mpi", "encrypted", *["ucx"] * (sys.platform == "linux"))
     ],
@@ -170,13 +170,13 @@ def test_nothing_outlives_its_owner(tiny_folder, fate, transport):
         its_scratch = reaper.cmdline()[6]
         if fate == "killed":
             ranks()[1].suspend()  # so that it cannot leave by itself
-        if fate == "killed with its keeper":
+        if fate == "killed with its reaper":
             psutil.Process(owner.pid).suspend()
             reaper.kill()
         if fate != "exits":
             owner.kill()
     eventually(lambda: not alive(processes), 15)
-    if fate == "killed with its keeper":
+    if fate == "killed with its reaper":
         shutil.rmtree(its_scratch)
     assert not any(map(Path.exists, scratches))
 

@@ -11,7 +11,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.cluster.weights import transfer
-from exo_jupyter.cluster.weights.header_cache import outline_folder
+from exo_jupyter.cluster.weights.header_cache import header_folder
 from exo_jupyter.cluster.weights.transfer_plan import TransferPlan
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.files import File, Manifest
@@ -35,7 +35,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         yield hub
-    shutil.rmtree(outline_folder(REPOSITORY, ""), ignore_errors=True)
+    shutil.rmtree(header_folder(REPOSITORY, ""), ignore_errors=True)
 
 
 class Enough(Exception):
@@ -198,7 +198,7 @@ def test_a_denial_gives_the_hubs_reason_and_is_not_tried_again(hub, refusal, mes
 def test_a_model_that_the_first_release_listed_gets_its_further_templates(hub, tmp_path):
     template = "additional_chat_templates/tool_use.jinja"
     fetched_revision()
-    outline = outline_folder(REPOSITORY, hub.commit)
+    outline = header_folder(REPOSITORY, hub.commit)
     listed = [file for file in json.loads((outline / "listing.json").read_text()) if file["name"] != template]
     (outline / "files.json").write_text(json.dumps(listed))
     (outline / "listing.json").unlink()
