@@ -35,7 +35,7 @@ class Manager:
         self._waiting: Counter[Deployment] = Counter()  # calls of `load` that wait for each
         self._removals: set[asyncio.Task[None]] = set()
         self._catalogs = asyncio.Semaphore(4)  # each starts a process for every host
-        self.watch = HostMonitor(self._tenants)
+        self.monitor = HostMonitor(self._tenants)
 
     async def load(
         self, request: Load, user: object = None, on_progress: Callable[[ModelInfo], None] | None = None
@@ -99,7 +99,7 @@ class Manager:
         return any(deployment.revoke(ticket) for deployment in self._listed)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(tuple(self.models()), self.watch.hosts(), self.watch.problem)
+        return Snapshot(tuple(self.models()), self.monitor.hosts(), self.monitor.problem)
 
     def models(self) -> list[ModelInfo]:
         names = dict.fromkeys(deployment.options.name for deployment in self._listed)

@@ -41,7 +41,7 @@ class SnapshotFeed:
             listener.close(1001, "The server is stopping.")
 
     async def _tick(self) -> None:
-        watching = self._service.submit(self._service.manager.watch.run())
+        watching = self._service.submit(self._service.manager.monitor.run())
         try:
             while True:
                 snapshot = await asyncio.wrap_future(self._service.submit(self._snapshot()))

@@ -109,7 +109,7 @@ class HostsHandler(Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        self.reply(200, {"hosts": await self.ask(lambda manager: manager.watch.refresh())})
+        self.reply(200, {"hosts": await self.ask(lambda manager: manager.monitor.refresh())})
 
 
 class CatalogHandler(Handler):

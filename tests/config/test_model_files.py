@@ -16,7 +16,7 @@ import exo_jupyter as exo
 from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.cluster.weights.fetch import fetch
 from exo_jupyter.cluster.weights.local_folder import changed_files, folder_manifest
-from exo_jupyter.cluster.weights.transfer_plan import deliveries
+from exo_jupyter.cluster.weights.transfer_plan import plan_transfers
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.config.model_files import names_in, select
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
@@ -169,13 +169,13 @@ def test_adding_editing_or_removing_a_file_changes_the_model(name, tmp_path, mon
     os.utime(tmp_path / name, (1e9, 1e9))
     assert changed_files(without) == {name}
     stock = ModelStore(without, remote=False).stock()  # a relaunch runs the same model
-    assert deliveries(without, {}, {"localhost": stock}) == []
+    assert plan_transfers(without, {}, {"localhost": stock}) == []
     assert names_in(Path(stock.folder)) == {"config.json", "model.safetensors"}
     before = manifest_of(tmp_path)
     (tmp_path / name).write_text("0.7")
     assert changed_files(before) == {name}
     with pytest.raises(exo.LoadError, match="has changed"):
-        deliveries(before, {}, {"localhost": ModelStore(before, remote=False).stock()})
+        plan_transfers(before, {}, {"localhost": ModelStore(before, remote=False).stock()})
     (tmp_path / name).unlink()
     assert changed_files(before) == {name}
 

@@ -19,7 +19,7 @@ from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.header_cache import remember
 from exo_jupyter.cluster.weights.local_folder import folder_manifest
-from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, deliveries
+from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, plan_transfers
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
@@ -128,7 +128,7 @@ class Preparation:
         asked = (pool.members[host].link.ask(TakeStock(prepared.manifest), Stock) for host in hosts)
         stocks = dict(zip(hosts, await all_of(asked), strict=True))
         needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        return deliveries(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
+        return plan_transfers(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
 
     async def supply(self, pool: AgentPool, prepared: Prepared) -> dict[str, str]:
         """Bring every host the files that its ranks need. Returns the model's folder on each."""

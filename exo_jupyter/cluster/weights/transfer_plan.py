@@ -27,7 +27,7 @@ class TransferPlan(Record, frozen=True):
     transfers: tuple[FileTransfer, ...]
 
 
-def deliveries(
+def plan_transfers(
     manifest: Manifest, needs: Mapping[str, set[str]], stocks: Mapping[str, Stock]
 ) -> list[FileTransfer]:
     """Earlier `stocks` are preferred as sources. Raises LoadError before a disk would fill."""
