@@ -17,7 +17,7 @@ def sha256(path: Path) -> str:
         if then == stamp:
             return digest
     digest = read_sha256(path)
-    _write(path, stamp, digest)  # with the earlier stamp, so that a write during the reading counts
+    remember(path, digest, stamp)  # with the earlier stamp, so that a write during the reading counts
     return digest
 
 
@@ -26,14 +26,10 @@ def read_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def remember(path: Path, digest: str) -> None:
-    """For a file that has just been read under another name."""
-    _write(path, _stamp(path), digest)
-
-
-def _write(path: Path, stamp: str, digest: str) -> None:
+def remember(path: Path, digest: str, stamp: str | None = None) -> None:
+    """Keep a digest for the file as it was at `stamp`; by default, as it is now."""
     with contextlib.suppress(OSError):  # the file is then read again next time
-        write_whole(_record(path), f"{stamp} {digest}".encode())
+        write_whole(_record(path), f"{stamp or _stamp(path)} {digest}".encode())
 
 
 def _stamp(path: Path) -> str:

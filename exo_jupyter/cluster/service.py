@@ -2,19 +2,26 @@
 
 import asyncio
 import concurrent.futures
+import logging
+import os
+import shutil
 import socket
+import stat
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
 from exo_jupyter.agent.awake import awake_while
-from exo_jupyter.cluster.client_socket import ClientSocket
+from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
 from exo_jupyter.protocol.build import build
 
 Result = TypeVar("Result")
+_CHECK_SECONDS = 0.5  # less than a kernel takes to start
+
+_logger = logging.getLogger(__name__)
 
 
 class Service:
@@ -78,3 +85,47 @@ class Service:
         for session in self._sessions:
             session.cancel()
         await asyncio.gather(*self._sessions)
+
+
+class ClientSocket:
+    """Running kernels have its path in their environment, so the path never changes."""
+
+    def __init__(
+        self, serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+    ) -> None:
+        self._serve = serve
+        self._path = private_directory(lasting=True) / "manager"
+
+    async def open(self) -> Path:
+        self._server = await asyncio.start_unix_server(self._serve, self._path)
+        self._watching = asyncio.create_task(self._watch())
+        return self._path
+
+    async def close(self) -> None:
+        self._watching.cancel()
+        await asyncio.wait([self._watching])
+        self._server.close()
+        shutil.rmtree(self._path.parent, ignore_errors=True)
+
+    async def _watch(self) -> None:
+        """Cleaners of temporary files delete what looks old."""
+        reported = False
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                if not self._path.exists():
+                    await self._reopen()
+                reported = False
+            except OSError as error:
+                if not reported:
+                    _logger.error("New kernels cannot reach the Manager (%s). Restart the server.", error)
+                reported = True
+
+    async def _reopen(self) -> None:
+        folder = self._path.parent
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.lstat()
+        if (found.st_uid, found.st_mode & ~stat.S_ISGID) != (os.getuid(), stat.S_IFDIR | 0o700):
+            raise PermissionError(f"{folder} was deleted, and what has its name now is not private")
+        self._server.close()  # its connections stay open
+        self._server = await asyncio.start_unix_server(self._serve, self._path)

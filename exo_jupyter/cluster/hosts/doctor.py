@@ -170,12 +170,8 @@ def _versions(host: Host, report: agent.HostReport, here: agent.HostReport) -> C
     ]:
         detail = f"{'; '.join(other)}, so results may differ from this machine's"
         return Check(host.address, "versions", "warning", detail, _reinstall(host, report))
-    return Check(
-        host.address,
-        "versions",
-        "ok",
-        f"exo-jupyter {build()}, mlx {theirs['mlx']}, mlx-lm {theirs['mlx-lm']}",
-    )
+    detail = f"exo-jupyter {build()}, mlx {theirs['mlx']}, mlx-lm {theirs['mlx-lm']}"
+    return Check(host.address, "versions", "ok", detail)
 
 
 async def _mpi(member: PooledHost) -> str:

@@ -73,14 +73,8 @@ def start_step(job: int, node: str, task: Sequence[str]) -> "subprocess.Popen[by
     """One task with all that the job holds on `node`, shared with Jupyter's step and with other models'."""
     gpus = read_node(job, node).gpus
     command = [
-        *(
-            "srun",
-            f"--jobid={job}",
-            f"--nodelist={node}",
-            "--nodes=1",
-            "--ntasks=1",
-            "--job-name=exo-jupyter",
-        ),
+        *("srun", f"--jobid={job}", f"--nodelist={node}", "--nodes=1", "--ntasks=1"),
+        "--job-name=exo-jupyter",
         *("--overlap", "--whole", "--mem=0", "--cpu-bind=none"),
         # By default a step asks for the whole job's --gpus, or gets one task's. --gres fails in both cases.
         *([f"--gpus={gpus}"] if gpus else []),

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,25 +88,17 @@ async def self_test(
     return [*checks.values(), *[await runner.run(trial) for trial in split_trials(right) if linked]]
 
 
+@dataclass(frozen=True)
 class _TrialRunner:
-    def __init__(
-        self,
-        folder: Path,
-        reports: Reports,
-        interface: str | None,
-        hub_settings: Mapping[str, str],
-        on_progress: Callable[[Progress], None],
-    ) -> None:
-        self._folder = folder
-        self._reports = reports
-        self._interface = interface
-        self._hub_settings = dict(hub_settings)
-        self._on_progress = on_progress
-        self._reference = Reference.read()
+    folder: Path
+    reports: Reports
+    interface: str | None
+    hub_settings: Mapping[str, str]
+    on_progress: Callable[[Progress], None]
 
     async def run(self, trial: Trial) -> Check:
         subject, label = " ↔ ".join(host.address for host in trial.hosts), self._label(trial)
-        self._on_progress(Progress(f"{NAME} on {subject}: {label}"))
+        self.on_progress(Progress(f"{NAME} on {subject}: {label}"))
         try:
             errors = await self._errors(trial)
         except ExoError as error:
@@ -122,10 +115,10 @@ class _TrialRunner:
         """Under a Manager of its own, which no kernel sees, and which has no say over users' models."""
         options = load_options(
             {
-                "source": self._folder,
+                "source": self.folder,
                 "name": NAME,
                 "hosts": [msgspec.structs.replace(host, slots=1) for host in trial.hosts],
-                "interface": self._interface if not all(map(is_local, trial.hosts)) else None,
+                "interface": self.interface if not all(map(is_local, trial.hosts)) else None,
                 "ranks": _ranks(trial),
                 "strategy": trial.strategy,
                 "engine": trial.engine,
@@ -136,8 +129,8 @@ class _TrialRunner:
         )
         manager = Manager()
         try:
-            await manager.load(Load(options, "never", self._hub_settings))
-            return await compare(manager.find(ModelRef(NAME)).submit, self._reference)
+            await manager.load(Load(options, "never", dict(self.hub_settings)))
+            return await compare(manager.find(ModelRef(NAME)).submit, Reference.read())
         finally:
             await manager.close()
 
@@ -145,7 +138,7 @@ class _TrialRunner:
         if trial.strategy:
             kind = "tensor split" if trial.strategy == "tensor" else "pipeline"
             return f"a {kind} of {counted(_ranks(trial), 'rank')} in {trial.dtype}"
-        device = "GPU" if trial.engine == "mlx" and self._reports[trial.hosts[0]].gpu else "CPU"
+        device = "GPU" if trial.engine == "mlx" and self.reports[trial.hosts[0]].gpu else "CPU"
         return f"{trial.engine} on the {device} in {trial.dtype}"
 
     def _remedy(self, trial: Trial) -> str:
@@ -156,7 +149,7 @@ class _TrialRunner:
                 f"rank, or strategy='{other}' if that passed."
             )
         host = trial.hosts[0]
-        report = self._reports[host]
+        report = self.reports[host]
         library = "numba" if trial.engine == "cpu" else "mlx"
         versions = ", ".join(
             f"{name} {version}" for name, version in report.packages.items() if name.startswith(library)

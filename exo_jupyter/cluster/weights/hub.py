@@ -2,19 +2,29 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from huggingface_hub import HfApi, errors, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    set_client_factory,
+)
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]  # type: ignore[attr-defined]
+from huggingface_hub.utils._http import hf_request_event_hook
 
 from exo_jupyter.agent.model_store import repository_cache
 from exo_jupyter.cluster.weights.header_cache import LISTING, header_folder, remember
-from exo_jupyter.cluster.weights.rate_limit import RateLimitError, wait_when_limited
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import select
 from exo_jupyter.protocol.atomic_write import write_whole
@@ -26,6 +36,9 @@ from exo_jupyter.protocol.messages.rank import Progress
 
 _SILENT_SECONDS = 60
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_PAUSES = (2, 4, 8, 15, 30)  # seconds before each further try, where the Hub names no time
+_LONGEST_SECONDS = 900  # the Hub counts requests in windows of five minutes
+_REMINDER_SECONDS = 10  # the Manager ends a helper that stays silent
 
 
 class DeniedError(LoadError):
@@ -178,3 +191,42 @@ def _fault(source: str, error: BaseException) -> str:
         f"{source} is not wholly in the cache, and fetching it failed ({type(error).__name__}: {error}). "
         "Check the connection and the disk and load it again, or give a folder."
     )
+
+
+def wait_when_limited(say: Callable[[str], None]) -> None:
+    """The library itself waits only in some requests, and tells nobody but its log."""
+
+    class PatientClient(httpx.Client):
+        def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+            for pause in _PAUSES:
+                response = super().send(request, **options)
+                if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
+                    return response
+                response.close()
+                if (seconds := _reset(response.headers) or pause) > _LONGEST_SECONDS:
+                    break
+                for left in range(seconds, 0, -_REMINDER_SECONDS):
+                    say(f"waiting {seconds} s for the Hub's rate limit")
+                    time.sleep(min(left, _REMINDER_SECONDS))
+            raise RateLimitError(seconds)
+
+    set_client_factory(
+        lambda: PatientClient(
+            event_hooks={"request": [hf_request_event_hook]}, follow_redirects=True, timeout=None
+        )
+    )
+
+
+class RateLimitError(Exception):
+    """Waiting did not help, or would take too long. The library would retry an error of its own."""
+
+    def __init__(self, seconds: int) -> None:
+        super().__init__(f"HTTP 429, for another {seconds:,} s")
+
+
+def _reset(headers: httpx.Headers) -> int | None:
+    """Seconds until requests are taken again."""
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return limit.reset_in_seconds
+    after = headers.get("Retry-After", "")
+    return int(after) if after.isdecimal() else None

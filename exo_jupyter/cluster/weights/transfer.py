@@ -1,8 +1,9 @@
 """The helper process that brings files to the hosts that lack them.
 
 Each is read once, from a host that has it or else from the Hub. A file that this machine needs is downloaded
-by the Hub's client. Any other is written to all its receivers as it passes through this machine's memory. So the
-hosts need neither the internet nor keys to one another, and this machine needs no room for their files.
+by `hf_hub_download`, which resumes nothing, so only the rest of a broken download is read by our own code.
+Any other file is written to all its receivers as it passes through this machine's memory. So the hosts need
+neither the internet nor keys to one another, and this machine needs no room for their files.
 """
 
 import asyncio
@@ -144,9 +145,8 @@ class _Transfer:
 
     async def _from_host(self, file: File, host: str, start: int) -> AsyncIterator[bytes]:
         for offset in range(start, file.size, _BLOCK):
-            yield (
-                await self._links[host].ask(agent.ReadFile(file, offset, _BLOCK), agent.Data, _BLOCK_SECONDS)
-            ).data
+            request = agent.ReadFile(file, offset, _BLOCK)
+            yield (await self._links[host].ask(request, agent.Data, _BLOCK_SECONDS)).data
 
     async def _from_hub(self, file: File, offset: int, hosts: Collection[str]) -> AsyncIterator[bytes]:
         hub, failures = self._hub(hosts), 0
@@ -168,13 +168,13 @@ class _Transfer:
 
     def _hub(self, hosts: Collection[str]) -> ModuleType:
         """The Hub's module, with its waits shown as those of `hosts`."""
-        from exo_jupyter.cluster.weights import hub, rate_limit  # slow to import, and often not needed
+        from exo_jupyter.cluster.weights import hub  # slow to import, and often not needed
 
         def say(activity: str) -> None:
             for host in hosts:
                 self._report(host, activity, 0, always=True)
 
-        rate_limit.wait_when_limited(say)
+        hub.wait_when_limited(say)
         return hub
 
     def _report(self, host: str, activity: str, done: int, *, always: bool = False) -> None:
