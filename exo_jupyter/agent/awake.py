@@ -15,7 +15,7 @@ _LINGER_SECONDS = 120.0
 
 @contextlib.contextmanager
 def awake() -> Iterator[None]:
-    """It also ends with this process, however that ends. The display may sleep, and a closed lid wins."""
+    """Hold off sleep until this context or process ends. The display may sleep, and a closed lid wins."""
     caffeinate = None
     if platform.system() == "Darwin":
         with contextlib.suppress(OSError):  # the work can be done without it

@@ -1,4 +1,4 @@
-"""The memory that Linux's control groups leave to this process, in a container or in a Slurm job."""
+"""Reads the memory that Linux's control groups leave to this process, in a container or a Slurm job."""
 
 import contextlib
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The SHA-256 of this host's files, each remembered for as long as its file stays untouched."""
+"""Finds the SHA-256 of this host's files, and remembers each for as long as its file stays untouched."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ from exo_jupyter.protocol.files import own_cache
 
 
 def sha256(path: Path) -> str:
-    """Reads the file only if it has changed since it was last read."""
+    """A file's digest. It is read only if it has changed since it was last read."""
     stamp = _stamp(path)
     with contextlib.suppress(OSError, ValueError):
         then, digest = _record(path).read_text().split()

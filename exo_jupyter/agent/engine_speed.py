@@ -1,4 +1,4 @@
-"""An engine's speed on this machine, measured at most once a day."""
+"""Measures an engine's speed on this machine, at most once a day."""
 
 import contextlib
 import glob

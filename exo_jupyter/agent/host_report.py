@@ -1,4 +1,4 @@
-"""What this machine offers."""
+"""Reports what this machine offers: its memory, cores, GPU, disk, packages and networks."""
 
 import contextlib
 import importlib.metadata

@@ -21,7 +21,7 @@ _TIDY_SECONDS = 0.5
 
 
 class Lifeline:
-    """sshd can take hours to notice a partition, so a remote agent watches for one itself.
+    """Hands the agent its requests, and watches for a partition, which sshd can take hours to notice.
 
     At first it expects an empty frame every second. Once tethered it relies on TCP's probes instead, which
     the Jupyter machine's kernel answers: a Manager that is only busy or suspended then keeps its ranks.

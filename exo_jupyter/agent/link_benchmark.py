@@ -21,7 +21,7 @@ _PING, _FLOOD = b"p", b"f"
 
 
 def listen(request: Listen) -> Listening:
-    """The port closes once a caller has sent the token, or after a few seconds without one."""
+    """Open a port for `time_link`. It closes once a caller has sent the token, or after a few seconds."""
     try:
         listener = socket.create_server((request.address, 0))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""This host's copy of a model's files."""
+"""Reads, writes and verifies this host's copy of a model's files."""
 
 import contextlib
 import errno
@@ -32,7 +32,7 @@ def free_disk(path: Path) -> int:
 
 
 class ModelStore:
-    """A Hub model lives in the Hugging Face cache, in its layout, so that other tools share it.
+    """One model's files on this host. A Hub model's are in the Hugging Face cache, which other tools share.
 
     A folder is used where it is if this host has it too, and is otherwise copied into our own cache.
     A file gets its name only once it is whole and verified. Nothing in a user's folder is ever changed.
@@ -54,7 +54,7 @@ class ModelStore:
                 self._folder, self._is_copy = self._own_folder("folders", manifest.source), True
 
     def stock(self, *, prune: bool = False) -> Stock:
-        """Outdated copies count as free space, since a load prunes them."""
+        """Which files this host lacks. Outdated copies count as free space, since a load prunes them."""
         if prune:
             for path in self._outdated():
                 path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The commands and the environment with which ranks start, on any host."""
+"""Builds the commands and the environment with which ranks start, on any host."""
 
 import importlib.metadata
 import os

@@ -19,7 +19,7 @@ _LONGEST_LINE = 2000  # bytes. Below PIPE_BUF on Linux, so that the ranks' lines
 
 
 def run(request: RunJob, lifeline: Lifeline) -> Exited:
-    """Until the first of them ends."""
+    """Run this host's part of a job, until the first of its processes ends."""
     lifeline.holding = True
     started: list[_RankProcess] = []
     try:

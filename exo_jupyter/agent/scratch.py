@@ -1,4 +1,4 @@
-"""Private directories for sockets, keys and Open MPI's own files."""
+"""Makes private directories for sockets, keys and Open MPI's own files."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Which cards fit the hosts as they are now."""
+"""Tells which models of the catalog fit the hosts as they are now."""
 
 import asyncio
 from collections.abc import Callable

@@ -30,6 +30,7 @@ async def run_helper(
     log: ModelLog,
     on_progress: Callable[[Any], None],
 ) -> Result:
+    """Run `module` on `request`, pass on its progress, and return its result or raise its error."""
     result: object = None
     silent_seconds = 0  # counted rather than read from a clock, so that time asleep is left out
 

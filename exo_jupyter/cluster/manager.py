@@ -1,4 +1,8 @@
-"""The Manager: which models exist, under which names, and who uses them."""
+"""The Manager knows which models exist, under which names, and who uses them.
+
+What a load owns, from the top: the Manager has a Deployment for each model, which has one Job at a time.
+A Job's Launcher starts its ranks, as ProcessTrees here and through the agents elsewhere.
+"""
 
 import asyncio
 from collections import Counter, deque
@@ -27,7 +31,7 @@ _REMEMBERED = 32  # ended models, for their logs and for telling old handles wha
 
 
 class Manager:
-    """Use it only on its own event loop. A `user` is any object that stands for one client."""
+    """Loads, replaces and unloads models, on its own event loop only. A `user` stands for one client."""
 
     def __init__(self) -> None:
         self._listed: list[Deployment] = []  # oldest first; a name repeats while a replacement is prepared
@@ -75,7 +79,7 @@ class Manager:
             return await fit_cards(request, self._tenants)
 
     async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
-        """Return once its processes are gone. Cancelling a replacement brings back what made room for it."""
+        """Stop a model and wait for its end. Cancelling a replacement brings back what made room for it."""
         found = self.find(target)
         if if_unshared and not found.ending and found.users - {user}:
             raise ExoError(f"Another kernel uses {target.name!r}. To stop it all the same, give its name.")
@@ -87,7 +91,7 @@ class Manager:
         return found.info()
 
     async def restart(self, target: ModelRef) -> ModelInfo:
-        """Returns when the restart has been checked and begun. A failed model is loaded again, as it was."""
+        """Begin a restart, once it has been checked. A failed model is loaded again, as it was."""
         found = self.find(target)
         if found.status == "failed":
             return (await self.load(Load(found.options, "never", dict(found.hub_settings)))).info
@@ -120,14 +124,14 @@ class Manager:
         raise ExoError(f"No model named {target.name!r} is loaded. {remedy}")
 
     def logs(self, target: ModelRef) -> list[LogLine]:
-        """Also those of a model that has ended, or whose load failed."""
+        """A model's log, also if it has ended or its load has failed."""
         name = target.name
         ended = [each for each in self._ended if each.options.name == name or each.options.is_known_as(name)]
         gone = target.id is None and ended and not (self._named(name) or self._known_as(name))
         return list((ended[-1] if gone else self.find(target)).log.lines)
 
     def is_busy(self) -> bool:
-        """Safe from any thread."""
+        """Whether any model is loading or has requests. Safe from any thread."""
         return any(deployment.is_busy for deployment in tuple(self._listed))
 
     def forget(self, user: object) -> None:
@@ -213,7 +217,7 @@ class Manager:
         return [each for each in self._predecessors(newcomer) if not each.ending]
 
     async def _make_room(self, request: Load, user: object, newcomer: Deployment, prepared: Prepared) -> None:
-        """The surest check is to start the newcomer beside the running model, so that comes first."""
+        """Suspend the newcomer's rivals if it cannot start beside them, which is the surest check."""
         require_consent(request, user, self._rivals(newcomer))  # a download takes long enough for new work
         idle = [each for each in self._predecessors(newcomer) if each.ending or each.status == "loading"]
         await asyncio.gather(*map(self._replace, idle))
@@ -227,7 +231,7 @@ class Manager:
         self._share_memory()
 
     def _take_over(self, request: Load, user: object, newcomer: Deployment) -> None:
-        """It waits for nothing, so no interrupt can fall between one model's end and the other's start."""
+        """End the newcomer's predecessors. It never waits, so no interrupt can come in between."""
         require_consent(request, user, self._rivals(newcomer))
         for each in self._predecessors(newcomer):
             self._replace(each)
@@ -236,7 +240,7 @@ class Manager:
         return self._remove(older, f"was replaced by a later load. Use exo.get({older.options.name!r})")
 
     def _remove(self, deployment: Deployment, reason: str) -> asyncio.Future[None]:
-        """The removal goes on even if whoever waits for it is cancelled."""
+        """End a model and unlist it. That goes on even if whoever waits for it is cancelled."""
 
         async def finish() -> None:
             await deployment.ended()

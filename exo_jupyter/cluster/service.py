@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 
 
 class Service:
-    """With its own event loop, the Manager neither waits for its host nor holds it up."""
+    """Gives a Manager its own event loop, so that it neither waits for its host nor holds it up."""
 
     def __init__(self) -> None:
         build()  # now, since the files may be updated while this process runs the old code
@@ -88,7 +88,10 @@ class Service:
 
 
 class ClientSocket:
-    """Running kernels have its path in their environment, so the path never changes."""
+    """The Unix socket at which kernels find the Manager.
+
+    Running kernels have its path in their environment, so it is made again there if something deletes it.
+    """
 
     def __init__(
         self, serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -108,7 +111,7 @@ class ClientSocket:
         shutil.rmtree(self._path.parent, ignore_errors=True)
 
     async def _watch(self) -> None:
-        """Cleaners of temporary files delete what looks old."""
+        """Bring the socket back whenever it is gone: cleaners of temporary files delete what looks old."""
         reported = False
         while True:
             await asyncio.sleep(_CHECK_SECONDS)

@@ -22,6 +22,8 @@ _decoder = msgspec.msgpack.Decoder(client.ManagerCall)
 
 
 class Session:
+    """Turns one client's calls into work for the Manager, and sends the answers back."""
+
     def __init__(self, manager: Manager, writer: asyncio.StreamWriter) -> None:
         self._manager = manager
         self._writer = writer

@@ -1,4 +1,4 @@
-"""Waiting for several things at once."""
+"""Waits for several coroutines at once, and leaves none of them running."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable

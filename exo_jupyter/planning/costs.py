@@ -1,4 +1,4 @@
-"""What any run of layers would cost a slot, in memory and in time."""
+"""Works out what any run of layers would cost a rank's slot, in memory and in time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,7 +40,8 @@ def smallest_rank(facts: ModelFacts) -> float:
 
 
 class Costs:
-    """
+    """Holds the costs of pipeline parallelism, as tables over every run of layers that a rank could hold.
+
     Attributes:
         edges: The layers at which a rank may start, and then their number.
         chunk: The most prompt tokens in a step. A CPU gains nothing from more than a few hundred.

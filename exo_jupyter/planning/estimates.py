@@ -11,7 +11,7 @@ _WORK_BYTES = 4 * 14  # for each token and unit of hidden size, if the MLP is fo
 
 
 def estimate(card: ModelCard, usable: Mapping[str, int]) -> Fit:
-    """`usable` is each host's memory. As for a plan, room for the shortest context is enough."""
+    """Whether a card's model fits each host's `usable` memory. As in a plan, the shortest context will do."""
     if card.bytes is None:
         return Fit(card, None)
     left = card.layers or 1  # without their number, it has to fit on one host

@@ -1,4 +1,4 @@
-"""How much of a host's memory a new model may take, beside those that are there."""
+"""Works out how much of a host's memory a new model may take, beside those that are there."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,8 +20,9 @@ class Tenant:
 
 
 def usable_memory(host: Host, free: int, tenants: Iterable[Tenant], model: str, wired_limit: int = 0) -> int:
-    """`free` already lacks what tenants hold. A tenant with the name `model` is about to be replaced.
+    """The bytes that `model` may take on a host. Ranks of that name are about to be replaced.
 
+    `free` already lacks what `tenants` hold.
     A Mac has a `wired_limit`, which all its models share, and of which Metal does not say how much is taken.
     What is free there is only an estimate, so the host's `memory` takes its place.
     """

@@ -1,4 +1,4 @@
-"""Which slots are used, and which layers each holds."""
+"""Places a pipeline-parallel model: which slots are used, and which layers each holds."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -47,7 +47,7 @@ def follow(facts: ModelFacts, slots: Sequence[RankSlot], split: Sequence[int]) -
 
 
 def place(costs: Costs, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[PlacedShard]:
-    """Memory comes first: if nothing fits, the result overflows by as few bytes as possible.
+    """Give layers to slots. Memory comes first: if nothing fits, it overflows by as few bytes as possible.
 
     Without a number of `ranks`, the slots are those that give one stream the most tokens a second.
     Otherwise, and where it costs that stream little, shares follow speeds, which serves many streams best.

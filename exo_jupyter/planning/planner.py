@@ -1,4 +1,4 @@
-"""From a model's facts and the slots on offer to a plan: placement, context, budgets and estimates."""
+"""Makes a plan from a model's facts and the slots on offer: placement, context, budgets and estimates."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -35,7 +35,7 @@ class LoadPlan:
 
 
 def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions) -> LoadPlan:
-    """Raises LoadError for what no amount of memory would mend."""
+    """Plan a load. A lack of memory is the plan's `problem`; what no memory would mend raises LoadError."""
     if options.strategy == "tensor":
         check_count(facts, slots, options.ranks)
     else:

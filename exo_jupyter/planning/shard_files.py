@@ -1,4 +1,4 @@
-"""Which of a model's files each host needs."""
+"""Works out which of a model's files each host needs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from exo_jupyter.protocol.plans import PlannedRankInfo
 def needed_files(
     manifest: Manifest, facts: ModelFacts, ranks: Sequence[PlannedRankInfo]
 ) -> dict[str, set[str]]:
-    """By host. Every host gets the small files."""
+    """The names of the files that each host's ranks read. Every host gets the small ones."""
     needs: dict[str, set[str]] = defaultdict(set)
     for rank in ranks:
         parts = list(facts.layers[rank.start : rank.stop])

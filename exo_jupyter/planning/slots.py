@@ -1,4 +1,4 @@
-"""What a user's options mean once some of their hosts are gone."""
+"""Turns the hosts and a user's options into slots: the places where a rank could run, each with an engine."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from exo_jupyter.protocol.plans import PlannedRankInfo
 
 @dataclass(frozen=True)
 class HostOffer:
+    """What a host has for the model that is being planned. Sizes are in bytes."""
+
     host: str
     total_memory: int
     usable_memory: int
@@ -29,6 +31,8 @@ class HostOffer:
 
 @dataclass(frozen=True)
 class RankSlot:
+    """A place where one rank could run."""
+
     machine: HostOffer
     engine: EngineName
     threads: int
@@ -116,7 +120,7 @@ def _engine(choice: EngineChoice, machine: HostOffer, facts: ModelFacts) -> Engi
 
 
 def narrowed(options: LoadOptions, ranks: Sequence[PlannedRankInfo], hosts: Collection[str]) -> LoadOptions:
-    """A lost host's ranks move to hosts that had none, or are dropped. `ranks` are the first plan's."""
+    """The options once hosts are lost: their first `ranks` move to hosts that had none, or are dropped."""
     surviving = sum(rank.host in hosts for rank in ranks)
     if options.ranks is None or surviving == len(ranks):
         return options

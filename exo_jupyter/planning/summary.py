@@ -1,4 +1,4 @@
-"""A plan as users see it, with the reason why each unused host was left out."""
+"""Describes a plan as users see it, with the reason why each unused host was left out."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

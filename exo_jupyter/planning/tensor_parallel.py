@@ -1,4 +1,4 @@
-"""A tensor split: which slots are used, the slice that each holds, and what that costs."""
+"""Places a tensor-parallel model: which slots are used, the slice that each holds, and what that costs."""
 
 import heapq
 from collections import defaultdict
@@ -19,17 +19,17 @@ from exo_jupyter.protocol.model_spec import (
     cache_bytes,
 )
 
-_SUM_SECONDS = {"cpu": 0.00001, "mlx": 0.0001}  # a rank's own time for one, beside the network's
-# On a GPU each sum also waits for the device, which then idles while Python builds the next part of the
+_ALL_REDUCE_SECONDS = {"cpu": 0.00001, "mlx": 0.0001}  # a rank's own time for one, beside the network's
+# On a GPU each all-reduce also waits for the device, which idles while Python builds the next part of the
 # graph. An estimate: MLX's authors measure 0.15 to 0.2 ms for such a wait (ml-explore/mlx, pull 1773), and
-# 0.1 ms is allowed for the 16 or so operations between two sums.
+# 0.1 ms is allowed for the 16 or so operations between two of them.
 GPU_WAIT_SECONDS = 0.0003
 _ALIKE = 1.2  # speeds within this factor differ by noise, and get equal slices
 _VOCABULARY_STEP = 16
 
 
 def check_count(facts: ModelFacts, slots: Sequence[RankSlot], ranks: int | None) -> None:
-    """Without `ranks`, a model that cannot be divided at all is refused only if there are hosts to use."""
+    """Refuse a number of ranks that cannot divide the model; without one, only if there are hosts to use."""
     split = _tensor_split(facts, slots)
     if ranks in split.counts or (ranks is None and (len(slots) == 1 or len(split.counts) > 1)):
         return
@@ -45,7 +45,7 @@ def check_count(facts: ModelFacts, slots: Sequence[RankSlot], ranks: int | None)
 
 
 class TensorCosts(Costs):
-    """Ranks meet after every attention and every MLP, so each of those takes as long as its slowest rank."""
+    """Costs a tensor split, whose all-reduce after each attention and MLP waits for the slowest rank."""
 
     def place(self, slots: Sequence[RankSlot], ranks: int | None, context: int) -> list[PlacedShard]:
         """The quickest placement that fits, or else the one that overflows least."""
@@ -89,10 +89,10 @@ class TensorCosts(Costs):
         slowest = np.max([np.sum(times, axis=0) for times in devices.values()], axis=0)
         reading = float(slowest @ (layers, layers, facts.head.read_bytes))
         delays = sorted(machine.latency for machine in {shard.slot.machine for shard in shards})
-        exchange = _SUM_SECONDS[engine] * (len(shards) - 1)
+        exchange = _ALL_REDUCE_SECONDS[engine] * (len(shards) - 1)
         exchange += sum(delays[-2:]) / 2 if len(delays) > 1 else 0.0
         exchange += GPU_WAIT_SECONDS if any(shard.slot.on_gpu for shard in shards) else 0.0
-        # Beside the layers' sums there are the command, the embedding and the logits.
+        # Beside the layers' all-reduces there are the command, the embedding and the logits.
         return reading + STEP_SECONDS + (2 * len(facts.layers) + 3) * exchange
 
     def _by_speed(self, slots: Sequence[RankSlot]) -> list[PlacedShard]:

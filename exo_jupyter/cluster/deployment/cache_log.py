@@ -1,4 +1,4 @@
-"""The histories of the caches that clients hold, which outlast the ranks."""
+"""Keeps the histories of the KV caches that clients hold, from which new ranks rebuild them."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ class CacheLog:
         return cache in self._made
 
     def note(self, work: Work, owner: object) -> Adopt | None:
-        """Returns a history that the ranks must take in place of the one that they were given."""
+        """Follow a request. Returns a history that the ranks must take in place of the one they have."""
         match work:
             case Prefill(cache=cache) | Import(cache=cache) | Copy(target=cache):
                 self._owners[cache] = owner
@@ -58,7 +58,7 @@ class CacheLog:
         return None
 
     def record(self, output: Changed | Inherited, ticket: int | None = None) -> None:
-        """`ticket` is that of a change that awaits its Decide."""
+        """Add to a cache's history. `ticket` is that of a change that awaits its Decide."""
         if output.cache not in self._owners:
             return
         self._undecided.pop(output.cache, None)
@@ -75,7 +75,7 @@ class CacheLog:
         return [cache for cache, its in self._owners.items() if its is owner]
 
     def adoptions(self) -> list[Adopt]:
-        """For new ranks."""
+        """What new ranks must be told of the held caches."""
         for change in self._undecided.values():
             change.adopted = True
         return list(self._made.values())
@@ -89,7 +89,7 @@ class CacheLog:
         ]
 
     def longest(self) -> int:
-        """The furthest position that any of the others has reached."""
+        """The furthest position that any cache with a history has reached."""
         return max((_length(made.history) for made in self._made.values()), default=0)
 
     def give_up(self, cache: int, why: str) -> None:

@@ -101,7 +101,7 @@ class CacheSwap:
 
 
 class _SwapFile:
-    """It has no name, so nobody else can read it and no crash leaves it behind. Safe from any thread."""
+    """A nameless file, which nobody else can read and no crash leaves behind. Safe from any thread."""
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None

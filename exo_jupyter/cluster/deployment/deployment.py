@@ -1,4 +1,4 @@
-"""One load of a model, from its options to the end of its processes, through any relaunches."""
+"""A deployment is one load of a model, from its options to its end, through any relaunches."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,9 @@ _Lose = Callable[[Loss | LoadError | None], None]  # None: the ranks are stopped
 
 
 class Deployment:
-    """Starts loading when it is made.
+    """Keeps one model served: it launches a Job, and another whenever that is lost or stopped.
+
+    The requests and held caches are its own, and so outlast the ranks. It starts loading when it is made.
 
     Attributes:
         users: The connected clients that have loaded it or sent it work.
@@ -98,7 +100,7 @@ class Deployment:
         return mine.differences(options) + ["files that have changed since"] * bool(changed)
 
     def altered_files(self) -> list[File]:
-        """While there are any, only the running ranks have this model."""
+        """Its folder's changed files. While there are any, only the running ranks have this model."""
         return altered_files(self._prepared.manifest) if self._prepared else []
 
     def submit(
@@ -109,7 +111,7 @@ class Deployment:
         user: object = None,
         ticket: str = "",
     ) -> Callable[[], None]:
-        """Returns the function that cancels it."""
+        """Queue a request, and return the function that cancels it."""
         if self.ending:
             raise self.ending.error()
         return partial(self._request_log.cancel, self._request_log.submit(work, deliver, hooks, user, ticket))
@@ -133,7 +135,7 @@ class Deployment:
                 raise LoadError(message) from None
 
     async def suspend(self, replacement: "Deployment") -> None:
-        """Return once its ranks are gone. Raises LoadError, with them untouched, if a cache would be lost."""
+        """Stop its ranks until `resume`. Raises LoadError, with them untouched, if a cache would be lost."""
         async with self._stopping:
             if self._is_serving(self._job) and not self.altered_files():  # else there is no way back
                 await self._swap_out()
@@ -219,7 +221,7 @@ class Deployment:
         )
 
     async def _live(self) -> None:
-        """Nothing cancels this task, so the clean-up always runs to its end."""
+        """Launch until the model ends. Nothing cancels this task, so the clean-up always runs to its end."""
         suspect = None
         try:
             while not self.ending:
@@ -309,7 +311,7 @@ class Deployment:
         return self.status == "ready" and job is self._job and not (self.ending or self.suspended_for)
 
     async def _restart(self, job: Job | None) -> None:
-        """First takes every step of a launch that needs no rank."""
+        """Stop the ranks, but only after every step of a launch that needs no rank has worked."""
         assert self._prepared
         require_unaltered(self._prepared.manifest)
         async with AgentPool(self.hub_settings) as pool:

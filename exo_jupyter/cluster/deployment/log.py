@@ -1,4 +1,4 @@
-"""A model's recent log."""
+"""Keeps a model's recent log: the Manager's own lines, and what its processes print."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""From a user's options to a plan, and from the plan to files on every host."""
+"""Prepares a launch: from a user's options to a plan, and from the plan to files on every host."""
 
 import asyncio
 import contextlib
@@ -39,6 +39,8 @@ from exo_jupyter.protocol.units import size
 
 @dataclass(frozen=True)
 class Prepared:
+    """All that a launch needs to know: the model's files and facts, and its plan."""
+
     manifest: Manifest
     facts: ModelFacts
     plan: LoadPlan
@@ -46,7 +48,7 @@ class Prepared:
 
 
 class Preparation:
-    """Keeps what it learns about the model, so that a relaunch runs the very same files."""
+    """Plans and supplies each launch of a model. It keeps what it learns, so that all run the same files."""
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class Preparation:
     async def plan(
         self, pool: AgentPool, *, shunned: Collection[str] = (), estimate: bool = False
     ) -> Prepared:
-        """After the first call, and for saved hosts, a host that cannot be reached is left out.
+        """Place the ranks. After the first call, and for saved hosts, an unreachable host is left out.
 
         `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
         """

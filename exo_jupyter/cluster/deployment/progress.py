@@ -1,4 +1,4 @@
-"""The progress of a load."""
+"""Keeps the lines of a load's progress, logs each new activity, and tells those who watch."""
 
 from collections.abc import Callable
 

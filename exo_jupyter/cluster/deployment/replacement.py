@@ -1,4 +1,4 @@
-"""What replacing a running model would destroy, and what can be known of its successor beforehand."""
+"""Finds out what replacing a running model would destroy, and whether its successor could load."""
 
 import os
 from collections import Counter

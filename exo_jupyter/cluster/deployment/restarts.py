@@ -1,4 +1,4 @@
-"""Whether a model that has lost a rank is launched again, and what its users are told."""
+"""Decides whether a model that has lost a rank is launched again, and what its users are told."""
 
 import time
 
@@ -10,7 +10,8 @@ _FORGIVEN_SECONDS = 600  # after running this long, a model has all its restarts
 
 
 class Restarts:
-    """
+    """Counts a model's relaunches against the number that its `restarts` option allows.
+
     Attributes:
         total: How often the model has been relaunched.
         loss: The last loss of a rank.

@@ -1,4 +1,4 @@
-"""A conversation with one host's agent: over ssh, through Slurm, or with a child process for this machine."""
+"""Talks to one host's agent: over ssh, through Slurm, or as a child process on this machine."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,9 @@ _decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
 class AgentLink:
-    """Whoever makes one must `close` it. The agent also ends when this process does, as its input closes.
+    """Starts a host's agent, and asks it one thing at a time.
+
+    Whoever makes one must `close` it. The agent also ends when this process does, as its input closes.
 
     Attributes:
         on_line: Receives what ssh or srun, the agent and the agent's processes write to stderr.
@@ -46,7 +48,7 @@ class AgentLink:
         self._turn = asyncio.Lock()
 
     async def open(self, environment: Mapping[str, str] | None = None) -> None:
-        """Raises HostError, also if the host runs other code than this machine does."""
+        """Start the agent. Raises HostError, also if the host runs other code than this machine does."""
         address = self.host.address
         if is_local(self.host):
             command = python_module("exo_jupyter.agent")
@@ -77,7 +79,7 @@ class AgentLink:
     async def ask(
         self, request: Request, expected: type[Expected], seconds: float | None = ANSWER_SECONDS
     ) -> Expected:
-        """Raises HostError if the host is lost, and RefusedError if it refuses."""
+        """The agent's answer. Raises HostError if the host is lost, and RefusedError if it refuses."""
         assert self._writer
         async with self._turn, self._explained(seconds):
             self._writer.write(frame(request))

@@ -94,7 +94,7 @@ class _Doctor:
             self._drop(_unusable(error))
 
     async def _wire(self) -> Wiring | None:
-        """As a load would. If that fails, the hosts at fault are found, and the others go on without them."""
+        """Find the networks as a load would. Hosts at fault are named, and the others go on without them."""
         try:
             return await self._pool.wire(self.usable, self._interface)
         except HostError as error:
@@ -118,7 +118,7 @@ class _Doctor:
             self._drop(_network_failure(address, error))
 
     async def _time(self, pair: tuple[str, str], addresses: Mapping[str, str]) -> None:
-        """Both ways, since either rank may be the one that connects."""
+        """Time a link both ways, since either rank may be the one that connects."""
         subject, speeds = " ↔ ".join(pair), []
         for near, far in (pair, pair[::-1]):
             members, asked = self._pool.members, far
@@ -140,7 +140,7 @@ class _Doctor:
 
 
 async def _check_host(host: Host, member: PooledHost, here: agent.HostReport, checks: list[Check]) -> None:
-    """Adds to `checks` as it goes, and raises HostError if the host is lost on the way."""
+    """Check one host, adding to `checks` as it goes. Raises HostError if the host is lost on the way."""
     address, report = host.address, member.report
     if not is_local(host):
         detail = f"{report.hostname}, {2e3 * member.latency:.1f} ms there and back"

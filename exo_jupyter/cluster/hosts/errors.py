@@ -1,4 +1,4 @@
-"""What can be wrong with a host or a network, in parts that a load and the doctor each put in their words."""
+"""Says what is wrong with a host or a network, in parts that a load and the doctor each put in words."""
 
 from collections.abc import Sequence
 from typing import Literal

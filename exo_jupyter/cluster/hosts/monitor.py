@@ -1,4 +1,4 @@
-"""The memory and health of this machine and the saved hosts, for as long as someone looks.
+"""Follows the memory and health of this machine and the saved hosts, for as long as someone looks.
 
 Each look at a host is a log-in, which may wake it or count towards a ban. So looks are rare, rarer after a
 failure, and what the ranks have taken since the last one is worked out from their heartbeats.
@@ -34,7 +34,8 @@ class _Look:
 
 
 class HostMonitor:
-    """
+    """Keeps the latest report of each host, for the sidebar and the routes.
+
     Attributes:
         problem: Why the saved hosts cannot be read.
     """

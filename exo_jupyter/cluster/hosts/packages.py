@@ -1,4 +1,4 @@
-"""What setup installs on a host: copies of this machine's packages if they run there, else a list for pip."""
+"""Chooses what setup installs on a host: this machine's packages if they run there, else a list for pip."""
 
 import hashlib
 import importlib.util

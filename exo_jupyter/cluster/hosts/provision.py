@@ -59,7 +59,7 @@ class ProvisionRequest(Record, frozen=True):
 
 
 class _Installer:
-    """The calling thread writes its input and another reads its output, so that neither end waits."""
+    """Talks to the installer on a host. A second thread reads its output, so that neither end waits."""
 
     def __init__(self, process: "subprocess.Popen[bytes]", report: Callable[[Progress], None]) -> None:
         assert process.stdin
@@ -123,7 +123,7 @@ def installer_arguments(host: Host) -> list[str]:
 
 
 def install(request: ProvisionRequest, command: Sequence[str], report: Callable[[Progress], None]) -> None:
-    """`command` runs START_INSTALLER on the host."""
+    """Set a host up through `command`, which runs START_INSTALLER there."""
     host, why_pip = request.host, ""
     with tempfile.TemporaryFile() as said:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said)

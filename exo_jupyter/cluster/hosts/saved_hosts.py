@@ -1,4 +1,4 @@
-"""The user's saved hosts."""
+"""Reads and edits the user's saved hosts, and completes a load's hosts from them."""
 
 import contextlib
 import fcntl
@@ -78,7 +78,7 @@ def _read() -> dict[str, Host]:
 
 
 def add_saved(host: Host) -> list[Host]:
-    """An entry with its address is replaced where it stands, since the order is that of the ranks."""
+    """Save a host. An entry with its address is replaced where it stands: the order is that of the ranks."""
     if host.slurm_job:
         raise LoadError("A Slurm job does not last, so it is not saved. Save the node without slurm_job.")
     with _editing() as hosts:
@@ -113,9 +113,9 @@ def _editing() -> Iterator[dict[str, Host]]:
 
 
 def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
-    """By default, this machine and the saved hosts. What a named host leaves unset comes from its entry.
+    """The hosts to use: by default this machine and the saved ones.
 
-    It may wait for Slurm, or for a home directory on the network.
+    What a named host leaves unset comes from its entry. It may wait for Slurm, or for a home on the network.
     """
     saved = {host.address: host for host in read_saved()}
     if given is None:

@@ -1,4 +1,4 @@
-"""The Manager's end of the connections from one job's ranks."""
+"""The control socket is the Manager's end of the connections from one job's ranks."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _MOST_AT_ONCE = 200  # messages, before other work on the event loop gets its tu
 
 
 class ControlSocket:
-    """Encrypted with this job's own keys. CURVE alone admits any client, so the ranks' key is checked."""
+    """Carries commands to the ranks and their reports back, encrypted with this job's own keys."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class ControlSocket:
         self._context.destroy(linger=0)
 
     def _drain(self) -> None:
-        """A ZeroMQ descriptor signals only a change, so every socket is read until it is empty."""
+        """Read every socket until it is empty, since a ZeroMQ descriptor signals only a change."""
         for _ in range(_MOST_AT_ONCE):
             ready = next(
                 (socket for socket in self._handlers if int(socket.get(zmq.EVENTS)) & zmq.POLLIN), None
@@ -75,6 +75,7 @@ class ControlSocket:
         self._loop.call_soon(self._drain)
 
     def _admit(self) -> None:
+        """Let in only the ranks' key: CURVE alone admits any client."""
         version, request, *_, mechanism, key = self._gate.recv_multipart()
         known = mechanism == b"CURVE" and key == zmq.utils.z85.decode(self.ticket.public_key)
         self._gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])

@@ -1,4 +1,4 @@
-"""The certificate and the key with which the ranks of one launch know each other."""
+"""Makes the certificate and the key with which the ranks of one launch know each other."""
 
 from datetime import UTC, datetime
 

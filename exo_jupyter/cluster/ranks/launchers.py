@@ -139,7 +139,7 @@ class DirectLauncher(Launcher):
                 self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
 
     async def postmortem(self, first_lost: int | None) -> Verdict:
-        """The others outlive a rank, so the first to end is the cause. An agent reports only once."""
+        """Blame the first process to end, since the others outlive a rank. An agent reports only once."""
         if not self._ends and not await self.end_within(EXIT_SECONDS):
             return exit_verdict(first_lost, None)
         return self._ends[0]
@@ -233,7 +233,7 @@ def mpirun_command(
     scratch: Path,
     transport: TransportName,
 ) -> list[str]:
-    """`hosts` has an entry for each rank."""
+    """The command that starts every rank. `hosts` has an entry for each."""
     command = [
         os.environ.get(MPIRUN_VARIABLE) or mpi_program("mpirun"),
         *("--output", "tag", "--map-by", ":OVERSUBSCRIBE"),

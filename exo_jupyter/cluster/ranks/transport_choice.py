@@ -21,7 +21,7 @@ _ONE_FLAG_AWAY = (
 async def choose_transport(
     choice: TransportChoice, hosts: Sequence[str], platforms: Mapping[str, str]
 ) -> TransportPlan:
-    """`hosts` has an entry for each rank. `auto` never takes one that exposes anything."""
+    """The transport for ranks on `hosts`, one entry each. `auto` never takes one that exposes anything."""
     if len(hosts) == 1:  # it has nobody to talk to, and starts without mpirun
         return TransportPlan("encrypted" if choice == "auto" else choice)
     if choice == "encrypted":
@@ -48,7 +48,7 @@ async def choose_transport(
 
 
 def can_confine() -> bool:
-    """Tried, since containers and some distributions forbid it in several ways."""
+    """Whether a private network can be made here. It is tried, since systems forbid it in several ways."""
     if sys.platform != "linux":
         return False
     try:

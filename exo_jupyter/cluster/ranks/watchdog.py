@@ -17,6 +17,8 @@ class Verdict:
 
 
 class Watchdog:
+    """Follows the heartbeats of one job's ranks, and names the rank that is silent, stuck or cut off."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self.tick_seconds, self._silence = timeouts().heartbeat, timeouts().silence

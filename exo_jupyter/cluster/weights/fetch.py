@@ -1,4 +1,4 @@
-"""The helper process that lists a model's files, and makes sure that its small files and headers are here."""
+"""The helper process that lists a Hub model's files, and brings its small files and headers here."""
 
 import contextlib
 import re
@@ -18,7 +18,7 @@ from exo_jupyter.protocol.messages.helper import serve
 
 
 def fetch(options: LoadOptions) -> Manifest:
-    """What is cached is used without asking the Hub, unless a revision is named that may have moved."""
+    """List a Hub model's files: from the cache if it can, unless a named revision may have moved."""
     manifest = _cached(options)
     if manifest and options.revision in (None, manifest.revision):
         assert manifest.revision
@@ -59,7 +59,7 @@ def _listed(options: LoadOptions, snapshot: Path, listing: Path) -> Manifest | N
 
 
 def _unlisted(options: LoadOptions, snapshot: Path) -> Manifest | None:
-    """Another tool filled the cache, and only the files themselves can tell whether it is whole."""
+    """List a snapshot that another tool made, where only the files can tell whether it is whole."""
     names = names_in(snapshot)
     weights = choose_weights(options.source, names, lambda name: read_json(snapshot / name))
     has_weights = weights.files == (SINGLE,) or (weights.index and names.issuperset(weights.files))

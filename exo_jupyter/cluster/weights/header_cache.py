@@ -19,14 +19,14 @@ def header_folder(source: str, revision: str) -> Path:
 
 
 def known_commits(source: str, repository: Path, name: str) -> list[str]:
-    """The latest first. Last comes `name`, which may be a commit itself."""
+    """The commits that `name` has stood for, the latest first. Last comes `name`, which may be one itself."""
     references = [path for path in (_own(source, name), repository / "refs" / name) if path.is_file()]
     references.sort(key=lambda path: -path.stat().st_mtime)
     return [*(path.read_text().strip() for path in references), name]
 
 
 def remember(manifest: Manifest, name: str | None, *, unless_known: bool = False) -> None:
-    """A plan passes `unless_known`: it must not move a name away from weights that are at hand."""
+    """Note the commit of `name`. A plan passes `unless_known`, lest it move from weights that are at hand."""
     if manifest.revision in (None, name):
         return
     folder, name = Path(manifest.folder), name or "main"

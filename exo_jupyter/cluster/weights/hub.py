@@ -1,4 +1,4 @@
-"""Everything that is asked of the Hugging Face Hub. Only the Jupyter machine does so, in helper processes."""
+"""Makes every request to the Hugging Face Hub. Only the Jupyter machine does so, in helper processes."""
 
 import contextlib
 import difflib
@@ -194,7 +194,7 @@ def _fault(source: str, error: BaseException) -> str:
 
 
 def wait_when_limited(say: Callable[[str], None]) -> None:
-    """The library itself waits only in some requests, and tells nobody but its log."""
+    """Make every request wait out the rate limit. The library does so only in some, and silently."""
 
     class PatientClient(httpx.Client):
         def send(self, request: httpx.Request, **options: Any) -> httpx.Response:

@@ -137,7 +137,7 @@ class _Transfer:
         ]
 
     async def _remind(self, file: File, hosts: list[str]) -> None:
-        """Hashing a large file can take longer than the Manager lets a helper be silent."""
+        """Keep reporting, since hashing a large file can take longer than a helper may be silent."""
         while True:
             for host in hosts:
                 self._report(host, f"verifying {file.name}", file.size, always=True)

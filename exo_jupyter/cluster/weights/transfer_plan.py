@@ -30,7 +30,7 @@ class TransferPlan(Record, frozen=True):
 def plan_transfers(
     manifest: Manifest, needs: Mapping[str, set[str]], stocks: Mapping[str, Stock]
 ) -> list[FileTransfer]:
-    """Earlier `stocks` are preferred as sources. Raises LoadError before a disk would fill."""
+    """The files to send, from earlier `stocks` by preference. Raises LoadError before a disk would fill."""
     require_unaltered(manifest)
     found = []
     for file in manifest.files:

@@ -19,7 +19,7 @@ _UNMENTIONED_SECONDS = 0.5  # usually every checksum is remembered, and there is
 async def verify_copies(
     pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], progress: LoadProgress
 ) -> None:
-    """A file without a checksum from the Hub must equal this machine's."""
+    """Check each host's files. One without a checksum from the Hub must equal this machine's."""
     require_unaltered(manifest)  # else the copies that are dropped might be a newer model's
     links = {host: pool.members[host].link for host in {LOCALHOST, *needs}}
     asked = (link.ask(TakeStock(manifest, prune=True), Stock) for link in links.values())

@@ -109,7 +109,7 @@ class LinkSpeed(Message, frozen=True):
 
 
 class Tether(Message, frozen=True):
-    """Connect to the Manager, and end everything if that connection ever breaks."""
+    """Open an idle connection (a tether) to the Manager, and end everything if it ever breaks."""
 
     address: str
     port: int
@@ -120,7 +120,7 @@ class Tethered(Message, frozen=True):
 
 
 class TakeStock(Message, frozen=True):
-    """Also chooses the model that later requests about files refer to."""
+    """Say which of a model's files this host lacks. Later requests about files refer to that model."""
 
     manifest: Manifest
     prune: bool = False  # first delete the copies of a folder's earlier files

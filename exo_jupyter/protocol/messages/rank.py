@@ -42,6 +42,8 @@ class Limits(Record, frozen=True):
 
 
 class Assign(Message, frozen=True, kw_only=True):
+    """Tells a rank which shard to load, and how to reach its peers."""
+
     folder: str
     description: Description
     start: int  # layers, half-open
