@@ -20,7 +20,7 @@ from huggingface_hub import (
     set_client_factory,
 )
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils._http import hf_request_event_hook
 
 from exo_jupyter.agent.model_store import repository_cache
