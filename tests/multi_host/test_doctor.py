@@ -15,22 +15,25 @@ from exo_jupyter import Host, plan
 from exo_jupyter.client import hosts
 from exo_jupyter.cluster.hosts.latency import pairs
 from exo_jupyter.protocol.build import PACKAGE
+from tests.support.lab.lab import MADE_UP_SPEED
 from tests.support.lab.sshd import make_key
 from tests.support.processes import eventually
 
 OF_A_HOST = ["ssh", "Python", "versions", "MPI", "engine", "memory", "disk", "network"]
 # Measuring takes seconds on each host, and one test does it for real.
-QUICK = {
-    "sitecustomize.py": "import os, sys\n"
-    "if 'exo_jupyter.engines.speed' in sys.orig_argv: os.write(1, b'1e9'); os._exit(0)"
-}
+QUICK = {"sitecustomize.py": MADE_UP_SPEED}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _manager(lab):
     with lab.manager():
         yield
-        eventually(lambda: not any(machine.processes() for machine in lab.machines))
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left(lab):
+    yield
+    eventually(lambda: not any(machine.processes() for machine in lab.machines))
 
 
 def altered(machine, name, files, **settings):

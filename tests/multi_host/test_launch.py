@@ -1,7 +1,6 @@
 """Models across machines that differ in user, port, Python path and cache, and have the same docker0."""
 
 import json
-import os
 import time
 from pathlib import Path
 
@@ -14,17 +13,29 @@ import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.campaign.faults import job_processes
 from tests.support.engines import stock_logits
-from tests.support.processes import eventually
+from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 PROMPT = list(range(100))
 
 
+@pytest.fixture(scope="module")
+def _shared_manager(lab):
+    with lab.manager():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def manager(lab):
-    with lab.manager() as running:
+def _nothing_is_left(lab, _shared_manager):
+    yield
+    assert exo.models() == []
+    eventually(lambda: not job_processes(lab), 15)  # an agent that ran nothing is not waited for
+
+
+@pytest.fixture
+def hasty_manager(lab):
+    with lab.manager(SHORT_TIMEOUTS) as running:
         yield running
         assert exo.models() == []
-        eventually(lambda: not job_processes(lab), 15)  # an agent that ran nothing is not waited for
 
 
 def test_a_real_model_on_three_hosts_equals_the_local_run_and_transformers(lab):
@@ -136,32 +147,33 @@ def test_the_daemon_starts_whatever_the_login_shell(lab, tiny_folder, tmp_path, 
 
 @pytest.mark.filterwarnings("ignore:.*listens on every interface")
 @pytest.mark.parametrize("transport", ["encrypted", pytest.param("mpi", marks=pytest.mark.exhaustive)])
-def test_a_slow_link_is_not_a_broken_one(lab, tiny_folder, transport):
+def test_a_slow_link_is_not_a_broken_one(lab, hasty_manager, tiny_folder, transport):
     """One message takes longer than the silence after which a link is given up."""
     with exo.load(tiny_folder, hosts="localhost,attic", ranks=2, restarts=0, transport=transport) as model:
         lab.attic.throttle(2e6)
-        assert model.logits(PROMPT * 20).shape == (2000, 320)
+        assert model.logits(PROMPT * 12).shape == (1200, 320)  # 6 s
 
 
 @pytest.mark.filterwarnings("ignore:.*listens on every interface")
 @pytest.mark.parametrize("transport", ["encrypted", pytest.param("mpi", marks=pytest.mark.exhaustive)])
-def test_nothing_on_any_host_outlives_a_killed_manager(lab, manager, tiny_folder, transport):
-    model = exo.load(tiny_folder, hosts="me@studio,attic", ranks=2, transport=transport)
-    stream = model.stream(PROMPT, ignore_eos=True)
-    next(stream)
-    psutil.Process(model.ranks[1].pid).suspend()
-    manager.process.kill()
-    with pytest.raises(exo.RankError, match="Manager is gone"):
-        stream.result()
+def test_nothing_on_any_host_outlives_a_killed_manager(lab, tiny_folder, transport):
+    with lab.manager() as manager:
+        model = exo.load(tiny_folder, hosts="me@studio,attic", ranks=2, transport=transport)
+        stream = model.stream(PROMPT, ignore_eos=True)
+        next(stream)
+        psutil.Process(model.ranks[1].pid).suspend()
+        manager.process.kill()
+        with pytest.raises(exo.RankError, match="Manager is gone"):
+            stream.result()
     eventually(lambda: not job_processes(lab), 15)
     assert [list(machine.path("/dev/shm").iterdir()) for machine in lab.workers] == [[], [], []]
-    os.environ.pop("EXO_JUPYTER_SOCKET")
 
 
-def test_time_that_the_manager_slept_does_not_count(lab, manager, tiny_folder):
+def test_time_that_the_manager_slept_does_not_count(lab, hasty_manager, tiny_folder):
     with exo.load(tiny_folder, hosts="localhost,attic", ranks=2, restarts=0, step_timeout=5) as model:
-        psutil.Process(manager.process.pid).suspend()
-        time.sleep(14)
-        psutil.Process(manager.process.pid).resume()
-        time.sleep(1.5)
+        assert SHORT_TIMEOUTS.items() <= psutil.Process(model.ranks[1].pid).environ().items()
+        psutil.Process(hasty_manager.process.pid).suspend()
+        time.sleep(7)
+        psutil.Process(hasty_manager.process.pid).resume()
+        time.sleep(0.75)
         assert len(model.generate(PROMPT, max_tokens=3, ignore_eos=True).tokens) == 3

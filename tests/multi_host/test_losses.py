@@ -8,15 +8,18 @@ from exo_jupyter.client import loading
 from tests.campaign.faults import job_processes
 from tests.support import checkpoints
 from tests.support.lab import UCX_OVER_TCP
-from tests.support.processes import eventually
+from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 PROMPT = list(range(20))
 LONG = {"max_tokens": 1200, "ignore_eos": True, "temperature": 1.0, "seed": 5}
 
 
 @pytest.fixture(autouse=True)
-def manager(lab):
-    with lab.manager(UCX_OVER_TCP):
+def manager(lab, request):
+    """A lost host or link is waited out: in the exhaustive tests, for as long as a user would."""
+    kind = request.getfixturevalue("kind") if "kind" in request.fixturenames else "host"
+    is_short = kind in ("host", "link") and not request.node.get_closest_marker("exhaustive")
+    with lab.manager(UCX_OVER_TCP | (SHORT_TIMEOUTS if is_short else {})):
         yield
     eventually(lambda: not job_processes(lab))
 

@@ -10,7 +10,7 @@ from tests.rank.distributed.tensor_parallel.test_faults import LONG, while_other
 from tests.support import checkpoints
 from tests.support.caches import assert_close, ids
 from tests.support.plain import Plain
-from tests.support.processes import eventually
+from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 
 def test_three_hosts_give_the_right_logits_and_outlast_a_rank_that_freezes_in_a_step(lab, tmp_path):
@@ -18,7 +18,10 @@ def test_three_hosts_give_the_right_logits_and_outlast_a_rank_that_freezes_in_a_
         tmp_path / "odd", hidden=96, context=1024, num_attention_heads=6, num_key_value_heads=3
     )
     hosts = "localhost,me@studio,attic"
-    with lab.manager(), exo.load(folder, strategy="tensor", hosts=hosts, ranks=3, threads=1) as model:
+    with (
+        lab.manager(SHORT_TIMEOUTS),
+        exo.load(folder, strategy="tensor", hosts=hosts, ranks=3, threads=1) as model,
+    ):
         assert [(rank.host, len(rank.heads)) for rank in model.ranks] == [
             (host, 2) for host in hosts.split(",")
         ]

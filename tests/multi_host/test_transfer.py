@@ -36,13 +36,17 @@ def weights_on(machine, folder=".cache/huggingface/hub"):
     return sorted({int(path.stem[-1]) for path in (machine.home / folder).rglob("model-*.safetensors")})
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _manager(lab):
+    with lab.manager():
+        yield
+
+
 @pytest.fixture(autouse=True)
-def manager(lab):
+def _no_copies(lab):
     for machine in lab.machines:
         for folder in ("huggingface/hub/models--lab--tiny", "exo-jupyter/folders", "exo-jupyter/outlines"):
             shutil.rmtree(machine.home / ".cache" / folder, ignore_errors=True)
-    with lab.manager():
-        yield
 
 
 @pytest.fixture

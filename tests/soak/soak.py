@@ -17,7 +17,7 @@ _NOISE = 8 << 20  # bytes by which an allocator's arenas may grow in a process t
 _SETTLE_SECONDS = 10
 
 
-class Holding(NamedTuple):
+class Resources(NamedTuple):
     role: str
     memory: int  # resident bytes
     threads: int
@@ -25,8 +25,8 @@ class Holding(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    before: dict[int, Holding]  # by process id
-    after: dict[int, Holding]
+    before: dict[int, Resources]  # by process id
+    after: dict[int, Resources]
     problems: list[str]
 
 
@@ -51,21 +51,21 @@ def soak(folder, *, requests, cycles, kernels=4, seed=0):
             return [each for some in failures for each in some] + [f"A {kind} is left." for kind in held]
 
         problems = work(max(requests // 10, 10 * kernels), 2, seed - kernels)
-        before = cache_log(server.process.pid)
+        before = resources(server.process.pid)
         problems += work(requests, cycles, seed)
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while growth(before, after := cache_log(server.process.pid)) and time.monotonic() < deadline:
+        while growth(before, after := resources(server.process.pid)) and time.monotonic() < deadline:
             time.sleep(0.5)
         return Outcome(before, after, problems + growth(before, after))
 
 
-def cache_log(pid):
+def resources(pid):
     found = {}
     for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
             words = process.cmdline()[:4]
             role = process.cmdline()[words.index("-m") + 1] if "-m" in words else process.name()
-            found[process.pid] = Holding(
+            found[process.pid] = Resources(
                 role, process.memory_info().rss, process.num_threads(), process.num_fds()
             )
     return found

@@ -3,19 +3,19 @@ import threading
 
 import pytest
 
-from tests.soak.soak import cache_log, growth, soak
+from tests.soak.soak import resources, growth, soak
 
 
 @pytest.mark.slow
 def test_a_short_soak_ends_with_no_failure_and_no_growth(tmp_path):
     before, _, problems = soak(tmp_path, requests=60, cycles=0, kernels=2)
-    assert [holding.role for holding in before.values()].count("exo_jupyter.rank") == 2
+    assert [each.role for each in before.values()].count("exo_jupyter.rank") == 2
     assert problems == []
 
 
 def test_growth_is_noticed(tmp_path):
     def ours():
-        return {os.getpid(): cache_log(os.getpid())[os.getpid()]}
+        return {os.getpid(): resources(os.getpid())[os.getpid()]}
 
     before, done = ours(), threading.Event()
     ballast = b"x" * (64 << 20)

@@ -3,7 +3,7 @@
 from tests.support import checkpoints
 
 RAISES, HANGS, CRASHES, OVERFLOWS = 300, 301, 302, 303  # token ids
-DELAYS = {304: 0.05, 305: 8.0}  # seconds in every step from then on
+DELAYS = {304: 0.05, 305: 6.0}  # seconds in every step from then on
 CRAWLS, DAWDLES = DELAYS
 
 _CODE = f"""

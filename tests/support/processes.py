@@ -12,6 +12,12 @@ from exo_jupyter.protocol.timeouts import SCALE_VARIABLE
 SHORT_TIMEOUTS = {SCALE_VARIABLE: "0.5"}
 
 
+def shorten_timeouts(monkeypatch):
+    """For the models that a Manager in this process loads from now on."""
+    for name, value in SHORT_TIMEOUTS.items():
+        monkeypatch.setenv(name, value)
+
+
 def eventually(condition, seconds=30):
     """Wait until `condition()` is true, and return it. The limit only guards against a hang."""
     deadline = time.monotonic() + seconds

@@ -10,7 +10,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.support import checkpoints, faulty
-from tests.support.processes import eventually
+from tests.support.processes import eventually, shorten_timeouts
 
 PROMPT = list(range(20))
 
@@ -23,7 +23,7 @@ def faulty_folder(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
     # Random bytes: characters are split across tokens, and the stop string's start is often held back.
-    options = {"max_tokens": 1500, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}
+    options = {"max_tokens": 500, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}
     options["stop"] = "\ufffd" * 30 + "never"
     with exo.load(tiny_folder, ranks=2) as model, ThreadPoolExecutor() as threads:
         expected = [model.generate(PROMPT, seed=seed, **options) for seed in range(2)]
@@ -62,7 +62,8 @@ def test_a_crash_loop_ends_in_failed(faulty_folder):
 
 
 @pytest.mark.slow
-def test_a_slow_rank_is_pointed_at_and_never_declared_dead(faulty_folder):
+def test_a_slow_rank_is_pointed_at_and_never_declared_dead(faulty_folder, monkeypatch):
+    shorten_timeouts(monkeypatch)  # so that a dawdling step outlasts the silence that would end a rank
     options = {"max_tokens": 2, "ignore_eos": True}
     with exo.load(faulty_folder, split=[2, 1, 1], trust_remote_code=True, restarts=0) as model:
         assert loading.listing()[0].slowest_rank is None

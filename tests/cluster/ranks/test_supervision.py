@@ -14,7 +14,7 @@ import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.support import faulty
 from tests.support.checkpoints import write_scripted
-from tests.support.processes import alive, descendants, eventually
+from tests.support.processes import alive, descendants, eventually, shorten_timeouts
 
 PROMPT = list(range(20))
 
@@ -73,10 +73,11 @@ def test_a_killed_mpirun_is_named_and_the_model_can_be_loaded_again(tiny_folder)
         assert len(model.generate(PROMPT, max_tokens=2, ignore_eos=True).tokens) == 2
 
 
-def test_a_frozen_rank_is_named(tiny_folder):
+def test_a_frozen_rank_is_named(tiny_folder, monkeypatch):
+    shorten_timeouts(monkeypatch)
     with exo.load(tiny_folder, ranks=2, restarts=0) as model:
         error = lose(model, lambda processes: processes[1].suspend())
-    assert (error.rank, "frozen" in str(error)) == (1, True)
+    assert (error.rank, "for 5 s: it is frozen" in str(error)) == (1, True)
 
 
 def test_unloading_does_not_wait_for_a_frozen_rank(tiny_folder):

@@ -1,6 +1,6 @@
 from exo_jupyter.cluster.ranks.watchdog import Watchdog
 from exo_jupyter.protocol.messages.rank import Heartbeat
-from tests.support.processes import SHORT_TIMEOUTS
+from tests.support.processes import shorten_timeouts
 
 
 def watch(seconds, beats, step_timeout=30, watchdog=None):
@@ -60,7 +60,6 @@ def test_a_broken_link_between_two_living_ranks_is_named():
 
 
 def test_a_scaled_time_out_is_the_one_that_is_kept_and_stated(monkeypatch):
-    for name, value in SHORT_TIMEOUTS.items():
-        monkeypatch.setenv(name, value)
+    shorten_timeouts(monkeypatch)
     verdict, when = watch(60, lambda t: [Heartbeat(), None if t else Heartbeat()])
     assert ("no heartbeat for 5 s" in verdict.what, when) == (True, 5)

@@ -14,6 +14,10 @@ from tests.support.lab.sshd import Sshd, make_key
 from tests.support.lab.switch import Switch
 
 UCX_OVER_TCP = {"UCX_TLS": "tcp,self"}  # the machines share a kernel, so UCX would try shared memory
+# A sitecustomize.py. Measuring an engine's speed takes seconds, for each host and number of threads.
+MADE_UP_SPEED = (
+    "import os, sys\nif 'exo_jupyter.engines.speed' in sys.orig_argv: os.write(1, b'1e9'); os._exit(0)"
+)
 
 _TOOLS = ("sshd", "ssh", "ssh-keygen", "ip", "tc", "nft", "unshare", "nsenter", "mount")
 _OF_THE_PROCESSOR = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "NUMBA_CPU_")  # which the machines share
@@ -38,10 +42,11 @@ class Lab:
 
     Every worker differs in something: `studio` has another user, `lab` is an alias in the desk's ssh config
     with another port and has its Python off the PATH, and `attic` is plain. The temporary folder and those
-    in `private` can be seen from the desk alone.
+    in `private` can be seen from the desk alone. The workers in `unmeasured` make their engines' speed up.
     """
 
-    def __init__(self, private=()):
+    def __init__(self, private=(), unmeasured=()):
+        self._unmeasured = unmeasured
         self._private = private
         self.machines = []
 
@@ -112,6 +117,10 @@ class Lab:
         python = folder / venv / "bin/python" if venv else _link_base_python(folder / "bin")
         environment = {key: value for key, value in os.environ.items() if key.startswith(_OF_THE_PROCESSOR)}
         environment["PATH"] = f"{python.parent}:{SYSTEM_PATH}" if on_path else SYSTEM_PATH
+        if name in self._unmeasured:
+            (folder / "site").mkdir()
+            (folder / "site/sitecustomize.py").write_text(MADE_UP_SPEED)
+            environment["PYTHONPATH"] = str(folder / "site")
         mounts = disks.worker_mounts(folder, venv and folder / venv, self._private)
         address = name if user == "root" else f"{user}@{name}"
         sshd = Sshd(folder, port, environment)
