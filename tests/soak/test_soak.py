@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.soak.soak import resources, growth, soak
+from tests.soak.soak import growth, resources, soak
 
 
 @pytest.mark.slow
