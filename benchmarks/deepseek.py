@@ -65,7 +65,12 @@ def hosts() -> dict[HostOffer, float]:
     for number in range(64):
         memory = draw([8, 16, 24, 32, 64]) * 10**9
         machine = HostOffer(
-            f"host-{number}", memory, memory * 3 // 4, cores=8, gpu=True, latency=draw([1e-4, 1e-3])
+            host=f"host-{number}",
+            total_memory=memory,
+            usable_memory=memory * 3 // 4,
+            cores=8,
+            gpu=True,
+            latency=draw([1e-4, 1e-3]),
         )
         machines[machine] = draw([50e9, 100e9, 270e9, 400e9, 800e9])
     return machines

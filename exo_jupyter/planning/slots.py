@@ -11,7 +11,7 @@ from exo_jupyter.protocol.model_spec import EngineName, ModelFacts
 from exo_jupyter.protocol.plans import PlannedRankInfo
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HostOffer:
     """What a host has for the model that is being planned. Sizes are in bytes."""
 

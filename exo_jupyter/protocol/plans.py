@@ -5,7 +5,7 @@ from exo_jupyter.protocol.transports import TransportPlan
 from exo_jupyter.protocol.wire import Message, Record
 
 
-class PlannedRankInfo(Record, frozen=True):
+class PlannedRankInfo(Record, frozen=True, kw_only=True):
     rank: int
     host: str
     start: int  # layers, half-open
@@ -18,7 +18,7 @@ class PlannedRankInfo(Record, frozen=True):
     portion: Portion | None = None  # in a tensor split, where every rank has all layers
 
 
-class PlannedHostInfo(Record, frozen=True):
+class PlannedHostInfo(Record, frozen=True, kw_only=True):
     host: str
     total_memory: int = 0  # 0 if it could not be reached
     usable_memory: int = 0
@@ -26,7 +26,7 @@ class PlannedHostInfo(Record, frozen=True):
     left_out: str = ""  # why it holds no layers
 
 
-class PlanInfo(Message, frozen=True):
+class PlanInfo(Message, frozen=True, kw_only=True):
     model_type: str
     n_layers: int
     ranks: tuple[PlannedRankInfo, ...]  # if nothing fits, the placement that comes closest

@@ -26,7 +26,7 @@ class ProgressLine(Record, frozen=True):
     finished: bool = False
 
 
-class RankInfo(Record, frozen=True):
+class RankInfo(Record, frozen=True, kw_only=True):
     rank: int
     host: str
     pid: int | None  # None until it has started
@@ -45,7 +45,7 @@ class RankInfo(Record, frozen=True):
     portion: Portion | None = None  # in a tensor split, where every rank has all layers
 
 
-class RequestInfo(Record, frozen=True):
+class RequestInfo(Record, frozen=True, kw_only=True):
     ticket: str
     kind: str  # "chat", or the name of the work in lower case, such as "generate" or "trace"
     origin: Literal["kernel", "http"]

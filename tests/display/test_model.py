@@ -9,7 +9,7 @@ MARKUP = "<img src=x>\x1b[2J\x9b$\\href{x}{y}$"
 
 
 def rank(number, start, stop, host="studio", **facts):
-    return RankInfo(number, host, 1, start, stop, "cpu", 1, **facts)
+    return RankInfo(rank=number, host=host, pid=1, start=start, stop=stop, engine="cpu", threads=1, **facts)
 
 
 def info(**changes):
@@ -42,7 +42,10 @@ def test_status_shows_where_the_time_goes_and_what_has_happened():
         rank(0, 0, 2, compute_seconds=1.25, wait_seconds=720),
         rank(1, 2, 8, "lab", compute_seconds=719, wait_seconds=2),
     )
-    unused = tuple(PlannedHostInfo(host, 0, 0, 0, "it was lost") for host in ("attic", "shed"))
+    unused = tuple(
+        PlannedHostInfo(host=host, total_memory=0, usable_memory=0, planned_memory=0, left_out="it was lost")
+        for host in ("attic", "shed")
+    )
     history = {"restarts": 1, "last_loss": "Rank 2 on attic was killed.\nIts last words", "left_out": unused}
     lines = model_view(info(ranks=ranks, slowest_rank=1, revision="0123456789", **history)).text.splitlines()
     assert lines[0].endswith("revision 01234567 · 1 restart")
@@ -90,7 +93,15 @@ def test_no_models_says_how_to_load_one():
         model_view(info(model_type=MARKUP)),
         model_view(info(engine_note=MARKUP)),
         model_view(info(last_loss=MARKUP)),
-        model_view(info(left_out=(PlannedHostInfo(MARKUP, 0, 0, 0, MARKUP),))),
+        model_view(
+            info(
+                left_out=(
+                    PlannedHostInfo(
+                        host=MARKUP, total_memory=0, usable_memory=0, planned_memory=0, left_out=MARKUP
+                    ),
+                )
+            )
+        ),
         model_view(info(ranks=(rank(0, 0, 8, MARKUP, stalled_seconds=9),))),
         model_view(info(status="failed", error=MARKUP)),
         model_view(

@@ -10,12 +10,39 @@ MARKUP = '"><img src=x>\x1b[2J'
 def plan(usable, *, left_out=(), problem=""):
     """Each host has a rank with 2 layers, 4 GB of weights, 2 of cache and 2 of the rest."""
     ranks = tuple(
-        PlannedRankInfo(rank, host, 2 * rank, 2 * rank + 2, "mlx", 1, 4 * GB, 2 * GB, 8 * GB)
+        PlannedRankInfo(
+            rank=rank,
+            host=host,
+            start=2 * rank,
+            stop=2 * rank + 2,
+            engine="mlx",
+            threads=1,
+            weight_bytes=4 * GB,
+            cache_bytes=2 * GB,
+            memory=8 * GB,
+        )
         for rank, host in enumerate(usable)
     )
-    hosts = [PlannedHostInfo(host, 64 * GB, int(size * GB), 8 * GB) for host, size in usable.items()]
-    hosts += [PlannedHostInfo(host, 0, 0, 0, reason) for host, reason in left_out]
-    return PlanInfo("llama", 2 * len(ranks), ranks, tuple(hosts), 4096, 12.3, problem, "", "", "0123456789")
+    hosts = [
+        PlannedHostInfo(host=host, total_memory=64 * GB, usable_memory=int(size * GB), planned_memory=8 * GB)
+        for host, size in usable.items()
+    ]
+    hosts += [
+        PlannedHostInfo(host=host, total_memory=0, usable_memory=0, planned_memory=0, left_out=reason)
+        for host, reason in left_out
+    ]
+    return PlanInfo(
+        model_type="llama",
+        n_layers=2 * len(ranks),
+        ranks=ranks,
+        hosts=tuple(hosts),
+        context=4096,
+        tokens_per_second=12.3,
+        problem=problem,
+        engine_note="",
+        source="",
+        revision="0123456789",
+    )
 
 
 def test_the_picture_has_layers_memory_speed_and_the_hosts_left_out():

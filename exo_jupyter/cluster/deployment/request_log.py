@@ -118,14 +118,14 @@ class _Entry:
         generate = self.work if isinstance(self.work, Generate) else None
         is_chat = generate and isinstance(generate.prompt, Conversation)
         return RequestInfo(
-            self.ticket,
-            "chat" if is_chat else type(self.work).__name__.removesuffix("Request").lower(),
-            "kernel" if self.owner else "http",
-            int(time.monotonic() - self.arrived),
-            self.prefilled,
-            self.prompt_tokens,
-            len(self.tokens),
-            generate.max_tokens if generate else None,
+            ticket=self.ticket,
+            kind="chat" if is_chat else type(self.work).__name__.removesuffix("Request").lower(),
+            origin="kernel" if self.owner else "http",
+            seconds=int(time.monotonic() - self.arrived),
+            prefilled=self.prefilled,
+            prompt_tokens=self.prompt_tokens,
+            tokens=len(self.tokens),
+            max_tokens=generate.max_tokens if generate else None,
         )
 
     def explained(self, ending: Ending) -> Ending:

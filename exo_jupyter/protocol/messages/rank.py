@@ -31,7 +31,7 @@ class Ticket(Record, frozen=True, kw_only=True):
     credentials: bytes = b""  # for TLS between hosts
 
 
-class Limits(Record, frozen=True):
+class Limits(Record, frozen=True, kw_only=True):
     """What rank 0 holds all ranks to."""
 
     context: int

@@ -43,7 +43,18 @@ def test_every_shard_loads_from_just_its_files(name, tmp_path):
     facts = survey(Survey(str(whole), None, "auto", False, wants_mlx=True))
     edges = [0, *facts.structure.cuts[:2], facts.structure.n_layers]
     ranks = [
-        PlannedRankInfo(n, f"host{n}", *span, "mlx", 1, 0, 0, 0) for n, span in enumerate(pairwise(edges))
+        PlannedRankInfo(
+            rank=n,
+            host=f"host{n}",
+            start=start,
+            stop=stop,
+            engine="mlx",
+            threads=1,
+            weight_bytes=0,
+            cache_bytes=0,
+            memory=0,
+        )
+        for n, (start, stop) in enumerate(pairwise(edges))
     ]
     manifest = Manifest(str(whole), None, str(whole), tuple(File(file.name, 0) for file in whole.iterdir()))
     needs = needed_files(manifest, facts, ranks)

@@ -14,7 +14,12 @@ from exo_jupyter.rank.llm.kv_cache.prefix_cache import MAX_PREFIXES, Prefix, Pre
 def allocator_of(room):
     """Only the last of two ranks is short of room."""
     return CacheAllocator(
-        Limits(10**5, 100, 512, tuple(CacheBudget(n, (CacheCost(1),)) for n in (10**9, room)))
+        Limits(
+            context=10**5,
+            vocab_size=100,
+            chunk=512,
+            budgets=tuple(CacheBudget(n, (CacheCost(1),)) for n in (10**9, room)),
+        )
     )
 
 

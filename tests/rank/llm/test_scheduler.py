@@ -21,7 +21,7 @@ def generation(prompt, max_tokens, **settings):
 
 
 def limits(ranks, vocab_size=100):
-    return Limits(10**5, vocab_size, 2048, (CacheBudget(10**9, ()),) * ranks)
+    return Limits(context=10**5, vocab_size=vocab_size, chunk=2048, budgets=(CacheBudget(10**9, ()),) * ranks)
 
 
 class Ranks(RuleBasedStateMachine):

@@ -15,7 +15,10 @@ from exo_jupyter.rank.runtime.command_stream import CommandStream
 
 def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1):
     """A model that writes `text`, and -1 once it has read anything else. Returns its reply and its steps."""
-    commands = CommandStream(Limits(10**5, 100, 512, (CacheBudget(10**9, ()),)), run_ahead=run_ahead)
+    commands = CommandStream(
+        Limits(context=10**5, vocab_size=100, chunk=512, budgets=(CacheBudget(10**9, ()),)),
+        run_ahead=run_ahead,
+    )
     prompt, reply, cache, steps, results = text[:prompt_length], [], [], [], deque()
 
     def consume(_, result):

@@ -85,7 +85,7 @@ pytestmark = pytest.mark.slow
 def planned(folder, ranks, engine, bits):
     options = load_options({"source": folder, "ranks": ranks, "engine": engine, "strategy": "tensor"})
     facts = survey(Survey(str(folder), None, "float32", False, engine == "mlx", bits, "tensor"))
-    slots, _ = arrange(options, [HostOffer("localhost", 0, 10**10)], facts)
+    slots, _ = arrange(options, [HostOffer(host="localhost", total_memory=0, usable_memory=10**10)], facts)
     plan = make_plan(facts, slots, options)
     case = Case(str(folder), engine, bits, len(facts.layers), [rank.portion for rank in plan.ranks])
     return case, plan.ranks[0].weight_bytes
