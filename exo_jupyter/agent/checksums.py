@@ -1,4 +1,4 @@
-"""The SHA-256 of this host's files, each remembered for as long as its file stays untouched."""
+"""Finds the SHA-256 of this host's files, and remembers each for as long as its file stays untouched."""
 
 import contextlib
 import hashlib
@@ -10,14 +10,14 @@ from exo_jupyter.protocol.files import own_cache
 
 
 def sha256(path: Path) -> str:
-    """Reads the file only if it has changed since it was last read."""
+    """A file's digest. It is read only if it has changed since it was last read."""
     stamp = _stamp(path)
     with contextlib.suppress(OSError, ValueError):
         then, digest = _record(path).read_text().split()
         if then == stamp:
             return digest
     digest = read_sha256(path)
-    _write(path, stamp, digest)  # with the earlier stamp, so that a write during the reading counts
+    remember(path, digest, stamp)  # with the earlier stamp, so that a write during the reading counts
     return digest
 
 
@@ -26,14 +26,10 @@ def read_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def remember(path: Path, digest: str) -> None:
-    """For a file that has just been read under another name."""
-    _write(path, _stamp(path), digest)
-
-
-def _write(path: Path, stamp: str, digest: str) -> None:
+def remember(path: Path, digest: str, stamp: str | None = None) -> None:
+    """Keep a digest for the file as it was at `stamp`; by default, as it is now."""
     with contextlib.suppress(OSError):  # the file is then read again next time
-        write_whole(_record(path), f"{stamp} {digest}".encode())
+        write_whole(_record(path), f"{stamp or _stamp(path)} {digest}".encode())
 
 
 def _stamp(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""The commands and the environment with which ranks start, on any host."""
+"""Builds the commands and the environment with which ranks start, on any host."""
 
 import importlib.metadata
 import os
@@ -20,8 +20,8 @@ def python_module(module: str, *arguments: str, python: str = sys.executable) ->
     return [python, "-P", "-u", "-m", module, *arguments]
 
 
-def kept(command: Sequence[str], scratch: Path) -> list[str]:
-    """`command` under a keeper that this process owns. Start it in a new session."""
+def under_reaper(command: Sequence[str], scratch: Path) -> list[str]:
+    """`command` under a reaper that this process owns. Start it in a new session."""
     return python_module("exo_jupyter.agent.reaper", str(os.getpid()), str(scratch), *command)
 
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from exo_jupyter.agent.lifeline import Lifeline
-from exo_jupyter.agent.programs import kept, mpi_program, prepare_ranks, python_module
+from exo_jupyter.agent.programs import mpi_program, prepare_ranks, python_module, under_reaper
 from exo_jupyter.agent.reaper import kill_session
 from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.protocol.messages.agent import Exited, RunJob, rank_tag
@@ -19,12 +19,12 @@ _LONGEST_LINE = 2000  # bytes. Below PIPE_BUF on Linux, so that the ranks' lines
 
 
 def run(request: RunJob, lifeline: Lifeline) -> Exited:
-    """Until the first of them ends."""
+    """Run this host's part of a job, until the first of its processes ends."""
     lifeline.holding = True
-    started: list[_Kept] = []
+    started: list[_RankProcess] = []
     try:
         for rank in request.ranks if request.daemon_arguments is None else request.ranks[:1]:
-            started.append(_Kept(request, rank))
+            started.append(_RankProcess(request, rank))
         while not lifeline.broken.wait(_POLL_SECONDS):
             for each in started:
                 if (code := each.reaper.poll()) is not None:
@@ -35,8 +35,8 @@ def run(request: RunJob, lifeline: Lifeline) -> Exited:
             each.kill()
 
 
-class _Kept:
-    """A rank, or Open MPI's daemon, under a keeper. Its output goes to stderr, with the rank on each line."""
+class _RankProcess:
+    """A rank, or Open MPI's daemon, under a reaper. Its output goes to stderr, with the rank on each line."""
 
     def __init__(self, request: RunJob, rank: int) -> None:
         self.rank = rank
@@ -47,7 +47,7 @@ class _Kept:
         self._scratch = private_directory()
         direct = rank if request.daemon_arguments is None else None
         self.reaper = subprocess.Popen(
-            kept(command, self._scratch),
+            under_reaper(command, self._scratch),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -2,29 +2,36 @@
 
 import asyncio
 import concurrent.futures
+import logging
+import os
+import shutil
 import socket
+import stat
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
 from exo_jupyter.agent.awake import awake_while
-from exo_jupyter.cluster.client_socket import ClientSocket
+from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
 from exo_jupyter.protocol.build import build
 
 Result = TypeVar("Result")
+_CHECK_SECONDS = 0.5  # less than a kernel takes to start
+
+_logger = logging.getLogger(__name__)
 
 
 class Service:
-    """With its own event loop, the Manager neither waits for its host nor holds it up."""
+    """Gives a Manager its own event loop, so that it neither waits for its host nor holds it up."""
 
     def __init__(self) -> None:
         build()  # now, since the files may be updated while this process runs the old code
         self.manager = Manager()
         self._sessions: set[asyncio.Task[Any]] = set()
-        self._listener: ClientSocket | None = None
+        self._socket: ClientSocket | None = None
         self._loop = asyncio.SelectorEventLoop()
         self._awake = self._loop.create_task(awake_while(self.manager.is_busy))
         threading.Thread(target=self._run, name="exo-manager", daemon=True).start()
@@ -45,8 +52,8 @@ class Service:
 
     async def listen(self) -> Path:
         """Accept this user's other processes at the returned Unix socket. Run it through `submit`."""
-        self._listener = ClientSocket(self._serve)
-        return await self._listener.open()
+        self._socket = ClientSocket(self._serve)
+        return await self._socket.open()
 
     def close(self) -> concurrent.futures.Future[None]:
         """Unload every model, and end the thread."""
@@ -70,11 +77,58 @@ class Service:
             self._sessions.discard(task)
 
     async def _close(self) -> None:
-        if self._listener:
-            await self._listener.close()
+        if self._socket:
+            await self._socket.close()
         await self.manager.close()
         self._awake.cancel()
         await asyncio.wait([self._awake])
         for session in self._sessions:
             session.cancel()
         await asyncio.gather(*self._sessions)
+
+
+class ClientSocket:
+    """The Unix socket at which kernels find the Manager.
+
+    Running kernels have its path in their environment, so it is made again there if something deletes it.
+    """
+
+    def __init__(
+        self, serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+    ) -> None:
+        self._serve = serve
+        self._path = private_directory(lasting=True) / "manager"
+
+    async def open(self) -> Path:
+        self._server = await asyncio.start_unix_server(self._serve, self._path)
+        self._watching = asyncio.create_task(self._watch())
+        return self._path
+
+    async def close(self) -> None:
+        self._watching.cancel()
+        await asyncio.wait([self._watching])
+        self._server.close()
+        shutil.rmtree(self._path.parent, ignore_errors=True)
+
+    async def _watch(self) -> None:
+        """Bring the socket back whenever it is gone: cleaners of temporary files delete what looks old."""
+        reported = False
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                if not self._path.exists():
+                    await self._reopen()
+                reported = False
+            except OSError as error:
+                if not reported:
+                    _logger.error("New kernels cannot reach the Manager (%s). Restart the server.", error)
+                reported = True
+
+    async def _reopen(self) -> None:
+        folder = self._path.parent
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.lstat()
+        if (found.st_uid, found.st_mode & ~stat.S_ISGID) != (os.getuid(), stat.S_IFDIR | 0o700):
+            raise PermissionError(f"{folder} was deleted, and what has its name now is not private")
+        self._server.close()  # its connections stay open
+        self._server = await asyncio.start_unix_server(self._serve, self._path)

@@ -1,5 +1,6 @@
 """Keeps transformers from importing PyTorch just because it is installed, at a cost of 200 MB and seconds."""
 
+import gc
 import importlib
 import os
 import sys
@@ -16,8 +17,11 @@ def import_transformers() -> None:
     if "torch" in sys.modules or "transformers" in sys.modules:
         return
     sys.modules["torch"] = cast(Any, None)  # Python's own way to say that a module cannot be imported
+    gc.disable()  # or a fifth of the import's time goes to looking through objects that all stay
     try:
         with mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):  # "PyTorch was not found"
-            importlib.import_module("transformers")
+            importlib.import_module("transformers.models.auto.tokenization_auto")  # with the configs
     finally:
+        gc.freeze()
+        gc.enable()
         del sys.modules["torch"]

@@ -1,11 +1,11 @@
-"""From a model's facts and the seats on offer to a plan: placement, context, budgets and estimates."""
+"""Makes a plan from a model's facts and the slots on offer: placement, context, budgets and estimates."""
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.planning.costs import Costs, ShardCost
+from exo_jupyter.planning.costs import Costs, PlacedShard
 from exo_jupyter.planning.placement import check_ranks, follow, place
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.planning.tensor_parallel import TensorCosts, check_count
@@ -35,7 +35,7 @@ class LoadPlan:
 
 
 def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions) -> LoadPlan:
-    """Raises LoadError for what no amount of memory would mend."""
+    """Plan a load. A lack of memory is the plan's `problem`; what no memory would mend raises LoadError."""
     if options.strategy == "tensor":
         check_count(facts, slots, options.ranks)
     else:
@@ -51,10 +51,10 @@ def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions
             shards = planner.place(context)
             return planner.describe(shards, context, planner.explain(shards, context, shorter))
         shards, wanted = planner.place(shorter), shorter
-    kept = {host: spare // 2 for host, spare in planner.spare(shards, wanted).items()}
+    kept = {host: spare // 2 for host, spare in planner.costs.spare(shards, wanted).items()}
 
     def leaves_half(context: int) -> bool:
-        return all(spare >= kept[host] for host, spare in planner.spare(shards, context).items())
+        return all(spare >= kept[host] for host, spare in planner.costs.spare(shards, context).items())
 
     return planner.describe(shards, _longest(longest, leaves_half), "")
 
@@ -82,47 +82,62 @@ class _Planner:
     ) -> None:
         self._facts, self._slots, self._options = facts, slots, options
         kind = TensorCosts if options.strategy == "tensor" else Costs
-        self._costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
+        self.costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
 
-    def place(self, context: int) -> list[ShardCost]:
+    def place(self, context: int) -> list[PlacedShard]:
         if self._options.split:
             return follow(self._facts, self._slots, self._options.split)
         return self._place(self._options.ranks, context)
 
-    def _place(self, ranks: int | None, context: int) -> list[ShardCost]:
-        if isinstance(self._costs, TensorCosts):
-            return self._costs.place(self._slots, ranks, context)
-        return place(self._costs, self._slots, ranks, context)
+    def _place(self, ranks: int | None, context: int) -> list[PlacedShard]:
+        if isinstance(self.costs, TensorCosts):
+            return self.costs.place(self._slots, ranks, context)
+        return place(self.costs, self._slots, ranks, context)
 
     def longest_placeable(self, limit: int) -> int:
         return _longest(limit, lambda context: not self.shortfalls(self.place(context), context))
 
-    def shortfalls(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
-        return {host: -spare for host, spare in self.spare(shards, context).items() if spare < 0}
+    def shortfalls(self, shards: Sequence[PlacedShard], context: int) -> dict[str, int]:
+        return {host: -spare for host, spare in self.costs.spare(shards, context).items() if spare < 0}
 
-    def describe(self, shards: Sequence[ShardCost], context: int, problem: str) -> LoadPlan:
-        costs, spare = self._costs, self.spare(shards, context)
+    def describe(self, shards: Sequence[PlacedShard], context: int, problem: str) -> LoadPlan:
+        costs, spare = self.costs, self.costs.spare(shards, context)
         ranks, budgets = [], []
         for rank, shard in enumerate(shards):
-            (slot, span, portion), (weights, cache, memory, caches) = shard, costs.bill(shard, context)
+            (slot, span, portion), (weights, cache, memory, caches) = shard, costs.footprint(shard, context)
             start, stop = (int(costs.edges[edge]) for edge in span)
             host = slot.machine.host
             ranks.append(
                 PlannedRankInfo(
-                    rank, host, start, stop, slot.engine, slot.threads, weights, cache, memory, portion
+                    rank=rank,
+                    host=host,
+                    start=start,
+                    stop=stop,
+                    engine=slot.engine,
+                    threads=slot.threads,
+                    weight_bytes=weights,
+                    cache_bytes=cache,
+                    memory=memory,
+                    portion=portion,
                 )
             )
             budgets.append(CacheBudget(cache, caches))
         vocab_size, seconds = self._facts.structure.vocab_size, costs.latency(shards)
         return LoadPlan(
             tuple(ranks),
-            Limits(context, vocab_size, costs.chunk, tuple(budgets), self._options.strategy),
+            Limits(
+                context=context,
+                vocab_size=vocab_size,
+                chunk=costs.chunk,
+                budgets=tuple(budgets),
+                strategy=self._options.strategy,
+            ),
             spare,
             1 / seconds if seconds else 0.0,
             problem,
         )
 
-    def explain(self, shards: Sequence[ShardCost], context: int, shorter: int) -> str:
+    def explain(self, shards: Sequence[PlacedShard], context: int, shorter: int) -> str:
         usable = {shard.slot.machine.host: shard.slot.machine.usable_memory for shard in shards}
         short = Counter(self.shortfalls(shards, context))
         worst = [
@@ -156,6 +171,3 @@ class _Planner:
         if not all(slot.speed for slot in self._slots):
             return False
         return not self.shortfalls(self._place(None, context), context)
-
-    def spare(self, shards: Sequence[ShardCost], context: int) -> dict[str, int]:
-        return self._costs.spare(shards, context)

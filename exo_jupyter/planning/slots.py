@@ -1,4 +1,4 @@
-"""What a user's options mean once some of their hosts are gone."""
+"""Turns the hosts and a user's options into slots: the places where a rank could run, each with an engine."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from exo_jupyter.protocol.model_spec import EngineName, ModelFacts
 from exo_jupyter.protocol.plans import PlannedRankInfo
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HostOffer:
+    """What a host has for the model that is being planned. Sizes are in bytes."""
+
     host: str
     total_memory: int
     usable_memory: int
@@ -29,10 +31,12 @@ class HostOffer:
 
 @dataclass(frozen=True)
 class RankSlot:
+    """A place where one rank could run."""
+
     machine: HostOffer
     engine: EngineName
     threads: int
-    sharers: int = 1  # the seats on its machine
+    sharers: int = 1  # the slots on its machine
     speed: float = 0.0  # bytes of weights a second, while decoding; 0 if not measured
 
     @property
@@ -51,7 +55,7 @@ class RankSlot:
 
 
 def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
-    """Each host's `Machine.latency`, from the one-way delays between pairs of hosts.
+    """Each host's `HostOffer.latency`, from the one-way delays between pairs of hosts.
 
     A link's delay is taken for the sum of its two ends' own, as through a switch, and the ends of the
     quickest link for equals. So a host on Wi-Fi is charged for its slow links, and its wired peers are not.
@@ -67,7 +71,7 @@ def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
 def arrange(
     options: LoadOptions, machines: Sequence[HostOffer], facts: ModelFacts
 ) -> tuple[list[RankSlot], str]:
-    """The seats in pipeline order, of which a plan may use only some; and a note on the engines."""
+    """The slots in pipeline order, of which a plan may use only some; and a note on the engines."""
     counts = _counts(options, machines)
     places = [(machine, count) for machine, count in zip(machines, counts, strict=True) for _ in range(count)]
     choices = options.engine * len(places) if len(options.engine) == 1 else options.engine
@@ -116,7 +120,7 @@ def _engine(choice: EngineChoice, machine: HostOffer, facts: ModelFacts) -> Engi
 
 
 def narrowed(options: LoadOptions, ranks: Sequence[PlannedRankInfo], hosts: Collection[str]) -> LoadOptions:
-    """A lost host's ranks move to hosts that had none, or are dropped. `ranks` are the first plan's."""
+    """The options once hosts are lost: their first `ranks` move to hosts that had none, or are dropped."""
     surviving = sum(rank.host in hosts for rank in ranks)
     if options.ranks is None or surviving == len(ranks):
         return options

@@ -1,4 +1,4 @@
-"""A plan as users see it, with the reason why each unused host was left out."""
+"""Describes a plan as users see it, with the reason why each unused host was left out."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,9 +25,15 @@ def summarise(
         planned = sum(rank.memory for rank in plan.ranks if rank.host == machine.host)
         reason = "" if planned else _why_unused(machine, facts, plan)
         hosts.append(
-            PlannedHostInfo(machine.host, machine.total_memory, machine.usable_memory, planned, reason)
+            PlannedHostInfo(
+                host=machine.host,
+                total_memory=machine.total_memory,
+                usable_memory=machine.usable_memory,
+                planned_memory=planned,
+                left_out=reason,
+            )
         )
-    hosts += [PlannedHostInfo(host, 0, 0, 0, reason) for host, reason in absent.items()]
+    hosts += [PlannedHostInfo(host=host, left_out=reason) for host, reason in absent.items()]
     return PlanInfo(
         model_type=facts.description.model_type,
         n_layers=facts.structure.n_layers,
@@ -61,10 +67,10 @@ def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
 
 
 def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:
-    division = facts.engines[plan.ranks[0].engine].division
-    if division and len(plan.ranks) + 1 not in division.counts:
+    split = facts.engines[plan.ranks[0].engine].division
+    if split and len(plan.ranks) + 1 not in split.counts:
         return f"the model has no tensor split over {len(plan.ranks) + 1} ranks"
-    if plan.problem and not division and len(plan.ranks) == len(facts.structure.cuts) + 1:
+    if plan.problem and not split and len(plan.ranks) == len(facts.structure.cuts) + 1:
         return "the model cannot be cut any further"
     if machine.usable_memory < smallest_rank(facts):
         return "it has no room for a layer"

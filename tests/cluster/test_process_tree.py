@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from exo_jupyter.cluster.deployment.log import ModelLog
-from exo_jupyter.cluster.ranks.launchers import MpiProcesses
+from exo_jupyter.cluster.ranks.launchers import MpiLauncher
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportPlan
 
@@ -18,17 +18,30 @@ def test_a_rank_that_only_met_the_loss_of_its_neighbour_is_not_blamed(tmp_path, 
     mpirun.write_text(f"#!/bin/sh\necho {said}; exit 14\n")
     mpirun.chmod(0o755)
     monkeypatch.setenv("EXO_JUPYTER_MPIRUN", str(mpirun))
-    ranks = [PlannedRankInfo(rank, "localhost", rank, rank + 1, "cpu", 1, 0, 0, 0) for rank in range(2)]
+    ranks = [
+        PlannedRankInfo(
+            rank=rank,
+            host="localhost",
+            start=rank,
+            stop=rank + 1,
+            engine="cpu",
+            threads=1,
+            weight_bytes=0,
+            cache_bytes=0,
+            memory=0,
+        )
+        for rank in range(2)
+    ]
     here = SimpleNamespace(report=SimpleNamespace(python=sys.executable))
 
     async def verdict():
         pool = SimpleNamespace(members={"localhost": here})
-        processes = MpiProcesses(ranks, pool, ModelLog(), TransportPlan("mpi"), None)
+        launcher = MpiLauncher(ranks, TransportPlan("mpi"), pool, None, ModelLog())
         try:
-            processes.start(b"")
-            assert await processes.end_within(60)
-            return await processes.postmortem(first_lost=1)
+            launcher.start(b"")
+            assert await launcher.end_within(60)
+            return await launcher.postmortem(first_lost=1)
         finally:
-            await processes.stop(gently=False)
+            await launcher.stop(gently=False)
 
     assert asyncio.run(verdict()).rank == blamed

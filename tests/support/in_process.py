@@ -9,6 +9,7 @@ import asyncio
 import itertools
 import shutil
 import threading
+from functools import partial
 from importlib import import_module
 
 import msgspec
@@ -16,10 +17,11 @@ import pytest
 import zmq
 
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.deployment import prepare, replacement
+from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.helper_process import run_helper
-from exo_jupyter.cluster.ranks import supervisor
-from exo_jupyter.cluster.ranks.launchers import exit_verdict
+from exo_jupyter.cluster.ranks import launchers
+from exo_jupyter.cluster.ranks.launchers import exit_verdict, make_launcher
+from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.messages.rank import Hello, Ticket
 from exo_jupyter.protocol.transports import Endpoint
@@ -31,13 +33,13 @@ from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 _HELPERS = {
-    "exo_jupyter.cluster.weights.fetch": "fetch",
     "exo_jupyter.engines.survey": "survey",
     "exo_jupyter.rank.preflight": "check",
 }
 _pids = itertools.count(2**30)  # beyond any system's, so that a stray signal reaches nothing
 _ranks = {}  # by pid
 _wanted = False
+_mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model
 
 
 def kill(pid):
@@ -102,7 +104,7 @@ class _Rank:
 
 
 class _ThreadLauncher:
-    launcher = "The launcher"
+    name = "The launcher"
 
     def __init__(self):
         self.scratch = private_directory()
@@ -143,20 +145,33 @@ class _ThreadLauncher:
 
 
 async def _run_helper(module, result_type, request, **settings):
-    if not (_wanted and module in _HELPERS and getattr(request, "is_folder", True)):
+    if not _wanted or module not in _HELPERS:
         return await run_helper(module, result_type, request, **settings)
     try:
-        result = await asyncio.to_thread(getattr(import_module(module), _HELPERS[module]), request)
+        result = await asyncio.to_thread(_alone, getattr(import_module(module), _HELPERS[module]), request)
     except ExoError as error:
         raise Failure.of(error).error() from None
     return msgspec.msgpack.decode(encode(result), type=result_type)
 
 
+def _make_engine(name, checkpoint, shard, report):
+    assert not (name == "mlx" and shard.share), "slices of mlx wait for each other, and so need processes"
+    with _mlx:
+        engine = make_engine(name, checkpoint, shard, report)
+    if name == "mlx":
+        for method in ("forward", "unembed", "layer_facts"):
+            setattr(engine, method, partial(_alone, getattr(engine, method)))
+    return engine
+
+
+def _alone(function, *arguments):
+    with _mlx:
+        return function(*arguments)
+
+
 def pytest_configure():
-    prepare.run_helper = replacement.run_helper = _run_helper
-    for name in ("DirectProcesses", "MpiProcesses"):
-        real = getattr(supervisor, name)
-        setattr(supervisor, name, lambda *given, real=real: _ThreadLauncher() if _wanted else real(*given))
+    helper_process.run_helper, worker.make_engine = _run_helper, _make_engine
+    launchers.make_launcher = lambda *given: _ThreadLauncher() if _wanted else make_launcher(*given)
 
 
 @pytest.hookimpl(tryfirst=True)  # before fixtures of any scope

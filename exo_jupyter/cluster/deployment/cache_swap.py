@@ -1,6 +1,6 @@
 """Swaps held caches out to the disk before ranks are stopped on purpose, and into the ranks that follow.
 
-Only caches that the journal cannot replay are swapped: all others are rebuilt from their histories.
+Only caches that the request log cannot replay are swapped: all others are rebuilt from their histories.
 """
 
 import asyncio
@@ -101,7 +101,7 @@ class CacheSwap:
 
 
 class _SwapFile:
-    """It has no name, so nobody else can read it and no crash leaves it behind. Safe from any thread."""
+    """A nameless file, which nobody else can read and no crash leaves behind. Safe from any thread."""
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None

@@ -1,6 +1,7 @@
-"""From a user's options to a plan, and from the plan to files on every host."""
+"""Prepares a launch: from a user's options to a plan, and from the plan to files on every host."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,17 +9,17 @@ from functools import partial
 
 import msgspec
 
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.progress import LoadProgress
-from exo_jupyter.cluster.helper_process import run_helper
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.revisions import remember
-from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, deliveries
+from exo_jupyter.cluster.weights.header_cache import remember
+from exo_jupyter.cluster.weights.local_folder import folder_manifest
+from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, plan_transfers
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
@@ -38,6 +39,8 @@ from exo_jupyter.protocol.units import size
 
 @dataclass(frozen=True)
 class Prepared:
+    """All that a launch needs to know: the model's files and facts, and its plan."""
+
     manifest: Manifest
     facts: ModelFacts
     plan: LoadPlan
@@ -45,52 +48,55 @@ class Prepared:
 
 
 class Preparation:
-    """Keeps what it learns about the model, so that a relaunch runs the very same files."""
+    """Plans and supplies each launch of a model. It keeps what it learns, so that all run the same files."""
 
     def __init__(
         self,
         options: LoadOptions,
         hub_settings: Mapping[str, str],
-        log: ModelLog,
-        stages: LoadProgress,
+        progress: LoadProgress,
         tenants: Callable[[], list[Tenant]],
     ) -> None:
         self._options = options
-        self._stages = stages
+        self._progress = progress
         self._tenants = tenants
         environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        self._helper = partial(run_helper, environment=environment, log=log)
+        self._helper = partial(helper_process.run_helper, environment=environment, log=progress.log)
         self._hosts: list[Host] = []
         self._manifest: Manifest | None = None
         self._facts: ModelFacts | None = None
         self._first: LoadPlan | None = None
 
-    def is_worth_it(self, plan: LoadPlan) -> bool:
-        """Whether a plan for fewer hosts gives users what the first did, or at least a useful context."""
-        assert self._first
-        return not plan.problem and plan.limits.context >= min(
-            self._first.limits.context, CONTEXT_WORTH_A_HOST
-        )
+    async def plan_launch(self, pool: AgentPool, suspect: str | None = None) -> Prepared:
+        """A plan that fits, or else LoadError. It avoids the host `suspect` if the others do well enough."""
+        if suspect and self._first:
+            with contextlib.suppress(LoadError):
+                prepared = await self.plan(pool, shunned=[suspect])
+                useful = min(self._first.limits.context, CONTEXT_WORTH_A_HOST)
+                if not prepared.plan.problem and prepared.plan.limits.context >= useful:
+                    return prepared
+        prepared = await self.plan(pool)
+        if prepared.plan.problem:
+            raise LoadError("\n".join([prepared.plan.problem, *map(str, pool.absent.values())]))
+        return prepared
 
     async def plan(
         self, pool: AgentPool, *, shunned: Collection[str] = (), estimate: bool = False
     ) -> Prepared:
-        """After the first call, and for saved hosts, a host that cannot be reached is left out.
+        """Place the ranks. After the first call, and for saved hosts, an unreachable host is left out.
 
         `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
         """
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
-        await all_of([self._gather(pool, hosts), self._outline()])
+        await all_of([self._gather(pool, hosts), self._list_files()])
         assert self._manifest
         present = [host.address for host in hosts if host.address in pool.members]
         latencies, link_note = await time_hosts(pool, present, self._options.interface)
         if any(host in pool.absent for host in present):
             return await self.plan(pool, shunned=shunned, estimate=estimate)
         machines = [
-            self._machine(pool, host, latencies[host.address])
-            for host in hosts
-            if host.address in pool.members
+            self._offer(pool, host, latencies[host.address]) for host in hosts if host.address in pool.members
         ]
         if not machines:
             raise LoadError(" ".join(["No host is left.", *map(str, pool.absent.values())]))
@@ -113,7 +119,7 @@ class Preparation:
         platforms = {host: member.report.platform for host, member in pool.members.items()}
         transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
         info = msgspec.structs.replace(info, transport=transport)
-        self._stages.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
+        self._progress.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
         return Prepared(self._manifest, facts, plan, info)
 
     async def take_stock(
@@ -124,96 +130,97 @@ class Preparation:
         asked = (pool.members[host].link.ask(TakeStock(prepared.manifest), Stock) for host in hosts)
         stocks = dict(zip(hosts, await all_of(asked), strict=True))
         needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        return deliveries(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
+        return plan_transfers(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
 
     async def supply(self, pool: AgentPool, prepared: Prepared) -> dict[str, str]:
         """Bring every host the files that its ranks need. Returns the model's folder on each."""
         needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        await verify_copies(pool, prepared.manifest, needs, self._stages)
+        await verify_copies(pool, prepared.manifest, needs, self._progress)
         due, folders = await self.take_stock(pool, prepared)
         if due:
             labels = {
                 host: "download" if host == LOCALHOST else f"copy to {host}"
                 for each in due
-                for host in each.takers
+                for host in each.receivers
             }
             for label in labels.values():
-                self._stages.advance(label, Progress("waiting"))
+                self._progress.advance(label, Progress("waiting"))
 
             def report(copying: Copying) -> None:
-                self._stages.advance(labels[copying.host], copying.progress)
+                self._progress.advance(labels[copying.host], copying.progress)
 
             involved = {*labels, *(host for each in due for host in each.holders)}
-            transfer_plan = TransferPlan(
+            request = TransferPlan(
                 prepared.manifest, tuple(pool.members[host].link.host for host in involved), tuple(due)
             )
-            await self._helper(
-                "exo_jupyter.cluster.weights.transfer", Copied, transfer_plan, on_progress=report
-            )
+            await self._helper("exo_jupyter.cluster.weights.transfer", Copied, request, on_progress=report)
             for host, label in labels.items():
-                taken = sum(each.file.size for each in due if host in each.takers)
-                self._stages.finish(label, f"{size(taken)}, verified")
+                taken = sum(each.file.size for each in due if host in each.receivers)
+                self._progress.finish(label, f"{size(taken)}, verified")
         remember(prepared.manifest, self._options.revision)
         return folders
 
     async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:
         remote = [host.address for host in hosts if not is_local(host)]
         if remote:
-            self._stages.advance("hosts", Progress(f"contacting {', '.join(remote)}"))
+            self._progress.advance("hosts", Progress(f"contacting {', '.join(remote)}"))
         await pool.gather(hosts)
         if pool.absent and self._options.hosts and not self._first:
             raise LoadError("\n".join(map(str, pool.absent.values())))
         if remote:
             reached = sum(host.address in pool.members for host in hosts)
-            self._stages.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
+            self._progress.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
-    async def _outline(self) -> None:
+    async def _list_files(self) -> None:
         if self._manifest is None:
-            on_progress = partial(self._stages.advance, "model")
+            on_progress = partial(self._progress.advance, "model")
             on_progress(Progress("looking for its files"))
-            module = "exo_jupyter.cluster.weights.fetch"
-            self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
+            if self._options.is_folder:
+                self._manifest = await asyncio.to_thread(folder_manifest, self._options)
+            else:
+                module = "exo_jupyter.cluster.weights.fetch"
+                self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
         revision = self._manifest.revision
-        self._stages.finish("model", f"revision {revision[:8]}" if revision else "a folder")
+        self._progress.finish("model", f"revision {revision[:8]}" if revision else "a folder")
 
     async def _survey(self, wants_mlx: bool) -> ModelFacts:
         assert self._manifest
         if self._facts is None or (wants_mlx and "mlx" not in {*self._facts.engines, *self._facts.declined}):
-            on_progress = partial(self._stages.advance, "plan")
+            on_progress = partial(self._progress.advance, "plan")
             on_progress(Progress("reading the model's structure"))
             options, manifest = self._options, self._manifest
             request = Survey(
-                manifest.folder,
-                manifest.headers,
-                options.dtype,
-                options.trust_remote_code,
-                wants_mlx,
-                options.bits,
-                options.strategy,
+                folder=manifest.folder,
+                headers=manifest.headers,
+                dtype=options.dtype,
+                trust_remote_code=options.trust_remote_code,
+                wants_mlx=wants_mlx,
+                bits=options.bits,
+                strategy=options.strategy,
             )
             self._facts = await self._helper(
                 "exo_jupyter.engines.survey", ModelFacts, request, on_progress=on_progress
             )
         return self._facts
 
-    def _machine(self, pool: AgentPool, host: Host, latency: float) -> HostOffer:
+    def _offer(self, pool: AgentPool, host: Host, latency: float) -> HostOffer:
         report = pool.members[host.address].report
         usable = usable_memory(
             host, report.free_memory, self._tenants(), self._options.name, report.wired_limit
         )
         return HostOffer(
-            host.address,
-            report.total_memory,
-            usable,
-            report.cores,
-            host.slots,
-            report.gpu,
-            report.has_cpu_engine,
-            latency,
+            host=host.address,
+            total_memory=report.total_memory,
+            usable_memory=usable,
+            cores=report.cores,
+            slots=host.slots,
+            gpu=report.gpu,
+            has_cpu_engine=report.has_cpu_engine,
+            latency=latency,
         )
 
     async def _measured(self, pool: AgentPool, slots: list[RankSlot], facts: ModelFacts) -> list[RankSlot]:
-        self._stages.advance("plan", Progress("measuring speeds"))
+        self._progress.advance("plan", Progress("measuring speeds"))
         links = {host: member.link for host, member in pool.members.items()}
         bits = min((4, 8, 16), key=lambda each: abs(each - facts.bits))  # unpacking takes time too
 

@@ -1,13 +1,13 @@
-"""What replacing a running model would destroy, and what can be known of its successor beforehand."""
+"""Finds out what replacing a running model would destroy, and whether its successor could load."""
 
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.deployment.prepare import Prepared
-from exo_jupyter.cluster.helper_process import run_helper
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.planning.planner import LoadPlan
 from exo_jupyter.protocol.errors import NameInUseError
@@ -49,21 +49,21 @@ async def preflight(newcomer: Deployment, prepared: Prepared) -> None:
     """Raises the LoadError that its ranks would meet in its files, without taking memory for weights."""
     manifest, facts = prepared.manifest, prepared.facts
     request = Preflight(
-        manifest.folder,
-        manifest.headers,
-        facts.description,
-        facts.structure.vocab_size,
-        newcomer.options.trust_remote_code,
+        folder=manifest.folder,
+        headers=manifest.headers,
+        description=facts.description,
+        vocab_size=facts.structure.vocab_size,
+        trust_remote_code=newcomer.options.trust_remote_code,
     )
-    await run_helper(
+    await helper_process.run_helper(
         "exo_jupyter.rank.preflight",
         Checked,
         request,
         environment={**os.environ, **newcomer.hub_settings},
         log=newcomer.log,
-        on_progress=partial(newcomer.stages.advance, "check"),
+        on_progress=partial(newcomer.progress.advance, "check"),
     )
-    newcomer.stages.finish("check", "the weights are whole, and the tokenizer loads")
+    newcomer.progress.finish("check", "the weights are whole, and the tokenizer loads")
 
 
 def _losses(deployment: Deployment, user: object) -> list[str]:

@@ -1,10 +1,11 @@
-"""The memory and health of this machine and the saved hosts, for as long as someone looks.
+"""Follows the memory and health of this machine and the saved hosts, for as long as someone looks.
 
 Each look at a host is a log-in, which may wake it or count towards a ban. So looks are rare, rarer after a
 failure, and what the ranks have taken since the last one is worked out from their heartbeats.
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter
@@ -33,7 +34,8 @@ class _Look:
 
 
 class HostMonitor:
-    """
+    """Keeps the latest report of each host, for the sidebar and the routes.
+
     Attributes:
         problem: Why the saved hosts cannot be read.
     """
@@ -59,18 +61,29 @@ class HostMonitor:
     def hosts(self) -> tuple[HostInfo, ...]:
         tenants, held = self._tenants(), self._held()
         watched = [self._info(host, tenants, held.pop(host.address, 0)) for host in self._listed]
-        return (*watched, *(HostInfo(host, "unwatched", model_memory=size) for host, size in held.items()))
+        return (
+            *watched,
+            *(HostInfo(host=host, health="unwatched", model_memory=size) for host, size in held.items()),
+        )
 
     def _info(self, host: Host, tenants: list[Tenant], held: int) -> HostInfo:
         if not (look := self._looks.get(host)):
-            return HostInfo(host.address, "checking", model_memory=held)
+            return HostInfo(host=host.address, health="checking", model_memory=held)
         if isinstance(found := look.found, HostError):
             problem = f"{found.problem[:1].upper()}{found.problem[1:]}. {found.fix}"
-            return HostInfo(host.address, "down", problem, model_memory=held)
+            return HostInfo(host=host.address, health="down", problem=problem, model_memory=held)
         free = min(found.total_memory, found.free_memory + look.held - held)
         usable = usable_memory(host, free, tenants, "", found.wired_limit)
         return HostInfo(
-            host.address, "up", "", found.platform, found.cores, found.gpu, found.total_memory, held, usable
+            host=host.address,
+            health="up",
+            problem="",
+            platform=found.platform,
+            cores=found.cores,
+            gpu=found.gpu,
+            total_memory=found.total_memory,
+            model_memory=held,
+            usable_memory=usable,
         )
 
     def _held(self) -> Counter[str]:
@@ -97,13 +110,9 @@ class HostMonitor:
     async def _look(self, hosts: Sequence[Host]) -> None:
         if not hosts:
             return
-        pool = AgentPool({})
-        try:
-            await pool.gather(hosts)
-        except HostError:  # this machine's agent failed; `absent` says why
-            pass
-        finally:
-            await pool.close()
+        async with AgentPool({}) as pool:
+            with contextlib.suppress(HostError):  # this machine's agent failed; `absent` says why
+                await pool.gather(hosts)
         held = self._held()
         for host in hosts:
             found = pool.absent.get(host.address) or pool.members[host.address].report

@@ -1,4 +1,4 @@
-"""What setup installs on a host: copies of this machine's packages if they run there, else a list for pip."""
+"""Chooses what setup installs on a host: this machine's packages if they run there, else a list for pip."""
 
 import hashlib
 import importlib.util
@@ -41,13 +41,13 @@ class PlatformFacts(Record, frozen=True):
     abi: str
     system_version: str  # of macOS or of glibc; empty with another C library
     has_pip: bool
-    installed: str  # the key of the kit that it has
+    installed: str  # the key of the package set that it has
     markers: dict[str, str]
 
 
 @dataclass(frozen=True)
 class PackageSet:
-    key: str  # equal for kits that make equal environments
+    key: str  # equal for sets that make equal environments
     files: Files  # relative to site-packages
     size: int  # the disk that it needs
     requirements: tuple[str, ...] = ()

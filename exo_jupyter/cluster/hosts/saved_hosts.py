@@ -1,4 +1,4 @@
-"""The user's saved hosts."""
+"""Reads and edits the user's saved hosts, and completes a load's hosts from them."""
 
 import contextlib
 import fcntl
@@ -76,7 +76,7 @@ def _read() -> dict[str, Host]:
 
 
 def add_saved(host: Host) -> list[Host]:
-    """An entry with its address is replaced where it stands, since the order is that of the ranks."""
+    """Save a host. An entry with its address is replaced where it stands: the order is that of the ranks."""
     if host.slurm_job:
         raise LoadError("A Slurm job does not last, so it is not saved. Save the node without slurm_job.")
     with _editing() as hosts:
@@ -111,31 +111,31 @@ def _editing() -> Iterator[dict[str, Host]]:
 
 
 def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
-    """By default, this machine and the saved hosts. What a named host leaves unset comes from its entry.
+    """The hosts to use: by default this machine and the saved ones.
 
-    It may wait for Slurm, or for a home directory on the network.
+    What a named host leaves unset comes from its entry. It may wait for Slurm, or for a home on the network.
     """
     saved = {host.address: host for host in read_saved()}
     if given is None:
         return list(({LOCALHOST: Host(LOCALHOST)} | saved).values())
-    shares = functools.cache(read_job)
+    resources = functools.cache(read_job)
     if isinstance(given, SlurmAllocation):
         job = given.slurm_job
-        if len(shares(job)) > MAX_HOSTS:
+        if len(resources(job)) > MAX_HOSTS:
             raise LoadError(
-                f"Slurm job {job} has {len(shares(job)):,} nodes, and the limit is {MAX_HOSTS}. Name some "
+                f"Slurm job {job} has {len(resources(job)):,} nodes, and the limit is {MAX_HOSTS}. Name some "
                 f"of them, each as exo.Host(NODE, slurm_job={job})."
             )
         # A Slurm on one workstation often calls it localhost, whose ranks the Manager always starts itself.
-        given = [Host(node, slurm_job=None if node == LOCALHOST else job) for node in shares(job)]
+        given = [Host(node, slurm_job=None if node == LOCALHOST else job) for node in resources(job)]
     hosts = []
     for host in given:
         entry, settings = saved.get(host.address, host), msgspec.to_builtins(host)
         if host.slurm_job:
             settings["ssh_options"] = ()
-            if (share := shares(host.slurm_job).get(host.address)) and share.memory:
+            if (held := resources(host.slurm_job).get(host.address)) and held.memory:
                 # Slurm may end a job that exceeds its memory, so leave the same headroom as of free memory.
-                limit = max(LEAST_MEMORY, less_headroom(share.memory))
+                limit = max(LEAST_MEMORY, less_headroom(held.memory))
                 settings["memory"] = min(limit, host.memory or entry.memory or limit)
         hosts.append(msgspec.structs.replace(entry, **settings))
     return hosts

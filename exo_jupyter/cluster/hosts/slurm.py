@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.agent.programs import python_module
-from exo_jupyter.agent.tunnel import CANNOT_CONNECT
 from exo_jupyter.cluster.hosts.errors import HostError, SlurmError, update_advice
 from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.messages.agent import CANNOT_CONNECT
+from exo_jupyter.protocol.timeouts import SCALE_VARIABLE
 
 START_SECONDS = 60  # for a step, and for its Python on a busy shared file system
 STOP_SECONDS = 3  # for a step to end by itself: if srun is killed first, Slurm keeps trying to report to it
@@ -22,10 +23,10 @@ _FAILED = "exo-jupyter tunnel failed: "
 _PASSED_ON = re.compile(
     r"SLURM_CONF(_SERVER)?|PATH|HOME|USER|LOGNAME|LANG|LC_\w+|LD_LIBRARY_PATH|XDG_CACHE_HOME"
     r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE)|HF_HOME|HF_HUB_CACHE|HF_MODULES_CACHE|CUDA_HOME|CUDA_PATH"
-    r"|(MLX|NUMBA|OPENBLAS|OMPI_MCA|UCX)_\w+"
+    rf"|(MLX|NUMBA|OPENBLAS|OMPI_MCA|UCX)_\w+|{SCALE_VARIABLE}"
 )
 _STATE = re.compile(r"^\s+JobState=(\w+)", re.MULTILINE)
-_SHARE = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+)(.*)", re.MULTILINE)
+_RESOURCES = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* Mem=(\d+)(.*)", re.MULTILINE)
 _GPUS = re.compile(r"[=,]gpu(?::[\w.+-]+)?:(\d+)\(")
 _NEW_JOB = "Start Jupyter in a new allocation, or set SLURM_JOB_ID to a running job of yours."
 
@@ -50,36 +51,30 @@ def read_job(job: int) -> dict[str, NodeResources]:
         raise SlurmError(f"Slurm job {job} is not running ({state[1]})", "Wait until `squeue` shows it as R.")
     if state[1] != "RUNNING":
         raise SlurmError(f"Slurm job {job} has ended ({state[1]})", _NEW_JOB)
-    shares = {
+    resources = {
         node: NodeResources(int(mebibytes) * 2**20, sum(map(int, _GPUS.findall(rest))))
-        for nodes, mebibytes, rest in _SHARE.findall(record)
+        for nodes, mebibytes, rest in _RESOURCES.findall(record)
         for node in _expanded(nodes)
     }
-    if not shares:
+    if not resources:
         fix = f"Check that `scontrol --details show job {job}` lists them."
         raise SlurmError(f"Slurm does not say which nodes job {job} has", fix)
-    return shares
+    return resources
 
 
 def read_node(job: int, node: str) -> NodeResources:
-    if not (share := read_job(job).get(node)):
+    if not (held := read_job(job).get(node)):
         fix = f"`scontrol show job {job}` lists its nodes, and hosts='slurm' takes them all."
         raise SlurmError(f"it is not a node of Slurm job {job}", fix)
-    return share
+    return held
 
 
 def start_step(job: int, node: str, task: Sequence[str]) -> "subprocess.Popen[bytes]":
     """One task with all that the job holds on `node`, shared with Jupyter's step and with other models'."""
     gpus = read_node(job, node).gpus
     command = [
-        *(
-            "srun",
-            f"--jobid={job}",
-            f"--nodelist={node}",
-            "--nodes=1",
-            "--ntasks=1",
-            "--job-name=exo-jupyter",
-        ),
+        *("srun", f"--jobid={job}", f"--nodelist={node}", "--nodes=1", "--ntasks=1"),
+        "--job-name=exo-jupyter",
         *("--overlap", "--whole", "--mem=0", "--cpu-bind=none"),
         # By default a step asks for the whole job's --gpus, or gets one task's. --gres fails in both cases.
         *([f"--gpus={gpus}"] if gpus else []),

@@ -1,4 +1,4 @@
-"""The helper process that lists a model's files, and makes sure that its small files and headers are here."""
+"""The helper process that lists a Hub model's files, and brings its small files and headers here."""
 
 import contextlib
 import re
@@ -8,9 +8,8 @@ import msgspec
 from huggingface_hub import constants
 
 from exo_jupyter.agent.model_store import repository_cache
-from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, outline_folder
-from exo_jupyter.cluster.weights.revisions import known_commits
-from exo_jupyter.config.conversions import ADAPTER_CONFIG, refuse_lfs_pointer
+from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, header_folder, known_commits
+from exo_jupyter.config.conversions import ADAPTER_CONFIG
 from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, read_json
@@ -19,20 +18,18 @@ from exo_jupyter.protocol.messages.helper import serve
 
 
 def fetch(options: LoadOptions) -> Manifest:
-    """What is cached is used without asking the Hub, unless a revision is named that may have moved."""
-    if options.is_folder:
-        return _folder(options)
+    """List a Hub model's files: from the cache if it can, unless a named revision may have moved."""
     manifest = _cached(options)
     if manifest and options.revision in (None, manifest.revision):
         assert manifest.revision
-        outline = outline_folder(options.source, manifest.revision)
-        if (outline / LISTING).exists() or not (outline / FIRST_LISTING).exists():
+        headers = header_folder(options.source, manifest.revision)
+        if (headers / LISTING).exists() or not (headers / FIRST_LISTING).exists():
             return manifest
         options = msgspec.structs.replace(options, revision=manifest.revision)  # to be listed anew
     from exo_jupyter.cluster.weights import hub  # the Hub's client takes half a second to import
 
     try:
-        return hub.outline(options)
+        return hub.fetch_headers(options)
     except LoadError as error:
         if manifest is None:
             raise
@@ -40,22 +37,13 @@ def fetch(options: LoadOptions) -> Manifest:
         return manifest
 
 
-def _folder(options: LoadOptions) -> Manifest:
-    folder, trusted = Path(options.source), options.trust_remote_code
-    files = files_in(folder, with_code=trusted, with_data=trusted)
-    for file in files:
-        with contextlib.suppress(OSError):  # whoever needs an unreadable file names it
-            refuse_lfs_pointer(folder / file.name)
-    return Manifest(options.source, None, options.source, tuple(files))
-
-
 def _cached(options: LoadOptions) -> Manifest | None:
     repository = repository_cache(options.source)
     for commit in known_commits(options.source, repository, options.revision or "main"):
-        folder, outline = repository / "snapshots" / commit, outline_folder(options.source, commit)
-        if not (outline / LISTING).exists() and (folder / ADAPTER_CONFIG).exists():
+        folder, headers = repository / "snapshots" / commit, header_folder(options.source, commit)
+        if not (headers / LISTING).exists() and (folder / ADAPTER_CONFIG).exists():
             continue  # only the Hub can tell whether the adapter's weights are there too
-        listing = next(filter(Path.exists, (outline / LISTING, outline / FIRST_LISTING)), None)
+        listing = next(filter(Path.exists, (headers / LISTING, headers / FIRST_LISTING)), None)
         with contextlib.suppress(OSError, ValueError, LoadError):
             if manifest := _listed(options, folder, listing) if listing else _unlisted(options, folder):
                 return manifest
@@ -71,7 +59,7 @@ def _listed(options: LoadOptions, snapshot: Path, listing: Path) -> Manifest | N
 
 
 def _unlisted(options: LoadOptions, snapshot: Path) -> Manifest | None:
-    """Another tool filled the cache, and only the files themselves can tell whether it is whole."""
+    """List a snapshot that another tool made, where only the files can tell whether it is whole."""
     names = names_in(snapshot)
     weights = choose_weights(options.source, names, lambda name: read_json(snapshot / name))
     has_weights = weights.files == (SINGLE,) or (weights.index and names.issuperset(weights.files))

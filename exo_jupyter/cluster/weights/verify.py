@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.transfer_plan import hash_seconds, require_unaltered
+from exo_jupyter.cluster.weights.local_folder import require_unaltered
+from exo_jupyter.cluster.weights.transfer_plan import hash_seconds
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.messages.agent import Digest, Hash, Stock, TakeStock, Verify
@@ -16,9 +17,9 @@ _UNMENTIONED_SECONDS = 0.5  # usually every checksum is remembered, and there is
 
 
 async def verify_copies(
-    pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], stages: LoadProgress
+    pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], progress: LoadProgress
 ) -> None:
-    """A file without a checksum from the Hub must equal this machine's."""
+    """Check each host's files. One without a checksum from the Hub must equal this machine's."""
     require_unaltered(manifest)  # else the copies that are dropped might be a newer model's
     links = {host: pool.members[host].link for host in {LOCALHOST, *needs}}
     asked = (link.ask(TakeStock(manifest, prune=True), Stock) for link in links.values())
@@ -34,9 +35,9 @@ async def verify_copies(
         label, damaged = "verify" if host == LOCALHOST else f"verify on {host}", []
         done, total = 0, sum(file.size for file in files)
         for file in files:
-            progress = Progress(f"reading {file.name}", done, total)
+            reading = Progress(f"reading {file.name}", done, total)
             mention = asyncio.get_running_loop().call_later(
-                _UNMENTIONED_SECONDS, stages.advance, label, progress
+                _UNMENTIONED_SECONDS, progress.advance, label, reading
             )
             try:
                 if sha256 := await expected(host, file):
@@ -45,7 +46,7 @@ async def verify_copies(
             finally:
                 mention.cancel()
             done += file.size
-        if damaged or any(stage.label == label for stage in stages.snapshot()):
-            stages.finish(label, f"discarded a damaged {', '.join(damaged)}" if damaged else "intact")
+        if damaged or any(line.label == label for line in progress.snapshot()):
+            progress.finish(label, f"discarded a damaged {', '.join(damaged)}" if damaged else "intact")
 
     await all_of(map(verify, needs))

@@ -1,6 +1,6 @@
 """Messages between the Jupyter machine and a host's agent, as frames on the agent's standard streams.
 
-The agent first prints GREETING and its build on a line, since a login script may have printed anything.
+The agent first prints GREETING, with its build if it is remote, since a login script may print anything.
 It then answers each request once, in order. An empty frame only shows that the sender is still there.
 """
 
@@ -10,6 +10,7 @@ from exo_jupyter.protocol.model_spec import EngineName
 from exo_jupyter.protocol.wire import Message, Record
 
 GREETING = "exo-jupyter agent "
+CANNOT_CONNECT = "it cannot connect back to"  # from a Slurm node's end of the tunnel
 LABEL_BYTES = 16  # of a tether's label
 TICKET_VARIABLE = "EXO_JUPYTER_TICKET"  # the path of a rank's ticket
 RANK_VARIABLE = "EXO_JUPYTER_RANK"  # its number, unless mpirun started it
@@ -28,7 +29,7 @@ class Interface(Record, frozen=True):
     address: str  # IPv4 with its prefix, such as "10.0.0.2/24"
 
 
-class HostReport(Message, frozen=True):
+class HostReport(Message, frozen=True, kw_only=True):
     hostname: str
     platform: str  # such as "Linux x86_64"
     python: str  # its path
@@ -108,7 +109,7 @@ class LinkSpeed(Message, frozen=True):
 
 
 class Tether(Message, frozen=True):
-    """Connect to the Manager, and end everything if that connection ever breaks."""
+    """Open an idle connection (a tether) to the Manager, and end everything if it ever breaks."""
 
     address: str
     port: int
@@ -119,7 +120,7 @@ class Tethered(Message, frozen=True):
 
 
 class TakeStock(Message, frozen=True):
-    """Also chooses the model that later requests about files refer to."""
+    """Say which of a model's files this host lacks. Later requests about files refer to that model."""
 
     manifest: Manifest
     prune: bool = False  # first delete the copies of a folder's earlier files
@@ -171,7 +172,7 @@ class Commit(Message, frozen=True):
     sha256: str  # empty if nobody states one
 
 
-class RunJob(Message, frozen=True):
+class RunJob(Message, frozen=True, kw_only=True):
     """The last request. It is answered when the command's whole process tree is gone: by itself, or killed
     because the agent's input closed or its tether broke."""
 

@@ -1,22 +1,25 @@
-from exo_jupyter.cluster.ranks.watchdog import TICK_SECONDS, Watchdog
+from exo_jupyter.cluster.ranks.watchdog import Watchdog
 from exo_jupyter.protocol.messages.rank import Heartbeat
+from tests.support.processes import shorten_timeouts
 
 
 def watch(seconds, beats, step_timeout=30, watchdog=None):
     """`beats(t)` gives each rank's heartbeat, or None for silence. Returns the first verdict and its time."""
     watchdog = watchdog or Watchdog(2)
-    for tick in range(int(seconds / TICK_SECONDS)):
-        for rank, beat in enumerate(beats(tick * TICK_SECONDS)):
+    for tick in range(int(seconds / watchdog.tick_seconds)):
+        for rank, beat in enumerate(beats(tick * watchdog.tick_seconds)):
             if beat:
                 watchdog.hear(rank, beat)
         if verdict := watchdog.tick(step_timeout):
-            return verdict, tick * TICK_SECONDS
+            return verdict, tick * watchdog.tick_seconds
     return None, None
 
 
 def test_idle_and_slow_ranks_are_left_alone():
     assert watch(1000, lambda t: [Heartbeat(), Heartbeat()]) == (None, None)
-    assert watch(1000, lambda t: [Heartbeat(expecting=True), Heartbeat(int(t // 29), busy=True)]) == (
+    assert watch(
+        1000, lambda t: [Heartbeat(expecting=True), Heartbeat(progress=int(t // 29), busy=True)]
+    ) == (
         None,
         None,
     )
@@ -26,13 +29,13 @@ def test_a_silent_rank_is_named_even_if_it_was_busy():
     verdict, when = watch(
         60, lambda t: [Heartbeat(), Heartbeat(busy=True) if t < 1 else None], step_timeout=5
     )
-    assert (verdict.rank, "frozen" in verdict.what) == (1, True)
+    assert (verdict.rank, "for 10 s: it is frozen" in verdict.what) == (1, True)
     assert 10 <= when <= 12
 
 
 def test_a_stuck_rank_is_shown_and_then_ended():
     def beats(t):
-        return [Heartbeat(expecting=True), Heartbeat(5, busy=True)]
+        return [Heartbeat(expecting=True), Heartbeat(progress=5, busy=True)]
 
     watchdog = Watchdog(2)
     assert watch(20, beats, watchdog=watchdog) == (None, None)
@@ -42,7 +45,7 @@ def test_a_stuck_rank_is_shown_and_then_ended():
 
 
 def test_a_step_that_no_rank_has_is_given_up():
-    verdict, _ = watch(60, lambda t: [Heartbeat(3, expecting=True), Heartbeat(2)])
+    verdict, _ = watch(60, lambda t: [Heartbeat(progress=3, expecting=True), Heartbeat(progress=2)])
     assert verdict.rank is None
 
 
@@ -54,3 +57,9 @@ def test_a_rank_that_never_starts_is_named_once_another_has():
 def test_a_broken_link_between_two_living_ranks_is_named():
     verdict, _ = watch(60, lambda t: [Heartbeat(), Heartbeat(unheard_seconds=t)])
     assert (verdict.rank, verdict.kind) == (1, "unheard")
+
+
+def test_a_scaled_time_out_is_the_one_that_is_kept_and_stated(monkeypatch):
+    shorten_timeouts(monkeypatch)
+    verdict, when = watch(60, lambda t: [Heartbeat(), None if t else Heartbeat()])
+    assert ("no heartbeat for 5 s" in verdict.what, when) == (True, 5)
