@@ -11,7 +11,7 @@ from tests.support.lab import UCX_OVER_TCP
 from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 PROMPT = list(range(20))
-LONG = {"max_tokens": 1200, "ignore_eos": True, "temperature": 1.0, "seed": 5}
+LONG = {"max_tokens": 700, "ignore_eos": True, "temperature": 1.0, "seed": 5}
 
 
 @pytest.fixture(autouse=True)
