@@ -15,6 +15,8 @@ from tests.support.engines import log_softmax, needs_cpu
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.ranks_in_threads
+
 OPTIONS = {"max_tokens": 6, "temperature": 1.0, "seed": 3, "ignore_eos": True}
 
 

@@ -11,6 +11,8 @@ from exo_jupyter.planning.estimates import estimate
 from exo_jupyter.protocol.cards import ModelCard
 from tests.support import checkpoints
 
+pytestmark = pytest.mark.ranks_in_threads
+
 GB = 10**9
 
 

@@ -14,6 +14,8 @@ from tests.support.checkpoints import START
 from tests.support.engines import log_softmax, needs_cpu, stock_logits
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.ranks_in_threads
+
 PROMPT = [START, *b"The quick brown fox jumps over the lazy dog, again and again."]
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 

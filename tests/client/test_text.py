@@ -8,6 +8,8 @@ import pytest
 import exo_jupyter as exo
 from tests.support.checkpoints import END, OTHER_END, START, THIRD_END, write_scripted
 
+pytestmark = pytest.mark.ranks_in_threads
+
 CONTEXT = 64
 SUPPRESSED = 260  # the first piece
 SCRIPTS = {

@@ -13,6 +13,8 @@ from exo_jupyter.commands.cli import main
 from tests.support import checkpoints
 from tests.support.processes import alive, descendants
 
+pytestmark = pytest.mark.ranks_in_threads
+
 COMMAND = [sys.executable, "-m", "exo_jupyter.commands.cli", "generate"]
 ENDLESS = ["Go on", "--ignore-eos", "--max-tokens", "100000"]
 

@@ -22,6 +22,8 @@ from exo_jupyter.config.model_files import names_in, select
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
 from tests.support import checkpoints
 
+pytestmark = pytest.mark.ranks_in_threads
+
 INDEX = "model.safetensors.index.json"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 TEMPLATE = "additional_chat_templates/tool_use.jinja"

@@ -11,6 +11,8 @@ from exo_jupyter.notebook.widgets.chat.feed import ChatFeed
 from tests.support.processes import eventually
 from tests.support.talker import write_talker
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -4,10 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 # Each process that imports it leaves a file.
 STAND_IN = "import os, pathlib; (pathlib.Path(__file__).parents[1] / f'imported-by-{os.getpid()}').touch()"
 PROGRAM = """
 import pathlib, sys
+import pytest
+
 import exo_jupyter as exo
 
 def hook(x):
@@ -21,6 +25,7 @@ with exo.load(sys.argv[1], ranks=1, engine="mlx") as model:
 """
 
 
+@pytest.mark.real_survey
 def test_no_process_of_a_load_imports_pytorch_until_a_hook_does(tmp_path, tiny_folder):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text(STAND_IN)

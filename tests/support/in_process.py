@@ -1,13 +1,18 @@
-"""Loads without processes: in a test marked `in_process`, ranks are threads on the in-memory transport.
+"""A plugin for quick loads: in a test marked `ranks_in_threads`, ranks use the in-memory transport.
 
 The client, the Manager, the control socket, the scheduler and the engines are the real ones. A load then
 takes a fraction of a second, since nothing imports transformers again. What a process gives is missing:
 a rank has no pid of its own to signal, cannot crash or be stopped in a step, and shares this interpreter.
+
+With either kind of rank, a Manager in this process surveys checkpoints on a thread, unless the test is marked
+`real_survey`. Those in servers, kernels and the lab always start processes.
 """
 
 import asyncio
 import itertools
+import os
 import shutil
+import signal
 import threading
 from functools import partial
 from importlib import import_module
@@ -31,6 +36,7 @@ from exo_jupyter.rank import worker
 from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
+from tests.support.processes import alive
 
 _HELPERS = {
     "exo_jupyter.engines.survey": "survey",
@@ -38,13 +44,21 @@ _HELPERS = {
 }
 _pids = itertools.count(2**30)  # beyond any system's, so that a stray signal reaches nothing
 _ranks = {}  # by pid
-_wanted = False
+_markers = set()  # of the test that is running
 _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model
 
 
-def kill(pid):
-    """What SIGKILL is to a rank's process."""
-    _ranks[pid].kill()
+def kill(rank):
+    """End one of `model.ranks` abruptly, be it a thread or a process."""
+    if rank.pid in _ranks:
+        _ranks[rank.pid].kill()
+    else:
+        os.kill(rank.pid, signal.SIGKILL)
+
+
+def running(pids):
+    """Those of the ranks' `pids` that still run, as threads or as processes."""
+    return [pid for pid in pids if pid in _ranks or alive([pid])]
 
 
 class _Killed(BaseException):
@@ -145,7 +159,7 @@ class _ThreadLauncher:
 
 
 async def _run_helper(module, result_type, request, **settings):
-    if not _wanted or module not in _HELPERS:
+    if "real_survey" in _markers or module not in _HELPERS:
         return await run_helper(module, result_type, request, **settings)
     try:
         result = await asyncio.to_thread(_alone, getattr(import_module(module), _HELPERS[module]), request)
@@ -169,12 +183,17 @@ def _alone(function, *arguments):
         return function(*arguments)
 
 
+def _make_launcher(*arguments):
+    in_threads = "ranks_in_threads" in _markers and "ranks_in_processes" not in _markers
+    return _ThreadLauncher() if in_threads else make_launcher(*arguments)
+
+
 def pytest_configure():
     helper_process.run_helper, worker.make_engine = _run_helper, _make_engine
-    launchers.make_launcher = lambda *given: _ThreadLauncher() if _wanted else make_launcher(*given)
+    launchers.make_launcher = _make_launcher
 
 
 @pytest.hookimpl(tryfirst=True)  # before fixtures of any scope
 def pytest_runtest_setup(item):
-    global _wanted
-    _wanted = item.get_closest_marker("in_process") is not None
+    global _markers
+    _markers = {marker.name for marker in item.iter_markers()}

@@ -1,8 +1,6 @@
 """Conversations through real ranks, on models that say what they are told to."""
 
 import json
-import os
-import signal
 
 import jsonschema
 import numpy as np
@@ -11,10 +9,13 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.engines.mlx.architectures import write_checkpoint
+from tests.support import in_process
 from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.engines import log_softmax
 from tests.text.chat_formats import QUESTION, TOOLS, round_of, template
 from tests.text.test_structured_output import SCHEMA
+
+pytestmark = pytest.mark.ranks_in_threads
 
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
 SCRIPTS = {
@@ -125,7 +126,7 @@ def test_an_open_call_belongs_to_the_reply_when_the_ranks_are_lost(folder):
     with exo.load(folder, name="doomed", restarts=0) as model:
         stream = model.stream(ask("6"), tools=TOOLS, ignore_eos=True)
         assert [next(stream).text for _ in range(20)] == [""] * 20
-        os.kill(model.ranks[0].pid, signal.SIGKILL)
+        in_process.kill(model.ranks[0])
         with pytest.raises(exo.RankError) as lost:
             stream.result()
     assert (lost.value.partial.text, lost.value.partial.tool_calls) == (
@@ -188,7 +189,7 @@ def test_a_schema_holds_across_a_relaunch(tiny_folder):
         stream = model.stream([QUESTION], schema=schema, temperature=1.0, seed=1)
         for _ in range(20):
             next(stream)
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        in_process.kill(model.ranks[1])
         assert (stream.result().text, len(stream.result().parsed)) == (expected.text, 40)
         assert {info.name: info.restarts for info in loading.listing()}[model.name] == 1
 

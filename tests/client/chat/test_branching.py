@@ -10,6 +10,8 @@ from exo_jupyter.client.chat.chat import branch
 from tests.support.checkpoints import write_random, write_tokenizer
 from tests.support.talker import write_talker
 
+pytestmark = pytest.mark.ranks_in_threads
+
 QUESTION = [{"role": "user", "content": "Hi"}]
 
 

@@ -3,6 +3,8 @@ import pytest
 
 import exo_jupyter as exo
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 @pytest.fixture(scope="module")
 def tiny(tiny_folder):

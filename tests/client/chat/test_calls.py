@@ -14,6 +14,8 @@ import pytest
 
 import exo_jupyter as exo
 
+pytestmark = pytest.mark.ranks_in_threads
+
 ASK = {"type": "function", "function": {"name": "ask", "parameters": {"properties": {"who": {}}}}}
 
 

@@ -6,6 +6,8 @@ import exo_jupyter as exo
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.notebook.conversation import Conversations
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 @pytest.fixture
 def calls(monkeypatch):

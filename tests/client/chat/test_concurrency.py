@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import signal
 import threading
 
 import pytest
@@ -11,7 +9,10 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.notebook.conversation import Conversations
+from tests.support import in_process
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.ranks_in_threads
 
 
 def test_an_answer_that_is_still_streaming_is_saved_as_cancelled_and_goes_on(model, tmp_path):
@@ -75,7 +76,7 @@ def test_the_event_loop_stays_free_during_a_restart(model, add):
             overlong.stream("x" * 5000)
         second_round = calling.stream("#A")
         eventually(lambda: inner(second_round).rounds[0].has_ended)
-        os.kill(model.ranks[0].pid, signal.SIGKILL)
+        in_process.kill(model.ranks[0])
         eventually(lambda: model.status == "restarting")
         reading = asyncio.gather(text(chat.stream("Hi")), text(second_round))
         refused = overlong.stream("x" * 5000)

@@ -8,6 +8,8 @@ import pytest
 
 import exo_jupyter as exo
 
+pytestmark = pytest.mark.ranks_in_threads
+
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "chat-v1.json"
 SAVED = json.loads(FIXTURE.read_bytes())
 

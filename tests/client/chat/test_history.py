@@ -1,16 +1,17 @@
 """Turns without tools: what the history holds after each thing that can happen to it."""
 
 import asyncio
-import os
-import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import exo_jupyter as exo
+from tests.support import in_process
 from tests.support.agent import write_agent
 from tests.support.processes import eventually
+
+pytestmark = pytest.mark.ranks_in_threads
 
 ENDLESS = {"ignore_eos": True}
 
@@ -180,7 +181,7 @@ def test_a_lost_rank_leaves_the_text_and_another_model_can_go_on(model, tmp_path
         chat = doomed.chat()
         stream = chat.stream("One", **ENDLESS)
         next(stream)
-        os.kill(doomed.ranks[0].pid, signal.SIGKILL)
+        in_process.kill(doomed.ranks[0])
         with pytest.raises(exo.RankError) as lost:
             stream.result()
         with pytest.raises(exo.ExoError):

@@ -4,7 +4,7 @@ import pytest
 
 import exo_jupyter as exo
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.ranks_in_threads, pytest.mark.slow]
 
 
 def test_a_next_turn_runs_only_its_new_tokens():

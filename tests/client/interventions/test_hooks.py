@@ -190,3 +190,14 @@ def test_a_hook_keeps_its_newest_calls_and_allows_for_rounding_in_16_bits():
         hook.reread(rows + 0.007, np.array([1]))
     with pytest.raises(exo.RequestError, match="position 0, but only the last"):
         hook.reread(rows, np.array([0]))
+
+
+def test_a_hook_runs_on_the_rank_that_owns_its_layer(model):
+    def stamp(x):
+        import os
+
+        return np.full_like(x, os.getpid())
+
+    for rank in model.ranks:
+        layer = rank.layers[0]
+        assert model.trace("Hi", edits=[exo.Hook(layer, stamp)]).residual[layer][0, 0] == rank.pid

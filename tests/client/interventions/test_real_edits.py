@@ -6,7 +6,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.chat.chat import branch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.ranks_in_threads, pytest.mark.slow]
 
 FRANCE = "The capital of France is"
 

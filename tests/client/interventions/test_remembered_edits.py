@@ -10,6 +10,8 @@ from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax, needs_cpu
 from tests.support.plain import Plain
 
+pytestmark = pytest.mark.ranks_in_threads
+
 ROWS = np.random.default_rng(0).normal(0, 3, (20, 64)).astype(np.float32)
 HEADS = ROWS.reshape(20, 4, 16)
 NOTHING = [exo.Steer(0, np.zeros(64))]
@@ -20,7 +22,10 @@ NOTHING = [exo.Steer(0, np.zeros(64))]
     params=[
         pytest.param({"engine": ["cpu", "mlx"]}, marks=needs_cpu),
         pytest.param({"engine": "cpu", "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.exhaustive]),
-        pytest.param({"engine": "mlx", "strategy": "tensor"}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"engine": "mlx", "strategy": "tensor"},
+            marks=[pytest.mark.exhaustive, pytest.mark.ranks_in_processes],
+        ),
     ],
     ids=str,
 )

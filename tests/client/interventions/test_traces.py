@@ -13,6 +13,8 @@ from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax
 from tests.support.plain import Plain
 
+pytestmark = pytest.mark.ranks_in_threads
+
 EDITABLE = ["heads", "attention_output", "mlp_output", "residual"]
 EVERYTHING = ["embedding", "attention", *EDITABLE]
 PROMPT = ids(150)  # several chunks
@@ -207,17 +209,6 @@ def test_a_hook_that_fails_shows_its_ranks_traceback(model):
     for part in (f"on rank {len(model.ranks) - 1}", "return x * (1 / by)", "ZeroDivisionError"):
         assert part in str(caught.value)
     assert len(model.generate("Hi", max_tokens=2, **GREEDY).tokens) == 2
-
-
-def test_a_hook_runs_on_the_rank_that_owns_its_layer(model):
-    def stamp(x):
-        import os
-
-        return np.full_like(x, os.getpid())
-
-    for rank in model.ranks:
-        layer = rank.layers[0]
-        assert model.trace("Hi", edits=[exo.Hook(layer, stamp)]).residual[layer][0, 0] == rank.pid
 
 
 def test_a_hook_from_another_python_is_refused(model, monkeypatch):

@@ -4,6 +4,8 @@ import exo_jupyter as exo
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, ids
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 def test_caches_keep_within_the_memory_budget(tmp_path):
     folder = checkpoints.write_random(tmp_path / "wide", layers=2, hidden=1024, context=4096)

@@ -10,6 +10,8 @@ from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.ranks_in_threads
+
 ENDLESS = {"max_tokens": 100_000, **GREEDY}
 
 

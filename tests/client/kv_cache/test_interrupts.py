@@ -1,7 +1,6 @@
 """Interrupts and other threads, at any moment of a call on a cache."""
 
 import itertools
-import os
 import signal
 import sys
 import threading
@@ -12,6 +11,7 @@ import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.protocol.llm.kv_cache import Rewind
+from tests.support import in_process
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
@@ -23,9 +23,12 @@ CHANGES = {
     "evict": lambda cache: cache.evict([3, 4]),
 }
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::exo_jupyter.RestartWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
-)
+pytestmark = [
+    pytest.mark.ranks_in_threads,
+    pytest.mark.filterwarnings(
+        "ignore::exo_jupyter.RestartWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +138,7 @@ def test_what_was_taken_back_does_not_return_with_a_rebuild(model, tiny_folder):
     def lose_a_rank():
         """Between a change and its taking back, which the new ranks thus never hear of."""
         restarts = inner(model).info().restarts
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        in_process.kill(model.ranks[1])
         eventually(lambda: inner(model).info().restarts > restarts and model.status == "ready", 120)
 
     inner(cache).watchers.insert(-1, lose_a_rank)

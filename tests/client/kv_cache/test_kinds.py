@@ -1,5 +1,6 @@
 """Layers that hold something other than plain keys and values, against stock mlx-lm."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -8,10 +9,14 @@ from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids, write_architecture
 from tests.support.engines import log_softmax, stock_logits
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 @pytest.fixture(autouse=True)
-def _no_kernel_compiler(monkeypatch):
-    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
+def _no_kernel_compiler():
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
 
 
 def check_reuse_and_files(model, folder, tmp_path):

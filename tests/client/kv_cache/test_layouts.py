@@ -23,7 +23,7 @@ from tests.support.plain import Plain
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "cache-v1.safetensors"
 SITES = ["embedding", "heads", "attention_output", "mlp_output", "residual"]
 
-pytestmark = needs_cpu
+pytestmark = [pytest.mark.ranks_in_threads, needs_cpu]
 
 
 @pytest.fixture(scope="module")

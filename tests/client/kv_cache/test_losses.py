@@ -1,7 +1,6 @@
 """Caches and hooks when ranks, or clients, go away."""
 
 import os
-import signal
 import subprocess
 import sys
 
@@ -11,11 +10,12 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.cluster.service import Service
+from tests.support import in_process
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
-pytestmark = pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+pytestmark = [pytest.mark.ranks_in_threads, pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")]
 
 
 def ablated(site, layer, x, _):
@@ -43,7 +43,7 @@ def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
         stream, other = fork.stream(**options), model.stream(ids(5), **noisy)
         for each in (stream, other) * 3:
             next(each)
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        in_process.kill(model.ranks[1])
 
         with pytest.warns(exo.RestartWarning):
             reply = stream.result()
@@ -66,7 +66,7 @@ def test_a_rank_that_is_lost_during_a_save_or_a_compress_changes_nothing(tiny_fo
     def found_then_lost(*arguments):
         found = original(*arguments)
         if losses:
-            os.kill(model.ranks[losses.pop()].pid, signal.SIGKILL)
+            in_process.kill(model.ranks[losses.pop()])
         return found
 
     with exo.load(tiny_folder) as model:
@@ -83,6 +83,7 @@ def test_a_rank_that_is_lost_during_a_save_or_a_compress_changes_nothing(tiny_fo
 
 
 @pytest.mark.slow
+@pytest.mark.ranks_in_processes
 def test_a_hook_that_loops_or_crashes_is_not_replayed(tiny_folder):
     def loop(x):
         while True:

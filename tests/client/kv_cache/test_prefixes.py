@@ -6,6 +6,8 @@ from tests.support.caches import GREEDY, WINDOWED, assert_close, greedy, ids
 from tests.support.engines import ENGINES, log_softmax
 from tests.support.plain import Plain
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 def ask(model, folder, prompt, **options):
     """Checks the reply against a cold run of the reference."""

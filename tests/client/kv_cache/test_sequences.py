@@ -11,6 +11,8 @@ from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax
 from tests.support.plain import Plain
 
+pytestmark = pytest.mark.ranks_in_threads
+
 choices = st.integers(0, 10**6)
 lengths = st.sampled_from([1, 1, 2, 5, 17, 70, 260])
 

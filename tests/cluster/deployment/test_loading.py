@@ -14,6 +14,8 @@ from tests.support import checkpoints
 from tests.support.engines import ENGINES, needs_cpu, stock_logits
 from tests.support.processes import alive, descendants, eventually
 
+pytestmark = pytest.mark.ranks_in_threads
+
 PROMPT = list(range(40))
 
 
@@ -33,6 +35,7 @@ def launcher(tmp_path, monkeypatch, body):
 
 
 @pytest.mark.parametrize(("layers", "ranks"), [(7, 2), (10, 3)])
+@pytest.mark.ranks_in_processes
 def test_uneven_splits_give_every_layer_one_owner(tmp_path, layers, ranks):
     folder = checkpoints.write_random(tmp_path / "a model's $folder; 100%", layers=layers)
     with exo.load(folder, ranks=ranks) as model:
@@ -118,6 +121,7 @@ def test_bits_quantise_alike_on_both_engines(tmp_path):
         np.testing.assert_allclose(model.logits(PROMPT), stock_logits(folder, PROMPT), atol=2e-3)
 
 
+@pytest.mark.ranks_in_processes
 def test_groups_of_one_are_refused_before_any_weights_load(tiny_folder, tmp_path, monkeypatch):
     # What an mpirun from another MPI library does: it starts the processes, and each finds itself alone.
     launcher(
@@ -142,6 +146,7 @@ def test_groups_of_one_are_refused_before_any_weights_load(tiny_folder, tmp_path
         ("sys.exit('no such option')", r"(?s)mpirun on \S+ exited with status 1.*no such option"),
     ],
 )
+@pytest.mark.ranks_in_processes
 def test_a_launcher_that_fails_is_quoted(tiny_folder, tmp_path, monkeypatch, body, message):
     launcher(tmp_path, monkeypatch, body)
     monkeypatch.setenv("EXO_JUPYTER_LAUNCH_TIMEOUT", "2")
@@ -149,6 +154,7 @@ def test_a_launcher_that_fails_is_quoted(tiny_folder, tmp_path, monkeypatch, bod
         exo.load(tiny_folder, ranks=2, transport="mpi")
 
 
+@pytest.mark.ranks_in_processes
 def test_names_are_shared_and_replaced_only_on_request(tiny_folder):
     with ThreadPoolExecutor() as threads:
         first, second = threads.map(lambda _: exo.load(tiny_folder), range(2))

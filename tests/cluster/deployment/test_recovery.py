@@ -1,7 +1,5 @@
 """Relaunches on one machine, and slow ranks that need none."""
 
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,8 +7,10 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
-from tests.support import checkpoints, faulty
+from tests.support import checkpoints, faulty, in_process
 from tests.support.processes import eventually, shorten_timeouts
+
+pytestmark = pytest.mark.ranks_in_threads
 
 PROMPT = list(range(20))
 
@@ -33,7 +33,7 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
         doomed = model.stream(PROMPT, ignore_eos=True)
         scoring = threads.submit(model.score, PROMPT * 300)
         chunks = [next(streams[0]) for _ in range(5)]
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        in_process.kill(model.ranks[1])
         eventually(lambda: model.status == "restarting")
         doomed.cancel()
         assert (doomed.result().finish_reason, model.status) == ("cancelled", "restarting")
@@ -51,6 +51,7 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.ranks_in_processes
 def test_a_crash_loop_ends_in_failed(faulty_folder):
     with exo.load(faulty_folder, trust_remote_code=True) as model:
         with (
@@ -62,6 +63,7 @@ def test_a_crash_loop_ends_in_failed(faulty_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.ranks_in_processes
 def test_a_slow_rank_is_pointed_at_and_never_declared_dead(faulty_folder, monkeypatch):
     shorten_timeouts(monkeypatch)  # so that a dawdling step outlasts the silence that would end a rank
     options = {"max_tokens": 2, "ignore_eos": True}

@@ -18,6 +18,8 @@ from tests.engines.reference.conftest import _no_kernel_compiler  # noqa: F401
 from tests.support import checkpoints
 from tests.support.plain import Plain
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text()) | changes

@@ -6,6 +6,8 @@ import exo_jupyter as exo
 from tests.notebook.inspector.page import inspect
 from tests.support import checkpoints
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 @pytest.mark.slow
 def test_without_memory_for_undo_it_asks_first(tmp_path):

@@ -19,6 +19,8 @@ from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from tests.notebook.inspector.page import Page, inspect, is_idle
 from tests.support.processes import eventually
 
+pytestmark = pytest.mark.ranks_in_threads
+
 TEXT = "The cat <b>sat</b> on a mat."
 
 
