@@ -19,13 +19,13 @@ from exo_jupyter.rank.distributed.tensor_parallel import (
     TensorParallelWorker,
 )
 from exo_jupyter.rank.distributed.transports.base import Transport
+from exo_jupyter.rank.event_loop import EventLoop
+from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.handlers import RequestHandlers
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.llm.tokenizer import load_tokenizer
-from exo_jupyter.rank.runtime.command_stream import CommandStream
 from exo_jupyter.rank.runtime.confinement import network_remedy
-from exo_jupyter.rank.runtime.event_loop import EventLoop
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 from exo_jupyter.text.generation_config import Defaults, read_defaults

@@ -17,9 +17,9 @@ from exo_jupyter.protocol.model_spec import LayerFacts, Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
-from exo_jupyter.rank.interventions.validate import plan_captures, resolve
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
+from exo_jupyter.rank.llm.validate_edits import plan_captures, resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import LAYERS, TOKENS, close
 from tests.support.plain import Plain

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported, first_count, is_inert
-from exo_jupyter.engines.rope import read_rope
+from exo_jupyter.engines.checkpoint.rope import read_rope
 from exo_jupyter.engines.torchless import import_transformers
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.build import build

@@ -15,8 +15,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from greenlet import getcurrent, greenlet
 
-from exo_jupyter.engines.mlx.intercept import has_method_of
-from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.intercept import Model, has_method_of
 
 Result = TypeVar("Result")
 _Join = Callable[[list[mx.array]], mx.array]

@@ -14,8 +14,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from exo_jupyter.engines.mlx.intercept import has_method_of, override
-from exo_jupyter.engines.mlx.loading.architecture import Model
+from exo_jupyter.engines.mlx.intercept import Model, has_method_of, override
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
 from exo_jupyter.protocol.arrays import Floats
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors, NamedCache
-from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow
+from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, NamedCache
+from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts
 

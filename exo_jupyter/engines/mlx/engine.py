@@ -24,13 +24,13 @@ from exo_jupyter.engines.base import (
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.batching import BatchedPasses
 from exo_jupyter.engines.mlx.blas import use_blas, widen_on_cpu
+from exo_jupyter.engines.mlx.boundary import to_host
+from exo_jupyter.engines.mlx.cache_tensors import contents_of
+from exo_jupyter.engines.mlx.dataflow import trace
 from exo_jupyter.engines.mlx.describe import describe
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
-from exo_jupyter.engines.mlx.kv_cache.tensors import contents_of
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
-from exo_jupyter.engines.mlx.parallel.boundary import to_host
-from exo_jupyter.engines.mlx.parallel.dataflow import trace
 from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, check_range
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice

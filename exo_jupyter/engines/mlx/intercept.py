@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+Model = Any  # one of mlx-lm's `Model` classes, which share no base class beyond nn.Module
+
 
 def override(target: Any, method: str, function: Callable[..., Any]) -> None:
     """Replace a special method of one object, by giving it a subclass of its own.

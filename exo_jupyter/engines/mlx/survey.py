@@ -8,14 +8,15 @@ from mlx.utils import tree_flatten
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
 from exo_jupyter.engines.checkpoint.quantising import GROUP, held_bytes
+from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of, trace
+from exo_jupyter.engines.mlx.intercept import Model
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import cost_of
-from exo_jupyter.engines.mlx.loading.architecture import Model, as_load_error, skeleton
+from exo_jupyter.engines.mlx.loading.architecture import as_load_error, skeleton
 from exo_jupyter.engines.mlx.loading.dtypes import resolved
 from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
 from exo_jupyter.engines.mlx.loading.model_args import check_settings, reads_recorded
 from exo_jupyter.engines.mlx.loading.weights import check_tensors
 from exo_jupyter.engines.mlx.parallel import dense_slices
-from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, structure_of, trace
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, dry_run
 from exo_jupyter.engines.shard_constraints import dense_division

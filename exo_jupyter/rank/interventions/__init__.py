@@ -1,1 +1,1 @@
-"""Edits, hooks and captures of activations: checked on rank 0, and applied on every rank."""
+"""Applies edits, hooks and captures of activations on every rank."""

@@ -21,8 +21,8 @@ from exo_jupyter.protocol.llm.requests import (
     Work,
 )
 from exo_jupyter.protocol.messages.step import Free, Shorten, StepSegment, Unembed
-from exo_jupyter.rank.interventions.validate import plan_captures, resolve
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.extend import CacheExtender
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
@@ -32,7 +32,7 @@ from exo_jupyter.rank.llm.kv_cache.prefix_cache import Prefix
 from exo_jupyter.rank.llm.output_processor import Generation, ReplySender, RowSender, check_logits, row_order
 from exo_jupyter.rank.llm.scheduler import MAX_LOGITS_PER_STEP, Task
 from exo_jupyter.rank.llm.speculative import NgramDrafter
-from exo_jupyter.rank.runtime.command_stream import CommandStream, Result, SequenceRun
+from exo_jupyter.rank.llm.validate_edits import plan_captures, resolve
 from exo_jupyter.rank.runtime.futures import Cancelled, Failed, Request, ending_for
 
 

@@ -24,7 +24,7 @@ from exo_jupyter.protocol.llm.requests import (
 )
 from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Values
-from exo_jupyter.rank.runtime.command_stream import Result
+from exo_jupyter.rank.llm.command_stream import Result
 from exo_jupyter.rank.runtime.futures import Request
 from exo_jupyter.text.detokenizer import Detokenizer
 from exo_jupyter.text.parsing.reply_reader import ReplyReader

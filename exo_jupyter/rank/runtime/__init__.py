@@ -1,1 +1,1 @@
-"""A rank's event loop, its link to the Manager, and the command stream that rank 0 issues."""
+"""What any part of a rank may use: its link to the Manager, its vitals, and rank 0's futures."""

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from exo_jupyter.engines.checkpoint.description import describe
+from exo_jupyter.engines.checkpoint.rope import frequencies
 from exo_jupyter.engines.checkpoint.tensor_names import is_spare
 from exo_jupyter.engines.mlx.corrections.correction import renamed
-from exo_jupyter.engines.rope import frequencies
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint
 from tests.engines.reference.tiny import facts_of, logits_of
 

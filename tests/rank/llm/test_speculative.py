@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import Sampled, Shorten, StepResult
 from exo_jupyter.protocol.model_spec import CacheBudget
+from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.scheduler import Task
 from exo_jupyter.rank.llm.speculative import DraftCost, NgramDrafter
-from exo_jupyter.rank.runtime.command_stream import CommandStream
 
 
 def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1):

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.checkpoint.rope import frequencies
 from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Rotations, Spec, TensorNames
-from exo_jupyter.engines.rope import frequencies
 from exo_jupyter.protocol.description import Description
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")

@@ -14,13 +14,12 @@ from mlx_lm.utils import _get_classes
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.corrections import corrections_for
+from exo_jupyter.engines.mlx.intercept import Model
 from exo_jupyter.engines.mlx.loading.model_args import arguments, check_requirements, settings_of
 from exo_jupyter.engines.mlx.loading.rope import install_ropes
 from exo_jupyter.engines.mlx.loading.windows import install_windows
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import LoadError
-
-Model = Any  # one of mlx-lm's `Model` classes, which share no base class beyond nn.Module
 
 
 def model_classes(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:

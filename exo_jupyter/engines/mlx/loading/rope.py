@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
-from exo_jupyter.engines.rope import frequencies
+from exo_jupyter.engines.checkpoint.rope import frequencies
 from exo_jupyter.protocol.description import Rope
 
 _CLASS = re.compile(r"RoPE$|RotaryEmbedding$")

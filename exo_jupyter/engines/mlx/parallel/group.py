@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from exo_jupyter.engines.base import Peers
 from exo_jupyter.engines.mlx.batching import shared
-from exo_jupyter.engines.mlx.parallel.boundary import to_host
+from exo_jupyter.engines.mlx.boundary import to_host
 
 
 class TensorParallelGroup:

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from exo_jupyter.engines.mlx.intercept import override
+from exo_jupyter.engines.mlx import boundary
+from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
+from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
-from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import Place, leaves, map_arrays, new_handles
-from exo_jupyter.engines.mlx.parallel import boundary
-from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
 

@@ -14,12 +14,11 @@ from mlx_lm.models.cache import make_prompt_cache
 from msgspec.structs import replace
 
 from exo_jupyter.engines.base import TensorShare, TensorSlice
-from exo_jupyter.engines.mlx.intercept import override
+from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, contents_of
+from exo_jupyter.engines.mlx.dataflow import PASSES, trace, unevaluated
+from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Cache, flatten
-from exo_jupyter.engines.mlx.kv_cache.tensors import CacheTensors, contents_of
-from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.parallel import dense_slices
-from exo_jupyter.engines.mlx.parallel.dataflow import PASSES, trace, unevaluated
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup, uncompiled
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.protocol.model_spec import LayerFacts, Portion

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Appended, Change, Evicted, Rewound, new_revision
-from exo_jupyter.rank.interventions.validate import restricted
+from exo_jupyter.rank.llm.validate_edits import restricted
 
 
 class EditedSpan(NamedTuple):

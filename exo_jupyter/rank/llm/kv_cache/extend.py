@@ -11,15 +11,15 @@ from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Appended, Extend
 from exo_jupyter.protocol.llm.requests import Finished, Generate, Prefill, Rows, TokenIds
 from exo_jupyter.protocol.messages.step import Begin, Choose, Sampled, StepSegment, Values
-from exo_jupyter.rank.interventions.validate import not_repeated, resolve
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles, last_logits
 from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
 from exo_jupyter.rank.llm.output_processor import Generation, ReplySender, RowSender, check_logits
 from exo_jupyter.rank.llm.sampler import log_softmax
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import CommandStream, Result, SequenceRun
+from exo_jupyter.rank.llm.validate_edits import not_repeated, resolve
 from exo_jupyter.rank.runtime.futures import Cancelled, Request, ending_for
 
 

@@ -26,11 +26,11 @@ from exo_jupyter.protocol.llm.kv_cache import (
 from exo_jupyter.protocol.llm.requests import Finished
 from exo_jupyter.protocol.messages.step import Begin, Drop, Fork, Free, Measure, Shorten, Values
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
 from exo_jupyter.rank.llm.kv_cache.prefix_cache import Prefix
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.runtime.futures import Failed, Future, Request
 
 MAX_CACHES = 10_000

@@ -11,10 +11,10 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.messages.step import Begin, Fork, Free, Shorten
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.allocator import CacheAllocator
 from exo_jupyter.rank.llm.kv_cache.prefix_cache import Match, Prefix, PrefixCache, common_length
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.runtime.futures import Future, Request
 
 _SNAPSHOT_STRIDE = 64  # tokens

@@ -33,14 +33,14 @@ from exo_jupyter.protocol.llm.kv_cache import (
 )
 from exo_jupyter.protocol.llm.requests import Finished
 from exo_jupyter.protocol.messages.step import Begin, Create, Fork, Measure, Norms, Query, Read, Write
-from exo_jupyter.rank.interventions.validate import resolve
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, SequenceRun
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents, EditedSpan
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
 from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import CommandStream, SequenceRun
+from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.futures import Request
 
 _QUERIES = 64  # that are run together. It is fixed, since after an eviction it has a slight effect on sums

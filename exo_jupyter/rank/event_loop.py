@@ -17,8 +17,8 @@ from exo_jupyter.protocol.messages.rank import (
 )
 from exo_jupyter.protocol.messages.step import Exit, StepResult
 from exo_jupyter.rank.distributed.executor import Executor
+from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.handlers import RequestHandlers
-from exo_jupyter.rank.runtime.command_stream import CommandStream
 from exo_jupyter.rank.runtime.futures import CoroutineRunner, Request, ending_for
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals

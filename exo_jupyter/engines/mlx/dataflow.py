@@ -21,9 +21,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import override, restore, wrap
+from exo_jupyter.engines.mlx.intercept import Model, override, restore, wrap
 from exo_jupyter.engines.mlx.kv_cache import sequence_caches
-from exo_jupyter.engines.mlx.loading.architecture import Model
 from exo_jupyter.engines.mlx.nesting import Place, is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.protocol.model_spec import CacheCost, Structure
 

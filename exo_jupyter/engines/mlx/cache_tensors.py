@@ -7,10 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
+from exo_jupyter.engines.mlx import boundary
+from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, SequenceCaches, named_arrays
-from exo_jupyter.engines.mlx.parallel import boundary
-from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, structure_of
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 
