@@ -25,7 +25,7 @@ def main() -> None:
     link = ManagerLink(ticket, joining.rank)
     threading.Thread(target=_exit_when_orphaned, args=(link, vitals, launcher), daemon=True).start()
     try:
-        link.send(Hello(joining.size, os.getpid(), VERSION, joining.listen()))
+        link.send(Hello(size=joining.size, pid=os.getpid(), version=VERSION, endpoint=joining.listen()))
         assign = link.receive()
         assert isinstance(assign, Assign)
         transport = joining.join(assign, vitals)

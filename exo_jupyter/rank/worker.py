@@ -50,7 +50,7 @@ def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(inputs and inputs.vocabulary.has_chat_template)
-    link.send(ShardReady(engine.weight_bytes, has_template, outline))
+    link.send(ShardReady(weight_bytes=engine.weight_bytes, has_chat_template=has_template, layers=outline))
 
     if collectives and rank:
         TensorParallelWorker(engine, collectives).follow(vitals)

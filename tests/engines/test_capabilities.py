@@ -155,7 +155,7 @@ def test_the_core_alone_prefills_forks_rewinds_and_samples(ranks, folders):
     expected = Plain(folders["full"]).extend(PROMPT)
     close(ranks.run(0, 0, PROMPT).values.floats(), expected)
     ranks.execute(step.Fork(1, 0, 6))
-    ranks.execute(step.Shorten(0, 4))
+    ranks.execute(step.RewindSequence(0, 4))
     close(ranks.run(0, 4, PROMPT[4:]).values.floats(), expected[4:])
     assert ranks.run(1, 6, PROMPT[6:], "sample", sampling=Sampling(seed=0)).token == expected[-1].argmax()
     ranks.execute(step.Free(0))
@@ -183,7 +183,7 @@ def test_a_rank_refuses_it_too_and_passes_nothing_over(ranks, folders):
     for query in (step.Read(0, 2), step.Norms(0, tuple(LAYERS), "keys")):
         assert NO_CACHE_ACCESS in ranks.execute(query).outcomes[0].message
     close(ranks.run(0, 5, PROMPT[5:]).values.floats(), Plain(folders["full"]).extend(PROMPT)[5:])
-    ranks.execute(step.Drop(0, (1,)))
+    ranks.execute(step.EvictRows(0, (1,)))
     assert NO_CACHE_ACCESS in ranks.run(0, 9, [1]).message
 
 

@@ -21,7 +21,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 class NamedCache:
     """One cache, as a layer reads and writes it."""
 
-    index: int  # in the order of `caches.flatten`
+    index: int  # in the order of `sequence_caches.flatten`
     layout: CacheLayout
     names: dict[str, str]  # of each of its fields, as a tensor
     loose: bool  # whether the model keeps it outside its layers

@@ -58,7 +58,7 @@ class Dataflow:
     loop: LayerInputs  # what the caches that belong to no layer are computed from
     owners: dict[str, int]  # the layer of each weight that is in one
     results: list[list[Any]]  # [layer][pass]: what it returned, with blank arrays
-    caches: list[CacheUse]  # in the order of `caches.flatten`
+    caches: list[CacheUse]  # in the order of `sequence_caches.flatten`
     sharers: list[set[int]]  # for each mutable object, caches included, the layers that are given it
 
 

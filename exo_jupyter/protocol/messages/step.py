@@ -48,14 +48,14 @@ class Fork(Message, frozen=True):
     length: int
 
 
-class Shorten(Message, frozen=True):
-    """Rewinds a sequence. It also undoes a request that failed beyond `length`."""
+class RewindSequence(Message, frozen=True):
+    """Cuts a sequence back to `length`. It also undoes a request that failed beyond that."""
 
     sequence: int
     length: int
 
 
-class Drop(Message, frozen=True):
+class EvictRows(Message, frozen=True):
     sequence: int
     positions: tuple[int, ...]
 
@@ -120,7 +120,7 @@ class Unembed(Message, frozen=True):
 
 
 # A change that fails damages its sequence, and whatever next uses that sequence reports the failure.
-CacheOperation = Fork | Shorten | Drop | Create | Write | Free
+CacheOperation = Fork | RewindSequence | EvictRows | Create | Write | Free
 Query = Conclude | Choose | Measure | Read | Norms | Unembed  # each has a StepResult, with one outcome
 Command = Begin | Step | CacheOperation | Query | Exit
 

@@ -28,7 +28,7 @@ from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
     Command,
     Create,
-    Drop,
+    EvictRows,
     Exit,
     Fork,
     Forward,
@@ -37,7 +37,7 @@ from exo_jupyter.protocol.messages.step import (
     Norms,
     ProbePoints,
     Read,
-    Shorten,
+    RewindSequence,
     StepSegment,
     Unembed,
     WorkerCommand,
@@ -104,7 +104,7 @@ class TensorParallelWorker:
                     name: _slice_of(each, slices.get(name), name, layer) for name, each in tensors.items()
                 }
                 apply_cache_operation(engine, Write(sequence, layer, ours))
-            case Free() | Fork() | Shorten() | Drop() | Create():
+            case Free() | Fork() | RewindSequence() | EvictRows() | Create():
                 apply_cache_operation(engine, command)
             case Read(sequence, layer):
                 return self._placed(SupportsCacheAccess.require(engine).read(sequence, layer), layer)
@@ -182,10 +182,10 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
         self._ask(Fork(target, source, length))
 
     def rewind(self, sequence: int, length: int) -> None:
-        self._ask(Shorten(sequence, length))
+        self._ask(RewindSequence(sequence, length))
 
     def evict(self, sequence: int, positions: Sequence[int]) -> None:
-        self._ask(Drop(sequence, tuple(positions)))
+        self._ask(EvictRows(sequence, tuple(positions)))
 
     def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
         return self._joined(self._ask(Read(sequence, layer)), layer)

@@ -19,7 +19,7 @@ import numpy as np
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import EditSpec, HookCode
-from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, Shorten
+from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, RewindSequence
 from exo_jupyter.rank.interventions.apply import HookCall, Positions
 from exo_jupyter.rank.runtime.confinement import network_remedy
 
@@ -157,7 +157,7 @@ class ShardHooks:
     def follow(self, command: CacheOperation) -> None:
         if isinstance(command, Free):
             self._kept.pop(command.sequence, None)
-        elif isinstance(command, Fork | Shorten):
+        elif isinstance(command, Fork | RewindSequence):
             source = command.source if isinstance(command, Fork) else command.sequence
             if kept := self._kept.get(source):
                 self._kept[command.sequence] = {key: kept[key] for key in kept if key[0] < command.length}

@@ -16,8 +16,8 @@ from exo_jupyter.protocol.messages.step import (
     Conclude,
     Outcome,
     Query,
+    RewindSequence,
     Sampled,
-    Shorten,
     StepResult,
     StepSegment,
     Values,
@@ -104,7 +104,7 @@ class CommandStream:
                 isinstance(sample := result.outcomes[index], Sampled)
                 and len(sample.further) < segment.drafted
             ):
-                self.broadcast(Shorten(segment.sequence, segment.start + 1 + len(sample.further)))
+                self.broadcast(RewindSequence(segment.sequence, segment.start + 1 + len(sample.further)))
             try:
                 if isinstance(its, Failed):
                     scheduled.done.settle(its)

@@ -14,7 +14,7 @@ from exo_jupyter.protocol.messages.step import (
     Choose,
     Conclude,
     Create,
-    Drop,
+    EvictRows,
     Fork,
     Free,
     Hidden,
@@ -24,7 +24,7 @@ from exo_jupyter.protocol.messages.step import (
     PipelineMessage,
     Query,
     Read,
-    Shorten,
+    RewindSequence,
     Step,
     StepResult,
     StepSegment,
@@ -45,9 +45,9 @@ def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
             engine.free(sequence)
         case Fork(sequence, source, length):
             engine.fork(source, sequence, length)
-        case Shorten(sequence, length):
+        case RewindSequence(sequence, length):
             engine.rewind(sequence, length)
-        case Drop(sequence, positions):
+        case EvictRows(sequence, positions):
             SupportsCacheAccess.require(engine).evict(sequence, positions)
         case Create(sequence, length, positions):
             SupportsCacheAccess.require(engine).create(sequence, length, positions)
@@ -128,7 +128,7 @@ class ModelRunner:
     def _change_cache(self, command: CacheOperation) -> None:
         engine, sequence = self._engine, command.sequence
         self._hooks.follow(command)
-        if isinstance(command, Free | Shorten):
+        if isinstance(command, Free | RewindSequence):
             self._damaged.pop(sequence, None)
         if failure := self._damaged.get(command.source if isinstance(command, Fork) else sequence):
             self._damaged[sequence] = failure

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exo_jupyter.protocol.messages.rank import Limits
-from exo_jupyter.protocol.messages.step import Sampled, Shorten, StepResult
+from exo_jupyter.protocol.messages.step import RewindSequence, Sampled, StepResult
 from exo_jupyter.protocol.model_spec import CacheBudget
 from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.scheduler import Task
@@ -45,7 +45,7 @@ def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1
     )
     while (issued := commands.next_commands()) or results:
         for command in issued:
-            if isinstance(command, Shorten):
+            if isinstance(command, RewindSequence):
                 del cache[command.length :]
             else:
                 steps.append(part := command.segments[0])

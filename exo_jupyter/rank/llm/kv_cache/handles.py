@@ -24,7 +24,7 @@ from exo_jupyter.protocol.llm.kv_cache import (
     extended,
 )
 from exo_jupyter.protocol.llm.requests import Finished
-from exo_jupyter.protocol.messages.step import Begin, Drop, Fork, Free, Measure, Shorten, Values
+from exo_jupyter.protocol.messages.step import Begin, EvictRows, Fork, Free, Measure, RewindSequence, Values
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
@@ -217,10 +217,10 @@ class CacheHandles:
 
     def _cut(self, handle: CacheHandle, change: Evicted | Rewound) -> Future[Result]:
         if isinstance(change, Evicted):
-            self._commands.broadcast(Drop(handle.sequence, change.positions))
+            self._commands.broadcast(EvictRows(handle.sequence, change.positions))
         else:
             self._commands.broadcast(
-                Shorten(handle.sequence, change.length) if change.length else Free(handle.sequence)
+                RewindSequence(handle.sequence, change.length) if change.length else Free(handle.sequence)
             )
         return self._check(handle)
 
@@ -274,7 +274,9 @@ class CacheHandles:
         elif length and self._capabilities.why_fixed(reached):
             self._discard(handle)
         else:
-            self._commands.broadcast(Shorten(handle.sequence, length) if length else Free(handle.sequence))
+            self._commands.broadcast(
+                RewindSequence(handle.sequence, length) if length else Free(handle.sequence)
+            )
 
     def _discard(self, handle: CacheHandle) -> None:
         self._commands.broadcast(Free(handle.sequence))

@@ -9,7 +9,7 @@ import numpy as np
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.messages.step import Begin, Fork, Free, Shorten
+from exo_jupyter.protocol.messages.step import Begin, Fork, Free, RewindSequence
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.allocator import CacheAllocator
@@ -93,7 +93,7 @@ class KVCacheManager:
             self.prefixes.trim()
             sequence = prefix.sequence
             if usable < prefix.length:
-                self._commands.broadcast(Shorten(sequence, usable))
+                self._commands.broadcast(RewindSequence(sequence, usable))
         else:
             self.prefixes.trim()
             sequence = self._commands.new_sequence()
