@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -138,49 +139,42 @@ class RequestHandlers:
             request.send(*(replace(each, positions=rows) for each in found))
 
 
+@dataclass(frozen=True)
 class PromptHandlers:
     """Runs a prompt on a sequence of its own, to generate, score, read logits or trace."""
 
-    def __init__(
-        self,
-        inputs: InputProcessor,
-        capabilities: ModelCapabilities,
-        commands: CommandStream,
-        kv_cache: KVCacheManager,
-        lent: Callable[[], Iterable[Prefix]],
-    ) -> None:
-        self._inputs = inputs
-        self._capabilities = capabilities
-        self._commands = commands
-        self._kv_cache = kv_cache
-        self._lent = lent
+    inputs: InputProcessor
+    capabilities: ModelCapabilities
+    commands: CommandStream
+    kv_cache: KVCacheManager
+    lent: Callable[[], Iterable[Prefix]]
 
     async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
-        answer = self._inputs.generate(work, resumed)
+        answer = self.inputs.generate(work, resumed)
         generation = answer.generation
         prompt, reach = generation.prompt, len(generation.prompt) + generation.max_tokens - 1
-        probes = Probes(resolve(work.edits, self._capabilities, range(answer.prompt_tokens), reach))
+        probes = Probes(resolve(work.edits, self.capabilities, range(answer.prompt_tokens), reach))
         reuse = work.reuse and not work.edits
         reply = ReplySender(request, answer)
         if work.confirm:
             request.send(Accepted())
         try:
-            allocation = await self._kv_cache.open(
+            allocation = await self.kv_cache.open(
                 request,
                 request.number,
                 prompt if reuse else (),
                 reply.lengths(work),
-                self._lent,
+                self.lent,
                 returns=True,
             )
         except Exception as error:
-            self._kv_cache.settle(request.number, 0)
+            self.kv_cache.settle(request.number, 0)
             reply.finish(ending_for(error))
             return
         if allocation.cached:
             reply.report(allocation.cached)
         begin = generation.begin(allocation.sequence, request.number, probes)
-        with SequenceRun(self._commands, request, begin, allocation.cached) as run:
+        with SequenceRun(self.commands, request, begin, allocation.cached) as run:
             try:
                 await self._sample(run, allocation, work, generation, reply)
                 reply.finish()
@@ -188,35 +182,33 @@ class PromptHandlers:
             except Exception as error:
                 reply.finish(ending_for(error))
                 # What a cancelled request has added is freed. The prefix that it used up is given back.
-                undoable = isinstance(error, Cancelled) and not self._capabilities.why_fixed(run.length)
+                undoable = isinstance(error, Cancelled) and not self.capabilities.why_fixed(run.length)
                 worth = allocation.cached if undoable else 0
-        self._kv_cache.settle(request.number, 0)
+        self.kv_cache.settle(request.number, 0)
         await self._retire(run, [*prompt, *reply.sampled], worth if reuse else 0)
 
     async def logits(self, request: Request, work: Logits) -> None:
-        prompt = self._inputs.encode(work.prompt)
+        prompt = self.inputs.encode(work.prompt)
         order = row_order(work.positions, len(prompt))
-        check_logits(len(order), self._inputs.vocabulary.size, "Choose some with positions=, or use score().")
+        check_logits(len(order), self.inputs.vocabulary.size, "Choose some with positions=, or use score().")
         rows = sorted(set(order))
-        probes = Probes(resolve(work.edits, self._capabilities, range(len(prompt))))
+        probes = Probes(resolve(work.edits, self.capabilities, range(len(prompt))))
         # A hook gets the whole prompt, as it does in a trace.
         tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
-        await self._kv_cache.run_once(
-            request, Task(tokens, "logits", rows), RowSender(request, order), probes
-        )
+        await self.kv_cache.run_once(request, Task(tokens, "logits", rows), RowSender(request, order), probes)
 
     async def score(self, request: Request, work: Score) -> None:
-        prompt = self._inputs.encode(work.prompt)
-        probes = Probes(resolve(work.edits, self._capabilities, range(len(prompt))))
+        prompt = self.inputs.encode(work.prompt)
+        probes = Probes(resolve(work.edits, self.capabilities, range(len(prompt))))
         if rows := range(len(prompt) - 1):
             task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
-            await self._kv_cache.run_once(request, task, RowSender(request, rows), probes)
+            await self.kv_cache.run_once(request, task, RowSender(request, rows), probes)
 
     async def trace(self, request: Request, work: TraceRequest) -> None:
-        prompt, vocabulary = self._inputs.encode(work.prompt), self._inputs.vocabulary
+        prompt, vocabulary = self.inputs.encode(work.prompt), self.inputs.vocabulary
         order = tuple(row_order(work.positions, len(prompt)))
-        edits = resolve(work.edits, self._capabilities, range(len(prompt)))
-        captures = plan_captures(work, self._capabilities, len(prompt), len(order), vocabulary.size)
+        edits = resolve(work.edits, self.capabilities, range(len(prompt)))
+        captures = plan_captures(work, self.capabilities, len(prompt), len(order), vocabulary.size)
         pieces = tuple(map(vocabulary.piece, prompt))
         request.send(
             Tracing(
@@ -224,31 +216,31 @@ class PromptHandlers:
                 pieces,
                 order,
                 captures.layers,
-                len(self._capabilities.layers),
+                len(self.capabilities.layers),
                 captures.unserved,
             )
         )
         rows = tuple(sorted(set(order)))
         task = Task(prompt, "logits", rows, most_rows=captures.most_rows)
-        await self._kv_cache.run_once(
+        await self.kv_cache.run_once(
             request, task, RowSender(request, order), Probes(edits, captures.points, rows)
         )
 
     async def _retire(self, run: SequenceRun, tokens: Sequence[int], length: int) -> None:
         """Keep the sequence's first `length` positions as a prefix."""
         if length < run.length or not length:
-            self._commands.broadcast(RewindSequence(run.sequence, length) if length else Free(run.sequence))
+            self.commands.broadcast(RewindSequence(run.sequence, length) if length else Free(run.sequence))
         if length:
             # At once: the next turn may come sooner than the news that a step still in flight has failed.
-            prefix = self._kv_cache.keep(run.sequence, tokens, length)
+            prefix = self.kv_cache.keep(run.sequence, tokens, length)
             try:
                 await run.conclude()
             except Failed:
-                self._kv_cache.prefixes.drop(prefix)
+                self.kv_cache.prefixes.drop(prefix)
 
     def _drafter(self, work: Generate, generation: Generation, rows: int) -> NgramDrafter | None:
         """None without speculation: a hook would see wrong guesses, and a schema needs each token first."""
-        limit = self._capabilities.longest_unfixed(rows)
+        limit = self.capabilities.longest_unfixed(rows)
         able = limit > len(generation.prompt) and not (generation.exact or Probes(work.edits).has_hook)
         return NgramDrafter(generation.prompt, limit) if work.speculate and able else None
 
@@ -261,10 +253,10 @@ class PromptHandlers:
         reply: ReplySender,
     ) -> None:
         prompt = generation.prompt
-        with self._kv_cache.leading(allocation) as announce:
+        with self.kv_cache.leading(allocation) as announce:
             for pause in allocation.pauses:
                 await run.feed(Task(prompt[run.length : pause]), reply)
-                self._kv_cache.snapshot(run.sequence, prompt[:pause])
+                self.kv_cache.snapshot(run.sequence, prompt[:pause])
             rest = prompt[run.length :]
             task = Task(
                 rest,

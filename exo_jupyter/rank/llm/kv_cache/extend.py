@@ -1,6 +1,7 @@
 """Handlers that run tokens on a held cache: prefill, extend and generate."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -23,34 +24,29 @@ from exo_jupyter.rank.llm.validate_edits import not_repeated, resolve
 from exo_jupyter.rank.runtime.futures import Cancelled, Request, ending_for
 
 
+@dataclass(frozen=True)
 class CacheExtender:
-    def __init__(
-        self,
-        inputs: InputProcessor,
-        capabilities: ModelCapabilities,
-        commands: CommandStream,
-        kv_cache: KVCacheManager,
-        handles: CacheHandles,
-    ) -> None:
-        self._inputs = inputs
-        self._capabilities = capabilities
-        self._commands = commands
-        self._kv_cache = kv_cache
-        self._handles = handles
+    """Adds tokens to held caches, and gives the logits after their last."""
+
+    inputs: InputProcessor
+    capabilities: ModelCapabilities
+    commands: CommandStream
+    kv_cache: KVCacheManager
+    handles: CacheHandles
 
     async def prefill(self, request: Request, work: Prefill) -> None:
-        prompt = tuple(self._inputs.encode(work.prompt))
+        prompt = tuple(self.inputs.encode(work.prompt))
         edits = self._resolve(work, range(len(prompt)))
         known, rows = prompt if work.reuse and not edits else (), (len(prompt), len(prompt))
-        async with self._handles.create(request, work.cache) as handle:
-            allocation = await self._kv_cache.open(
-                request, handle.key, known, rows, self._handles.lent, returns=False
+        async with self.handles.create(request, work.cache) as handle:
+            allocation = await self.kv_cache.open(
+                request, handle.key, known, rows, self.handles.lent, returns=False
             )
             handle.sequence, rest = allocation.sequence, prompt[allocation.cached :]
             if allocation.cached:
                 handle.record(Appended(prompt[: allocation.cached]))
             task = Task(rest, rows=[len(rest) - 1], reply_from=work.reply_from)
-            await self._handles.append(request, handle, Appended(rest, edits), task)
+            await self.handles.append(request, handle, Appended(rest, edits), task)
             request.send(handle.changed(Appended(prompt, edits)), Finished("stop"))
 
     async def extend(self, request: Request, handle: CacheHandle, work: Extend) -> None:
@@ -65,11 +61,11 @@ class CacheExtender:
             task = Task(tokens, "score", range(count), (*tokens[1:], 0))
         else:
             rows = range(count)[0 if work.readout == "logits" else -1 :]
-            check_logits(len(rows), self._inputs.vocabulary.size, "Extend it in parts, or use score().")
+            check_logits(len(rows), self.inputs.vocabulary.size, "Extend it in parts, or use score().")
             task = Task(tokens, "logits", rows, reply_from=work.reply_from)
             sender = RowSender(request, span[rows.start :])
-        await self._handles.reserve_revocably(request, handle, count)
-        await self._handles.append(request, handle, change, task, sender)
+        await self.handles.reserve_revocably(request, handle, count)
+        await self.handles.append(request, handle, change, task, sender)
         request.send(handle.changed(change), Finished("stop"))
 
     async def send_next_logits(self, request: Request, handle: CacheHandle) -> None:
@@ -78,22 +74,22 @@ class CacheExtender:
     async def next_logits(self, request: Request, handle: CacheHandle) -> Tensor:
         if handle.logits is None:
             begin = Begin(handle.sequence, request.number, Probes(handle.contents.last_edits))
-            with SequenceRun(self._commands, request, begin) as run:
+            with SequenceRun(self.commands, request, begin) as run:
                 handle.logits = await self._reread(run, handle)
         return handle.logits
 
     async def generate(
         self, request: Request, handle: CacheHandle, work: Generate, resumed: Sequence[int]
     ) -> None:
-        if (start := self._length(handle)) >= self._inputs.context:
+        if (start := self._length(handle)) >= self.inputs.context:
             raise RequestError(
                 f"The cache has reached the end of the context, at position {start:,}, which leaves no room "
                 "for a reply. Evicted positions count too. Rewind it, or prefill some of cache.tokens anew."
             )
-        answer = self._inputs.generate(replace(work, prompt=TokenIds(handle.contents.prompt)), resumed)
+        answer = self.inputs.generate(replace(work, prompt=TokenIds(handle.contents.prompt)), resumed)
         generation = answer.generation
         reach = len(generation.prompt) + generation.max_tokens
-        edits = resolve(work.edits, self._capabilities, range(start - 1, start), reach)
+        edits = resolve(work.edits, self.capabilities, range(start - 1, start), reach)
         reply = ReplySender(request, answer)
         reply.report(start)
         remembered = handle.contents.last_edits
@@ -112,7 +108,7 @@ class CacheExtender:
             return Appended((*resumed, *reply.emitted), edits)
 
         try:
-            with self._handles.growing(request, handle, begin) as run:
+            with self.handles.growing(request, handle, begin) as run:
                 handle.live = lambda: handle.contents.after(Appended(added().tokens[: run.length - start]))
                 cancelled = await self._sample(request, handle, run, work, generation, logits, reply)
                 if rest := added().tokens[run.length - start :]:
@@ -138,10 +134,10 @@ class CacheExtender:
         start, (least, most) = run.length, reply.lengths(work)
         resumed = generation.prompt[start:]
         try:
-            room = await self._handles.reserve(request, handle, least - start, most - start)
+            room = await self.handles.reserve(request, handle, least - start, most - start)
             if not resumed:
                 logits = logits or await self._reread(run, handle)
-                first, _ = await self._commands.gather(
+                first, _ = await self.commands.gather(
                     Choose(handle.sequence, start - 1, logits, generation.allowed())
                 )
                 assert isinstance(first, Sampled)
@@ -166,7 +162,7 @@ class CacheExtender:
     async def _reread(self, run: SequenceRun, handle: CacheHandle) -> Tensor:
         """The logits of the last token, as it reads what the cache now holds."""
         last = self._length(handle) - 1
-        if why := self._capabilities.why_not("reread"):
+        if why := self.capabilities.why_not("reread"):
             raise RequestError(
                 f"This needs the cache's last token to run again, which this model cannot do: {why}. "
                 f"Extend the cache first or, with edits, give them positions from {last + 1} on."
@@ -188,11 +184,11 @@ class CacheExtender:
 
     def _resolve(self, work: Prefill | Extend, span: range) -> tuple[EditSpec, ...]:
         if work.reply_from is None:
-            return resolve(work.edits, self._capabilities, span)
-        return resolve(work.edits, self._capabilities, range(work.reply_from), self._inputs.context)
+            return resolve(work.edits, self.capabilities, span)
+        return resolve(work.edits, self.capabilities, range(work.reply_from), self.inputs.context)
 
     def _addition(self, handle: CacheHandle, addition: str | tuple[int, ...]) -> tuple[int, ...]:
-        vocabulary, context = self._inputs.vocabulary, self._inputs.context
+        vocabulary, context = self.inputs.vocabulary, self.inputs.context
         ids = vocabulary.encode_continuation(addition) if isinstance(addition, str) else addition
         tokens = vocabulary.checked(ids)
         if not tokens:

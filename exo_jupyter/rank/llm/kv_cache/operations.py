@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -46,20 +47,14 @@ from exo_jupyter.rank.runtime.futures import Request
 _QUERIES = 64  # that are run together. It is fixed, since after an eviction it has a slight effect on sums
 
 
+@dataclass(frozen=True)
 class CacheEditor:
     """Rewinds, evicts from, forks and restores held caches."""
 
-    def __init__(
-        self,
-        inputs: InputProcessor,
-        capabilities: ModelCapabilities,
-        commands: CommandStream,
-        handles: CacheHandles,
-    ) -> None:
-        self._inputs = inputs
-        self._capabilities = capabilities
-        self._commands = commands
-        self._handles = handles
+    inputs: InputProcessor
+    capabilities: ModelCapabilities
+    commands: CommandStream
+    handles: CacheHandles
 
     def rewind(self, request: Request, handle: CacheHandle, work: Rewind) -> None:
         positions = handle.contents.positions
@@ -84,7 +79,7 @@ class CacheEditor:
             self._rewind(request, handle, work.position)
 
     def evict(self, request: Request, handle: CacheHandle, work: Evict) -> None:
-        if why := self._capabilities.why_not("evict"):
+        if why := self.capabilities.why_not("evict"):
             raise RequestError(f"Rows cannot be evicted from this model's caches: {why}.")
         if work.revision not in (None, handle.contents.revision):
             raise RequestError("The cache changed while its rows were being chosen. Try again.")
@@ -97,24 +92,24 @@ class CacheEditor:
 
     async def copy(self, request: Request, work: Copy) -> None:
         async with (
-            self._handles.create(request, work.target) as copy,
-            self._handles.use(request, work.cache) as handle,
+            self.handles.create(request, work.target) as copy,
+            self.handles.use(request, work.cache) as handle,
         ):
-            await self._handles.reserve(request, copy, len(handle.contents.positions))
+            await self.handles.reserve(request, copy, len(handle.contents.positions))
             if handle.contents.length:
-                self._commands.broadcast(Fork(copy.sequence, handle.sequence, handle.contents.length))
-                await self._handles.confirm(copy)
+                self.commands.broadcast(Fork(copy.sequence, handle.sequence, handle.contents.length))
+                await self.handles.confirm(copy)
             copy.contents, copy.history, copy.logits = handle.contents, handle.history, handle.logits
             request.send(Inherited(copy.key, handle.history, handle.contents.revision), Finished("stop"))
 
     async def begin_import(self, request: Request, work: Import) -> None:
         self._check_import(work)
         length = len(work.all_tokens)
-        edits = resolve(work.edits, self._capabilities, range(length))
-        async with self._handles.create(request, work.cache) as handle:
-            await self._handles.reserve(request, handle, len(work.positions))
-            self._commands.broadcast(Create(handle.sequence, length, work.positions))
-            await self._handles.confirm(handle)
+        edits = resolve(work.edits, self.capabilities, range(length))
+        async with self.handles.create(request, work.cache) as handle:
+            await self.handles.reserve(request, handle, len(work.positions))
+            self.commands.broadcast(Create(handle.sequence, length, work.positions))
+            await self.handles.confirm(handle)
             change = Untraceable("it was restored from a file")
             edited = (EditedSpan(0, length, edits),)
             handle.contents = CacheContents(
@@ -124,11 +119,11 @@ class CacheEditor:
             request.send(handle.changed(change), Finished("stop"))
 
     async def write(self, handle: CacheHandle, work: WriteLayer) -> None:
-        self._commands.broadcast(Write(handle.sequence, work.layer, work.tensors))
-        await self._handles.confirm(handle)
+        self.commands.broadcast(Write(handle.sequence, work.layer, work.tensors))
+        await self.handles.confirm(handle)
 
     def _rewind(self, request: Request, handle: CacheHandle, length: int) -> None:
-        if length and (why := self._capabilities.why_fixed(handle.contents.length)):
+        if length and (why := self.capabilities.why_fixed(handle.contents.length)):
             raise RequestError(
                 f"This cache cannot be rewound: {why}. Fork it before you extend it, or use "
                 f"model.prefill(cache.tokens[:{bisect_left(handle.contents.positions, length)}])."
@@ -141,9 +136,9 @@ class CacheEditor:
         request.send(handle.changed(change), Finished("stop"))
 
     def _check_import(self, work: Import) -> None:
-        vocabulary, context = self._inputs.vocabulary, self._inputs.context
+        vocabulary, context = self.inputs.vocabulary, self.inputs.context
         has_gaps = len(work.positions) < len(work.all_tokens)
-        if why := self._capabilities.why_not("save") or (has_gaps and self._capabilities.why_not("evict")):
+        if why := self.capabilities.why_not("save") or (has_gaps and self.capabilities.why_not("evict")):
             raise RequestError(f"This cache cannot be restored on these engines: {why}.")
         held = set(work.positions)
         vocabulary.checked(
@@ -161,43 +156,37 @@ class CacheEditor:
             raise RequestError(f"Its logits have the shape {work.logits.shape}, not ({vocabulary.size},).")
 
 
+@dataclass(frozen=True)
 class CacheReader:
     """Reads held caches: their tensors, norms, attention and sizes."""
 
-    def __init__(
-        self,
-        capabilities: ModelCapabilities,
-        commands: CommandStream,
-        kv_cache: KVCacheManager,
-        handles: CacheHandles,
-    ) -> None:
-        self._capabilities = capabilities
-        self._commands = commands
-        self._kv_cache = kv_cache
-        self._handles = handles
+    capabilities: ModelCapabilities
+    commands: CommandStream
+    kv_cache: KVCacheManager
+    handles: CacheHandles
 
     async def examine(self, request: Request, handle: CacheHandle, query: Query | None = None) -> None:
         """Ends the request with what `query` finds, and with how the cache stood at that very point."""
         contents = handle.live() if handle.live else handle.contents
         if query and not contents.length:
             raise RequestError("The cache is empty, so there is nothing to read. Extend it first.")
-        asked = self._commands.gather(query) if query else None
+        asked = self.commands.gather(query) if query else None
         (sizes,) = await self._measure([handle.sequence])
         found = (await asked).found if asked else ()
         state = Examined(contents.held_tokens, contents.positions, contents.length, sizes, contents.revision)
         request.send(*found, state)
 
     async def read(self, request: Request, handle: CacheHandle, work: ReadLayer) -> None:
-        await self.examine(request, handle, Read(handle.sequence, self._capabilities.index(work.layer)))
+        await self.examine(request, handle, Read(handle.sequence, self.capabilities.index(work.layer)))
 
     async def norms(self, request: Request, handle: CacheHandle, work: ReadNorms) -> None:
-        layers = self._capabilities.chosen(
+        layers = self.capabilities.chosen(
             work.layers, "has no rows", lambda facts: f"it holds {facts.holds}" * (facts.rows == "none")
         )
         await self.examine(request, handle, Norms(handle.sequence, tuple(set(layers)), work.name))
 
     async def export(self, request: Request, handle: CacheHandle, work: Export) -> None:
-        if why := self._capabilities.why_not("save"):
+        if why := self.capabilities.why_not("save"):
             raise RequestError(f"This model's caches cannot be saved: {why}.")
         contents = handle.contents
         tokens = contents.without_evicted if work.held_only else contents.tokens
@@ -210,23 +199,23 @@ class CacheReader:
         await self.examine(request, handle)
 
     async def sum_attention(self, request: Request, handle: CacheHandle, work: SumAttention) -> None:
-        contents, layers = handle.contents, self._capabilities.serving("attention", work.layers)
+        contents, layers = handle.contents, self.capabilities.serving("attention", work.layers)
         queries = contents.positions if work.queries is None else contents.find(work.queries)
         if not queries:
             raise RequestError("There are no queries, so no attention is paid. Name at least one position.")
         probes = Probes(
             contents.edits_at(queries), positions=queries, summed=tuple(layers), keys=contents.positions
         )
-        partial = "" if queries == (contents.length - 1,) else self._capabilities.why_partial(contents.length)
-        if not (why := self._capabilities.why_not("reread") or partial):
-            with SequenceRun(self._commands, request, Begin(handle.sequence, request.number, probes)) as run:
+        partial = "" if queries == (contents.length - 1,) else self.capabilities.why_partial(contents.length)
+        if not (why := self.capabilities.why_not("reread") or partial):
+            with SequenceRun(self.commands, request, Begin(handle.sequence, request.number, probes)) as run:
                 for span in _spans(queries):
                     tokens = contents.tokens[span.start : span.stop]
                     await run.feed(Task(tokens, start=span.start, reread=True, own_steps=_QUERIES))
                 conclusion = await run.conclude()
         elif contents.plain > queries[-1]:
             task = Task(contents.tokens[: queries[-1] + 1], own_steps=_QUERIES)
-            conclusion = await self._kv_cache.run_once(request, task, lambda *_: None, probes)
+            conclusion = await self.kv_cache.run_once(request, task, lambda *_: None, probes)
         else:
             raise RequestError(
                 f"Attention cannot be recomputed from this cache ({why}), nor from its tokens, since it was "
@@ -236,7 +225,7 @@ class CacheReader:
         await self.examine(request, handle)
 
     async def list_all(self, request: Request) -> None:
-        handles, prefixes = list(self._handles.by_key.values()), list(self._kv_cache.prefixes)
+        handles, prefixes = list(self.handles.by_key.values()), list(self.kv_cache.prefixes)
         tokens = [(each.live() if each.live else each.contents).held_tokens for each in handles]
         sizes = await self._measure(
             [*(each.sequence for each in handles), *(each.sequence for each in prefixes)]
@@ -248,7 +237,7 @@ class CacheReader:
 
     async def _measure(self, sequences: Sequence[int]) -> list[tuple[int, ...]]:
         """For each sequence, its bytes on each rank."""
-        _, found = await self._commands.gather(Measure(tuple(sequences)))
+        _, found = await self.commands.gather(Measure(tuple(sequences)))
         return list(zip(*(each.values.raw().tolist() for each in found), strict=True))
 
 
