@@ -1,8 +1,11 @@
 """Rank 0's event loop: it takes the Manager's messages and the ranks' results, and issues commands."""
 
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from exo_jupyter.protocol.llm.requests import Finished, Output
 from exo_jupyter.protocol.messages.rank import (
@@ -19,7 +22,7 @@ from exo_jupyter.protocol.messages.step import Exit, StepResult
 from exo_jupyter.rank.distributed.executor import Executor
 from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.handlers import RequestHandlers
-from exo_jupyter.rank.runtime.futures import CoroutineRunner, Request, ending_for
+from exo_jupyter.rank.runtime.futures import Request, ending_for
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 
@@ -40,7 +43,7 @@ class EventLoop:
         self._commands = commands
         self._handlers = handlers
         self._vitals = vitals
-        self._coroutines = CoroutineRunner()
+        self._ready: deque[Coroutine[Any, None, None]] = deque()
         self._requests: dict[int, Request] = {}
         self._gathered: list[Produced] | None = None  # while a step's result is being delivered
 
@@ -48,16 +51,16 @@ class EventLoop:
         while not isinstance(order := self._work_until_order(), Shutdown):
             match order:
                 case Start(request):
-                    self._coroutines.spawn(self._serve(order))
+                    self._ready.append(self._serve(order))
                     with self._vitals.working((request,)):  # a template or a tokenizer may hang
-                        self._coroutines.run()
+                        self._run_ready()
                 case Adopt(cache, history, revision):
                     self._handlers.handles.adopt(cache, history, revision)
                 case Rebudget(rooms):
                     self._handlers.kv_cache.set_rooms(rooms)
                 case Cancel(request) if request in self._requests:
                     self._requests[request].cancel()
-            self._coroutines.run()
+            self._run_ready()
         self._executor.issue(Exit())
 
     def _work_until_order(self) -> Order:
@@ -84,7 +87,14 @@ class EventLoop:
         self._gathered = None
         if gathered:
             self._link.send(OutputBatch(tuple(gathered)))
-        self._coroutines.run()
+        self._run_ready()
+
+    def _run_ready(self) -> None:
+        """Resume coroutines until every one waits. Each yields the future that it waits for."""
+        while self._ready:
+            coroutine = self._ready.popleft()
+            with suppress(StopIteration):
+                coroutine.send(None).wake = partial(self._ready.append, coroutine)
 
     async def _serve(self, start: Start) -> None:
         """Serve one request. Whatever happens, it ends, and only once."""

@@ -10,14 +10,11 @@ from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.messages.rank import Assign, Progress, Serve, ShardReady
+from exo_jupyter.protocol.messages.step import Exit
 from exo_jupyter.rank.distributed.collectives import Collectives
-from exo_jupyter.rank.distributed.executor import Executor, SingleRankExecutor
+from exo_jupyter.rank.distributed.executor import SingleRankExecutor
 from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
-from exo_jupyter.rank.distributed.tensor_parallel import (
-    TensorParallelEngine,
-    TensorParallelExecutor,
-    TensorParallelWorker,
-)
+from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.base import Transport
 from exo_jupyter.rank.event_loop import EventLoop
 from exo_jupyter.rank.llm.command_stream import CommandStream
@@ -57,21 +54,17 @@ def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals
         return
     engine = TensorParallelEngine(engine, collectives, vitals) if collectives else engine
     runner = ModelRunner(engine, RankPosition(rank, layers, is_last), vitals, link.fetch_hooks)
-    executor = _executor(runner, transport, collectives)
+    pipeline = PipelineParallelExecutor(runner, transport) if transport and not collectives else None
     if inputs:
         whole = link.receive()
         assert isinstance(whole, Serve)
         commands = CommandStream(assign.limits, run_ahead=size == 1 and engine.asynchronous)
         handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers))
-        EventLoop(link, executor, commands, handlers, vitals).run()
-    elif isinstance(executor, PipelineParallelExecutor):
-        executor.follow()
-
-
-def _executor(runner: ModelRunner, transport: Transport | None, collectives: Collectives | None) -> Executor:
+        EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals).run()
+    elif pipeline:
+        pipeline.follow()
     if collectives:
-        return TensorParallelExecutor(runner, collectives)
-    return PipelineParallelExecutor(runner, transport) if transport else SingleRankExecutor(runner)
+        collectives.broadcast(Exit())
 
 
 def last_word(error: BaseException) -> Failure:

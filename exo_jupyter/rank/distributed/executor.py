@@ -1,4 +1,4 @@
-"""How rank 0 gets its commands executed. `pipeline_parallel` and `tensor_parallel` have the other kinds."""
+"""How rank 0 gets its commands executed. A tensor split counts as one rank; see also `pipeline_parallel`."""
 
 from abc import ABC, abstractmethod
 from collections import deque

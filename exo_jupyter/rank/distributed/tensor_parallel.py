@@ -26,7 +26,6 @@ from exo_jupyter.engines.base import (
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import (
-    Command,
     Create,
     EvictRows,
     Exit,
@@ -46,9 +45,8 @@ from exo_jupyter.protocol.messages.step import (
 )
 from exo_jupyter.protocol.model_spec import LayerFacts
 from exo_jupyter.rank.distributed.collectives import Collectives
-from exo_jupyter.rank.distributed.executor import SingleRankExecutor
 from exo_jupyter.rank.distributed.tensor_probes import FollowerProbe, LeaderProbe
-from exo_jupyter.rank.llm.model_runner import ModelRunner, apply_cache_operation
+from exo_jupyter.rank.llm.model_runner import apply_cache_operation
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 _RESULTS = msgspec.msgpack.Decoder(list[WorkerResult])
@@ -228,19 +226,6 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
                 whole.swapaxes(0, axis)[list(result.places[name])] = part.swapaxes(0, axis)
             tensors[name] = Tensor.of(whole, first.dtype)
         return tensors
-
-
-class TensorParallelExecutor(SingleRankExecutor):
-    """Executes commands on rank 0 of a tensor split, whose engine takes the other ranks along."""
-
-    def __init__(self, runner: ModelRunner, collectives: Collectives) -> None:
-        super().__init__(runner)
-        self._collectives = collectives
-
-    def issue(self, command: Command) -> None:
-        if isinstance(command, Exit):
-            self._collectives.broadcast(command)
-        super().issue(command)
 
 
 def _on_wire(segment: Segment) -> StepSegment:

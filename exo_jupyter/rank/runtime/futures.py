@@ -1,8 +1,7 @@
-"""Futures and coroutines for rank 0's event loop, which polls the transport and so cannot be asyncio's."""
+"""What a handler awaits on rank 0's event loop, which polls the transport and so cannot be asyncio's."""
 
-from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from typing import Generic, TypeVar
 
 from exo_jupyter.protocol.errors import Failure, request_failure
 from exo_jupyter.protocol.llm.requests import Ending, Finished, Output
@@ -45,25 +44,6 @@ class Future(Generic[Value]):
         if isinstance(value := self._settled[0], Exception):
             raise value
         return value
-
-
-class CoroutineRunner:
-    def __init__(self) -> None:
-        self._ready: deque[Coroutine[Any, None, None]] = deque()
-
-    def spawn(self, coroutine: Coroutine[Any, None, None]) -> None:
-        self._ready.append(coroutine)
-
-    def run(self) -> None:
-        """Resume coroutines until every one waits."""
-        while self._ready:
-            self._resume(self._ready.popleft())
-
-    def _resume(self, coroutine: Coroutine[Any, None, None]) -> None:
-        try:
-            coroutine.send(None).wake = lambda: self._ready.append(coroutine)
-        except StopIteration:
-            return
 
 
 class Request:
