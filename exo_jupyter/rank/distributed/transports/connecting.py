@@ -13,6 +13,7 @@ import struct
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -34,7 +35,6 @@ class Connector:
         self._rank, self._places = rank, places
         self._listeners: list[socket.socket] = []
         self._made: queue.SimpleQueue[tuple[int, socket.socket]] = queue.SimpleQueue()
-        self._closed = threading.Event()
         own, path, port = places[rank], "", 0
         callers = {place.host for place in places[rank + 1 :]}  # a rank calls those before it
         if own.host in callers:
@@ -62,7 +62,7 @@ class Connector:
             if peer < self._rank:
                 threading.Thread(target=self._call, args=(peer, endpoints[peer]), daemon=True).start()
         missing = set(peers)
-        while missing and not self._closed.is_set():
+        while missing:
             for listener in select.select(self._listeners, [], [], _POLL_SECONDS)[0]:
                 listener.setblocking(False)
                 with contextlib.suppress(OSError):  # the caller has left again
@@ -75,14 +75,10 @@ class Connector:
         for listener in self._listeners:
             listener.close()
 
-    def give_up(self) -> None:
-        """Ends `connect`, from another thread."""
-        self._closed.set()
-
     def _call(self, peer: int, endpoint: Endpoint) -> None:
         own, far, told = self._places[self._rank], self._places[peer], False
         near = own.host == far.host
-        while not self._closed.is_set():
+        while True:
             link = socket.socket(socket.AF_UNIX if near else socket.AF_INET)
             try:
                 _tune(link)
@@ -100,7 +96,7 @@ class Connector:
                 if not told:
                     told = True
                     print(f"Rank {peer} cannot be reached at {far.address}: {error}", file=sys.stderr)
-                self._closed.wait(_RETRY_SECONDS)
+                time.sleep(_RETRY_SECONDS)
             else:
                 self._made.put((peer, link))
                 return

@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import struct
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from exo_jupyter.cluster.ranks.credentials import new_credentials
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.transports import Place
+from exo_jupyter.rank.distributed.transports import connecting
 from exo_jupyter.rank.distributed.transports.connecting import Connector
 from exo_jupyter.rank.distributed.transports.sockets import SocketTransport
 from tests.rank.distributed.transports.conformance import receive
@@ -76,15 +78,17 @@ def test_callers_without_the_launchs_key_are_turned_away_and_hold_nothing_up(scr
     in_threads(SocketTransport.close, group)
 
 
-def test_a_rank_does_not_talk_to_another_launch(scratch, capsys):
+def test_a_rank_does_not_talk_to_another_launch(scratch, capsys, monkeypatch):
     (theirs, their_second), (_, ours) = connectors("ab", scratch), connectors("ab", scratch)
     endpoints = [theirs.endpoint, their_second.endpoint]
     waiting = in_thread(joined, theirs, 0, endpoints)
-    misled = in_thread(list, ours.connect([0], endpoints))
-    eventually(lambda: "CERTIFICATE_VERIFY_FAILED" in capsys.readouterr().err)
+    with monkeypatch.context() as patch:  # or it would go on calling for ever
+        patch.setattr(connecting, "time", mock.Mock(**{"sleep.side_effect": StopIteration}))
+        with pytest.raises(StopIteration):
+            ours._call(0, theirs.endpoint)
+    assert "CERTIFICATE_VERIFY_FAILED" in capsys.readouterr().err
     in_threads(SocketTransport.close, [joined(their_second, 1, endpoints), waiting.result(30)])
-    ours.give_up()
-    assert misled.result(30) == []
+    assert ours._made.empty()
 
 
 def test_an_address_that_a_host_no_longer_has_is_named(scratch):
