@@ -23,6 +23,7 @@ from mlx_lm.models.cache import CacheList, make_prompt_cache
 from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.mlx.intercept import Model, override, restore, wrap
 from exo_jupyter.engines.mlx.kv_cache import sequence_caches
+from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.nesting import Place, is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.protocol.model_spec import CacheCost, Structure
 
@@ -168,7 +169,7 @@ class _Recorder:
 
         wrap(layer, call)
 
-    def _note_arguments(self, index: int, value: Any) -> list[sequence_caches.Cache]:
+    def _note_arguments(self, index: int, value: Any) -> list[Cache]:
         """Record what layer `index` is given, and return the caches among it."""
         if isinstance(value, mx.array):
             # An argument counts even if it is not used now: it may be at another length.
@@ -185,7 +186,7 @@ class _Recorder:
             return [cache for part in parts for cache in self._note_arguments(index, part)]
         return []
 
-    def _watch_cache(self, cache: sequence_caches.Cache) -> None:
+    def _watch_cache(self, cache: Cache) -> None:
         def get(this: Any, name: str) -> Any:
             if self._in_loop:
                 self._uses[id(this)].loop_reads.add(len(self._calls))

@@ -14,7 +14,7 @@ from exo_jupyter.protocol.messages.step import (
     CacheOperation,
     Command,
     Conclude,
-    Outcome,
+    Free,
     Query,
     RewindSequence,
     Sampled,
@@ -65,6 +65,10 @@ class CommandStream:
     def broadcast(self, command: Begin | CacheOperation) -> None:
         self._outbox.append((command, None))
 
+    def rewind(self, sequence: int, length: int) -> None:
+        """Cut a sequence back on every rank. At a length of 0, that frees it."""
+        self.broadcast(RewindSequence(sequence, length) if length else Free(sequence))
+
     def gather(self, query: Query) -> Future[Result]:
         """Put a query to every rank. Awaiting the result raises Failed if any of them failed."""
         future: Future[Result] = Future()
@@ -100,11 +104,9 @@ class CommandStream:
             return
         for index, segment in self._scheduler.complete(result):
             scheduled, its = self._scheduled[segment.sequence], _result(result, index)
-            if (
-                isinstance(sample := result.outcomes[index], Sampled)
-                and len(sample.further) < segment.drafted
-            ):
-                self.broadcast(RewindSequence(segment.sequence, segment.start + 1 + len(sample.further)))
+            sample = result.outcomes[index]
+            if isinstance(sample, Sampled) and len(sample.further) < segment.drafted:
+                self.rewind(segment.sequence, segment.start + 1 + len(sample.further))
             try:
                 if isinstance(its, Failed):
                     scheduled.done.settle(its)
@@ -155,7 +157,7 @@ class SequenceRun:
 
 
 def _result(result: StepResult, index: int) -> Result | Failed:
-    outcome: Outcome = result.outcomes[index]
+    outcome = result.outcomes[index]
     if isinstance(outcome, Failure):
         return Failed(outcome)
     return Result(outcome, result.found[index] if result.found else ())

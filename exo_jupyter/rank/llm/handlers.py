@@ -21,7 +21,7 @@ from exo_jupyter.protocol.llm.requests import (
     Tracing,
     Work,
 )
-from exo_jupyter.protocol.messages.step import Free, RewindSequence, StepSegment, Unembed
+from exo_jupyter.protocol.messages.step import StepSegment, Unembed
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun
 from exo_jupyter.rank.llm.input_processor import InputProcessor
@@ -229,7 +229,7 @@ class PromptHandlers:
     async def _retire(self, run: SequenceRun, tokens: Sequence[int], length: int) -> None:
         """Keep the sequence's first `length` positions as a prefix."""
         if length < run.length or not length:
-            self.commands.broadcast(RewindSequence(run.sequence, length) if length else Free(run.sequence))
+            self.commands.rewind(run.sequence, length)
         if length:
             # At once: the next turn may come sooner than the news that a step still in flight has failed.
             prefix = self.kv_cache.keep(run.sequence, tokens, length)

@@ -1,6 +1,5 @@
 """Checks a request's edits against the model and the prompt, and brings them into one form. Pure."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -85,12 +84,12 @@ def resolve(
 
 def restricted(edits: Sequence[EditSpec], positions: Sequence[int]) -> tuple[EditSpec, ...]:
     """What resolved edits do at `positions`, which ascend. Those that do nothing there are left out."""
-    every, parts = tuple(positions), []
+    every, wanted, parts = tuple(positions), set(positions), []
     for edit in edits:
         if edit.positions is None:
             chosen, values = every, edit.values
         else:
-            rows = [row for row, position in enumerate(edit.positions) if _has(every, position)]
+            rows = [row for row, position in enumerate(edit.positions) if position in wanted]
             chosen, values = tuple(edit.positions[row] for row in rows), edit.values
             if rows and values and values.shape[0] > 1:
                 values = Tensor.of(values.raw()[rows])
@@ -115,11 +114,6 @@ def not_repeated(
         else:
             new.append(edit)
     return tuple(new)
-
-
-def _has(positions: Sequence[int], position: int) -> bool:
-    index = bisect_left(positions, position)
-    return index < len(positions) and positions[index] == position
 
 
 def _resolve(edit: EditSpec, capabilities: ModelCapabilities, prompt: range, reach: int) -> EditSpec:

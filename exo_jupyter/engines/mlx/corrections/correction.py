@@ -1,7 +1,7 @@
 """What a correction can do, and the steps that several of them share."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -77,9 +77,9 @@ def activation(config: Config, setting: str) -> Callable[[mx.array], mx.array]:
     return function
 
 
-def gated_mlps(model: nn.Module, function: Callable[[mx.array], mx.array]) -> None:
-    """Gives every gated MLP this activation."""
-    for mlp in named(model, "mlp"):
+def gated_mlps(mlps: Iterable[nn.Module], function: Callable[[mx.array], mx.array]) -> None:
+    """Gives these gated MLPs this activation."""
+    for mlp in mlps:
         override(
             mlp, "__call__", lambda this, x: this.down_proj(function(this.gate_proj(x)) * this.up_proj(x))
         )

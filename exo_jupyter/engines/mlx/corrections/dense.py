@@ -16,6 +16,7 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     assign,
     gated_mlps,
     head_size,
+    named,
     plain_mlps,
     renamed,
     require_layers,
@@ -29,7 +30,7 @@ def _slides(config: Config) -> list[bool]:
 
 def _llama(model: Any, config: Config) -> None:
     if config["hidden_act"] not in ("silu", "swish"):
-        gated_mlps(model, activation(config, "hidden_act"))
+        gated_mlps(named(model, "mlp"), activation(config, "hidden_act"))
 
 
 def _olmo(model: Any, config: Config) -> None:
@@ -145,7 +146,7 @@ CORRECTIONS = {
         honours={"sliding_window_pattern"},
     ),
     "gemma": Correction(  # mlx-lm has the exact GELU
-        modules=lambda model, config: gated_mlps(model, activation(config, "hidden_act")),
+        modules=lambda model, config: gated_mlps(named(model, "mlp"), activation(config, "hidden_act")),
         honours={"hidden_act"},
     ),
     "gemma2": Correction(arguments=_gemma2_arguments),

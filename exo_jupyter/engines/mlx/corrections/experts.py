@@ -13,6 +13,7 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     Correction,
     Weights,
     activation,
+    gated_mlps,
     head_size,
     named,
     renamed,
@@ -105,11 +106,7 @@ def _activate(model: Any, config: Config) -> None:
         if isinstance(module, SwitchGLU):
             module.activation = lambda up, gate: function(gate) * up
         elif "up_proj" in module:
-            override(
-                module,
-                "__call__",
-                lambda this, x: this.down_proj(function(this.gate_proj(x)) * this.up_proj(x)),
-            )
+            gated_mlps([module], function)
 
 
 def _dbrx_arguments(config: Config) -> Config:

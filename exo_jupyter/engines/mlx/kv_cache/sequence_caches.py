@@ -18,9 +18,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache
 
 from exo_jupyter.engines.mlx.kv_cache import rows
+from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.protocol.model_spec import CacheCost
-
-Cache = Any  # one of mlx-lm's cache classes, or a model's own
 
 
 def flatten(caches: Any) -> Iterator[Cache]:

@@ -17,7 +17,8 @@ from exo_jupyter.engines.base import TensorShare, TensorSlice
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, contents_of
 from exo_jupyter.engines.mlx.dataflow import PASSES, trace, unevaluated
 from exo_jupyter.engines.mlx.intercept import Model, override
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import Cache, flatten
+from exo_jupyter.engines.mlx.kv_cache.rows import Cache
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup, uncompiled
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites

@@ -17,6 +17,8 @@ class _Mailbox:
 
 
 class MemoryTransport(Transport):
+    sending = _receiving = False  # a message arrives whole, as it is sent
+
     def __init__(self, rank: int, mailboxes: Sequence[_Mailbox], strategy: Strategy) -> None:
         self._mailboxes, self._own = mailboxes, mailboxes[rank]
         super().__init__(rank, len(mailboxes), peers_of(rank, len(mailboxes), strategy))
@@ -26,14 +28,6 @@ class MemoryTransport(Transport):
         """One for each rank."""
         mailboxes = [_Mailbox() for _ in range(size)]
         return [cls(rank, mailboxes, strategy) for rank in range(size)]
-
-    @property
-    def sending(self) -> bool:
-        return False
-
-    @property
-    def _receiving(self) -> bool:
-        return False
 
     def _send(self, peer: int, channel: Channel, data: Payload) -> None:
         self._mailboxes[peer].messages.append((self.rank, channel, bytearray(data)))

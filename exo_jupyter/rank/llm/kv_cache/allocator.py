@@ -1,5 +1,6 @@
 """Accounts for the ranks' KV cache memory, and decides which sequence may grow next. Pure."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,11 +83,7 @@ class CacheAllocator:
         )
 
     def _most_that_fit(self, key: int, too_many: int) -> int:
-        fitting = 0
-        while too_many - fitting > 1:
-            middle = (fitting + too_many) // 2
-            fitting, too_many = (middle, too_many) if self._fits(key, middle) else (fitting, middle)
-        return fitting
+        return bisect_left(range(1, too_many), True, key=lambda rows: not self._fits(key, rows))
 
     def _claim(self, key: int, rows: int) -> None:
         before, after = self._claims.pop(key, None) or self.cost(0), self.cost(rows)

@@ -24,7 +24,7 @@ from exo_jupyter.protocol.llm.kv_cache import (
     extended,
 )
 from exo_jupyter.protocol.llm.requests import Finished
-from exo_jupyter.protocol.messages.step import Begin, EvictRows, Fork, Free, Measure, RewindSequence, Values
+from exo_jupyter.protocol.messages.step import Begin, EvictRows, Fork, Free, Measure, Values
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
@@ -219,9 +219,7 @@ class CacheHandles:
         if isinstance(change, Evicted):
             self._commands.broadcast(EvictRows(handle.sequence, change.positions))
         else:
-            self._commands.broadcast(
-                RewindSequence(handle.sequence, change.length) if change.length else Free(handle.sequence)
-            )
+            self._commands.rewind(handle.sequence, change.length)
         return self._check(handle)
 
     def _check(self, handle: CacheHandle) -> Future[Result]:
@@ -274,9 +272,7 @@ class CacheHandles:
         elif length and self._capabilities.why_fixed(reached):
             self._discard(handle)
         else:
-            self._commands.broadcast(
-                RewindSequence(handle.sequence, length) if length else Free(handle.sequence)
-            )
+            self._commands.rewind(handle.sequence, length)
 
     def _discard(self, handle: CacheHandle) -> None:
         self._commands.broadcast(Free(handle.sequence))
