@@ -20,11 +20,11 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
+from exo_jupyter.engines.mlx.boundary import Place, is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.mlx.intercept import Model, override, restore, wrap
 from exo_jupyter.engines.mlx.kv_cache import sequence_caches
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
-from exo_jupyter.engines.mlx.nesting import Place, is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.protocol.model_spec import CacheCost, Structure
 
 PASSES = (3, 1)  # tokens: a prefill and then a decode step, for which models often have separate code

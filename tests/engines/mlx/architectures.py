@@ -10,7 +10,7 @@ from mlx_lm.utils import _get_classes
 
 from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.checkpoint.weight_files import layer_of
-from exo_jupyter.engines.mlx.loading import head
+from exo_jupyter.engines.mlx.loading import matching
 from exo_jupyter.engines.mlx.loading.architecture import mended
 from exo_jupyter.engines.mlx.loading.model_args import arguments
 
@@ -255,9 +255,9 @@ def random_weights(config):
     model = mended(model_class, args_class.from_dict(arguments(description)), description)
     mx.random.seed(zlib.crc32(config["model_type"].encode()))
     if description.defaults and description.tied:
-        head.tie(model)
-    elif description.defaults and not head.has_head(model):
-        head.add_head(model)
+        matching.tie_head(model)
+    elif description.defaults and not matching.has_head(model):
+        matching.add_head(model)
     return {
         name: weight + 0.05 * mx.random.normal(weight.shape) if weight.dtype == mx.float32 else weight
         for name, weight in tree_flatten(model.parameters())

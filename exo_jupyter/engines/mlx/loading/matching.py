@@ -1,21 +1,23 @@
-"""Matches a checkpoint's tensors to a model's parameters, and fits the model where the config says so."""
+"""Matches a checkpoint's tensors to a model's parameters, and fits the model's head and biases to them."""
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD
 from exo_jupyter.engines.checkpoint.weight_files import layer_of
 from exo_jupyter.engines.mlx.corrections import corrections_for
-from exo_jupyter.engines.mlx.intercept import Model
-from exo_jupyter.engines.mlx.loading import head
+from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.loading.lazy_tensors import Weights
 from exo_jupyter.engines.mlx.loading.model_args import BIASES, settings_of
 from exo_jupyter.protocol.description import Description
 
 Sanitize = Callable[[Weights], Weights]
+_ADDED = "lm_head"  # the name of a head that mlx-lm has not built
 _FUSED = re.compile(r"(?P<block>.+)\.experts\.(?P<matrix>gate_up_proj|up_proj|down_proj)")
 _PARTS: dict[type, dict[str, tuple[str, ...]]] = {
     SwitchGLU: {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
@@ -30,13 +32,13 @@ def matched(model: Model, weights: Weights, description: Description, sanitize: 
     config = settings_of(description)
     for correction in reversed(corrections_for(description)):
         weights = correction.tensors(weights, config)
-    own_head = {} if description.tied or head.has_head(model) else head.take_head(weights)
+    own_head = {} if description.tied or has_head(model) else take_head(weights)
     weights = _unfused(model, sanitize(weights)) | own_head
-    if not description.tied and not head.has_head(model):
-        head.add_head(model)
+    if not description.tied and not has_head(model):
+        add_head(model)
     _fit_biases(model, weights, description)
     if description.tied:
-        head.tie(model)
+        tie_head(model)
     return weights
 
 
@@ -80,3 +82,55 @@ def _unfused(model: nn.Module, weights: Weights) -> Weights:
             if (moved := ours + name.removeprefix(theirs)) not in weights:
                 weights[moved] = weights.pop(name)
     return weights
+
+
+class TiedHead(nn.Module):  # type: ignore[misc]
+    def __init__(self, model: nn.Module, bias: mx.array | None) -> None:
+        super().__init__()
+        owner, name = _place(model, EMBEDDING, nn.Embedding)
+        self._embedding: Callable[[], Any] = lambda: owner[name]  # quantising replaces it
+        if bias is not None:
+            self.bias = bias
+
+    def __call__(self, x: mx.array) -> mx.array:
+        logits: mx.array = self._embedding().as_linear(x)
+        return logits + self.bias if "bias" in self else logits
+
+
+def has_head(model: nn.Module) -> bool:
+    return _place(model, HEAD, nn.Linear)[0] is not None
+
+
+def tie_head(model: nn.Module) -> None:
+    owner, name = _place(model, HEAD, nn.Linear)
+    if owner is not None:
+        owner[name] = TiedHead(model, owner[name].get("bias"))
+
+
+def take_head(weights: Weights) -> Weights:
+    """Removes the head's tensors, and returns them under the names that `add_head` gives its own."""
+    names = [name for name in weights if HEAD.search(name) and layer_of(name) is None]
+    return {f"{_ADDED}.{name.rpartition('.')[2]}": weights.pop(name) for name in names}
+
+
+def add_head(model: nn.Module) -> None:
+    owner, name = _place(model, EMBEDDING, nn.Embedding)
+    vocab, hidden = owner[name].weight.shape
+    model[_ADDED] = nn.Linear(hidden, vocab, bias=False)
+    model.has_added_head = True
+
+
+def use_added_head(model: nn.Module) -> None:
+    """The model's code asks its embedding for the logits. Call this once that is no longer replaced."""
+    if getattr(model, "has_added_head", False):
+        owner, name = _place(model, EMBEDDING, (nn.Embedding, nn.QuantizedEmbedding))
+        override(owner[name], "as_linear", lambda _, x: model[_ADDED](x))
+
+
+def _place(model: nn.Module, pattern: Any, kinds: Any) -> tuple[Any, str]:
+    """The owner and the name of the first such module outside the layers, or None and nothing."""
+    for path, owner in sorted(model.named_modules(), key=lambda each: len(each[0])):
+        for name, child in owner.items():
+            if isinstance(child, kinds) and pattern.search(f"{name}.") and layer_of(f"{path}.") is None:
+                return owner, name
+    return None, ""

@@ -22,11 +22,11 @@ from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.dataflow import unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies, unreached
 from exo_jupyter.engines.mlx.intercept import Model, override, restore
-from exo_jupyter.engines.mlx.loading import dtypes, head, lazy_tensors
+from exo_jupyter.engines.mlx.loading import dtypes, lazy_tensors
 from exo_jupyter.engines.mlx.loading.architecture import mended, model_classes
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
 from exo_jupyter.engines.mlx.loading.lazy_tensors import Weights
-from exo_jupyter.engines.mlx.loading.matching import Sanitize, matched
+from exo_jupyter.engines.mlx.loading.matching import Sanitize, matched, use_added_head
 from exo_jupyter.engines.mlx.loading.model_args import arguments
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import read_json
@@ -55,7 +55,7 @@ class LazyModel:
             dtypes.widen(self.model)
         elif dtype != "auto":
             dtypes.narrow(self.model, getattr(mx, dtype))
-        head.use_added_head(self.model)
+        use_added_head(self.model)
 
     def require_known_head(self) -> None:
         """Refuse if an unreadable file may hold a head: some models tie theirs if they find none."""

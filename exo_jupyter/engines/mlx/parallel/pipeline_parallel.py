@@ -13,10 +13,10 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.mlx import boundary
+from exo_jupyter.engines.mlx.boundary import Place, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
-from exo_jupyter.engines.mlx.nesting import Place, leaves, map_arrays, new_handles
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
 

@@ -10,13 +10,13 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from exo_jupyter.engines.mlx.boundary import leaves
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
-from exo_jupyter.engines.mlx.nesting import leaves
 from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.protocol.model_spec import SITES, Site

@@ -10,13 +10,12 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.base import Probe
-from exo_jupyter.engines.mlx.boundary import to_host
+from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden, override
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
-from exo_jupyter.engines.mlx.nesting import leaves, new_handles, with_first
 from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
