@@ -13,8 +13,7 @@ from pathlib import Path
 
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.description import describe
-from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import GROUP
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
 from exo_jupyter.engines.registry import make_engine

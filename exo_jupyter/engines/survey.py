@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_count
-from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
-from exo_jupyter.engines.checkpoint.quantising import GROUP, has_groups
 from exo_jupyter.engines.checkpoint.weight_map import divide
 from exo_jupyter.engines.cpu import support
 from exo_jupyter.protocol.errors import LoadError
@@ -18,7 +17,7 @@ def survey(request: Survey) -> ModelFacts:
     headers = Path(request.headers) if request.headers else None
     checkpoint = Checkpoint(Path(request.folder), headers, request.bits)
     require_readable(checkpoint)
-    if checkpoint.bits and checkpoint.tensors and not has_groups(checkpoint):
+    if checkpoint.bits and checkpoint.tensors and not checkpoint.has_groups():
         raise LoadError(
             f"No matrix of the model in {checkpoint.folder} can be quantised: their widths are not multiples "
             f"of {GROUP}. Leave out bits."
@@ -49,7 +48,7 @@ def survey(request: Survey) -> ModelFacts:
         embedding=parts.embedding,
         head=parts.head,
         bits=_bits(checkpoint),
-        quantisable=quantization_of(checkpoint.config) is None and has_groups(checkpoint),
+        quantisable=quantization_of(checkpoint.config) is None and checkpoint.has_groups(),
         work_bytes=_work_bytes(config),
         engines=engines,
         declined=declined,

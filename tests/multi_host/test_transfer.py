@@ -9,7 +9,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.config.load_options import load_options
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from tests.campaign.faults import job_processes
 from tests.support import checkpoints
 from tests.support.engines import stock_logits

@@ -1,5 +1,6 @@
 """A model folder: what its config means, and which of its tensors make up the text model."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from msgspec.structs import replace
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_count
 from exo_jupyter.engines.checkpoint.description import describe
-from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD, is_spare
-from exo_jupyter.engines.checkpoint.weight_files import TensorInfo, WeightFiles, layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD, is_spare, layer_of
+from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES, TensorInfo, WeightFiles
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import read_json
 
+GROUP = 64  # inputs that share a scale and a bias
+_STORED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _COMPARED_BYTES = 1 << 22  # at a time
 
 
@@ -25,6 +28,7 @@ class Checkpoint(WeightFiles):
         config: The description's settings.
         names: The tensors of the text model, among them those of files that are not here.
         bits: What the weights are to be quantised to while loading; None if they are taken as they are.
+            The result is the same as `mlx_lm.convert`'s, but made in memory and a tensor at a time.
     """
 
     def __init__(
@@ -46,6 +50,35 @@ class Checkpoint(WeightFiles):
     @property
     def model_type(self) -> str:
         return self.description.model_type
+
+    def cast_type(self) -> str | None:
+        """With `bits`, the type that every float is first cast to: the one that the config names, if any."""
+        config = self.written
+        named = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
+        return _STORED.get(str(named)) if self.bits else None
+
+    def float_type(self, stored: str) -> str:
+        """The type that a tensor stored as `stored` is held in, or else that of its scales."""
+        return (self.cast_type() or stored) if stored in FLOAT_BYTES else stored
+
+    def held_bytes(self, info: TensorInfo) -> tuple[int, int]:
+        """What a tensor takes in memory: the bytes that are not floats, and those that are.
+
+        It goes by names and shapes, so it is off by the few small matrices that some models leave alone.
+        """
+        if (scales := self.tensors.get(f"{info.name}_scale_inv")) and scales.dtype in FLOAT_BYTES:
+            return 0, 2 * info.nbytes  # FP8 is widened to bfloat16 while loading
+        if info.dtype not in FLOAT_BYTES:
+            return info.nbytes, 0
+        count, item = math.prod(info.shape), FLOAT_BYTES[self.float_type(info.dtype)]
+        is_matrix = len(info.shape) >= 2 and (info.name.endswith(".weight") or len(info.shape) == 3)
+        if self.bits and is_matrix and info.shape[-1] % GROUP == 0:
+            return count * self.bits // 8, 2 * item * count // GROUP
+        return 0, count * item
+
+    def has_groups(self) -> bool:
+        """Whether there is anything to quantise."""
+        return any(len(info.shape) >= 2 and info.shape[-1] % GROUP == 0 for info in self.tensors.values())
 
     def _is_unused(self, name: str) -> bool:
         """A copy of a tied head, or a layer after the last that only predicts further tokens."""

@@ -6,6 +6,7 @@ HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head)\.")
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|tok_embeddings|word_embeddings|embed_in|embeddings?)\.")
 FINAL_NORM = re.compile(r"(^|\.)(norm|ln_f|norm_f|final_layernorm|final_layer_norm)\.")
 
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 # The only kinds that are passed over. None can change the text.
 _SPARE = re.compile(
     r"""
@@ -20,6 +21,16 @@ _SPARE = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+def layer_of(tensor_name: str) -> int | None:
+    """The layer that a tensor's name places it in, if any."""
+    found = _LAYER.search(tensor_name)
+    return int(found[1]) if found else None
+
+
+def name_in_layer(tensor_name: str) -> str:
+    return _LAYER.split(tensor_name, maxsplit=1)[-1]
 
 
 def is_spare(name: str) -> bool:

@@ -1,7 +1,6 @@
 """The tensors in a model folder's safetensors files, as their headers describe them."""
 
 import math
-import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.safetensors_header import header_length, read_header
 
-_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
@@ -42,16 +40,6 @@ class Stamp(NamedTuple):
     def has_contents_of(self, other: Self) -> bool:
         """Whether it is unchanged. The inode is left out: network file systems may renumber at any time."""
         return (self.size, self.modified) == (other.size, other.modified)
-
-
-def layer_of(tensor_name: str) -> int | None:
-    """The layer that a tensor's name places it in, if any."""
-    found = _LAYER.search(tensor_name)
-    return int(found[1]) if found else None
-
-
-def name_in_layer(tensor_name: str) -> str:
-    return _LAYER.split(tensor_name, maxsplit=1)[-1]
 
 
 class WeightFiles:

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import held_bytes
-from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD, layer_of
 from exo_jupyter.protocol.model_spec import TensorGroup
 
 _ROUTED = re.compile(r"\.(experts|switch_mlp)\.")
@@ -34,7 +32,7 @@ def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Weight
     """Sort and size the tensors. `active_share` is the share of the routed experts that each token runs."""
     files = checkpoint.index | {name: info.file for name, info in checkpoint.tensors.items()}
     sizes = defaultdict(
-        int, {name: sum(held_bytes(checkpoint, info)) for name, info in checkpoint.tensors.items()}
+        int, {name: sum(checkpoint.held_bytes(info)) for name, info in checkpoint.tensors.items()}
     )
 
     def part(names: list[str]) -> TensorGroup:

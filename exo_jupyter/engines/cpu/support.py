@@ -1,8 +1,7 @@
 """Which models the engine accepts. Imports neither Numba nor MLX, and reads no weights."""
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
-from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import GROUP
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
 from exo_jupyter.engines.cpu.records import FloatFormat

@@ -6,8 +6,7 @@ from typing import Any
 
 from mlx.utils import tree_flatten
 
-from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
-from exo_jupyter.engines.checkpoint.quantising import GROUP, held_bytes
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
 from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of, trace
 from exo_jupyter.engines.mlx.intercept import Model
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import cost_of
@@ -60,7 +59,7 @@ def survey(
 
 def _weight_scale(checkpoint: Checkpoint, widening: float) -> float:
     infos = filter(None, map(checkpoint.tensors.get, checkpoint.names))
-    sizes = [held_bytes(checkpoint, info) for info in infos]
+    sizes = [checkpoint.held_bytes(info) for info in infos]
     share = sum(floats for _, floats in sizes) / max(1, sum(map(sum, sizes)))  # packed ones stay so
     return 1 + share * (widening - 1)
 

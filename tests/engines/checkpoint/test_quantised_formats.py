@@ -9,7 +9,6 @@ import pytest
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
-from exo_jupyter.engines.checkpoint.quantising import held_bytes
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
@@ -204,7 +203,7 @@ def test_fp8_is_planned_at_the_size_that_it_is_widened_to(tmp_path):
     packed, _ = twins(*published("deepseek_v3"), FP8, packing.block_fp8, PROJECTIONS, tmp_path)
     checkpoint = Checkpoint(packed)
     layer = [info for name, info in checkpoint.tensors.items() if ".layers.1." in name]
-    planned = sum(sum(held_bytes(checkpoint, info)) for info in layer)
+    planned = sum(sum(checkpoint.held_bytes(info)) for info in layer)
     assert planned == pytest.approx(load_shard(packed, range(1, 2)).weight_bytes, rel=0.01)
 
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from exo_jupyter.engines.base import Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from exo_jupyter.engines.mlx.engine import MlxEngine
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.shard_files import needed_files

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
 from exo_jupyter.engines.checkpoint.description import describe
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from exo_jupyter.engines.mlx.loading import matching
 from exo_jupyter.engines.mlx.loading.architecture import mended
 from exo_jupyter.engines.mlx.loading.model_args import arguments

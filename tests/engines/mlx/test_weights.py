@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from exo_jupyter.engines.base import Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from exo_jupyter.engines.mlx.engine import MlxEngine
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint

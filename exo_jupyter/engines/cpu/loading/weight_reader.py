@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import Report
-from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import GROUP, float_type
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
 from exo_jupyter.engines.cpu.loading.packing import Packing, companions, stored_shapes
 from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
@@ -65,7 +64,7 @@ class WeightReader:
         if name in self._packed:
             return Storage(FloatFormat[self._tensors[companions(name)[0]].dtype], *self._packed[name])
         held, bits = (
-            FloatFormat[float_type(self._checkpoint, self._tensors[name].dtype)],
+            FloatFormat[self._checkpoint.float_type(self._tensors[name].dtype)],
             self._checkpoint.bits,
         )
         quantises = self._whole[name][not transposed] % GROUP == 0
@@ -88,7 +87,7 @@ class WeightReader:
         return np.concatenate([widened(piece) for piece in self._cast(self._tensors[name])])
 
     def _cast(self, info: TensorInfo) -> Iterator[Array]:
-        pieces, held = self._read(info, _step(info)), float_type(self._checkpoint, info.dtype)
+        pieces, held = self._read(info, _step(info)), self._checkpoint.float_type(info.dtype)
         if held == info.dtype:
             return pieces
         from exo_jupyter.engines.cpu.loading.converting import cast

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,

@@ -11,7 +11,6 @@ from typing import Any
 import mlx.core as mx
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import float_type
 from exo_jupyter.protocol.errors import LoadError
 
 Weights = dict[str, mx.array]
@@ -59,5 +58,5 @@ def main_dtype(checkpoint: Checkpoint) -> Any:
     """The float type that most of the checkpoint's bytes are held in."""
     sizes: Counter[str] = Counter()
     for info in checkpoint.tensors.values():
-        sizes[float_type(checkpoint, info.dtype)] += info.nbytes
+        sizes[checkpoint.float_type(info.dtype)] += info.nbytes
     return FLOATS[max(FLOATS, key=lambda name: sizes[name])]

@@ -8,8 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
-from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD
-from exo_jupyter.engines.checkpoint.weight_files import layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD, layer_of
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.loading.lazy_tensors import Weights

@@ -15,8 +15,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import load_model, quantize_model
 
 from exo_jupyter.engines.base import Report
-from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import GROUP, cast_of
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import HEAD
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.dataflow import unevaluated
@@ -120,7 +119,7 @@ class LazyModel:
 
     def _quantise(self, bits: int) -> None:
         """As mlx_lm.convert does. It stays lazy, so `read` holds only one unquantised tensor at a time."""
-        if stored := cast_of(self._checkpoint):
+        if stored := self._checkpoint.cast_type():
             dtypes.narrow(self.model, lazy_tensors.FLOATS[stored])
         with mx.stream(mx.cpu), contextlib.redirect_stdout(io.StringIO()):
             quantize_model(self.model, {}, GROUP, bits)
