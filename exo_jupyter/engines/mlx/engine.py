@@ -56,8 +56,9 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
     asynchronous = True
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, report: Report) -> None:
+        own_code = bool(checkpoint.config.get("model_file"))
         # Every head in mlx-lm works on each position by itself. A model's own code may not.
-        rowwise_head = not checkpoint.config.get("model_file")
+        rowwise_head = not own_code
         with as_load_error(checkpoint):
             lazy = LazyModel(checkpoint, shard.dtype, shard.trust_remote_code)
             dense = is_dense(lazy.model)  # it goes by the layers' classes, which hooks replace
@@ -80,9 +81,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
         self.weight_bytes = lazy.read(self._stage.weights, report)
         # A model's own code may keep what belongs to one pass in its modules.
-        self._batching = (
-            None if checkpoint.config.get("model_file") else BatchedPasses(lazy.model, dense=dense)
-        )
+        self._batching = None if own_code else BatchedPasses(lazy.model, dense=dense)
         use_blas(lazy.model, self._stage.weights)
         if self._slice:
             self._slice.add_sums()

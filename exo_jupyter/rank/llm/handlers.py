@@ -96,9 +96,8 @@ class RequestHandlers:
                 async with self.handles.changing(request, work) as handle:
                     await self._serve_held(request, handle, work)
             case kv_cache.OnCache(cache):
-                async with self.handles.use(
-                    request, cache, looking=isinstance(work, kv_cache.Look)
-                ) as handle:
+                looking = isinstance(work, kv_cache.Look)
+                async with self.handles.use(request, cache, looking=looking) as handle:
                     await self._serve_held(request, handle, work)
 
     async def _serve_held(self, request: Request, handle: CacheHandle, work: kv_cache.OnCache) -> None:
@@ -158,14 +157,10 @@ class PromptHandlers:
         reply = ReplySender(request, answer)
         if work.confirm:
             request.send(Accepted())
+        known, rows = prompt if reuse else (), reply.lengths(work)
         try:
             allocation = await self.kv_cache.open(
-                request,
-                request.number,
-                prompt if reuse else (),
-                reply.lengths(work),
-                self.lent,
-                returns=True,
+                request, request.number, known, rows, self.lent, returns=True
             )
         except Exception as error:
             self.kv_cache.settle(request.number, 0)
@@ -209,22 +204,12 @@ class PromptHandlers:
         order = tuple(row_order(work.positions, len(prompt)))
         edits = resolve(work.edits, self.capabilities, range(len(prompt)))
         captures = plan_captures(work, self.capabilities, len(prompt), len(order), vocabulary.size)
-        pieces = tuple(map(vocabulary.piece, prompt))
-        request.send(
-            Tracing(
-                tuple(prompt),
-                pieces,
-                order,
-                captures.layers,
-                len(self.capabilities.layers),
-                captures.unserved,
-            )
-        )
+        pieces, n_layers = tuple(map(vocabulary.piece, prompt)), len(self.capabilities.layers)
+        request.send(Tracing(tuple(prompt), pieces, order, captures.layers, n_layers, captures.unserved))
         rows = tuple(sorted(set(order)))
         task = Task(prompt, "logits", rows, most_rows=captures.most_rows)
-        await self.kv_cache.run_once(
-            request, task, RowSender(request, order), Probes(edits, captures.points, rows)
-        )
+        probes = Probes(edits, captures.points, rows)
+        await self.kv_cache.run_once(request, task, RowSender(request, order), probes)
 
     async def _retire(self, run: SequenceRun, tokens: Sequence[int], length: int) -> None:
         """Keep the sequence's first `length` positions as a prefix."""

@@ -65,9 +65,8 @@ class NgramDrafter:
     def draft(self, cost: float, most: int) -> list[int]:
         """The draft that yields most tokens for the time that it takes; none if it would not pay."""
         best, best_gain, chance, expected = 0, _LEAST_GAIN, 1.0, 1.0
-        for length in range(
-            1, min(most, LONGEST_DRAFT, self._limit - self._count) + 1 if self._matched else 0
-        ):
+        longest = min(most, LONGEST_DRAFT, self._limit - self._count) if self._matched else 0
+        for length in range(1, longest + 1):
             chance *= self._rates[min(self._matched + length - 1, len(_PRIORS)) - 1]
             expected += chance
             if (gain := expected / (1 + cost * length)) > best_gain:

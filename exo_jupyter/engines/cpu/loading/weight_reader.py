@@ -63,10 +63,8 @@ class WeightReader:
         """How a matrix will be held."""
         if name in self._packed:
             return Storage(FloatFormat[self._tensors[companions(name)[0]].dtype], *self._packed[name])
-        held, bits = (
-            FloatFormat[self._checkpoint.float_type(self._tensors[name].dtype)],
-            self._checkpoint.bits,
-        )
+        held = FloatFormat[self._checkpoint.float_type(self._tensors[name].dtype)]
+        bits = self._checkpoint.bits
         quantises = self._whole[name][not transposed] % GROUP == 0
         return Storage(held, bits, GROUP) if bits and quantises else Storage(held)
 

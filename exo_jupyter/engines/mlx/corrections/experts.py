@@ -68,13 +68,9 @@ def best(scores: mx.array, count: int) -> mx.array:
 
 
 def _route(gate: Any, x: mx.array) -> tuple[mx.array, mx.array]:
-    chosen, shares = choose(
-        x @ gate.weight.T,
-        gate.e_score_correction_bias,
-        (gate.top_k, gate.n_group or 1, gate.topk_group or 1),
-        bool(gate.norm_topk_prob),
-        gate.routed_scaling_factor,
-    )
+    counts = gate.top_k, gate.n_group or 1, gate.topk_group or 1
+    routing = counts, bool(gate.norm_topk_prob), gate.routed_scaling_factor
+    chosen, shares = choose(x @ gate.weight.T, gate.e_score_correction_bias, *routing)
     return chosen, shares
 
 

@@ -35,11 +35,8 @@ def arguments(description: Description) -> Config:
 
 def _nested_as_written(description: Description) -> Config:
     config = settings_of(description)
-    decoder = {
-        name: value
-        for name, value in config.items()
-        if name in {*description.settings, *description.legacy, *description.aliases}
-    }
+    own = {*description.settings, *description.legacy, *description.aliases}
+    decoder = {name: value for name, value in config.items() if name in own}
     # A type that transformers lacks keeps mlx-lm's default, unless a head in the files overrules the config.
     is_settled = description.defaults or (config.get("tie_word_embeddings") and not description.tied)
     tying = {"tie_word_embeddings": description.tied} if is_settled else {}
@@ -137,11 +134,8 @@ def _usual_values(description: Description) -> Config:
     config = description.config
     usual = {"partial_rotary_factor": 1.0, "is_causal": True, "per_layer_config": None}
     if "qk_rope_head_dim" in config:  # latent attention has sizes of its own, which give these
-        return usual | {
-            name: value
-            for name, value in description.defaults.items()
-            if name not in ("head_dim", "qk_head_dim")
-        }
+        derived = ("head_dim", "qk_head_dim")
+        return usual | {name: value for name, value in description.defaults.items() if name not in derived}
     return description.defaults | usual | ({"head_dim": _head_dim(config)} if config.get("head_dim") else {})
 
 

@@ -24,11 +24,8 @@ class ScaledRoPE(nn.Module):  # type: ignore[misc]
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         if self.amplitude != 1:
-            x = (
-                x * self.amplitude
-                if self.dims == x.shape[-1]
-                else x.at[..., : self.dims].multiply(self.amplitude)
-            )
+            turns_all = self.dims == x.shape[-1]
+            x = x * self.amplitude if turns_all else x.at[..., : self.dims].multiply(self.amplitude)
         return mx.fast.rope(
             x, self.dims, traditional=self.traditional, base=None, scale=1.0, offset=offset, freqs=self._freqs
         )

@@ -67,11 +67,9 @@ def _reroute(name: str) -> None:
     original = getattr(mx.distributed, name)
 
     def collective(x: mx.array, *, group: Any = None, **options: Any) -> Any:
-        return (
-            getattr(group, name)(x)
-            if isinstance(group, TensorParallelGroup)
-            else original(x, group=group, **options)
-        )
+        if isinstance(group, TensorParallelGroup):
+            return getattr(group, name)(x)
+        return original(x, group=group, **options)
 
     setattr(mx.distributed, name, collective)
 

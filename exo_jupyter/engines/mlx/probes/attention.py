@@ -80,11 +80,8 @@ def attention_observed(tokens: int, listen: Callable[[Attention], None]) -> Iter
     def on_fused(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
         output = fused(q, k, v, **options)
         picked = next((indices[0, 0, :, 0] for result, indices in gathered if result is k), None)
-        listen(
-            FusedAttention(
-                copy(output), q, k, options["scale"], options.get("mask"), options.get("sinks"), picked
-            )
-        )
+        scale, mask, sinks = options["scale"], options.get("mask"), options.get("sinks")
+        listen(FusedAttention(copy(output), q, k, scale, mask, sinks, picked))
         return output
 
     def on_softmax(scores: mx.array, *args: Any, **options: Any) -> mx.array:

@@ -88,7 +88,6 @@ class ResidualStream:
 def _only_adds(function: Callable[..., Any]) -> bool:
     """Gemma 3 adds by a compiled function, which in float16 also clips."""
     result = function(mx.array([[[1.0]]]), mx.array([[[2.0]]]))
-    return (
-        isinstance(result, mx.array)
-        and re.sub("Compiled|Broadcast", "", "".join(operations(result))) == "Add"
-    )
+    if not isinstance(result, mx.array):
+        return False
+    return re.sub("Compiled|Broadcast", "", "".join(operations(result))) == "Add"

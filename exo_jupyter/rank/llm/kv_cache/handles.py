@@ -205,9 +205,8 @@ class CacheHandles:
         consume: Consumer = lambda *_: None,
     ) -> None:
         """Run the change's tokens in reserved memory. `task` must read the last one's logits."""
-        with self.growing(
-            request, handle, Begin(handle.sequence, request.number, Probes(change.edits))
-        ) as run:
+        begin = Begin(handle.sequence, request.number, Probes(change.edits))
+        with self.growing(request, handle, begin) as run:
             await run.feed(task, consume)
             handle.record(change, await last_logits(run))
 

@@ -103,16 +103,12 @@ class KVCacheManager:
             prompt, granted, sequence, usable, self._pauses(len(prompt), granted, usable, shared)
         )
 
-    async def run_once(
-        self, request: Request, task: Task, consume: Consumer, probes: Probes | None = None
-    ) -> Result:
+    async def run_once(self, request: Request, task: Task, consume: Consumer, probes: Probes) -> Result:
         """Run a task on a temporary sequence, from position 0. Returns its conclusion."""
         sequence = self._commands.new_sequence()
         try:
             await self.reserve(request, request.number, len(task.prompt))
-            with SequenceRun(
-                self._commands, request, Begin(sequence, request.number, probes or Probes())
-            ) as run:
+            with SequenceRun(self._commands, request, Begin(sequence, request.number, probes)) as run:
                 await run.feed(task, consume)
         finally:
             self._commands.broadcast(Free(sequence))
@@ -180,9 +176,6 @@ class KVCacheManager:
         if not self._capabilities.why_fixed(rows):
             return []
         last = prompt - 1
-        earlier = (
-            [shared, last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE]
-            if self._capabilities.why_fixed(last)
-            else []
-        )
+        near_end = last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE
+        earlier = [shared, near_end] if self._capabilities.why_fixed(last) else []
         return sorted({length for length in (*earlier, last) if length > cached})

@@ -141,11 +141,9 @@ class CacheEditor:
         if why := self.capabilities.why_not("save") or (has_gaps and self.capabilities.why_not("evict")):
             raise RequestError(f"This cache cannot be restored on these engines: {why}.")
         held = set(work.positions)
+        tokens = enumerate(work.all_tokens)
         vocabulary.checked(
-            [
-                0 if token == UNKNOWN_TOKEN and at not in held else token
-                for at, token in enumerate(work.all_tokens)
-            ]
+            [0 if token == UNKNOWN_TOKEN and at not in held else token for at, token in tokens]
         )
         if len(work.all_tokens) > context:
             raise RequestError(
