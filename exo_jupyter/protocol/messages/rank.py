@@ -151,11 +151,14 @@ class OutputBatch(Message, frozen=True):
     parts: tuple[Produced, ...]
 
 
+ReportBody = Hello | Progress | ShardReady | Heartbeat | WantHooks | OutputBatch | Failure
+
+
 class Report(Record, frozen=True):
     """From a rank. A Failure is its last word."""
 
     rank: int
-    body: Hello | Progress | ShardReady | Heartbeat | WantHooks | OutputBatch | Failure
+    body: ReportBody
 
 
 class Copying(Message, frozen=True):

@@ -6,20 +6,8 @@ from collections.abc import Callable
 import msgspec
 import zmq
 
-from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.messages.rank import (
-    Heartbeat,
-    Hello,
-    Hooks,
-    Order,
-    OutputBatch,
-    Progress,
-    Report,
-    ShardReady,
-    Ticket,
-    WantHooks,
-)
+from exo_jupyter.protocol.messages.rank import Hooks, Order, Report, ReportBody, Ticket, WantHooks
 from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.runtime.vitals import Vitals
@@ -39,9 +27,7 @@ class ManagerLink:
         self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
         self._deferred: deque[Order] = deque()
 
-    def send(
-        self, body: Heartbeat | Hello | Progress | ShardReady | WantHooks | OutputBatch | Failure
-    ) -> None:
+    def send(self, body: ReportBody) -> None:
         self._socket.send(encode(Report(self._rank, body)))
 
     def receive(self) -> Order:
