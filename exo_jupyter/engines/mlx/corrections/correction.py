@@ -115,27 +115,3 @@ def renamed(weights: Weights, *replacements: tuple[str, str]) -> Weights:
         respelled = reduce(lambda each, rule: re.sub(rule[0], rule[1], each), replacements, name)
         result[respelled] = array
     return result
-
-
-def bare_names(weights: Weights, _: Config) -> Weights:
-    """Names tensors as in a decoder by itself, from wherever transformers and mlx-vlm have put it."""
-    return renamed(
-        weights, (r"^(model\.)?language_model\.(model\.)?", "model."), (r"^model\.lm_head", "lm_head")
-    )
-
-
-def wrapped_names(weights: Weights, config: Config) -> Weights:
-    """Names tensors as nearly all of mlx-lm's multimodal wrappers do."""
-    return renamed(bare_names(weights, config), ("^", "language_model."))
-
-
-def wrapped_in(model_type: str) -> Callable[[Config], Config]:
-    """For a decoder that mlx-lm has only within this wrapper."""
-    return lambda arguments: {"text_config": arguments} | arguments | {"model_type": model_type}
-
-
-def unwrapped(arguments: Config) -> Config:
-    """For a decoder that mlx-lm has only by itself. The wrapper may say how it is quantised."""
-    outer = {name: value for name, value in arguments.items() if name.startswith("quantiz")}
-    decoder: Config = arguments["text_config"]
-    return decoder | outer

@@ -6,14 +6,8 @@ from typing import Any
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
-from exo_jupyter.engines.mlx.corrections.correction import (
-    Config,
-    Correction,
-    Weights,
-    bare_names,
-    renamed,
-    wrapped_in,
-)
+from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, renamed
+from exo_jupyter.engines.mlx.corrections.wrappers import bare_names, wrapped_in
 
 # Published checkpoints hold these also for the layers that take their keys and values from earlier ones.
 _KEYS_AND_VALUES = r"\.self_attn\.[kv]_(proj|norm)\."
