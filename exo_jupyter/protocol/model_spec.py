@@ -80,12 +80,9 @@ class TensorSplit(Record, frozen=True):
     def counts(self) -> list[int]:
         """The numbers of ranks that work, ascending."""
         if self.constraints:
-            return list(range(1, 1 + min(self.heads // self.constraints.heads_step, self.mlp_steps)))
+            mlp_steps = -(-self.constraints.mlp // self.constraints.mlp_step)
+            return list(range(1, 1 + min(self.heads // self.constraints.heads_step, mlp_steps)))
         return [1, *(each.ranks for each in self.equal)]
-
-    @property
-    def mlp_steps(self) -> int:
-        return -(-self.constraints.mlp // self.constraints.mlp_step) if self.constraints else 0
 
 
 # In the order in which a layer reaches them. The embedding counts as a site of layer 0.

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -27,55 +28,48 @@ from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
+@dataclass
 class EventLoop:
     """Runs each request as a coroutine, and keeps the executor supplied with the commands that they cause."""
 
-    def __init__(
-        self,
-        link: ManagerLink,
-        executor: Executor,
-        commands: CommandStream,
-        handlers: RequestHandlers,
-        vitals: Vitals,
-    ) -> None:
-        self._link = link
-        self._executor = executor
-        self._commands = commands
-        self._handlers = handlers
-        self._vitals = vitals
-        self._ready: deque[Coroutine[Any, None, None]] = deque()
-        self._requests: dict[int, Request] = {}
-        self._gathered: list[Produced] | None = None  # while a step's result is being delivered
+    link: ManagerLink
+    executor: Executor
+    commands: CommandStream
+    handlers: RequestHandlers
+    vitals: Vitals
+    _ready: deque[Coroutine[Any, None, None]] = field(default_factory=deque)
+    _requests: dict[int, Request] = field(default_factory=dict)
+    _gathered: list[Produced] | None = None  # while a step's result is being delivered
 
     def run(self) -> None:
         while not isinstance(order := self._work_until_order(), Shutdown):
             match order:
                 case Start(request):
                     self._ready.append(self._serve(order))
-                    with self._vitals.working((request,)):  # a template or a tokenizer may hang
+                    with self.vitals.working((request,)):  # a template or a tokenizer may hang
                         self._run_ready()
                 case Adopt(cache, history, revision):
-                    self._handlers.handles.adopt(cache, history, revision)
+                    self.handlers.handles.adopt(cache, history, revision)
                 case Rebudget(rooms):
-                    self._handlers.kv_cache.set_rooms(rooms)
+                    self.handlers.kv_cache.set_rooms(rooms)
                 case Cancel(request) if request in self._requests:
                     self._requests[request].cancel()
             self._run_ready()
-        self._executor.issue(Exit())
+        self.executor.issue(Exit())
 
     def _work_until_order(self) -> Order:
         active = time.perf_counter()
-        while (order := self._link.poll()) is None:
-            if result := self._executor.poll():
+        while (order := self.link.poll()) is None:
+            if result := self.executor.poll():
                 self._deliver(result)
-            elif commands := self._commands.next_commands():
+            elif commands := self.commands.next_commands():
                 for command in commands:
-                    self._executor.issue(command)
+                    self.executor.issue(command)
             else:
-                self._vitals.expecting = self._commands.expecting
-                if not (self._commands.expecting or self._executor.sending()):
-                    return self._link.receive()
-                if not (result := self._executor.wait(time.perf_counter() - active)):
+                self.vitals.expecting = self.commands.expecting
+                if not (self.commands.expecting or self.executor.sending()):
+                    return self.link.receive()
+                if not (result := self.executor.wait(time.perf_counter() - active)):
                     continue
                 self._deliver(result)
             active = time.perf_counter()
@@ -83,10 +77,10 @@ class EventLoop:
 
     def _deliver(self, result: StepResult) -> None:
         gathered = self._gathered = []
-        self._commands.deliver(result)
+        self.commands.deliver(result)
         self._gathered = None
         if gathered:
-            self._link.send(OutputBatch(tuple(gathered)))
+            self.link.send(OutputBatch(tuple(gathered)))
         self._run_ready()
 
     def _run_ready(self) -> None:
@@ -100,7 +94,7 @@ class EventLoop:
         """Serve one request. Whatever happens, it ends, and only once."""
         request = self._requests[start.request] = Request(start.request, partial(self._send, start.request))
         try:
-            await self._handlers.serve(request, start.work, start.resumed)
+            await self.handlers.serve(request, start.work, start.resumed)
             request.send(Finished("stop"))
         except Exception as error:
             request.send(ending_for(error))
@@ -110,6 +104,6 @@ class EventLoop:
     def _send(self, request: int, outputs: Sequence[Output]) -> None:
         produced = Produced(request, tuple(outputs))
         if self._gathered is None:
-            self._link.send(OutputBatch((produced,)))
+            self.link.send(OutputBatch((produced,)))
         else:
             self._gathered.append(produced)

@@ -23,6 +23,8 @@ from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free
 from exo_jupyter.rank.interventions.apply import HookCall, Positions
 from exo_jupyter.rank.runtime.confinement import network_remedy
 
+FetchHooks = Callable[[int], Sequence[HookCode]]  # a request's, from the Manager
+
 HOOK_CHUNK = 512  # tokens of a prompt in one call. It is fixed, since a hook may mix its rows
 _MAX_KEPT_BYTES = 2**28  # of what one request's hooks were given and returned
 _ROUNDING, _ROUNDING_16_BITS = 1e-4, 3e-2  # relative to the length of a row
@@ -131,7 +133,7 @@ class UserHook:
 class ShardHooks:
     """The hooks on one shard. Those of a held cache stay for as long as it, or a fork, has their rows."""
 
-    def __init__(self, rank: int, fetch: Callable[[int], Sequence[HookCode]]) -> None:
+    def __init__(self, rank: int, fetch: FetchHooks) -> None:
         self._rank = rank
         self._fetch = fetch
         self._kept: dict[int, dict[tuple[int, int], UserHook]] = {}  # by sequence, then `kept_at` and `hook`

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from exo_jupyter.engines.base import DeviceArray, Engine, Segment, SupportsCacheAccess, SupportsProbes
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure, request_failure
-from exo_jupyter.protocol.llm.interventions import Found, HookCode
+from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
 from exo_jupyter.protocol.messages.step import (
     Begin,
@@ -33,7 +33,7 @@ from exo_jupyter.protocol.messages.step import (
     Write,
 )
 from exo_jupyter.rank.interventions.apply import ShardProbes, SpanProbe
-from exo_jupyter.rank.interventions.hooks import ShardHooks
+from exo_jupyter.rank.interventions.hooks import FetchHooks, ShardHooks
 from exo_jupyter.rank.llm import sampler
 from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.rank.runtime.vitals import Vitals
@@ -84,13 +84,7 @@ class _Run:
 class ModelRunner:
     """Gives each command to a rank's engine, with its probes and sampler. An error fails only its request."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        place: RankPosition,
-        vitals: Vitals,
-        fetch_hooks: Callable[[int], Sequence[HookCode]],
-    ) -> None:
+    def __init__(self, engine: Engine, place: RankPosition, vitals: Vitals, fetch_hooks: FetchHooks) -> None:
         self._engine = engine
         self._place = place
         self._vitals = vitals

@@ -163,6 +163,7 @@ class ReplySender:
     def __init__(self, request: Request, processor: OutputProcessor) -> None:
         self._request = request
         self._processor = processor
+        self.prompt_tokens = processor.prompt_tokens
         self._last: list[Output] = []
         self._cached = 0
         self.sampled: list[int] = []
@@ -173,22 +174,18 @@ class ReplySender:
     def is_complete(self) -> bool:
         return bool(self._last)
 
-    @property
-    def prompt_tokens(self) -> int:
-        return self._processor.prompt_tokens
-
     def lengths(self, work: Generate) -> tuple[int, int]:
         """The least length that its sequence must have room for, and the most that it can use."""
         prompt, most = len(self._processor.generation.prompt), self._processor.generation.max_tokens
         return prompt + (most if work.max_tokens else min(most, _SHORTEST_ROOM)), prompt + most
 
     def report(self, cached: int) -> None:
-        self._cached = min(cached, self._processor.prompt_tokens)
-        self._request.send(Prefilled(self._cached, self._processor.prompt_tokens, self._cached))
+        self._cached = min(cached, self.prompt_tokens)
+        self._request.send(Prefilled(self._cached, self.prompt_tokens, self._cached))
 
     def __call__(self, part: StepSegment, result: Result) -> bool:
         outputs: list[Output] = []
-        if part.tokens and part.start < (total := self._processor.prompt_tokens):
+        if part.tokens and part.start < (total := self.prompt_tokens):
             outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
         if isinstance(result.outcome, Sampled):
             self.add(result.outcome, outputs)

@@ -11,9 +11,8 @@ from typing import Any
 import mlx.core as mx
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.mlx.corrections.correction import Weights
 from exo_jupyter.protocol.errors import LoadError
-
-Weights = dict[str, mx.array]
 
 FLOATS = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
 _DTYPES = FLOATS | {"U32": mx.uint32, "I32": mx.int32, "I64": mx.int64, "I8": mx.int8, "BOOL": mx.bool_}
