@@ -122,14 +122,14 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
 
     def fork(self, source: int, target: int, length: int) -> None:
         caches = self._sequences[source].copy(own_states=True)
-        caches.shorten(length, tight=length < caches.length)
+        caches.rewind(length, tight=length < caches.length)
         mx.eval(caches.arrays())
         self._sequences[target] = caches
 
     def rewind(self, sequence: int, length: int) -> None:
         caches = self._sequences[sequence]
         before = caches.nbytes
-        caches.shorten(length)
+        caches.rewind(length)
         if caches.nbytes < before:
             mx.eval(caches.arrays())
             mx.clear_cache()
@@ -217,7 +217,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         if segment.start == 0:
             return self._stage.new_caches()
         caches = self._sequences[segment.sequence].copy()
-        caches.shorten(segment.start)
+        caches.rewind(segment.start)
         return caches
 
 

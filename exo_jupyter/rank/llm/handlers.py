@@ -45,12 +45,12 @@ class RequestHandlers:
         self._vocabulary = inputs.vocabulary
         self._commands = commands
         self._outline = outline
-        self.kv_cache = kv_cache = KVCacheManager(commands, capabilities)
-        self.handles = handles = CacheHandles(capabilities, commands, kv_cache)
-        self._prompts = PromptHandlers(inputs, capabilities, commands, kv_cache, handles.lent)
-        self._extender = CacheExtender(inputs, capabilities, commands, kv_cache, handles)
+        self.kv_cache = manager = KVCacheManager(commands, capabilities)
+        self.handles = handles = CacheHandles(capabilities, commands, manager)
+        self._prompts = PromptHandlers(inputs, capabilities, commands, manager, handles.lent)
+        self._extender = CacheExtender(inputs, capabilities, commands, manager, handles)
         self._editor = CacheEditor(inputs, capabilities, commands, handles)
-        self._reader = CacheReader(capabilities, commands, kv_cache, handles)
+        self._reader = CacheReader(capabilities, commands, manager, handles)
 
     async def serve(self, request: Request, work: Work, resumed: Sequence[int]) -> None:
         """Do the work. If its handler has not ended the request, the caller does."""
@@ -149,12 +149,12 @@ class PromptHandlers:
     lent: Callable[[], Iterable[Prefix]]
 
     async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
-        answer = self.inputs.generate(work, resumed)
-        generation = answer.generation
+        processor = self.inputs.generate(work, resumed)
+        generation = processor.generation
         prompt, reach = generation.prompt, len(generation.prompt) + generation.max_tokens - 1
-        probes = Probes(resolve(work.edits, self.capabilities, range(answer.prompt_tokens), reach))
+        probes = Probes(resolve(work.edits, self.capabilities, range(processor.prompt_tokens), reach))
         reuse = work.reuse and not work.edits
-        reply = ReplySender(request, answer)
+        reply = ReplySender(request, processor)
         if work.confirm:
             request.send(Accepted())
         known, rows = prompt if reuse else (), reply.lengths(work)

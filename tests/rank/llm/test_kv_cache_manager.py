@@ -61,7 +61,7 @@ class Memory(RuleBasedStateMachine):
         self.allocator.settle(key, self.held.get(key, 0))
         if fate == "prefix":
             self.kept[key] = tokens = [0, 0, 0, *tokens]
-            self.prefixes.add(Prefix(key, np.array(tokens), len(tokens), can_shorten=key % 2))
+            self.prefixes.add(Prefix(key, np.array(tokens), len(tokens), can_rewind=key % 2))
         self.prefixes.trim()
 
     @precondition(lambda self: self.held or self.waiting)
@@ -117,6 +117,6 @@ def test_the_least_recently_used_prefix_goes_first():
     freed = []
     prefixes = PrefixCache(allocator_of(10**9), freed.append)
     for key in range(MAX_PREFIXES + 2):
-        prefixes.add(Prefix(key, np.full(8, key), 8, can_shorten=True))
+        prefixes.add(Prefix(key, np.full(8, key), 8, can_rewind=True))
         prefixes.match([0] * 9)
     assert freed == [1, 2]

@@ -100,13 +100,13 @@ class SequenceCache:
         self._reach = min(store.first + store.capacity for store in self.stores)
 
     def fork(self, length: int) -> "SequenceCache":
-        self._check_shortening(length)
+        self._check_rewind(length)
         other = SequenceCache(self._spec, self._layers, length, self.slots.cut(length))
         other._copy_from(self, range(len(self.stores)))
         return other
 
     def rewind(self, length: int) -> None:
-        self._check_shortening(length)
+        self._check_rewind(length)
         self.length, self.slots = length, self.slots.cut(length)
         used = [len(self._used(index)) for index in range(len(self.stores))]
         limits = [min(_budget(rows), 2 * _roomy(rows)) for rows in used]
@@ -161,7 +161,7 @@ class SequenceCache:
         self.stores[index], self.records[index] = store, store.record
         self._reach, self._moved_at = 0, self.length
 
-    def _check_shortening(self, length: int) -> None:
+    def _check_rewind(self, length: int) -> None:
         if not 0 < length <= self.length:
             raise RequestError(f"A cache of {self.length} tokens cannot go back to a length of {length}.")
         self._require(length)

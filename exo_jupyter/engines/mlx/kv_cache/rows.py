@@ -127,7 +127,7 @@ def fill(cache: Cache, keys: mx.array, values: mx.array, positions: Positions, l
     cache.__dict__ = fields | {"keys": keys, "values": values, "offset": length}
 
 
-def shorten(cache: Cache, length: int) -> None:
+def rewind(cache: Cache, length: int) -> None:
     positions = held_positions(cache, length)
     if window_of(cache) or cache.keys.shape[2] - len(positions) > _SPARE_ROWS:
         keep(cache, positions, length)

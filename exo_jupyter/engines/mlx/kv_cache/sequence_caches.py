@@ -143,10 +143,10 @@ class SequenceCaches:
             for cache, backup in zip(bounded, backups, strict=True):
                 cache.__dict__ = vars(backup)
             self.length = length
-            self.shorten(length)
+            self.rewind(length)
             raise
 
-    def shorten(self, length: int, *, tight: bool = False) -> None:
+    def rewind(self, length: int, *, tight: bool = False) -> None:
         """Rewind, lazily. With `tight`, no unused row stays. After a failure some are ahead of `length`."""
         if not 0 <= length <= self.length:
             raise ValueError(f"A sequence of {self.length} tokens cannot be shortened to {length}.")
@@ -157,7 +157,7 @@ class SequenceCaches:
             if tight:
                 rows.keep(cache, rows.held_positions(cache, length), length)
             elif cache.offset != length:
-                rows.shorten(cache, length)
+                rows.rewind(cache, length)
         self.length = length
 
     def evict(self, positions: Sequence[int]) -> None:

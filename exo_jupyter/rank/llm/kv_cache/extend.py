@@ -86,11 +86,11 @@ class CacheExtender:
                 f"The cache has reached the end of the context, at position {start:,}, which leaves no room "
                 "for a reply. Evicted positions count too. Rewind it, or prefill some of cache.tokens anew."
             )
-        answer = self.inputs.generate(replace(work, prompt=TokenIds(handle.contents.prompt)), resumed)
-        generation = answer.generation
+        processor = self.inputs.generate(replace(work, prompt=TokenIds(handle.contents.prompt)), resumed)
+        generation = processor.generation
         reach = len(generation.prompt) + generation.max_tokens
         edits = resolve(work.edits, self.capabilities, range(start - 1, start), reach)
-        reply = ReplySender(request, answer)
+        reply = ReplySender(request, processor)
         reply.report(start)
         remembered = handle.contents.last_edits
         new = not_repeated(edits, remembered, range(start - 1, reach))

@@ -87,7 +87,7 @@ class KVCacheManager:
         """
         granted = await self._wait(request, key, *rows)
         prefix, usable, shared = await self._match(request, prompt, lent)
-        grows = returns and prefix and prefix.can_shorten and usable == len(prefix.tokens)
+        grows = returns and prefix and prefix.can_rewind and usable == len(prefix.tokens)
         if prefix and prefix in self.prefixes and (grows or not self.prefixes.can_stay(prefix)):
             self.prefixes.take(prefix)
             self.prefixes.trim()

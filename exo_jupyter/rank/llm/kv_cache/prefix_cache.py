@@ -20,7 +20,7 @@ class Prefix:
     sequence: int
     tokens: NDArray[np.int64]  # those that it ran just as a cold run would
     length: int  # of the sequence, which may have run more
-    can_shorten: bool
+    can_rewind: bool
 
 
 class Match(NamedTuple):
@@ -50,14 +50,14 @@ class PrefixCache:
         for prefix in [*reversed([*self]), *lent]:
             common = common_length(prefix.tokens, tokens)
             shared = max(shared, common)
-            if common > usable and (prefix.can_shorten or common == prefix.length):
+            if common > usable and (prefix.can_rewind or common == prefix.length):
                 best, usable = prefix, common
         if best and best in self:
             self._kept.move_to_end(best.sequence)
         return Match(best, usable if best else 0, shared)
 
     def add(self, prefix: Prefix) -> None:
-        if len(prefix.tokens) < _SHORTEST or not (prefix.can_shorten or len(prefix.tokens) == prefix.length):
+        if len(prefix.tokens) < _SHORTEST or not (prefix.can_rewind or len(prefix.tokens) == prefix.length):
             self._free(prefix.sequence)
             return
         for old in [old for old in self if _covers(prefix, old)]:
@@ -111,5 +111,5 @@ def common_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
 def _covers(prefix: Prefix, other: Prefix) -> bool:
     """Whether `prefix` can serve every prompt that `other` can."""
     count = len(other.tokens)
-    serves = prefix.can_shorten or (prefix.length == count and not other.can_shorten)
+    serves = prefix.can_rewind or (prefix.length == count and not other.can_rewind)
     return serves and common_length(prefix.tokens, other.tokens) == count
