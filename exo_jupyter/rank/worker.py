@@ -10,22 +10,19 @@ from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.messages.rank import Assign, Progress, Serve, ShardReady
+from exo_jupyter.protocol.messages.step import Exit
 from exo_jupyter.rank.distributed.collectives import Collectives
-from exo_jupyter.rank.distributed.executor import Executor, SingleRankExecutor
+from exo_jupyter.rank.distributed.executor import SingleRankExecutor
 from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
-from exo_jupyter.rank.distributed.tensor_parallel import (
-    TensorParallelEngine,
-    TensorParallelExecutor,
-    TensorParallelWorker,
-)
+from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.distributed.transports.base import Transport
+from exo_jupyter.rank.event_loop import EventLoop
+from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.handlers import RequestHandlers
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.llm.tokenizer import load_tokenizer
-from exo_jupyter.rank.runtime.command_stream import CommandStream
 from exo_jupyter.rank.runtime.confinement import network_remedy
-from exo_jupyter.rank.runtime.event_loop import EventLoop
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 from exo_jupyter.text.generation_config import Defaults, read_defaults
@@ -50,28 +47,24 @@ def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(inputs and inputs.vocabulary.has_chat_template)
-    link.send(ShardReady(engine.weight_bytes, has_template, outline))
+    link.send(ShardReady(weight_bytes=engine.weight_bytes, has_chat_template=has_template, layers=outline))
 
     if collectives and rank:
         TensorParallelWorker(engine, collectives).follow(vitals)
         return
     engine = TensorParallelEngine(engine, collectives, vitals) if collectives else engine
     runner = ModelRunner(engine, RankPosition(rank, layers, is_last), vitals, link.fetch_hooks)
-    executor = _executor(runner, transport, collectives)
+    pipeline = PipelineParallelExecutor(runner, transport) if transport and not collectives else None
     if inputs:
         whole = link.receive()
         assert isinstance(whole, Serve)
         commands = CommandStream(assign.limits, run_ahead=size == 1 and engine.asynchronous)
         handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers))
-        EventLoop(link, executor, commands, handlers, vitals).run()
-    elif isinstance(executor, PipelineParallelExecutor):
-        executor.follow()
-
-
-def _executor(runner: ModelRunner, transport: Transport | None, collectives: Collectives | None) -> Executor:
+        EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals).run()
+    elif pipeline:
+        pipeline.follow()
     if collectives:
-        return TensorParallelExecutor(runner, collectives)
-    return PipelineParallelExecutor(runner, transport) if transport else SingleRankExecutor(runner)
+        collectives.broadcast(Exit())
 
 
 def last_word(error: BaseException) -> Failure:

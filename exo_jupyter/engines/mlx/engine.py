@@ -24,13 +24,13 @@ from exo_jupyter.engines.base import (
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.batching import BatchedPasses
 from exo_jupyter.engines.mlx.blas import use_blas, widen_on_cpu
+from exo_jupyter.engines.mlx.boundary import to_host
+from exo_jupyter.engines.mlx.cache_tensors import contents_of
+from exo_jupyter.engines.mlx.dataflow import trace
 from exo_jupyter.engines.mlx.describe import describe
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
-from exo_jupyter.engines.mlx.kv_cache.tensors import contents_of
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
-from exo_jupyter.engines.mlx.parallel.boundary import to_host
-from exo_jupyter.engines.mlx.parallel.dataflow import trace
 from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, check_range
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
@@ -56,8 +56,9 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
     asynchronous = True
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, report: Report) -> None:
+        own_code = bool(checkpoint.config.get("model_file"))
         # Every head in mlx-lm works on each position by itself. A model's own code may not.
-        rowwise_head = not checkpoint.config.get("model_file")
+        rowwise_head = not own_code
         with as_load_error(checkpoint):
             lazy = LazyModel(checkpoint, shard.dtype, shard.trust_remote_code)
             dense = is_dense(lazy.model)  # it goes by the layers' classes, which hooks replace
@@ -80,9 +81,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
         self.weight_bytes = lazy.read(self._stage.weights, report)
         # A model's own code may keep what belongs to one pass in its modules.
-        self._batching = (
-            None if checkpoint.config.get("model_file") else BatchedPasses(lazy.model, dense=dense)
-        )
+        self._batching = None if own_code else BatchedPasses(lazy.model, dense=dense)
         use_blas(lazy.model, self._stage.weights)
         if self._slice:
             self._slice.add_sums()
@@ -123,14 +122,14 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
 
     def fork(self, source: int, target: int, length: int) -> None:
         caches = self._sequences[source].copy(own_states=True)
-        caches.shorten(length, tight=length < caches.length)
+        caches.rewind(length, tight=length < caches.length)
         mx.eval(caches.arrays())
         self._sequences[target] = caches
 
     def rewind(self, sequence: int, length: int) -> None:
         caches = self._sequences[sequence]
         before = caches.nbytes
-        caches.shorten(length)
+        caches.rewind(length)
         if caches.nbytes < before:
             mx.eval(caches.arrays())
             mx.clear_cache()
@@ -218,7 +217,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         if segment.start == 0:
             return self._stage.new_caches()
         caches = self._sequences[segment.sequence].copy()
-        caches.shorten(segment.start)
+        caches.rewind(segment.start)
         return caches
 
 

@@ -19,9 +19,11 @@ import numpy as np
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import EditSpec, HookCode
-from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, Shorten
+from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, RewindSequence
 from exo_jupyter.rank.interventions.apply import HookCall, Positions
 from exo_jupyter.rank.runtime.confinement import network_remedy
+
+FetchHooks = Callable[[int], Sequence[HookCode]]  # a request's, from the Manager
 
 HOOK_CHUNK = 512  # tokens of a prompt in one call. It is fixed, since a hook may mix its rows
 _MAX_KEPT_BYTES = 2**28  # of what one request's hooks were given and returned
@@ -131,7 +133,7 @@ class UserHook:
 class ShardHooks:
     """The hooks on one shard. Those of a held cache stay for as long as it, or a fork, has their rows."""
 
-    def __init__(self, rank: int, fetch: Callable[[int], Sequence[HookCode]]) -> None:
+    def __init__(self, rank: int, fetch: FetchHooks) -> None:
         self._rank = rank
         self._fetch = fetch
         self._kept: dict[int, dict[tuple[int, int], UserHook]] = {}  # by sequence, then `kept_at` and `hook`
@@ -157,7 +159,7 @@ class ShardHooks:
     def follow(self, command: CacheOperation) -> None:
         if isinstance(command, Free):
             self._kept.pop(command.sequence, None)
-        elif isinstance(command, Fork | Shorten):
+        elif isinstance(command, Fork | RewindSequence):
             source = command.source if isinstance(command, Fork) else command.sequence
             if kept := self._kept.get(source):
                 self._kept[command.sequence] = {key: kept[key] for key in kept if key[0] < command.length}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from exo_jupyter.engines.base import DeviceArray, Engine, Segment, SupportsCacheAccess, SupportsProbes
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure, request_failure
-from exo_jupyter.protocol.llm.interventions import Found, HookCode
+from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
 from exo_jupyter.protocol.messages.step import (
     Begin,
@@ -14,7 +14,7 @@ from exo_jupyter.protocol.messages.step import (
     Choose,
     Conclude,
     Create,
-    Drop,
+    EvictRows,
     Fork,
     Free,
     Hidden,
@@ -24,7 +24,7 @@ from exo_jupyter.protocol.messages.step import (
     PipelineMessage,
     Query,
     Read,
-    Shorten,
+    RewindSequence,
     Step,
     StepResult,
     StepSegment,
@@ -33,7 +33,7 @@ from exo_jupyter.protocol.messages.step import (
     Write,
 )
 from exo_jupyter.rank.interventions.apply import ShardProbes, SpanProbe
-from exo_jupyter.rank.interventions.hooks import ShardHooks
+from exo_jupyter.rank.interventions.hooks import FetchHooks, ShardHooks
 from exo_jupyter.rank.llm import sampler
 from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.rank.runtime.vitals import Vitals
@@ -45,9 +45,9 @@ def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
             engine.free(sequence)
         case Fork(sequence, source, length):
             engine.fork(source, sequence, length)
-        case Shorten(sequence, length):
+        case RewindSequence(sequence, length):
             engine.rewind(sequence, length)
-        case Drop(sequence, positions):
+        case EvictRows(sequence, positions):
             SupportsCacheAccess.require(engine).evict(sequence, positions)
         case Create(sequence, length, positions):
             SupportsCacheAccess.require(engine).create(sequence, length, positions)
@@ -84,13 +84,7 @@ class _Run:
 class ModelRunner:
     """Gives each command to a rank's engine, with its probes and sampler. An error fails only its request."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        place: RankPosition,
-        vitals: Vitals,
-        fetch_hooks: Callable[[int], Sequence[HookCode]],
-    ) -> None:
+    def __init__(self, engine: Engine, place: RankPosition, vitals: Vitals, fetch_hooks: FetchHooks) -> None:
         self._engine = engine
         self._place = place
         self._vitals = vitals
@@ -128,7 +122,7 @@ class ModelRunner:
     def _change_cache(self, command: CacheOperation) -> None:
         engine, sequence = self._engine, command.sequence
         self._hooks.follow(command)
-        if isinstance(command, Free | Shorten):
+        if isinstance(command, Free | RewindSequence):
             self._damaged.pop(sequence, None)
         if failure := self._damaged.get(command.source if isinstance(command, Fork) else sequence):
             self._damaged[sequence] = failure

@@ -13,6 +13,7 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     Correction,
     Weights,
     activation,
+    gated_mlps,
     head_size,
     named,
     renamed,
@@ -67,13 +68,9 @@ def best(scores: mx.array, count: int) -> mx.array:
 
 
 def _route(gate: Any, x: mx.array) -> tuple[mx.array, mx.array]:
-    chosen, shares = choose(
-        x @ gate.weight.T,
-        gate.e_score_correction_bias,
-        (gate.top_k, gate.n_group or 1, gate.topk_group or 1),
-        bool(gate.norm_topk_prob),
-        gate.routed_scaling_factor,
-    )
+    counts = gate.top_k, gate.n_group or 1, gate.topk_group or 1
+    routing = counts, bool(gate.norm_topk_prob), gate.routed_scaling_factor
+    chosen, shares = choose(x @ gate.weight.T, gate.e_score_correction_bias, *routing)
     return chosen, shares
 
 
@@ -105,11 +102,7 @@ def _activate(model: Any, config: Config) -> None:
         if isinstance(module, SwitchGLU):
             module.activation = lambda up, gate: function(gate) * up
         elif "up_proj" in module:
-            override(
-                module,
-                "__call__",
-                lambda this, x: this.down_proj(function(this.gate_proj(x)) * this.up_proj(x)),
-            )
+            gated_mlps([module], function)
 
 
 def _dbrx_arguments(config: Config) -> Config:

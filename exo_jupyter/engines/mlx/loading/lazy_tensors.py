@@ -11,10 +11,8 @@ from typing import Any
 import mlx.core as mx
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import float_type
+from exo_jupyter.engines.mlx.corrections.correction import Weights
 from exo_jupyter.protocol.errors import LoadError
-
-Weights = dict[str, mx.array]
 
 FLOATS = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
 _DTYPES = FLOATS | {"U32": mx.uint32, "I32": mx.int32, "I64": mx.int64, "I8": mx.int8, "BOOL": mx.bool_}
@@ -59,5 +57,5 @@ def main_dtype(checkpoint: Checkpoint) -> Any:
     """The float type that most of the checkpoint's bytes are held in."""
     sizes: Counter[str] = Counter()
     for info in checkpoint.tensors.values():
-        sizes[float_type(checkpoint, info.dtype)] += info.nbytes
+        sizes[checkpoint.float_type(info.dtype)] += info.nbytes
     return FLOATS[max(FLOATS, key=lambda name: sizes[name])]

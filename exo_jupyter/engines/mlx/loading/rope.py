@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
-from exo_jupyter.engines.rope import frequencies
+from exo_jupyter.engines.checkpoint.rope import frequencies
 from exo_jupyter.protocol.description import Rope
 
 _CLASS = re.compile(r"RoPE$|RotaryEmbedding$")
@@ -24,11 +24,8 @@ class ScaledRoPE(nn.Module):  # type: ignore[misc]
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         if self.amplitude != 1:
-            x = (
-                x * self.amplitude
-                if self.dims == x.shape[-1]
-                else x.at[..., : self.dims].multiply(self.amplitude)
-            )
+            turns_all = self.dims == x.shape[-1]
+            x = x * self.amplitude if turns_all else x.at[..., : self.dims].multiply(self.amplitude)
         return mx.fast.rope(
             x, self.dims, traditional=self.traditional, base=None, scale=1.0, offset=offset, freqs=self._freqs
         )

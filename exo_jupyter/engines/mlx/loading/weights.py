@@ -15,19 +15,18 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import load_model, quantize_model
 
 from exo_jupyter.engines.base import Report
-from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.quantising import GROUP, cast_of
+from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import HEAD
 from exo_jupyter.engines.mlx.corrections import corrections_for
+from exo_jupyter.engines.mlx.corrections.correction import Weights
+from exo_jupyter.engines.mlx.dataflow import unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies, unreached
-from exo_jupyter.engines.mlx.intercept import override, restore
-from exo_jupyter.engines.mlx.loading import dtypes, head, lazy_tensors
-from exo_jupyter.engines.mlx.loading.architecture import Model, mended, model_classes
+from exo_jupyter.engines.mlx.intercept import Model, override, restore
+from exo_jupyter.engines.mlx.loading import dtypes, lazy_tensors
+from exo_jupyter.engines.mlx.loading.architecture import mended, model_classes
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
-from exo_jupyter.engines.mlx.loading.lazy_tensors import Weights
-from exo_jupyter.engines.mlx.loading.matching import Sanitize, matched
+from exo_jupyter.engines.mlx.loading.matching import Sanitize, matched, use_added_head
 from exo_jupyter.engines.mlx.loading.model_args import arguments
-from exo_jupyter.engines.mlx.parallel.dataflow import unevaluated
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.model_spec import Dtype
@@ -55,7 +54,7 @@ class LazyModel:
             dtypes.widen(self.model)
         elif dtype != "auto":
             dtypes.narrow(self.model, getattr(mx, dtype))
-        head.use_added_head(self.model)
+        use_added_head(self.model)
 
     def require_known_head(self) -> None:
         """Refuse if an unreadable file may hold a head: some models tie theirs if they find none."""
@@ -120,7 +119,7 @@ class LazyModel:
 
     def _quantise(self, bits: int) -> None:
         """As mlx_lm.convert does. It stays lazy, so `read` holds only one unquantised tensor at a time."""
-        if stored := cast_of(self._checkpoint):
+        if stored := self._checkpoint.cast_type():
             dtypes.narrow(self.model, lazy_tensors.FLOATS[stored])
         with mx.stream(mx.cpu), contextlib.redirect_stdout(io.StringIO()):
             quantize_model(self.model, {}, GROUP, bits)

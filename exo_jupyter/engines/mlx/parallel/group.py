@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from exo_jupyter.engines.base import Peers
 from exo_jupyter.engines.mlx.batching import shared
-from exo_jupyter.engines.mlx.parallel.boundary import to_host
+from exo_jupyter.engines.mlx.boundary import to_host
 
 
 class TensorParallelGroup:
@@ -67,11 +67,9 @@ def _reroute(name: str) -> None:
     original = getattr(mx.distributed, name)
 
     def collective(x: mx.array, *, group: Any = None, **options: Any) -> Any:
-        return (
-            getattr(group, name)(x)
-            if isinstance(group, TensorParallelGroup)
-            else original(x, group=group, **options)
-        )
+        if isinstance(group, TensorParallelGroup):
+            return getattr(group, name)(x)
+        return original(x, group=group, **options)
 
     setattr(mx.distributed, name, collective)
 

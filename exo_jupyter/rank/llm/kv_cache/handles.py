@@ -24,13 +24,13 @@ from exo_jupyter.protocol.llm.kv_cache import (
     extended,
 )
 from exo_jupyter.protocol.llm.requests import Finished
-from exo_jupyter.protocol.messages.step import Begin, Drop, Fork, Free, Measure, Shorten, Values
+from exo_jupyter.protocol.messages.step import Begin, EvictRows, Fork, Free, Measure, Values
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
 from exo_jupyter.rank.llm.kv_cache.prefix_cache import Prefix
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.runtime.futures import Failed, Future, Request
 
 MAX_CACHES = 10_000
@@ -205,9 +205,8 @@ class CacheHandles:
         consume: Consumer = lambda *_: None,
     ) -> None:
         """Run the change's tokens in reserved memory. `task` must read the last one's logits."""
-        with self.growing(
-            request, handle, Begin(handle.sequence, request.number, Probes(change.edits))
-        ) as run:
+        begin = Begin(handle.sequence, request.number, Probes(change.edits))
+        with self.growing(request, handle, begin) as run:
             await run.feed(task, consume)
             handle.record(change, await last_logits(run))
 
@@ -217,11 +216,9 @@ class CacheHandles:
 
     def _cut(self, handle: CacheHandle, change: Evicted | Rewound) -> Future[Result]:
         if isinstance(change, Evicted):
-            self._commands.broadcast(Drop(handle.sequence, change.positions))
+            self._commands.broadcast(EvictRows(handle.sequence, change.positions))
         else:
-            self._commands.broadcast(
-                Shorten(handle.sequence, change.length) if change.length else Free(handle.sequence)
-            )
+            self._commands.rewind(handle.sequence, change.length)
         return self._check(handle)
 
     def _check(self, handle: CacheHandle) -> Future[Result]:
@@ -274,7 +271,7 @@ class CacheHandles:
         elif length and self._capabilities.why_fixed(reached):
             self._discard(handle)
         else:
-            self._commands.broadcast(Shorten(handle.sequence, length) if length else Free(handle.sequence))
+            self._commands.rewind(handle.sequence, length)
 
     def _discard(self, handle: CacheHandle) -> None:
         self._commands.broadcast(Free(handle.sequence))

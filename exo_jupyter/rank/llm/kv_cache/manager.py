@@ -9,12 +9,12 @@ import numpy as np
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.messages.step import Begin, Fork, Free, Shorten
+from exo_jupyter.protocol.messages.step import Begin, Fork, Free, RewindSequence
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.allocator import CacheAllocator
 from exo_jupyter.rank.llm.kv_cache.prefix_cache import Match, Prefix, PrefixCache, common_length
 from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.runtime.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.runtime.futures import Future, Request
 
 _SNAPSHOT_STRIDE = 64  # tokens
@@ -87,13 +87,13 @@ class KVCacheManager:
         """
         granted = await self._wait(request, key, *rows)
         prefix, usable, shared = await self._match(request, prompt, lent)
-        grows = returns and prefix and prefix.can_shorten and usable == len(prefix.tokens)
+        grows = returns and prefix and prefix.can_rewind and usable == len(prefix.tokens)
         if prefix and prefix in self.prefixes and (grows or not self.prefixes.can_stay(prefix)):
             self.prefixes.take(prefix)
             self.prefixes.trim()
             sequence = prefix.sequence
             if usable < prefix.length:
-                self._commands.broadcast(Shorten(sequence, usable))
+                self._commands.broadcast(RewindSequence(sequence, usable))
         else:
             self.prefixes.trim()
             sequence = self._commands.new_sequence()
@@ -103,16 +103,12 @@ class KVCacheManager:
             prompt, granted, sequence, usable, self._pauses(len(prompt), granted, usable, shared)
         )
 
-    async def run_once(
-        self, request: Request, task: Task, consume: Consumer, probes: Probes | None = None
-    ) -> Result:
+    async def run_once(self, request: Request, task: Task, consume: Consumer, probes: Probes) -> Result:
         """Run a task on a temporary sequence, from position 0. Returns its conclusion."""
         sequence = self._commands.new_sequence()
         try:
             await self.reserve(request, request.number, len(task.prompt))
-            with SequenceRun(
-                self._commands, request, Begin(sequence, request.number, probes or Probes())
-            ) as run:
+            with SequenceRun(self._commands, request, Begin(sequence, request.number, probes)) as run:
                 await run.feed(task, consume)
         finally:
             self._commands.broadcast(Free(sequence))
@@ -180,9 +176,6 @@ class KVCacheManager:
         if not self._capabilities.why_fixed(rows):
             return []
         last = prompt - 1
-        earlier = (
-            [shared, last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE]
-            if self._capabilities.why_fixed(last)
-            else []
-        )
+        near_end = last // _SNAPSHOT_STRIDE * _SNAPSHOT_STRIDE
+        earlier = [shared, near_end] if self._capabilities.why_fixed(last) else []
         return sorted({length for length in (*earlier, last) if length > cached})

@@ -7,10 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
+from exo_jupyter.engines.mlx import boundary
+from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, SequenceCaches, named_arrays
-from exo_jupyter.engines.mlx.parallel import boundary
-from exo_jupyter.engines.mlx.parallel.dataflow import Dataflow, structure_of
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 
@@ -21,7 +21,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 class NamedCache:
     """One cache, as a layer reads and writes it."""
 
-    index: int  # in the order of `caches.flatten`
+    index: int  # in the order of `sequence_caches.flatten`
     layout: CacheLayout
     names: dict[str, str]  # of each of its fields, as a tensor
     loose: bool  # whether the model keeps it outside its layers
