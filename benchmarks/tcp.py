@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 from exo_jupyter.agent.programs import mpi_program
-from exo_jupyter.cluster.ranks import supervisor
+from exo_jupyter.cluster.deployment import supervisor
 from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE
 from exo_jupyter.protocol.transports import Place
 

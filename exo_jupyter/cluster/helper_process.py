@@ -8,7 +8,7 @@ import msgspec
 
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.messages.helper import MARK

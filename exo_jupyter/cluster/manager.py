@@ -13,12 +13,11 @@ import msgspec
 
 from exo_jupyter.cluster.catalog import fit_cards
 from exo_jupyter.cluster.deployment.deployment import Deployment
-from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.deployment.replacement import fits_beside, preflight, require_consent
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.monitor import HostMonitor
+from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares
 from exo_jupyter.protocol.cards import CatalogInfo
 from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.cluster.hosts.handlers import answer
+from exo_jupyter.cluster.host_handlers import answer
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure

@@ -4,7 +4,7 @@ import pytest
 
 from exo_jupyter import Host
 from exo_jupyter.agent import host_report
-from exo_jupyter.cluster.hosts import doctor
+from exo_jupyter.cluster import doctor
 
 GB = 10**9
 CARD = {"total_memory": 80 * GB, "free_memory": 50 * GB}

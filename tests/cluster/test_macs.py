@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from exo_jupyter import Host
 from exo_jupyter.agent import awake, host_report
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster import doctor
 from exo_jupyter.cluster.deployment.prepare import Preparation
-from exo_jupyter.cluster.deployment.progress import LoadProgress
-from exo_jupyter.cluster.hosts import doctor, monitor, ssh
+from exo_jupyter.cluster.hosts import monitor, ssh
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, PooledHost
 from exo_jupyter.cluster.hosts.errors import HostError, NetworkError, RefusedError
 from exo_jupyter.cluster.manager import Manager
+from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.files import Manifest

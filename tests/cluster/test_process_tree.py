@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.cluster.ranks.launchers import MpiLauncher
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportPlan

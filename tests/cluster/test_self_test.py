@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import exo_jupyter as exo
-from exo_jupyter.cluster.hosts import doctor
+from exo_jupyter.cluster import doctor
 from exo_jupyter.cluster.selftest import trials
 from exo_jupyter.cluster.selftest.checkpoint import write_checkpoint
 from exo_jupyter.cluster.selftest.comparison import PROMPT_TOKENS, Reference, reply_error

@@ -12,13 +12,12 @@ from typing import Any
 import msgspec
 
 from exo_jupyter.cluster.deployment.cache_swap import CacheSwap
-from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.deployment.restarts import Restarts
+from exo_jupyter.cluster.deployment.supervisor import Job, Loss
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
-from exo_jupyter.cluster.ranks.supervisor import Job, Loss
+from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, require_unaltered
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError

@@ -10,11 +10,11 @@ from functools import partial
 import msgspec
 
 from exo_jupyter.cluster import helper_process
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
+from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.header_cache import remember

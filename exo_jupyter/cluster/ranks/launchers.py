@@ -15,9 +15,9 @@ from typing import Any
 
 from exo_jupyter.agent.programs import confined, mpi_program, prepare_ranks, python_module
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
 from exo_jupyter.cluster.hosts.errors import HostError
+from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.cluster.ranks.watchdog import Verdict
 from exo_jupyter.protocol.errors import LoadError

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Mapping
 
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.local_folder import require_unaltered
 from exo_jupyter.cluster.weights.transfer_plan import hash_seconds

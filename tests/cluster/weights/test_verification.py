@@ -12,9 +12,8 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.agent import checksums
 from exo_jupyter.agent.model_store import ModelStore
-from exo_jupyter.cluster.deployment.log import ModelLog
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.weights.local_folder import folder_manifest
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.config.load_options import load_options

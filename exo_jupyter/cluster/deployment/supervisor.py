@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from exo_jupyter.cluster.deployment.prepare import Prepared
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
+from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.ranks import launchers
 from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.cluster.ranks.credentials import new_credentials

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable
 
 from exo_jupyter.cluster import helper_process
-from exo_jupyter.cluster.deployment.log import ModelLog
+from exo_jupyter.cluster.doctor import diagnose
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.discovery import discover
-from exo_jupyter.cluster.hosts.doctor import diagnose
 from exo_jupyter.cluster.hosts.errors import update_advice
 from exo_jupyter.cluster.hosts.provision import ProvisionRequest
 from exo_jupyter.cluster.hosts.saved_hosts import add_saved, read_saved, remove_saved, resolve
+from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import Host, is_local

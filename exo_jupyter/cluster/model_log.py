@@ -1,10 +1,12 @@
-"""Keeps a model's recent log: the Manager's own lines, and what its processes print."""
+"""Keeps what users can read of a model's life: its recent log, and the progress of its load."""
 
 import re
 import time
 from collections import deque
+from collections.abc import Callable
 
-from exo_jupyter.protocol.status import LogLine
+from exo_jupyter.protocol.messages.rank import Progress
+from exo_jupyter.protocol.status import LogLine, ProgressLine
 
 _MOST_LINES = 2000
 _LONGEST_LINE = 2000
@@ -37,3 +39,30 @@ class ModelLog:
         lines = [line.text for line in self._output if line.rank == rank and line.time >= since]
         shown = [line[:_LONGEST_QUOTED] for line in lines if line.strip("- ")][-_MOST_QUOTED:]
         return "".join(f"\n    {line}" for line in ["Its last output:", *shown]) if shown else ""
+
+
+class LoadProgress:
+    def __init__(self, log: ModelLog) -> None:
+        self.log = log
+        self._lines: dict[str, ProgressLine] = {}
+        self.watchers: set[Callable[[], None]] = set()
+
+    def snapshot(self) -> tuple[ProgressLine, ...]:
+        return tuple(self._lines.values())
+
+    def clear(self) -> None:
+        self._lines.clear()
+
+    def advance(self, label: str, progress: Progress, rank: int | None = None) -> None:
+        self._set(ProgressLine(label, progress.activity, progress.done, progress.total), rank)
+
+    def finish(self, label: str, outcome: str, rank: int | None = None) -> None:
+        self._set(ProgressLine(label, outcome, finished=True), rank)
+
+    def _set(self, line: ProgressLine, rank: int | None) -> None:
+        before = self._lines.get(line.label)
+        self._lines[line.label] = line
+        if before is None or before.activity != line.activity:
+            self.log.add(line.activity if rank is not None else f"{line.label}: {line.activity}", rank)
+        for watcher in list(self.watchers):
+            watcher()
