@@ -13,7 +13,6 @@ from pathlib import Path
 
 import psutil
 
-from exo_jupyter.agent.cgroups import memory_left
 from exo_jupyter.agent.model_store import free_disk, hub_cache
 from exo_jupyter.protocol.messages.agent import HostReport, Interface
 from exo_jupyter.protocol.model_spec import less_headroom
@@ -30,6 +29,12 @@ _PACKAGES = (
     "transformers",
 )
 _CGROUP = Path("/sys/fs/cgroup")
+# By a line's controllers in /proc/self/cgroup: the folder, the file with the limit, and what counts as used.
+# The file cache can be reclaimed, and so does not count.
+_CGROUP_VERSIONS = {
+    "": (".", "memory.max", ("anon", "shmem")),
+    "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 _ASK_THE_GPU = (
     "import mlx.core as mx; info = mx.device_info(mx.gpu); "
     "most = info.get('max_recommended_working_set_size') or info['total_memory']; "
@@ -73,6 +78,22 @@ def _system_memory() -> tuple[int, int]:
         # on demand, so this is the figure of `memory_pressure`: all but the wired and the compressed.
         return memory.total, memory.available + memory.active
     return memory.total, min(memory.available, memory_left() or memory.available)
+
+
+def memory_left(root: Path = _CGROUP, memberships: Path = Path("/proc/self/cgroup")) -> int | None:
+    """The least that any control group above this process leaves it: a Slurm job's lies above its steps'."""
+    left = []
+    with contextlib.suppress(OSError):  # not Linux
+        for _, controllers, own in (line.split(":", 2) for line in memberships.read_text().splitlines()):
+            if controllers in _CGROUP_VERSIONS:
+                top, limit, counted = _CGROUP_VERSIONS[controllers]
+                group = Path(own.lstrip("/"))
+                for folder in (root / top / each for each in (group, *group.parents)):
+                    with contextlib.suppress(OSError, ValueError, KeyError):  # it is hidden, or has no limit
+                        stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                        used = sum(int(stat[name]) for name in counted)
+                        left.append(max(1, int((folder / limit).read_text()) - used))
+    return min(left, default=None)
 
 
 def _version(package: str) -> str | None:

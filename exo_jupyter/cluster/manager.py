@@ -11,19 +11,21 @@ from functools import partial
 
 import msgspec
 
-from exo_jupyter.cluster.catalog import fit_cards
 from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
 from exo_jupyter.cluster.deployment.replacement import fits_beside, preflight, require_consent
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.monitor import HostMonitor
+from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
-from exo_jupyter.planning.memory_sharing import Tenant, spare_shares
+from exo_jupyter.config.load_options import default_name
+from exo_jupyter.planning.estimates import estimate
+from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.protocol.cards import CatalogInfo
 from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError
 from exo_jupyter.protocol.messages.client import Described, FitCards, Load, MakePlan, ModelRef
 from exo_jupyter.protocol.messages.rank import Progress
-from exo_jupyter.protocol.plans import PlanInfo
+from exo_jupyter.protocol.plans import PlanInfo, PlannedHostInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, Snapshot
 
 _REMEMBERED = 32  # ended models, for their logs and for telling old handles what became of them
@@ -74,8 +76,30 @@ class Manager:
             return prepared.info
 
     async def catalog(self, request: FitCards) -> CatalogInfo:
-        async with self._catalogs:
-            return await fit_cards(request, self._tenants)
+        """Which of the cards' models fit the hosts as they are now."""
+        async with self._catalogs, AgentPool({}) as pool:
+            hosts = await asyncio.to_thread(resolve, request.hosts)
+            await pool.gather(hosts)
+        reports = {host: pool.members[host.address].report for host in hosts if host.address in pool.members}
+        present = self._tenants()
+
+        def usable(model: str) -> dict[str, int]:
+            return {
+                host.address: usable_memory(host, report.free_memory, present, model, report.wired_limit)
+                for host, report in reports.items()
+            }
+
+        cards = sorted(request.cards, key=lambda card: (card.bytes or 0, card.name))
+        free = usable("")
+        reached = [
+            PlannedHostInfo(host=h.address, total_memory=each.total_memory, usable_memory=free[h.address])
+            for h, each in reports.items()
+        ]
+        absent = [
+            PlannedHostInfo(host=host, left_out=f"{e.problem}. {e.fix}") for host, e in pool.absent.items()
+        ]
+        fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
+        return CatalogInfo(fits, (*reached, *absent), request.problems)
 
     async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
         """Stop a model and wait for its end. Cancelling a replacement brings back what made room for it."""

@@ -12,9 +12,18 @@ from tornado.http1connection import HTTP1Connection
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.errors import ExoError, LoadError, NameInUseError
-from exo_jupyter.server.http_error import RouteError
 
 PATIENCE_SECONDS = 300  # for a client to send its body, or to take what was written to it
+
+
+class RouteError(web.HTTPError):
+    """An HTTP error. `param` names the parameter at fault, and `code` is OpenAI's word for the cause."""
+
+    def __init__(
+        self, status: int, reason: object, param: str | None = None, code: str | None = None
+    ) -> None:
+        self.message, self.param, self.code = str(reason), param, code
+        super().__init__(status, "%s", self.message)  # its percent signs are no log format
 
 
 @web.stream_request_body  # tornado would otherwise buffer 512 MiB before anyone is authenticated

@@ -6,7 +6,7 @@ from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
 from exo_jupyter.protocol.llm.requests import Ending, Output
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 
 _PATIENCE_SECONDS = 10
 

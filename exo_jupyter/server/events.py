@@ -11,7 +11,7 @@ from jupyter_server.base.websocket import WebSocketMixin
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from exo_jupyter.cluster.service import Service
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 
 MOST_LISTENERS = 256
 _TICK_SECONDS = 0.25

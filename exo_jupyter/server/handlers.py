@@ -14,11 +14,10 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.llm.kv_cache import ClearPrefixes, ListCaches
 from exo_jupyter.protocol.messages.client import Load, MakePlan, ModelRef
-from exo_jupyter.server.base import Handler
+from exo_jupyter.server.base import Handler, RouteError
 from exo_jupyter.server.caches import ask_rank, summary
 from exo_jupyter.server.code import load_code
 from exo_jupyter.server.events import EventsHandler
-from exo_jupyter.server.http_error import RouteError
 
 
 class ModelsHandler(Handler):

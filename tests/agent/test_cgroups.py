@@ -2,7 +2,7 @@
 
 import pytest
 
-from exo_jupyter.agent.cgroups import memory_left
+from exo_jupyter.agent.host_report import memory_left
 
 
 def version_2(limit, used):

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exo_jupyter import Host, LoadError
+from exo_jupyter.cluster.weights.transfer_plan import needed_files
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.planning.planner import make_plan
-from exo_jupyter.planning.shard_files import needed_files
 from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.files import File, Manifest

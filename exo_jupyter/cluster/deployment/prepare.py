@@ -19,11 +19,10 @@ from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.header_cache import remember
 from exo_jupyter.cluster.weights.local_folder import folder_manifest
-from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, plan_transfers
+from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, needed_files, plan_transfers
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
-from exo_jupyter.planning.shard_files import needed_files
 from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.planning.summary import summarise
 from exo_jupyter.protocol.errors import LoadError

@@ -1,12 +1,15 @@
-"""Works out, from what each host holds, which files must go where."""
+"""Works out, from what each host needs and holds, which files must go where."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from exo_jupyter.cluster.weights.local_folder import require_unaltered
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.hosts import Host
 from exo_jupyter.protocol.messages.agent import Stock
+from exo_jupyter.protocol.model_spec import ModelFacts
+from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.units import size
 from exo_jupyter.protocol.wire import Record
 
@@ -25,6 +28,24 @@ class TransferPlan(Record, frozen=True):
     manifest: Manifest
     hosts: tuple[Host, ...]
     transfers: tuple[FileTransfer, ...]
+
+
+def needed_files(
+    manifest: Manifest, facts: ModelFacts, ranks: Sequence[PlannedRankInfo]
+) -> dict[str, set[str]]:
+    """The names of the files that each host's ranks read. Every host gets the small ones."""
+    needs: dict[str, set[str]] = defaultdict(set)
+    for rank in ranks:
+        parts = list(facts.layers[rank.start : rank.stop])
+        if rank.start == 0 or facts.structure.all_embed:
+            parts.append(facts.embedding)
+        if rank.stop == len(facts.layers) or facts.structure.all_embed:
+            parts.append(facts.head)
+        weights = {name for part in parts for name in part.files}
+        needs[rank.host] |= {
+            file.name for file in manifest.files if file.name in weights or not file.is_weights
+        }
+    return needs
 
 
 def plan_transfers(

@@ -11,7 +11,7 @@ from exo_jupyter.config.validation import generate_request
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.parameters import check, read_parameters, required, unsupported
 from exo_jupyter.server.v1.tools import read_tool_choice
 

@@ -1,21 +1,23 @@
-"""Serves the OpenAI-compatible routes under exo/v1."""
+"""Serves the OpenAI-compatible routes under exo/v1, which the API key opens too."""
 
 import asyncio
 import functools
+import secrets
 from http.client import responses
 from typing import Any
 
-from jupyter_server.auth import IdentityProvider
+from jupyter_server.auth import IdentityProvider, User
 from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import JupyterHandler
 from tornado import web
 from tornado.iostream import StreamClosedError
 
 from exo_jupyter.cluster.manager import Manager
+from exo_jupyter.protocol.api_key import PREFIX, read_key
+from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.messages.client import ModelRef
-from exo_jupyter.server.base import PATIENCE_SECONDS, Handler
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import PATIENCE_SECONDS, Handler, RouteError
 from exo_jupyter.server.v1 import openai_json
-from exo_jupyter.server.v1.key import KeyHolder, has_key
 from exo_jupyter.server.v1.output_queue import OutputQueue
 from exo_jupyter.server.v1.responses import Response
 
@@ -23,6 +25,30 @@ _MOST_OPEN = 256
 _NO_KEY = (
     "The API key is missing or wrong. `exo-jupyter key`, in a terminal of this Jupyter server, shows it."
 )
+
+
+class _KeyHolder(IdentityProvider):
+    """Stands in for the server's provider, for one request that has shown the key."""
+
+    def get_user(self, handler: web.RequestHandler) -> User:
+        return User("exo-api-key")
+
+    def is_token_authenticated(self, handler: web.RequestHandler) -> bool:
+        """No browser adds the key by itself, so like the token it needs no check of origin or XSRF."""
+        return True
+
+
+def _has_key(handler: JupyterHandler) -> bool:
+    """Whether the request shows the key. The file is read each time, so that a rotation holds at once."""
+    scheme, _, given = handler.request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() not in ("bearer", "token") or not (given := given.strip()).startswith(PREFIX):
+        return False
+    try:
+        key = read_key(handler.settings["exo_key_path"])
+    except ExoError as error:
+        handler.log.warning("%s", error)
+        return False
+    return key is not None and secrets.compare_digest(given.encode(errors="replace"), key.encode())
 
 
 class _Handler(Handler):
@@ -34,7 +60,7 @@ class _Handler(Handler):
 
         The server's own never learns of the key, so the key opens no other route, and sets no cookie.
         """
-        return KeyHolder() if has_key(self) else super().identity_provider
+        return _KeyHolder() if _has_key(self) else super().identity_provider
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]

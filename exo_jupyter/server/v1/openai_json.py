@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from exo_jupyter.protocol.llm.requests import CalledTool, Token
 from exo_jupyter.protocol.status import ModelInfo
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
 from exo_jupyter.server.v1.completion_request import (
     CompletionRequest,

@@ -10,7 +10,7 @@ from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Notice, Output
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.completion_request import CompletionRequest
 
 # In tokens, where each of top_logprobs counts as one. The ranks never wait for a client.

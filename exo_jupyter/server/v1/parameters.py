@@ -8,7 +8,7 @@ import msgspec
 
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 
 check = Checks(RequestError)
 

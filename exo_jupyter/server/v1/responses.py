@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
 import msgspec
 
-from exo_jupyter.server.http_error import RouteError
+from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1 import openai_json
 from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
 from exo_jupyter.server.v1.completion_request import CompletionRequest

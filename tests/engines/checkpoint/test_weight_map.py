@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import mlx.core as mx
 
+from exo_jupyter.cluster.weights.transfer_plan import needed_files
 from exo_jupyter.engines.base import Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.weight_files import layer_of
 from exo_jupyter.engines.mlx.engine import MlxEngine
 from exo_jupyter.engines.survey import survey
-from exo_jupyter.planning.shard_files import needed_files
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.model_spec import Survey
 from exo_jupyter.protocol.plans import PlannedRankInfo
