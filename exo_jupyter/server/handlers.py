@@ -7,17 +7,20 @@ import msgspec
 from jupyter_server.auth.decorator import authorized
 from tornado import web
 
+from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.config.model_cards import catalog_request
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import ExoError, LoadError
 from exo_jupyter.protocol.llm.kv_cache import ClearPrefixes, ListCaches
+from exo_jupyter.protocol.llm.requests import Output
 from exo_jupyter.protocol.messages.client import Load, MakePlan, ModelRef
 from exo_jupyter.server.base import Handler, RouteError
-from exo_jupyter.server.caches import ask_rank, summary
 from exo_jupyter.server.code import load_code
 from exo_jupyter.server.events import EventsHandler
+
+_RANK_SECONDS = 10
 
 
 class ModelsHandler(Handler):
@@ -74,15 +77,19 @@ class CachesHandler(Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        listed = await self.ask(lambda manager: ask_rank(manager.find(ModelRef(name)), ListCaches()))
-        self.reply(200, {"caches": summary(listed)})
+        listed = await self.ask(lambda manager: _ask_rank(manager.find(ModelRef(name)), ListCaches()))
+        caches = [  # without their tokens, which are someone's conversation
+            {"kind": each.kind, "tokens": len(each.tokens), "rank_bytes": each.rank_bytes}
+            for each in listed.caches
+        ]
+        self.reply(200, {"caches": caches})
 
 
 class PrefixesHandler(Handler):
     @web.authenticated
     @authorized(action="execute")
     async def delete(self, name: str) -> None:
-        await self.ask(lambda manager: ask_rank(manager.find(ModelRef(name)), ClearPrefixes()))
+        await self.ask(lambda manager: _ask_rank(manager.find(ModelRef(name)), ClearPrefixes()))
         self.set_status(204)
         self.finish()
 
@@ -120,6 +127,17 @@ class CatalogHandler(Handler):
         info = await self.ask(lambda manager: manager.catalog(request))
         cards = [fit.fields() for fit in info.cards]
         self.reply(200, {"cards": cards, "hosts": info.hosts, "problems": info.problems})
+
+
+async def _ask_rank(deployment: Deployment, work: ListCaches | ClearPrefixes) -> Output:
+    """Runs the work on rank 0, and gives its ending. It waits behind the current step, and for a restart."""
+    try:
+        async with asyncio.timeout(_RANK_SECONDS):
+            return (await deployment.ask(work))[-1]
+    except TimeoutError:
+        raise RouteError(503, f"The ranks did not answer within {_RANK_SECONDS} s. Try again.") from None
+    except ExoError as error:
+        raise RouteError(503, error) from None
 
 
 def _parse_load(body: bytearray) -> Load:

@@ -24,7 +24,7 @@ from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError,
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.llm.requests import Notice, Output, Work
+from exo_jupyter.protocol.llm.requests import Ending, Notice, Output, Work
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.status import ModelInfo, Status
 from exo_jupyter.protocol.timeouts import timeouts
@@ -114,6 +114,20 @@ class Deployment:
         if self.ending:
             raise self.ending.error()
         return partial(self._request_log.cancel, self._request_log.submit(work, deliver, hooks, user, ticket))
+
+    async def ask(self, work: Work) -> list[Output]:
+        """Run a request to its end, and return its outputs. Raises the error that it fails with."""
+        queue: asyncio.Queue[Output] = asyncio.Queue()
+        cancel = self.submit(work, queue.put_nowait)
+        try:
+            outputs = [await queue.get()]
+            while not isinstance(outputs[-1], Ending):
+                outputs.append(await queue.get())
+        finally:
+            cancel()
+        if isinstance(outputs[-1], Failure):
+            raise outputs[-1].error()
+        return outputs
 
     def revoke(self, ticket: str) -> bool:
         return self._request_log.revoke(ticket)

@@ -1,20 +1,18 @@
 """Runs the self-test's tokens through a loaded model, and says how far its numbers are from the reference."""
 
-import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.kv_cache import Decide, Extend
 from exo_jupyter.protocol.llm.requests import (
     Emitted,
-    Ending,
     Generate,
     Logits,
     Output,
@@ -22,14 +20,11 @@ from exo_jupyter.protocol.llm.requests import (
     Rows,
     Token,
     TokenIds,
-    Work,
 )
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 
 REFERENCE = Path(__file__).with_name("reference.npz")
 PROMPT_TOKENS = 48  # a GPU multiplies this many rows with other kernels than it does one
-
-Submit = Callable[[Work, Callable[[Output], None]], object]
 
 
 class Reference(NamedTuple):
@@ -44,24 +39,22 @@ class Reference(NamedTuple):
             return cls(tuple(stored["tokens"].tolist()), stored["logits"])
 
 
-async def compare(submit: Submit, reference: Reference) -> dict[str, float]:
+async def compare(model: Deployment, reference: Reference) -> dict[str, float]:
     """The largest error of a logit in each way of running the model. One that is no number is infinite."""
     tokens, logits = reference
     prompt = TokenIds(tokens[:PROMPT_TOKENS])
-    prefilled = _rows(await _ask(submit, Logits(prompt)))
+    prefilled = _rows(await model.ask(Logits(prompt)))
 
-    await _ask(submit, Prefill(1, prompt, reuse=False))
+    await model.ask(Prefill(1, prompt, reuse=False))
     decoded: list[Floats] = []
     for ticket, token in enumerate(tokens[PROMPT_TOKENS:]):
-        decoded += _rows(await _ask(submit, Extend(1, (token,), "last", ticket=ticket)))
-        await _ask(submit, Decide(1, ticket, keep=True))
+        decoded += _rows(await model.ask(Extend(1, (token,), "last", ticket=ticket)))
+        await model.ask(Decide(1, ticket, keep=True))
 
     async def generate(start: int) -> float:
         greedy, length = Sampling(seed=0, temperature=0), len(tokens) - start
         work = Generate(TokenIds(tokens[:start]), greedy, max_tokens=length, ignore_eos=True, reuse=False)
-        emitted = [
-            each.token for each in await _ask(submit, work) if isinstance(each, Emitted) and each.token
-        ]
+        emitted = [each.token for each in await model.ask(work) if isinstance(each, Emitted) and each.token]
         return reply_error(emitted, start, reference)
 
     return {
@@ -104,14 +97,3 @@ def _rows(outputs: Sequence[Output]) -> list[Floats]:
         index: row for part in parts for index, row in zip(part.indices, part.values.floats(), strict=True)
     }
     return [rows[index] for index in sorted(rows)]
-
-
-async def _ask(submit: Submit, work: Work) -> list[Output]:
-    queue: asyncio.Queue[Output] = asyncio.Queue()
-    submit(work, queue.put_nowait)
-    outputs: list[Output] = []
-    while not isinstance(output := await queue.get(), Ending):
-        outputs.append(output)
-    if isinstance(output, Failure):
-        raise output.error()
-    return outputs

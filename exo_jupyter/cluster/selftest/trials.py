@@ -130,7 +130,7 @@ class _TrialRunner:
         manager = Manager()
         try:
             await manager.load(Load(options, "never", dict(self.hub_settings)))
-            return await compare(manager.find(ModelRef(NAME)).submit, Reference.read())
+            return await compare(manager.find(ModelRef(NAME)), Reference.read())
         finally:
             await manager.close()
 
