@@ -13,7 +13,7 @@ import msgspec
 
 from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.replacement import fits_beside, preflight, require_consent
+from exo_jupyter.cluster.deployment.replacement import fits_beside, require_consent
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.monitor import HostMonitor
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
@@ -246,7 +246,7 @@ class Manager:
         await asyncio.gather(*map(self._replace, idle))
         for each in self._rivals(newcomer):
             if each.status != "ready" or not fits_beside(prepared.plan, each.tenants()):
-                await preflight(newcomer, prepared)
+                await newcomer.preparation.preflight(prepared)
                 require_consent(request, user, self._rivals(newcomer))
                 newcomer.progress.advance("room", Progress("stopping the running model's ranks"))
                 await each.suspend(newcomer)

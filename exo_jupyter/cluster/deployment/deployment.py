@@ -68,7 +68,7 @@ class Deployment:
         self.suspended_for: Deployment | None = None
         self._make_room = make_room
         self._take_over = take_over
-        self._preparation = Preparation(options, hub_settings, self.progress, tenants)
+        self.preparation = Preparation(options, hub_settings, self.progress, tenants)
         self._request_log = RequestLog()
         self._swap = CacheSwap()
         self._stopping = asyncio.Lock()  # one restart or suspension at a time
@@ -291,10 +291,10 @@ class Deployment:
         requests = self._request_log
         requests.pause()
         try:
-            prepared = self._planned = await self._preparation.plan_launch(pool, suspect)
+            prepared = self._planned = await self.preparation.plan_launch(pool, suspect)
             used = {rank.host for rank in prepared.plan.ranks}
             wiring = await pool.wire(used, self.options.interface)
-            folders = await self._preparation.supply(pool, prepared)
+            folders = await self.preparation.supply(pool, prepared)
             await pool.dismiss(keep=used - {LOCALHOST})
             await self._make_room(self, prepared)  # only now, so that a mistake costs no running model
             if exposure := prepared.info.transport.exposure:
@@ -328,8 +328,8 @@ class Deployment:
         assert self._prepared
         require_unaltered(self._prepared.manifest)
         async with AgentPool(self.hub_settings) as pool:
-            prepared = await self._preparation.plan_launch(pool)
-            await self._preparation.supply(pool, prepared)
+            prepared = await self.preparation.plan_launch(pool)
+            await self.preparation.supply(pool, prepared)
         if self._is_serving(job):  # else a loss has already brought new ranks
             await self._swap_out(prepared.plan.limits.context)
         if self._is_serving(job):

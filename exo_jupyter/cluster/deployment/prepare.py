@@ -30,7 +30,7 @@ from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, MeasureSpeed, Speed, Stock, TakeStock
-from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
+from exo_jupyter.protocol.messages.rank import Checked, Copied, Copying, Preflight, Progress
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.units import size
@@ -158,6 +158,19 @@ class Preparation:
                 self._progress.finish(label, f"{size(taken)}, verified")
         remember(prepared.manifest, self._options.revision)
         return folders
+
+    async def preflight(self, prepared: Prepared) -> None:
+        """Raises the LoadError that ranks would meet in the files, without taking memory for weights."""
+        request = Preflight(
+            folder=prepared.manifest.folder,
+            headers=prepared.manifest.headers,
+            description=prepared.facts.description,
+            vocab_size=prepared.facts.structure.vocab_size,
+            trust_remote_code=self._options.trust_remote_code,
+        )
+        on_progress = partial(self._progress.advance, "check")
+        await self._helper("exo_jupyter.rank.preflight", Checked, request, on_progress=on_progress)
+        self._progress.finish("check", "the weights are whole, and the tokenizer loads")
 
     async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:
         remote = [host.address for host in hosts if not is_local(host)]

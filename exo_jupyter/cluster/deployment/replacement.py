@@ -1,18 +1,13 @@
-"""Finds out what replacing a running model would destroy, and whether its successor could load."""
+"""Finds out what replacing a running model would destroy, and whether its successor fits beside it."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial
 
-from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.deployment import Deployment
-from exo_jupyter.cluster.deployment.prepare import Prepared
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.planning.planner import LoadPlan
 from exo_jupyter.protocol.errors import NameInUseError
 from exo_jupyter.protocol.messages.client import Load
-from exo_jupyter.protocol.messages.rank import Checked, Preflight
 from exo_jupyter.protocol.units import counted
 
 
@@ -43,27 +38,6 @@ def fits_beside(plan: LoadPlan, tenants: Iterable[Tenant]) -> bool:
     for tenant in tenants:
         room[tenant.host] -= max(tenant.reserved, tenant.held)
     return all(room[rank.host] >= 0 for rank in plan.ranks)
-
-
-async def preflight(newcomer: Deployment, prepared: Prepared) -> None:
-    """Raises the LoadError that its ranks would meet in its files, without taking memory for weights."""
-    manifest, facts = prepared.manifest, prepared.facts
-    request = Preflight(
-        folder=manifest.folder,
-        headers=manifest.headers,
-        description=facts.description,
-        vocab_size=facts.structure.vocab_size,
-        trust_remote_code=newcomer.options.trust_remote_code,
-    )
-    await helper_process.run_helper(
-        "exo_jupyter.rank.preflight",
-        Checked,
-        request,
-        environment={**os.environ, **newcomer.hub_settings},
-        log=newcomer.log,
-        on_progress=partial(newcomer.progress.advance, "check"),
-    )
-    newcomer.progress.finish("check", "the weights are whole, and the tokenizer loads")
 
 
 def _losses(deployment: Deployment, user: object) -> list[str]:
