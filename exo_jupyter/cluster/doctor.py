@@ -82,14 +82,9 @@ class _Doctor:
             self.usable.remove(check.subject)
 
     async def _examine(self, host: Host) -> None:
-        pool, address = self._pool, host.address
         try:
-            await pool.gather([host])
-            if address in pool.absent:
-                raise pool.absent[address]
-            await _check_host(
-                host, pool.members[address], pool.members[LOCALHOST].report, self._checks[address]
-            )
+            member, here = await self._pool.require(host), self._pool.members[LOCALHOST]
+            await _check_host(host, member, here.report, self._checks[host.address])
         except HostError as error:
             self._drop(_unusable(error))
 

@@ -55,9 +55,6 @@ async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
     on_progress(Progress("connecting as a load would"))
     pool = AgentPool({})
     try:
-        await pool.gather([host])
+        return (await pool.require(host)).report.python
     finally:
         await pool.close(patience=1)
-    if host.address in pool.absent:
-        raise pool.absent[host.address]
-    return pool.members[host.address].report.python

@@ -96,6 +96,13 @@ class AgentPool:
             elif error := _unfit(wanted[address], report, self.members[LOCALHOST].report):
                 self.exclude(address, error)
 
+    async def require(self, host: Host) -> PooledHost:
+        """Contact one host. Raises HostError if it cannot be used."""
+        await self.gather([host])
+        if host.address in self.absent:
+            raise self.absent[host.address]
+        return self.members[host.address]
+
     def exclude(self, address: str, error: HostError | RefusedError) -> None:
         if isinstance(error, RefusedError):
             error = HostError(address, error.reason.rstrip("."), "`%exo doctor` may say more.", "Python")

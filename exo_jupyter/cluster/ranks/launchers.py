@@ -100,9 +100,14 @@ class Launcher(ABC):
     async def _run_locally(self, process: ProcessTree, rank: int | None) -> Verdict:
         return exit_verdict(rank, await process.exits_within(None))
 
-    async def _run_remotely(self, request: RunJob) -> Verdict:
-        first = request.ranks[0]
-        link = self._pool.members[self._hosts[first]].link
+    async def _run_remotely(
+        self, host: str, ticket: bytes, daemon_arguments: tuple[str, ...] | None = None
+    ) -> Verdict:
+        ranks = self._ranks_on(host)
+        first, link = ranks[0], self._pool.members[host].link
+        request = RunJob(
+            ranks=ranks, ticket=ticket, threads=self._ranks[first].threads, daemon_arguments=daemon_arguments
+        )
         link.on_line = partial(self._log.add_tagged, rank=first)
         try:
             ended = await link.ask(request, Exited, None)
@@ -114,7 +119,7 @@ class Launcher(ABC):
             what = "was ended by its host, which had lost contact with this machine"
             return Verdict(first, what, "host lost")
         verdict = exit_verdict(ended.rank, ended.code)
-        if request.daemon_arguments is None:
+        if daemon_arguments is None:
             return verdict
         return Verdict(first, f"lost Open MPI's daemon, which {describe_exit(ended.code)}", verdict.kind)
 
@@ -127,16 +132,11 @@ class DirectLauncher(Launcher):
 
     def start(self, ticket: bytes) -> None:
         for host in dict.fromkeys(self._hosts):
-            ranks = self._ranks_on(host)
-            if host != LOCALHOST:
-                self._wait_for(
-                    self._run_remotely(
-                        RunJob(ranks=ranks, ticket=ticket, threads=self._ranks[ranks[0]].threads)
-                    )
-                )
-                continue
-            for rank in ranks:
-                self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
+            if host == LOCALHOST:
+                for rank in self._ranks_on(host):
+                    self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
+            else:
+                self._wait_for(self._run_remotely(host, ticket))
 
     async def postmortem(self, first_lost: int | None) -> Verdict:
         """Blame the first process to end, since the others outlive a rank. An agent reports only once."""
@@ -195,13 +195,7 @@ class MpiLauncher(Launcher):
     def _read(self, line: str, ticket: bytes) -> None:
         if request := daemon_request(line):
             first, arguments = request
-            run = RunJob(
-                ranks=self._ranks_on(self._hosts[first]),
-                ticket=ticket,
-                threads=self._ranks[first].threads,
-                daemon_arguments=arguments,
-            )
-            self._wait_for(self._run_remotely(run))
+            self._wait_for(self._run_remotely(self._hosts[first], ticket, arguments))
         else:
             self._log.add_tagged(with_host_names(line, self._hosts))
 
@@ -214,9 +208,8 @@ def make_launcher(
     log: ModelLog,
 ) -> Launcher:
     """The launcher that `transport` needs. A single rank has no peers, and so needs no mpirun."""
-    if transport.name == "encrypted" or len(ranks) == 1:
-        return DirectLauncher(ranks, transport, pool, wiring, log)
-    return MpiLauncher(ranks, transport, pool, wiring, log)
+    kind = DirectLauncher if transport.name == "encrypted" or len(ranks) == 1 else MpiLauncher
+    return kind(ranks, transport, pool, wiring, log)
 
 
 def exit_verdict(rank: int | None, code: int | None) -> Verdict:
