@@ -101,7 +101,7 @@ class Manager:
         fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
         return CatalogInfo(fits, (*reached, *absent), request.problems)
 
-    async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
+    async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> Described:
         """Stop a model and wait for its end. Cancelling a replacement brings back what made room for it."""
         found = self.find(target)
         if if_unshared and not found.ending and found.users - {user}:
@@ -111,7 +111,7 @@ class Manager:
         await asyncio.gather(
             *(self._remove(each, "was unloaded. Load it again to use it") for each in doomed)
         )
-        return found.info()
+        return Described(found.info())
 
     async def restart(self, target: ModelRef) -> ModelInfo:
         """Begin a restart, once it has been checked. A failed model is loaded again, as it was."""

@@ -48,7 +48,7 @@ class Session:
                 cancel()
 
     def _dispatch(self, call: client.ManagerCall) -> None:
-        manager = self._manager
+        manager, report = self._manager, partial(self._answer, call.id, last=False)
         match call.body:
             case client.Submit(target, work, hooks, ticket):
                 deployment = manager.find(target)
@@ -59,13 +59,13 @@ class Session:
                 if cancel := self._cancels.get(call.id):
                     cancel()
             case client.Load() as load:
-                self._spawn(call.id, self._load(call.id, load))
+                self._spawn(call.id, manager.load(load, self, lambda info: report(client.Described(info))))
             case client.MakePlan() as request:
                 self._spawn(call.id, manager.plan(request))
             case client.FitCards() as cards:
                 self._spawn(call.id, manager.catalog(cards))
-            case client.Unload() as unload:
-                self._spawn(call.id, self._unload(unload))
+            case client.Unload(target=target, if_unshared=if_unshared):
+                self._spawn(call.id, manager.unload(target, self, if_unshared=if_unshared))
             case client.Describe(target):
                 self._answer(call.id, client.Described(manager.find(target).info()))
             case client.ListModels():
@@ -73,17 +73,7 @@ class Session:
             case client.ReadLogs(target):
                 self._answer(call.id, client.Logs(tuple(manager.logs(target))))
             case question:
-                self._spawn(call.id, answer(question, partial(self._answer, call.id, last=False)))
-
-    async def _load(self, call: int, load: client.Load) -> client.Described:
-        return await self._manager.load(
-            load, self, lambda info: self._answer(call, client.Described(info), last=False)
-        )
-
-    async def _unload(self, unload: client.Unload) -> client.Described:
-        return client.Described(
-            await self._manager.unload(unload.target, self, if_unshared=unload.if_unshared)
-        )
+                self._spawn(call.id, answer(question, report))
 
     def _spawn(self, call: int, coroutine: Coroutine[Any, Any, client.Response]) -> None:
         def conclude(task: asyncio.Task[client.Response]) -> None:

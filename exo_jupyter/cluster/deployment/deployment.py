@@ -230,7 +230,7 @@ class Deployment:
             running=self._request_log.running(),
             tokens_per_second=self._request_log.throughput.rate(),
             generated_tokens=self._request_log.throughput.total,
-            held_caches=self._request_log.held_caches,
+            held_caches=len(self._request_log.cache_log),
         )
 
     async def _live(self) -> None:

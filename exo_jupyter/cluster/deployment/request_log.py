@@ -142,10 +142,6 @@ class RequestLog:
     def __len__(self) -> int:
         return len(self._entries)
 
-    @property
-    def held_caches(self) -> int:
-        return len(self.cache_log)
-
     def running(self) -> tuple[RequestInfo, ...]:
         """The oldest requests, less the housekeeping."""
         entries = (
@@ -164,11 +160,7 @@ class RequestLog:
             self.resume()
 
     def pause(self) -> None:
-        """Holds new requests back.
-
-        What the ranks have goes on, and so does what that waits for. All other requests wait here, also when
-        new ranks are attached.
-        """
+        """Holds new requests back, also from new ranks. What the ranks have goes on, with what it awaits."""
         self.paused = True
 
     def resume(self, present: Collection[int] = ()) -> None:
@@ -190,9 +182,7 @@ class RequestLog:
     async def ask(self, work: Work) -> list[Output]:
         """Runs a request of the Manager's own, which passes a pause and is never replayed.
 
-        Its ending comes last.
-
-        Raises RankError if there are no ranks, or if they go meanwhile.
+        Its ending comes last. Raises RankError if there are no ranks, or if they go meanwhile.
         """
         if not self._send:
             raise RankError(str(self._loss))
@@ -218,10 +208,7 @@ class RequestLog:
         return self.cache_log.longest() > context or any(entry.outgrows(context) for entry in requests)
 
     def detach(self, loss: RankError | None) -> None:
-        """Lets go of ranks that are lost, or are being stopped.
-
-        Whatever still arrives from them is dropped.
-        """
+        """Lets go of ranks that are lost or being stopped. Whatever still arrives from them is dropped."""
         self._send, self._loss = None, loss or self._loss
         while self._own:
             self._own.popitem()[1].put_nowait(Finished("cancelled"))

@@ -77,7 +77,6 @@ class HostMonitor:
         return HostInfo(
             host=host.address,
             health="up",
-            problem="",
             platform=found.platform,
             cores=found.cores,
             gpu=found.gpu,

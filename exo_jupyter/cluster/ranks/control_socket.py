@@ -39,10 +39,8 @@ class ControlSocket:
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.bind(address)
-        bound, (public_key, secret_key) = (
-            self._socket.getsockopt_string(zmq.LAST_ENDPOINT),
-            zmq.curve_keypair(),
-        )
+        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        public_key, secret_key = zmq.curve_keypair()
         self.ticket = Ticket(
             address=bound, manager_key=manager_key, public_key=public_key, secret_key=secret_key
         )

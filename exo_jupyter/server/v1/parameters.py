@@ -48,8 +48,11 @@ def read_parameters(body: bytearray, honoured: Collection[str]) -> dict[str, Any
     for name, value in given.items():
         if name in _LACKING and value not in _LACKING[name][0]:
             raise unsupported(name, f"{name}={reprlib.repr(value)} is not supported. {_LACKING[name][1]}")
-        if name not in honoured and name not in _LACKING and name not in _HARMLESS:
-            _refuse_unknown(name, honoured)
+        if name not in _LACKING and name not in _HARMLESS:
+            try:
+                check.known_options([name], honoured)
+            except RequestError as error:
+                raise RouteError(400, error, name[:100], "unknown_parameter") from None
     return {name: given[name] for name in honoured if name in given}
 
 
@@ -61,10 +64,3 @@ def required(given: Mapping[str, Any], name: str) -> Any:
 
 def unsupported(name: str, message: str) -> RouteError:
     return RouteError(400, message, name, "unsupported_value")
-
-
-def _refuse_unknown(name: str, known: Collection[str]) -> None:
-    try:
-        check.known_options([name], known)
-    except RequestError as error:
-        raise RouteError(400, error, name[:100], "unknown_parameter") from None
