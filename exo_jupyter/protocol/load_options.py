@@ -5,11 +5,11 @@ from typing import Literal
 
 from exo_jupyter.protocol.cards import ModelCard
 from exo_jupyter.protocol.hosts import Host, Hosts, SlurmAllocation
-from exo_jupyter.protocol.model_spec import Dtype, Strategy
+from exo_jupyter.protocol.model_spec import Dtype, EngineName, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 from exo_jupyter.protocol.wire import Record
 
-EngineChoice = Literal["auto", "mlx", "cpu"]
+EngineChoice = Literal["auto", EngineName]
 
 BITS = (4, 8)
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.protocol.atomic_write import write_whole
+from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 
 KV_HEADS = 4  # and so the most ranks of a tensor split
 _HEADS, _HEAD_DIM = 8, 64  # narrower heads would miss a GPU's fused attention
@@ -89,16 +90,14 @@ def _tokenizer() -> dict[str, Any]:
 
 
 def _safetensors() -> bytes:
-    header, data = {}, bytearray()
+    entries, data = {}, bytearray()
     for name, array in _tensors():
         packed = array.dtype == np.uint32
         stored = array.astype("<u4") if packed else (array.astype("<f4").view("<u4") >> 16).astype("<u2")
-        span = [len(data), len(data) + stored.nbytes]
-        header[name] = {"dtype": "U32" if packed else "BF16", "shape": array.shape, "data_offsets": span}
+        span = len(data), len(data) + stored.nbytes
+        entries[name] = TensorEntry("U32" if packed else "BF16", array.shape, span)
         data += stored.tobytes()
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text + data
+    return encode_header(entries) + data
 
 
 def _tensors() -> Iterator[_Named]:
