@@ -168,8 +168,9 @@ class TensorCosts(Costs):
 
 
 def _tensor_split(facts: ModelFacts, slots: Sequence[RankSlot]) -> TensorSplit:
-    split = facts.engines[slots[0].engine].division  # all slots have the same engine
-    assert split
+    engine = slots[0].engine  # all slots have the same
+    if not (split := facts.engines[engine].division):
+        raise LoadError(f"The {engine} engine has no tensor parallelism. Use strategy='pipeline'.")
     return split
 
 
