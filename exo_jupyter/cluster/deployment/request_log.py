@@ -33,7 +33,7 @@ from exo_jupyter.protocol.llm.requests import (
     Prefilled,
     Work,
 )
-from exo_jupyter.protocol.messages.rank import Cancel, Order, Produced, Start
+from exo_jupyter.protocol.messages.rank import Cancel, ManagerCommand, Produced, Start
 from exo_jupyter.protocol.status import RequestInfo, new_ticket
 
 MAX_REQUESTS = 10_000
@@ -131,7 +131,7 @@ class RequestLog:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self.cache_log = CacheLog()
-        self._send: Callable[[Order], None] | None = None
+        self._send: Callable[[ManagerCommand], None] | None = None
         self.paused = False
         self._adopted = False  # whether the present ranks have been told of the held caches
         self._own: dict[int, asyncio.Queue[Output]] = {}  # the outputs of the requests of `ask`
@@ -151,7 +151,7 @@ class RequestLog:
         )
         return tuple(entry.info() for entry in itertools.islice(entries, _MOST_LISTED))
 
-    def attach(self, send: Callable[[Order], None], context: int) -> None:
+    def attach(self, send: Callable[[ManagerCommand], None], context: int) -> None:
         self._send, self._context, self._adopted = send, context, False
         self.fail(
             self._outgrown(), [request for request, entry in self._entries.items() if entry.outgrows(context)]

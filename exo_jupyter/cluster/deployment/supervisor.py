@@ -140,7 +140,7 @@ class Job:
         usual = statistics.median(value for rank, value in seconds.items() if rank != slowest)
         return slowest if seconds[slowest] > max(1.5 * usual, usual + 1) else None
 
-    def _send(self, command: messages.Order) -> None:
+    def _send(self, command: messages.ManagerCommand) -> None:
         self._socket.send(0, command)
 
     async def _warm_up(self) -> None:

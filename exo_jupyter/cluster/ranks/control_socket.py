@@ -8,7 +8,7 @@ import zmq
 import zmq.utils.z85
 from zmq.utils.monitor import parse_monitor_message
 
-from exo_jupyter.protocol.messages.rank import Hello, Order, Report, Ticket
+from exo_jupyter.protocol.messages.rank import Hello, ManagerCommand, Report, Ticket
 from exo_jupyter.protocol.wire import encode
 
 _MOST_AT_ONCE = 200  # messages, before other work on the event loop gets its turn
@@ -50,7 +50,7 @@ class ControlSocket:
             self._loop.add_reader(socket.fileno(), self._drain)
         self._loop.call_soon(self._drain)
 
-    def send(self, rank: int, command: Order) -> None:
+    def send(self, rank: int, command: ManagerCommand) -> None:
         self._socket.send_multipart([self._routes[rank], encode(command)])
         self._loop.call_soon(self._drain)  # sending can swallow the signal that something has arrived
 

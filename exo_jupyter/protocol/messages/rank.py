@@ -99,7 +99,7 @@ class Shutdown(Message, frozen=True):
     pass
 
 
-Order = Assign | Serve | Adopt | Start | Cancel | Hooks | Rebudget | Shutdown
+ManagerCommand = Assign | Serve | Adopt | Start | Cancel | Hooks | Rebudget | Shutdown
 
 
 class Hello(Message, frozen=True):

@@ -8,7 +8,7 @@ from exo_jupyter.protocol.llm.requests import Finished, Output
 from exo_jupyter.protocol.messages.rank import (
     Adopt,
     Cancel,
-    Order,
+    ManagerCommand,
     OutputBatch,
     Produced,
     Rebudget,
@@ -60,7 +60,7 @@ class EventLoop:
             self._coroutines.run()
         self._executor.issue(Exit())
 
-    def _work_until_order(self) -> Order:
+    def _work_until_order(self) -> ManagerCommand:
         active = time.perf_counter()
         while (order := self._link.poll()) is None:
             if result := self._executor.poll():

@@ -12,7 +12,7 @@ from exo_jupyter.protocol.messages.rank import (
     Heartbeat,
     Hello,
     Hooks,
-    Order,
+    ManagerCommand,
     OutputBatch,
     Progress,
     Report,
@@ -36,18 +36,18 @@ class ManagerLink:
         self._context = zmq.Context()
         self._socket = self._open(self._context)
         self._socket.connect(ticket.address)
-        self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-        self._deferred: deque[Order] = deque()
+        self._decoder: msgspec.msgpack.Decoder[ManagerCommand] = msgspec.msgpack.Decoder(ManagerCommand)
+        self._deferred: deque[ManagerCommand] = deque()
 
     def send(
         self, body: Heartbeat | Hello | Progress | ShardReady | WantHooks | OutputBatch | Failure
     ) -> None:
         self._socket.send(encode(Report(self._rank, body)))
 
-    def receive(self) -> Order:
+    def receive(self) -> ManagerCommand:
         return self._deferred.popleft() if self._deferred else self._decoder.decode(self._socket.recv())
 
-    def poll(self) -> Order | None:
+    def poll(self) -> ManagerCommand | None:
         return self.receive() if self._deferred or int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN else None
 
     def fetch_hooks(self, request: int) -> tuple[HookCode, ...]:
