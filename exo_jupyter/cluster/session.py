@@ -3,18 +3,28 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from exo_jupyter.cluster.host_handlers import answer
+from exo_jupyter.cluster import helper_process
+from exo_jupyter.cluster.doctor import diagnose
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.hosts.discovery import discover
+from exo_jupyter.cluster.hosts.errors import update_advice
+from exo_jupyter.cluster.hosts.provision import ProvisionRequest
+from exo_jupyter.cluster.hosts.saved_hosts import add_saved, read_saved, remove_saved, resolve
 from exo_jupyter.cluster.manager import Manager
+from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.protocol.build import build
-from exo_jupyter.protocol.errors import ExoError, Failure
+from exo_jupyter.protocol.errors import ExoError, Failure, LoadError
+from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.llm.requests import Ending, Output
 from exo_jupyter.protocol.messages import client
+from exo_jupyter.protocol.messages.rank import Copied, Progress
 from exo_jupyter.protocol.wire import frame, receive_frame
 
 _logger = logging.getLogger(__name__)
@@ -73,7 +83,7 @@ class Session:
             case client.ReadLogs(target):
                 self._answer(call.id, client.Logs(tuple(manager.logs(target))))
             case question:
-                self._spawn(call.id, answer(question, report))
+                self._spawn(call.id, _about_hosts(question, report))
 
     def _spawn(self, call: int, coroutine: Coroutine[Any, Any, client.Response]) -> None:
         def conclude(task: asyncio.Task[client.Response]) -> None:
@@ -107,3 +117,44 @@ def _failure(error: BaseException) -> Failure:
         return Failure.of(error)
     _logger.error("The Manager failed to serve a call", exc_info=error)
     return Failure("other", f"The Manager met an internal error: {type(error).__name__}: {error}")
+
+
+async def _about_hosts(
+    question: client.HostQuestion, on_progress: Callable[[Progress], None]
+) -> client.HostResponse:
+    # The saved list is used from a thread: another process may hold its lock, and a home may be on NFS.
+    match question:
+        case client.ListHosts():
+            return client.SavedHosts(tuple(await asyncio.to_thread(read_saved)))
+        case client.AddHost(host):
+            return client.SavedHosts(tuple(await asyncio.to_thread(add_saved, host)))
+        case client.RemoveHost(address):
+            return client.SavedHosts(tuple(await asyncio.to_thread(remove_saved, address)))
+        case client.Discover():
+            return client.Discovered(tuple(await discover()))
+        case client.Diagnose(hosts):
+            return await diagnose(await asyncio.to_thread(resolve, hosts), question, on_progress)
+        case client.SetUp(host):
+            return client.Installed(await _set_up(host, on_progress))
+
+
+async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
+    if is_local(given):
+        raise LoadError("localhost uses Jupyter's own Python, and needs no setup. Name another machine.")
+    if given.slurm_job:
+        raise LoadError(f"Setup does not work through Slurm. {update_advice(given)}")
+    host, as_saved = await asyncio.to_thread(resolve, [given, Host(given.address)])
+    request = ProvisionRequest(
+        host, build(), tuple({each.python for each in (host, as_saved) if each.python})
+    )
+    on_progress(Progress(f"contacting {host.address}"))
+    module = "exo_jupyter.cluster.hosts.provision"
+    await helper_process.run_helper(
+        module, Copied, request, environment=os.environ, log=ModelLog(), on_progress=on_progress
+    )
+    on_progress(Progress("connecting as a load would"))
+    pool = AgentPool({})
+    try:
+        return (await pool.require(host)).report.python
+    finally:
+        await pool.close(patience=1)

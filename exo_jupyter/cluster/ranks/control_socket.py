@@ -18,10 +18,7 @@ class ControlSocket:
     """Carries commands to the ranks and their reports back, encrypted with this job's own keys."""
 
     def __init__(
-        self,
-        address: str,
-        on_report: Callable[[Report], None],
-        on_disconnect: Callable[[int], None],
+        self, address: str, on_report: Callable[[Report], None], on_disconnect: Callable[[int], None]
     ) -> None:
         self._on_report = on_report
         self._on_disconnect = on_disconnect

@@ -227,11 +227,12 @@ def mpirun_command(
     transport: TransportName,
 ) -> list[str]:
     """The command that starts every rank. `hosts` has an entry for each."""
+    btl = "self,sm,tcp" if len(set(hosts)) > 1 else "self,sm"  # without tcp, ranks open no port
     command = [
         os.environ.get(MPIRUN_VARIABLE) or mpi_program("mpirun"),
         *("--output", "tag", "--map-by", ":OVERSUBSCRIBE"),
         *("--bind-to", "none"),  # by default a rank is pinned to one core
-        *(_ucx_options() if transport == "ucx" else _own_layer_options(hosts)),
+        *(_ucx_options() if transport == "ucx" else ["--mca", "pml", "ob1", "--mca", "btl", btl]),
     ]
     if wiring:
         (scratch / "stub").write_text(_STUB)
@@ -252,11 +253,6 @@ def mpirun_command(
         rank = python_module("exo_jupyter.rank", python=pythons[host])
         parts += [":", "--host", f"{node}:{count}", "-n", str(count), "--wdir", "/", *rank]
     return command + parts[1:]
-
-
-def _own_layer_options(hosts: Sequence[str]) -> list[str]:
-    # Without tcp, ranks open no port.
-    return ["--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp" if len(set(hosts)) > 1 else "self,sm"]
 
 
 def _ucx_options() -> list[str]:

@@ -185,7 +185,4 @@ class _Transfer:
 
 if __name__ == "__main__":
     # Not asyncio.run, which on an error would wait for a thread that is blocked on the Hub.
-    serve(
-        lambda plan: asyncio.new_event_loop().run_until_complete(_Transfer(plan).run()),
-        TransferPlan,
-    )
+    serve(lambda plan: asyncio.new_event_loop().run_until_complete(_Transfer(plan).run()), TransferPlan)
