@@ -153,7 +153,11 @@ class DirectLauncher(Launcher):
 
 
 class MpiLauncher(Launcher):
-    """Starts the ranks through mpirun here. On each other host, the agent starts Open MPI's daemon."""
+    """Starts the ranks through mpirun here. On each other host, the agent starts Open MPI's daemon.
+
+    mpirun never runs ssh itself, but a stub that prints the arguments meant for each daemon. So every host
+    has its own Python path, user and ssh settings, and mpirun never sees a name that a user typed.
+    """
 
     name = "mpirun"
 

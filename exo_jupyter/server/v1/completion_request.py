@@ -77,6 +77,7 @@ def read_completion_request(body: bytearray) -> CompletionRequest:
 
 @contextlib.contextmanager
 def _refusing(given: Given) -> Iterator[None]:
+    """Answers a RequestError with 400. A check's message begins with the parameter that it is about."""
     try:
         yield
     except RequestError as error:
