@@ -24,7 +24,8 @@ from exo_jupyter.protocol.errors import ExoError, Failure, LoadError
 from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.llm.requests import Ending, Output
 from exo_jupyter.protocol.messages import client
-from exo_jupyter.protocol.messages.rank import Copied, Progress
+from exo_jupyter.protocol.messages.agent import Done
+from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.wire import frame, receive_frame
 
 _logger = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
     on_progress(Progress(f"contacting {host.address}"))
     module = "exo_jupyter.cluster.hosts.provision"
     await helper_process.run_helper(
-        module, Copied, request, environment=os.environ, log=ModelLog(), on_progress=on_progress
+        module, Done, request, environment=os.environ, log=ModelLog(), on_progress=on_progress
     )
     on_progress(Progress("connecting as a load would"))
     pool = AgentPool({})

@@ -6,12 +6,13 @@ It runs before a running model is stopped for a successor that does not fit besi
 from pathlib import Path
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.helper import serve, tell
-from exo_jupyter.protocol.messages.rank import Checked, Preflight, Progress
+from exo_jupyter.protocol.messages.rank import Preflight, Progress
 from exo_jupyter.rank.worker import load_vocabulary
 
 
-def check(request: Preflight) -> Checked:
+def check(request: Preflight) -> Done:
     tell(Progress("reading the weights' headers and the tokenizer"))
     headers = Path(request.headers) if request.headers else None
     checkpoint = Checkpoint(Path(request.folder), headers, description=request.description)
@@ -21,7 +22,7 @@ def check(request: Preflight) -> Checked:
         if file in checkpoint.damaged and (file.exists() or not headers):
             checkpoint.require(name)
     load_vocabulary(checkpoint, request.vocab_size, request.trust_remote_code)
-    return Checked()
+    return Done()
 
 
 if __name__ == "__main__":

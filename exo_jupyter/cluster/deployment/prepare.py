@@ -29,8 +29,8 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.load_options import LoadOptions
-from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, MeasureSpeed, Speed, Stock, TakeStock
-from exo_jupyter.protocol.messages.rank import Checked, Copied, Copying, Preflight, Progress
+from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, Done, MeasureSpeed, Speed, Stock, TakeStock
+from exo_jupyter.protocol.messages.rank import Copying, Preflight, Progress
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.units import size
@@ -152,7 +152,7 @@ class Preparation:
             request = TransferPlan(
                 prepared.manifest, tuple(pool.members[host].link.host for host in involved), tuple(due)
             )
-            await self._helper("exo_jupyter.cluster.weights.transfer", Copied, request, on_progress=report)
+            await self._helper("exo_jupyter.cluster.weights.transfer", Done, request, on_progress=report)
             for host, label in labels.items():
                 taken = sum(each.file.size for each in due if host in each.receivers)
                 self._progress.finish(label, f"{size(taken)}, verified")
@@ -169,7 +169,7 @@ class Preparation:
             trust_remote_code=self._options.trust_remote_code,
         )
         on_progress = partial(self._progress.advance, "check")
-        await self._helper("exo_jupyter.rank.preflight", Checked, request, on_progress=on_progress)
+        await self._helper("exo_jupyter.rank.preflight", Done, request, on_progress=on_progress)
         self._progress.finish("check", "the weights are whole, and the tokenizer loads")
 
     async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:

@@ -24,8 +24,9 @@ from exo_jupyter.cluster.hosts.ssh import PRIVATE_ENVIRONMENT, explain, ssh_comm
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.helper import serve, tell
-from exo_jupyter.protocol.messages.rank import Copied, Progress
+from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.wire import Record
 
 _BLOCK_BYTES = 2**20
@@ -207,7 +208,7 @@ def _explain_failure(kind: str, said: str, *, why_pip: str) -> tuple[str, str]:
     return f"the new installation does not run ({last})", "Try another Python with python= (--python)."
 
 
-def _set_up(request: ProvisionRequest) -> Copied:
+def _set_up(request: ProvisionRequest) -> Done:
     if request.build != build():
         raise LoadError("exo-jupyter has changed on this machine since it started. Restart Jupyter first.")
     telling = threading.Lock()
@@ -222,7 +223,7 @@ def _set_up(request: ProvisionRequest) -> Copied:
         )
     except OSError as error:
         raise LoadError(f"Setup cannot use {error.filename} on this machine ({error.strerror}).") from None
-    return Copied()
+    return Done()
 
 
 if __name__ == "__main__":

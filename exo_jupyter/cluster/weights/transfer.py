@@ -21,7 +21,7 @@ from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.messages import agent
 from exo_jupyter.protocol.messages.helper import serve, tell
-from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
+from exo_jupyter.protocol.messages.rank import Copying, Progress
 
 _BLOCK = 2**21
 _BLOCK_SECONDS = 120
@@ -42,14 +42,14 @@ class _Transfer:
         for transfer in plan.transfers:
             self._totals.update(dict.fromkeys(transfer.receivers, transfer.file.size))
 
-    async def run(self) -> Copied:
+    async def run(self) -> agent.Done:
         try:
             await all_of(self._open(link) for link in self._links.values())
             for transfer in self._transfers:
                 await self._deliver(transfer)
         finally:
             await asyncio.gather(*(link.close() for link in self._links.values()))
-        return Copied()
+        return agent.Done()
 
     async def _open(self, link: AgentLink) -> None:
         await link.open()

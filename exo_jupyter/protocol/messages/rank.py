@@ -6,6 +6,7 @@ from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import History
 from exo_jupyter.protocol.llm.requests import Output, Work
+from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.model_spec import (
     CacheBudget,
     Dtype,
@@ -163,12 +164,8 @@ class Copying(Message, frozen=True):
     progress: Progress
 
 
-class Copied(Message, frozen=True):
-    pass
-
-
 class Preflight(Record, frozen=True, kw_only=True):
-    """Asks a helper to check a model's files. Answered by Checked."""
+    """Asks a helper to check a model's files. Answered by Done."""
 
     folder: str
     headers: str | None
@@ -177,8 +174,4 @@ class Preflight(Record, frozen=True, kw_only=True):
     trust_remote_code: bool
 
 
-class Checked(Message, frozen=True):
-    pass
-
-
-HelperReport = Progress | Copying | Manifest | ModelFacts | Copied | Checked | Failure
+HelperReport = Progress | Copying | Manifest | ModelFacts | Done | Failure
