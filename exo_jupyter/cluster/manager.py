@@ -11,20 +11,21 @@ from functools import partial
 
 import msgspec
 
-from exo_jupyter.cluster.catalog import fit_cards
 from exo_jupyter.cluster.deployment.deployment import Deployment
-from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.progress import LoadProgress
-from exo_jupyter.cluster.deployment.replacement import fits_beside, preflight, require_consent
+from exo_jupyter.cluster.deployment.replacement import fits_beside, require_consent
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.monitor import HostMonitor
-from exo_jupyter.planning.memory_sharing import Tenant, spare_shares
+from exo_jupyter.cluster.hosts.saved_hosts import resolve
+from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
+from exo_jupyter.config.load_options import default_name
+from exo_jupyter.planning.estimates import estimate
+from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.protocol.cards import CatalogInfo
 from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError
 from exo_jupyter.protocol.messages.client import Described, FitCards, Load, MakePlan, ModelRef
 from exo_jupyter.protocol.messages.rank import Progress
-from exo_jupyter.protocol.plans import PlanInfo
+from exo_jupyter.protocol.plans import PlanInfo, PlannedHostInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, Snapshot
 
 _REMEMBERED = 32  # ended models, for their logs and for telling old handles what became of them
@@ -75,10 +76,32 @@ class Manager:
             return prepared.info
 
     async def catalog(self, request: FitCards) -> CatalogInfo:
-        async with self._catalogs:
-            return await fit_cards(request, self._tenants)
+        """Which of the cards' models fit the hosts as they are now."""
+        async with self._catalogs, AgentPool({}) as pool:
+            hosts = await asyncio.to_thread(resolve, request.hosts)
+            await pool.gather(hosts)
+        reports = {host: pool.members[host.address].report for host in hosts if host.address in pool.members}
+        present = self._tenants()
 
-    async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> ModelInfo:
+        def usable(model: str) -> dict[str, int]:
+            return {
+                host.address: usable_memory(host, report.free_memory, present, model, report.wired_limit)
+                for host, report in reports.items()
+            }
+
+        cards = sorted(request.cards, key=lambda card: (card.bytes or 0, card.name))
+        free = usable("")
+        reached = [
+            PlannedHostInfo(host=h.address, total_memory=each.total_memory, usable_memory=free[h.address])
+            for h, each in reports.items()
+        ]
+        absent = [
+            PlannedHostInfo(host=host, left_out=f"{e.problem}. {e.fix}") for host, e in pool.absent.items()
+        ]
+        fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
+        return CatalogInfo(fits, (*reached, *absent), request.problems)
+
+    async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> Described:
         """Stop a model and wait for its end. Cancelling a replacement brings back what made room for it."""
         found = self.find(target)
         if if_unshared and not found.ending and found.users - {user}:
@@ -88,7 +111,7 @@ class Manager:
         await asyncio.gather(
             *(self._remove(each, "was unloaded. Load it again to use it") for each in doomed)
         )
-        return found.info()
+        return Described(found.info())
 
     async def restart(self, target: ModelRef) -> ModelInfo:
         """Begin a restart, once it has been checked. A failed model is loaded again, as it was."""
@@ -223,7 +246,7 @@ class Manager:
         await asyncio.gather(*map(self._replace, idle))
         for each in self._rivals(newcomer):
             if each.status != "ready" or not fits_beside(prepared.plan, each.tenants()):
-                await preflight(newcomer, prepared)
+                await newcomer.preparation.preflight(prepared)
                 require_consent(request, user, self._rivals(newcomer))
                 newcomer.progress.advance("room", Progress("stopping the running model's ranks"))
                 await each.suspend(newcomer)

@@ -12,7 +12,7 @@ from exo_jupyter.protocol.llm.requests import Finished, Output
 from exo_jupyter.protocol.messages.rank import (
     Adopt,
     Cancel,
-    Order,
+    ManagerCommand,
     OutputBatch,
     Produced,
     Rebudget,
@@ -57,7 +57,7 @@ class EventLoop:
             self._run_ready()
         self.executor.issue(Exit())
 
-    def _work_until_order(self) -> Order:
+    def _work_until_order(self) -> ManagerCommand:
         active = time.perf_counter()
         while (order := self.link.poll()) is None:
             if result := self.executor.poll():

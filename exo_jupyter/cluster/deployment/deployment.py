@@ -12,20 +12,19 @@ from typing import Any
 import msgspec
 
 from exo_jupyter.cluster.deployment.cache_swap import CacheSwap
-from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.deployment.restarts import Restarts
+from exo_jupyter.cluster.deployment.supervisor import Job, Loss
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
-from exo_jupyter.cluster.ranks.supervisor import Job, Loss
+from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, require_unaltered
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.llm.requests import Notice, Output, Work
+from exo_jupyter.protocol.llm.requests import Ending, Notice, Output, Work
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.status import ModelInfo, Status
 from exo_jupyter.protocol.timeouts import timeouts
@@ -69,7 +68,7 @@ class Deployment:
         self.suspended_for: Deployment | None = None
         self._make_room = make_room
         self._take_over = take_over
-        self._preparation = Preparation(options, hub_settings, self.progress, tenants)
+        self.preparation = Preparation(options, hub_settings, self.progress, tenants)
         self._request_log = RequestLog()
         self._swap = CacheSwap()
         self._stopping = asyncio.Lock()  # one restart or suspension at a time
@@ -115,6 +114,20 @@ class Deployment:
         if self.ending:
             raise self.ending.error()
         return partial(self._request_log.cancel, self._request_log.submit(work, deliver, hooks, user, ticket))
+
+    async def ask(self, work: Work) -> list[Output]:
+        """Run a request to its end, and return its outputs. Raises the error that it fails with."""
+        queue: asyncio.Queue[Output] = asyncio.Queue()
+        cancel = self.submit(work, queue.put_nowait)
+        try:
+            outputs = [await queue.get()]
+            while not isinstance(outputs[-1], Ending):
+                outputs.append(await queue.get())
+        finally:
+            cancel()
+        if isinstance(outputs[-1], Failure):
+            raise outputs[-1].error()
+        return outputs
 
     def revoke(self, ticket: str) -> bool:
         return self._request_log.revoke(ticket)
@@ -217,7 +230,7 @@ class Deployment:
             running=self._request_log.running(),
             tokens_per_second=self._request_log.throughput.rate(),
             generated_tokens=self._request_log.throughput.total,
-            held_caches=self._request_log.held_caches,
+            held_caches=len(self._request_log.cache_log),
         )
 
     async def _live(self) -> None:
@@ -278,10 +291,10 @@ class Deployment:
         requests = self._request_log
         requests.pause()
         try:
-            prepared = self._planned = await self._preparation.plan_launch(pool, suspect)
+            prepared = self._planned = await self.preparation.plan_launch(pool, suspect)
             used = {rank.host for rank in prepared.plan.ranks}
             wiring = await pool.wire(used, self.options.interface)
-            folders = await self._preparation.supply(pool, prepared)
+            folders = await self.preparation.supply(pool, prepared)
             await pool.dismiss(keep=used - {LOCALHOST})
             await self._make_room(self, prepared)  # only now, so that a mistake costs no running model
             if exposure := prepared.info.transport.exposure:
@@ -315,8 +328,8 @@ class Deployment:
         assert self._prepared
         require_unaltered(self._prepared.manifest)
         async with AgentPool(self.hub_settings) as pool:
-            prepared = await self._preparation.plan_launch(pool)
-            await self._preparation.supply(pool, prepared)
+            prepared = await self.preparation.plan_launch(pool)
+            await self.preparation.supply(pool, prepared)
         if self._is_serving(job):  # else a loss has already brought new ranks
             await self._swap_out(prepared.plan.limits.context)
         if self._is_serving(job):

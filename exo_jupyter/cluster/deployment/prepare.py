@@ -10,28 +10,27 @@ from functools import partial
 import msgspec
 
 from exo_jupyter.cluster import helper_process
-from exo_jupyter.cluster.deployment.progress import LoadProgress
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
+from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.header_cache import remember
 from exo_jupyter.cluster.weights.local_folder import folder_manifest
-from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, plan_transfers
+from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, needed_files, plan_transfers
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
-from exo_jupyter.planning.shard_files import needed_files
 from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.planning.summary import summarise
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.load_options import LoadOptions
-from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, MeasureSpeed, Speed, Stock, TakeStock
-from exo_jupyter.protocol.messages.rank import Copied, Copying, Progress
+from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, Done, MeasureSpeed, Speed, Stock, TakeStock
+from exo_jupyter.protocol.messages.rank import Copying, Preflight, Progress
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.units import size
@@ -153,12 +152,25 @@ class Preparation:
             request = TransferPlan(
                 prepared.manifest, tuple(pool.members[host].link.host for host in involved), tuple(due)
             )
-            await self._helper("exo_jupyter.cluster.weights.transfer", Copied, request, on_progress=report)
+            await self._helper("exo_jupyter.cluster.weights.transfer", Done, request, on_progress=report)
             for host, label in labels.items():
                 taken = sum(each.file.size for each in due if host in each.receivers)
                 self._progress.finish(label, f"{size(taken)}, verified")
         remember(prepared.manifest, self._options.revision)
         return folders
+
+    async def preflight(self, prepared: Prepared) -> None:
+        """Raises the LoadError that ranks would meet in the files, without taking memory for weights."""
+        request = Preflight(
+            folder=prepared.manifest.folder,
+            headers=prepared.manifest.headers,
+            description=prepared.facts.description,
+            vocab_size=prepared.facts.structure.vocab_size,
+            trust_remote_code=self._options.trust_remote_code,
+        )
+        on_progress = partial(self._progress.advance, "check")
+        await self._helper("exo_jupyter.rank.preflight", Done, request, on_progress=on_progress)
+        self._progress.finish("check", "the weights are whole, and the tokenizer loads")
 
     async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:
         remote = [host.address for host in hosts if not is_local(host)]

@@ -8,7 +8,7 @@ import zmq
 import zmq.utils.z85
 from zmq.utils.monitor import parse_monitor_message
 
-from exo_jupyter.protocol.messages.rank import Hello, Order, Report, Ticket
+from exo_jupyter.protocol.messages.rank import Hello, ManagerCommand, Report, Ticket
 from exo_jupyter.protocol.wire import encode
 
 _MOST_AT_ONCE = 200  # messages, before other work on the event loop gets its turn
@@ -18,10 +18,7 @@ class ControlSocket:
     """Carries commands to the ranks and their reports back, encrypted with this job's own keys."""
 
     def __init__(
-        self,
-        address: str,
-        on_report: Callable[[Report], None],
-        on_disconnect: Callable[[int], None],
+        self, address: str, on_report: Callable[[Report], None], on_disconnect: Callable[[int], None]
     ) -> None:
         self._on_report = on_report
         self._on_disconnect = on_disconnect
@@ -39,10 +36,8 @@ class ControlSocket:
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._socket.bind(address)
-        bound, (public_key, secret_key) = (
-            self._socket.getsockopt_string(zmq.LAST_ENDPOINT),
-            zmq.curve_keypair(),
-        )
+        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        public_key, secret_key = zmq.curve_keypair()
         self.ticket = Ticket(
             address=bound, manager_key=manager_key, public_key=public_key, secret_key=secret_key
         )
@@ -52,7 +47,7 @@ class ControlSocket:
             self._loop.add_reader(socket.fileno(), self._drain)
         self._loop.call_soon(self._drain)
 
-    def send(self, rank: int, command: Order) -> None:
+    def send(self, rank: int, command: ManagerCommand) -> None:
         self._socket.send_multipart([self._routes[rank], encode(command)])
         self._loop.call_soon(self._drain)  # sending can swallow the signal that something has arrived
 

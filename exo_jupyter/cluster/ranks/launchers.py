@@ -15,9 +15,9 @@ from typing import Any
 
 from exo_jupyter.agent.programs import confined, mpi_program, prepare_ranks, python_module
 from exo_jupyter.agent.scratch import private_directory
-from exo_jupyter.cluster.deployment.log import ModelLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
 from exo_jupyter.cluster.hosts.errors import HostError
+from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.cluster.ranks.watchdog import Verdict
 from exo_jupyter.protocol.errors import LoadError
@@ -100,9 +100,14 @@ class Launcher(ABC):
     async def _run_locally(self, process: ProcessTree, rank: int | None) -> Verdict:
         return exit_verdict(rank, await process.exits_within(None))
 
-    async def _run_remotely(self, request: RunJob) -> Verdict:
-        first = request.ranks[0]
-        link = self._pool.members[self._hosts[first]].link
+    async def _run_remotely(
+        self, host: str, ticket: bytes, daemon_arguments: tuple[str, ...] | None = None
+    ) -> Verdict:
+        ranks = self._ranks_on(host)
+        first, link = ranks[0], self._pool.members[host].link
+        request = RunJob(
+            ranks=ranks, ticket=ticket, threads=self._ranks[first].threads, daemon_arguments=daemon_arguments
+        )
         link.on_line = partial(self._log.add_tagged, rank=first)
         try:
             ended = await link.ask(request, Exited, None)
@@ -114,7 +119,7 @@ class Launcher(ABC):
             what = "was ended by its host, which had lost contact with this machine"
             return Verdict(first, what, "host lost")
         verdict = exit_verdict(ended.rank, ended.code)
-        if request.daemon_arguments is None:
+        if daemon_arguments is None:
             return verdict
         return Verdict(first, f"lost Open MPI's daemon, which {describe_exit(ended.code)}", verdict.kind)
 
@@ -127,16 +132,11 @@ class DirectLauncher(Launcher):
 
     def start(self, ticket: bytes) -> None:
         for host in dict.fromkeys(self._hosts):
-            ranks = self._ranks_on(host)
-            if host != LOCALHOST:
-                self._wait_for(
-                    self._run_remotely(
-                        RunJob(ranks=ranks, ticket=ticket, threads=self._ranks[ranks[0]].threads)
-                    )
-                )
-                continue
-            for rank in ranks:
-                self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
+            if host == LOCALHOST:
+                for rank in self._ranks_on(host):
+                    self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
+            else:
+                self._wait_for(self._run_remotely(host, ticket))
 
     async def postmortem(self, first_lost: int | None) -> Verdict:
         """Blame the first process to end, since the others outlive a rank. An agent reports only once."""
@@ -153,7 +153,11 @@ class DirectLauncher(Launcher):
 
 
 class MpiLauncher(Launcher):
-    """Starts the ranks through mpirun here. On each other host, the agent starts Open MPI's daemon."""
+    """Starts the ranks through mpirun here. On each other host, the agent starts Open MPI's daemon.
+
+    mpirun never runs ssh itself, but a stub that prints the arguments meant for each daemon. So every host
+    has its own Python path, user and ssh settings, and mpirun never sees a name that a user typed.
+    """
 
     name = "mpirun"
 
@@ -195,13 +199,7 @@ class MpiLauncher(Launcher):
     def _read(self, line: str, ticket: bytes) -> None:
         if request := daemon_request(line):
             first, arguments = request
-            run = RunJob(
-                ranks=self._ranks_on(self._hosts[first]),
-                ticket=ticket,
-                threads=self._ranks[first].threads,
-                daemon_arguments=arguments,
-            )
-            self._wait_for(self._run_remotely(run))
+            self._wait_for(self._run_remotely(self._hosts[first], ticket, arguments))
         else:
             self._log.add_tagged(with_host_names(line, self._hosts))
 
@@ -214,9 +212,8 @@ def make_launcher(
     log: ModelLog,
 ) -> Launcher:
     """The launcher that `transport` needs. A single rank has no peers, and so needs no mpirun."""
-    if transport.name == "encrypted" or len(ranks) == 1:
-        return DirectLauncher(ranks, transport, pool, wiring, log)
-    return MpiLauncher(ranks, transport, pool, wiring, log)
+    kind = DirectLauncher if transport.name == "encrypted" or len(ranks) == 1 else MpiLauncher
+    return kind(ranks, transport, pool, wiring, log)
 
 
 def exit_verdict(rank: int | None, code: int | None) -> Verdict:
@@ -234,11 +231,12 @@ def mpirun_command(
     transport: TransportName,
 ) -> list[str]:
     """The command that starts every rank. `hosts` has an entry for each."""
+    btl = "self,sm,tcp" if len(set(hosts)) > 1 else "self,sm"  # without tcp, ranks open no port
     command = [
         os.environ.get(MPIRUN_VARIABLE) or mpi_program("mpirun"),
         *("--output", "tag", "--map-by", ":OVERSUBSCRIBE"),
         *("--bind-to", "none"),  # by default a rank is pinned to one core
-        *(_ucx_options() if transport == "ucx" else _own_layer_options(hosts)),
+        *(_ucx_options() if transport == "ucx" else ["--mca", "pml", "ob1", "--mca", "btl", btl]),
     ]
     if wiring:
         (scratch / "stub").write_text(_STUB)
@@ -259,11 +257,6 @@ def mpirun_command(
         rank = python_module("exo_jupyter.rank", python=pythons[host])
         parts += [":", "--host", f"{node}:{count}", "-n", str(count), "--wdir", "/", *rank]
     return command + parts[1:]
-
-
-def _own_layer_options(hosts: Sequence[str]) -> list[str]:
-    # Without tcp, ranks open no port.
-    return ["--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp" if len(set(hosts)) > 1 else "self,sm"]
 
 
 def _ucx_options() -> list[str]:

@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.messages.rank import Hooks, Order, Report, ReportBody, Ticket, WantHooks
+from exo_jupyter.protocol.messages.rank import Hooks, ManagerCommand, Report, ReportBody, Ticket, WantHooks
 from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.runtime.vitals import Vitals
@@ -24,16 +24,16 @@ class ManagerLink:
         self._context = zmq.Context()
         self._socket = self._open(self._context)
         self._socket.connect(ticket.address)
-        self._decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-        self._deferred: deque[Order] = deque()
+        self._decoder: msgspec.msgpack.Decoder[ManagerCommand] = msgspec.msgpack.Decoder(ManagerCommand)
+        self._deferred: deque[ManagerCommand] = deque()
 
     def send(self, body: ReportBody) -> None:
         self._socket.send(encode(Report(self._rank, body)))
 
-    def receive(self) -> Order:
+    def receive(self) -> ManagerCommand:
         return self._deferred.popleft() if self._deferred else self._decoder.decode(self._socket.recv())
 
-    def poll(self) -> Order | None:
+    def poll(self) -> ManagerCommand | None:
         return self.receive() if self._deferred or int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN else None
 
     def fetch_hooks(self, request: int) -> tuple[HookCode, ...]:
