@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.chat_format import PromptedTurn
-from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
+from exo_jupyter.text.prompting.chat_format import PromptedTurn
+from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

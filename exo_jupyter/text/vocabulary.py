@@ -6,7 +6,7 @@ from typing import Any
 
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Prompt, Text, TokenIds
-from exo_jupyter.text.chat_format import (
+from exo_jupyter.text.prompting.chat_format import (
     ChatFormat,
     PromptedTurn,
     choose_chat_format,

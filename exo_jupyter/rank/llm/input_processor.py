@@ -8,9 +8,9 @@ from functools import cached_property
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text, prompt_budget
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
-from exo_jupyter.text.chat_format import PromptedTurn
 from exo_jupyter.text.generation_config import Defaults
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
+from exo_jupyter.text.prompting.chat_format import PromptedTurn
 from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
 from exo_jupyter.text.vocabulary import Vocabulary
 

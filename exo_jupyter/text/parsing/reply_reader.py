@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool, Emitted
+from exo_jupyter.text.chat_messages import Json
 from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
-from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.tools.formats import ToolFormat
 from exo_jupyter.text.tools.parameters import Parameters
 from exo_jupyter.text.tools.strict import breach

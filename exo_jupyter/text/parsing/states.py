@@ -1,7 +1,7 @@
 """Builds the states that a reply goes through, from its model's formats of reasoning and of calls."""
 
-from exo_jupyter.text.parsing.reasoning_formats import HEADER_END, ReasoningFormat, Route
 from exo_jupyter.text.parsing.splitter import SplitterState
+from exo_jupyter.text.reasoning_formats import HEADER_END, ReasoningFormat, Route
 from exo_jupyter.text.tools.formats import ToolFormat
 
 

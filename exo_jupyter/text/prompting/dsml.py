@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.parsing.reasoning_formats import THINK
-from exo_jupyter.text.prompting.chat_messages import Json, calls_of, to_json
+from exo_jupyter.text.chat_messages import Json, calls_of, to_json
+from exo_jupyter.text.reasoning_formats import THINK
 from exo_jupyter.text.tools.formats import DSML
 
 _START, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.chat_format import ChatFormat, own_markers
-from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json
+from exo_jupyter.text.prompting.chat_format import ChatFormat, own_markers
 from exo_jupyter.text.prompting.template_behavior import ANSWER, NEXT, QUESTION, TOOL, round_of_calls
 
 _LIKE_A_MARKER = re.compile(r"\s*(<[^<>\s|_]*[|_][^<>\s]*>)")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from exo_jupyter.text.prompting.chat_messages import Json, to_json
+from exo_jupyter.text.chat_messages import Json, to_json
 from exo_jupyter.text.prompting.template_behavior import TemplateBehavior
 from exo_jupyter.text.tools.formats import SMOLLM2
 

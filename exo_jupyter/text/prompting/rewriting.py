@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 
-from exo_jupyter.text.prompting.chat_messages import Json, calls_of, to_json
+from exo_jupyter.text.chat_messages import Json, calls_of, to_json
 
 
 def with_string_arguments(messages: Sequence[Json]) -> list[Json]:

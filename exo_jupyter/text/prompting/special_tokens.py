@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import Any
 
-from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json
 
 SEAM = str(10**20 + secrets.randbelow(10**20))  # digits, which no escaping or change of case can alter
 _LONGEST = 64  # characters of a marker that are compared; the pattern nests once for each

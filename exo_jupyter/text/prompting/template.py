@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.parsing.reasoning_formats import HARMONY, choose_reasoning_format
+from exo_jupyter.text.chat_messages import Json
 from exo_jupyter.text.prompting import rewriting
-from exo_jupyter.text.prompting.chat_messages import Json
 from exo_jupyter.text.prompting.instructions import about_results, about_tools, asking_for_answer
 from exo_jupyter.text.prompting.template_behavior import (
     QUESTION,
@@ -16,6 +15,7 @@ from exo_jupyter.text.prompting.template_behavior import (
     find_behavior,
     roles_wanting_parts,
 )
+from exo_jupyter.text.reasoning_formats import HARMONY, choose_reasoning_format
 from exo_jupyter.text.tools.formats import SMOLLM2, ToolFormat
 
 # The variables by which templates switch reasoning, each with its values for off and on.

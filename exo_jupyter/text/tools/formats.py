@@ -6,8 +6,8 @@ mlx-lm's readers are not used: most pass over what they cannot read.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.text.parsing.reasoning_formats import HARMONY, MUSE, XTML, ReasoningFormat
-from exo_jupyter.text.prompting.chat_messages import Json, to_json
+from exo_jupyter.text.chat_messages import Json, to_json
+from exo_jupyter.text.reasoning_formats import HARMONY, MUSE, XTML, ReasoningFormat
 from exo_jupyter.text.tools.plain import GemmaReader, NamedJsonReader, read_bare_json, read_json, read_python
 from exo_jupyter.text.tools.tagged import TaggedReader, cdata, own_lines
 from exo_jupyter.text.tools.values import ParsedCall, Reader, Signatures

@@ -8,7 +8,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json
 
 Types = frozenset[str]  # empty if the schema does not say
 

@@ -1,6 +1,6 @@
 """Holds the arguments of a `strict` tool to its schema, once the model has written them."""
 
-from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json
 
 _LONGEST_REASON = 400
 

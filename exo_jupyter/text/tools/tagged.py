@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json
 from exo_jupyter.text.tools.parameters import Parameters, Types
 from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected, typed
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from exo_jupyter.text.prompting.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json
 from exo_jupyter.text.tools.parameters import TYPE_NAMES, Parameters, Types
 
 

@@ -6,14 +6,14 @@ from typing import Any, Literal, Protocol
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation
-from exo_jupyter.text.parsing.reasoning_formats import ReasoningFormat
+from exo_jupyter.text.chat_messages import ChatMessages, Json
 from exo_jupyter.text.parsing.reply_reader import CallReader, ReplyReader
 from exo_jupyter.text.parsing.splitter import Splitter
 from exo_jupyter.text.parsing.states import states_of
-from exo_jupyter.text.prompting.chat_messages import ChatMessages, Json
 from exo_jupyter.text.prompting.dsml import Dsml
 from exo_jupyter.text.prompting.special_tokens import SpecialTokenEscaper, markers_of
 from exo_jupyter.text.prompting.template import Template
+from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.tools.formats import ToolFormat
 
 Place = Literal["start", "reasoning", "text"]
