@@ -14,7 +14,7 @@ from exo_jupyter.protocol.version import VERSION
 
 ROOT = Path(__file__).parents[1]
 WIDGETS = """
-from exo_jupyter.notebook.widgets.bundles import bundle
+from exo_jupyter.notebook.widgets.saved_widget import bundle
 for name in ("chat", "inspector"):
     built = bundle(name)
     assert "as default" in built.esm and ".exo-button" in built.css, name

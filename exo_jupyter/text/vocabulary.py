@@ -8,14 +8,15 @@ from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Prompt, Text, TokenIds
 from exo_jupyter.text.prompting.chat_format import (
     ChatFormat,
+    EndMarkers,
     PromptedTurn,
     choose_chat_format,
     escaper_of,
+    find_end_markers,
     markers_in,
     open_turn,
     transcript,
 )
-from exo_jupyter.text.prompting.end_markers import EndMarkers, find_end_markers
 from exo_jupyter.text.prompting.special_tokens import SEAM, SpecialTokenEscaper
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four

@@ -1,13 +1,17 @@
-"""A widget that leaves something to read where there is no kernel."""
+"""The base of every widget, which leaves something to read where there is no kernel."""
 
+import functools
 import threading
 import uuid
+from typing import Literal
 
 import anywidget
 import traitlets
 from IPython.display import display
 
 from exo_jupyter.display.markup.elements import View
+from exo_jupyter.protocol.build import PACKAGE
+from exo_jupyter.protocol.errors import ExoError
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 # In JupyterLab, an output whose widget is gone would otherwise say "model not found" above its copy.
@@ -54,3 +58,15 @@ class SavedWidget(anywidget.AnyWidget):
     def _publish(self, update: bool) -> None:
         metadata, transient = {"exo_copy": self._copy_id}, {"display_id": self._copy_id}
         display(self._copy["data"], raw=True, metadata=metadata, transient=transient, update=update)
+
+
+@functools.cache
+def bundle(name: Literal["chat", "inspector"]) -> list[str]:
+    """A widget's JavaScript and CSS, which are built from widgets/ when the package is."""
+    try:
+        return [(PACKAGE / "static" / f"{name}.{kind}").read_text("utf-8") for kind in ("js", "css")]
+    except FileNotFoundError as error:
+        raise ExoError(
+            f"The {name} widget is not built: there is no {error.filename}. "
+            "In a checkout, run `make widgets`; otherwise install exo-jupyter again."
+        ) from None

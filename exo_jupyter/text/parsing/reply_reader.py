@@ -12,8 +12,9 @@ from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterStat
 from exo_jupyter.text.parsing.stop_strings import StopStrings
 from exo_jupyter.text.tools.formats import ToolFormat
 from exo_jupyter.text.tools.parameters import Parameters
-from exo_jupyter.text.tools.strict import breach
 from exo_jupyter.text.tools.values import ParsedCall
+
+_LONGEST_REASON = 400
 
 
 class CallReader:
@@ -45,7 +46,7 @@ class CallReader:
 
     def _objection(self, call: ParsedCall) -> str:
         if call.name in self._strict:
-            return breach(call.arguments, self._strict[call.name])
+            return _breach(call.arguments, self._strict[call.name])
         if call.name in self._signatures:
             return ""
         return f"There is no tool {call.name!r}. The tools are: {', '.join(self._signatures)}."
@@ -131,3 +132,19 @@ class ReplyReader:
         new, at = "".join(self._unclosed[self._told :]), self._told_length
         self._told, self._told_length = len(self._unclosed), at + len(new)
         return new + splitter.pending, at
+
+
+def _breach(arguments: Json, parameters: Json) -> str:
+    """How the arguments of a `strict` tool break its schema, or else an empty string."""
+    from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
+    from referencing import Registry
+
+    try:
+        # With a registry of its own, no reference is fetched.
+        validator = Validator(parameters, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
+        error = next(validator.iter_errors(arguments), None)
+    except Exception as failure:  # a schema that is no schema can make it raise anything
+        return f"The tool's parameters are no usable JSON Schema: {str(failure)[:_LONGEST_REASON]}"
+    return (
+        f"The arguments are wrong at {error.json_path}: {error.message[:_LONGEST_REASON]}." if error else ""
+    )

@@ -1,4 +1,7 @@
-"""Splits a model's output into text, reasoning and calls as it arrives, by a table of states."""
+"""Splits a model's output into text, reasoning and calls as it arrives, by a table of states.
+
+`states_of` builds the table from the model's formats of reasoning and of calls.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +10,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from exo_jupyter.text.parsing.stop_strings import partial_match
+from exo_jupyter.text.reasoning_formats import HEADER_END, ReasoningFormat, Route
+from exo_jupyter.text.tools.formats import ToolFormat
 
 PADDING = 4  # up to this many line breaks on each side of a marker belong to the marker
 
@@ -148,3 +153,51 @@ class Splitter:
 def _past(text: str, at: int, characters: str, most: int) -> int:
     ahead = text[at : at + most]
     return at + len(ahead) - len(ahead.lstrip(characters))
+
+
+def states_of(
+    tags: ReasoningFormat | None, calls: ToolFormat | None, *, verbatim: bool = False
+) -> dict[str, SplitterState]:
+    """The splitter's table.
+
+    A turn begins in "start". With `verbatim`, nothing is a marker once the answer has begun.
+    """
+    answer = "plain" if verbatim else "text"
+    opening = dict.fromkeys(calls.openings, "call") if calls else {}
+    first = opening | ({calls.bare: "call"} if calls and calls.bare else {})
+    states = {
+        "start": SplitterState("fork", first, answer),
+        "text": SplitterState("text", opening),
+        "plain": SplitterState("text"),
+    }
+    if calls:
+        states |= _call_states(calls)
+    if tags and tags.route:
+        states["start"] = SplitterState(
+            "header", {HEADER_END: answer}, route=_router(tags.route, calls, answer)
+        )
+        states["reasoning"] = SplitterState("reasoning", {tags.close: "start"})
+        states["text"] = SplitterState("text", opening | {tags.close: "start"})
+    elif tags:
+        first |= {tags.answer: answer} if tags.answer else {}
+        # Reasoning can only come first, so that an answer is free to mention its marker.
+        states["start"] = SplitterState("fork", first | {tags.think: "reasoning"}, answer)
+        states["reasoning"] = SplitterState("reasoning", {tags.close: "thought"})
+        states["thought"] = SplitterState("fork", first, answer)
+        states["text"] = SplitterState("text", opening | dict.fromkeys(tags.trailers, "text"))
+    return states
+
+
+def _call_states(calls: ToolFormat) -> dict[str, SplitterState]:
+    closing = {calls.close: "text" if calls.open else "start"} if calls.close else {}
+    if not calls.has_json:
+        return {"call": SplitterState("call", closing)}
+    string = SplitterState("call", {'"': "call", '\\"': "string", "\\\\": "string"})
+    return {"call": SplitterState("call", closing | {'"': "string"}), "string": string}
+
+
+def _router(route: Route, calls: ToolFormat | None, answer: str) -> Route:
+    states = {"text": answer, "reasoning": "reasoning"} | (
+        {"call": "call"} if calls and calls.reasoning_format else {}
+    )
+    return lambda header: states.get(route(header) or "")

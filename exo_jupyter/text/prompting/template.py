@@ -1,4 +1,4 @@
-"""Renders prompts with a model's own chat template."""
+"""Renders prompts with a model's own chat template, and tells the model of tools where that would not."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.text.chat_messages import Json
+from exo_jupyter.text.chat_messages import Json, to_json
 from exo_jupyter.text.prompting import rewriting
-from exo_jupyter.text.prompting.instructions import about_results, about_tools, asking_for_answer
 from exo_jupyter.text.prompting.template_behavior import (
     QUESTION,
     TemplateBehavior,
@@ -26,6 +25,35 @@ _SWITCHES: Mapping[str, tuple[Any, Any]] = {
     "thinking_budget": (0, -1),
     "reasoning_effort": ("none", "high"),
 }
+
+# SmolLM2 was trained on this very wording, which its model card gives.
+_SMOLLM2 = """\
+You are an expert in composing functions. You are given a question and a set of possible functions.
+Based on the question, you will need to make one or more function/tool calls to achieve the purpose.
+If none of the functions can be used, point it out and refuse to answer.
+If the given question lacks the parameters required by the function, also point it out.
+
+You have access to the following tools:
+<tools>{tools}</tools>
+
+The output MUST strictly adhere to the following format, and NO other text MUST be included.
+The example format is as follows. Please make sure the parameter type is correct. If no function call is \
+needed, please make the tool calls an empty list '[]'.
+<tool_call>[
+{{"name": "func_name1", "arguments": {{"argument1": "value1", "argument2": "value2"}}}},
+... (more tool calls as required)
+]</tool_call>"""
+
+_ANY_MODEL = """\
+You can call these tools:
+<tools>
+{tools}
+</tools>
+
+To call one, write the following, with its name and arguments, and then stop to wait for the result:
+{example}
+
+If you need no tool, or have the results, answer in plain text."""
 
 
 class Template:
@@ -66,7 +94,7 @@ class Template:
                 each | {"role": "system"} if each["role"] == "developer" else each for each in messages
             ]
         if messages[-1]["role"] == "tool" and self.calls is SMOLLM2:
-            messages, tools = asking_for_answer(self._rewritten(messages, ())), ()
+            messages, tools = _asking_for_answer(self._rewritten(messages, ())), ()
         elif tools or any("tool_calls" in message for message in messages):
             messages = self._rewritten(messages, tools)
         if messages[0]["role"] == "system" and messages[1:] and not self._behavior.has_system:
@@ -140,10 +168,10 @@ class Template:
         if not behavior.writes_calls and behavior.calls.write:
             messages = list(rewriting.calls_as_text(messages, behavior.calls.write))
         if not behavior.shows_results:
-            messages = list(rewriting.results_as_text(messages, about_results))
+            messages = list(rewriting.results_as_text(messages, _about_results))
         if tools and not behavior.lists_tools:
             messages = rewriting.instructed(
-                messages, about_tools(tools, behavior), has_system=behavior.has_system
+                messages, _about_tools(tools, behavior), has_system=behavior.has_system
             )
         elif tools and behavior.needs_system and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": ""}, *messages]
@@ -222,3 +250,23 @@ def _for_harmony(message: Json) -> Json:
         return message
     thinking = "\n".join(filter(None, [reasoning, message["content"]]))
     return message | {"content": "", "thinking": thinking, "reasoning_content": thinking}
+
+
+def _about_tools(tools: Sequence[Json], behavior: TemplateBehavior) -> str:
+    if behavior.calls is SMOLLM2:
+        return _SMOLLM2.format(tools=to_json(tools))
+    return _ANY_MODEL.format(tools="\n".join(map(to_json, tools)), example=behavior.example)
+
+
+def _about_results(results: Sequence[Json]) -> str:
+    return "\n".join(f"<tool_response>\n{each['content']}\n</tool_response>" for each in results)
+
+
+def _asking_for_answer(messages: Sequence[Json]) -> list[Json]:
+    """Asks SmolLM2 to answer from a tool's result.
+
+    SmolLM2 was not trained on results. While told of tools, it only repeats the result or the call.
+    """
+    *earlier, results = messages
+    request = "Use this result to answer my question in plain text."
+    return [*earlier, results | {"content": f"{results['content']}\n{request}"}]

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from exo_jupyter.text.chat_messages import Json
-from exo_jupyter.text.parsing.splitter import Splitter
-from exo_jupyter.text.parsing.states import states_of
+from exo_jupyter.text.parsing.splitter import Splitter, states_of
 from exo_jupyter.text.prompting.rewriting import calls_as_text, with_parts, with_string_arguments
 from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.tools.formats import FORMATS, GRANITE, HERMES, PYTHONIC, SMOLLM2, ToolFormat

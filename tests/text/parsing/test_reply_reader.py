@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from exo_jupyter.config.chat_messages import checked_tools
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
-from exo_jupyter.text.parsing.splitter import Splitter, SplitterState
-from exo_jupyter.text.parsing.states import states_of
+from exo_jupyter.text.parsing.splitter import Splitter, SplitterState, states_of
 from exo_jupyter.text.prompting.chat_format import PromptedTurn
 from exo_jupyter.text.reasoning_formats import TAGS
 from exo_jupyter.text.tools.formats import FORMATS

@@ -9,9 +9,8 @@ from typing import Any, Generic, TypeVar
 import traitlets
 
 from exo_jupyter.display.markup.elements import View, tooltip
-from exo_jupyter.notebook.widgets.bundles import bundle
 from exo_jupyter.notebook.widgets.inspector.pictures import WIDTH
-from exo_jupyter.notebook.widgets.saved_widget import SavedWidget
+from exo_jupyter.notebook.widgets.saved_widget import SavedWidget, bundle
 from exo_jupyter.notebook.widgets.worker import Worker
 from exo_jupyter.protocol.errors import ExoError
 
