@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from exo_jupyter.client.facade import Facade
-from exo_jupyter.client.presenter import DisplayList, presenter
+from exo_jupyter.client.presenter import DisplayedAsHtml, DisplayList, presenter
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import catalog_request
@@ -14,7 +14,7 @@ from exo_jupyter.protocol.hosts import Host
 
 
 @dataclass(frozen=True, repr=False)
-class Card(Facade[Fit]):
+class Card(Facade[Fit], DisplayedAsHtml):
     """A model's card, and whether the model would fit. What the card does not state is None or empty."""
 
     id: str  # a Hub id or a folder
@@ -38,9 +38,6 @@ class Card(Facade[Fit]):
     def __repr__(self) -> str:
         verdict = {True: "fits", False: "does not fit", None: "size unknown"}[self.fits]
         return f"<Card {self.name!r}: {self.id}, {verdict}>"
-
-    def _repr_html_(self) -> str:
-        return presenter().bundle_of(self)["text/html"]
 
 
 class Catalog(DisplayList[Card], Facade[CatalogInfo]):

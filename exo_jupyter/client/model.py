@@ -16,7 +16,7 @@ from exo_jupyter.client.interventions.edits import Edit, Indices, packed
 from exo_jupyter.client.interventions.trace import Trace, run_trace
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import Displayed, presenter
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -66,7 +66,7 @@ def rank_record(kind: type[Public], info: RankInfo | PlannedRankInfo) -> Public:
     return kind(**{name: known[name] for name in signature(kind).parameters})
 
 
-class Model(Facade[ModelProxy]):
+class Model(Facade[ModelProxy], Displayed):
     """A model on its ranks. Get one from `load`, `get` or `models`. Calls are safe from any thread.
 
     A prompt is a string (continued as it is), a list of token ids, or a list of OpenAI-style messages
@@ -301,6 +301,3 @@ class Model(Facade[ModelProxy]):
         )
         unit = "heads" if any(rank.portion for rank in info.ranks) else "layers"
         return f"<Model {info.name!r} {info.status}{f': {unit} {ranks}' if ranks else ''}>"
-
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)

@@ -9,7 +9,7 @@ import msgspec
 from exo_jupyter.client.facade import Facade
 from exo_jupyter.client.loading import hub_settings
 from exo_jupyter.client.model import rank_record
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import Displayed, presenter
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.load_options import load_options as checked_options
 from exo_jupyter.protocol.messages.client import MakePlan
@@ -44,7 +44,7 @@ class PlannedHost:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Plan(Facade[tuple[str, PlanInfo]]):
+class Plan(Facade[tuple[str, PlanInfo]], Displayed):
     """Where a model's layers would go, as things stood when `plan` was called."""
 
     ranks: list[PlannedRank]  # if the model does not fit, the placement that comes closest
@@ -69,9 +69,6 @@ class Plan(Facade[tuple[str, PlanInfo]]):
         placement = f"{counted(len(self.ranks), 'rank')} on {hosts}"
         speed = f", about {self.tokens_per_second:,.1f} tokens/s" if self.tokens_per_second else ""
         return f"<Plan {name!r} fits: {placement}, context {self.context:,}{speed}>"
-
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
 
 
 def plan(source: str | os.PathLike[str], **load_options: Any) -> Plan:

@@ -37,11 +37,22 @@ def presenter() -> Presenter:
     return _load()
 
 
-class DisplayList(list[Item]):
-    """A list that displays as one view. IPython would replace the text of a MIME bundle for any list."""
+class Displayed:
+    """An object whose view is all that IPython shows of it, in a notebook and on a terminal."""
+
+    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
+        return presenter().bundle_of(self)
+
+
+class DisplayedAsHtml:
+    """An object that shows as its view in a notebook, and keeps its repr as its text."""
 
     def _repr_html_(self) -> str:
         return presenter().bundle_of(self)["text/html"]
+
+
+class DisplayList(list[Item], DisplayedAsHtml):
+    """A list that displays as one view. IPython would replace the text of a MIME bundle for any list."""
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(presenter().bundle_of(self)["text/plain"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import DisplayedAsHtml
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.protocol.arrays import Floats
@@ -61,7 +61,7 @@ class Chunk:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reply:
+class Reply(DisplayedAsHtml):
     """A model's answer.
 
     Attributes:
@@ -100,9 +100,6 @@ class Reply:
         names = [name for name in ("tool_calls", "parse_error") if getattr(self, name)]
         more = "".join(f", {name}={getattr(self, name)!r}" for name in names)
         return f"Reply({self.text!r}, tokens={len(self.tokens)}, finish_reason={self.finish_reason!r}{more})"
-
-    def _repr_html_(self) -> str:
-        return presenter().bundle_of(self)["text/html"]
 
 
 def end_tokens(reply: Reply) -> frozenset[int]:

@@ -26,7 +26,7 @@ from exo_jupyter.client.chat.history import (
 from exo_jupyter.client.chat.turn import ChatStream, Turn, origin_of
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.kv_cache.cache import KVCache
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.reply import Alternative, Reply
 from exo_jupyter.client.stream import awaited
 from exo_jupyter.client.tools.calls import ToolCall
@@ -109,7 +109,7 @@ class ChatState:
                 self._fallbacks.pop(key, None)
 
 
-class Chat(Facade[ChatState]):
+class Chat(Facade[ChatState], Displayed):
     """A conversation. Get one from `Model.chat` or `Model.open_chat`. Calls are safe from any thread.
 
     A turn is a user's message and all that follows it. Turns count from 0, and a negative one from the end.
@@ -252,9 +252,6 @@ class Chat(Facade[ChatState]):
         facts += [counted(len(self.tools), "tool")] * bool(self.tools)
         facts += [f"{counted(len(history.pending), 'call')} pending"] * bool(history.pending)
         return f"<Chat with {self.model.name!r}: {', '.join(facts)}>"
-
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
 
     def _begin(self, text: object, turn: object, results: object, options: dict[str, Any]) -> ChatStream:
         history = self._inner.history() if results is None else supplied(self._inner.history(), results)

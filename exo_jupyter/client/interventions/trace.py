@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import packed
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.config.validation import indices, prompt_of
 from exo_jupyter.protocol.arrays import Floats, Tensor
@@ -82,7 +82,7 @@ class Capture(Mapping[int, Floats]):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lens:
+class Lens(Displayed):
     """What the model would predict if each layer were its last.
 
     Attributes:
@@ -102,9 +102,6 @@ class Lens:
     def __repr__(self) -> str:
         return "<Lens of {} layers by {} tokens, top {}>".format(*self.tokens.shape)
 
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
-
 
 @dataclass(frozen=True)
 class TraceRecord:
@@ -116,7 +113,7 @@ class TraceRecord:
     origin: tuple[ModelProxy, requests.TraceRequest, Sequence[HookCode]] | None  # None in a copy
 
 
-class Trace(Facade[TraceRecord]):
+class Trace(Facade[TraceRecord], Displayed):
     """What `Model.trace` found. Its arrays are in this process, and outlast the model.
 
     It can be pickled, and so be used in a Hook. Such a copy has all but `lens`.
@@ -182,9 +179,6 @@ class Trace(Facade[TraceRecord]):
     def __repr__(self) -> str:
         sites = ", ".join(site for site, arrays in self._inner.arrays.items() if arrays) or "logits only"
         return f"<Trace of {len(self.tokens)} tokens and {len(self._inner.header.layers)} layers: {sites}>"
-
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
 
     def _capture(self, site: Site) -> Capture:
         unserved = self._inner.header.unserved.get(site, {})

@@ -16,7 +16,7 @@ from exo_jupyter.client.arguments import Ids, generate_request
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
 from exo_jupyter.client.kv_cache import eviction, file
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import PendingReply, Stream, awaited
@@ -152,7 +152,7 @@ class CacheProxy:
         self.release.atexit = False
 
 
-class KVCache(Facade[CacheProxy]):
+class KVCache(Facade[CacheProxy], Displayed):
     """A sequence that the model has read. Get one from `Model.prefill`, `Model.restore` or `fork`.
 
     It is freed by `free`, on leaving a `with` block, or when the handle or its kernel goes away. Calls are
@@ -373,9 +373,6 @@ class KVCache(Facade[CacheProxy]):
             return f"<KVCache of {name!r}, {'gone' if self._inner.release.alive else 'freed'}>"
         evicted = f" of {state.length:,}" * (len(state.tokens) < state.length)
         return f"<KVCache of {name!r}, {len(state.tokens):,}{evicted} tokens>"
-
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
 
     def _layer(self, layer: int) -> CacheLayer:
         layers = self.layers

@@ -4,12 +4,12 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import DisplayedAsHtml
 from exo_jupyter.protocol.llm.requests import CalledTool
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ToolCall(DisplayedAsHtml):
     """A model's request to run a tool.
 
     Attributes:
@@ -30,20 +30,14 @@ class ToolCall:
         what = f"error={self.error!r}, raw={self.raw!r}" if self.error else f"arguments={self.arguments!r}"
         return f"ToolCall(id={self.id!r}, name={self.name!r}, {what})"
 
-    def _repr_html_(self) -> str:
-        return presenter().bundle_of(self)["text/html"]
-
 
 @dataclass(frozen=True)
-class ToolResult:
+class ToolResult(DisplayedAsHtml):
     """What a Chat tells the model of a call. If `failed`, `content` says why there is no value."""
 
     call: ToolCall = field(repr=False)
     content: str
     failed: bool = False
-
-    def _repr_html_(self) -> str:
-        return presenter().bundle_of(self)["text/html"]
 
 
 def tool_call(called: CalledTool) -> ToolCall:
