@@ -28,11 +28,7 @@ from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
-from exo_jupyter.protocol.llm.requests import (
-    Finished,
-    Logits,
-    Score,
-)
+from exo_jupyter.protocol.llm.requests import Finished, Logits, Score
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.status import ModelInfo, RankInfo, Status
@@ -250,7 +246,7 @@ class Model(Facade[ModelProxy], Displayed):
     def restore(self, path: PathLike) -> KVCache:
         """Read what `KVCache.save` wrote, on any split and engine. Another model's file is refused."""
         with making(self._inner) as cache:
-            file.restore(self._inner, inner(cache).key, self._inner.settled(), path)
+            file.restore(self._inner, inner(cache).key, path)
         return cache
 
     def caches(self) -> list[HeldCache]:

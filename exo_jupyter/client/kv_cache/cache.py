@@ -27,12 +27,7 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm import kv_cache
 from exo_jupyter.protocol.llm.kv_cache import Examined
-from exo_jupyter.protocol.llm.requests import (
-    Finished,
-    Outline,
-    Outlined,
-    Prefill,
-)
+from exo_jupyter.protocol.llm.requests import Finished, Outline, Outlined, Prefill
 from exo_jupyter.protocol.model_spec import layer_index
 
 Metric = Literal["keys", "values", "attention"]
@@ -130,18 +125,22 @@ class CacheProxy:
         self.wait_for_saves()
         return self.model.change(work, self.changed, edits.hooks)
 
-    def measure(self, metric: Metric, queries: tuple[int, ...] | None = None) -> tuple[Floats, Examined]:
+    def measure(
+        self, metric: Metric, layers: Indices = None, queries: Indices = None
+    ) -> tuple[Floats, Examined]:
+        """[layers, heads, rows] of norms or of attention received, and the cache as it was then."""
+        chosen = indices("layers", layers)
+        work: kv_cache.SumAttention | kv_cache.ReadNorms
         if metric == "attention":
-            return self.summary(kv_cache.SumAttention(self.key, None, queries))
-        return self.summary(kv_cache.ReadNorms(self.key, metric, None))
-
-    def summary(self, work: kv_cache.ReadNorms | kv_cache.SumAttention) -> tuple[Floats, Examined]:
+            work = kv_cache.SumAttention(self.key, chosen, indices("queries", queries))
+        else:
+            work = kv_cache.ReadNorms(self.key, metric, chosen)
         found, state = file.found_by(self.model, work)
         arrays, count = {each.layer: each.values.raw() for each in found}, self.model.info().n_layers
-        layers = range(count) if work.layers is None else [layer % count for layer in work.layers]
+        wanted = range(count) if chosen is None else [layer % count for layer in chosen]
         rows = len(state.positions)
-        summary = np.full((len(layers), max(map(len, arrays.values())), rows), np.nan, np.float32)
-        for index, layer in enumerate(layers):
+        summary = np.full((len(wanted), max(map(len, arrays.values())), rows), np.nan, np.float32)
+        for index, layer in enumerate(wanted):
             if (array := arrays.get(layer)) is not None:
                 summary[index, : array.shape[0], rows - array.shape[1] :] = array
         return summary, state
@@ -215,9 +214,8 @@ class KVCache(Facade[CacheProxy], Displayed):
 
     def state(self, layer: int) -> dict[str, Floats]:
         """Everything that a layer holds, by name: also a latent or a recurrent state. Read-only copies."""
-        found, _ = file.found_by(
-            self._inner.model, kv_cache.ReadLayer(self._inner.key, integer("layer", layer))
-        )
+        work = kv_cache.ReadLayer(self._inner.key, integer("layer", layer))
+        found, _ = file.found_by(self._inner.model, work)
         arrays = {each.name: each.values.floats() for each in found}
         for array in arrays.values():
             array.flags.writeable = False  # writing to it would look like a change to the cache
@@ -231,13 +229,11 @@ class KVCache(Facade[CacheProxy], Displayed):
 
     def key_norms(self, layers: Indices = None) -> Floats:
         """[layers, kv_heads, rows], computed on the ranks. NaN where a layer holds no such row."""
-        return self._inner.summary(kv_cache.ReadNorms(self._inner.key, "keys", indices("layers", layers)))[0]
+        return self._inner.measure("keys", layers)[0]
 
     def value_norms(self, layers: Indices = None) -> Floats:
         """Like `key_norms`. For both, a latent layer gives the norm of its latent."""
-        return self._inner.summary(kv_cache.ReadNorms(self._inner.key, "values", indices("layers", layers)))[
-            0
-        ]
+        return self._inner.measure("values", layers)[0]
 
     def attention_received(self, layers: Indices = None, *, queries: Indices = None) -> Floats:
         """[layers, heads, rows]: the attention on each row, summed over the tokens at `queries` (or all).
@@ -245,8 +241,7 @@ class KVCache(Facade[CacheProxy], Displayed):
         Queries are not stored, so those tokens are run again, which leaves the cache as it is.
         NaN for a layer without attention.
         """
-        work = kv_cache.SumAttention(self._inner.key, indices("layers", layers), indices("queries", queries))
-        return self._inner.summary(work)[0]
+        return self._inner.measure("attention", layers, queries)[0]
 
     def logits(self) -> Floats:
         """[vocab], for the next token. After an eviction or a rewind, from the rows that are left."""
@@ -283,10 +278,8 @@ class KVCache(Facade[CacheProxy], Displayed):
         self._inner.wait_for_saves()
         stream = Stream(self._inner.model, work, hooks, options.get("schema"), cache=self)
         try:
-            self._inner.streams = [
-                *(each for each in self._inner.streams if each()),
-                weakref.ref(inner(stream)),
-            ]
+            alive = [each for each in self._inner.streams if each()]
+            self._inner.streams = [*alive, weakref.ref(inner(stream))]
             self._inner.changed()
         except BaseException:  # a traceback would keep it running
             stream.cancel()
@@ -341,7 +334,7 @@ class KVCache(Facade[CacheProxy], Displayed):
         with (running := threading.Lock()):
             self._inner.saves.append(running)
             try:
-                file.save(self._inner.model, self._inner.key, self._inner.model.info(), path)
+                file.save(self._inner.model, self._inner.key, path)
             finally:
                 self._inner.saves.remove(running)
 

@@ -52,9 +52,9 @@ class _SavedEdit(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     digest: bytes = b""  # of a hook
 
 
-def save(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> None:
+def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
     """Write a cache to `path`. The caller holds off new changes; for one on its way, this starts again."""
-    outline = remote.ask(Outline(), Outlined)
+    model, outline = remote.info(), remote.ask(Outline(), Outlined)
     origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
     metadata = {"format": _FORMAT, "version": _VERSION, "requires": "[]"} | origin | _identity(outline)
     try:
@@ -75,8 +75,8 @@ def save(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> No
         ) from None
 
 
-def restore(remote: ModelProxy, cache: int, model: ModelInfo, path: PathLike) -> None:
-    outline = remote.ask(Outline(), Outlined)
+def restore(remote: ModelProxy, cache: int, path: PathLike) -> None:
+    model, outline = remote.settled(), remote.ask(Outline(), Outlined)
     with _opened(path) as reader:
         reader.verify()
         _check_features(reader, path)
@@ -212,8 +212,7 @@ def _last_rows(tensor: Tensor, count: int) -> Tensor:
 
 def _check_identity(reader: TensorReader, outline: Outlined, model: ModelInfo, path: PathLike) -> None:
     metadata = reader.metadata
-    differing = list(_differences(metadata, outline))
-    if differing:
+    if differing := list(_differences(metadata, outline)):
         revision = f" at {metadata['revision'][:12]}" if metadata.get("revision") else ""
         raise RequestError(
             f"{path} is a cache of another model: its {' and '.join(differing)} differ from those of "

@@ -11,12 +11,7 @@ import msgspec
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.model import Model
-from exo_jupyter.display.live.surfaces import (
-    Pacer,
-    in_notebook,
-    mark_shown,
-    progress_surface,
-)
+from exo_jupyter.display.live.surfaces import Pacer, in_notebook, mark_shown, progress_surface
 from exo_jupyter.display.markup.elements import View, bar, block, framed, joined, muted, printable, text_bar
 from exo_jupyter.display.views.model import model_view, stages_view
 from exo_jupyter.protocol.messages.rank import Progress

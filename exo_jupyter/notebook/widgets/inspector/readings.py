@@ -124,8 +124,7 @@ class CacheMeter:
     def _measure(self, cache: KVCache, focus: Focus, state: Examined) -> tuple[Floats, Examined]:
         wanted, last = (focus.measured, focus.query), self._last
         if not last or last[0] != wanted or last[2] != state:
-            queries = None if focus.query is None else (focus.query,)
-            last = self._last = wanted, *inner(cache).measure(focus.measured, queries)
+            last = self._last = wanted, *inner(cache).measure(focus.measured, queries=focus.query)
         return last[1:]
 
     def _spell(self, cache: KVCache, state: Examined) -> list[str]:
