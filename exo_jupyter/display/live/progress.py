@@ -35,9 +35,8 @@ class Activity:
         self._over = threading.Event()
         self._result: View | None = None
         # In a copy of this context, what the thread displays stays with this cell.
-        self._ticker = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._tick,), daemon=True
-        )
+        context = contextvars.copy_context()
+        self._ticker = threading.Thread(target=context.run, args=(self._tick,), daemon=True)
 
     def report(self, progress: Progress) -> None:
         self._progress = progress
@@ -110,16 +109,15 @@ def show_batch(batch: Batch) -> None:
         return batch.run()
     pacer, began = Pacer(surface), time.monotonic()
 
-    def view() -> View:
-        return _batch_view(batch.done, len(batch.replies), batch.tokens, time.monotonic() - began)
-
     try:
-        return batch.run(lambda: pacer.offer(view))
+        return batch.run(lambda: pacer.offer(lambda: _batch_view(batch, began)))
     finally:
-        surface.settle(view())
+        surface.settle(_batch_view(batch, began))
 
 
-def _batch_view(done: int, total: int, tokens: int, seconds: float) -> View:
+def _batch_view(batch: Batch, began: float) -> View:
+    done, total, tokens = batch.done, len(batch.replies), batch.tokens
+    seconds = time.monotonic() - began
     left = f"about {_duration(seconds * (total - done) / done)} left" if 0 < done < total else ""
     count = f"{done:,} of {total:,} prompts"
     details = joined(_duration(seconds), f"{tokens / seconds:,.0f} tokens/s" if tokens else "", left)

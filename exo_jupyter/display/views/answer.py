@@ -44,6 +44,7 @@ _TAIL = 80  # characters of the reasoning that show while it is folded
 _SHORT = 300  # characters; more is folded
 _RULE = "margin:4px 0;padding-left:10px;border-left:2px solid rgba(128,128,128,0.4)"
 _CODE = "padding:0;white-space:pre-wrap;background-color:transparent"
+_SMALL_WARNING = f"font-size:12px;{WARNING}"
 _SPEECH = "margin-top:10px"
 _BUBBLE = "padding:6px 10px;border-radius:6px;background-color:rgba(128,128,128,0.12)"
 
@@ -77,7 +78,7 @@ def is_json(reply: Reply) -> bool:
 
 def answer_view(answer: ShownAnswer, state: str, presentation: Presentation) -> View:
     body, notices = body_view(answer, presentation), presentation.notices
-    alerts = "".join(alert(notice, f"font-size:12px;{WARNING}").html for notice in notices)
+    alerts = "".join(alert(notice, _SMALL_WARNING).html for notice in notices)
     return View(
         block(f"{body.html}{alerts}{note(joined(presentation.caption, state))}"),
         printable("\n\n".join([body.text, *notices])),
@@ -170,9 +171,7 @@ def transcript_view(history: History, model: str) -> View:
     roles = ["", *(entry.role for entry in history.entries)]
     parts = [_entry_view(entry, before) for entry, before in zip(history.entries, roles, strict=False)]
     if history.left_out:
-        parts.insert(
-            history.starts[history.left_out], alert(left_out_note(history), f"font-size:12px;{WARNING}")
-        )
+        parts.insert(history.starts[history.left_out], alert(left_out_note(history), _SMALL_WARNING))
     return framed([title, *parts, remark(_hint(history))])
 
 

@@ -37,14 +37,8 @@ _MOST_CHECKS = 40  # beyond which those that passed are folded away
 
 def hosts_view(hosts: Sequence[Host], program: str) -> View:
     if not hosts:
-        return framed(
-            [
-                alert("No host is saved, so models run on this machine.", ""),
-                remark(
-                    f"Add one with `{program} hosts add HOST`. For suggestions: `{program} hosts discover`"
-                ),
-            ]
-        )
+        advice = f"Add one with `{program} hosts add HOST`. For suggestions: `{program} hosts discover`"
+        return framed([alert("No host is saved, so models run on this machine.", ""), remark(advice)])
     rows = [
         [
             plain(host.address),
@@ -56,25 +50,17 @@ def hosts_view(hosts: Sequence[Host], program: str) -> View:
         for host in hosts
     ]
     also = "" if any(host.address == LOCALHOST for host in hosts) else "this machine and "
-    return framed(
-        [
-            grid(rows, ("Host", "Python", "ssh options", "Memory", "Slots")),
-            remark(f"Without --hosts, a load chooses among {also}these. `{program} doctor` checks them."),
-        ]
-    )
+    advice = f"Without --hosts, a load chooses among {also}these. `{program} doctor` checks them."
+    return framed([grid(rows, ("Host", "Python", "ssh options", "Memory", "Slots")), remark(advice)])
 
 
 def advertised_view(machines: Sequence[Advertised], saved: Collection[str], program: str) -> View:
     if not machines:
-        return framed(
-            [
-                alert("No machine on this network advertises ssh.", ""),
-                remark(
-                    "A Mac does once Remote Login is on, and Linux with Avahi's ssh service. "
-                    f"Any machine that ssh reaches will do: `{program} hosts add HOST`."
-                ),
-            ]
+        advice = (
+            "A Mac does once Remote Login is on, and Linux with Avahi's ssh service. "
+            f"Any machine that ssh reaches will do: `{program} hosts add HOST`."
         )
+        return framed([alert("No machine on this network advertises ssh.", ""), remark(advice)])
     known = {address.rpartition("@")[2] for address in saved}
     rows = []
     for machine in machines:
@@ -82,14 +68,8 @@ def advertised_view(machines: Sequence[Advertised], saved: Collection[str], prog
         is_saved = known & {machine.host, machine.host.removesuffix(".local"), *machine.addresses}
         action = plain("already saved") if is_saved else code(_add_command(host, program))
         rows.append([plain(machine.name), plain(next(iter(machine.addresses), "–")), action])
-    return framed(
-        [
-            grid(rows, ("Machine", "Address", "To add it")),
-            remark(
-                "None was contacted. Any machine can advertise any name, so add only those that you know."
-            ),
-        ]
-    )
+    advice = "None was contacted. Any machine can advertise any name, so add only those that you know."
+    return framed([grid(rows, ("Machine", "Address", "To add it")), remark(advice)])
 
 
 def installed_view(host: Host, python: str, is_saved: bool, program: str) -> View:
@@ -131,9 +111,8 @@ def _checks(checks: Sequence[Check]) -> View:
         for index, check in enumerate(group):
             sign, style = _MARKS[check.outcome]
             label = "" if index else subject
-            detail = (
-                f'<span style="opacity:{0.7 if check.outcome == "ok" else 1}">{prose(check.detail)}</span>'
-            )
+            opacity = 0.7 if check.outcome == "ok" else 1
+            detail = f'<span style="opacity:{opacity}">{prose(check.detail)}</span>'
             fix = f"<div><b>Fix:</b> {prose(check.fix)}</div>" if check.fix else ""
             words = f'<div style="white-space:pre-wrap">{detail}{fix}</div>'
             html_rows.append([f"<b>{escape(label)}</b>", mark(sign, style) + escape(check.name), words])

@@ -41,12 +41,7 @@ def cache_view(model: ModelInfo, state: Examined, pieces: Sequence[str], holds: 
     evicted = state.length - len(state.positions)
     details = joined(f"{evicted:,} evicted" * bool(evicted), size(sum(state.rank_bytes)))
     ranks = [
-        [
-            plain(str(rank.rank)),
-            plain(rank.host),
-            plain(_spans(held(rank))),
-            plain(size(nbytes)),
-        ]
+        [plain(str(rank.rank)), plain(rank.host), plain(_spans(held(rank))), plain(size(nbytes))]
         for rank, nbytes in zip(model.ranks, state.rank_bytes, strict=False)
     ]
     kinds = [
@@ -57,7 +52,7 @@ def cache_view(model: ModelInfo, state: Examined, pieces: Sequence[str], holds: 
         [
             heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details),
             _tokens(pieces, state.positions, state.length),
-            *([remark(note)] if (note := evicted_end_note(state)) else []),
+            remark(evicted_end_note(state)),
             grid(ranks, ("Rank", "Host", unit(model.ranks), "Memory")),
             *kinds,
         ]
@@ -83,22 +78,13 @@ def trace_view(trace: Trace) -> View:
     for site, layers in inner(trace).arrays.items():
         if layers:
             name = site if site == "embedding" else f"{site}[layer]"
-            rows.append(
-                [code(name), plain(_spans(list(layers))), plain(str(next(iter(layers.values())).shape))]
-            )
+            shape = next(iter(layers.values())).shape
+            rows.append([code(name), plain(_spans(list(layers))), plain(str(shape))])
     chosen = f"rows for {counted(len(positions), 'position')}" * (len(positions) != len(pieces))
-    return framed(
-        [
-            heading(
-                "Trace",
-                counted(len(pieces), "token"),
-                GOOD,
-                joined(chosen, counted(edits, "edit") * bool(edits)),
-            ),
-            _tokens(pieces, range(len(pieces)), len(pieces)),
-            grid(rows, ("Array", "Layers", "Shape")),
-        ]
-    )
+    details = joined(chosen, counted(edits, "edit") * bool(edits))
+    title = heading("Trace", counted(len(pieces), "token"), GOOD, details)
+    tokens = _tokens(pieces, range(len(pieces)), len(pieces))
+    return framed([title, tokens, grid(rows, ("Array", "Layers", "Shape"))])
 
 
 def lens_view(layers: Sequence[int], inputs: Sequence[str], pieces: NDArray[Any], probs: Floats) -> View:
@@ -127,9 +113,8 @@ def lens_view(layers: Sequence[int], inputs: Sequence[str], pieces: NDArray[Any]
 
 
 def _piece(piece: str) -> str:
-    return (
-        f'<code style="{_PIECE};padding:0;background-color:transparent">{escape_code(_visible(piece))}</code>'
-    )
+    style = f"{_PIECE};padding:0;background-color:transparent"
+    return f'<code style="{style}">{escape_code(_visible(piece))}</code>'
 
 
 def _visible(piece: str) -> str:

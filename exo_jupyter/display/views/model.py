@@ -76,9 +76,8 @@ def _heading(info: ModelInfo, aside: str) -> View:
         facts.append(counted(info.requests, "request"))
     if info.restarts:
         facts.append(counted(info.restarts, "restart"))
-    return heading(
-        info.name, info.status, _STATUS_STYLES.get(info.status, "opacity:0.5"), joined(*facts, aside)
-    )
+    style = _STATUS_STYLES.get(info.status, "opacity:0.5")
+    return heading(info.name, info.status, style, joined(*facts, aside))
 
 
 def _ranks(info: ModelInfo, timed: bool) -> View:
@@ -125,9 +124,8 @@ def stages_view(stages: Sequence[ProgressLine], running: bool) -> View:
             words = joined(f"{size(stage.done)} of {size(stage.total)}", stage.activity)
             html = bar(stage.done, stage.total) + muted(words)
             text = f"{text_bar(stage.done, stage.total)} {words}"
-        html_rows.append(
-            [mark(sign, style) + escape(stage.label), f'<div style="white-space:normal">{html}</div>']
-        )
+        label = mark(sign, style) + escape(stage.label)
+        html_rows.append([label, f'<div style="white-space:normal">{html}</div>'])
         text_rows.append([f"{sign} {stage.label}", text])
     return View(table(html_rows), "\n".join(text_table(text_rows)))
 

@@ -61,9 +61,8 @@ def left_out_view(hosts: Sequence[PlannedHostInfo]) -> View:
             names.setdefault(host.left_out.removesuffix("."), []).append(host.host)
     lines = stacked(remark(_absence(group, reason)) for reason, group in names.items())
     if len(names) > _MOST_REASONS:
-        return View(
-            folded(f"{counted(sum(map(len, names.values())), 'host')} left out", lines.html), lines.text
-        )
+        summary = f"{counted(sum(map(len, names.values())), 'host')} left out"
+        return View(folded(summary, lines.html), lines.text)
     return lines
 
 

@@ -77,11 +77,10 @@ def uses(info: PlanInfo) -> dict[str, MemoryUse]:
     usable = {host.host: host.usable_memory for host in info.hosts}
     found = {}
     for host in dict.fromkeys(rank.host for rank in info.ranks):
-        sizes = [
-            (each.weight_bytes, each.cache_bytes, each.memory) for each in info.ranks if each.host == host
-        ]
-        weights, cache, planned = map(sum, zip(*sizes, strict=True))
-        found[host] = MemoryUse(host, weights, cache, planned, usable[host])
+        ranks = [rank for rank in info.ranks if rank.host == host]
+        weights = sum(rank.weight_bytes for rank in ranks)
+        cache = sum(rank.cache_bytes for rank in ranks)
+        found[host] = MemoryUse(host, weights, cache, sum(rank.memory for rank in ranks), usable[host])
     return found
 
 
@@ -137,11 +136,8 @@ def plan_view(name: str, info: PlanInfo) -> View:
     ranks, key = _ranks(info, hosts), legend(list(hosts.values()))
     parts = [_heading(name, info), alert(info.problem, BAD)]
     if len(info.ranks) > _MOST_ROWS:
-        parts += [
-            _overview(info, list(hosts.values())),
-            key,
-            View(folded("Each rank", ranks.html), ranks.text),
-        ]
+        overview = _overview(info, list(hosts.values()))
+        parts += [overview, key, View(folded("Each rank", ranks.html), ranks.text)]
     else:
         parts += [ranks, key]
     remarks = map(remark, (info.engine_note, info.transport.note, info.warning))
