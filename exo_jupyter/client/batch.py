@@ -53,10 +53,8 @@ class Batch:
     def _abandon(self, error: BaseException) -> None:
         for index, stream in self._streams.items():
             stream.cancel()
-            if inner(stream).has_ended and (reply := inner(stream).so_far()).finish_reason not in (
-                None,
-                "cancelled",
-            ):
+            has_ended, reply = inner(stream).has_ended, inner(stream).so_far()
+            if has_ended and reply.finish_reason not in (None, "cancelled"):
                 self.replies[index] = reply
         self.done = sum(reply is not None for reply in self.replies)
         error.partial = self.replies  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ from exo_jupyter.protocol.errors import LoadError
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PEFT, _MLX_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin"), "adapters.safetensors"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _LFS_POINTER = b"version https://git-lfs."
 _HUB_URL = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)(?:models/)?"
@@ -37,9 +38,7 @@ _FROM_GGUF = (
 
 def pickled(names: Collection[str]) -> str | None:
     """The PyTorch weights among `names` that transformers would read."""
-    return next(
-        (name for name in ("pytorch_model.bin", "pytorch_model.bin.index.json") if name in names), None
-    )
+    return next((name for name in _PICKLES if name in names), None)
 
 
 def refuse_adapter(source: str, names: Collection[str], revision: str | None) -> None:
@@ -134,9 +133,8 @@ def _at_hand(source: str, revision: str | None, *only: str) -> tuple[str, list[s
     # Each revision has its own folder: weights that were converted from another would be read first.
     folder = f"./{Path(source).name}" + (f"-{revision.replace('/', '-')}" if revision else "")
     pinned = ["--revision", revision] if revision else []
-    return shlex.quote(folder), [
-        shlex.join(["hf", "download", source, *only, *pinned, "--local-dir", folder])
-    ]
+    download = shlex.join(["hf", "download", source, *only, *pinned, "--local-dir", folder])
+    return shlex.quote(folder), [download]
 
 
 def _commands(steps: list[str]) -> str:

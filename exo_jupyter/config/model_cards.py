@@ -52,16 +52,14 @@ def cards_folder() -> Path:
 
 
 def read_card_files() -> CardFiles:
-    card_files = CardFiles([])
+    card_files, files = CardFiles([]), []
     try:
-        files = sorted(path for path in cards_folder().iterdir() if _is_card_file(path.name))
+        files = _files_in(cards_folder())
     except FileNotFoundError:
-        files = []
+        pass
     except OSError as error:
-        files = []
-        card_files.problems.append(
-            CardProblem(cards_folder(), f"It must be a readable folder: {error.strerror}.", "")
-        )
+        reason = f"It must be a readable folder: {error.strerror}."
+        card_files.problems.append(CardProblem(cards_folder(), reason, ""))
     for file in files:
         _add(card_files, file)
     taken = {card.name for card in card_files.cards}
@@ -78,8 +76,9 @@ def catalog_request(hosts: Hosts | None) -> FitCards:
     return FitCards(tuple(card_files.cards), tuple(map(str, card_files.problems)), hosts)
 
 
-def _is_card_file(name: str) -> bool:
-    return name.lower().endswith(".toml") and not name.startswith(".")
+def _files_in(folder: Path) -> list[Path]:
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in visible if path.name.lower().endswith(".toml"))
 
 
 def _key(source: str) -> str:
@@ -89,8 +88,7 @@ def _key(source: str) -> str:
 
 @functools.cache
 def _shipped() -> CardFiles:
-    files = sorted(path for path in (PACKAGE / "cards").iterdir() if _is_card_file(path.name))
-    return CardFiles([ModelCard(**card_fields(_table(file))) for file in files])
+    return CardFiles([ModelCard(**card_fields(_table(file))) for file in _files_in(PACKAGE / "cards")])
 
 
 def _add(card_files: CardFiles, file: Path) -> None:

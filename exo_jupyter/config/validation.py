@@ -45,9 +45,8 @@ def prompt_of(value: object, tools: object = None, thinking: object = None) -> P
 def _raw_prompt(value: object) -> Prompt:
     if isinstance(value, str):
         return Text(_check.text("The prompt", value, MAX_CHARACTERS))
-    items = _check.items(
-        "The prompt", value, "a string, a list of token ids or a list of messages", _MAX_TOKENS
-    )
+    wanted = "a string, a list of token ids or a list of messages"
+    items = _check.items("The prompt", value, wanted, _MAX_TOKENS)
     if items and isinstance(items[0], str):
         raise RequestError("The prompt is a list of strings. Pass one string, or make one call for each.")
     return TokenIds(integers("The prompt", items))
@@ -62,11 +61,9 @@ def integers(name: str, value: object) -> tuple[int, ...]:
 
 
 def integer(name: str, value: object) -> int:
-    return (
-        _check.whole(name, value, -_LARGEST, _LARGEST)
-        if _is_whole(value)
-        else _check.refuse(name, "a whole number", value)
-    )
+    if not _is_whole(value):
+        _check.refuse(name, "a whole number", value)
+    return _check.whole(name, value, -_LARGEST, _LARGEST)
 
 
 def indices(name: str, value: object) -> tuple[int, ...] | None:
@@ -108,11 +105,8 @@ def generate_request(prompt: object, /, **given: Any) -> Generate:
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:
-    items = (
-        [stop]
-        if isinstance(stop, str)
-        else _check.items("stop", stop, "a string or a list of them", _MAX_STOPS)
-    )
+    listed = [stop] if isinstance(stop, str) else stop
+    items = _check.items("stop", listed, "a string or a list of them", _MAX_STOPS)
     stops = tuple(_check.text("A stop string", item, _LONGEST_STOP) for item in items)
     if "" in stops:
         raise RequestError("A stop string is empty, and would end the reply before it began. Remove it.")

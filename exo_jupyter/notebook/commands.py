@@ -24,10 +24,13 @@ from exo_jupyter.notebook.conversation import (
     CHAT_FLAGS,
     GENERATION_FLAGS,
     MODEL,
+    NEW,
     chosen_model,
     conversations_of,
 )
 from exo_jupyter.protocol.status import LogLine
+
+Inspectable = KVCache | Chat | Trace
 
 NAME = Flag("running", "the same as --model NAME", "NAME")
 CACHE = Flag(
@@ -42,7 +45,7 @@ _CHAT = Syntax(
     '--system "Answer briefly." --temperature 0.7',
     (
         Flag("message", "send this first, and wait for the answer", "MESSAGE"),
-        Flag("--new", "start a new conversation"),
+        NEW,
         MODEL,
         *CHAT_FLAGS,
         *GENERATION_FLAGS,
@@ -103,7 +106,8 @@ def _named(given: dict[str, Any]) -> str | None:
 
 
 def inspectable_names() -> list[str]:
-    return [name for name, value in _variables().items() if isinstance(value, KVCache | Chat | Trace)]
+    names = (name for name, value in running_shell().user_ns.items() if isinstance(value, Inspectable))
+    return [name for name in names if not name.startswith("_")]
 
 
 def _open_inspector(given: dict[str, Any]) -> KVCache | Trace:
@@ -117,7 +121,7 @@ def _open_inspector(given: dict[str, Any]) -> KVCache | Trace:
 
 def _inspectable(name: str) -> KVCache | Trace:
     value = variables.look_up(name.removesuffix(".cache"), running_shell().user_ns, "%exo kv")
-    if not isinstance(value, KVCache | Chat | Trace):
+    if not isinstance(value, Inspectable):
         _KV.refuse(f"{name} is of type {type(value).__name__}. Name a KVCache, a Chat or a Trace.")
     return value.cache if isinstance(value, Chat) else value
 
@@ -134,10 +138,6 @@ def _default_cache(name: str | None) -> KVCache:
         f"{model.name!r} has no conversation or cache in this kernel yet. "
         + (remedy or "Ask something with %%exo, or run cache = model.prefill(text).")
     )
-
-
-def _variables() -> dict[str, Any]:
-    return {name: value for name, value in running_shell().user_ns.items() if not name.startswith("_")}
 
 
 def _open_chat(given: dict[str, Any]) -> Chat:

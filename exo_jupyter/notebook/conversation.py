@@ -19,8 +19,7 @@ from exo_jupyter.notebook import variables
 from exo_jupyter.protocol.errors import RankError, RequestError
 
 MODEL = Flag("--model", "which model (default: this kernel's last, else the only one running)", "NAME")
-
-
+NEW = Flag("--new", "start a new conversation")
 GENERATION_FLAGS = (
     *flags.SAMPLING,
     Flag("--top-logprobs", "how many alternatives to record for each token", "N", flags.whole),
@@ -47,7 +46,7 @@ ASK = Syntax(
     (
         Flag("--to", "store the Reply in this variable; its .text is the answer", "VARIABLE"),
         flags.RAW,
-        Flag("--new", "start a new conversation"),
+        NEW,
         MODEL,
         *CHAT_FLAGS,
         Flag("--schema", "answer in JSON that follows this variable's schema or class", "VARIABLE"),
@@ -121,11 +120,8 @@ class Conversations:
         except BaseException as error:
             with state.lock:  # only a refusal leaves the old conversation, and a widget's new turn stays
                 chat.tools = tools
-                if (
-                    isinstance(error, KeyboardInterrupt | RankError)
-                    and "new" in given
-                    and state.states is before
-                ):
+                was_refused = not isinstance(error, KeyboardInterrupt | RankError)
+                if "new" in given and not was_refused and state.states is before:
                     _renew(chat, given)
             raise
 
@@ -158,9 +154,8 @@ class Conversations:
         self._equip(chat, given)
         stream = chat.stream(text, **flags.pick(given, _TURN), **self._generation(given))
         left_out = f"the first {chat.left_out:,} left out" if chat.left_out else ""
-        return show_stream(
-            stream, joined(chat.model.name, f"turn {len(inner(chat).history().starts)}", left_out)
-        )
+        turn = f"turn {len(inner(chat).history().starts)}"
+        return show_stream(stream, joined(chat.model.name, turn, left_out))
 
     def _generation(self, given: dict[str, Any]) -> dict[str, Any]:
         options = flags.pick(given, GENERATION_FLAGS)

@@ -136,7 +136,7 @@ def entries_of(messages: object) -> tuple[Entry, ...]:
     copies = json.loads(json_text("The conversation", checked_messages(messages), _MAX_HISTORY_CHARACTERS))
     for position, message in enumerate(copies):
         if not re.fullmatch(r"[a-z0-9_-]+", message["role"]):
-            Checks(RequestError).refuse(f"The role of message {position}", _ROLES, message["role"])
+            _check.refuse(f"The role of message {position}", _ROLES, message["role"])
         for index, call in enumerate(message.get("tool_calls", ())):
             call.setdefault("id", f"call_{position}_{index}")
             if not isinstance(arguments := call["function"]["arguments"], str):

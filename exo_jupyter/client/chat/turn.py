@@ -104,9 +104,8 @@ class Round:
 
     @property
     def warnings(self) -> list[str]:
-        return self.notices + [_OUT_OF_ROUNDS] * (
-            self.is_last and not self.ending and self.has_ended and bool(self.due)
-        )
+        is_out_of_rounds = self.is_last and not self.ending and self.has_ended and self.due
+        return [*self.notices, _OUT_OF_ROUNDS] if is_out_of_rounds else list(self.notices)
 
     def outcomes(self) -> list[ToolResult]:
         """The results so far, and one for each call that will never have any."""
@@ -357,9 +356,8 @@ class ChatStream(Chunks[Turn]):
         with self._inner.cancelled_by_interrupt():
             while True:
                 self._warn()
-                if chunk := next(self._inner.rounds[self._round].pending, None) or self._between(
-                    StopIteration
-                ):
+                pending = self._inner.rounds[self._round].pending
+                if chunk := next(pending, None) or self._between(StopIteration):
                     return chunk
                 if self._needs_step:
                     self._inner.step()

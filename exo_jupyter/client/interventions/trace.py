@@ -169,9 +169,8 @@ class Trace(Facade[TraceRecord], Displayed):
 
         If "residual" was not captured, the prompt runs again, with its edits.
         """
-        return lens_of(
-            self, _check.whole("top_k", top_k, 1, min(_MAX_TOP_K, self.logits.shape[1])), slice(None)
-        )
+        most = min(_MAX_TOP_K, self.logits.shape[1])
+        return lens_of(self, _check.whole("top_k", top_k, 1, most), slice(None))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_inner": dataclasses.replace(self._inner, origin=None)}
@@ -216,11 +215,8 @@ class _Collector:
         values, arrays, count = part.values.raw()[sources], self.arrays[part.name], len(self.header.positions)
         is_attention = part.name == "attention"  # it comes as [queries, heads, keys so far]
         if part.layer not in arrays:
-            shape = (
-                (values.shape[1], count, len(self.header.tokens))
-                if is_attention
-                else (count, *values.shape[1:])
-            )
+            attention_shape = values.shape[1], count, len(self.header.tokens)
+            shape = attention_shape if is_attention else (count, *values.shape[1:])
             arrays[part.layer] = np.zeros(shape, np.float32)
         if is_attention:
             arrays[part.layer][:, rows, : values.shape[2]] = values.swapaxes(0, 1)
@@ -263,11 +259,8 @@ def run_trace(
 ) -> Trace:
     sites = None
     if capture is not None:
-        names = (
-            [capture]
-            if isinstance(capture, str)
-            else _check.items("capture", capture, "a list of names", 100)
-        )
+        listed = [capture] if isinstance(capture, str) else capture
+        names = _check.items("capture", listed, "a list of names", 100)
         sites = tuple(_check.choice("A capture", name, SITES) for name in names)
     if (rows := indices("positions", positions)) == ():
         raise RequestError("positions is empty. Name at least one, or leave it out for all.")

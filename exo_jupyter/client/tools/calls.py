@@ -47,6 +47,5 @@ def tool_call(called: CalledTool) -> ToolCall:
         arguments = None
     if isinstance(arguments, dict):
         return ToolCall(called.id, called.name, arguments, called.raw, called.error or None)
-    return ToolCall(
-        called.id, called.name, {}, called.raw, called.error or "Its arguments are no JSON object."
-    )
+    error = called.error or "Its arguments are no JSON object."
+    return ToolCall(called.id, called.name, {}, called.raw, error)

@@ -72,9 +72,8 @@ AnyAction = Asking | Sync | Stop | Alternatives | Clear | Undo | Configure | Ins
 
 
 def ask(chat: Chat, action: Asking) -> ChatStream | None:
-    options: dict[str, Any] = (
-        {} if chat.options.get("top_logprobs") is not None else {"top_logprobs": _ALTERNATIVES}
-    )
+    is_unset = chat.options.get("top_logprobs") is None
+    options: dict[str, Any] = {"top_logprobs": _ALTERNATIVES} if is_unset else {}
     if isinstance(action, Send):
         return chat.stream(action.text, **options)
     with inner(chat).lock:

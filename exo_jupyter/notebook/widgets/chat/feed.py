@@ -47,7 +47,7 @@ class ChatFeed:
         self._number = 0
         self._copy_due = 0.0
         self._repeat_due, self._repeat_pause = math.inf, _FIRST_REPEAT
-        self._worker = Worker(self._refresh, "exo-chat")
+        self.wake = Worker(self._refresh, "exo-chat").outdate
 
     def expect_page(self) -> None:
         self._repeat_due, self._repeat_pause = time.monotonic() + _FIRST_REPEAT, _FIRST_REPEAT
@@ -57,9 +57,6 @@ class ChatFeed:
     def greet_page(self) -> None:
         self._repeat_due = math.inf
         self.publish(whole=True)
-
-    def wake(self) -> None:
-        self._worker.outdate()
 
     def publish(self, whole: bool = False) -> str:
         """Send the page what has changed, and return what the chat is doing."""

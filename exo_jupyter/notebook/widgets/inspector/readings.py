@@ -66,9 +66,8 @@ class Reading:
         for layers, group in groupby(self.model.ranks, lambda rank: (rank.start, rank.stop)):
             first, *others = ranks = list(group)
             name = f"ranks {first.rank}-{others[-1].rank}" if others else f"rank {first.rank}"
-            bands.append(
-                Band(*layers, first.rank, name, ", ".join(dict.fromkeys(each.host for each in ranks)))
-            )
+            hosts = ", ".join(dict.fromkeys(each.host for each in ranks))
+            bands.append(Band(*layers, first.rank, name, hosts))
         return bands
 
     def is_like(self, other: "Reading | None") -> bool:
