@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[1]
 WIDGETS = """
 from exo_jupyter.notebook.widgets.saved_widget import bundle
 for name in ("chat", "inspector"):
-    built = bundle(name)
-    assert "as default" in built.esm and ".exo-button" in built.css, name
+    esm, css = bundle(name)
+    assert "as default" in esm and ".exo-button" in css, name
 """
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
