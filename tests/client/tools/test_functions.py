@@ -185,6 +185,8 @@ def test_recursive_and_pydantic_arguments_keep_their_rules():
         "Parameters\n----------\na : int\n    The first,\n    see: this.\nb\n    Second.\n\n"
         "Returns\n-------\na\n  No.",
         ":param int a: The first,\n    see: this.\n:type a: int\n:param b: Second.\n:returns: No.",
+        ":param dict[str, int] a: The first, see: this.\n:param b: Second.\n:raises a b c: No.",
+        "Args:\n  a: The first, see: this.\nKeyword Args:\n  b: Second.\nRaises:\n  whatever it likes",
     ],
 )
 def test_each_style_of_docstring_is_read(arguments):
@@ -285,3 +287,7 @@ def test_each_kind_of_type_has_its_schema_and_its_conversion(kind, schema, writt
 
 def test_a_line_that_begins_with_a_cross_reference_is_no_section():
     assert docstrings.read("Add, as\n:func:`sum` does.") == ("Add, as\n:func:`sum` does.", {})
+
+
+def test_a_malformed_section_is_no_part_of_the_description():
+    assert docstrings.read("Add.\n\nArgs:\n    a is the first") == ("Add.", {})
