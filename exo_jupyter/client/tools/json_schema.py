@@ -23,6 +23,7 @@ _KEY_ORDER = (
     *("format", "additionalProperties", "minItems", "maxItems", "prefixItems", "items"),
 )
 _QUOTED = re.compile(r"null|-?\d+")
+_WORDS_FOR_BOOLS = ("yes", "no", "on", "off", "y", "n", "t", "f")
 _MOST_COMPLAINTS = 5
 _MOST_INLINED = 200  # references; each copy of a definition may hold more of them
 
@@ -79,9 +80,12 @@ def _convert(adapter: "TypeAdapter[Any]", data: Any) -> Any:
 
     text = json.dumps(data)
     try:
-        return adapter.validate_json(text, strict=True)
+        value = adapter.validate_json(text, strict=True)
+        if isinstance(data, bool) and isinstance(value, int) and not isinstance(value, bool):
+            raise ValueError("Expected `int`, got `bool`")  # a Literal or an IntEnum takes true for 1
+        return value
     except ValidationError as error:
-        problems = [each for each in error.errors() if isinstance(each["input"], bool)]
+        problems = list(filter(_is_final, error.errors()))
     if not problems:
         try:
             return adapter.validate_json(text)
@@ -91,6 +95,12 @@ def _convert(adapter: "TypeAdapter[Any]", data: Any) -> Any:
             with contextlib.suppress(ValidationError):
                 return adapter.validate_json(data, strict=True)
     raise ValueError("; ".join(map(_complaint, problems[:_MOST_COMPLAINTS])))
+
+
+def _is_final(problem: Mapping[str, Any]) -> bool:
+    """Whether a refusal stands, though pydantic's lax mode would take true for 1, or "yes" for true."""
+    is_word = problem["type"] == "bool_type" and str(problem["input"]).lower() in _WORDS_FOR_BOOLS
+    return is_word or isinstance(problem["input"], bool)
 
 
 def _complaint(problem: Mapping[str, Any]) -> str:

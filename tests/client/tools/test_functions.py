@@ -291,3 +291,11 @@ def test_a_line_that_begins_with_a_cross_reference_is_no_section():
 
 def test_a_malformed_section_is_no_part_of_the_description():
     assert docstrings.read("Add.\n\nArgs:\n    a is the first") == ("Add.", {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "written"), [(Literal[1, 2], True), (enum.IntEnum("Level", "LOW"), True), (list[bool], ["yes"])]
+)
+def test_true_is_no_number_and_yes_is_no_bool(kind, written):
+    with pytest.raises(ValueError, match="Expected"):
+        answer_shape(kind).convert(written)
