@@ -76,7 +76,8 @@ def load(
             which makes one request faster, but needs a quick link between the ranks.
         split: The number of layers for each rank, such as [10, 20]. Default: by memory and speed.
         engine: "auto", "mlx", "cpu", or a list with one for each rank.
-        threads: For each rank of the cpu engine. Default: the machine's cores, shared among the ranks.
+        threads: For each rank of the cpu engine, and for mlx's matrix products on Linux. Default: the
+            machine's cores, shared among the ranks.
         dtype: Of activations and caches: "auto", "float32" (the exact one), "bfloat16" or "float16".
         bits: 4 or 8, to quantise the weights while loading. Default: as they are stored.
         name: What notebooks call it. Default: the last part of the id or the folder.

@@ -217,7 +217,7 @@ LOAD = (
         lambda text: text.split(","),
         get_args(EngineChoice),
     ),
-    Flag("--threads", "for each rank of the cpu engine (default: a share of the cores)", "N", whole),
+    Flag("--threads", "for each rank; with mlx, only on Linux (default: a share of the cores)", "N", whole),
     Flag(
         "--dtype", f"of activations and caches: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)
     ),
