@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
 from exo_jupyter.protocol.errors import Failure, RankError, RequestError
 from exo_jupyter.protocol.llm.held_text import HeldText
@@ -23,6 +25,7 @@ from exo_jupyter.protocol.llm.kv_cache import (
     new_revision,
 )
 from exo_jupyter.protocol.llm.requests import (
+    Accepted,
     Conversation,
     Emitted,
     Ending,
@@ -308,6 +311,9 @@ class RequestLog:
                 elif isinstance(output, Prefilled):
                     entry.prefilled, entry.prompt_tokens = output.done, output.total
                     entry.context = entry.context or self._context
+                elif isinstance(output, Accepted) and isinstance(entry.work, Generate):
+                    # Its caller can no longer drop turns, so a replay in a smaller context must not ask that.
+                    entry.work = replace(entry.work, leave_room=False)
                 elif isinstance(output, Ending):
                     if output == Finished("length") and entry.outgrows(self._context):
                         output = self._outgrown()

@@ -3,7 +3,16 @@ import pytest
 from exo_jupyter import RankError
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.protocol.llm.kv_cache import Appended, Changed, Decide, Evict, Evicted
-from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Prefill, Prefilled, Text, Token
+from exo_jupyter.protocol.llm.requests import (
+    Accepted,
+    Emitted,
+    Finished,
+    Generate,
+    Prefill,
+    Prefilled,
+    Text,
+    Token,
+)
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.rank import Adopt, Produced
 
@@ -29,6 +38,17 @@ def test_a_reply_that_a_shorter_context_ends_is_not_passed_off_as_whole(max_toke
     request_log.record(Produced(request, (TOKEN, Finished("length"))))
     assert (outputs.count(TOKEN), len(request_log)) == (3, 0)
     assert (outputs[-1] != Finished("length")) == cut_short
+
+
+@pytest.mark.parametrize("outputs", [(), (Accepted(),)])
+def test_a_replay_must_leave_room_only_until_it_is_accepted(outputs):
+    request_log, sent = RequestLog(), []
+    request_log.attach(sent.append, 1000)
+    work = Generate(Text("Hi"), Sampling(seed=0), confirm=True, leave_room=True)
+    request_log.record(Produced(request_log.submit(work, lambda _: None), outputs))
+    request_log.detach(RankError("Rank 1 was lost."))
+    request_log.attach(sent.append, 500)
+    assert sent[-1].work.leave_room == (not outputs)
 
 
 def test_a_request_that_no_longer_fits_names_the_loss():
