@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import packed
-from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.config.validation import indices, prompt_of
 from exo_jupyter.protocol.arrays import Floats, Tensor
@@ -82,7 +82,7 @@ class Capture(Mapping[int, Floats]):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Lens:
+class Lens(Displayed):
     """What the model would predict if each layer were its last.
 
     Attributes:
@@ -102,9 +102,6 @@ class Lens:
     def __repr__(self) -> str:
         return "<Lens of {} layers by {} tokens, top {}>".format(*self.tokens.shape)
 
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
-
 
 @dataclass(frozen=True)
 class TraceRecord:
@@ -116,7 +113,7 @@ class TraceRecord:
     origin: tuple[ModelProxy, requests.TraceRequest, Sequence[HookCode]] | None  # None in a copy
 
 
-class Trace(Facade[TraceRecord]):
+class Trace(Facade[TraceRecord], Displayed):
     """What `Model.trace` found. Its arrays are in this process, and outlast the model.
 
     It can be pickled, and so be used in a Hook. Such a copy has all but `lens`.
@@ -172,9 +169,8 @@ class Trace(Facade[TraceRecord]):
 
         If "residual" was not captured, the prompt runs again, with its edits.
         """
-        return lens_of(
-            self, _check.whole("top_k", top_k, 1, min(_MAX_TOP_K, self.logits.shape[1])), slice(None)
-        )
+        most = min(_MAX_TOP_K, self.logits.shape[1])
+        return lens_of(self, _check.whole("top_k", top_k, 1, most), slice(None))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_inner": dataclasses.replace(self._inner, origin=None)}
@@ -182,9 +178,6 @@ class Trace(Facade[TraceRecord]):
     def __repr__(self) -> str:
         sites = ", ".join(site for site, arrays in self._inner.arrays.items() if arrays) or "logits only"
         return f"<Trace of {len(self.tokens)} tokens and {len(self._inner.header.layers)} layers: {sites}>"
-
-    def _repr_mimebundle_(self, **selection: object) -> dict[str, str]:
-        return presenter().bundle_of(self)
 
     def _capture(self, site: Site) -> Capture:
         unserved = self._inner.header.unserved.get(site, {})
@@ -222,11 +215,8 @@ class _Collector:
         values, arrays, count = part.values.raw()[sources], self.arrays[part.name], len(self.header.positions)
         is_attention = part.name == "attention"  # it comes as [queries, heads, keys so far]
         if part.layer not in arrays:
-            shape = (
-                (values.shape[1], count, len(self.header.tokens))
-                if is_attention
-                else (count, *values.shape[1:])
-            )
+            attention_shape = values.shape[1], count, len(self.header.tokens)
+            shape = attention_shape if is_attention else (count, *values.shape[1:])
             arrays[part.layer] = np.zeros(shape, np.float32)
         if is_attention:
             arrays[part.layer][:, rows, : values.shape[2]] = values.swapaxes(0, 1)
@@ -269,11 +259,8 @@ def run_trace(
 ) -> Trace:
     sites = None
     if capture is not None:
-        names = (
-            [capture]
-            if isinstance(capture, str)
-            else _check.items("capture", capture, "a list of names", 100)
-        )
+        listed = [capture] if isinstance(capture, str) else capture
+        names = _check.items("capture", listed, "a list of names", 100)
         sites = tuple(_check.choice("A capture", name, SITES) for name in names)
     if (rows := indices("positions", positions)) == ():
         raise RequestError("positions is empty. Name at least one, or leave it out for all.")

@@ -66,9 +66,8 @@ class Reading:
         for layers, group in groupby(self.model.ranks, lambda rank: (rank.start, rank.stop)):
             first, *others = ranks = list(group)
             name = f"ranks {first.rank}-{others[-1].rank}" if others else f"rank {first.rank}"
-            bands.append(
-                Band(*layers, first.rank, name, ", ".join(dict.fromkeys(each.host for each in ranks)))
-            )
+            hosts = ", ".join(dict.fromkeys(each.host for each in ranks))
+            bands.append(Band(*layers, first.rank, name, hosts))
         return bands
 
     def is_like(self, other: "Reading | None") -> bool:
@@ -124,8 +123,7 @@ class CacheMeter:
     def _measure(self, cache: KVCache, focus: Focus, state: Examined) -> tuple[Floats, Examined]:
         wanted, last = (focus.measured, focus.query), self._last
         if not last or last[0] != wanted or last[2] != state:
-            queries = None if focus.query is None else (focus.query,)
-            last = self._last = wanted, *inner(cache).measure(focus.measured, queries)
+            last = self._last = wanted, *inner(cache).measure(focus.measured, queries=focus.query)
         return last[1:]
 
     def _spell(self, cache: KVCache, state: Examined) -> list[str]:
