@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,6 +19,17 @@ os.environ.pop("EXO_JUPYTER_SOCKET", None)
 os.environ.pop("EXO_JUPYTER_KEY_FILE", None)  # or they would rotate its key
 # A shell starts a background job with interrupts ignored, and the tests' own would then be too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the imports and the tests from the garbage collector, or each `gc.collect()` takes seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -202,6 +202,7 @@ def test_cancelling_a_replacement_brings_the_model_back(service, model, caches, 
 @pytest.mark.ranks_in_processes
 def test_the_magic_asks_before_anything_is_lost(service, model, folder, tmp_path):
     restart(service)
+    model.tokenize("Hi")  # waits for the new ranks
     with pytest.raises(exo.LoadError, match=r"already loaded with source=.*run1.*--replace"):
         magic(str(successor(tmp_path)))
     cache = model.prefill("Hi")
@@ -288,6 +289,7 @@ def test_a_restart_keeps_every_cache_and_ignores_files_that_were_added(service, 
 def test_running_ranks_do_not_need_their_scratch_directory(service, model):
     """systemd empties /dev/shm when the user logs out."""
     restart(service)
+    model.tokenize("Hi")  # waits for the new ranks
     before = pids(model)
     shutil.rmtree(Path(psutil.Process(before[0]).environ()["EXO_JUPYTER_TICKET"]).parent)
     assert len(model.generate(ids(5), max_tokens=3, **GREEDY).tokens) == 3
