@@ -2,6 +2,9 @@ import gc
 import os
 import signal
 
+# Before NumPy is imported: on small arrays a second thread only spins, and the other worker needs its core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 from hypothesis import settings
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -18,16 +19,10 @@ from exo_jupyter.protocol.llm.requests import Token
 from tests.support.macs import LINUX, MAC
 from tests.support.processes import descendants, eventually
 
-# A device whose float32 kernel for a single token is one position out. Prompts come out right.
-FAULTY_ROPE = """
-import sys
-if "exo_jupyter.rank" in sys.orig_argv:
-    import mlx.core as mx
-    right = mx.fast.rope
-    def rope(x, *arguments, offset, **options):
-        return right(x, *arguments, offset=offset + (x.dtype == mx.float32 and x.shape[-2] == 1), **options)
-    mx.fast.rope = rope
-"""
+
+def faulty_rope(x, *arguments, offset, right=mx.fast.rope, **options):
+    """A device's float32 kernel that is one position out for a single token. Prompts come out right."""
+    return right(x, *arguments, offset=offset + (x.dtype == mx.float32 and x.shape[-2] == 1), **options)
 
 
 @pytest.fixture
@@ -50,13 +45,13 @@ def self_test(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.ranks_in_threads
 def test_a_wrong_kernel_fails_its_trial_alone_and_no_loaded_model_is_disturbed(
-    self_test, tiny_folder, tmp_path, monkeypatch
+    self_test, tiny_folder, monkeypatch
 ):
     with exo.load(tiny_folder, name="self-test") as mine, mine.prefill([1, 2, 3]) as cache:
         before, logits = descendants(), cache.logits()
-        (tmp_path / "sitecustomize.py").write_text(FAULTY_ROPE)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        monkeypatch.setattr(mx.fast, "rope", faulty_rope)
         status, marks, output = self_test()
 
         assert exo.models() == [mine]

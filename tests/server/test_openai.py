@@ -23,7 +23,10 @@ GREETING = "Hello, wörld\u2028!"
 ENDLESS = {"model": "tiny", "messages": HI, "ignore_eos": True}
 TOOL = {"type": "function", "function": {"name": "f"}}
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on client.completions
+pytestmark = [
+    pytest.mark.ranks_in_threads,
+    pytest.mark.filterwarnings("ignore:deprecated"),  # OpenAI's word on client.completions
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,6 +11,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from exo_jupyter.server.v1.tools import demanded_call
 from tests.support.agent import SCRIPTS, write_agent
 
+pytestmark = pytest.mark.ranks_in_threads
+
 
 class Terms(pydantic.BaseModel, extra="forbid"):
     a: Literal[1, 2]

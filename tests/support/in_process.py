@@ -1,21 +1,24 @@
 """A plugin for quick loads: in a test marked `ranks_in_threads`, ranks use the in-memory transport.
 
-The client, the Manager, the control socket, the scheduler and the engines are the real ones. A load then
-takes a fraction of a second, since nothing imports transformers again. What a process gives is missing:
-a rank has no pid of its own to signal, cannot crash or be stopped in a step, and shares this interpreter.
+The client, the Manager, the control socket, the scheduler and the engines are the real ones, here or in a
+`Server` that such a test starts. A load then takes a fraction of a second, since nothing imports transformers
+again. Each rank has an idle process to lend it a pid, and ends when that is killed. But it cannot crash or be
+stopped within a step, and it shares its Manager's interpreter.
 
 With either kind of rank, a Manager in this process surveys checkpoints on a thread, unless the test is marked
-`real_survey`. Those in servers, kernels and the lab always start processes.
+`real_survey`.
 """
 
 import asyncio
-import itertools
-import os
+import dataclasses
+import runpy
 import shutil
-import signal
+import subprocess
+import sys
 import threading
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -29,36 +32,38 @@ from exo_jupyter.cluster.ranks.launchers import exit_verdict, make_launcher
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.messages.rank import Hello, Ticket
+from exo_jupyter.protocol.timeouts import Timeouts
 from exo_jupyter.protocol.transports import Endpoint
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank import worker
 from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
+from exo_jupyter.rank.runtime import manager_link
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
-from tests.support.processes import alive
 
-_HELPERS = {
-    "exo_jupyter.engines.survey": "survey",
-    "exo_jupyter.rank.preflight": "check",
-}
-_pids = itertools.count(2**30)  # beyond any system's, so that a stray signal reaches nothing
-_ranks = {}  # by pid
-_markers = set()  # of the test that is running
+_HELPERS = {"exo_jupyter.engines.survey": "survey", "exo_jupyter.rank.preflight": "check"}
 _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model
+_markers = set()  # of the test that is running
 
 
-def kill(rank):
-    """End one of `model.ranks` abruptly, be it a thread or a process."""
-    if rank.pid in _ranks:
-        _ranks[rank.pid].kill()
-    else:
-        os.kill(rank.pid, signal.SIGKILL)
+def python_module(module):
+    """The command that runs `module`, so that its Manager's ranks are of the kind that this test wants."""
+    if not _in_threads():
+        return [sys.executable, "-m", module]
+    root = str(Path(__file__).parents[2])
+    code = f"import sys; sys.path.append({root!r}); from {__name__} import _run; _run({module!r})"
+    return [sys.executable, "-c", code]
 
 
-def running(pids):
-    """Those of the ranks' `pids` that still run, as threads or as processes."""
-    return [pid for pid in pids if pid in _ranks or alive([pid])]
+def _run(module):
+    _markers.add("ranks_in_threads")
+    pytest_configure()
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def _in_threads():
+    return "ranks_in_threads" in _markers and "ranks_in_processes" not in _markers
 
 
 class _Killed(BaseException):
@@ -73,48 +78,57 @@ class _Transport(MemoryTransport):
             raise _Killed
         return super().poll(*arguments)
 
+    def pause(self, waited):
+        """A message ends the sleep, and spinning would keep its sender from the interpreter."""
+        self._sleep(max(waited / 100, 0.002))
+
     def _close(self):
         """Nothing is under way between threads, and a peer that was killed would never close."""
 
 
 class _Rank:
     def __init__(self, number, ticket, join):
-        self.pid, self.killed = next(_pids), False
         self._number, self._size, self._join = number, len(ticket.places), join
         self._link, self._vitals, self._transport = ManagerLink(ticket, number), Vitals(), None
+        self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True)
         self.thread = threading.Thread(target=self._live, name=f"rank-{number}", daemon=True)
-        beating = self._vitals, lambda: self.thread.is_alive()
-        _ranks[self.pid] = self
         self.thread.start()
-        threading.Thread(target=self._link.send_heartbeats, args=beating, daemon=True).start()
+        for task in (
+            self._end_with_process,
+            lambda: self._link.send_heartbeats(self._vitals, self._is_alive),
+        ):
+            threading.Thread(target=task, daemon=True).start()
 
-    def kill(self):
-        """The thread ends when it next touches its link or its transport."""
-        self.killed = True
+    def _is_alive(self):
+        return self.process.returncode is None
+
+    def _end_with_process(self):
+        """The rank's thread raises when it next touches its link or its transport."""
+        self.process.wait()
         if self._transport:
             self._transport.killed = True
-        threading.Thread(target=self._link._context.term, daemon=True).start()
+        self._link._context.term()
 
     def _live(self):
         link = self._link
         try:
-            link.send(Hello(self._size, self.pid, VERSION, Endpoint()))
+            link.send(Hello(size=self._size, pid=self.process.pid, version=VERSION, endpoint=Endpoint()))
             assign = link.receive()
             if self._size > 1:
                 self._transport = self._join(assign.limits.strategy)[self._number]
                 self._vitals.longest_silence = self._transport.longest_silence
-            if not self.killed:
+            if self._is_alive():
                 worker.serve(assign, link, self._transport, self._vitals)
         except (_Killed, zmq.ContextTerminated):
             pass
         except Exception as error:
-            if not self.killed:
+            if self._is_alive():
                 link.send(worker.last_word(error))
         finally:
             if self._transport:
                 self._transport.close()
-            link._socket.close(linger=0 if self.killed else 2000)
-            del _ranks[self.pid]
+            link._socket.close(linger=2000 if self._is_alive() else 0)
+            self.process.stdin.close()
 
 
 class _ThreadLauncher:
@@ -130,27 +144,28 @@ class _ThreadLauncher:
         self._ranks = [_Rank(number, ticket, self._join) for number in range(self._size)]
 
     async def end_within(self, seconds):
-        for _ in range(int(seconds / 0.02)):
-            if self._ended():
+        for _ in range(int(seconds / 0.05)):
+            if self._ends():
                 break
-            await asyncio.sleep(0.02)
-        return bool(self._ended())
+            await asyncio.sleep(0.05)
+        return bool(self._ends())
 
     async def postmortem(self, first_lost):
         await self.end_within(2)
-        number = self._ended()[0]
-        return exit_verdict(number, -9 if self._ranks[number].killed else 1)
+        return self._ends()[0]
 
     async def stop(self, *, gently):
         for rank in self._ranks:
-            rank.kill()
+            rank.process.kill()
         for rank in self._ranks:
             await asyncio.to_thread(rank.thread.join, 30)
             assert not rank.thread.is_alive(), "a rank that hangs in a step needs a process"
+            rank.process.wait()
         shutil.rmtree(self.scratch)
 
-    def _ended(self):
-        return [number for number, rank in enumerate(self._ranks) if not rank.thread.is_alive()]
+    def _ends(self):
+        codes = enumerate(rank.process.returncode for rank in self._ranks)
+        return [exit_verdict(number, code) for number, code in codes if code is not None]
 
     def _join(self, strategy):
         with self._lock:
@@ -170,8 +185,8 @@ async def _run_helper(module, result_type, request, **settings):
 
 def _make_engine(name, checkpoint, shard, report):
     assert not (name == "mlx" and shard.share), "slices of mlx wait for each other, and so need processes"
-    with _mlx:
-        engine = make_engine(name, checkpoint, shard, report)
+    # On a tiny model, further threads would only spin.
+    engine = _alone(make_engine, name, checkpoint, dataclasses.replace(shard, threads=1), report)
     if name == "mlx":
         for method in ("forward", "unembed", "layer_facts"):
             setattr(engine, method, partial(_alone, getattr(engine, method)))
@@ -183,17 +198,13 @@ def _alone(function, *arguments):
         return function(*arguments)
 
 
-def _make_launcher(*arguments):
-    in_threads = "ranks_in_threads" in _markers and "ranks_in_processes" not in _markers
-    return _ThreadLauncher() if in_threads else make_launcher(*arguments)
-
-
 def pytest_configure():
     helper_process.run_helper, worker.make_engine = _run_helper, _make_engine
-    launchers.make_launcher = _make_launcher
+    manager_link.timeouts = lambda: Timeouts(heartbeat=0.05)  # many tests wait for a heartbeat's figures
+    launchers.make_launcher = lambda *given: _ThreadLauncher() if _in_threads() else make_launcher(*given)
 
 
 @pytest.hookimpl(tryfirst=True)  # before fixtures of any scope
 def pytest_runtest_setup(item):
-    global _markers
-    _markers = {marker.name for marker in item.iter_markers()}
+    _markers.clear()
+    _markers.update(marker.name for marker in item.iter_markers())

@@ -6,12 +6,12 @@ import os
 import secrets
 import socket
 import subprocess
-import sys
 from dataclasses import dataclass, field
 
 import requests
 import websocket
 
+from tests.support.in_process import python_module
 from tests.support.processes import eventually
 
 
@@ -114,7 +114,7 @@ class Server:
         ]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", application, *options, *arguments],
+                [*python_module(application), *options, *arguments],
                 cwd=root,
                 env=os.environ | private | (environment or {}),
                 stdin=subprocess.DEVNULL,

@@ -1,6 +1,8 @@
 """Conversations through real ranks, on models that say what they are told to."""
 
 import json
+import os
+import signal
 
 import jsonschema
 import numpy as np
@@ -9,7 +11,6 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.support import in_process
 from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.engines import log_softmax
 from tests.text.chat_formats import QUESTION, TOOLS, round_of, template
@@ -126,7 +127,7 @@ def test_an_open_call_belongs_to_the_reply_when_the_ranks_are_lost(folder):
     with exo.load(folder, name="doomed", restarts=0) as model:
         stream = model.stream(ask("6"), tools=TOOLS, ignore_eos=True)
         assert [next(stream).text for _ in range(20)] == [""] * 20
-        in_process.kill(model.ranks[0])
+        os.kill(model.ranks[0].pid, signal.SIGKILL)
         with pytest.raises(exo.RankError) as lost:
             stream.result()
     assert (lost.value.partial.text, lost.value.partial.tool_calls) == (
@@ -189,7 +190,7 @@ def test_a_schema_holds_across_a_relaunch(tiny_folder):
         stream = model.stream([QUESTION], schema=schema, temperature=1.0, seed=1)
         for _ in range(20):
             next(stream)
-        in_process.kill(model.ranks[1])
+        os.kill(model.ranks[1].pid, signal.SIGKILL)
         assert (stream.result().text, len(stream.result().parsed)) == (expected.text, 40)
         assert {info.name: info.restarts for info in loading.listing()}[model.name] == 1
 

@@ -1,13 +1,14 @@
 """Turns without tools: what the history holds after each thing that can happen to it."""
 
 import asyncio
+import os
+import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import exo_jupyter as exo
-from tests.support import in_process
 from tests.support.agent import write_agent
 from tests.support.processes import eventually
 
@@ -181,7 +182,7 @@ def test_a_lost_rank_leaves_the_text_and_another_model_can_go_on(model, tmp_path
         chat = doomed.chat()
         stream = chat.stream("One", **ENDLESS)
         next(stream)
-        in_process.kill(doomed.ranks[0])
+        os.kill(doomed.ranks[0].pid, signal.SIGKILL)
         with pytest.raises(exo.RankError) as lost:
             stream.result()
         with pytest.raises(exo.ExoError):

@@ -1,6 +1,7 @@
 """Interrupts and other threads, at any moment of a call on a cache."""
 
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -11,7 +12,6 @@ import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.protocol.llm.kv_cache import Rewind
-from tests.support import in_process
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
@@ -138,7 +138,7 @@ def test_what_was_taken_back_does_not_return_with_a_rebuild(model, tiny_folder):
     def lose_a_rank():
         """Between a change and its taking back, which the new ranks thus never hear of."""
         restarts = inner(model).info().restarts
-        in_process.kill(model.ranks[1])
+        os.kill(model.ranks[1].pid, signal.SIGKILL)
         eventually(lambda: inner(model).info().restarts > restarts and model.status == "ready", 120)
 
     inner(cache).watchers.insert(-1, lose_a_rank)

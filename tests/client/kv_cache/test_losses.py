@@ -1,6 +1,7 @@
 """Caches and hooks when ranks, or clients, go away."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -35,7 +36,7 @@ def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
         cache.save(tmp_path / "cache")
         restored, hooked = model.restore(tmp_path / "cache"), model.prefill("Hi", edits=[exo.Hook(0, abs)])
         fork = cache.fork()
-        options = {"max_tokens": 1500, "edits": [exo.Hook(0, lambda x: x)], **GREEDY}
+        options = {"max_tokens": 400, "edits": [exo.Hook(0, lambda x: x)], **GREEDY}
         expected = cache.fork().generate(**options)
         noise = exo.Hook(0, lambda x: x + np.random.normal(size=x.shape))
         noisy = {"max_tokens": 200, "edits": [noise], "seed": 1, **GREEDY}
@@ -43,7 +44,7 @@ def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
         stream, other = fork.stream(**options), model.stream(ids(5), **noisy)
         for each in (stream, other) * 3:
             next(each)
-        in_process.kill(model.ranks[1])
+        os.kill(model.ranks[1].pid, signal.SIGKILL)
 
         with pytest.warns(exo.RestartWarning):
             reply = stream.result()

@@ -36,7 +36,6 @@ def launcher(tmp_path, monkeypatch, body):
 
 
 @pytest.mark.parametrize(("layers", "ranks"), [(7, 2), (10, 3)])
-@pytest.mark.ranks_in_processes
 def test_uneven_splits_give_every_layer_one_owner(tmp_path, layers, ranks):
     folder = checkpoints.write_random(tmp_path / "a model's $folder; 100%", layers=layers)
     with exo.load(folder, ranks=ranks) as model:
@@ -155,13 +154,11 @@ def test_a_launcher_that_fails_is_quoted(tiny_folder, tmp_path, monkeypatch, bod
         exo.load(tiny_folder, ranks=2, transport="mpi")
 
 
-@pytest.mark.ranks_in_processes
 def test_names_are_shared_and_replaced_only_on_request(tiny_folder):
     with ThreadPoolExecutor() as threads:
         first, second = threads.map(lambda _: exo.load(tiny_folder), range(2))
     assert first == second == exo.get("tiny")
     (rank,) = first.ranks
-    assert psutil.Process(rank.pid).net_connections("inet") == []
 
     with exo.load(tiny_folder, ranks=1):
         pass
@@ -188,6 +185,12 @@ def test_names_are_shared_and_replaced_only_on_request(tiny_folder):
         running.result()
     with pytest.raises(exo.ExoError, match="No model named 'tiny'"):
         exo.get("tiny")
+
+
+@pytest.mark.ranks_in_processes
+def test_a_lone_rank_opens_no_port(tiny_folder):
+    with exo.load(tiny_folder) as model:
+        assert psutil.Process(model.ranks[0].pid).net_connections("inet") == []
 
 
 def test_a_loading_model_queues_requests(tiny_folder):

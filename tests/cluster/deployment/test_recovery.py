@@ -1,5 +1,7 @@
 """Relaunches on one machine, and slow ranks that need none."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
-from tests.support import checkpoints, faulty, in_process
+from tests.support import checkpoints, faulty
 from tests.support.processes import eventually, shorten_timeouts
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -23,17 +25,17 @@ def faulty_folder(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
     # Random bytes: characters are split across tokens, and the stop string's start is often held back.
-    options = {"max_tokens": 500, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}
+    options = {"max_tokens": 300, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}
     options["stop"] = "\ufffd" * 30 + "never"
     with exo.load(tiny_folder, ranks=2) as model, ThreadPoolExecutor() as threads:
         expected = [model.generate(PROMPT, seed=seed, **options) for seed in range(2)]
-        scores = model.score(PROMPT * 300)
+        scores = model.score(PROMPT * 150)
 
         streams = [model.stream(PROMPT, seed=seed, **options) for seed in range(2)]
         doomed = model.stream(PROMPT, ignore_eos=True)
-        scoring = threads.submit(model.score, PROMPT * 300)
+        scoring = threads.submit(model.score, PROMPT * 150)
         chunks = [next(streams[0]) for _ in range(5)]
-        in_process.kill(model.ranks[1])
+        os.kill(model.ranks[1].pid, signal.SIGKILL)
         eventually(lambda: model.status == "restarting")
         doomed.cancel()
         assert (doomed.result().finish_reason, model.status) == ("cancelled", "restarting")

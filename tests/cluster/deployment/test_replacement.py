@@ -20,10 +20,10 @@ from exo_jupyter.cluster.service import Service
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.notebook.commands import COMMANDS
 from exo_jupyter.protocol.messages.client import ModelRef
-from tests.support import checkpoints, in_process
+from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.plain import Plain
-from tests.support.processes import eventually
+from tests.support.processes import alive, eventually
 
 pytestmark = [pytest.mark.ranks_in_threads, pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")]
 
@@ -175,7 +175,7 @@ def test_a_model_that_made_room_in_vain_comes_back_with_its_caches_streams_and_c
     options = load_options({"source": successor(tmp_path, "not finite")} | cramped)
     with pytest.raises(exo.LoadError, match=r"(?s)not finite.*The earlier 'final' is still loaded"):
         loading.start(options, "always", ask_while_it_waits)
-    assert (exo.models(), model.status, in_process.running(before)) == ([model], "ready", [])
+    assert (exo.models(), model.status, alive(before)) == ([model], "ready", [])
     assert streams[0].result().tokens == expected
     assert streams[1].result().tokens == caches.handles[0].fork().generate(max_tokens=2, **GREEDY).tokens
     caches.handles[1].rewind(2)
@@ -196,7 +196,7 @@ def test_cancelling_a_replacement_brings_the_model_back(service, model, caches, 
     with pytest.raises(KeyboardInterrupt):
         loading.start(load_options({"source": successor(tmp_path)} | cramped), "always", cancel)
     caches.assert_intact()
-    assert (exo.models(), in_process.running(before)) == ([model], [])
+    assert (exo.models(), alive(before)) == ([model], [])
 
 
 @pytest.mark.ranks_in_processes
@@ -277,7 +277,7 @@ def test_a_restart_keeps_every_cache_and_ignores_files_that_were_added(service, 
     finally:
         for file in added:
             file.unlink()
-    assert (in_process.running(before), emptied.tokens) == ([], [])
+    assert (alive(before), emptied.tokens) == ([], [])
     assert model.generate(QUESTION, max_tokens=1).usage.prompt_tokens == prompt
     stream.cancel()
     tokens = stream.result().tokens
@@ -306,7 +306,7 @@ def test_a_successor_that_needs_the_room_takes_over_once_it_works(service, tmp_p
     (host,) = cramped["hosts"]
     hosts = [exo.Host("localhost", memory=int(host.memory * 2.3 / 1.3))]  # the shared model takes one part
     with exo.load(successor(tmp_path), name="other", hosts=hosts, replace=True) as new:
-        assert (old.status, in_process.running(before)) == ("stopped", [])
+        assert (old.status, alive(before)) == ("stopped", [])
         assert any("waits until this one is ready" in line.text for line in loading.logs("other"))
         assert_close(new.logits(ids(5)), 2 * logits)
     with pytest.raises(exo.RequestError, match="was replaced"):
@@ -322,9 +322,9 @@ def test_caches_are_set_aside_in_every_layout_and_a_lost_rank_ignores_added_file
         before = pids(model)
         restart(service, "other")
         caches.assert_intact()
-        assert in_process.running(before) == []
+        assert alive(before) == []
         (folder / "chat_template.jinja").write_text("Q")
-        in_process.kill(model.ranks[0])
+        os.kill(model.ranks[0].pid, signal.SIGKILL)
         eventually(lambda: model.status == "restarting")
         assert model.generate(QUESTION, max_tokens=1).usage.prompt_tokens == prompt.prompt_tokens
         with pytest.raises(exo.RequestError, match="This cache is gone"):
