@@ -107,6 +107,14 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in (ROOT / "README.md").read_text()
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_are_named_exist(page):
+    named = re.findall(r"`(\w+/[\w/]+\.(?:py|ts|tsx|mjs))`", page.read_text())
+    assert [
+        name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "exo_jupyter"))
+    ] == []
+
+
 def test_every_make_target_that_is_named_has_a_recipe():
     named = {target for page in PAGES for target in re.findall(r"`make ([\w-]+)", page.read_text())}
     recipes = re.findall(r"^([\w-]+):.*\n\t", (ROOT / "Makefile").read_text(), re.MULTILINE)
