@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 # Before NumPy is imported: on small arrays a second thread only spins, and the other worker needs its core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -14,6 +15,7 @@ from tests.support import checkpoints
 
 pytest_plugins = ["tests.support.in_process"]
 
+sys.modules["rfc3987_syntax"] = None  # slow to import: see support/jupyter.py
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

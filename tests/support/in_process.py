@@ -11,10 +11,8 @@ With either kind of rank, a Manager in this process surveys checkpoints on a thr
 
 import asyncio
 import dataclasses
-import runpy
 import shutil
 import subprocess
-import sys
 import threading
 from functools import partial
 from importlib import import_module
@@ -47,19 +45,15 @@ _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds
 _markers = set()  # of the test that is running
 
 
-def python_module(module):
-    """The command that runs `module`, so that its Manager's ranks are of the kind that this test wants."""
-    if not _in_threads():
-        return [sys.executable, "-m", module]
+def startup_code():
+    """For a server's Python to run first, so that its ranks are of the kind that this test wants."""
     root = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({root!r}); from {__name__} import _run; _run({module!r})"
-    return [sys.executable, "-c", code]
+    return f"sys.path.append({root!r}); from {__name__} import use_threads; use_threads()" * _in_threads()
 
 
-def _run(module):
+def use_threads():
     _markers.add("ranks_in_threads")
     pytest_configure()
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 def _in_threads():

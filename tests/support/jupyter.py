@@ -6,13 +6,22 @@ import os
 import secrets
 import socket
 import subprocess
+import sys
 from dataclasses import dataclass, field
 
 import requests
 import websocket
 
-from tests.support.in_process import python_module
+from tests.support.in_process import startup_code
 from tests.support.processes import eventually
+
+# jsonschema would spend two seconds on importing rfc3987_syntax, for a format that nothing here checks.
+_MAIN = """
+import runpy, sys
+sys.modules["rfc3987_syntax"] = None
+{}
+runpy.run_module({!r}, run_name="__main__", alter_sys=True)
+"""
 
 
 @dataclass
@@ -111,10 +120,11 @@ class Server:
             "--ServerApp.base_url=/base/",
             "--no-browser",
             "--allow-root",
+            "--ServerApp.jpserver_extensions=jupyter_lsp=False",  # it would search for language servers
         ]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*python_module(application), *options, *arguments],
+                [sys.executable, "-c", _MAIN.format(startup_code(), application), *options, *arguments],
                 cwd=root,
                 env=os.environ | private | (environment or {}),
                 stdin=subprocess.DEVNULL,

@@ -91,7 +91,9 @@ def a_prepared_sum_where_there_is_one_equals_the_plain_one(transport, folder):
     collectives = Collectives(transport, Vitals())
     for shape in [(1, 64), (1, 64), (2, 64)]:
         plain = terms_of(shape)[transport.rank]
-        if prepared := collectives.prepare(shape):
+        prepared = collectives.prepare(shape)
+        assert bool(prepared) == (type(transport).__name__ == "MpiTransport")
+        if prepared:
             prepared.terms[transport.rank] = plain
             start = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(prepared.start)
             assert start(len(prepared.requests), prepared.requests.ctypes.data) == 0
