@@ -51,7 +51,7 @@ class _RankProcess:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=prepare_ranks(self._scratch, request.ticket, request.threads, direct) | variables,
+            env=prepare_ranks(self._scratch, request.rendezvous, request.threads, direct) | variables,
             start_new_session=True,
         )
         self._reader = threading.Thread(target=self._pass_output_on, daemon=True)

@@ -18,7 +18,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import SITES, Ability, Dtype, LayerFacts, Portion, Site
 
 DeviceArray = Any  # an array of the engine's `xp`
-Report = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
+OnProgress = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
 
 
 class PreparedSum(NamedTuple):
@@ -118,7 +118,7 @@ class Segment:
 class Engine(ABC):
     """Runs one shard of a model, and holds the KV caches of its sequences. Made and used on one thread.
 
-    Making one loads it: `registry.make_engine` calls the class with a Checkpoint, a Shard and a Report.
+    Making one loads it: `registry.make_engine` calls the class with a Checkpoint, a Shard and an OnProgress.
     The defaults here suit an engine that computes at once, with NumPy.
 
     A sequence has a length, which is the position of its next token, and holds a row for each earlier

@@ -2,7 +2,7 @@
 
 from pkgutil import resolve_name
 
-from exo_jupyter.engines.base import Engine, Report, Shard, SupportsTensorParallel
+from exo_jupyter.engines.base import Engine, OnProgress, Shard, SupportsTensorParallel
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.errors import LoadError
 
@@ -13,7 +13,7 @@ ENGINES = {
 }
 
 
-def make_engine(name: str, checkpoint: Checkpoint, shard: Shard, report: Report) -> Engine:
+def make_engine(name: str, checkpoint: Checkpoint, shard: Shard, report: OnProgress) -> Engine:
     engine_class = resolve_name(ENGINES[name])
     if shard.share and not issubclass(engine_class, SupportsTensorParallel):
         reason = SupportsTensorParallel.lacking_in(name)

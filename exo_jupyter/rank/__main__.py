@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from exo_jupyter.protocol.messages.agent import TICKET_VARIABLE, TMPDIR_VARIABLE
-from exo_jupyter.protocol.messages.rank import Assign, Hello, Ticket
+from exo_jupyter.protocol.messages.agent import RENDEZVOUS_VARIABLE, TMPDIR_VARIABLE
+from exo_jupyter.protocol.messages.rank import Assign, Hello, Rendezvous
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.rank.distributed.transports.joining import Joining
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
@@ -19,10 +19,10 @@ from exo_jupyter.rank.worker import last_word, serve
 def main() -> None:
     launcher = os.getppid()
     faulthandler.enable()  # a crash in native code leaves a traceback in the log
-    path = Path(os.environ[TICKET_VARIABLE])
-    ticket = msgspec.msgpack.decode(path.read_bytes(), type=Ticket)
-    vitals, joining = Vitals(), Joining(ticket, path.parent)
-    link = ManagerLink(ticket, joining.rank)
+    path = Path(os.environ[RENDEZVOUS_VARIABLE])
+    rendezvous = msgspec.msgpack.decode(path.read_bytes(), type=Rendezvous)
+    vitals, joining = Vitals(), Joining(rendezvous, path.parent)
+    link = ManagerLink(rendezvous, joining.rank)
     threading.Thread(target=_exit_when_orphaned, args=(link, vitals, launcher), daemon=True).start()
     try:
         link.send(Hello(size=joining.size, pid=os.getpid(), version=VERSION, endpoint=joining.listen()))

@@ -42,10 +42,10 @@ class EventLoop:
     _gathered: list[Produced] | None = None  # while a step's result is being delivered
 
     def run(self) -> None:
-        while not isinstance(order := self._work_until_order(), Shutdown):
-            match order:
+        while not isinstance(message := self._work_until_message(), Shutdown):
+            match message:
                 case Start(request):
-                    self._ready.append(self._serve(order))
+                    self._ready.append(self._serve(message))
                     with self.vitals.working((request,)):  # a template or a tokenizer may hang
                         self._run_ready()
                 case Adopt(cache, history, revision):
@@ -57,9 +57,9 @@ class EventLoop:
             self._run_ready()
         self.executor.issue(Exit())
 
-    def _work_until_order(self) -> ManagerCommand:
+    def _work_until_message(self) -> ManagerCommand:
         active = time.perf_counter()
-        while (order := self.link.poll()) is None:
+        while (message := self.link.poll()) is None:
             if result := self.executor.poll():
                 self._deliver(result)
             elif commands := self.commands.next_commands():
@@ -73,7 +73,7 @@ class EventLoop:
                     continue
                 self._deliver(result)
             active = time.perf_counter()
-        return order
+        return message
 
     def _deliver(self, result: StepResult) -> None:
         gathered = self._gathered = []

@@ -3,7 +3,7 @@
 import traceback
 from pathlib import Path
 
-from exo_jupyter.engines.base import Engine, Peers, Report, Shard, TensorShare
+from exo_jupyter.engines.base import Engine, OnProgress, Peers, Shard, TensorShare
 from exo_jupyter.engines.checkpoint import identity
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
@@ -74,7 +74,7 @@ def last_word(error: BaseException) -> Failure:
     return Failure("rank", "".join(traceback.format_exception(error)).rstrip() + network_remedy(error))
 
 
-def _load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, report: Report) -> Engine:
+def _load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, report: OnProgress) -> Engine:
     report(f"starting the {assign.engine} engine", 0, 0)
     layers = range(assign.start, assign.stop)
     share = TensorShare(assign.portion, peers) if assign.portion and peers else None
@@ -82,7 +82,7 @@ def _load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, re
     return make_engine(assign.engine, checkpoint, shard, report)
 
 
-def _load_inputs(checkpoint: Checkpoint, assign: Assign, report: Report) -> InputProcessor:
+def _load_inputs(checkpoint: Checkpoint, assign: Assign, report: OnProgress) -> InputProcessor:
     report("loading the tokenizer", 0, 0)
     vocabulary, defaults = load_vocabulary(checkpoint, assign.limits.vocab_size, assign.trust_remote_code)
     return InputProcessor(vocabulary, defaults.with_card(assign.sampling), assign.limits.context)

@@ -15,7 +15,7 @@ from zmq.utils.monitor import recv_monitor_message
 import exo_jupyter as exo
 from exo_jupyter.agent.tunnel import MARK
 from exo_jupyter.client import hosts, loading
-from exo_jupyter.protocol.messages.agent import GREETING, TICKET_VARIABLE
+from exo_jupyter.protocol.messages.agent import GREETING, RENDEZVOUS_VARIABLE
 from tests.campaign.faults import job_processes
 from tests.support import checkpoints
 from tests.support.engines import stock_logits
@@ -95,7 +95,7 @@ def test_a_model_runs_on_an_allocation_and_srun_carries_no_secret(lab, slurm, al
             assert any(f"slurmstepd: [{job}." in " ".join(each.cmdline()) for each in rank.parents())
             assert not SECRETS.keys() & rank.environ().keys()
         assert sorted(rank.environ()["CUDA_VISIBLE_DEVICES"].count(",") + 1 for rank in ranks) == [1, 2]
-        ticket = lab.attic.path(ranks[1].environ()[TICKET_VARIABLE]).read_bytes()
+        rendezvous = lab.attic.path(ranks[1].environ()[RENDEZVOUS_VARIABLE]).read_bytes()
 
         (tunnel,) = (
             each for each in running(lab, "exo_jupyter.cluster.hosts.tunnel") if "node3" in each.cmdline()
@@ -110,7 +110,7 @@ def test_a_model_runs_on_an_allocation_and_srun_carries_no_secret(lab, slurm, al
     weights = (folder / "model.safetensors").read_bytes()
     assert MARK.encode() in packets  # srun's streams are in clear, so the capture would show the rest too
     assert len(packets) > len(weights)
-    hidden = [*(secret.encode() for secret in SECRETS.values()), GREETING.encode(), ticket[-60:]]
+    hidden = [*(secret.encode() for secret in SECRETS.values()), GREETING.encode(), rendezvous[-60:]]
     hidden += [weights[start : start + 64] for start in range(len(weights) // 2, len(weights) - 64, 50_000)]
     assert [each for each in hidden if each in packets] == []
     assert list(lab.attic.path("/dev/shm").iterdir()) == []

@@ -191,7 +191,7 @@ def test_what_cannot_be_right_is_refused(given, message):
         plan(model([1] * 6, cuts=[1, 2]), **given)
 
 
-def test_seats_follow_slots_and_each_hosts_hardware():
+def test_rank_slots_follow_slots_and_each_hosts_hardware():
     machines = [
         HostOffer(host="mac", total_memory=0, usable_memory=0, cores=8, gpu=True),
         HostOffer(host="box", total_memory=0, usable_memory=0, cores=12, slots=3),

@@ -29,7 +29,7 @@ from exo_jupyter.cluster.ranks import launchers
 from exo_jupyter.cluster.ranks.launchers import exit_verdict, make_launcher
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import ExoError, Failure
-from exo_jupyter.protocol.messages.rank import Hello, Ticket
+from exo_jupyter.protocol.messages.rank import Hello, Rendezvous
 from exo_jupyter.protocol.timeouts import Timeouts
 from exo_jupyter.protocol.transports import Endpoint
 from exo_jupyter.protocol.version import VERSION
@@ -81,9 +81,9 @@ class _Transport(MemoryTransport):
 
 
 class _Rank:
-    def __init__(self, number, ticket, join):
-        self._number, self._size, self._join = number, len(ticket.places), join
-        self._link, self._vitals, self._transport = ManagerLink(ticket, number), Vitals(), None
+    def __init__(self, number, rendezvous, join):
+        self._number, self._size, self._join = number, len(rendezvous.places), join
+        self._link, self._vitals, self._transport = ManagerLink(rendezvous, number), Vitals(), None
         self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True)
         self.thread = threading.Thread(target=self._live, name=f"rank-{number}", daemon=True)
         self.thread.start()
@@ -132,10 +132,10 @@ class _ThreadLauncher:
         self.scratch = private_directory()
         self._ranks, self._group, self._lock = [], None, threading.Lock()
 
-    def start(self, ticket):
-        ticket = msgspec.msgpack.decode(ticket, type=Ticket)
-        self._size = len(ticket.places)
-        self._ranks = [_Rank(number, ticket, self._join) for number in range(self._size)]
+    def start(self, rendezvous):
+        rendezvous = msgspec.msgpack.decode(rendezvous, type=Rendezvous)
+        self._size = len(rendezvous.places)
+        self._ranks = [_Rank(number, rendezvous, self._join) for number in range(self._size)]
 
     async def end_within(self, seconds):
         for _ in range(int(seconds / 0.05)):

@@ -116,10 +116,8 @@ def reply(generation, liking, resumed=(), context=99, **options):
     """The text and the ending after "ab", from a model that always likes tokens in the order of `liking`."""
     logits = np.zeros(300, np.float32)
     logits[liking] = np.arange(len(liking), 0, -1)
-    admission = InputProcessor(vocabulary_of(None), read_defaults({}, generation, END), context)
-    answer = admission.generate(
-        Generate(TokenIds((A, B)), Sampling(0), **{"max_tokens": 6} | options), resumed
-    )
+    inputs = InputProcessor(vocabulary_of(None), read_defaults({}, generation, END), context)
+    answer = inputs.generate(Generate(TokenIds((A, B)), Sampling(0), **{"max_tokens": 6} | options), resumed)
     begin = answer.generation.begin(0, 0, Probes())
     sampler, outputs = Sampler(np, begin.sampling, begin.prompt, begin.filters), []
     for position in range(1 + len(resumed), context):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from exo_jupyter.client.chat.history import Ending, History, entries_of
+from exo_jupyter.client.chat.history import CutReason, History, entries_of
 from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import ExoError
@@ -25,7 +25,7 @@ class Saved(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     options: dict[str, Any] = {}
     tools: list[Any] = []
     messages: list[Any]
-    endings: dict[int, Ending] = {}  # by the index of a message
+    endings: dict[int, CutReason] = {}  # by the index of a message
 
     def history(self) -> History:
         entries = entries_of(self.messages)

@@ -15,7 +15,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool
 
 Message = dict[str, Any]
-Ending = Literal["length", "cancelled", "failed"]
+CutReason = Literal["length", "cancelled", "failed"]
 
 _MAX_HISTORY_CHARACTERS = 2**27
 _ROLES = 'a word in lower case, such as "system", "user", "assistant" or "tool"'
@@ -38,7 +38,7 @@ class Entry:
     """One message of a conversation, with what the chat knows of it besides."""
 
     message: Message
-    ending: Ending | None = None  # of an answer that is not whole, or of a tool that gave no value
+    ending: CutReason | None = None  # of an answer that is not whole, or of a tool that gave no value
     reply: Reply | None = None  # of an answer that was generated in this process
     options: Mapping[str, Any] = field(default_factory=dict)  # that were given with a question
     origin: Origin | None = None  # of `reply`
@@ -144,7 +144,7 @@ def entries_of(messages: object) -> tuple[Entry, ...]:
     return tuple(map(Entry, copies))
 
 
-def answer_entry(reply: Reply, ending: Ending | None, origin: Origin) -> Entry:
+def answer_entry(reply: Reply, ending: CutReason | None, origin: Origin) -> Entry:
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning

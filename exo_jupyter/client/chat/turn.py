@@ -17,7 +17,7 @@ import msgspec
 from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.branching import grafted
-from exo_jupyter.client.chat.history import Ending, History, Origin, answer_entry
+from exo_jupyter.client.chat.history import CutReason, History, Origin, answer_entry
 from exo_jupyter.client.interventions.edits import Edit
 from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.reply import Chunk, Reply
@@ -35,7 +35,7 @@ from exo_jupyter.protocol.errors import (
     RequestError,
 )
 
-_ENDINGS: dict[str | None, Ending] = {"length": "length", "cancelled": "cancelled", None: "failed"}
+_ENDINGS: dict[str | None, CutReason] = {"length": "length", "cancelled": "cancelled", None: "failed"}
 _REASONS = {
     "length": "the reply was cut off at the token limit.",
     "cancelled": "the turn was cancelled.",
@@ -86,7 +86,7 @@ class Round:
         return self.is_cancelled or self.pending.has_ended
 
     @property
-    def ending(self) -> Ending | None:
+    def ending(self) -> CutReason | None:
         return _ENDINGS.get(self.reply.finish_reason) if self.has_ended else None
 
     @property

@@ -100,13 +100,13 @@ class ModelProxy:
 
         An interrupt after the return finds the change kept, so callers return too, and call nothing more.
         """
-        collector, ticket = RowCollector(), secrets.randbits(62)
+        collector, change_id = RowCollector(), secrets.randbits(62)
 
         def make() -> None:
-            self.ask(replace(work, ticket=ticket), Finished, collector, hooks)
+            self.ask(replace(work, change_id=change_id), Finished, collector, hooks)
             then()
 
-        keep, undo = (Submit(self.target, Decide(work.cache, ticket, each)) for each in (True, False))
+        keep, undo = (Submit(self.target, Decide(work.cache, change_id, each)) for each in (True, False))
         self.connection.conclude(make, keep, undo)
         return collector.array
 

@@ -23,9 +23,9 @@ from exo_jupyter.protocol.messages.rank import Adopt
 class _Undecided:
     """A change that its client may still take back."""
 
-    ticket: int
+    change_id: int
     before: Adopt
-    adopted: bool = False  # by new ranks, which know nothing of the ticket
+    adopted: bool = False  # by new ranks, which know nothing of the change_id
 
 
 class CacheLog:
@@ -49,21 +49,21 @@ class CacheLog:
                 self._owners.pop(cache, None)
                 self._made.pop(cache, None)
                 self._undecided.pop(cache, None)
-            case Decide(cache, ticket, keep) if change := self._undecided.get(cache):
-                if change.ticket == ticket:
+            case Decide(cache, change_id, keep) if change := self._undecided.get(cache):
+                if change.change_id == change_id:
                     del self._undecided[cache]
                     if not keep:  # now, since the ranks may be gone before they say that it is undone
                         self._made[cache] = change.before
                         return change.before if change.adopted else None
         return None
 
-    def record(self, output: Changed | Inherited, ticket: int | None = None) -> None:
-        """Add to a cache's history. `ticket` is that of a change that awaits its Decide."""
+    def record(self, output: Changed | Inherited, change_id: int | None = None) -> None:
+        """Add to a cache's history. `change_id` is that of a change that awaits its Decide."""
         if output.cache not in self._owners:
             return
         self._undecided.pop(output.cache, None)
-        if ticket is not None and output.cache in self._made:
-            self._undecided[output.cache] = _Undecided(ticket, self._made[output.cache])
+        if change_id is not None and output.cache in self._made:
+            self._undecided[output.cache] = _Undecided(change_id, self._made[output.cache])
         if isinstance(output, Changed):
             before = self._made.get(output.cache)
             history = extended(before.history if before else (), output.change)

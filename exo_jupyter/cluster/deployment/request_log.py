@@ -321,17 +321,17 @@ class RequestLog:
         if isinstance(work, Decide):
             unsent = (entry.work for entry in self._entries.values() if not entry.sent)
             return self._adopted and not any(
-                isinstance(each, Revocable) and each.ticket == work.ticket for each in unsent
+                isinstance(each, Revocable) and each.change_id == work.change_id for each in unsent
             )
         return self._adopted and isinstance(work, Release) and work.cache in self.cache_log
 
     def _record_change(self, work: Work, output: Changed | Inherited) -> None:
         if not isinstance(work, Revocable):
             self.cache_log.record(output)
-        elif Decide(work.cache, work.ticket, keep=False) not in (
+        elif Decide(work.cache, work.change_id, keep=False) not in (
             each.work for each in self._entries.values()
         ):
-            self.cache_log.record(output, work.ticket)
+            self.cache_log.record(output, work.change_id)
 
     def _outgrown(self) -> Failure:
         message = (

@@ -98,12 +98,12 @@ class Job:
         for rank in self._ranks:
             self._progress.advance(_label(rank), messages.Progress("starting"), rank.rank)
         launch_seconds = _launch_seconds()
-        ticket = replace(
-            self._socket.ticket, transport=self._prepared.info.transport.name, places=self._places
+        rendezvous = replace(
+            self._socket.rendezvous, transport=self._prepared.info.transport.name, places=self._places
         )
-        if ticket.transport == "encrypted" and len({place.host for place in self._places}) > 1:
-            ticket = replace(ticket, credentials=new_credentials())
-        self._launcher.start(encode(ticket))
+        if rendezvous.transport == "encrypted" and len({place.host for place in self._places}) > 1:
+            rendezvous = replace(rendezvous, credentials=new_credentials())
+        self._launcher.start(encode(rendezvous))
         self._watching = asyncio.create_task(self._watch(launch_seconds))
         await self._loaded.wait()
         await self._warm_up()

@@ -8,7 +8,7 @@ import zmq
 import zmq.utils.z85
 from zmq.utils.monitor import parse_monitor_message
 
-from exo_jupyter.protocol.messages.rank import Hello, ManagerCommand, Report, Ticket
+from exo_jupyter.protocol.messages.rank import Hello, ManagerCommand, Rendezvous, Report
 from exo_jupyter.protocol.wire import encode
 
 _MOST_AT_ONCE = 200  # messages, before other work on the event loop gets its turn
@@ -38,7 +38,7 @@ class ControlSocket:
         self._socket.bind(address)
         bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         public_key, secret_key = zmq.curve_keypair()
-        self.ticket = Ticket(
+        self.rendezvous = Rendezvous(
             address=bound, manager_key=manager_key, public_key=public_key, secret_key=secret_key
         )
         # Reports come before disconnections, so that a rank's last word is heard first.
@@ -72,7 +72,7 @@ class ControlSocket:
     def _admit(self) -> None:
         """Let in only the ranks' key: CURVE alone admits any client."""
         version, request, *_, mechanism, key = self._gate.recv_multipart()
-        known = mechanism == b"CURVE" and key == zmq.utils.z85.decode(self.ticket.public_key)
+        known = mechanism == b"CURVE" and key == zmq.utils.z85.decode(self.rendezvous.public_key)
         self._gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
     def _hear(self) -> None:

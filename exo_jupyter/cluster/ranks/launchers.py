@@ -73,8 +73,8 @@ class Launcher(ABC):
         self._ends: list[Verdict] = []  # in the order in which they came
 
     @abstractmethod
-    def start(self, ticket: bytes) -> None:
-        """Begin to start every rank, each of which is given `ticket` to reach the Manager."""
+    def start(self, rendezvous: bytes) -> None:
+        """Begin to start every rank, each of which is given `rendezvous` to reach the Manager."""
 
     @abstractmethod
     async def postmortem(self, first_lost: int | None) -> Verdict:
@@ -101,12 +101,15 @@ class Launcher(ABC):
         return exit_verdict(rank, await process.exits_within(None))
 
     async def _run_remotely(
-        self, host: str, ticket: bytes, daemon_arguments: tuple[str, ...] | None = None
+        self, host: str, rendezvous: bytes, daemon_arguments: tuple[str, ...] | None = None
     ) -> Verdict:
         ranks = self._ranks_on(host)
         first, link = ranks[0], self._pool.members[host].link
         request = RunJob(
-            ranks=ranks, ticket=ticket, threads=self._ranks[first].threads, daemon_arguments=daemon_arguments
+            ranks=ranks,
+            rendezvous=rendezvous,
+            threads=self._ranks[first].threads,
+            daemon_arguments=daemon_arguments,
         )
         link.on_line = partial(self._log.add_tagged, rank=first)
         try:
@@ -130,13 +133,13 @@ class Launcher(ABC):
 class DirectLauncher(Launcher):
     """Starts each rank as a process of its own: here itself, and elsewhere through the host's agent."""
 
-    def start(self, ticket: bytes) -> None:
+    def start(self, rendezvous: bytes) -> None:
         for host in dict.fromkeys(self._hosts):
             if host == LOCALHOST:
                 for rank in self._ranks_on(host):
-                    self._start_here(rank, ticket, private_directory() if self._local else self.scratch)
+                    self._start_here(rank, rendezvous, private_directory() if self._local else self.scratch)
             else:
-                self._wait_for(self._run_remotely(host, ticket))
+                self._wait_for(self._run_remotely(host, rendezvous))
 
     async def postmortem(self, first_lost: int | None) -> Verdict:
         """Blame the first process to end, since the others outlive a rank. An agent reports only once."""
@@ -144,10 +147,10 @@ class DirectLauncher(Launcher):
             return exit_verdict(first_lost, None)
         return self._ends[0]
 
-    def _start_here(self, rank: int, ticket: bytes, scratch: Path) -> None:
+    def _start_here(self, rank: int, rendezvous: bytes, scratch: Path) -> None:
         process = ProcessTree(partial(self._log.add_output, rank=rank), scratch)
         self._local.append(process)
-        environment = prepare_ranks(scratch, ticket, self._ranks[rank].threads, rank)
+        environment = prepare_ranks(scratch, rendezvous, self._ranks[rank].threads, rank)
         process.start(python_module("exo_jupyter.rank"), environment)
         self._wait_for(self._run_locally(process, rank))
 
@@ -161,14 +164,14 @@ class MpiLauncher(Launcher):
 
     name = "mpirun"
 
-    def start(self, ticket: bytes) -> None:
+    def start(self, rendezvous: bytes) -> None:
         scratch = self.scratch
-        mpirun = ProcessTree(lambda line: self._read(line, ticket), scratch)
+        mpirun = ProcessTree(lambda line: self._read(line, rendezvous), scratch)
         self._local.append(mpirun)
         pythons = {host: self._pool.members[host].report.python for host in self._hosts}
         command = mpirun_command(self._hosts, pythons, self._wiring, scratch, self._transport.name)
         threads = next((rank.threads for rank in self._ranks if rank.host == LOCALHOST), 1)
-        environment = prepare_ranks(scratch, ticket, threads)
+        environment = prepare_ranks(scratch, rendezvous, threads)
         mpirun.start(confined(command) if self._transport.confined else command, environment)
         self._wait_for(self._run_locally(mpirun, None))
 
@@ -196,10 +199,10 @@ class MpiLauncher(Launcher):
     def _host_lost(self) -> Verdict | None:
         return next((end for end in self._ends if end.kind == "host lost"), None)
 
-    def _read(self, line: str, ticket: bytes) -> None:
+    def _read(self, line: str, rendezvous: bytes) -> None:
         if request := daemon_request(line):
             first, arguments = request
-            self._wait_for(self._run_remotely(self._hosts[first], ticket, arguments))
+            self._wait_for(self._run_remotely(self._hosts[first], rendezvous, arguments))
         else:
             self._log.add_tagged(with_host_names(line, self._hosts))
 

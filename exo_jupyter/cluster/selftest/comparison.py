@@ -47,9 +47,9 @@ async def compare(model: Deployment, reference: Reference) -> dict[str, float]:
 
     await model.ask(Prefill(1, prompt, reuse=False))
     decoded: list[Floats] = []
-    for ticket, token in enumerate(tokens[PROMPT_TOKENS:]):
-        decoded += _rows(await model.ask(Extend(1, (token,), "last", ticket=ticket)))
-        await model.ask(Decide(1, ticket, keep=True))
+    for change_id, token in enumerate(tokens[PROMPT_TOKENS:]):
+        decoded += _rows(await model.ask(Extend(1, (token,), "last", change_id=change_id)))
+        await model.ask(Decide(1, change_id, keep=True))
 
     async def generate(start: int) -> float:
         greedy, length = Sampling(seed=0, temperature=0), len(tokens) - start

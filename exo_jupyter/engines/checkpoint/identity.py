@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from exo_jupyter.engines.base import Report
+from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.config_reader import is_inert
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import HEAD, layer_of
@@ -37,7 +37,7 @@ def identified_layers(
     layers: range,
     is_last: bool,
     describe: Callable[[int], LayerFacts],
-    report: Report,
+    report: OnProgress,
 ) -> tuple[Layer, ...]:
     """The facts and the digests of a shard's layers. Call it once the engine has loaded."""
     digests = layer_digests(checkpoint, layers, is_last, report)

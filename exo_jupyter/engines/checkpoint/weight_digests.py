@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Report
+from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of, name_in_layer
 from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES, Stamp, TensorInfo
@@ -32,7 +32,7 @@ _CLOCK_NS = 2 * 10**9  # some file systems cannot tell apart two writes that are
 _Tensors = list[tuple[str, TensorInfo]]  # each tensor with its role
 
 
-def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: Report) -> list[str]:
+def layer_digests(checkpoint: Checkpoint, layers: range, is_last: bool, report: OnProgress) -> list[str]:
     """A digest for each layer. The first layer's covers the embedding, and the last one's the head.
 
     Call it once the engine has loaded: it raises LoadError if a file has changed since its header was read.
@@ -102,7 +102,7 @@ def _check_unchanged(checkpoint: Checkpoint, files: Iterable[Path]) -> None:
         raise LoadError(f"{file} changed while it was being loaded. Load it again once it has been written.")
 
 
-def _tensor_digests(infos: Iterable[TensorInfo], report: Report) -> dict[TensorInfo, str]:
+def _tensor_digests(infos: Iterable[TensorInfo], report: OnProgress) -> dict[TensorInfo, str]:
     """Digest tensors in threads. A report tells the watchdog of progress, so none comes without any."""
     done = dict.fromkeys(infos, 0)
     total, told = sum(info.nbytes for info in done), 0

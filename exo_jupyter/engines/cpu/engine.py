@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from exo_jupyter.engines.base import (
     DeviceArray,
     Engine,
-    Report,
+    OnProgress,
     Segment,
     Shard,
     SupportsCacheAccess,
@@ -37,7 +37,7 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
 
     name = "cpu"
 
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, report: Report) -> None:
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, report: OnProgress) -> None:
         try:
             self._spec = spec = accept(checkpoint, shard.dtype)
         except Unsupported as reason:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from exo_jupyter.engines.base import Report
+from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.cpu.target import CompileTarget
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.files import own_cache
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 class Kernels:
     """Loads the kernels' entry point, `kernels.entry.run`. Any thread may call it: it releases the GIL."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: OnProgress) -> None:
         target = CompileTarget.current()
         path = cache_file(target)
         code = _read(path)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 
-Place = tuple[int | str, ...]  # the indices and field names that lead to one leaf
+LeafPath = tuple[int | str, ...]  # the indices and field names that lead to one leaf
 
 
 def is_plain(leaf: Any) -> bool:
@@ -26,7 +26,7 @@ def is_record(value: Any) -> bool:
     return bool(fields) and all(map(is_plain, vars(value).values()))
 
 
-def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+def leaves(value: Any, place: LeafPath = ()) -> Iterator[tuple[LeafPath, Any]]:
     if type(value) in (tuple, list):
         for index, item in enumerate(value):
             yield from leaves(item, (*place, index))
@@ -36,7 +36,7 @@ def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
         yield place, value
 
 
-def map_arrays(function: Callable[[Place, mx.array], Any], value: Any, place: Place = ()) -> Any:
+def map_arrays(function: Callable[[LeafPath, mx.array], Any], value: Any, place: LeafPath = ()) -> Any:
     """A copy of `value` with each array replaced."""
     if isinstance(value, mx.array):
         return function(place, value)
@@ -65,13 +65,13 @@ def new_handles(value: Any) -> Any:
     return map_arrays(lambda _, array: mx.array(array), value)
 
 
-def pack(value: Any, unread: Collection[Place] = ()) -> Boundary:
+def pack(value: Any, unread: Collection[LeafPath] = ()) -> Boundary:
     """Evaluate a layer's result, bit for bit. Of the `unread` arrays only the shapes travel."""
     if isinstance(value, mx.array):
         return Boundary((to_tensor(value),))
     arrays: list[mx.array] = []
 
-    def describe(item: Any, place: Place) -> list[Any]:
+    def describe(item: Any, place: LeafPath) -> list[Any]:
         if type(item) in (tuple, list):
             return [type(item).__name__, [describe(part, (*place, i)) for i, part in enumerate(item)]]
         if is_record(item):

@@ -20,7 +20,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from exo_jupyter.engines.mlx.boundary import Place, is_plain, is_record, leaves, map_arrays, new_handles
+from exo_jupyter.engines.mlx.boundary import LeafPath, is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.mlx.intercept import Model, override, restore, wrap
 from exo_jupyter.engines.mlx.kv_cache import sequence_caches
@@ -37,7 +37,7 @@ class LayerInputs:
     """What one layer, or the head, is computed from, the loop's code just before it included."""
 
     weights: set[str] = field(default_factory=set)
-    results: set[tuple[int, Place]] = field(default_factory=set)  # arrays that layers returned
+    results: set[tuple[int, LeafPath]] = field(default_factory=set)  # arrays that layers returned
     tokens: bool = False
 
 
@@ -141,7 +141,7 @@ class _Recorder:
         )
 
     def _stages(self, groups: list[list[mx.array]]) -> list[LayerInputs]:
-        sources: list[tuple[str | tuple[int, Place] | None, mx.array]] = [*self._weights.items()]
+        sources: list[tuple[str | tuple[int, LeafPath] | None, mx.array]] = [*self._weights.items()]
         sources += [(None, tokens) for tokens in self._tokens]
         for index, results in enumerate(self._results):
             for result in results:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.base import (
     DeviceArray,
     Engine,
-    Report,
+    OnProgress,
     Segment,
     Shard,
     SupportsCacheAccess,
@@ -55,7 +55,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
     xp = mx
     asynchronous = True
 
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, report: Report) -> None:
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, report: OnProgress) -> None:
         own_code = bool(checkpoint.config.get("model_file"))
         # Every head in mlx-lm works on each position by itself. A model's own code may not.
         rowwise_head = not own_code

@@ -71,7 +71,7 @@ class Extend(OnCache, frozen=True):
     readout: Literal["last", "logits", "score"]
     edits: tuple[EditSpec, ...] = ()
     reply_from: int | None = None  # as in Prefill
-    ticket: int = 0  # see Decide
+    change_id: int = 0  # see Decide
 
 
 class NextLogits(OnCache, frozen=True):
@@ -80,18 +80,18 @@ class NextLogits(OnCache, frozen=True):
 
 class Rewind(OnCache, frozen=True):
     rows: int
-    ticket: int = 0
+    change_id: int = 0
 
 
 class RewindTo(OnCache, frozen=True):
     position: int  # of the next token
-    ticket: int = 0
+    change_id: int = 0
 
 
 class Evict(OnCache, frozen=True):
     positions: tuple[int, ...]
     revision: int | None = None  # refuse if the cache has changed since
-    ticket: int = 0
+    change_id: int = 0
 
 
 Revocable = Extend | Rewind | RewindTo | Evict
@@ -103,7 +103,7 @@ class Decide(OnCache, frozen=True):
     An interrupt may reach the caller when the change has long been made. It is then taken back.
     """
 
-    ticket: int
+    change_id: int
     keep: bool
 
 

@@ -12,7 +12,7 @@ from exo_jupyter.protocol.wire import Message, Record
 GREETING = "exo-jupyter agent "
 CANNOT_CONNECT = "it cannot connect back to"  # from a Slurm node's end of the tunnel
 LABEL_BYTES = 16  # of a tether's label
-TICKET_VARIABLE = "EXO_JUPYTER_TICKET"  # the path of a rank's ticket
+RENDEZVOUS_VARIABLE = "EXO_JUPYTER_RENDEZVOUS"  # the path of a rank's rendezvous
 RANK_VARIABLE = "EXO_JUPYTER_RANK"  # its number, unless mpirun started it
 CONFINED_VARIABLE = "EXO_JUPYTER_CONFINED"  # set inside a private network
 TMPDIR_VARIABLE = "EXO_JUPYTER_TMPDIR"  # the host's usual temporary directory
@@ -177,7 +177,7 @@ class RunJob(Message, frozen=True, kw_only=True):
     because the agent's input closed or its tether broke."""
 
     ranks: tuple[int, ...]  # those of this host
-    ticket: bytes
+    rendezvous: bytes
     threads: int  # of each
     daemon_arguments: tuple[str, ...] | None = None  # for Open MPI's daemon, if that is to start the ranks
 

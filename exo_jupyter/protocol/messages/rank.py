@@ -20,7 +20,7 @@ from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
 from exo_jupyter.protocol.wire import Message, Record
 
 
-class Ticket(Record, frozen=True, kw_only=True):
+class Rendezvous(Record, frozen=True, kw_only=True):
     """What a rank needs to reach its Manager and its peers. It is in a 0600 file, on no command line."""
 
     address: str

@@ -7,7 +7,14 @@ import msgspec
 import zmq
 
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.messages.rank import Hooks, ManagerCommand, Report, ReportBody, Ticket, WantHooks
+from exo_jupyter.protocol.messages.rank import (
+    Hooks,
+    ManagerCommand,
+    Rendezvous,
+    Report,
+    ReportBody,
+    WantHooks,
+)
 from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.runtime.vitals import Vitals
@@ -18,12 +25,12 @@ _FLUSH_MILLISECONDS = 2000
 class ManagerLink:
     """Carries the Manager's messages to a rank, and the rank's reports and heartbeats back."""
 
-    def __init__(self, ticket: Ticket, rank: int) -> None:
-        self._ticket = ticket
+    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._rendezvous = rendezvous
         self._rank = rank
         self._context = zmq.Context()
         self._socket = self._open(self._context)
-        self._socket.connect(ticket.address)
+        self._socket.connect(rendezvous.address)
         self._decoder: msgspec.msgpack.Decoder[ManagerCommand] = msgspec.msgpack.Decoder(ManagerCommand)
         self._deferred: deque[ManagerCommand] = deque()
 
@@ -38,9 +45,9 @@ class ManagerLink:
 
     def fetch_hooks(self, request: int) -> tuple[HookCode, ...]:
         self.send(WantHooks(request))
-        while not isinstance(order := self._decoder.decode(self._socket.recv()), Hooks):
-            self._deferred.append(order)
-        return order.codes
+        while not isinstance(message := self._decoder.decode(self._socket.recv()), Hooks):
+            self._deferred.append(message)
+        return message.codes
 
     def send_heartbeats(self, vitals: Vitals, is_owned: Callable[[], bool]) -> None:
         """Return when the Manager or the rank's owner is gone.
@@ -50,7 +57,7 @@ class ManagerLink:
         """
         socket = self._open(zmq.Context())
         manager_gone = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-        socket.connect(self._ticket.address)
+        socket.connect(self._rendezvous.address)
         while is_owned():
             socket.send(encode(Report(self._rank, vitals.heartbeat())))
             if manager_gone.poll(int(timeouts().heartbeat * 1000)):
@@ -63,8 +70,8 @@ class ManagerLink:
 
     def _open(self, context: zmq.SyncContext) -> zmq.SyncSocket:
         socket = context.socket(zmq.DEALER)
-        socket.curve_serverkey = self._ticket.manager_key
-        socket.curve_publickey = self._ticket.public_key
-        socket.curve_secretkey = self._ticket.secret_key
+        socket.curve_serverkey = self._rendezvous.manager_key
+        socket.curve_publickey = self._rendezvous.public_key
+        socket.curve_secretkey = self._rendezvous.secret_key
         socket.sndhwm = socket.rcvhwm = 0  # never block and never drop: requests' own limits bound the queues
         return socket

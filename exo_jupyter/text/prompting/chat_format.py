@@ -18,7 +18,7 @@ from exo_jupyter.text.prompting.template_behavior import ANSWER, NEXT, QUESTION,
 from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.tools.formats import ToolFormat
 
-Place = Literal["start", "reasoning", "text"]
+ReplyState = Literal["start", "reasoning", "text"]
 _LIKE_A_MARKER = re.compile(r"\s*(<[^<>\s|_]*[|_][^<>\s]*>)")
 
 
@@ -54,7 +54,7 @@ class PromptedTurn:
 
     prompt: str  # with a SEAM in each marker that a message only quotes
     reasoning_format: ReasoningFormat | None
-    place: Place  # where in the turn the prompt ends
+    place: ReplyState  # where in the turn the prompt ends
     may_think: bool  # from "start"
     tools: Sequence[Json]
     calls: ToolFormat | None  # None if the reply is not read for calls
@@ -126,13 +126,15 @@ def _quoted(history: ChatMessages, escaper: SpecialTokenEscaper) -> tuple[list[J
     return list(map(escaper.message, history.messages)), escaper.data(history.described_tools)
 
 
-def _place(prompt: str, tags: ReasoningFormat | None) -> Place:
+def _place(prompt: str, tags: ReasoningFormat | None) -> ReplyState:
     if tags and prompt.rstrip().endswith(tags.think):
         return "reasoning"
     return "text" if tags and tags.answer and prompt.endswith(tags.answer) else "start"
 
 
-def _begun(message: Json, tags: ReasoningFormat | None, place: Place, may_think: bool) -> tuple[str, Place]:
+def _begun(
+    message: Json, tags: ReasoningFormat | None, place: ReplyState, may_think: bool
+) -> tuple[str, ReplyState]:
     """The text of an unfinished turn, and where it ends: in the reasoning, unless there is content."""
     reasoning, content = message.get("reasoning_content", ""), message["content"]
     if reasoning and not (tags and may_think):

@@ -291,7 +291,7 @@ def test_running_ranks_do_not_need_their_scratch_directory(service, model):
     restart(service)
     model.tokenize("Hi")  # waits for the new ranks
     before = pids(model)
-    shutil.rmtree(Path(psutil.Process(before[0]).environ()["EXO_JUPYTER_TICKET"]).parent)
+    shutil.rmtree(Path(psutil.Process(before[0]).environ()["EXO_JUPYTER_RENDEZVOUS"]).parent)
     assert len(model.generate(ids(5), max_tokens=3, **GREEDY).tokens) == 3
     assert pids(model) == before
 

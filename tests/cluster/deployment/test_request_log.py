@@ -21,20 +21,20 @@ TOKEN = Emitted("x", "", Token(7, "x", 0.0), 0.0)
 
 def relaunched(max_tokens, context):
     """A prompt of 100 has had 2 tokens in a context of 1,000, and the model is back with `context`."""
-    request_log, orders, outputs = RequestLog(), [], []
-    request_log.attach(orders.append, 1000)
+    request_log, sent, outputs = RequestLog(), [], []
+    request_log.attach(sent.append, 1000)
     request = request_log.submit(Generate(Text("Hi"), Sampling(seed=0), max_tokens), outputs.append)
     request_log.record(Produced(request, (Prefilled(100, 100), TOKEN, TOKEN)))
     request_log.detach(RankError("Rank 1 was lost.", 1, "attic"))
     request_log.record(Produced(request, (TOKEN,)))  # too late
-    request_log.attach(orders.append, context)
-    return request_log, request, orders, outputs
+    request_log.attach(sent.append, context)
+    return request_log, request, sent, outputs
 
 
 @pytest.mark.parametrize(("max_tokens", "cut_short"), [(None, True), (50, True), (3, False)])
 def test_a_reply_that_a_shorter_context_ends_is_not_passed_off_as_whole(max_tokens, cut_short):
-    request_log, request, orders, outputs = relaunched(max_tokens, context=103)
-    assert orders[-1].resumed == (7, 7)
+    request_log, request, sent, outputs = relaunched(max_tokens, context=103)
+    assert sent[-1].resumed == (7, 7)
     request_log.record(Produced(request, (TOKEN, Finished("length"))))
     assert (outputs.count(TOKEN), len(request_log)) == (3, 0)
     assert (outputs[-1] != Finished("length")) == cut_short
@@ -52,31 +52,31 @@ def test_a_replay_must_leave_room_only_until_it_is_accepted(outputs):
 
 
 def test_a_request_that_no_longer_fits_names_the_loss():
-    _, _, orders, outputs = relaunched(None, context=102)
+    _, _, sent, outputs = relaunched(None, context=102)
     error = outputs[-1].error()
-    assert (len(orders), error.rank, error.host) == (1, 1, "attic")
+    assert (len(sent), error.rank, error.host) == (1, 1, "attic")
     assert "context of only 102" in str(error)
 
 
 @pytest.mark.parametrize("keep", [True, False])
 @pytest.mark.parametrize("moment", ["before the change", "before the loss", "while away", "on the new ranks"])
 def test_new_ranks_get_a_change_only_if_its_client_keeps_it(moment, keep):
-    request_log, orders, made, evicted = RequestLog(), [], Appended((1, 2, 3)), Evicted((1,))
+    request_log, sent, made, evicted = RequestLog(), [], Appended((1, 2, 3)), Evicted((1,))
 
     def decide_if(now):
         if now == moment:
             request_log.submit(Decide(7, 99, keep), lambda _: None)
 
-    request_log.attach(orders.append, 100)
+    request_log.attach(sent.append, 100)
     request = request_log.submit(Prefill(cache=7, prompt=Text("Hi")), lambda _: None)
     request_log.record(Produced(request, (Changed(7, made, 1), Finished("stop"))))
-    request = request_log.submit(Evict(7, (1,), ticket=99), lambda _: None)
+    request = request_log.submit(Evict(7, (1,), change_id=99), lambda _: None)
     decide_if("before the change")
     request_log.record(Produced(request, (Changed(7, evicted, 2), Finished("stop"))))
     decide_if("before the loss")
     request_log.detach(RankError("Rank 1 was lost."))
     decide_if("while away")
-    request_log.attach(orders.append, 100)
+    request_log.attach(sent.append, 100)
     decide_if("on the new ranks")
-    last = [order for order in orders if isinstance(order, Adopt)][-1]
+    last = [message for message in sent if isinstance(message, Adopt)][-1]
     assert last == (Adopt(7, (made, evicted), 2) if keep else Adopt(7, (made,), 1))

@@ -165,7 +165,7 @@ def test_nothing_outlives_its_owner(tiny_folder, fate, transport):
             assert owner.stdout.readline() == "ready\n"
         eventually(lambda: len(ranks()) == 2)
         processes = descendants(owner.pid)
-        scratches = [Path(rank.environ()["EXO_JUPYTER_TICKET"]).parent for rank in ranks()]
+        scratches = [Path(rank.environ()["EXO_JUPYTER_RENDEZVOUS"]).parent for rank in ranks()]
         assert all(map(Path.exists, scratches))
         reaper = next(each for each in ranks()[0].parents() if "exo_jupyter.agent.reaper" in each.cmdline())
         its_scratch = reaper.cmdline()[6]

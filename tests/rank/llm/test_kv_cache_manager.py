@@ -1,4 +1,4 @@
-"""The ledger and the prefixes, with a byte for each row."""
+"""The allocator and the prefix cache, with a byte for each row."""
 
 import numpy as np
 from hypothesis import settings

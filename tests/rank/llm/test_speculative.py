@@ -1,4 +1,4 @@
-"""Speculation through the real dispatch and scheduler, with played ranks."""
+"""Speculation through the real command stream and scheduler, with simulated ranks."""
 
 from collections import deque
 

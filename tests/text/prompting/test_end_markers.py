@@ -21,8 +21,8 @@ ASKED = conversation_of([QUESTION])
 
 def admitted(source, prompt=ASKED, **options):
     vocabulary = vocabulary_of(source, MARKERS)
-    admission = InputProcessor(vocabulary, Defaults(frozenset([END]), {}), 4096)
-    return vocabulary, admission.generate(Generate(prompt, Sampling(0), **options), ())
+    inputs = InputProcessor(vocabulary, Defaults(frozenset([END]), {}), 4096)
+    return vocabulary, inputs.generate(Generate(prompt, Sampling(0), **options), ())
 
 
 def shown(output, *arguments, **options):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Report
+from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
 from exo_jupyter.engines.cpu.loading.packing import Packing, companions, stored_shapes
@@ -42,7 +42,7 @@ class WeightReader:
         shapes: Shapes,
         packed: dict[str, Packing],
         kept: Mapping[str, Kept],
-        report: Report,
+        report: OnProgress,
     ) -> None:
         self._whole, self._checkpoint, self._packed, self._report = shapes, checkpoint, packed, report
         self.shapes = {

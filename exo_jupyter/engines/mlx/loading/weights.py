@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import load_model, quantize_model
 
-from exo_jupyter.engines.base import Report
+from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import HEAD
 from exo_jupyter.engines.mlx.corrections import corrections_for
@@ -61,7 +61,7 @@ class LazyModel:
         if not self._checkpoint.index:
             self._checkpoint.require_headers()
 
-    def read(self, needed: Collection[str], report: Report) -> int:
+    def read(self, needed: Collection[str], report: OnProgress) -> int:
         """Check the parameters with these names and bring them into memory. Returns their bytes."""
         weights = {name: w for name, w in tree_flatten(self.model.parameters()) if name in needed}
         for name in weights:  # scales that are made while loading stand for their matrix

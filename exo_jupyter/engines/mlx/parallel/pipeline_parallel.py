@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.mlx import boundary
-from exo_jupyter.engines.mlx.boundary import Place, leaves, map_arrays, new_handles
+from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
@@ -124,7 +124,7 @@ class PipelineStage:
 
         override(layer, "__call__", call)
 
-    def _take_rows(self, place: Place, array: mx.array) -> mx.array:
+    def _take_rows(self, place: LeafPath, array: mx.array) -> mx.array:
         axis = self._token_axes.get(place)
         return array if axis is None else mx.take(array, _pass.get().rows, axis=axis)
 
@@ -150,14 +150,14 @@ def _weights(flow: Dataflow, layers: range) -> set[str]:
     return owned.union(*(stage.weights for stage in stages))
 
 
-def _unread(flow: Dataflow, layer: int) -> set[Place]:
+def _unread(flow: Dataflow, layer: int) -> set[LeafPath]:
     """What `layer` returns and nothing later looks at, such as all of its keys (gemma4)."""
     read = {result for stage in [*flow.layers, flow.head] for result in stage.results}
     returned = leaves(flow.results[layer][0])
     return {place for place, leaf in returned if isinstance(leaf, mx.array) and (layer, place) not in read}
 
 
-def _token_axes(flow: Dataflow) -> dict[Place, int]:
+def _token_axes(flow: Dataflow) -> dict[LeafPath, int]:
     """The axis of positions in each array that the head reads; empty unless rows can be dropped there."""
     last = len(flow.layers) - 1
     if not flow.in_order or flow.head.tokens or any(layer != last for layer, _ in flow.head.results):

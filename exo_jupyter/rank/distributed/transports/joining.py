@@ -1,4 +1,4 @@
-"""How a rank learns its number, and joins the others on the transport that its ticket names."""
+"""How a rank learns its number, and joins the others on the transport that its rendezvous names."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ import psutil
 
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.agent import RANK_VARIABLE
-from exo_jupyter.protocol.messages.rank import Assign, Ticket
+from exo_jupyter.protocol.messages.rank import Assign, Rendezvous
 from exo_jupyter.protocol.transports import Endpoint
 from exo_jupyter.rank.distributed.transports.base import Transport, peers_of
 from exo_jupyter.rank.distributed.transports.connecting import Connector
@@ -21,22 +21,24 @@ class Joining:
     """Joins a rank to the others in two parts, as it waits for all: the Manager hears from each in between.
 
     Attributes:
-        size: Of the group that it was started in, which a foreign mpirun may make another than the ticket's.
+        size: Of the group that it was started in, which a foreign mpirun may make another than was planned.
     """
 
-    def __init__(self, ticket: Ticket, scratch: Path) -> None:
-        self._ticket, self._scratch = ticket, scratch
+    def __init__(self, rendezvous: Rendezvous, scratch: Path) -> None:
+        self._rendezvous, self._scratch = rendezvous, scratch
         self._connector: Connector | None = None
         if RANK_VARIABLE in os.environ:
-            self.rank, self.size = int(os.environ[RANK_VARIABLE]), len(ticket.places)
+            self.rank, self.size = int(os.environ[RANK_VARIABLE]), len(rendezvous.places)
         else:
             self.rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
             self.size = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
 
     def listen(self) -> Endpoint:
-        if self._ticket.transport != "encrypted":
+        if self._rendezvous.transport != "encrypted":
             return Endpoint()
-        self._connector = Connector(self.rank, self._ticket.places, self._ticket.credentials, self._scratch)
+        self._connector = Connector(
+            self.rank, self._rendezvous.places, self._rendezvous.credentials, self._scratch
+        )
         return self._connector.endpoint
 
     def join(self, assign: Assign, vitals: Vitals) -> Transport | None:
@@ -60,8 +62,8 @@ class Joining:
         for name in ("OPAL_PREFIX", "OMPI_LIBDIR_LOC"):  # mpirun passes on its own machine's paths
             if not os.path.isdir(os.environ.get(name, "/")):
                 del os.environ[name]
-        if self._ticket.transport == "ucx":
-            os.environ.setdefault("UCX_NET_DEVICES", ucx_devices(self._ticket.places[self.rank].address))
+        if self._rendezvous.transport == "ucx":
+            os.environ.setdefault("UCX_NET_DEVICES", ucx_devices(self._rendezvous.places[self.rank].address))
         from exo_jupyter.rank.distributed.transports.mpi import MpiTransport
 
         transport = MpiTransport(assign.limits.strategy)

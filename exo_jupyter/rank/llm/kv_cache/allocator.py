@@ -22,7 +22,7 @@ class CacheAllocator:
     """Lets a sequence grow, in its turn, once every rank has room for the longest that it can become.
 
     So no rank exceeds its budget, and nothing that has begun has to be given up. Cached prefixes are not
-    entered here: they give way to anything.
+    counted here: they give way to anything.
     """
 
     def __init__(self, limits: Limits) -> None:

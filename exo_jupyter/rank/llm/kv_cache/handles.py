@@ -55,7 +55,7 @@ class CacheHandle:
     missing: str = ""  # why the ranks do not have it, as a clause
     live: Callable[[], CacheContents] | None = None  # while a reply is being added
     queue: list[tuple[Request, Future[None]]] = field(default_factory=list)  # the first has its turn
-    undecided: dict[int, _Decision] = field(default_factory=dict)  # by ticket
+    undecided: dict[int, _Decision] = field(default_factory=dict)  # by change_id
     uncut: Evicted | Rewound | None = None  # recorded, but the ranks keep the rows until it is decided
     backup: int | None = None  # a sequence to go back to, until an extension is decided
     check: Future[Result] | None = None  # of the last cut, for which nobody has waited
@@ -128,7 +128,7 @@ class CacheHandles:
     async def changing(self, request: Request, work: Revocable) -> AsyncIterator[CacheHandle]:
         """Like `use`, but the turn outlasts the request, until the client keeps the change or not."""
         handle = self._find(work.cache)
-        decision = handle.undecided[work.ticket] = _Decision()
+        decision = handle.undecided[work.change_id] = _Decision()
         try:
             async with self.use(request, work.cache):
                 before = replace(handle)
@@ -148,11 +148,11 @@ class CacheHandles:
                         self._commands.broadcast(Free(handle.backup))
                     handle.uncut = handle.backup = None
         finally:
-            del handle.undecided[work.ticket]
+            del handle.undecided[work.change_id]
             decision.carried_out.settle(None)
 
     async def decide(self, request: Request, work: Decide) -> None:
-        if (handle := self.by_key.get(work.cache)) and (decision := handle.undecided.get(work.ticket)):
+        if (handle := self.by_key.get(work.cache)) and (decision := handle.undecided.get(work.change_id)):
             decision.keep.settle(work.keep)
             if not work.keep:
                 await decision.carried_out
