@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from exo_jupyter.text.parsing.stop_strings import partial_match
 from exo_jupyter.text.reasoning_formats import HEADER_END, ReasoningFormat, Route
 from exo_jupyter.text.tools.formats import ToolFormat
+from exo_jupyter.text.tools.plain import read_json
 
 PADDING = 4  # up to this many line breaks on each side of a marker belong to the marker
 
@@ -190,7 +191,7 @@ def states_of(
 
 def _call_states(calls: ToolFormat) -> dict[str, SplitterState]:
     closing = {calls.close: "text" if calls.open else "start"} if calls.close else {}
-    if not calls.has_json:
+    if calls.reader is not read_json or not closing:  # in JSON, a string may hold the closing marker
         return {"call": SplitterState("call", closing)}
     string = SplitterState("call", {'"': "call", '\\"': "string", "\\\\": "string"})
     return {"call": SplitterState("call", closing | {'"': "string"}), "string": string}

@@ -156,7 +156,7 @@ def _tagged_json(turn: str, opening: str) -> Iterator[ToolFormat]:
     for first, last in _TAGGED_JSON.findall(turn):
         if first not in opening:
             first_name, last_name = (re.sub(r"(?i)start|begin|end|[\W_]", "", tag) for tag in (first, last))
-            yield ToolFormat("JSON", first, last if last_name == first_name else "", read_json, has_json=True)
+            yield ToolFormat("JSON", first, last if last_name == first_name else "", read_json)
 
 
 def _read_back(turn: str, form: ToolFormat) -> str | None:

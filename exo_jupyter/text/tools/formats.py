@@ -23,7 +23,6 @@ class ToolFormat:
     reader: Reader
     other_open: str = ""  # which models write in the place of `open`
     bare: str = ""  # an answer that begins with this may be a call, without `open`
-    has_json: bool = False  # so `close` means nothing inside a JSON string
     reasoning_format: ReasoningFormat | None = None  # the only one that it goes with
     ends: tuple[str, ...] = ()  # tokens that end a turn with calls
     write: Callable[[Sequence[Json]], str] | None = None  # for templates that cannot
@@ -106,8 +105,8 @@ _DEEPSEEK = NamedJsonReader(
 _MISTRAL = _or_json(NamedJsonReader(r"(?:\[TOOL_CALLS\])?([^\s\[]+)(?:\[CALL_ID\]\w*)?\s*\[ARGS\]"))
 _HARMONY = NamedJsonReader(r"(?s)(?>.*?to=)(?:functions\.)?([^\s<]++).*?<\|message\|>")
 
-HERMES = ToolFormat("Hermes", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_hermes)
-SMOLLM2 = ToolFormat("SmolLM2", "<tool_call>", "</tool_call>", read_json, has_json=True, write=_write_list)
+HERMES = ToolFormat("Hermes", "<tool_call>", "</tool_call>", read_json, write=_write_hermes)
+SMOLLM2 = ToolFormat("SmolLM2", "<tool_call>", "</tool_call>", read_json, write=_write_list)
 # Its template asks for the token, and Granite 3.1 spells out the other.
 GRANITE = ToolFormat(
     "Granite 3", "<|tool_call|>", "", read_json, other_open="<tool_call>", write=_write_granite
