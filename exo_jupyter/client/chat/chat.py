@@ -245,6 +245,11 @@ class Chat(Facade[ChatState], Displayed):
         self._inner.snapshot = taken = kv_cache.snapshot(model, passage, settings, self._inner.snapshot)
         return taken.cache
 
+    def __copy__(self) -> "Chat":
+        twin = Chat(self.model, None, self.tools, (), self.options)
+        inner(twin).states = self._inner.states
+        return twin
+
     def __repr__(self) -> str:
         history = self._inner.history()
         facts = [counted(len(history.starts), "turn")]

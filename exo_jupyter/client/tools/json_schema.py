@@ -1,11 +1,10 @@
 """Describes a Python type as a JSON Schema, and makes values of that type from JSON data."""
 
-import contextlib
 import json
 import re
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,8 +21,8 @@ _KEY_ORDER = (
     *("type", "anyOf", "description", "enum", "properties", "required", "propertyNames"),
     *("format", "additionalProperties", "minItems", "maxItems", "prefixItems", "items"),
 )
-_QUOTED = re.compile(r"null|-?\d+")
-_WORDS_FOR_BOOLS = ("yes", "no", "on", "off", "y", "n", "t", "f")
+_QUOTED = re.compile(r"null|true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?")
+_NEVER = (("bool_type", str), ("date_type", int), ("date_type", float))
 _MOST_COMPLAINTS = 5
 _MOST_INLINED = 200  # references; each copy of a definition may hold more of them
 
@@ -71,36 +70,49 @@ def _adapter(kind: Any) -> "TypeAdapter[Any]":
     return TypeAdapter(kind)
 
 
-def _convert(adapter: "TypeAdapter[Any]", data: Any) -> Any:
-    """Makes a value of the type.
-
-    Quotes around a number pass, since small models write them; true does not.
-    """
+def _convert(adapter: "TypeAdapter[Any]", data: Any, strict: bool = True) -> Any:
+    """Makes a value of the type. A number in quotes passes, since small models write so; true does not."""
     from pydantic import ValidationError
 
-    text = json.dumps(data)
     try:
-        value = adapter.validate_json(text, strict=True)
-        if isinstance(data, bool) and isinstance(value, int) and not isinstance(value, bool):
-            raise ValueError("Expected `int`, got `bool`")  # a Literal or an IntEnum takes true for 1
-        return value
+        value = adapter.validate_json(json.dumps(data), strict=strict or None)
     except ValidationError as error:
-        problems = list(filter(_is_final, error.errors()))
-    if not problems:
-        try:
-            return adapter.validate_json(text)
-        except ValidationError as error:
-            problems = error.errors()
-        if isinstance(data, str) and _QUOTED.fullmatch(data):  # for a Literal, or an optional type
-            with contextlib.suppress(ValidationError):
-                return adapter.validate_json(data, strict=True)
-    raise ValueError("; ".join(map(_complaint, problems[:_MOST_COMPLAINTS])))
+        if json.dumps(mended := _unquoted(data, error.errors())) != json.dumps(data):
+            return _convert(adapter, mended)
+        if strict and not any(map(_is_final, error.errors())):
+            return _convert(adapter, data, strict=False)
+        raise ValueError("; ".join(map(_complaint, error.errors()[:_MOST_COMPLAINTS]))) from None
+    taken = adapter.dump_python(value, mode="json", by_alias=True, warnings=False, fallback=repr)
+    if _has_bool_as_number(data, taken):
+        raise ValueError("Expected `int`, got `bool`")  # a Literal or an IntEnum takes true for 1
+    return value
 
 
 def _is_final(problem: Mapping[str, Any]) -> bool:
-    """Whether a refusal stands, though pydantic's lax mode would take true for 1, or "yes" for true."""
-    is_word = problem["type"] == "bool_type" and str(problem["input"]).lower() in _WORDS_FOR_BOOLS
-    return is_word or isinstance(problem["input"], bool)
+    """Whether a refusal stands, where lax mode would take true for 1, "yes" for true, or 0 for a date."""
+    return type(problem["input"]) is bool or (problem["type"], type(problem["input"])) in _NEVER
+
+
+def _unquoted(data: Any, problems: Sequence[Mapping[str, Any]], path: tuple[object, ...] = ()) -> Any:
+    """`data` without the quotes, or the fraction .0, of the plain values that have been refused."""
+    if isinstance(data, dict):
+        return {key: _unquoted(each, problems, (*path, key)) for key, each in data.items()}
+    if isinstance(data, list):
+        return [_unquoted(each, problems, (*path, index)) for index, each in enumerate(data)]
+    # A problem's place also names the branches of unions.
+    if not any(each["input"] == data and {*path} <= {*each["loc"]} for each in problems):
+        return data
+    if isinstance(data, str) and _QUOTED.fullmatch(data.lower()):
+        return json.loads(data.lower())
+    return int(data) if isinstance(data, float) and data.is_integer() else data
+
+
+def _has_bool_as_number(given: Any, taken: Any) -> bool:
+    if isinstance(given, dict) and isinstance(taken, dict):
+        return any(_has_bool_as_number(each, taken.get(key)) for key, each in given.items())
+    if isinstance(given, list) and isinstance(taken, list):
+        return any(map(_has_bool_as_number, given, taken))
+    return isinstance(given, bool) and type(taken) is int
 
 
 def _complaint(problem: Mapping[str, Any]) -> str:

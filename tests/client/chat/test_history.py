@@ -1,6 +1,7 @@
 """Turns without tools: what the history holds after each thing that can happen to it."""
 
 import asyncio
+import copy
 import os
 import signal
 import warnings
@@ -191,3 +192,11 @@ def test_a_lost_rank_leaves_the_text_and_another_model_can_go_on(model, tmp_path
     assert "[failed]" in chat._repr_mimebundle_()["text/plain"]
     chat.model = model
     assert chat.regenerate(ignore_eos=False).text == "An answer"
+
+
+def test_a_copy_has_a_history_of_its_own(model):
+    chat = model.chat(messages=[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}])
+    twin = copy.copy(chat)
+    assert twin.messages == chat.messages
+    twin.clear()
+    assert (len(twin.messages), len(chat.messages)) == (0, 2)

@@ -289,12 +289,46 @@ def test_a_line_that_begins_with_a_cross_reference_is_no_section():
     assert docstrings.read("Add, as\n:func:`sum` does.") == ("Add, as\n:func:`sum` does.", {})
 
 
+@pytest.mark.parametrize(
+    "docstring",
+    [
+        "Args:\n    a: one\n    b: two",
+        "Add.\n\nArgs:\n    a: one\n    a stray line\n    b (Literal['x:y']): two\n\nProse.",
+        "Add.\n\nParameters\n---\na : int\n    one\nb\n    two",
+    ],
+)
+def test_a_loosely_written_docstring_keeps_its_descriptions(docstring):
+    assert docstrings.read(docstring)[1] == {"a": "one", "b": "two"}
+
+
+def test_a_number_is_no_date():
+    with pytest.raises(ValueError, match="valid date"):
+        answer_shape(date).convert(0)
+
+
+def test_quotes_are_dropped_only_where_the_type_wants_none():
+    @dataclass
+    class Order:
+        size: Literal[1, 2]
+        limit: int | None
+        note: str
+
+    written = {"size": "2", "limit": "null", "note": "2"}
+    assert answer_shape(list[Order]).convert([written]) == [Order(2, None, "2")]
+
+
 def test_a_malformed_section_is_no_part_of_the_description():
     assert docstrings.read("Add.\n\nArgs:\n    a is the first") == ("Add.", {})
 
 
 @pytest.mark.parametrize(
-    ("kind", "written"), [(Literal[1, 2], True), (enum.IntEnum("Level", "LOW"), True), (list[bool], ["yes"])]
+    ("kind", "written"),
+    [
+        (Literal[1, 2], True),
+        (enum.IntEnum("Level", "LOW"), True),
+        (list[bool], ["yes"]),
+        (dict[str, list[Literal[1, 2]]], {"a": [2, True]}),
+    ],
 )
 def test_true_is_no_number_and_yes_is_no_bool(kind, written):
     with pytest.raises(ValueError, match="Expected"):
