@@ -1,8 +1,7 @@
 # Each target sets up what it needs in .venv, with uv if that is installed and with pip if not.
 BIN := .venv/bin
-# Most tests wait on ranks and time-outs, so two files run at once.
-# They start hundreds of processes, each of which would compile our source if no bytecode could be kept.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder -p tests.support.groups
+# The tests start hundreds of processes, each of which would compile our source if no bytecode could be kept.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --dist loadgroup --no-loadscope-reorder -p tests.support.groups
 NPM := PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix widgets
 FRONT_END := $(wildcard widgets/*.json widgets/build.mjs $(patsubst %,widgets/%/*,chat inspector shared sidebar))
 # Installing also builds the front end.
@@ -18,13 +17,14 @@ widgets:
 	sh scripts/install.sh lab
 
 test: .venv/dev.stamp
-	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
+	$(PYTEST) -n 2 -m "not slow and not exhaustive" $(ARGS)
 
+# Many of these wait on pages, hosts and time-outs, so three files keep two cores busy.
 test-slow: .venv/dev.stamp
-	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
+	$(PYTEST) -n 3 -m "slow and not exhaustive" $(ARGS)
 
 test-exhaustive: .venv/reference.stamp
-	$(PYTEST) -m exhaustive $(ARGS)
+	$(PYTEST) -n 2 -m exhaustive $(ARGS)
 
 check: .venv/dev.stamp
 	$(MAKE) -j 2 check-python check-widgets

@@ -6,9 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from exo_jupyter.protocol.version import VERSION
 
@@ -29,7 +32,7 @@ def run(*command, **options):
     return done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def bin_folder(tmp_path_factory):
     environment = tmp_path_factory.mktemp("packaging") / "env"
     run(sys.executable, "-m", "venv", environment)
@@ -58,8 +61,30 @@ def wheel(pip, folder, environment):
     return next(folder.glob("exo_jupyter-*.whl"))
 
 
+def copy_dependencies(requirements, extra, prefix, seen):
+    """Those that are declared and no others, from this environment. pip would fetch them for a minute."""
+    for need in map(Requirement, requirements or ()):
+        if need.marker and not need.marker.evaluate({"extra": extra}):
+            continue
+        package = metadata.distribution(need.name)
+        for file in () if (package.name, "") in seen else package.files:
+            source = Path(os.path.normpath(file.locate()))
+            if source.is_file():  # a RECORD may name bytecode that was never written
+                target = prefix / source.relative_to(sys.prefix)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(source, target)
+                if target.parent == prefix / "bin" and (script := target.read_bytes()).startswith(b"#!"):
+                    target.write_bytes(script.replace(os.fsencode(sys.prefix), os.fsencode(prefix)))
+        for each in {"", *need.extras}:
+            if (package.name, each) not in seen:
+                seen.add((package.name, each))
+                copy_dependencies(package.requires, each, prefix, seen)
+
+
 def git_url(pip, folder, environment):
     """pip builds a wheel from it, and installs that."""
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    copy_dependencies(declared, "", pip.parents[1], set())
     return f"git+{ROOT.as_uri()}"
 
 
@@ -68,7 +93,6 @@ def test_an_installed_copy_generates_and_has_its_extensions_and_widgets(
     bin_folder, without_node, source, tiny_folder, tmp_path
 ):
     pip = bin_folder / "pip"
-    run(pip, "uninstall", "--yes", "exo-jupyter")
     package = source(pip, tmp_path, without_node)
     run(
         pip,

@@ -11,7 +11,6 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.cluster.service import Service
-from tests.support import in_process
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
@@ -67,7 +66,7 @@ def test_a_rank_that_is_lost_during_a_save_or_a_compress_changes_nothing(tiny_fo
     def found_then_lost(*arguments):
         found = original(*arguments)
         if losses:
-            in_process.kill(model.ranks[losses.pop()])
+            os.kill(model.ranks[losses.pop()].pid, signal.SIGKILL)
         return found
 
     with exo.load(tiny_folder) as model:
@@ -91,8 +90,8 @@ def test_a_hook_that_loops_or_crashes_is_not_replayed(tiny_folder):
             pass
 
     with exo.load(tiny_folder, ranks=2, step_timeout=3) as model:
-        expected = model.generate(ids(10), max_tokens=2000, **GREEDY)
-        innocent = model.stream(ids(10), max_tokens=2000, **GREEDY)
+        expected = model.generate(ids(10), max_tokens=600, **GREEDY)
+        innocent = model.stream(ids(10), max_tokens=600, **GREEDY)
         stuck = model.stream(ids(10), edits=[exo.Hook(-1, loop)])
         eventually(lambda: "stalled" in model._repr_mimebundle_()["text/plain"])
         with pytest.raises(exo.RankError, match=r"(?s)Rank 1 on localhost stalled.*not run again"):

@@ -20,7 +20,7 @@ from tests.support import checkpoints
 from tests.support.hub import REPOSITORY, Hub, header_bytes
 from tests.support.processes import descendants, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ranks_in_threads]
 
 
 @pytest.fixture
