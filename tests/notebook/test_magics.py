@@ -10,8 +10,6 @@ from tests.support import checkpoints
 from tests.support.jupyter import Cell, Server
 from tests.support.processes import alive, descendants, eventually
 
-pytestmark = pytest.mark.ranks_in_threads
-
 SCRIPT = {"]": ["Hello", " **there**", " <b>"], ":": [" raw", " *text*"]}
 ENDLESS = "%%exo --model tiny --to reply --ignore-eos --max-tokens 100000\nGo on"
 

@@ -17,7 +17,7 @@ NAME = '<b> "it\'s" 100% \\'
 MODEL = f"exo/api/models/{quote(NAME, safe='')}"
 ENDLESS = "max_tokens=100_000, ignore_eos=True"
 
-pytestmark = [pytest.mark.slow, pytest.mark.ranks_in_threads]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -66,6 +66,7 @@ def test_a_cell_that_fails_takes_back_its_own_turn_and_not_the_widgets(model, mo
 
 
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+@pytest.mark.ranks_in_processes
 def test_the_event_loop_stays_free_during_a_restart(model, add):
     chat, cancelled, overlong, calling = model.chat(), model.chat(), model.chat(), model.chat(tools=[add])
 

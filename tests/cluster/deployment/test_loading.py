@@ -193,6 +193,7 @@ def test_a_lone_rank_opens_no_port(tiny_folder):
         assert psutil.Process(model.ranks[0].pid).net_connections("inet") == []
 
 
+@pytest.mark.ranks_in_processes
 def test_a_loading_model_queues_requests(tiny_folder):
     with ThreadPoolExecutor() as threads:
         load = threads.submit(exo.load, tiny_folder)

@@ -23,6 +23,7 @@ def faulty_folder(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+@pytest.mark.ranks_in_processes
 def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
     # Random bytes: characters are split across tokens, and the stop string's start is often held back.
     options = {"max_tokens": 300, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}

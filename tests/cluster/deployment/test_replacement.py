@@ -160,6 +160,7 @@ def test_a_restart_waits_for_a_change_to_be_decided_and_leaves_the_event_loop_fr
     caches.assert_intact()
 
 
+@pytest.mark.ranks_in_processes
 def test_a_model_that_made_room_in_vain_comes_back_with_its_caches_streams_and_chats(
     model, caches, cramped, tmp_path
 ):
@@ -184,6 +185,7 @@ def test_a_model_that_made_room_in_vain_comes_back_with_its_caches_streams_and_c
 
 
 @pytest.mark.parametrize("by", ["interrupt", pytest.param("route", marks=pytest.mark.exhaustive)])
+@pytest.mark.ranks_in_processes
 def test_cancelling_a_replacement_brings_the_model_back(service, model, caches, cramped, tmp_path, by):
     def cancel(info):
         if any(stage.label == "rank 0" for stage in info.stages):
@@ -219,6 +221,7 @@ def test_the_magic_asks_before_anything_is_lost(service, model, folder, tmp_path
     stream.result()
 
 
+@pytest.mark.ranks_in_processes
 def test_a_cache_that_is_made_during_a_reload_stops_it(model, folder):
     made = []
     options = load_options({"source": folder, "restarts": 3})
@@ -315,6 +318,7 @@ def test_a_successor_that_needs_the_room_takes_over_once_it_works(service, tmp_p
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("options", [{"ranks": 2}, {"ranks": 2, "strategy": "tensor"}, {"engine": "mlx"}])
+@pytest.mark.ranks_in_processes
 def test_caches_are_set_aside_in_every_layout_and_a_lost_rank_ignores_added_files(service, tmp_path, options):
     folder = checkpoints.write_random(tmp_path / "other")
     with exo.load(folder, **options) as model:
