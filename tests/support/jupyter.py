@@ -120,7 +120,7 @@ class Server:
             "--ServerApp.base_url=/base/",
             "--no-browser",
             "--allow-root",
-            "--ServerApp.jpserver_extensions=jupyter_lsp=False",  # it would search for language servers
+            "--LanguageServerManager.autodetect=False",  # the search takes a second
         ]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
