@@ -1,5 +1,6 @@
 """Describes a Python type as a JSON Schema, and makes values of that type from JSON data."""
 
+import copy
 import json
 import re
 import sys
@@ -93,18 +94,20 @@ def _is_final(problem: Mapping[str, Any]) -> bool:
     return type(problem["input"]) is bool or (problem["type"], type(problem["input"])) in _NEVER
 
 
-def _unquoted(data: Any, problems: Sequence[Mapping[str, Any]], path: tuple[object, ...] = ()) -> Any:
+def _unquoted(data: Any, problems: Sequence[Mapping[str, Any]]) -> Any:
     """`data` without the quotes, or the fraction .0, of the plain values that have been refused."""
-    if isinstance(data, dict):
-        return {key: _unquoted(each, problems, (*path, key)) for key, each in data.items()}
-    if isinstance(data, list):
-        return [_unquoted(each, problems, (*path, index)) for index, each in enumerate(data)]
-    # A problem's place also names the branches of unions.
-    if not any(each["input"] == data and {*path} <= {*each["loc"]} for each in problems):
-        return data
-    if isinstance(data, str) and _QUOTED.fullmatch(data.lower()):
-        return json.loads(data.lower())
-    return int(data) if isinstance(data, float) and data.is_integer() else data
+    root = [copy.deepcopy(data)]
+    for problem in problems:
+        parent, key, value = root, 0, root[0]
+        for step in problem["loc"]:  # it also names the branches of unions, which lead nowhere
+            steps = range(len(value)) if isinstance(value, list) and isinstance(step, int) else ()
+            if step in (value if isinstance(value, dict) else steps):
+                parent, key, value = value, step, value[step]
+        if isinstance(value, str) and value == problem["input"] and _QUOTED.fullmatch(value.lower()):
+            parent[key] = json.loads(value.lower())
+        elif isinstance(value, float) and value == problem["input"] and value.is_integer():
+            parent[key] = int(value)
+    return root[0]
 
 
 def _has_bool_as_number(given: Any, taken: Any) -> bool:
