@@ -14,6 +14,7 @@ import dataclasses
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -170,8 +171,12 @@ class _ThreadLauncher:
 async def _run_helper(module, result_type, request, **settings):
     if "real_survey" in _markers or module not in _HELPERS:
         return await run_helper(module, result_type, request, **settings)
+    # Not the loop's own pool: a thread that has used MLX aborts the process if it ends as Python shuts down.
+    pool = ThreadPoolExecutor(1)
+    running = pool.submit(_alone, getattr(import_module(module), _HELPERS[module]), request)
+    pool.shutdown(wait=False)
     try:
-        result = await asyncio.to_thread(_alone, getattr(import_module(module), _HELPERS[module]), request)
+        result = await asyncio.wrap_future(running)
     except ExoError as error:
         raise Failure.of(error).error() from None
     return msgspec.msgpack.decode(encode(result), type=result_type)
