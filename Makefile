@@ -7,7 +7,7 @@ FRONT_END := $(wildcard widgets/*.json widgets/build.mjs $(patsubst %,widgets/%/
 # Installing also builds the front end.
 SETUP := pyproject.toml constraints.txt scripts/install.sh $(FRONT_END)
 
-.PHONY: lab widgets test test-slow test-exhaustive check check-python check-widgets format bench peers screenshots faults soak notebooks pins clean
+.PHONY: lab widgets test test-slow test-exhaustive check check-python widget-tools check-widgets format bench peers screenshots faults soak notebooks pins clean
 
 lab: .venv/lab.stamp
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --allow-root \
@@ -35,10 +35,14 @@ check-python:
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-widgets:
+# A build installs only the packages that it needs, and leaves out the linters and types.
+widget-tools: .venv/dev.stamp
+	$(NPM) install --include=dev
+
+check-widgets: widget-tools
 	$(NPM) run check
 
-format: .venv/dev.stamp
+format: .venv/dev.stamp widget-tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(NPM) run format
@@ -68,7 +72,7 @@ pins:
 		--quiet pyproject.toml --output-file constraints.txt $(ARGS)
 
 clean:
-	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .ci/uv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	rm -rf exo_jupyter/static widgets/dist widgets/node_modules
 
 .venv/lab.stamp: $(SETUP)
