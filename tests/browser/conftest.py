@@ -11,22 +11,16 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="package")
-def browser():
-    with running_browser() as browser:
-        yield browser
+def context():
+    permissions = ["clipboard-read", "clipboard-write"]
+    with running_browser(viewport={"width": 1100, "height": 2400}, permissions=permissions) as context:
+        yield context
 
 
 @pytest.fixture(scope="package")
-def server(browser, tmp_path_factory):
+def server(context, tmp_path_factory):
     with lab_server(tmp_path_factory.mktemp("lab")) as server:
         yield server
-
-
-@pytest.fixture(scope="package")
-def context(browser):
-    """Its pages share JupyterLab's compiled scripts."""
-    permissions = ["clipboard-read", "clipboard-write"]
-    return browser.new_context(viewport={"width": 1100, "height": 2400}, permissions=permissions)
 
 
 @pytest.fixture

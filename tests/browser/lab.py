@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -18,6 +19,7 @@ _LAB_OPTIONS = [
     "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
+    '--ServerApp.tornado_settings={"page_config_data": {"buildCheck": False}}',  # yarn, for each page
 ]
 _BUILT = Path(__file__).parents[2] / "widgets" / "dist"  # as a Jupyter data folder, it holds the sidebar
 
@@ -98,17 +100,19 @@ def find_chromium():
 
 
 @contextlib.contextmanager
-def running_browser():
+def running_browser(**page):
+    """Yields a browser's context. It has a profile, or each page would compile JupyterLab's scripts again."""
     if not (chromium := find_chromium()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on PATH.")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*_QUIET, _LOOPBACK_ONLY])
-        yield browser
-        browser.close()
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as profile:
+        options = {"executable_path": chromium, "args": [*_QUIET, _LOOPBACK_ONLY]}
+        with playwright.chromium.launch_persistent_context(profile, **options, **page) as context:
+            yield context
 
 
 @contextlib.contextmanager
 def running_lab(root, height=2400, **page):
     """For scripts; tests share one. The window is tall because JupyterLab renders only the cells in view."""
-    with running_browser() as browser, lab_server(root) as server:
-        yield Lab(server, browser.new_page(**{"viewport": {"width": 1100, "height": height}} | page))
+    page = {"viewport": {"width": 1100, "height": height}} | page
+    with running_browser(**page) as context, lab_server(root) as server:
+        yield Lab(server, context.new_page())

@@ -25,7 +25,7 @@ def _do_without(reason):
 def lab(tmp_path_factory):
     if reason := missing_requirement():
         _do_without(reason)
-    with Lab(private=[tmp_path_factory.getbasetemp()], unmeasured=["studio", "attic"]) as lab:
+    with Lab(private=[tmp_path_factory.getbasetemp()], unmeasured=["desk", "studio", "attic"]) as lab:
         yield lab
 
 

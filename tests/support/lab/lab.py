@@ -42,7 +42,7 @@ class Lab:
 
     Every worker differs in something: `studio` has another user, `lab` is an alias in the desk's ssh config
     with another port and has its Python off the PATH, and `attic` is plain. The temporary folder and those
-    in `private` can be seen from the desk alone. The workers in `unmeasured` make their engines' speed up.
+    in `private` can be seen from the desk alone. The machines in `unmeasured` invent their engines' speed.
     """
 
     def __init__(self, private=(), unmeasured=()):
@@ -107,6 +107,7 @@ class Lab:
             if not name.startswith(_OF_THE_REAL_MACHINE) and not name.lower().endswith("_proxy")
         }
         environment["PATH"] = f"{Path(sys.executable).parent}:{SYSTEM_PATH}"
+        environment |= self._speed_settings(folder)
         mounts = disks.desk_mounts(folder)
         return self._start(folder, "root", "localhost", sys.executable, environment, mounts, None)
 
@@ -117,16 +118,20 @@ class Lab:
         python = folder / venv / "bin/python" if venv else _link_base_python(folder / "bin")
         environment = {key: value for key, value in os.environ.items() if key.startswith(_OF_THE_PROCESSOR)}
         environment["PATH"] = f"{python.parent}:{SYSTEM_PATH}" if on_path else SYSTEM_PATH
-        if name in self._unmeasured:
-            (folder / "site").mkdir()
-            (folder / "site/sitecustomize.py").write_text(MADE_UP_SPEED)
-            environment["PYTHONPATH"] = str(folder / "site")
+        environment |= self._speed_settings(folder)
         mounts = disks.worker_mounts(folder, venv and folder / venv, self._private)
         address = name if user == "root" else f"{user}@{name}"
         sshd = Sshd(folder, port, environment)
         machine = self._start(folder, user, address, python, environment, mounts, sshd)
         self._introduce(machine, port, alias)
         return machine
+
+    def _speed_settings(self, folder):
+        if folder.name not in self._unmeasured:
+            return {}
+        (folder / "site").mkdir()
+        (folder / "site/sitecustomize.py").write_text(MADE_UP_SPEED)
+        return {"PYTHONPATH": str(folder / "site")}
 
     def _start(self, folder, user, address, python, environment, mounts, sshd):
         name, home, ip = folder.name, folder / "home", f"10.77.0.{len(self.machines) + 1}"
