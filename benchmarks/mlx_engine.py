@@ -19,7 +19,8 @@ def overhead(rounds: int) -> Iterator[Figure]:
     prompt = [token % 256 for token in random_tokens(16)]
     with tempfile.TemporaryDirectory() as scratch:
         trial = str(write_random(Path(scratch, "trial"), layers=6, hidden=128))
-        layers = max(1, round(6 * _STEP_SECONDS * time_stock(trial, prompt, 256)["decode"]))
+        quickest = max(time_stock(trial, prompt, 256)["decode"] for _ in range(3))  # noise only slows
+        layers = max(1, round(6 * _STEP_SECONDS * quickest))
         folder = str(write_random(Path(scratch, "tiny"), layers=layers, hidden=128))
         with exo.load(folder, engine="mlx") as model:
             runs = [
