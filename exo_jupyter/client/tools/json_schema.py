@@ -1,15 +1,13 @@
-"""Describes a Python type as a JSON Schema, and makes values of that type from JSON data."""
+"""Describes a Python type as a JSON Schema, in the plain form that a model is shown."""
 
-import copy
-import json
-import re
 import sys
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from exo_jupyter.client.tools.conversion import DATETIME, JSON_TYPES, TIME, convert
 from exo_jupyter.protocol.errors import RequestError
 
 if TYPE_CHECKING:
@@ -17,14 +15,10 @@ if TYPE_CHECKING:
 
 _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "not")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", float: "number"}
 _KEY_ORDER = (
     *("type", "anyOf", "description", "enum", "properties", "required", "propertyNames"),
     *("format", "additionalProperties", "minItems", "maxItems", "prefixItems", "items"),
 )
-_QUOTED = re.compile(r"null|true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?")
-_NEVER = (("bool_type", str), ("date_type", int), ("date_type", float))
-_MOST_COMPLAINTS = 5
 _MOST_INLINED = 200  # references; each copy of a definition may hold more of them
 
 
@@ -49,81 +43,37 @@ def answer_shape(schema: object) -> Shape:
 def shape_of(kind: Any, name: str) -> Shape:
     """The schema and the conversion for a type. `name` says in an error where `kind` was met."""
     try:
-        adapter = _adapter(kind)
-        schema = adapter.json_schema()
+        adapter, schema = _described(kind)
     except Exception as error:  # annotations are code, and may raise anything
         raise RequestError(
             f"{name} has the type {getattr(kind, '__name__', kind)}, which JSON cannot describe "
             f"({str(error).partition('. ')[0]}). Use strings, numbers, lists, dicts, Literals, Enums, "
             "dataclasses or pydantic models."
         ) from None
-    return Shape(_Simplifier(schema).simplified(), partial(_convert, adapter))
+    return Shape(_Simplifier(schema).simplified(), partial(convert, adapter, schema))
 
 
-def _adapter(kind: Any) -> "TypeAdapter[Any]":
+def _described(kind: Any) -> tuple["TypeAdapter[Any]", dict[str, Any]]:
     from pydantic import TypeAdapter  # only now, since a chat without typed tools has no need of it
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class ZoneOptional(GenerateJsonSchema):
+        """The formats date-time and time demand a time zone, which a model would have to make up."""
+
+        def time_schema(self, schema: Any) -> dict[str, Any]:
+            return {"type": "string", "pattern": TIME}
+
+        def datetime_schema(self, schema: Any) -> dict[str, Any]:
+            is_aware = schema.get("tz_constraint") == "aware"
+            return super().datetime_schema(schema) if is_aware else {"type": "string", "pattern": DATETIME}
 
     if sys.version_info < (3, 12):
         from pydantic._internal import _generate_schema
 
         # Else it refuses typing's TypedDict, for lack of a way to find the pydantic settings of its bases.
         _generate_schema._SUPPORTS_TYPEDDICT = True  # noqa: SLF001
-    return TypeAdapter(kind)
-
-
-def _convert(adapter: "TypeAdapter[Any]", data: Any, strict: bool = True) -> Any:
-    """Makes a value of the type. A number in quotes passes, since small models write so; true does not."""
-    from pydantic import ValidationError
-
-    try:
-        value = adapter.validate_json(json.dumps(data), strict=strict or None)
-    except ValidationError as error:
-        if json.dumps(mended := _unquoted(data, error.errors())) != json.dumps(data):
-            return _convert(adapter, mended)
-        if strict and not any(map(_is_final, error.errors())):
-            return _convert(adapter, data, strict=False)
-        raise ValueError("; ".join(map(_complaint, error.errors()[:_MOST_COMPLAINTS]))) from None
-    taken = adapter.dump_python(value, mode="json", by_alias=True, warnings=False, fallback=repr)
-    if _has_bool_as_number(data, taken):
-        raise ValueError("Expected `int`, got `bool`")  # a Literal or an IntEnum takes true for 1
-    return value
-
-
-def _is_final(problem: Mapping[str, Any]) -> bool:
-    """Whether a refusal stands, where lax mode would take true for 1, "yes" for true, or 0 for a date."""
-    return type(problem["input"]) is bool or (problem["type"], type(problem["input"])) in _NEVER
-
-
-def _unquoted(data: Any, problems: Sequence[Mapping[str, Any]]) -> Any:
-    """`data` without the quotes, or the fraction .0, of the plain values that have been refused."""
-    root = [copy.deepcopy(data)]
-    for problem in problems:
-        parent, key, value = root, 0, root[0]
-        for step in problem["loc"]:  # it also names the branches of unions, which lead nowhere
-            steps = range(len(value)) if isinstance(value, list) and isinstance(step, int) else ()
-            if step in (value if isinstance(value, dict) else steps):
-                parent, key, value = value, step, value[step]
-        if isinstance(value, str) and value == problem["input"] and _QUOTED.fullmatch(value.lower()):
-            parent[key] = json.loads(value.lower())
-        elif isinstance(value, float) and value == problem["input"] and value.is_integer():
-            parent[key] = int(value)
-    return root[0]
-
-
-def _has_bool_as_number(given: Any, taken: Any) -> bool:
-    if isinstance(given, dict) and isinstance(taken, dict):
-        return any(_has_bool_as_number(each, taken.get(key)) for key, each in given.items())
-    if isinstance(given, list) and isinstance(taken, list):
-        return any(map(_has_bool_as_number, given, taken))
-    return isinstance(given, bool) and type(taken) is int
-
-
-def _complaint(problem: Mapping[str, Any]) -> str:
-    """One line for a model to read, where pydantic's own text has several, and a web address."""
-    wrong = re.fullmatch(r"(int|float|bool|string|list|dict)_(type|parsing|from_float)", problem["type"])
-    what = f"Expected `{wrong[1]}`, got `{type(problem['input']).__name__}`" if wrong else problem["msg"]
-    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
-    return f"{what} - at `${where}`" if where else what
+    adapter = TypeAdapter(kind)
+    return adapter, adapter.json_schema(schema_generator=ZoneOptional)
 
 
 class _Simplifier:
@@ -168,9 +118,9 @@ def _plain(node: dict[str, Any]) -> dict[str, Any]:
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if values := node.get("enum"):
-        if all(value is None or type(value) in _JSON_TYPES for value in values):
+        if all(type(value) in JSON_TYPES for value in values):
             node["enum"] = sorted(values, key=lambda value: (type(value).__name__, value))
-        if len(kinds := {_JSON_TYPES.get(type(value)) for value in values}) == 1 and None not in kinds:
+        if len(kinds := {JSON_TYPES.get(type(value)) for value in values}) == 1 and None not in kinds:
             node["type"] = kinds.pop()
     if "prefixItems" in node and node.get("minItems") == len(node["prefixItems"]) == node.get("maxItems"):
         node["items"] = False

@@ -3,8 +3,9 @@
 import enum
 import functools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime, time
 from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
@@ -262,6 +263,8 @@ class Size(TypedDict):
             (1,),
         ),
         (int | None, {"anyOf": [INTEGER, {"type": "null"}]}, "null", None),
+        (Literal["a"] | None, {"anyOf": [{"type": "string", "enum": ["a"]}, {"type": "null"}]}, "null", None),
+        (Literal[1, None], {"enum": [None, 1]}, "1", 1),
         (Literal[2], INTEGER | {"enum": [2]}, "2", 2),
         (
             list[Size],
@@ -301,9 +304,60 @@ def test_a_loosely_written_docstring_keeps_its_descriptions(docstring):
     assert docstrings.read(docstring)[1] == {"a": "one", "b": "two"}
 
 
-def test_a_number_is_no_date():
+@pytest.mark.parametrize("kind", [date, time, datetime, pydantic.AwareDatetime, time | None])
+@pytest.mark.parametrize("written", [0, 7.5, "0", "0730", "86400"])
+def test_a_number_is_no_date_or_time(kind, written):
     with pytest.raises(ValueError, match="valid date"):
-        answer_shape(date).convert(0)
+        answer_shape(kind).convert(written)
+
+
+@pytest.mark.parametrize(("kind", "written"), [(float, "1e999"), (int, 1e30)])
+def test_a_number_that_would_not_arrive_exactly_is_refused(kind, written):
+    with pytest.raises(ValueError, match=r"Out of range|Expected `int`|exceeded"):
+        answer_shape(kind).convert(written)
+
+
+@pytest.mark.parametrize(
+    ("kind", "written"), [(time, "12:30:00"), (time, "12:30:00Z"), (datetime, "2024-01-02T10:00:00")]
+)
+def test_a_time_needs_no_zone_unless_its_type_does(kind, written):
+    shape = answer_shape(kind)
+    assert "format" not in shape.schema
+    validator = jsonschema.Draft202012Validator(shape.schema)
+    assert (validator.is_valid(written), validator.is_valid("noon")) == (True, False)
+    assert shape.convert(written) == kind.fromisoformat(written)
+    assert answer_shape(pydantic.AwareDatetime).schema["format"] == "date-time"
+
+
+def test_a_converted_value_is_neither_used_up_nor_judged_again():
+    @dataclass
+    class Tally:
+        counts: Iterable[int]
+        signed: bool
+
+        def __post_init__(self):
+            self.signed = int(self.signed)
+
+    tally = answer_shape(Tally).convert({"counts": [1, "2"], "signed": True})
+    assert (list(tally.counts), tally.signed) == ([1, 2], 1)
+
+
+def test_text_that_any_branch_takes_as_text_keeps_its_quotes():
+    class Numbered(pydantic.BaseModel):
+        kind: Literal["numbered"]
+        id: int
+
+    class Named(pydantic.BaseModel):
+        kind: Literal["named"]
+        id: str = pydantic.Field(pattern="^1")
+        count: Literal[1, 2]
+
+    convert = answer_shape(Numbered | Named).convert
+    assert convert({"kind": "named", "id": "12", "count": "2"}) == Named(kind="named", id="12", count=2)
+    assert convert({"kind": "named", "id": "12", "count": 2.0}).count == 2
+    assert convert({"kind": "numbered", "id": "12"}).id == 12
+    with pytest.raises(ValueError, match="should match pattern"):
+        answer_shape(Named).convert({"kind": "named", "id": "2", "count": 1})
 
 
 def test_quotes_are_dropped_only_where_the_type_wants_none():
@@ -325,6 +379,7 @@ def test_a_malformed_section_is_no_part_of_the_description():
     ("kind", "written"),
     [
         (Literal[1, 2], True),
+        (Literal[1, 2, None], True),
         (enum.IntEnum("Level", "LOW"), True),
         (list[bool], ["yes"]),
         (dict[str, list[Literal[1, 2]]], {"a": [2, True]}),
