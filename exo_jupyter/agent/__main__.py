@@ -16,7 +16,7 @@ from exo_jupyter.agent.mpi_check import try_mpi
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure
 from exo_jupyter.protocol.messages import agent as messages
-from exo_jupyter.protocol.messages.agent import GREETING, Data, Digest, Done, Reply, Request
+from exo_jupyter.protocol.messages.agent import GREETING, AgentReply, AgentRequest, Data, Digest, Done
 from exo_jupyter.protocol.wire import frame
 
 
@@ -25,7 +25,7 @@ class Agent:
         self._lifeline = lifeline
         self._store: ModelStore
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: AgentRequest) -> AgentReply:
         match request:
             case messages.InspectHost():
                 return host_report.inspect()
@@ -62,7 +62,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     lifeline = Lifeline(remote="--remote" in sys.argv)
     agent = Agent(lifeline)
-    decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+    decoder: msgspec.msgpack.Decoder[AgentRequest] = msgspec.msgpack.Decoder(AgentRequest)
     # A remote host cannot be woken for the next request, so it stays awake even while its ranks idle.
     wakefulness = awake() if lifeline.remote else contextlib.nullcontext()
     with wakefulness, contextlib.suppress(EOFError, BrokenPipeError):

@@ -35,7 +35,7 @@ def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple
         options["tools"] = Toolbox(tools).schemas
     if (schema := options.get("schema")) is not None:
         options["schema"] = answer_shape(schema).schema
-    request = validation.generate_request(prompt, **options)
+    request = validation.checked_generate(prompt, **options)
     edits, hooks = packed(given, request.sampling.seed)
     return replace(request, edits=edits), hooks
 

@@ -12,7 +12,7 @@ from exo_jupyter.client.arguments import PromptLike, generate_request
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.plan import Plan
 from exo_jupyter.commands import flags
-from exo_jupyter.commands.commands import Command, Findings, dispatch, shared_commands
+from exo_jupyter.commands.commands import Findings, Subcommand, dispatch, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.display.live.streaming import show_stream
@@ -37,8 +37,8 @@ _GENERATE = Syntax(
 )
 
 
-def _commands() -> dict[str, Command]:
-    return {"generate": Command(_GENERATE, _generate), **shared_commands(_PROGRAM)}
+def _commands() -> dict[str, Subcommand]:
+    return {"generate": Subcommand(_GENERATE, _generate), **shared_commands(_PROGRAM)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -27,7 +27,7 @@ _HIDDEN = (
 )
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     syntax: Syntax
     run: Callable[[Given], object]  # shows what it returns
 
@@ -41,14 +41,14 @@ class Findings(RenderedList[Check]):
         return all(check.outcome != "failed" for check in self)
 
 
-def find(commands: Mapping[str, Command], words: Sequence[str]) -> tuple[str, list[str]]:
+def find(commands: Mapping[str, Subcommand], words: Sequence[str]) -> tuple[str, list[str]]:
     """The name that `words` begin with, which may have two words and may be unknown, and the rest."""
     has_family = any(name.startswith(f"{words[0]} ") for name in commands)
     length = 2 if has_family and len(words) > 1 and not words[1].startswith("-") else 1
     return " ".join(words[:length]), list(words[length:])
 
 
-def dispatch(program: str, commands: Mapping[str, Command], words: Sequence[str]) -> object:
+def dispatch(program: str, commands: Mapping[str, Subcommand], words: Sequence[str]) -> object:
     """Run the command that `words` name, and return its result, or None if help was asked for."""
     name, rest = find(commands, words)
     family = {other: each.syntax for other, each in commands.items() if other.split()[0] == words[0]}
@@ -61,12 +61,12 @@ def dispatch(program: str, commands: Mapping[str, Command], words: Sequence[str]
     return None if given is None else commands[name].run(given)
 
 
-def shared_commands(program: str) -> dict[str, Command]:
+def shared_commands(program: str) -> dict[str, Subcommand]:
     """The commands by name, with `program` in their help and their advice."""
     commands = {}
 
     def add(name: str, summary: str, example: str, run: Callable[[Given], object], *taken: Flag) -> None:
-        commands[name] = Command(Syntax(f"{program} {name}", summary, example, taken), run)
+        commands[name] = Subcommand(Syntax(f"{program} {name}", summary, example, taken), run)
 
     access = (flags.HOST, flags.PYTHON, flags.SSH_OPTIONS)
     add(

@@ -26,7 +26,7 @@ _SETTINGS = (
 # transformers finds no weights under these names, and mlx-lm does, or wrote them once. The first that fits.
 _SERIES = (r"model(\.safetensors)?[-_.]\d+(-of-\d+)?\.safetensors", r"weights(\.\d+)?\.safetensors")
 
-Read = Callable[[str], dict[str, Any]]  # a JSON file of the model, by its name
+ReadJson = Callable[[str], dict[str, Any]]  # a JSON file of the model, by its name
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class WeightSelection:
 
 
 def choose_weights(
-    source: str, names: Collection[str], read: Read, revision: str | None = None
+    source: str, names: Collection[str], read: ReadJson, revision: str | None = None
 ) -> WeightSelection:
     """The files that transformers would read, or else mlx-lm.
 
@@ -74,7 +74,7 @@ def choose_weights(
 def select(
     source: str,
     names: Collection[str],
-    read: Read,
+    read: ReadJson,
     *,
     with_code: bool,
     with_data: bool,
@@ -112,7 +112,7 @@ def files_in(folder: Path, *, with_code: bool = False, with_data: bool = False) 
     return [File(name, each.st_size, modified=max(1, int(each.st_mtime))) for name, each in found.items()]
 
 
-def _indexed(source: str, index: str, read: Read) -> WeightSelection:
+def _indexed(source: str, index: str, read: ReadJson) -> WeightSelection:
     listed = read(index).get("weight_map", {})
     if not isinstance(listed, dict):
         raise LoadError(f"The weight_map in {index} of {source} is no JSON object. Download it again.")

@@ -82,7 +82,7 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def generate_request(prompt: object, /, **given: Any) -> Generate:
+def checked_generate(prompt: object, /, **given: Any) -> Generate:
     """Checks the options of `Model.generate`, of which `tools` and `schema` are given as JSON data."""
     _check.known_options(given, GENERATE_OPTIONS)
     given = {name: value for name, value in given.items() if value is not None}

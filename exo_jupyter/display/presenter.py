@@ -17,7 +17,7 @@ from exo_jupyter.display.live.progress import Activity
 from exo_jupyter.display.live.progress import show_batch as show_batch
 from exo_jupyter.display.live.progress import show_load as show_load
 from exo_jupyter.display.live.streaming import show_stream as show_stream
-from exo_jupyter.display.live.surfaces import Output, in_notebook, mark_shown
+from exo_jupyter.display.live.surfaces import CellOutput, in_notebook, mark_shown
 from exo_jupyter.display.markup.elements import View, stacked
 from exo_jupyter.display.views.answer import call_view, reply_view, result_view, transcript_view
 from exo_jupyter.display.views.catalog import card_view, catalog_view
@@ -74,7 +74,7 @@ def show(value: Item, view: View | None = None) -> Item:
     """Display `value` at this point of a cell, and not again if it is also the cell's result."""
     view = view or view_of(value)
     if in_notebook():
-        Output().settle(view)
+        CellOutput().settle(view)
     else:
         print(view.text)
     mark_shown(value)

@@ -13,7 +13,7 @@ from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.client.kv_cache.cache import KVCache, live_handles
 from exo_jupyter.client.model import Model
 from exo_jupyter.commands import flags
-from exo_jupyter.commands.commands import Command, shared_commands
+from exo_jupyter.commands.commands import Subcommand, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.display.live.surfaces import in_notebook, mark_shown
@@ -153,7 +153,7 @@ def _open_chat(given: dict[str, Any]) -> Chat:
 
 
 COMMANDS = {
-    "load": Command(
+    "load": Subcommand(
         Syntax(
             "%exo load",
             "Start a model on its ranks, and return it.",
@@ -162,11 +162,11 @@ COMMANDS = {
         ),
         _load,
     ),
-    "unload": Command(
+    "unload": Subcommand(
         Syntax("%exo unload", "Stop a model, for every notebook.", "SmolLM2-360M-Instruct", (NAME, MODEL)),
         _unload,
     ),
-    "status": Command(
+    "status": Subcommand(
         Syntax(
             "%exo status",
             "Show the models and their ranks.",
@@ -175,7 +175,7 @@ COMMANDS = {
         ),
         _status,
     ),
-    "logs": Command(
+    "logs": Subcommand(
         Syntax(
             "%exo logs",
             "Show a model's recent log, also after it has failed.",
@@ -184,7 +184,7 @@ COMMANDS = {
         ),
         _logs,
     ),
-    "chat": Command(_CHAT, _open_chat),
-    "kv": Command(_KV, _open_inspector),
+    "chat": Subcommand(_CHAT, _open_chat),
+    "kv": Subcommand(_KV, _open_inspector),
     **shared_commands("%exo"),
 }

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from exo_jupyter.config.validation import generate_request
+from exo_jupyter.config.validation import checked_generate
 from exo_jupyter.protocol.errors import RequestError
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -23,7 +23,7 @@ def doubled(times):
 
 
 def test_flat_and_nested_tools_travel_in_one_complete_form():
-    request = generate_request(HELLO, tools=[{"name": "a"}, {"type": "function", "function": {"name": "b"}}])
+    request = checked_generate(HELLO, tools=[{"name": "a"}, {"type": "function", "function": {"name": "b"}}])
     empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
     assert json.loads(request.prompt.tools) == [
         {"type": "function", "function": {"name": name, **empty}} for name in "ab"
@@ -37,7 +37,7 @@ def test_a_history_keeps_its_calls_and_results_and_drops_empty_fields():
         {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "2"}]},
         {"role": "assistant", "content": "2", "tool_calls": [], "reasoning_content": "Hm."},
     ]
-    assert json.loads(generate_request(history).prompt.messages) == [
+    assert json.loads(checked_generate(history).prompt.messages) == [
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "2"},
         {"role": "assistant", "content": "2", "reasoning_content": "Hm."},
@@ -45,8 +45,8 @@ def test_a_history_keeps_its_calls_and_results_and_drops_empty_fields():
 
 
 def test_a_schema_needs_no_messages_and_an_empty_one_still_counts():
-    assert json.loads(generate_request("A list:", schema=nested(30), tools=[]).schema) == nested(30)
-    assert generate_request("Any JSON:", schema={}).schema == "{}"
+    assert json.loads(checked_generate("A list:", schema=nested(30), tools=[]).schema) == nested(30)
+    assert checked_generate("Any JSON:", schema={}).schema == "{}"
 
 
 @pytest.mark.parametrize(
@@ -70,4 +70,4 @@ def test_a_schema_needs_no_messages_and_an_empty_one_still_counts():
 )
 def test_bad_tools_schemas_and_histories_are_refused(prompt, options, complaint):
     with pytest.raises(RequestError, match=complaint):
-        generate_request(prompt, **options)
+        checked_generate(prompt, **options)

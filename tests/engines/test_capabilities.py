@@ -16,12 +16,12 @@ from exo_jupyter.protocol.messages import step
 from exo_jupyter.protocol.model_spec import LayerFacts, Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
-from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.llm.validate_edits import plan_captures, resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import LAYERS, TOKENS, close
+from tests.support.memory_transport import MemoryTransport
 from tests.support.plain import Plain
 from tests.support.ranks import in_thread, in_threads
 

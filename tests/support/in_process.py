@@ -36,10 +36,10 @@ from exo_jupyter.protocol.transports import Endpoint
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank import worker
-from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
 from exo_jupyter.rank.runtime import manager_link
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
+from tests.support.memory_transport import MemoryTransport
 
 _HELPERS = {"exo_jupyter.engines.survey": "survey", "exo_jupyter.rank.preflight": "check"}
 _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model

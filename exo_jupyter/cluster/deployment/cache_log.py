@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from exo_jupyter.protocol.llm.kv_cache import (
     Appended,
+    CacheHistory,
     Changed,
     Copy,
     Decide,
-    History,
     Import,
     Inherited,
     Release,
@@ -97,7 +97,7 @@ class CacheLog:
             self._made[cache] = Adopt(cache, (Untraceable(why),), made.revision)
 
 
-def _length(history: History) -> int:
+def _length(history: CacheHistory) -> int:
     length = 0
     for change in history:
         if isinstance(change, Appended):

@@ -17,7 +17,7 @@ from exo_jupyter.cluster.process_tree import ProcessTree, describe_exit
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.hosts import Host, is_local
-from exo_jupyter.protocol.messages.agent import GREETING, Reply, Request
+from exo_jupyter.protocol.messages.agent import GREETING, AgentReply, AgentRequest
 from exo_jupyter.protocol.timeouts import ANSWER_SECONDS, timeouts
 from exo_jupyter.protocol.wire import FRAME_HEADER, frame, receive_frame
 
@@ -25,7 +25,7 @@ _BUFFER_BYTES = 2**22
 _KILLED_FIX = "Try again. If nobody ended it, memory may have run out: unload models or close programs."
 
 Expected = TypeVar("Expected")
-_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+_decoder: msgspec.msgpack.Decoder[AgentReply] = msgspec.msgpack.Decoder(AgentReply)
 
 
 class AgentLink:
@@ -77,7 +77,7 @@ class AgentLink:
             raise HostError(address, problem, fix, "versions")
 
     async def ask(
-        self, request: Request, expected: type[Expected], seconds: float | None = ANSWER_SECONDS
+        self, request: AgentRequest, expected: type[Expected], seconds: float | None = ANSWER_SECONDS
     ) -> Expected:
         """The agent's answer. Raises HostError if the host is lost, and RefusedError if it refuses."""
         assert self._writer

@@ -9,7 +9,7 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import PendingReply, Stream
 from exo_jupyter.client.tools.calls import tool_call
-from exo_jupyter.display.live.surfaces import Output, Pacer, Surface, in_notebook, progress_surface
+from exo_jupyter.display.live.surfaces import CellOutput, Pacer, Surface, in_notebook, progress_surface
 from exo_jupyter.display.markup.elements import View, alert, framed, joined, printable, stacked
 from exo_jupyter.display.views.answer import (
     Presentation,
@@ -57,7 +57,7 @@ def show_stream(stream: Stream | ChatStream, caption: str = "") -> Reply:
 def _show_reply(pending: PendingReply, caption: str, notices: Sequence[str] = ()) -> Reply:
     """Show one reply until it ends. A restart is told of in the display, and not by a warning."""
     style = Presentation(caption, pending.is_raw, notices, pending.schema is not None)
-    display = Rendered(Output(), style) if in_notebook() else Printed(progress_surface(), style)
+    display = Rendered(CellOutput(), style) if in_notebook() else Printed(progress_surface(), style)
     shown = 0
     try:
         with pending.cancelled_by_interrupt():
@@ -83,7 +83,7 @@ def _show_reply(pending: PendingReply, caption: str, notices: Sequence[str] = ()
 def _show_aside(view: View) -> None:
     """Show something between two answers. A pipe gets only the answers."""
     if in_notebook():
-        Output().settle(framed([view]))
+        CellOutput().settle(framed([view]))
     else:
         print(printable(view.text), file=sys.stderr)
 

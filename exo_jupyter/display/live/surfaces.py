@@ -25,7 +25,7 @@ class Surface(Protocol):
         """Show `view` for good."""
 
 
-class Output:
+class CellOutput:
     """One output of the running cell. The notebook saves whatever it showed last."""
 
     def __init__(self) -> None:
@@ -98,7 +98,7 @@ def in_notebook() -> bool:
 def progress_surface() -> Surface | None:
     """Where progress shows: a notebook's output, a terminal's stderr, or None where nobody watches."""
     if in_notebook():
-        return Output()
+        return CellOutput()
     watched = sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     return Terminal(sys.stderr) if watched else None
 

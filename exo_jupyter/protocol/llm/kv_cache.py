@@ -28,7 +28,7 @@ class Untraceable(Message, frozen=True):
 
 
 Change = Appended | Evicted | Rewound | Untraceable
-History = tuple[Change, ...]  # an Untraceable stands alone
+CacheHistory = tuple[Change, ...]  # an Untraceable stands alone
 
 
 def new_revision() -> int:
@@ -36,7 +36,7 @@ def new_revision() -> int:
     return secrets.randbits(53)
 
 
-def extended(history: History, change: Change) -> History:
+def extended(history: CacheHistory, change: Change) -> CacheHistory:
     """Adds a change. Those that amount to one become one, so that a loop of them keeps the history short."""
     match history[-1:], change:
         case _, Rewound(0):
@@ -211,7 +211,7 @@ class Inherited(Message, frozen=True):
     """Tells the cache log that `cache` is a copy of one with this history, or has gone back to it."""
 
     cache: int
-    history: History
+    history: CacheHistory
     revision: int
 
 

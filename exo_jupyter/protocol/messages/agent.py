@@ -191,7 +191,7 @@ class Done(Message, frozen=True):
     pass
 
 
-Request = (
+AgentRequest = (
     InspectHost
     | Ping
     | MeasureSpeed
@@ -207,7 +207,7 @@ Request = (
     | Commit
     | RunJob
 )
-Reply = (
+AgentReply = (
     HostReport
     | Speed
     | MpiWorks

@@ -4,7 +4,7 @@ from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.llm.kv_cache import History
+from exo_jupyter.protocol.llm.kv_cache import CacheHistory
 from exo_jupyter.protocol.llm.requests import Output, Work
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.model_spec import (
@@ -70,7 +70,7 @@ class Adopt(Message, frozen=True):
     """A cache that lost ranks held. It is made again when it is next used."""
 
     cache: int
-    history: History
+    history: CacheHistory
     revision: int
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from exo_jupyter.config.validation import generate_request
+from exo_jupyter.config.validation import checked_generate
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Generate
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
@@ -88,7 +88,7 @@ def _refusing(given: Given) -> Iterator[None]:
 def _work(prompt: object, given: Given, **options: object) -> Generate:
     if "seed" in given:  # OpenAI's is signed
         options["seed"] = check.whole("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64
-    return generate_request(prompt, **options, **{name: given.get(name) for name in _AS_THEY_ARE})
+    return checked_generate(prompt, **options, **{name: given.get(name) for name in _AS_THEY_ARE})
 
 
 def _completion_request(generations: list[Generate], given: Given, size: int) -> CompletionRequest:

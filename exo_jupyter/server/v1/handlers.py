@@ -19,7 +19,7 @@ from exo_jupyter.protocol.messages.client import ModelRef
 from exo_jupyter.server.base import PATIENCE_SECONDS, Handler, RouteError
 from exo_jupyter.server.v1 import openai_json
 from exo_jupyter.server.v1.output_queue import OutputQueue
-from exo_jupyter.server.v1.responses import Response
+from exo_jupyter.server.v1.responses import ResponseBuilder
 
 _MOST_OPEN = 256
 _NO_KEY = (
@@ -136,7 +136,7 @@ class GenerationHandler(_Handler):
         completion = await asyncio.to_thread(self._route_format.read, self.body)
         self.body = bytearray()
         deployment = await self.ask(lambda manager: manager.find(ModelRef(completion.model)))
-        response = Response(self._route_format, completion, deployment.options.name)
+        response = ResponseBuilder(self._route_format, completion, deployment.options.name)
         self.set_header("Cache-Control", "no-cache")
         self.set_header("X-Accel-Buffering", "no")  # nginx would hold a stream back
         self.set_header(

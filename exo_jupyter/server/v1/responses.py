@@ -18,7 +18,7 @@ _DONE = b"data: [DONE]\n\n"
 _LINE_BREAKS = {mark.encode(): f"\\u{ord(mark):04x}".encode() for mark in "\x85\u2028\u2029"}
 
 
-class Response:
+class ResponseBuilder:
     def __init__(self, route_format: RouteFormat, completion: CompletionRequest, model: str) -> None:
         self._route_format = route_format
         self._completion = completion

@@ -12,11 +12,11 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.kv_cache import (
     Appended,
+    CacheHistory,
     Change,
     Changed,
     Decide,
     Evicted,
-    History,
     Inherited,
     Revocable,
     Rewound,
@@ -50,7 +50,7 @@ class CacheHandle:
     key: int  # the client's name for it
     sequence: int
     contents: CacheContents = field(default_factory=CacheContents)
-    history: History = ()
+    history: CacheHistory = ()
     logits: Tensor | None = None  # [vocab], after the last token; None once a change has outdated them
     missing: str = ""  # why the ranks do not have it, as a clause
     live: Callable[[], CacheContents] | None = None  # while a reply is being added
@@ -80,7 +80,7 @@ class CacheHandles:
         self._kv_cache = kv_cache
         self.by_key: dict[int, CacheHandle] = {}
 
-    def adopt(self, cache: int, history: History, revision: int) -> None:
+    def adopt(self, cache: int, history: CacheHistory, revision: int) -> None:
         if earlier := self.by_key.get(cache):  # its last change, which lost ranks made, has been taken back
             self._discard(earlier)
             self._settle(earlier)

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from exo_jupyter.cluster.ranks.transport_choice import can_confine
-from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
 from tests.rank.distributed.transports.conformance import CHECKS, SIZE, run_checks
+from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import encrypted_group, in_thread, in_threads, under_mpirun
 
 

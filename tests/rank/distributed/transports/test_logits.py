@@ -15,10 +15,10 @@ from exo_jupyter.protocol.messages.step import Begin, Exit, Step, StepSegment
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
 from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
-from exo_jupyter.rank.distributed.transports.in_memory import MemoryTransport
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.support.caches import GREEDY, assert_close, ids
+from tests.support.memory_transport import MemoryTransport
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 from tests.support.ranks import in_threads
