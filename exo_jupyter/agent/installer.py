@@ -37,7 +37,7 @@ _PIP_OPTIONS = "--only-binary=:all: --no-input --disable-pip-version-check --ret
 
 
 class SetupError(Exception):
-    """Its arguments are the kind of failure, and the details."""
+    """A set-up that has failed. Its arguments are the kind of failure, and the details."""
 
 
 def tell(**message: Any) -> None:

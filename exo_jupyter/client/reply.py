@@ -32,6 +32,8 @@ class Alternative(NamedTuple):
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens of a reply and of its prompt, and how many of the latter came from a cache."""
+
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int

@@ -16,6 +16,8 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f
 
 
 class ModelLog:
+    """The last lines from a model's ranks and from the Manager, as `%exo logs` shows them."""
+
     def __init__(self) -> None:
         self.lines: deque[LogLine] = deque(maxlen=_MOST_LINES)
         self._output: deque[LogLine] = deque(maxlen=_MOST_LINES)  # those that processes printed
@@ -42,6 +44,8 @@ class ModelLog:
 
 
 class LoadProgress:
+    """The progress lines of one load, which tells its watchers of each change."""
+
     def __init__(self, log: ModelLog) -> None:
         self.log = log
         self._lines: dict[str, ProgressLine] = {}

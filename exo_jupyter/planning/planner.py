@@ -22,6 +22,8 @@ CONTEXT_WORTH_A_HOST = 8_192  # unless asked for, a longer one gets only half of
 
 @dataclass(frozen=True)
 class LoadPlan:
+    """Where a model's shards go, and what it may then hold and is expected to reach."""
+
     ranks: tuple[PlannedRankInfo, ...]
     limits: Limits
     spare: dict[str, int]  # the memory that it leaves on each of its hosts

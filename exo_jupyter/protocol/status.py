@@ -57,7 +57,7 @@ class RequestInfo(Record, frozen=True, kw_only=True):
 
 
 class ModelInfo(Record, frozen=True, kw_only=True):
-    """While a model loads, what is not known yet is 0, empty or None."""
+    """A snapshot of one model. While it loads, what is not known yet is 0, empty or None."""
 
     name: str
     id: str  # tells this load from earlier and later ones under the same name

@@ -29,6 +29,8 @@ class _Undecided:
 
 
 class CacheLog:
+    """Records who owns each held cache of one model, and the changes that made it."""
+
     def __init__(self) -> None:
         self._owners: dict[int, object] = {}  # from the request that makes a cache to the one that frees it
         self._made: dict[int, Adopt] = {}  # what new ranks are told of each that has been made

@@ -46,6 +46,8 @@ class PooledHost:
 
 @dataclass(frozen=True)
 class Wiring:
+    """The networks that one job uses."""
+
     control: Network  # between the Jupyter machine and the hosts
     data: Network  # between the ranks
 

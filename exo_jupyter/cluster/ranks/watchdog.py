@@ -11,6 +11,8 @@ _SHOWN_AFTER_SECONDS = 10
 
 @dataclass(frozen=True)
 class Verdict:
+    """Why a job has ended, and which rank is to blame."""
+
     rank: int | None
     what: str  # completes "Rank 1 ..."
     kind: Literal["ended", "killed", "host lost", "stalled", "unheard"] = "ended"

@@ -28,7 +28,7 @@ PROMPT_TOKENS = 48  # a GPU multiplies this many rows with other kernels than it
 
 
 class Reference(NamedTuple):
-    """From transformers on PyTorch, in float32."""
+    """The results that a trial must match, from transformers on PyTorch, in float32."""
 
     tokens: tuple[int, ...]  # a prompt, and its greedy continuation
     logits: Floats  # after each of them

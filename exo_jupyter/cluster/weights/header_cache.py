@@ -11,7 +11,7 @@ from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.files import Manifest, own_cache
 
 LISTING = "listing.json"
-FIRST_LISTING = "files.json"  # of version 0.1.0, which knows of no additional templates or adapters
+FIRST_LISTING = "files.json"  # older caches have this one, without additional templates or adapters
 
 
 def header_folder(source: str, revision: str) -> Path:

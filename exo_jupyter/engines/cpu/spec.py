@@ -60,6 +60,8 @@ class TensorNames:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """A model's architecture, in the terms that the cpu engine's kernels know."""
+
     vocab: int
     hidden: int
     intermediate: int

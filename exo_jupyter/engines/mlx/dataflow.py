@@ -52,6 +52,8 @@ class CacheUse:
 
 @dataclass
 class Dataflow:
+    """What each part of a model reads, as traced. It tells where a pipeline may cut."""
+
     vocab_size: int
     in_order: bool  # whether a pass calls each layer once, from first to last
     layers: list[LayerInputs]

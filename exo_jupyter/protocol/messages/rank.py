@@ -61,7 +61,7 @@ class Assign(Message, frozen=True, kw_only=True):
 
 
 class Serve(Message, frozen=True):
-    """To rank 0, once every rank has loaded its shard."""
+    """Tells rank 0 to begin serving, once every rank has loaded its shard."""
 
     layers: tuple[Layer, ...]
 
@@ -156,7 +156,7 @@ ReportBody = Hello | Progress | ShardReady | Heartbeat | WantHooks | OutputBatch
 
 
 class Report(Record, frozen=True):
-    """From a rank. A Failure is its last word."""
+    """Carries any message from a rank to the Manager. A Failure is its last word."""
 
     rank: int
     body: ReportBody

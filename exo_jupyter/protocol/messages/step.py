@@ -146,7 +146,7 @@ WorkerCommand = Forward | CacheOperation | Measure | Read | Norms | Unembed
 
 
 class WorkerResult(Record, frozen=True):
-    """From a rank of a tensor split to rank 0: one for each segment of a Forward, or one for a command."""
+    """A rank's answer to rank 0 in a tensor split, for one segment of a Forward or for one command."""
 
     failure: Failure | None = None
     tensors: dict[str, Tensor] = {}
@@ -181,7 +181,7 @@ Outcome = Sampled | Values | Failure | None
 
 
 class StepResult(Message, frozen=True):
-    """From the last rank back to rank 0, in the order of the steps and queries."""
+    """Carries the outcomes of a step or a query from the last rank back to rank 0, in their order."""
 
     outcomes: tuple[Outcome, ...]  # for each segment
     seconds: float

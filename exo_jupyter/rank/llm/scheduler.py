@@ -30,7 +30,7 @@ class Task:
     exact: bool = False  # a sampled token is never run before rank 0 has seen it
     allowed: Callable[[], bytes] = bytes  # for its next sample, as in StepSegment; it needs `exact`
     drafter: NgramDrafter | None = None  # it knows the sequence up to the end of the prompt
-    # Its steps hold nothing else, and its chunks are of this size, however long they take. 0 for neither.
+    # To run alone, unbatched: the fixed size of its prefill chunks, in tokens. With 0 it shares its steps.
     own_steps: int = 0
     # With steps of its own, tokens from this position on run one at a time, as a reply's do.
     reply_from: int | None = None

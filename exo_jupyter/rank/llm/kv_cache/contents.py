@@ -23,6 +23,8 @@ class EditedSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheContents:
+    """Rank 0's record of a held cache. A change makes a new one."""
+
     tokens: tuple[int, ...] = ()  # at every position, evicted or not; a file does not know the evicted
     positions: tuple[int, ...] = ()
     plain: int = 0  # this many of the first rows are all there, and are as a cold run would make them
