@@ -7,7 +7,7 @@ from exo_jupyter.protocol.model_spec import ShardConstraints, TensorSplit
 _MLP_STEP = 16  # a vector of floats
 
 
-def dense_division(
+def dense_split(
     *,
     heads: int,
     kv_heads: int,

@@ -67,7 +67,7 @@ def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
 
 
 def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:
-    split = facts.engines[plan.ranks[0].engine].division
+    split = facts.engines[plan.ranks[0].engine].tensor_split
     if split and len(plan.ranks) + 1 not in split.counts:
         return f"the model has no tensor split over {len(plan.ranks) + 1} ranks"
     if plan.problem and not split and len(plan.ranks) == len(facts.structure.cuts) + 1:

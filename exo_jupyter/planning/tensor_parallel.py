@@ -169,7 +169,7 @@ class TensorCosts(Costs):
 
 def _tensor_split(facts: ModelFacts, slots: Sequence[RankSlot]) -> TensorSplit:
     engine = slots[0].engine  # all slots have the same
-    if not (split := facts.engines[engine].division):
+    if not (split := facts.engines[engine].tensor_split):
         raise LoadError(f"The {engine} engine has no tensor parallelism. Use strategy='pipeline'.")
     return split
 

@@ -146,7 +146,7 @@ class TensorGroup(Record, frozen=True):
 class EngineFacts(Record, frozen=True):
     caches: tuple[tuple[CacheCost, ...], ...]  # for each layer
     weight_scale: float = 1.0  # what a change of dtype does to the weights' size, on a CPU
-    division: TensorSplit | None = None  # only if a tensor split is wanted
+    tensor_split: TensorSplit | None = None  # only if a tensor split is wanted
     gpu_weight_scale: float = 1.0
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import exo_jupyter as exo
 from exo_jupyter.commands.flags import LOAD, Syntax
-from exo_jupyter.engines.shard_constraints import dense_division
+from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.slots import HostOffer, arrange, narrowed
 from exo_jupyter.protocol.model_spec import Survey
@@ -22,10 +22,11 @@ from tests.support.hub import REPOSITORY
 def dense(kv_heads=3, group=1, mlp=1536):
     """Ten layers of 1 GB, shaped like SmolLM2-135M's."""
     sizes = {"heads": 3 * kv_heads, "kv_heads": kv_heads, "head_dim": 64, "mlp": mlp, "mlp_matrices": 3}
-    division = dense_division(**sizes, output_group=group, down_group=group)
+    tensor_split = dense_split(**sizes, output_group=group, down_group=group)
     facts = model([GB] * 10, head=GB, per_token=3000)
     return replace(
-        facts, engines={name: replace(each, division=division) for name, each in facts.engines.items()}
+        facts,
+        engines={name: replace(each, tensor_split=tensor_split) for name, each in facts.engines.items()},
     )
 
 

@@ -6,7 +6,7 @@ from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
 from exo_jupyter.engines.cpu.records import FloatFormat
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.shard_constraints import dense_division
+from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure, TensorSplit
 
 
@@ -17,11 +17,11 @@ def survey(checkpoint: Checkpoint, dtype: Dtype, strategy: Strategy) -> tuple[St
     # Keys and values in float32. With an eighth to spare, a long cache seldom has to move.
     per_token = 2 * spec.kv_heads * spec.head_dim * 4 * 9 // 8
     caches = tuple((CacheCost(per_token, window),) for window in spec.windows)
-    division = _division(checkpoint, spec) if strategy == "tensor" else None
-    return structure, EngineFacts(caches, division=division)
+    tensor_split = _tensor_split(checkpoint, spec) if strategy == "tensor" else None
+    return structure, EngineFacts(caches, tensor_split=tensor_split)
 
 
-def _division(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
+def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
     packed = packings(checkpoint, spec)
 
     def group(module: str, inputs: int) -> int:
@@ -31,7 +31,7 @@ def _division(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
             (each.group for name, each in packed.items() if name.endswith(f".{module}.weight")), default=1
         )
 
-    return dense_division(
+    return dense_split(
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,

@@ -18,7 +18,7 @@ from exo_jupyter.engines.mlx.loading.weights import check_tensors
 from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, dry_run
-from exo_jupyter.engines.shard_constraints import dense_division
+from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.protocol.model_spec import (
     CacheCost,
     Dtype,
@@ -49,12 +49,12 @@ def survey(
     width = {"auto": stored, "float32": 4}.get(resolved(checkpoint, dtype), 2)
     by_layer = partial(_caches, flow, width)
     with as_load_error(checkpoint):
-        divided = _division(checkpoint, build, by_layer) if strategy == "tensor" else None
+        tensor_split = _tensor_split(checkpoint, build, by_layer) if strategy == "tensor" else None
     caches = by_layer([use.cost for use in flow.caches])
     scale = _weight_scale(checkpoint, width / stored)
     # A CPU widens a matrix for each use. A quantised one has only its scales to widen, and holds them so.
     on_cpu = scale if checkpoint.bits or quantization_of(checkpoint.config) else min(scale, 1.0)
-    return structure_of(flow), EngineFacts(caches, on_cpu, divided, gpu_weight_scale=scale)
+    return structure_of(flow), EngineFacts(caches, on_cpu, tensor_split, gpu_weight_scale=scale)
 
 
 def _weight_scale(checkpoint: Checkpoint, widening: float) -> float:
@@ -73,7 +73,7 @@ def _caches(flow: Dataflow, width: int, costs: Sequence[CacheCost]) -> tuple[tup
     return tuple(map(tuple, layers))
 
 
-def _division(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLayer) -> TensorSplit:
+def _tensor_split(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLayer) -> TensorSplit:
     """The tensor splits that a model allows, found by trying them on lazy weights."""
     model, config = build(), checkpoint.config
     group = _largest_group(checkpoint)
@@ -92,7 +92,7 @@ def _division(checkpoint: Checkpoint, build: Callable[[], Model], by_layer: ByLa
 def _dense(layer: Any, group: int) -> TensorSplit:
     attention, mlp = layer.self_attn, len(layer.mlp.up_proj.weight)
     queries = len(attention.q_proj.weight)
-    return dense_division(
+    return dense_split(
         heads=attention.n_heads,
         kv_heads=attention.n_kv_heads,
         head_dim=queries // attention.n_heads,
