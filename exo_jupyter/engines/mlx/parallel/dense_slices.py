@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from exo_jupyter.engines.mlx.intercept import Model, override
+from exo_jupyter.engines.mlx.intercept import Model, wrap
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Portion
@@ -58,13 +58,12 @@ def divide_ends(ends: list[tuple[Any, str]], span: Span, group: TensorParallelGr
     modules = [owner[name] for owner, name in ends]
     for module in modules:
         _keep_outputs(module, span, len(module.weight))
-    look_up = type(modules[0]).__call__
 
-    def embed(this: Any, tokens: mx.array) -> mx.array:
+    def embed(look_up: Any, this: Any, tokens: mx.array) -> mx.array:
         ours = (tokens >= span[0]) & (tokens < span[1])
         return group.all_sum(mx.where(ours[..., None], look_up(this, mx.where(ours, tokens - span[0], 0)), 0))
 
-    override(modules[0], "__call__", embed)
+    wrap(modules[0], embed)
 
 
 def _keep_outputs(matrix: Any, span: Span, whole: int) -> None:

@@ -15,7 +15,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
-from exo_jupyter.engines.mlx.intercept import Model, override
+from exo_jupyter.engines.mlx.intercept import Model, override, wrap
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
@@ -61,7 +61,7 @@ class PipelineStage:
                 override(layer, "__call__", lambda *_, **__: _pass.get().decoy)
             override(previous, "__call__", lambda *_, **__: _pass.get().incoming)
         if flow.in_order:
-            self._hook_last(model.layers[layers.stop - 1])
+            wrap(model.layers[layers.stop - 1], self._call_last_layer)
 
     def new_caches(self) -> SequenceCaches:
         return SequenceCaches(make_prompt_cache(self._model), self._held, self._shadowed)
@@ -113,16 +113,11 @@ class PipelineStage:
             raise ValueError("This shard does not start at layer 0, and was given no hidden state.")
         return boundary.unpack(incoming, self._expected)
 
-    def _hook_last(self, layer: Any) -> None:
-        original = type(layer).__call__
-
-        def call(this: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(this, *args, **kwargs)
-            if _pass.get().stop:
-                raise _Stop(result)
-            return result if _pass.get().rows is None else map_arrays(self._take_rows, result)
-
-        override(layer, "__call__", call)
+    def _call_last_layer(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if _pass.get().stop:
+            raise _Stop(result)
+        return result if _pass.get().rows is None else map_arrays(self._take_rows, result)
 
     def _take_rows(self, place: LeafPath, array: mx.array) -> mx.array:
         axis = self._token_axes.get(place)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from exo_jupyter.engines.base import TensorShare, TensorSlice
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, contents_of
 from exo_jupyter.engines.mlx.dataflow import PASSES, trace, unevaluated
-from exo_jupyter.engines.mlx.intercept import Model, override
+from exo_jupyter.engines.mlx.intercept import Model, wrap
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.parallel import dense_slices
@@ -55,10 +55,7 @@ class ModelSlice:
     def add_sums(self) -> None:
         """Add the all-reduces. Call it last, once the matrices have their ways to compute a product."""
         for matrix in self._partial:
-            product = type(matrix).__call__
-            override(
-                matrix, "__call__", lambda this, x, product=product: self._group.all_sum(product(this, x))
-            )
+            wrap(matrix, lambda product, this, x: self._group.all_sum(product(this, x)))
 
     def joined(self) -> AbstractContextManager[None]:
         """Within this, calls of the model exchange their sums."""

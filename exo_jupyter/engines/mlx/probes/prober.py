@@ -13,7 +13,7 @@ from exo_jupyter.engines.base import Probe
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import Dataflow
-from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden, override
+from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden, wrap
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
@@ -34,7 +34,7 @@ class Prober:
         self._contents = contents
         self._visits: dict[int, _LayerProbe] = {}  # of the pass in progress
         for layer in sites_by_layer:
-            self._hook(layer, model.layers[layer])
+            wrap(model.layers[layer], partial(self._call_layer, layer))
 
     @contextmanager
     def attached(self, probe: Probe, caches: SequenceCaches, tokens: int) -> Iterator[None]:
@@ -58,15 +58,10 @@ class Prober:
             raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {sites.unserved[site]}.")
         return visit
 
-    def _hook(self, layer: int, module: Any) -> None:
-        original = type(module).__call__
-
-        def call(this: Any, *args: Any, **kwargs: Any) -> Any:
-            if layer in self._visits:
-                return self._visits[layer].call(original, this, *args, **kwargs)
-            return original(this, *args, **kwargs)
-
-        override(module, "__call__", call)
+    def _call_layer(self, layer: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if layer in self._visits:
+            return self._visits[layer].call(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
 
 class _LayerProbe:
