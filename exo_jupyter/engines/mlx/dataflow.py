@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -22,7 +23,7 @@ from mlx_lm.models.cache import CacheList, make_prompt_cache
 
 from exo_jupyter.engines.mlx.boundary import LeafPath, is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import Model, override, restore, wrap
+from exo_jupyter.engines.mlx.intercept import Model, overridden, override, restore
 from exo_jupyter.engines.mlx.kv_cache import sequence_caches
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.protocol.model_spec import CacheCost, Structure
@@ -103,8 +104,7 @@ class _Recorder:
         with ExitStack() as stack:
             stack.enter_context(unevaluated())
             for index, layer in enumerate(self._layers):
-                self._watch_layer(index, layer)
-                stack.callback(restore, layer)
+                stack.enter_context(overridden(layer, partial(self._call_layer, index)))
             for cache in self._caches:
                 self._watch_cache(cache)
                 stack.callback(restore, cache)
@@ -156,20 +156,17 @@ class _Recorder:
             stages.append(LayerInputs(weights, returned, tokens=None in labels))
         return stages
 
-    def _watch_layer(self, index: int, layer: Any) -> None:
-        def call(original: Any, this: Any, *args: Any, **kwargs: Any) -> Any:
-            self._in_loop = False
-            given = self._note_arguments(index, (*args, *kwargs.values()))
-            result = original(this, *args, **kwargs)
-            made = [leaf for _, leaf in leaves(result) if isinstance(leaf, mx.array)]
-            self._roots[index] += map(mx.array, made + sequence_caches.arrays_of(given))
-            blank = map_arrays(lambda _, array: mx.zeros(array.shape, array.dtype), result)
-            self._results[index].append(blank)
-            self._calls.append(index)
-            self._in_loop = True
-            return new_handles(blank)
-
-        wrap(layer, call)
+    def _call_layer(self, index: int, original: Any, this: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._in_loop = False
+        given = self._note_arguments(index, (*args, *kwargs.values()))
+        result = original(this, *args, **kwargs)
+        made = [leaf for _, leaf in leaves(result) if isinstance(leaf, mx.array)]
+        self._roots[index] += map(mx.array, made + sequence_caches.arrays_of(given))
+        blank = map_arrays(lambda _, array: mx.zeros(array.shape, array.dtype), result)
+        self._results[index].append(blank)
+        self._calls.append(index)
+        self._in_loop = True
+        return new_handles(blank)
 
     def _note_arguments(self, index: int, value: Any) -> list[Cache]:
         """Record what layer `index` is given, and return the caches among it."""
