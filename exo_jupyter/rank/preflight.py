@@ -17,7 +17,7 @@ def check(request: Preflight) -> Done:
     headers = Path(request.headers) if request.headers else None
     checkpoint = Checkpoint(Path(request.folder), headers, description=request.description)
     for name in checkpoint.names:
-        file = checkpoint.tensors[name].file if name in checkpoint.tensors else checkpoint.index[name]
+        file = checkpoint.file_of(name)
         # Of a file that only other hosts hold, there is just the header here. Its checksum has been checked.
         if file in checkpoint.damaged and (file.exists() or not headers):
             checkpoint.require(name)

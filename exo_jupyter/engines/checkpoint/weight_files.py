@@ -75,6 +75,10 @@ class WeightFiles:
             else:
                 self.files.append(file)
 
+    def file_of(self, name: str) -> Path:
+        """The file that holds a tensor: by its header if that was read, or else by the index."""
+        return self.tensors[name].file if name in self.tensors else self.index[name]
+
     def require(self, name: str) -> TensorInfo:
         """The tensor `name`, whole, or a LoadError that names the tensor or file at fault."""
         info = self.tensors.get(name)

@@ -30,16 +30,14 @@ def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
 
 def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> WeightMap:
     """Sort and size the tensors. `active_share` is the share of the routed experts that each token runs."""
-    files = checkpoint.index | {name: info.file for name, info in checkpoint.tensors.items()}
     sizes = defaultdict(
         int, {name: sum(checkpoint.held_bytes(info)) for name, info in checkpoint.tensors.items()}
     )
 
     def part(names: list[str]) -> TensorGroup:
         read = sum(sizes[name] * (active_share if _ROUTED.search(name) else 1) for name in names)
-        return TensorGroup(
-            sum(sizes[name] for name in names), int(read), tuple(sorted({files[n].name for n in names}))
-        )
+        files = {checkpoint.file_of(name).name for name in names}
+        return TensorGroup(sum(sizes[name] for name in names), int(read), tuple(sorted(files)))
 
     by_layer: dict[int | None, list[str]] = defaultdict(list)
     for name in checkpoint.names:

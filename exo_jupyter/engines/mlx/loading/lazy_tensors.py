@@ -41,12 +41,11 @@ def blanks(checkpoint: Checkpoint) -> Weights:
     """The tensors of damaged and absent files. Without a header, a shape is that of another layer's."""
     if not checkpoint.damaged:
         return {}
-    files = checkpoint.index | {name: info.file for name, info in checkpoint.tensors.items()}
     alike = {_NUMBER.sub("..", name): info for name, info in checkpoint.tensors.items()}
     fallback = main_dtype(checkpoint)
     weights = {}
     for name in checkpoint.names:
-        if files[name] in checkpoint.damaged:
+        if checkpoint.file_of(name) in checkpoint.damaged:
             info = checkpoint.tensors.get(name) or alike.get(_NUMBER.sub("..", name))
             shape, dtype = (info.shape, _DTYPES.get(info.dtype, mx.uint8)) if info else ((1, 1), fallback)
             weights[name] = mx.zeros(shape, dtype)
