@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import LoadError, cause_of
 from exo_jupyter.protocol.messages.agent import LABEL_BYTES, Tether, Tethered
 from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import FRAME_HEADER
@@ -53,7 +53,7 @@ class Lifeline:
                 if len(label := incoming.read(LABEL_BYTES)) < LABEL_BYTES:
                     raise ConnectionError("the connection closed")
         except OSError as error:
-            raise LoadError(f"cannot connect to {request.address} ({error.strerror or error})") from None
+            raise LoadError(f"cannot connect to {request.address} ({cause_of(error)})") from None
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         # macOS calls the first TCP_KEEPALIVE. Together they give up after `_silence` seconds.
         probes = max(1, round(self._silence) - 2)

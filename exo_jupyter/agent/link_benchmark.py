@@ -8,7 +8,7 @@ import statistics
 import threading
 import time
 
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import LoadError, cause_of
 from exo_jupyter.protocol.messages.agent import LinkSpeed, Listen, Listening, TimeLink
 
 _PATIENCE, _QUICK_PATIENCE = 3.0, 1.5  # seconds; TCP sends a lost first packet again after 1
@@ -42,7 +42,7 @@ def time_link(request: TimeLink) -> LinkSpeed:
                 return LinkSpeed(_round_trip(link, _QUICK_PING_SECONDS), 0.0)
             return LinkSpeed(_round_trip(link, _PING_SECONDS), _bandwidth(link))
     except OSError as error:
-        raise LoadError(f"cannot reach {peer.address} ({error.strerror or error})") from None
+        raise LoadError(f"cannot reach {peer.address} ({cause_of(error)})") from None
 
 
 def _serve(listener: socket.socket, token: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Finds and measures the files that users name, and words what goes wrong with them."""
+"""Finds and measures the files that users name."""
 
 import os
 import stat
@@ -21,7 +21,3 @@ def file_size(path: Path) -> int:
     if not stat.S_ISREG(found.st_mode):
         raise OSError("it is not a file")
     return found.st_size
-
-
-def cause_of(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

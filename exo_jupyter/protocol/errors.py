@@ -85,6 +85,11 @@ class Failure(Message, frozen=True):
         return kind(self.message, code=self.code)
 
 
+def cause_of(error: Exception) -> str:
+    """What went wrong, without the number and the path that an OSError adds."""
+    return getattr(error, "strerror", None) or str(error)
+
+
 def request_failure(error: Exception, rank: int) -> Failure:
     """What a caller is told when a rank meets `error` while it works on their request."""
     if isinstance(error, RequestError):

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 from exo_jupyter.client.chat.history import CutReason, History, entries_of
-from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
+from exo_jupyter.client.user_files import PathLike, file_size, located
 from exo_jupyter.protocol.atomic_write import replacing
-from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.errors import ExoError, cause_of
 from exo_jupyter.protocol.files import decode_text
 
 _FORMAT = "exo-jupyter-chat"

@@ -14,10 +14,10 @@ import numpy as np
 
 from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.client.user_files import PathLike, cause_of, file_size, located
+from exo_jupyter.client.user_files import PathLike, file_size, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import RequestError, cause_of
 from exo_jupyter.protocol.llm.interventions import EditSpec, Found
 from exo_jupyter.protocol.llm.kv_cache import (
     MAX_READ_BYTES,

@@ -14,7 +14,7 @@ import msgspec
 from exo_jupyter.cluster.hosts.slurm import read_job
 from exo_jupyter.config.hostfile import is_this_machine, normalised
 from exo_jupyter.protocol.atomic_write import write_whole
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import LoadError, cause_of
 from exo_jupyter.protocol.files import decode_text, own_config
 from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Host, SlurmAllocation
 from exo_jupyter.protocol.model_spec import less_headroom
@@ -107,7 +107,7 @@ def _editing() -> Iterator[dict[str, Host]]:
             text = msgspec.json.format(msgspec.json.encode({"version": _VERSION, "hosts": [*hosts.values()]}))
             write_whole(path, text + b"\n", private=True)
     except OSError as error:
-        raise LoadError(f"The hosts cannot be saved in {path} ({error.strerror or error}).") from None
+        raise LoadError(f"The hosts cannot be saved in {path} ({cause_of(error)}).") from None
 
 
 def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:

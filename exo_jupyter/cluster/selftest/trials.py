@@ -14,7 +14,7 @@ from exo_jupyter.cluster.selftest.comparison import Reference, compare
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.diagnosis import Check
-from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.errors import ExoError, cause_of
 from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.messages.agent import HostReport
@@ -73,7 +73,7 @@ async def self_test(
     try:
         await asyncio.to_thread(write_checkpoint, folder)
     except OSError as error:
-        detail = f"its model cannot be written to {folder} ({error.strerror or error})"
+        detail = f"its model cannot be written to {folder} ({cause_of(error)})"
         return [
             Check(LOCALHOST, NAME, "failed", detail, "Set XDG_CACHE_HOME to a folder that you can write to.")
         ]
