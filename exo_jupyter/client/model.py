@@ -30,8 +30,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
 from exo_jupyter.protocol.llm.requests import Finished, Logits, Score
 from exo_jupyter.protocol.model_spec import Site
-from exo_jupyter.protocol.plans import PlannedRankInfo
-from exo_jupyter.protocol.status import ModelInfo, RankInfo, Status
+from exo_jupyter.protocol.status import ModelInfo, Placed, Status, held
 
 Public = TypeVar("Public")
 
@@ -55,7 +54,7 @@ class Rank:
     heads: range | None = None  # its query heads in a tensor split, where `layers` are all of them
 
 
-def rank_record(kind: type[Public], info: RankInfo | PlannedRankInfo) -> Public:
+def rank_record(kind: type[Public], info: Placed) -> Public:
     """What the Manager says of a rank, as the public dataclass `kind`, which has its spans as ranges."""
     heads = range(*info.portion.heads) if info.portion else None
     known = msgspec.structs.asdict(info) | {"layers": range(info.start, info.stop), "heads": heads}
@@ -291,9 +290,6 @@ class Model(Facade[ModelProxy], Displayed):
 
     def __repr__(self) -> str:
         info = self._inner.info()
-        spans = (rank.portion.heads if rank.portion else (rank.start, rank.stop) for rank in info.ranks)
-        ranks = ", ".join(
-            f"{a}-{b - 1} ({rank.engine})" for (a, b), rank in zip(spans, info.ranks, strict=True)
-        )
+        ranks = ", ".join(f"{held(rank).start}-{held(rank).stop - 1} ({rank.engine})" for rank in info.ranks)
         unit = "heads" if any(rank.portion for rank in info.ranks) else "layers"
         return f"<Model {info.name!r} {info.status}{f': {unit} {ranks}' if ranks else ''}>"

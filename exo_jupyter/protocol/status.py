@@ -4,7 +4,7 @@ import secrets
 from typing import Literal
 
 from exo_jupyter.protocol.model_spec import Dtype, EngineName, Portion
-from exo_jupyter.protocol.plans import PlannedHostInfo
+from exo_jupyter.protocol.plans import PlannedHostInfo, PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record
 
@@ -43,6 +43,14 @@ class RankInfo(Record, frozen=True, kw_only=True):
     wait_seconds: float = 0.0  # for other ranks, while requests were running
     stalled_seconds: float = 0.0  # how long it has been at one step, once that is unusually long
     portion: Portion | None = None  # in a tensor split, where every rank has all layers
+
+
+Placed = PlannedRankInfo | RankInfo
+
+
+def held(rank: Placed) -> range:
+    """The layers or heads that a rank holds."""
+    return range(*rank.portion.heads) if rank.portion else range(rank.start, rank.stop)
 
 
 class RequestInfo(Record, frozen=True, kw_only=True):

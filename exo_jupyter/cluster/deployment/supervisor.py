@@ -25,7 +25,7 @@ from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages import rank as messages
 from exo_jupyter.protocol.plans import PlannedRankInfo
-from exo_jupyter.protocol.status import RankInfo
+from exo_jupyter.protocol.status import RankInfo, held
 from exo_jupyter.protocol.timeouts import LAUNCH_SECONDS
 from exo_jupyter.protocol.transports import Endpoint, Place
 from exo_jupyter.protocol.version import VERSION
@@ -239,9 +239,8 @@ class Job:
 
     def _note_shard(self, rank: PlannedRankInfo, shard: messages.ShardReady) -> None:
         self._shards[rank.rank] = shard
-        start, stop = rank.portion.heads if rank.portion else (rank.start, rank.stop)
-        held = f"{'heads' if rank.portion else 'layers'} {start} to {stop - 1}"
-        self._progress.finish(_label(rank), f"{held} on {rank.engine}", rank.rank)
+        span = f"{'heads' if rank.portion else 'layers'} {held(rank).start} to {held(rank).stop - 1}"
+        self._progress.finish(_label(rank), f"{span} on {rank.engine}", rank.rank)
         if len(self._shards) == len(self._ranks):
             shards = (each for _, each in sorted(self._shards.items()))
             self._send(messages.Serve(tuple(layer for each in shards for layer in each.layers)))

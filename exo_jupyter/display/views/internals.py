@@ -25,10 +25,10 @@ from exo_jupyter.display.markup.elements import (
     text_table,
     tooltip,
 )
-from exo_jupyter.display.views.placement import held, unit
+from exo_jupyter.display.views.placement import unit
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.llm.kv_cache import Examined
-from exo_jupyter.protocol.status import ModelInfo
+from exo_jupyter.protocol.status import ModelInfo, held
 from exo_jupyter.protocol.units import counted, size
 
 _SHOWN_TOKENS = 120  # at each end of a long sequence

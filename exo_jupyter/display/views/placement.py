@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 from exo_jupyter.display.markup.elements import TRACK, View, folded, remark, stacked
-from exo_jupyter.protocol.plans import PlannedHostInfo, PlannedRankInfo
-from exo_jupyter.protocol.status import RankInfo
+from exo_jupyter.protocol.plans import PlannedHostInfo
+from exo_jupyter.protocol.status import Placed, held
 from exo_jupyter.protocol.units import counted
-
-Placed = PlannedRankInfo | RankInfo
 
 # Mid-tones, which stand out from light and dark backgrounds alike.
 _RANK_COLOURS = ("#2196f3", "#f57c00", "#26a69a", "#ab47bc", "#ec407a", "#7cb342")
@@ -22,11 +20,6 @@ def rank_colour(rank: Placed) -> str:
 def unit(ranks: Sequence[Placed]) -> str:
     """What is shared out among the ranks: layers, or heads in a tensor split."""
     return "Heads" if ranks and ranks[0].portion else "Layers"
-
-
-def held(rank: Placed) -> range:
-    """The layers or heads that a rank holds."""
-    return range(*rank.portion.heads) if rank.portion else range(rank.start, rank.stop)
 
 
 def held_span(rank: Placed) -> str:

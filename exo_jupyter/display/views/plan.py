@@ -21,7 +21,6 @@ from exo_jupyter.display.markup.elements import (
     tooltip,
 )
 from exo_jupyter.display.views.placement import (
-    held,
     held_span,
     left_out_view,
     rank_colour,
@@ -30,6 +29,7 @@ from exo_jupyter.display.views.placement import (
     unit,
 )
 from exo_jupyter.protocol.plans import PlanInfo
+from exo_jupyter.protocol.status import held
 from exo_jupyter.protocol.units import counted, size
 
 _PARTS = ("weights", "cache", "working space", "too much", "free")
