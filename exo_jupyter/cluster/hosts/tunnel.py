@@ -21,6 +21,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from exo_jupyter.agent.programs import python_module
 from exo_jupyter.agent.tunnel import MARK, Watchers, curve_socket, deliver, forward
+from exo_jupyter.cluster.curve_gate import admit, open_gate
 from exo_jupyter.cluster.hosts import slurm
 from exo_jupyter.cluster.hosts.errors import SlurmError
 
@@ -33,8 +34,7 @@ class _Tunnel:
         self._node = node
         self._deadline = time.monotonic() + slurm.START_SECONDS
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._gate = context.socket(zmq.REP)  # CURVE alone admits any client
-        self._gate.bind("inproc://zeromq.zap.01")
+        self._gate = open_gate(context)
         self._link, public_key = curve_socket(context)
         self._link.curve_server = True
         self._link.zap_domain = b"node"
@@ -102,9 +102,7 @@ class _Tunnel:
         return deliver(first.bytes, local) or forward(self._link, local, watchers, until_its_end=True)
 
     def _admit(self) -> bool:
-        version, request, *_, mechanism, key = self._gate.recv_multipart()
-        known = mechanism == b"CURVE" and key == self._node_key
-        self._gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+        admit(self._gate, self._node_key)
         return False
 
     def _step_has_ended(self) -> bool:

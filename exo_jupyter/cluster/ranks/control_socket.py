@@ -8,6 +8,7 @@ import zmq
 import zmq.utils.z85
 from zmq.utils.monitor import parse_monitor_message
 
+from exo_jupyter.cluster.curve_gate import admit, open_gate
 from exo_jupyter.protocol.messages.rank import Hello, ManagerCommand, Rendezvous, Report
 from exo_jupyter.protocol.wire import encode
 
@@ -27,8 +28,7 @@ class ControlSocket:
         self._ranks: dict[int, int] = {}  # by the descriptor of its connection
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()  # its own, since a context has one authenticator
-        self._gate = self._context.socket(zmq.REP)
-        self._gate.bind("inproc://zeromq.zap.01")
+        self._gate = open_gate(self._context)
         self._socket = self._context.socket(zmq.ROUTER)
         manager_key, self._socket.curve_secretkey = zmq.curve_keypair()
         self._socket.curve_server = True
@@ -70,10 +70,7 @@ class ControlSocket:
         self._loop.call_soon(self._drain)
 
     def _admit(self) -> None:
-        """Let in only the ranks' key: CURVE alone admits any client."""
-        version, request, *_, mechanism, key = self._gate.recv_multipart()
-        known = mechanism == b"CURVE" and key == zmq.utils.z85.decode(self.rendezvous.public_key)
-        self._gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+        admit(self._gate, zmq.utils.z85.decode(self.rendezvous.public_key))
 
     def _hear(self) -> None:
         route, data = self._socket.recv_multipart(copy=False)
