@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from exo_jupyter.protocol.atomic_write import write_whole
-from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.errors import ExoError, cause_of
 from exo_jupyter.protocol.files import decode_text, own_config
 
 KEY_FILE_VARIABLE = "EXO_JUPYTER_KEY_FILE"  # by which a server tells its kernels and terminals of its file
@@ -43,7 +43,7 @@ def read_key(path: Path) -> str | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        cause = error.strerror or str(error)
+        cause = cause_of(error)
     except (ValueError, msgspec.DecodeError, RecursionError):
         cause = "it is damaged"
     raise ExoError(
@@ -66,7 +66,6 @@ def ensure_key(path: Path, *, rotate: bool) -> str:
                 write_whole(Path(os.path.realpath(path)), data, private=True)
     except OSError as error:
         raise ExoError(
-            f"The API key cannot be saved in {path} ({error.strerror or error}). Make that file and its "
-            "folder writable."
+            f"The API key cannot be saved in {path} ({cause_of(error)}). Make it and its folder writable."
         ) from None
     return key

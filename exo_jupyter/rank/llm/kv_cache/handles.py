@@ -69,16 +69,14 @@ class CacheHandle:
         return Changed(self.key, change, self.contents.revision)
 
 
+@dataclass(eq=False)
 class CacheHandles:
     """Gives requests their turns at held caches, undoes failed changes, and rebuilds lost caches."""
 
-    def __init__(
-        self, capabilities: ModelCapabilities, commands: CommandStream, kv_cache: KVCacheManager
-    ) -> None:
-        self._capabilities = capabilities
-        self._commands = commands
-        self._kv_cache = kv_cache
-        self.by_key: dict[int, CacheHandle] = {}
+    _capabilities: ModelCapabilities
+    _commands: CommandStream
+    _kv_cache: KVCacheManager
+    by_key: dict[int, CacheHandle] = field(default_factory=dict)
 
     def adopt(self, cache: int, history: CacheHistory, revision: int) -> None:
         if earlier := self.by_key.get(cache):  # its last change, which lost ranks made, has been taken back
