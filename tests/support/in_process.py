@@ -85,6 +85,7 @@ class _Rank:
     def __init__(self, number, rendezvous, join):
         self._number, self._size, self._join = number, len(rendezvous.places), join
         self._link, self._vitals, self._transport = ManagerLink(rendezvous, number), Vitals(), None
+        self._ending = threading.Lock()
         self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True)
         self.thread = threading.Thread(target=self._live, name=f"rank-{number}", daemon=True)
         self.thread.start()
@@ -102,7 +103,12 @@ class _Rank:
         self.process.wait()
         if self._transport:
             self._transport.killed = True
-        self._link._context.term()
+        self._end_link()
+
+    def _end_link(self):
+        """Returns once its socket is closed, and what was sent has left."""
+        with self._ending:
+            self._link._context.term()
 
     def _live(self):
         link = self._link
@@ -123,6 +129,7 @@ class _Rank:
             if self._transport:
                 self._transport.close()
             link._socket.close(linger=2000 if self._is_alive() else 0)
+            self._end_link()  # or the Manager may see the process end before it hears the last word
             self.process.stdin.close()
 
 
