@@ -36,8 +36,9 @@ check-python:
 	$(BIN)/lint-imports
 
 # A build installs only the packages that it needs, and leaves out the linters and types.
+# Saving would touch the lock file, and so cause another build.
 widget-tools: .venv/dev.stamp
-	$(NPM) install --include=dev
+	$(NPM) install --include=dev --no-save
 
 check-widgets: widget-tools
 	$(NPM) run check

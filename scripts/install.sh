@@ -33,6 +33,6 @@ else
 fi
 
 # Without bytecode, every rank would compile its imports. pip would use one core, and spend most of its time on
-# code that is never imported: the packages' tests, and transformers' PyTorch models.
-unused='/tests/|/transformers/models/(?!auto/).*/(modeling|modular|convert|(image_|video_)?processing)_'
+# code that is never imported: the packages' tests, mypy's source, and transformers' PyTorch models.
+unused='/tests/|/mypyc?/|/transformers/models/(?!auto/).*/(modeling|modular|convert|(image_|video_)?processing)_'
 .venv/bin/python -W ignore -m compileall -qq -j 0 -x "$unused" .venv/lib || true # some files are only templates
