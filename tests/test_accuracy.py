@@ -41,7 +41,7 @@ def reference_for(source):
         pytest.param(SMOL, "mlx mlx mlx", marks=exhaustive),
         pytest.param(SMOL, "cpu mlx cpu", marks=[needs_cpu, slow]),
         pytest.param(GPT2, "cpu", marks=[needs_cpu, slow]),
-        pytest.param(GPT2, "cpu cpu", marks=needs_cpu),
+        pytest.param(GPT2, "cpu cpu", marks=[needs_cpu, slow]),
         pytest.param(GPT2, "cpu cpu cpu", marks=[needs_cpu, slow]),
         pytest.param(GPT2, "mlx cpu", marks=[needs_cpu, slow]),
         pytest.param(GPT2, "mlx", marks=exhaustive),

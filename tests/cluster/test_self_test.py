@@ -46,6 +46,7 @@ def self_test(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.ranks_in_threads
+@pytest.mark.slow
 def test_a_wrong_kernel_fails_its_trial_alone_and_no_loaded_model_is_disturbed(
     self_test, tiny_folder, monkeypatch
 ):

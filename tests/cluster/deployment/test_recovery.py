@@ -22,6 +22,7 @@ def faulty_folder(tmp_path_factory):
     return faulty.write_faulty(tmp_path_factory.mktemp("recovery") / "faulty")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 @pytest.mark.ranks_in_processes
 def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
@@ -29,7 +30,7 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
     options = {"max_tokens": 300, "ignore_eos": True, "temperature": 1.0, "repetition_penalty": 1.1}
     options["stop"] = "\ufffd" * 30 + "never"
     with exo.load(tiny_folder, ranks=2) as model, ThreadPoolExecutor() as threads:
-        expected = [model.generate(PROMPT, seed=seed, **options) for seed in range(2)]
+        expected = list(threads.map(lambda seed: model.generate(PROMPT, seed=seed, **options), range(2)))
         scores = model.score(PROMPT * 150)
 
         streams = [model.stream(PROMPT, seed=seed, **options) for seed in range(2)]

@@ -25,6 +25,7 @@ def while_others_wait(signal_number, pid, once):
     return [exo.Hook(1, hook, site="heads")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["mpi", pytest.param("encrypted", marks=pytest.mark.exhaustive)])
 def test_a_reply_carries_on_after_a_rank_is_killed_in_a_step(tiny_folder, tmp_path, transport):
     with exo.load(tiny_folder, strategy="tensor", ranks=2, transport=transport) as model:

@@ -69,6 +69,7 @@ def tensor_split_in_memory(folder, ranks):
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "tensor"])
+@pytest.mark.slow
 def test_every_transport_gives_the_same_bits(tiny_folder, strategy):
     options = {"strategy": strategy, "ranks": 2, "threads": 1}
     results = {}
