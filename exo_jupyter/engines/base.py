@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import SITES, Ability, Dtype, LayerFacts, Portion, Site
 
 DeviceArray = Any  # an array of the engine's `xp`
@@ -73,6 +74,7 @@ class Shard:
     threads: int = 1
     trust_remote_code: bool = False
     share: TensorShare | None = None  # if it holds only a slice of each layer, and then of all layers
+    cache_bits: int | None = None  # see `cache_format`; None stores rows as activations are
 
 
 class Probe(Protocol):
@@ -95,7 +97,7 @@ class Probe(Protocol):
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
         """Visit "attention": `weights` is [heads, queries, keys], and `positions` has each key's, ascending.
 
-        Keys that no query can see may be left out. A masked place is exactly 0.
+        Keys that no query can see may be left out. A masked place is exactly 0, as is a row that a head lacks.
         """
 
 
@@ -109,10 +111,12 @@ class Segment:
     rows: Sequence[int] = ()  # ascending indices into `tokens` whose logits are wanted
     hidden: Boundary | None = None  # from the previous shard; None on the first
     probe: Probe | None = None
-    # Run tokens that the sequence has already run: they see the rows held before `start`, and each other.
+    # Run tokens that the sequence has already run, whether it still holds their rows or not. Each sees the
+    # rows that are stored at earlier positions, and its own key and value as it now computes them.
     # The cache stays exactly as it was, even if the segment fails. In a sequence that is longer than a
     # window, only its last token is ever reread.
     reread: bool = False
+    spare: int = 2**31  # rows of memory that nobody has claimed, which may pad its cache in a batch
 
 
 class Engine(ABC):
@@ -122,7 +126,7 @@ class Engine(ABC):
     The defaults here suit an engine that computes at once, with NumPy.
 
     A sequence has a length, which is the position of its next token, and holds a row for each earlier
-    position that was not evicted. A layer with a window holds those from `length - window` on.
+    position that was not evicted, in each layer and key-value head. A layer with a window holds those from `length - window` on.
     Rank 0 asks only for what `describe` allows, and never shortens a sequence that is longer than a window.
     """
 
@@ -147,7 +151,10 @@ class Engine(ABC):
 
     @abstractmethod
     def fork(self, source: int, target: int, length: int) -> None:
-        """Make `target` an independent copy of `source` as it was at `length`, which is at least 1."""
+        """Make `target` an independent copy of `source` as it was at `length`, which is at least 1.
+
+        It takes no memory until either is changed, beyond what `CacheCost.is_shared` allows for.
+        """
 
     @abstractmethod
     def rewind(self, sequence: int, length: int) -> None:
@@ -159,7 +166,10 @@ class Engine(ABC):
 
     @abstractmethod
     def cache_bytes(self, sequence: int | None = None) -> int:
-        """The memory that one sequence's cache holds, which is 0 if it has none, or else that of all."""
+        """The memory that one sequence's cache uses, with what it shares; 0 if it has none.
+
+        Without `sequence`, that of all together. That is asked after every step, so it must visit none.
+        """
 
     def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
         """`cache_bytes` on each of the ranks that this engine stands for: [ranks, sequences]."""
@@ -213,11 +223,15 @@ class SupportsCacheAccess(Capability, ABC):
     """The rows of a KV cache can be read, written and evicted."""
 
     title = "cache access"
-    abilities: ClassVar[tuple[Ability, ...]] = ("evict", "save")
+    abilities: ClassVar[tuple[Ability, ...]] = ("evict", "evict_heads", "save")
 
     @abstractmethod
-    def evict(self, sequence: int, positions: Sequence[int]) -> None:
-        """Drop these held rows from every layer, and release their memory. Others keep their positions."""
+    def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
+        """Drop the rows at these ascending positions, and release their memory. Others keep their positions.
+
+        They go from every head, or from those that are true in `heads`. That has the whole model's layers
+        and heads, even for a shard or a slice. Some of the rows may be gone already.
+        """
 
     @abstractmethod
     def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
@@ -225,19 +239,47 @@ class SupportsCacheAccess(Capability, ABC):
 
         Rows are in the order of their positions. A layer with keys has "keys" and "values", each
         [kv_heads, rows, head_dim] and as attention uses them. Other names are the engine's to choose.
+        A head with fewer rows than the layer's fullest ends in zeros. 8-bit rows come as float32.
         """
 
     @abstractmethod
     def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
-        """The length of each key and each value, [kv_heads, rows]. A latent stands for both."""
+        """The length of each key and each value, [kv_heads, rows] as in `read`. A latent stands for both."""
 
     @abstractmethod
-    def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
-        """Begin a sequence that holds the rows of `positions`. Every layer is then written once, in order."""
+    def create(
+        self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None = None
+    ) -> None:
+        """Begin a sequence with the rows of `positions`, in all heads or in `heads`, which is as for `evict`.
+
+        Every layer is then written once, in order.
+        """
 
     @abstractmethod
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
-        """The inverse of any engine's `read`, from any float type. Raises RequestError if they do not fit."""
+        """The inverse of any engine's `read`, from any float type. Raises RequestError if they do not fit.
+
+        It serves any sequence, and leaves its forks as they are. A head's padding is passed over.
+        """
+
+
+class SupportsSwap(Capability, ABC):
+    """A sequence can leave the memory for a `SwapFile`, and come back the same to the bit."""
+
+    title = "swapping"
+    abilities: ClassVar[tuple[Ability, ...]] = ("swap",)
+
+    @abstractmethod
+    def swap_out(self, sequence: int, keep: int) -> None:
+        """Set aside all but the whole blocks before the position `keep`, in caches that are `is_shared`.
+
+        Until `swap_in`, the sequence is only freed, measured, or swapped out again with a smaller `keep`.
+        If either call fails, the sequence is freed.
+        """
+
+    @abstractmethod
+    def swap_in(self, sequence: int) -> None:
+        """Bring back all that was set aside."""
 
 
 class SupportsProbes(Capability, ABC):

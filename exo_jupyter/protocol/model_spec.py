@@ -7,7 +7,7 @@ from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.wire import Message, Record
 
-CACHE_BLOCK = 256  # tokens: caches grow in steps
+CACHE_BLOCK = 256  # rows: the largest of the steps in which caches grow
 
 
 class CacheCost(Record, frozen=True):
@@ -16,6 +16,12 @@ class CacheCost(Record, frozen=True):
     per_token: int = 0
     window: int = 0  # the most tokens that it holds; 0 for all
     fixed: int = 0  # a recurrent state
+    block: int = CACHE_BLOCK  # the rows by which each head's memory grows
+    is_shared: bool = False  # whether a fork takes no memory for the whole blocks that it has not changed
+
+    def most_rows(self, chunk: int) -> int:
+        """For a window, which also holds the prompt chunk that is being run. Its first block may be part dead."""
+        return self.window + chunk + self.block % CACHE_BLOCK
 
 
 class CacheBudget(Record, frozen=True):
@@ -26,11 +32,11 @@ class CacheBudget(Record, frozen=True):
 
 
 def cache_bytes(costs: Iterable[CacheCost], tokens: int, chunk: int) -> int:
-    """For a sequence of `tokens`. A window also holds the prompt chunk that is being run."""
+    """For a sequence of `tokens`."""
     total = 0
     for cost in costs:
-        rows = min(tokens, cost.window + chunk) if cost.window else tokens
-        total += cost.fixed + cost.per_token * -(-rows // CACHE_BLOCK) * CACHE_BLOCK
+        rows = min(tokens, cost.most_rows(chunk)) if cost.window else tokens
+        total += cost.fixed + cost.per_token * -(-rows // cost.block) * cost.block
     return total
 
 
@@ -89,7 +95,7 @@ class TensorSplit(Record, frozen=True):
 Site = Literal["embedding", "attention", "heads", "attention_output", "mlp_output", "residual"]
 SITES: tuple[Site, ...] = get_args(Site)
 
-Ability = Literal["rewind", "evict", "reread", "save", "probe"]
+Ability = Literal["rewind", "evict", "evict_heads", "reread", "save", "swap", "probe"]
 
 
 class LayerFacts(Record, frozen=True):
@@ -160,6 +166,7 @@ class Survey(Record, frozen=True):
     wants_mlx: bool  # the mlx engine takes seconds to ask, so it is left out if `cpu` will do
     bits: int | None = None  # to quantise to while loading
     strategy: Strategy = "pipeline"
+    cache_bits: int | None = None
 
 
 class ModelFacts(Message, frozen=True):

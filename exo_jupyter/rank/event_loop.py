@@ -92,7 +92,9 @@ class EventLoop:
 
     async def _serve(self, start: Start) -> None:
         """Serve one request. Whatever happens, it ends, and only once."""
-        request = self._requests[start.request] = Request(start.request, partial(self._send, start.request))
+        request = self._requests[start.request] = Request(
+            start.request, partial(self._send, start.request), start.client
+        )
         try:
             await self.handlers.serve(request, start.work, start.resumed)
             request.send(Finished("stop"))

@@ -165,6 +165,7 @@ class Emitted(Message, frozen=True):
     held_reasoning: str = ""
     unclosed: str = ""
     unclosed_at: int = 0
+    preemptions: int = 0  # since the previous Emitted
 
 
 class Rows(Message, frozen=True):

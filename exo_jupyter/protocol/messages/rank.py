@@ -56,6 +56,8 @@ class Assign(Message, frozen=True, kw_only=True):
     limits: Limits
     sampling: dict[str, int | float]  # the defaults on the model's card
     bits: int | None = None  # to quantise to while loading
+    cache_bits: int | None = None
+    step_timeout: float = 600.0
     portion: Portion | None = None  # in a tensor split
     endpoints: tuple[Endpoint, ...] = ()  # of each rank
 
@@ -78,6 +80,29 @@ class Start(Message, frozen=True):
     request: int
     work: Work
     resumed: tuple[int, ...] = ()  # the tokens that lost ranks had already emitted for it
+    client: int = 0  # clients take turns
+    paused: bool = False
+    suspect: bool = False  # ranks were lost while they had it: see Attempting
+
+
+class Pause(Message, frozen=True):
+    """Stops a request's steps, or lets them go on."""
+
+    request: int
+    paused: bool
+
+
+class Attempting(Message, frozen=True):
+    """Rank 0 says whose work alone the ranks will do, and waits for Noted. So a second loss has a culprit.
+
+    It is sent before the first commands of a suspect request, and with None when they have all returned.
+    """
+
+    request: int | None
+
+
+class Noted(Message, frozen=True):
+    pass
 
 
 class Cancel(Message, frozen=True):
@@ -100,7 +125,7 @@ class Shutdown(Message, frozen=True):
     pass
 
 
-ManagerCommand = Assign | Serve | Adopt | Start | Cancel | Hooks | Rebudget | Shutdown
+ManagerCommand = Assign | Serve | Adopt | Start | Pause | Cancel | Hooks | Noted | Rebudget | Shutdown
 
 
 class Hello(Message, frozen=True):
@@ -152,7 +177,7 @@ class OutputBatch(Message, frozen=True):
     parts: tuple[Produced, ...]
 
 
-ReportBody = Hello | Progress | ShardReady | Heartbeat | WantHooks | OutputBatch | Failure
+ReportBody = Hello | Progress | ShardReady | Heartbeat | WantHooks | Attempting | OutputBatch | Failure
 
 
 class Report(Record, frozen=True):

@@ -50,11 +50,12 @@ class Request:
     """A client's request, as its handler sees it: where outputs go, and whether it was cancelled.
 
     Attributes:
+        client: Who sent it. Clients take turns.
         ended: Its last output has been sent.
     """
 
-    def __init__(self, number: int, send: Callable[[Sequence[Output]], None]) -> None:
-        self.number = number
+    def __init__(self, number: int, send: Callable[[Sequence[Output]], None], client: int = 0) -> None:
+        self.number, self.client = number, client
         self._send = send
         self._interrupt: Callable[[], None] | None = None
         self.cancelled = self.ended = False
