@@ -10,22 +10,33 @@ from numpy.testing import assert_allclose
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
+from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.model_spec import SITES
 
 TOKENS = np.random.default_rng(3).integers(0, 320, 700).tolist()
 WINDOW = 20
 LAYERS = range(4)
 POINTS = [(site, layer) for layer in LAYERS for site in SITES if site != "embedding" or layer == 0]
+# A number that lies between two that a cache can hold may round either way, and later layers feel that.
+TOLERANCES = {None: 3e-4, 16: 0.02, 8: 0.3}
 _numbers = count()
 
 
-def shard_of(name, folder, layers):
-    return make_engine(name, Checkpoint(folder), Shard(layers, "float32"), lambda *progress: None)
+def shard_of(name, folder, layers, cache_bits=None):
+    shard = Shard(layers, "float32", cache_bits=cache_bits)
+    return make_engine(name, Checkpoint(folder), shard, lambda *progress: None)
 
 
-def close(actual, expected):
+def close(actual, expected, cache_bits=None):
     assert np.shape(actual) == np.shape(expected)
-    assert_allclose(actual, expected, atol=3e-4, equal_nan=False)
+    assert_allclose(actual, expected, atol=TOLERANCES[cache_bits], equal_nan=False)
+
+
+def some_heads(count, seed=0):
+    """A mask for `count` positions, in which one head has them all, one has none, and the rest differ."""
+    heads = np.random.default_rng(seed).random((4, 2, count)) < np.linspace(0.2, 0.8, 8).reshape(4, 2, 1)
+    heads[1 + seed % 2, 0], heads[seed % 4, 1] = True, False
+    return heads
 
 
 @dataclass
@@ -54,9 +65,10 @@ class Recorder:
 class Pipeline:
     """A four-layer model in two shards. Tests share it, each with sequences of its own."""
 
-    def __init__(self, name, folder):
+    def __init__(self, name, folder, cache_bits=None):
         self.folder = folder
-        self.shards = {range(*ends): shard_of(name, folder, range(*ends)) for ends in pairwise([0, 1, 4])}
+        parts = [range(*ends) for ends in pairwise([0, 1, 4])]
+        self.shards = {layers: shard_of(name, folder, layers, cache_bits) for layers in parts}
         self.last = self.shards[range(1, 4)]
 
     def owner(self, layer):
@@ -95,9 +107,9 @@ class Pipeline:
     def contents(self, sequence):
         return [self.owner(layer).read(sequence, layer) for layer in LAYERS]
 
-    def restored(self, contents, length, positions):
+    def restored(self, contents, length, positions, heads=None):
         sequence = new_sequence()
-        self.each("create", sequence, length, positions)
+        self.each("create", sequence, length, positions, heads)
         for layer, tensors in enumerate(contents):
             self.owner(layer).write(sequence, layer, tensors)
         return sequence
@@ -121,23 +133,47 @@ class Twin:
     def nbytes(self):
         return sum(self.model.each("cache_bytes", self.sequence))
 
+    def close(self, actual, expected):
+        close(actual, expected, self.plain.cache_bits)
+
     def extend(self, tokens):
-        close(self.model.run(self.sequence, self.plain.length, tokens), self.plain.extend(tokens))
+        self.close(self.model.run(self.sequence, self.plain.length, tokens), self.plain.extend(tokens))
         return self
 
     def reread(self, count):
         start = self.plain.length - count
         logits = self.model.run(self.sequence, start, self.plain.history[start:], reread=True)
-        close(logits, self.plain.reread(count))
+        self.close(logits, self.plain.reread(count))
 
     def rewind(self, length):
         self.model.each("rewind", self.sequence, length)
         self.plain.rewind(self.plain.length - length)
         return self
 
-    def evict(self, positions):
-        self.model.each("evict", self.sequence, list(positions))
-        self.plain.evict(positions)
+    def evict(self, positions, heads=None):
+        self.model.each("evict", self.sequence, list(positions), heads)
+        if heads is None:
+            self.plain.evict(positions)
+        for layer, head in np.ndindex(4, 2) if heads is not None else ():
+            self.plain.evict(np.array(positions)[heads[layer, head]], [layer], [head])
+        return self
+
+    def write(self, layer, seed=0):
+        """Replace a layer's rows by noise. The engine finds NaN in the padding."""
+        shape, noise = self.plain.keys(layer).shape, np.random.default_rng(seed)
+        rows = {name: noise.standard_normal(shape, np.float32) for name in ("keys", "values")}
+        tensors = {name: Tensor.of(self._closed_up(layer, each, np.nan)) for name, each in rows.items()}
+        self.model.owner(layer).write(self.sequence, layer, tensors)
+        self.plain.write(layer, **rows)
+        return self
+
+    def swap(self, *keeps):
+        """Out with each `keep` in turn, and in again."""
+        before = self.model.contents(self.sequence)
+        for keep in keeps:
+            self.model.each("swap_out", self.sequence, keep)
+        self.model.each("swap_in", self.sequence)
+        assert self.model.contents(self.sequence) == before
         return self
 
     def fork(self, length):
@@ -147,14 +183,24 @@ class Twin:
         return other
 
     def restored(self, model):
-        sequence = model.restored(self.model.contents(self.sequence), self.plain.length, self.plain.positions)
-        return Twin(model, self.plain.fork(), sequence)
+        plain, contents = self.plain, self.model.contents(self.sequence)
+        heads = None if plain.heads.all() else plain.heads
+        return Twin(model, plain.fork(), model.restored(contents, plain.length, plain.positions, heads))
 
     def check_rows(self):
         for layer, tensors in enumerate(self.model.contents(self.sequence)):
             norms = self.model.owner(layer).norms(self.sequence, layer)
             for name, lengths in zip(["keys", "values"], norms, strict=True):
-                expected = getattr(self.plain, name)(layer)
-                close(tensors[name].floats(), expected)
-                close(lengths, np.linalg.norm(expected, axis=-1))
+                rows, expected = tensors[name].floats(), getattr(self.plain, name)(layer)
+                self.close(rows, self._closed_up(layer, expected, 0))
+                assert not rows[np.isnan(self._closed_up(layer, expected, np.nan))].any()
+                close(lengths, np.linalg.norm(rows, axis=-1))
         return self
+
+    def _closed_up(self, layer, rows, padding):
+        """From the reference's layout, which has gaps where a head lacks a row, to the engines'."""
+        held = ~np.isnan(self.plain.keys(layer)[..., 0])
+        result = np.full((len(rows), held.sum(axis=1).max(), rows.shape[2]), padding, rows.dtype)
+        for head, chosen in enumerate(held):
+            result[head, : chosen.sum()] = rows[head, chosen]
+        return result

@@ -26,10 +26,15 @@ def attention_kind(request):
 
 
 @pytest.fixture
-def shards(engine_name, attention_kind, folders):
-    return pipeline(engine_name, folders[attention_kind])
+def cache_bits():
+    return None
 
 
 @pytest.fixture
-def twin(shards):
-    return Twin(shards, Plain(shards.folder))
+def shards(engine_name, attention_kind, folders, cache_bits):
+    return pipeline(engine_name, folders[attention_kind], cache_bits)
+
+
+@pytest.fixture
+def twin(shards, cache_bits):
+    return Twin(shards, Plain(shards.folder, cache_bits))

@@ -8,10 +8,13 @@ from numpy.testing import assert_array_equal
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
-from tests.engines.conformance import TOKENS, WINDOW, Recorder, close, new_sequence, pipeline
+from tests.engines.conformance import TOKENS, WINDOW, Recorder, close, new_sequence, pipeline, some_heads
 from tests.support.engines import ENGINES
+from tests.support.plain import rounded
 
 only_full = pytest.mark.parametrize("attention_kind", ["full"])
+at_fewer_bits = pytest.mark.parametrize("cache_bits", [16, 8])
+at_any_bits = pytest.mark.parametrize("cache_bits", [None, 16, 8])
 
 
 def test_layers_describe_themselves(shards, attention_kind):
@@ -42,6 +45,39 @@ def test_evicted_rows_are_masked_and_the_rest_keep_their_positions(twin, evicted
     twin.reread(1)
     for count in (1, 1, 30, 1):
         twin.extend(TOKENS[100 : 100 + count]).check_rows()
+
+
+@pytest.mark.parametrize("evicted", [range(90), range(0, 90, 3), range(75, 90)], ids=str)
+def test_each_head_can_hold_rows_of_its_own(twin, evicted):
+    twin.extend(TOKENS[:90]).evict(evicted, some_heads(len(evicted))).check_rows().reread(1)
+    for count in (1, 1, 30, 1):
+        twin.extend(TOKENS[100 : 100 + count]).check_rows()
+    twin.evict(range(60, 120), some_heads(60, seed=1)).check_rows().extend([4])
+    twin.evict([0, 70, 110, 123]).check_rows().extend([5, 6])
+
+
+def test_a_whole_layer_can_be_empty(twin):
+    heads = np.zeros((4, 2, 40), bool)
+    heads[[0, 3]] = True
+    twin.extend(TOKENS[:40]).evict(range(40), heads).check_rows().reread(1)
+    twin.restored(twin.model).check_rows().extend([1]).extend([2, 3]).check_rows()
+
+
+@only_full
+@pytest.mark.parametrize("length", [1, 33, 64, 89, 95])
+def test_uneven_heads_are_rewound_and_forked(twin, length):
+    twin.extend(TOKENS[:90]).evict(range(90), some_heads(90)).extend(TOKENS[90:100])
+    fork = twin.fork(length).check_rows().extend(TOKENS[200:240])
+    fork.evict(range(length), some_heads(length, seed=1)).check_rows()
+    twin.check_rows().rewind(length).check_rows().reread(length)
+    twin.extend([3]).check_rows()
+
+
+@only_full
+def test_eviction_from_some_heads_releases_memory(twin):
+    whole, heads = twin.extend(TOKENS).nbytes, np.zeros((4, 2, 690), bool)
+    heads[1:] = True
+    assert twin.evict(range(690), heads).nbytes < whole * 0.6
 
 
 @only_full
@@ -85,6 +121,84 @@ def test_rereading_leaves_the_cache_as_it_was(twin, count, evicted):
     twin.extend([9, 8])
 
 
+@only_full
+def test_reread_tokens_see_the_stored_rows_and_not_each_others_new_ones(twin):
+    before = twin.extend(TOKENS[:40]).plain.reread(30)
+    assert np.abs(twin.write(2).plain.reread(30) - before).max() > 0.1
+    twin.reread(30)
+    twin.evict(range(5, 40), some_heads(35)).reread(40)
+
+
+@at_any_bits
+def test_writing_leaves_forks_as_they_are(twin):
+    fork = twin.extend(TOKENS[:70]).fork(70)
+    before = twin.model.contents(fork.sequence)
+    twin.write(0).write(3).check_rows().extend([1])
+    assert twin.model.contents(fork.sequence) == before
+    later = fork.evict(range(40, 70), some_heads(30)).fork(70)
+    fork.write(1).write(2).check_rows().extend([2, 3])
+    later.check_rows().extend([2])
+
+
+@at_any_bits
+@pytest.mark.parametrize("keeps", [[0], [70], [100, 40, 0]], ids=str)
+def test_a_swapped_sequence_goes_on_as_if_it_had_stayed(twin, keeps):
+    twin.extend(TOKENS[:90]).evict(range(20, 90), some_heads(70)).extend(TOKENS[90:100])
+    stayed = twin.fork(100)
+    twin.swap(*keeps).swap(0)
+    logits = [twin.model.run(each.sequence, 100, [7, 8]) for each in (twin, stayed)]
+    assert_array_equal(*logits)
+
+
+def test_swapping_releases_memory_and_a_swapped_sequence_can_be_freed(twin):
+    others = sum(twin.model.each("cache_bytes"))
+    held = twin.extend(TOKENS[:70]).nbytes
+    assert sum(twin.model.each("cache_bytes")) >= others + held > others
+    twin.model.each("swap_out", twin.sequence, 0)
+    assert twin.nbytes == 0
+    assert sum(twin.model.each("cache_bytes")) <= others
+    twin.model.each("free", twin.sequence)
+    assert twin.nbytes == 0
+    assert sum(twin.model.each("cache_bytes")) <= others
+
+
+@only_full
+@at_fewer_bits
+def test_written_rows_are_rounded_as_the_format_says(shards, cache_bits):
+    noise = np.random.default_rng(0)
+    rows = (noise.standard_normal((2, 50, 16)) * 10 ** noise.uniform(-7, 3, (2, 50, 1))).astype(np.float32)
+    rows[0, 0], rows[0, 1] = 0, [127, *np.arange(-7.5, 7)]  # no scale at all; ties
+    tensors = {"keys": Tensor.of(rows), "values": Tensor.of(-rows)}
+    read = shards.contents(shards.restored([tensors] * 4, 50, range(50)))[2]
+    assert read["keys"].dtype == {16: "float16", 8: "float32"}[cache_bits]
+    assert_array_equal(read["keys"].floats(), rounded(rows, cache_bits))
+    assert_array_equal(read["values"].floats(), rounded(-rows, cache_bits))
+
+
+@only_full
+@at_fewer_bits
+def test_attention_reads_the_rounded_rows(twin):
+    """Most tokens have no number that could round either way, and those are as exact as ever."""
+    twin.extend(TOKENS[:70])
+    for layer in range(4):
+        twin.write(layer, seed=layer)
+    errors = []
+    for token in TOKENS[:9]:
+        fork = twin.fork(70)
+        errors.append(np.abs(twin.model.run(fork.sequence, 70, [token]) - fork.plain.extend([token])).max())
+    assert np.median(errors) < 1e-4
+
+
+@at_fewer_bits
+@pytest.mark.parametrize("other", ENGINES)
+def test_rounded_rows_keep_every_bit_from_engine_to_engine(twin, other, cache_bits):
+    twin.extend(TOKENS[:50]).extend([1]).evict(range(50), some_heads(50)).check_rows()
+    restored = twin.restored(pipeline(other, twin.model.folder, cache_bits))
+    assert restored.model.contents(restored.sequence) == twin.model.contents(twin.sequence)
+    restored.extend([7]).extend(TOKENS[60:90]).check_rows()
+
+
+@at_any_bits
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_rows_that_were_rewound_leave_no_trace(twin, poison):
     twin.extend(TOKENS[:5])
@@ -110,12 +224,16 @@ def test_a_failed_segment_can_be_rewound(twin, start, layer):
 
 
 @pytest.mark.parametrize("other", ENGINES)
-@pytest.mark.parametrize("evicted", [[], [0, 1, 30, 48], range(20, 50)], ids=str)
-def test_any_engine_restores_what_any_engine_read(twin, other, evicted):
+@pytest.mark.parametrize(
+    ("evicted", "heads"),
+    [([], None), ([0, 1, 30, 48], None), (range(20, 50), None), (range(50), some_heads(50))],
+    ids=["whole", "gaps", "tail", "uneven"],
+)
+def test_any_engine_restores_what_any_engine_read(twin, other, evicted, heads):
     twin.extend(TOKENS[:50])
     if evicted:
-        twin.evict(evicted)
-    restored = twin.restored(pipeline(other, twin.model.folder))
+        twin.evict(evicted, heads)
+    restored = twin.restored(pipeline(other, twin.model.folder, None))
     assert restored.model.contents(restored.sequence) == twin.model.contents(twin.sequence)
     restored.check_rows().reread(1)
     restored.extend([7]).extend(TOKENS[60:90]).check_rows()
@@ -158,7 +276,13 @@ def test_rows_that_do_not_fit_are_refused(shards, tensors):
     engine.free(sequence)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("seed", "cache_bits"),
+    [
+        *enumerate([None, None, None, 16, 8]),
+        *(pytest.param(n, [None, 16, 8][n % 3], marks=pytest.mark.exhaustive) for n in range(5, 50)),
+    ],
+)
 def test_any_history_equals_the_reference(twin, attention_kind, seed):
     choose = random.Random(seed)
     twins = [twin.extend(TOKENS[:3])]
@@ -167,7 +291,8 @@ def test_any_history_equals_the_reference(twin, attention_kind, seed):
         length, held = each.plain.length, each.plain.positions
         may_shorten = attention_kind == "full" or length <= WINDOW
         shorter = choose.randint(1, length) if may_shorten else length
-        match choose.choice(["extend", "extend", "fork", "rewind", "evict", "restore", "reread"]):
+        actions = ["fork", "rewind", "evict", "evict_heads", "write", "swap", "restore", "reread"]
+        match choose.choice(["extend"] * 3 + actions):
             case "extend":
                 each.extend(choose.choices(TOKENS, k=choose.choice([1, 1, 2, 7, 16, 45])))
             case "fork":
@@ -176,6 +301,13 @@ def test_any_history_equals_the_reference(twin, attention_kind, seed):
                 each.rewind(shorter)
             case "evict" if held:
                 each.evict(sorted(choose.sample(held, choose.randint(1, len(held)))))
+            case "evict_heads":
+                evicted = sorted(choose.sample(range(length), choose.randint(1, length)))
+                each.evict(evicted, some_heads(len(evicted), choose.randrange(100)))
+            case "write":
+                each.write(choose.randrange(4), choose.randrange(100))
+            case "swap":
+                each.swap(*sorted(choose.choices(range(length + 1), k=choose.randint(1, 2)), reverse=True))
             case "restore":
                 twins.append(each := each.restored(each.model))
             case _:

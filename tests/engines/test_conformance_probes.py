@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.engines.conformance import POINTS, TOKENS, Recorder, Twin, close, new_sequence
+from tests.engines.conformance import POINTS, TOKENS, Recorder, Twin, close, new_sequence, some_heads
 from tests.support.plain import Plain
 
 EDITABLE = [point for point in POINTS if point[0] != "attention" and point[1] in (0, 3)]
@@ -43,8 +43,18 @@ def test_every_site_is_visited_once_and_in_order(twin, start, count, queries):
     twin.extend([3])
 
 
-def test_reread_tokens_can_be_probed(twin, attention_kind):
-    twin.extend(TOKENS[:50]).evict([2, 35, 36, 49])
+@pytest.mark.parametrize(("count", "queries"), [(1, [0]), (37, [0, 3, 36])], ids=str)
+def test_a_head_gives_no_attention_to_the_rows_that_it_lacks(twin, count, queries):
+    twin.extend(TOKENS[:50]).evict(range(50), some_heads(50)).evict([7, 45])
+    probe, tokens = Recorder(queries=queries), TOKENS[50 : 50 + count]
+    twin.model.run(twin.sequence, 50, tokens, probe)
+    held = [*twin.plain.positions, *range(50, 50 + count)]
+    check_captures(probe, lambda edit: twin.plain.extend(tokens, edit), 50 + count, held)
+
+
+@pytest.mark.parametrize("heads", [None, some_heads(4)], ids=["even", "uneven"])
+def test_reread_tokens_can_be_probed(twin, attention_kind, heads):
+    twin.extend(TOKENS[:50]).evict([2, 35, 36, 49], heads)
     count = 25 if attention_kind == "full" else 1
     probe = Recorder(queries=range(0, count, 3))
     twin.model.run(twin.sequence, 50 - count, TOKENS[50 - count : 50], probe, reread=True)

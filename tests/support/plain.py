@@ -7,28 +7,55 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
+def rounded(rows, cache_bits):
+    """[..., width] in float64, as a cache of `cache_bits` gives them back."""
+    if cache_bits is None:
+        return np.asarray(rows, np.float64)
+    rows = np.asarray(rows, np.float32)
+    if cache_bits == 16:
+        return rows.astype(np.float16).astype(np.float64)
+    width = rows.shape[-1]
+    size = 32 if width % 32 == 0 else 16 if width % 16 == 0 else width
+    groups = rows.reshape(*rows.shape[:-1], width // size, size)
+    fraction, exponent = np.frexp(np.abs(groups).max(axis=-1, keepdims=True) / np.float32(127))
+    scales = np.ldexp(np.rint(fraction * 256) / 256, exponent)  # a bfloat16 has 8 significant bits
+    with np.errstate(invalid="ignore"):
+        multiples = np.rint(groups / np.where(scales == 0, 1, scales))
+        return (multiples * scales).reshape(rows.shape).astype(np.float64)
+
+
 class Plain:
     """One sequence of a model that `checkpoints.llama` made. `layer_types` and `sliding_window` are honoured.
 
     Attributes:
         history: Every token that has run, evicted or not.
-        positions: Those of the rows held.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, cache_bits=None):
         self._config = config = json.loads((folder / "config.json").read_text())
         files = [load_file(file) for file in folder.glob("*.safetensors")]
         self._weights = {name: file[name].astype(np.float64) for file in files for name in file}
         kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
         self._windows = [config["sliding_window"] if "sliding" in kind else np.inf for kind in kinds]
         self._size = config["hidden_size"] // config["num_attention_heads"]
-        self.history, self.positions = [], []
+        self.history, self.cache_bits = [], cache_bits
         # For each layer, keys and values of every position: [2, kv_heads, length, head_dim].
         self._rows = [np.zeros((2, config["num_key_value_heads"], 0, self._size)) for _ in kinds]
+        self._held = np.zeros((len(kinds), config["num_key_value_heads"], 0), bool)  # by position
 
     @property
     def length(self):
         return len(self.history)
+
+    @property
+    def positions(self):
+        """Those of the rows that any head holds."""
+        return np.flatnonzero(self._held.any(axis=(0, 1))).tolist()
+
+    @property
+    def heads(self):
+        """Which heads hold each of `positions`: [layers, kv_heads, positions]. Windows play no part."""
+        return self._held[..., self.positions]
 
     @property
     def tokens(self):
@@ -41,9 +68,13 @@ class Plain:
         `edit(site, layer, values, positions)` sees every site, and returns the values to go on with, or None.
         "attention" has [heads, tokens, rows held with the new ones], and cannot be changed.
         """
-        positions = np.arange(self.length, self.length + len(tokens))
         self.history = [*self.history, *map(int, tokens)]
-        self.positions = [*self.positions, *positions.tolist()]
+        self._held = np.pad(self._held, ((0, 0), (0, 0), (0, len(tokens))), constant_values=True)
+        return self._run(len(tokens), edit)
+
+    def _run(self, count, edit):
+        """The last `count` tokens. Those that have no rows yet store them."""
+        tokens, positions = self.history[-count:], np.arange(self.length - count, self.length)
 
         def visit(site, layer, values):
             edited = edit(site, layer, values.copy(), positions) if edit else None
@@ -66,38 +97,57 @@ class Plain:
         return self._linear(self._norm(residuals, "model.norm"), head)
 
     def reread(self, count, edit=None):
-        """Logits [count, vocab] of the last tokens run again: they see the rows before, and each other."""
-        other = self.fork()
-        other.rewind(count)
-        return other.extend(self.history[-count:], edit)
+        """[count, vocab] of the last tokens run again. Each sees the stored rows before it, and itself."""
+        return self._run(count, edit)
 
     def next_logits(self, edit=None):
         """[vocab], from the last token run again. Nothing is stored."""
         return self.reread(1, edit)[0]
 
     def keys(self, layer):
-        """[kv_heads, rows, head_dim]. A layer with a window has the rows from `length - window` on."""
-        return self._rows[layer][0][:, self.positions_in(layer)]
+        """[kv_heads, rows, head_dim] for `positions`, within the window. NaN where a head lacks one."""
+        return self._read(layer)[0]
 
     def values(self, layer):
-        return self._rows[layer][1][:, self.positions_in(layer)]
+        return self._read(layer)[1]
 
-    def positions_in(self, layer):
-        return [position for position in self.positions if position >= self.length - self._windows[layer]]
+    def write(self, layer, keys=None, values=None):
+        """The inverse of `keys` and `values`. What stands where a head lacks a row is passed over."""
+        rows, positions = self._rows[layer].copy(), self._within_window(layer)
+        for half, given in zip(rows, (keys, values), strict=True):
+            if given is not None:
+                given = np.where(self._held[layer][:, positions, None], given, 0)
+                half[:, positions] = rounded(given, self.cache_bits)
+        self._rows[layer] = rows
+
+    def positions_in(self, layer, head=None):
+        """Those of the rows that one head of a layer holds, or that any of its heads does."""
+        held = self._held[layer].any(axis=0) if head is None else self._held[layer, head]
+        return [position for position in self._within_window(layer) if held[position]]
 
     def rewind(self, count):
         """Drop the last `count` positions, held or not."""
         self.history = self.history[: self.length - count]
-        self.positions = [position for position in self.positions if position < self.length]
+        self._held = self._held[..., : self.length]
         self._rows = [rows[:, :, : self.length] for rows in self._rows]
 
-    def evict(self, positions):
-        self.positions = sorted(set(self.positions) - set(positions))
+    def evict(self, positions, layers=None, heads=None):
+        """From these key-value heads of these layers. None stands for all."""
+        chosen = zip((layers, heads, positions), self._held.shape, strict=True)
+        self._held = self._held.copy()
+        self._held[np.ix_(*(range(size) if each is None else list(each) for each, size in chosen))] = False
 
     def fork(self):
         other = copy.copy(self)
         other._rows = list(self._rows)  # the arrays themselves are never changed
         return other
+
+    def _within_window(self, layer):
+        return [position for position in self.positions if position >= self.length - self._windows[layer]]
+
+    def _read(self, layer):
+        positions = self._within_window(layer)
+        return np.where(self._held[layer][:, positions, None], self._rows[layer][:, :, positions], np.nan)
 
     def _attend(self, layer, x, positions, visit):
         name = f"model.layers.{layer}.self_attn"
@@ -105,16 +155,23 @@ class Plain:
             self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, self._size).transpose(1, 0, 2)
             for part in "qkv"
         )
-        new = np.stack([self._rotate(keys, positions), values])
-        self._rows[layer] = np.concatenate([self._rows[layer], new], axis=2)
-        keys, values = self._rows[layer][:, :, self.positions].repeat(len(queries) // len(keys), axis=1)
-        scores = self._rotate(queries, positions) @ keys.transpose(0, 2, 1) / np.sqrt(self._size)
-        distance = positions[:, None] - self.positions
-        scores[:, (distance < 0) | (distance >= self._windows[layer])] = -np.inf
+        new = rounded(np.stack([self._rotate(keys, positions), values]), self.cache_bits)
+        if self._rows[layer].shape[2] < self.length:
+            self._rows[layer] = np.concatenate([self._rows[layer], new], axis=2)
+        group, columns = len(queries) // len(keys), sorted({*self.positions, *positions.tolist()})
+        keys, values = self._rows[layer][:, :, columns].repeat(group, axis=1)
+        own_keys, own_values = new.repeat(group, axis=1)
+        queries = self._rotate(queries, positions) / np.sqrt(self._size)
+        distance = positions[:, None] - columns
+        held = self._held[layer][:, None, columns].repeat(group, axis=0)
+        is_seen = held & (distance > 0) & (distance < self._windows[layer])
+        scores = np.where(is_seen, queries @ keys.transpose(0, 2, 1), -np.inf)
+        scores[:, distance == 0] = (queries * own_keys).sum(axis=-1)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         visit("attention", layer, weights)
-        return (weights @ values).transpose(1, 0, 2)
+        mixed = (weights * is_seen) @ values + weights[:, distance == 0, None] * own_values
+        return mixed.transpose(1, 0, 2)
 
     def _rotate(self, heads, positions):
         half = self._size // 2
