@@ -1,6 +1,7 @@
 """Answers many prompts, with only as many submitted as keep the ranks busy."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,9 +9,9 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.stream import Stream
 from exo_jupyter.config.validation import prompt_of
-from exo_jupyter.protocol.errors import ExoError, RequestError
+from exo_jupyter.protocol.errors import QUEUE_FULL, ExoError, RequestError
 
-_SUBMITTED = 64  # twice as many as run at once; other notebooks' requests wait behind no more than these
+_SUBMITTED = 64  # twice as many as run at once
 _MAX_PROMPTS = 1_000_000
 _POLL_SECONDS = 0.05
 
@@ -22,7 +23,8 @@ class Batch:
         self._prompts = _listed(prompts)
         self._start = start
         self._streams: dict[int, Stream] = {}
-        self._submitted = 0
+        self._unsent = deque(range(len(self._prompts)))
+        self._most_submitted = _SUBMITTED
         self.replies: list[Reply | None] = [None] * len(self._prompts)
         self.done = self.tokens = 0
 
@@ -36,14 +38,19 @@ class Batch:
             raise
 
     def _advance(self) -> None:
-        while len(self._streams) < _SUBMITTED and (index := self._submitted) < len(self._prompts):
+        while len(self._streams) < self._most_submitted and self._unsent:
+            index = self._unsent.popleft()
             self._streams[index] = self._start(self._prompts[index])
-            self._submitted += 1
         inner(next(iter(self._streams.values()))).inbox.wait(timeout=_POLL_SECONDS)
         for index in [index for index, stream in self._streams.items() if inner(stream).has_ended]:
             try:
                 reply = self.replies[index] = self._streams[index].result()
             except ExoError as error:
+                if error.code == QUEUE_FULL and self._most_submitted > 1:  # each has large edits, say
+                    self._most_submitted -= 1
+                    self._unsent.appendleft(index)
+                    del self._streams[index]
+                    continue
                 error.add_note(f"That was prompts[{index}].")
                 raise
             del self._streams[index]

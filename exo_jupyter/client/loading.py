@@ -51,6 +51,7 @@ def load(
     threads: int | None = None,
     dtype: str = "auto",
     bits: int | None = None,
+    cache_bits: int | None = None,
     name: str | None = None,
     context: int | None = None,
     revision: str | None = None,
@@ -80,12 +81,15 @@ def load(
             machine's cores, shared among the ranks.
         dtype: Of activations and caches: "auto", "float32" (the exact one), "bfloat16" or "float16".
         bits: 4 or 8, to quantise the weights while loading. Default: as they are stored.
+        cache_bits: 16 or 8, to store keys and values in fewer bits, so that more tokens fit. It changes
+            results slightly. Default: as the activations.
         name: What notebooks call it. Default: the last part of the id or the folder.
         context: The most tokens in a prompt and its reply. Default: the model's, as far as memory allows.
         revision: A branch, tag or commit on the Hub. Default: the cached copy if there is one, else main.
         replace: Replace a model that has this name and other options, with its caches and requests, even if
             other notebooks use it. If this load fails or is interrupted, that model stays.
-        restarts: How often the model is relaunched after losing a rank. Requests then carry on.
+        restarts: How often the model is relaunched after losing a rank. Requests then carry on. A loss that
+            is traced to one request fails that request and is not counted, but 0 never relaunches.
         step_timeout: Seconds after which a rank that is stuck in one step counts as lost.
         trust_remote_code: Allow Python code that comes with the model to run.
 
@@ -124,7 +128,7 @@ def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelIn
     """
     connection = shared_connection()
     inbox: Inbox[Response] = Inbox()
-    cancel = connection.start(Load(options, replace, hub_settings()), inbox.put)
+    call = connection.start(Load(options, replace, hub_settings()), inbox.put)
     try:
         for index, response in enumerate(inbox.follow()):
             loaded = expect(response, Described)
@@ -134,7 +138,7 @@ def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelIn
                 if len(inbox.items) > index + 1 or inbox.closed:
                     break
     finally:
-        cancel()
+        call.cancel()
         inbox.wait(timeout=_CANCEL_SECONDS)
     for warning in filter(None, (loaded.info.warning, loaded.info.exposure) if loaded.started else ()):
         warnings.warn_explicit(f"{options.name}: {warning}", UserWarning, "exo_jupyter", 0)

@@ -41,11 +41,16 @@ class Usage:
 
 @dataclass(frozen=True)
 class Stats:
-    """The speed of a reply on rank 0, in tokens a second and seconds. 0 where nothing was measured."""
+    """The speed of a reply on rank 0, in tokens a second and seconds. 0 where nothing was measured.
+
+    Attributes:
+        preemptions: How often it had to give its memory to other requests, and went on later.
+    """
 
     prompt_tps: float
     generation_tps: float
     time_to_first_token: float
+    preemptions: int = 0
 
 
 @dataclass(frozen=True)
@@ -160,4 +165,9 @@ def with_parsed(reply: Reply, schema: object) -> Reply:
 def _stats(tokens_run: int, emitted: list[Emitted]) -> Stats:
     first = emitted[0].seconds if emitted else 0.0
     later = [each.seconds for each in emitted[1:] if each.token]
-    return Stats(tokens_run / first if first else 0.0, len(later) / sum(later) if later else 0.0, first)
+    return Stats(
+        prompt_tps=tokens_run / first if first else 0.0,
+        generation_tps=len(later) / sum(later) if later else 0.0,
+        time_to_first_token=first,
+        preemptions=sum(each.preemptions for each in emitted),
+    )

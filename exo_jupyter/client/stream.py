@@ -13,7 +13,7 @@ from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
-from exo_jupyter.client.rpc.connection import Receiver, warn_of
+from exo_jupyter.client.rpc.connection import Call, Receiver, warn_of
 from exo_jupyter.client.rpc.inbox import Inbox
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.tools.calls import tool_call
@@ -36,7 +36,14 @@ _NOTICE_SECONDS = 0.1  # how soon a caller who waits for the whole reply is warn
 
 
 class Interruptible(abc.ABC):
-    """Work that an interrupt cancels, leaving the reply so far in the exception's `partial`."""
+    """Work that can be paused, and that an interrupt cancels, leaving the reply so far in its `partial`."""
+
+    @property
+    @abc.abstractmethod
+    def is_paused(self) -> bool: ...
+
+    @abc.abstractmethod
+    def set_paused(self, paused: bool) -> None: ...
 
     @abc.abstractmethod
     def cancel(self) -> None: ...
@@ -56,7 +63,7 @@ class Interruptible(abc.ABC):
 class PendingReply(Interruptible):
     """One request to generate, and its outputs so far. It is behind a `Stream`, and each round of a chat.
 
-    It can be cancelled before it is sent. It takes no lock, since finalisers cancel it.
+    It can be paused or cancelled before it is sent. It takes no lock, since finalisers cancel it.
     """
 
     def __init__(
@@ -69,7 +76,8 @@ class PendingReply(Interruptible):
         self._model, self._request, self._hooks = model, request, hooks
         self._unclaimed = [True]  # whoever pops it must see to it that the inbox closes
         self._is_cancelled = False
-        self._cancels: list[Callable[[], None]] = []
+        self._wants_pause = False
+        self._calls: list[Call] = []
         self._reply: Reply | None = None  # once it has ended
         self._read = 0  # items of the inbox that iteration has passed
         self._checked = 0  # for notices
@@ -81,6 +89,15 @@ class PendingReply(Interruptible):
     @property
     def is_read(self) -> bool:
         return self.has_ended and self._read >= len(self.inbox.items)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it will not end until it is resumed or cancelled."""
+        return self._wants_pause and not (self._is_cancelled or self.has_ended)
+
+    def set_paused(self, paused: bool) -> None:
+        self._wants_pause = paused
+        self._tell_of_pause(told=None)
 
     def send(self) -> None:
         self._start(self._request, self._receive)
@@ -115,8 +132,8 @@ class PendingReply(Interruptible):
         self._is_cancelled = True
         if self._claim():
             self.inbox.put(Finished("cancelled"), True)
-        for cancel in self._cancels:
-            cancel()
+        for call in self._calls:
+            call.cancel()
 
     def result(self) -> Reply:
         with self.cancelled_by_interrupt():
@@ -193,11 +210,18 @@ class PendingReply(Interruptible):
 
     def _start(self, request: Generate, receiver: Receiver) -> bool:
         if is_ours := self._claim():
-            submit = Submit(self._model.target, request, self._hooks, self.ticket)
-            self._cancels.append(self._model.connection.start(submit, receiver))
+            submit = Submit(self._model.target, request, self._hooks, self.ticket, self._wants_pause)
+            self._calls.append(self._model.connection.start(submit, receiver))
+            self._tell_of_pause(told=submit.paused)
             if self._is_cancelled:  # meanwhile
                 self.cancel()
         return is_ours
+
+    def _tell_of_pause(self, told: bool | None) -> None:
+        while told != self._wants_pause:  # another thread may change it meanwhile
+            told = self._wants_pause
+            for call in self._calls:
+                call.set_paused(told)
 
     def _receive(self, response: Response, last: bool) -> None:
         if isinstance(response, Failure):  # a Manager that is gone could not release the held text
@@ -225,6 +249,22 @@ class Chunks(Facade[Source], abc.ABC):
         """Stop within one step. `result` then gives the text so far; a chat keeps it, and starts no tool."""
         self._inner.cancel()
 
+    def pause(self) -> None:
+        """Stop generating until `resume`, which goes on to the same reply. Tokens under way still arrive.
+
+        Meanwhile `result`, iteration and a display wait, until another thread or task resumes or cancels it.
+        """
+        self._inner.set_paused(True)
+
+    def resume(self) -> None:
+        """Go on after `pause`."""
+        self._inner.set_paused(False)
+
+    @property
+    def paused(self) -> bool:
+        """Whether `pause` holds it. False once it has ended or is cancelled."""
+        return self._inner.is_paused
+
     @abc.abstractmethod
     def result(self) -> Reply: ...
 
@@ -251,7 +291,7 @@ class Chunks(Facade[Source], abc.ABC):
 
 
 class Stream(Chunks[PendingReply]):
-    """Yields chunks to `for` or `async for`. It runs whether or not it is read.
+    """Yields chunks to `for` or `async for`. It runs whether or not it is read, unless it is paused.
 
     Leaving a `with` block, an interrupt while waiting, or dropping the last reference cancels it. So does an
     interrupt anywhere in an IPython cell that iterates it.
@@ -275,7 +315,7 @@ class Stream(Chunks[PendingReply]):
             raise
 
     def result(self) -> Reply:
-        """Wait for the end, and return the whole reply."""
+        """Wait for the end, also through a pause, and return the whole reply."""
         return self._inner.result()
 
     def __next__(self) -> Chunk:
@@ -288,7 +328,8 @@ class Stream(Chunks[PendingReply]):
 
     def __repr__(self) -> str:
         reply = self._inner.so_far()
-        state = reply.finish_reason or ("failed" if self._inner.has_ended else "running")
+        going = "paused" if self.paused else "running"
+        state = reply.finish_reason or ("failed" if self._inner.has_ended else going)
         return f"<Stream {state}, {len(reply.tokens)} tokens: {reply.text!r}>"
 
 

@@ -1,16 +1,22 @@
-"""Serves one client's connection. When it closes, all that the client had asked for is cancelled."""
+"""Serves one client's connection. When it closes, all that the client had asked for is cancelled.
+
+A client that stops reading, as a stopped kernel does, has its requests paused and its new calls left unread
+until it catches up. So what waits here for it is bounded.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from exo_jupyter.cluster import helper_process
+from exo_jupyter.cluster.deployment.request_log import OWN_CLIENT
 from exo_jupyter.cluster.doctor import diagnose
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.discovery import discover
@@ -28,6 +34,9 @@ from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.wire import frame, receive_frame
 
+_MOST_UNREAD_BYTES = 4 * 2**20
+
+_clients = itertools.count(OWN_CLIENT + 1)
 _logger = logging.getLogger(__name__)
 _decoder = msgspec.msgpack.Decoder(client.ManagerCall)
 
@@ -39,7 +48,13 @@ class Session:
         self._manager = manager
         self._writer = writer
         self._cancels: dict[int, Callable[[], object]] = {}  # for each call that has not had its last answer
+        self._client = next(_clients)
+        self._pauses: dict[int, Callable[[bool], None]] = {}  # for each of those that is a request
+        self._user_paused: set[int] = set()  # the calls that stay paused when the client catches up
+        self._catching_up: asyncio.Task[None] | None = None
         self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        writer.transport.set_write_buffer_limits(high=_MOST_UNREAD_BYTES)
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         try:
@@ -47,6 +62,8 @@ class Session:
             with contextlib.suppress(EOFError, ConnectionError):
                 while True:
                     call = _decoder.decode(await receive_frame(reader))
+                    if self._catching_up:
+                        await self._catching_up
                     try:
                         self._dispatch(call)
                     except Exception as error:
@@ -54,6 +71,8 @@ class Session:
         finally:
             self._flush()
             self._writer.close()
+            if self._catching_up:
+                self._catching_up.cancel()
             self._manager.forget(self)
             for cancel in list(self._cancels.values()):
                 cancel()
@@ -61,11 +80,19 @@ class Session:
     def _dispatch(self, call: client.ManagerCall) -> None:
         manager, report = self._manager, partial(self._answer, call.id, last=False)
         match call.body:
-            case client.Submit(target, work, hooks, ticket):
+            case client.Submit(target, work, hooks, ticket, paused):
                 deployment = manager.find(target)
                 deliver = partial(self._deliver, call.id)
-                self._cancels[call.id] = deployment.submit(work, deliver, hooks, self, ticket)
+                starts_paused = paused or self._catching_up is not None
+                submission = deployment.submit(
+                    work, deliver, hooks, self, ticket, self._client, starts_paused
+                )
+                self._cancels[call.id], self._pauses[call.id] = submission
+                self._set_user_paused(call.id, paused)
                 deployment.users.add(self)
+            case client.SetPaused(paused):
+                if call.id in self._pauses:
+                    self._set_user_paused(call.id, paused)
             case client.Abandon():
                 if cancel := self._cancels.get(call.id):
                     cancel()
@@ -86,6 +113,14 @@ class Session:
             case question:
                 self._spawn(call.id, _about_hosts(question, report))
 
+    def _set_user_paused(self, call: int, paused: bool) -> None:
+        (self._user_paused.add if paused else self._user_paused.discard)(call)
+        self._update_pauses([call])
+
+    def _update_pauses(self, calls: Iterable[int]) -> None:
+        for call in calls:
+            self._pauses[call](call in self._user_paused or self._catching_up is not None)
+
     def _spawn(self, call: int, coroutine: Coroutine[Any, Any, client.Response]) -> None:
         def conclude(task: asyncio.Task[client.Response]) -> None:
             if task.cancelled():
@@ -103,14 +138,29 @@ class Session:
     def _answer(self, call: int, body: client.Response, *, last: bool = True) -> None:
         if last:
             self._cancels.pop(call, None)
+            self._pauses.pop(call, None)
+            self._user_paused.discard(call)
         self._unsent.append(frame(client.ManagerReply(call, body, last)))
-        if len(self._unsent) == 1:  # the tokens of one step wake the client once
+        self._unsent_bytes += len(self._unsent[-1])
+        if self._unsent_bytes > _MOST_UNREAD_BYTES:
+            self._flush()
+        elif len(self._unsent) == 1:  # the tokens of one step wake the client once
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
-        frames, self._unsent = self._unsent, []
-        if not self._writer.is_closing():
-            self._writer.write(b"".join(frames))
+        frames, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        if self._writer.is_closing():
+            return
+        self._writer.write(b"".join(frames))
+        if self._writer.transport.get_write_buffer_size() > _MOST_UNREAD_BYTES and not self._catching_up:
+            self._catching_up = asyncio.create_task(self._catch_up())
+            self._update_pauses(self._pauses)
+
+    async def _catch_up(self) -> None:
+        with contextlib.suppress(OSError):  # `serve` meets it too
+            await self._writer.drain()
+        self._catching_up = None
+        self._update_pauses(self._pauses)
 
 
 def _failure(error: BaseException) -> Failure:

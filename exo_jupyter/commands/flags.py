@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_args
 
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
-from exo_jupyter.protocol.load_options import BITS, EngineChoice
+from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, EngineChoice
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 
@@ -222,6 +222,9 @@ LOAD = (
         "--dtype", f"of activations and caches: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)
     ),
     Flag("--bits", "4 or 8: quantise the weights while loading", "N", whole, tuple(map(str, BITS))),
+    Flag(
+        "--cache-bits", "16 or 8: store the KV cache in fewer bits", "N", whole, tuple(map(str, CACHE_BITS))
+    ),
     Flag("--name", "what notebooks call it (default: the last part of MODEL)", "NAME"),
     Flag(
         "--context",

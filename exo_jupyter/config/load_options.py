@@ -15,7 +15,7 @@ from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.protocol.cards import HUB_ID, ModelCard
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.load_options import BITS, OPTIONS, EngineChoice, LoadOptions
+from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, OPTIONS, EngineChoice, LoadOptions
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 
@@ -62,7 +62,8 @@ def load_options(given: Mapping[str, Any]) -> LoadOptions:
         restarts=_check.whole("restarts", given["restarts"], 0, 1_000_000),
         threads=whole("threads", 1, 1024),
         dtype=_check.choice("dtype", given["dtype"], get_args(Dtype)),
-        bits=_bits(given["bits"]) if "bits" in given else None,
+        bits=_bits(given, "bits", BITS, "the weights as they are stored"),
+        cache_bits=_bits(given, "cache_bits", CACHE_BITS, "a KV cache in the activations' dtype"),
         context=whole("context", 8, 2**30),
         revision=_check.label("revision", given["revision"], 200) if "revision" in given else None,
         step_timeout=_check.real("step_timeout", given["step_timeout"], 1, 1_000_000),
@@ -128,9 +129,11 @@ def read_interface(value: object) -> str:
     return _check.refuse("interface", "a name such as 'en0', or an IPv4 subnet such as '10.0.0.0/24'", text)
 
 
-def _bits(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) not in BITS:
-        _check.refuse("bits", "4, 8, or None for the weights as they are stored", value)
+def _bits(given: Mapping[str, Any], option: str, allowed: tuple[int, ...], default: str) -> int | None:
+    if (value := given.get(option)) is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) not in allowed:
+        _check.refuse(option, f"{', '.join(map(str, allowed))}, or None for {default}", value)
     return int(value)
 
 

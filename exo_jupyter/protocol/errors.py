@@ -6,6 +6,8 @@ from typing import Any, Literal
 from exo_jupyter.protocol.wire import Message
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code for a prompt that is too long
+QUEUE_FULL = "queue_full"  # the client has as many unfinished requests as it may
+RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it again would not help
 
 
 class ExoError(Exception):

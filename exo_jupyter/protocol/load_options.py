@@ -12,6 +12,7 @@ from exo_jupyter.protocol.wire import Record
 EngineChoice = Literal["auto", EngineName]
 
 BITS = (4, 8)
+CACHE_BITS = (8, 16)
 
 
 class LoadOptions(Record, frozen=True):
@@ -29,6 +30,7 @@ class LoadOptions(Record, frozen=True):
     threads: int | None
     dtype: Dtype
     bits: int | None  # to quantise to while loading
+    cache_bits: int | None  # of stored keys and values; None: as the activations
     context: int | None
     revision: str | None
     restarts: int

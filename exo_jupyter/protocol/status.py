@@ -62,6 +62,7 @@ class RequestInfo(Record, frozen=True, kw_only=True):
     prompt_tokens: int  # 0 until rank 0 has read it
     tokens: int  # generated
     max_tokens: int | None
+    paused: bool  # by its caller, or because its outputs are not being read
 
 
 class ModelInfo(Record, frozen=True, kw_only=True):
@@ -93,6 +94,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     held_caches: int = 0
     warning: str = ""  # where the checkpoint contradicts itself, and what was made of it
     bits: int | None = None  # as asked for at load
+    cache_bits: int | None = None
     paused: bool = False  # new requests wait, since its ranks are about to stop, or are starting
     transport: TransportName | None = None
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing

@@ -78,7 +78,7 @@ def _load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, re
     report(f"starting the {assign.engine} engine", 0, 0)
     layers = range(assign.start, assign.stop)
     share = TensorShare(assign.portion, peers) if assign.portion and peers else None
-    shard = Shard(layers, assign.dtype, assign.threads, assign.trust_remote_code, share)
+    shard = Shard(layers, assign.dtype, assign.threads, assign.trust_remote_code, share, assign.cache_bits)
     return make_engine(assign.engine, checkpoint, shard, report)
 
 

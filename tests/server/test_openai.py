@@ -288,13 +288,20 @@ def test_a_client_that_leaves_cancels_its_request(server, stream):
     eventually(lambda: not info(server)["requests"], 10)
 
 
-def test_a_stream_that_is_not_read_is_cancelled(server):
+def test_a_stream_that_is_not_read_is_paused_until_it_is(server):
+    def are_paused():
+        return [request["paused"] for request in info(server)["running"]] == [True] * 8
+
     with posted(
         server, ENDLESS | {"stream": True, "logprobs": True, "top_logprobs": 100, "n": 8}
     ) as connection:
         response = connection.getresponse()
-        eventually(lambda: not info(server)["requests"], 120)
-        assert events(response)[-1]["error"]["code"] == "slow_reader"
+        eventually(are_paused, 120)
+        enough = info(server)["generated_tokens"] + 200
+        while info(server)["generated_tokens"] < enough:
+            assert b'"error"' not in (data := response.read(2**18))
+            assert data
+    eventually(lambda: not info(server)["requests"], 10)
 
 
 @pytest.mark.slow

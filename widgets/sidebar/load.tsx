@@ -30,6 +30,7 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
     ranks: String(draft.ranks ?? ""),
     context: String(draft.context ?? ""),
     bits: String(draft.bits ?? ""),
+    cache_bits: String(draft.cache_bits ?? ""),
     strategy: draft.strategy ?? "",
   });
   const [shunned, setShunned] = useState(saved.filter((host) => draft.hosts?.includes(host) === false));
@@ -44,6 +45,7 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
     ranks: fields.ranks ? Number(fields.ranks) : undefined,
     context: fields.context ? Number(fields.context) : undefined,
     bits: fields.bits ? Number(fields.bits) : undefined,
+    cache_bits: fields.cache_bits ? Number(fields.cache_bits) : undefined,
     strategy: fields.strategy || undefined,
     hosts: shunned.length ? saved.filter((host) => !shunned.includes(host)) : undefined,
   };
@@ -116,7 +118,14 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
           ["4", "4 bits"],
         ])}
       </div>
-      {field("Name", "name", (source.isChosen && usualName) || "auto")}
+      <div className="exo-pair">
+        {field("Name", "name", (source.isChosen && usualName) || "auto")}
+        {menu("KV cache", "cache_bits", [
+          ["", "full"],
+          ["16", "16 bits"],
+          ["8", "8 bits"],
+        ])}
+      </div>
       {saved.length > 1 && <HostChoice hosts={saved} shunned={shunned} onChange={setShunned} />}
       {source.isChosen && <Preview api={actions.api} options={options} />}
       <div className="exo-buttons">

@@ -18,6 +18,7 @@ export function ModelCard({ model, actions }: ModelProps) {
     model.n_layers && counted(model.n_layers, "layer"),
     status === "ready" && `${grouped(model.context)} context`,
     model.bits && `${model.bits}-bit`,
+    model.cache_bits && `${model.cache_bits}-bit cache`,
   );
   return (
     <article className="exo-card" aria-label={model.name}>

@@ -12,6 +12,7 @@ const MOST_LISTED = 20; // by the server
 export function Activity({ model, actions }: ModelProps) {
   const { running, tokens_per_second: speed, generated_tokens: total } = model;
   const count = running.length < MOST_LISTED ? running.length : model.requests;
+  const isPaused = count === running.length && running.every(({ paused }) => paused);
   return (
     <div className="exo-activity">
       <div className="exo-row exo-throughput">
@@ -21,7 +22,11 @@ export function Activity({ model, actions }: ModelProps) {
               <strong>{rate(speed)}</strong> tokens/s
             </>
           ) : count ? (
-            "Working"
+            isPaused ? (
+              "Paused"
+            ) : (
+              "Working"
+            )
           ) : (
             "Idle"
           )}
@@ -67,7 +72,9 @@ function RequestRow({
       <div className="exo-grow">
         <div className="exo-row">
           <span className="exo-grow">{request.origin === "http" ? "HTTP" : request.kind}</span>
-          <span className="exo-muted">{joined(state, duration(request.seconds))}</span>
+          <span className="exo-muted">
+            {joined(request.paused && "paused", state, duration(request.seconds))}
+          </span>
         </div>
         <Progress label={`Request ${number}`} done={done} total={total} />
       </div>

@@ -36,6 +36,7 @@ export interface Request {
   prompt_tokens: number;
   tokens: number;
   max_tokens: number | null;
+  paused: boolean;
 }
 
 export interface PlannedHost {
@@ -64,6 +65,7 @@ export interface Model {
   generated_tokens: number;
   held_caches: number;
   bits: number | null;
+  cache_bits: number | null;
 }
 
 export interface Host {
@@ -120,6 +122,7 @@ export interface LoadOptions {
   ranks?: number;
   context?: number;
   bits?: number;
+  cache_bits?: number;
   strategy?: string;
   replace?: boolean;
 }

@@ -162,6 +162,11 @@ class Chat(Facade[ChatState], Displayed):
             raise RequestError("turn replaces the calls that results would answer. Leave one out.")
         while True:
             if isinstance(state := self._inner.states[-1], Turn) and turn is None:
+                if state.is_paused:
+                    raise RequestError(
+                        "This chat's last answer is paused, and the next must wait for its end. "
+                        "Call resume() on its stream, or chat.cancel()."
+                    )
                 state.finish()
             with self._inner.lock:
                 if self._inner.states[-1] is state:

@@ -154,6 +154,7 @@ class Turn(Interruptible):
         self.mover: int | None = None  # the thread that holds the lock
         self.told: set[str] = set()  # the warnings that its stream has given or shown
         self._error: ExoError | None = None  # why a later round could not start
+        self._wants_pause = False
         self._lock = threading.Lock()  # held while it is moved on
 
     def begin(self, history: History, stem: Reply | None = None) -> None:
@@ -165,6 +166,7 @@ class Turn(Interruptible):
         pending = PendingReply(self.model, request, hooks, settings.generation.get("schema"))
         origin, is_last = origin_of(self.model, history, settings), len(self.rounds) == settings.max_rounds
         begun = Round(history, origin, pending, settings.toolbox, is_last, stem)
+        pending.set_paused(was_paused := self._wants_pause)
         try:
             if stem:
                 pending.send()
@@ -173,6 +175,8 @@ class Turn(Interruptible):
             else:
                 self._submit(begun)
             self.rounds.append(begun)
+            if self._wants_pause != was_paused:  # meanwhile
+                pending.set_paused(self._wants_pause)
         except BaseException:  # a traceback would keep it running
             pending.cancel()
             raise
@@ -188,11 +192,24 @@ class Turn(Interruptible):
         last = self.rounds[-1]
         return last.has_ended and (last.is_cancelled or bool(self._error) or not last.is_unfinished)
 
+    @property
+    def is_paused(self) -> bool:
+        return self._wants_pause and not self.is_over
+
+    def set_paused(self, paused: bool) -> None:
+        """Pause or resume the last round, and all that follow."""
+        self._wants_pause = paused
+        self.rounds[-1].pending.set_paused(paused)
+
     def reply(self) -> Reply:
-        last = self.rounds[-1]
-        if last.is_cancelled and last.is_unfinished:
-            return replace(last.reply, finish_reason="cancelled")
-        return last.reply
+        """The last round's reply, with the preemptions of all rounds."""
+        *earlier, last = self.rounds
+        reply = last.reply
+        if more := sum(each.reply.stats.preemptions for each in earlier):
+            reply = replace(reply, stats=replace(reply.stats, preemptions=reply.stats.preemptions + more))
+        return (
+            replace(reply, finish_reason="cancelled") if last.is_cancelled and last.is_unfinished else reply
+        )
 
     def cancel(self) -> None:
         """Stop the last round, and so the turn. It takes no lock, since the garbage collector may call it."""
@@ -329,7 +346,7 @@ def origin_of(model: ModelProxy, history: History, settings: TurnOptions) -> Ori
 
 
 class ChatStream(Chunks[Turn]):
-    """Like a Stream, and cancelled in the same ways, but it goes on through the rounds of tool calls.
+    """Like a Stream, and paused and cancelled alike, but it goes on through the rounds of tool calls.
 
     The first reply is generated whether or not it is read. Tools run, and later replies start, while the
     stream is iterated, displayed or asked for its result, and on the thread that does so.
@@ -341,7 +358,7 @@ class ChatStream(Chunks[Turn]):
         self._results = 0  # of that round, which it has passed
 
     def result(self) -> Reply:
-        """Wait for the end, and return the turn's last reply. Earlier ones are in `chat.replies`."""
+        """Wait for the end, also through a pause, and return the last reply. `chat.replies` has them all."""
         self._warn()
         self._inner.finish()
         self._warn()
@@ -375,7 +392,8 @@ class ChatStream(Chunks[Turn]):
 
     def __repr__(self) -> str:
         turn, reply = self._inner, self._inner.reply()
-        state = (reply.finish_reason or "failed") if turn.is_over else "running"
+        going = "paused" if self.paused else "running"
+        state = (reply.finish_reason or "failed") if turn.is_over else going
         return f"<ChatStream {state}, round {len(turn.rounds)}: {reply.text!r}>"
 
     @property

@@ -8,7 +8,7 @@ import queue
 import socket
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import BinaryIO, TypeVar
 
 import msgspec
@@ -24,6 +24,7 @@ from exo_jupyter.protocol.messages.client import (
     ManagerReply,
     Question,
     Response,
+    SetPaused,
 )
 from exo_jupyter.protocol.wire import frame, read_frame
 
@@ -48,6 +49,23 @@ class Outbox(queue.SimpleQueue[bytes | None]):
     __lshift__ = queue.SimpleQueue.put
 
 
+class Call:
+    """Steers a question until its last answer. It takes no lock, since the garbage collector may use it."""
+
+    def __init__(self, number: int, unanswered: Container[int], outbox: Outbox) -> None:
+        self._number, self._unanswered, self._outbox = number, unanswered, outbox
+
+    def cancel(self) -> None:
+        self._send(Abandon())
+
+    def set_paused(self, paused: bool) -> None:
+        self._send(SetPaused(paused))
+
+    def _send(self, body: Abandon | SetPaused) -> None:
+        if self._number in self._unanswered:
+            self._outbox.put(frame(ManagerCall(self._number, body)))
+
+
 class Connection:
     """Carries any number of calls to a Manager at once, and routes the answers to their callers.
 
@@ -70,29 +88,21 @@ class Connection:
     def is_open(self) -> bool:
         return not self._closed and self._pid == os.getpid()  # a forked child has neither thread
 
-    def start(self, question: Question, receiver: Receiver) -> Callable[[], None]:
-        """Send `question`, and return the function that cancels it.
-
-        `receiver` runs on the reader's thread.
-        """
+    def start(self, question: Question, receiver: Receiver) -> Call:
+        """Send `question`. `receiver` gets its answers, on the reader's thread."""
         if self._pid != os.getpid():
             raise RuntimeError("A model's handle cannot be used after a fork. Use threads instead.")
-        call = next(self._ids)
-        data = frame(ManagerCall(call, question))
-
-        def cancel() -> None:  # takes no lock, since the garbage collector may call it
-            if call in self._receivers:
-                self._outbox.put(frame(ManagerCall(call, Abandon())))
-
-        self._receivers[call] = receiver
+        number = next(self._ids)
+        call, data = Call(number, self._receivers, self._outbox), frame(ManagerCall(number, question))
+        self._receivers[number] = receiver
         try:
             self._outbox.put(data)
             if self._closed:
-                self._fail(call)
+                self._fail(number)
         except BaseException:  # an interrupt, after which nobody else could cancel it
-            cancel()
+            call.cancel()
             raise
-        return cancel
+        return call
 
     def conclude(self, work: Callable[[], object], success: Question, failure: Question) -> None:
         """Run `work`, and then send `success` if this call returns, or `failure` if it raises.
@@ -123,7 +133,7 @@ class Connection:
         An interrupt cancels the call, and waits up to `cancel_seconds` for the Manager to confirm that.
         """
         inbox: Inbox[Response | None] = Inbox()
-        cancel = self.start(question, inbox.put)
+        call = self.start(question, inbox.put)
         try:
             for index, response in enumerate(inbox.follow()):
                 assert response
@@ -132,7 +142,7 @@ class Connection:
                 inbox.items[index] = None
             return expect(last, expected)
         finally:
-            cancel()
+            call.cancel()
             if cancel_seconds:
                 inbox.wait(timeout=cancel_seconds)
 

@@ -7,20 +7,20 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from exo_jupyter.cluster.deployment.cache_swap import CacheSwap
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
-from exo_jupyter.cluster.deployment.request_log import RequestLog
+from exo_jupyter.cluster.deployment.request_log import OWN_CLIENT, RequestLog
 from exo_jupyter.cluster.deployment.restarts import Restarts
 from exo_jupyter.cluster.deployment.supervisor import Job, Loss
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, require_unaltered
 from exo_jupyter.planning.memory_sharing import Tenant
-from exo_jupyter.protocol.errors import ExoError, Failure, LoadError, RankError, RequestError
+from exo_jupyter.protocol.errors import RANK_CRASHED, ExoError, Failure, LoadError, RankError, RequestError
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
@@ -33,6 +33,13 @@ from exo_jupyter.protocol.timeouts import timeouts
 _GENTLE_SECONDS, _ABRUPT_SECONDS = 10.0, 1.5
 
 _Lose = Callable[[Loss | LoadError | None], None]  # None: the ranks are stopped on purpose
+
+
+class Submission(NamedTuple):
+    """Steers one request. Once that has ended, neither function does anything."""
+
+    cancel: Callable[[], None]
+    set_paused: Callable[[bool], None]
 
 
 class Deployment:
@@ -109,22 +116,26 @@ class Deployment:
         hooks: Sequence[HookCode] = (),
         user: object = None,
         ticket: str = "",
-    ) -> Callable[[], None]:
-        """Queue a request, and return the function that cancels it."""
+        client: int = OWN_CLIENT,
+        paused: bool = False,
+    ) -> Submission:
+        """Queue a request. Each `client` gets its turns on the ranks, and has a quota in the queue."""
         if self.ending:
             raise self.ending.error()
-        return partial(self._request_log.cancel, self._request_log.submit(work, deliver, hooks, user, ticket))
+        requests = self._request_log
+        request = requests.submit(work, deliver, hooks, user, ticket, client, paused)
+        return Submission(partial(requests.cancel, request), partial(requests.set_paused, request))
 
     async def ask(self, work: Work) -> list[Output]:
         """Run a request to its end, and return its outputs. Raises the error that it fails with."""
         queue: asyncio.Queue[Output] = asyncio.Queue()
-        cancel = self.submit(work, queue.put_nowait)
+        submission = self.submit(work, queue.put_nowait)
         try:
             outputs = [await queue.get()]
             while not isinstance(outputs[-1], Ending):
                 outputs.append(await queue.get())
         finally:
-            cancel()
+            submission.cancel()
         if isinstance(outputs[-1], Failure):
             raise outputs[-1].error()
         return outputs
@@ -214,6 +225,7 @@ class Deployment:
             context=plan.context if plan else 0,
             dtype=self.options.dtype,
             bits=self.options.bits,
+            cache_bits=self.options.cache_bits,
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
             warning=plan.warning if plan else "",
@@ -268,9 +280,10 @@ class Deployment:
         starting.cancel()
         was_ready = self.status == "ready"
         cause = lost.result() if lost.done() else None
+        culprits = self._investigate(cause) if isinstance(cause, Loss) else {}
         self._request_log.detach(cause.error if isinstance(cause, Loss) else None)
         if cause and not self.ending:
-            self._respond_to(cause, pool)
+            self._respond_to(cause, culprits, pool)
         elif not self.ending:
             self._respond_to_request()
         await asyncio.wait([starting])
@@ -383,28 +396,44 @@ class Deployment:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _respond_to(self, cause: Loss | LoadError, pool: AgentPool) -> None:
+    def _investigate(self, loss: Loss) -> dict[int, Failure]:
+        """The requests that are blamed for a loss, with their endings. It must come before `detach`."""
+        requests, error = self._request_log, loss.error
+
+        def failure(why: str, code: str | None = None) -> Failure:
+            return Failure("rank", f"{error}\n{why}", error.rank, error.host, code)
+
+        hooked = failure("This request's Hook ran on that rank, so it is not run again.")
+        culprits = dict.fromkeys(requests.hooked_at(error.rank), hooked)
+        if loss.is_own and (attempt := requests.attempt):
+            self._restarts.refund(attempt.earlier_loss)
+            why = (
+                "The ranks were running only this request, to find what had crashed one before. So it is not "
+                "run again, but the model is being restarted. Change the request before you repeat it."
+            )
+            return {attempt.request: failure(why, RANK_CRASHED)} | culprits
+        if loss.is_own:
+            requests.suspect(error)
+        stalled = failure("This request is not run again, but the model is being restarted.")
+        return culprits | {request: stalled for request in loss.culprits if request in requests}
+
+    def _respond_to(self, cause: Loss | LoadError, culprits: Mapping[int, Failure], pool: AgentPool) -> None:
         """End the model, or tell its requests that it will be back."""
         error = cause.error if isinstance(cause, Loss) else cause
         final: ExoError | None
         if self.status == "loading":
             final = LoadError(str(error))
-        elif isinstance(error, RankError):
-            final = self._restarts.after_loss(error)
+        elif isinstance(cause, Loss):  # no request explains a lost host or a dead link
+            final = self._restarts.after_loss(cause.error, is_explained=bool(culprits) and not cause.suspect)
         else:
-            final = self._restarts.after_refusal(error, hosts_absent=bool(pool.absent))
+            final = self._restarts.after_refusal(cause, hosts_absent=bool(pool.absent))
         if final:
             return self._decide("failed", final)
         self.status = "restarting"
         self.log.add(str(error))
         if isinstance(cause, Loss):
-            error = cause.error
-            message = f"{error}\nThis request is not run again, but the model is being restarted."
-            self._request_log.fail(Failure.of(self._restarts.blame(message)), cause.culprits)
-            message = f"{error}\nThis request's Hook ran on that rank, so it is not run again."
-            self._request_log.fail(
-                Failure.of(self._restarts.blame(message)), self._request_log.hooked_at(error.rank)
-            )
+            for request, failure in culprits.items():
+                self._request_log.fail(failure, [request])
             self._request_log.announce(Notice(self._restarts.notice()))
         return None
 

@@ -208,6 +208,7 @@ class Preparation:
                 trust_remote_code=options.trust_remote_code,
                 wants_mlx=wants_mlx,
                 bits=options.bits,
+                cache_bits=options.cache_bits,
                 strategy=options.strategy,
             )
             self._facts = await self._helper(

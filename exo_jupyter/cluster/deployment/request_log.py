@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
-from exo_jupyter.protocol.errors import Failure, RankError, RequestError
+from exo_jupyter.cluster.deployment.quotas import Quotas
+from exo_jupyter.protocol.errors import Failure, RankError
 from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import (
@@ -36,10 +37,11 @@ from exo_jupyter.protocol.llm.requests import (
     Prefilled,
     Work,
 )
-from exo_jupyter.protocol.messages.rank import Cancel, ManagerCommand, Produced, Start
+from exo_jupyter.protocol.messages.rank import Cancel, ManagerCommand, Noted, Pause, Produced, Start
 from exo_jupyter.protocol.status import RequestInfo, new_ticket
+from exo_jupyter.protocol.wire import encode
 
-MAX_REQUESTS = 10_000
+OWN_CLIENT = 0  # the Manager's own requests
 _MOST_LISTED = 20
 _WINDOW_SECONDS = 3.0
 
@@ -82,6 +84,8 @@ class _Entry:
     hooks: Sequence[HookCode]
     owner: object
     ticket: str
+    client: int
+    paused: bool
     arrived: float = field(default_factory=time.monotonic)
     hooked: set[int] = field(default_factory=set)  # the ranks that have fetched its hooks
     tokens: list[int] = field(default_factory=list)  # emitted so far
@@ -92,10 +96,15 @@ class _Entry:
     prefilled: int = 0
     prompt_tokens: int = 0
     context: int = 0  # of the ranks that first took it
+    suspected_of: RankError | None = None  # the last loss that it may have caused
 
     @property
     def length(self) -> int:
         return self.prompt_tokens + len(self.tokens)
+
+    def start(self, request: int) -> Start:
+        is_suspect = self.suspected_of is not None
+        return Start(request, self.work, tuple(self.tokens), self.client, self.paused, is_suspect)
 
     def outgrows(self, context: int) -> bool:
         """Whether it would go on, if the model had not come back from a loss with only this context."""
@@ -115,6 +124,7 @@ class _Entry:
             prompt_tokens=self.prompt_tokens,
             tokens=len(self.tokens),
             max_tokens=generate.max_tokens if generate else None,
+            paused=self.paused,
         )
 
     def explained(self, ending: Ending) -> Ending:
@@ -124,11 +134,20 @@ class _Entry:
         return ending
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """A request whose work alone the ranks are doing, since it may have caused an earlier loss."""
+
+    request: int
+    earlier_loss: RankError
+
+
 class RequestLog:
     """Sees to it that each request ends exactly once. While there are no ranks, requests wait here.
 
     Attributes:
         cache_log: The caches that its requests have made.
+        attempt: What the present ranks are attempting, if anything.
     """
 
     def __init__(self) -> None:
@@ -141,9 +160,15 @@ class RequestLog:
         self._context = 0
         self._loss = RankError("")
         self.throughput = Throughput()
+        self._quotas = Quotas()
+        self.attempt: Attempt | None = None
+        self._untried: dict[int, _Entry] = {}  # the suspects that have had no token since their loss
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __contains__(self, request: int) -> bool:
+        return request in self._entries
 
     def running(self) -> tuple[RequestInfo, ...]:
         """The oldest requests, less the housekeeping."""
@@ -180,7 +205,7 @@ class RequestLog:
             if not entry.sent:
                 entry.sent = True
                 entry.hooked.clear()
-                self._send(Start(request, entry.work, tuple(entry.tokens)))
+                self._send(entry.start(request))
 
     async def ask(self, work: Work) -> list[Output]:
         """Runs a request of the Manager's own, which passes a pause and is never replayed.
@@ -191,7 +216,7 @@ class RequestLog:
             raise RankError(str(self._loss))
         request, outputs = next(_ids), list[Output]()
         queue = self._own[request] = asyncio.Queue()
-        self._send(Start(request, work))
+        self._send(Start(request, work, client=OWN_CLIENT))
         try:
             while not (outputs and isinstance(outputs[-1], Ending)):
                 outputs.append(await queue.get())
@@ -212,7 +237,7 @@ class RequestLog:
 
     def detach(self, loss: RankError | None) -> None:
         """Lets go of ranks that are lost or being stopped. Whatever still arrives from them is dropped."""
-        self._send, self._loss = None, loss or self._loss
+        self._send, self._loss, self.attempt = None, loss or self._loss, None
         while self._own:
             self._own.popitem()[1].put_nowait(Finished("cancelled"))
         for entry in self._entries.values():
@@ -227,21 +252,31 @@ class RequestLog:
         hooks: Sequence[HookCode] = (),
         owner: object = None,
         ticket: str = "",
+        client: int = OWN_CLIENT,
+        paused: bool = False,
     ) -> int:
-        if len(self._entries) >= MAX_REQUESTS and not isinstance(work, Release | Decide):
-            raise RequestError(
-                f"The model has {MAX_REQUESTS:,} requests, its limit. Wait for some to finish."
-            )
+        """Takes a request, and returns its number. Raises RequestError if `client` has used up its quota."""
         request = next(_ids)
-        entry = self._entries[request] = _Entry(work, deliver, hooks, owner, ticket or new_ticket())
+        if not isinstance(work, Release | Decide):
+            self._quotas.take(client, request, len(encode((work, hooks))))
+        entry = _Entry(work, deliver, hooks, owner, ticket or new_ticket(), client, paused)
+        self._entries[request] = entry
+        # Until a loss is explained, a second request of its kind must not use up another restart.
+        entry.suspected_of = next((e.suspected_of for e in self._untried.values() if not e.paused), None)
         goes_now = not self.paused or self._ends_a_turn(work)
         correction = self.cache_log.note(work, owner)
         if self._send and self._adopted and correction:
             self._send(correction)
         if self._send and goes_now:
             entry.sent = True
-            self._send(Start(request, work))
+            self._send(entry.start(request))
         return request
+
+    def set_paused(self, request: int, paused: bool) -> None:
+        if (entry := self._entries.get(request)) and entry.paused != paused:
+            entry.paused = paused
+            if self._send and entry.sent:
+                self._send(Pause(request, paused))
 
     def cancel(self, request: int) -> None:
         entry = self._entries.get(request)
@@ -279,7 +314,21 @@ class RequestLog:
 
     def hooked_at(self, rank: int | None) -> list[int]:
         """The requests whose hooks a rank has, any of which may be what ended it."""
-        return [request for request, entry in self._entries.items() if rank in entry.hooked]
+        return [request for request, entry in self._entries.items() if entry.sent and rank in entry.hooked]
+
+    def suspect(self, loss: RankError) -> None:
+        """Has the next ranks attempt each request that these have, since one may have caused `loss`."""
+        for request, entry in self._entries.items():
+            if entry.sent:
+                entry.suspected_of, self._untried[request] = loss, entry
+
+    def note_attempt(self, request: int | None) -> None:
+        """Answers rank 0's Attempting."""
+        if self._send:
+            entry = None if request is None else self._entries.get(request)
+            loss = entry.suspected_of if entry else None
+            self.attempt = Attempt(request, loss) if loss and request is not None else None
+            self._send(Noted())
 
     def record(self, produced: Produced) -> None:
         if produced.request in self._own:
@@ -295,6 +344,7 @@ class RequestLog:
                     if output.token:
                         entry.tokens.append(output.token.id)
                         self.throughput.count()
+                        self._untried.pop(produced.request, None)
                 elif isinstance(output, Prefilled):
                     entry.prefilled, entry.prompt_tokens = output.done, output.total
                     entry.context = entry.context or self._context
@@ -343,6 +393,8 @@ class RequestLog:
     def _end(self, requests: list[int], ending: Ending) -> None:
         for request in requests:
             if entry := self._entries.pop(request, None):
+                self._quotas.give_back(entry.client, request)
+                self._untried.pop(request, None)
                 for output in (*entry.held_text.release(), entry.explained(ending)):
                     entry.deliver(output)
         if not self._entries:

@@ -2,7 +2,7 @@
 
 import time
 
-from exo_jupyter.protocol.errors import LoadError, RankError
+from exo_jupyter.protocol.errors import ExoError, LoadError, RankError
 from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.units import counted
 
@@ -20,7 +20,8 @@ class Restarts:
     def __init__(self, name: str, allowed: int) -> None:
         self._name = name
         self._allowed = allowed
-        self._recent = self.total = 0
+        self._counted: list[ExoError] = []  # the recent losses and refusals that have each used one up
+        self.total = 0
         self._ready_since: float | None = None
         self._lost_at = 0.0
         self.loss: RankError | None = None
@@ -31,41 +32,50 @@ class Restarts:
     def note_intended(self, reason: str) -> None:
         """Ranks that were stopped on purpose use up none of the restarts that are allowed."""
         self.loss, self._lost_at = RankError(reason), time.monotonic()
-        self._ready_since, self._recent = None, 0
+        self._ready_since, self._counted = None, []
         self.total += 1
 
-    def after_loss(self, loss: RankError) -> RankError | None:
-        """The error that ends the model, or None if it is to be relaunched."""
+    def after_loss(self, loss: RankError, *, is_explained: bool) -> RankError | None:
+        """The error that ends the model, or None if it is to be relaunched.
+
+        A loss that is explained by a request, which is not run again, uses up no restart.
+        """
         self.loss, self._lost_at = loss, time.monotonic()
         if self._ready_since is not None and self._lost_at - self._ready_since > _FORGIVEN_SECONDS:
-            self._recent = 0
+            self._counted = []
         self._ready_since = None
-        return self._use_one(str(loss))
+        if is_explained and self._allowed:
+            self.total += 1
+            return None
+        return self._use_one(loss, str(loss))
+
+    def refund(self, loss: RankError) -> None:
+        """Gives back the restart that an earlier loss used up, now that a request explains it."""
+        if loss in self._counted:
+            self._counted.remove(loss)
 
     def after_refusal(self, error: LoadError, *, hosts_absent: bool) -> RankError | None:
         """The same for a relaunch that started no ranks. Waiting for a host uses up no restart."""
         what = f"{self.loss}\nIt could not be relaunched. {error}"
         if hosts_absent:
             return None if time.monotonic() - self._lost_at < timeouts().absence else self._final(what)
-        return self._use_one(what)
+        return self._use_one(error, what)
 
     def notice(self) -> str:
         headline = str(self.loss).partition("\n")[0]
-        count = f"{self._recent} of {self._allowed}"
+        is_counted = self.loss in self._counted
+        count = f"{len(self._counted)} of {self._allowed}" if is_counted else "another request was the cause"
         return f"{headline} Restarting {self._name!r} ({count}); this request will carry on."
 
-    def blame(self, message: str) -> RankError:
-        """An error that names the rank that was lost last."""
-        assert self.loss
-        return RankError(message, self.loss.rank, self.loss.host)
-
-    def _use_one(self, what: str) -> RankError | None:
-        if self._recent >= self._allowed:
+    def _use_one(self, cause: ExoError, what: str) -> RankError | None:
+        if len(self._counted) >= self._allowed:
             return self._final(what)
-        self._recent += 1
+        self._counted.append(cause)
         self.total += 1
         return None
 
     def _final(self, what: str) -> RankError:
-        after = f" after {counted(self._recent, 'restart')}" if self._recent else ""
-        return self.blame(f"The model {self._name!r} has failed{after}: load it again. {what}")
+        after = f" after {counted(len(self._counted), 'restart')}" if self._counted else ""
+        message = f"The model {self._name!r} has failed{after}: load it again. {what}"
+        assert self.loss
+        return RankError(message, self.loss.rank, self.loss.host)

@@ -43,6 +43,7 @@ class Loss:
     error: RankError
     suspect: str | None = None  # a host that a relaunch should do without, if it can
     culprits: tuple[int, ...] = ()  # requests that would only stall the ranks again
+    is_own: bool = False  # a rank ended by itself, by a signal, an exit or a crash, so a request may be why
 
 
 class Job:
@@ -194,6 +195,8 @@ class Job:
                     self._requests.record(produced)
             case messages.WantHooks(request):
                 self._socket.send(rank, messages.Hooks(tuple(self._requests.hand_out_hooks(request, rank))))
+            case messages.Attempting(request) if self._first_lost is None:  # else the cause came before it
+                self._requests.note_attempt(request)
             case messages.Hello():
                 self._greet(rank, body)
             case messages.Progress():
@@ -202,7 +205,7 @@ class Job:
                 self._note_shard(self._ranks[rank], body)
             case Failure() if self._first_lost in (None, rank):  # else it only met the loss of another
                 what = "cannot load its shard." if body.kind == "load" else "crashed:"
-                self._on_loss(Loss(self._error(rank, f"{what} {body.message}")))
+                self._on_loss(Loss(self._error(rank, f"{what} {body.message}"), is_own=True))
 
     def _greet(self, rank: int, hello: messages.Hello) -> None:
         if hello.size != len(self._ranks):
@@ -233,6 +236,8 @@ class Job:
             limits=self._prepared.plan.limits,
             sampling=self._options.sampling,
             bits=self._options.bits,
+            cache_bits=self._options.cache_bits,
+            step_timeout=self._step_timeout,
             portion=rank.portion,
             endpoints=endpoints,
         )
@@ -277,7 +282,9 @@ class Job:
             if not self._serving:
                 what += ", or a firewall is in the way. Run `%exo doctor`"
         error = self._error(rank, f"{what}.{self._log.tail(rank, self._began)}")
-        self._on_loss(Loss(error, next((host for host in involved if host != LOCALHOST), None), culprits))
+        suspect = next((host for host in involved if host != LOCALHOST), None)
+        is_own = rank is not None and verdict.kind in ("ended", "killed")
+        self._on_loss(Loss(error, suspect, culprits, is_own))
 
     def _error(self, rank: int | None, what: str) -> RankError:
         if rank is not None:

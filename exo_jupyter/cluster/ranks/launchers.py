@@ -221,7 +221,7 @@ def make_launcher(
 
 def exit_verdict(rank: int | None, code: int | None) -> Verdict:
     if code is None:
-        return Verdict(rank, "ended abruptly")
+        return Verdict(rank, "ended abruptly", "ended")
     hint = ", which is also how the system ends a process when memory runs out" if code == -9 else ""
     return Verdict(rank, describe_exit(code) + hint, "killed" if code < 0 else "ended")
 

@@ -15,7 +15,7 @@ class Verdict:
 
     rank: int | None
     what: str  # completes "Rank 1 ..."
-    kind: Literal["ended", "killed", "host lost", "stalled", "unheard"] = "ended"
+    kind: Literal["ended", "killed", "host lost", "stalled", "unheard", "other"] = "other"
 
 
 class Watchdog:

@@ -62,11 +62,11 @@ def _show_reply(pending: PendingReply, caption: str, notices: Sequence[str] = ()
     try:
         with pending.cancelled_by_interrupt():
             if not pending.has_ended:  # so that a prompt which is mostly cached does not flash a bar
-                display.update([])
+                display.update([], is_paused=pending.is_paused)
             while not pending.has_ended:
                 outputs = pending.inbox.items[shown:]
                 shown += len(outputs)
-                display.update(outputs)
+                display.update(outputs, is_paused=pending.is_paused)
                 pending.inbox.wait(timeout=_REFRESH_SECONDS)
     except KeyboardInterrupt as interrupt:
         display.finish(interrupt.partial)  # type: ignore[attr-defined]
@@ -97,9 +97,9 @@ class Rendered:
         self._presentation = presentation
         self._prefill: Prefilled | None = None
         self._emitted: list[Emitted] = []
-        self._restarting = False
+        self._restarting = self._is_paused = False
 
-    def update(self, outputs: Sequence[object]) -> None:
+    def update(self, outputs: Sequence[object], *, is_paused: bool = False) -> None:
         """Take the request's outputs since the last call. It is called often, also when there are none."""
         for output in outputs:
             self._restarting = isinstance(output, Notice)
@@ -109,18 +109,21 @@ class Rendered:
             elif isinstance(output, Emitted):
                 self._emitted.append(output)
         self._prefill = _last_prefill(outputs) or self._prefill
+        self._is_paused = is_paused
         self._pacer.offer(self._so_far)
 
     def finish(self, reply: Reply) -> None:
         self._surface.settle(reply_view(reply, self._presentation))
 
     def _so_far(self) -> View:
-        if not self._emitted and not self._restarting:
+        if not (self._emitted or self._restarting or self._is_paused):
             return prefill_view(self._prefill) if self._prefill else self._view("reading the prompt…")
         tokens = sum(each.token is not None for each in self._emitted)
         seconds = sum(each.seconds for each in self._emitted[1:])
         doing = "waiting for the restart…" if self._restarting else "writing…"
-        progress = joined(pace(tokens, (tokens - 1) / seconds if seconds else 0), doing)
+        progress = joined(
+            pace(tokens, (tokens - 1) / seconds if seconds else 0), "paused" if self._is_paused else doing
+        )
         return self._view(progress)
 
     def _view(self, state: str) -> View:
@@ -142,10 +145,11 @@ class Printed:
         self._written = 0  # characters of the answer
         self._held = ""  # a carriage return, until it is known whether it ends a line
         self._reasoning = ""
+        self._is_paused = False
         for notice in presentation.notices:
             self._tell(printable(f"[{notice}]"))
 
-    def update(self, outputs: Sequence[object]) -> None:
+    def update(self, outputs: Sequence[object], *, is_paused: bool = False) -> None:
         if self._surface and (prefill := _last_prefill(outputs)):
             self._surface.draw(prefill_view(prefill))
         self._think("".join(output.reasoning for output in outputs if isinstance(output, Emitted)))
@@ -153,6 +157,9 @@ class Printed:
             self._write(text)
         for notice in (output for output in outputs if isinstance(output, Notice)):
             self._tell(printable(f"[{notice.message}]"))
+        if is_paused and not self._is_paused:
+            self._tell("[paused]")
+        self._is_paused = is_paused
 
     def finish(self, reply: Reply) -> None:
         newline = "\n" if reply.text and not reply.text.endswith("\n") else ""

@@ -69,6 +69,7 @@ def _heading(info: ModelInfo, aside: str) -> View:
             transport_fact(len(info.ranks), info.transport, info.exposure),
             "" if info.dtype == "auto" else info.dtype,
             f"{info.bits} bits" if info.bits else "",
+            f"{info.cache_bits}-bit cache" if info.cache_bits else "",
             f"context {info.context:,}",
             f"revision {info.revision[:8]}" if info.revision else "",
         ]

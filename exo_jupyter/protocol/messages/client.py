@@ -71,10 +71,17 @@ class Submit(Message, frozen=True):
     work: Work
     hooks: tuple[HookCode, ...] = ()
     ticket: str = ""  # by which a route can cancel it; by default, the Manager chooses
+    paused: bool = False
 
 
 class Abandon(Message, frozen=True):
     """Cancels the call with the same id, which still gets its last answer."""
+
+
+class SetPaused(Message, frozen=True):
+    """Pauses or resumes the Submit with the same id. It gets no answer of its own."""
+
+    paused: bool
 
 
 class ListHosts(Message, frozen=True):
@@ -108,7 +115,17 @@ class SetUp(Message, frozen=True):
 
 HostQuestion = ListHosts | AddHost | RemoveHost | Discover | Diagnose | SetUp
 Question = (
-    Load | MakePlan | FitCards | Unload | Describe | ListModels | ReadLogs | Submit | Abandon | HostQuestion
+    Load
+    | MakePlan
+    | FitCards
+    | Unload
+    | Describe
+    | ListModels
+    | ReadLogs
+    | Submit
+    | Abandon
+    | SetPaused
+    | HostQuestion
 )
 
 

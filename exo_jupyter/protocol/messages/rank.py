@@ -57,7 +57,7 @@ class Assign(Message, frozen=True, kw_only=True):
     sampling: dict[str, int | float]  # the defaults on the model's card
     bits: int | None = None  # to quantise to while loading
     cache_bits: int | None = None
-    step_timeout: float = 600.0
+    step_timeout: float
     portion: Portion | None = None  # in a tensor split
     endpoints: tuple[Endpoint, ...] = ()  # of each rank
 

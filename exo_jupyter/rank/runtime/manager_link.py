@@ -30,6 +30,7 @@ class ManagerLink:
         self._rank = rank
         self._context = zmq.Context()
         self._socket = self._open(self._context)
+        self._socket.sndhwm = 100  # reports: a Manager that is frozen holds the rank up, and never bloats it
         self._socket.connect(rendezvous.address)
         self._decoder: msgspec.msgpack.Decoder[ManagerCommand] = msgspec.msgpack.Decoder(ManagerCommand)
         self._deferred: deque[ManagerCommand] = deque()

@@ -21,7 +21,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default, on the completions route only
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OWN_RULES = ("seed", "top_logprobs")  # where OpenAI's options differ from ours
 _AS_THEY_ARE = (*(name for name in SAMPLING_OPTIONS if name not in _OWN_RULES), "stop", "ignore_eos")
-_COMMON = ("model", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", *_AS_THEY_ARE)
+_COMMON = ("model", "user", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", *_AS_THEY_ARE)
 _CHAT = (
     *("messages", *_COMMON, "max_completion_tokens", "top_logprobs", "response_format"),
     *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "thinking"),
@@ -37,6 +37,7 @@ class CompletionRequest:
     n: int
     stream: bool
     include_usage: bool
+    user: str  # with the remote address, it names a client, and clients take turns
     logprobs: bool = False
     demands_call: bool = False
     one_call: bool = False  # at most
@@ -104,6 +105,7 @@ def _completion_request(generations: list[Generate], given: Given, size: int) ->
         n,
         check.flag("stream", given.get("stream", False)),
         check.flag("include_usage", options.get("include_usage") or False),
+        str(given.get("user", "")),
     )
 
 

@@ -142,7 +142,7 @@ class GenerationHandler(_Handler):
         self.set_header(
             "Content-Type", "text/event-stream; charset=utf-8" if completion.stream else "application/json"
         )
-        with OutputQueue(self.service, deployment, completion) as outputs:
+        with OutputQueue(self.service, deployment, completion, self.request.remote_ip or "") as outputs:
             if completion.stream:
                 async for events in response.events(outputs):
                     await self._send(events)

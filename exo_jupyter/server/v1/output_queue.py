@@ -2,19 +2,19 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Self
 
-from exo_jupyter.cluster.deployment.deployment import Deployment
+from exo_jupyter.cluster.deployment.deployment import Deployment, Submission
 from exo_jupyter.cluster.service import Service
-from exo_jupyter.protocol.errors import ExoError, Failure
+from exo_jupyter.protocol.errors import RANK_CRASHED, ExoError, Failure
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Notice, Output
 from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.completion_request import CompletionRequest
 
-# In tokens, where each of top_logprobs counts as one. The ranks never wait for a client.
-_MOST_UNSENT = 100_000
+# In tokens, where each of top_logprobs counts as one.
+_MOST_UNSENT = 10_000
 _MOST_IN_ONE_BODY = 500_000
 
 Batch = list[tuple[int, Output]]  # with the index of the choice
@@ -24,10 +24,15 @@ class OutputQueue:
     """Runs a completion's choices and yields their outputs. Leaving its `with` block cancels them all.
 
     It raises RouteError if any choice fails. Nothing is yielded until rank 0 has accepted every choice and
-    found memory for one, so that a refusal can still be an HTTP error.
+    found memory for one, so that a refusal can still be an HTTP error. A stream's choices are paused while
+    its reader is far behind.
     """
 
-    def __init__(self, service: Service, deployment: Deployment, completion: CompletionRequest) -> None:
+    def __init__(
+        self, service: Service, deployment: Deployment, completion: CompletionRequest, address: str
+    ) -> None:
+        self._service = service
+        self._client = hash((address, completion.user))  # no table, which would grow with every new `user`
         self._deployment = deployment
         self._completion = completion
         self._loop = asyncio.get_running_loop()
@@ -36,6 +41,8 @@ class OutputQueue:
         self._taken = 0
         # Only the Manager's loop writes these.
         self._given = 0
+        self._submissions: list[Submission] = []
+        self._paused: set[int] = set()  # choices
         self._unaccepted = set(range(len(completion.generations)))
         self._under_way = False
         self._unfinished = len(completion.generations)
@@ -58,24 +65,30 @@ class OutputQueue:
             ready = self._under_way and not self._unaccepted
             if ready and (batch := [self._queue.popleft() for _ in range(len(self._queue))]):
                 self._taken += sum(_weight(output) for _, output in batch)
+                if self._paused:
+                    self._service.submit(self._resume())
                 yield batch
         if self._refusal:
             raise self._refusal
 
     async def _run(self) -> None:
-        cancels: list[Callable[[], None]] = []
         try:
             for index, work in enumerate(self._completion.generations):
-                cancels.append(self._deployment.submit(work, partial(self._deliver, index)))
+                deliver = partial(self._deliver, index)
+                self._submissions.append(self._deployment.submit(work, deliver, client=self._client))
             await self._over.wait()
         except ExoError as error:
             self._end(
-                _unavailable(error) if self._deployment.ending else RouteError(429, error, code="queue_full")
+                _unavailable(error) if self._deployment.ending else RouteError(429, error, code=error.code)
             )
         finally:
             self._end(RouteError(500, "The request was dropped. The server's log may say why."))
-            for cancel in cancels:
-                cancel()
+            for submission in self._submissions:
+                submission.cancel()
+
+    async def _resume(self) -> None:
+        while self._paused:
+            self._submissions[self._paused.pop()].set_paused(False)
 
     def _deliver(self, index: int, output: Output) -> None:
         if self._over.is_set() or isinstance(output, Notice):
@@ -84,6 +97,9 @@ class OutputQueue:
         if refusal := self._objection(output):
             self._end(refusal)
             return
+        if self._completion.stream and _weight(output) and self._given - self._taken > _MOST_UNSENT:
+            self._paused.add(index)  # before the output is queued, so that whoever takes it sees this
+            self._submissions[index].set_paused(True)
         self._queue.append((index, output))
         self._under_way |= index not in self._unaccepted or isinstance(output, Finished)
         self._unaccepted.discard(index)
@@ -99,9 +115,6 @@ class OutputQueue:
         if output == Finished("cancelled"):
             message = "This request was cancelled from the Exo sidebar, or over HTTP."
             return RouteError(400, message, code="request_cancelled")  # clients would retry a 409 or a 5xx
-        if self._completion.stream and self._given - self._taken > _MOST_UNSENT:
-            message = f"The stream was cancelled, since its reader fell {_MOST_UNSENT:,} tokens behind."
-            return RouteError(408, f"{message} Read it as it comes.", code="slow_reader")
         if not self._completion.stream and self._given > _MOST_IN_ONE_BODY:
             message = f"The reply outgrew {_MOST_IN_ONE_BODY:,} tokens, counting n and top_logprobs."
             return RouteError(400, f"{message} Stream it, or set max_tokens.", code="reply_too_large")
@@ -123,6 +136,8 @@ def _unavailable(reason: object) -> RouteError:
 
 
 def _failed(failure: Failure) -> RouteError:
+    if failure.code == RANK_CRASHED:  # clients would retry a 5xx
+        return RouteError(400, failure.message, code=failure.code)
     if failure.kind != "request":
         return _unavailable(failure.message)
     if failure.rank is not None:  # an exception on a rank, rather than a refusal

@@ -15,7 +15,7 @@ check = Checks(RequestError)
 _PENALTY = "Use repetition_penalty."
 # They are about OpenAI's accounts, storage and speed, and cannot change a reply.
 _HARMLESS = (
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 # For each that is lacking: the values that ask for nothing, and what to do about others.
