@@ -92,7 +92,7 @@ def cause_of(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def request_failure(error: Exception, rank: int) -> Failure:
+def request_failure(error: BaseException, rank: int) -> Failure:
     """What a caller is told when a rank meets `error` while it works on their request."""
     if isinstance(error, RequestError):
         return Failure.of(error)

@@ -9,7 +9,8 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.helper import serve, tell
 from exo_jupyter.protocol.messages.rank import Preflight, Progress
-from exo_jupyter.rank.worker import load_vocabulary
+from exo_jupyter.rank.text_worker.jobs import load_vocabulary
+from exo_jupyter.rank.worker import defaults_of, tokenizer_of
 
 
 def check(request: Preflight) -> Done:
@@ -21,7 +22,8 @@ def check(request: Preflight) -> Done:
         # Of a file that only other hosts hold, there is just the header here. Its checksum has been checked.
         if file in checkpoint.damaged and (file.exists() or not headers):
             checkpoint.require(name)
-    load_vocabulary(checkpoint, request.vocab_size, request.trust_remote_code)
+    vocabulary = load_vocabulary(tokenizer_of(checkpoint, request.vocab_size, request.trust_remote_code))
+    defaults_of(checkpoint, vocabulary.tokenizer.eos_token_id)
     return Done()
 
 

@@ -1,6 +1,7 @@
 """What a rank does once it has joined its peers: load its shard, then serve until it is told to exit."""
 
 import traceback
+from contextlib import closing
 from pathlib import Path
 
 from exo_jupyter.engines.base import Engine, OnProgress, Peers, Shard, TensorShare
@@ -21,16 +22,38 @@ from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.llm.handlers import RequestHandlers
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
-from exo_jupyter.rank.llm.tokenizer import load_tokenizer
 from exo_jupyter.rank.runtime.confinement import network_remedy
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
+from exo_jupyter.rank.text_worker.jobs import load_vocabulary
+from exo_jupyter.rank.text_worker.messages import Load
+from exo_jupyter.rank.text_worker.process import spawn
+from exo_jupyter.rank.text_worker.supervisor import TextWorker
+from exo_jupyter.text.decoding import TokenDecoder
 from exo_jupyter.text.generation_config import Defaults, read_defaults
-from exo_jupyter.text.vocabulary import Vocabulary
 
 
 def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals: Vitals) -> None:
     """Rank 0 runs the event loop, and the others execute its commands. A lone rank has no `transport`."""
+    with vitals.working():
+        checkpoint = Checkpoint(Path(assign.folder), bits=assign.bits, description=assign.description)
+    if transport and transport.rank:
+        _serve_shard(assign, checkpoint, link, transport, vitals, None)
+        return
+    load = tokenizer_of(checkpoint, assign.limits.vocab_size, assign.trust_remote_code)
+    with closing(TextWorker(load, spawn, assign.step_timeout)) as text:  # it loads while the weights do
+        vitals.text_worker = lambda: text.pid
+        _serve_shard(assign, checkpoint, link, transport, vitals, text)
+
+
+def _serve_shard(
+    assign: Assign,
+    checkpoint: Checkpoint,
+    link: ManagerLink,
+    transport: Transport | None,
+    vitals: Vitals,
+    text: TextWorker | None,
+) -> None:
     rank, size = (transport.rank, transport.size) if transport else (0, 1)
     collectives = Collectives(transport, vitals) if transport and assign.portion else None
     layers, is_last = range(assign.start, assign.stop), rank == (0 if collectives else size - 1)
@@ -38,15 +61,18 @@ def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals
     def report(activity: str, done: int, total: int) -> None:
         vitals.progress += 1
         link.send(Progress(activity, done, total))
+        if text:
+            text.check_load()  # a faulty tokenizer need not wait for all the weights
 
     with vitals.working():
-        checkpoint = Checkpoint(Path(assign.folder), bits=assign.bits, description=assign.description)
-        inputs = _load_inputs(checkpoint, assign, report) if rank == 0 else None
+        if text:
+            defaults_of(checkpoint, None)  # nor need a faulty generation config
         engine = _load_engine(checkpoint, assign, collectives, report)
         told = range(0) if collectives and rank else layers  # in a tensor split, rank 0 speaks for all
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
+        inputs = _load_inputs(checkpoint, assign, text, report) if text else None
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
-    has_template = bool(inputs and inputs.vocabulary.has_chat_template)
+    has_template = bool(inputs and inputs.has_chat_template)
     link.send(ShardReady(weight_bytes=engine.weight_bytes, has_chat_template=has_template, layers=outline))
 
     if collectives and rank:
@@ -55,12 +81,12 @@ def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals
     engine = TensorParallelEngine(engine, collectives, vitals) if collectives else engine
     runner = ModelRunner(engine, RankPosition(rank, layers, is_last), vitals, link.fetch_hooks)
     pipeline = PipelineParallelExecutor(runner, transport) if transport and not collectives else None
-    if inputs:
+    if inputs and text:
         whole = link.receive()
         assert isinstance(whole, Serve)
         commands = CommandStream(assign.limits, run_ahead=size == 1 and engine.asynchronous)
         handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers))
-        EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals).run()
+        EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals, text).run()
     elif pipeline:
         pipeline.follow()
     if collectives:
@@ -82,16 +108,22 @@ def _load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, re
     return make_engine(assign.engine, checkpoint, shard, report)
 
 
-def _load_inputs(checkpoint: Checkpoint, assign: Assign, report: OnProgress) -> InputProcessor:
+def _load_inputs(
+    checkpoint: Checkpoint, assign: Assign, text: TextWorker, report: OnProgress
+) -> InputProcessor:
     report("loading the tokenizer", 0, 0)
-    vocabulary, defaults = load_vocabulary(checkpoint, assign.limits.vocab_size, assign.trust_remote_code)
-    return InputProcessor(vocabulary, defaults.with_card(assign.sampling), assign.limits.context)
+    loaded, size = text.wait_until_loaded(), assign.limits.vocab_size
+    decoder = TokenDecoder.of(loaded.table, size) if loaded.table else load_vocabulary(text.load)
+    defaults = defaults_of(checkpoint, loaded.end_token).with_card(assign.sampling)
+    return InputProcessor(
+        text, decoder, defaults, assign.limits.context, loaded.answer_ends, loaded.has_chat_template
+    )
 
 
-def load_vocabulary(
-    checkpoint: Checkpoint, size: int, trust_remote_code: bool
-) -> tuple[Vocabulary, Defaults]:
-    config, file = checkpoint.written, checkpoint.folder / "generation_config.json"
-    tokenizer = load_tokenizer(checkpoint.folder, config["model_type"], trust_remote_code)
-    defaults = read_defaults(config, read_json(file) if file.exists() else None, tokenizer.eos_token_id)
-    return Vocabulary(tokenizer, size, config["model_type"]), defaults
+def tokenizer_of(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> Load:
+    return Load(str(checkpoint.folder), checkpoint.written["model_type"], size, trust_remote_code)
+
+
+def defaults_of(checkpoint: Checkpoint, tokenizer_end: int | None) -> Defaults:
+    file = checkpoint.folder / "generation_config.json"
+    return read_defaults(checkpoint.written, read_json(file) if file.exists() else None, tokenizer_end)

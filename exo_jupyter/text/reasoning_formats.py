@@ -83,6 +83,10 @@ TAGS = (
 )
 
 
+def reasoning_format_with(think: str) -> ReasoningFormat:
+    return next(tags for tags in (HARMONY, MUSE, XTML, *TAGS) if tags.think == think)
+
+
 def choose_reasoning_format(
     model_type: str, template: str, vocabulary: Container[str]
 ) -> ReasoningFormat | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -103,12 +104,9 @@ class GrammarMatcher:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped() and self._matcher.is_accepting()
 
-    def consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
+    def consume(self, *tokens: int) -> None:
+        self._matcher.consume_tokens(list(tokens))
         self._look_ahead()
-
-    def lift(self) -> None:
-        self.allowed = b""
 
     def _look_ahead(self) -> None:
         self.allowed = b"" if self._matcher.is_stopped() else self._matcher.compute_bitmask()
@@ -124,14 +122,20 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, end_tokens: Collection[int]) -> None:
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
+        self._indexing = threading.Lock()  # so that jobs that come together make one index
 
-    def matcher(self, schema: str, turn: PromptedTurn | None) -> GrammarMatcher:
+    def grammar(self, schema: str, turn: PromptedTurn | None) -> str:
+        with self._indexing:
+            specials = self._specials
+        return grammar_of(schema, turn, specials)
+
+    def matcher(self, grammar: str) -> GrammarMatcher:
         """Starts a reply. Raises RequestError for a schema that is invalid or unsupported."""
         from llguidance import LLMatcher
 
-        return GrammarMatcher(
-            LLMatcher(self._tokenizer, grammar_of(schema, turn, self._specials), log_level=0)
-        )
+        with self._indexing:
+            tokenizer = self._tokenizer
+        return GrammarMatcher(LLMatcher(tokenizer, grammar, log_level=0))
 
     @cached_property
     def _specials(self) -> dict[str, int]:

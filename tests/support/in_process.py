@@ -3,7 +3,7 @@
 The client, the Manager, the control socket, the scheduler and the engines are the real ones, here or in a
 `Server` that such a test starts. A load then takes a fraction of a second, since nothing imports transformers
 again. Each rank has an idle process to lend it a pid, and ends when that is killed. But it cannot crash or be
-stopped within a step, and it shares its Manager's interpreter.
+stopped within a step, and it shares its Manager's interpreter. Rank 0's text worker is a thread too.
 
 With either kind of rank, a Manager in this process surveys checkpoints on a thread, unless the test is marked
 `real_survey`.
@@ -40,6 +40,7 @@ from exo_jupyter.rank.runtime import manager_link
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.support.memory_transport import MemoryTransport
+from tests.support.text_worker import text_worker_in_thread
 
 _HELPERS = {"exo_jupyter.engines.survey": "survey", "exo_jupyter.rank.preflight": "check"}
 _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model
@@ -206,6 +207,7 @@ def _alone(function, *arguments):
 
 def pytest_configure():
     helper_process.run_helper, worker.make_engine = _run_helper, _make_engine
+    worker.spawn = text_worker_in_thread  # only ranks in this process see that
     manager_link.timeouts = lambda: Timeouts(heartbeat=0.05)  # many tests wait for a heartbeat's figures
     launchers.make_launcher = lambda *given: _ThreadLauncher() if _in_threads() else make_launcher(*given)
 

@@ -9,10 +9,10 @@ from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, TokenIds
 from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS, Sampling
 from exo_jupyter.protocol.messages.step import Sampled
-from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.text.generation_config import GenerationConfig, read_defaults
 from tests.support.checkpoints import END
+from tests.support.text_worker import Inputs
 from tests.text.chat_formats import vocabulary_of
 
 A, B, C = b"abc"
@@ -116,7 +116,7 @@ def reply(generation, liking, resumed=(), context=99, **options):
     """The text and the ending after "ab", from a model that always likes tokens in the order of `liking`."""
     logits = np.zeros(300, np.float32)
     logits[liking] = np.arange(len(liking), 0, -1)
-    inputs = InputProcessor(vocabulary_of(None), read_defaults({}, generation, END), context)
+    inputs = Inputs(vocabulary_of(None), read_defaults({}, generation, END), context)
     answer = inputs.generate(Generate(TokenIds((A, B)), Sampling(0), **{"max_tokens": 6} | options), resumed)
     begin = answer.generation.begin(0, 0, Probes())
     sampler, outputs = Sampler(np, begin.sampling, begin.prompt, begin.filters), []

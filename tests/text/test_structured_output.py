@@ -26,13 +26,18 @@ HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"
 FINAL = "<|channel|>final<|message|>"
 
 
+def matcher_of(vocabulary, schema, turn):
+    compiler = GrammarCompiler(vocabulary, [END])
+    return compiler.matcher(compiler.grammar(json.dumps(schema), turn))
+
+
 def allowed_by(matcher):
     return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.allowed, np.uint8), bitorder="little"))
 
 
 def accepts(vocabulary, turn, *pieces):
     """A piece that is a token's whole text is that token; any other is spelt out in bytes."""
-    matcher = GrammarCompiler(vocabulary, [END]).matcher(json.dumps(SCHEMA), turn)
+    matcher = matcher_of(vocabulary, SCHEMA, turn)
     for piece in pieces:
         for token in [vocabulary.added[piece]] if piece in vocabulary.added else piece.encode():
             if token not in allowed_by(matcher):
@@ -43,9 +48,8 @@ def accepts(vocabulary, turn, *pieces):
 
 def test_any_walk_through_the_allowed_tokens_is_valid():
     vocabulary, random = vocabulary_of(template()), np.random.default_rng(0)
-    grammars = GrammarCompiler(vocabulary, [END])
     for _ in range(30):
-        matcher, tokens = grammars.matcher(json.dumps(SCHEMA), turn_of(vocabulary)), []
+        matcher, tokens = matcher_of(vocabulary, SCHEMA, turn_of(vocabulary)), []
         while not matcher.is_complete:
             tokens.append(int(random.choice(allowed_by(matcher))))
             matcher.consume(tokens[-1])
@@ -75,7 +79,7 @@ def test_reasoning_is_free_and_the_answer_is_not(kind):
     assert not accepts(vocabulary, on, "a</think>Sure")
     assert not accepts(vocabulary, on, "a", "</s>")
     assert not accepts(vocabulary, off, "<think>")
-    assert read(on.reader(verbatim=True), f"a</think>\n\n{ANSWER}") == (ANSWER, "a", [])
+    assert read(on.reply_format().reader(verbatim=True), f"a</think>\n\n{ANSWER}") == (ANSWER, "a", [])
 
 
 def test_harmony_answers_in_its_final_channel_or_calls():
@@ -94,7 +98,7 @@ def test_harmony_answers_in_its_final_channel_or_calls():
     assert accepts(vocabulary, turn, *thought, "final", "<|message|>", ANSWER) == "whole"
     assert accepts(vocabulary, turn, *thought, "commentary to=functions.weather ", "<|constrain|>")
     assert not accepts(vocabulary, turn, *thought, "commentary", "<|message|>")
-    assert read(turn.reader(verbatim=True), FINAL + ANSWER) == (ANSWER, "", [])
+    assert read(turn.reply_format().reader(verbatim=True), FINAL + ANSWER) == (ANSWER, "", [])
 
 
 def test_with_tools_the_model_calls_or_answers():
@@ -102,9 +106,12 @@ def test_with_tools_the_model_calls_or_answers():
     turn = turn_of(vocabulary, tools=TOOLS)
     assert accepts(vocabulary, turn, "<tool_call>")
     assert not accepts(vocabulary, turn, "Let me")
-    assert read(turn.reader(verbatim=True), ANSWER) == (ANSWER, "", [])
-    assert len(read(turn.reader(verbatim=True), SAMPLES["Hermes"].raw * 2)[2]) == 2
-    assert "names no tool" in read(turn.reader(verbatim=True), "<tool_call>[]</tool_call>")[2][0].error
+    assert read(turn.reply_format().reader(verbatim=True), ANSWER) == (ANSWER, "", [])
+    assert len(read(turn.reply_format().reader(verbatim=True), SAMPLES["Hermes"].raw * 2)[2]) == 2
+    assert (
+        "names no tool"
+        in read(turn.reply_format().reader(verbatim=True), "<tool_call>[]</tool_call>")[2][0].error
+    )
 
 
 def test_a_token_inside_a_marker_is_allowed_as_that_token():
@@ -139,14 +146,14 @@ def test_what_cannot_go_with_a_schema_is_refused():
 def test_a_bad_schema_is_refused_with_the_reason(schema, reason):
     vocabulary = vocabulary_of(template())
     with pytest.raises(RequestError, match=reason):
-        GrammarCompiler(vocabulary, [END]).matcher(json.dumps(schema), turn_of(vocabulary))
+        matcher_of(vocabulary, schema, turn_of(vocabulary))
 
 
 def test_a_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as server:
         schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
         with pytest.raises(RequestError, match="does not fetch"):
-            GrammarCompiler(vocabulary_of(template()), [END]).matcher(json.dumps(schema), None)
+            matcher_of(vocabulary_of(template()), schema, None)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

@@ -12,7 +12,6 @@ from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import (
     Accepted,
-    Converted,
     Generate,
     Logits,
     Outlined,
@@ -21,9 +20,9 @@ from exo_jupyter.protocol.llm.requests import (
     Tracing,
     Work,
 )
-from exo_jupyter.protocol.messages.step import StepSegment, Unembed
+from exo_jupyter.protocol.messages.step import Unembed
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
-from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun
+from exo_jupyter.rank.llm.command_stream import CommandStream, SequenceRun
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.extend import CacheExtender
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
@@ -42,7 +41,7 @@ class RequestHandlers:
 
     def __init__(self, inputs: InputProcessor, commands: CommandStream, outline: Outlined) -> None:
         capabilities = ModelCapabilities([layer.facts for layer in outline.layers])
-        self._vocabulary = inputs.vocabulary
+        self._inputs, self._vocabulary = inputs, inputs.vocabulary
         self._commands = commands
         self._outline = outline
         self.kv_cache = manager = KVCacheManager(commands, capabilities)
@@ -54,14 +53,9 @@ class RequestHandlers:
 
     async def serve(self, request: Request, work: Work, resumed: Sequence[int]) -> None:
         """Do the work. If its handler has not ended the request, the caller does."""
-        vocabulary = self._vocabulary
         match work:
-            case requests.Tokenize(prompt):
-                request.send(Converted(ids=tuple(vocabulary.encode(prompt))))
-            case requests.Detokenize(ids):
-                request.send(Converted(text=vocabulary.decode(vocabulary.checked(ids))))
-            case requests.Spell(ids):
-                request.send(Converted(pieces=tuple(map(vocabulary.piece, vocabulary.checked(ids)))))
+            case requests.Tokenize() | requests.Detokenize() | requests.Spell():
+                request.send(await self._inputs.convert(request, work))
             case requests.Outline():
                 request.send(self._outline)
             case requests.Generate(cache=int(cache)):
@@ -149,7 +143,7 @@ class PromptHandlers:
     lent: Callable[[], Iterable[Prefix]]
 
     async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
-        processor = self.inputs.generate(work, resumed)
+        processor = await self.inputs.generate(request, work, resumed, self.inputs.context)
         generation = processor.generation
         prompt, reach = generation.prompt, len(generation.prompt) + generation.max_tokens - 1
         probes = Probes(resolve(work.edits, self.capabilities, range(processor.prompt_tokens), reach))
@@ -183,7 +177,7 @@ class PromptHandlers:
         await self._retire(run, [*prompt, *reply.sampled], worth if reuse else 0)
 
     async def logits(self, request: Request, work: Logits) -> None:
-        prompt = self.inputs.encode(work.prompt)
+        prompt = await self.inputs.encode(request, work.prompt)
         order = row_order(work.positions, len(prompt))
         check_logits(len(order), self.inputs.vocabulary.size, "Choose some with positions=, or use score().")
         rows = sorted(set(order))
@@ -193,14 +187,14 @@ class PromptHandlers:
         await self.kv_cache.run_once(request, Task(tokens, "logits", rows), RowSender(request, order), probes)
 
     async def score(self, request: Request, work: Score) -> None:
-        prompt = self.inputs.encode(work.prompt)
+        prompt = await self.inputs.encode(request, work.prompt)
         probes = Probes(resolve(work.edits, self.capabilities, range(len(prompt))))
         if rows := range(len(prompt) - 1):
             task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
             await self.kv_cache.run_once(request, task, RowSender(request, rows), probes)
 
     async def trace(self, request: Request, work: TraceRequest) -> None:
-        prompt, vocabulary = self.inputs.encode(work.prompt), self.inputs.vocabulary
+        prompt, vocabulary = await self.inputs.encode(request, work.prompt), self.inputs.vocabulary
         order = tuple(row_order(work.positions, len(prompt)))
         edits = resolve(work.edits, self.capabilities, range(len(prompt)))
         captures = plan_captures(work, self.capabilities, len(prompt), len(order), vocabulary.size)
@@ -240,7 +234,7 @@ class PromptHandlers:
         prompt = generation.prompt
         with self.kv_cache.leading(allocation) as announce:
             for pause in allocation.pauses:
-                await run.feed(Task(prompt[run.length : pause]), reply)
+                await reply.sample(run, Task(prompt[run.length : pause]))
                 self.kv_cache.snapshot(run.sequence, prompt[:pause])
             rest = prompt[run.length :]
             task = Task(
@@ -249,14 +243,7 @@ class PromptHandlers:
                 [len(rest) - 1],
                 max_tokens=allocation.rows - len(prompt),
                 exact=generation.exact,
-                allowed=generation.allowed,
                 drafter=self._drafter(work, generation, allocation.rows),
                 reply_from=reply.prompt_tokens,
             )
-
-            def consume(segment: StepSegment, result: Result) -> bool:
-                if result.outcome:
-                    announce()
-                return reply(segment, result)
-
-            await run.feed(task, consume)
+            await reply.sample(run, task, announce)

@@ -3,105 +3,144 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import cast
+
+import msgspec
 
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
-from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text, prompt_budget
+from exo_jupyter.protocol.llm.requests import (
+    Converted,
+    Detokenize,
+    Generate,
+    Prompt,
+    Spell,
+    Text,
+    TokenIds,
+    Tokenize,
+    prompt_budget,
+)
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
+from exo_jupyter.rank.runtime.futures import Request
+from exo_jupyter.rank.text_worker.messages import Encode, EncodeContinuation, Prepare, Prepared
+from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
+from exo_jupyter.text.decoding import TokenDecoder
 from exo_jupyter.text.generation_config import Defaults
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
-from exo_jupyter.text.prompting.chat_format import PromptedTurn
-from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
-from exo_jupyter.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class InputProcessor:
-    """Prepares requests on rank 0: the prompt's tokens, the model's defaults, and the reader of the reply."""
+    """Prepares requests on rank 0: the prompt's tokens, the model's defaults, and the reader of the reply.
 
-    vocabulary: Vocabulary
+    Texts, messages and schemas go to the text worker. Token ids need none.
+    """
+
+    worker: TextWorker
+    vocabulary: TokenDecoder
     defaults: Defaults
     context: int
+    answer_ends: frozenset[int]  # the token with which the template closes an answer, if it has one
+    has_chat_template: bool
 
-    def generate(self, work: Generate, resumed: Sequence[int]) -> OutputProcessor:
+    async def encode(self, request: Request, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, TokenIds):
+            return self._fitting(prompt, prompt.ids, self.context)
+        ids = await self.worker.run(request, Encode(prompt, self.context), list[int])
+        return self._fitting(prompt, ids, self.context)
+
+    async def continuation(self, request: Request, text: str, most: int) -> list[int]:
+        """The ids of text that follows other text. Raises RequestError if there are more than `most`."""
+        return await self.worker.run(request, EncodeContinuation(text, most), list[int])
+
+    async def convert(self, request: Request, work: Tokenize | Detokenize | Spell) -> Converted:
+        """The output for the client. The ids of a Tokenize stay encoded, and can only be sent."""
+        if isinstance(work, Tokenize):
+            return Converted(ids=cast(tuple[int, ...], await self.worker.run(request, work, msgspec.Raw)))
+        return await self.worker.run(request, work, Converted)
+
+    async def generate(
+        self, request: Request, work: Generate, resumed: Sequence[int], longest: int
+    ) -> OutputProcessor:
+        """Prepare a reply. With its prompt, it has at most `longest` tokens."""
         arrived = time.perf_counter()
-        turn = self.vocabulary.open_turn(work.prompt) if isinstance(work.prompt, Conversation) else None
-        asked = self.encode(turn or work.prompt)
-        prompt = [*asked, *self.vocabulary.checked(work.begun), *resumed]
-        room = self.context - len(prompt)
-        if room <= 0:
-            raise RequestError(
-                f"The prompt's {len(prompt):,} tokens fill the context of {self.context:,}, which leaves no "
-                "room for a reply. Shorten it.",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
-        if work.leave_room and not resumed and len(prompt) > prompt_budget(self.context, work.max_tokens):
-            raise RequestError(
-                f"The prompt's {len(prompt):,} tokens leave too little of the context of {self.context:,} "
-                "for a reply. Ask again, which leaves old turns out.",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
+        prepared = await self._prepare(request, work, longest)
+        given = work.prompt.ids if isinstance(work.prompt, TokenIds) else prepared.ids
+        asked = self._fitting(work.prompt, given, longest)
+        room = self._room(work, len(asked) + len(work.begun) + len(resumed), longest, bool(resumed))
+        written = [*self.vocabulary.checked(work.begun), *resumed]
         limit = self.defaults.max_tokens(len(asked))  # it covers the tokens that are given too
         max_tokens = work.max_tokens or (limit and max(limit - len(work.begun), 1))
-        ends, stops = self._end_tokens(work, turn, asked), self._stop_strings(work, turn)
+        ends, stops = self._end_tokens(work, prepared, asked), self._stop_strings(work, prepared)
         generation = Generation(
-            prompt,
+            asked + written,
             sampling=self.defaults.fill(work.sampling),
             max_tokens=min(room, max_tokens - len(resumed)) if max_tokens else room,
             filters=self.defaults.filters(len(asked), ends),
-            matcher=self._matcher(work, turn) if work.schema else None,
+            exact=bool(work.schema),
         )
-        return OutputProcessor(
+        reply = prepared.reply
+        processor = OutputProcessor(
             generation,
             self.vocabulary,
-            turn.reader(stops, _salt(work), verbatim=bool(work.schema)) if turn else ReplyReader(stops),
-            written=len(work.begun) + len(resumed),
-            is_delivered=bool(resumed),
-            continues_prompt=not turn or turn.is_continued,
+            reply.reader(stops, verbatim=bool(work.schema)) if reply else ReplyReader(stops),
+            RemoteMatcher(self.worker, prepared.grammar, self._grammar_ends) if work.schema else None,
+            written=len(written),
+            continues_prompt=not reply or reply.is_continued,
             end_tokens=() if work.ignore_eos else ends,
             arrived=arrived,
         )
+        await processor.catch_up(request, self.worker, is_delivered=bool(resumed))
+        return processor
 
-    def encode(self, prompt: Prompt | PromptedTurn) -> list[int]:
-        tokens = self.vocabulary.encode(prompt, self.context)
-        if not tokens or prompt == Text(""):
-            raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
-        if len(tokens) > self.context:
-            raise RequestError(
-                f"The prompt has {len(tokens):,} tokens, but the context holds {self.context:,}. Shorten it.",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
-        return tokens
-
-    def _end_tokens(self, work: Generate, turn: PromptedTurn | None, prompt: Sequence[int]) -> frozenset[int]:
-        if turn:
-            return self.defaults.end_tokens | self.vocabulary.ends_of(turn)
-        # A held cache or a string may be a conversation too, and then has turns that are closed.
-        ends = self.vocabulary.answer_ends
-        return self.defaults.end_tokens | (ends if work.schema else ends.intersection(prompt))
-
-    def _stop_strings(self, work: Generate, turn: PromptedTurn | None) -> tuple[str, ...]:
-        if work.schema or work.ignore_eos:
-            return work.stop
-        marker = self.vocabulary.end_markers.spelt if turn else ""
-        return (*(work.stop or self.defaults.stop_strings), *([marker] if marker else []))
-
-    def _matcher(self, work: Generate, turn: PromptedTurn | None) -> GrammarMatcher:
-        if work.stop or work.ignore_eos:
+    async def _prepare(self, request: Request, work: Generate, longest: int) -> Prepared:
+        if work.schema and (work.stop or work.ignore_eos):
             option = "stop" if work.stop else "ignore_eos"
             raise RequestError(
                 f"A schema decides where the answer ends, so it cannot go with {option}. Leave that out."
             )
-        return self._grammars.matcher(work.schema, turn)
+        prompt = None if isinstance(work.prompt, TokenIds) else work.prompt
+        if prompt is None and not work.schema:
+            return Prepared([])
+        job = Prepare(prompt, longest, work.schema, self._grammar_ends, work.sampling.seed)
+        return await self.worker.run(request, job, Prepared)
 
-    @cached_property
-    def _grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.vocabulary, self.defaults.end_tokens | self.vocabulary.answer_ends)
+    def _fitting(self, prompt: Prompt, ids: Sequence[int], longest: int) -> list[int]:
+        if not ids or prompt == Text(""):
+            raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
+        if len(ids) > longest:
+            raise RequestError(
+                f"The prompt has {len(ids):,} tokens, but the context holds {longest:,}. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+        return self.vocabulary.checked(ids) if isinstance(prompt, TokenIds) else list(ids)
 
+    def _room(self, work: Generate, length: int, longest: int, is_resumed: bool) -> int:
+        if length >= longest:
+            raise RequestError(
+                f"The prompt's {length:,} tokens fill the context of {longest:,}, which leaves no "
+                "room for a reply. Shorten it.",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+        if work.leave_room and not is_resumed and length > prompt_budget(self.context, work.max_tokens):
+            raise RequestError(
+                f"The prompt's {length:,} tokens leave too little of the context of {self.context:,} "
+                "for a reply. Ask again, which leaves old turns out.",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+        return longest - length
 
-def _salt(work: Generate) -> str:
-    """What call ids follow from.
+    @property
+    def _grammar_ends(self) -> frozenset[int]:
+        return self.defaults.end_tokens | self.answer_ends
 
-    It outlasts a relaunch, as a rendered prompt that tells the date does not.
-    """
-    return f"{work.sampling.seed}{work.prompt}"
+    def _end_tokens(self, work: Generate, prepared: Prepared, prompt: Sequence[int]) -> frozenset[int]:
+        if prepared.reply:
+            return self.defaults.end_tokens | prepared.end_tokens
+        # A held cache or a string may be a conversation too, and then has turns that are closed.
+        ends = self.answer_ends
+        return self.defaults.end_tokens | (ends if work.schema else ends.intersection(prompt))
+
+    def _stop_strings(self, work: Generate, prepared: Prepared) -> tuple[str, ...]:
+        if work.schema or work.ignore_eos:
+            return work.stop
+        return (*(work.stop or self.defaults.stop_strings), *filter(None, [prepared.end_marker]))

@@ -1,8 +1,9 @@
 """Turns what the steps return into a client's outputs: a reply's text, or logits, scores and captures."""
 
+import dataclasses
 import time
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,15 +25,17 @@ from exo_jupyter.protocol.llm.requests import (
 )
 from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Values
-from exo_jupyter.rank.llm.command_stream import Result
+from exo_jupyter.rank.llm.command_stream import Result, SequenceRun
+from exo_jupyter.rank.llm.scheduler import Task
 from exo_jupyter.rank.runtime.futures import Request
+from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
+from exo_jupyter.text.decoding import TokenDecoder
 from exo_jupyter.text.detokenizer import Detokenizer
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
-from exo_jupyter.text.structured_output import GrammarMatcher
-from exo_jupyter.text.vocabulary import Vocabulary
 
 _SHORTEST_ROOM = 256  # tokens: with less memory left, a reply of open length is refused and not cut short
 _MAX_LOGITS_BYTES = 4 * 2**30
+_READ_AT_ONCE = 128  # tokens of a reply so far, between two turns of the event loop
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,7 @@ class Generation:
     sampling: Sampling
     max_tokens: int  # that are still to come
     filters: Filters
-    matcher: GrammarMatcher | None = None
-
-    @property
-    def exact(self) -> bool:
-        """Whether rank 0 has to know each token before the next is chosen."""
-        return self.matcher is not None
-
-    def allowed(self) -> bytes:
-        """The tokens that may come next, as in StepSegment."""
-        return self.matcher.allowed if self.matcher else b""
+    exact: bool = False  # it has a grammar, so rank 0 has to know each token before the next is chosen
 
     def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
         looks_back = self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
@@ -66,37 +60,65 @@ class OutputProcessor:
     def __init__(
         self,
         generation: Generation,
-        vocabulary: Vocabulary,
+        vocabulary: TokenDecoder,
         reader: ReplyReader,
+        matcher: RemoteMatcher | None,
         *,
         written: int,
-        is_delivered: bool,
         continues_prompt: bool,
         end_tokens: Collection[int],
         arrived: float,
     ) -> None:
-        """The last `written` tokens of the prompt are the reply so far. The client may have their text."""
+        """The last `written` tokens of the prompt are the reply so far. Call `catch_up` to read them."""
         self.generation = generation
         self.prompt_tokens = len(generation.prompt) - written
         self._vocabulary = vocabulary
         self._reader = reader
-        self._matcher = generation.matcher
+        self._matcher = matcher
         context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
         self._detokenizer = Detokenizer(vocabulary.decode, context)
         self._held = HeldText()
         self._owed: Emitted | None = None  # what the reply so far says, until it is emitted
-        for token in generation.prompt[self.prompt_tokens :]:
-            delta = self._read(token)
-            self._held.follow(delta)
-            if not is_delivered:
-                self._owed = _joined(self._owed or Emitted(), delta)
         self._end_tokens = end_tokens
         self._remaining = generation.max_tokens
         self._previous = arrived
+        self._is_matched = False  # the grammar is a token ahead of the reader
+        self.preemptions = 0  # since the last Emitted
+
+    async def catch_up(self, request: Request, worker: TextWorker, *, is_delivered: bool) -> None:
+        """Read the reply so far, whose text the client may have, and start its grammar."""
+        matcher, matched, deltas = self._matcher, [], []
+        for count, token in enumerate(self.generation.prompt[self.prompt_tokens :], 1):
+            if self._matcher:
+                matched.append(token)
+            deltas.append(self._read(token))
+            self._held.follow(deltas[-1])
+            if not count % _READ_AT_ONCE:
+                deltas = [_joined(deltas)]
+                await worker.give_way(request)
+        self._owed = _joined(deltas) if deltas and not is_delivered else None
+        if matcher:
+            await matcher.consume(request, matched)
+
+    @property
+    def allowed(self) -> bytes:
+        """The tokens that may come next, as in StepSegment."""
+        return self._matcher.mask.allowed if self._matcher else b""
+
+    async def match(self, request: Request, token: int) -> None:
+        """Take the grammar, if there is one, past the token that `advance` gets next."""
+        if self._matcher and token not in self._end_tokens and not self._is_over:
+            await self._matcher.consume(request, [token])
+            self._is_matched = True
+
+    def release(self) -> None:
+        """Let the text worker forget the grammar."""
+        self._matcher = None
 
     def advance(self, outcome: Sampled) -> list[Output]:
         """The outputs for one more token. The last is Finished if the reply is complete."""
-        if outcome.token in self._end_tokens or self._is_over:  # the given tokens may have ended it
+        is_matched, self._is_matched = self._is_matched, False
+        if outcome.token in self._end_tokens or (self._is_over and not is_matched):  # given tokens may end it
             return [self._emit(self._flush(cut=False), None), self._finished()]
         self._remaining -= 1
         piece = self._vocabulary.piece
@@ -124,15 +146,12 @@ class OutputProcessor:
 
     @property
     def _is_over(self) -> bool:
-        return self._reader.stopped or bool(self._matcher and self._matcher.is_complete)
+        return self._reader.stopped or bool(self._matcher and self._matcher.mask.is_complete)
 
     def _read(self, token: int) -> Emitted:
-        if self._matcher:
-            self._matcher.consume(token)
         delta = self._reader.add(self._detokenizer.add(token))
         if self._matcher and self._reader.is_calling:  # instead of answering, so the schema has no more say
-            self._matcher.lift()
-            self._matcher = None
+            self.release()
         return delta
 
     def _finished(self) -> Finished:
@@ -140,16 +159,18 @@ class OutputProcessor:
 
     def _emit(self, delta: Emitted, token: Token | None) -> Emitted:
         if self._owed:
-            delta, self._owed = _joined(self._owed, delta), None
+            delta, self._owed = _joined([self._owed, delta]), None
         now = time.perf_counter()
         seconds, self._previous = now - self._previous, now
         self._held.follow(delta)
-        return replace(delta, token=token, seconds=seconds)
+        preemptions, self.preemptions = self.preemptions, 0
+        return replace(delta, token=token, seconds=seconds, preemptions=preemptions)
 
 
-def _joined(first: Emitted, second: Emitted) -> Emitted:
-    text, reasoning = first.text + second.text, first.reasoning + second.reasoning
-    return replace(second, text=text, reasoning=reasoning, calls=(*first.calls, *second.calls))
+def _joined(deltas: Sequence[Emitted]) -> Emitted:
+    text, reasoning = "".join(each.text for each in deltas), "".join(each.reasoning for each in deltas)
+    calls = tuple(call for each in deltas for call in each.calls)
+    return replace(deltas[-1], text=text, reasoning=reasoning, calls=calls)
 
 
 class ReplySender:
@@ -183,17 +204,51 @@ class ReplySender:
         self._cached = min(cached, self.prompt_tokens)
         self._request.send(Prefilled(self._cached, self.prompt_tokens, self._cached))
 
-    def __call__(self, part: StepSegment, result: Result) -> bool:
-        outputs: list[Output] = []
-        if part.tokens and part.start < (total := self.prompt_tokens):
-            outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
-        if isinstance(result.outcome, Sampled):
-            self.add(result.outcome, outputs)
-        else:
-            self._request.send(*outputs)
-        return self.is_complete
+    @property
+    def allowed(self) -> bytes:
+        """The tokens that may come next, as in StepSegment."""
+        return self._processor.allowed
 
-    def add(self, sample: Sampled, before: Sequence[Output] = ()) -> None:
+    def note_preemption(self) -> None:
+        self._processor.preemptions += 1
+
+    async def sample(
+        self, run: SequenceRun, task: Task, on_sample: Callable[[], None] = lambda: None
+    ) -> None:
+        """Feed the task's prompt, and sample until the reply is complete or the task has its `max_tokens`."""
+        exact, unread = self._processor.generation.exact, list[Sampled]()
+
+        def consume(part: StepSegment, result: Result) -> bool:
+            outputs: list[Output] = []
+            if part.tokens and part.start < (total := self.prompt_tokens):
+                outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
+            if isinstance(result.outcome, Sampled):
+                on_sample()
+                if not exact:
+                    self._add(result.outcome, outputs)
+                    return self.is_complete
+                unread.append(result.outcome)
+            self._request.send(*outputs)
+            return False
+
+        if not (exact and task.max_tokens):
+            await run.feed(task, consume)
+            return
+        for _ in range(task.max_tokens):
+            await run.feed(
+                dataclasses.replace(task, max_tokens=1, allowed=self.allowed, drafter=None), consume
+            )
+            await self.add(sample := unread.pop())
+            if self.is_complete:
+                return
+            task = dataclasses.replace(task, prompt=[sample.token], rows=[0])
+
+    async def add(self, sample: Sampled) -> None:
+        """Take one token, which was chosen from among those `allowed`."""
+        await self._processor.match(self._request, sample.token)
+        self._add(sample)
+
+    def _add(self, sample: Sampled, before: Sequence[Output] = ()) -> None:
         outputs = [*before]
         for each in sample, *sample.further:
             outputs += self._processor.advance(each)
@@ -209,6 +264,7 @@ class ReplySender:
     def finish(self, ending: Ending | None = None, extra: Sequence[Output] = ()) -> None:
         """Ends the reply. Without `ending`, it ended by itself or used up the memory that it was given."""
         *outputs, own = self._last or [*self._processor.finish(), Finished("length")]
+        self._processor.release()
         self._request.send(*outputs, *extra, ending or own)
 
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.messages.rank import Limits
@@ -28,7 +28,7 @@ class Task:
     reread: bool = False
     most_rows: float = math.inf  # in one step
     exact: bool = False  # a sampled token is never run before rank 0 has seen it
-    allowed: Callable[[], bytes] = bytes  # for its next sample, as in StepSegment; it needs `exact`
+    allowed: bytes = b""  # for its samples, as in StepSegment
     drafter: NgramDrafter | None = None  # it knows the sequence up to the end of the prompt
     # To run alone, unbatched: the fixed size of its prefill chunks, in tokens. With 0 it shares its steps.
     own_steps: int = 0
@@ -166,7 +166,7 @@ class Scheduler:
             known = running.samples_issued == running.returned
             draft = running.draft(self._draft_cost.per_token(share)) if known else []
             tokens, rows = (running.newest, *draft) if known else None, tuple(range(1 + len(draft)))
-            start, allowed = running.task.start + running.issued, running.task.allowed()
+            start, allowed = running.task.start + running.issued, running.task.allowed
             segments.append(
                 StepSegment(sequence, start, tokens, "sample", rows, drafted=len(draft), allowed=allowed)
             )
@@ -205,7 +205,7 @@ class Scheduler:
             rows=tuple(row - begin for row in rows),
             targets=tuple(task.targets[row] for row in rows) if task.targets else (),
             reread=task.reread,
-            allowed=task.allowed() if rows else b"",
+            allowed=task.allowed if rows else b"",
         )
 
 

@@ -1,7 +1,9 @@
 """A rank's connection to its Manager."""
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 import zmq
@@ -43,6 +45,12 @@ class ManagerLink:
 
     def poll(self) -> ManagerCommand | None:
         return self.receive() if self._deferred or int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN else None
+
+    def wait(self, others: Sequence[tuple[Any, int]], seconds: float) -> None:
+        """Return when there is a message to `poll`, when another socket is ready, or after `seconds`."""
+        if not self._deferred:
+            milliseconds = math.ceil(seconds * 1000) if seconds < math.inf else -1
+            zmq.zmq_poll([(self._socket, zmq.POLLIN), *others], milliseconds)
 
     def fetch_hooks(self, request: int) -> tuple[HookCode, ...]:
         self.send(WantHooks(request))

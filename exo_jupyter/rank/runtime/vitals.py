@@ -22,6 +22,8 @@ class Vitals:
 
     def __init__(self) -> None:
         self.longest_silence: Callable[[], tuple[int, float]] = lambda: (0, 0.0)  # a peer, and seconds
+        self.text_worker: Callable[[], int | None] = lambda: None  # its pid
+        self._peak_memory = 0
         self.warm = False  # whether the warm-up is over
         self.requests: tuple[int, ...] = ()
         self._waiting_since: float | None = None
@@ -77,7 +79,10 @@ class Vitals:
         # A GPU's buffers need not show in the resident size.
         mx = sys.modules.get("mlx.core")
         on_device = getattr(mx, "get_active_memory", int)()
-        memory = max(self._process.memory_info().rss, on_device)
+        worker = resident_bytes(self.text_worker())
+        memory = max(self._process.memory_info().rss, on_device) + worker
+        own_peak = max(_peak_resident_bytes(), getattr(mx, "get_peak_memory", int)())
+        self._peak_memory = max(self._peak_memory, memory, own_peak + worker)
         unheard_rank, unheard_seconds = self.longest_silence()
         return Heartbeat(
             progress=self.progress,
@@ -91,8 +96,16 @@ class Vitals:
             compute_seconds=self._compute_seconds,
             cache_bytes=self.cache_bytes,
             memory=memory,
-            peak_memory=max(memory, _peak_resident_bytes(), getattr(mx, "get_peak_memory", int)()),
+            peak_memory=self._peak_memory,
         )
+
+
+def resident_bytes(pid: int | None) -> int:
+    """The memory of a process, or 0 if there is none."""
+    try:
+        return int(psutil.Process(pid).memory_info().rss) if pid else 0
+    except psutil.Error:
+        return 0
 
 
 def _peak_resident_bytes() -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool, Emitted
+from exo_jupyter.protocol.wire import Record
 from exo_jupyter.text.chat_messages import Json
 from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
@@ -17,19 +18,26 @@ from exo_jupyter.text.tools.values import ParsedCall
 _LONGEST_REASON = 400
 
 
+class OfferedTool(Record, frozen=True):
+    name: str
+    parameters: str  # JSON, which is read only if the tool is called
+    strict: bool
+
+
 class CallReader:
     """Reads one reply's tool calls. Their ids follow from `salt` and their order, so a replay repeats them.
 
     Markers with no call between them are text or, if `meant`, an error.
     """
 
-    def __init__(self, form: ToolFormat, tools: Sequence[Json], salt: str, meant: bool = False) -> None:
+    def __init__(
+        self, form: ToolFormat, tools: Sequence[OfferedTool], salt: bytes, meant: bool = False
+    ) -> None:
         self._meant = meant
         self._format = form
-        functions = [tool["function"] for tool in tools]
-        self._signatures = {each["name"]: Parameters(each["parameters"]) for each in functions}
-        self._strict = {each["name"]: each["parameters"] for each in functions if each.get("strict")}
-        self._salt = hashlib.sha256(salt.encode(errors="replace")).digest()
+        self._signatures = {tool.name: Parameters(tool.parameters) for tool in tools}
+        self._strict = {tool.name: tool.parameters for tool in tools if tool.strict}
+        self._salt = salt
         self.count = 0
 
     def read(self, raw: str) -> list[CalledTool]:
@@ -46,7 +54,7 @@ class CallReader:
 
     def _objection(self, call: ParsedCall) -> str:
         if call.name in self._strict:
-            return _breach(call.arguments, self._strict[call.name])
+            return _breach(call.arguments, json.loads(self._strict[call.name]))
         if call.name in self._signatures:
             return ""
         return f"There is no tool {call.name!r}. The tools are: {', '.join(self._signatures)}."

@@ -1,16 +1,18 @@
 """Turns a conversation into a prompt, together with what is needed to read the reply and to find its end."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation
 from exo_jupyter.text.chat_messages import ChatMessages, Json
-from exo_jupyter.text.parsing.reply_reader import CallReader, ReplyReader
-from exo_jupyter.text.parsing.splitter import Splitter, states_of
+from exo_jupyter.text.parsing.reply_format import ReplyFormat, ReplyState
+from exo_jupyter.text.parsing.reply_reader import OfferedTool
 from exo_jupyter.text.prompting.dsml import Dsml
 from exo_jupyter.text.prompting.special_tokens import SpecialTokenEscaper, markers_of
 from exo_jupyter.text.prompting.template import Template
@@ -18,7 +20,6 @@ from exo_jupyter.text.prompting.template_behavior import ANSWER, NEXT, QUESTION,
 from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.tools.formats import ToolFormat
 
-ReplyState = Literal["start", "reasoning", "text"]
 _LIKE_A_MARKER = re.compile(r"\s*(<[^<>\s|_]*[|_][^<>\s]*>)")
 
 
@@ -67,12 +68,17 @@ class PromptedTurn:
             *(self.calls.ends if self.calls else ()),
         )
 
-    def reader(self, stops: Sequence[str] = (), salt: str = "", *, verbatim: bool = False) -> ReplyReader:
-        states = states_of(self.reasoning_format, self.calls, verbatim=verbatim)
-        first = "plain" if verbatim and self.place == "text" else self.place
-        splitter = Splitter(states, first, after_marker=self.place != "start" and not self.is_continued)
-        return ReplyReader(
-            stops, splitter, CallReader(self.calls, self.tools, salt, verbatim) if self.calls else None
+    def reply_format(self, salt: str = "") -> ReplyFormat:
+        functions = [tool["function"] for tool in self.tools] if self.calls else []
+        return ReplyFormat(
+            self.reasoning_format.think if self.reasoning_format else None,
+            (self.calls.name, self.calls.open, self.calls.close) if self.calls else None,
+            self.place,
+            self.is_continued,
+            tuple(
+                OfferedTool(f["name"], json.dumps(f["parameters"]), bool(f.get("strict"))) for f in functions
+            ),
+            hashlib.sha256(salt.encode(errors="replace")).digest(),
         )
 
 

@@ -151,3 +151,10 @@ FORMATS = (
     PYTHONIC,
     ToolFormat("Llama 3", "<|python_tag|>", "", read_bare_json, bare="{", ends=("<|eom_id|>",)),
 )
+
+
+def tool_format_with(name: str, open: str, close: str) -> ToolFormat:
+    """A listed format, or else JSON between a family's own tags."""
+    listed = (*FORMATS, SMOLLM2, GRANITE)
+    same = (form for form in listed if (form.name, form.open, form.close) == (name, open, close))
+    return next(same, None) or ToolFormat(name, open, close, read_json)

@@ -1,7 +1,8 @@
 """Finds the JSON types that a tool's schema allows for a parameter, however indirectly it states them."""
 
+import json
 from collections.abc import Iterable, Iterator
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 from referencing import Registry
@@ -25,11 +26,19 @@ _ONLY_FOR_STRINGS = {"pattern", "minLength", "maxLength"}
 
 
 class Parameters:
-    def __init__(self, schema: Json) -> None:
-        self._schema = schema
-        # With a registry of its own, no reference is fetched.
-        self._resolver = Registry().with_resource("", DRAFT202012.create_resource(schema)).resolver()
+    def __init__(self, schema: str) -> None:
+        """`schema` is JSON, and is read when it is first needed: most tools are never called."""
+        self._text = schema
         self._known: dict[tuple[int, str | None], Types] = {}
+
+    @cached_property
+    def _schema(self) -> Any:
+        return json.loads(self._text)
+
+    @cached_property
+    def _resolver(self) -> Any:
+        # With a registry of its own, no reference is fetched.
+        return Registry().with_resource("", DRAFT202012.create_resource(self._schema)).resolver()
 
     def types_of(self, name: str) -> Types:
         return self._types(self._schema, name)

@@ -33,7 +33,7 @@ class TaggedReader:
             if not (head := _match(self.call, text, at)):
                 raise expected("a tool's name", text, at)
             name = head[1].strip()
-            arguments, at = self._arguments(text, head.end(), signatures.get(name) or Parameters({}))
+            arguments, at = self._arguments(text, head.end(), signatures.get(name) or Parameters("{}"))
             if not (end := _match(self.call_end, text, at)):
                 raise expected("an argument or the end of the call", text, at)
             calls.append(ParsedCall(name, arguments))

@@ -9,9 +9,9 @@ from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.step import Sampled
-from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.text.generation_config import Defaults
 from tests.support.checkpoints import END
+from tests.support.text_worker import Inputs
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, template, vocabulary_of, writing
 
 CALL = SAMPLES["Hermes"].raw
@@ -21,14 +21,14 @@ THOUGHT = "<think>\nÉh\n</think>\n\n"
 @pytest.fixture(scope="module")
 def inputs():
     vocabulary = vocabulary_of(template(writing("Hermes"), opening="{# <think> #}"))
-    return InputProcessor(vocabulary, Defaults(frozenset([END]), {}), 4096)
+    return Inputs(vocabulary, Defaults(frozenset([END]), {}), 4096)
 
 
 def run(inputs, work, tokens, resumed):
     """For each further token: the tokens that were allowed, and the outputs without their timing."""
     answer, steps = inputs.generate(work, tokens[:resumed]), []
     for token in tokens[resumed:]:
-        allowed, outputs = answer.generation.allowed(), answer.advance(Sampled(token, 0.0))
+        allowed, outputs = answer.allowed, inputs.advance(answer, Sampled(token, 0.0))
         steps.append((allowed, [replace(o, seconds=0) if isinstance(o, Emitted) else o for o in outputs]))
     return steps
 

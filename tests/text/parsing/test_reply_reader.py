@@ -36,12 +36,12 @@ def test_every_format_has_a_sample():
 @every_format
 def test_a_call_is_the_same_in_one_token_or_a_token_for_each_character(name):
     output = whole_reply(name)
-    text, reasoning, (call,) = read(turn_in(name).reader(), [output])
+    text, reasoning, (call,) = read(turn_in(name).reply_format().reader(), [output])
     assert (text, reasoning, call.name, call.error) == ("", "Hmm <b>.", "weather", "")
     assert json.loads(call.arguments) == ARGUMENTS
     assert call.raw.endswith(SAMPLES[name].raw.strip())
     for pieces in (list(output), [output[:-3], output[-3:]]):
-        assert read(turn_in(name).reader(), pieces) == (text, reasoning, [call])
+        assert read(turn_in(name).reply_format().reader(), pieces) == (text, reasoning, [call])
 
 
 @pytest.mark.parametrize("name", [name for name, sample in SAMPLES.items() if sample.reference])
@@ -85,8 +85,8 @@ def outputs(draw):
 @given(outputs(), st.booleans(), st.sampled_from([(), ("b\n", "<a")]), st.booleans())
 def test_the_result_does_not_depend_on_the_cuts(case, cut, stops, verbatim):
     turn, pieces = case
-    whole = read(turn.reader(stops, verbatim=verbatim), ["".join(pieces)], cut)
-    assert read(turn.reader(stops, verbatim=verbatim), pieces, cut) == whole
+    whole = read(turn.reply_format().reader(stops, verbatim=verbatim), ["".join(pieces)], cut)
+    assert read(turn.reply_format().reader(stops, verbatim=verbatim), pieces, cut) == whole
 
 
 @settings(max_examples=300)
@@ -107,7 +107,7 @@ def test_only_markers_and_the_space_around_them_are_left_out(case):
 @given(outputs(), st.booleans())
 def test_what_is_no_marker_ends_up_in_the_reply_once(case, cut):
     turn, pieces = case
-    text, reasoning, calls = read(turn.reader(), pieces, cut)
+    text, reasoning, calls = read(turn.reply_format().reader(), pieces, cut)
     assert (text + reasoning + "".join(call.raw for call in calls)).count("é") == "".join(pieces).count("é")
 
 
@@ -115,12 +115,12 @@ def test_what_is_no_marker_ends_up_in_the_reply_once(case, cut):
 @given(outputs())
 def test_what_is_held_is_what_a_cut_would_release(case):
     turn, pieces = case
-    reader, unclosed, text, reasoning = turn.reader(["ab!"]), "", "", ""
+    reader, unclosed, text, reasoning = turn.reply_format().reader(["ab!"]), "", "", ""
     for count, piece in enumerate(pieces[:60], 1):
         delta = reader.add(piece)
         text, reasoning = text + delta.text, reasoning + delta.reasoning
         unclosed = unclosed[: delta.unclosed_at] + delta.unclosed
-        released = read(turn.reader(["ab!"]), ["".join(pieces[:count])], cut=True)
+        released = read(turn.reply_format().reader(["ab!"]), ["".join(pieces[:count])], cut=True)
         assert (text + delta.held + unclosed, reasoning + delta.held_reasoning) == released[:2]
 
 
@@ -132,7 +132,7 @@ def test_the_work_and_the_messages_grow_in_step_with_the_output(name, filler, mo
 
     def cost(count):
         seen.clear()
-        reader = turn_in(name).reader(["never"])
+        reader = turn_in(name).reply_format().reader(["never"])
         output = thought(name, filler * count) + SAMPLES[name].raw.replace("1010", filler * count)
         deltas = [reader.add(output[at : at + 3]) for at in range(0, len(output), 3)]
         return sum(seen) + sum(len(d.held + d.held_reasoning + d.unclosed) for d in deltas)
@@ -142,7 +142,7 @@ def test_the_work_and_the_messages_grow_in_step_with_the_output(name, filler, mo
 
 @pytest.mark.parametrize("cut", [False, True])
 def test_a_possible_tag_is_released_at_the_end(cut):
-    reader = turn_in("Hermes").reader()
+    reader = turn_in("Hermes").reply_format().reader()
     delta = reader.add("a <")
     assert (delta.text, delta.held, reader.finish(cut=cut).text) == ("a ", "<", "<")
 
@@ -150,7 +150,7 @@ def test_a_possible_tag_is_released_at_the_end(cut):
 @pytest.mark.parametrize("tags", TAGS, ids=lambda tags: tags.think)
 def test_reasoning_comes_first_or_not_at_all(tags):
     def split(place, output):
-        return read(PromptedTurn("", tags, place, True, (), None).reader(), output)[:2]
+        return read(PromptedTurn("", tags, place, True, (), None).reply_format().reader(), output)[:2]
 
     assert split("reasoning", f"a{tags.close}b") == ("b", "a")
     assert split("start", f"\n{tags.think}\na\n{tags.close}\n\n    b\n") == ("    b\n", "a")
@@ -162,35 +162,41 @@ def test_reasoning_comes_first_or_not_at_all(tags):
 @every_format
 def test_a_call_that_is_cut_off_is_only_text(name):
     output = SAMPLES[name].raw[:-4]
-    assert read(turn_in(name).reader(), output, cut=True) == (output, "", [])
+    assert read(turn_in(name).reply_format().reader(), output, cut=True) == (output, "", [])
 
 
 @every_format
 def test_a_malformed_call_says_so_and_keeps_its_text(name):
     raw = SAMPLES[name].raw.replace("1.5]}", "1.5")
-    text, _, (call,) = read(turn_in(name).reader(), raw)
+    text, _, (call,) = read(turn_in(name).reply_format().reader(), raw)
     assert (text, call.raw, call.arguments) == ("", raw.strip(), "{}")
     assert call.error.startswith("The call cannot be read")
 
 
 @every_format
 def test_an_unknown_tool_is_an_error(name):
-    _, _, (call,) = read(turn_in(name).reader(), SAMPLES[name].raw.replace("weather", "launch"))
+    _, _, (call,) = read(
+        turn_in(name).reply_format().reader(), SAMPLES[name].raw.replace("weather", "launch")
+    )
     assert (call.name, call.error) == ("launch", "There is no tool 'launch'. The tools are: weather.")
 
 
 @every_format
 def test_without_tools_a_call_is_text(name):
-    assert read(turn_in(name, tools=()).reader(), SAMPLES[name].raw) == (SAMPLES[name].raw, "", [])
+    assert read(turn_in(name, tools=()).reply_format().reader(), SAMPLES[name].raw) == (
+        SAMPLES[name].raw,
+        "",
+        [],
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name != "Harmony"])
 def test_calls_may_follow_one_another_and_have_ids_of_their_own(name):
     between = {"Muse": "<|eom|><|start|>assistant", "Llama 3": "; "}.get(name, "\n")
     output = between.join([SAMPLES[name].raw] * 2)
-    text, _, calls = read(turn_in(name).reader(salt="a"), output)
+    text, _, calls = read(turn_in(name).reply_format(salt="a").reader(), output)
     assert (text, [json.loads(call.arguments) for call in calls]) == ("", [ARGUMENTS] * 2)
-    others = read(turn_in(name).reader(salt="b"), output)[2]
+    others = read(turn_in(name).reply_format(salt="b").reader(), output)[2]
     assert len({call.id for call in calls + others}) == 4
 
 
@@ -226,7 +232,7 @@ def test_calls_may_follow_one_another_and_have_ids_of_their_own(name):
     ],
 )
 def test_other_spellings(name, output, arguments):
-    text, _, (call,) = read(turn_in(name).reader(), output)
+    text, _, (call,) = read(turn_in(name).reply_format().reader(), output)
     assert (text, call.error, json.loads(call.arguments)) == ("", "", arguments)
 
 
@@ -247,7 +253,7 @@ def test_other_spellings(name, output, arguments):
 def test_an_unquoted_value_has_the_type_of_its_parameter(schema, written, value):
     tools = checked_tools([{"name": "f", "parameters": {"properties": {"x": schema}}}])
     output = f"<tool_call><function=f><parameter=x>\n{written}\n</parameter></function></tool_call>"
-    (call,) = read(turn_in("Qwen3-Coder", tools=tools).reader(), [output])[2]
+    (call,) = read(turn_in("Qwen3-Coder", tools=tools).reply_format().reader(), [output])[2]
     assert json.loads(call.arguments) == {"x": value}
 
 
@@ -271,7 +277,7 @@ def test_an_unquoted_value_has_the_type_of_its_parameter(schema, written, value)
 )
 def test_nothing_is_guessed_or_run(name, body):
     form = format_named(name)
-    (call,) = read(turn_in(name).reader(), [form.open + body + form.close])[2]
+    (call,) = read(turn_in(name).reply_format().reader(), [form.open + body + form.close])[2]
     assert call.error.encode().startswith(b"The call cannot be read")
 
 
@@ -285,12 +291,12 @@ def test_nothing_is_guessed_or_run(name, body):
     ],
 )
 def test_what_only_looks_like_a_call_or_a_header_is_text(name, output):
-    assert read(turn_in(name).reader(), output) == (output, "", [])
+    assert read(turn_in(name).reply_format().reader(), output) == (output, "", [])
 
 
 def test_text_around_calls_is_kept_on_lines_of_its_own():
     output = f"Let me see.\n\n{SAMPLES['Hermes'].raw}\nDone."
-    assert read(turn_in("Hermes").reader(), output)[0] == "Let me see.\nDone."
+    assert read(turn_in("Hermes").reply_format().reader(), output)[0] == "Let me see.\nDone."
 
 
 def test_harmony_has_three_channels():
@@ -302,11 +308,11 @@ def test_harmony_has_three_channels():
             ("final <|constrain|>json", "{}"),
         ]
     )
-    assert read(turn_in("Harmony").reader(), output) == ("Wait.\n{}", "Hmm.", [])
+    assert read(turn_in("Harmony").reply_format().reader(), output) == ("Wait.\n{}", "Hmm.", [])
 
 
 def test_stop_strings_apply_to_the_answer_alone():
-    reader = turn_in("Hermes").reader(["1010"])
+    reader = turn_in("Hermes").reply_format().reader(["1010"])
     text, reasoning, calls = read(reader, f"<think>1010</think>{SAMPLES['Hermes'].raw}It is 1010, or so")
     assert (text, reasoning, len(calls), reader.stopped) == ("It is ", "1010", 1, True)
 

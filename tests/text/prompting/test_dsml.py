@@ -42,7 +42,7 @@ def test_a_call_that_was_written_is_read_back(vocabulary):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
     prompt = turn_of(vocabulary, [QUESTION, call, QUESTION]).prompt
     written = prompt.partition("<｜Assistant｜><think>")[2].partition("<｜end")[0]
-    text, _, (found,) = read(turn_of(vocabulary, tools=TOOLS).reader(), written)
+    text, _, (found,) = read(turn_of(vocabulary, tools=TOOLS).reply_format().reader(), written)
     assert (text, json.loads(found.arguments)) == ("", arguments)
 
 

@@ -7,9 +7,9 @@ from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, Text
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.step import Sampled
-from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.text.generation_config import Defaults
 from tests.support.checkpoints import END
+from tests.support.text_worker import Inputs
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, template, vocabulary_of, writing
 
 MARKERS = ["<|eot|>", "<|user|>", "<|said|>", "<|wait|>"]
@@ -21,15 +21,15 @@ ASKED = conversation_of([QUESTION])
 
 def admitted(source, prompt=ASKED, **options):
     vocabulary = vocabulary_of(source, MARKERS)
-    inputs = InputProcessor(vocabulary, Defaults(frozenset([END]), {}), 4096)
-    return vocabulary, inputs.generate(Generate(prompt, Sampling(0), **options), ())
+    inputs = Inputs(vocabulary, Defaults(frozenset([END]), {}), 4096)
+    return vocabulary, inputs, inputs.generate(Generate(prompt, Sampling(0), **options), ())
 
 
 def shown(output, *arguments, **options):
     """The text and the number of calls that a client gets of a model's output."""
-    (vocabulary, answer), outputs = admitted(*arguments, **options), []
+    (vocabulary, inputs, answer), outputs = admitted(*arguments, **options), []
     for token in vocabulary.encode_continuation(output):
-        outputs += answer.advance(Sampled(token, 0.0))
+        outputs += inputs.advance(answer, Sampled(token, 0.0))
         if isinstance(outputs[-1], Finished):
             break
     emitted = [each for each in outputs if isinstance(each, Emitted)]
@@ -71,8 +71,8 @@ def test_a_raw_prompt_ends_there_only_if_it_is_a_conversation():
 
 
 def test_a_schema_lets_a_number_end_with_the_marker():
-    vocabulary, answer = admitted(CLOSED, schema='{"type": "integer"}')
-    answer.advance(Sampled(ord("4"), 0.0))
-    allowed = np.unpackbits(np.frombuffer(answer.generation.allowed(), np.uint8), bitorder="little")
+    vocabulary, inputs, answer = admitted(CLOSED, schema='{"type": "integer"}')
+    inputs.advance(answer, Sampled(ord("4"), 0.0))
+    allowed = np.unpackbits(np.frombuffer(answer.allowed, np.uint8), bitorder="little")
     assert allowed[vocabulary.added["<|eot|>"]]
-    assert answer.advance(Sampled(vocabulary.added["<|eot|>"], 0.0))[-1] == Finished("stop")
+    assert inputs.advance(answer, Sampled(vocabulary.added["<|eot|>"], 0.0))[-1] == Finished("stop")

@@ -90,7 +90,7 @@ def test_what_a_template_would_drop_is_told_another_way(source):
     for text in ("Be brief.", "Forecasts.", OSLO, '"Rome"', "Oslo is wet", "Rome is wet"):
         assert turn.prompt.count(text) == 1
     assert "To call one, write the following" in turn.prompt
-    assert read(turn.reader(), SAMPLES["Hermes"].raw)[2][0].name == "weather"
+    assert read(turn.reply_format().reader(), SAMPLES["Hermes"].raw)[2][0].name == "weather"
 
 
 def own_prompt(source, messages, **options):
@@ -137,7 +137,7 @@ def test_past_calls_go_through_the_template_for_tools_even_if_none_is_offered():
 def test_json_between_a_templates_own_tags_is_read_as_a_call(written):
     source = template(written % "{{ call.function | tojson }}")
     turn = turn_of(vocabulary_of(source.replace("[end]", "</s>")), tools=TOOLS)
-    text, _, (call,) = read(turn.reader(), written % OSLO)
+    text, _, (call,) = read(turn.reply_format().reader(), written % OSLO)
     assert (text, call.name, call.arguments) == ("", "weather", '{"city": "Oslo"}')
 
 
@@ -146,7 +146,7 @@ def test_granite_3_calls_with_either_marker_and_sees_its_past_calls(marker):
     source = template(preamble="{# <|start_of_role|> respond with <|tool_call|> #}")
     turn = turn_of(vocabulary_of(source, ["<|tool_call|>"]), round_of("Oslo"), TOOLS)
     assert f"[assistant]<|tool_call|>[{OSLO}][end][tool]Oslo is wet" in turn.prompt
-    text, _, calls = read(turn.reader(), f"{marker}[{OSLO}, {OSLO}]")
+    text, _, calls = read(turn.reply_format().reader(), f"{marker}[{OSLO}, {OSLO}]")
     assert (text, [call.name for call in calls]) == ("", ["weather", "weather"])
 
 
@@ -292,7 +292,7 @@ def test_thinking_is_switched_or_refused(opening, default, on, off):
             continue
         turn = turn_of(vocabulary, thinking=thinking)
         assert turn.prompt == f"[user]Hi[end][assistant]{wanted}"
-        assert read(turn.reader(), "a</think>b")[:2] == (
+        assert read(turn.reply_format().reader(), "a</think>b")[:2] == (
             ("b", "a") if wanted == "<think>" else ("a</think>b", "")
         )
 
@@ -327,13 +327,13 @@ def test_an_unfinished_turn_is_continued(opening, begun, end, rest):
     messages = [QUESTION, {"role": "assistant", "continue": True} | begun]
     turn = turn_of(vocabulary_of(template(opening=opening)), messages)
     assert turn.prompt == f"[user]Hi[end][assistant]{end}"
-    assert read(turn.reader(), "\na</think>b")[:2] == rest
+    assert read(turn.reply_format().reader(), "\na</think>b")[:2] == rest
 
 
 def test_tools_can_be_listed_without_the_reply_being_read_for_calls():
     conversation = replace(conversation_of([QUESTION], TOOLS), may_call=False)
     turn, raw = vocabulary_of(template(HERMES)).open_turn(conversation), SAMPLES["Hermes"].raw
-    assert ("Forecasts." in turn.prompt, read(turn.reader(), raw)) == (True, (raw, "", []))
+    assert ("Forecasts." in turn.prompt, read(turn.reply_format().reader(), raw)) == (True, (raw, "", []))
 
 
 def test_a_plain_conversation_is_rendered_once(monkeypatch):

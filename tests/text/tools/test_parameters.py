@@ -20,7 +20,7 @@ DEFINITIONS = {
 def argument(text, parameters):
     tools = checked_tools([{"name": "send", "parameters": parameters | {"$defs": DEFINITIONS}}])
     raw = f"<tool_call><function=send><parameter=code>{text}</parameter></function></tool_call>"
-    (call,) = read(turn_in("Qwen3-Coder", tools=tools).reader(), [raw])[2]
+    (call,) = read(turn_in("Qwen3-Coder", tools=tools).reply_format().reader(), [raw])[2]
     return json.loads(call.arguments)["code"]
 
 

@@ -9,7 +9,7 @@ from tests.text.chat_formats import ARGUMENTS, PROPERTIES, SAMPLES, read, turn_i
 
 def call_with(parameters, name="Hermes"):
     tools = checked_tools([{"name": "weather", "parameters": parameters, "strict": True}])
-    [call] = read(turn_in(name, tools=tools).reader(), SAMPLES[name].raw)[2]
+    [call] = read(turn_in(name, tools=tools).reply_format().reader(), SAMPLES[name].raw)[2]
     return json.loads(call.arguments), call.error
 
 

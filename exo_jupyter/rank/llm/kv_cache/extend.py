@@ -35,7 +35,7 @@ class CacheExtender:
     handles: CacheHandles
 
     async def prefill(self, request: Request, work: Prefill) -> None:
-        prompt = tuple(self.inputs.encode(work.prompt))
+        prompt = tuple(await self.inputs.encode(request, work.prompt))
         edits = self._resolve(work, range(len(prompt)))
         known, rows = prompt if work.reuse and not edits else (), (len(prompt), len(prompt))
         async with self.handles.create(request, work.cache) as handle:
@@ -50,7 +50,7 @@ class CacheExtender:
             request.send(handle.changed(Appended(prompt, edits)), Finished("stop"))
 
     async def extend(self, request: Request, handle: CacheHandle, work: Extend) -> None:
-        tokens, start = self._addition(handle, work.addition), handle.contents.length
+        tokens, start = await self._addition(request, handle, work.addition), handle.contents.length
         count, span = len(tokens), range(start, start + len(tokens))
         change = Appended(tokens, self._resolve(work, span))
         if work.readout == "score":
@@ -86,7 +86,9 @@ class CacheExtender:
                 f"The cache has reached the end of the context, at position {start:,}, which leaves no room "
                 "for a reply. Evicted positions count too. Rewind it, or prefill some of cache.tokens anew."
             )
-        processor = self.inputs.generate(replace(work, prompt=TokenIds(handle.contents.prompt)), resumed)
+        processor = await self.inputs.generate(
+            request, replace(work, prompt=TokenIds(handle.contents.prompt)), resumed, self.inputs.context
+        )
         generation = processor.generation
         reach = len(generation.prompt) + generation.max_tokens
         edits = resolve(work.edits, self.capabilities, range(start - 1, start), reach)
@@ -138,10 +140,10 @@ class CacheExtender:
             if not resumed:
                 logits = logits or await self._reread(run, handle)
                 first, _ = await self.commands.gather(
-                    Choose(handle.sequence, start - 1, logits, generation.allowed())
+                    Choose(handle.sequence, start - 1, logits, reply.allowed)
                 )
                 assert isinstance(first, Sampled)
-                reply.add(first)
+                await reply.add(first)
             tokens = resumed or list(reply.emitted)
             if not reply.is_complete and room > len(tokens):
                 rows, most = [len(tokens) - 1], room - len(tokens)
@@ -151,10 +153,9 @@ class CacheExtender:
                     rows,
                     max_tokens=most,
                     exact=True,
-                    allowed=generation.allowed,
                     reply_from=start,
                 )
-                await run.feed(task, reply)
+                await reply.sample(run, task)
         except Cancelled:
             return True
         return False
@@ -187,9 +188,15 @@ class CacheExtender:
             return resolve(work.edits, self.capabilities, span)
         return resolve(work.edits, self.capabilities, range(work.reply_from), self.inputs.context)
 
-    def _addition(self, handle: CacheHandle, addition: str | tuple[int, ...]) -> tuple[int, ...]:
+    async def _addition(
+        self, request: Request, handle: CacheHandle, addition: str | tuple[int, ...]
+    ) -> tuple[int, ...]:
         vocabulary, context = self.inputs.vocabulary, self.inputs.context
-        ids = vocabulary.encode_continuation(addition) if isinstance(addition, str) else addition
+        ids = (
+            await self.inputs.continuation(request, addition, context - handle.contents.length)
+            if isinstance(addition, str)
+            else addition
+        )
         tokens = vocabulary.checked(ids)
         if not tokens:
             raise RequestError("There is nothing to add: 0 tokens. Pass at least 1.")

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from exo_jupyter.config.chat_messages import conversation_of
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.llm.requests import Text
-from exo_jupyter.rank.llm.tokenizer import load_tokenizer
+from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
 from exo_jupyter.text.vocabulary import Vocabulary
 from tests.support.checkpoints import END, START, byte_tokenizer, write_tokenizer
 from tests.text.chat_formats import QUESTION, TOOLS

@@ -1,0 +1,124 @@
+"""What the text worker does. Each job has a thread, so that its delay is its own."""
+
+import socket
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+import msgspec
+
+from exo_jupyter.protocol.errors import ExoError, Failure, request_failure
+from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokenize, Spell, Tokenize
+from exo_jupyter.protocol.wire import encode, frame, read_frame
+from exo_jupyter.rank.text_worker.messages import (
+    Answer,
+    Encode,
+    EncodeContinuation,
+    Forget,
+    Job,
+    Load,
+    Loaded,
+    Mask,
+    Match,
+    Prepare,
+    Prepared,
+    Submit,
+)
+from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
+from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
+from exo_jupyter.text.vocabulary import Vocabulary
+
+_PACKED_AT_ONCE = 2**15  # ids
+
+
+def load_vocabulary(load: Load) -> Vocabulary:
+    tokenizer = load_tokenizer(Path(load.folder), load.model_type, load.trust_remote_code)
+    return Vocabulary(tokenizer, load.vocab_size, load.model_type)
+
+
+def serve(connection: socket.socket, load: Callable[[Load], Vocabulary] = load_vocabulary) -> None:
+    """Answer rank 0 until it closes the connection."""
+    sending = threading.Lock()
+
+    def answer(number: int, work: Callable[[], object]) -> None:
+        try:
+            data = frame(Answer(number, msgspec.Raw(encode(work()))))
+        except BaseException as error:  # a panic in Rust is no Exception
+            failure = Failure.of(error) if isinstance(error, ExoError) else request_failure(error, 0)
+            data = frame(Answer(number, msgspec.Raw(encode(None)), failure))
+        with sending, suppress(OSError):
+            connection.sendall(data)
+
+    with connection, connection.makefile("rb") as stream, suppress(EOFError, ConnectionError):
+        jobs = Jobs(partial(load, msgspec.msgpack.decode(read_frame(stream), type=Load)))
+        answer(0, jobs.load)
+        decoder: msgspec.msgpack.Decoder[Submit | Forget] = msgspec.msgpack.Decoder(Submit | Forget)
+        while True:
+            match decoder.decode(read_frame(stream)):
+                case Submit(number, job):
+                    threading.Thread(target=answer, args=(number, partial(jobs.do, job)), daemon=True).start()
+                case Forget(matcher):
+                    jobs.matchers.pop(matcher, None)
+
+
+class Jobs:
+    """Holds the tokenizer, the chat template and the matchers of live replies."""
+
+    def __init__(self, load: Callable[[], Vocabulary]) -> None:
+        self._load = load
+        self.matchers: dict[int, GrammarMatcher] = {}
+
+    def load(self) -> Loaded:
+        vocabulary = self._vocabulary = self._load()
+        self._compiler = cache(partial(GrammarCompiler, vocabulary))
+        end_token = vocabulary.tokenizer.eos_token_id
+        return Loaded(vocabulary.has_chat_template, end_token, vocabulary.answer_ends, vocabulary.table())
+
+    def do(self, job: Job) -> object:
+        vocabulary = self._vocabulary
+        match job:
+            case Encode(prompt, context):
+                return vocabulary.encode(prompt, context)
+            case EncodeContinuation(text, most):
+                return vocabulary.encode_continuation(text, most)
+            case Prepare():
+                return self._prepare(job)
+            case Match():
+                return self._match(job)
+            case Tokenize(prompt):
+                return _packed(vocabulary.encode_compactly(prompt))
+            case Detokenize(ids):
+                return Converted(text=vocabulary.decode(vocabulary.checked(ids)))
+            case Spell(ids):
+                return Converted(pieces=tuple(map(cache(vocabulary.piece), vocabulary.checked(ids))))
+
+    def _prepare(self, job: Prepare) -> Prepared:
+        vocabulary = self._vocabulary
+        turn = vocabulary.open_turn(job.prompt) if isinstance(job.prompt, Conversation) else None
+        ids = vocabulary.encode(turn or job.prompt, job.context) if job.prompt else []
+        grammar = self._compiler(job.end_tokens).grammar(job.schema, turn) if job.schema else ""
+        if not turn:
+            return Prepared(ids, grammar)
+        # The salt outlasts a relaunch, as a rendered prompt that tells the date does not.
+        reply = turn.reply_format(salt=f"{job.seed}{job.prompt}")
+        return Prepared(ids, grammar, reply, vocabulary.ends_of(turn), vocabulary.end_markers.spelt)
+
+    def _match(self, job: Match) -> Mask:
+        if job.grammar:
+            self.matchers[job.matcher] = self._compiler(job.end_tokens).matcher(job.grammar)
+        matcher = self.matchers[job.matcher]
+        if job.tokens:
+            matcher.consume(*job.tokens)
+        return Mask(matcher.allowed, matcher.is_complete)
+
+
+def _packed(ids: Sequence[int]) -> msgspec.Raw:
+    """A MessagePack array, made in parts: as Python's integers, ids would take 40 bytes each."""
+    packed = bytearray(struct.pack("!BI", 0xDD, len(ids)))
+    for start in range(0, len(ids), _PACKED_AT_ONCE):
+        part = list(ids[start : start + _PACKED_AT_ONCE])
+        packed += encode(part)[1 if len(part) < 16 else 3 :]  # without its own header
+    return msgspec.Raw(packed)

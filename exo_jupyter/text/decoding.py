@@ -1,0 +1,59 @@
+"""Turns token ids into text. That is all that rank 0 itself needs of a tokenizer."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.wire import Record
+
+_REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
+
+
+class DecodingTable(Record, frozen=True):
+    """The part of a tokenizer.json that decodes. It is a fraction of the whole, and needs no transformers."""
+
+    entries: list[str | None]  # by id
+    decoder: str  # JSON
+
+
+class TokenDecoder:
+    """Checks and decodes ids, within the `size` of the model's embedding."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], known: int, size: int) -> None:
+        """The tokenizer has `known` ids. Models often pad their embedding beyond those."""
+        self.size, self._known = size, known
+        self._decode, self._decode_few = decode, lru_cache(_REMEMBERED)(decode)
+
+    @staticmethod
+    def of(table: DecodingTable, size: int) -> "TokenDecoder":
+        from tokenizers import Tokenizer
+
+        empty = '{"type": "BPE", "vocab": {}, "merges": []}'
+        decoder = Tokenizer.from_str(f'{{"decoder": {table.decoder}, "model": {empty}}}').decoder
+        join, entries = decoder.decode if decoder else " ".join, table.entries
+
+        def decode(ids: Sequence[int]) -> str:
+            return str(join([entry for token in ids if (entry := entries[token]) is not None]))
+
+        return TokenDecoder(decode, len(entries), size)
+
+    def checked(self, ids: Sequence[int]) -> list[int]:
+        self.check(ids)
+        return list(ids)
+
+    def check(self, ids: Sequence[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.size:
+            position, token = next(each for each in enumerate(ids) if not 0 <= each[1] < self.size)
+            raise RequestError(
+                f"Token id {token} at position {position} is outside the model's vocabulary, "
+                f"whose ids run from 0 to {self.size - 1}."
+            )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        known = tuple(token for token in ids if token < self._known)
+        return (self._decode_few if len(known) <= 2 else self._decode)(known)
+
+    def piece(self, token: int) -> str:
+        """One token's text, with the leading space that SentencePiece drops at the start of a text."""
+        once, twice = self.decode([token]), self.decode([token, token])
+        return twice[len(once) :] if twice.startswith(once) else once
