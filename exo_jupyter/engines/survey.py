@@ -26,7 +26,9 @@ def survey(request: Survey) -> ModelFacts:
     engines: dict[EngineName, EngineFacts] = {}
     declined: dict[EngineName, str] = {}
     try:
-        structure, engines["cpu"] = support.survey(checkpoint, request.dtype, request.strategy)
+        structure, engines["cpu"] = support.survey(
+            checkpoint, request.dtype, request.strategy, request.cache_bits
+        )
     except Unsupported as reason:
         declined["cpu"] = str(reason)
     if declined or request.wants_mlx:

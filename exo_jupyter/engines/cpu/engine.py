@@ -1,6 +1,7 @@
 """The `cpu` engine: one shard's program, and the KV caches of its sequences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 
 from exo_jupyter.engines.base import (
@@ -11,6 +12,7 @@ from exo_jupyter.engines.base import (
     Shard,
     SupportsCacheAccess,
     SupportsProbes,
+    SupportsSwap,
     SupportsTensorParallel,
     TensorSlice,
 )
@@ -18,7 +20,9 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
 from exo_jupyter.engines.cpu.interpreter import Interpreter
+from exo_jupyter.engines.cpu.kv_cache.access import CacheAccess
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
+from exo_jupyter.engines.cpu.kv_cache.slots import HeadGrid, Slots
 from exo_jupyter.engines.cpu.loading.packing import packings
 from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed
 from exo_jupyter.engines.cpu.loading.weight_reader import WeightReader
@@ -29,10 +33,11 @@ from exo_jupyter.engines.cpu.support import accept
 from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
+from exo_jupyter.protocol.llm.held_rows import HeadMask, HeldRows
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 
-class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParallel):
+class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
     """Runs a dense decoder as compiled kernels. It checks all that it is asked: they check no bounds."""
 
     name = "cpu"
@@ -44,19 +49,25 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
             raise LoadError(f'The cpu engine cannot run this model: {reason}. Use engine="mlx".') from None
         if shard.threads < 1 or not 0 <= shard.layers.start < shard.layers.stop <= spec.n_layers:
             raise ValueError(f"A shard needs a thread and some of the {spec.n_layers} layers: {shard}")
+        if shard.cache_bits not in (None, 16, 8):
+            raise ValueError(f"A cache has 16 or 8 bits, or as many as the activations: {shard}")
         self._layers = shard.layers
         portion = shard.share.portion if shard.share else None
         self._peers = shard.share.peers if shard.share else None
-        self._own = own = narrowed(spec, portion) if portion else spec
+        own = narrowed(spec, portion) if portion else spec
         self._vocabulary = range(*portion.vocabulary) if portion else range(spec.vocab)
-        self._slice = portion and TensorSlice(0, spec.kv_heads, kv_heads(spec, portion))
+        heads = kv_heads(spec, portion) if portion else range(spec.kv_heads)
+        self._slice = portion and TensorSlice(0, spec.kv_heads, heads)
+        windows = tuple(spec.windows[layer] for layer in shard.layers)
+        self._grid = HeadGrid(shard.layers, heads, (spec.n_layers, spec.kv_heads), windows)
         whole = spec.shapes(shard.layers)
         shapes = {name: whole[name] for name in own.shapes(shard.layers)}
         slices = kept(spec, portion) if portion else {}
         weights = ShardWeights(WeightReader(checkpoint, shapes, packings(checkpoint, spec), slices, report))
         pool = ThreadPool(Kernels(report), shard.threads)
-        self._program = Program(own, shard.layers, weights, is_slice=bool(portion))
+        self._program = Program(own, shard.layers, weights, shard.cache_bits, is_slice=bool(portion))
         self._interpreter = Interpreter(own, self._program, pool)
+        self._blocks = self._interpreter.blocks
         self.weight_bytes = weights.nbytes
         self._caches: dict[int, SequenceCache] = {}
 
@@ -80,11 +91,12 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         return [results[index] for index in range(len(segments))]
 
     def free(self, sequence: int) -> None:
-        self._caches.pop(sequence, None)
+        if cache := self._caches.pop(sequence, None):
+            cache.release()
 
     def cache_bytes(self, sequence: int | None = None) -> int:
         if sequence is None:
-            return sum(cache.nbytes for cache in self._caches.values())
+            return self._blocks.nbytes
         return self._caches[sequence].nbytes if sequence in self._caches else 0
 
     def layer_facts(self, layer: int) -> LayerFacts:
@@ -109,34 +121,58 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         return dict.fromkeys(("keys", "values"), self._slice) if self._slice else {}
 
     def fork(self, source: int, target: int, length: int) -> None:
-        self._caches[target] = self._cache(source).fork(length)
+        self._replace(target, self._cache(source).fork(length))
 
     def rewind(self, sequence: int, length: int) -> None:
         self._cache(sequence).rewind(length)
 
-    def evict(self, sequence: int, positions: Sequence[int]) -> None:
+    def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
+        with self._freeing(sequence, MemoryError):
+            self._access(sequence).evict(positions, heads)
+
+    def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
+        return self._access(sequence).read(self._index(layer))
+
+    def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
+        return self._access(sequence).norms(self._index(layer))
+
+    def create(
+        self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None = None
+    ) -> None:
+        self._replace(sequence, SequenceCache.holding(self._blocks, self._grid, length, positions, heads))
+
+    def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
+        self._access(sequence).write(self._index(layer), tensors)
+
+    def swap_out(self, sequence: int, keep: int) -> None:
+        with self._freeing(sequence, Exception):
+            self._cache(sequence, may_be_swapped=True).swap_out(keep)
+
+    def swap_in(self, sequence: int) -> None:
+        with self._freeing(sequence, Exception):
+            self._cache(sequence, may_be_swapped=True).swap_in()
+
+    @contextmanager
+    def _freeing(self, sequence: int, failure: type[Exception]) -> Iterator[None]:
         try:
-            self._cache(sequence).evict(positions)
-        except MemoryError:
+            yield
+        except failure:
             self.free(sequence)
             raise
 
-    def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
-        return self._cache(sequence).read(self._index(layer))
+    def _replace(self, sequence: int, cache: SequenceCache) -> None:
+        self.free(sequence)
+        self._caches[sequence] = cache
 
-    def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
-        return self._interpreter.norms(self._cache(sequence), self._index(layer))
-
-    def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
-        self._caches[sequence] = SequenceCache.holding(self._own, self._layers, length, positions)
-
-    def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
-        self._cache(sequence).write(self._index(layer), tensors)
-
-    def _cache(self, sequence: int) -> SequenceCache:
+    def _cache(self, sequence: int, *, may_be_swapped: bool = False) -> SequenceCache:
         if sequence not in self._caches:
             raise RequestError(f"Sequence {sequence} has no cache on this rank.")
+        if self._caches[sequence].is_swapped and not may_be_swapped:
+            raise RequestError(f"The cache of sequence {sequence} is swapped out.")
         return self._caches[sequence]
+
+    def _access(self, sequence: int) -> CacheAccess:
+        return CacheAccess(self._interpreter, self._cache(sequence))
 
     def _index(self, layer: int) -> int:
         if layer not in self._layers:
@@ -150,8 +186,8 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         if not all(0 <= row < len(inputs) for row in segment.rows):
             raise RequestError(f"Logits were asked for outside a segment of {len(inputs)} tokens.")
         if segment.start == 0 and not segment.reread:
-            self._caches[segment.sequence] = SequenceCache(self._own, self._layers)
-        cache = self._caches.get(segment.sequence)
+            self._replace(segment.sequence, SequenceCache(self._blocks, Slots(self._grid, HeldRows())))
+        cache = self._cache(segment.sequence) if segment.sequence in self._caches else None
         length = cache.length if cache else 0
         fits = 0 <= segment.start <= length - len(inputs) if segment.reread else segment.start == length
         if cache is None or not fits:

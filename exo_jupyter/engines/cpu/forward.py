@@ -6,12 +6,21 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from exo_jupyter.engines.attention_weights import by_position
 from exo_jupyter.engines.base import Peers, Probe, Segment
 from exo_jupyter.engines.cpu.interpreter import Interpreter
-from exo_jupyter.engines.cpu.kv_cache.layer_store import new_stores
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.program import ProbePoint
-from exo_jupyter.engines.cpu.records import Kind, Operation, address, packed, padded
+from exo_jupyter.engines.cpu.records import (
+    BLOCK,
+    KernelToken,
+    Kind,
+    Operation,
+    address,
+    aligned_zeros,
+    packed,
+    padded,
+)
 from exo_jupyter.engines.cpu.thread_pool import AllReduces
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
@@ -24,6 +33,7 @@ class SegmentState:
     Attributes:
         state: Its residual stream, [tokens, hidden]. After the pass, a view that the next one overwrites.
         error: What its probe raised.
+        longest: The most slots that a head has up to its last token.
     """
 
     def __init__(
@@ -34,16 +44,19 @@ class SegmentState:
         self.points = segment.probe.points if segment.probe else frozenset()
         if unknown := [point for point in self.points if point not in interpreter.program.points]:
             raise RequestError("This rank has no site {} in layer {}.".format(*unknown[0]))
-        self._interpreter, aside = interpreter, 0
-        if segment.reread:
-            # Each layer is done with these rows before the next one stores its own.
-            slot = cache.slots.before(segment.start)
-            (self._aside,) = new_stores(interpreter.spec, [range(slot, slot + padded(len(state)))])
-            self._aside_record = packed([self._aside.record])
-            aside = address(self._aside_record)
-        else:
+        self._interpreter = interpreter
+        positions = range(segment.start, segment.start + len(state))
+        self.longest = cache.slots.held.before(positions[-1]) + 1
+        if not segment.reread:
             cache.reserve(len(state))
-        self.tokens = cache.tokens(segment.start, len(state), aside)
+            self.tokens = [KernelToken(position, cache.records_address) for position in positions]
+            return
+        cache.require(segment.start + 1)
+        # Each layer is done with these blocks before the next one stores its own rows.
+        first, size = segment.start // BLOCK, interpreter.spec.kv_heads * interpreter.blocks.block_bytes
+        self._aside = aligned_zeros(positions[-1] // BLOCK + 1 - first, size // 4)
+        aside = address(self._aside) - first * size
+        self.tokens = [KernelToken(p, cache.records_address, aside + p // BLOCK * size) for p in positions]
 
     def visit(self, site: Site, layer: int, place: ProbePoint, rows: Floats) -> None:
         """Show the probe a site in `rows`, this segment's part of the table."""
@@ -68,25 +81,24 @@ class SegmentState:
 
     def _attend(self, probe: Probe, layer: int, queries: Floats) -> None:
         """Score the wanted queries again, keeping the weights that the pass itself discards."""
-        interpreter, start, wanted = self._interpreter, self.segment.start, list(probe.queries)
+        interpreter, wanted = self._interpreter, list(probe.queries)
         if not all(a < b for a, b in pairwise([-1, *wanted, len(queries)])):
             raise RequestError(f"Queries must ascend within a segment of {len(queries)} tokens.")
-        tokens, slides = [self.tokens[index] for index in wanted], interpreter.spec.windows[layer] > 0
-        begin, end = (tokens[0].oldest * slides, tokens[-1].slot + 1) if tokens else (0, 0)
-        weights = np.zeros((interpreter.spec.heads, len(tokens), end - begin), np.float32)
+        tokens, window = [self.tokens[index] for index in wanted], interpreter.spec.windows[layer]
+        index, own = layer - interpreter.program.first_layer, [token.position for token in tokens]
+        begin = max(0, own[0] + 1 - window) if own and window else 0
+        positions = self.cache.slots.positions(index, begin, own[-1] + 1 if own else 0)
+        if own and self.segment.reread:
+            positions = np.hstack([positions, np.tile(own, (len(positions), 1))])
+        width = positions.shape[1]
+        weights = np.zeros((interpreter.spec.heads, len(tokens), width), np.float32)
         if tokens:
-            operation = Operation(
-                Kind.WEIGH,
-                source=0,
-                width=end - begin,
-                weights=address(weights),
-                layer=layer - interpreter.program.first_layer,
-                slides=slides,
-                first=begin,
+            weigh = Operation(
+                Kind.WEIGH, 0, 0, width, address(weights), layer=index, window=window, first=begin
             )
-            interpreter.bind(queries.take(wanted, axis=0), [tokens], (self, weights))(packed([operation]))
-        positions = self.cache.slots.cut(start).positions(start + len(queries))
-        probe.attend(layer, weights, positions[begin:end])
+            run = interpreter.bind(queries.take(wanted, axis=0), [tokens], self.longest, (self, weights))
+            run(packed([weigh]))
+        probe.attend(layer, *by_position(weights, positions))
 
 
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:
@@ -107,7 +119,8 @@ def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: P
             rows[:, rotation : rotation + spec.head_dim] = spec.rope.span(work.segment.start, end - begin)
     sums = AllReduces(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
 
-    run, done = interpreter.bind(table, [work.tokens for work in batch], batch, sums), 0
+    longest = max(work.longest for work in batch)
+    run, done = interpreter.bind(table, [work.tokens for work in batch], longest, batch, sums), 0
     points = {point for work in batch for point in work.points}
     for point in filter(points.__contains__, program.points) if points else ():
         place = program.points[point]

@@ -6,18 +6,16 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
+from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.records import (
+    BLOCK,
     PANEL,
     KernelStep,
     KernelToken,
-    Kind,
-    Operation,
     Span,
     address,
     aligned_zeros,
-    packed,
     padded,
     words,
 )
@@ -34,10 +32,11 @@ _KEPT_ROWS = 512  # a larger table is not kept for the next step
 
 
 class Interpreter:
-    """A program, the threads that run it, and their working memory."""
+    """A program, the threads that run it, and their working memory and blocks."""
 
     def __init__(self, spec: Spec, program: Program, pool: ThreadPool) -> None:
         self.spec, self.program, self._pool = spec, program, pool
+        self.blocks = BlockPool(program.block_bytes)
         self._table = aligned_zeros(0, program.columns.stride)
         self._scratch = aligned_zeros(0)
         self._geometry = address(program.geometry)
@@ -55,10 +54,14 @@ class Interpreter:
         self,
         table: Floats,
         sequences: Sequence[Sequence[KernelToken]],
+        longest: int,
         owners: object,
         sums: AllReduces | None = None,
     ) -> _RunOperations:
-        """Prepare runs on `table`, which has a row for each token. `owners` holds all that they point to."""
+        """Prepare runs on `table`, which has a row for each token. No block may be taken between them.
+
+        `longest` bounds the slots that any token attends to. `owners` holds all that the tokens point to.
+        """
         spec = self.spec
         group = spec.heads // spec.kv_heads
         length = max(1, _SPAN_QUERIES // group)
@@ -68,16 +71,17 @@ class Interpreter:
             Span(row, min(length, end - row)) for begin, end in bounds for row in range(begin, end, length)
         ]
         # Threads finish together if the longest parts are claimed first.
-        spans.sort(key=lambda span: -tokens[span.first].slot)
+        spans.sort(key=lambda span: -tokens[span.first].position)
         token_records, span_records = words(tokens), words(spans)
-        longest = max(sequence[-1].slot for sequence in sequences) + 1
         wholes, threads = len(spans) * spec.kv_heads, self._pool.size
         pieces = _pieces(wholes, threads, spec.head_dim) if longest >= _SHARED_SLOTS and threads > 1 else 1
         queries = max(span.length for span in spans) * group
-        floats = queries * (padded(spec.head_dim) + 2 * PANEL + padded(longest))
+        size = padded(spec.head_dim)
+        floats = BLOCK * size + queries * (size + 2 * PANEL + padded(longest))
         scratch = self._scratch_of(threads + wholes * (pieces > 1), floats)
         step = self._step(table)._replace(
             tokens=address(token_records),
+            blocks=self.blocks.address,
             spans=address(span_records),
             n_spans=len(spans),
             scratch=address(scratch),
@@ -86,7 +90,7 @@ class Interpreter:
             shared=address(scratch[threads:]) if pieces > 1 else 0,
             exchange=sums.exchange if sums else 0,
         )
-        owned = (self.program, owners, table, token_records, span_records, scratch)
+        owned = (self.program, self.blocks, owners, table, token_records, span_records, scratch)
         return lambda operations: self._pool.run(operations, step, owned, sums)
 
     def logits(self, residuals: Floats | Sequence[Floats]) -> Floats:
@@ -99,16 +103,6 @@ class Interpreter:
             table[:, : self.spec.hidden] = residuals
             self._pool.run(program.head, self._step(table), (program, table))
         return table[:, program.columns.logits : program.columns.logits + self.spec.vocab]
-
-    def norms(self, cache: SequenceCache, index: int) -> tuple[Floats, Floats]:
-        """Of the keys and the values that the shard's layer `index` holds."""
-        slots, store = cache.held(index), cache.stores[index]
-        squares = aligned_zeros(2, self.spec.kv_heads, padded(slots.stop - store.first))
-        operation = Operation(Kind.MEASURE, 0, width=squares.shape[2], weights=address(squares), layer=index)
-        token = KernelToken(0, 0, address(cache.records), 0)
-        self.bind(self._table[:0], [[token]], (cache, squares))(packed([operation]))
-        keys, values = np.sqrt(squares[..., slots.start - store.first : slots.stop - store.first])
-        return keys, values
 
     def _step(self, table: Floats) -> KernelStep:
         return KernelStep(address(table), table.shape[0], table.shape[1], self._geometry)

@@ -4,8 +4,18 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from exo_jupyter.engines.cache_format import group_size
 from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
-from exo_jupyter.engines.cpu.records import PANEL, Geometry, Kind, Operation, address, packed, padded
+from exo_jupyter.engines.cpu.records import (
+    PANEL,
+    Geometry,
+    Kind,
+    Operation,
+    address,
+    block_bytes,
+    packed,
+    padded,
+)
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.model_spec import Site
 
@@ -54,13 +64,23 @@ class Program:
         head: On the last shard: from the residual stream to logits.
     """
 
-    def __init__(self, spec: Spec, layers: range, weights: ShardWeights, *, is_slice: bool = False) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        layers: range,
+        weights: ShardWeights,
+        cache_bits: int | None,
+        *,
+        is_slice: bool = False,
+    ) -> None:
         self._spec, self._weights, self._is_slice = spec, weights, is_slice
         self.first_layer, layout = layers.start, spec.layout
         self.columns = columns = Columns(spec, weights.is_quantised)
         keys, values = columns.keys - columns.queries, columns.values - columns.queries
         sizes = (spec.heads, spec.kv_heads, spec.head_dim)
-        self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, spec.epsilon)])
+        self.cache_bits, self.block_bytes = cache_bits, block_bytes(spec.head_dim, cache_bits)
+        blocks = (cache_bits or 32, spec.head_dim // group_size(spec.head_dim), self.block_bytes)
+        self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, spec.epsilon, *blocks)])
         self.embedding = weights.matrix([layout.embedding]) if layers.start == 0 else None
         self.positions = weights.matrix([layout.positions]) if self.embedding and spec.positions else None
         self.points: dict[tuple[Site, int], ProbePoint] = {}
@@ -93,9 +113,7 @@ class Program:
                 layer=index,
                 rotation=columns.rotation if spec.rotates[layer] else -1,
             ),
-            Operation(
-                Kind.ATTEND, columns.queries, columns.heads, layer=index, slides=spec.windows[layer] > 0
-            ),
+            Operation(Kind.ATTEND, columns.queries, columns.heads, layer=index, window=spec.windows[layer]),
         ]
         self._mark("attention", layer, columns.queries, spec.heads * spec.head_dim)  # what it is made from
         self._mark("heads", layer, columns.heads, spec.heads, spec.head_dim)

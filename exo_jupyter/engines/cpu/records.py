@@ -15,8 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.cache_format import group_size
+
 LANES = 16  # floats in a vector; LLVM splits it on processors with narrower registers
 PANEL = 16  # outputs whose weights are stored side by side: a matrix is [panels, lines, PANEL]
+BLOCK = 32  # slots of one head in a block of the cache
 LINE_BYTES = 64
 COUNTERS = LINE_BYTES // 8  # int64s that each operation has for its progress
 
@@ -65,12 +68,18 @@ class Kind(IntEnum):
     PROJECT = 3  # target = source @ weights.T + bias
     STORE = 4  # normalise and rotate the queries and keys at source; cache the keys and values
     ATTEND = 5  # target = attention of the queries at source
-    WEIGH = 6  # weights [heads, rows, width] = what ATTEND would give to the slots from `first` on
-    MEASURE = 7  # weights [2, kv_heads, width] = the squared lengths of a LayerCache's keys and values
+    # weights [heads, rows, width] = what ATTEND would give to each head's slots from the position `first` on.
+    # The last columns are for reread tokens' own rows, one for each.
+    WEIGH = 6
+    MEASURE = 7  # weights [2, kv_heads, width] = the squared lengths of the rows that READ gives
     LAYER_NORM = 8  # target = rms_norm(source - its mean) * weights + bias
     GELU = 9  # target = gelu(target), in the form with tanh
     ROUND = 10  # target = source as integers, which a PROJECT of quantised weights reads
     SUM = 11  # source = its sum over the ranks of a tensor split, by thread 0
+    # These and MEASURE work on the cache of the step's one token, whose position is the sequence's length.
+    READ = 12  # weights [2, kv_heads, width, head_dim] = the keys and values that a layer holds
+    WRITE = 13  # the inverse
+    COMPACT = 14  # move a layer's rows from the slots that the HeadCaches at `weights` gave them
 
 
 class Operation(NamedTuple):
@@ -85,7 +94,7 @@ class Operation(NamedTuple):
     bias: Address = 0  # float32 [width], or 0
     # Those that use the cache
     layer: int = 0  # counted from the shard's first
-    slides: int = 0  # whether a token sees only the slots from its `oldest` on
+    window: int = 0  # the positions that a token sees, with its own; 0 for all
     first: int = 0
     rotation: int = -1  # the column of the cosines, which the sines follow; -1 for no rotation
 
@@ -100,24 +109,24 @@ class Geometry(NamedTuple):
     values: int  # and to the values
     interleaved: int  # whether RoPE pairs neighbours, rather than the two halves of a head
     epsilon: float
+    cache_bits: int  # 32, 16 or 8
+    groups: int  # at 8 bits, the scales of one key or value
+    block_bytes: int
 
 
-class LayerCache(NamedTuple):
-    """One layer's cache for one sequence. Both halves are matrices in panels, as weights are."""
+class HeadCache(NamedTuple):
+    """One sequence's rows in one layer and key-value head. They fill its slots in the order of positions."""
 
-    keys: Address  # float32 [kv_heads, capacity / PANEL, head_dim, PANEL]
-    values: Address  # float32 [kv_heads, padded head_dim / PANEL, capacity, PANEL]
-    capacity: int
-    first: int  # the slot that it begins with; in a sequence's cache, a multiple of PANEL
+    blocks: Address  # int32: the pool's block for each BLOCK slots
+    kept: Address  # int32 [n_kept]: the positions that it has below `unbroken`
+    n_kept: int
+    unbroken: int  # it has all from here on
 
 
 class KernelToken(NamedTuple):
-    """Where one token's row lies in its cache. Slots differ from positions once rows have been evicted."""
-
-    slot: int
-    oldest: int  # the first slot in its window
-    caches: Address  # its sequence's LayerCache for each layer
-    aside: Address  # if it is reread, one LayerCache that stands in for every layer's last slots; else 0
+    position: int
+    caches: Address  # its sequence's HeadCaches, [layers, kv_heads]
+    aside: Address = 0  # if it is reread, a block for each head that takes its new row, in every layer
 
 
 class Span(NamedTuple):
@@ -146,6 +155,7 @@ class KernelStep(NamedTuple):
     stride: int
     geometry: Address
     tokens: Address = 0  # a KernelToken for each row
+    blocks: Address = 0  # the pool
     spans: Address = 0
     n_spans: int = 0
     scratch: Address = 0  # float32 [threads, scratch_stride]
@@ -182,6 +192,16 @@ def address(memory: "NDArray[Any] | array.array[int]") -> Address:
 
 def padded(count: int, multiple: int = PANEL) -> int:
     return -(-count // multiple) * multiple
+
+
+def block_bytes(head_dim: int, cache_bits: int | None) -> int:
+    """A block's keys and values are matrices in panels, as weights are.
+
+    The keys are [BLOCK / PANEL, head_dim, PANEL], and the values [padded head_dim / PANEL, BLOCK, PANEL].
+    At 8 bits the scales follow: bfloat16 [2, groups, BLOCK].
+    """
+    scales = 2 * 2 * (head_dim // group_size(head_dim)) if cache_bits == 8 else 0
+    return BLOCK * ((head_dim + padded(head_dim)) * (cache_bits or 32) // 8 + scales)
 
 
 def aligned_zeros(*shape: int) -> NDArray[np.float32]:

@@ -4,19 +4,20 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
-from exo_jupyter.engines.cpu.records import FloatFormat
+from exo_jupyter.engines.cpu.records import BLOCK, FloatFormat, block_bytes
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure, TensorSplit
 
 
-def survey(checkpoint: Checkpoint, dtype: Dtype, strategy: Strategy) -> tuple[Structure, EngineFacts]:
+def survey(
+    checkpoint: Checkpoint, dtype: Dtype, strategy: Strategy, cache_bits: int | None = None
+) -> tuple[Structure, EngineFacts]:
     """The layers, vocabulary, legal cuts and caches of a model. Raises Unsupported to decline it."""
     spec = accept(checkpoint, dtype)
     structure = Structure(spec.n_layers, spec.vocab, cuts=tuple(range(1, spec.n_layers)))
-    # Keys and values in float32. With an eighth to spare, a long cache seldom has to move.
-    per_token = 2 * spec.kv_heads * spec.head_dim * 4 * 9 // 8
-    caches = tuple((CacheCost(per_token, window),) for window in spec.windows)
+    per_token = spec.kv_heads * block_bytes(spec.head_dim, cache_bits) // BLOCK
+    caches = tuple((CacheCost(per_token, window, block=BLOCK, is_shared=True),) for window in spec.windows)
     tensor_split = _tensor_split(checkpoint, spec) if strategy == "tensor" else None
     return structure, EngineFacts(caches, tensor_split=tensor_split)
 

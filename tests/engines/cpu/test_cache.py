@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.kv_cache.layer_store import mapped_zeros
 from exo_jupyter.engines.cpu.support import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
@@ -81,19 +80,6 @@ def test_released_memory_returns_to_the_system(tmp_path, shorten):
     getattr(engine, shorten[0])(*shorten[1:])
     assert before - psutil.Process().memory_info().rss > held / 2
     assert engine.cache_bytes() < held / 100
-
-
-def test_an_array_is_released_with_its_last_view_and_spares_its_neighbours():
-    left, middle, right = mapped_zeros([1001, 16_000_001, 1001])
-    left[:] = middle[:] = right[:] = 1
-    view, nbytes = middle[-5:], middle.nbytes
-    del middle
-    assert view.all()
-    before = psutil.Process().memory_info().rss
-    del view
-    assert before - psutil.Process().memory_info().rss > nbytes / 2
-    assert left.all()
-    assert right.all()
 
 
 @pytest.mark.parametrize(

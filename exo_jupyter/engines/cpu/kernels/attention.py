@@ -1,117 +1,156 @@
-"""Attending to the cache. The slots that a reread token sees end in a second LayerCache, its `aside`."""
+"""Attending to the cache, block by block. A reread token's own row is in its aside, and comes last."""
 
 import math
 
+from exo_jupyter.engines.cpu.kernels.blocks import (
+    aside_of,
+    block_of,
+    oldest_slot,
+    slot_of,
+    widen_keys,
+    widen_values,
+)
 from exo_jupyter.engines.cpu.kernels.float_tile import RESUME
 from exo_jupyter.engines.cpu.kernels.language import (
     at,
     floats,
     geometry_at,
+    head_cache_at,
     kernel,
-    layer_cache_at,
     span_at,
     token_at,
 )
 from exo_jupyter.engines.cpu.kernels.matrix import multiply
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
-from exo_jupyter.engines.cpu.records import PANEL, FloatFormat, KernelStep, KernelToken, Kind, Operation
+from exo_jupyter.engines.cpu.kernels.vector import splat, store
+from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat, HeadCache, KernelStep, Kind, Operation
 
 _F32 = int(FloatFormat.F32)
 
 
 @kernel
-def _cached_until(token: KernelToken, end: int) -> int:
-    """Where the slots up to `end` pass from the sequence's cache to the token's aside."""
-    return min(end, layer_cache_at(token.aside, 0).first) if token.aside else end
-
-
-@kernel
 def _score(
     scores: int, queries: int, stride: int, rows: int,
-    token: KernelToken, layer: int, head: int, size: int, begin: int, end: int
+    step: KernelStep, cache: HeadCache, begin: int, end: int, wide: int
 ) -> None:  # fmt: skip
-    """Against the keys in the slots from `begin`, a multiple of PANEL, to `end`. Writes whole panels."""
-    cache, middle = layer_cache_at(token.caches, layer), _cached_until(token, end)
-    keys = at(cache.keys, (head * cache.capacity + begin - cache.first) * size)
-    multiply(scores, stride, queries, stride, rows, keys, _F32, size, -((begin - middle) // PANEL), size)
-    if middle < end:
-        aside = layer_cache_at(token.aside, 0)
-        keys, rest = at(aside.keys, head * aside.capacity * size), at(scores, middle - begin)
-        multiply(rest, stride, queries, stride, rows, keys, _F32, size, -((middle - end) // PANEL), size)
+    """Against the keys in the slots from `begin`, a multiple of BLOCK, to `end`. Writes whole panels."""
+    shape = geometry_at(step.geometry, 0)
+    for slot in range(begin, end, BLOCK):
+        block = block_of(step, shape, cache, slot)
+        ahead = block_of(step, shape, cache, min(slot + BLOCK, end - 1)) - block
+        keys, size = widen_keys(shape, block, ahead, wide), shape.head_dim
+        panels, following = (min(BLOCK, end - slot) + PANEL - 1) // PANEL, ahead * (keys != wide)
+        multiply(
+            at(scores, slot - begin), stride, queries, stride, rows, keys, _F32, size, panels, size, following
+        )
 
 
 @kernel
 def _mix(
     results: int, weights: int, stride: int, rows: int,
-    token: KernelToken, layer: int, first: int, panels: int, begin: int, end: int
+    step: KernelStep, cache: HeadCache, panel: int, panels: int, begin: int, end: int, wide: int
 ) -> None:  # fmt: skip
-    """Weighted sums of the values in the slots from `begin` to `end`. `first` counts all heads' panels."""
-    cache, middle = layer_cache_at(token.caches, layer), max(begin, _cached_until(token, end))
-    if begin < middle:
-        values = at(cache.values, (first * cache.capacity + begin - cache.first) * PANEL)
-        multiply(results, stride, weights, stride, rows, values, _F32, cache.capacity, panels, middle - begin)
-    if middle < end:
-        aside = layer_cache_at(token.aside, 0)
-        values = at(aside.values, (first * aside.capacity + middle - aside.first) * PANEL)
-        rest, mode = at(weights, middle - begin), RESUME if begin < middle else _F32
-        multiply(results, stride, rest, stride, rows, values, mode, aside.capacity, panels, end - middle)
+    """Weighted sums of the values in the slots from `begin` to `end`, for `panels` from `panel` on."""
+    shape, slot = geometry_at(step.geometry, 0), begin
+    for row in range(rows):
+        for i in range(panels):
+            store(results, row * stride + i * PANEL, splat(0))
+    while slot < end:
+        block, edge = block_of(step, shape, cache, slot), min(end, slot - slot % BLOCK + BLOCK)
+        ahead = block_of(step, shape, cache, min(edge, end - 1)) - block
+        values = at(widen_values(shape, block, ahead, wide, panel, panels), slot % BLOCK * PANEL)
+        some, following = at(weights, slot - begin), ahead * (shape.cache_bits == 32)
+        multiply(results, stride, some, stride, rows, values, RESUME, BLOCK, panels, edge - slot, following)
+        slot = edge
 
 
 @kernel
-def attend(operation: Operation, step: KernelStep, stage: int, part: int, scratch: int) -> None:
+def _own_score(query: int, step: KernelStep, aside: int, position: int, wide: int, spare: int) -> float:
+    """A reread token's, against its new key. `spare` has room for a panel."""
+    shape = geometry_at(step.geometry, 0)
+    size = shape.head_dim
+    keys = at(widen_keys(shape, aside, 0, wide), position % BLOCK // PANEL * PANEL * size)
+    multiply(spare, 0, query, 0, 1, keys, _F32, size, 1, size, 0)
+    score: float = floats(spare)[position % PANEL]
+    return score
+
+
+@kernel
+def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: int) -> None:
     """One span's queries against one cached head. They form a matrix with a row for each token and head.
 
     Several pieces share that in two stages, and no sum is cut: in the first each scores some of the slots,
     and in the second each makes some of the results' columns.
     """
-    shape, layer, pieces = geometry_at(step.geometry, 0), operation.layer, step.pieces
+    shape, window, pieces = geometry_at(step.geometry, 0), operation.window, step.pieces
     whole, piece = part // pieces, part % pieces
     span, kv_head = span_at(step.spans, whole % step.n_spans), whole // step.n_spans
     size, group = shape.head_dim, shape.heads // shape.kv_heads
     panels, rows = (size + PANEL - 1) // PANEL, span.length * group
     first = token_at(step.tokens, span.first)
-    begin = _cached_until(first, first.oldest * operation.slides) // PANEL * PANEL
-    end = token_at(step.tokens, span.first + span.length - 1).slot + 1
-    width = (end - begin + PANEL - 1) // PANEL * PANEL
+    cache = head_cache_at(first.caches, operation.layer * shape.kv_heads + kv_head)
+    begin = oldest_slot(cache, first.position + 1, window) // BLOCK * BLOCK
+    last = slot_of(cache, token_at(step.tokens, span.first + span.length - 1).position)
+    stores = first.aside == 0  # whether a token's own row is in the cache
+    end, width = last + stores, (last + PANEL - begin) // PANEL * PANEL
 
-    # A row of scratch is the query (later the result), the softmax's denominator, the scores, and a
-    # panel for those of an aside to run over into.
-    stride, skip = (panels + 2) * PANEL + width, (panels + 1) * PANEL
-    denominators, scores = floats(at(scratch, panels * PANEL)), at(scratch, skip)
+    # The thread's scratch begins with room for a widened block. Then each row has the query (later the
+    # result); a panel with the softmax's denominator and a reread token's own numerator; and the scores.
+    scratch, skip = at(wide, panels * PANEL * BLOCK), (panels + 1) * PANEL
+    stride = (skip + width) | PANEL  # see `Columns.stride`
+    notes, scores = at(scratch, panels * PANEL), at(scratch, skip)
     shared = at(step.shared, whole * step.scratch_stride + skip) if pieces > 1 else scores
     heads = at(step.table, span.first * step.stride + kv_head * group * size)
-    if stage == 0:
+    if stage == 0 or not stores:
         for row in range(rows):
             query = at(heads, row // group * step.stride + operation.source + row % group * size)
             rescale(at(scratch, row * stride), query, 1 / math.sqrt(size), size)
-        cached = (_cached_until(first, end) - begin) // PANEL  # so that an aside falls to the last piece
-        low = begin + cached * piece // pieces * PANEL
-        high = end if piece + 1 == pieces else begin + cached * (piece + 1) // pieces * PANEL
-        _score(at(shared, low - begin), scratch, stride, rows, first, layer, kv_head, size, low, high)
+    if stage == 0:
+        blocks = (end - begin + BLOCK - 1) // BLOCK
+        low = begin + blocks * piece // pieces * BLOCK
+        high = min(end, begin + blocks * (piece + 1) // pieces * BLOCK)
+        _score(at(shared, low - begin), scratch, stride, rows, step, cache, low, high, wide)
         if pieces > 1:
             return
     for row in range(rows):
+        line, note = at(scores, row * stride), at(notes, row * stride)
         if pieces > 1:
-            rescale(at(scores, row * stride), at(shared, row * stride), 1, width)
+            rescale(line, at(shared, row * stride), 1, width)
         token = token_at(step.tokens, span.first + row // group)
-        low, high = token.oldest * operation.slides - begin, token.slot + 1 - begin
-        denominators[row * stride] = exponentiate(at(scores, row * stride), low, high, width)
+        low, own = (
+            oldest_slot(cache, token.position + 1, window) - begin,
+            slot_of(cache, token.position) - begin,
+        )
+        if token.aside:
+            query, aside = at(scratch, row * stride), aside_of(shape, token, kv_head)
+            floats(line)[own] = _own_score(query, step, aside, token.position, wide, note)
+        floats(note)[0] = exponentiate(line, low, own + 1, width)
+        if token.aside:
+            floats(note)[1], floats(line)[own] = floats(line)[own], 0
 
     left, right = panels * piece // pieces, panels * (piece + 1) // pieces
-    values, count = kv_head * panels + left, right - left
+    count = right - left
     if operation.kind == Kind.ATTEND:
-        _mix(scratch, scores, stride, rows, first, layer, values, count, begin, end)
+        _mix(scratch, scores, stride, rows, step, cache, left, count, begin, end, wide)
     for row in range(rows):
-        token = token_at(step.tokens, span.first + row // group)
-        low, high = token.oldest * operation.slides, token.slot + 1
-        visible, factor = at(scores, row * stride + low - begin), 1 / denominators[row * stride]
+        token, note = token_at(step.tokens, span.first + row // group), at(notes, row * stride)
+        low, high = oldest_slot(cache, token.position + 1, window), slot_of(cache, token.position) + stores
+        visible, factor = at(scores, row * stride + low - begin), 1 / floats(note)[0]
         if operation.kind == Kind.ATTEND:
             sums = at(scratch, row * stride)
             if has_nan(sums, count * PANEL):  # perhaps 0 times an infinity that this token cannot see
-                _mix(sums, visible, stride, 1, first, layer, values, count, low, high)
+                _mix(sums, visible, stride, 1, step, cache, left, count, low, high, wide)
+            if token.aside:
+                values = widen_values(shape, aside_of(shape, token, kv_head), 0, wide, left, count)
+                value = at(values, token.position % BLOCK * PANEL)
+                multiply(sums, 0, at(note, 1), 0, 1, value, RESUME, BLOCK, count, 1, 0)
             result = at(heads, row // group * step.stride + operation.target + row % group * size)
             rescale(at(result, left * PANEL), sums, factor, min(size, right * PANEL) - left * PANEL)
         elif piece == 0:
-            line = (kv_head * group + row % group) * step.rows + span.first + row // group
-            weights = at(operation.weights, line * operation.width + low - operation.first)
-            rescale(weights, visible, factor, high - low)
+            index = span.first + row // group
+            weights = at(
+                operation.weights, ((kv_head * group + row % group) * step.rows + index) * operation.width
+            )
+            rescale(at(weights, low - slot_of(cache, operation.first)), visible, factor, high - low)
+            if token.aside:
+                rescale(at(weights, operation.width - step.rows + index), at(note, 1), factor, 1)

@@ -1,9 +1,31 @@
-"""Filling the cache, and measuring what it holds."""
+"""Filling the cache, reading and measuring what it holds, and closing the gaps after an eviction."""
 
-from exo_jupyter.engines.cpu.kernels.language import at, floats, geometry_at, kernel, layer_cache_at, token_at
+from exo_jupyter.engines.cpu.kernels.blocks import (
+    KEYS,
+    VALUES,
+    aside_of,
+    block_of,
+    copy_row,
+    first_number,
+    offset_of,
+    oldest_slot,
+    slot_of,
+    store_row,
+    widen_keys,
+    widen_values,
+)
+from exo_jupyter.engines.cpu.kernels.language import (
+    at,
+    floats,
+    geometry_at,
+    head_cache_at,
+    int32s,
+    kernel,
+    token_at,
+)
 from exo_jupyter.engines.cpu.kernels.row_math import rms_norm
 from exo_jupyter.engines.cpu.kernels.vector import load, splat, store, total
-from exo_jupyter.engines.cpu.records import PANEL, KernelStep, Operation
+from exo_jupyter.engines.cpu.records import BLOCK, PANEL, Geometry, HeadCache, KernelStep, Kind, Operation
 
 
 @kernel
@@ -30,47 +52,78 @@ def store_token(operation: Operation, step: KernelStep, row: int) -> None:
             rotation = at(step.table, row * step.stride + operation.rotation)
             _rotate(head, rotation, size // 2, shape.interleaved)
 
-    cache = layer_cache_at(token.aside, 0) if token.aside else layer_cache_at(token.caches, operation.layer)
-    slot, capacity = token.slot - cache.first, cache.capacity
-    padded_size = (size + PANEL - 1) // PANEL * PANEL
-    for index in range(shape.kv_heads):
-        key = floats(at(queries, shape.keys + index * size))
-        value = floats(at(queries, shape.values + index * size))
-        keys = floats(at(cache.keys, (index * capacity + slot // PANEL * PANEL) * size + slot % PANEL))
-        values = floats(at(cache.values, index * capacity * padded_size + slot * PANEL))
-        for i in range(size):
-            keys[i * PANEL] = key[i]
-            values[i // PANEL * PANEL * capacity + i % PANEL] = value[i]
+    for kv_head in range(shape.kv_heads):
+        if token.aside:
+            block, slot = aside_of(shape, token, kv_head), token.position
+        else:
+            cache = head_cache_at(token.caches, operation.layer * shape.kv_heads + kv_head)
+            slot = slot_of(cache, token.position)
+            block = block_of(step, shape, cache, slot)
+        store_row(shape, block, KEYS, slot, at(queries, shape.keys + kv_head * size))
+        store_row(shape, block, VALUES, slot, at(queries, shape.values + kv_head * size))
 
 
 @kernel
-def _measure_keys(squares: int, keys: int, count: int, size: int) -> None:
-    for slot in range(0, count, PANEL):
+def _measure(shape: Geometry, half: int, squares: int, numbers: int) -> None:
+    """The squared length of each row in one half of a block of floats."""
+    size = shape.head_dim
+    for slot in range(0, BLOCK, PANEL if half == KEYS else 1):
         sums = splat(0)
-        for i in range(slot * size, (slot + PANEL) * size, PANEL):
-            sums = sums + load(keys, i) * load(keys, i)
-        store(squares, slot, sums)
+        if half == KEYS:
+            for i in range(slot * size, (slot + PANEL) * size, PANEL):
+                sums = sums + load(numbers, i) * load(numbers, i)
+            store(squares, slot, sums)
+        else:
+            for i in range(slot * PANEL, size * BLOCK + slot * PANEL, PANEL * BLOCK):
+                sums = sums + load(numbers, i) * load(numbers, i)
+            floats(squares)[slot] = total(sums)
 
 
 @kernel
-def _measure_values(squares: int, values: int, count: int, panels: int, capacity: int) -> None:
-    for slot in range(count):
-        sums = splat(0)
-        for panel in range(panels):
-            line = load(values, (panel * capacity + slot) * PANEL)
-            sums = sums + line * line
-        floats(squares)[slot] = total(sums)
+def access(operation: Operation, step: KernelStep, part: int, wide: int) -> None:
+    """READ, WRITE or MEASURE the keys or the values of one head."""
+    shape, token = geometry_at(step.geometry, 0), token_at(step.tokens, 0)
+    half, size, panels = part // shape.kv_heads, shape.head_dim, (shape.head_dim + PANEL - 1) // PANEL
+    cache = head_cache_at(token.caches, operation.layer * shape.kv_heads + part % shape.kv_heads)
+    begin, end = oldest_slot(cache, token.position, operation.window), slot_of(cache, token.position)
+    line, squares = part * operation.width - begin, at(wide, panels * PANEL * BLOCK)  # `line` is slot 0's
+    for edge in range(begin // BLOCK * BLOCK, end, BLOCK):
+        block, slots = block_of(step, shape, cache, edge), range(max(begin, edge), min(end, edge + BLOCK))
+        if operation.kind == Kind.WRITE:
+            for slot in slots:
+                store_row(shape, block, half, slot, at(operation.weights, (line + slot) * size))
+            continue
+        if half == KEYS:
+            numbers = widen_keys(shape, block, 0, wide)
+        else:
+            numbers = widen_values(shape, block, 0, wide, 0, panels)
+        if operation.kind == Kind.MEASURE:
+            _measure(shape, half, squares, numbers)
+            for slot in slots:
+                floats(operation.weights)[line + slot] = floats(squares)[slot - edge]
+            continue
+        for slot in slots:
+            row = floats(at(numbers, first_number(shape, half, slot) - first_number(shape, half, 0)))
+            for i in range(size):
+                floats(operation.weights)[(line + slot) * size + i] = row[offset_of(half, i)]
 
 
 @kernel
-def measure(operation: Operation, step: KernelStep, part: int) -> None:
-    """The keys or the values of one head, in the cache of the step's first token."""
-    shape = geometry_at(step.geometry, 0)
-    cache = layer_cache_at(token_at(step.tokens, 0).caches, operation.layer)
-    size, panels = shape.head_dim, (shape.head_dim + PANEL - 1) // PANEL
-    squares, before = at(operation.weights, part * operation.width), part % shape.kv_heads * cache.capacity
-    if part < shape.kv_heads:
-        _measure_keys(squares, at(cache.keys, before * size), operation.width, size)
-    else:
-        values = at(cache.values, before * panels * PANEL)
-        _measure_values(squares, values, operation.width, panels, cache.capacity)
+def _position_of(cache: HeadCache, slot: int) -> int:
+    position: int = int32s(cache.kept)[slot] if slot < cache.n_kept else cache.unbroken + slot - cache.n_kept
+    return position
+
+
+@kernel
+def compact(operation: Operation, step: KernelStep, kv_head: int) -> None:
+    """Rows only move to lower slots, so in ascending order none is overwritten before it has moved."""
+    shape, token = geometry_at(step.geometry, 0), token_at(step.tokens, 0)
+    index = operation.layer * shape.kv_heads + kv_head
+    new, old, source = head_cache_at(token.caches, index), head_cache_at(operation.weights, index), 0
+    for slot in range(oldest_slot(new, token.position, operation.window), slot_of(new, token.position)):
+        while _position_of(old, source) < _position_of(new, slot):
+            source += 1
+        if source > slot:
+            copy_row(
+                shape, block_of(step, shape, new, slot), slot, block_of(step, shape, new, source), source
+            )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from exo_jupyter.engines.cpu.kernels.language import F32, I32, I64, call, pointer
+from exo_jupyter.engines.cpu.kernels.language import F32, I32, I64, emit_prefetch, pointer
 from exo_jupyter.engines.cpu.records import PANEL
 from exo_jupyter.engines.cpu.target import CompileTarget
 
@@ -64,12 +64,9 @@ class Tile:
         return self.offset(self.offset(first, panel, gap), part, 4 * self.target.lanes)
 
     def prefetch(self, line: Any) -> None:
-        """Only a hint, so an address past the end of the weights is harmless."""
-        builder, given = self.builder, self.given
-        read, keep, data = I32(0), I32(3), I32(1)
+        ahead = self.offset(self.given.ahead, line, self.given.pace)
         for panel in range(self.panels):
-            address = self.offset(self.offset(given.ahead, line, given.pace), panel, given.weight_gap)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, F32), read, keep, data)
+            emit_prefetch(self.builder, self.offset(ahead, panel, self.given.weight_gap))
 
     @contextmanager
     def loop(self, count: Any, initial: Sums) -> Iterator[Loop]:

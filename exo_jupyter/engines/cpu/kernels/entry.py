@@ -12,7 +12,7 @@ from numba.core import cgutils
 
 from exo_jupyter.engines.cpu.kernels.all_reduce import add_up, yield_core
 from exo_jupyter.engines.cpu.kernels.attention import attend
-from exo_jupyter.engines.cpu.kernels.caching import measure, store_token
+from exo_jupyter.engines.cpu.kernels.caching import access, compact, store_token
 from exo_jupyter.engines.cpu.kernels.language import (
     I32,
     I64,
@@ -97,13 +97,20 @@ def _attends(operation: Operation) -> int:
 
 
 @kernel
+def _accesses(operation: Operation) -> int:
+    return operation.kind == Kind.READ or operation.kind == Kind.WRITE or operation.kind == Kind.MEASURE
+
+
+@kernel
 def _parts(operation: Operation, step: KernelStep, threads: int) -> int:
     kv_heads = geometry_at(step.geometry, 0).kv_heads
     if operation.kind == Kind.PROJECT:
         return project_parts(operation, step, threads)
     if _attends(operation):
         return step.n_spans * kv_heads * step.pieces
-    return 2 * kv_heads if operation.kind == Kind.MEASURE else (step.rows + _PART_ROWS - 1) // _PART_ROWS
+    if operation.kind == Kind.COMPACT:
+        return kv_heads
+    return 2 * kv_heads if _accesses(operation) else (step.rows + _PART_ROWS - 1) // _PART_ROWS
 
 
 @kernel
@@ -113,6 +120,7 @@ def run(operations: int, count: int, step_address: int, counters: int, thread: i
     `counters` is zeroed int64 [count, COUNTERS].
     """
     step = step_at(step_address, 0)
+    scratch = at(step.scratch, thread * step.scratch_stride)
     while thread == 0 and observe(step.begun) < step.number:
         increment(step.begun)
     for index in range(count):
@@ -133,10 +141,12 @@ def run(operations: int, count: int, step_address: int, counters: int, thread: i
             while part < parts:
                 if operation.kind == Kind.PROJECT:
                     project(operation, step, part, parts)
-                elif operation.kind == Kind.MEASURE:
-                    measure(operation, step, part)
+                elif operation.kind == Kind.COMPACT:
+                    compact(operation, step, part)
+                elif _accesses(operation):
+                    access(operation, step, part, scratch)
                 elif _attends(operation):
-                    attend(operation, step, stage, part, at(step.scratch, thread * step.scratch_stride))
+                    attend(operation, step, stage, part, scratch)
                 else:
                     for row in range(part * _PART_ROWS, min((part + 1) * _PART_ROWS, step.rows)):
                         _run_row(operation, step, row)

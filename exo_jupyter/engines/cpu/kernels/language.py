@@ -12,9 +12,9 @@ from numba.extending import intrinsic
 from exo_jupyter.engines.cpu.records import (
     Exchange,
     Geometry,
+    HeadCache,
     KernelStep,
     KernelToken,
-    LayerCache,
     Operation,
     Span,
     dtype_of,
@@ -23,7 +23,7 @@ from exo_jupyter.engines.cpu.records import (
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Emitter = Callable[..., Any]  # takes an IR builder and IR values, and returns an IR value or None
 
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -81,9 +81,22 @@ def at(builder: Any, address: Any, index: Any) -> Any:
     return builder.add(address, builder.mul(index, I64(4)))
 
 
-@primitive(types.CPointer(types.float32), types.int64)
-def floats(builder: Any, address: Any) -> Any:
-    return pointer(builder, address, F32)
+def _array_of(kind: Any, element: Any) -> Callable[..., Any]:
+    """Makes an address indexable."""
+    return primitive(types.CPointer(kind), types.int64)(lambda builder, to: pointer(builder, to, element))
+
+
+floats, int32s = _array_of(types.float32, F32), _array_of(types.int32, I32)
+uint16s, int8s = _array_of(types.uint16, I16), _array_of(types.int8, I8)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Only a hint, so any address is harmless."""
+    read, keep, data = I32(0), I32(3), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, F32), read, keep, data)
+
+
+prefetch = primitive(types.void, types.int64)(emit_prefetch)
 
 
 def _element_of(record: type) -> Callable[..., Any]:
@@ -98,7 +111,7 @@ def _element_of(record: type) -> Callable[..., Any]:
 
 exchange_at: Callable[[int, int], Exchange] = _element_of(Exchange)
 geometry_at: Callable[[int, int], Geometry] = _element_of(Geometry)
-layer_cache_at: Callable[[int, int], LayerCache] = _element_of(LayerCache)
+head_cache_at: Callable[[int, int], HeadCache] = _element_of(HeadCache)
 operation_at: Callable[[int, int], Operation] = _element_of(Operation)
 span_at: Callable[[int, int], Span] = _element_of(Span)
 step_at: Callable[[int, int], KernelStep] = _element_of(KernelStep)

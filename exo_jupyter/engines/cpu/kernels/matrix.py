@@ -29,11 +29,13 @@ def multiply(
     panel_lines: int,
     panels: int,
     depth: int,
+    following: int,
 ) -> None:
     """outputs [rows, panels * PANEL] = inputs [rows, depth] @ weights.
 
     `weights` is [panels, panel_lines, PANEL], and the first `depth` lines of each panel are used.
-    `stored` is their Storage's code, or RESUME.
+    `stored` is their Storage's code, or RESUME. If they are a small matrix, `following` is the distance in
+    bytes to the one that is read next; else 0.
     """
     line_bytes = _line_bytes(stored)
     panel_bytes = panel_lines * line_bytes
@@ -49,7 +51,8 @@ def multiply(
             for index in range(passes):
                 count = height + (index < taller)
                 # Several passes over one panel each fetch a share of the next.
-                ahead = current + (_PREFETCH_BYTES if passes == 1 else panel_bytes + index * pace * depth)
+                distance = following or (_PREFETCH_BYTES if passes == 1 else panel_bytes)
+                ahead = current + distance + index * pace * depth
                 # fmt: off
                 tile(
                     count, streams, stored,
@@ -97,7 +100,7 @@ def project(operation: Operation, step: KernelStep, part: int, parts: int) -> No
     inputs = at(step.table, first_row * stride + operation.source)
     outputs = at(step.table, first_row * stride + operation.target + begin * PANEL)
     weights = operation.weights + begin * depth * _line_bytes(stored)
-    multiply(outputs, stride, inputs, stride, rows, weights, stored, depth, end - begin, depth)
+    multiply(outputs, stride, inputs, stride, rows, weights, stored, depth, end - begin, depth, 0)
     if operation.bias:
         for row in range(rows):
             accumulate(at(outputs, row * stride), at(operation.bias, begin * PANEL), (end - begin) * PANEL)
