@@ -87,7 +87,8 @@ class SegmentState:
         tokens, window = [self.tokens[index] for index in wanted], interpreter.spec.windows[layer]
         index, own = layer - interpreter.program.first_layer, [token.position for token in tokens]
         begin = max(0, own[0] + 1 - window) if own and window else 0
-        positions = self.cache.slots.positions(index, begin, own[-1] + 1 if own else 0)
+        end, slots = own[-1] + 1 if own else 0, self.cache.slots
+        positions = slots.positions(index, begin, end)
         if own and self.segment.reread:
             positions = np.hstack([positions, np.tile(own, (len(positions), 1))])
         width = positions.shape[1]
@@ -98,7 +99,13 @@ class SegmentState:
             )
             run = interpreter.bind(queries.take(wanted, axis=0), [tokens], self.longest, (self, weights))
             run(packed([weigh]))
-        probe.attend(layer, *by_position(weights, positions))
+        weights, found = by_position(weights, positions)
+        if slots.held.heads is not None:  # all slices must give the same columns, whatever their heads hold
+            every = np.union1d(found, slots.held.positions(end)[slots.held.before(begin) :])
+            spread = np.zeros((*weights.shape[:2], len(every)), np.float32)
+            spread[..., every.searchsorted(found)] = weights
+            weights, found = spread, every
+        probe.attend(layer, weights, found)
 
 
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:

@@ -18,8 +18,12 @@ REFERENCE = dict(np.load(Path(__file__).with_name("reference.npz")))
 TOLERANCE = 1e-4  # on logits of about 1
 
 
-def load(folder, layers=range(4), threads=1, report=lambda *_: None, dtype="auto", bits=None):
-    return CpuEngine(Checkpoint(folder, bits=bits), Shard(layers, dtype, threads), report)
+def load(
+    folder, layers=range(4), threads=1, report=lambda *_: None, dtype="auto", bits=None, cache_bits=None
+):
+    return CpuEngine(
+        Checkpoint(folder, bits=bits), Shard(layers, dtype, threads, cache_bits=cache_bits), report
+    )
 
 
 def pipeline(folder, cuts=(), threads=1, bits=None):

@@ -7,18 +7,24 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
 from exo_jupyter.engines.cpu.support import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import cache_bytes
-from tests.engines.conformance import Recorder
+from tests.engines.conformance import Recorder, some_heads
 from tests.engines.cpu import driver, tiny
 
 TOKENS = tiny.TOKENS
 
 
-def load(folder, variant, threads=1):
-    return driver.load(tiny.write(folder, *tiny.model(variant)), threads=threads)
+def load(folder, variant, threads=1, cache_bits=None):
+    return driver.load(tiny.write(folder, *tiny.model(variant)), threads=threads, cache_bits=cache_bits)
+
+
+def costs_of(folder, cache_bits=None):
+    _, facts = survey(Checkpoint(folder), "auto", "pipeline", cache_bits)
+    return [cost for layer in facts.caches for cost in layer]
 
 
 def run(engine, sequence, start, end, **options):
@@ -29,8 +35,9 @@ def run(engine, sequence, start, end, **options):
 
 
 @pytest.mark.parametrize("variant", ["head-dim", "one-key-head", "qwen3", "mistral-window", "gpt2-inner"])
-def test_forking_restoring_and_rereading_change_no_bit(tmp_path, variant):
-    engine = load(tmp_path, variant, threads=2)
+@pytest.mark.parametrize("cache_bits", [None, 16, 8])
+def test_forking_restoring_and_rereading_change_no_bit(tmp_path, variant, cache_bits):
+    engine = load(tmp_path, variant, 2, cache_bits)
     expected = run(engine, 0, 0, 150)
     for start, end in [(0, 70), (70, 101)]:
         run(engine, 1, start, end)
@@ -57,15 +64,78 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(tmp_path, variant, healthy):
     assert_array_equal(logits[healthy], run(engine, 1, 0, 150)[healthy])
 
 
-def test_a_cache_stays_within_what_the_scheduler_sets_aside(tmp_path):
-    engine = load(tmp_path, "qwen3-window")
-    costs = [cost for layer in survey(Checkpoint(tmp_path), "auto", "pipeline")[1].caches for cost in layer]
-    length = 0
-    for count in [1, 150, 99, 6, 1, 31, 1, *[150] * 8]:
+@pytest.mark.parametrize("cache_bits", [None, 16, 8])
+def test_threads_that_share_a_long_head_change_no_bit(tmp_path, cache_bits):
+    """One cached head of four panels and two groups, so that four threads each take a piece."""
+    folder = tiny.write(tmp_path, *tiny.model("head-dim", head_dim=64, num_key_value_heads=1))
+    results = []
+    for threads in (1, 4):
+        engine = driver.load(folder, threads=threads, cache_bits=cache_bits)
+        driver.logits([engine], TOKENS * 2)
+        engine.evict(0, range(280, 300), some_heads(20)[:, :1])
+        segments = [Segment(0, 297, TOKENS[-3:], range(3), reread=True), Segment(0, 300, [5], [0])]
+        results.append(np.concatenate([engine.forward([each])[0] for each in segments]))
+    assert np.isfinite(results).all()
+    assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("cache_bits", [None, 16, 8])
+@pytest.mark.parametrize("variant", ["head-dim", "qwen3-window"])
+def test_a_cache_takes_what_the_scheduler_sets_aside(tmp_path, variant, cache_bits):
+    engine, length = load(tmp_path, variant, cache_bits=cache_bits), 0
+    costs = costs_of(tmp_path, cache_bits)
+    for count in [1, 43, 19, 1, 1, 31, 1, *[43] * 8]:
         driver.step([engine], [(0, length, TOKENS[:count])])
         length += count
-        engine.fork(0, 1, length)
-        assert max(engine.cache_bytes(0), engine.cache_bytes(1)) <= cache_bytes(costs, length, 150)
+        spare = cache_bytes(costs, length, 43) - engine.cache_bytes()
+        assert spare >= 0 if "window" in variant else spare == 0
+
+
+def test_eight_bits_hold_over_three_and_a_half_times_the_tokens(tmp_path):
+    tiny.write(tmp_path, *tiny.model("whole-vectors"))
+    assert costs_of(tmp_path)[0].per_token > 3.5 * costs_of(tmp_path, 8)[0].per_token
+
+
+def test_forks_share_every_block_that_neither_has_changed(tmp_path):
+    engine = load(tmp_path, "llama")
+    column = cache_bytes(costs_of(tmp_path), 32, 32)  # a block for each head
+    run(engine, 0, 0, 150)
+    steps = [
+        (lambda: engine.fork(0, 1, 140), 5),
+        (lambda: run(engine, 1, 140, 141), 6),
+        (lambda: engine.evict(1, range(70, 102)), 7),
+        (lambda: engine.swap_out(1, 70), 5),
+        (lambda: engine.swap_in(1), 7),
+        (lambda: engine.free(0), 4),
+        (lambda: engine.fork(1, 1, 64), 2),
+        (lambda: run(engine, 1, 0, 5), 1),
+        (lambda: engine.free(1), 0),
+    ]
+    for step, columns in steps:
+        step()
+        assert engine.cache_bytes() == columns * column
+
+
+@pytest.mark.parametrize("block_bytes", [960, 4352, 8192])
+def test_releasing_blocks_spares_those_that_share_their_pages(block_bytes):
+    pool, noise = BlockPool(block_bytes), np.random.default_rng(0)
+    contents = noise.integers(1, 256, (3000, block_bytes), np.uint8)
+    blocks = np.concatenate([pool.add(part) for part in np.split(contents, 10)])  # the pool grows
+    order = noise.permutation(3000)
+    for begin in range(0, 3000, 600):
+        assert_array_equal(pool.read(blocks[order[begin:]]), contents[order[begin:]])
+        pool.release(blocks[order[begin : begin + 600]])
+    assert pool.nbytes == 0
+    assert pool.read(blocks).any(axis=1).mean() < 0.05  # the system gives zeros for a page that it took back
+
+
+def test_a_sequence_that_cannot_be_swapped_out_is_freed(tmp_path, monkeypatch):
+    engine = load(tmp_path, "llama")
+    run(engine, 0, 0, 50)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "config.json"))
+    with pytest.raises(RequestError, match="could not be set aside"):
+        engine.swap_out(0, 0)
+    assert engine.cache_bytes() == 0
 
 
 @pytest.mark.parametrize(
@@ -91,7 +161,9 @@ def test_released_memory_returns_to_the_system(tmp_path, shorten):
         (lambda engine: run(engine, 0, 30, 50, reread=True), "left this model's sliding window"),
         (lambda engine: run(engine, 0, 49, 51, reread=True), "cannot reread 2 tokens"),
         (lambda engine: engine.evict(0, [50]), "from 0 to 49"),
+        (lambda engine: engine.evict(0, [3], np.ones((4, 1, 1), bool)), "mask of heads"),
         (lambda engine: engine.read(1, 0), "no cache"),
+        (lambda engine: (engine.swap_out(9, 0), run(engine, 9, 50, 51)), "swapped out"),
         (lambda engine: engine.norms(0, 4), "Layer 4"),
         (lambda engine: engine.create(0, 5, [1, 1]), "must ascend"),
         (lambda engine: engine.create(0, 5, [5]), "must ascend"),

@@ -105,7 +105,7 @@ def test_a_sliding_window_bounds_the_cache(tmp_path):
     for start in range(0, 3000, 10):
         driver.step([engine], [(0, start, tiny.TOKENS[:10])])
         sizes.append(engine.cache_bytes())
-    assert max(sizes) < 2 * sizes[0]
+    assert max(sizes) <= 2 * sizes[0]
 
 
 def test_far_more_threads_than_cores_give_the_same_bits(folder):

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from exo_jupyter.protocol.arrays import Tensor
 from tests.engines.cpu import driver, tiny
+from tests.support.plain import rounded
 
 native = pytest.importorskip("exo_jupyter.engines.cpu.native")
 
@@ -90,6 +92,25 @@ def test_every_format_is_right_on_any_processor(folder, processor):
     whole = driver.logits([engine])
     assert driver.error_from_reference("mixed", whole) < driver.TOLERANCE
     assert_array_equal(driver.logits([engine], starts=[1, 3, 6, 10, 15, 149]), whole)
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("cache_bits", [16, 8])
+@pytest.mark.parametrize("head_dim", [22, 48, 64])
+def test_cached_rows_are_rounded_exactly(tmp_path, processor, cache_bits, head_dim):
+    """Every float16, the midpoints between them, and their neighbours. Moving the rows changes no bit."""
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    middles = (halves[:-1] + halves[1:]) / 2
+    numbers = np.concatenate([halves, middles, np.nextafter(middles, 0), np.nextafter(middles, np.inf)])
+    rows = np.resize(np.append([65519.9, 65520, 1e30], numbers), (2, 6000, head_dim)).astype(np.float32)
+    engine = driver.load(
+        tiny.write(tmp_path, *tiny.model("llama", head_dim=head_dim)), range(1), cache_bits=cache_bits
+    )
+    engine.create(0, 6000, range(6000))
+    engine.write(0, 0, dict.fromkeys(["keys", "values"], Tensor.of(rows)))
+    engine.evict(0, [40])
+    for tensor in engine.read(0, 0).values():
+        assert_array_equal(tensor.floats(), rounded(np.delete(rows, 40, axis=1), cache_bits))
 
 
 def test_every_float16_is_widened_exactly(tmp_path, processor):
