@@ -36,7 +36,7 @@ def survey(request: Survey) -> ModelFacts:
 
         try:
             structure, engines["mlx"] = mlx.survey(
-                checkpoint, request.trust_remote_code, request.dtype, request.strategy
+                checkpoint, request.trust_remote_code, request.dtype, request.strategy, request.cache_bits
             )
         except LoadError as error:
             if declined:

@@ -10,11 +10,13 @@ from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of
 from exo_jupyter.engines.mlx.kv_cache import rows
+from exo_jupyter.engines.mlx.kv_cache.pruned import resized
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, SequenceCaches, named_arrays
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+_ROWS = ("keys", "values")
 
 
 @dataclass(frozen=True)
@@ -42,46 +44,52 @@ class CacheTensors:
     def norms(self, caches: SequenceCaches) -> tuple[Floats, Floats]:
         if self.main is None:
             raise RequestError(f"Layer {self.layer} holds no keys or values.")
-        cache = caches.single[self.main.index]
-        places = rows.places_of(cache, rows.held_positions(cache, caches.length))
-        keys = _lengths(cache.keys)[:, places]
-        return keys, keys.copy() if self.latent else _lengths(cache.values)[:, places]
+        keys, values = _rows(caches, self.main.index)
+        return _lengths(keys), _lengths(keys if self.latent else values)
 
     def write(self, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
+        """It changes nothing unless all of them fit."""
         names = sorted(name for part in self.parts for name in part.names.values())
         if sorted(tensors) != names:
             raise RequestError(f"Layer {self.layer} holds the tensors {names}, not {sorted(tensors)}.")
-        caches.changed()
-        for part in self.parts:
-            self._write(part, caches, tensors)
+        fitted = [self._fields(part, caches, tensors) for part in self.parts]
+        for part, arrays in zip(self.parts, fitted, strict=True):
+            cache = caches.single[part.index]
+            if part.layout.kind == "rows":
+                positions = rows.held_positions(cache, caches.length)
+                keys, values = (
+                    row_format.encode(arrays[field][None, :, : positions.shape[-1]])
+                    for field, row_format in zip(_ROWS, caches.plan.formats[part.index], strict=True)
+                )
+                rows.fill(cache, keys, values, positions, caches.length)
+            else:
+                typed = {field: array.astype(part.layout.fields[field][1]) for field, array in arrays.items()}
+                cache.cache = [typed.get(f"cache.{slot}") for slot in range(len(cache.cache))]
+            mx.eval(named_arrays(cache))
 
     def _arrays(self, caches: SequenceCaches) -> Iterator[tuple[str, mx.array]]:
         for part in self.parts:
-            cache = caches.single[part.index]
             if part.layout.kind == "rows":
-                keys, values = rows.gather(cache, rows.held_positions(cache, caches.length))
-                fields = {"keys": keys[0], "values": values[0]}
+                fields = dict(zip(_ROWS, _rows(caches, part.index), strict=True))
             else:
-                fields = named_arrays(cache)
+                fields = named_arrays(caches.single[part.index])
             yield from ((part.names.get(field, field), array) for field, array in fields.items())
 
-    def _write(self, part: NamedCache, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
-        cache, arrays = caches.single[part.index], {}
+    def _fields(
+        self, part: NamedCache, caches: SequenceCaches, tensors: Mapping[str, Tensor]
+    ) -> dict[str, mx.array]:
         if part.layout.kind == "own":
             raise RequestError(
                 f"Layer {self.layer} has a cache of the model's own kind, which cannot be set."
             )
+        arrays = {}
         for field, (shape, dtype) in part.layout.fields.items():
             if part.layout.kind == "rows":
-                shape = (shape[1], len(rows.stored_positions(cache)), shape[3])
+                shape = (shape[1], caches.fullest(part.index), shape[3])
             elif not mx.issubdtype(dtype, mx.floating):  # the latest tokens, of which there may be fewer
                 shape = (*shape[:-1], *tensors[part.names[field]].shape[-1:])
             arrays[field] = self._fitted(part.names[field], tensors, shape, dtype)
-        mx.eval(arrays)
-        if part.layout.kind == "rows":
-            cache.keys, cache.values = arrays["keys"][None], arrays["values"][None]
-        else:
-            cache.cache = [arrays.get(f"cache.{slot}") for slot in range(len(cache.cache))]
+        return arrays
 
     def _fitted(
         self, name: str, tensors: Mapping[str, Tensor], shape: tuple[int, ...], dtype: mx.Dtype
@@ -92,7 +100,7 @@ class CacheTensors:
                 f"Layer {self.layer} holds {name} as {'floats' if floating else 'integers'} of the shape "
                 f"{list(shape)}, not as {tensor.dtype} of the shape {list(tensor.shape)}."
             )
-        return boundary.to_array(tensor).astype(dtype)
+        return boundary.to_array(tensor)
 
 
 def contents_of(flow: Dataflow, layers: list[nn.Module]) -> list[CacheTensors]:
@@ -132,5 +140,16 @@ def _is_latent(layer: nn.Module, layout: CacheLayout) -> bool:
     return expands and layout.kv_heads == 1
 
 
+def _rows(caches: SequenceCaches, index: int) -> list[mx.array]:
+    """A cache's keys and values, decoded: [kv_heads, rows, width]. A head with fewer rows ends in zeros."""
+    positions = rows.held_positions(caches.single[index], caches.length)
+    stored = rows.gather(caches.single[index], positions)
+    arrays = [form.decode(array) for form, array in zip(caches.plan.formats[index], stored, strict=True)]
+    if caches.is_by_head:
+        is_row, fullest = mx.array(positions >= 0)[..., None], caches.fullest(index)
+        arrays = [resized(mx.where(is_row, array, 0), array.shape[2], fullest) for array in arrays]
+    return [array[0] for array in arrays]
+
+
 def _lengths(vectors: mx.array) -> Floats:
-    return boundary.to_host(mx.linalg.norm(vectors[0].astype(mx.float32), axis=-1))
+    return boundary.to_host(mx.linalg.norm(vectors.astype(mx.float32), axis=-1))

@@ -1,6 +1,6 @@
 """What a layer holds and what can be done with it, in words for users."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, NamedCache
@@ -14,9 +14,16 @@ _COUNT_ROWS = {"phi3small": _BY_BLOCKS, "afm7": "the model finds its queries' po
 
 
 def describe(
-    contents: CacheTensors, sites: ProbeSites, flow: Dataflow, config: Mapping[str, Any]
+    contents: CacheTensors,
+    sites: ProbeSites,
+    flow: Dataflow,
+    config: Mapping[str, Any],
+    maskable: Collection[int],
 ) -> LayerFacts:
-    main = contents.main
+    """`maskable` has the caches whose attention can be given a mask for each head."""
+    main, unable = contents.main, _unable(contents, flow, config)
+    if reason := unable.get("evict") or _obstacle_to_heads(contents, maskable):
+        unable["evict_heads"] = reason
     return LayerFacts(
         rows="none" if main is None else "latent" if contents.latent else "keys",
         holds=_holds(contents, sites.key_layer),
@@ -26,7 +33,7 @@ def describe(
         kv_heads=main.layout.kv_heads if main else 0,
         window=min((part.layout.window for part in contents.parts if part.layout.window), default=0),
         unserved=sites.unserved,
-        unable=_unable(contents, flow, config),
+        unable=unable,
     )
 
 
@@ -62,6 +69,16 @@ def _unable(contents: CacheTensors, flow: Dataflow, config: Mapping[str, Any]) -
         return {"rewind": reason, "evict": reason, "reread": reason}
     obstacle = _obstacle_to_eviction(contents, flow, config) if kinds else None
     return {"evict": obstacle} if obstacle else {}
+
+
+def _obstacle_to_heads(contents: CacheTensors, maskable: Collection[int]) -> str | None:
+    if contents.latent:
+        return "all of its heads share one latent, and its attention takes no mask of their own"
+    if len(contents.parts) > 1:
+        return "it holds more than one set of rows"
+    if any(part.index not in maskable for part in contents.parts):
+        return "its attention is computed in a way that takes no mask for each head"
+    return None
 
 
 def _obstacle_to_eviction(contents: CacheTensors, flow: Dataflow, config: Mapping[str, Any]) -> str | None:

@@ -1,12 +1,13 @@
 """The `mlx` engine: one shard, its sequences, and the housekeeping of mlx-lm's generation loop."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 from numpy.typing import NDArray
 
@@ -18,6 +19,7 @@ from exo_jupyter.engines.base import (
     Shard,
     SupportsCacheAccess,
     SupportsProbes,
+    SupportsSwap,
     SupportsTensorParallel,
     TensorSlice,
 )
@@ -28,16 +30,19 @@ from exo_jupyter.engines.mlx.boundary import to_host
 from exo_jupyter.engines.mlx.cache_tensors import contents_of
 from exo_jupyter.engines.mlx.dataflow import trace
 from exo_jupyter.engines.mlx.describe import describe
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, HeadPlace, SequenceCaches
+from exo_jupyter.engines.mlx.kv_cache.store import CacheStore
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
 from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
-from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, check_range
+from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, caches_of, check_range
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding
+from exo_jupyter.engines.mlx.trials import check_cache_bits, maskable_by_head
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 # In tokens of a sequence. No result depends on a shadow, so its graph grows until it is evaluated.
@@ -48,7 +53,7 @@ _CLEAR_EVERY = 256
 _LONGEST_SHARED = 32
 
 
-class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParallel):
+class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
     """Runs mlx-lm's model code. It keeps to the thread's default stream, so that sampling needs no fence."""
 
     name = "mlx"
@@ -65,14 +70,20 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
             self._slice = shard.share and ModelSlice(lazy.model, shard.share, plain_head=rowwise_head)
             widen_on_cpu(lazy.model)
             flow = trace(lazy.model)
+        model = lazy.model
         check_range(flow, shard.layers)
-        self._layouts = [use.layout for use in flow.caches]
+        check_cache_bits(lazy.model, flow, shard.cache_bits)
         self._contents = contents_of(flow, lazy.model.layers)
         sites_by_layer = find_sites(lazy.model, flow, self._contents, shard.layers)
+        maskable = maskable_by_head(lazy.model, flow)
         self._facts = {
-            layer: describe(self._contents[layer], sites, flow, checkpoint.config)
+            layer: describe(self._contents[layer], sites, flow, checkpoint.config, maskable)
             for layer, sites in sites_by_layer.items()
         }
+        self._can_evict = not any("evict" in facts.unable for facts in self._facts.values())
+        layouts = [use.layout for use in flow.caches]
+        plan = CachePlan(layouts, *caches_of(flow, shard.layers), shard.cache_bits, dict(self._head_places()))
+        self._new_caches = lambda: SequenceCaches(make_prompt_cache(model), plan)
         self._prober = Prober(lazy.model, sites_by_layer, self._contents)
         self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
         self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
@@ -85,20 +96,17 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         use_blas(lazy.model, self._stage.weights)
         if self._slice:
             self._slice.add_sums()
-        self._sequences: dict[int, SequenceCaches] = {}
+        self._store = CacheStore()
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
         with self._slice.joined() if self._slice else nullcontext():
             return self._forward(segments)
 
     def free(self, sequence: int) -> None:
-        if self._sequences.pop(sequence, None) is not None:
-            mx.clear_cache()
+        self._store.free(sequence)
 
     def cache_bytes(self, sequence: int | None = None) -> int:
-        if sequence is None:
-            return sum(caches.nbytes for caches in self._sequences.values())
-        return self._sequences[sequence].nbytes if sequence in self._sequences else 0
+        return self._store.nbytes(sequence)
 
     def submit(self, arrays: Sequence[DeviceArray]) -> None:
         mx.async_eval(list(arrays))
@@ -121,36 +129,59 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         return self._slice.cache_slices(self._contents[layer]) if self._slice else {}
 
     def fork(self, source: int, target: int, length: int) -> None:
-        caches = self._sequences[source].copy(own_states=True)
-        caches.rewind(length, tight=length < caches.length)
-        mx.eval(caches.arrays())
-        self._sequences[target] = caches
+        self._store.fork(source, target, length)
 
     def rewind(self, sequence: int, length: int) -> None:
-        caches = self._sequences[sequence]
+        caches = self._store.to_change(sequence)
         before = caches.nbytes
         caches.rewind(length)
         if caches.nbytes < before:
             mx.eval(caches.arrays())
             mx.clear_cache()
 
-    def evict(self, sequence: int, positions: Sequence[int]) -> None:
-        self._sequences[sequence].evict(positions)
+    def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
+        self._store.to_change(sequence).evict(positions, heads)
         mx.clear_cache()
 
     def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
-        return self._contents[layer].read(self._sequences[sequence])
+        return self._contents[layer].read(self._store.to_read(sequence))
 
     def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
-        return self._contents[layer].norms(self._sequences[sequence])
+        return self._contents[layer].norms(self._store.to_read(sequence))
 
-    def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
-        caches = self._stage.new_caches()
-        caches.outline(length, positions, self._layouts)
-        self._sequences[sequence] = caches
+    def create(
+        self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None = None
+    ) -> None:
+        caches = self._new_caches()
+        caches.outline(length, positions, heads)
+        self._store.add(sequence, caches)
 
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
-        self._contents[layer].write(self._sequences[sequence], tensors)
+        self._contents[layer].write(self._store.to_change(sequence), tensors)
+
+    def swap_out(self, sequence: int, keep: int) -> None:
+        with self._freed_on_failure(sequence):
+            self._store.to_change(sequence).swap_out()
+        mx.clear_cache()
+
+    def swap_in(self, sequence: int) -> None:
+        with self._freed_on_failure(sequence):
+            self._store.to_change(sequence).swap_in()
+
+    @contextmanager
+    def _freed_on_failure(self, sequence: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.free(sequence)
+            raise
+
+    def _head_places(self) -> Iterator[tuple[int, HeadPlace]]:
+        for layer, facts in self._facts.items():
+            main, part = self._contents[layer].main, self.cache_slices(layer).get("keys")
+            if main and "evict_heads" not in facts.unable:
+                heads = part.indices if part else range(facts.kv_heads)
+                yield main.index, HeadPlace(layer, heads, part.size if part else facts.kv_heads)
 
     def _forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
         # A probe patches MLX itself while it runs, and would see the others' arrays.
@@ -173,7 +204,8 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         caches = self._caches(segment)
         if segment.probe is None:
             return self._compute(segment, caches)
-        with caches.undone_on_failure(), self._prober.attached(segment.probe, caches, len(segment.tokens)):
+        undone = nullcontext() if segment.reread else caches.undone_on_failure()
+        with undone, self._prober.attached(segment.probe, caches, len(segment.tokens)):
             return self._compute(segment, caches)
 
     def _compute(self, segment: Segment, caches: SequenceCaches) -> Boundary | DeviceArray:
@@ -203,20 +235,22 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsTensorParal
         if segment.reread:
             return self._as_before(segment)
         if segment.start == 0:
-            self._sequences[segment.sequence] = self._stage.new_caches()
-        caches = self._sequences.get(segment.sequence)
-        if caches is None or caches.length != segment.start:
+            self._store.add(segment.sequence, self._new_caches())
+        if (length := self._store.length(segment.sequence)) != segment.start:
             raise ValueError(
-                f"Sequence {segment.sequence} has run {caches.length if caches else 0} tokens, "
+                f"Sequence {segment.sequence} has run {length} tokens, "
                 f"so it cannot go on at position {segment.start}."
             )
-        return caches
+        return self._store.to_change(segment.sequence)
 
     def _as_before(self, segment: Segment) -> SequenceCaches:
-        """Caches to throw away, with the rows that precede the segment."""
+        """Caches to throw away. Code that counts rows can only be given those that precede the segment."""
+        if self._can_evict and len(segment.tokens) > 1:
+            stop = segment.start + len(segment.tokens)
+            return self._store.to_read(segment.sequence).for_reread(segment.start, stop)
         if segment.start == 0:
-            return self._stage.new_caches()
-        caches = self._sequences[segment.sequence].copy()
+            return self._new_caches()
+        caches = self._store.to_read(segment.sequence).copy()
         caches.rewind(segment.start)
         return caches
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from mlx.utils import tree_flatten
 
+from exo_jupyter.engines.cache_format import row_bytes
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
 from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of, trace
 from exo_jupyter.engines.mlx.intercept import Model
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import cost_of
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, cost_of
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error, skeleton
 from exo_jupyter.engines.mlx.loading.dtypes import resolved
 from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
@@ -18,6 +19,7 @@ from exo_jupyter.engines.mlx.loading.weights import check_tensors
 from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import divide, dry_run
+from exo_jupyter.engines.mlx.trials import check_cache_bits
 from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.protocol.model_spec import (
     CacheCost,
@@ -30,27 +32,34 @@ from exo_jupyter.protocol.model_spec import (
     TensorSplit,
 )
 
-ByLayer = Callable[[Sequence[CacheCost]], tuple[tuple[CacheCost, ...], ...]]  # from each cache's cost
+Found = Sequence[tuple[CacheCost, CacheLayout]]  # of each cache, in float32
+ByLayer = Callable[[Found], tuple[tuple[CacheCost, ...], ...]]
 _MOST_RANKS = 64  # each count takes a trial
 _USUAL_GROUP = 128  # for a format that does not state one
 
 
 def survey(
-    checkpoint: Checkpoint, trust_remote_code: bool, dtype: Dtype = "auto", strategy: Strategy = "pipeline"
+    checkpoint: Checkpoint,
+    trust_remote_code: bool,
+    dtype: Dtype = "auto",
+    strategy: Strategy = "pipeline",
+    cache_bits: int | None = None,
 ) -> tuple[Structure, EngineFacts]:
     """The layers, vocabulary, legal cuts and caches of a model, from its config and its files' headers."""
     build = partial(skeleton, checkpoint, trust_remote_code)
     with as_load_error(checkpoint):
         with reads_recorded() as read:
-            flow = trace(build())
+            model = build()
+            flow = trace(model)
         check_settings(checkpoint.description, read)
         check_tensors(checkpoint, trust_remote_code)
+        check_cache_bits(model, flow, cache_bits)
     stored = main_dtype(checkpoint).size
     width = {"auto": stored, "float32": 4}.get(resolved(checkpoint, dtype), 2)
-    by_layer = partial(_caches, flow, width)
+    by_layer = partial(_caches, flow, width, cache_bits)
     with as_load_error(checkpoint):
         tensor_split = _tensor_split(checkpoint, build, by_layer) if strategy == "tensor" else None
-    caches = by_layer([use.cost for use in flow.caches])
+    caches = by_layer([(use.cost, use.layout) for use in flow.caches])
     scale = _weight_scale(checkpoint, width / stored)
     # A CPU widens a matrix for each use. A quantised one has only its scales to widen, and holds them so.
     on_cpu = scale if checkpoint.bits or quantization_of(checkpoint.config) else min(scale, 1.0)
@@ -64,12 +73,17 @@ def _weight_scale(checkpoint: Checkpoint, widening: float) -> float:
     return 1 + share * (widening - 1)
 
 
-def _caches(flow: Dataflow, width: int, costs: Sequence[CacheCost]) -> tuple[tuple[CacheCost, ...], ...]:
+def _caches(
+    flow: Dataflow, width: int, cache_bits: int | None, found: Found
+) -> tuple[tuple[CacheCost, ...], ...]:
     """The skeleton ran in float32. Recurrent states mostly do so whatever the dtype."""
     layers: list[list[CacheCost]] = [[] for _ in flow.layers]
-    for use, found in zip(flow.caches, costs, strict=True):
-        cost = CacheCost(found.per_token * width // 4, found.window, found.fixed)
-        layers[min(use.layers, default=0)].append(cost)
+    for use, (cost, layout) in zip(flow.caches, found, strict=True):
+        per_token = cost.per_token * width // 4
+        if layout.has_rows:
+            shapes = [shape for shape, _ in layout.fields.values()]
+            per_token = sum(heads * row_bytes(size, cache_bits, width) for _, heads, _, size in shapes)
+        layers[min(use.layers, default=0)].append(CacheCost(per_token, cost.window, cost.fixed))
     return tuple(map(tuple, layers))
 
 
@@ -117,7 +131,10 @@ def _trial(model: Model, ranks: int, group: int, by_layer: ByLayer, plain_head: 
             return None
     share = sum(weight.size for weight in held.values()) / sum(weight.size for weight in whole.values())
     return EqualSlice(
-        ranks, share, 1 / ranks if ends else 1.0, by_layer([cost_of(cache) for cache in caches])
+        ranks,
+        share,
+        1 / ranks if ends else 1.0,
+        by_layer([(cost_of(each), CacheLayout.of(each)) for each in caches]),
     )
 
 

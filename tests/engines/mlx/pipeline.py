@@ -73,8 +73,8 @@ class Pipeline:
     def save(self, sequence):
         return [self.owner(layer).read(sequence, layer) for layer in range(len(self.facts))]
 
-    def restore(self, sequence, length, positions, saved):
-        self.each("create", sequence, length, positions)
+    def restore(self, sequence, length, positions, saved, heads=None):
+        self.each("create", sequence, length, positions, heads)
         for layer, tensors in enumerate(saved):
             self.owner(layer).write(sequence, layer, tensors)
 

@@ -1,5 +1,6 @@
 """Whatever `describe` allows to be done with a cache, for every architecture, against the whole model."""
 
+import re
 from itertools import pairwise
 
 import mlx.core as mx
@@ -9,18 +10,35 @@ import pytest
 from mlx_lm.models import cache as stock_caches
 
 from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.mlx.intercept import wrap
+from exo_jupyter.engines.mlx.survey import survey
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.wire import encode
 from tests.engines.mlx.architectures import WINDOW, write_checkpoint
-from tests.engines.mlx.pipeline import Pipeline, assert_same, load_shard, step, whole_logits, whole_model
+from tests.engines.mlx.pipeline import (
+    Pipeline,
+    assert_same,
+    load_shard,
+    split_logits,
+    step,
+    whole_logits,
+    whole_model,
+)
 from tests.engines.mlx.test_sweep import every_architecture, shape_of
+from tests.support.plain import rounded
 
 _QUICK = {"llama", "gpt2", "gpt_oss", "llama4", "deepseek_v32", "falcon_h1", "gemma3n", "longcat_flash_ngram"}
+_NO_CACHE_BITS = {
+    **dict.fromkeys(["mamba", "mamba2", "rwkv7"], "no keys or values"),
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa", "minimax_m3_vl"], "reaches into"),
+    "deepseek_v41": "own kind",
+}
 TOKENS = [3, 14, 15, 9, 26, 5, 35, 8, 9, 7, 32, 38, 46, 26, 43, 27]
 
 
-def masked_logits(folder, steps, monkeypatch):
+def masked_logits(folder, steps, monkeypatch, prepare=lambda model, patch: None):
     """The whole model with every row kept. `steps` has tokens, and the positions hidden from them."""
     hidden = []
 
@@ -45,6 +63,7 @@ def masked_logits(folder, steps, monkeypatch):
         for module in {type(part).__module__ for part in model.modules()}:
             if module.startswith("mlx_lm"):
                 patch.setattr(f"{module}.create_attention_mask", create_attention_mask, raising=False)
+        prepare(model, patch)
         for tokens, hidden[:] in steps:
             logits.append(np.array(model(mx.array([tokens]), cache=caches)[0]))
     return logits
@@ -57,6 +76,14 @@ def check_forks(model, expected):
     model.each("fork", 0, 2, 9)
     model.run(10, [2, 3], sequence=1)
     assert_same(model.run_all(9, TOKENS[9:], sequence=2), expected[9:])
+
+
+def check_swaps(model, expected):
+    model.each("fork", 0, 1, 9)
+    model.each("swap_out", 1, 0)
+    assert [engine.cache_bytes(1) for engine in model.engines] == [0] * len(model.engines)
+    model.each("swap_in", 1)
+    assert_same(model.run_all(9, TOKENS[9:], sequence=1), expected[9:])
 
 
 def check_rewinds(model, expected):
@@ -108,6 +135,36 @@ def check_evictions(model, other, folder, monkeypatch):
     assert_same(model.run(15, TOKENS[15:], reread=True), expected[-1][-1:], spread=expected[-1])
 
 
+def check_evictions_by_head(model, other, folder, monkeypatch):
+    """Of the first 9 rows, each head loses its own."""
+    shape = (len(model.facts), max(facts.kv_heads for facts in model.facts), 9)
+    gone = np.random.default_rng(0).random(shape) < 0.5
+    donors = [re.search(r"of layer (\d+)", facts.holds) for facts in model.facts]
+    owners = [int(donor[1]) if donor else layer for layer, donor in enumerate(donors)]
+    attend, running = mx.fast.scaled_dot_product_attention, []
+
+    def masked(q, k, v, *, mask, **options):
+        if k.shape[2] > 9:
+            hidden = np.pad(gone[running[-1], : k.shape[1]], ((0, 0), (0, k.shape[2] - 9)))
+            mask = mask & mx.array(~hidden.repeat(q.shape[1] // k.shape[1], axis=0)[:, None])
+        return attend(q, k, v, mask=mask, **options)
+
+    def prepare(whole, patch):
+        patch.setattr(mx.fast, "scaled_dot_product_attention", masked)
+        for layer, owner in zip(whole.layers, owners, strict=True):
+            wrap(
+                layer,
+                lambda call, *args, owner=owner, **kwargs: running.append(owner) or call(*args, **kwargs),
+            )
+
+    _, expected = masked_logits(folder, [(TOKENS[:9], []), (TOKENS[9:], [])], monkeypatch, prepare)
+    model.run(0, TOKENS[:9], sequence=1)
+    model.each("evict", 1, range(9), gone)
+    other.restore(1, 9, range(9), model.save(1), ~gone)
+    for pipeline in (model, other):
+        assert_same(pipeline.run_all(9, TOKENS[9:], sequence=1), expected)
+
+
 @every_architecture(_QUICK)
 def test_all_that_a_cache_is_said_to_allow_gives_whole_logits(name, tmp_path, monkeypatch):
     folder = write_checkpoint(name, tmp_path)
@@ -121,6 +178,7 @@ def test_all_that_a_cache_is_said_to_allow_gives_whole_logits(name, tmp_path, mo
             pipeline.run(start, TOKENS[start:stop])
     check_rows(model)
     check_forks(model, expected)
+    check_swaps(model, expected)
     if "rewind" not in unable:
         check_rewinds(model, expected)
     if "reread" not in unable:
@@ -130,6 +188,64 @@ def test_all_that_a_cache_is_said_to_allow_gives_whole_logits(name, tmp_path, mo
         check_saves(whole, model, expected)
     if "evict" not in unable:
         check_evictions(model, whole, folder, monkeypatch)
+    if "evict_heads" not in unable:
+        check_evictions_by_head(model, whole, folder, monkeypatch)
+
+
+@every_architecture({"llama4", "gemma3n", "deepseek_v32", "mamba"})
+def test_8_bit_caches_equal_rounded_rows_or_are_refused(name, tmp_path, monkeypatch):
+    folder = write_checkpoint(name, tmp_path)
+    if name in _NO_CACHE_BITS:
+        with pytest.raises(LoadError, match=f"cache_bits=8: .*{_NO_CACHE_BITS[name]}"):
+            survey(Checkpoint(folder), trust_remote_code=False, cache_bits=8)
+        return
+    n_layers, cuts = shape_of(name)
+    actual = split_logits(Pipeline(folder, [0, *cuts[:1], n_layers], cache_bits=8).engines)
+    for kind in (stock_caches.KVCache, stock_caches.RotatingKVCache, stock_caches.ChunkedKVCache):
+
+        def update(cache, *pair, original=kind.update_and_fetch):
+            return original(cache, *(mx.array(rounded(np.array(x), 8).astype(np.float32)) for x in pair))
+
+        monkeypatch.setattr(kind, "update_and_fetch", update)
+    assert_same(actual, whole_logits(folder))
+
+
+@pytest.mark.parametrize("cache_bits", [None, 16, 8])
+def test_a_cache_takes_no_more_than_the_survey_counts(cache_bits, tmp_path):
+    folder = write_checkpoint("llama", tmp_path, num_key_value_heads=2)
+    costs = survey(Checkpoint(folder), trust_remote_code=False, cache_bits=cache_bits)[1].caches
+    row = sum(cost.per_token for layer in costs for cost in layer)
+    engine = load_shard(folder, range(4), cache_bits=cache_bits)
+    step([engine], 0, [1] * 300, [])
+    assert engine.cache_bytes() == 512 * row
+    engine.fork(0, 1, 100)
+    step([engine], 100, [1], [], sequence=1)
+    assert engine.cache_bytes(1) == 256 * row
+    engine.evict(0, range(200), np.broadcast_to([[True], [False]], (4, 2, 200)))
+    step([engine], 300, [1], [])
+    assert engine.cache_bytes(0) == (256 + 512) / 2 * row
+
+
+def test_a_fork_takes_no_memory_until_its_source_changes(tmp_path):
+    engine = load_shard(write_checkpoint("llama", tmp_path), range(4))
+    step([engine], 0, [1] * 512, [])
+    mx.synchronize()
+    before = mx.get_active_memory()
+    for target in range(1, 9):
+        engine.fork(0, target, 504 + target)
+    assert mx.get_active_memory() - before < engine.cache_bytes(0) / 2
+
+
+def test_rows_by_head_that_pass_by_the_attention_kernel_are_refused(tmp_path, monkeypatch):
+    engine = load_shard(write_checkpoint("llama", tmp_path, num_key_value_heads=2), range(4))
+    step([engine], 0, [1, 2, 3], [])
+    engine.evict(0, [1], np.broadcast_to([[True], [False]], (4, 2, 1)))
+    attend = mx.fast.scaled_dot_product_attention
+    monkeypatch.setattr(
+        mx.fast, "scaled_dot_product_attention", lambda q, k, v, **more: attend(q, k + 0, v, **more)
+    )
+    with pytest.raises(RequestError, match="Evict the same positions from all heads"):
+        step([engine], 3, [4], [0])
 
 
 def test_a_window_holds_its_last_rows_in_order(tmp_path):

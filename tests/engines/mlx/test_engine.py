@@ -47,7 +47,7 @@ def test_a_chunk_without_rows_is_computed_at_once(name, tmp_path):
     engine = load_shard(write_checkpoint(name, tmp_path), range(4))
     logits = step([engine], 0, [1, 2, 3], [])
     assert (logits.shape, logits.dtype) == ((0, 64), mx.float32)
-    arrays = engine._sequences[0].arrays()
+    arrays = engine._store.to_read(0).arrays()
     assert arrays
     assert pending_operations(*arrays) == 0
 
@@ -70,7 +70,7 @@ def test_long_decoding_stays_right_and_leaves_no_growing_graph(name, tmp_path):
     engines = load_shards(folder, [0, 2, 4])
     steps = [([token % 64 for token in range(250)], []), *(([token], [0]) for token in range(38))]
     assert_same(split_logits(engines, steps), whole_logits(folder, steps))
-    assert [pending_operations(*engine._sequences[0].arrays()) for engine in engines] == [0, 0]
+    assert [pending_operations(*engine._store.to_read(0).arrays()) for engine in engines] == [0, 0]
 
 
 def test_a_float32_hidden_state_from_another_engine_is_run_in_the_files_dtype(tmp_path):
@@ -124,11 +124,11 @@ def test_cache_bytes_follow_every_change_and_measure_no_idle_sequence_again(tmp_
         lambda: step([engine], 200, [1] * 700, []),
         lambda: engine.rewind(0, 20),
         lambda: engine.evict(0, [3, 4]),
-        lambda: engine.create(1, 20, engine._sequences[0].single[0].positions),
+        lambda: engine.create(1, 20, engine._store.to_read(0).single[0].positions),
         lambda: engine.write(1, 0, engine.read(0, 0)),
     ]:
         change()
-        held = [array for each in engine._sequences.values() for array in each.arrays()]
+        held = [array for each in engine._store._sequences.values() for array in each.arrays()]
         assert engine.cache_bytes() == sum(array.nbytes for array in held)
     monkeypatch.setattr("exo_jupyter.engines.mlx.kv_cache.sequence_caches.arrays_of", None)
     assert engine.cache_bytes() == sum(array.nbytes for array in held)

@@ -68,10 +68,10 @@ def _run_layers(decoder: Any, tokens: mx.array, caches: list[Any]) -> Any:
     for cache in caches:
         if chunked := isinstance(cache, ChunkedKVCache):
             cache.maybe_trim_front()
-        if type(cache) not in masks:
-            masks[type(cache)] = (_chunk_mask if chunked else create_attention_mask)(hidden, cache)
+        if chunked not in masks:
+            masks[chunked] = (_chunk_mask if chunked else create_attention_mask)(hidden, cache)
     for layer, cache in zip(decoder.layers, caches, strict=True):
-        hidden = layer(hidden, masks[type(cache)], cache=cache)
+        hidden = layer(hidden, masks[isinstance(cache, ChunkedKVCache)], cache=cache)
     return decoder.norm(hidden)
 
 

@@ -1,70 +1,33 @@
-"""Caches that hold a row of keys and values for each token: where each row is, and keeping only some."""
+"""Caches that hold a row of keys and values for each token: where each row is, and keeping only some.
+
+Positions are [rows] where all heads hold the same. Otherwise they are [kv_heads, rows], with -1 for padding.
+"""
 
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ChunkedKVCache, KVCache, RotatingKVCache
-from numpy.typing import NDArray
+
+from exo_jupyter.engines.mlx.kv_cache.pruned import (
+    HeadCache,
+    PrunedCache,
+    padded,
+    resized,
+    selected,
+    take_rows,
+)
+from exo_jupyter.protocol.llm.held_rows import Positions
+from exo_jupyter.protocol.model_spec import CACHE_BLOCK
 
 Cache = Any  # one of mlx-lm's cache classes, or a model's own
-Positions = NDArray[np.int64]
 
-_SPARE_ROWS = 2 * KVCache.step  # a rewind that leaves no more than these unused copies nothing
-
-
-class PrunedCache:
-    """A full or sliding cache that lacks some rows.
-
-    In mlx-lm's caches `offset` is at once the next position, the next row and the width of the mask.
-    Here it is only the first, which is what the model reads it for.
-    """
-
-    keys: mx.array  # [1, kv_heads, capacity, head_dim]
-    values: mx.array
-    positions: Positions  # of the rows in use, ascending
-    offset: int
-    max_size: int  # the window; 0 for none
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        if gone := self._out_of_sight():
-            self.keys, self.values = self.keys[:, :, gone:], self.values[:, :, gone:]
-        store = KVCache.from_state((self.keys, self.values, len(self.positions) - gone))
-        store.update_and_fetch(keys, values)
-        self.keys, self.values = store.keys, store.values
-        self.positions = self._positions_after(keys.shape[2])
-        self.offset += keys.shape[2]
-        return self.keys_and_values()
-
-    def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        return self.keys[:, :, : len(self.positions)], self.values[:, :, : len(self.positions)]
-
-    def make_mask(
-        self, tokens: int, window_size: int | None = None, return_array: bool = False
-    ) -> mx.array | str | None:
-        window = window_size or self.max_size
-        if tokens == 1 and window == self.max_size:
-            return None
-        if not (window or return_array):
-            return "causal"
-        keys = mx.array(self._positions_after(tokens))
-        queries = keys[-tokens:, None]
-        return (keys <= queries) & (keys > queries - window) if window else keys <= queries
-
-    def _out_of_sight(self) -> int:
-        """How many of the first rows the next token no longer sees."""
-        if not self.max_size:
-            return 0
-        return int(np.searchsorted(self.positions, self.offset - self.max_size, side="right"))
-
-    def _positions_after(self, tokens: int) -> Positions:
-        new = np.arange(self.offset, self.offset + tokens)
-        return np.concatenate([self.positions[self._out_of_sight() :], new])
+_SPARE_ROWS = 2 * CACHE_BLOCK  # a rewind that leaves no more than these unused copies nothing
 
 
 def has_rows(cache: Cache) -> bool:
     """Whether its layout of rows is known. A subclass may lay them out in any way, so it does not count."""
-    known = type(cache) in (KVCache, RotatingKVCache, ChunkedKVCache, PrunedCache)
+    known = type(cache) in (KVCache, RotatingKVCache, ChunkedKVCache, PrunedCache, HeadCache)
     return known and not getattr(cache, "keep", 0)
 
 
@@ -74,48 +37,49 @@ def window_of(cache: Cache) -> int:
 
 def stored_positions(cache: Cache) -> Positions:
     """The position of each row that `update_and_fetch` last returned. Some may have left the window."""
+    if isinstance(cache, HeadCache):
+        return cache.all_positions()
     if isinstance(cache, PrunedCache):
         return cache.positions
-    if isinstance(cache, RotatingKVCache):
-        first = max(0, cache.offset - cache.keys.shape[2])
-        return np.roll(np.arange(first, cache.offset), cache._idx)  # noqa: SLF001 (nothing public has it)
+    if isinstance(cache, RotatingKVCache) and cache.offset > cache.keys.shape[2]:
+        stored = np.arange(cache.offset - cache.keys.shape[2], cache.offset)
+        return np.roll(stored, cache._idx)  # noqa: SLF001 (nothing public has it)
     return np.arange(getattr(cache, "start_position", 0), cache.offset, dtype=np.int64)
 
 
-def within_window(cache: Cache, positions: Positions, length: int) -> Positions:
-    """Those of `positions` that `cache` holds in a sequence of this length."""
-    return positions[(positions < length) & (positions >= length - (window_of(cache) or length))]
+def within_window(window: int, positions: Positions, length: int) -> Positions:
+    """Those of `positions` that a cache with this window holds in a sequence of this length."""
+    stays = (positions < length) & (positions >= max(0, length - (window or length)))
+    return positions[stays] if positions.ndim == 1 else selected(positions, stays)
 
 
 def held_positions(cache: Cache, length: int) -> Positions:
-    return within_window(cache, np.sort(stored_positions(cache)), length)
-
-
-def places_of(cache: Cache, positions: Positions) -> Positions:
-    """The row of each of these held positions."""
-    stored = stored_positions(cache)
-    order = np.argsort(stored)
-    return order[np.searchsorted(stored[order], positions)]
+    return within_window(window_of(cache), np.sort(stored_positions(cache)), length)
 
 
 def gather(cache: Cache, positions: Positions) -> tuple[mx.array, mx.array]:
-    """Copy these rows. Unlike a view, the result does not keep the buffers alive once it is evaluated."""
-    places = places_of(cache, positions)
-    return _take_rows(cache.keys, places), _take_rows(cache.values, places)
+    """Copy these held rows. Unlike a view, the result lets go of the buffers once it is evaluated."""
+    stored = stored_positions(cache)
+    if isinstance(cache, HeadCache):
+        wanted = np.broadcast_to(positions, (len(stored), positions.shape[-1]))
+        places, (keys, values) = np.stack(list(map(_places, stored, wanted))), cache.keys_and_values()
+    else:
+        places, keys, values = _places(stored, positions), cache.keys, cache.values
+    return take_rows(keys, places), take_rows(values, places)
 
 
-def _take_rows(array: mx.array, places: Positions) -> mx.array:
-    """Along the first axis of a matrix, a CPU copies whole rows and not single numbers."""
-    _, heads, capacity, dim = array.shape
-    index = np.arange(heads)[:, None] * capacity + places
-    return mx.take(array.reshape(heads * capacity, dim), mx.array(index.astype(np.int32)), axis=0)[None]
+def _places(stored: Positions, wanted: Positions) -> Positions:
+    order = np.argsort(stored)
+    return order[np.searchsorted(stored[order], wanted)]
 
 
 def fill(cache: Cache, keys: mx.array, values: mx.array, positions: Positions, length: int) -> None:
     """Make `cache` hold just these rows. It changes class in place, wherever the model's list has it."""
     window = window_of(cache)
     fields: dict[str, Any]
-    if isinstance(cache, ChunkedKVCache):  # never evicted from, so its positions have no gaps
+    if positions.ndim == 2:
+        kind, fields = HeadCache, {"max_size": window}
+    elif isinstance(cache, ChunkedKVCache):  # never evicted from, so its positions have no gaps
         kind, fields = ChunkedKVCache, {"chunk_size": window, "start_position": length - len(positions)}
     elif len(positions) < min(length, window or length):
         kind, fields = PrunedCache, {"max_size": window, "positions": positions}
@@ -125,15 +89,42 @@ def fill(cache: Cache, keys: mx.array, values: mx.array, positions: Positions, l
         kind, fields = KVCache, {}
     cache.__class__ = kind
     cache.__dict__ = fields | {"keys": keys, "values": values, "offset": length}
-
-
-def rewind(cache: Cache, length: int) -> None:
-    positions = held_positions(cache, length)
-    if window_of(cache) or cache.keys.shape[2] - len(positions) > _SPARE_ROWS:
-        keep(cache, positions, length)
-    else:
-        fill(cache, cache.keys, cache.values, positions, length)
+    if kind is HeadCache:
+        cache.hold(keys, values, positions)
 
 
 def keep(cache: Cache, positions: Positions, length: int) -> None:
     fill(cache, *gather(cache, positions), positions, length)
+
+
+def rewind(cache: Cache, length: int) -> None:
+    """For a HeadCache, all heads must hold every position from `length` on."""
+    positions = held_positions(cache, length)
+    is_by_head = isinstance(cache, HeadCache)
+    used = cache.positions.shape[1] - (cache.offset - length) if is_by_head else len(positions)
+    if window_of(cache) or cache.keys.shape[2] - used > _SPARE_ROWS:
+        keep(cache, positions, length)
+    elif is_by_head:
+        cache.positions, cache.offset = cache.positions[:, :used], length
+    else:
+        fill(cache, cache.keys, cache.values, positions, length)
+
+
+def begin_reread(cache: Cache, start: int, stop: int) -> None:
+    """Spoil `cache` for all but one more run of the tokens at these positions."""
+    positions = held_positions(cache, stop - 1)
+    keep(cache, positions, stop - 1)
+    if positions.ndim == 1:
+        cache.max_size, cache.positions, cache.__class__ = window_of(cache), positions, PrunedCache
+    cache.offset, cache.rereading = start, True
+
+
+def make_room(cache: Cache, tokens: int) -> None:
+    """Grow a full cache to whole blocks. mlx-lm would add a block to however many rows it has."""
+    kind = type(cache)
+    grows = kind is KVCache or (kind is RotatingKVCache and tokens == 1 and cache.offset < cache.max_size)
+    if grows and cache.keys is not None and cache.offset + tokens > cache.keys.shape[2]:
+        capacity = padded(cache.offset + tokens)
+        capacity = min(capacity, window_of(cache) or capacity)
+        cache.keys = resized(cache.keys, cache.offset, capacity)
+        cache.values = resized(cache.values, cache.offset, capacity)

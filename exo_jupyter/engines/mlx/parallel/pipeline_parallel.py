@@ -10,12 +10,12 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.engines.mlx.intercept import Model, override, wrap
+from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.protocol.arrays import Boundary
 from exo_jupyter.protocol.errors import LoadError
@@ -50,8 +50,6 @@ class PipelineStage:
         self.weights = _weights(flow, layers)
         self._model = model
         self._vocab_size = flow.vocab_size
-        self._held = [i for i, use in enumerate(flow.caches) if not use.layers or min(use.layers) in layers]
-        self._shadowed = [i for i, use in enumerate(flow.caches) if use.loop_reads and i not in self._held]
         self._expected = flow.results[layers.start - 1][0] if layers.start else None
         self._unread = set() if self.is_last else _unread(flow, layers.stop - 1)
         self._token_axes = _token_axes(flow) if self.is_last and rowwise_head else {}
@@ -62,9 +60,6 @@ class PipelineStage:
             override(previous, "__call__", lambda *_, **__: _pass.get().incoming)
         if flow.in_order:
             wrap(model.layers[layers.stop - 1], self._call_last_layer)
-
-    def new_caches(self) -> SequenceCaches:
-        return SequenceCaches(make_prompt_cache(self._model), self._held, self._shadowed)
 
     def hidden(self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None) -> Boundary:
         """The next shard's input, evaluated."""
@@ -95,16 +90,17 @@ class PipelineStage:
         rows: mx.array | None = None,
     ) -> Any:
         received = self._receive(incoming)
-        begun = _pass.set(_Pass(received, new_handles(received), stop, rows))
+        with caches.extended(tokens.size) as full:
+            return self._call_model(tokens[None], full, _Pass(received, new_handles(received), stop, rows))
+
+    def _call_model(self, tokens: mx.array, caches: list[Cache], this_pass: _Pass) -> Any:
+        begun = _pass.set(this_pass)
         try:
-            result = self._model(tokens[None], cache=caches.full)
+            return self._model(tokens, cache=caches)
         except _Stop as stopped:
-            (result,) = stopped.args
+            return stopped.args[0]
         finally:
             _pass.reset(begun)
-            caches.changed()  # here, because a pass that fails half-way has written too
-        caches.advance(tokens.size)
-        return result
 
     def _receive(self, incoming: Boundary | None) -> Any:
         if self._expected is None:
@@ -122,6 +118,12 @@ class PipelineStage:
     def _take_rows(self, place: LeafPath, array: mx.array) -> mx.array:
         axis = self._token_axes.get(place)
         return array if axis is None else mx.take(array, _pass.get().rows, axis=axis)
+
+
+def caches_of(flow: Dataflow, layers: range) -> tuple[list[int], list[int]]:
+    """The caches that a range of layers holds, and those of which it needs a shadow."""
+    held = [index for index, use in enumerate(flow.caches) if not use.layers or min(use.layers) in layers]
+    return held, [index for index, use in enumerate(flow.caches) if use.loop_reads and index not in held]
 
 
 def check_range(flow: Dataflow, layers: range) -> None:

@@ -10,6 +10,8 @@ from unittest import mock
 
 import mlx.core as mx
 
+from exo_jupyter.engines.mlx.kv_cache.views import mask_for
+
 
 @dataclass(frozen=True)
 class FusedAttention:
@@ -80,7 +82,7 @@ def attention_observed(tokens: int, listen: Callable[[Attention], None]) -> Iter
     def on_fused(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
         output = fused(q, k, v, **options)
         picked = next((indices[0, 0, :, 0] for result, indices in gathered if result is k), None)
-        scale, mask, sinks = options["scale"], options.get("mask"), options.get("sinks")
+        scale, mask, sinks = options["scale"], mask_for(q, k, options.get("mask")), options.get("sinks")
         listen(FusedAttention(copy(output), q, k, scale, mask, sinks, picked))
         return output
 

@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+from exo_jupyter.engines.attention_weights import by_position
 from exo_jupyter.engines.base import Probe
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden, wrap
 from exo_jupyter.engines.mlx.kv_cache import rows
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, SequenceCaches
 from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
@@ -117,16 +118,13 @@ class _LayerProbe:
         if "attention" not in self.pending or isinstance(attention, FusedAttention) != self._sites.fused:
             return
         self.pending.remove("attention")
-        positions = rows.stored_positions(self._key_cache)
+        positions = np.atleast_2d(rows.stored_positions(self._key_cache))
         if attention.picked is not None:
-            positions = positions[to_host(attention.picked)]
+            positions = positions[:, to_host(attention.picked)]
         weights = to_host(attention.weights(self._probe.queries))
-        if weights.shape[-1] != len(positions):
+        if weights.shape[-1] != positions.shape[1]:
             raise RequestError(f"Layer {self._layer} chose among its keys in a way that cannot be followed.")
-        order = np.argsort(positions)  # a full window is a ring
-        if (np.diff(order) < 0).any():
-            weights = weights[..., order]
-        self._probe.attend(self._layer, weights, positions[order])
+        self._probe.attend(self._layer, *by_position(weights, positions))
 
 
 class Unembedding:
@@ -135,17 +133,18 @@ class Unembedding:
     def __init__(self, model: Model, flow: Dataflow) -> None:
         self._model = model
         self._results = [results[0] for results in flow.results if results]
-        self._shadowed = [index for index, use in enumerate(flow.caches) if use.loop_reads and use.can_shadow]
+        shadowed = [index for index, use in enumerate(flow.caches) if use.loop_reads and use.can_shadow]
+        self._plan = CachePlan([use.layout for use in flow.caches], [], shadowed)
 
     def logits(self, residuals: Floats) -> mx.array:
         _, like = next(leaves(self._results[-1]))
         stream = mx.array(np.ascontiguousarray(residuals))[None].astype(like.dtype)
-        caches = SequenceCaches(make_prompt_cache(self._model), [], self._shadowed)
-        caches.advance(1)  # afm7's loop takes keys from a cache, which must not be empty
+        caches = make_prompt_cache(self._model)
+        SequenceCaches(caches, self._plan).advance(1)  # afm7's loop takes keys from a cache, so it needs some
         with ExitStack() as stack:
             for layer, result in zip(self._model.layers, self._results, strict=True):
                 stack.enter_context(overridden(layer, _returning(with_first(result, stream))))
-            logits: mx.array = self._model(mx.zeros((1, len(residuals)), mx.int32), cache=caches.full)
+            logits: mx.array = self._model(mx.zeros((1, len(residuals)), mx.int32), cache=caches)
         return logits[0].astype(mx.float32)
 
 
