@@ -21,6 +21,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.catalog import Card, catalog
     from exo_jupyter.client.chat.chat import Chat
     from exo_jupyter.client.chat.turn import ChatStream
+    from exo_jupyter.client.compression import Budget
     from exo_jupyter.client.interventions.edits import Ablate, Hook, Patch, Steer
     from exo_jupyter.client.interventions.trace import Lens, Trace
     from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
@@ -44,6 +45,7 @@ __version__ = _VERSION
 __all__ = [
     "Ablate",
     "Alternative",
+    "Budget",
     "CacheLayer",
     "Card",
     "Chat",
@@ -94,6 +96,7 @@ _HOMES = (
     "client.interventions.edits",
     "client.interventions.trace",
     "client.kv_cache.cache",
+    "client.compression",
     "client.model",
     "client.loading",
     "client.plan",

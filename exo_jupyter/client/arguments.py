@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from exo_jupyter.client.compression import budget_of
 from exo_jupyter.client.interventions.edits import packed
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.tools.json_schema import answer_shape
@@ -21,7 +22,7 @@ PromptLike = str | Ids | Sequence[Mapping[str, Any]]
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 SchemaLike = Mapping[str, Any] | type
 
-OPTIONS = (*validation.GENERATE_OPTIONS, "edits")
+OPTIONS = (*validation.GENERATE_OPTIONS, "edits", "budget")
 OVERFLOWS = ("drop", "error")
 _TURN_DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
 _check = Checks(RequestError)
@@ -30,14 +31,14 @@ _check = Checks(RequestError)
 def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple[HookCode, ...]]:
     """The request for `prompt` with the options of `Model.generate`, and the code of its hooks."""
     _check.known_options(options, OPTIONS)
-    given = options.pop("edits", None)
+    given, budget = options.pop("edits", None), options.pop("budget", None)
     if (tools := options.get("tools")) is not None:
         options["tools"] = Toolbox(tools).schemas
     if (schema := options.get("schema")) is not None:
         options["schema"] = answer_shape(schema).schema
     request = validation.checked_generate(prompt, **options)
     edits, hooks = packed(given, request.sampling.seed)
-    return replace(request, edits=edits), hooks
+    return replace(request, edits=edits, budget=None if budget is None else budget_of(budget)), hooks
 
 
 class TurnOptions:

@@ -11,6 +11,7 @@ import numpy as np
 from exo_jupyter.client.arguments import OPTIONS, Ids, PromptLike, SchemaLike, ToolLike, generate_request
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.chat.chat import Chat, reopened
+from exo_jupyter.client.compression import Budget
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import Edit, Indices, packed
 from exo_jupyter.client.interventions.trace import Trace, run_trace
@@ -87,7 +88,7 @@ class Model(Facade[ModelProxy], Displayed):
 
     @property
     def context(self) -> int:
-        """The most tokens that a prompt and its reply may have together."""
+        """The most rows that a cache may hold: without evictions, a prompt's and its reply's together."""
         return self._inner.info().context
 
     @property
@@ -128,6 +129,7 @@ class Model(Facade[ModelProxy], Displayed):
         tools: Sequence[ToolLike] | None = None,
         schema: SchemaLike | None = None,
         edits: Sequence[Edit] | None = None,
+        budget: Budget | None = None,
         reuse: bool = True,
         speculate: bool | None = None,
     ) -> Reply:
@@ -148,7 +150,8 @@ class Model(Facade[ModelProxy], Displayed):
             tools: Functions or OpenAI tool schemas that the model may ask for. Only a Chat runs them.
             schema: A JSON Schema, a dataclass or a pydantic model that the answer must follow.
             edits: Steer, Patch, Ablate and Hook, for this request alone.
-            reuse: Whether it may start from a cached prefix, and leave one. With edits it does neither.
+            budget: Compresses its KV cache as it grows, so that it may run on past the context.
+            reuse: Whether it may start from a cached prefix, and leave one. Not with edits or a budget.
             speculate: False turns off guessing several tokens from the text so far, which saves only time.
 
         Raises:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, checked_tools, conversation_of, schema_text
+from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Generate, Prompt, Text, TokenIds
@@ -69,6 +70,14 @@ def integer(name: str, value: object) -> int:
 def indices(name: str, value: object) -> tuple[int, ...] | None:
     """Layers, heads or positions: several, one, or None."""
     return None if value is None else integers(name, [value] if _is_whole(value) else value)
+
+
+def floats_of(name: str, value: object) -> Floats:
+    """A float32 copy of an array of numbers."""
+    try:
+        return np.array(value, np.float32)
+    except (TypeError, ValueError, OverflowError):
+        _check.refuse(name, "an array of numbers", value)
 
 
 def addition_of(value: object) -> str | tuple[int, ...]:

@@ -97,7 +97,7 @@ class Probe(Protocol):
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
         """Visit "attention": `weights` is [heads, queries, keys], and `positions` has each key's, ascending.
 
-        Keys that no query can see may be left out. A masked place is exactly 0, as is a row that a head lacks.
+        Keys that no query can see may be left out. A masked place, or a row that a head lacks, is exactly 0.
         """
 
 
@@ -126,8 +126,9 @@ class Engine(ABC):
     The defaults here suit an engine that computes at once, with NumPy.
 
     A sequence has a length, which is the position of its next token, and holds a row for each earlier
-    position that was not evicted, in each layer and key-value head. A layer with a window holds those from `length - window` on.
-    Rank 0 asks only for what `describe` allows, and never shortens a sequence that is longer than a window.
+    position that was not evicted, in each layer and key-value head. A layer with a window holds those from
+    `length - window` on. Rank 0 asks only for what `describe` allows, and never shortens a sequence that is
+    longer than a window.
     """
 
     name: str  # as in `engine=`

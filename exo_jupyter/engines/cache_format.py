@@ -1,8 +1,8 @@
 """How every engine stores a row of keys or values under `cache_bits`.
 
-At 16 bits a row is float16, unless the activations already have 16 bits. At 8 bits it is cut into groups. Each
-has a scale, which is its largest magnitude / 127 rounded to the nearest bfloat16, and for each number the
-nearest whole multiple of that scale, as an int8. Ties go to even. A group that holds a NaN or an infinity
+At 16 bits a row is float16, unless the activations already have 16 bits. At 8 bits it is cut into groups.
+Each has a scale, which is its largest magnitude / 127 rounded to the nearest bfloat16, and for each number
+the nearest whole multiple of that scale, as an int8. Ties go to even. A group that holds a NaN or an infinity
 reads back as NaN.
 
 The largest multiple is then always 127, and every product is exact in float32. So rows that are read as

@@ -13,7 +13,7 @@ from exo_jupyter.protocol.files import own_cache
 
 
 class SwapFile:
-    """A nameless file, which nobody else can read and no crash leaves behind. Arrays return in their order."""
+    """A nameless file, which nobody else can read and no crash leaves behind. Arrays return in order."""
 
     def __init__(self) -> None:
         with _explained():
@@ -46,5 +46,5 @@ def _explained() -> Iterator[None]:
     except OSError as error:
         raise RequestError(
             f"Memory ran out, and this request's cache could not be set aside in {own_cache()} "
-            f"({cause_of(error)}). Make room there, set XDG_CACHE_HOME to another folder, or run fewer at once."
+            f"({cause_of(error)}). Make room there, or run fewer requests at once."
         ) from None

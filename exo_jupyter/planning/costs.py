@@ -31,7 +31,7 @@ class Footprint(NamedTuple):
     weights: int
     cache: int  # of one sequence that fills the context
     memory: int
-    caches: tuple[CacheCost, ...]
+    caches: tuple[tuple[CacheCost, ...], ...]  # for each of its layers
 
 
 def smallest_rank(facts: ModelFacts) -> float:
@@ -96,7 +96,7 @@ class Costs:
         tables = self.weights(slot), self.cache(slot, context), self.memory(slot, context)
         weights, cache, memory = (int(table[span]) for table in tables)
         layers = self._facts.engines[slot.engine].caches[self.edges[span[0]] : self.edges[span[1]]]
-        return Footprint(weights, cache, memory, tuple(cost for layer in layers for cost in layer))
+        return Footprint(weights, cache, memory, layers)
 
     def spare(self, shards: Sequence[PlacedShard], context: int) -> dict[str, int]:
         """The memory that they leave on each of their hosts."""

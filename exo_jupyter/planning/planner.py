@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from exo_jupyter.planning.costs import Costs, PlacedShard
 from exo_jupyter.planning.placement import check_ranks, follow, place
@@ -123,12 +124,16 @@ class _Planner:
                     portion=portion,
                 )
             )
-            budgets.append(CacheBudget(cache, caches))
+            layers = tuple(layer for layer, each in enumerate(caches, start) for _ in each)
+            last = shards[-1].portion
+            heads = (*portion.heads, last.heads[1]) if portion and last else None
+            budgets.append(CacheBudget(cache, tuple(chain.from_iterable(caches)), layers, heads))
         vocab_size, seconds = self._facts.structure.vocab_size, costs.latency(shards)
         return LoadPlan(
             tuple(ranks),
             Limits(
                 context=context,
+                positions=max(context, _longest_context(self._facts, None)),
                 vocab_size=vocab_size,
                 chunk=costs.chunk,
                 budgets=tuple(budgets),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from exo_jupyter.planning.costs import STEP_SECONDS, Costs, Footprint, PlacedShard
 from exo_jupyter.planning.slots import RankSlot
@@ -70,7 +71,7 @@ class TensorCosts(Costs):
         weights += ends * (max(both) if facts.description.tied else sum(both))
         weights *= self._weight_scale * slot.weight_scale(facts)
         caches = self._caches_of(shard)
-        cache = cache_bytes(caches, context, self.chunk)
+        cache = sum(cache_bytes(costs, context, self.chunk) for costs in caches)
         memory = weights + cache + self.overhead(slot, context, first=portion.heads[0] == 0)
         return Footprint(int(weights), cache, int(memory), caches)
 
@@ -152,15 +153,15 @@ class TensorCosts(Costs):
             _length(portion.vocabulary) / self._facts.structure.vocab_size,
         )
 
-    def _caches_of(self, shard: PlacedShard) -> tuple[CacheCost, ...]:
+    def _caches_of(self, shard: PlacedShard) -> tuple[tuple[CacheCost, ...], ...]:
         split, portion = _tensor_split(self._facts, [shard.slot]), shard.portion
         assert portion
         if not split.constraints:
-            return tuple(cost for layer in _equal(split, portion).caches for cost in layer)
-        whole = (cost for layer in self._facts.engines[shard.slot.engine].caches for cost in layer)
+            return _equal(split, portion).caches
+        heads = _length(portion.heads)
         return tuple(
-            CacheCost(-(-each.per_token * _length(portion.heads) // split.heads), each.window)
-            for each in whole
+            tuple(replace(each, per_token=-(-each.per_token * heads // split.heads)) for each in layer)
+            for layer in self._facts.engines[shard.slot.engine].caches
         )
 
     def _overflow(self, shards: Sequence[PlacedShard], context: int) -> float:

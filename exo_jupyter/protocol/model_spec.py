@@ -20,7 +20,7 @@ class CacheCost(Record, frozen=True):
     is_shared: bool = False  # whether a fork takes no memory for the whole blocks that it has not changed
 
     def most_rows(self, chunk: int) -> int:
-        """For a window, which also holds the prompt chunk that is being run. Its first block may be part dead."""
+        """For a window, which also holds the chunk that is being run, and may begin within a small block."""
         return self.window + chunk + self.block % CACHE_BLOCK
 
 
@@ -29,6 +29,8 @@ class CacheBudget(Record, frozen=True):
 
     room: int
     costs: tuple[CacheCost, ...]
+    layers: tuple[int, ...]  # of each cost
+    heads: tuple[int, int, int] | None = None  # in a tensor split: its first query head, its end, and all
 
 
 def cache_bytes(costs: Iterable[CacheCost], tokens: int, chunk: int) -> int:

@@ -17,6 +17,7 @@ from exo_jupyter.protocol.messages.rank import (
     Cancel,
     ManagerCommand,
     OutputBatch,
+    Pause,
     Produced,
     Rebudget,
     Shutdown,
@@ -79,9 +80,12 @@ class EventLoop:
             case Adopt(cache, history, revision):
                 self.handlers.handles.adopt(cache, history, revision)
             case Rebudget(rooms):
-                self.handlers.kv_cache.set_rooms(rooms)
+                self.commands.memory.set_rooms(rooms)
+            case Pause(request, paused) if request in self._requests:
+                self._requests[request].paused = paused
             case Cancel(request) if request in self._requests:
                 self._requests[request].cancel()
+        self.commands.review()
         self._run_ready()
 
     def _work(self) -> None:
@@ -142,7 +146,11 @@ class EventLoop:
     async def _serve(self, start: Start) -> None:
         """Serve one request. Whatever happens, it ends, and only once."""
         request = self._requests[start.request] = Request(
-            start.request, partial(self._send, start.request), start.client
+            start.request,
+            partial(self._send, start.request),
+            start.client,
+            paused=start.paused,
+            suspect=start.suspect,
         )
         try:
             await self.handlers.serve(request, start.work, start.resumed)

@@ -84,7 +84,8 @@ def _serve_shard(
     if inputs and text:
         whole = link.receive()
         assert isinstance(whole, Serve)
-        commands = CommandStream(assign.limits, run_ahead=size == 1 and engine.asynchronous)
+        facts, run_ahead = [layer.facts for layer in whole.layers], size == 1 and engine.asynchronous
+        commands = CommandStream(assign.limits, facts, link.tell_of_attempt, run_ahead=run_ahead)
         handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers))
         EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals, text).run()
     elif pipeline:

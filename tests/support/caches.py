@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import exo_jupyter as exo
 from tests.engines.mlx import architectures
 from tests.support import checkpoints
 
@@ -32,3 +33,17 @@ def write_architecture(name, parent):
     folder = architectures.write_checkpoint(name, parent / name, vocab_size=320)
     checkpoints.write_tokenizer(folder)
     return folder
+
+
+def cramped(folder, context, *, spare=50_000, **options):
+    """A model whose memory holds one cache of `context` tokens, and hardly more."""
+    needed = sum(rank.memory for rank in exo.plan(folder, context=context, **options).ranks)
+    return exo.load(folder, context=context, hosts=[exo.Host("localhost", memory=needed + spare)], **options)
+
+
+def assert_holds_the_same(cache, plain):
+    assert (cache.tokens, cache.positions) == (plain.tokens, plain.positions)
+    for layer in (1, 3) if plain.length else ():
+        assert_close(cache.keys(layer), plain.keys(layer))
+        assert_close(cache.values(layer), plain.values(layer))
+        assert cache.positions_in(layer, 1) == plain.positions_in(layer, 1)

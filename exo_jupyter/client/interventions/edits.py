@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from exo_jupyter.client.interventions.pickling import hook_code, hook_digest
-from exo_jupyter.config.validation import indices, integer
+from exo_jupyter.config.validation import floats_of, indices, integer
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
@@ -186,10 +186,7 @@ def _seed_of(hook: Hook, request_seed: int | None, index: int) -> int:
 
 
 def _array(name: str, value: object) -> Floats:
-    try:
-        array = np.array(value, np.float32)
-    except (TypeError, ValueError, OverflowError):
-        _check.refuse(name, "an array of numbers", value)
+    array = floats_of(name, value)
     if not (1 <= array.ndim <= 3 and array.size):
         _check.refuse(name, "an array with one to three axes, none of them empty", value)
     if not np.isfinite(array).all():

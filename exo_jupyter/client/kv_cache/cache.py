@@ -4,31 +4,34 @@ import contextlib
 import secrets
 import threading
 import weakref
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import ArrayLike
 
 from exo_jupyter.client.arguments import Ids, generate_request
+from exo_jupyter.client.compression import Keep, compression_of
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
-from exo_jupyter.client.kv_cache import eviction, file
+from exo_jupyter.client.kv_cache import file
+from exo_jupyter.client.kv_cache.layout import CacheLayout
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import PendingReply, Stream, awaited
 from exo_jupyter.client.user_files import PathLike
-from exo_jupyter.config.validation import addition_of, indices, integer, prompt_of
-from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.config.validation import addition_of, floats_of, indices, integer, prompt_of
+from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm import kv_cache
-from exo_jupyter.protocol.llm.kv_cache import Examined
+from exo_jupyter.protocol.llm.kv_cache import Examined, Policy
 from exo_jupyter.protocol.llm.requests import Finished, Outline, Outlined, Prefill
-from exo_jupyter.protocol.model_spec import layer_index
+from exo_jupyter.protocol.model_spec import LayerFacts, layer_index
 
 Metric = Literal["keys", "values", "attention"]
 _check = Checks(RequestError)
@@ -59,7 +62,7 @@ class HeldCache:
 
     Attributes:
         kind: "handle" for some kernel's KVCache; "prefix" for one that is kept for reuse while there is room.
-        rank_bytes: The memory that it takes on each rank.
+        rank_bytes: The memory that it uses on each rank, with the rows that it shares with others.
     """
 
     kind: Literal["handle", "prefix"]
@@ -88,6 +91,28 @@ class CacheProxy:
     def is_growing(self) -> bool:
         return any((pending := each()) and not pending.has_ended for each in self.streams)
 
+    @cached_property
+    def layers(self) -> list[LayerFacts]:
+        return [layer.facts for layer in self.model.ask(Outline(), Outlined).layers]
+
+    def layout(self, state: Examined | None = None) -> CacheLayout:
+        return CacheLayout(self.layers, state or self.examine())
+
+    def index(self, layer: object) -> int:
+        return layer_index(integer("layer", layer), len(self.layers))
+
+    def require_turn(self) -> None:
+        """Refuse work that would wait for a paused reply, which only its caller can end."""
+        if any((pending := each()) and pending.is_paused for each in self.streams):
+            raise RequestError(
+                "A paused reply is being added to this cache, so it can only be read. Call resume() or "
+                "cancel() on that stream first."
+            )
+
+    def read(self, layer: int) -> tuple[dict[str, Tensor], Examined]:
+        found, state = file.found_by(self.model, kv_cache.ReadLayer(self.key, layer))
+        return {each.name: each.values for each in found}, state
+
     def examine(self) -> Examined:
         return self.model.ask(kv_cache.Examine(self.key), Examined)
 
@@ -110,7 +135,8 @@ class CacheProxy:
         release()
         self.changed()
 
-    def shrink(self, work: kv_cache.Rewind | kv_cache.RewindTo | kv_cache.Evict) -> None:
+    def change(self, work: kv_cache.Revocable) -> None:
+        self.require_turn()
         self.wait_for_saves()
         self.model.change(work, self.changed)
 
@@ -122,6 +148,7 @@ class CacheProxy:
         reply_from: int | None = None,
     ) -> Floats:
         work = kv_cache.Extend(self.key, addition_of(tokens), readout, edits.edits, reply_from)
+        self.require_turn()
         self.wait_for_saves()
         return self.model.change(work, self.changed, edits.hooks)
 
@@ -132,11 +159,14 @@ class CacheProxy:
         chosen = indices("layers", layers)
         work: kv_cache.SumAttention | kv_cache.ReadNorms
         if metric == "attention":
+            self.require_turn()
             work = kv_cache.SumAttention(self.key, chosen, indices("queries", queries))
         else:
             work = kv_cache.ReadNorms(self.key, metric, chosen)
         found, state = file.found_by(self.model, work)
-        arrays, count = {each.layer: each.values.raw() for each in found}, self.model.info().n_layers
+        layout, count = self.layout(state), len(self.layers)
+        placed = layout.attention if metric == "attention" else layout.spread
+        arrays = {each.layer: placed(each.layer, each.values.raw()) for each in found}
         wanted = range(count) if chosen is None else [layer % count for layer in chosen]
         rows = len(state.positions)
         summary = np.full((len(wanted), max(map(len, arrays.values())), rows), np.nan, np.float32)
@@ -165,7 +195,7 @@ class KVCache(Facade[CacheProxy], Displayed):
 
     @property
     def tokens(self) -> list[int]:
-        """The id of each row that is held."""
+        """The id of each row that some head holds."""
         return list(self._inner.examine().tokens)
 
     @property
@@ -188,7 +218,7 @@ class KVCache(Facade[CacheProxy], Displayed):
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes on all ranks, with the room that it has to grow."""
+        """The memory that it uses on all ranks, with its room to grow and the rows that it shares."""
         return sum(self.rank_bytes)
 
     @property
@@ -198,37 +228,39 @@ class KVCache(Facade[CacheProxy], Displayed):
     @property
     def layers(self) -> list[CacheLayer]:
         """What each layer holds."""
-        every = (layer.facts for layer in self._inner.model.ask(Outline(), Outlined).layers)
         return [
             CacheLayer(index, facts.holds, facts.rows, facts.window or None, facts.heads, facts.kv_heads)
-            for index, facts in enumerate(every)
+            for index, facts in enumerate(self._inner.layers)
         ]
 
     def keys(self, layer: int) -> Floats:
-        """[kv_heads, rows, head_dim], as attention uses them: after RoPE. A read-only copy."""
-        return self._rows(layer, "keys")
+        """[kv_heads, rows, head_dim], as attention uses them: after RoPE. A read-only copy.
+
+        Its rows are those of `positions`, or the last of them in a window. NaN where a head lacks one.
+        """
+        return self.state(self._with_keys(layer, "keys"))["keys"]
 
     def values(self, layer: int) -> Floats:
-        """[kv_heads, rows, head_dim]. A read-only copy."""
-        return self._rows(layer, "values")
+        """[kv_heads, rows, head_dim], like `keys`."""
+        return self.state(self._with_keys(layer, "values"))["values"]
 
     def state(self, layer: int) -> dict[str, Floats]:
         """Everything that a layer holds, by name: also a latent or a recurrent state. Read-only copies."""
-        work = kv_cache.ReadLayer(self._inner.key, integer("layer", layer))
-        found, _ = file.found_by(self._inner.model, work)
-        arrays = {each.name: each.values.floats() for each in found}
+        tensors, state = self._inner.read(index := self._inner.index(layer))
+        arrays = {name: tensor.floats() for name, tensor in tensors.items()}
+        for name in arrays.keys() & {"keys", "values"}:
+            arrays[name] = self._inner.layout(state).spread(index, arrays[name])
         for array in arrays.values():
             array.flags.writeable = False  # writing to it would look like a change to the cache
         return arrays
 
-    def positions_in(self, layer: int) -> list[int]:
-        """The positions of a layer's rows: with a sliding window, only the last of `positions`."""
-        held, state = self._layer(layer), self._inner.examine()
-        first = bisect_left(state.positions, state.length - held.window) if held.window else 0
-        return [] if held.rows == "none" else list(state.positions[first:])
+    def positions_in(self, layer: int, head: int | None = None) -> list[int]:
+        """The positions whose rows one key-value head of a layer holds, or else any of its heads."""
+        index = self._inner.index(layer)
+        return self._inner.layout().positions(index, None if head is None else integer("head", head))
 
     def key_norms(self, layers: Indices = None) -> Floats:
-        """[layers, kv_heads, rows], computed on the ranks. NaN where a layer holds no such row."""
+        """[layers, kv_heads, rows], computed on the ranks. NaN where a head lacks that row."""
         return self._inner.measure("keys", layers)[0]
 
     def value_norms(self, layers: Indices = None) -> Floats:
@@ -239,12 +271,13 @@ class KVCache(Facade[CacheProxy], Displayed):
         """[layers, heads, rows]: the attention on each row, summed over the tokens at `queries` (or all).
 
         Queries are not stored, so those tokens are run again, which leaves the cache as it is.
-        NaN for a layer without attention.
+        NaN for a layer without attention, and 0 where a head lacks that row.
         """
         return self._inner.measure("attention", layers, queries)[0]
 
     def logits(self) -> Floats:
         """[vocab], for the next token. After an eviction or a rewind, from the rows that are left."""
+        self._inner.require_turn()
         logits: Floats = self._inner.model.rows(kv_cache.NextLogits(self._inner.key))[0]
         return logits
 
@@ -275,6 +308,7 @@ class KVCache(Facade[CacheProxy], Displayed):
                 )
         request, hooks = generate_request([], **options)
         work = replace(request, cache=self._inner.key)
+        self._inner.require_turn()
         self._inner.wait_for_saves()
         stream = Stream(self._inner.model, work, hooks, options.get("schema"), cache=self)
         try:
@@ -288,49 +322,78 @@ class KVCache(Facade[CacheProxy], Displayed):
 
     def rewind(self, n: int) -> None:
         """Drop the last `n` rows. The next token takes the position of the first of them."""
-        self._inner.shrink(kv_cache.Rewind(self._inner.key, _check.whole("n", n, 0, 10**12)))
+        self._inner.change(kv_cache.Rewind(self._inner.key, _check.whole("n", n, 0, 10**12)))
 
     def rewind_to(self, position: int) -> None:
         """Drop every token from `position` on, evicted ones too. The next token takes that position."""
-        self._inner.shrink(kv_cache.RewindTo(self._inner.key, _check.whole("position", position, 0, 10**12)))
+        self._inner.change(kv_cache.RewindTo(self._inner.key, _check.whole("position", position, 0, 10**12)))
 
-    def evict(self, positions: Indices | Set[int]) -> None:
-        """Drop the rows at these positions from every layer. The others keep theirs."""
+    def evict(self, positions: Indices | Set[int], *, layers: Indices = None, heads: Indices = None) -> None:
+        """Drop the rows at these positions, from all layers and key-value heads or from those named.
+
+        The other rows keep their positions.
+        """
         listed = list(positions) if isinstance(positions, Set) else positions
         if (chosen := indices("positions", listed)) is None:
             _check.refuse("positions", "a list of whole numbers", positions)
-        self._inner.shrink(kv_cache.Evict(self._inner.key, chosen))
+        self._inner.change(
+            kv_cache.Evict(self._inner.key, chosen, indices("layers", layers), indices("heads", heads))
+        )
 
     def compress(
-        self, policy: eviction.Policy, *, keep: int, sinks: int | None = None, recent: int | None = None
+        self,
+        policy: Policy | ArrayLike,
+        *,
+        keep: Keep,
+        sinks: int | None = None,
+        recent: int | None = None,
+        window: int | None = None,
     ) -> None:
-        """Evict all but `keep` rows, the same in every layer.
+        """Evict all but `keep` rows from each head.
 
         Args:
             policy: "recent" keeps the last rows, and "sinks" the first and the last. "key_norm" keeps those
                 with the shortest keys, and "attention" those that receive most, over all layers and heads.
+                With "snapkv" each head keeps the rows that its last `window` tokens attend to most. With your
+                own scores, [layers, kv_heads, rows], each keeps its highest.
+            keep: One number, or a list with one for each layer.
             sinks: How many of the first rows always stay, as part of `keep`. Default: 4 for "sinks", else 0.
-            recent: For the last two policies, how many of the last rows always stay. Default: half.
+            recent: How many of the last rows always stay. Default: half for "key_norm" and "attention", the
+                window for "snapkv", and none for your own scores.
+            window: For "snapkv". Default: 16, or half of `keep` if that is less.
         """
-        keep, first, last = eviction.protected(policy, keep, sinks, recent)
-        self.evict([])  # a model that cannot says so before any score is computed
-        state = self._inner.examine()
-        scores = np.zeros(len(state.positions), np.float32)
-        if len(scores) > keep > first + last:
-            by_norm = policy == "key_norm"
-            summary, state = self._inner.measure("keys" if by_norm else "attention")
-            scores = eviction.scores_of(-summary if by_norm else summary)
-        chosen = tuple(state.positions[row] for row in eviction.rows_to_evict(scores, keep, first, last))
-        self._inner.shrink(kv_cache.Evict(self._inner.key, chosen, state.revision))
+        name, scores = (
+            (policy, None) if isinstance(policy, str) else (None, Tensor.of(floats_of("The scores", policy)))
+        )
+        compression = compression_of(name, keep, sinks, recent, window)
+        self._inner.change(kv_cache.Compress(self._inner.key, compression, scores))
+
+    def write(self, layer: int, *, keys: ArrayLike | None = None, values: ArrayLike | None = None) -> None:
+        """Replace a layer's keys, its values or both, in the shapes of `keys(layer)` and `values(layer)`.
+
+        Later tokens read the new rows. No other row changes, and where a head lacks one, it is passed over.
+        """
+        given = {name: each for name, each in {"keys": keys, "values": values}.items() if each is not None}
+        if not given:
+            raise RequestError("There is nothing to write. Pass keys=, values= or both.")
+        tensors, state = self._inner.read(index := self._with_keys(layer, min(given)))
+        for name, array in given.items():
+            rows = self._inner.layout(state).gather(
+                index, name, floats_of(name, array), tensors[name].shape[-1]
+            )
+            tensors[name] = Tensor.of(rows)
+        self._inner.change(kv_cache.Overwrite(self._inner.key, index, tensors, state.revision))
 
     def fork(self) -> "KVCache":
-        """An independent copy, made on the ranks."""
+        """An independent copy, made on the ranks. The two share their rows until either changes them."""
+        self._inner.require_turn()
         with making(self._inner.model) as copy:
             self._inner.model.ask(kv_cache.Copy(self._inner.key, inner(copy).key), Finished)
         return copy
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file on this machine, which `Model.restore` reads on any split and engine."""
+        self._inner.require_turn()
         with (running := threading.Lock()):
             self._inner.saves.append(running)
             try:
@@ -367,17 +430,13 @@ class KVCache(Facade[CacheProxy], Displayed):
         evicted = f" of {state.length:,}" * (len(state.tokens) < state.length)
         return f"<KVCache of {name!r}, {len(state.tokens):,}{evicted} tokens>"
 
-    def _layer(self, layer: int) -> CacheLayer:
-        layers = self.layers
-        return layers[layer_index(integer("layer", layer), len(layers))]
-
-    def _rows(self, layer: int, name: str) -> Floats:
-        if (held := self._layer(layer)).rows != "keys":
+    def _with_keys(self, layer: int, name: str) -> int:
+        if (facts := self._inner.layers[index := self._inner.index(layer)]).rows != "keys":
             raise RequestError(
-                f"Layer {held.layer} has no {name} of its own: it holds {held.holds}. "
-                f"cache.state({held.layer}) returns all that it has."
+                f"Layer {index} has no {name} of its own: it holds {facts.holds}. "
+                f"cache.state({index}) returns all that it has."
             )
-        return self.state(layer)[name]
+        return index
 
 
 def prefill(

@@ -35,6 +35,7 @@ from exo_jupyter.protocol.status import ModelInfo
 
 _FORMAT, _VERSION = "exo-jupyter-kv-cache", "2"
 _REMEDY = "model.prefill(cache.tokens) makes them anew."
+_BY_HEAD = "rows_by_head"  # a feature, and the tensor that says which heads hold each row
 _EDITS = "edits."  # begins the names of the tensors of edits
 
 
@@ -85,7 +86,8 @@ def restore(remote: ModelProxy, cache: int, path: PathLike) -> None:
         tokens, positions = _sequence(reader)
         missed = _missed_windows(reader, outline, len(tokens), path)
         logits = reader.read("logits") if "logits" in reader.entries else None
-        remote.ask(Import(cache, tokens, positions, logits, tuple(_read_edits(reader))), Finished)
+        edits, heads = tuple(_read_edits(reader)), _read_heads(reader)
+        remote.ask(Import(cache, tokens, positions, logits, edits, heads=heads), Finished)
         for layer in range(len(outline.layers)):
             tensors = {name: reader.read(f"layers.{layer}.{name}") for name in names[layer]}
             if sum(tensor.data.nbytes for tensor in tensors.values()) > MAX_READ_BYTES:
@@ -120,7 +122,7 @@ def found_by(remote: ModelProxy, work: Work) -> tuple[list[Found], Examined]:
 
 
 def _add_contents(writer: TensorWriter, remote: ModelProxy, cache: int, n_layers: int) -> dict[str, str]:
-    """Add the cache's tensors, and return the metadata of its edits."""
+    """Add the cache's tensors, and return the metadata that goes with them."""
     parts: list[Response] = []  # after the loss of a rank, some come twice
     state = remote.ask(Export(cache, held_only=True), Examined, parts.append)
     writer.add("tokens", Tensor.of(np.array(state.tokens, np.int32)))
@@ -133,7 +135,11 @@ def _add_contents(writer: TensorWriter, remote: ModelProxy, cache: int, n_layers
             raise _Overtaken
         for each in found:
             writer.add(f"layers.{layer}.{each.name}", each.values)
-    return _write_edits(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
+    metadata = _write_edits(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
+    if state.heads:
+        writer.add(_BY_HEAD, state.heads)
+        metadata["requires"] = json.dumps([_BY_HEAD])
+    return metadata
 
 
 def _identity(outline: Outlined) -> dict[str, str]:
@@ -167,7 +173,8 @@ def _opened(path: PathLike) -> Iterator[TensorReader]:
 
 def _check_features(reader: TensorReader, path: PathLike) -> None:
     """Refuse a file of a later release that lists something which would give wrong numbers if passed over."""
-    if features := msgspec.json.decode(reader.metadata.get("requires", "[]"), type=list[str]):
+    required = msgspec.json.decode(reader.metadata.get("requires", "[]"), type=list[str])
+    if features := [feature for feature in required if feature != _BY_HEAD]:
         raise RequestError(
             f"{path} needs what this exo-jupyter lacks: {', '.join(features)[:200]}. Upgrade exo-jupyter."
         )
@@ -222,7 +229,7 @@ def _check_identity(reader: TensorReader, outline: Outlined, model: ModelInfo, p
 
 def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:
     names: dict[int, list[str]] = defaultdict(list)
-    for full in reader.entries.keys() - {"tokens", "positions", "all_tokens", "logits"}:
+    for full in reader.entries.keys() - {"tokens", "positions", "all_tokens", "logits", _BY_HEAD}:
         match full.split(".", 2):
             case "layers", number, name if number.isdecimal() and int(number) < n_layers:
                 names[int(number)].append(name)
@@ -243,6 +250,13 @@ def _sequence(reader: TensorReader) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if not (len(everything) and ordered and np.array_equal(everything[positions], tokens)):
         raise ValueError("its tokens and positions do not agree")
     return tuple(everything.tolist()), tuple(positions.tolist())
+
+
+def _read_heads(reader: TensorReader) -> Tensor | None:
+    heads = reader.read(_BY_HEAD) if _BY_HEAD in reader.entries else None
+    if (_BY_HEAD in reader.metadata.get("requires", "")) != bool(heads and heads.dtype == "uint8"):
+        raise ValueError(f"its tensor {_BY_HEAD!r} is missing or malformed")
+    return heads
 
 
 def _write_edits(writer: TensorWriter, edits: Sequence[EditSpec]) -> dict[str, str]:

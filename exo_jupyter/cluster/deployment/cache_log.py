@@ -1,22 +1,23 @@
 """Keeps the histories of the KV caches that clients hold, from which new ranks rebuild them."""
 
 from dataclasses import dataclass
+from functools import reduce
 
+from exo_jupyter.protocol.llm.cache_history import CacheHistory, Untraceable
 from exo_jupyter.protocol.llm.kv_cache import (
-    Appended,
-    CacheHistory,
+    CacheNews,
     Changed,
+    Copied,
     Copy,
     Decide,
     Import,
-    Inherited,
     Release,
-    Rewound,
-    Untraceable,
-    extended,
+    Reverted,
 )
 from exo_jupyter.protocol.llm.requests import Prefill, Work
 from exo_jupyter.protocol.messages.rank import Adopt
+
+_FREED_MEANWHILE = CacheHistory((Untraceable("its source was freed while it was being forked"),))
 
 
 @dataclass
@@ -59,19 +60,22 @@ class CacheLog:
                         return change.before if change.adopted else None
         return None
 
-    def record(self, output: Changed | Inherited, change_id: int | None = None) -> None:
+    def record(self, output: CacheNews, change_id: int | None = None) -> None:
         """Add to a cache's history. `change_id` is that of a change that awaits its Decide."""
         if output.cache not in self._owners:
             return
         self._undecided.pop(output.cache, None)
         if change_id is not None and output.cache in self._made:
             self._undecided[output.cache] = _Undecided(change_id, self._made[output.cache])
-        if isinstance(output, Changed):
-            before = self._made.get(output.cache)
-            history = extended(before.history if before else (), output.change)
-        else:
-            history = output.history
-        self._made[output.cache] = Adopt(output.cache, history, output.revision)
+        match output:
+            case Changed(cache, changes, revision):
+                before = self._made[cache].history if cache in self._made else CacheHistory()
+                self._made[cache] = Adopt(cache, reduce(CacheHistory.after, changes, before), revision)
+            case Copied(cache, source):  # they share one history, here too
+                made = self._made.get(source) or Adopt(source, _FREED_MEANWHILE, 0)
+                self._made[cache] = Adopt(cache, made.history, made.revision)
+            case Reverted(cache, history, revision):
+                self._made[cache] = Adopt(cache, history, revision)
 
     def owned_by(self, owner: object) -> list[int]:
         return [cache for cache, its in self._owners.items() if its is owner]
@@ -84,26 +88,12 @@ class CacheLog:
 
     def untraceable(self) -> list[int]:
         """The caches that no replay can make again."""
-        return [
-            cache
-            for cache, made in self._made.items()
-            if any(isinstance(change, Untraceable) for change in made.history[:1])
-        ]
+        return [cache for cache, made in self._made.items() if made.history.why_untraceable]
 
     def longest(self) -> int:
-        """The furthest position that any cache with a history has reached."""
-        return max((_length(made.history) for made in self._made.values()), default=0)
+        """The context that it takes to replay every cache that has a history."""
+        return max((made.history.most_rows for made in self._made.values()), default=0)
 
     def give_up(self, cache: int, why: str) -> None:
         if made := self._made.get(cache):
-            self._made[cache] = Adopt(cache, (Untraceable(why),), made.revision)
-
-
-def _length(history: CacheHistory) -> int:
-    length = 0
-    for change in history:
-        if isinstance(change, Appended):
-            length += len(change.tokens)
-        elif isinstance(change, Rewound):
-            length = change.length
-    return length
+            self._made[cache] = Adopt(cache, CacheHistory((Untraceable(why),)), made.revision)

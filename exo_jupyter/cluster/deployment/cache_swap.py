@@ -14,6 +14,7 @@ import msgspec
 
 from exo_jupyter.protocol.errors import Failure, LoadError, RequestError
 from exo_jupyter.protocol.files import own_cache
+from exo_jupyter.protocol.llm.held_rows import HeldRows, unpack_heads
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import (
     Examine,
@@ -39,7 +40,7 @@ class CacheSwap:
     """Keeps each cache as the requests that make it again. Users' requests must be paused meanwhile.
 
     Attributes:
-        longest: The furthest position that any of its caches has reached.
+        longest: The context that its fullest cache needs.
     """
 
     def __init__(self) -> None:
@@ -57,8 +58,9 @@ class CacheSwap:
                 except (RequestError, OSError) as error:
                     if cache in untraceable():  # else it was freed
                         raise LoadError(
-                            "A held cache that was restored or hooked cannot be rebuilt, and could not be "
-                            f"set aside. {_explained(error)} Otherwise free that cache, or unload the model."
+                            "A held cache that was restored, hooked or much changed cannot be rebuilt, and "
+                            f"could not be set aside. {_explained(error)} Otherwise free that cache, or "
+                            "unload the model."
                         ) from None
             seen |= due
 
@@ -88,7 +90,9 @@ class CacheSwap:
         arrays = {part.name: part.values for part in parts if isinstance(part, Found)}
         edits = next(part.edits for part in parts if isinstance(part, RowEdits))
         tokens = tuple(arrays["all_tokens"].raw().tolist())
-        beginning = Import(cache, tokens, state.positions, arrays.get("logits"), edits, state.revision)
+        beginning = Import(
+            cache, tokens, state.positions, arrays.get("logits"), edits, state.revision, state.heads
+        )
         offsets = [await asyncio.to_thread(file.append, beginning)]
         for layer in range(len(outline.layers)):
             _, parts = await _answer(ask, ReadLayer(cache, layer), Examined)
@@ -97,7 +101,8 @@ class CacheSwap:
         now, _ = await _answer(ask, Examine(cache), Examined)
         if now.revision != state.revision:
             raise RequestError("It changed while it was being read. Try again.")
-        self._offsets[cache], self.longest = offsets, max(self.longest, state.length)
+        rows = HeldRows.of(state.positions, state.length, unpack_heads(state.heads, len(state.positions)))
+        self._offsets[cache], self.longest = offsets, max(self.longest, rows.fullest(state.length))
 
 
 class _SwapFile:

@@ -12,17 +12,16 @@ from msgspec.structs import replace
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
 from exo_jupyter.cluster.deployment.quotas import Quotas
 from exo_jupyter.protocol.errors import Failure, RankError
+from exo_jupyter.protocol.llm.cache_history import Appended, Untraceable
 from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import (
-    Appended,
+    CacheNews,
     Changed,
     Decide,
-    Inherited,
     ListCaches,
     Release,
     Revocable,
-    Untraceable,
     new_revision,
 )
 from exo_jupyter.protocol.llm.requests import (
@@ -108,6 +107,8 @@ class _Entry:
 
     def outgrows(self, context: int) -> bool:
         """Whether it would go on, if the model had not come back from a loss with only this context."""
+        if isinstance(self.work, Generate) and self.work.budget:  # its length says nothing of its rows
+            return False
         generating = isinstance(self.work, Generate)
         complete = isinstance(self.work, Generate) and len(self.tokens) == self.work.max_tokens
         return context < self.context and self.length + generating > context and not complete
@@ -286,9 +287,9 @@ class RequestLog:
             entry.cancelled = True
             return self._send(Cancel(request))
         if isinstance(work := entry.work, Generate) and work.cache is not None and entry.tokens:
-            edited = Untraceable("an edited reply was cancelled while the ranks were away")
-            change = edited if work.edits else Appended(tuple(entry.tokens))
-            self.cache_log.record(Changed(work.cache, change, new_revision()))
+            edited = Untraceable("a reply with edits or a budget was cancelled while the ranks were away")
+            change = edited if work.edits or work.budget else Appended(tuple(entry.tokens))
+            self.cache_log.record(Changed(work.cache, (change,), new_revision()))
         return self._end([request], Finished("cancelled"))
 
     def revoke(self, ticket: str) -> bool:
@@ -336,7 +337,7 @@ class RequestLog:
                 self._own[produced.request].put_nowait(output)
         elif self._send and (entry := self._entries.get(produced.request)):
             for output in produced.outputs:
-                if isinstance(output, Changed | Inherited):
+                if isinstance(output, CacheNews):
                     self._record_change(entry.work, output)
                     continue
                 if isinstance(output, Emitted):
@@ -375,7 +376,7 @@ class RequestLog:
             )
         return self._adopted and isinstance(work, Release) and work.cache in self.cache_log
 
-    def _record_change(self, work: Work, output: Changed | Inherited) -> None:
+    def _record_change(self, work: Work, output: CacheNews) -> None:
         if not isinstance(work, Revocable):
             self.cache_log.record(output)
         elif Decide(work.cache, work.change_id, keep=False) not in (

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.arrays import Floats, Tensor
+from exo_jupyter.protocol.model_spec import LayerFacts
 
 Positions = NDArray[np.int64]
 HeadMask = NDArray[np.bool_]  # [layers, kv_heads, positions]
@@ -81,6 +82,22 @@ class HeldRows:
             held = np.ones((*heads.shape[:2], len(positions)), np.bool_)
         held[..., np.isin(positions, evicted)] &= ~heads[..., np.isin(evicted, positions)]
         return self.of(positions, length, held)
+
+
+def held_in(
+    facts: LayerFacts, heads: NDArray[np.bool_] | None, positions: Positions, length: int
+) -> NDArray[np.bool_]:
+    """One layer's part of a HeadMask, as it really is: [its own kv_heads, positions], within its window."""
+    own = np.ones((facts.kv_heads, 1), np.bool_) if heads is None else heads[: facts.kv_heads]
+    return own & (positions >= length - (facts.window or length))
+
+
+def spread(rows: Floats, held: NDArray[np.bool_]) -> Floats:
+    """Give each head's rows [kv_heads, its rows, ...] their places among all in `held`, and the rest NaN."""
+    placed = np.full((*held.shape, *rows.shape[2:]), np.nan, np.float32)
+    for head, holds in enumerate(held):
+        placed[head, holds] = rows[head, : np.count_nonzero(holds)]
+    return placed
 
 
 def pack_heads(heads: HeadMask | None) -> Tensor | None:

@@ -4,56 +4,31 @@ import secrets
 from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
+from exo_jupyter.protocol.llm.cache_history import CacheHistory, Change
+from exo_jupyter.protocol.llm.interventions import EditSpec
 from exo_jupyter.protocol.wire import Message, Record
 
-MAX_CHANGES = 10_000
+Policy = Literal["recent", "sinks", "key_norm", "attention", "snapkv"]
 
 
-class Appended(Message, frozen=True):
-    tokens: tuple[int, ...]
-    edits: tuple[EditSpec, ...] = ()  # in rank 0's form
+class Compression(Record, frozen=True):
+    """Which rows stay when a cache is compressed."""
 
+    policy: Policy | None  # None: by the scores that come with it
+    keep: tuple[int, ...]  # rows in each head: one number, or one for each layer
+    sinks: int = 0  # the first rows, and the last, that stay whatever their scores
+    recent: int = 0
+    window: int = 0  # SnapKV's last tokens, whose attention decides
+    every: int | None = None  # for a budget: the rows that a reply adds between compressions
 
-class Evicted(Message, frozen=True):
-    positions: tuple[int, ...]
-
-
-class Rewound(Message, frozen=True):
-    length: int
-
-
-class Untraceable(Message, frozen=True):
-    why: str  # completes "It cannot be made again, since ..."
-
-
-Change = Appended | Evicted | Rewound | Untraceable
-CacheHistory = tuple[Change, ...]  # an Untraceable stands alone
+    @property
+    def is_by_head(self) -> bool:
+        return self.policy in (None, "snapkv") or len(set(self.keep)) > 1
 
 
 def new_revision() -> int:
     """Names one state of a cache. It is random, so that no later rank repeats it, and fits in JavaScript."""
     return secrets.randbits(53)
-
-
-def extended(history: CacheHistory, change: Change) -> CacheHistory:
-    """Adds a change. Those that amount to one become one, so that a loop of them keeps the history short."""
-    match history[-1:], change:
-        case _, Rewound(0):
-            return ()
-        case (Untraceable(),), _:
-            return history
-        case _, Untraceable():
-            return (change,)
-        case _, Appended(_, edits) if Probes(edits).has_hook:
-            return (Untraceable("a Hook ran in it, and would have to run again"),)
-        case (Appended(earlier, ()),), Appended(later, ()):
-            return (*history[:-1], Appended(earlier + later))
-        case (Appended(tokens, ()),), Rewound(length) if len(history) == 1:
-            return (Appended(tokens[:length]),)
-    if len(history) >= MAX_CHANGES:
-        return (Untraceable(f"it has been changed over {MAX_CHANGES:,} times"),)
-    return (*history, change)
 
 
 MAX_READ_BYTES = 2_000_000_000  # of one layer or summary: an MPI message has fewer than 2**31 bytes
@@ -90,11 +65,27 @@ class RewindTo(OnCache, frozen=True):
 
 class Evict(OnCache, frozen=True):
     positions: tuple[int, ...]
-    revision: int | None = None  # refuse if the cache has changed since
+    layers: tuple[int, ...] | None = None  # None: all
+    heads: tuple[int, ...] | None = None  # of keys and values
     change_id: int = 0
 
 
-Revocable = Extend | Rewind | RewindTo | Evict
+class Compress(OnCache, frozen=True):
+    compression: Compression
+    scores: Tensor | None = None  # float32 [layers, kv_heads, rows]
+    change_id: int = 0
+
+
+class Overwrite(OnCache, frozen=True):
+    """Replaces all that a layer holds, given as ReadLayer gives it."""
+
+    layer: int
+    tensors: dict[str, Tensor]
+    revision: int  # refuse if the cache has changed since
+    change_id: int = 0
+
+
+Revocable = Extend | Rewind | RewindTo | Evict | Compress | Overwrite
 
 
 class Decide(OnCache, frozen=True):
@@ -124,7 +115,7 @@ class Examine(Look, frozen=True):
 
 
 class ReadLayer(Look, frozen=True):
-    """Reads one layer. Answered by a Found for each array."""
+    """Reads one layer. Answered by a Found for each array, as the engines give it."""
 
     layer: int
 
@@ -163,6 +154,7 @@ class Import(OnCache, frozen=True):
     logits: Tensor | None
     edits: tuple[EditSpec, ...] = ()  # as in RowEdits
     revision: int | None = None  # of a cache that was only set aside
+    heads: Tensor | None = None  # as in Examined
 
 
 class WriteLayer(OnCache, frozen=True):
@@ -184,6 +176,8 @@ CacheWork = (
     | Rewind
     | RewindTo
     | Evict
+    | Compress
+    | Overwrite
     | Decide
     | Copy
     | Release
@@ -200,19 +194,29 @@ CacheWork = (
 
 
 class Changed(Message, frozen=True):
-    """Tells the Manager's cache log of a change. It comes together with the request's ending."""
+    """Tells the Manager's cache log of changes. It comes together with the request's ending."""
 
     cache: int
-    change: Change
+    changes: tuple[Change, ...]
     revision: int  # that the cache has now
 
 
-class Inherited(Message, frozen=True):
-    """Tells the cache log that `cache` is a copy of one with this history, or has gone back to it."""
+class Copied(Message, frozen=True):
+    """Tells the cache log that `cache` is now what `source` is."""
+
+    cache: int
+    source: int
+
+
+class Reverted(Message, frozen=True):
+    """Tells the cache log that `cache` has gone back to this history."""
 
     cache: int
     history: CacheHistory
     revision: int
+
+
+CacheNews = Changed | Copied | Reverted
 
 
 class Examined(Message, frozen=True):
@@ -223,6 +227,7 @@ class Examined(Message, frozen=True):
     length: int  # the position of the next token
     rank_bytes: tuple[int, ...]
     revision: int  # differs after every change, and only then: it outlasts the ranks
+    heads: Tensor | None = None  # a packed HeadMask of those that hold each row; None if all hold all
 
 
 class ListedCache(Record, frozen=True):

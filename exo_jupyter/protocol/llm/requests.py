@@ -5,7 +5,7 @@ from typing import Literal
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import EditSpec, Found
-from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheWork, Changed, Inherited, RowEdits
+from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheNews, CacheWork, Compression, RowEdits
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
@@ -41,6 +41,7 @@ class Generate(Message, frozen=True):
     edits: tuple[EditSpec, ...] = ()
     reuse: bool = True  # whether it may start from a cached prefix, and leave one
     speculate: bool = True
+    budget: Compression | None = None  # its cache is compressed as it grows
     cache: int | None = None  # a held cache to go on from, in place of `prompt`
     # The reply's first tokens, which are given. Their text is emitted with the first token that is sampled.
     begun: tuple[int, ...] = ()
@@ -211,6 +212,4 @@ class Finished(Message, frozen=True):
 
 
 Ending = Finished | Converted | Outlined | CacheEnding | Failure  # every request has exactly one
-Output = (
-    Accepted | Prefilled | Emitted | Rows | Tracing | Found | RowEdits | Changed | Inherited | Notice | Ending
-)
+Output = Accepted | Prefilled | Emitted | Rows | Tracing | Found | RowEdits | CacheNews | Notice | Ending

@@ -3,8 +3,8 @@
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.files import Manifest
+from exo_jupyter.protocol.llm.cache_history import CacheHistory
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.llm.kv_cache import CacheHistory
 from exo_jupyter.protocol.llm.requests import Output, Work
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.model_spec import (
@@ -35,7 +35,8 @@ class Rendezvous(Record, frozen=True, kw_only=True):
 class Limits(Record, frozen=True, kw_only=True):
     """What rank 0 holds all ranks to."""
 
-    context: int
+    context: int  # the most rows that a head may hold
+    positions: int  # how far a sequence may go on, if it evicts rows
     vocab_size: int
     chunk: int  # the most prompt tokens in a step
     budgets: tuple[CacheBudget, ...]  # for each rank

@@ -24,10 +24,11 @@ class StepSegment(Record, frozen=True):
     drafted: int = 0  # this many of the last tokens are guesses, and each row is sampled until one is wrong
     reread: bool = False  # the sequence has run these tokens before, and its cache stays as it is
     allowed: bytes = b""  # for "sample": a bit for each token that may be chosen, lowest first; empty for all
+    spare: int = 0  # as in `engines.base.Segment`
 
 
 class Begin(Message, frozen=True):
-    """Begins a request's steps on a sequence. A Conclude ends them."""
+    """Begins a request's steps on a sequence. A Conclude ends them. Rereads may nest within them."""
 
     sequence: int
     request: int
@@ -58,12 +59,23 @@ class RewindSequence(Message, frozen=True):
 class EvictRows(Message, frozen=True):
     sequence: int
     positions: tuple[int, ...]
+    heads: Tensor | None = None  # a packed HeadMask, as in `SupportsCacheAccess.evict`
 
 
 class Create(Message, frozen=True):
     sequence: int
     length: int
     positions: tuple[int, ...]
+    heads: Tensor | None = None
+
+
+class SwapOut(Message, frozen=True):
+    sequence: int
+    keep: int  # see `SupportsSwap`
+
+
+class SwapIn(Message, frozen=True):
+    sequence: int
 
 
 class Write(Message, frozen=True):
@@ -120,7 +132,7 @@ class Unembed(Message, frozen=True):
 
 
 # A change that fails damages its sequence, and whatever next uses that sequence reports the failure.
-CacheOperation = Fork | RewindSequence | EvictRows | Create | Write | Free
+CacheOperation = Fork | RewindSequence | EvictRows | Create | Write | SwapOut | SwapIn | Free
 Query = Conclude | Choose | Measure | Read | Norms | Unembed  # each has a StepResult, with one outcome
 Command = Begin | Step | CacheOperation | Query | Exit
 

@@ -20,11 +20,13 @@ from exo_jupyter.engines.base import (
     Segment,
     SupportsCacheAccess,
     SupportsProbes,
+    SupportsSwap,
     SupportsTensorParallel,
     TensorSlice,
 )
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
+from exo_jupyter.protocol.llm.held_rows import HeadMask, pack_heads
 from exo_jupyter.protocol.messages.step import (
     Create,
     EvictRows,
@@ -38,6 +40,8 @@ from exo_jupyter.protocol.messages.step import (
     Read,
     RewindSequence,
     StepSegment,
+    SwapIn,
+    SwapOut,
     Unembed,
     WorkerCommand,
     WorkerResult,
@@ -81,7 +85,7 @@ class TensorParallelWorker:
     def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
         """This rank's columns of each segment's logits. An error that the others do not share raises."""
         segments = [
-            Segment(each.sequence, each.start, each.tokens, each.rows, None, probe, each.reread)
+            Segment(each.sequence, each.start, each.tokens, each.rows, None, probe, each.reread, each.spare)
             for each, probe in zip(command.segments, probes, strict=True)
         ]
         return [self._result(output) for output in self._engine.forward(segments)]
@@ -102,7 +106,7 @@ class TensorParallelWorker:
                     name: _slice_of(each, slices.get(name), name, layer) for name, each in tensors.items()
                 }
                 apply_cache_operation(engine, Write(sequence, layer, ours))
-            case Free() | Fork() | RewindSequence() | EvictRows() | Create():
+            case Free() | Fork() | RewindSequence() | EvictRows() | Create() | SwapOut() | SwapIn():
                 apply_cache_operation(engine, command)
             case Read(sequence, layer):
                 return self._placed(SupportsCacheAccess.require(engine).read(sequence, layer), layer)
@@ -131,7 +135,7 @@ class TensorParallelWorker:
         )
 
 
-class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
+class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap):
     """Stands for the slices of all ranks, on rank 0. It has those capabilities that their engine has."""
 
     def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
@@ -182,8 +186,14 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
     def rewind(self, sequence: int, length: int) -> None:
         self._ask(RewindSequence(sequence, length))
 
-    def evict(self, sequence: int, positions: Sequence[int]) -> None:
-        self._ask(EvictRows(sequence, tuple(positions)))
+    def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
+        self._ask(EvictRows(sequence, tuple(positions), pack_heads(heads)))
+
+    def swap_out(self, sequence: int, keep: int) -> None:
+        self._ask(SwapOut(sequence, keep))
+
+    def swap_in(self, sequence: int) -> None:
+        self._ask(SwapIn(sequence))
 
     def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
         return self._joined(self._ask(Read(sequence, layer)), layer)
@@ -192,8 +202,10 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
         both = self._joined(self._ask(Norms(sequence, (layer,), "keys")), layer)
         return both["keys"].floats(), both["values"].floats()
 
-    def create(self, sequence: int, length: int, positions: Sequence[int]) -> None:
-        self._ask(Create(sequence, length, tuple(positions)))
+    def create(
+        self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None = None
+    ) -> None:
+        self._ask(Create(sequence, length, tuple(positions), pack_heads(heads)))
 
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         self._ask(Write(sequence, layer, dict(tensors)))
@@ -220,17 +232,23 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes):
         tensors, slices = dict(results[0].tensors), self._worker.cache_slices(layer)
         for name in results[0].places:
             first, (axis, size, _) = tensors[name], slices[name]
-            whole = np.empty((*first.shape[:axis], size, *first.shape[axis + 1 :]), first.raw().dtype)
+            shape = np.max(
+                [result.tensors[name].shape for result in results], axis=0
+            )  # heads may differ in rows
+            whole = np.zeros((*shape[:axis], size, *shape[axis + 1 :]), first.raw().dtype)
             for result in results:
-                part = result.tensors[name].raw()
-                whole.swapaxes(0, axis)[list(result.places[name])] = part.swapaxes(0, axis)
+                part = result.tensors[name].raw().swapaxes(0, axis)
+                place: Any = list(result.places[name]), *map(slice, part.shape[1:])
+                whole.swapaxes(0, axis)[place] = part
             tensors[name] = Tensor.of(whole, first.dtype)
         return tensors
 
 
 def _on_wire(segment: Segment) -> StepSegment:
     tokens, rows = tuple(segment.tokens), tuple(segment.rows)
-    return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, reread=segment.reread)
+    return StepSegment(
+        segment.sequence, segment.start, tokens, "logits", rows, reread=segment.reread, spare=segment.spare
+    )
 
 
 def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:

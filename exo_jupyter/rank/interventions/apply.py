@@ -14,6 +14,7 @@ from exo_jupyter.protocol.model_spec import Site
 Point = tuple[Site, int]
 Positions = NDArray[np.intp]
 HookCall = Callable[[Floats, Positions], Floats]
+_ENDLESS = 2**62
 
 
 class _Editor:
@@ -21,6 +22,12 @@ class _Editor:
         self._edit = edit
         self._hook = hook
         self._positions = None if edit.positions is None else np.array(edit.positions, np.intp)
+        self.point: Point = edit.site, edit.layer
+        self.extent = (
+            (0, _ENDLESS)
+            if edit.positions is None
+            else (min(edit.positions, default=0), max(edit.positions, default=-1))
+        )
         self._values = edit.values.floats() if edit.values else np.zeros(1, np.float32)
 
     def touches(self, span: range) -> bool:
@@ -46,16 +53,16 @@ class ShardProbes:
     """What one request has attached to these layers."""
 
     def __init__(self, probes: Probes, layers: range, hook_of: Callable[[EditSpec], HookCall]) -> None:
-        self.editors: dict[Point, list[_Editor]] = defaultdict(list)
-        for edit in probes.edits:
-            if edit.layer in layers:
-                hook = hook_of(edit) if edit.kind == "Hook" else None
-                self.editors[edit.site, edit.layer].append(_Editor(edit, hook))
+        ours = (edit for edit in probes.edits if edit.layer in layers)
+        self._editors = [_Editor(edit, hook_of(edit) if edit.kind == "Hook" else None) for edit in ours]
+        self._firsts, self._lasts = (
+            np.array([each.extent for each in self._editors], np.int64).reshape(-1, 2).T
+        )
         self.captures = {point for point in probes.captures if point[1] in layers}
         self.positions = np.array(probes.positions, np.intp)
         self.keys = np.array(probes.keys, np.intp)
         self.sums: dict[int, NDArray[np.float64] | None] = {n: None for n in probes.summed if n in layers}
-        self.is_empty = not (self.editors or self.captures or self.sums)
+        self.is_empty = not (self._editors or self.captures or self.sums)
 
     def for_span(self, span: range) -> "SpanProbe | None":
         """None if nothing is to be done at these positions, so that the engine keeps to its fast path."""
@@ -63,6 +70,14 @@ class ShardProbes:
             return None
         probe = SpanProbe(self, span)
         return probe if probe.points else None
+
+    def editors_at(self, span: range) -> dict[Point, list[_Editor]]:
+        """Those that touch these positions, in their order. Edits that lie elsewhere cost nothing."""
+        editors = defaultdict(list)
+        for index in np.flatnonzero((self._firsts < span.stop) & (self._lasts >= span.start)).tolist():
+            if (editor := self._editors[index]).touches(span):
+                editors[editor.point].append(editor)
+        return dict(editors)
 
     def summed(self) -> list[Found]:
         sums = ((layer, each) for layer, each in self.sums.items() if each is not None)
@@ -77,11 +92,7 @@ class SpanProbe:
         self._span = span
         self._positions = tuple(probes.positions[_within(probes.positions, span)].tolist())
         self.queries: Sequence[int] = [position - span.start for position in self._positions]
-        self._editors = {
-            point: active
-            for point, editors in probes.editors.items()
-            if (active := [editor for editor in editors if editor.touches(span)])
-        }
+        self._editors = probes.editors_at(span)
         read: list[Point] = [*probes.captures, *(("attention", layer) for layer in probes.sums)]
         self.points = frozenset([*self._editors, *(read if self.queries else ())])
         self.found: list[Found] = []

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site, layer_index
 
 
@@ -13,6 +16,8 @@ class ModelCapabilities:
         self.layers = layers
         windows = [(facts.window, layer) for layer, facts in enumerate(layers) if facts.window]
         self._narrowest = min(windows, default=None)
+        kv_heads = np.array([facts.kv_heads for facts in layers])
+        self.heads = np.arange(max(1, *kv_heads)) < kv_heads[:, None]  # [layers, kv_heads]: those that exist
         self._unable: dict[Ability, str] = {}
         for layer, facts in reversed(list(enumerate(layers))):
             self._unable |= {ability: f"at layer {layer}, {why}" for ability, why in facts.unable.items()}
@@ -39,9 +44,20 @@ class ModelCapabilities:
             return f"layer {layer} has a sliding window of {window:,} tokens, and has dropped earlier rows"
         return ""
 
+    def completed(self, mask: HeadMask) -> HeadMask | None:
+        """A mask whose missing heads follow a real one, and so decide nothing. None if all are alike."""
+        real = mask[self.heads]
+        return None if (real == real[0]).all() else np.where(self.heads[..., None], mask, real[0])
+
     def serving(self, site: Site, layers: Sequence[int] | None) -> list[int]:
         """The given layers, or else all that serve `site`. Never none."""
         return self.chosen(layers, f"has no {site!r} to look at", lambda facts: facts.unserved.get(site, ""))
+
+    def with_rows(self, layers: Sequence[int] | None) -> list[int]:
+        """The given layers, or else all that hold rows. Never none."""
+        return self.chosen(
+            layers, "has no rows", lambda facts: f"it holds {facts.holds}" * (facts.rows == "none")
+        )
 
     def chosen(
         self, layers: Sequence[int] | None, lacks: str, objection: Callable[[LayerFacts], str]

@@ -3,9 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from exo_jupyter.engines.base import DeviceArray, Engine, Segment, SupportsCacheAccess, SupportsProbes
+from exo_jupyter.engines.base import (
+    DeviceArray,
+    Engine,
+    Segment,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsSwap,
+)
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure, request_failure
+from exo_jupyter.protocol.llm.held_rows import unpack_heads
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
 from exo_jupyter.protocol.messages.step import (
@@ -28,6 +36,8 @@ from exo_jupyter.protocol.messages.step import (
     Step,
     StepResult,
     StepSegment,
+    SwapIn,
+    SwapOut,
     Unembed,
     Values,
     Write,
@@ -47,10 +57,17 @@ def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
             engine.fork(source, sequence, length)
         case RewindSequence(sequence, length):
             engine.rewind(sequence, length)
-        case EvictRows(sequence, positions):
-            SupportsCacheAccess.require(engine).evict(sequence, positions)
-        case Create(sequence, length, positions):
-            SupportsCacheAccess.require(engine).create(sequence, length, positions)
+        case EvictRows(sequence, positions, heads):
+            SupportsCacheAccess.require(engine).evict(
+                sequence, positions, unpack_heads(heads, len(positions))
+            )
+        case Create(sequence, length, positions, heads):
+            held = unpack_heads(heads, len(positions))
+            SupportsCacheAccess.require(engine).create(sequence, length, positions, held)
+        case SwapOut(sequence, keep):
+            SupportsSwap.require(engine).swap_out(sequence, keep)
+        case SwapIn(sequence):
+            SupportsSwap.require(engine).swap_in(sequence)
         case Write(sequence, layer, tensors):
             SupportsCacheAccess.require(engine).write(sequence, layer, tensors)
 
@@ -79,6 +96,7 @@ class _Run:
     logits: DeviceArray = None  # the last that were read
     failure: Failure | None = None
     wrote: bool = False  # whether a failure may have left the cache half-written
+    outer: "_Run | None" = None  # that this one has interrupted, to reread some tokens
 
 
 class ModelRunner:
@@ -108,7 +126,9 @@ class ModelRunner:
         return None if self._place.is_last else message
 
     def _begin(self, begin: Begin) -> None:
-        run = self._runs[begin.sequence] = _Run(begin.request, failure=self._damaged.get(begin.sequence))
+        outer = self._runs.get(begin.sequence)
+        failure = (outer and outer.failure) or self._damaged.get(begin.sequence)
+        run = self._runs[begin.sequence] = _Run(begin.request, failure=failure, outer=outer)
         try:
             with self._vitals.working((begin.request,)):
                 run.probes = ShardProbes(begin.probes, self._place.layers, self._hooks.begin(begin))
@@ -132,7 +152,9 @@ class ModelRunner:
                 if not isinstance(command, Write) or command.layer in self._place.layers:
                     apply_cache_operation(engine, command)
         except Exception as error:
-            self._damaged[sequence] = self._failure(error)
+            self._damaged[sequence] = failure = self._failure(error)
+            if run := self._runs.get(sequence):
+                run.failure = run.failure or failure
         self._vitals.cache_bytes = engine.cache_bytes()
 
     def _query(self, message: PipelineMessage, query: Query) -> PipelineMessage | PendingResult:
@@ -183,6 +205,8 @@ class ModelRunner:
 
     def _conclude(self, sequence: int, with_logits: bool) -> tuple[Outcome, Sequence[Found]]:
         run = self._runs.pop(sequence)
+        if run.outer:
+            self._runs[sequence] = run.outer
         self._rest_if_idle()
         if run.failure:
             if run.wrote:
@@ -239,7 +263,14 @@ class ModelRunner:
             probe = run.probes.for_span(span) if run.probes else None
             hidden = received.boundary if received else None
             return Segment(
-                segment.sequence, segment.start, tokens, segment.rows, hidden, probe, segment.reread
+                segment.sequence,
+                segment.start,
+                tokens,
+                segment.rows,
+                hidden,
+                probe,
+                segment.reread,
+                segment.spare,
             )
         return None
 

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +26,7 @@ from exo_jupyter.protocol.llm.requests import (
 from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Values
 from exo_jupyter.rank.llm.command_stream import Result, SequenceRun
-from exo_jupyter.rank.llm.scheduler import Task
+from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.runtime.futures import Request
 from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
 from exo_jupyter.text.decoding import TokenDecoder
@@ -212,9 +212,7 @@ class ReplySender:
     def note_preemption(self) -> None:
         self._processor.preemptions += 1
 
-    async def sample(
-        self, run: SequenceRun, task: Task, on_sample: Callable[[], None] = lambda: None
-    ) -> None:
+    async def sample(self, run: SequenceRun, task: Task) -> None:
         """Feed the task's prompt, and sample until the reply is complete or the task has its `max_tokens`."""
         exact, unread = self._processor.generation.exact, list[Sampled]()
 
@@ -223,7 +221,6 @@ class ReplySender:
             if part.tokens and part.start < (total := self.prompt_tokens):
                 outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
             if isinstance(result.outcome, Sampled):
-                on_sample()
                 if not exact:
                     self._add(result.outcome, outputs)
                     return self.is_complete

@@ -1,6 +1,7 @@
 """What a handler awaits on rank 0's event loop, which polls the transport and so cannot be asyncio's."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from exo_jupyter.protocol.errors import Failure, request_failure
@@ -51,14 +52,24 @@ class Request:
 
     Attributes:
         client: Who sent it. Clients take turns.
+        suspect: Ranks were lost while they had it.
         ended: Its last output has been sent.
     """
 
-    def __init__(self, number: int, send: Callable[[Sequence[Output]], None], client: int = 0) -> None:
+    def __init__(
+        self,
+        number: int,
+        send: Callable[[Sequence[Output]], None],
+        client: int = 0,
+        *,
+        paused: bool = False,
+        suspect: bool = False,
+    ) -> None:
         self.number, self.client = number, client
         self._send = send
         self._interrupt: Callable[[], None] | None = None
-        self.cancelled = self.ended = False
+        self.paused, self.suspect = paused, suspect
+        self.cancelled = self.ended = self._is_shielded = False
 
     def send(self, *outputs: Output) -> None:
         if outputs and not self.ended:
@@ -70,8 +81,19 @@ class Request:
         if self._interrupt:
             self._interrupt()
 
+    @contextmanager
+    def shielded(self, is_shielded: bool = True) -> Iterator[None]:
+        """Within this, a cancel ends no wait."""
+        self._is_shielded = is_shielded
+        try:
+            yield
+        finally:
+            self._is_shielded = False
+
     async def wait(self, future: Future[Value]) -> Value:
         """Await `future`, but raise Cancelled if the request is cancelled first."""
+        if self._is_shielded:
+            return await future
         self._interrupt = lambda: future.settle(Cancelled())
         if self.cancelled:
             self._interrupt()

@@ -3,15 +3,17 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import zmq
 
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.messages.rank import (
+    Attempting,
     Hooks,
     ManagerCommand,
+    Noted,
     Rendezvous,
     Report,
     ReportBody,
@@ -21,6 +23,7 @@ from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.runtime.vitals import Vitals
 
+Expected = TypeVar("Expected")
 _FLUSH_MILLISECONDS = 2000
 
 
@@ -53,10 +56,11 @@ class ManagerLink:
             zmq.zmq_poll([(self._socket, zmq.POLLIN), *others], milliseconds)
 
     def fetch_hooks(self, request: int) -> tuple[HookCode, ...]:
-        self.send(WantHooks(request))
-        while not isinstance(message := self._decoder.decode(self._socket.recv()), Hooks):
-            self._deferred.append(message)
-        return message.codes
+        return self._ask(WantHooks(request), Hooks).codes
+
+    def tell_of_attempt(self, request: int | None) -> None:
+        """Returns once the Manager knows, since the very next command may end this process."""
+        self._ask(Attempting(request), Noted)
 
     def send_heartbeats(self, vitals: Vitals, is_owned: Callable[[], bool]) -> None:
         """Return when the Manager or the rank's owner is gone.
@@ -76,6 +80,12 @@ class ManagerLink:
         """Wait until what was sent has left."""
         self._socket.close(linger=_FLUSH_MILLISECONDS)
         self._context.term()
+
+    def _ask(self, question: ReportBody, expected: type[Expected]) -> Expected:
+        self.send(question)
+        while not isinstance(message := self._decoder.decode(self._socket.recv()), expected):
+            self._deferred.append(message)
+        return message
 
     def _open(self, context: zmq.SyncContext) -> zmq.SyncSocket:
         socket = context.socket(zmq.DEALER)

@@ -39,7 +39,7 @@ def test_a_small_context_with_a_window_in_every_layer(tmp_path):
         shortest = 24 + np.argsort(cache.key_norms()[..., 24:].mean(axis=(0, 1)))[:8]
         cache.compress("key_norm", keep=8, recent=0)
         assert cache.positions == sorted(shortest)  # and none of those that have left the window
-        with pytest.raises(exo.RequestError, match=r"at position 40.*Evicted positions count too"):
+        with pytest.raises(exo.RequestError, match=r"reached position 40.*evicted ones too"):
             cache.generate()
 
 

@@ -1,5 +1,7 @@
 """Any sequence of changes to caches, through real ranks, against a plain reference."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -7,17 +9,34 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import exo_jupyter as exo
-from tests.support.caches import GREEDY, assert_close, greedy, ids
-from tests.support.engines import log_softmax
+from tests.support.caches import GREEDY, assert_close, assert_holds_the_same, cramped, greedy, ids
+from tests.support.engines import log_softmax, needs_cpu
 from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 
 choices = st.integers(0, 10**6)
-lengths = st.sampled_from([1, 1, 2, 5, 17, 70, 260])
+lengths = st.sampled_from([1, 1, 2, 5, 17, 70, 130])
+some = st.none() | st.sets(st.integers(0, 1), min_size=1).map(sorted)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param({"engine": "cpu"}, marks=needs_cpu),
+        pytest.param({"engine": ["cpu", "mlx", "cpu"]}, marks=[needs_cpu, pytest.mark.slow]),
+        pytest.param({"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.slow]),
+        pytest.param({"engine": "mlx"}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["cpu", "pipeline", "tensor", "mlx"],
+)
+def model(request, tiny_folder):
+    with cramped(tiny_folder, 3072, **request.param) as model:
+        yield model
 
 
 def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tmp_path):
+    preemptions = []
+
     class Caches(RuleBasedStateMachine):
         """Each entry is a cache, its reference, its last logits unless a cut has outdated them, and the
         positions whose tokens a file has left out.
@@ -27,6 +46,10 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
         def prefill(self, length):
             plain = Plain(tiny_folder)
             self.entries = [[model.prefill(ids(length)), plain, plain.extend(ids(length))[-1], set()]]
+
+        def teardown(self):
+            for cache, *_ in getattr(self, "entries", ()):
+                cache.free()
 
         def pick(self, choice):
             return self.entries[choice % len(self.entries)]
@@ -72,14 +95,54 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
                 plain.rewind(plain.length - (plain.positions[-count] if count < len(plain.positions) else 0))
                 entry[2] = None
 
-        @rule(choice=choices, share=st.sampled_from([0.1, 0.5, 0.95]))
-        def evict(self, choice, share):
+        @rule(choice=choices, share=st.sampled_from([0.1, 0.5, 0.95]), layers=some, heads=some)
+        def evict(self, choice, share, layers, heads):
             cache, plain, *_ = entry = self.pick(choice)
             shuffled = np.random.default_rng(choice).permutation(plain.positions)
             if len(positions := shuffled[: int(share * len(shuffled))]):
-                cache.evict(positions)
-                plain.evict(positions.tolist())
+                layers = layers and [2 * layer + 1 for layer in layers]
+                cache.evict(positions, layers=layers, heads=heads)
+                plain.evict(positions.tolist(), layers, heads)
                 entry[2] = None
+
+        @rule(choice=choices, layer=st.integers(0, 3), name=st.sampled_from(["keys", "values"]))
+        def write(self, choice, layer, name):
+            cache, plain, *_ = entry = self.pick(choice)
+            if plain.length:
+                rows = np.random.default_rng(choice).normal(size=plain.keys(layer).shape)
+                cache.write(layer, **{name: rows})
+                plain.write(layer, **{name: rows})
+                entry[2] = None
+
+        @rule(choice=choices)
+        def pause_a_reply_and_cancel_it(self, choice):
+            cache, plain, *_ = entry = self.pick(choice)
+            if plain.length:
+                with cache.stream(max_tokens=20, **GREEDY) as stream:
+                    next(stream)
+                    stream.pause()
+                    keys = cache.keys(3)
+                    stream.resume() if choice % 2 else None
+                tokens, before = stream.result().tokens, len(plain.positions)
+                assert tokens == greedy(plain, len(tokens), self.next_logits(entry))
+                assert_close(keys, plain.keys(3)[:, : max(before, keys.shape[1])])
+                entry[2] = None
+
+        @rule(choice=choices)
+        def preempt_a_reply_that_shares_a_caches_rows(self, choice):
+            prompt = [max(token, 0) for token in self.pick(choice)[1].history] + [choice % 256]
+            with pytest.raises(exo.RequestError, match="leave room") as refusal:
+                model.generate([1], max_tokens=model.context - 1)
+            room = int(re.search(r"room for ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+            with model.stream(prompt, max_tokens=40, **GREEDY) as stream:
+                stream.pause() if choice % 4 == 0 else (next(stream), stream.pause())
+                with model.stream([2] * (room - 1), max_tokens=1, reuse=False) as crowding:
+                    while not any(getattr(item, "done", 0) for item in crowding._inner.inbox.items):
+                        crowding._inner.inbox.wait(len(crowding._inner.inbox.items) + 1, 0.01)
+                stream.resume()
+                reply, plain = stream.result(), Plain(tiny_folder)
+            assert reply.tokens == greedy(plain, 40, plain.extend(prompt)[-1])
+            preemptions.append(reply.stats.preemptions)
 
         @rule(choice=choices)
         def save_and_restore(self, choice):
@@ -99,10 +162,9 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
                     cache.rewind_to(plain.positions[-1] + 1)
                     plain.rewind(plain.length - plain.positions[-1] - 1)
                 unknown.intersection_update(range(plain.length))
-                assert (cache.tokens, cache.positions) == (plain.tokens, plain.positions)
+                assert_holds_the_same(cache, plain)
                 if plain.length:
-                    assert_close(cache.keys(-1), plain.keys(3))
-                    assert_close(cache.values(1), plain.values(1))
                     assert_close(cache.logits(), self.next_logits(entry))
 
     run_state_machine_as_test(Caches, settings=settings(max_examples=12, stateful_step_count=14))
+    assert any(preemptions)

@@ -2,7 +2,8 @@ import pytest
 
 from exo_jupyter import RankError
 from exo_jupyter.cluster.deployment.request_log import RequestLog
-from exo_jupyter.protocol.llm.kv_cache import Appended, Changed, Decide, Evict, Evicted
+from exo_jupyter.protocol.llm.cache_history import Appended, Evicted
+from exo_jupyter.protocol.llm.kv_cache import Changed, Decide, Evict
 from exo_jupyter.protocol.llm.requests import (
     Accepted,
     Emitted,
@@ -69,14 +70,14 @@ def test_new_ranks_get_a_change_only_if_its_client_keeps_it(moment, keep):
 
     request_log.attach(sent.append, 100)
     request = request_log.submit(Prefill(cache=7, prompt=Text("Hi")), lambda _: None)
-    request_log.record(Produced(request, (Changed(7, made, 1), Finished("stop"))))
+    request_log.record(Produced(request, (Changed(7, (made,), 1), Finished("stop"))))
     request = request_log.submit(Evict(7, (1,), change_id=99), lambda _: None)
     decide_if("before the change")
-    request_log.record(Produced(request, (Changed(7, evicted, 2), Finished("stop"))))
+    request_log.record(Produced(request, (Changed(7, (evicted,), 2), Finished("stop"))))
     decide_if("before the loss")
     request_log.detach(RankError("Rank 1 was lost."))
     decide_if("while away")
     request_log.attach(sent.append, 100)
     decide_if("on the new ranks")
     last = [message for message in sent if isinstance(message, Adopt)][-1]
-    assert last == (Adopt(7, (made, evicted), 2) if keep else Adopt(7, (made,), 1))
+    assert (last.history.changes, last.revision) == (((made, evicted), 2) if keep else ((made,), 1))

@@ -1,122 +1,145 @@
-"""The allocator and the prefix cache, with a byte for each row."""
+"""The manager's accounts and the prefix cache, against the plainest way to keep each."""
+
+import itertools
 
 import numpy as np
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from exo_jupyter.protocol.messages.rank import Limits
-from exo_jupyter.protocol.model_spec import CacheBudget, CacheCost
-from exo_jupyter.rank.llm.kv_cache.allocator import MAX_RUNNING, CacheAllocator
-from exo_jupyter.rank.llm.kv_cache.prefix_cache import MAX_PREFIXES, Prefix, PrefixCache
+from exo_jupyter.protocol.llm.held_rows import HeldRows
+from exo_jupyter.protocol.messages.step import Free
+from exo_jupyter.rank.llm.scheduling import prefix_cache
+from exo_jupyter.rank.llm.scheduling.kv_cache_manager import MAX_PREFIXES, Claim, KVCacheManager
+from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix, PrefixCache
+from tests.rank.llm.scheduling import BLOCK, model_of
+
+choices = st.integers(0, 10**6)
 
 
-def allocator_of(room):
-    """Only the last of two ranks is short of room."""
-    return CacheAllocator(
-        Limits(
-            context=10**5,
-            vocab_size=100,
-            chunk=512,
-            budgets=tuple(CacheBudget(n, (CacheCost(1),)) for n in (10**9, room)),
-        )
-    )
+def tokens_of(*tokens):
+    return np.array(tokens, np.int32)
 
 
-def blocks(rows):
-    return -(-rows // 256) * 256
-
-
-class Memory(RuleBasedStateMachine):
-    ROOM = 4096
+class Accounts(RuleBasedStateMachine):
+    """Two ranks with a layer of two heads each. A head is a list of rows: a position, and who made it."""
 
     def __init__(self):
         super().__init__()
-        self.allocator, self.kept = allocator_of(self.ROOM), {}
-        self.prefixes = PrefixCache(self.allocator, self.kept.pop)
-        self.waiting, self.growing, self.held = [], {}, {}
-        self.count = 0
+        self.memory = KVCacheManager(*model_of(ranks=2, kv_heads=2), issue=lambda _: None)
+        self.rows, self.heads, self.numbers = {}, {}, itertools.count()
 
-    @rule(least=st.integers(1, 2000), more=st.integers(0, 2000))
-    def allocate(self, least, more):
-        key = self.count = self.count + 1
+    def pick(self, choice):
+        sequence = list(self.rows)[choice % len(self.rows)]
+        return sequence, *self.rows[sequence], self.heads[sequence]
 
-        def answer(rows):
-            assert self.waiting.pop(0) == key  # in their turn
-            assert rows == least + more or (self.held and not self.growing)
-            if rows >= least:
-                self.growing[key] = rows
+    def put(self, sequence, claim, heads):
+        self.memory.grant(sequence, claim)
+        self.rows[sequence], self.heads[sequence] = (claim.rows, claim.length), heads
 
-        self.waiting.append(key)
-        self.allocator.allocate(key, least, least + more, answer)
-        self.prefixes.trim()
+    def appended(self, heads, start, count):
+        return [head + [(start + at, next(self.numbers)) for at in range(count)] for head in heads]
 
-    @precondition(lambda self: self.growing)
-    @rule(fate=st.sampled_from(["held", "prefix", "prefix", "freed"]), tokens=st.lists(st.integers(0, 1)))
-    def finish(self, fate, tokens):
-        key = next(iter(self.growing))
-        rows = self.growing.pop(key)
-        if fate == "held":
-            self.held[key] = rows
-        self.allocator.settle(key, self.held.get(key, 0))
-        if fate == "prefix":
-            self.kept[key] = tokens = [0, 0, 0, *tokens]
-            self.prefixes.add(Prefix(key, np.array(tokens), len(tokens), can_rewind=key % 2))
-        self.prefixes.trim()
+    @rule(count=st.integers(1, 30))
+    def begin(self, count):
+        self.put(next(self.numbers), Claim(length=count), self.appended([[]] * 4, 0, count))
 
-    @precondition(lambda self: self.held or self.waiting)
-    @rule()
-    def give_up(self):
-        self.allocator.settle(self.held.popitem()[0] if self.held else self.waiting.pop(), 0)
-        self.prefixes.trim()
+    @precondition(lambda self: self.rows)
+    @rule(choice=choices, count=st.integers(1, 12))
+    def extend(self, choice, count):
+        sequence, rows, length, heads = self.pick(choice)
+        self.put(sequence, Claim(rows, length + count), self.appended(heads, length, count))
 
-    @rule(tokens=st.lists(st.integers(0, 1)))
-    def match(self, tokens):
-        prompt = [0, 0, 0, *tokens]
+    @precondition(lambda self: self.rows)
+    @rule(choice=choices, place=choices, forks=st.booleans())
+    def fork_or_rewind(self, choice, place, forks):
+        source, rows, length, heads = self.pick(choice)
+        length = length - place % length
+        claim = Claim(rows.cut(length), length, *((source, length) if forks else ()))
+        heads = [[row for row in head if row[0] < length] for head in heads]
+        self.put(next(self.numbers) if forks else source, claim, heads)
 
-        def usable(key):
-            common = max(n for n in range(len(prompt)) if self.kept[key][:n] == prompt[:n])
-            return common if common >= 4 and (key % 2 or common == len(self.kept[key])) else 0
+    @precondition(lambda self: self.rows)
+    @rule(choice=choices, seed=choices)
+    def evict(self, choice, seed):
+        sequence, rows, length, heads = self.pick(choice)
+        positions = np.arange(seed % length, length)
+        goes = np.random.default_rng(seed).random((2, 2, len(positions))) < 0.3
+        gone = [set(positions[each]) for each in goes.reshape(4, -1)]
+        heads = [[row for row in head if row[0] not in lost] for head, lost in zip(heads, gone, strict=True)]
+        self.put(sequence, Claim(rows.without(positions, goes, length), length, shared=positions[0]), heads)
 
-        found = self.prefixes.match(prompt)
-        assert found.usable == max(map(usable, self.kept), default=0)
-        assert not found.usable or usable(found.prefix.sequence) == found.usable
+    @precondition(lambda self: self.rows)
+    @rule(choice=choices)
+    def free(self, choice):
+        sequence, *_ = self.pick(choice)
+        self.memory.free(sequence)
+        del self.rows[sequence], self.heads[sequence]
 
     @invariant()
-    def the_budget_holds_and_nobody_waits_in_vain(self):
-        rows = [*self.growing.values(), *self.held.values(), *map(len, self.kept.values())]
-        assert sum(map(blocks, rows)) <= self.ROOM
-        assert self.growing or not self.waiting
-        assert {prefix.sequence for prefix in self.prefixes} == self.kept.keys()
+    def it_counts_at_least_the_distinct_blocks_and_at_most_all(self):
+        for rank in range(2):
+            heads = [head for each in self.heads.values() for head in each[2 * rank : 2 * rank + 2]]
+            blocks = [tuple(head[at : at + BLOCK]) for head in heads for at in range(0, len(head), BLOCK)]
+            assert BLOCK * len(set(blocks)) <= self.memory.used[rank] <= BLOCK * len(blocks)
+        for sequence, (rows, length) in self.rows.items():
+            counts = np.broadcast_to(rows.counts(length), (2, 2))
+            assert counts.ravel().tolist() == list(map(len, self.heads[sequence]))
 
 
-TestMemory = Memory.TestCase
-TestMemory.settings = settings(max_examples=60, stateful_step_count=40)
+TestAccounts = Accounts.TestCase
+TestAccounts.settings = settings(max_examples=60, stateful_step_count=30)
 
 
-def test_a_request_waits_its_turn_until_its_longest_cache_would_fit():
-    allocator, granted = allocator_of(1024), []
-    for key, rows in enumerate([500, 700, 10]):
-        allocator.allocate(key, rows, rows, granted.append)
-    assert granted == [500]
-    allocator.settle(0, 0)
-    allocator.allocate(3, 11, 11, granted.append)
-    assert granted == [500, 700, 10]
-    allocator.set_rooms([10**9, 1280])
-    assert granted == [500, 700, 10, 11]
-
-
-def test_only_so_many_run_at_once():
-    allocator, granted = allocator_of(10**9), []
-    for key in range(100):
-        allocator.allocate(key, 1, 1, granted.append)
-    assert len(granted) == MAX_RUNNING
+def test_forks_take_memory_only_for_what_they_add():
+    memory = KVCacheManager(*model_of(), issue=lambda _: None)
+    memory.grant(0, Claim(length=1002))
+    for fork in range(1, 25):
+        memory.grant(fork, Claim(length=1002 + 16, source=0, shared=1002))
+    assert memory.used.tolist() == [1004 + 24 * 20]
+    memory.free(0)
+    memory.grant(1, Claim(HeldRows.of(range(900, 1018), 1018), 1018, shared=0))
+    assert memory.used.tolist() == [1000 + 23 * 20 + 120]
 
 
 def test_the_least_recently_used_prefix_goes_first():
-    freed = []
-    prefixes = PrefixCache(allocator_of(10**9), freed.append)
-    for key in range(MAX_PREFIXES + 2):
-        prefixes.add(Prefix(key, np.full(8, key), 8, can_rewind=True))
-        prefixes.match([0] * 9)
-    assert freed == [1, 2]
+    commands = []
+    memory = KVCacheManager(*model_of(), issue=commands.append)
+    for sequence in range(MAX_PREFIXES + 2):
+        memory.keep(Prefix(sequence, tokens_of(*[sequence] * 8), can_rewind=True))
+        memory.prefixes.match(tokens_of(*[0] * 9))
+    assert commands == [Free(1), Free(2)]
+
+
+beginnings = st.lists(st.integers(0, 1), max_size=8).map(lambda tokens: [0, 0, 0, *tokens])
+
+
+@settings(max_examples=150)
+@given(st.lists(st.tuples(st.integers(0, 9), beginnings, st.booleans()), max_size=30))
+def test_a_match_is_the_longest_usable_prefix(changes):
+    prefixes, lent = PrefixCache(), {}
+    for sequence, prompt, can_rewind in changes:
+
+        def usable(key, prompt=prompt):
+            tokens, rewinds = lent[key]
+            common = max(n for n in range(len(prompt)) if tokens[:n] == prompt[:n])
+            return common if common >= 4 and (rewinds or common == len(tokens)) else 0
+
+        found = prefixes.match(tokens_of(*prompt))
+        assert found.usable == max(map(usable, lent), default=0)
+        assert not found.usable or usable(found.sequence) == found.usable
+        if lent.pop(sequence, None):
+            prefixes.withdraw(sequence)
+        else:
+            lent[sequence] = prompt, can_rewind
+            prefixes.lend(Prefix(sequence, tokens_of(*prompt), can_rewind))
+
+
+def test_a_match_looks_at_no_more_among_a_thousand_idle_caches(monkeypatch):
+    prefixes, compared, compare = PrefixCache(), [], prefix_cache.common_length
+    for sequence in range(1000):
+        prefixes.lend(Prefix(sequence, tokens_of(*range(2000), sequence), can_rewind=True))
+    monkeypatch.setattr(prefix_cache, "common_length", lambda *both: compared.append(1) or compare(*both))
+    assert prefixes.match(tokens_of(*range(1, 50))).usable == len(compared) == 0
+    assert prefixes.match(tokens_of(*range(2000), 77, 1)) == (77, 2001, 2001)
+    assert len(compared) == 2

@@ -1,14 +1,19 @@
 from collections import deque
 from dataclasses import replace
 
+import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from exo_jupyter.protocol.messages.rank import Limits
-from exo_jupyter.protocol.messages.step import Sampled, StepResult
-from exo_jupyter.protocol.model_spec import CacheBudget
-from exo_jupyter.rank.llm.scheduler import ChunkSizer, Scheduler, Task
+from exo_jupyter.protocol.messages.step import Fork, Free, Sampled, StepResult, SwapIn, SwapOut
+from exo_jupyter.rank.llm.scheduling.chunk_sizer import ChunkSizer
+from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim, KVCacheManager
+from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix
+from exo_jupyter.rank.llm.scheduling.scheduler import MAX_RUNNING, TURN_STEPS, Entry, Scheduler
+from exo_jupyter.rank.llm.scheduling.task import Task
+from tests.rank.llm.scheduling import BLOCK, Client, model_of
 
 
 def next_token(history):
@@ -20,146 +25,321 @@ def generation(prompt, max_tokens, **settings):
     return Task(prompt, "sample", [len(prompt) - 1], max_tokens=max_tokens, **settings)
 
 
-def limits(ranks, vocab_size=100):
-    return Limits(context=10**5, vocab_size=vocab_size, chunk=2048, budgets=(CacheBudget(10**9, ()),) * ranks)
+class Ranks:
+    """Plays the handlers, and ranks whose memory is a list of blocks. Results return late, and in order."""
 
-
-class Ranks(RuleBasedStateMachine):
-    """Plays the ranks: executes steps as they would, and returns results late and in order."""
-
-    @initialize(layout=st.sampled_from([(1, False), (1, True), (2, False), (3, False)]))
-    def start(self, layout):
-        ranks, self.run_ahead = layout
-        self.depth = ranks + self.run_ahead
-        self.scheduler = Scheduler(limits(ranks, 2**20), run_ahead=self.run_ahead)  # at most 8 rows a step
-        self.tasks, self.received, self.caches = {}, {}, {}
+    def __init__(self, ranks=1, run_ahead=False, room=10**9, **model):
+        limits, layers = model_of(ranks, room, **model)
+        self.room, self.run_ahead, self.depth = room, run_ahead, ranks + run_ahead
+        self.memory = KVCacheManager(limits, layers, self.apply)
+        self.scheduler = Scheduler(limits, self.memory, run_ahead=run_ahead)
+        self.caches, self.blocks, self.swapped = {}, {}, set()
+        self.tasks, self.received, self.refused, self.held = {}, {}, [], []
         self.results = deque()
-        self.count = 0
+        self.count = self.preemptions = 0
 
-    @rule(
-        length=st.integers(1, 150),
-        max_tokens=st.integers(1, 6),
-        copies=st.sampled_from([1, 1, 1, 12]),
-        kind=st.sampled_from([{}, {}, {"exact": True}, {"own_steps": 50}]),
-    )
-    def generate(self, length, max_tokens, copies, kind):
-        for _ in range(copies):
-            self.add(generation([self.count + n for n in range(length)], max_tokens, **kind))
-
-    @rule(rows=st.sets(st.integers(0, 40)), most_rows=st.sampled_from([3, 100]))
-    def read_logits(self, rows, most_rows):
-        self.add(Task(list(range(41)), "logits", sorted(rows), most_rows=most_rows))
-
-    def add(self, task):
+    def add(self, task, client=0, *, reuse=False, **options):
         self.count += 1
-        self.caches[self.count] = []
-        self.give(self.count, task)
+        length = len(task.prompt)
+        entry = Entry(
+            Client(client), self.count, Claim(length=length), most=length + task.max_tokens, **options
+        )
+        entry.is_short, entry.on_preempt = task.max_tokens <= 16, self.count_preemption
+        if reuse:
+            entry.prompt, entry.lends = np.array(task.prompt, np.int32), True
+        self.tasks[entry], self.received[entry] = task, []
+        self.scheduler.add(entry)
+        return entry
 
-    def give(self, sequence, task):
-        self.tasks[sequence], self.received[sequence] = replace(task, start=len(self.caches[sequence])), []
-        self.scheduler.add(sequence, self.tasks[sequence])
+    def count_preemption(self):
+        self.preemptions += 1
 
-    @precondition(lambda self: self.tasks)
-    @rule(choice=st.integers(0, 100), goes_on=st.booleans())
-    def cancel(self, choice, goes_on):
-        """A sequence may get its next task while steps of the last are still in flight."""
-        sequence = list(self.tasks)[choice % len(self.tasks)]
-        self.end(sequence)
-        if goes_on:
-            self.give(sequence, generation([choice, 1], 2))
+    def pause(self, entry, paused):
+        entry.request.paused = paused
+        self.scheduler.review()
 
-    def end(self, sequence):
-        assert self.tasks.pop(sequence).start + self.scheduler.added(sequence) == len(self.caches[sequence])
-        self.scheduler.remove(sequence)
+    def apply(self, command):
+        match command:
+            case Fork(sequence, source, length):
+                assert source not in self.swapped
+                assert length <= len(self.caches[source])
+                self.caches[sequence] = self.caches[source][:length]
+                self.blocks[sequence] = self.blocks[source][: length // BLOCK]
+            case SwapOut(sequence, keep):
+                self.swapped.add(sequence)
+                self.blocks[sequence] = self.blocks.get(sequence, [])[: keep // BLOCK]
+            case SwapIn(sequence):
+                self.swapped.remove(sequence)
+                self.fill(sequence)
+            case Free(sequence):
+                self.caches.pop(sequence, None)
+                self.blocks.pop(sequence, None)
+                self.swapped.discard(sequence)
 
-    @rule()
+    def fill(self, sequence):
+        blocks = self.blocks.setdefault(sequence, [])
+        blocks += [object() for _ in range(-(-len(self.caches.get(sequence, ())) // BLOCK) - len(blocks))]
+        used = BLOCK * len({block for each in self.blocks.values() for block in each})
+        assert used <= self.memory.used[0]
+        assert used <= self.room
+
+    def end(self, entry, *, keep=False):
+        task, cache = self.tasks.pop(entry), self.caches.get(entry.sequence, [])
+        self.scheduler.assign(entry, None)
+        self.scheduler.remove(entry)
+        if entry.is_held and entry.started:
+            self.held.append(entry.sequence)
+            self.memory.settle(entry.sequence, Claim(length=len(cache)))
+        elif keep and len(entry.prompt) and not self.memory.is_swapped(entry.sequence):
+            assert cache == [*task.prompt, *self.received[entry]][: len(cache)]
+            self.memory.keep(Prefix(entry.sequence, np.array(cache, np.int32), can_rewind=True))
+        else:
+            self.memory.free(entry.sequence)
+
     def issue(self):
-        self.execute()
-
-    def execute(self):
+        while answered := self.scheduler.admit():
+            for entry in answered:
+                if entry.room is None:
+                    task, cached = self.tasks[entry], entry.match.usable
+                    assert self.caches.setdefault(entry.sequence, []) == list(task.prompt[:cached])
+                    rows = [row - cached for row in task.rows]
+                    self.scheduler.assign(
+                        entry, replace(task, prompt=task.prompt[cached:], rows=rows, start=cached)
+                    )
+                else:
+                    held = {*self.held, *(each.sequence for each in self.tasks if each.is_held)} - {
+                        entry.sequence
+                    }
+                    assert held or entry.most > self.room  # only held caches leave no hope
+                    self.refused.append(entry)
+                    self.end(entry)
         if step := self.scheduler.next_step():
-            assert len({part.sequence for part in step.segments}) == len(step.segments) > 0
-            assert sum(len(part.rows) for part in step.segments if part.readout == "logits") <= 8
-            assert len(step.segments) == 1 or not any(self.tasks[p.sequence].own_steps for p in step.segments)
-            self.results.append([self.run(part) for part in step.segments])
+            entries = {entry.sequence: entry for entry in self.tasks}
+            served = [entries[part.sequence] for part in step.segments]  # and none that has ended
+            assert len(set(served)) == len(served) > 0
+            assert len(served) == 1 or not any(self.tasks[entry].own_steps for entry in served)
+            self.results.append(list(map(self.run, served, step.segments)))
         assert len(self.results) <= self.depth
         return step
 
-    def run(self, part):
-        task = self.tasks[part.sequence]  # nothing is issued for a task that has ended
-        cache = self.caches[part.sequence]
+    def run(self, entry, part):
+        task, cache = self.tasks[entry], self.caches[part.sequence]
+        assert not entry.request.paused
+        assert part.sequence not in self.swapped
         assert part.start == len(cache)
         assert len(part.rows) <= task.most_rows
         assert part.tokens or (part.tokens is None and self.run_ahead and not task.exact)
-        if task.own_steps and (left := task.start + len(task.prompt) - part.start) > 0:
+        if task.own_steps and (left := len(task.prompt) - part.start) > 0:
             assert len(part.tokens) == min(left, task.own_steps)
         cache += part.tokens or [next_token(cache)]
-        assert len(cache) < task.start + len(task.prompt) + max(task.max_tokens, 1)
+        assert len(cache) < len(task.prompt) + max(task.max_tokens, 1)
+        self.fill(part.sequence)
         return Sampled(next_token(cache), 0.0) if part.readout == "sample" and part.rows else None
 
-    @precondition(lambda self: self.results)
-    @rule(seconds=st.sampled_from([0.001, 0.3, 5.0]))
-    def complete(self, seconds):
+    def complete(self, seconds=0.01):
         outcomes = tuple(self.results.popleft())
-        for index, part in self.scheduler.complete(StepResult(outcomes, seconds)):
-            task, received = self.tasks[part.sequence], self.received[part.sequence]
+        for index, entry, part in self.scheduler.complete(StepResult(outcomes, seconds)):
+            task, received = self.tasks[entry], self.received[entry]
             if outcome := outcomes[index]:
-                earlier = self.caches[part.sequence][: task.start]
-                assert outcome.token == next_token([*earlier, *task.prompt, *received])
+                assert outcome.token == next_token([*task.prompt, *received])
                 received.append(outcome.token)
             else:
                 received += [part.start + row for row in part.rows]
-            if self.scheduler.is_complete(part.sequence):
+            if entry.progress.is_complete:
                 assert len(received) == task.max_tokens if task.max_tokens else received == task.rows
-                self.end(part.sequence)
+                self.end(entry, keep=True)
+
+    def step(self):
+        """The sequences that one step serves."""
+        step = self.issue()
+        self.complete(0.01 if len(step.segments[-1].tokens) == 1 else 0.4)
+        return {part.sequence for part in step.segments}
+
+    def drain(self):
+        while self.issue() or self.results:
+            self.complete()
+
+
+class Requests(RuleBasedStateMachine):
+    @initialize(
+        layout=st.sampled_from([(1, False), (1, True), (2, False), (3, False)]),
+        room=st.sampled_from([200, 200, 400, 10**9]),
+        unable=st.sampled_from([{}, {}, {}, {"swap": "it cannot"}]),
+    )
+    def start(self, layout, room, unable):
+        self.ranks = Ranks(*layout, room, vocab_size=2**20, unable=unable)  # at most 8 rows a step
+
+    @rule(
+        length=st.integers(1, 150),
+        max_tokens=st.sampled_from([1, 3, 20, 45]),
+        copies=st.sampled_from([1, 1, 3, 12]),
+        client=st.integers(0, 2),
+        kind=st.sampled_from([{}, {}, {"exact": True}, {"own_steps": 50}]),
+        alike=st.booleans(),
+    )
+    def generate(self, length, max_tokens, copies, client, kind, alike):
+        for _ in range(copies):
+            prompt = [*range(length - 1), self.ranks.count] if alike else [self.ranks.count] * length
+            task = generation(prompt, max_tokens, **kind)
+            self.ranks.add(task, client, reuse=alike, least=length + max_tokens * (client > 0))
+
+    @rule(length=st.integers(1, 80), max_tokens=st.sampled_from([1, 30]), client=st.integers(0, 2))
+    def hold(self, length, max_tokens, client):
+        self.ranks.add(generation(list(range(length)), max_tokens), client, is_held=True)
+
+    @precondition(lambda self: self.ranks.held)
+    @rule()
+    def free(self):
+        self.ranks.memory.free(self.ranks.held.pop())
+
+    @rule(rows=st.sets(st.integers(0, 40)), most_rows=st.sampled_from([3, 100]))
+    def read_logits(self, rows, most_rows):
+        self.ranks.add(Task(list(range(41)), "logits", sorted(rows), most_rows=most_rows))
+
+    @precondition(lambda self: self.ranks.tasks)
+    @rule(choice=st.integers(0, 100), how=st.sampled_from(["cancel", "pause", "pause"]))
+    def interrupt(self, choice, how):
+        entry = list(self.ranks.tasks)[choice % len(self.ranks.tasks)]
+        self.ranks.end(entry) if how == "cancel" else self.ranks.pause(entry, not entry.request.paused)
+
+    @rule(count=st.sampled_from([1, 1, 5, 30]), seconds=st.sampled_from([0.001, 0.3, 5.0]))
+    def run(self, count, seconds):
+        for _ in range(count):
+            if step := self.ranks.issue():
+                assert sum(len(part.rows) for part in step.segments if part.readout == "logits") <= 8
+            elif self.ranks.results:
+                self.ranks.complete(seconds)
 
     def teardown(self):
-        """Left alone, every task is completed."""
-        while hasattr(self, "scheduler") and (self.execute() or self.results):
-            self.complete(0.001)
-        assert not getattr(self, "tasks", None)
+        """Left alone, every request ends, and all memory comes back."""
+        if ranks := getattr(self, "ranks", None):
+            for entry in ranks.tasks:
+                ranks.pause(entry, False)
+            ranks.drain()
+            assert not ranks.tasks
+            for sequence in [*ranks.held, *ranks.memory.prefixes.sequences]:
+                ranks.memory.free(sequence)
+            assert not ranks.memory.used.any()
 
 
-TestRanks = Ranks.TestCase
-TestRanks.settings = settings(max_examples=60, stateful_step_count=40)
-
-
-def run_step(scheduler):
-    step = scheduler.next_step()
-    outcomes = tuple(Sampled(7, 0.0) if part.rows else None for part in step.segments)
-    scheduler.complete(StepResult(outcomes, 0.01 if len(step.segments[-1].tokens) == 1 else 0.4))
-    return {part.sequence for part in step.segments}
+TestRequests = Requests.TestCase
+TestRequests.settings = settings(max_examples=50, stateful_step_count=25)
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
-    scheduler = Scheduler(limits(1))
-    scheduler.add(0, generation([1], 100))
-    run_step(scheduler)
-    scheduler.add(1, generation([1] * 10_000, 1))
-    assert [run_step(scheduler) for _ in range(10)] == [{0, 1}] * 10
+    ranks = Ranks()
+    ranks.add(generation([1], 100))
+    ranks.step()
+    ranks.add(generation([1] * 10_000, 1))
+    assert [ranks.step() for _ in range(10)] == [{1, 2}] * 10
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    scheduler = Scheduler(limits(1))
-    scheduler.add(0, generation([1] * 10_000, 1))
-    scheduler.add(1, generation([1] * 3, 1))
-    assert 1 in run_step(scheduler) | run_step(scheduler)
+    ranks = Ranks()
+    ranks.add(generation([1] * 10_000, 1))
+    ranks.add(generation([1] * 3, 1))
+    assert 2 in ranks.step() | ranks.step()
+
+
+@pytest.mark.parametrize("head_start", [1, 300])
+@pytest.mark.parametrize(("client", "max_tokens"), [(1, 2), (1, 1000), (0, 2)])
+def test_a_request_behind_120_long_ones_has_its_first_token_within_a_few_steps(
+    client, max_tokens, head_start
+):
+    ranks = Ranks(room=20_000)
+    for number in range(120):
+        ranks.add(generation([number] * 200, 2000))
+    for _ in range(head_start):
+        assert len(ranks.step()) <= MAX_RUNNING
+    late = ranks.add(generation([7] * 16, max_tokens), client)
+    for _ in range(5):
+        ranks.step()
+    assert ranks.received[late]
+
+
+def test_clients_share_the_places_equally_and_each_keeps_its_order():
+    ranks = Ranks()
+    first, second = (
+        [ranks.add(generation([1], 100), client).sequence for _ in range(50)] for client in (0, 1)
+    )
+    assert ranks.step() == {*first[:16], *second[:16]}
+
+
+def test_all_start_though_only_two_could_finish_and_later_ones_give_way():
+    ranks = Ranks(room=400)
+    entries = [ranks.add(generation([number], 199)) for number in range(32)]
+    for _ in range(5):
+        ranks.step()
+    assert all(ranks.received[entry] for entry in entries)
+    while entries[0] in ranks.tasks:
+        assert entries[0].sequence in ranks.step()
+    ranks.drain()
+    assert (ranks.refused, ranks.tasks) == ([], {})
+    assert 30 <= ranks.preemptions < 300
+
+
+def test_clients_take_turns_at_memory_that_only_one_can_have():
+    ranks = Ranks(room=2000)
+    first = ranks.add(generation([1] * 1100, 800))
+    while not ranks.received[first]:
+        ranks.step()
+    second = ranks.add(generation([2] * 1100, 800), client=1)
+    served = [ranks.step() for _ in range(3 * TURN_STEPS)]
+    assert {second.sequence} in served[: TURN_STEPS + 1]
+    assert {first.sequence} in served[-TURN_STEPS:]
+    assert ranks.preemptions <= 3
+
+
+def test_a_paused_request_gives_way_first():
+    ranks = Ranks(room=300)
+    paused, other = (ranks.add(generation([number] * 100, 50)) for number in range(2))
+    while not ranks.received[other]:
+        ranks.step()
+    ranks.pause(paused, True)
+    ranks.add(generation([3] * 100, 2))
+    ranks.step()
+    assert ranks.swapped == {paused.sequence}
+
+
+def test_a_held_cache_waits_rather_than_take_what_a_reply_was_promised():
+    ranks = Ranks(room=300)
+    reply = ranks.add(generation([1] * 8, 192), least=200)
+    ranks.step()
+    held = ranks.add(generation([2] * 200, 1), client=1, is_held=True)
+    ranks.drain()
+    assert (len(ranks.received[reply]), ranks.held, ranks.refused) == (192, [held.sequence], [])
+    late = ranks.add(generation([1] * 8, 192), least=200)
+    assert (ranks.scheduler.admit(), late.room) == ([late], 100)
+
+
+def test_of_prompts_that_begin_alike_one_is_read_for_all():
+    ranks = Ranks()
+    entries = [ranks.add(generation([*range(100), last], 5), reuse=True) for last in range(3)]
+    ranks.drain()
+    assert [entry.match.usable for entry in entries] == [0, 100, 100]
 
 
 def test_every_rank_gets_a_step_of_its_own():
-    for tasks in ([generation([1] * 1000, 1)], [generation([1], 9)] * 3):
-        scheduler = Scheduler(limits(3))
-        for sequence, task in enumerate(tasks):
-            scheduler.add(sequence, task)
-        run_step(scheduler)
-        assert [bool(scheduler.next_step()) for _ in range(4)] == [True, True, True, False]
+    for tasks in ([generation([1] * 1000, 1)], [generation([1, 2], 9)] * 3):
+        ranks = Ranks(3)
+        for task in tasks:
+            ranks.add(task)
+        ranks.step()
+        assert [bool(ranks.issue()) for _ in range(4)] == [True, True, True, False]
 
 
-def test_a_request_with_steps_of_its_own_takes_turns_with_the_others():
-    scheduler = Scheduler(limits(1))
-    for sequence, own_steps in enumerate([0, 64, 0]):
-        scheduler.add(sequence, generation([1], 10, own_steps=own_steps))
-    assert [run_step(scheduler) for _ in range(4)] == [{0, 2}, {1}] * 2
+def test_requests_with_steps_of_their_own_take_turns_with_the_others():
+    ranks = Ranks()
+    for client, own_steps in [(0, 0), (1, 64), (1, 64), (0, 0)]:
+        ranks.add(generation([1], 10, own_steps=own_steps), client)
+    assert [ranks.step() for _ in range(4)] == [{1, 4}, {2}, {1, 4}, {3}]
+
+
+def test_a_suspect_takes_its_first_steps_alone():
+    ranks = Ranks()
+    ranks.add(generation([1], 10)).request.suspect = True
+    ranks.add(generation([1], 10))
+    assert [ranks.step() for _ in range(9)] == [*[{1}, {2}] * 3, {1}, {1, 2}, {1, 2}]
 
 
 def settled_chunk(fixed_seconds, token_seconds):

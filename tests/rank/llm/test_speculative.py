@@ -5,20 +5,20 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import RewindSequence, Sampled, StepResult
-from exo_jupyter.protocol.model_spec import CacheBudget
 from exo_jupyter.rank.llm.command_stream import CommandStream
-from exo_jupyter.rank.llm.scheduler import Task
-from exo_jupyter.rank.llm.speculative import DraftCost, NgramDrafter
+from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
+from exo_jupyter.rank.llm.scheduling.scheduler import Entry
+from exo_jupyter.rank.llm.scheduling.speculative import DraftCost, NgramDrafter
+from exo_jupyter.rank.llm.scheduling.task import Task
+from tests.rank.llm.scheduling import Client, model_of
 
 
 def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1):
     """A model that writes `text`, and -1 once it has read anything else. Returns its reply and its steps."""
-    commands = CommandStream(
-        Limits(context=10**5, vocab_size=100, chunk=512, budgets=(CacheBudget(10**9, ()),)),
-        run_ahead=run_ahead,
-    )
+    commands = CommandStream(*model_of(), attempting=None, run_ahead=run_ahead)
+    commands._scheduler.add(entry := Entry(Client(), 0, Claim(length=prompt_length)))
+    commands._scheduler.admit()
     prompt, reply, cache, steps, results = text[:prompt_length], [], [], [], deque()
 
     def consume(_, result):
@@ -39,7 +39,7 @@ def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1
 
     most = len(text) - prompt_length
     commands.schedule(
-        0,
+        entry,
         Task(prompt, "sample", [prompt_length - 1], max_tokens=most, drafter=NgramDrafter(prompt, limit)),
         consume,
     )
@@ -52,7 +52,7 @@ def play(text, prompt_length, *, limit=10**6, run_ahead=False, token_seconds=0.1
                 results.append(StepResult((run(part),), 1 + token_seconds * part.drafted))
         if not issued:
             commands.deliver(results.popleft())
-    assert commands.added(0) == len(cache)
+    assert entry.progress.added == len(cache)
     return reply, steps
 
 

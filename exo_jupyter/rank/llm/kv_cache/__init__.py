@@ -1,1 +1,1 @@
-"""Rank 0's view of the KV caches: their memory, the prefix cache, and the handles of clients."""
+"""Held KV caches: their records on rank 0, and the handlers that extend, edit and read them."""

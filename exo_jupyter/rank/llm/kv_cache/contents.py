@@ -8,8 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.cache_history import Appended, Change, Evicted, Rewound, Written
+from exo_jupyter.protocol.llm.held_rows import HeldRows, unpack_heads
 from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
-from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Appended, Change, Evicted, Rewound, new_revision
+from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, new_revision
 from exo_jupyter.rank.llm.validate_edits import restricted
 
 
@@ -26,7 +28,7 @@ class CacheContents:
     """Rank 0's record of a held cache. A change makes a new one."""
 
     tokens: tuple[int, ...] = ()  # at every position, evicted or not; a file does not know the evicted
-    positions: tuple[int, ...] = ()
+    rows: HeldRows = field(default_factory=HeldRows)
     plain: int = 0  # this many of the first rows are all there, and are as a cold run would make them
     edited: tuple[EditedSpan, ...] = ()  # ascending
     revision: int = field(default_factory=new_revision)
@@ -36,12 +38,21 @@ class CacheContents:
         return len(self.tokens)
 
     @property
+    def positions(self) -> tuple[int, ...]:
+        """Of the rows that some head holds."""
+        return tuple(self.rows.positions(self.length).tolist())
+
+    @property
+    def fullest(self) -> int:
+        return self.rows.fullest(self.length)
+
+    @property
     def held_tokens(self) -> tuple[int, ...]:
-        return tuple(self.tokens[position] for position in self.positions)
+        return (*map(self.tokens.__getitem__, self.rows.kept.tolist()), *self.tokens[self.rows.unbroken :])
 
     @property
     def ends_evicted(self) -> bool:
-        return self.positions[-1:] != (self.length - 1,)
+        return not self.length or self.rows.before(self.length) == self.rows.before(self.length - 1)
 
     @property
     def without_evicted(self) -> tuple[int, ...]:
@@ -52,6 +63,8 @@ class CacheContents:
     @property
     def prompt(self) -> tuple[int, ...]:
         """`tokens`, for the tokenizer: a known one stands in for each unknown one."""
+        if UNKNOWN_TOKEN not in self.tokens:
+            return self.tokens
         known = next((token for token in self.tokens if token != UNKNOWN_TOKEN), 0)
         return tuple(known if token == UNKNOWN_TOKEN else token for token in self.tokens)
 
@@ -60,16 +73,18 @@ class CacheContents:
             case Appended(tokens, edits):
                 end = self.length + len(tokens)
                 plain = end if self.plain == self.length and not edits else self.plain
-                positions = (*self.positions, *range(self.length, end))
-                return CacheContents(self.tokens + tokens, positions, plain, self._edited_up_to(end, edits))
-            case Evicted(positions):
-                kept = tuple(sorted({*self.positions} - {*positions}))
-                return CacheContents(self.tokens, kept, min(self.plain, *positions), self.edited)
+                return CacheContents(self.tokens + tokens, self.rows, plain, self._edited_up_to(end, edits))
+            case Evicted(positions, heads):
+                rows = self.rows.without(positions, unpack_heads(heads, len(positions)), self.length)
+                return CacheContents(self.tokens, rows, min(self.plain, positions[0]), self.edited)
+            case Written():
+                return CacheContents(self.tokens, self.rows, 0, self.edited)
             case Rewound(length):
-                kept = self.positions[: bisect_left(self.positions, length)]
                 spans = (span for span in self.edited if span.start < length)
                 edited = tuple(span._replace(stop=min(span.stop, length)) for span in spans)
-                return CacheContents(self.tokens[:length], kept, min(self.plain, length), edited)
+                return CacheContents(
+                    self.tokens[:length], self.rows.cut(length), min(self.plain, length), edited
+                )
         return self
 
     def edits_at(self, positions: Sequence[int]) -> tuple[EditSpec, ...]:
@@ -77,7 +92,10 @@ class CacheContents:
         edits: list[EditSpec] = []
         for span in self.edited:
             if within := positions[bisect_left(positions, span.start) : bisect_left(positions, span.stop)]:
-                edits += (replace(edit, kept_at=span.start) for edit in restricted(span.edits, within))
+                ours = restricted(span.edits, within)
+                edits += (
+                    replace(edit, kept_at=span.start) if edit.kept_at is None else edit for edit in ours
+                )
         return tuple(edits)
 
     @property

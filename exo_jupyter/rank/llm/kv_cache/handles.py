@@ -6,35 +6,36 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
+import numpy as np
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.kv_cache import (
+from exo_jupyter.protocol.llm.cache_history import (
     Appended,
     CacheHistory,
     Change,
-    Changed,
-    Decide,
+    Cut,
     Evicted,
-    Inherited,
-    Revocable,
     Rewound,
     Untraceable,
-    extended,
+    Written,
 )
+from exo_jupyter.protocol.llm.interventions import Probes
+from exo_jupyter.protocol.llm.kv_cache import Changed, Decide, Reverted, Revocable
 from exo_jupyter.protocol.llm.requests import Finished
-from exo_jupyter.protocol.messages.step import Begin, EvictRows, Fork, Free, Measure, Values
+from exo_jupyter.protocol.messages.step import Begin, EvictRows, Measure, Values, Write
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
-from exo_jupyter.rank.llm.kv_cache.manager import KVCacheManager
-from exo_jupyter.rank.llm.kv_cache.prefix_cache import Prefix
-from exo_jupyter.rank.llm.scheduler import Task
+from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
+from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix
+from exo_jupyter.rank.llm.scheduling.scheduler import Entry
+from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.runtime.futures import Failed, Future, Request
 
 MAX_CACHES = 10_000
 _RANK_LOST = "a rank that held it was lost"
+UNRECORDED = CacheHistory((Untraceable("its changes are not recorded"),))
 
 
 @dataclass
@@ -50,23 +51,49 @@ class CacheHandle:
     key: int  # the client's name for it
     sequence: int
     contents: CacheContents = field(default_factory=CacheContents)
-    history: CacheHistory = ()
+    history: CacheHistory = field(default_factory=CacheHistory)
     logits: Tensor | None = None  # [vocab], after the last token; None once a change has outdated them
     missing: str = ""  # why the ranks do not have it, as a clause
-    live: Callable[[], CacheContents] | None = None  # while a reply is being added
+    # While a reply is being added: the contents so far, and how many more rows the ranks have run ahead.
+    live: Callable[[], tuple[CacheContents, int]] | None = None
     queue: list[tuple[Request, Future[None]]] = field(default_factory=list)  # the first has its turn
     undecided: dict[int, _Decision] = field(default_factory=dict)  # by change_id
-    uncut: Evicted | Rewound | None = None  # recorded, but the ranks keep the rows until it is decided
+    uncut: Cut | None = None  # recorded, but the ranks keep the rows until it is decided
     backup: int | None = None  # a sequence to go back to, until an extension is decided
     check: Future[Result] | None = None  # of the last cut, for which nobody has waited
 
     def record(self, change: Change, logits: Tensor | None = None) -> None:
-        self.contents, self.history = self.contents.after(change), extended(self.history, change)
+        self.contents, self.history = self.contents.after(change), self.history.after(change)
         self.logits = logits
 
-    def changed(self, change: Change) -> Changed:
-        """What tells the Manager of a change that has been recorded."""
-        return Changed(self.key, change, self.contents.revision)
+    def changed(self, *changes: Change) -> Changed:
+        """What tells the Manager of changes that have been recorded."""
+        told = self.history.changes if self.history.why_untraceable else changes
+        return Changed(self.key, told, self.contents.revision)
+
+    def claim(self, more: int = 0) -> Claim:
+        """The memory that it needs with this many more tokens."""
+        return Claim(self.contents.rows, self.contents.length + more)
+
+    def entry(self, request: Request, claim: Claim | None = None) -> Entry:
+        """A place in the scheduler for work on it."""
+        return Entry(request, self.sequence, claim or self.claim(), is_held=True)
+
+    def claim_after(self, change: Cut) -> Claim:
+        """For a change that has been recorded. It ends the sharing of the rows that it touches, and moves."""
+        first = change.positions[0] if isinstance(change, Evicted) else 0
+        return self.claim() if isinstance(change, Rewound) else replace(self.claim(), shared=first)
+
+    def cut(self, commands: CommandStream, change: Cut) -> None:
+        """Have the ranks carry out a change that has been recorded."""
+        match change:
+            case Evicted(positions, heads):
+                commands.broadcast(EvictRows(self.sequence, positions, heads))
+            case Rewound(length):
+                commands.rewind(self.sequence, length)
+            case Written(layer, tensors):
+                commands.broadcast(Write(self.sequence, layer, tensors))
+        commands.memory.settle(self.sequence, self.claim_after(change))
 
 
 @dataclass(eq=False)
@@ -75,23 +102,17 @@ class CacheHandles:
 
     _capabilities: ModelCapabilities
     _commands: CommandStream
-    _kv_cache: KVCacheManager
     by_key: dict[int, CacheHandle] = field(default_factory=dict)
 
     def adopt(self, cache: int, history: CacheHistory, revision: int) -> None:
         if earlier := self.by_key.get(cache):  # its last change, which lost ranks made, has been taken back
             self._discard(earlier)
-            self._settle(earlier)
-        contents = replace(functools.reduce(CacheContents.after, history, CacheContents()), revision=revision)
+        contents = replace(
+            functools.reduce(CacheContents.after, history.changes, CacheContents()), revision=revision
+        )
         self.by_key[cache] = CacheHandle(
             cache, self._commands.new_sequence(), contents, history, missing=_RANK_LOST
         )
-
-    def lent(self) -> Iterator[Prefix]:
-        for handle in self.by_key.values():
-            if not (handle.queue or handle.missing):
-                tokens = handle.contents.tokens
-                yield self._kv_cache.prefix(handle.sequence, tokens[: handle.contents.plain], len(tokens))
 
     @asynccontextmanager
     async def create(self, request: Request, cache: int) -> AsyncIterator[CacheHandle]:
@@ -114,6 +135,8 @@ class CacheHandles:
             yield handle
             return
         async with self._turn(request, handle):
+            if not looking:
+                self._commands.memory.prefixes.withdraw(handle.sequence)
             if check := handle.check:
                 handle.check = None
                 with suppress(Failed):  # it is then missing
@@ -130,21 +153,13 @@ class CacheHandles:
         try:
             async with self.use(request, work.cache):
                 before = replace(handle)
-                try:
-                    yield handle
-                    request.send(Finished("stop"))
-                    rows, earlier = len(handle.contents.positions), len(before.contents.positions)
-                    self._kv_cache.settle(
-                        handle.key, max(rows, earlier) if handle.backup is None else rows + earlier
-                    )
-                    if not await decision.keep:
-                        self._take_back(handle, before)
-                    elif handle.uncut:
-                        handle.check = self._cut(handle, handle.uncut)
-                finally:
-                    if handle.backup is not None:
-                        self._commands.broadcast(Free(handle.backup))
-                    handle.uncut = handle.backup = None
+                yield handle
+                request.send(Finished("stop"))
+                if not await decision.keep:
+                    self._take_back(handle, before)
+                elif handle.uncut:
+                    handle.cut(self._commands, handle.uncut)
+                    handle.check = self._check(request, handle)
         finally:
             del handle.undecided[work.change_id]
             decision.carried_out.settle(None)
@@ -154,9 +169,7 @@ class CacheHandles:
             decision.keep.settle(work.keep)
             if not work.keep:
                 await decision.carried_out
-                request.send(
-                    Inherited(handle.key, handle.history, handle.contents.revision), Finished("stop")
-                )
+                request.send(Reverted(handle.key, handle.history, handle.contents.revision), Finished("stop"))
 
     async def release(self, request: Request, cache: int) -> None:
         if handle := self.by_key.get(cache):
@@ -168,59 +181,66 @@ class CacheHandles:
                 self._remove(handle)
 
     @contextmanager
-    def growing(self, request: Request, handle: CacheHandle, begin: Begin) -> Iterator[SequenceRun]:
+    def growing(
+        self, request: Request, handle: CacheHandle, entry: Entry, begin: Begin
+    ) -> Iterator[SequenceRun]:
         """Run steps on the cache. If the block fails, what it has added is undone."""
         begin = msgspec.structs.replace(begin, keep_at=handle.contents.length)
         try:
-            with SequenceRun(self._commands, request, begin, handle.contents.length) as run:
+            with SequenceRun(self._commands, request, entry, begin, handle.contents.length) as run:
                 yield run
         except Exception:
-            self._undo(handle, run.length)
+            self._undo(handle, run.length, has_evicted=entry.claim.rows is not handle.contents.rows)
             raise
         finally:
             handle.live = None
 
-    async def reserve(self, request: Request, handle: CacheHandle, least: int, most: int = 0) -> int:
-        """Reserve memory for more rows, until the request's turn is over. Returns for how many."""
-        rows = len(handle.contents.positions)
-        return await self._kv_cache.reserve(request, handle.key, rows + least, rows + most) - rows
-
-    async def reserve_revocably(self, request: Request, handle: CacheHandle, count: int) -> None:
-        """Reserve, and back up a cache that could be neither cut back nor rebuilt, if there is room."""
-        length, rows = handle.contents.length, len(handle.contents.positions)
-        is_unique = any(isinstance(change, Untraceable) for change in handle.history[:1])
-        spare = rows if is_unique and self._capabilities.why_fixed(length + count) else 0
-        if await self.reserve(request, handle, count, count + spare) >= count + spare and spare:
-            handle.backup = self._commands.new_sequence()
-            self._commands.broadcast(Fork(handle.backup, handle.sequence, length))
+    def back_up(self, handle: CacheHandle, reach: int, *, evicts: bool = False) -> None:
+        """Fork a cache that could be neither cut back from `reach` nor rebuilt, if there is room."""
+        memory, claim = self._commands.memory, handle.claim()
+        if (
+            claim.length
+            and handle.history.why_untraceable
+            and (evicts or self._capabilities.why_fixed(reach))
+        ):
+            backup, claim = (
+                self._commands.new_sequence(),
+                replace(claim, source=handle.sequence, shared=claim.length),
+            )
+            if memory.fits(backup, claim, memory.prefixes.sequences):
+                memory.grant(backup, claim)
+                handle.backup = backup
 
     async def append(
         self,
         request: Request,
         handle: CacheHandle,
+        entry: Entry,
         change: Appended,
         task: Task,
         consume: Consumer = lambda *_: None,
     ) -> None:
-        """Run the change's tokens in reserved memory. `task` must read the last one's logits."""
+        """Run the change's tokens for an admitted request. `task` must read the last one's logits."""
         begin = Begin(handle.sequence, request.number, Probes(change.edits))
-        with self.growing(request, handle, begin) as run:
+        with self.growing(request, handle, entry, begin) as run:
             await run.feed(task, consume)
             handle.record(change, await last_logits(run))
 
-    async def confirm(self, handle: CacheHandle) -> None:
+    async def prepare(self, request: Request, handle: CacheHandle, change: Cut) -> None:
+        """Record a change, once there is memory for the rows that it makes the cache stop sharing."""
+        after = replace(handle)
+        after.record(change)
+        if not self._commands.memory.fits(handle.sequence, claim := after.claim_after(change)):
+            async with self._commands.admitted(request, handle.entry(request, claim)):
+                pass
+        handle.contents, handle.history, handle.logits = after.contents, after.history, None
+
+    async def confirm(self, request: Request, handle: CacheHandle) -> None:
         """Wait until every rank has carried out what it was told."""
-        await self._confirmed(handle, self._check(handle))
+        await self._confirmed(handle, self._check(request, handle))
 
-    def _cut(self, handle: CacheHandle, change: Evicted | Rewound) -> Future[Result]:
-        if isinstance(change, Evicted):
-            self._commands.broadcast(EvictRows(handle.sequence, change.positions))
-        else:
-            self._commands.rewind(handle.sequence, change.length)
-        return self._check(handle)
-
-    def _check(self, handle: CacheHandle) -> Future[Result]:
-        return self._commands.gather(Measure((), checked=handle.sequence))
+    def _check(self, request: Request, handle: CacheHandle) -> Future[Result]:
+        return self._commands.gather(request, Measure((), checked=handle.sequence))
 
     async def _confirmed(self, handle: CacheHandle, check: Future[Result]) -> None:
         try:
@@ -251,7 +271,17 @@ class CacheHandles:
                     handle.queue[0][1].settle(None)
 
     def _settle(self, handle: CacheHandle) -> None:
-        self._kv_cache.settle(handle.key, 0 if handle.missing else len(handle.contents.positions))
+        """Give back what a turn has claimed and not used, and offer the cache as a prefix."""
+        memory, contents = self._commands.memory, handle.contents
+        if handle.backup is not None:
+            memory.free(handle.backup)
+        handle.uncut = handle.backup = None
+        if not handle.missing and handle.sequence not in memory.prefixes:
+            memory.settle(handle.sequence, handle.claim())
+            can_rewind = not self._capabilities.why_fixed(contents.length)
+            if can_rewind or contents.plain == contents.length:
+                tokens = np.array(contents.tokens[: contents.plain], np.int32)
+                memory.prefixes.lend(Prefix(handle.sequence, tokens, can_rewind))
 
     def _take_back(self, handle: CacheHandle, before: CacheHandle) -> None:
         reached = handle.contents.length
@@ -259,20 +289,20 @@ class CacheHandles:
         if not handle.uncut:
             self._undo(handle, reached)
 
-    def _undo(self, handle: CacheHandle, reached: int) -> None:
+    def _undo(self, handle: CacheHandle, reached: int, *, has_evicted: bool = False) -> None:
         length = handle.contents.length
-        if reached == length:
+        if reached == length and not has_evicted:
             return
         if handle.backup is not None:
-            self._commands.broadcast(Free(handle.sequence))
+            self._commands.memory.free(handle.sequence)
             handle.sequence, handle.backup = handle.backup, None
-        elif length and self._capabilities.why_fixed(reached):
+        elif has_evicted or (length and self._capabilities.why_fixed(reached)):
             self._discard(handle)
         else:
             self._commands.rewind(handle.sequence, length)
 
     def _discard(self, handle: CacheHandle) -> None:
-        self._commands.broadcast(Free(handle.sequence))
+        self._commands.memory.free(handle.sequence)
         handle.missing = handle.missing or "a change to it was cut short, and could not be undone"
 
     def _remove(self, handle: CacheHandle) -> None:
@@ -280,17 +310,16 @@ class CacheHandles:
         self.by_key.pop(handle.key, None)
 
     async def _rebuild(self, request: Request, handle: CacheHandle) -> None:
-        context = self._commands.limits.context
-        why = next((change.why for change in handle.history if isinstance(change, Untraceable)), "")
-        if handle.contents.length > context:
+        context, why = self._commands.limits.context, handle.history.why_untraceable
+        if handle.history.most_rows > context:
             why = f"the model came back with a context of only {context:,} tokens"
         if why:
             raise RequestError(
                 f"This cache is gone: {handle.missing}. It cannot be rebuilt, since {why}. Make it again."
             )
-        copy = CacheHandle(handle.key, handle.sequence)
+        copy = CacheHandle(handle.key, handle.sequence, history=UNRECORDED)
         try:
-            for change in handle.history:
+            for change in handle.history.changes:
                 await self._replay(request, copy, change)
         except Exception:
             self._discard(handle)
@@ -298,13 +327,15 @@ class CacheHandles:
         handle.missing, handle.logits = "", copy.logits
 
     async def _replay(self, request: Request, handle: CacheHandle, change: Change) -> None:
-        if isinstance(change, Evicted | Rewound):
-            await self._confirmed(handle, self._cut(handle, change))
+        if isinstance(change, Cut):
             handle.record(change)
+            handle.cut(self._commands, change)
+            await self.confirm(request, handle)
         elif isinstance(change, Appended) and (tokens := change.tokens):
-            await self.reserve(request, handle, len(tokens))
-            await self.append(request, handle, change, Task(tokens, rows=[len(tokens) - 1]))
-        self._settle(handle)
+            async with self._commands.admitted(
+                request, handle.entry(request, handle.claim(len(tokens)))
+            ) as entry:
+                await self.append(request, handle, entry, change, Task(tokens, rows=[len(tokens) - 1]))
 
 
 async def last_logits(run: SequenceRun) -> Tensor:

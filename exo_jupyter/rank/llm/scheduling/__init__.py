@@ -1,0 +1,1 @@
+"""Decides what runs, and with which memory. It is pure: nothing here sees a clock, a socket or an engine."""
