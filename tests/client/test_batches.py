@@ -9,6 +9,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.facade import inner
+from exo_jupyter.cluster.deployment import quotas
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, ids
 from tests.support.engines import log_softmax, needs_cpu
@@ -33,6 +34,13 @@ def test_map_gives_each_prompt_the_answer_that_it_gets_alone(model):
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in alone]
     assert [reply.usage.cached_tokens >= 100 for reply in replies] == [False] + [True] * 99
     assert model.map([]) == []
+
+
+def test_map_submits_fewer_at_once_when_the_queue_is_full(model, monkeypatch):
+    monkeypatch.setattr(quotas, "MAX_REQUESTS", 2)
+    prompts = [[n] for n in range(6)]
+    alone = [model.generate(prompt, **OPTIONS).tokens for prompt in prompts]
+    assert [reply.tokens for reply in model.map(prompts, **OPTIONS)] == alone
 
 
 def test_a_prompt_that_waits_for_a_cancelled_one_reads_the_text_itself(model):

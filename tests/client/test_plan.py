@@ -41,6 +41,18 @@ def test_a_plan_counts_the_weights_that_bits_leaves(tiny_folder):
         assert planned.weight_bytes == pytest.approx(model.ranks[0].weight_bytes, rel=0.01)
 
 
+@pytest.mark.ranks_in_threads
+def test_cache_bits_shrink_the_planned_cache_and_the_real_one(tiny_folder):
+    planned, held = [], []
+    for cache_bits in (None, 16):
+        options = {"cache_bits": cache_bits, "dtype": "float32", "context": 512}
+        planned.append(exo.plan(tiny_folder, **options).ranks[0].cache_bytes)
+        with exo.load(tiny_folder, **options) as model:
+            held.append(model.prefill([1] * 256).nbytes)
+            assert ("16-bit cache" in model._repr_mimebundle_()["text/plain"]) == bool(cache_bits)
+    assert (planned[0] / planned[1], held[0] / held[1]) == pytest.approx((2, 2), rel=0.05)
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(exo.LoadError, match="Did you mean 'ranks'"):
         exo.plan("a/b", rank=2)

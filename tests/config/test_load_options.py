@@ -54,6 +54,7 @@ def test_a_folder_hides_a_hub_id_only_if_it_holds_a_model(tmp_path, monkeypatch)
         ({"interface": "10.0.0.1"}, "a name such as 'en0', or an IPv4 subnet"),
         ({"bits": 6}, "bits must be 4, 8"),
         ({"bits": "4"}, "bits must be 4, 8"),
+        ({"cache_bits": 4}, "cache_bits must be 8, 16, or None"),
         ({"restarts": -1}, "restarts must be"),
         ({"dtype": "int8"}, "'float32'"),
         ({"step_timeout": float("nan")}, "step_timeout"),

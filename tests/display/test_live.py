@@ -50,6 +50,15 @@ def test_reasoning_shows_its_newest_words_while_folded_and_never_enters_a_pipe(c
     assert (printed.out, printed.err.endswith("Now <this>\n")) == ("", True)
 
 
+def test_a_pause_is_told_once_and_never_in_a_pipe(capsys):
+    drawn, printed = Recording(), Printed(None, Presentation())
+    Rendered(drawn, Presentation()).update([emitted("a")], is_paused=True)
+    assert "1 token · paused" in drawn[-1].html
+    for outputs in ([emitted("a")], []):
+        printed.update(outputs, is_paused=True)
+    assert capsys.readouterr() == ("a", "[paused]\n")
+
+
 def test_a_restart_is_told_beside_the_answer_and_never_in_a_pipe(capsys):
     outputs = [emitted("a"), Notice("Rank 1 <died>.")]
     drawn = Recording()

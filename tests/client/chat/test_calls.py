@@ -13,6 +13,10 @@ import pydantic
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.cluster.deployment.request_log import RequestLog
+from exo_jupyter.protocol.llm.requests import Emitted, Finished
+from exo_jupyter.protocol.messages.rank import Produced
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -72,6 +76,39 @@ def test_a_chat_runs_the_function_and_the_model_sees_its_result(model, add):
         {"role": "tool", "tool_call_id": key, "name": "add", "content": "5"},
     ]
     assert reply.usage.prompt_tokens == len(model.tokenize(chat.messages[:3], tools=[add]))
+
+
+def test_a_pause_holds_the_next_round_and_refuses_another_question(model, add):
+    chat = model.chat(tools=[add])
+    stream = chat.stream("#A")
+    next(chunk for chunk in stream if chunk.tool_results)
+    stream.pause()
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(stream.result)
+        try:
+            eventually(lambda: repr(stream).startswith("<ChatStream paused, round 2"))
+            model.chat().send("#T")
+            assert (stream.paused, chat.replies[-1].tokens) == (True, [])
+            with pytest.raises(exo.RequestError, match="last answer is paused"):
+                chat.send("And then?")
+        finally:
+            stream.resume()
+        assert result.result().text == "An answer"
+    stream.pause()
+    assert not stream.paused
+
+
+def test_a_turn_counts_the_preemptions_of_all_its_replies(model, add, monkeypatch):
+    record = RequestLog.record
+
+    def preempted_once(request_log, produced):
+        more = (Emitted(preemptions=1),) * isinstance(produced.outputs[-1], Finished)
+        record(request_log, Produced(produced.request, (*produced.outputs[:-1], *more, produced.outputs[-1])))
+
+    monkeypatch.setattr(RequestLog, "record", preempted_once)
+    chat = model.chat(tools=[add])
+    assert chat.send("#A").stats.preemptions == 2
+    assert [reply.stats.preemptions for reply in chat.replies] == [1, 1]
 
 
 @pytest.mark.parametrize("is_async", [False, True])

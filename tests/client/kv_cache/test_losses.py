@@ -84,12 +84,12 @@ def test_a_rank_that_is_lost_during_a_save_or_a_compress_changes_nothing(tiny_fo
 
 @pytest.mark.slow
 @pytest.mark.ranks_in_processes
-def test_a_hook_that_loops_or_crashes_is_not_replayed(tiny_folder):
+def test_a_hook_that_loops_or_crashes_is_not_replayed_and_uses_up_no_restart(tiny_folder):
     def loop(x):
         while True:
             pass
 
-    with exo.load(tiny_folder, ranks=2, step_timeout=3) as model:
+    with exo.load(tiny_folder, ranks=2, step_timeout=3, restarts=1) as model:
         expected = model.generate(ids(10), max_tokens=600, **GREEDY)
         innocent = model.stream(ids(10), max_tokens=600, **GREEDY)
         stuck = model.stream(ids(10), edits=[exo.Hook(-1, loop)])

@@ -22,6 +22,11 @@ def faulty_folder(tmp_path_factory):
     return faulty.write_faulty(tmp_path_factory.mktemp("recovery") / "faulty")
 
 
+def lose_a_rank(model):
+    os.kill(model.ranks[0].pid, signal.SIGKILL)
+    eventually(lambda: loading.listing()[0].restarts and model.status == "ready")
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 @pytest.mark.ranks_in_processes
@@ -54,16 +59,50 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
         assert (model.status, loading.listing()[0].restarts) == ("ready", 1)
 
 
+def test_losses_that_no_request_explains_end_in_failed(tiny_folder):
+    with exo.load(tiny_folder, restarts=1) as model:
+        lose_a_rank(model)
+        os.kill(model.ranks[0].pid, signal.SIGKILL)
+        eventually(lambda: model.status == "failed")
+        with pytest.raises(exo.RankError, match="failed after 1 restart"):
+            model.generate(PROMPT)
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 @pytest.mark.ranks_in_processes
-def test_a_crash_loop_ends_in_failed(faulty_folder):
-    with exo.load(faulty_folder, trust_remote_code=True) as model:
-        with (
-            pytest.warns(exo.RestartWarning) as warned,
-            pytest.raises(exo.RankError, match="failed after 2 restarts"),
-        ):
+def test_requests_that_crash_a_rank_fail_alone_and_use_up_no_restart(faulty_folder):
+    options = {"max_tokens": 200, "ignore_eos": True, "temperature": 1.0, "seed": 0}
+    with exo.load(faulty_folder, trust_remote_code=True, restarts=1) as model:
+        expected = model.generate(PROMPT, **options)
+        innocent = model.stream(PROMPT, **options)
+        next(innocent)
+        with pytest.raises(exo.RankError, match=r"(?s)signal 11.*running only this request") as raised:
             model.generate([1, faulty.CRASHES])
-        assert (len(warned), model.status) == (2, "failed")
+        assert (raised.value.code, innocent.result().tokens) == ("rank_crashed", expected.tokens)
+        with pytest.raises(exo.RankError, match="running only this request"):
+            model.score([1, faulty.CRASHES, 2])
+        assert model.generate(PROMPT, **options).tokens == expected.tokens
+
+
+@pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+def test_a_pause_outlasts_a_rank_and_changes_no_token(tiny_folder):
+    options = {"max_tokens": 300, "ignore_eos": True, "temperature": 1.0, "seed": 0}
+    with exo.load(tiny_folder) as model:
+        stream, doomed = (model.stream(PROMPT, **options) for _ in range(2))
+        next(stream)
+        stream.pause()
+        doomed.pause()
+        lose_a_rank(model)
+        before = repr(stream)
+        expected = model.generate(PROMPT, **options)
+        assert (stream.paused, repr(stream)) == (True, before)
+        assert before.startswith("<Stream paused")
+        assert [request.paused for request in loading.listing()[0].running] == [True, True]
+        doomed.cancel()
+        assert (doomed.result().finish_reason, doomed.paused) == ("cancelled", False)
+        stream.resume()
+        assert (stream.paused, stream.result().tokens) == (False, expected.tokens)
 
 
 @pytest.mark.slow
