@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
 from exo_jupyter.cluster.deployment.quotas import Quotas
-from exo_jupyter.protocol.errors import Failure, RankError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, Failure, RankError
 from exo_jupyter.protocol.llm.cache_history import Appended, Untraceable
 from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
@@ -106,7 +106,10 @@ class _Entry:
         return Start(request, self.work, tuple(self.tokens), self.client, self.paused, is_suspect)
 
     def outgrows(self, context: int) -> bool:
-        """Whether it would go on, if the model had not come back from a loss with only this context."""
+        """Whether it would go on, if the model had not come back from a loss with only this context.
+
+        A reply from a held cache may fit all the same, since its length counts evicted rows too.
+        """
         if isinstance(self.work, Generate) and self.work.budget:  # its length says nothing of its rows
             return False
         generating = isinstance(self.work, Generate)
@@ -182,9 +185,10 @@ class RequestLog:
 
     def attach(self, send: Callable[[ManagerCommand], None], context: int) -> None:
         self._send, self._context, self._adopted = send, context, False
-        self.fail(
-            self._outgrown(), [request for request, entry in self._entries.items() if entry.outgrows(context)]
-        )
+        for request, entry in list(self._entries.items()):
+            has_cache = isinstance(entry.work, Generate) and entry.work.cache is not None
+            if entry.outgrows(context) and not has_cache:  # whose rows rank 0 counts
+                self.fail(self._outgrown(), [request])
         if not self.paused:
             self.resume()
 
@@ -353,7 +357,8 @@ class RequestLog:
                     # Its caller can no longer drop turns, so a replay in a smaller context must not ask that.
                     entry.work = replace(entry.work, leave_room=False)
                 elif isinstance(output, Ending):
-                    if output == Finished("length") and entry.outgrows(self._context):
+                    is_refused = isinstance(output, Failure) and output.code == CONTEXT_LENGTH_EXCEEDED
+                    if (is_refused or output == Finished("length")) and entry.outgrows(self._context):
                         output = self._outgrown()
                     self._end([produced.request], output)
                     return

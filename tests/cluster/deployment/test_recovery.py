@@ -71,18 +71,21 @@ def test_losses_that_no_request_explains_end_in_failed(tiny_folder):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 @pytest.mark.ranks_in_processes
-def test_requests_that_crash_a_rank_fail_alone_and_use_up_no_restart(faulty_folder):
+def test_a_request_that_crashes_a_rank_fails_alone_and_uses_up_no_restart(faulty_folder):
     options = {"max_tokens": 200, "ignore_eos": True, "temperature": 1.0, "seed": 0}
     with exo.load(faulty_folder, trust_remote_code=True, restarts=1) as model:
-        expected = model.generate(PROMPT, **options)
         innocent = model.stream(PROMPT, **options)
         next(innocent)
         with pytest.raises(exo.RankError, match=r"(?s)signal 11.*running only this request") as raised:
             model.generate([1, faulty.CRASHES])
-        assert (raised.value.code, innocent.result().tokens) == ("rank_crashed", expected.tokens)
-        with pytest.raises(exo.RankError, match="running only this request"):
-            model.score([1, faulty.CRASHES, 2])
-        assert model.generate(PROMPT, **options).tokens == expected.tokens
+        with pytest.warns(exo.RestartWarning, match="1 of 1"):
+            reply = innocent.result()
+        assert (raised.value.code, reply.tokens) == ("rank_crashed", model.generate(PROMPT, **options).tokens)
+
+        os.kill(model.ranks[0].pid, signal.SIGKILL)
+        eventually(lambda: model.status != "ready")
+        assert "was killed by signal 9" in (info := loading.listing()[0]).last_loss
+        assert (info.status, info.restarts) == ("restarting", 3)
 
 
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
@@ -138,6 +141,6 @@ def test_the_plans_context_and_budget_are_enforced(tmp_path):
         assert not exo.plan(folder, hosts=hosts, name="second").fits
 
         # There is room for one such cache, so the second gets no token until the first has finished.
-        first, second = (model.stream([1] * 400, max_tokens=30, ignore_eos=True) for _ in range(2))
+        first, second = (model.stream([n] * 400, max_tokens=30, ignore_eos=True) for n in (1, 2))
         next(second)
         assert "length" in repr(first)

@@ -1,9 +1,12 @@
 import pytest
 
-from exo_jupyter import RankError
-from exo_jupyter.cluster.deployment.request_log import RequestLog
+from exo_jupyter import RankError, RequestError
+from exo_jupyter.cluster.deployment import quotas
+from exo_jupyter.cluster.deployment.request_log import Attempt, RequestLog
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, Failure
 from exo_jupyter.protocol.llm.cache_history import Appended, Evicted
-from exo_jupyter.protocol.llm.kv_cache import Changed, Decide, Evict
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.kv_cache import Changed, Decide, Evict, Release
 from exo_jupyter.protocol.llm.requests import (
     Accepted,
     Emitted,
@@ -15,16 +18,18 @@ from exo_jupyter.protocol.llm.requests import (
     Token,
 )
 from exo_jupyter.protocol.llm.sampling_params import Sampling
-from exo_jupyter.protocol.messages.rank import Adopt, Produced
+from exo_jupyter.protocol.messages.rank import Adopt, Noted, Pause, Produced
 
 TOKEN = Emitted("x", "", Token(7, "x", 0.0), 0.0)
 
 
-def relaunched(max_tokens, context):
+def relaunched(max_tokens, context, cache=None):
     """A prompt of 100 has had 2 tokens in a context of 1,000, and the model is back with `context`."""
     request_log, sent, outputs = RequestLog(), [], []
     request_log.attach(sent.append, 1000)
-    request = request_log.submit(Generate(Text("Hi"), Sampling(seed=0), max_tokens), outputs.append)
+    request = request_log.submit(
+        Generate(Text("Hi"), Sampling(seed=0), max_tokens, cache=cache), outputs.append
+    )
     request_log.record(Produced(request, (Prefilled(100, 100), TOKEN, TOKEN)))
     request_log.detach(RankError("Rank 1 was lost.", 1, "attic"))
     request_log.record(Produced(request, (TOKEN,)))  # too late
@@ -59,6 +64,17 @@ def test_a_request_that_no_longer_fits_names_the_loss():
     assert "context of only 102" in str(error)
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [Finished("stop"), Finished("length"), Failure("request", "No room.", code=CONTEXT_LENGTH_EXCEEDED)],
+)
+def test_rank_0_decides_whether_a_caches_rows_fit_a_shorter_context(ending):
+    request_log, request, sent, outputs = relaunched(None, context=64, cache=7)
+    assert sent[-1].resumed == (7, 7)
+    request_log.record(Produced(request, (ending,)))
+    assert outputs[-1] == ending if ending == Finished("stop") else "only 64" in outputs[-1].message
+
+
 @pytest.mark.parametrize("keep", [True, False])
 @pytest.mark.parametrize("moment", ["before the change", "before the loss", "while away", "on the new ranks"])
 def test_new_ranks_get_a_change_only_if_its_client_keeps_it(moment, keep):
@@ -81,3 +97,75 @@ def test_new_ranks_get_a_change_only_if_its_client_keeps_it(moment, keep):
     decide_if("on the new ranks")
     last = [message for message in sent if isinstance(message, Adopt)][-1]
     assert (last.history.changes, last.revision) == (((made, evicted), 2) if keep else ((made,), 1))
+
+
+def attached():
+    request_log, sent = RequestLog(), []
+    request_log.attach(sent.append, 1000)
+    return request_log, sent
+
+
+def submit(request_log, text="Hi", **options):
+    return request_log.submit(Generate(Text(text), Sampling(seed=0)), lambda _: None, **options)
+
+
+def test_new_ranks_learn_of_a_requests_client_and_its_pause():
+    request_log, sent = attached()
+    held, freed = submit(request_log, client=3), submit(request_log, client=4, paused=True)
+    request_log.set_paused(held, True)
+    assert (sent[1].paused, sent[2]) == (True, Pause(held, True))
+    request_log.detach(RankError("Rank 1 was lost."))
+    request_log.set_paused(freed, False)
+    request_log.attach(sent.append, 1000)
+    assert [(each.client, each.paused, each.suspect) for each in sent[3:]] == [
+        (3, True, False),
+        (4, False, False),
+    ]
+
+
+def test_requests_are_suspects_until_those_of_a_crash_have_gone_on():
+    (request_log, sent), crash = attached(), RankError("Rank 0 was killed.")
+    request = submit(request_log)
+    request_log.suspect(crash)
+    request_log.detach(crash)
+    submit(request_log)
+    request_log.attach(sent.append, 1000)
+    request_log.note_attempt(request)
+    assert (request_log.attempt, sent.pop()) == (Attempt(request, crash), Noted())
+    request_log.record(Produced(request, (TOKEN,)))
+    request_log.note_attempt(None)
+    assert (request_log.attempt, sent.pop()) == (None, Noted())
+    submit(request_log)
+    assert [start.suspect for start in sent] == [False, True, True, False]
+
+
+def test_no_client_can_use_up_the_queue(monkeypatch):
+    monkeypatch.setattr(quotas, "MAX_REQUESTS", 100)
+    request_log, _ = attached()
+
+    def fill(client):
+        before = len(request_log)
+        with pytest.raises(RequestError, match="requests for each client"):
+            any(submit(request_log, client=client) is None for _ in range(1000))
+        return len(request_log) - before
+
+    assert [fill(client) for client in (1, 2, 3, 4)] == [100, 100, 2, 2]
+    for work in (Release(7), Decide(7, 1, True)):
+        request_log.submit(work, lambda _: None, client=1)
+    request_log.fail(Finished("cancelled"))
+    assert fill(3) == 100
+
+
+def test_a_clients_bytes_are_bounded_but_for_its_largest_request(monkeypatch):
+    monkeypatch.setattr(quotas, "MAX_BYTES", 10_000)
+    request_log, _ = attached()
+    hooks = [HookCode(bytes(4000), (), (3, 12), "", "")]
+    first = submit(request_log, "x" * 4000)
+    submit(request_log, hooks=hooks)
+    submit(request_log, "x" * 11_000)
+    with pytest.raises(RequestError, match="at most 10,000 bytes"):
+        submit(request_log, hooks=hooks)
+    request_log.record(Produced(first, (Finished("stop"),)))
+    submit(request_log, hooks=hooks)
+    submit(request_log, "x" * 10**6, client=1)
+    submit(request_log, "x" * 10**6, client=2)
