@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from exo_jupyter.config.schema_limits import check_schema
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation
@@ -23,7 +24,7 @@ def conversation_of(messages: object, tools: object = None, thinking: object = N
     offered = checked_tools(tools)
     return Conversation(
         json_text("The conversation", checked_messages(messages), MAX_CHARACTERS),
-        json_text("tools", offered, _MAX_SCHEMA_CHARACTERS) if offered else "",
+        _tools_text(offered) if offered else "",
         None if thinking is None else _check.flag("thinking", thinking),
     )
 
@@ -31,7 +32,16 @@ def conversation_of(messages: object, tools: object = None, thinking: object = N
 def schema_text(schema: object) -> str:
     if not isinstance(schema, Mapping):
         _check.refuse("schema", 'a JSON Schema, such as {"type": "object"}', schema)
-    return json_text("schema", dict(schema), _MAX_SCHEMA_CHARACTERS)
+    text = json_text("schema", dict(schema), _MAX_SCHEMA_CHARACTERS)
+    check_schema("The schema", json.loads(text), is_compiled=True)
+    return text
+
+
+def _tools_text(tools: list[dict[str, Any]]) -> str:
+    text = json_text("tools", tools, _MAX_SCHEMA_CHARACTERS)
+    for function in (tool["function"] for tool in json.loads(text)):
+        check_schema(f"The tool {function['name']!r}", function["parameters"], is_compiled=False)
+    return text
 
 
 def checked_messages(messages: object) -> list[dict[str, Any]]:

@@ -11,9 +11,9 @@ from exo_jupyter.protocol.model_spec import CacheCost, EngineName, ModelFacts, P
 
 Table = NDArray[np.float64]  # [edge, edge]: for the layers from the first edge up to the second
 
-# Python with its libraries; on rank 0, also transformers with a tokenizer.
+# Python with its libraries; on rank 0, also the text worker, with transformers and a tokenizer.
 _PROCESS_BYTES = {"cpu": 110e6, "mlx": 120e6}
-_TOKENIZER_BYTES = {"cpu": 70e6, "mlx": 30e6}
+_TOKENIZER_BYTES = {"cpu": 130e6, "mlx": 125e6}
 LARGEST_PROCESS = int(max(_PROCESS_BYTES[engine] + _TOKENIZER_BYTES[engine] for engine in _PROCESS_BYTES))
 STEP_SECONDS = 0.0007  # the executor's and the transport's own time on each rank
 _HEAD_SHARE = 1 / 3  # of the tokens that the layers run: the head runs for new ones, and not for a prompt's

@@ -7,6 +7,8 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.wire import Record
 
 _REMEMBERED = 2**12  # texts of one or two tokens, of which every new token needs four
+_DECODED_AT_ONCE = 2**15  # ids: a tokenizer takes about 100 bytes for each
+UNFINISHED = "\ufffd"  # what decoders make of the first bytes of a character
 
 
 class DecodingTable(Record, frozen=True):
@@ -52,6 +54,18 @@ class TokenDecoder:
     def decode(self, ids: Sequence[int]) -> str:
         known = tuple(token for token in ids if token < self._known)
         return (self._decode_few if len(known) <= 2 else self._decode)(known)
+
+    def decode_in_parts(self, ids: Sequence[int], size: int = _DECODED_AT_ONCE) -> str:
+        """The same as `decode`, in less memory. A part begins with the last token of the one before."""
+        parts, start, known = [], 0, ""  # `known`: the text of that token
+        for stop in (*range(size, len(ids), size), len(ids)):
+            last = self.decode(ids[stop - 1 : stop])
+            if stop == len(ids) or (last.strip() and UNFINISHED not in last):
+                if not (text := self.decode(ids[start:stop])).startswith(known):
+                    return self.decode(ids)
+                parts.append(text[len(known) :])
+                start, known = stop - 1, last
+        return "".join(parts)
 
     def piece(self, token: int) -> str:
         """One token's text, with the leading space that SentencePiece drops at the start of a text."""

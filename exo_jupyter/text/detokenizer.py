@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from exo_jupyter.text.decoding import UNFINISHED
+
 Decode = Callable[[Sequence[int]], str]
 
-_UNFINISHED = "\ufffd"  # what decoders make of the first bytes of a character
 _CONTEXT_TOKENS = 4  # the longest character has four bytes
+_MOST_PENDING = 4 * _CONTEXT_TOKENS
 
 
 class Detokenizer:
@@ -22,14 +24,18 @@ class Detokenizer:
         self._anchor(self._whole_characters(context))
 
     def add(self, token: int) -> str:
+        if not self._decode([token, token]):  # such as an id that only pads the embedding
+            return ""
         self._pending.append(token)
         text = self._pending_text()
-        settled = text.rstrip(_UNFINISHED)
+        settled = text.rstrip(UNFINISHED)
         new = settled[self._released :]
         self._released += len(new)
         if text and settled == text:
             self._anchor(self._pending)
             self._pending, self._released = [], 0
+        elif len(self._pending) >= _MOST_PENDING:
+            new += self._shorten(text)
         return new
 
     def flush(self) -> str:
@@ -38,17 +44,38 @@ class Detokenizer:
         self._released += len(new)
         return new
 
+    def _shorten(self, text: str) -> str:
+        """Settles the older tokens of a text that keeps ending in U+FFFD, and returns what that releases.
+
+        The cut goes after a character's last byte: there the text is no longer than with a token less.
+        """
+        pending = self._pending
+        cuts = range(len(pending) - _CONTEXT_TOKENS, len(pending) - 2 * _CONTEXT_TOKENS - 1, -1)
+        cut, head = min(((at, self._text_of(pending[:at])) for at in cuts), key=lambda each: len(each[1]))
+        self._pending = pending[cut:]
+        if text.startswith(head):
+            new = head[self._released :]
+            self._released = max(self._released - len(head), 0)
+            self._anchor(pending[:cut])
+            return new
+        self._anchor(())  # every token straddles two characters, and the one at the cut is out already
+        self._released = len(self._pending_text().rstrip(UNFINISHED))
+        return ""
+
     def _anchor(self, tokens: Sequence[int]) -> None:
         self._context = list(tokens)
         self._context_text = self._decode(self._context)
 
     def _whole_characters(self, context: Sequence[int]) -> Sequence[int]:
         tails = (context[-length:] for length in range(1, _CONTEXT_TOKENS + 1))
-        return next((tail for tail in tails if _UNFINISHED not in self._decode(tail)), ())
+        return next((tail for tail in tails if UNFINISHED not in self._decode(tail)), ())
 
     def _pending_text(self) -> str:
-        text = self._decode(self._context + self._pending)
+        return self._text_of(self._pending)
+
+    def _text_of(self, tokens: list[int]) -> str:
+        text = self._decode(self._context + tokens)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
         # Byte fallback spoils a whole run of byte tokens when its last character is unfinished.
-        return self._decode(self._pending)
+        return self._decode(tokens)

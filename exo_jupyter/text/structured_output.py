@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _BREAKS = r"/\n{1,2}/?"
 _LONGEST_REASON = 400
+# An optional property takes 4 of the parser's items, so llguidance's own limits allow fewer than 500.
+_ITEMS_IN_A_ROW, _ITEMS_IN_A_STEP = 20_000, 500_000
+_TOO_COMPLEX = re.compile(r"Current row has|[Tt]oo many (items|states|expressions)|fuel|too (big|large)")
 
 
 def grammar_of(schema: str, turn: PromptedTurn | None, specials: Mapping[str, int]) -> str:
@@ -112,8 +115,14 @@ class GrammarMatcher:
         self.allowed = b"" if self._matcher.is_stopped() else self._matcher.compute_bitmask()
         if self._matcher.is_error():
             reason = _reason(self._matcher.get_error())
-            dead_end = "no JSON value satisfies it." if reason.startswith("NoExtension") else ""
-            raise RequestError(f"The schema cannot be followed: {dead_end or reason}")
+            if reason.startswith("NoExtension"):
+                reason = "no JSON value satisfies it."
+            elif _TOO_COMPLEX.search(reason):
+                reason = (
+                    "it leaves too many ways open at one place. Use fewer alternatives or optional "
+                    f"properties there, or simpler patterns. ({reason.partition(';')[0]})"
+                )
+            raise RequestError(f"The schema cannot be followed: {reason}")
 
 
 class GrammarCompiler:
@@ -131,11 +140,12 @@ class GrammarCompiler:
 
     def matcher(self, grammar: str) -> GrammarMatcher:
         """Starts a reply. Raises RequestError for a schema that is invalid or unsupported."""
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
         with self._indexing:
             tokenizer = self._tokenizer
-        return GrammarMatcher(LLMatcher(tokenizer, grammar, log_level=0))
+        limits = LLParserLimits(max_items_in_row=_ITEMS_IN_A_ROW, step_max_items=_ITEMS_IN_A_STEP)
+        return GrammarMatcher(LLMatcher(tokenizer, grammar, log_level=0, limits=limits))
 
     @cached_property
     def _specials(self) -> dict[str, int]:

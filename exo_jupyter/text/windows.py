@@ -24,52 +24,80 @@ class _Token(NamedTuple):
     begins_word: bool
 
 
-def encode_in_windows(backend: Any, text: str, window: int = WINDOW) -> Iterator[list[int]]:
+class _Window:
+    """The tokens of a part of the text."""
+
+    def __init__(self, backend: Any, text: str, start: int, width: int) -> None:
+        self.start, self.stop = start, start + width
+        # Unlike `encode`, this lets other threads run.
+        (self._encoding,) = backend.encode_batch([text[start : self.stop]], add_special_tokens=False)
+        self._ids: list[int] = self._encoding.ids
+
+    def ids(self, low: int, high: int) -> list[int]:
+        """Of the tokens that start in that range of characters."""
+        return self._ids[self._index(low) : self._index(high)]
+
+    def tokens(self, low: int, high: int) -> list[_Token]:
+        word = self._encoding.token_to_word
+        return [
+            _Token(*self._span(at), self._ids[at], not at or word(at) != word(at - 1))
+            for at in range(self._index(low), self._index(high))
+        ]
+
+    def _span(self, index: int) -> tuple[int, int]:
+        start, stop = self._encoding.token_to_chars(index)
+        return self.start + start, self.start + stop
+
+    def _index(self, character: int) -> int:
+        return bisect_left(range(len(self._ids)), character, key=lambda at: self._span(at)[0])
+
+
+def encode_in_windows(backend: Any, text: str, width: int = WINDOW) -> Iterator[list[int]]:
     """The ids that a `tokenizers.Tokenizer` gives for the whole text, in parts."""
-    margin = window // 32
-    start, done, width = 0, 0, window  # `done`: the tokens that start before it have been yielded
-    tokens = _encode(backend, text, 0, width)
-    while (stop := start + width) < len(text):
-        if joint := _join(backend, text, tokens, stop, window, margin):
-            cut, start, following = joint
-            yield [token.id for token in _between(tokens, done, cut)]
-            tokens, done, width = following, cut, window
-        elif (width := 2 * width) <= WIDEST:
-            tokens = _encode(backend, text, start, width)
+    window, done = _Window(backend, text, 0, width), 0  # the tokens that start before `done` are out
+    while window.stop < len(text):
+        if joint := _join(backend, text, window, width):
+            cut, following = joint
+            yield window.ids(done, cut)
+            window, done = following, cut
+        elif (wider := 2 * (window.stop - window.start)) <= WIDEST:
+            window = _Window(backend, text, window.start, wider)
         else:
             raise RequestError(
                 f"From character {done:,} on, the text has a run of about {WIDEST:,} or more digits, spaces "
                 "or letters that can only be tokenised as a whole, which is over the limit. Break it up."
             )
-    yield [token.id for token in _between(tokens, done, len(text) + 1)]
+    yield window.ids(done, len(text) + 1)
 
 
-def _join(
-    backend: Any, text: str, tokens: list[_Token], stop: int, window: int, margin: int
-) -> tuple[int, int, list[_Token]] | None:
-    """Where to leave the window that ends at `stop`, where the next begins, and that one's tokens."""
-    low, high = stop - 2 * margin, stop - margin
-    shared = _between(tokens, low, high)
-    # Byte-pair encoding is right if each pair of neighbours is. Other models weigh a word as a whole.
-    anywhere = type(backend.model).__name__ == "BPE"
-    cuts = (token.start for token in shared[1:] if anywhere or token.begins_word)
-    cut = next((at for at in cuts if _ANCHOR.search(text, at, high)), None)
-    if cut is None or not (before := _between(tokens, low - 2 * margin, low - margin)):
+def _join(backend: Any, text: str, window: _Window, width: int) -> tuple[int, _Window] | None:
+    """The character at which to leave `window`, and the next one."""
+    margin = width // 32
+    low, high = window.stop - 2 * margin, window.stop - margin
+    shared = window.tokens(low, high)
+    anchored = [token for token in shared[1:] if _ANCHOR.search(text, token.start, high)]
+    cut = next((token.start for token in anchored if token.begins_word), None)
+    if cut is None and anchored and _can_split_words(backend, text[window.start : window.stop + width]):
+        cut = anchored[0].start
+    if cut is None or not (before := window.tokens(low - 2 * margin, low - margin)):
         return None
-    for start in range(before[-1].start, before[-1].start + min(_SHIFTS, margin)):
-        following = _encode(backend, text, start, window)
-        if _between(following, low, high) == shared:
-            return cut, start, following
+    for start in range(before[-1].start, before[-1].start + _SHIFTS):
+        following = _Window(backend, text, start, width)
+        if following.tokens(low, high) == shared:
+            return cut, following
     return None
 
 
-def _encode(backend: Any, text: str, start: int, width: int) -> list[_Token]:
-    # Unlike `encode`, this lets other threads run.
-    (encoding,) = backend.encode_batch([text[start : start + width]], add_special_tokens=False)
-    words = encoding.word_ids
-    rows = zip(encoding.offsets, encoding.ids, words, [None, *words], strict=False)
-    return [_Token(start + at, start + to, id, word != earlier) for (at, to), id, word, earlier in rows]
+def _can_split_words(backend: Any, text: str) -> bool:
+    """Byte-pair encoding is right if each pair of neighbours is. Other models weigh a word as a whole.
 
-
-def _between(tokens: list[_Token], low: int, high: int) -> list[_Token]:
-    return tokens[bisect_left(tokens, (low,)) : bisect_left(tokens, (high,))]
+    A character that the vocabulary lacks may be dropped, and then the later offsets in its word are wrong.
+    """
+    model = backend.model
+    if type(model).__name__ != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return False
+    if model.byte_fallback or model.unk_token:
+        return True
+    text = "".join(set(backend.normalizer.normalize_str(text) if backend.normalizer else text))
+    words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else [(text, None)]
+    return all(model.token_to_id(symbol) is not None for word, _ in words for symbol in word)

@@ -31,7 +31,7 @@ def test_the_catalog_says_what_fits_without_the_hub(folder, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (folder / "mine.toml").write_text('version = 1\nid = "me/mine"\nquantization = "<b>4</b>"')
     (folder / "bad.toml").write_text("version = 1\nid = 7")
-    catalog = exo.catalog(hosts=only("500MB"))
+    catalog = exo.catalog(hosts=only("560MB"))
     cards = {card.name: card for card in catalog}
     assert [card.name for card in catalog if card.fits] == ["smollm2-135m"]
     assert (cards["smollm2-135m"].hosts, cards["mine"].fits) == (("localhost",), None)
@@ -39,14 +39,14 @@ def test_the_catalog_says_what_fits_without_the_hub(folder, monkeypatch):
     [problem] = catalog.problems
     assert f"{folder}/bad.toml cannot be used. id must be a string" in problem
     for shown in (str(catalog), catalog._repr_html_()):
-        assert all(part in shown for part in ("500 MB usable on localhost", "GB short", "your card", problem))
+        assert all(part in shown for part in ("560 MB usable on localhost", "GB short", "your card", problem))
     assert all("&lt;b&gt;4" in each._repr_html_() for each in (catalog, cards["mine"]))
 
 
 def test_a_host_that_cannot_be_reached_is_left_out():
     absent = exo.Host("attic", ssh_options=["-F", "none", "-o", "ProxyCommand=false"])  # contacts nothing
-    lines = str(exo.catalog(hosts=[*only("500MB"), absent])).splitlines()
-    assert lines[0].endswith("500 MB usable on localhost")
+    lines = str(exo.catalog(hosts=[*only("560MB"), absent])).splitlines()
+    assert lines[0].endswith("560 MB usable on localhost")
     assert "attic" in lines[-2]
 
 

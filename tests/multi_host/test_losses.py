@@ -87,7 +87,7 @@ def test_a_stream_carries_on_without_a_lost_host(lab, tiny_folder):
 @pytest.mark.exhaustive
 def test_a_host_that_the_model_needs_is_waited_for_but_not_for_ever(lab, tmp_path):
     folder = checkpoints.write_random(tmp_path / "large", hidden=1024, layers=4, context=256)  # 150 MB
-    hosts = [exo.Host("localhost", memory="300MB"), exo.Host("attic", memory="250MB")]
+    hosts = [exo.Host("localhost", memory="360MB"), exo.Host("attic", memory="250MB")]
     with exo.load(folder, hosts=hosts, restarts=2) as model:
         assert len(model.ranks) == 2
         lab.partition(lab.attic)

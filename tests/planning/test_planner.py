@@ -23,7 +23,7 @@ from exo_jupyter.protocol.model_spec import (
 )
 
 GB = 10**9
-PROCESS, TOKENIZER = 110e6, 70e6
+PROCESS, TOKENIZER = 110e6, 130e6
 
 
 def model(layer_bytes, *, cuts=None, embedding=0, head=0, per_token=0, context=8192, tied=False, **changes):
@@ -170,7 +170,7 @@ def test_a_refusal_names_the_host_the_shortfall_and_what_would_fit():
     facts = msgspec.structs.replace(model([GB] * 4), quantisable=True)
     assert "What would fit: bits=4" in plan(facts, {"a": (1.6, 10)}).problem
 
-    facts, hosts = model([GB] * 4, per_token=250_000), {"a": (4.7, 10)}
+    facts, hosts = model([GB] * 4, per_token=250_000), {"a": (4.76, 10)}
     assert "What would fit: context=512" in plan(facts, hosts, context=4096).problem
     assert plan(facts, hosts).limits.context == 512
     assert "Free some memory, or add a host" in plan(model([GB] * 4, bits=3.5), {"a": (1, 10)}).problem

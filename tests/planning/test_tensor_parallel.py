@@ -65,7 +65,7 @@ def test_the_mlp_follows_speed_unless_it_must_make_up_for_the_heads():
     assert [budget.costs[0].per_token for budget in roomy.limits.budgets] == [2000, 1000]
     assert 1.7 < roomy.tokens_per_second / plan(dense()).tokens_per_second < 1.9
     assert widths(split(dense(), {"a": (50, 10), "b": (50, 30)}, ranks=2), "mlp") == [384, 1152]
-    tight = split(dense(), {"a": (5.9, 10), "b": (5.9, 10)}, ranks=2, context=8192)
+    tight = split(dense(), {"a": (5.96, 10), "b": (5.96, 10)}, ranks=2, context=8192)
     assert not tight.problem
     assert dict(zip(widths(tight, "heads"), widths(tight, "mlp"), strict=True))[6] < 700
 

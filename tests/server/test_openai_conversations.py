@@ -10,6 +10,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from exo_jupyter.server.v1.tools import demanded_call
 from tests.support.agent import SCRIPTS, write_agent
+from tests.support.schemas import chain_of, optional
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -169,6 +170,13 @@ def test_a_schema_that_cannot_be_followed_is_an_http_error(complete):
     unsupported = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"not": {"type": "null"}}}}
     with pytest.raises(openai.BadRequestError, match="schema"):
         complete("Hi", response_format=unsupported)
+
+
+def test_a_schema_beyond_the_limits_is_an_http_error(complete):
+    for schema, refusal in [(chain_of(2000), "chain of 2,000"), (optional(10_000), "10,000 optional")]:
+        wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+        with pytest.raises(openai.BadRequestError, match=refusal):
+            complete("Hi", extra_body={"response_format": wanted})
 
 
 def test_usage_tells_what_was_reused(complete, request):

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
@@ -17,7 +18,7 @@ def sentencepiece_style():
     return tokenizer
 
 
-STRADDLING = [b"a\xe2", b"\x82\xac\xe2", b"\xf0\x9f", b"\x98\x80 "]
+STRADDLING = [b"a\xe2", b"\x82\xac\xe2", b"\xf0\x9f", b"\x98\x80 ", b"\xbd\xef\xbf"]
 BYTES, PIECES = byte_tokenizer(STRADDLING)[0], sentencepiece_style()
 TEXT = st.text("ab é€😀\n\0", max_size=12)
 
@@ -44,6 +45,47 @@ def test_sentencepiece_text_streams_whole(text):
 def test_a_continuation_keeps_its_leading_space(prompt, rest):
     context, whole = PIECES.encode(prompt).ids, PIECES.encode(f"{prompt} {rest}").ids
     assert "".join(chunks(PIECES, whole[len(context) :], context)) == f" {rest}"
+
+
+RUNS = [
+    [0xEF, 0xBF, 0xBD],
+    [0x80],
+    [0xE2],
+    [261],
+    [264],
+    [0xEF, 0xBF],
+    [0xBD],
+    [0x82, 0xAC],
+    [262],
+    [97],
+    [999],
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(RUNS), st.sampled_from([1, 2, 5, 15, 16, 17, 40])), max_size=5))
+def test_long_runs_of_broken_characters_stream_as_they_decode_at_once(runs):
+    ids = [token for run, count in runs for token in run * count]
+    data = b"".join(
+        bytes([token]) if token < 256 else STRADDLING[token - 260] for token in ids if token < 999
+    )
+    assert "".join(chunks(BYTES, ids)) == data.decode(errors="replace")
+
+
+@given(TEXT, st.integers(1, 30), TEXT)
+def test_a_run_of_replacement_characters_survives_byte_fallback(before, count, after):
+    text = before + "\ufffd" * count + after
+    assert "".join(chunks(PIECES, PIECES.encode(text).ids)) == text
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "run"),
+    [(BYTES, RUNS[0]), (PIECES, RUNS[0]), (BYTES, [0x80]), (BYTES, [261]), (BYTES, [264]), (BYTES, [999])],
+)
+def test_a_reply_of_2000_replacement_characters_takes_linear_work(tokenizer, run):
+    decoded, ids = [], run * 2000
+    detokenizer = Detokenizer(lambda ids: decoded.append(len(ids)) or tokenizer.decode(ids))
+    assert "".join(map(detokenizer.add, ids)) + detokenizer.flush() == tokenizer.decode(ids)
+    assert sum(decoded) < 60 * len(ids)  # decoding all that is pending would take 1,000 or more for each
 
 
 def test_a_character_appears_with_its_last_byte():

@@ -67,6 +67,22 @@ def test_a_call_is_the_same_in_one_token_or_several(model, cue, limit, reason):
     assert (reply.text, reply.finish_reason) == ("", reason)
 
 
+@pytest.mark.parametrize(
+    ("cue", "city", "error"),
+    [
+        ("2", {"maxLength": 4}, None),
+        ("5", {"maxLength": 3}, "too long"),
+        ("2", {"pattern": "^B"}, "not match"),
+    ],
+)
+def test_a_strict_tools_call_is_checked_and_keeps_its_place_in_the_reply(model, cue, city, error):
+    tools = [{"name": "weather", "parameters": {"properties": {"city": city}}, "strict": True}]
+    reply = model.generate(ask(cue), tools=tools)
+    (call,) = reply.tool_calls
+    assert (call.arguments, reply.pieces) == ({} if error else {"city": "Oslo"}, SCRIPTS[cue])
+    assert error in call.error if error else call.error is None
+
+
 def test_a_call_that_is_cut_off_or_malformed_runs_nothing_and_the_chat_goes_on(model):
     runs = []
 

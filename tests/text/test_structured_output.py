@@ -7,9 +7,12 @@ import jsonschema
 import numpy as np
 import pytest
 
+from exo_jupyter.config.schema_limits import MAX_OPTIONAL_PROPERTIES
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.text import structured_output
 from exo_jupyter.text.structured_output import GrammarCompiler
 from tests.support.checkpoints import END
+from tests.support.schemas import optional
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, read, template, turn_of, vocabulary_of, writing
 
 SCHEMA = {
@@ -157,3 +160,16 @@ def test_a_reference_is_never_fetched():
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+@pytest.mark.parametrize("count", [500, pytest.param(MAX_OPTIONAL_PROPERTIES, marks=pytest.mark.exhaustive)])
+def test_many_optional_properties_work(count):
+    matcher = matcher_of(vocabulary_of(template()), optional(count), None)
+    matcher.consume(*b'{"p1": null, "p499": null}')
+    assert matcher.is_complete
+
+
+def test_a_schema_with_too_many_ways_to_go_on_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(structured_output, "_ITEMS_IN_A_ROW", 100)
+    with pytest.raises(RequestError, match=r"Use fewer alternatives or optional properties.*items\)$"):
+        matcher_of(vocabulary_of(template()), optional(50), None).consume(*b'{"p1": null, ')

@@ -83,13 +83,14 @@ class InputProcessor:
             generation,
             self.vocabulary,
             reply.reader(stops, verbatim=bool(work.schema)) if reply else ReplyReader(stops),
+            self.worker,
             RemoteMatcher(self.worker, prepared.grammar, self._grammar_ends) if work.schema else None,
             written=len(written),
             continues_prompt=not reply or reply.is_continued,
             end_tokens=() if work.ignore_eos else ends,
             arrived=arrived,
         )
-        await processor.catch_up(request, self.worker, is_delivered=bool(resumed))
+        await processor.catch_up(request, is_delivered=bool(resumed))
         return processor
 
     async def _prepare(self, request: Request, work: Generate, longest: int) -> Prepared:

@@ -27,6 +27,7 @@ from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
 from exo_jupyter.protocol.messages.step import Begin, Sampled, StepSegment, Values
 from exo_jupyter.rank.llm.command_stream import Result, SequenceRun
 from exo_jupyter.rank.llm.scheduling.task import Task
+from exo_jupyter.rank.llm.strict_calls import StrictCalls
 from exo_jupyter.rank.runtime.futures import Request
 from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
 from exo_jupyter.text.decoding import TokenDecoder
@@ -62,6 +63,7 @@ class OutputProcessor:
         generation: Generation,
         vocabulary: TokenDecoder,
         reader: ReplyReader,
+        worker: TextWorker,
         matcher: RemoteMatcher | None,
         *,
         written: int,
@@ -74,6 +76,7 @@ class OutputProcessor:
         self.prompt_tokens = len(generation.prompt) - written
         self._vocabulary = vocabulary
         self._reader = reader
+        self._worker = worker
         self._matcher = matcher
         context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
         self._detokenizer = Detokenizer(vocabulary.decode, context)
@@ -85,7 +88,7 @@ class OutputProcessor:
         self._is_matched = False  # the grammar is a token ahead of the reader
         self.preemptions = 0  # since the last Emitted
 
-    async def catch_up(self, request: Request, worker: TextWorker, *, is_delivered: bool) -> None:
+    async def catch_up(self, request: Request, *, is_delivered: bool) -> None:
         """Read the reply so far, whose text the client may have, and start its grammar."""
         matcher, matched, deltas = self._matcher, [], []
         for count, token in enumerate(self.generation.prompt[self.prompt_tokens :], 1):
@@ -95,7 +98,7 @@ class OutputProcessor:
             self._held.follow(deltas[-1])
             if not count % _READ_AT_ONCE:
                 deltas = [_joined(deltas)]
-                await worker.give_way(request)
+                await self._worker.give_way(request)
         self._owed = _joined(deltas) if deltas and not is_delivered else None
         if matcher:
             await matcher.consume(request, matched)
@@ -110,6 +113,10 @@ class OutputProcessor:
         if self._matcher and token not in self._end_tokens and not self._is_over:
             await self._matcher.consume(request, [token])
             self._is_matched = True
+
+    def outlet(self, request: Request) -> StrictCalls:
+        """What its outputs have to go through."""
+        return StrictCalls(request, self._worker, self._reader.strict_tools)
 
     def release(self) -> None:
         """Let the text worker forget the grammar."""
@@ -184,6 +191,7 @@ class ReplySender:
     def __init__(self, request: Request, processor: OutputProcessor) -> None:
         self._request = request
         self._processor = processor
+        self._outlet = processor.outlet(request)
         self.prompt_tokens = processor.prompt_tokens
         self._last: list[Output] = []
         self._cached = 0
@@ -202,7 +210,7 @@ class ReplySender:
 
     def report(self, cached: int) -> None:
         self._cached = min(cached, self.prompt_tokens)
-        self._request.send(Prefilled(self._cached, self.prompt_tokens, self._cached))
+        self._outlet.send([Prefilled(self._cached, self.prompt_tokens, self._cached)])
 
     @property
     def allowed(self) -> bytes:
@@ -225,11 +233,12 @@ class ReplySender:
                     self._add(result.outcome, outputs)
                     return self.is_complete
                 unread.append(result.outcome)
-            self._request.send(*outputs)
+            self._outlet.send(outputs)
             return False
 
         if not (exact and task.max_tokens):
             await run.feed(task, consume)
+            await self._outlet.wait()
             return
         for _ in range(task.max_tokens):
             await run.feed(
@@ -244,6 +253,7 @@ class ReplySender:
         """Take one token, which was chosen from among those `allowed`."""
         await self._processor.match(self._request, sample.token)
         self._add(sample)
+        await self._outlet.wait()
 
     def _add(self, sample: Sampled, before: Sequence[Output] = ()) -> None:
         outputs = [*before]
@@ -255,14 +265,15 @@ class ReplySender:
         self.emitted += [each.token.id for each in outputs if isinstance(each, Emitted) and each.token]
         if isinstance(outputs[-1], Finished):
             self._last = outputs
+            self._outlet.check(outputs)
         else:
-            self._request.send(*outputs)
+            self._outlet.send(outputs)
 
     def finish(self, ending: Ending | None = None, extra: Sequence[Output] = ()) -> None:
         """Ends the reply. Without `ending`, it ended by itself or used up the memory that it was given."""
         *outputs, own = self._last or [*self._processor.finish(), Finished("length")]
         self._processor.release()
-        self._request.send(*outputs, *extra, ending or own)
+        self._outlet.finish([*outputs, *extra, ending or own])
 
 
 class RowSender:

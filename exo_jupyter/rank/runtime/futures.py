@@ -34,6 +34,11 @@ class Future(Generic[Value]):
         self._settled: list[Value | Exception] = []
         self.wake: Callable[[], None] = lambda: None
 
+    @property
+    def outcome(self) -> Value | Exception | None:
+        """What it was settled with, if it was."""
+        return self._settled[0] if self._settled else None
+
     def settle(self, value: Value | Exception) -> None:
         if not self._settled:
             self._settled.append(value)

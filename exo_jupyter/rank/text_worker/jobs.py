@@ -15,6 +15,7 @@ from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokeniz
 from exo_jupyter.protocol.wire import encode, frame, read_frame
 from exo_jupyter.rank.text_worker.messages import (
     Answer,
+    CheckCall,
     Encode,
     EncodeContinuation,
     Forget,
@@ -29,6 +30,7 @@ from exo_jupyter.rank.text_worker.messages import (
 )
 from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
 from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
+from exo_jupyter.text.tools.strict import objection_to
 from exo_jupyter.text.vocabulary import Vocabulary
 
 _PACKED_AT_ONCE = 2**15  # ids
@@ -88,10 +90,12 @@ class Jobs:
                 return self._prepare(job)
             case Match():
                 return self._match(job)
+            case CheckCall(arguments, parameters):
+                return objection_to(arguments, parameters)
             case Tokenize(prompt):
                 return _packed(vocabulary.encode_compactly(prompt))
             case Detokenize(ids):
-                return Converted(text=vocabulary.decode(vocabulary.checked(ids)))
+                return Converted(text=vocabulary.decode_in_parts(vocabulary.checked(ids)))
             case Spell(ids):
                 return Converted(pieces=tuple(map(cache(vocabulary.piece), vocabulary.checked(ids))))
 

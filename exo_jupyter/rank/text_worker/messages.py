@@ -74,7 +74,14 @@ class Mask(Record, frozen=True):
     is_complete: bool
 
 
-Job = Encode | EncodeContinuation | Prepare | Match | Tokenize | Detokenize | Spell
+class CheckCall(Message, frozen=True):
+    """Asks how a call's arguments break its tool's schema. Answered by a string, empty if they do not."""
+
+    arguments: str  # JSON
+    parameters: str
+
+
+Job = CheckCall | Encode | EncodeContinuation | Prepare | Match | Tokenize | Detokenize | Spell
 
 
 class Submit(Message, frozen=True):

@@ -35,8 +35,11 @@ class _Pending:
     is_mask: bool  # a stream waits for it, so it is not counted against its client
     answer: Future[msgspec.Raw] = field(default_factory=Future)
     is_suspect: bool = False  # a worker was lost while it had this job, and others
-    is_wanted: bool = True
     sent: float = 0.0
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.answer.outcome is None and not self.request.ended  # a cancel settles the answer
 
 
 class TextWorker:
@@ -93,19 +96,16 @@ class TextWorker:
         return msgspec.msgpack.decode(first.value, type=Loaded)
 
     async def run(self, request: Request, job: Job, kind: type[Value]) -> Value:
-        return await self.run_anew(request, lambda: job, kind, is_mask=False)
+        return msgspec.msgpack.decode(await request.wait(self.submit(request, lambda: job)), type=kind)
 
-    async def run_anew(
-        self, request: Request, job: Callable[[], Job], kind: type[Value], *, is_mask: bool
-    ) -> Value:
-        """Run a job that depends on which worker gets it."""
+    def submit(
+        self, request: Request, job: Callable[[], Job], *, is_mask: bool = False
+    ) -> Future[msgspec.Raw]:
+        """Queue a job, which is made when it is sent: it may depend on which worker gets it."""
         pending = _Pending(request, job, is_mask)
         (self._masks if is_mask else self._queues.setdefault(request.client, deque())).append(pending)
         self._has_news = True
-        try:
-            return msgspec.msgpack.decode(await request.wait(pending.answer), type=kind)
-        finally:
-            pending.is_wanted = False
+        return pending.answer
 
     async def give_way(self, request: Request) -> None:
         """Let the event loop go round once, for long work that has to be done on rank 0."""
@@ -282,4 +282,5 @@ class RemoteMatcher:
             self._generation = self._worker.generation
             return Match(self._number, self._tokens, self._grammar, self._end_tokens)
 
-        self.mask = await self._worker.run_anew(request, job, Mask, is_mask=self._generation > 0)
+        answer = self._worker.submit(request, job, is_mask=self._generation > 0)
+        self.mask = msgspec.msgpack.decode(await request.wait(answer), type=Mask)

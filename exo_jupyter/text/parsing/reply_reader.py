@@ -8,14 +8,11 @@ from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool, Emitted
 from exo_jupyter.protocol.wire import Record
-from exo_jupyter.text.chat_messages import Json
 from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
 from exo_jupyter.text.tools.formats import ToolFormat
 from exo_jupyter.text.tools.parameters import Parameters
 from exo_jupyter.text.tools.values import ParsedCall
-
-_LONGEST_REASON = 400
 
 
 class OfferedTool(Record, frozen=True):
@@ -28,6 +25,9 @@ class CallReader:
     """Reads one reply's tool calls. Their ids follow from `salt` and their order, so a replay repeats them.
 
     Markers with no call between them are text or, if `meant`, an error.
+
+    Attributes:
+        strict: The schemas of the tools whose calls the caller still has to check, by name.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class CallReader:
         self._meant = meant
         self._format = form
         self._signatures = {tool.name: Parameters(tool.parameters) for tool in tools}
-        self._strict = {tool.name: tool.parameters for tool in tools if tool.strict}
+        self.strict = {tool.name: tool.parameters for tool in tools if tool.strict}
         self._salt = salt
         self.count = 0
 
@@ -53,8 +53,6 @@ class CallReader:
         return [self._made(call, raw, self._objection(call)) for call in calls]
 
     def _objection(self, call: ParsedCall) -> str:
-        if call.name in self._strict:
-            return _breach(call.arguments, json.loads(self._strict[call.name]))
         if call.name in self._signatures:
             return ""
         return f"There is no tool {call.name!r}. The tools are: {', '.join(self._signatures)}."
@@ -81,6 +79,10 @@ class ReplyReader:
     @property
     def stopped(self) -> bool:
         return self._stops.stopped
+
+    @property
+    def strict_tools(self) -> dict[str, str]:
+        return self._calls.strict if self._calls else {}
 
     @property
     def has_calls(self) -> bool:
@@ -140,19 +142,3 @@ class ReplyReader:
         new, at = "".join(self._unclosed[self._told :]), self._told_length
         self._told, self._told_length = len(self._unclosed), at + len(new)
         return new + splitter.pending, at
-
-
-def _breach(arguments: Json, parameters: Json) -> str:
-    """How the arguments of a `strict` tool break its schema, or else an empty string."""
-    from jsonschema import Draft202012Validator as Validator  # type: ignore[import-untyped]
-    from referencing import Registry
-
-    try:
-        # With a registry of its own, no reference is fetched.
-        validator = Validator(parameters, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
-        error = next(validator.iter_errors(arguments), None)
-    except Exception as failure:  # a schema that is no schema can make it raise anything
-        return f"The tool's parameters are no usable JSON Schema: {str(failure)[:_LONGEST_REASON]}"
-    return (
-        f"The arguments are wrong at {error.json_path}: {error.message[:_LONGEST_REASON]}." if error else ""
-    )
