@@ -10,6 +10,7 @@ from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.records import (
     BLOCK,
+    LIST_FLOATS,
     PANEL,
     KernelStep,
     KernelToken,
@@ -36,7 +37,7 @@ class Interpreter:
 
     def __init__(self, spec: Spec, program: Program, pool: ThreadPool) -> None:
         self.spec, self.program, self._pool = spec, program, pool
-        self.blocks = BlockPool(program.block_bytes)
+        self.blocks = BlockPool(*program.block_bytes)
         self._table = aligned_zeros(0, program.columns.stride)
         self._scratch = aligned_zeros(0)
         self._geometry = address(program.geometry)
@@ -77,11 +78,12 @@ class Interpreter:
         pieces = _pieces(wholes, threads, spec.head_dim) if longest >= _SHARED_SLOTS and threads > 1 else 1
         queries = max(span.length for span in spans) * group
         size = padded(spec.head_dim)
-        floats = BLOCK * size + queries * (size + 2 * PANEL + padded(longest))
+        floats = BLOCK * size + LIST_FLOATS + queries * (size + 2 * PANEL + padded(longest))
         scratch = self._scratch_of(threads + wholes * (pieces > 1), floats)
         step = self._step(table)._replace(
             tokens=address(token_records),
-            blocks=self.blocks.address,
+            keys=self.blocks.keys.address,
+            values=self.blocks.values.address,
             spans=address(span_records),
             n_spans=len(spans),
             scratch=address(scratch),

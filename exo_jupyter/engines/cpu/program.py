@@ -79,7 +79,7 @@ class Program:
         keys, values = columns.keys - columns.queries, columns.values - columns.queries
         sizes = (spec.heads, spec.kv_heads, spec.head_dim)
         self.cache_bits, self.block_bytes = cache_bits, block_bytes(spec.head_dim, cache_bits)
-        blocks = (cache_bits or 32, spec.head_dim // group_size(spec.head_dim), self.block_bytes)
+        blocks = (cache_bits or 32, spec.head_dim // group_size(spec.head_dim), *self.block_bytes)
         self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, spec.epsilon, *blocks)])
         self.embedding = weights.matrix([layout.embedding]) if layers.start == 0 else None
         self.positions = weights.matrix([layout.positions]) if self.embedding and spec.positions else None

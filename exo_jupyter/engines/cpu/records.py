@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.cache_format import group_size
+from exo_jupyter.engines.cache_format import row_bytes
 
 LANES = 16  # floats in a vector; LLVM splits it on processors with narrower registers
 PANEL = 16  # outputs whose weights are stored side by side: a matrix is [panels, lines, PANEL]
 BLOCK = 32  # slots of one head in a block of the cache
+LIST_FLOATS = 32  # in a thread's scratch, the room for a list of blocks or for one number of each slot
 LINE_BYTES = 64
 COUNTERS = LINE_BYTES // 8  # int64s that each operation has for its progress
 
@@ -71,13 +72,13 @@ class Kind(IntEnum):
     # weights [heads, rows, width] = what ATTEND would give to each head's slots from the position `first` on.
     # The last columns are for reread tokens' own rows, one for each.
     WEIGH = 6
-    MEASURE = 7  # weights [2, kv_heads, width] = the squared lengths of the rows that READ gives
+    MEASURE = 7  # like READ, with a row's squared length in place of its numbers
     LAYER_NORM = 8  # target = rms_norm(source - its mean) * weights + bias
     GELU = 9  # target = gelu(target), in the form with tanh
     ROUND = 10  # target = source as integers, which a PROJECT of quantised weights reads
     SUM = 11  # source = its sum over the ranks of a tensor split, by thread 0
     # These and MEASURE work on the cache of the step's one token, whose position is the sequence's length.
-    READ = 12  # weights [2, kv_heads, width, head_dim] = the keys and values that a layer holds
+    READ = 12  # weights, bias = a layer's keys, values: each [kv_heads, width, head_dim]
     WRITE = 13  # the inverse
     COMPACT = 14  # move a layer's rows from the slots that the HeadCaches at `weights` gave them
 
@@ -111,7 +112,8 @@ class Geometry(NamedTuple):
     epsilon: float
     cache_bits: int  # 32, 16 or 8
     groups: int  # at 8 bits, the scales of one key or value
-    block_bytes: int
+    key_bytes: int  # of a block
+    value_bytes: int
 
 
 class HeadCache(NamedTuple):
@@ -155,7 +157,8 @@ class KernelStep(NamedTuple):
     stride: int
     geometry: Address
     tokens: Address = 0  # a KernelToken for each row
-    blocks: Address = 0  # the pool
+    keys: Address = 0  # those of the pool's block 0
+    values: Address = 0
     spans: Address = 0
     n_spans: int = 0
     scratch: Address = 0  # float32 [threads, scratch_stride]
@@ -194,14 +197,14 @@ def padded(count: int, multiple: int = PANEL) -> int:
     return -(-count // multiple) * multiple
 
 
-def block_bytes(head_dim: int, cache_bits: int | None) -> int:
-    """A block's keys and values are matrices in panels, as weights are.
+def block_bytes(head_dim: int, cache_bits: int | None) -> tuple[int, int]:
+    """Those of a block's keys and of its values. Both are matrices in panels, as weights are.
 
     The keys are [BLOCK / PANEL, head_dim, PANEL], and the values [padded head_dim / PANEL, BLOCK, PANEL].
-    At 8 bits the scales follow: bfloat16 [2, groups, BLOCK].
+    At 8 bits each is followed by its scales: bfloat16 [groups, BLOCK].
     """
-    scales = 2 * 2 * (head_dim // group_size(head_dim)) if cache_bits == 8 else 0
-    return BLOCK * ((head_dim + padded(head_dim)) * (cache_bits or 32) // 8 + scales)
+    keys = BLOCK * row_bytes(head_dim, cache_bits, 4)
+    return keys, keys + BLOCK * (padded(head_dim) - head_dim) * (cache_bits or 32) // 8
 
 
 def aligned_zeros(*shape: int) -> NDArray[np.float32]:

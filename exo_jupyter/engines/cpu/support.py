@@ -16,7 +16,7 @@ def survey(
     """The layers, vocabulary, legal cuts and caches of a model. Raises Unsupported to decline it."""
     spec = accept(checkpoint, dtype)
     structure = Structure(spec.n_layers, spec.vocab, cuts=tuple(range(1, spec.n_layers)))
-    per_token = spec.kv_heads * block_bytes(spec.head_dim, cache_bits) // BLOCK
+    per_token = spec.kv_heads * sum(block_bytes(spec.head_dim, cache_bits)) // BLOCK
     caches = tuple((CacheCost(per_token, window, block=BLOCK, is_shared=True),) for window in spec.windows)
     tensor_split = _tensor_split(checkpoint, spec) if strategy == "tensor" else None
     return structure, EngineFacts(caches, tensor_split=tensor_split)

@@ -116,10 +116,10 @@ def test_forks_share_every_block_that_neither_has_changed(tmp_path):
         assert engine.cache_bytes() == columns * column
 
 
-@pytest.mark.parametrize("block_bytes", [960, 4352, 8192])
+@pytest.mark.parametrize("block_bytes", [(384, 576), (2176, 2176), (4096, 4096)], ids=str)
 def test_releasing_blocks_spares_those_that_share_their_pages(block_bytes):
-    pool, noise = BlockPool(block_bytes), np.random.default_rng(0)
-    contents = noise.integers(1, 256, (3000, block_bytes), np.uint8)
+    pool, noise = BlockPool(*block_bytes), np.random.default_rng(0)
+    contents = noise.integers(1, 256, (3000, sum(block_bytes)), np.uint8)
     blocks = np.concatenate([pool.add(part) for part in np.split(contents, 10)])  # the pool grows
     order = noise.permutation(3000)
     for begin in range(0, 3000, 600):

@@ -3,6 +3,8 @@
 import math
 
 from exo_jupyter.engines.cpu.kernels.blocks import (
+    KEYS,
+    VALUES,
     aside_of,
     block_of,
     oldest_slot,
@@ -10,12 +12,13 @@ from exo_jupyter.engines.cpu.kernels.blocks import (
     widen_keys,
     widen_values,
 )
-from exo_jupyter.engines.cpu.kernels.float_tile import RESUME
+from exo_jupyter.engines.cpu.kernels.float_tile import PAGED
 from exo_jupyter.engines.cpu.kernels.language import (
     at,
     floats,
     geometry_at,
     head_cache_at,
+    int64s,
     kernel,
     span_at,
     token_at,
@@ -23,9 +26,26 @@ from exo_jupyter.engines.cpu.kernels.language import (
 from exo_jupyter.engines.cpu.kernels.matrix import multiply
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
 from exo_jupyter.engines.cpu.kernels.vector import splat, store
-from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat, HeadCache, KernelStep, Kind, Operation
+from exo_jupyter.engines.cpu.records import (
+    BLOCK,
+    LIST_FLOATS,
+    PANEL,
+    FloatFormat,
+    HeadCache,
+    KernelStep,
+    Kind,
+    Operation,
+)
 
 _F32 = int(FloatFormat.F32)
+_LISTED = 8  # blocks of values that are summed without leaving the registers
+
+
+@kernel
+def _listing(step: KernelStep, wide: int) -> int:
+    """Where a thread lists the blocks of a PAGED product."""
+    listing: int = at(wide, (geometry_at(step.geometry, 0).head_dim + PANEL - 1) // PANEL * PANEL * BLOCK)
+    return listing
 
 
 @kernel
@@ -36,8 +56,8 @@ def _score(
     """Against the keys in the slots from `begin`, a multiple of BLOCK, to `end`. Writes whole panels."""
     shape = geometry_at(step.geometry, 0)
     for slot in range(begin, end, BLOCK):
-        block = block_of(step, shape, cache, slot)
-        ahead = block_of(step, shape, cache, min(slot + BLOCK, end - 1)) - block
+        block = block_of(step, shape, cache, KEYS, slot)
+        ahead = block_of(step, shape, cache, KEYS, min(slot + BLOCK, end - 1)) - block
         keys, size = widen_keys(shape, block, ahead, wide), shape.head_dim
         panels, following = (min(BLOCK, end - slot) + PANEL - 1) // PANEL, ahead * (keys != wide)
         multiply(
@@ -51,16 +71,23 @@ def _mix(
     step: KernelStep, cache: HeadCache, panel: int, panels: int, begin: int, end: int, wide: int
 ) -> None:  # fmt: skip
     """Weighted sums of the values in the slots from `begin` to `end`, for `panels` from `panel` on."""
-    shape, slot = geometry_at(step.geometry, 0), begin
+    shape, slot, listed = geometry_at(step.geometry, 0), begin, int64s(_listing(step, wide))
     for row in range(rows):
         for i in range(panels):
             store(results, row * stride + i * PANEL, splat(0))
     while slot < end:
-        block, edge = block_of(step, shape, cache, slot), min(end, slot - slot % BLOCK + BLOCK)
-        ahead = block_of(step, shape, cache, min(edge, end - 1)) - block
-        values = at(widen_values(shape, block, ahead, wide, panel, panels), slot % BLOCK * PANEL)
-        some, following = at(weights, slot - begin), ahead * (shape.cache_bits == 32)
-        multiply(results, stride, some, stride, rows, values, RESUME, BLOCK, panels, edge - slot, following)
+        most = _LISTED if shape.cache_bits == 32 and slot % BLOCK == 0 else 1  # there is room to widen one
+        edge = min(end, slot - slot % BLOCK + most * BLOCK)
+        count, ahead = (edge - slot + BLOCK - 1) // BLOCK, 0
+        for index in range(count):
+            block = block_of(step, shape, cache, VALUES, slot + index * BLOCK)
+            ahead = block_of(step, shape, cache, VALUES, min(slot + (index + 1) * BLOCK, end - 1)) - block
+            listed[index] = widen_values(shape, block, ahead, wide, panel, panels)
+        listed[count] = listed[count - 1] + ahead * (shape.cache_bits == 32)
+        some, skip = at(weights, slot - begin), at(0, slot % BLOCK * PANEL)
+        multiply(
+            results, stride, some, stride, rows, skip, PAGED, BLOCK, panels, edge - slot, _listing(step, wide)
+        )
         slot = edge
 
 
@@ -94,9 +121,9 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
     stores = first.aside == 0  # whether a token's own row is in the cache
     end, width = last + stores, (last + PANEL - begin) // PANEL * PANEL
 
-    # The thread's scratch begins with room for a widened block. Then each row has the query (later the
+    # A thread's scratch has a widened block, and a list of blocks. Then each row has the query (later the
     # result); a panel with the softmax's denominator and a reread token's own numerator; and the scores.
-    scratch, skip = at(wide, panels * PANEL * BLOCK), (panels + 1) * PANEL
+    scratch, skip = at(_listing(step, wide), LIST_FLOATS), (panels + 1) * PANEL
     stride = (skip + width) | PANEL  # see `Columns.stride`
     notes, scores = at(scratch, panels * PANEL), at(scratch, skip)
     shared = at(step.shared, whole * step.scratch_stride + skip) if pieces > 1 else scores
@@ -122,7 +149,7 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
             slot_of(cache, token.position) - begin,
         )
         if token.aside:
-            query, aside = at(scratch, row * stride), aside_of(shape, token, kv_head)
+            query, aside = at(scratch, row * stride), aside_of(shape, token, kv_head, KEYS)
             floats(line)[own] = _own_score(query, step, aside, token.position, wide, note)
         floats(note)[0] = exponentiate(line, low, own + 1, width)
         if token.aside:
@@ -141,9 +168,10 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
             if has_nan(sums, count * PANEL):  # perhaps 0 times an infinity that this token cannot see
                 _mix(sums, visible, stride, 1, step, cache, left, count, low, high, wide)
             if token.aside:
-                values = widen_values(shape, aside_of(shape, token, kv_head), 0, wide, left, count)
-                value = at(values, token.position % BLOCK * PANEL)
-                multiply(sums, 0, at(note, 1), 0, 1, value, RESUME, BLOCK, count, 1, 0)
+                values = widen_values(shape, aside_of(shape, token, kv_head, VALUES), 0, wide, left, count)
+                listing, offset = _listing(step, wide), at(0, token.position % BLOCK * PANEL)
+                int64s(listing)[0] = int64s(listing)[1] = values
+                multiply(sums, 0, at(note, 1), 0, 1, offset, PAGED, BLOCK, count, 1, listing)
             result = at(heads, row // group * step.stride + operation.target + row % group * size)
             rescale(at(result, left * PANEL), sums, factor, min(size, right * PANEL) - left * PANEL)
         elif piece == 0:

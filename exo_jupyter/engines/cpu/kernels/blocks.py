@@ -83,24 +83,23 @@ def oldest_slot(head: HeadCache, length: int, window: int) -> int:
 
 
 @kernel
-def block_of(step: KernelStep, shape: Geometry, head: HeadCache, slot: int) -> int:
-    block: int = step.blocks + int32s(head.blocks)[slot // BLOCK] * shape.block_bytes
-    return block
+def block_of(step: KernelStep, shape: Geometry, head: HeadCache, half: int, slot: int) -> int:
+    """The address of one half of a slot's block."""
+    number: int = int32s(head.blocks)[slot // BLOCK]
+    return step.keys + number * shape.key_bytes if half == KEYS else step.values + number * shape.value_bytes
 
 
 @kernel
-def aside_of(shape: Geometry, token: KernelToken, kv_head: int) -> int:
-    """The block with a reread token's new row, whose slot there follows from its position."""
-    return token.aside + kv_head * shape.block_bytes
+def aside_of(shape: Geometry, token: KernelToken, kv_head: int, half: int) -> int:
+    """Likewise for a reread token's new row, whose position serves as its slot."""
+    return token.aside + kv_head * (shape.key_bytes + shape.value_bytes) + half * shape.key_bytes
 
 
 @kernel
 def first_number(shape: Geometry, half: int, slot: int) -> int:
-    """Where a row begins among a block's numbers."""
+    """Where a row begins among the numbers in one half of a block."""
     slot %= BLOCK
-    if half == KEYS:
-        return slot // PANEL * PANEL * shape.head_dim + slot % PANEL
-    return BLOCK * shape.head_dim + slot * PANEL
+    return slot // PANEL * PANEL * shape.head_dim + slot % PANEL if half == KEYS else slot * PANEL
 
 
 @kernel
@@ -112,7 +111,9 @@ def offset_of(half: int, index: int) -> int:
 @kernel
 def _scales(shape: Geometry, block: int, half: int, group: int) -> int:
     """The address of one group's scale for each slot."""
-    return block + shape.block_bytes - 2 * BLOCK * ((2 - half) * shape.groups - group)
+    return (
+        block + (shape.key_bytes if half == KEYS else shape.value_bytes) - 2 * BLOCK * (shape.groups - group)
+    )
 
 
 @kernel
@@ -147,15 +148,18 @@ def _store_multiples(shape: Geometry, block: int, half: int, slot: int, source: 
 @kernel
 def store_row(shape: Geometry, block: int, half: int, slot: int, source: int) -> None:
     """Round a key or a value of floats into a block."""
-    first = first_number(shape, half, slot)
     if shape.cache_bits == 8:
         _store_multiples(shape, block, half, slot, source)
-    elif shape.cache_bits == 16:
-        for i in range(shape.head_dim):
-            uint16s(block)[first + offset_of(half, i)] = _to_half(floats(source)[i])
-    else:
-        for i in range(shape.head_dim):
-            floats(block)[first + offset_of(half, i)] = floats(source)[i]
+        return
+    size, first, stride = shape.head_dim, first_number(shape, half, slot), offset_of(half, 1)
+    for i in range(0, size, PANEL):
+        place, numbers = first + offset_of(half, i), floats(at(source, i))
+        if shape.cache_bits == 16:
+            for lane in range(min(PANEL, size - i)):
+                uint16s(block)[place + lane * stride] = _to_half(numbers[lane])
+        else:
+            for lane in range(min(PANEL, size - i)):
+                floats(block)[place + lane * stride] = numbers[lane]
 
 
 @kernel
@@ -173,18 +177,24 @@ def _copy_numbers(target: int, source: int, count: int, stride: int, size: int) 
 
 
 @kernel
-def copy_row(shape: Geometry, target: int, target_slot: int, source: int, source_slot: int) -> None:
-    """A key and its value, from one block to another, bit for bit."""
+def copy_row(
+    shape: Geometry, half: int, target: int, target_slot: int, source: int, source_slot: int
+) -> None:
+    """A key or a value, from one block to another, bit for bit."""
     size = shape.cache_bits // 8
-    to, of = first_number(shape, KEYS, target_slot), first_number(shape, KEYS, source_slot)
-    _copy_numbers(target + to * size, source + of * size, shape.head_dim, PANEL, size)
-    to, of = first_number(shape, VALUES, target_slot), first_number(shape, VALUES, source_slot)
-    for i in range(0, shape.head_dim * BLOCK, PANEL * BLOCK):
-        _copy_numbers(target + (to + i) * size, source + (of + i) * size, PANEL * size // 4, 1, 4)
+    to, of = (
+        target + first_number(shape, half, target_slot) * size,
+        source + first_number(shape, half, source_slot) * size,
+    )
+    if half == KEYS:
+        _copy_numbers(to, of, shape.head_dim, PANEL, size)
+    else:
+        for i in range(0, shape.head_dim * BLOCK * size, PANEL * BLOCK * size):
+            _copy_numbers(to + i, of + i, PANEL * size // 4, 1, 4)
     if size == 1:
-        to = _scales(shape, target, KEYS, 0) + 2 * (target_slot % BLOCK)
-        of = _scales(shape, source, KEYS, 0) + 2 * (source_slot % BLOCK)
-        _copy_numbers(to, of, 2 * shape.groups, BLOCK, 2)
+        to = _scales(shape, target, half, 0) + 2 * (target_slot % BLOCK)
+        of = _scales(shape, source, half, 0) + 2 * (source_slot % BLOCK)
+        _copy_numbers(to, of, shape.groups, BLOCK, 2)
 
 
 @kernel
@@ -215,7 +225,7 @@ def widen_keys(shape: Geometry, block: int, ahead: int, wide: int) -> int:
 @kernel
 def widen_values(shape: Geometry, block: int, ahead: int, wide: int, panel: int, panels: int) -> int:
     """Like `widen_keys`, for `panels` of the values' panels from `panel` on."""
-    first = first_number(shape, VALUES, 0) + panel * BLOCK * PANEL
+    first = panel * BLOCK * PANEL
     if shape.cache_bits == 32:
         values: int = at(block, first)
         return values

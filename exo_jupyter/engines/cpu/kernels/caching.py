@@ -53,14 +53,15 @@ def store_token(operation: Operation, step: KernelStep, row: int) -> None:
             _rotate(head, rotation, size // 2, shape.interleaved)
 
     for kv_head in range(shape.kv_heads):
-        if token.aside:
-            block, slot = aside_of(shape, token, kv_head), token.position
-        else:
-            cache = head_cache_at(token.caches, operation.layer * shape.kv_heads + kv_head)
-            slot = slot_of(cache, token.position)
-            block = block_of(step, shape, cache, slot)
-        store_row(shape, block, KEYS, slot, at(queries, shape.keys + kv_head * size))
-        store_row(shape, block, VALUES, slot, at(queries, shape.values + kv_head * size))
+        cache = head_cache_at(token.caches, operation.layer * shape.kv_heads + kv_head)
+        slot = token.position if token.aside else slot_of(cache, token.position)
+        for half, column in ((KEYS, shape.keys), (VALUES, shape.values)):
+            block = (
+                aside_of(shape, token, kv_head, half)
+                if token.aside
+                else block_of(step, shape, cache, half, slot)
+            )
+            store_row(shape, block, half, slot, at(queries, column + kv_head * size))
 
 
 @kernel
@@ -86,12 +87,16 @@ def access(operation: Operation, step: KernelStep, part: int, wide: int) -> None
     half, size, panels = part // shape.kv_heads, shape.head_dim, (shape.head_dim + PANEL - 1) // PANEL
     cache = head_cache_at(token.caches, operation.layer * shape.kv_heads + part % shape.kv_heads)
     begin, end = oldest_slot(cache, token.position, operation.window), slot_of(cache, token.position)
-    line, squares = part * operation.width - begin, at(wide, panels * PANEL * BLOCK)  # `line` is slot 0's
+    rows, squares = operation.weights if half == KEYS else operation.bias, at(wide, panels * PANEL * BLOCK)
+    line = part % shape.kv_heads * operation.width - begin  # where slot 0 would be in `rows`
     for edge in range(begin // BLOCK * BLOCK, end, BLOCK):
-        block, slots = block_of(step, shape, cache, edge), range(max(begin, edge), min(end, edge + BLOCK))
+        block, slots = (
+            block_of(step, shape, cache, half, edge),
+            range(max(begin, edge), min(end, edge + BLOCK)),
+        )
         if operation.kind == Kind.WRITE:
             for slot in slots:
-                store_row(shape, block, half, slot, at(operation.weights, (line + slot) * size))
+                store_row(shape, block, half, slot, at(rows, (line + slot) * size))
             continue
         if half == KEYS:
             numbers = widen_keys(shape, block, 0, wide)
@@ -100,12 +105,12 @@ def access(operation: Operation, step: KernelStep, part: int, wide: int) -> None
         if operation.kind == Kind.MEASURE:
             _measure(shape, half, squares, numbers)
             for slot in slots:
-                floats(operation.weights)[line + slot] = floats(squares)[slot - edge]
+                floats(rows)[line + slot] = floats(squares)[slot - edge]
             continue
         for slot in slots:
-            row = floats(at(numbers, first_number(shape, half, slot) - first_number(shape, half, 0)))
+            row = floats(at(numbers, first_number(shape, half, slot)))
             for i in range(size):
-                floats(operation.weights)[(line + slot) * size + i] = row[offset_of(half, i)]
+                floats(rows)[(line + slot) * size + i] = row[offset_of(half, i)]
 
 
 @kernel
@@ -115,15 +120,14 @@ def _position_of(cache: HeadCache, slot: int) -> int:
 
 
 @kernel
-def compact(operation: Operation, step: KernelStep, kv_head: int) -> None:
+def compact(operation: Operation, step: KernelStep, part: int) -> None:
     """Rows only move to lower slots, so in ascending order none is overwritten before it has moved."""
     shape, token = geometry_at(step.geometry, 0), token_at(step.tokens, 0)
-    index = operation.layer * shape.kv_heads + kv_head
+    half, index = part // shape.kv_heads, operation.layer * shape.kv_heads + part % shape.kv_heads
     new, old, source = head_cache_at(token.caches, index), head_cache_at(operation.weights, index), 0
     for slot in range(oldest_slot(new, token.position, operation.window), slot_of(new, token.position)):
         while _position_of(old, source) < _position_of(new, slot):
             source += 1
         if source > slot:
-            copy_row(
-                shape, block_of(step, shape, new, slot), slot, block_of(step, shape, new, source), source
-            )
+            to, of = block_of(step, shape, new, half, slot), block_of(step, shape, new, half, source)
+            copy_row(shape, half, to, slot, of, source)

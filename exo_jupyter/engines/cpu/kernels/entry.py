@@ -108,9 +108,9 @@ def _parts(operation: Operation, step: KernelStep, threads: int) -> int:
         return project_parts(operation, step, threads)
     if _attends(operation):
         return step.n_spans * kv_heads * step.pieces
-    if operation.kind == Kind.COMPACT:
-        return kv_heads
-    return 2 * kv_heads if _accesses(operation) else (step.rows + _PART_ROWS - 1) // _PART_ROWS
+    if operation.kind == Kind.COMPACT or _accesses(operation):
+        return 2 * kv_heads
+    return (step.rows + _PART_ROWS - 1) // _PART_ROWS
 
 
 @kernel

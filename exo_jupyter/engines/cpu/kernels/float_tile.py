@@ -4,28 +4,54 @@ from typing import Any
 
 from llvmlite import ir
 
-from exo_jupyter.engines.cpu.kernels.emitting import Tile
-from exo_jupyter.engines.cpu.kernels.language import F32, I16
+from exo_jupyter.engines.cpu.kernels.emitting import Operands, Sums, Tile
+from exo_jupyter.engines.cpu.kernels.language import F32, I16, I64
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
-from exo_jupyter.engines.cpu.records import PANEL, FloatFormat
+from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat
 
-RESUME = len(FloatFormat)  # in place of a format: float32, with chains that go on from what the outputs hold
+# In place of a format: float32 in the cache's blocks, with chains that go on from what the outputs hold.
+# `ahead` lists an address for each BLOCK lines, and one more to prefetch. `weights` is added to each.
+PAGED = len(FloatFormat)
 
 
 def emit_float_tile(tile: Tile, mode: int) -> None:
     builder, given = tile.builder, tile.given
-    stored = FloatFormat.F32 if mode == RESUME else FloatFormat(mode)
-    initial = {
-        place: builder.load(tile.output(*place), align=4) if mode == RESUME else constant(0.0, tile.floats)
-        for place in tile.places
-    }
+    stored = FloatFormat.F32 if mode == PAGED else FloatFormat(mode)
+    if mode == PAGED:
+        totals = _paged_sums(tile)
+    else:
+        totals = _sums(tile, stored, given, dict.fromkeys(tile.places, constant(0.0, tile.floats)))
+    for row, first in tile.places[:: tile.per_panel]:
+        sums = [totals[row, first + part] for part in range(tile.per_panel)]
+        for vector, value in enumerate(_reorder(tile, stored, sums), first):
+            builder.store(value, tile.output(row, vector), 4)
+
+
+def _paged_sums(tile: Tile) -> Sums:
+    builder, given = tile.builder, tile.given
+    initial = {place: builder.load(tile.output(*place), align=4) for place in tile.places}
+    with tile.loop(builder.udiv(builder.add(given.depth, I64(BLOCK - 1)), I64(BLOCK)), initial) as loop:
+        entry, rest = tile.offset(given.ahead, loop.index, 8), tile.offset(given.depth, loop.index, -BLOCK)
+        block, following = (tile.load(tile.offset(entry, n, 8), I64) for n in (0, 1))
+        part = given._replace(
+            inputs=tile.offset(given.inputs, loop.index, 4 * BLOCK),
+            weights=builder.add(block, given.weights),
+            depth=builder.select(builder.icmp_signed("<", rest, I64(BLOCK)), rest, I64(BLOCK)),
+            ahead=builder.add(following, given.weights),
+            pace=I64(4 * PANEL),
+        )
+        loop.sums = _sums(tile, FloatFormat.F32, part, loop.sums)
+    return loop.sums
+
+
+def _sums(tile: Tile, stored: FloatFormat, given: Operands, initial: Sums) -> Sums:
     with tile.loop(given.depth, initial) as loop:
-        tile.prefetch(loop.index)
+        tile.prefetch(given, loop.index)
         line = tile.offset(given.weights, loop.index, PANEL * (4 if stored is FloatFormat.F32 else 2))
         lines = (tile.offset(line, panel, given.weight_gap) for panel in range(tile.panels))
         weights = enumerate(vector for each in lines for vector in _widen(tile, stored, each))
-        inputs = ((row, _input(tile, row, loop.index)) for row in range(tile.rows))
+        inputs = ((row, _input(tile, given, row, loop.index)) for row in range(tile.rows))
         # The fewer operands stay in registers, while the others are loaded one by one.
         if tile.rows < len(tile.vectors):
             held = list(inputs)
@@ -34,15 +60,12 @@ def emit_float_tile(tile: Tile, mode: int) -> None:
             held = list(weights)
             pairs = ((x, weight) for x in inputs for weight in held)
         for (row, x), (vector, weight) in pairs:
-            loop.sums[row, vector] = emit_fma(builder, x, weight, loop.sums[row, vector])
-    for row, first in tile.places[:: tile.per_panel]:
-        sums = [loop.sums[row, first + part] for part in range(tile.per_panel)]
-        for vector, value in enumerate(_reorder(tile, stored, sums), first):
-            builder.store(value, tile.output(row, vector), 4)
+            loop.sums[row, vector] = emit_fma(tile.builder, x, weight, loop.sums[row, vector])
+    return loop.sums
 
 
-def _input(tile: Tile, row: int, index: Any) -> Any:
-    source = tile.offset(tile.offset(tile.given.inputs, row, tile.given.input_stride), index, 4)
+def _input(tile: Tile, given: Operands, row: int, index: Any) -> Any:
+    source = tile.offset(tile.offset(given.inputs, row, given.input_stride), index, 4)
     return emit_splat(tile.builder, tile.load(source, F32), tile.target.lanes)
 
 

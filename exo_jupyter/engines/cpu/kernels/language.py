@@ -87,6 +87,7 @@ def _array_of(kind: Any, element: Any) -> Callable[..., Any]:
 
 
 floats, int32s = _array_of(types.float32, F32), _array_of(types.int32, I32)
+int64s = _array_of(types.int64, I64)
 uint16s, int8s = _array_of(types.uint16, I16), _array_of(types.int8, I8)
 
 

@@ -1,5 +1,6 @@
 """Products with matrices that are stored in panels: weights, and cached keys and values."""
 
+from exo_jupyter.engines.cpu.kernels.float_tile import PAGED
 from exo_jupyter.engines.cpu.kernels.language import at, kernel
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
@@ -34,8 +35,8 @@ def multiply(
     """outputs [rows, panels * PANEL] = inputs [rows, depth] @ weights.
 
     `weights` is [panels, panel_lines, PANEL], and the first `depth` lines of each panel are used.
-    `stored` is their Storage's code, or RESUME. If they are a small matrix, `following` is the distance in
-    bytes to the one that is read next; else 0.
+    `stored` is their Storage's code. If they are a small matrix, `following` is the distance in bytes to the
+    one that is read next; else 0. With PAGED for `stored`, `following` is the list of blocks.
     """
     line_bytes = _line_bytes(stored)
     panel_bytes = panel_lines * line_bytes
@@ -52,7 +53,7 @@ def multiply(
                 count = height + (index < taller)
                 # Several passes over one panel each fetch a share of the next.
                 distance = following or (_PREFETCH_BYTES if passes == 1 else panel_bytes)
-                ahead = current + distance + index * pace * depth
+                ahead = following if stored == PAGED else current + distance + index * pace * depth
                 # fmt: off
                 tile(
                     count, streams, stored,

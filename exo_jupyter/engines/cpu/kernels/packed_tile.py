@@ -28,7 +28,7 @@ def emit_packed_tile(tile: Tile, bits: int) -> None:
     with tile.loop(builder.udiv(given.depth, lines), {}) as groups:
         first = builder.mul(groups.index, lines)
         inputs = tile.offset(given.inputs, groups.index, tile.offset(I64(8), group, 2))
-        tile.prefetch(first)
+        tile.prefetch(tile.given, first)
         sums = _sum_group(tile, bits, builder.add(first, header), words, builder.add(inputs, I64(8)))
         _add_group(tile, sums, _header(tile, scales, tile.offset(given.weights, first, LINE_BYTES)), inputs)
 
@@ -39,7 +39,7 @@ def _sum_group(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Su
     shorts, steps = ir.VectorType(I16, 2 * lanes), 16 // bits
     with tile.loop(words, dict.fromkeys(tile.places, constant(0, tile.integers))) as loop:
         index = builder.add(first, loop.index)
-        tile.prefetch(index)
+        tile.prefetch(tile.given, index)
         line, pairs = (
             tile.offset(given.weights, index, LINE_BYTES),
             tile.offset(inputs, loop.index, 4 * steps),

@@ -8,14 +8,14 @@ from llvmlite import ir
 from numba import types
 
 from exo_jupyter.engines.cpu.kernels.emitting import Operands, Tile
-from exo_jupyter.engines.cpu.kernels.float_tile import RESUME, emit_float_tile
+from exo_jupyter.engines.cpu.kernels.float_tile import PAGED, emit_float_tile
 from exo_jupyter.engines.cpu.kernels.language import I64, call, primitive
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
 from exo_jupyter.engines.cpu.records import BITS_MASK, FORMAT_MASK, PANEL, FloatFormat
 from exo_jupyter.engines.cpu.target import CompileTarget
 
 MAX_ROWS = 6
-_MODES = [*map(int, FloatFormat), RESUME, 4, 8]  # a Storage's format, or its bits if it has any
+_MODES = [*map(int, FloatFormat), PAGED, 4, 8]  # a Storage's format, or its bits if it has any
 _TILE, _ROWS, _PANELS = "exo_jupyter_tile", "exo_jupyter_tile_rows", "exo_jupyter_tile_panels"
 
 
@@ -59,10 +59,10 @@ def tile_source(target: CompileTarget) -> str:
 def _widths(target: CompileTarget, mode: int) -> dict[int, int]:
     """For each number of rows, the most panels whose sums leave registers for the weights and inputs."""
     if target.lanes == PANEL:  # 32 registers, each as wide as a panel
-        return dict.fromkeys(range(1, (5 if mode > RESUME else MAX_ROWS) + 1), 4)
-    if mode > RESUME:  # 16 registers, half as wide
+        return dict.fromkeys(range(1, (5 if mode > PAGED else MAX_ROWS) + 1), 4)
+    if mode > PAGED:  # 16 registers, half as wide
         return {1: 2, 2: 1, 3: 1, 4: 1}
-    return {1: 4, 2: 2, 3: 2 if mode in (FloatFormat.F32, RESUME) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
+    return {1: 4, 2: 2, 3: 2 if mode in (FloatFormat.F32, PAGED) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
 
 
 def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int, int]]) -> None:
@@ -80,7 +80,7 @@ def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int,
     for case in _cases(builder, code, list(shapes)):
         mode, height, width = shapes[case]
         loop = _begin(module, f"tile_{mode}_{height}x{width}", ir.VoidType(), len(operands))
-        (emit_packed_tile if mode > RESUME else emit_float_tile)(Tile(loop, target, height, width), mode)
+        (emit_packed_tile if mode > PAGED else emit_float_tile)(Tile(loop, target, height, width), mode)
         loop.ret_void()
         builder.call(loop.function, operands)
         builder.ret_void()

@@ -23,14 +23,14 @@ class CacheAccess:
         self._interpreter, self._cache, self._grid = interpreter, cache, cache.slots.grid
 
     def read(self, index: int) -> dict[str, Tensor]:
-        rows = np.zeros((2, *self._shape(index)), np.float32)
-        self._run(Kind.READ, index, address(rows), rows.shape[2])
+        rows = [np.zeros(self._shape(index), np.float32) for _ in _NAMES]
+        self._transfer(Kind.READ, index, *rows)
         dtype = np.float16 if self._interpreter.program.cache_bits == 16 else np.float32
         return {name: Tensor.of(rows[n].astype(dtype, copy=False)) for n, name in enumerate(_NAMES)}
 
     def norms(self, index: int) -> tuple[Floats, Floats]:
         squares = np.zeros((2, *self._shape(index)[:2]), np.float32)
-        self._run(Kind.MEASURE, index, address(squares), squares.shape[2])
+        self._transfer(Kind.MEASURE, index, *squares)
         keys, values = np.sqrt(squares)
         return keys, values
 
@@ -38,24 +38,32 @@ class CacheAccess:
         layer, shape = self._grid.layers[index], self._shape(index)
         if set(tensors) != set(_NAMES):
             raise RequestError(f"Layer {layer} holds keys and values, but was given {sorted(tensors)}.")
-        rows = np.stack([_floats(tensors[name], shape, f"The {name} of layer {layer}") for name in _NAMES])
+        rows = [_floats(tensors[name], shape, f"The {name} of layer {layer}") for name in _NAMES]
         self._cache.own_layer(index)
-        self._run(Kind.WRITE, index, address(rows), rows.shape[2])
+        self._transfer(Kind.WRITE, index, *rows)
 
     def evict(self, positions: Sequence[int], heads: HeadMask | None) -> None:
-        self._cache.evict(positions, heads, lambda index, old: self._run(Kind.COMPACT, index, old))
+        def close_gaps(indices: range, old_records: int) -> None:
+            self._run([self._operation(Kind.COMPACT, index, old_records) for index in indices])
+
+        self._cache.evict(positions, heads, close_gaps)
 
     def _shape(self, index: int) -> tuple[int, int, int]:
         length, window, spec = self._cache.length, self._grid.windows[index], self._interpreter.spec
         rows = self._cache.slots.fullest(index, max(0, length - window) if window else 0, length)
         return spec.kv_heads, rows, spec.head_dim
 
-    def _run(self, kind: Kind, index: int, operand: int, width: int = 0) -> None:
+    def _transfer(self, kind: Kind, index: int, keys: Floats, values: Floats) -> None:
+        operation = self._operation(kind, index, address(keys))
+        self._run([operation._replace(bias=address(values), width=keys.shape[1])], keys, values)
+
+    def _operation(self, kind: Kind, index: int, operand: int) -> Operation:
+        return Operation(kind, 0, weights=operand, layer=index, window=self._grid.windows[index])
+
+    def _run(self, operations: Sequence[Operation], *arrays: Floats) -> None:
         cache, interpreter = self._cache, self._interpreter
-        window = self._grid.windows[index]
-        operation = Operation(kind, 0, width=width, weights=operand, layer=index, window=window)
         token = KernelToken(cache.length, cache.records_address)
-        interpreter.bind(interpreter.table(0), [[token]], 0, cache)(packed([operation]))
+        interpreter.bind(interpreter.table(0), [[token]], 0, (cache, arrays))(packed(operations))
 
 
 def _floats(tensor: Tensor, shape: tuple[int, int, int], subject: str) -> Floats:

@@ -90,11 +90,11 @@ class SequenceCache:
         self._trim()
 
     def evict(
-        self, positions: Sequence[int], heads: HeadMask | None, close_gaps: Callable[[int, int], None]
+        self, positions: Sequence[int], heads: HeadMask | None, close_gaps: Callable[[range, int], None]
     ) -> None:
         """Drop the rows of these positions. If it raises MemoryError, the cache can only be released.
 
-        `close_gaps(index, records)` moves a layer's rows from the slots that those records gave them.
+        `close_gaps(indices, records)` moves these layers' rows from the slots that those records gave them.
         """
         old, length = self.slots, self.length
         evicted = _checked(old.grid, positions, heads, length)
@@ -103,13 +103,13 @@ class SequenceCache:
         self._set_table(self._table)
         oldest, end = self.slots.oldest(length), self.slots.before(length)
         changed = np.maximum(old.first_of(evicted, heads, length), oldest)
-        # Layer by layer, since a window's rows may move to other blocks than they came from.
-        for index in range(len(end)):
-            layer = slice(index, index + 1)
-            if (changed[index] < end[index]).any():
-                self._own(changed, end, layer)
-                close_gaps(index, address(old_records))
-            self._keep(oldest, end, layer)
+        # A window's rows may move to other blocks than they came from, so it takes one layer at a time.
+        step = 1 if 0 < self._window < length else len(end)
+        for first in range(0, len(end), step):
+            layers = slice(first, first + step)
+            self._own(changed, end, layers)
+            close_gaps(range(first, first + step), address(old_records))
+            self._keep(oldest, end, layers)
         self._reach, self._trimmed_at = 0, length
 
     def swap_out(self, keep: int) -> None:
