@@ -7,9 +7,11 @@ import re
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, cast, get_args
 
-from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.client.compression import Budget
+from exo_jupyter.protocol.errors import ExoError, RequestError
+from exo_jupyter.protocol.llm.kv_cache import Policy
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, EngineChoice
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
@@ -163,6 +165,15 @@ def _unescaped(text: str) -> str:
     return "\\".join(part.replace(r"\n", "\n").replace(r"\t", "\t") for part in text.split("\\\\"))
 
 
+def _budget(text: str) -> Budget:
+    policy, _, rows = text.partition(":")
+    try:
+        return Budget(cast(Policy, policy), keep=int(rows))
+    except (ValueError, RequestError):
+        wanted = f"a policy ({', '.join(get_args(Policy))}), a colon and the rows to keep"
+        raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}") from None
+
+
 SOURCE = Flag(
     "source", "a Hugging Face Hub id, a short name from the catalog, or a folder", "MODEL", required=True
 )
@@ -252,6 +263,7 @@ SAMPLING = (
         repeats=True,
     ),
     Flag("--ignore-eos", "go on past end tokens"),
+    Flag("--budget", "compress the KV cache as it grows, such as sinks:256", "POLICY:ROWS", _budget),
     Flag("--no-speculate", "do not guess several tokens at a time from the text so far"),
     Flag("--no-reuse", "neither start from a cached prefix nor leave one"),
 )

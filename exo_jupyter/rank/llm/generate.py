@@ -52,6 +52,7 @@ class Generator:
             else:
                 held = await stack.enter_async_context(self.handles.use(request, work.cache))
                 cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
+                held.live = lambda: (cache.contents, 0)  # it can be read while the reply waits, or is paused
             # A cancel keeps the tokens that a held cache's reply had before the ranks were lost.
             with request.shielded(bool(held and resumed)):
                 processor = await self.inputs.generate(request, work, resumed, self._longest(work, held))

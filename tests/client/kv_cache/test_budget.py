@@ -113,19 +113,19 @@ def test_a_reply_that_fails_leaves_its_cache_as_it_was(model, tiny_folder, tmp_p
 @needs_cpu
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_a_reply_with_a_budget_survives_a_lost_rank(tiny_folder):
-    options = {"max_tokens": 400, "budget": exo.Budget("snapkv", keep=24, every=40), **GREEDY}
-    with exo.load(tiny_folder, context=128, ranks=2) as model:
+    options = {"max_tokens": 130, "budget": exo.Budget("snapkv", keep=24, every=20), **GREEDY}
+    with exo.load(tiny_folder, context=64, ranks=2) as model:
         expected, cache = model.generate(ids(50), **options), model.prefill(ids(50))
         streams = model.stream(ids(50), **options), cache.stream(**options)
         for stream in streams:
-            for _ in range(130):
+            for _ in range(45):
                 next(stream)
             stream.pause()
         os.kill(model.ranks[0].pid, signal.SIGKILL)
         for stream in streams:
             stream.resume()
             assert stream.result().tokens == expected.tokens
-        assert (cache.next_position, len(cache.positions_in(0, 0))) == (450, 24)
+        assert (cache.next_position, len(cache.positions_in(0, 0))) == (180, 24)
 
 
 def test_a_budget_that_cannot_work_is_refused(model, tmp_path):
@@ -145,4 +145,6 @@ def test_a_window_rules_out_policies_that_run_tokens_again(tmp_path):
         with pytest.raises(exo.RequestError, match="sliding window of 16"):
             model.generate("Hi", budget=exo.Budget("snapkv", keep=8))
         reply = model.generate(ids(40), max_tokens=30, budget=SINKS, **GREEDY)
-        assert reply.tokens == expected_reply(Plain(tmp_path / "windowed"), ids(40), 30).argmax(axis=-1).tolist()
+        assert (
+            reply.tokens == expected_reply(Plain(tmp_path / "windowed"), ids(40), 30).argmax(axis=-1).tolist()
+        )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.plain import Plain
 from tests.support.processes import eventually
@@ -106,6 +107,36 @@ def test_a_reply_that_is_cancelled_or_stopped_stays_in_the_cache(pair):
     reply = cache.generate(stop=stop, **ENDLESS)
     assert (reply.finish_reason, reply.tokens[-1]) == ("stop", ord(stop))
     assert_close(cache.extend([9]), plain.extend([*reply.tokens, 9])[-1])
+
+
+def test_a_cache_whose_reply_is_paused_can_be_read_but_says_why_not_changed(pair):
+    cache, plain, _ = pair
+    with cache.stream(**ENDLESS) as stream:
+        stream.pause()
+        assert_close(cache.keys(3)[:, :80], plain.keys(3))
+        for call in (cache.fork, cache.logits, cache.attention_received, lambda: cache.evict([1])):
+            with pytest.raises(exo.RequestError, match="A paused reply is being added"):
+                call()
+    assert cache.fork().tokens == ids(80) + stream.result().tokens
+
+
+def test_a_held_cache_speculates_and_still_ends_with_its_reply(model, tiny_folder, monkeypatch):
+    plain = Plain(tiny_folder)
+    coming = greedy(plain, 30, plain.extend(ids(20))[-1])
+    guesses = []
+
+    def guess(drafter, cost, most):
+        guesses.append(coming[drafter._count - 20 :][: min(most, 6)])
+        return [*guesses[-1][:-1], 0][:most]
+
+    monkeypatch.setattr(NgramDrafter, "draft", guess)
+    end = next(at for at in range(8, 25) if 32 < coming[at] < 127 and coming.index(coming[at]) == at) + 1
+    for options, count in [({"max_tokens": 25}, 25), ({"stop": chr(coming[end - 1])}, end)]:
+        cache, plain = model.prefill(ids(20)), Plain(tiny_folder)
+        assert cache.generate(**options, **GREEDY).tokens == coming[:count] == cache.tokens[20:]
+        assert_close(cache.logits(), plain.extend(ids(20) + coming[:count])[-1])
+        assert_close(cache.keys(3), plain.keys(3))
+    assert guesses
 
 
 def test_freeing_cancels_what_runs_on_it(model):

@@ -68,10 +68,14 @@ def test_evicting_from_one_head_frees_its_memory(model):
 
 def test_snapkv_keeps_for_each_head_what_its_last_queries_attend_to(model, tiny_folder):
     cache, plain, maps = both(model, tiny_folder)
-    paid = np.pad(maps[:, :, 72:, :72].sum(axis=2).reshape(4, 2, 2, 72).mean(axis=2), [(0, 0), (0, 0), (2, 2)])
+    paid = np.pad(
+        maps[:, :, 72:, :72].sum(axis=2).reshape(4, 2, 2, 72).mean(axis=2), [(0, 0), (0, 0), (2, 2)]
+    )
     pooled, keep = sum(paid[..., shift : shift + 72] for shift in range(5)), [20, 30, 20, 12]
     cache.compress("snapkv", keep=keep, window=8)
-    keep_only(plain, lambda layer, head: [*np.argsort(-pooled[layer, head])[: keep[layer] - 8], *range(72, 80)])
+    keep_only(
+        plain, lambda layer, head: [*np.argsort(-pooled[layer, head])[: keep[layer] - 8], *range(72, 80)]
+    )
     for layer, head in HEADS:
         assert cache.positions_in(layer, head) == plain.positions_in(layer, head)
     assert len(cache) > 30

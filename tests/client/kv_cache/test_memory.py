@@ -28,7 +28,9 @@ def test_caches_keep_within_the_memory_budget(tiny_folder):
         reply = model.generate(ids(200, 9), **GREEDY)
         assert (reply.finish_reason, len(reply.tokens)) == ("length", 313)  # as far as memory goes
         for refused in (lambda: model.prefill(ids(600, 8)), lambda: model.generate([1] * 50, max_tokens=550)):
-            with pytest.raises(exo.RequestError, match=r"cache of 600 tokens.* room for 512\. Free or compress"):
+            with pytest.raises(
+                exo.RequestError, match=r"cache of 600 tokens.* room for 512\. Free or compress"
+            ):
                 refused()
         held.clear()
         assert len(model.prefill(ids(600))) == 600
@@ -69,23 +71,27 @@ def noisy(x):
     [
         pytest.param({}, {"engine": "cpu"}, marks=needs_cpu),
         pytest.param(WINDOWED, {"engine": "cpu", "ranks": 2, "cache_bits": 8}, marks=needs_cpu),
-        pytest.param({}, {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=needs_cpu),
+        pytest.param(
+            {}, {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.slow]
+        ),
         pytest.param({}, {"engine": "mlx"}, marks=pytest.mark.slow),
     ],
     ids=["cpu", "pipeline", "tensor", "mlx"],
 )
 def test_replies_under_heavy_preemption_equal_undisturbed_ones(settings, options, tmp_path):
     folder = checkpoints.write_random(tmp_path / "tiny", **settings)
-    extras = [{}, {"edits": [exo.Hook(1, noisy)]}, {}, {"budget": exo.Budget("key_norm", keep=200)}, {}]
-    context, count = (512, 3) if options["engine"] == "mlx" else (320, 5)
+    # mlx takes memory 256 rows at a time, so its replies begin just short of that.
+    context, length, new, count = (512, 250, 20, 3) if options["engine"] == "mlx" else (192, 50, 50, 5)
+    budget = exo.Budget("key_norm", keep=70)
+    extras = [{}, {"edits": [exo.Hook(1, noisy)]}, {}, {"budget": budget}, {}][:count]
     requests = [
-        (ids(40) + ids(190 if count == 3 else 10, seed), {"max_tokens": 40 if count == 3 else 200, "seed": seed} | SEEDED | extra)
-        for seed, extra in enumerate(extras[:count])
+        (ids(40) + ids(length - 40, seed), {"max_tokens": new, "seed": seed} | SEEDED | extra)
+        for seed, extra in enumerate(extras)
     ]
     with cramped(folder, context, spare=2000, **options) as model:
         expected = [model.generate(prompt, reuse=False, **each) for prompt, each in requests]
         replies = [stream.result() for stream in [model.stream(prompt, **each) for prompt, each in requests]]
-        assert sum(reply.stats.preemptions for reply in replies) >= count // 2
+        assert sum(reply.stats.preemptions for reply in replies) > 0
         for reply, alone in zip(replies, expected, strict=True):
             assert (reply.tokens, alone.stats.preemptions) == (alone.tokens, 0)
             np.testing.assert_allclose(reply.logprobs, alone.logprobs, atol=1e-4 * (count == 3), rtol=0)

@@ -24,13 +24,15 @@ some = st.none() | st.sets(st.integers(0, 1), min_size=1).map(sorted)
     params=[
         pytest.param({"engine": "cpu"}, marks=needs_cpu),
         pytest.param({"engine": ["cpu", "mlx", "cpu"]}, marks=[needs_cpu, pytest.mark.slow]),
-        pytest.param({"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.slow]),
+        pytest.param(
+            {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.slow]
+        ),
         pytest.param({"engine": "mlx"}, marks=pytest.mark.exhaustive),
     ],
     ids=["cpu", "pipeline", "tensor", "mlx"],
 )
 def model(request, tiny_folder):
-    with cramped(tiny_folder, 3072, **request.param) as model:
+    with cramped(tiny_folder, 3072, spare=2000, **request.param) as model:
         yield model
 
 
@@ -130,15 +132,15 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
 
         @rule(choice=choices)
         def preempt_a_reply_that_shares_a_caches_rows(self, choice):
-            prompt = [max(token, 0) for token in self.pick(choice)[1].history] + [choice % 256]
+            if len(prompt := [*self.pick(choice)[1].history, choice % 256]) == 1:
+                return
             with pytest.raises(exo.RequestError, match="leave room") as refusal:
                 model.generate([1], max_tokens=model.context - 1)
             room = int(re.search(r"room for ([\d,]+)", str(refusal.value))[1].replace(",", ""))
             with model.stream(prompt, max_tokens=40, **GREEDY) as stream:
                 stream.pause() if choice % 4 == 0 else (next(stream), stream.pause())
                 with model.stream([2] * (room - 1), max_tokens=1, reuse=False) as crowding:
-                    while not any(getattr(item, "done", 0) for item in crowding._inner.inbox.items):
-                        crowding._inner.inbox.wait(len(crowding._inner.inbox.items) + 1, 0.01)
+                    crowding._inner.inbox.wait(2)  # its prompt is being read, so it has its memory
                 stream.resume()
                 reply, plain = stream.result(), Plain(tiny_folder)
             assert reply.tokens == greedy(plain, 40, plain.extend(prompt)[-1])

@@ -192,8 +192,6 @@ class CacheHandles:
         except Exception:
             self._undo(handle, run.length, has_evicted=entry.claim.rows is not handle.contents.rows)
             raise
-        finally:
-            handle.live = None
 
     def back_up(self, handle: CacheHandle, reach: int, *, evicts: bool = False) -> None:
         """Fork a cache that could be neither cut back from `reach` nor rebuilt, if there is room."""
@@ -275,7 +273,7 @@ class CacheHandles:
         memory, contents = self._commands.memory, handle.contents
         if handle.backup is not None:
             memory.free(handle.backup)
-        handle.uncut = handle.backup = None
+        handle.uncut = handle.backup = handle.live = None
         if not handle.missing and handle.sequence not in memory.prefixes:
             memory.settle(handle.sequence, handle.claim())
             can_rewind = not self._capabilities.why_fixed(contents.length)
