@@ -15,6 +15,7 @@ from benchmarks import (
     peers,
     planning,
     resources,
+    sharing,
     speed,
     tensor,
     transports,
@@ -32,6 +33,10 @@ SECTIONS = {
     "transports": transports.encrypted,
     "speculation": batching.speculation,
     "queue": batching.queue,
+    "fairness": sharing.fairness,
+    "forks": sharing.forks,
+    "isolation": sharing.isolation,
+    "cache-bits": sharing.cache_bits,
     "overhead": mlx_engine.overhead,
     "blas": mlx_engine.products,
     "caches": inside.caches,
@@ -62,4 +67,5 @@ def main() -> None:
             print(figure, flush=True)
 
 
-main()
+if __name__ == "__main__":  # and not in a process that a section spawns
+    main()

@@ -10,6 +10,7 @@ import numpy as np
 
 import exo_jupyter as exo
 
+CONTEXT = 2048  # and the model has memory for only one such cache
 _GREEDY = {"temperature": 0, "ignore_eos": True}
 _SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
 
@@ -55,6 +56,32 @@ def fork(model, dice):
         assert len(twin) == 6 < len(cache)
 
 
+def by_head(model, dice):
+    with model.prefill(_prompt(dice)) as cache, cache.fork() as twin:
+        logits = cache.logits()
+        twin.evict([1, 2], layers=[dice.randrange(4)], heads=[0])
+        twin.write(-1, values=twin.values(-1) / 2)
+        twin.compress("snapkv", keep=6)
+        assert len(twin.positions_in(-1, 1)) == 6
+        twin.generate(max_tokens=12, budget=exo.Budget("sinks", keep=6, every=4), **_GREEDY)
+        assert (len(twin), twin.next_position) == (6, cache.next_position + 12)
+        cache.extend([1, 2])
+        cache.rewind(2)
+        np.testing.assert_allclose(cache.logits(), logits, atol=1e-4)
+
+
+def pause(model, dice):
+    """A long prompt comes meanwhile, for which this reply and others may be preempted."""
+    prompt = _prompt(dice)
+    with model.stream(prompt, max_tokens=24, **_GREEDY) as stream:
+        next(stream)
+        stream.pause()
+        model.score(dice.choices(range(256), k=CONTEXT * 5 // 8))
+        stream.resume()
+        reply = stream.result()
+    np.testing.assert_allclose(reply.logprobs, model.score(prompt + reply.tokens)[-24:], atol=1e-4)
+
+
 def save(model, dice):
     with tempfile.TemporaryDirectory() as folder, model.prefill(_prompt(dice)) as cache:
         cache.save(Path(folder, "cache.safetensors"))
@@ -93,7 +120,7 @@ def bad_input(model, dice):
     raise AssertionError("Bad input was accepted.")
 
 
-KINDS = [generate, cancel, abandon, trace, fork, save, chat, batch, bad_input]
+KINDS = [generate, cancel, abandon, trace, fork, by_head, pause, save, chat, batch, bad_input]
 
 
 def run(name, count, seed):
@@ -106,6 +133,11 @@ def run(name, count, seed):
             failures.append(traceback.format_exc())
     gc.collect()
     return failures
+
+
+def load(folder):
+    needed = sum(rank.memory for rank in exo.plan(folder, ranks=2, context=CONTEXT).ranks)
+    return exo.load(folder, ranks=2, context=CONTEXT, hosts=[exo.Host("localhost", memory=needed + 50_000)]).name
 
 
 def cycle(folder, count):

@@ -36,9 +36,9 @@ def soak(folder, *, requests, cycles, kernels=4, seed=0):
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     with Server(folder, environment={"PYTHONPATH": path}) as server, contextlib.ExitStack() as stack:
         first, *_ = clients = [stack.enter_context(server.kernel()) for _ in range(kernels)]
-        first.value(f"__import__('exo_jupyter').load({tiny!r}, ranks=2).name")
         for kernel in clients:
             assert not kernel.run("from tests.soak import mix; import exo_jupyter as exo").error
+        first.value(f"mix.load({tiny!r})")
 
         def work(count, loads, seed):
             calls = [f"mix.run('tiny', {count // kernels}, {seed + number})" for number in range(kernels)]

@@ -83,7 +83,7 @@ def test_the_context_bounds_rows_and_the_model_bounds_positions(model, tiny_fold
         plain.extend(ids(16))
         for seed in range(5):
             assert_close(cache.extend(ids(48, seed)), plain.extend(ids(48, seed))[-1])
-            with pytest.raises(exo.RequestError, match="holds 64 rows, and the context 64. Compress"):
+            with pytest.raises(exo.RequestError, match=r"holds 64 rows, and the context 64\. Compress"):
                 cache.extend([1])
             cache.compress("sinks", keep=16)
             cut(plain)

@@ -128,7 +128,7 @@ def test_a_request_that_cannot_be_set_aside_fails_alone(tiny_folder, monkeypatch
 
     with cramped(tiny_folder, 4096) as model:
         monkeypatch.setattr(tempfile, "TemporaryFile", full)
-        with pytest.raises(exo.RequestError, match="could not be set aside .*No space left"):
+        with pytest.raises(exo.RequestError, match=r"could not be set aside .*No space left"):
             preempted(model, **GREEDY)
         assert len(model.generate(ids(5), max_tokens=3, **GREEDY).tokens) == 3
         model.clear_prefixes()
