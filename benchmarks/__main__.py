@@ -38,6 +38,7 @@ SECTIONS = {
     "isolation": sharing.isolation,
     "cache-bits": sharing.cache_bits,
     "overhead": mlx_engine.overhead,
+    "operations": mlx_engine.operations,
     "blas": mlx_engine.products,
     "caches": inside.caches,
     "probes": inside.probes,

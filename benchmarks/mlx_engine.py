@@ -9,9 +9,16 @@ import exo_jupyter as exo
 from benchmarks.batching import decode_rate
 from benchmarks.figures import SMALL, Figure, medians, random_tokens
 from benchmarks.speed import NEW_TOKENS, PROMPT_TOKENS, time_a_stream, time_stock
+from exo_jupyter.protocol.llm.sampling_params import Sampling
 from tests.support.checkpoints import write_random
 
 _STEP_SECONDS = 0.005  # as a small model's on a Mac
+_LAYERS = 28  # as in a model of 3B
+_SAMPLINGS = {
+    "": None,
+    ", with greedy choices": Sampling(seed=0, temperature=0),
+    ", with top-p sampling": Sampling(seed=0, temperature=0.7, top_p=0.9),
+}
 
 
 def overhead(rounds: int) -> Iterator[Figure]:
@@ -36,6 +43,22 @@ def overhead(rounds: int) -> Iterator[Figure]:
         -math.inf,
         at_most=1,
     )
+
+
+def operations(rounds: int) -> Iterator[Figure]:
+    """What a decode step builds, as Metal would count it. It is the same in every round."""
+    # Only this section runs the engine in the benchmark's own process.
+    from tests.engines.mlx.architectures import write_checkpoint
+    from tests.engines.mlx.pipeline import load_shard
+    from tests.support.mlx_operations import step_operations
+
+    for name in ("llama", "qwen3_moe"):
+        with tempfile.TemporaryDirectory() as scratch:
+            engine = load_shard(write_checkpoint(name, scratch, num_hidden_layers=_LAYERS), range(_LAYERS))
+        for words, sampling in _SAMPLINGS.items():
+            many, one = (step_operations([engine], lengths, sampling)[0] for lengths in (range(1, 33), [16]))
+            title = f"Operations in a step of 32 sequences of {name}{words}, against one"
+            yield Figure(title, many, one, at_most=math.inf if sampling else 1.5)
 
 
 def products(rounds: int) -> Iterator[Figure]:

@@ -1,8 +1,7 @@
 """Batching for any architecture: passes of the model run side by side, and share each matrix product.
 
-Each sequence goes through the model's own code alone, with its own caches, masks and positions, in a
+A pass is one call of the model's own code, for one sequence or for the lanes of a decode batch, in a
 greenlet. When all of them have come to a matrix, their rows are joined, so that its weights are read once.
-Nothing is padded, and a cache is never copied.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +24,7 @@ _MATRICES = {
     "__call__": (nn.Linear, nn.QuantizedLinear),
     "as_linear": (nn.Embedding, nn.QuantizedEmbedding),
 }
+_MOST_PARTS = 10  # of one Split
 
 
 class _Product(NamedTuple):
@@ -113,9 +113,20 @@ def _serve(group: list[_Pass], join: _Join) -> None:
             each.throw(error)
         return
     edges = list(accumulate(prod(x.shape[:-1]) for x in inputs[:-1]))
-    parts = mx.split(joined, edges, axis=1) if edges else [joined]
+    parts = split(joined, edges, axis=1)
     for each, x, part in zip(group, inputs, parts, strict=True):
         each.switch(part if _is_rows(x) else part.reshape(*x.shape[:-1], part.shape[-1]))
+
+
+def split(array: mx.array, edges: list[int], axis: int) -> list[mx.array]:
+    """`mx.split`, in few operations. MLX itself makes one for each part, unless there are only a few."""
+    if len(edges) < _MOST_PARTS:
+        return list(mx.split(array, edges, axis=axis)) if edges else [array]
+    outer, parts = edges[_MOST_PARTS - 1 :: _MOST_PARTS], []
+    for number, (first, piece) in enumerate(zip([0, *outer], split(array, outer, axis), strict=True)):
+        inner = edges[number * _MOST_PARTS :][: _MOST_PARTS - 1]
+        parts += split(piece, [edge - first for edge in inner], axis)
+    return parts
 
 
 def _join(inputs: list[mx.array]) -> mx.array:

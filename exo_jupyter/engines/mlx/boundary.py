@@ -1,7 +1,7 @@
 """What a layer returns, and its wire form: an array, or tuples, lists and records of arrays and values."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -113,6 +113,23 @@ def unpack(boundary: Boundary, like: Any) -> Any:
         return content
 
     return build(boundary.layout, like)
+
+
+def join(boundaries: Sequence[Boundary]) -> Boundary:
+    """Make a batch of those of single sequences, along the first axis."""
+    tensors = []
+    for parts in zip(*(each.tensors for each in boundaries), strict=True):
+        if len({part.dtype for part in parts}) == 1:
+            tensors.append(Tensor.of(np.concatenate([part.raw() for part in parts]), parts[0].dtype))
+        else:
+            tensors.append(Tensor.of(np.concatenate([part.floats() for part in parts])))
+    return Boundary(tuple(tensors), boundaries[0].layout)
+
+
+def split(batch: Boundary) -> list[Boundary]:
+    """The inverse of `join`."""
+    parts = ([Tensor.of(lane[None], each.dtype) for lane in each.raw()] for each in batch.tensors)
+    return [Boundary(tensors, batch.layout) for tensors in zip(*parts, strict=True)]
 
 
 def _dtype_name(array: mx.array) -> str:

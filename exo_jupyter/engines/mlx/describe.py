@@ -1,6 +1,6 @@
 """What a layer holds and what can be done with it, in words for users."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, NamedCache
@@ -35,6 +35,11 @@ def describe(
         unserved=sites.unserved,
         unable=unable,
     )
+
+
+def can_evict(contents: Sequence[CacheTensors], flow: Dataflow, config: Mapping[str, Any]) -> bool:
+    """Whether all layers can. The model's code then knows its rows only by their caches' masks."""
+    return not any("evict" in _unable(each, flow, config) for each in contents)
 
 
 def _holds(contents: CacheTensors, donor: int | None) -> str:

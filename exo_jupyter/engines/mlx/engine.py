@@ -1,6 +1,6 @@
 """The `mlx` engine: one shard, its sequences, and the housekeeping of mlx-lm's generation loop."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -24,13 +24,14 @@ from exo_jupyter.engines.base import (
     TensorSlice,
 )
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.mlx.batching import BatchedPasses
+from exo_jupyter.engines.mlx.batching import BatchedPasses, split
 from exo_jupyter.engines.mlx.blas import use_blas, widen_on_cpu
 from exo_jupyter.engines.mlx.boundary import to_host
 from exo_jupyter.engines.mlx.cache_tensors import contents_of
 from exo_jupyter.engines.mlx.dataflow import trace
-from exo_jupyter.engines.mlx.describe import describe
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, HeadPlace, SequenceCaches
+from exo_jupyter.engines.mlx.describe import can_evict, describe
+from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, HeadPlace, SequenceCaches, arrays_of
 from exo_jupyter.engines.mlx.kv_cache.store import CacheStore
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
@@ -39,7 +40,7 @@ from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, ca
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding
-from exo_jupyter.engines.mlx.trials import check_cache_bits, maskable_by_head
+from exo_jupyter.engines.mlx.trials import batch_edges, check_cache_bits, maskable_by_head
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
@@ -51,6 +52,8 @@ _SETTLE_EVERY = 32
 _CLEAR_EVERY = 256
 # A longer segment already has enough rows to pay for reading the weights.
 _LONGEST_SHARED = 32
+
+Result = Boundary | DeviceArray | Exception
 
 
 class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
@@ -70,7 +73,6 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             self._slice = shard.share and ModelSlice(lazy.model, shard.share, plain_head=rowwise_head)
             widen_on_cpu(lazy.model)
             flow = trace(lazy.model)
-        model = lazy.model
         check_range(flow, shard.layers)
         check_cache_bits(lazy.model, flow, shard.cache_bits)
         self._contents = contents_of(flow, lazy.model.layers)
@@ -80,10 +82,12 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             layer: describe(self._contents[layer], sites, flow, checkpoint.config, maskable)
             for layer, sites in sites_by_layer.items()
         }
-        self._can_evict = not any("evict" in facts.unable for facts in self._facts.values())
+        self._can_evict = can_evict(self._contents, flow, checkpoint.config)
+        edges = batch_edges(lazy.model, flow) if self._can_evict else set()
+        self._has_lanes = {shard.layers.start, shard.layers.stop} <= edges
         layouts = [use.layout for use in flow.caches]
         plan = CachePlan(layouts, *caches_of(flow, shard.layers), shard.cache_bits, dict(self._head_places()))
-        self._new_caches = lambda: SequenceCaches(make_prompt_cache(model), plan)
+        self._store = CacheStore(partial(make_prompt_cache, lazy.model), plan)
         self._prober = Prober(lazy.model, sites_by_layer, self._contents)
         self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
         self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
@@ -96,9 +100,8 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         use_blas(lazy.model, self._stage.weights)
         if self._slice:
             self._slice.add_sums()
-        self._store = CacheStore()
 
-    def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
+    def forward(self, segments: Sequence[Segment]) -> list[Result]:
         with self._slice.joined() if self._slice else nullcontext():
             return self._forward(segments)
 
@@ -141,7 +144,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
 
     def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
         self._store.to_change(sequence).evict(positions, heads)
-        mx.clear_cache()
+        self._store.release()
 
     def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
         return self._contents[layer].read(self._store.to_read(sequence))
@@ -152,7 +155,8 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
     def create(
         self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None = None
     ) -> None:
-        caches = self._new_caches()
+        self._store.compact()
+        caches = self._store.new_caches()
         caches.outline(length, positions, heads)
         self._store.add(sequence, caches)
 
@@ -162,10 +166,11 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
     def swap_out(self, sequence: int, keep: int) -> None:
         with self._freed_on_failure(sequence):
             self._store.to_change(sequence).swap_out()
-        mx.clear_cache()
+        self._store.release()
 
     def swap_in(self, sequence: int) -> None:
         with self._freed_on_failure(sequence):
+            self._store.compact()
             self._store.to_change(sequence).swap_in()
 
     @contextmanager
@@ -183,22 +188,62 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
                 heads = part.indices if part else range(facts.kv_heads)
                 yield main.index, HeadPlace(layer, heads, part.size if part else facts.kv_heads)
 
-    def _forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
-        # A probe patches MLX itself while it runs, and would see the others' arrays.
-        shared = [each for each in segments if each.probe is None and len(each.tokens) <= _LONGEST_SHARED]
-        done = {}
-        if self._batching and len(shared) > 1:
-            results = self._batching.run([partial(self._attempt, each) for each in shared])
-            done = {each.sequence: result for each, result in zip(shared, results, strict=True)}
-        return [done[each.sequence] if each.sequence in done else self._attempt(each) for each in segments]
-
-    def _attempt(self, segment: Segment) -> Boundary | DeviceArray | Exception:
+    def _forward(self, segments: Sequence[Segment]) -> list[Result]:
+        by_sequence = {each.sequence: each for each in segments}
+        candidates = segments if self._has_lanes and len(segments) > 1 else ()
+        spares = {each.sequence: each.spare for each in candidates if self._fits_a_lane(each)}
         try:
-            return self._run(segment)
+            batches = self._store.arrange(by_sequence, spares)
+        except Exception as error:
+            return [error] * len(segments)
+        together: list[Callable[[], dict[int, Result]]] = []
+        for lanes in batches:
+            together.append(partial(self._attempt, [by_sequence.pop(each) for each in lanes.members], lanes))
+        apart = []
+        for each in by_sequence.values():
+            # A probe patches MLX itself while it runs, and would see the others' arrays.
+            can_share = each.probe is None and len(each.tokens) <= _LONGEST_SHARED
+            (together if can_share else apart).append(partial(self._attempt, [each]))
+        if self._batching and len(together) > 1:
+            done = self._batching.run(together) + [run() for run in apart]
+        else:
+            done = [run() for run in together + apart]
+        results = {sequence: result for some in done for sequence, result in some.items()}
+        return [results[each.sequence] for each in segments]
+
+    def _fits_a_lane(self, segment: Segment) -> bool:
+        """Whether it is a plain decode step. One that is amiss in any way must run, and fail, by itself."""
+        return (
+            segment.probe is None
+            and not segment.reread
+            and _is_one_token(segment.tokens)
+            and 0 < segment.start == self._store.length(segment.sequence)
+            and not self._store.is_by_head(segment.sequence)
+            and (not self._stage.is_last or list(segment.rows) == [0])
+            and self._stage.can_join(segment.hidden)
+        )
+
+    def _attempt(self, segments: Sequence[Segment], lanes: Lanes | None = None) -> dict[int, Result]:
+        """One call of the model: for the members of `lanes`, or else for one segment."""
+        try:
+            results = self._decode(segments, lanes) if lanes else [self._run(*segments)]
         except Exception as error:
             if self._slice and not isinstance(error, RequestError):
                 raise
-            return error
+            results = [error] * len(segments)
+        return {each.sequence: result for each, result in zip(segments, results, strict=True)}
+
+    def _decode(self, segments: Sequence[Segment], lanes: Lanes) -> list[Result]:
+        tokens = _joined([each.tokens for each in segments])
+        results = self._stage.decode(tokens, lanes, [each.hidden for each in segments if each.hidden])
+        if self._stage.is_last:
+            logits = self._slice.columns(results) if self._slice else results
+            results = split(logits, list(range(1, len(segments))), axis=0)
+        if lanes.steps % _SETTLE_EVERY == 0:
+            mx.async_eval(arrays_of(lanes.single))
+        if lanes.steps % _CLEAR_EVERY == 0:
+            mx.clear_cache()
+        return list(results)
 
     def _run(self, segment: Segment) -> Boundary | DeviceArray:
         caches = self._caches(segment)
@@ -235,7 +280,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         if segment.reread:
             return self._as_before(segment)
         if segment.start == 0:
-            self._store.add(segment.sequence, self._new_caches())
+            self._store.add(segment.sequence, self._store.new_caches())
         if (length := self._store.length(segment.sequence)) != segment.start:
             raise ValueError(
                 f"Sequence {segment.sequence} has run {length} tokens, "
@@ -249,10 +294,22 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             stop = segment.start + len(segment.tokens)
             return self._store.to_read(segment.sequence).for_reread(segment.start, stop)
         if segment.start == 0:
-            return self._new_caches()
+            return self._store.new_caches()
         caches = self._store.to_read(segment.sequence).copy()
         caches.rewind(segment.start)
         return caches
+
+
+def _is_one_token(tokens: Sequence[int] | DeviceArray) -> bool:
+    if isinstance(tokens, mx.array):
+        return bool(tokens.shape == (1,) and mx.issubdtype(tokens.dtype, mx.integer))
+    return len(tokens) == 1 and isinstance(tokens[0], int | np.integer) and bool(0 <= tokens[0] < 2**31)
+
+
+def _joined(tokens: list[Sequence[int] | DeviceArray]) -> mx.array:
+    """One operation, which evaluates none of them: those on the host take the type of the others."""
+    dtype = next((each.dtype for each in tokens if isinstance(each, mx.array)), mx.int32)
+    return mx.concatenate([x if isinstance(x, mx.array) else mx.array([int(x[0])], dtype) for x in tokens])
 
 
 def _check_rows(rows: Sequence[int], tokens: int) -> None:

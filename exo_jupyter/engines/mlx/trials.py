@@ -1,20 +1,26 @@
 """Lazy runs that find out whether a model's code suits our own kinds of cache. Nothing is evaluated."""
 
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from exo_jupyter.engines.mlx.boundary import leaves, map_arrays
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import Model
+from exo_jupyter.engines.mlx.intercept import Model, overridden
 from exo_jupyter.engines.mlx.kv_cache.encoding import Formats
+from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.pruned import Mask
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache, window_of
-from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
+from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, SequenceCaches, flatten
 from exo_jupyter.engines.mlx.kv_cache.views import CacheView, replaced
+from exo_jupyter.engines.mlx.parallel.pipeline_parallel import sent_shapes
 from exo_jupyter.protocol.errors import LoadError
+
+_LANES = 11  # no axis of a model is likely to have this size, so a wrong broadcast fails
 
 
 def check_cache_bits(model: Model, flow: Dataflow, bits: int | None) -> None:
@@ -45,6 +51,65 @@ def maskable_by_head(model: Model, flow: Dataflow) -> set[int]:
         return set()
     (strays,) = dependencies([trial.others], [array for _, pair in trial.fetched for array in pair])
     return trial.attended - {trial.fetched[place // 2][0].index for place in strays}
+
+
+def batch_edges(model: Model, flow: Dataflow) -> set[int]:
+    """The layers before which a shard may begin or end, and still run a decode batch in one call.
+
+    It has none if the model's code cannot take a batch. Ask only for a model that can evict.
+    """
+    if not flow.in_order or not all(use.layout.has_rows or not use.layout.fields for use in flow.caches):
+        return set()
+    try:
+        lanes, results, logits = _run_in_lanes(model, flow)
+    except Exception:  # it is batched by its matrix products alone
+        return set()
+    if logits.shape != (_LANES, 1, flow.vocab_size) or not _heeds_masks(flow, lanes, results):
+        return set()
+    inner = {layer + 1 for layer, result in enumerate(results) if _is_separable(flow, layer, result)}
+    return {0, len(results), *inner}
+
+
+def _run_in_lanes(model: Model, flow: Dataflow) -> tuple[Lanes, list[Any], mx.array]:
+    """The graph is cut after each layer, whose result is returned."""
+    plan = CachePlan([use.layout for use in flow.caches], range(len(flow.caches)), [])
+    caches, lanes = SequenceCaches(make_prompt_cache(model), plan), Lanes(make_prompt_cache(model), plan)
+    results = []
+
+    def call_layer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        results.append(original(*args, **kwargs))
+        return map_arrays(lambda _, array: mx.zeros(array.shape, array.dtype), results[-1])
+
+    with unevaluated(), ExitStack() as stack:
+        with caches.extended(PASSES[0]) as full:
+            model(mx.zeros((1, PASSES[0]), mx.int32), cache=full)
+        lanes.rebuild({lane: caches.copy() for lane in range(_LANES)}, caches.capacities())
+        for layer in model.layers:
+            stack.enter_context(overridden(layer, call_layer))
+        with lanes.extended() as full:
+            return lanes, results, model(mx.zeros((_LANES, 1), mx.int32), cache=full)
+
+
+def _heeds_masks(flow: Dataflow, lanes: Lanes, results: list[Any]) -> bool:
+    """Whether each layer takes the mask of its own columns. Code for one token may well take none."""
+    masks = [(window, mask) for window, each in lanes.columns.items() for mask in each.masks.values()]
+    streams = [[next(leaves(result))[1]] for result in results]
+    taken = [{masks[place][0] for place in found} for found in dependencies(streams, [m for _, m in masks])]
+    return all(
+        taken[layer] == {use.layout.window}
+        for use in flow.caches
+        for layer in use.layers
+        if use.layout.has_rows
+    )
+
+
+def _is_separable(flow: Dataflow, layer: int, result: Any) -> bool:
+    """Whether all that a layer sends on has the lanes along its first axis."""
+    alone = sent_shapes(flow, layer)
+    has_values = any(leaf is not None and not isinstance(leaf, mx.array) for _, leaf in leaves(result))
+    if has_values or any(shape[:1] != (1,) for shape in alone):
+        return False
+    return sent_shapes(flow, layer, result) == [(_LANES, *shape[1:]) for shape in alone]
 
 
 def _run_on_views(model: Model, flow: Dataflow, view: Any, bits: int | None = None) -> list[mx.array]:

@@ -104,6 +104,17 @@ def batched_logits(engines, sequences):
     return list(map(np.concatenate, logits))
 
 
+def decode(engines, steps, **options):
+    """The lazy logits of one batch, with a sequence, a start and a token in each of `steps`."""
+    results = [None] * len(steps)
+    for engine in engines:
+        pairs = zip(steps, results, strict=True)
+        results = engine.forward([Segment(*each, [0], hidden, **options) for each, hidden in pairs])
+        for error in (result for result in results if isinstance(result, Exception)):
+            raise error
+    return results
+
+
 def whole_model(folder):
     """With no hook of the engine's. tests/engines/reference checks its numbers against transformers."""
     return LazyModel(Checkpoint(folder), "auto", trust_remote_code=True).model

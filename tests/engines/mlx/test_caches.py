@@ -20,6 +20,7 @@ from tests.engines.mlx.architectures import WINDOW, write_checkpoint
 from tests.engines.mlx.pipeline import (
     Pipeline,
     assert_same,
+    decode,
     load_shard,
     split_logits,
     step,
@@ -84,6 +85,20 @@ def check_swaps(model, expected):
     assert [engine.cache_bytes(1) for engine in model.engines] == [0] * len(model.engines)
     model.each("swap_in", 1)
     assert_same(model.run_all(9, TOKENS[9:], sequence=1), expected[9:])
+
+
+def check_batches(model, expected):
+    """Two sequences decode together, from within a window and from beyond it, and a third joins them."""
+    model.each("fork", 0, 4, 9)
+    model.run(0, TOKENS[:1], sequence=5)
+    model.run(0, TOKENS[:2], sequence=6)
+    lengths = {4: 9, 5: 1, 6: 2}
+    for members in [[4, 5], [4, 5], [4, 5, 6], [4, 5, 6], [5, 6]]:
+        starts = [lengths[each] for each in members]
+        logits = decode(model.engines, [(each, lengths[each], [TOKENS[lengths[each]]]) for each in members])
+        assert_same(np.concatenate(logits), expected[starts])
+        lengths |= {each: lengths[each] + 1 for each in members}
+    assert_same(model.run(13, TOKENS[13:], sequence=4), expected[13:])
 
 
 def check_rewinds(model, expected):
@@ -179,6 +194,8 @@ def test_all_that_a_cache_is_said_to_allow_gives_whole_logits(name, tmp_path, mo
     check_rows(model)
     check_forks(model, expected)
     check_swaps(model, expected)
+    for pipeline in (model, whole):
+        check_batches(pipeline, expected)
     if "rewind" not in unable:
         check_rewinds(model, expected)
     if "reread" not in unable:

@@ -1,6 +1,5 @@
 """What the engine promises beyond the right logits: laziness, precision and memory."""
 
-import io
 import subprocess
 import sys
 
@@ -21,12 +20,7 @@ from tests.engines.mlx.pipeline import (
     step,
     whole_logits,
 )
-
-
-def pending_operations(*arrays):
-    dot = io.StringIO()
-    mx.export_to_dot(dot, *arrays)
-    return dot.getvalue().count("[label")
+from tests.support.mlx_operations import pending_operations
 
 
 def test_a_step_can_be_built_on_a_token_that_is_not_yet_computed(tmp_path):

@@ -65,6 +65,17 @@ def _olmo3_arguments(config: Config) -> Config:
     return {}
 
 
+def _gemma2(model: Any, _: Config) -> None:
+    """Its scores have two axes of heads, and a batch's mask has only one."""
+
+    def attend(original: Callable[..., mx.array], this: Any, x: mx.array, mask: Any, cache: Any) -> mx.array:
+        is_batched = this.repeats > 1 and getattr(mask, "ndim", 0) == 4
+        return original(this, x, mask[:, None] if is_batched else mask, cache)
+
+    for layer in model.layers:
+        wrap(layer.self_attn, attend)
+
+
 def _gemma3(model: Any, config: Config) -> None:
     """mlx-lm rounds the embedding's scale to bfloat16 in any type, and has no cap on the logits."""
     scale = config["hidden_size"] ** 0.5
@@ -149,7 +160,7 @@ CORRECTIONS = {
         modules=lambda model, config: gated_mlps(named(model, "mlp"), activation(config, "hidden_act")),
         honours={"hidden_act"},
     ),
-    "gemma2": Correction(arguments=_gemma2_arguments),
+    "gemma2": Correction(arguments=_gemma2_arguments, modules=_gemma2),
     "gemma3_text": Correction(
         arguments=lambda _: {"sliding_window_pattern": 1},
         modules=_gemma3,

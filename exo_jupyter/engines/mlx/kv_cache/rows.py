@@ -62,13 +62,14 @@ def gather(cache: Cache, positions: Positions) -> tuple[mx.array, mx.array]:
     stored = stored_positions(cache)
     if isinstance(cache, HeadCache):
         wanted = np.broadcast_to(positions, (len(stored), positions.shape[-1]))
-        places, (keys, values) = np.stack(list(map(_places, stored, wanted))), cache.keys_and_values()
+        places, (keys, values) = np.stack(list(map(places_in, stored, wanted))), cache.keys_and_values()
     else:
-        places, keys, values = _places(stored, positions), cache.keys, cache.values
+        places, keys, values = places_in(stored, positions), cache.keys, cache.values
     return take_rows(keys, places), take_rows(values, places)
 
 
-def _places(stored: Positions, wanted: Positions) -> Positions:
+def places_in(stored: Positions, wanted: Positions) -> Positions:
+    """The index in `stored` of each of `wanted`."""
     order = np.argsort(stored)
     return order[np.searchsorted(stored[order], wanted)]
 

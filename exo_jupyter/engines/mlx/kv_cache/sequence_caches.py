@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.engines.mlx.kv_cache import rows, swap
 from exo_jupyter.engines.mlx.kv_cache.encoding import Formats, RowFormat
-from exo_jupyter.engines.mlx.kv_cache.pruned import selected
+from exo_jupyter.engines.mlx.kv_cache.pruned import padded, selected
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.views import CacheView, replaced
 from exo_jupyter.engines.swap_file import SwapFile
@@ -119,6 +119,11 @@ class CachePlan:
     def formats(self) -> dict[int, Formats]:
         """Of each held cache that has rows."""
         return {i: self.layouts[i].formats(self.bits) for i in self.held if self.layouts[i].has_rows}
+
+    @cached_property
+    def windows(self) -> list[int]:
+        """The sizes that the model's caches have, 0 for none."""
+        return sorted({layout.window for layout in self.layouts if layout.has_rows})
 
     @cached_property
     def with_rows(self) -> list[int]:
@@ -254,10 +259,23 @@ class SequenceCaches:
 
     def positions(self, index: int) -> Positions:
         """Those that a cache should hold. A shadow has all that any head has."""
-        positions = self.held_rows.positions(self.length)
-        if self.is_by_head and (place := self.plan.places.get(index)):
-            positions = selected(positions, self._by_head(place)[list(place.heads)])
-        return rows.within_window(self.plan.layouts[index].window, positions, self.length)
+        window, place = self.plan.layouts[index].window, self.plan.places.get(index)
+        if not (self.is_by_head and place):
+            return self.uniform_positions(window)
+        by_head = selected(self.held_rows.positions(self.length), self._by_head(place)[list(place.heads)])
+        return rows.within_window(window, by_head, self.length)
+
+    def uniform_positions(self, window: int) -> Positions:
+        """Those that caches with this window hold, unless the sequence `is_by_head`."""
+        return rows.within_window(window, self.held_rows.positions(self.length), self.length)
+
+    def capacities(self) -> tuple[int, ...]:
+        """The rows that it is due for its next decode step, for each of the plan's `windows`."""
+        end, before = self.length + 1, self.held_rows.before
+        return tuple(
+            min(window, padded(before(end) - before(max(0, end - window)))) if window else padded(before(end))
+            for window in self.plan.windows
+        )
 
     def fullest(self, index: int) -> int:
         """The most rows that a head of a cache's layer holds, even if another rank has that head."""

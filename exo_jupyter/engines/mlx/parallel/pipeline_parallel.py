@@ -15,6 +15,7 @@ from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
 from exo_jupyter.engines.mlx.intercept import Model, override, wrap
+from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.protocol.arrays import Boundary
@@ -52,6 +53,7 @@ class PipelineStage:
         self._vocab_size = flow.vocab_size
         self._expected = flow.results[layers.start - 1][0] if layers.start else None
         self._unread = set() if self.is_last else _unread(flow, layers.stop - 1)
+        self._decode_shapes = sent_shapes(flow, layers.start - 1) if layers.start else None
         self._token_axes = _token_axes(flow) if self.is_last and rowwise_head else {}
         if layers.start:
             *earlier, previous = model.layers[: layers.start]
@@ -79,6 +81,21 @@ class PipelineStage:
         else:
             logits = self._run(tokens, caches, incoming)[0][mx.array([int(row) for row in rows])]
         return logits.astype(mx.float32)
+
+    def can_join(self, incoming: Boundary | None) -> bool:
+        """Whether it is what one token needs of the previous shard."""
+        shapes = incoming and [tuple(tensor.shape) for tensor in incoming.tensors]
+        return self._decode_shapes is None or shapes == self._decode_shapes
+
+    def decode(self, tokens: mx.array, lanes: Lanes, incoming: Sequence[Boundary]) -> Any:
+        """Run one token in each lane. It yields lazy logits [lanes, vocab], or a Boundary for each lane."""
+        received = None if self._expected is None else self._receive(boundary.join(incoming))
+        with lanes.extended() as full:
+            this_pass = _Pass(received, new_handles(received), not self.is_last, None)
+            result = self._call_model(tokens[:, None], full, this_pass)
+        if self.is_last:
+            return result.squeeze(1).astype(mx.float32)
+        return boundary.split(boundary.pack(result, self._unread))
 
     def _run(
         self,
@@ -145,6 +162,12 @@ def _weights(flow: Dataflow, layers: range) -> set[str]:
     # A layer is held whole: a short trace need not touch all of it (an indexer, an expert).
     owned = {name for name, layer in flow.owners.items() if layer in layers}
     return owned.union(*(stage.weights for stage in stages))
+
+
+def sent_shapes(flow: Dataflow, layer: int, result: Any = None) -> list[tuple[int, ...]]:
+    """Of the arrays that the next shard is sent of a layer's result, by default of that for one token."""
+    left_out, returned = _unread(flow, layer), leaves(flow.results[layer][1] if result is None else result)
+    return [tuple(x.shape) for place, x in returned if isinstance(x, mx.array) and place not in left_out]
 
 
 def _unread(flow: Dataflow, layer: int) -> set[LeafPath]:

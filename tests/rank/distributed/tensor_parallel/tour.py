@@ -73,6 +73,9 @@ def tour(engine, n_layers):
         for layer, tensors in enumerate(saved):
             engine.write(1, layer, tensors)
     seen["batch"] = run(Segment(1, length, [7], [0]), Segment(2, 0, [1, 2, 3]), Segment(3, 0, [4, 5], [1]))
+    for step in range(2):
+        lengths = {1: length + 1, 2: 3, 3: 2}
+        seen[f"decode {step}"] = run(*(Segment(n, at + step, [n + step], [0]) for n, at in lengths.items()))
     points = [(site, n) for n in range(n_layers) for site in SITES[n > 0 :] if site not in facts[n].unserved]
     seen["edited"] = run(Segment(0, length, [20, 21], [0, 1], probe=Meddler(points, seen)))
     if ("residual", n_layers - 1) in points:
