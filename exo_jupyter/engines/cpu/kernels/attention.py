@@ -23,7 +23,8 @@ from exo_jupyter.engines.cpu.kernels.language import (
     span_at,
     token_at,
 )
-from exo_jupyter.engines.cpu.kernels.matrix import multiply
+from exo_jupyter.engines.cpu.kernels.matrix import PREFETCH_BYTES, multiply
+from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
 from exo_jupyter.engines.cpu.kernels.vector import splat, store
 from exo_jupyter.engines.cpu.records import (
@@ -38,7 +39,7 @@ from exo_jupyter.engines.cpu.records import (
 )
 
 _F32 = int(FloatFormat.F32)
-_LISTED = 8  # blocks of values that are summed without leaving the registers
+_LISTED = 4  # blocks of values that are summed without leaving the registers
 
 
 @kernel
@@ -55,6 +56,20 @@ def _score(
 ) -> None:  # fmt: skip
     """Against the keys in the slots from `begin`, a multiple of BLOCK, to `end`. Writes whole panels."""
     shape = geometry_at(step.geometry, 0)
+    if shape.cache_bits == 32 and rows <= most_rows(_F32) and most_panels(_F32, rows) > 1:
+        # Memory is fastest with distant streams, so the two halves of the blocks are read side by side.
+        half, size = max(0, end - begin) // (2 * BLOCK) * BLOCK, shape.head_dim
+        for slot in range(begin, begin + half, PANEL):
+            skip = slot % BLOCK * size
+            near = at(block_of(step, shape, cache, KEYS, slot), skip)
+            far = at(block_of(step, shape, cache, KEYS, slot + half), skip)
+            # fmt: off
+            tile(
+                rows, 2, _F32, at(scores, slot - begin), 4 * stride, 4 * half, queries, 4 * stride,
+                near, far - near, size, near + PREFETCH_BYTES, 4 * PANEL, 0,
+            )
+            # fmt: on
+        scores, begin = at(scores, 2 * half), begin + 2 * half
     for slot in range(begin, end, BLOCK):
         block = block_of(step, shape, cache, KEYS, slot)
         ahead = block_of(step, shape, cache, KEYS, min(slot + BLOCK, end - 1)) - block
@@ -78,12 +93,13 @@ def _mix(
     while slot < end:
         most = _LISTED if shape.cache_bits == 32 and slot % BLOCK == 0 else 1  # there is room to widen one
         edge = min(end, slot - slot % BLOCK + most * BLOCK)
-        count, ahead = (edge - slot + BLOCK - 1) // BLOCK, 0
-        for index in range(count):
+        # Many rows take several passes over these blocks, each of which fetches a share of the next ones.
+        lead = BLOCK * (most if rows > MAX_ROWS else 1)
+        for index in range((edge - slot + BLOCK - 1) // BLOCK):
             block = block_of(step, shape, cache, VALUES, slot + index * BLOCK)
-            ahead = block_of(step, shape, cache, VALUES, min(slot + (index + 1) * BLOCK, end - 1)) - block
-            listed[index] = widen_values(shape, block, ahead, wide, panel, panels)
-        listed[count] = listed[count - 1] + ahead * (shape.cache_bits == 32)
+            ahead = block_of(step, shape, cache, VALUES, min(slot + index * BLOCK + lead, end - 1)) - block
+            values = widen_values(shape, block, ahead, wide, panel, panels)
+            listed[2 * index], listed[2 * index + 1] = values, values + ahead * (values != wide)
         some, skip = at(weights, slot - begin), at(0, slot % BLOCK * PANEL)
         multiply(
             results, stride, some, stride, rows, skip, PAGED, BLOCK, panels, edge - slot, _listing(step, wide)

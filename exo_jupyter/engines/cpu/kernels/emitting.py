@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     depth: Any  # lines; at least 1
     ahead: Any  # where to start prefetching
     pace: Any  # how far the prefetch advances for each line
+    blocks: Any  # see `float_tile.PAGED`
 
 
 @dataclass

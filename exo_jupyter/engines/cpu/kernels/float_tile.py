@@ -11,7 +11,7 @@ from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
 from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat
 
 # In place of a format: float32 in the cache's blocks, with chains that go on from what the outputs hold.
-# `ahead` lists an address for each BLOCK lines, and one more to prefetch. `weights` is added to each.
+# `blocks` lists two addresses for each BLOCK lines: `weights` counts from one, and `ahead` from the other.
 PAGED = len(FloatFormat)
 
 
@@ -32,14 +32,13 @@ def _paged_sums(tile: Tile) -> Sums:
     builder, given = tile.builder, tile.given
     initial = {place: builder.load(tile.output(*place), align=4) for place in tile.places}
     with tile.loop(builder.udiv(builder.add(given.depth, I64(BLOCK - 1)), I64(BLOCK)), initial) as loop:
-        entry, rest = tile.offset(given.ahead, loop.index, 8), tile.offset(given.depth, loop.index, -BLOCK)
+        entry, rest = tile.offset(given.blocks, loop.index, 16), tile.offset(given.depth, loop.index, -BLOCK)
         block, following = (tile.load(tile.offset(entry, n, 8), I64) for n in (0, 1))
         part = given._replace(
             inputs=tile.offset(given.inputs, loop.index, 4 * BLOCK),
             weights=builder.add(block, given.weights),
             depth=builder.select(builder.icmp_signed("<", rest, I64(BLOCK)), rest, I64(BLOCK)),
-            ahead=builder.add(following, given.weights),
-            pace=I64(4 * PANEL),
+            ahead=builder.add(following, given.ahead),
         )
         loop.sums = _sums(tile, FloatFormat.F32, part, loop.sums)
     return loop.sums

@@ -4,10 +4,10 @@ from exo_jupyter.engines.cpu.kernels.float_tile import PAGED
 from exo_jupyter.engines.cpu.kernels.language import at, kernel
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
-from exo_jupyter.engines.cpu.records import PANEL, FloatFormat, KernelStep, Operation
+from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat, KernelStep, Operation
 
 _BF16, _F16 = int(FloatFormat.BF16), int(FloatFormat.F16)
-_PREFETCH_BYTES = 512
+PREFETCH_BYTES = 512
 _BLOCK_FLOATS = 64 * 1024  # inputs that stay in a core's own cache while the weights pass by
 _MIN_BLOCK, _MAX_BLOCK = 8 * MAX_ROWS, 16 * MAX_ROWS  # rows
 _PART_LINES = 64 * 1024  # lines of weights times rows: less work is not worth cutting up for balance
@@ -52,14 +52,16 @@ def multiply(
             for index in range(passes):
                 count = height + (index < taller)
                 # Several passes over one panel each fetch a share of the next.
-                distance = following or (_PREFETCH_BYTES if passes == 1 else panel_bytes)
-                ahead = following if stored == PAGED else current + distance + index * pace * depth
+                distance = following or (PREFETCH_BYTES if passes == 1 else panel_bytes)
+                ahead = current + (
+                    index * pace * BLOCK if stored == PAGED else distance + index * pace * depth
+                )
                 # fmt: off
                 tile(
                     count, streams, stored,
                     at(outputs, row * output_stride + panel * PANEL), 4 * output_stride, 4 * gap * PANEL,
                     at(inputs, row * input_stride), 4 * input_stride,
-                    current, gap * panel_bytes, depth, ahead, pace,
+                    current, gap * panel_bytes, depth, ahead, pace, following,
                 )
                 # fmt: on
                 row += count
