@@ -24,8 +24,8 @@ from exo_jupyter.engines.cpu.kernels.language import (
     token_at,
 )
 from exo_jupyter.engines.cpu.kernels.matrix import PREFETCH_BYTES, multiply
-from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
+from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.kernels.vector import splat, store
 from exo_jupyter.engines.cpu.records import (
     BLOCK,

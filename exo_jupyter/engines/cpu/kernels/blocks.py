@@ -21,10 +21,10 @@ from exo_jupyter.engines.cpu.kernels.language import (
     primitive,
     uint16s,
 )
+from exo_jupyter.engines.cpu.kernels.tile import widen_halves
 from exo_jupyter.engines.cpu.kernels.vector import FLOATS, INTEGERS, splat, store, vector
-from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
+from exo_jupyter.engines.cpu.kernels.widening import split_bfloats
 from exo_jupyter.engines.cpu.records import BLOCK, LANES, PANEL, Geometry, HeadCache, KernelStep, KernelToken
-from exo_jupyter.engines.cpu.target import CompileTarget
 
 KEYS, VALUES = 0, 1  # the halves of a block
 _MOST = 127  # as in `cache_format`
@@ -34,11 +34,6 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number
 
 def _lanes(builder: Any, address: Any, element: Any) -> Any:
     return builder.load(pointer(builder, address, ir.VectorType(element, LANES)), align=1)
-
-
-@primitive(vector, types.int64)
-def _load_halves(builder: Any, address: Any) -> Any:
-    return from_half(builder, _lanes(builder, address, I16), CompileTarget.current())
 
 
 @primitive(vector, types.int64)
@@ -206,9 +201,7 @@ def widen_keys(shape: Geometry, block: int, ahead: int, wide: int) -> int:
     if shape.cache_bits == 32:
         return block
     if shape.cache_bits == 16:
-        for i in range(0, BLOCK * shape.head_dim, PANEL):
-            prefetch(block + 2 * i + ahead)
-            store(wide, i, _load_halves(block + 2 * i))
+        widen_halves(wide, block, BLOCK // PANEL * shape.head_dim, ahead)
         return wide
     size = shape.head_dim // shape.groups * PANEL
     for group in range(shape.groups):
@@ -230,9 +223,7 @@ def widen_values(shape: Geometry, block: int, ahead: int, wide: int, panel: int,
         values: int = at(block, first)
         return values
     if shape.cache_bits == 16:
-        for i in range(0, panels * BLOCK * PANEL, PANEL):
-            prefetch(block + 2 * (first + i) + ahead)
-            store(wide, i, _load_halves(block + 2 * (first + i)))
+        widen_halves(wide, block + 2 * first, panels * BLOCK, ahead)
         return wide
     for index in range(panels):
         scales = _scales(shape, block, VALUES, (panel + index) * PANEL * shape.groups // shape.head_dim)

@@ -6,17 +6,20 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from exo_jupyter.engines.cpu.kernels.emitting import Operands, Tile
 from exo_jupyter.engines.cpu.kernels.float_tile import PAGED, emit_float_tile
-from exo_jupyter.engines.cpu.kernels.language import I64, call, primitive
+from exo_jupyter.engines.cpu.kernels.language import I16, I64, call, emit_prefetch, pointer, primitive
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
+from exo_jupyter.engines.cpu.kernels.widening import from_half
 from exo_jupyter.engines.cpu.records import BITS_MASK, FORMAT_MASK, PANEL, FloatFormat
 from exo_jupyter.engines.cpu.target import CompileTarget
 
 MAX_ROWS = 6
 _MODES = [*map(int, FloatFormat), PAGED, 4, 8]  # a Storage's format, or its bits if it has any
 _TILE, _ROWS, _PANELS = "exo_jupyter_tile", "exo_jupyter_tile_rows", "exo_jupyter_tile_panels"
+_HALVES = "exo_jupyter_widen_halves"
 
 
 @primitive(types.void, *[types.int64] * (2 + len(Operands._fields)))
@@ -36,16 +39,23 @@ def most_panels(builder: Any, stored: Any, rows: Any) -> Any:
     return call(builder, _PANELS, I64, stored, rows)
 
 
+@primitive(types.void, *[types.int64] * 4)
+def widen_halves(builder: Any, target: Any, source: Any, lines: Any, ahead: Any) -> None:
+    """Lines of float16 to float32, prefetching `ahead` bytes. Like the tiles, it depends on the processor."""
+    call(builder, _HALVES, ir.VoidType(), target, source, lines, ahead)
+
+
 # Numba would compile the loops again for each kernel that reaches them, so they are linked in afterwards.
 # It still links its own copy of the kernels, which never runs, and needs some address for that.
-for _name in (_TILE, _ROWS, _PANELS):
+for _name in (_TILE, _ROWS, _PANELS, _HALVES):
     llvm.add_symbol(_name, 1)
 
 
 def tile_source(target: CompileTarget) -> str:
-    """An LLVM module that defines the three functions above, with a loop for each mode and shape."""
+    """An LLVM module that defines the functions above, with a loop for each mode and shape."""
     module, widths = ir.Module(), {mode: _widths(target, mode) for mode in _MODES}
     _define_tile(module, target, widths)
+    _define_halves(module, target)
     builder = _begin(module, _ROWS, I64, 1)
     for mode in _cases(builder, _mode(builder, builder.function.args[0]), _MODES):
         builder.ret(I64(len(widths[mode])))
@@ -84,6 +94,18 @@ def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int,
         loop.ret_void()
         builder.call(loop.function, operands)
         builder.ret_void()
+
+
+def _define_halves(module: Any, target: CompileTarget) -> None:
+    builder = _begin(module, _HALVES, ir.VoidType(), 4)
+    wide, narrow, lines, ahead = builder.function.args
+    with cgutils.for_range(builder, lines) as loop:
+        line = builder.add(narrow, builder.mul(loop.index, I64(2 * PANEL)))
+        emit_prefetch(builder, builder.add(line, ahead))
+        halves = builder.load(pointer(builder, line, ir.VectorType(I16, PANEL)), align=2)
+        floats, place = from_half(builder, halves, target), builder.mul(loop.index, I64(4 * PANEL))
+        builder.store(floats, pointer(builder, builder.add(wide, place), floats.type), align=4)
+    builder.ret_void()
 
 
 def _mode(builder: Any, stored: Any) -> Any:
