@@ -94,6 +94,7 @@ def _cache_view(cache: KVCache) -> View:
     proxy = inner(cache)
     try:
         state, holds = proxy.examine(), [each.holds for each in cache.layers]
-        return cache_view(proxy.model.info(), state, proxy.model.spell(state.tokens), holds)
+        pieces, per_head = proxy.model.spell(state.tokens), proxy.layout(state).rows_per_head()
+        return cache_view(proxy.model.info(), state, pieces, holds, per_head)
     except ExoError as error:
         return lost_cache_view(str(error))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from exo_jupyter.protocol.wire import Message
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code for a prompt that is too long
+OUT_OF_ROOM = "out_of_room"  # the caches that are held leave too little memory
 QUEUE_FULL = "queue_full"  # the client has as many unfinished requests as it may
 RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it again would not help
 

@@ -44,6 +44,7 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
         "print(f'{mine.key_norms()[1, :, 5].mean():.3g}', len(mine), len(globals().get('mine_fork', '')))",
         "mine.generate(ignore_eos=True, max_tokens=100_000);",
         "model.trace('One, two')",
+        "mine.evict([1], layers=0, heads=0); mine.evict([1], layers=1)",
     )
     lab.open("kv.ipynb")
     for cell in range(3):
@@ -88,6 +89,14 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
     inspector.get_by_role("button", name="Rewind").click()
     expect(python).to_have_text("mine.rewind_to(40)")
     expect(inspector.get_by_role("note")).to_be_hidden()
+
+    run(lab, 5)
+    expect(inspector).to_contain_text("39 to 40 rows per head")
+    canvas.focus()
+    press(page, "Home", "ArrowRight", "ArrowUp")
+    expect(tooltip).to_contain_text("Held by 1 of this layer's 2 heads")
+    press(page, "ArrowDown")
+    expect(tooltip).to_contain_text("Evicted from this layer")
 
     run(lab, 3)
     expect(inspector).to_contain_text(re.compile(r"\d{3} tokens.*generating"))

@@ -80,7 +80,7 @@ export class Actions {
     this.keeping.hidden = !this.undo.steps;
     setText(
       this.kept,
-      `Undo keeps ${size(this.undo.bytes)} on the ranks, for ${counted(this.undo.steps, "step")}. `,
+      `Undo keeps at most ${size(this.undo.bytes)} on the ranks, for ${counted(this.undo.steps, "step")}. `,
     );
     this.summary.classList.toggle("exo-muted", !this.positions.length);
     setText(this.summary, this.describe());

@@ -152,10 +152,10 @@ function isAttention({ metric, query }: Focus): boolean {
   return metric === "attention" || query !== null;
 }
 
-function facts({ model, pieces, length, ranks }: Frame): HTMLElement[] {
+function facts({ model, pieces, per_head, length, ranks }: Frame): HTMLElement[] {
   const evicted = length > pieces.length ? [`${whole(length - pieces.length)} evicted`] : [];
   const memory = size(ranks.reduce((sum, rank) => sum + rank.bytes, 0));
-  const details = [counted(pieces.length, "token"), ...evicted, memory].join(" · ");
+  const details = [counted(pieces.length, "token"), per_head, ...evicted, memory].filter(Boolean).join(" · ");
   return [h("strong", {}, `Cache of ${model}`), h("span", { class: "exo-muted" }, details)];
 }
 

@@ -11,8 +11,14 @@ interface Next {
   problem?: string;
 }
 
+/** Of the cache, with the rows that it shares. A fork has no size before. */
+interface Sizes {
+  before: number | null;
+  after: number;
+}
+
 export type Outcome =
-  | { title: string; code: string; freed: number; next: Next }
+  | { title: string; code: string; bytes: Sizes; next: Next }
   | { refusal: string; retry: object | null }
   | Record<never, never>;
 
@@ -23,23 +29,23 @@ export function outcomeParts(outcome: Outcome, withoutUndo: (action: object) => 
     return [h("div", { class: "exo-error", role: "alert" }, h("div", {}, refusal), again)];
   }
   if (!("title" in outcome)) return [];
-  const { title, code, freed, next } = outcome;
+  const { title, code, bytes, next } = outcome;
   const copy = iconButton(copyIcon, "Copy the Python", () => void copyText(listing));
   const listing = h("code", {}, code);
   const account = h(
     "div",
     {},
-    h("div", { role: "status" }, h("strong", {}, title), h("div", { class: "exo-muted" }, memory(freed))),
+    h("div", { role: "status" }, h("strong", {}, title), h("div", { class: "exo-muted" }, memory(bytes))),
     h("div", { class: "exo-python", role: "group", "aria-label": "Python" }, listing, copy),
   );
   return [account, next.problem ? h("div", { class: "exo-muted" }, next.problem) : distribution(next)];
 }
 
-function memory(freed: number): string {
-  if (!freed) return "0 kB freed: the cache keeps that room for its next tokens";
-  return freed > 0
-    ? `${size(freed)} freed, with any room that it kept for growing`
-    : `${size(-freed)} more in use`;
+function memory({ before, after }: Sizes): string {
+  if (before === null) return `The fork's size is ${size(after)}, counting any rows that it shares`;
+  if (before === after) return "The cache's size is the same, counting its room to grow";
+  const change = `${size(Math.abs(after - before))} ${after < before ? "smaller" : "larger"}`;
+  return `The cache is ${change}, counting its room to grow and any rows that it shares`;
 }
 
 function distribution({ tokens, divergence = 0 }: Next): HTMLElement {

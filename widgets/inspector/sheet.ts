@@ -24,12 +24,15 @@ export interface Frame {
   title: string;
   heads: number;
   problem: string;
+  per_head: string;
   note: string;
   revision: number;
   length: number;
   pieces: string[];
   positions: DataView;
   values: DataView;
+  /** Like `values`: how many of the heads in focus have lost that row. Empty if all hold the same rows. */
+  lacking: DataView;
   limits: Record<Scale, Limits[]>;
 }
 
@@ -37,6 +40,8 @@ export interface Layer {
   holds: string;
   rows: "keys" | "latent" | "none";
   window: number | null;
+  heads: number;
+  kv_heads: number;
 }
 
 const EVICTED = -1;
@@ -48,6 +53,7 @@ export class Sheet {
   readonly tokens: number[] = [];
   readonly gaps: { columns: Run; positions: Run }[] = [];
   private readonly values: Float32Array;
+  private readonly lacking: Uint16Array;
 
   constructor(
     readonly frame: Frame,
@@ -55,6 +61,7 @@ export class Sheet {
   ) {
     this.positions = new Int32Array(bufferOf(frame.positions));
     this.values = new Float32Array(bufferOf(frame.values));
+    this.lacking = new Uint16Array(bufferOf(frame.lacking));
     // Gaps keep their width, so that nothing moves on eviction, unless they would crowd out what is left.
     const widest = frame.length > 4 * this.positions.length ? SHORT_GAP : Infinity;
     let next = 0;
@@ -130,21 +137,27 @@ export class Sheet {
     }
     const band = this.frame.bands.find(({ start, stop }) => start <= row && row < stop);
     const value = this.value(row, column);
+    const lacking = this.lacking[row * this.positions.length + this.tokens[column]!] ?? 0;
+    const heads = this.frame.focus.head !== null ? 1 : this.showsAttention ? layer.heads : layer.kv_heads;
+    const isEvicted = lacking > 0 && lacking === heads;
+    const isPartial =
+      Boolean(this.frame.per_head) && heads > 1 && layer.rows !== "none" && !Number.isNaN(value);
     const title = this.showsAttention || layer.rows !== "latent" ? this.frame.title : "Norm of the latent";
     return [
       `${quoted(token.piece)} at position ${whole(token.position)}`,
-      Number.isNaN(value) ? this.whyAbsent(layer, token.position) : `${title}: ${amount(value)}`,
+      Number.isNaN(value) ? this.whyAbsent(layer, token.position, isEvicted) : `${title}: ${amount(value)}`,
+      ...(isPartial ? [`Held by ${heads - lacking} of this layer's ${heads} heads`] : []),
       `Layer ${row}${band ? `, on ${band.ranks} (${band.hosts})` : ""}`,
       ...(kindOf(layer) ? [`It holds ${layer.holds}`] : []),
     ];
   }
 
-  private whyAbsent({ rows, window }: Layer, position: number): string {
+  private whyAbsent({ rows, window }: Layer, position: number, isEvicted: boolean): string {
     if (rows === "none") return "This layer keeps nothing for each token";
     if (position > (this.frame.focus.query ?? Infinity)) return "Later than the token that attends";
-    return window && position < this.frame.length - window
-      ? "Outside the window"
-      : "This layer has no such value";
+    if (window && position < this.frame.length - window) return "Outside the window";
+    if (isEvicted) return `Evicted from this ${this.frame.focus.head === null ? "layer" : "head"}`;
+    return "This layer has no such value";
   }
 }
 

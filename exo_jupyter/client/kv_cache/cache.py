@@ -425,10 +425,11 @@ class KVCache(Facade[CacheProxy], Displayed):
         name = self._inner.model.target.name
         try:
             state = self._inner.examine()
+            by_head = "" if state.heads is None else f", {self._inner.layout(state).rows_per_head()}"
         except ExoError:
             return f"<KVCache of {name!r}, {'gone' if self._inner.release.alive else 'freed'}>"
         evicted = f" of {state.length:,}" * (len(state.tokens) < state.length)
-        return f"<KVCache of {name!r}, {len(state.tokens):,}{evicted} tokens>"
+        return f"<KVCache of {name!r}, {len(state.tokens):,}{evicted} tokens{by_head}>"
 
     def _with_keys(self, layer: int, name: str) -> int:
         if (facts := self._inner.layers[index := self._inner.index(layer)]).rows != "keys":

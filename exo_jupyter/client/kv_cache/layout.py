@@ -10,6 +10,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.held_rows import held_in, spread, unpack_heads
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.model_spec import LayerFacts
+from exo_jupyter.protocol.units import counted
 
 
 class CacheLayout:
@@ -28,6 +29,14 @@ class CacheLayout:
         holds = held.any(axis=0) if head is None else held[head]
         positions: list[int] = self._positions[len(self._positions) - held.shape[1] :][holds].tolist()
         return positions
+
+    def rows_per_head(self) -> str:
+        """Such as "9 to 13 rows per head". Empty unless evictions have left heads with different rows."""
+        if self._heads is None:
+            return ""
+        counts = np.concatenate([self._held(layer).sum(axis=1) for layer in range(len(self._layers))])
+        least, most = int(counts.min()), int(counts.max())
+        return f"{least:,} to " * (least < most) + f"{counted(most, 'row')} per head"
 
     def spread(self, layer: int, rows: Floats) -> Floats:
         """Each head's own rows, as the ranks give them, at their places among the layer's. Others are NaN."""

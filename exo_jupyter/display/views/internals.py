@@ -35,11 +35,14 @@ _SHOWN_TOKENS = 120  # at each end of a long sequence
 _LENS_COLUMNS = 16
 _TINTS = ("rgba(92,107,192,0.16)", "rgba(38,198,218,0.16)")
 _PIECE = "font-family:monospace;font-size:12px;white-space:pre-wrap"
+_BY_HEAD = "A token is shown if any head holds it. positions_in(layer, head) lists those of one head."
 
 
-def cache_view(model: ModelInfo, state: Examined, pieces: Sequence[str], holds: Sequence[str]) -> View:
+def cache_view(
+    model: ModelInfo, state: Examined, pieces: Sequence[str], holds: Sequence[str], per_head: str
+) -> View:
     evicted = state.length - len(state.positions)
-    details = joined(f"{evicted:,} evicted" * bool(evicted), size(sum(state.rank_bytes)))
+    details = joined(per_head, f"{evicted:,} evicted" * bool(evicted), size(sum(state.rank_bytes)))
     ranks = [
         [plain(str(rank.rank)), plain(rank.host), plain(_spans(held(rank))), plain(size(nbytes))]
         for rank, nbytes in zip(model.ranks, state.rank_bytes, strict=False)
@@ -52,6 +55,7 @@ def cache_view(model: ModelInfo, state: Examined, pieces: Sequence[str], holds: 
         [
             heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details),
             _tokens(pieces, state.positions, state.length),
+            remark(_BY_HEAD * bool(per_head)),
             remark(evicted_end_note(state)),
             grid(ranks, ("Rank", "Host", unit(model.ranks), "Memory")),
             *kinds,

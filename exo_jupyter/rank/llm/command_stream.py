@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from exo_jupyter.protocol.errors import Failure, RequestError
+from exo_jupyter.protocol.errors import OUT_OF_ROOM, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import Found, Probes
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import (
@@ -250,7 +250,8 @@ def _out_of_room(entry: Entry, length: int) -> OutOfRoom:
     wanted, rows = max(entry.least, entry.claim.length, entry.reach()), entry.claim.rows
     return OutOfRoom(
         f"This needs a cache of {rows.fullest(wanted):,} tokens, but the caches that are held leave room for "
-        f"{rows.fullest(length):,}. Free or compress some: model.caches() lists them."
+        f"{rows.fullest(length):,}. Free or compress some: model.caches() lists them.",
+        code=OUT_OF_ROOM,
     )
 
 

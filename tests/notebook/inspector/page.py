@@ -38,6 +38,10 @@ class Page:
     def values(self):
         return np.frombuffer(self.frame["values"], "<f4").reshape(len(self.widget.layers), -1)
 
+    @property
+    def lacking(self):
+        return np.frombuffer(self.frame["lacking"], "<u2").reshape(self.values.shape)
+
 
 def inspect(cache, namespace=None):
     return Page(CacheInspector(cache, {} if namespace is None else namespace))

@@ -75,7 +75,7 @@ def test_the_python_that_is_shown_repeats_the_action(model, name, positions):
     changed = "kv_fork" if name == "fork" else "kv"
     kept = sorted({*range(29)} - {*positions}) if name == "evict" else list(range(positions[-1] + 1))
     assert mine[changed].positions == theirs[changed].positions == kept
-    assert outcome["freed"] == (-mine[changed].nbytes if name == "fork" else size - mine["kv"].nbytes)
+    assert outcome["bytes"] == {"before": None if name == "fork" else size, "after": mine[changed].nbytes}
     shown = outcome["next"]["tokens"]
     for side, logits in (("before", before), ("after", theirs[changed].logits())):
         probs = np.exp(logits) / np.exp(logits).sum()
@@ -145,6 +145,47 @@ def test_it_follows_a_generation_and_measures_attention_afterwards(model):
     eventually(is_idle)
     assert len(page.frame["pieces"]) == 29 + len(stream.result().tokens)
     assert (page.frame["focus"]["metric"], page.widget.growing) == ("attention", False)
+
+
+def test_a_row_that_a_head_lacks_is_absent_and_left_out_of_the_mean(model):
+    cache = model.prefill(TEXT)
+    page = inspect(cache)
+    cache.evict([3, 4], layers=[1], heads=[0])
+    cache.evict([4], layers=[1])
+    cache.write(1, keys=np.full((2, 29, 16), 0.5))
+    eventually(is_idle)
+    assert page.frame["title"] == "Key norm, mean of the heads that hold a row"
+    np.testing.assert_allclose(page.values[1, 2:6], [2, 2, np.nan, 2])
+    assert page.lacking[1, 2:6].tolist() == [0, 1, 2, 0]
+
+    received = cache.attention_received(1)[0]
+    page.send("focus", metric="attention")
+    np.testing.assert_allclose(page.values[1, 3:5], [received[2:, 3].mean(), np.nan], rtol=1e-5)
+    assert page.lacking[1, 2:6].tolist() == [0, 2, 4, 0]
+    for head, absent in ((1, [[1, 3], [1, 4]]), (2, [[1, 4]])):
+        page.send("focus", metric="attention", head=head)
+        assert np.argwhere(np.isnan(page.values)).tolist() == np.argwhere(page.lacking).tolist() == absent
+
+    saved, shown = page.widget._copy["data"], cache._repr_mimebundle_()
+    for text in (page.frame["per_head"], saved["text/html"], shown["text/plain"], repr(cache)):
+        assert "27 to 29 rows per head" in text
+
+
+def test_it_follows_a_budget_and_a_pause(model):
+    cache = model.prefill(TEXT)
+    page, frames = inspect(cache), []
+    page.send("focus", metric="attention")
+    page.widget.observe(lambda change: frames.append(change.new), "frame")
+    budget = exo.Budget("snapkv", keep=12, every=3)
+    with cache.stream(ignore_eos=True, max_tokens=100_000, budget=budget) as stream:
+        eventually(lambda: page.frame["length"] > 48)
+        stream.pause()
+        page.widget._handle_custom_msg({"type": "act", "name": "fork", "revision": 0}, [])
+        eventually(lambda: "resume()" in page.widget.outcome.get("refusal", ""))
+    eventually(is_idle)
+    assert (page.frame["length"], page.frame["focus"]["metric"]) == (cache.next_position, "attention")
+    assert page.frame["per_head"] == "12 rows per head"
+    assert not any(frame["problem"] for frame in frames)
 
 
 def test_without_a_view_it_does_nothing_and_lets_go(model, monkeypatch):

@@ -5,6 +5,7 @@ Each action reports its effect on the next token, and the Python that repeats it
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import KVCache, spare_of
 from exo_jupyter.display.views.internals import runs_in
 from exo_jupyter.notebook.variables import is_name
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import OUT_OF_ROOM, RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.units import counted
 
@@ -55,6 +56,7 @@ class UndoableEditor:
         self._steps: list[_Step] = []
 
     def undoable(self) -> dict[str, Any]:
+        """The bytes are an upper bound, since the copies share rows with each other and with the cache."""
         return {"steps": len(self._steps), "bytes": sum(step.nbytes for step in self._steps)}
 
     def forget(self) -> None:
@@ -67,6 +69,7 @@ class UndoableEditor:
             self.forget()
 
     def apply(self, cache: KVCache, action: CacheAction) -> Outcome:
+        inner(cache).require_turn()
         if inner(cache).is_growing:
             raise RequestError("The cache is generating. Wait for the reply to end, or cancel it.")
         self.notice(state := inner(cache).examine())
@@ -75,11 +78,11 @@ class UndoableEditor:
         expression = expression_for(cache, self._namespace)
         before = predict(cache)
         changed, title, code = self._run(cache, action, state, expression or "cache")
-        freed = sum(state.rank_bytes) - cache.nbytes if changed is cache else -changed.nbytes
         return {
             "title": title,
             "code": code if expression else f"# No variable holds this cache. If `cache` did:\n{code}",
-            "freed": freed,
+            # Sizes, and not memory freed or taken: forks and the copies for undo share rows.
+            "bytes": {"before": sum(state.rank_bytes) if changed is cache else None, "after": changed.nbytes},
             "next": compared(cache, before, predict(changed)),
         }
 
@@ -107,17 +110,17 @@ class UndoableEditor:
 
     def _change(self, cache: KVCache, action: CacheAction, title: str, change: Callable[[], None]) -> None:
         if not action.undoable:
-            change()
-            return self.forget()
+            self.forget()  # first, since the change may need their room
+            return change()
         try:
-            copy = spare_of(cache)
+            with ExitStack() as on_failure:
+                copy = on_failure.enter_context(spare_of(cache))
+                change()  # this is what takes the memory, if the two share their rows
+                on_failure.pop_all()
         except RequestError as error:
+            if error.code != OUT_OF_ROOM:
+                raise
             raise NoRoomToUndo(f"Nothing was changed, since no copy can be kept for undo. {error}") from None
-        try:
-            change()
-        except BaseException:
-            copy.free()
-            raise
         self._steps.append(_Step(title, copy, copy.nbytes, inner(cache).examine().revision))
         if len(self._steps) > MAX_UNDO:
             self._steps.pop(0).copy.free()

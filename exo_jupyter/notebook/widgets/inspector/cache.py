@@ -114,7 +114,8 @@ class CacheInspector(Inspector[KVCache]):
 
     def _picture(self, reading: Reading) -> None:
         self._pictured = reading
-        rest = cache_view(reading.model, reading.state, reading.pieces, [each.holds for each in self._layers])
+        holds = [each.holds for each in self._layers]
+        rest = cache_view(reading.model, reading.state, reading.pieces, holds, reading.per_head)
         description = f"Heat map of layers by tokens: {reading.title.lower()}"
         self.keep(pictured(cache_picture(reading, self._layers), description, rest))
 

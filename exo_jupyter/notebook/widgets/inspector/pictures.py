@@ -29,8 +29,9 @@ def cache_picture(reading: Reading, layers: Sequence[CacheLayer]) -> bytes:
     bottom = _TOP + step * len(layers)
     sheet = Raster(WIDTH, bottom + 2 * LINE + _PIECE * LETTER + 2 * _MARGIN)
     evicted = state.length - len(state.tokens)
-    facts = counted(len(state.tokens), "token"), f"{evicted:,} evicted (grey)" * bool(evicted)
-    heading = joined(f"Cache of {reading.model.name}", *facts, size(sum(state.rank_bytes)))
+    facts = counted(len(state.tokens), "token"), reading.per_head, f"{evicted:,} evicted" * bool(evicted)
+    key = "grey: not held" * bool(evicted or reading.per_head)
+    heading = joined(f"Cache of {reading.model.name}", *facts, size(sum(state.rank_bytes)), key)
     sheet.write(_MARGIN, _MARGIN, heading.replace("·", "|"))
     ends, is_log = scales.limits(reading.values)[reading.focus.scale], reading.focus.scale == "log"
     low, high = (f"{end:.2g}" for end in ends[0]) if is_log else ("low", "high in its layer")

@@ -1,27 +1,34 @@
 """What the inspector shows of a cache at one moment."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import KVCache, Metric
+from exo_jupyter.client.kv_cache.layout import CacheLayout
 from exo_jupyter.display.views.internals import evicted_end_note
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
+from exo_jupyter.protocol.model_spec import LayerFacts
 from exo_jupyter.protocol.status import ModelInfo
 
 _TITLES = {"keys": "Key norm", "values": "Value norm", "attention": "Attention received"}
+_BY_HEAD = (
+    "Heads hold different rows. A blank cell is not held, and a mean is of the heads that hold the row."
+)
 
 
 class Focus(msgspec.Struct, frozen=True):
     metric: Metric = "keys"
-    head: int | None = None  # None: the mean of all
+    head: int | None = None  # None: the mean of those that hold a row
     query: int | None = None  # a position; show what it attends to instead of the metric
 
     @property
@@ -52,13 +59,16 @@ class Reading:
     pieces: list[str]
     values: Floats  # [layers, rows]; NaN where there is nothing
     heads: int
+    lacking: NDArray[np.int64]  # [layers, rows]: how many of the heads in focus a row was evicted from
+    per_head: str  # see CacheLayout.rows_per_head
     problem: str  # why there are no values
 
     @property
     def title(self) -> str:
         query, head = self.focus.query, self.focus.head
         what = _TITLES[self.focus.metric] if query is None else f"Attention from position {query:,}"
-        return f"{what}, {'mean of all heads' if head is None else f'head {head}'}"
+        mean = "mean of the heads that hold a row" if self.per_head else "mean of all heads"
+        return f"{what}, {mean if head is None else f'head {head}'}"
 
     @property
     def bands(self) -> list[Band]:
@@ -88,12 +98,14 @@ class Reading:
             "title": self.title,
             "heads": self.heads,
             "problem": self.problem,
-            "note": evicted_end_note(self.state),
+            "per_head": self.per_head,
+            "note": f"{_BY_HEAD * bool(self.per_head)} {evicted_end_note(self.state)}".strip(),
             "revision": self.state.revision,
             "length": self.state.length,
             "pieces": self.pieces,
             "positions": np.array(self.state.positions, "<i4").tobytes(),
             "values": self.values.astype("<f4").tobytes(),
+            "lacking": self.lacking.astype("<u2").tobytes() if self.per_head else b"",
             "limits": scales.limits(self.values),
         }
 
@@ -115,10 +127,14 @@ class CacheMeter:
             by_head, problem = np.full((model.n_layers, 0, len(state.tokens)), np.nan, np.float32), str(error)
         if focus.head is not None and not 0 <= focus.head < by_head.shape[1]:
             focus = Focus(focus.metric, None, focus.query)
-        values = _mean(by_head) if focus.head is None else by_head[:, focus.head].copy()
+        layout, heads = inner(cache).layout(state), by_head.shape[1]
+        shown = slice(None) if focus.head is None else slice(focus.head, focus.head + 1)
+        lacking = _lacking(layout, inner(cache).layers, focus.measured, by_head.shape)[:, shown]
+        values = _mean(np.where(lacking, np.float32("nan"), by_head[:, shown]))  # attention has 0 there
         if focus.query is not None:
             values[:, np.array(state.positions) > focus.query] = np.nan
-        return Reading(focus, model, state, self._spell(cache, state), values, by_head.shape[1], problem)
+        pieces, per_head = self._spell(cache, state), layout.rows_per_head()
+        return Reading(focus, model, state, pieces, values, heads, lacking.sum(axis=1), per_head, problem)
 
     def _measure(self, cache: KVCache, focus: Focus, state: Examined) -> tuple[Floats, Examined]:
         wanted, last = (focus.measured, focus.query), self._last
@@ -130,6 +146,17 @@ class CacheMeter:
         if new := list({*state.tokens} - self._pieces.keys()):
             self._pieces.update(zip(new, inner(cache).model.spell(new), strict=True))
         return [self._pieces[token] for token in state.tokens]
+
+
+def _lacking(
+    layout: CacheLayout, layers: Sequence[LayerFacts], metric: Metric, shape: tuple[int, ...]
+) -> NDArray[np.bool_]:
+    """Where a measurement [layers, heads, rows] is of a row that was evicted from that head."""
+    lacking = np.zeros(shape, np.bool_)
+    for layer, facts in enumerate(layers):
+        own = layout.lacking(layer, facts.heads if metric == "attention" else facts.kv_heads)
+        lacking[layer, : len(own)] = own[: shape[1]]
+    return lacking
 
 
 def _mean(by_head: Floats) -> Floats:
