@@ -5,13 +5,13 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
 from exo_jupyter.engines.cpu.support import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.model_spec import cache_bytes
+from exo_jupyter.protocol.model_spec import Portion, cache_bytes
 from tests.engines.conformance import Recorder, some_heads
 from tests.engines.cpu import driver, tiny
 
@@ -127,6 +127,23 @@ def test_releasing_blocks_spares_those_that_share_their_pages(block_bytes):
         pool.release(blocks[order[begin : begin + 600]])
     assert pool.nbytes == 0
     assert pool.read(blocks).any(axis=1).mean() < 0.05  # the system gives zeros for a page that it took back
+
+
+def test_a_slice_takes_its_own_heads_of_the_whole_models_mask(tmp_path):
+    whole, heads, evicted = load(tmp_path, "llama"), some_heads(70), some_heads(40, seed=1)
+    run(whole, 0, 0, 70)
+    whole.evict(0, range(70), ~heads)
+    share = TensorShare(Portion(heads=(3, 6), mlp=(48, 83), vocabulary=(16, 37)), peers=None)
+    second = driver.CpuEngine(Checkpoint(tmp_path), Shard(range(4), share=share), lambda *_: None)
+    second.create(0, 70, range(70), heads)
+    for layer in range(4):
+        second.write(
+            0, layer, {name: Tensor.of(each.raw()[1:]) for name, each in whole.read(0, layer).items()}
+        )
+    for engine in (whole, second):
+        engine.evict(0, range(10, 50), evicted)
+    for layer in range(4):
+        assert_array_equal(second.read(0, layer)["keys"].raw(), whole.read(0, layer)["keys"].raw()[1:])
 
 
 def test_a_sequence_that_cannot_be_swapped_out_is_freed(tmp_path, monkeypatch):
