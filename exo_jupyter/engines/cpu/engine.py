@@ -18,9 +18,9 @@ from exo_jupyter.engines.base import (
 )
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cpu.cache_access import CacheAccess
 from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
 from exo_jupyter.engines.cpu.interpreter import Interpreter
-from exo_jupyter.engines.cpu.kv_cache.access import CacheAccess
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.kv_cache.slots import HeadGrid, Slots
 from exo_jupyter.engines.cpu.loading.packing import packings
