@@ -64,10 +64,10 @@ class Tile:
         panel, part = divmod(vector, self.per_panel)
         return self.offset(self.offset(first, panel, gap), part, 4 * self.target.lanes)
 
-    def prefetch(self, given: Operands, line: Any) -> None:
+    def prefetch(self, given: Operands, line: Any, gap: Any = None) -> None:
         ahead = self.offset(given.ahead, line, given.pace)
         for panel in range(self.panels):
-            emit_prefetch(self.builder, self.offset(ahead, panel, given.weight_gap))
+            emit_prefetch(self.builder, self.offset(ahead, panel, given.weight_gap if gap is None else gap))
 
     @contextmanager
     def loop(self, count: Any, initial: Sums) -> Iterator[Loop]:

@@ -31,6 +31,12 @@ def emit_float_tile(tile: Tile, mode: int) -> None:
 def _paged_sums(tile: Tile) -> Sums:
     builder, given = tile.builder, tile.given
     initial = {place: builder.load(tile.output(*place), align=4) for place in tile.places}
+    # In a single pass, neighbouring panels are fetched as one stream: two within a page are slower.
+    line = I64(4 * PANEL)
+    are_neighbours = builder.icmp_signed("==", given.weight_gap, I64(4 * PANEL * BLOCK))
+    is_linear = builder.and_(are_neighbours, builder.icmp_signed("==", given.pace, line))
+    pace = builder.select(is_linear, I64(4 * PANEL * tile.panels), given.pace)
+    ahead_gap = builder.select(is_linear, line, given.weight_gap)
     with tile.loop(builder.udiv(builder.add(given.depth, I64(BLOCK - 1)), I64(BLOCK)), initial) as loop:
         entry, rest = tile.offset(given.blocks, loop.index, 16), tile.offset(given.depth, loop.index, -BLOCK)
         block, following = (tile.load(tile.offset(entry, n, 8), I64) for n in (0, 1))
@@ -39,14 +45,15 @@ def _paged_sums(tile: Tile) -> Sums:
             weights=builder.add(block, given.weights),
             depth=builder.select(builder.icmp_signed("<", rest, I64(BLOCK)), rest, I64(BLOCK)),
             ahead=builder.add(following, given.ahead),
+            pace=pace,
         )
-        loop.sums = _sums(tile, FloatFormat.F32, part, loop.sums)
+        loop.sums = _sums(tile, FloatFormat.F32, part, loop.sums, ahead_gap)
     return loop.sums
 
 
-def _sums(tile: Tile, stored: FloatFormat, given: Operands, initial: Sums) -> Sums:
+def _sums(tile: Tile, stored: FloatFormat, given: Operands, initial: Sums, ahead_gap: Any = None) -> Sums:
     with tile.loop(given.depth, initial) as loop:
-        tile.prefetch(given, loop.index)
+        tile.prefetch(given, loop.index, ahead_gap)
         line = tile.offset(given.weights, loop.index, PANEL * (4 if stored is FloatFormat.F32 else 2))
         lines = (tile.offset(line, panel, given.weight_gap) for panel in range(tile.panels))
         weights = enumerate(vector for each in lines for vector in _widen(tile, stored, each))
