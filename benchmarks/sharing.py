@@ -19,7 +19,9 @@ from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE
 
 _CONTEXT = 2048
-_CHAINED = {f"d{n}": {"type": "object", "properties": {"x": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(2000)}
+_CHAINED = {
+    f"d{n}": {"type": "object", "properties": {"x": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(2000)
+}
 _WORDS = "The quick brown fox jumps over the lazy dog. "
 WORST: dict[str, Callable[[exo.Model], object]] = {
     "2,000 chained $defs": lambda model: model.generate(
@@ -30,7 +32,9 @@ WORST: dict[str, Callable[[exo.Model], object]] = {
     ),
     "a first schema": lambda model: model.generate("Hi", schema={"type": "boolean"}, max_tokens=4),
     "tokenising 2,000,000 characters": lambda model: model.tokenize((_WORDS * 50_000)[:2_000_000]),
-    "extending by 2,100,000 characters": lambda model: model.prefill("Hi").extend((_WORDS * 50_000)[:2_100_000]),
+    "extending by 2,100,000 characters": lambda model: model.prefill("Hi").extend(
+        (_WORDS * 50_000)[:2_100_000]
+    ),
     "1,000 edits of the prompt": lambda model: model.generate(
         "Hi there", max_tokens=16, edits=[exo.Steer(n % 30, [0.0] * 576, positions=[0]) for n in range(1000)]
     ),
@@ -53,7 +57,9 @@ def fairness(rounds: int) -> Iterator[Figure]:
         for _ in zip(range(200), streams[0], strict=False):
             pass
         started = sum(bool(inner(stream).so_far().tokens) for stream in streams)
-    yield Figure("Requests without max_tokens that start where two contexts fit, of 32", started, 32, at_least=1)
+    yield Figure(
+        "Requests without max_tokens that start where two contexts fit, of 32", started, 32, at_least=1
+    )
 
 
 def forks(rounds: int) -> Iterator[Figure]:
@@ -89,13 +95,18 @@ def isolation(rounds: int) -> Iterator[Figure]:
                     times.append(time.perf_counter())
                 sent.get()
             longest, usual = (1000 * each(np.diff(at)) for each, at in ((max, times), (median, calm)))
-            yield Figure(f"A stream's longest gap beside {name}, ms, against its step", longest, usual, at_most=5)
+            yield Figure(
+                f"A stream's longest gap beside {name}, ms, against its step", longest, usual, at_most=5
+            )
 
 
 def cache_bits(rounds: int) -> Iterator[Figure]:
     question = [{"role": "user", "content": "Write a long essay on the history of lighthouses."}]
     with contextlib.ExitStack() as stack:
-        models = {bits: stack.enter_context(exo.load(SMALL, cache_bits=bits, name=f"{bits}")) for bits in (None, 16, 8)}
+        models = {
+            bits: stack.enter_context(exo.load(SMALL, cache_bits=bits, name=f"{bits}"))
+            for bits in (None, 16, 8)
+        }
         essay = models[None].generate(question, max_tokens=1000, temperature=0.8, seed=0, ignore_eos=True)
         text = [*models[None].tokenize(question), *essay.tokens][:1024]
         caches = {bits: model.prefill(text) for bits, model in models.items()}
@@ -106,7 +117,9 @@ def cache_bits(rounds: int) -> Iterator[Figure]:
                 rates[bits].append(cache.fork().generate(max_tokens=64, **PLAIN).stats.generation_tps)
         for bits in (16, 8):
             sizes = caches[None].nbytes / 1e6, caches[bits].nbytes / 1e6
-            yield Figure(f"MB of 1,024 tokens in float32, against {bits} bits", *sizes, at_least=3.5 * (bits == 8))
+            yield Figure(
+                f"MB of 1,024 tokens in float32, against {bits} bits", *sizes, at_least=3.5 * (bits == 8)
+            )
             divergence = (np.exp(logprobs[None]) * (logprobs[None] - logprobs[bits])).sum(axis=-1) * 1e6
             name = f"KL divergence at {bits} bits from float32, millionths of a nat: the largest, against the mean"
             yield Figure(name, divergence.max(), divergence.mean())

@@ -137,7 +137,9 @@ def run(name, count, seed):
 
 def load(folder):
     needed = sum(rank.memory for rank in exo.plan(folder, ranks=2, context=CONTEXT).ranks)
-    return exo.load(folder, ranks=2, context=CONTEXT, hosts=[exo.Host("localhost", memory=needed + 50_000)]).name
+    return exo.load(
+        folder, ranks=2, context=CONTEXT, hosts=[exo.Host("localhost", memory=needed + 50_000)]
+    ).name
 
 
 def cycle(folder, count):

@@ -1,7 +1,6 @@
 """Keeps the histories of the KV caches that clients hold, from which new ranks rebuild them."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 from exo_jupyter.protocol.llm.cache_history import CacheHistory, Untraceable
 from exo_jupyter.protocol.llm.kv_cache import (
@@ -70,7 +69,7 @@ class CacheLog:
         match output:
             case Changed(cache, changes, revision):
                 before = self._made[cache].history if cache in self._made else CacheHistory()
-                self._made[cache] = Adopt(cache, reduce(CacheHistory.after, changes, before), revision)
+                self._made[cache] = Adopt(cache, before.after(*changes), revision)
             case Copied(cache, source):  # they share one history, here too
                 made = self._made.get(source) or Adopt(source, _FREED_MEANWHILE, 0)
                 self._made[cache] = Adopt(cache, made.history, made.revision)
@@ -91,7 +90,7 @@ class CacheLog:
         return [cache for cache, made in self._made.items() if made.history.why_untraceable]
 
     def longest(self) -> int:
-        """The context that it takes to replay every cache that has a history."""
+        """A context that is enough to replay every cache that has a history."""
         return max((made.history.most_rows for made in self._made.values()), default=0)
 
     def give_up(self, cache: int, why: str) -> None:

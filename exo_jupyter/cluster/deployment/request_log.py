@@ -238,7 +238,9 @@ class RequestLog:
     def outgrows(self, context: int) -> bool:
         """Whether ranks with only this context would fail a request, or be unable to rebuild a cache."""
         requests = self._entries.values()
-        return self.cache_log.longest() > context or any(entry.outgrows(context) for entry in requests)
+        return min(self.cache_log.longest(), self._context) > context or any(
+            entry.outgrows(context) for entry in requests
+        )
 
     def detach(self, loss: RankError | None) -> None:
         """Lets go of ranks that are lost or being stopped. Whatever still arrives from them is dropped."""

@@ -52,7 +52,7 @@ class CacheHistory(Record, frozen=True):
 
     @property
     def most_rows(self) -> int:
-        """The context that it takes to replay it."""
+        """A context that is enough to replay it."""
         length = rows = most = 0
         for change in self.changes:
             if isinstance(change, Appended):
@@ -64,54 +64,57 @@ class CacheHistory(Record, frozen=True):
             most = max(most, rows)
         return most
 
-    def after(self, change: Change) -> "CacheHistory":
-        if change == Rewound(0):
-            return CacheHistory()
-        if self.why_untraceable:
-            return self
-        if isinstance(change, Untraceable):
-            return CacheHistory((change,))
-        if isinstance(change, Appended) and Probes(change.edits).has_hook:
-            return self.after(Untraceable("a Hook ran in it, and would have to run again"))
-        kept, tail, length = self._folded(change)
-        nbytes = self.nbytes - sum(map(_size, self.changes[kept:])) + sum(map(_size, tail))
-        if nbytes > MAX_HISTORY_BYTES:
-            return self.after(Untraceable(f"its changes take over {MAX_HISTORY_BYTES // 2**20} MiB"))
-        return CacheHistory((*self.changes[:kept], *tail), length, nbytes)
+    def after(self, *news: Change) -> "CacheHistory":
+        changes, length, nbytes, why = list(self.changes), self.length, self.nbytes, self.why_untraceable
+        for change in news:
+            if change == Rewound(0):
+                changes, length, nbytes, why = [], 0, 0, ""
+            elif isinstance(change, Untraceable):
+                why = why or change.why
+            elif isinstance(change, Appended) and Probes(change.edits).has_hook:
+                why = why or "a Hook ran in it, and would have to run again"
+            elif not why:
+                kept, tail, length = _folded(changes, length, change)
+                nbytes += sum(map(_size, tail)) - sum(map(_size, changes[kept:]))
+                changes[kept:] = tail
+                why = f"its changes take over {MAX_HISTORY_BYTES // 2**20} MiB" * (nbytes > MAX_HISTORY_BYTES)
+        return CacheHistory((Untraceable(why),)) if why else CacheHistory(tuple(changes), length, nbytes)
 
-    def _folded(self, change: Appended | Cut) -> tuple[int, list[Change], int]:
-        """How many changes stay as they are, those that follow them, and the new length."""
-        count = len(self.changes)
-        match self.changes[-1:], change:
-            case (Appended(earlier, ()),), Appended(later, ()):
-                return count - 1, [Appended(earlier + later)], self.length + len(later)
-            case _, Appended(tokens):
-                return count, [change], self.length + len(tokens)
-            case _, Rewound(length):
-                return *self._rewound(length), length
-            case _, Written(layer):
-                while count and isinstance(self.changes[count - 1], Written):
-                    count -= 1
-                others = [each for each in self.changes[count:] if getattr(each, "layer", None) != layer]
-                return count, [*others, change], self.length
-        return count, [change], self.length
 
-    def _rewound(self, length: int) -> tuple[int, list[Change]]:
-        """No row depends on a later one, so the cache is as if the later tokens had never been added."""
-        count, reached, evictions = len(self.changes), self.length, list[Change]()
-        while reached > length:
-            count -= 1
-            match change := self.changes[count]:
-                case Appended(tokens, edits):
-                    reached -= len(tokens)
-                    evictions += [Appended(tokens[: length - reached], edits)] if reached < length else []
-                case Evicted():
-                    evictions += _before(change, length)
-                case Rewound():
-                    return count, [Rewound(length), *reversed(evictions)]
-                case _:  # its arrays have the later rows too
-                    return count + 1, [Rewound(length), *reversed(evictions)]
-        return count, evictions[::-1]
+def _folded(changes: list[Change], length: int, change: Appended | Cut) -> tuple[int, list[Change], int]:
+    """With one more change: how many stay as they are, those that follow them, and the new length."""
+    count = len(changes)
+    match changes[-1:], change:
+        case (Appended(earlier, ()),), Appended(later, ()):
+            return count - 1, [Appended(earlier + later)], length + len(later)
+        case _, Appended(tokens):
+            return count, [change], length + len(tokens)
+        case _, Rewound(shorter):
+            return *_rewound(changes, length, shorter), shorter
+        case _, Written(layer):
+            while count and isinstance(changes[count - 1], Written):
+                count -= 1
+            others = [each for each in changes[count:] if isinstance(each, Written) and each.layer != layer]
+            return count, [*others, change], length
+    return count, [change], length
+
+
+def _rewound(changes: list[Change], reached: int, length: int) -> tuple[int, list[Change]]:
+    """No row depends on a later one, so the cache is as if the later tokens had never been added."""
+    count, rest = len(changes), list[Change]()  # the last first
+    while reached > length:
+        count -= 1
+        match change := changes[count]:
+            case Appended(tokens, edits):
+                reached -= len(tokens)
+                rest += [Appended(tokens[: length - reached], edits)] if reached < length else []
+            case Evicted():
+                rest += _before(change, length)
+            case Rewound():
+                return count, [Rewound(length), *reversed(rest)]
+            case _:  # what was written has the later rows too
+                return count + 1, [Rewound(length), *reversed(rest)]
+    return count, rest[::-1]
 
 
 def _before(change: Evicted, length: int) -> list[Evicted]:

@@ -47,14 +47,14 @@ class Generator:
 
     async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            if work.cache is None:
-                held, cache = None, CacheHandle(0, self.commands.new_sequence(), history=UNRECORDED)
-            else:
-                held = await stack.enter_async_context(self.handles.use(request, work.cache))
-                cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
-                held.live = lambda: (cache.contents, 0)  # it can be read while the reply waits, or is paused
             # A cancel keeps the tokens that a held cache's reply had before the ranks were lost.
-            with request.shielded(bool(held and resumed)):
+            with request.shielded(work.cache is not None and bool(resumed)):
+                if work.cache is None:
+                    held, cache = None, CacheHandle(0, self.commands.new_sequence(), history=UNRECORDED)
+                else:
+                    held = await stack.enter_async_context(self.handles.use(request, work.cache))
+                    cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
+                    held.live = lambda: (cache.contents, 0)  # it can be read while the reply waits
                 processor = await self.inputs.generate(request, work, resumed, self._longest(work, held))
             reply = ReplySender(request, processor)
             try:
@@ -136,9 +136,10 @@ class Generator:
                 await decoding.sample(run)
             except Cancelled:
                 ending = Finished("cancelled")
-            with request.shielded():
+            with request.shielded(), request.urgent():
                 await decoding.complete(run)
         cache = decoding.cache
+        held.check = self.handles.check(request, held) if decoding.budget else None  # of its last eviction
         held.contents, held.history, held.logits = cache.contents, cache.history, cache.logits
         reply.finish(ending, [held.changed(*decoding.changes)] if cache.contents.length > start else [])
 
@@ -193,15 +194,17 @@ class _Decoding:
     def entry(self, *, is_held: bool = False) -> Entry:
         """It is admitted for the tokens that it has, and refused if its reply could never fit."""
         contents, (least, most) = self.cache.contents, self.reply.lengths(self.work)
+        commands = self.generator.commands
         if self.budget:
-            prompt = min(self.reply.prompt_tokens - self._start, self.generator.commands.limits.context)
+            prompt = min(self.reply.prompt_tokens - self._start, commands.limits.context)
             most = min(most, self._start + max(prompt, self._most_rows - contents.fullest))
         length = min(len(self.generation.prompt) + is_held, most)
         return Entry(
             self.request,
             self.cache.sequence,
-            Claim(contents.rows, length, reserve=self._most_rows * is_held),
+            Claim(contents.rows, length, reserve=self._most_rows * (is_held or not commands.memory.can_swap)),
             least=min(least, most),
+            promised=min(least, most) if self.work.max_tokens or not is_held else 0,
             most=most,
             is_held=is_held,
             is_short=self.generation.max_tokens <= SHORT_REPLY,

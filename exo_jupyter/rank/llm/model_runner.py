@@ -109,6 +109,7 @@ class ModelRunner:
         self._hooks = ShardHooks(place.rank, fetch_hooks)
         self._runs: dict[int, _Run] = {}  # by sequence
         self._damaged: dict[int, Failure] = {}  # such a cache is only ever freed, or shortened
+        self._swapped: set[int] = set()
 
     def execute(self, message: PipelineMessage) -> PipelineMessage | PendingResult | None:
         """Return what goes on to the next rank or, from the last one, back to rank 0."""
@@ -149,13 +150,26 @@ class ModelRunner:
             return
         try:
             with self._vitals.working():
-                if not isinstance(command, Write) or command.layer in self._place.layers:
+                if self._concerns_engine(command):
                     apply_cache_operation(engine, command)
         except Exception as error:
             self._damaged[sequence] = failure = self._failure(error)
             if run := self._runs.get(sequence):
                 run.failure = run.failure or failure
+            engine.free(sequence)  # so that no rewind can pass it off as mended
         self._vitals.cache_bytes = engine.cache_bytes()
+
+    def _concerns_engine(self, command: CacheOperation) -> bool:
+        match command:
+            case Write(layer=layer):
+                return layer in self._place.layers
+            case SwapOut(sequence):  # a request may be preempted before its first step
+                self._swapped |= {sequence} if self._engine.cache_bytes(sequence) else set()
+                return sequence in self._swapped
+            case SwapIn(sequence) | Free(sequence) if sequence in self._swapped:
+                self._swapped.remove(sequence)
+                return True
+        return not isinstance(command, SwapIn)
 
     def _query(self, message: PipelineMessage, query: Query) -> PipelineMessage | PendingResult:
         outcome: Outcome

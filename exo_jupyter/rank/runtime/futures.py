@@ -74,7 +74,17 @@ class Request:
         self._send = send
         self._interrupt: Callable[[], None] | None = None
         self.paused, self.suspect = paused, suspect
-        self.cancelled = self.ended = self._is_shielded = False
+        self.cancelled = self.ended = self._is_shielded = self._must_go_on = False
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether a pause holds its steps back."""
+        return self.paused and not self.is_urgent
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether its steps must run at once, even if it is paused: to end it, or because others wait."""
+        return self.cancelled or self._must_go_on
 
     def send(self, *outputs: Output) -> None:
         if outputs and not self.ended:
@@ -94,6 +104,14 @@ class Request:
             yield
         finally:
             self._is_shielded = False
+
+    @contextmanager
+    def urgent(self) -> Iterator[None]:
+        self._must_go_on = True
+        try:
+            yield
+        finally:
+            self._must_go_on = False
 
     async def wait(self, future: Future[Value]) -> Value:
         """Await `future`, but raise Cancelled if the request is cancelled first."""

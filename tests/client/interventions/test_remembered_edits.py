@@ -72,7 +72,7 @@ def test_the_last_token_keeps_its_edits_through_every_change(model, tiny_folder,
         cache.save(tmp_path / "cache")
         restored = model.restore(tmp_path / "cache")
         plain.rewind(plain.length - cache.next_position)
-        plain.evict([3, 19])
+        plain.evict({3, 19} & {*plain.positions})
         assert_close(cache.logits(), plain.next_logits(reference))
         assert_close(restored.logits(), plain.next_logits(reference))
     restored.compress("recent", keep=5)

@@ -6,10 +6,14 @@ import signal
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
+from exo_jupyter.protocol.messages.step import EvictRows
+from exo_jupyter.rank.llm import model_runner
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, cramped, greedy, ids
 from tests.support.engines import ENGINES, log_softmax, needs_cpu
 from tests.support.plain import Plain
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -110,6 +114,21 @@ def test_a_reply_that_fails_leaves_its_cache_as_it_was(model, tiny_folder, tmp_p
             each.free()
 
 
+def test_a_last_eviction_that_fails_leaves_no_wrong_rows(model, tiny_folder, monkeypatch):
+    def fail_once(engine, command):
+        if isinstance(command, EvictRows):
+            monkeypatch.undo()
+            raise MemoryError
+        apply(engine, command)
+
+    plain, apply = Plain(tiny_folder), model_runner.apply_cache_operation
+    expected_reply(plain, ids(16), 3)
+    with model.prefill(ids(16)) as cache:
+        monkeypatch.setattr(model_runner, "apply_cache_operation", fail_once)
+        cache.generate(max_tokens=3, budget=SINKS, **GREEDY)
+        assert_close(cache.extend([1]), plain.extend([1])[0])
+
+
 @needs_cpu
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_a_reply_with_a_budget_survives_a_lost_rank(tiny_folder):
@@ -122,6 +141,8 @@ def test_a_reply_with_a_budget_survives_a_lost_rank(tiny_folder):
                 next(stream)
             stream.pause()
         os.kill(model.ranks[0].pid, signal.SIGKILL)
+        eventually(lambda: inner(model).info().restarts and model.status == "ready", 60)
+        assert cache.tokens  # it is rebuilt and can be read, though its reply is paused
         for stream in streams:
             stream.resume()
             assert stream.result().tokens == expected.tokens

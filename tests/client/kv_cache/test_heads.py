@@ -81,6 +81,7 @@ def test_snapkv_keeps_for_each_head_what_its_last_queries_attend_to(model, tiny_
     assert len(cache) > 30
     assert_close(cache.extend([1, 2]), plain.extend([1, 2])[-1])
     cache.compress("snapkv", keep=10)
+    cache.compress("key_norm", keep=10)  # which finds nothing left to do
     assert {len(cache.positions_in(*head)) for head in HEADS} == {10}
 
 

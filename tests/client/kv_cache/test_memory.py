@@ -62,6 +62,14 @@ def test_32_requests_without_max_tokens_all_start_where_one_context_fits(tiny_fo
         assert {stream.result().finish_reason for stream in streams} == {"cancelled"}
 
 
+@needs_cpu
+def test_requests_that_have_not_run_yet_can_give_way(tiny_folder):
+    with cramped(tiny_folder, 1024) as model:
+        streams = [model.stream(ids(60, seed), max_tokens=20, **GREEDY) for seed in range(16)]
+        model.score(ids(1000))
+        assert [len(stream.result().tokens) for stream in streams] == [20] * 16
+
+
 def noisy(x):
     return x + np.random.normal(0, 0.3, x.shape) + x.mean(axis=0)
 

@@ -14,8 +14,8 @@ class Client:
 
     client: int = 0
     number: int = 0
-    paused: bool = False
-    cancelled: bool = False
+    is_halted: bool = False
+    is_urgent: bool = False
     suspect: bool = False
 
 

@@ -37,14 +37,20 @@ class Ranks:
         self.tasks, self.received, self.refused, self.held = {}, {}, [], []
         self.results = deque()
         self.count = self.preemptions = 0
+        self.has_paused = False  # a pause forfeits a promise
 
     def add(self, task, client=0, *, reuse=False, **options):
         self.count += 1
         length = len(task.prompt)
         entry = Entry(
-            Client(client), self.count, Claim(length=length), most=length + task.max_tokens, **options
+            Client(client, self.count),
+            self.count,
+            Claim(length=length),
+            most=length + task.max_tokens,
+            **options,
         )
         entry.is_short, entry.on_preempt = task.max_tokens <= 16, self.count_preemption
+        entry.promised = entry.least
         if reuse:
             entry.prompt, entry.lends = np.array(task.prompt, np.int32), True
         self.tasks[entry], self.received[entry] = task, []
@@ -55,7 +61,7 @@ class Ranks:
         self.preemptions += 1
 
     def pause(self, entry, paused):
-        entry.request.paused = paused
+        entry.request.is_halted, self.has_paused = paused, self.has_paused or paused
         self.scheduler.review()
 
     def apply(self, command):
@@ -111,6 +117,7 @@ class Ranks:
                         entry.sequence
                     }
                     assert held or entry.most > self.room  # only held caches leave no hope
+                    assert not (entry.started and entry.promised >= entry.most and not self.has_paused)
                     self.refused.append(entry)
                     self.end(entry)
         if step := self.scheduler.next_step():
@@ -124,7 +131,7 @@ class Ranks:
 
     def run(self, entry, part):
         task, cache = self.tasks[entry], self.caches[part.sequence]
-        assert not entry.request.paused
+        assert not entry.request.is_halted
         assert part.sequence not in self.swapped
         assert part.start == len(cache)
         assert len(part.rows) <= task.most_rows
@@ -185,7 +192,12 @@ class Requests(RuleBasedStateMachine):
 
     @rule(length=st.integers(1, 80), max_tokens=st.sampled_from([1, 30]), client=st.integers(0, 2))
     def hold(self, length, max_tokens, client):
-        self.ranks.add(generation(list(range(length)), max_tokens), client, is_held=True)
+        self.ranks.add(
+            generation(list(range(length)), max_tokens),
+            client,
+            is_held=True,
+            least=(length + max_tokens) * (client > 0),
+        )
 
     @precondition(lambda self: self.ranks.held)
     @rule()
@@ -200,7 +212,7 @@ class Requests(RuleBasedStateMachine):
     @rule(choice=st.integers(0, 100), how=st.sampled_from(["cancel", "pause", "pause"]))
     def interrupt(self, choice, how):
         entry = list(self.ranks.tasks)[choice % len(self.ranks.tasks)]
-        self.ranks.end(entry) if how == "cancel" else self.ranks.pause(entry, not entry.request.paused)
+        self.ranks.end(entry) if how == "cancel" else self.ranks.pause(entry, not entry.request.is_halted)
 
     @rule(count=st.sampled_from([1, 1, 5, 30]), seconds=st.sampled_from([0.001, 0.3, 5.0]))
     def run(self, count, seconds):
@@ -310,6 +322,25 @@ def test_a_held_cache_waits_rather_than_take_what_a_reply_was_promised():
     assert (len(ranks.received[reply]), ranks.held, ranks.refused) == (192, [held.sequence], [])
     late = ranks.add(generation([1] * 8, 192), least=200)
     assert (ranks.scheduler.admit(), late.room) == ([late], 100)
+
+
+def test_later_promises_do_not_starve_a_held_cache():
+    ranks = Ranks(room=1000)
+    ranks.add(generation([1], 30), least=600)
+    ranks.step()
+    held = ranks.add(generation([2] * 500, 1), client=1, is_held=True)
+    for _ in range(10):
+        ranks.add(generation([1], 30), least=600)
+        for _ in range(15):
+            ranks.step() if held in ranks.tasks else None
+    assert ranks.held == [held.sequence]
+
+
+def test_of_two_held_replies_that_cannot_both_fit_one_is_refused_before_it_begins():
+    ranks = Ranks(room=100)
+    first, second = (ranks.add(generation([n] * 4, 66), is_held=True, least=70) for n in range(2))
+    ranks.drain()
+    assert (len(ranks.received[first]), ranks.received[second], ranks.refused) == (66, [], [second])
 
 
 def test_of_prompts_that_begin_alike_one_is_read_for_all():

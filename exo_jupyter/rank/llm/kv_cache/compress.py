@@ -61,9 +61,10 @@ class CacheCompressor:
         self.check(compression)
         contents, is_shared = cache.contents, compression.policy not in (None, "snapkv")
         positions = contents.positions
-        held = np.ones((1, 1, len(positions)), np.bool_) if is_shared else self._held(contents)
+        held = contents.rows.by_head(contents.length) if is_shared else self._held(contents)
+        held = np.ones((1, 1, len(positions)), np.bool_) if held is None else held
         scores = None if given is None else _checked(given.floats(), held)
-        if (len(positions) if is_shared else contents.fullest) <= min(compression.keep):
+        if contents.fullest <= min(compression.keep):
             return None
         if scores is None:
             scores = await self._scores(request, cache, compression, entry)

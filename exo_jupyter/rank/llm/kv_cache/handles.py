@@ -131,7 +131,8 @@ class CacheHandles:
     async def use(self, request: Request, cache: int, *, looking: bool = False) -> AsyncIterator[CacheHandle]:
         """Wait for the request's turn. One that is only `looking` does not wait for a reply to end."""
         handle = self._find(cache)
-        if looking and handle.live and len(handle.queue) == 1 and not handle.queue[0][0].cancelled:
+        first = handle.queue[0][0] if handle.live else None
+        if looking and first and (first.is_halted or (len(handle.queue) == 1 and not first.cancelled)):
             yield handle
             return
         async with self._turn(request, handle):
@@ -142,7 +143,8 @@ class CacheHandles:
                 with suppress(Failed):  # it is then missing
                     await self._confirmed(handle, check)
             if self._find(cache).missing:
-                await self._rebuild(request, handle)
+                with request.urgent():
+                    await self._rebuild(request, handle)
             yield handle
 
     @asynccontextmanager
@@ -159,7 +161,7 @@ class CacheHandles:
                     self._take_back(handle, before)
                 elif handle.uncut:
                     handle.cut(self._commands, handle.uncut)
-                    handle.check = self._check(request, handle)
+                    handle.check = self.check(request, handle)
         finally:
             del handle.undecided[work.change_id]
             decision.carried_out.settle(None)
@@ -228,16 +230,17 @@ class CacheHandles:
         """Record a change, once there is memory for the rows that it makes the cache stop sharing."""
         after = replace(handle)
         after.record(change)
-        if not self._commands.memory.fits(handle.sequence, claim := after.claim_after(change)):
+        if self._commands.memory.grows(handle.sequence, claim := after.claim_after(change)):
             async with self._commands.admitted(request, handle.entry(request, claim)):
                 pass
         handle.contents, handle.history, handle.logits = after.contents, after.history, None
 
     async def confirm(self, request: Request, handle: CacheHandle) -> None:
         """Wait until every rank has carried out what it was told."""
-        await self._confirmed(handle, self._check(request, handle))
+        await self._confirmed(handle, self.check(request, handle))
 
-    def _check(self, request: Request, handle: CacheHandle) -> Future[Result]:
+    def check(self, request: Request, handle: CacheHandle) -> Future[Result]:
+        """Ask whether every rank has carried out what it was told."""
         return self._commands.gather(request, Measure((), checked=handle.sequence))
 
     async def _confirmed(self, handle: CacheHandle, check: Future[Result]) -> None:
@@ -309,15 +312,15 @@ class CacheHandles:
 
     async def _rebuild(self, request: Request, handle: CacheHandle) -> None:
         context, why = self._commands.limits.context, handle.history.why_untraceable
-        if handle.history.most_rows > context:
-            why = f"the model came back with a context of only {context:,} tokens"
-        if why:
-            raise RequestError(
-                f"This cache is gone: {handle.missing}. It cannot be rebuilt, since {why}. Make it again."
-            )
         copy = CacheHandle(handle.key, handle.sequence, history=UNRECORDED)
         try:
             for change in handle.history.changes:
+                if isinstance(change, Appended) and copy.contents.fullest + len(change.tokens) > context:
+                    why = f"the model came back with a context of only {context:,} tokens"
+                if why:
+                    raise RequestError(
+                        f"This cache is gone: {handle.missing}. It cannot be rebuilt, since {why}. Make it again."
+                    )
                 await self._replay(request, copy, change)
         except Exception:
             self._discard(handle)

@@ -83,12 +83,17 @@ class KVCacheManager:
         self._rooms, self._spare_rows = np.array(rooms, np.int64), None
         self._trim_prefixes()
 
-    def fits(self, sequence: int, claim: Claim, without: Iterable[int] = (), spare_rows: int = 0) -> bool:
-        """Whether a claim would fit if those others were gone, and leave room for `spare_rows`."""
+    def fits(
+        self, sequence: int, claim: Claim, without: Iterable[int] = (), spare: Iterable[int] = ()
+    ) -> bool:
+        """Whether a claim would fit if those others were gone, beside caches of the `spare` lengths."""
         new, before = self._allocation(sequence, claim), self.used
         old = self._allocations.get(sequence)
         self._exchange(old, new)
-        grown, rooms = self.used > before, self._rooms - self._costs.total(HeldRows(), spare_rows)
+        grown, rooms = (
+            self.used > before,
+            self._rooms - sum(self._costs.total(HeldRows(), rows) for rows in spare),
+        )
         gone = [self._allocations[other] for other in without] if (self.used > rooms).any() else []
         for allocation in gone:
             self._exchange(allocation, None)
@@ -97,6 +102,14 @@ class KVCacheManager:
             self._exchange(None, allocation)
         self._exchange(new, old)
         return not is_short
+
+    def grows(self, sequence: int, claim: Claim) -> bool:
+        """Whether a claim takes more memory on some rank, as one does that ends some sharing."""
+        new, old, before = self._allocation(sequence, claim), self._allocations.get(sequence), self.used
+        self._exchange(old, new)
+        grows = (self.used > before).any()
+        self._exchange(new, old)
+        return bool(grows)
 
     def grant(self, sequence: int, claim: Claim, victims: Sequence[int] = ()) -> list[int]:
         """Meet a claim that fits without the prefixes and `victims`. Returns those that it swaps out."""

@@ -7,7 +7,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -36,9 +36,13 @@ class Requester(Protocol):
 
     number: int
     client: int
-    paused: bool
-    cancelled: bool
     suspect: bool  # it may have killed a rank, so its first steps are its own
+
+    @property
+    def is_halted(self) -> bool: ...
+
+    @property
+    def is_urgent(self) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -49,6 +53,7 @@ class Entry:
     sequence: int
     claim: Claim  # what it needs in order to start, and then what it has
     least: int = 0  # the length that it is refused without
+    promised: int = 0  # that it can count on, once it has started
     most: int = 0  # and that it may reach
     prompt: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))  # if it may start from a prefix
     is_held: bool = False  # its memory outlasts it, and it is never preempted
@@ -65,7 +70,7 @@ class Entry:
 
     @property
     def is_paused(self) -> bool:
-        return self.request.paused and not self.request.cancelled
+        return self.request.is_halted
 
     @property
     def is_suspect(self) -> bool:
@@ -74,6 +79,11 @@ class Entry:
     @property
     def runs_alone(self) -> bool:
         return self.is_suspect or bool(self.progress and self.progress.task.own_steps)
+
+    @property
+    def owed(self) -> int:
+        """The rows that it may yet take from what the held caches leave."""
+        return max(0, self.promised - self.claim.length * self.is_held)
 
     def reach(self, tokens: int = 1) -> int:
         """The length to have memory for. A held cache also runs the last token of a reply."""
@@ -122,6 +132,7 @@ class Scheduler:
         self._queues: OrderedDict[tuple[int, bool], _Queue] = OrderedDict()
         self.running: list[Entry] = []
         self._in_flight: deque[tuple[Step, _Ready, int]] = deque()  # with its prompt tokens
+        self._awaiting: dict[Entry, Claim] = {}  # those that wait for promises to end, with what they want
         self._steps = 0
         self._is_settled = True  # nothing has happened that could change `running`
         self._used = memory.used  # when that was chosen
@@ -134,6 +145,7 @@ class Scheduler:
         """End a request's turn. Its memory is the caller's to keep or free."""
         queue = self._queues[_key(entry)]
         del (queue.started if entry.started else queue.waiting)[entry]
+        self._awaiting.pop(entry, None)
         if not (queue.started or queue.waiting):
             del self._queues[_key(entry)]
         self.review()
@@ -206,7 +218,7 @@ class Scheduler:
         blocked: dict[tuple[int, bool], Entry] = {}  # in each queue, one that has found no memory
         for depth, entry in self._in_turn():
             is_new, before = not entry.started, blocked.get(_key(entry))
-            if depth and places >= MAX_RUNNING and not entry.request.cancelled:
+            if depth and places >= MAX_RUNNING and not entry.request.is_urgent:
                 continue
             # A held cache may be waiting for the very request that was swapped out to end.
             if before and (is_new or (self._memory.is_swapped(entry.sequence) and not before.is_held)):
@@ -259,6 +271,9 @@ class Scheduler:
                 self._is_hopeless(entry, claim.length)
                 return False
             if self._breaks_promise(entry, claim):
+                self._awaiting[entry] = replace(claim, length=max(claim.length, entry.promised))
+                return False
+            if not entry.started and self._overtakes(entry):
                 return False
             if not fits_now and self._in_flight:  # a result may yet have to cut its victim back
                 self.review()
@@ -277,6 +292,7 @@ class Scheduler:
     def _grant(self, entry: Entry, claim: Claim, victims: dict[int, Entry]) -> None:
         for sequence in self._memory.grant(entry.sequence, claim, list(victims)):
             victims[sequence].on_preempt()
+        self._awaiting.pop(entry, None)
         entry.claim = Claim(claim.rows, claim.length, reserve=claim.reserve)
         if not entry.started:
             queue, entry.started = self._queues[_key(entry)], True
@@ -297,9 +313,9 @@ class Scheduler:
         every = (each for queue in self._queues.values() for each in queue.started)
         return [each for each in every if not each.is_held and each is not entry]
 
-    def _fits_beside_held(self, entry: Entry, claim: Claim, spare_rows: int = 0) -> bool:
+    def _fits_beside_held(self, entry: Entry, claim: Claim, spare: Sequence[int] = ()) -> bool:
         passing = [*self._memory.prefixes.sequences, *(each.sequence for each in self._unheld(entry))]
-        return self._memory.fits(entry.sequence, claim, passing, spare_rows)
+        return self._memory.fits(entry.sequence, claim, passing, spare)
 
     def _longest(self, entry: Entry, most: int) -> int:
         """The greatest length, up to `most`, that the held caches leave it room for."""
@@ -320,10 +336,22 @@ class Scheduler:
         return True
 
     def _breaks_promise(self, entry: Entry, claim: Claim) -> bool:
-        """Whether a held cache would take what a started request was told that it could have."""
-        others = self._unheld(entry) if entry.is_held else []
-        promised = max((each.least for each in others if not each.is_paused), default=0)
-        return promised > 0 and not self._fits_beside_held(entry, claim, promised)
+        """Whether held caches, which give nothing back, would leave a request less than it was promised."""
+        if entry.started and (claim.length <= entry.promised or not entry.is_held):
+            return False
+        every = (each for queue in self._queues.values() for each in queue.started)
+        others = [each for each in every if each.owed and not each.is_paused and each is not entry]
+        owed = [each.owed for each in others if each.is_held]
+        # The others can take turns, so the largest of them counts for all.
+        owed += sorted(each.owed for each in others if entry.is_held and not each.is_held)[-1:]
+        whole = replace(claim, length=max(claim.length, entry.promised))
+        return bool(owed) and not self._fits_beside_held(entry, whole, owed)
+
+    def _overtakes(self, entry: Entry) -> bool:
+        """Whether a promise to it would prolong the wait of an earlier request."""
+        earlier = (pair for pair in self._awaiting.items() if pair[0].request.number < entry.request.number)
+        waiting = ((each, replace(claim, source=None)) for each, claim in earlier if not each.is_paused)
+        return entry.owed > 0 and not all(self._fits_beside_held(*pair, [entry.owed]) for pair in waiting)
 
     def _count_sample(self, entry: Entry) -> None:
         entry.samples += 1
