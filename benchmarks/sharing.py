@@ -121,7 +121,7 @@ def cache_bits(rounds: int) -> Iterator[Figure]:
                 f"MB of 1,024 tokens in float32, against {bits} bits", *sizes, at_least=3.5 * (bits == 8)
             )
             divergence = (np.exp(logprobs[None]) * (logprobs[None] - logprobs[bits])).sum(axis=-1) * 1e6
-            name = f"KL divergence at {bits} bits from float32, millionths of a nat: the largest, against the mean"
+            name = f"KL from float32 at {bits} bits, millionths of a nat: the largest, against the mean"
             yield Figure(name, divergence.max(), divergence.mean())
             name = f"Decode after 1,024 tokens at {bits} bits, tokens/s, against float32"
             yield Figure(name, median(rates[bits]), median(rates[None]))

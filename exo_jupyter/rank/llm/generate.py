@@ -54,7 +54,7 @@ class Generator:
                 else:
                     held = await stack.enter_async_context(self.handles.use(request, work.cache))
                     cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
-                    held.live = lambda: (cache.contents, 0)  # it can be read while the reply waits
+                    held.show(lambda: (cache.contents, 0))  # it can be read while the reply waits
                 processor = await self.inputs.generate(request, work, resumed, self._longest(work, held))
             reply = ReplySender(request, processor)
             try:
@@ -129,7 +129,7 @@ class Generator:
                 await stack.enter_async_context(self.commands.admitted(request, entry))
             self.handles.back_up(held, reach, evicts=bool(decoding.budget))
             run = stack.enter_context(self.handles.growing(request, held, entry, begin))
-            held.live = lambda: decoding.so_far(run)
+            held.show(lambda: decoding.so_far(run))
             try:
                 if not is_resumed:
                     await self._choose_first(decoding, logits or await self.extender.reread(run, held))

@@ -4,6 +4,8 @@ import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -44,6 +46,12 @@ class _Decision:
     carried_out: Future[None] = field(default_factory=Future)
 
 
+class _Place(NamedTuple):
+    request: Request
+    turn: Future[None]
+    is_looking: bool
+
+
 @dataclass(eq=False)
 class CacheHandle:
     """Rank 0's record of one held cache."""
@@ -56,7 +64,7 @@ class CacheHandle:
     missing: str = ""  # why the ranks do not have it, as a clause
     # While a reply is being added: the contents so far, and how many more rows the ranks have run ahead.
     live: Callable[[], tuple[CacheContents, int]] | None = None
-    queue: list[tuple[Request, Future[None]]] = field(default_factory=list)  # the first has its turn
+    queue: list[_Place] = field(default_factory=list)  # the first has its turn
     undecided: dict[int, _Decision] = field(default_factory=dict)  # by change_id
     uncut: Cut | None = None  # recorded, but the ranks keep the rows until it is decided
     backup: int | None = None  # a sequence to go back to, until an extension is decided
@@ -65,6 +73,12 @@ class CacheHandle:
     def record(self, change: Change, logits: Tensor | None = None) -> None:
         self.contents, self.history = self.contents.after(change), self.history.after(change)
         self.logits = logits
+
+    def show(self, live: Callable[[], tuple[CacheContents, int]]) -> None:
+        """Let those look who would otherwise wait for the reply that has the turn."""
+        self.live = live
+        for place in takewhile(lambda place: place.is_looking, self.queue[1:]):
+            place.turn.settle(None)
 
     def changed(self, *changes: Change) -> Changed:
         """What tells the Manager of changes that have been recorded."""
@@ -131,11 +145,12 @@ class CacheHandles:
     async def use(self, request: Request, cache: int, *, looking: bool = False) -> AsyncIterator[CacheHandle]:
         """Wait for the request's turn. One that is only `looking` does not wait for a reply to end."""
         handle = self._find(cache)
-        first = handle.queue[0][0] if handle.live else None
-        if looking and first and (first.is_halted or (len(handle.queue) == 1 and not first.cancelled)):
+        reply = handle.queue[0].request if looking and handle.live else None
+        is_next = all(place.is_looking for place in handle.queue[1:])
+        if reply and (reply.is_halted or (is_next and not reply.cancelled)):
             yield handle
             return
-        async with self._turn(request, handle):
+        async with self._turn(request, handle, looking):
             if not looking:
                 self._commands.memory.prefixes.withdraw(handle.sequence)
             if check := handle.check:
@@ -175,8 +190,8 @@ class CacheHandles:
 
     async def release(self, request: Request, cache: int) -> None:
         if handle := self.by_key.get(cache):
-            for other, _ in handle.queue:
-                other.cancel()
+            for place in handle.queue:
+                place.request.cancel()
             for decision in handle.undecided.values():  # its client may be gone
                 decision.keep.settle(True)
             async with self._turn(request, handle):
@@ -256,12 +271,14 @@ class CacheHandles:
         return self.by_key[cache]
 
     @asynccontextmanager
-    async def _turn(self, request: Request, handle: CacheHandle) -> AsyncIterator[None]:
-        place: tuple[Request, Future[None]] = request, Future()
+    async def _turn(
+        self, request: Request, handle: CacheHandle, looking: bool = False
+    ) -> AsyncIterator[None]:
+        place = _Place(request, Future(), looking)
         handle.queue.append(place)
         try:
             if len(handle.queue) > 1:
-                await request.wait(place[1])
+                await request.wait(place.turn)
             yield
         finally:
             was_first = handle.queue[0] is place
@@ -269,7 +286,7 @@ class CacheHandles:
             if was_first:
                 self._settle(handle)
                 if handle.queue:
-                    handle.queue[0][1].settle(None)
+                    handle.queue[0].turn.settle(None)
 
     def _settle(self, handle: CacheHandle) -> None:
         """Give back what a turn has claimed and not used, and offer the cache as a prefix."""
@@ -319,7 +336,8 @@ class CacheHandles:
                     why = f"the model came back with a context of only {context:,} tokens"
                 if why:
                     raise RequestError(
-                        f"This cache is gone: {handle.missing}. It cannot be rebuilt, since {why}. Make it again."
+                        f"This cache is gone: {handle.missing}. It cannot be rebuilt, since {why}. "
+                        "Make it again."
                     )
                 await self._replay(request, copy, change)
         except Exception:
