@@ -1,6 +1,8 @@
 """What requests and caches do when memory is short: they share it, take turns at it, or are refused."""
 
+import gc
 import tempfile
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -68,6 +70,23 @@ def test_requests_that_have_not_run_yet_can_give_way(tiny_folder):
         streams = [model.stream(ids(60, seed), max_tokens=20, **GREEDY) for seed in range(16)]
         model.score(ids(1000))
         assert [len(stream.result().tokens) for stream in streams] == [20] * 16
+
+
+@needs_cpu
+def test_edits_that_are_rewound_leave_nothing_with_the_manager_or_the_rank(tiny_folder):
+    patches = [exo.Patch(number % 4, np.ones((64, 64))) for number in range(64)]  # 1 MB
+    with exo.load(tiny_folder) as model:
+        cache = model.prefill(ids(5))
+        tracemalloc.start()  # both are threads of this process
+        try:
+            for _ in range(20):
+                cache.extend(ids(64), edits=patches)
+                cache.rewind(64)
+            assert len(cache) == 5
+            gc.collect()
+            assert tracemalloc.get_traced_memory()[0] < 5e6
+        finally:
+            tracemalloc.stop()
 
 
 def noisy(x):
