@@ -100,11 +100,12 @@ class TestFindings:
         assert set(middle[-4:]) == {"7.3", "7.9", "8.6", "8.10"}
         assert abs(total["9.6"]) < 0.1 < total["5.5"]
 
-    def test_a_window_needs_the_first_token(self, environment):
-        received, table, single, kept = run(
+    def test_a_window_needs_the_first_token_and_snapkv_keeps_a_code_word(self, environment):
+        received, table, single, kept, recalled, by_head, streamed = run(
             read("attention-sinks"),
             environment,
-            "[received[:, 0], table.to_dict('list'), single.values, kept]",
+            "[received[:, 0], table.to_dict('list'), single.values, kept, dict(recalled), held.sum(axis=-1),"
+            " {policy: cache.positions for policy, cache in caches.items()}]",
         )
         assert np.mean(received[12:]) > 0.4
         window, full = np.array(table.pop("recent")), table.pop("full")[0]
@@ -116,6 +117,11 @@ class TestFindings:
         assert without_first > intact + 0.3
         assert without_another == pytest.approx([intact] * 3, abs=0.1)
         assert [policy for policy, positions in kept.items() if 0 not in positions] == ["recent"]
+        assert (recalled.pop("full"), recalled.pop("snapkv")) == (8, 8)
+        assert recalled.pop("attention") <= 4
+        assert set(recalled.values()) == {0}
+        assert by_head == [[64] * 3] * 30
+        assert streamed == {"recent": [*range(96, 128)], "sinks": [*range(4), *range(100, 128)]}
 
     def test_a_contrast_vector_steers_and_random_ones_do_not(self, environment):
         answers, mood, loss, controls = run(
