@@ -94,7 +94,7 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
     expect(inspector).to_contain_text("39 to 40 rows per head")
     canvas.focus()
     press(page, "Home", "ArrowRight", "ArrowUp")
-    expect(tooltip).to_contain_text("Held by 1 of this layer's 2 heads")
+    expect(tooltip).to_contain_text("Held by 2 of this layer's 4 heads")  # attention has query heads
     press(page, "ArrowDown")
     expect(tooltip).to_contain_text("Evicted from this layer")
 
