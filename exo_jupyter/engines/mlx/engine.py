@@ -199,7 +199,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         together: list[Callable[[], dict[int, Result]]] = []
         for lanes in batches:
             together.append(partial(self._attempt, [by_sequence.pop(each) for each in lanes.members], lanes))
-        apart = []
+        apart: list[Callable[[], dict[int, Result]]] = []
         for each in by_sequence.values():
             # A probe patches MLX itself while it runs, and would see the others' arrays.
             can_share = each.probe is None and len(each.tokens) <= _LONGEST_SHARED
@@ -225,6 +225,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
 
     def _attempt(self, segments: Sequence[Segment], lanes: Lanes | None = None) -> dict[int, Result]:
         """One call of the model: for the members of `lanes`, or else for one segment."""
+        results: Sequence[Result]
         try:
             results = self._decode(segments, lanes) if lanes else [self._run(*segments)]
         except Exception as error:

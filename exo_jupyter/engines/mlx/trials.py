@@ -72,8 +72,13 @@ def batch_edges(model: Model, flow: Dataflow) -> set[int]:
 
 def _run_in_lanes(model: Model, flow: Dataflow) -> tuple[Lanes, list[Any], mx.array]:
     """The graph is cut after each layer, whose result is returned."""
-    plan = CachePlan([use.layout for use in flow.caches], range(len(flow.caches)), [])
-    caches, lanes = SequenceCaches(make_prompt_cache(model), plan), Lanes(make_prompt_cache(model), plan)
+    plan = CachePlan([use.layout for use in flow.caches], [], [])  # blanks are quicker to make than to move
+    caches, lanes = SequenceCaches([], plan), Lanes(make_prompt_cache(model), plan)
+    caches.length = PASSES[0]
+    lanes.rebuild(dict.fromkeys(range(_LANES), caches), caches.capacities())
+    for cache, layout in zip(lanes.single, plan.layouts, strict=True):
+        for name, ((_, heads, _, width), dtype) in layout.fields.items():
+            setattr(cache, name, mx.zeros((_LANES, heads, cache.columns.positions.shape[1], width), dtype))
     results = []
 
     def call_layer(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,9 +86,6 @@ def _run_in_lanes(model: Model, flow: Dataflow) -> tuple[Lanes, list[Any], mx.ar
         return map_arrays(lambda _, array: mx.zeros(array.shape, array.dtype), results[-1])
 
     with unevaluated(), ExitStack() as stack:
-        with caches.extended(PASSES[0]) as full:
-            model(mx.zeros((1, PASSES[0]), mx.int32), cache=full)
-        lanes.rebuild({lane: caches.copy() for lane in range(_LANES)}, caches.capacities())
         for layer in model.layers:
             stack.enter_context(overridden(layer, call_layer))
         with lanes.extended() as full:

@@ -225,7 +225,7 @@ def test_a_quantised_model_serves_every_site(name, tmp_path):
 
 def test_a_checkpoints_own_code_is_probed_but_has_no_lens_and_no_eviction(tmp_path):
     model = Pipeline(with_own_code(tmp_path), [0, 4], trust_remote_code=True)
-    assert (model.facts[0].unserved, list(model.facts[0].unable)) == ({}, ["evict"])
+    assert (model.facts[0].unserved, list(model.facts[0].unable)) == ({}, ["evict", "evict_heads"])
     check_edits(model, served(model))
     with pytest.raises(RequestError, match="no logit lens: its head"):
         model.engines[0].unembed(np.zeros((1, 32), np.float32))

@@ -98,7 +98,7 @@ class Lanes:
         self.steps = 0
         self._plan = plan
         self._lanes: list[int | None] = []  # the sequence in each, or None since it has left
-        given = {}
+        given: dict[int, Cache] = {}
         for index, (cache, layout) in enumerate(zip(flatten(full), plan.layouts, strict=True)):
             if layout.has_rows:
                 self.single[index] = given[id(cache)] = LaneCache(self.columns[layout.window])

@@ -4,6 +4,8 @@ In mlx-lm's caches `offset` is at once the next position, the next row and the w
 Here it is only the first, which is what the model reads it for.
 """
 
+from typing import TypeAlias
+
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from exo_jupyter.protocol.llm.held_rows import Positions
 from exo_jupyter.protocol.model_spec import CACHE_BLOCK
 
-Mask = mx.array | str | None  # as MLX's attention takes it
+Mask: TypeAlias = mx.array | str | None  # as MLX's attention takes it
 
 
 class PrunedCache:

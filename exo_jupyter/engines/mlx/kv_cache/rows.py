@@ -77,6 +77,7 @@ def places_in(stored: Positions, wanted: Positions) -> Positions:
 def fill(cache: Cache, keys: mx.array, values: mx.array, positions: Positions, length: int) -> None:
     """Make `cache` hold just these rows. It changes class in place, wherever the model's list has it."""
     window = window_of(cache)
+    kind: type
     fields: dict[str, Any]
     if positions.ndim == 2:
         kind, fields = HeadCache, {"max_size": window}

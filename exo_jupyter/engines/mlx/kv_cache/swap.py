@@ -43,7 +43,7 @@ def swap_in(caches: Sequence[Cache], file: SwapFile) -> None:
 
 def _replace(caches: Sequence[Cache], kind: type, replace: Callable[[Any], Any]) -> None:
     """One attribute at a time, so that little is ever held twice."""
-    for fields in map(vars, caches):
+    for fields in (cache.__dict__ for cache in caches):
         for name in list(fields):
             if any(isinstance(leaf, kind) for _, leaf in tree_flatten([fields[name]])):
                 fields[name] = tree_map(lambda x: replace(x) if isinstance(x, kind) else x, fields[name])

@@ -80,6 +80,12 @@ def tour(engine, n_layers):
     seen["edited"] = run(Segment(0, length, [20, 21], [0, 1], probe=Meddler(points, seen)))
     if ("residual", n_layers - 1) in points:
         seen["lens"] = engine.fetch(engine.unembed(seen["residual 0"]))
+    if not any("evict_heads" in each.unable for each in facts):
+        gone = np.random.default_rng(0).random((n_layers, max(each.kv_heads for each in facts), length)) < 0.5
+        engine.evict(1, range(length), gone)
+        seen["keys by head"] = engine.read(1, 1)["keys"].floats()
+        engine.write(1, 1, engine.read(1, 1))
+        seen["by head"] = run(Segment(1, length + 3, [5, 6], [0, 1]))
     return seen
 
 
