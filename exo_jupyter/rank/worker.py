@@ -1,6 +1,7 @@
 """What a rank does once it has joined its peers: load its shard, then serve until it is told to exit."""
 
 import traceback
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def _serve_shard(
         engine = _load_engine(checkpoint, assign, collectives, report)
         told = range(0) if collectives and rank else layers  # in a tensor split, rank 0 speaks for all
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
-        inputs = _load_inputs(checkpoint, assign, text, report) if text else None
+        inputs = _load_inputs(checkpoint, assign, text, vitals, report) if text else None
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(inputs and inputs.has_chat_template)
     link.send(ShardReady(weight_bytes=engine.weight_bytes, has_chat_template=has_template, layers=outline))
@@ -109,12 +110,24 @@ def _load_engine(checkpoint: Checkpoint, assign: Assign, peers: Peers | None, re
     return make_engine(assign.engine, checkpoint, shard, report)
 
 
+def _watched(decoder: TokenDecoder, vitals: Vitals) -> TokenDecoder:
+    """A model's own decoder may hang, which must count as this rank's stall."""
+
+    def decode(ids: Sequence[int]) -> str:
+        with vitals.working():
+            return decoder.decode(ids)
+
+    return TokenDecoder(decode, decoder.known, decoder.size)
+
+
 def _load_inputs(
-    checkpoint: Checkpoint, assign: Assign, text: TextWorker, report: OnProgress
+    checkpoint: Checkpoint, assign: Assign, text: TextWorker, vitals: Vitals, report: OnProgress
 ) -> InputProcessor:
     report("loading the tokenizer", 0, 0)
     loaded, size = text.wait_until_loaded(), assign.limits.vocab_size
-    decoder = TokenDecoder.of(loaded.table, size) if loaded.table else load_vocabulary(text.load)
+    decoder = (
+        TokenDecoder.of(loaded.table, size) if loaded.table else _watched(load_vocabulary(text.load), vitals)
+    )
     defaults = defaults_of(checkpoint, loaded.end_token).with_card(assign.sampling)
     return InputProcessor(
         text, decoder, defaults, assign.limits.context, loaded.answer_ends, loaded.has_chat_template

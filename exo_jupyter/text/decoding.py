@@ -23,7 +23,7 @@ class TokenDecoder:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], known: int, size: int) -> None:
         """The tokenizer has `known` ids. Models often pad their embedding beyond those."""
-        self.size, self._known = size, known
+        self.size, self.known = size, known
         self._decode, self._decode_few = decode, lru_cache(_REMEMBERED)(decode)
 
     @staticmethod
@@ -52,7 +52,7 @@ class TokenDecoder:
             )
 
     def decode(self, ids: Sequence[int]) -> str:
-        known = tuple(token for token in ids if token < self._known)
+        known = tuple(token for token in ids if token < self.known)
         return (self._decode_few if len(known) <= 2 else self._decode)(known)
 
     def decode_in_parts(self, ids: Sequence[int], size: int = _DECODED_AT_ONCE) -> str:

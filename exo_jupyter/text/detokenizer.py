@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from exo_jupyter.text.decoding import UNFINISHED
@@ -17,14 +18,15 @@ class Detokenizer:
     the window begins with tokens whose text is already out. Pass the prompt as `context` to continue it.
     """
 
-    def __init__(self, decode: Decode, context: Sequence[int] = ()) -> None:
-        self._decode = decode
+    def __init__(self, decode: Decode, context: Sequence[int] = (), known: float = math.inf) -> None:
+        """The tokenizer has `known` ids. Any others only pad the embedding."""
+        self._decode, self._known = decode, known
         self._pending: list[int] = []
         self._released = 0  # characters of the pending tokens' text
         self._anchor(self._whole_characters(context))
 
     def add(self, token: int) -> str:
-        if not self._decode([token, token]):  # such as an id that only pads the embedding
+        if token >= self._known:
             return ""
         self._pending.append(token)
         text = self._pending_text()
@@ -34,7 +36,7 @@ class Detokenizer:
         if text and settled == text:
             self._anchor(self._pending)
             self._pending, self._released = [], 0
-        elif len(self._pending) >= _MOST_PENDING:
+        elif settled != text and len(self._pending) >= _MOST_PENDING:
             new += self._shorten(text)
         return new
 

@@ -1,8 +1,10 @@
 """Turns prompts into token ids and back, through the model's own tokenizer and chat template."""
 
 import math
+import threading
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -32,7 +34,8 @@ class Vocabulary(TokenDecoder):
 
     def __init__(self, tokenizer: Any, size: int, model_type: str = "") -> None:
         def decode(ids: Sequence[int]) -> str:
-            return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+            with self._turn:
+                return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
         entries = tokenizer.get_vocab()
         super().__init__(decode, max(entries.values()) + 1, size)
@@ -41,6 +44,7 @@ class Vocabulary(TokenDecoder):
         self.added: dict[str, int] = tokenizer.get_added_vocab()  # such as markers
         self._chat_format = choose_chat_format(tokenizer, model_type, self.added)
         self._backend = _stock_backend(tokenizer)
+        self._turn = nullcontext() if self._backend else threading.Lock()  # other code may keep a state
         # This first use also turns off the backend's truncation and padding, before threads share it.
         self._start = self._find_start()
 
@@ -49,7 +53,7 @@ class Vocabulary(TokenDecoder):
         if not (backend := self._backend):
             return None
         decoder = backend.decoder.__getstate__().decode() if backend.decoder else "null"
-        return DecodingTable(list(map(backend.id_to_token, range(self._known))), decoder)
+        return DecodingTable(list(map(backend.id_to_token, range(self.known))), decoder)
 
     @property
     def has_chat_template(self) -> bool:
@@ -129,7 +133,8 @@ class Vocabulary(TokenDecoder):
         return iter([self._plain(text)])
 
     def _plain(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        with self._turn:
+            return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _find_start(self) -> list[int]:
         """What the tokenizer puts before a text. What it puts after one is for training, and would end it."""

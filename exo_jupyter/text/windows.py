@@ -3,7 +3,7 @@
 Two windows are joined only where both have the same tokens at the same places, well away from their ends.
 """
 
-import re
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,8 +13,6 @@ from exo_jupyter.protocol.errors import RequestError
 WINDOW = 2**15  # characters
 WIDEST = 2**18
 _SHIFTS = 8  # starts to try: a space that a tokenizer puts before a window moves the tokens of a long run
-# How a run of spaces or of digits is split may depend on its far end, which neither window need have seen.
-_ANCHOR = re.compile(r"[^\s\d]")
 
 
 class _Token(NamedTuple):
@@ -75,7 +73,8 @@ def _join(backend: Any, text: str, window: _Window, width: int) -> tuple[int, _W
     margin = width // 32
     low, high = window.stop - 2 * margin, window.stop - margin
     shared = window.tokens(low, high)
-    anchored = [token for token in shared[1:] if _ANCHOR.search(text, token.start, high)]
+    anchor = next((at for at in reversed(range(low, high)) if _ends_runs(text[at])), -1)
+    anchored = [token for token in shared[1:] if token.start <= anchor]
     cut = next((token.start for token in anchored if token.begins_word), None)
     if cut is None and anchored and _can_split_words(backend, text[window.start : window.stop + width]):
         cut = anchored[0].start
@@ -86,6 +85,11 @@ def _join(backend: Any, text: str, window: _Window, width: int) -> tuple[int, _W
         if following.tokens(low, high) == shared:
             return cut, following
     return None
+
+
+def _ends_runs(character: str) -> bool:
+    """How spaces, digits or accents are split or sorted may depend on the far end of their run."""
+    return not (character.isspace() or character.isdecimal() or unicodedata.combining(character))
 
 
 def _can_split_words(backend: Any, text: str) -> bool:

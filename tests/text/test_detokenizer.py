@@ -24,7 +24,7 @@ TEXT = st.text("ab é€😀\n\0", max_size=12)
 
 
 def chunks(tokenizer, ids, context=()):
-    detokenizer = Detokenizer(tokenizer.decode, context)
+    detokenizer = Detokenizer(tokenizer.decode, context, tokenizer.get_vocab_size())
     return [*(detokenizer.add(token) for token in ids), detokenizer.flush()]
 
 
@@ -83,9 +83,17 @@ def test_a_run_of_replacement_characters_survives_byte_fallback(before, count, a
 )
 def test_a_reply_of_2000_replacement_characters_takes_linear_work(tokenizer, run):
     decoded, ids = [], run * 2000
-    detokenizer = Detokenizer(lambda ids: decoded.append(len(ids)) or tokenizer.decode(ids))
+    detokenizer = Detokenizer(
+        lambda ids: decoded.append(len(ids)) or tokenizer.decode(ids), known=tokenizer.get_vocab_size()
+    )
     assert "".join(map(detokenizer.add, ids)) + detokenizer.flush() == tokenizer.decode(ids)
     assert sum(decoded) < 60 * len(ids)  # decoding all that is pending would take 1,000 or more for each
+
+
+def test_spaces_survive_a_decoder_that_strips_them_from_the_ends():
+    detokenizer = Detokenizer(lambda ids: bytes(ids).decode().strip())
+    text = "in 2024" + " " * 40 + "or 9"
+    assert "".join(map(detokenizer.add, text.encode())) == text
 
 
 def test_a_character_appears_with_its_last_byte():

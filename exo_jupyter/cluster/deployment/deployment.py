@@ -424,7 +424,8 @@ class Deployment:
         if self.status == "loading":
             final = LoadError(str(error))
         elif isinstance(cause, Loss):  # no request explains a lost host or a dead link
-            final = self._restarts.after_loss(cause.error, is_explained=bool(culprits) and not cause.suspect)
+            tokens, is_explained = self._request_log.throughput.total, bool(culprits) and not cause.suspect
+            final = self._restarts.after_loss(cause.error, tokens, is_explained=is_explained)
         else:
             final = self._restarts.after_refusal(cause, hosts_absent=bool(pool.absent))
         if final:

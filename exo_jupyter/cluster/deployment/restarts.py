@@ -7,6 +7,7 @@ from exo_jupyter.protocol.timeouts import timeouts
 from exo_jupyter.protocol.units import counted
 
 _FORGIVEN_SECONDS = 600  # after running this long, a model has all its restarts again
+_MOST_EXPLAINED = 8  # losses with no token between them. After that, the ranks themselves are at fault
 
 
 class Restarts:
@@ -22,6 +23,7 @@ class Restarts:
         self._allowed = allowed
         self._counted: list[ExoError] = []  # the recent losses and refusals that have each used one up
         self.total = 0
+        self._explained = self._tokens = 0  # losses since the model had generated this many tokens
         self._ready_since: float | None = None
         self._lost_at = 0.0
         self.loss: RankError | None = None
@@ -35,23 +37,25 @@ class Restarts:
         self._ready_since, self._counted = None, []
         self.total += 1
 
-    def after_loss(self, loss: RankError, *, is_explained: bool) -> RankError | None:
+    def after_loss(self, loss: RankError, tokens: int, *, is_explained: bool) -> RankError | None:
         """The error that ends the model, or None if it is to be relaunched.
 
-        A loss that is explained by a request, which is not run again, uses up no restart.
+        A loss that is explained by a request, which is not run again, uses up no restart. `tokens` counts all
+        that the model has generated.
         """
         self.loss, self._lost_at = loss, time.monotonic()
         if self._ready_since is not None and self._lost_at - self._ready_since > _FORGIVEN_SECONDS:
             self._counted = []
         self._ready_since = None
-        if is_explained and self._allowed:
+        self._explained, self._tokens = self._explained * (tokens == self._tokens) + is_explained, tokens
+        if is_explained and self._allowed and self._explained <= _MOST_EXPLAINED:
             self.total += 1
             return None
         return self._use_one(loss, str(loss))
 
     def refund(self, loss: RankError) -> None:
         """Gives back the restart that an earlier loss used up, now that a request explains it."""
-        if loss in self._counted:
+        if loss in self._counted and self._explained < _MOST_EXPLAINED:
             self._counted.remove(loss)
 
     def after_refusal(self, error: LoadError, *, hosts_absent: bool) -> RankError | None:

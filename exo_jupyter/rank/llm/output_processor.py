@@ -79,7 +79,7 @@ class OutputProcessor:
         self._worker = worker
         self._matcher = matcher
         context = generation.prompt[: self.prompt_tokens] if continues_prompt else ()
-        self._detokenizer = Detokenizer(vocabulary.decode, context)
+        self._detokenizer = Detokenizer(vocabulary.decode, context, vocabulary.known)
         self._held = HeldText()
         self._owed: Emitted | None = None  # what the reply so far says, until it is emitted
         self._end_tokens = end_tokens

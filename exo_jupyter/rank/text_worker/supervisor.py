@@ -24,8 +24,9 @@ JOB_SECONDS = 60.0
 JOB_BYTES = 2**31  # that all jobs together may add to a worker
 JOBS_PER_CLIENT = 4
 _RELOAD_SECONDS = 120.0
-_ALONE_SECONDS = 1.0  # that a suspect has the worker to itself; a harmless job needs far less
+_ALONE_SECONDS = 1.0  # that a suspect has the worker to itself; after a second loss, all that it takes
 _CHECK_SECONDS = 0.05  # between looks at the limits
+_AWAY_SECONDS = 1.0  # the most that counts against a job of the time between two looks
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class _Pending:
     job: Callable[[], Job]  # made anew for each worker
     is_mask: bool  # a stream waits for it, so it is not counted against its client
     answer: Future[msgspec.Raw] = field(default_factory=Future)
-    is_suspect: bool = False  # a worker was lost while it had this job, and others
+    losses: int = 0  # of workers that had it
     sent: float = 0.0
 
     @property
@@ -45,7 +46,7 @@ class _Pending:
 class TextWorker:
     """Runs requests' jobs in the worker. The event loop calls `advance`, and nothing else here does any work.
 
-    When a worker is lost with several jobs, they are tried again one at a time, so only the culprit fails.
+    When a worker is lost, its jobs are tried again one at a time, so only the culprit fails.
 
     Attributes:
         generation: Counts the workers. A matcher is lost with the worker that made it.
@@ -152,8 +153,7 @@ class TextWorker:
                         break
             except EOFError:
                 self._replace("crashed the process that does that")
-            if breach := self._breach():
-                self._replace(breach)
+            self._hold_to_limits()
         if self._is_ready:
             self._dispatch()
         elif not self._process and (self._queues or self._masks):
@@ -188,27 +188,28 @@ class TextWorker:
         else:
             self._note_ready()
 
-    def _breach(self) -> str:
-        """Which limit the worker has passed, if any."""
+    def _hold_to_limits(self) -> None:
         if not self._process or (now := time.monotonic()) - self._checked < _CHECK_SECONDS:
-            return ""
-        self._checked = now
+            return
+        for each in self._running.values():  # during a long step, a large job or answer cannot move
+            each.sent += max(0.0, now - max(self._checked, each.sent) - _AWAY_SECONDS)
+        self._checked, oldest = now, min(self._running.values(), key=lambda each: each.sent, default=None)
         if not self._is_ready:
-            return "took too long" if now - self._started > _RELOAD_SECONDS else ""
-        if any(now - each.sent > self._seconds for each in self._running.values()):
-            return f"took over {self._seconds:g} s"
-        if self._running and resident_bytes(self.pid) - self._base_bytes > JOB_BYTES:
-            return f"took over {JOB_BYTES / 2**30:g} GiB of memory"
-        return ""
+            if now - self._started > _RELOAD_SECONDS:
+                self._replace("took too long")
+        elif oldest and now - oldest.sent > self._seconds:
+            self._replace(f"took over {self._seconds:g} s", culprit=oldest)
+        elif oldest and resident_bytes(self.pid) - self._base_bytes > JOB_BYTES:
+            self._replace(f"took over {JOB_BYTES / 2**30:g} GiB of memory")
 
-    def _replace(self, what: str) -> None:
+    def _replace(self, what: str, culprit: _Pending | None = None) -> None:
         if not self._is_ready:
             self._give_up("its process crashed or hung")
             return
         self.close()
         lost, self._running = list(self._running.values()), {}
         for pending in lost:
-            if pending.is_suspect or len(lost) == 1:
+            if pending is culprit or (pending.losses and len(lost) == 1):
                 pending.answer.settle(
                     RequestError(
                         f"Applying the chat template, the tokenizer or the schema to this request {what}. "
@@ -216,7 +217,7 @@ class TextWorker:
                     )
                 )
             else:
-                pending.is_suspect = True
+                pending.losses += 1
                 self._suspects.append(pending)
         self._start()
 
@@ -237,12 +238,12 @@ class TextWorker:
         assert self._process
         while self._forgotten:
             self._process.send(Forget(self._forgotten.popleft()))
-        while self._suspects and not any(each.is_suspect for each in self._running.values()):
+        while self._suspects and not any(each.losses for each in self._running.values()):
             self._send(self._suspects.popleft())
         if not (self._masks or self._queues):
             return
         recently = time.monotonic() - _ALONE_SECONDS
-        if any(each.is_suspect and each.sent > recently for each in self._running.values()):
+        if any(each.losses > 1 or (each.losses and each.sent > recently) for each in self._running.values()):
             return
         while self._masks:
             self._send(self._masks.popleft())

@@ -46,7 +46,7 @@ def test_forks_share_their_rows_until_they_change_them(tiny_folder):
         for stream in [fork.stream(max_tokens=16, seed=seed, **SEEDED) for seed, fork in enumerate(forks)]:
             assert len(stream.result().tokens) == 16
         eventually(lambda: cache.nbytes < model.ranks[0].cache_bytes < 2 * cache.nbytes)
-        with pytest.raises(exo.RequestError, match="Free or compress"):
+        with pytest.raises(exo.RequestError, match="Free its forks"):
             forks[0].evict([1])  # all its later rows would have to be its own
         forks[0].compress("recent", keep=100)
         plain = Plain(tiny_folder)

@@ -24,7 +24,7 @@ class Bench:
 
     def __init__(self):
         self.late, self.memory, self.begun, self.load_error = 0.0, 0, [], None
-        self.go_on = threading.Event()
+        self.go_on, self.pace = threading.Event(), 0.0  # the seconds that pass at each look at the clock
 
     def spawn(self, connection):
         vocabulary = vocabulary_of(None)
@@ -32,9 +32,8 @@ class Bench:
 
         def misbehave(prompt, context):
             self.begun.append(prompt.text)
-            if prompt.text == "crash":
+            if prompt.text == "crash" or (self.begun == ["unlucky"]):
                 connection.shutdown(socket.SHUT_RDWR)
-            self.late += 100 * (prompt.text == "hang")
             self.memory += 2 * JOB_BYTES * (prompt.text == "swell")
             is_first_try = prompt.text == "bystander" and self.begun.count("bystander") == 1
             if is_first_try or prompt.text in ("hang", "swell", "slow"):
@@ -48,6 +47,10 @@ class Bench:
 
         vocabulary.encode = misbehave
         return text_worker_in_thread(connection, load)
+
+    def now(self):
+        self.late += self.pace
+        return time.monotonic() + self.late
 
     def encode(self, text, request=None):
         return self.worker.run(request or request_of(0), Encode(Text(text), 99), list[int])
@@ -63,7 +66,7 @@ def request_of(client):
 @pytest.fixture
 def bench(monkeypatch):
     bench = Bench()
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + bench.late))
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=bench.now))
     monkeypatch.setattr(supervisor, "resident_bytes", lambda pid: bench.memory)
     bench.worker = TextWorker(Load("", "", 300, False), bench.spawn)
     bench.worker.wait_until_loaded()
@@ -72,13 +75,32 @@ def bench(monkeypatch):
     bench.go_on.set()
 
 
-@pytest.mark.parametrize(("cue", "told"), [("crash", "crashed"), ("hang", "over 60 s"), ("swell", "2 GiB")])
+@pytest.mark.parametrize(("cue", "told"), [("crash", "crashed"), ("swell", "2 GiB")])
 def test_the_culprit_fails_and_the_jobs_beside_it_do_not(bench, cue, told):
     before, culprit, after = bench.run(*map(bench.encode, ["bystander", cue, "b"]))
     assert (before, after) == ([START, *b"bystander"], [START, *b"b"])
     assert isinstance(culprit, RequestError)
     assert told in str(culprit)
     assert (bench.begun.count(cue), bench.run(bench.encode("c"))) == (2, [[START, *b"c"]])
+
+
+def test_the_job_that_has_run_too_long_fails_at_once(bench):
+    async def later():
+        while not bench.begun:
+            await bench.encode("a")
+        bench.pace = 0.5
+        while bench.worker.generation == 1:
+            await bench.encode("b")
+        bench.pace = 0.0
+        return await bench.encode("c")
+
+    culprit, ids = bench.run(bench.encode("hang"), later())
+    assert ("over 60 s" in str(culprit), ids, bench.begun.count("hang")) == (True, [START, *b"c"], 1)
+
+
+def test_a_lone_job_outlasts_one_loss_of_its_worker(bench):
+    assert bench.run(bench.encode("unlucky")) == [[START, *b"unlucky"]]
+    assert bench.worker.generation == 2
 
 
 def test_a_clients_slow_jobs_hold_up_only_its_own_and_a_cancel_ends_their_wait(bench):
@@ -108,15 +130,15 @@ def test_a_matcher_goes_on_in_the_next_worker_and_is_forgotten_with_its_reply(be
     bench.run(matcher.consume(request, b'"x'))
     bench.run(bench.encode("crash"))
     assert bench.run(matcher.consume(request, b"y")) == [None]
-    assert (int.from_bytes(matcher.mask.allowed, "little"), len(workers[0].matchers)) == (1 << ord("z"), 1)
+    assert (int.from_bytes(matcher.mask.allowed, "little"), len(workers[-1].matchers)) == (1 << ord("z"), 1)
     del matcher
     bench.run(bench.encode("a"))
-    assert workers[0].matchers == {}
+    assert workers[-1].matchers == {}
 
 
 def test_a_worker_that_cannot_be_replaced_fails_the_jobs_and_is_tried_again(bench):
     bench.load_error = LoadError("The files are gone.")
-    bench.run(bench.encode("crash"))
+    assert "failed: The files are gone. Try again" in str(*bench.run(bench.encode("crash")))
     assert "failed: The files are gone. Try again" in str(*bench.run(bench.encode("a")))
     bench.load_error = None
     assert bench.run(bench.encode("a")) == [[START, *b"a"]]

@@ -1,9 +1,8 @@
 """Works out evictions: those that a user names, and those that a policy chooses by norms or by attention."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,6 +24,7 @@ from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.runtime.futures import Request
 
 _QUERIES = 64  # positions that are reread together
+_LONGEST_GAP = 8  # of other tokens that are run along with them: about what a further step costs
 _MOST_BETWEEN = 128  # tokens between a budget's compressions, by default
 
 
@@ -118,10 +118,9 @@ class CacheCompressor:
                 )
                 begin, tokens = Begin(cache.sequence, request.number, probes), contents.prompt
                 run = stack.enter_context(SequenceRun(self.commands, request, place, begin))
-                for _, group in groupby(queries, lambda position: position // size):
-                    first, *_, last = 2 * list(group)
+                for span in _spans(queries, size):
                     await run.feed(
-                        Task(tokens[first : last + 1], start=first, reread=True, own_steps=_QUERIES)
+                        Task(tokens[span.start : span.stop], start=span.start, reread=True, own_steps=size)
                     )
                 return (await run.conclude()).found
         if contents.plain > queries[-1]:
@@ -197,6 +196,17 @@ class CacheCompressor:
                 f"This model's layers and heads must all hold the same rows: {why}. Evict from all of them, "
                 'or compress by "sinks", "key_norm" or "attention" with one number for keep.'
             )
+
+
+def _spans(queries: Sequence[int], size: int) -> Iterator[range]:
+    """Runs of at most `size` positions that cover these ascending ones."""
+    span = range(queries[0], queries[0])
+    for query in queries:
+        if query - span.stop > _LONGEST_GAP or query - span.start >= size:
+            yield span
+            span = range(query, query)
+        span = range(span.start, query + 1)
+    yield span
 
 
 def _checked(scores: Floats, held: HeadMask) -> Floats:

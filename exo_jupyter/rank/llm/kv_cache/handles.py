@@ -27,7 +27,7 @@ from exo_jupyter.protocol.llm.kv_cache import Changed, Decide, Reverted, Revocab
 from exo_jupyter.protocol.llm.requests import Finished
 from exo_jupyter.protocol.messages.step import Begin, EvictRows, Measure, Values, Write
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
-from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun
+from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, OutOfRoom, Result, SequenceRun
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
 from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix
@@ -246,8 +246,15 @@ class CacheHandles:
         after = replace(handle)
         after.record(change)
         if self._commands.memory.grows(handle.sequence, claim := after.claim_after(change)):
-            async with self._commands.admitted(request, handle.entry(request, claim)):
-                pass
+            try:
+                async with self._commands.admitted(request, handle.entry(request, claim)):
+                    pass
+            except OutOfRoom as error:
+                raise OutOfRoom(
+                    "This cache shares rows with others, and would need its own copy of them, for which "
+                    "there is no room. Free its forks, or keep fewer rows: model.caches() lists what is held.",
+                    code=error.code,
+                ) from None
         handle.contents, handle.history, handle.logits = after.contents, after.history, None
 
     async def confirm(self, request: Request, handle: CacheHandle) -> None:
