@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from exo_jupyter.engines.attention_weights import by_position
+from exo_jupyter.engines.attention_weights import by_position, with_every_head
 from exo_jupyter.engines.base import Peers, Probe, Segment
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
@@ -99,13 +99,7 @@ class SegmentState:
             )
             run = interpreter.bind(queries.take(wanted, axis=0), [tokens], self.longest, (self, weights))
             run(packed([weigh]))
-        weights, found = by_position(weights, positions)
-        if slots.held.heads is not None:  # all slices must give the same columns, whatever their heads hold
-            every = np.union1d(found, slots.held.positions(end)[slots.held.before(begin) :])
-            spread = np.zeros((*weights.shape[:2], len(every)), np.float32)
-            spread[..., every.searchsorted(found)] = weights
-            weights, found = spread, every
-        probe.attend(layer, weights, found)
+        probe.attend(layer, *with_every_head(*by_position(weights, positions), slots.held, own, window))
 
 
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:

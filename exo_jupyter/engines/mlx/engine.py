@@ -195,6 +195,8 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         try:
             batches = self._store.arrange(by_sequence, spares)
         except Exception as error:
+            if self._slice:  # the other slices would wait for this one
+                raise
             return [error] * len(segments)
         together: list[Callable[[], dict[int, Result]]] = []
         for lanes in batches:

@@ -51,7 +51,8 @@ class CacheStore:
         return caches
 
     def add(self, sequence: int, caches: SequenceCaches) -> None:
-        self.free(sequence)
+        if sequence in self._sequences:
+            self.free(sequence)
         self._sequences[sequence] = caches
         self._unmeasured.add(sequence)
 
@@ -63,8 +64,7 @@ class CacheStore:
         self._forks.setdefault(source, WeakSet()).add(caches)
 
     def free(self, sequence: int) -> None:
-        if self._sequences.pop(sequence, None) is None:
-            return
+        self._sequences.pop(sequence, None)
         if sequence in self._lanes:
             self._lanes[sequence].drop(sequence)
             self._vacated.add(self._lanes.pop(sequence))

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from exo_jupyter.engines.attention_weights import by_position
+from exo_jupyter.engines.attention_weights import by_position, with_every_head
 from exo_jupyter.engines.base import Probe
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
@@ -54,7 +54,7 @@ class Prober:
     def _prepare(self, probe: Probe, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
         sites = self._sites_by_layer[layer]
         main = None if sites.key_layer is None else self._contents[sites.key_layer].main
-        visit = _LayerProbe(probe, layer, sites, caches.single[main.index] if main else None, tokens)
+        visit = _LayerProbe(probe, layer, sites, caches, main.index if main else None, tokens)
         for site in sorted(visit.pending & sites.unserved.keys()):
             raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {sites.unserved[site]}.")
         return visit
@@ -73,11 +73,17 @@ class _LayerProbe:
     """
 
     def __init__(
-        self, probe: Probe, layer: int, sites: ProbeSites, key_cache: rows.Cache, tokens: int
+        self,
+        probe: Probe,
+        layer: int,
+        sites: ProbeSites,
+        caches: SequenceCaches,
+        key_cache: int | None,
+        tokens: int,
     ) -> None:
         self.pending = {site for site, at in probe.points if at == layer}
         self._probe, self._layer, self._sites, self._key_cache = probe, layer, sites, key_cache
-        self._tokens = tokens
+        self._caches, self._start, self._tokens = caches, caches.length, tokens
 
     def call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, run = first_argument(partial(original, module), args, kwargs)
@@ -118,13 +124,18 @@ class _LayerProbe:
         if "attention" not in self.pending or isinstance(attention, FusedAttention) != self._sites.fused:
             return
         self.pending.remove("attention")
-        positions = np.atleast_2d(rows.stored_positions(self._key_cache))
+        assert self._key_cache is not None
+        positions = np.atleast_2d(rows.stored_positions(self._caches.single[self._key_cache]))
         if attention.picked is not None:
             positions = positions[:, to_host(attention.picked)]
         weights = to_host(attention.weights(self._probe.queries))
         if weights.shape[-1] != positions.shape[1]:
             raise RequestError(f"Layer {self._layer} chose among its keys in a way that cannot be followed.")
-        self._probe.attend(self._layer, *by_position(weights, positions))
+        queries = [self._start + index for index in self._probe.queries]
+        held, window = self._caches.held_rows, self._caches.plan.layouts[self._key_cache].window
+        self._probe.attend(
+            self._layer, *with_every_head(*by_position(weights, positions), held, queries, window)
+        )
 
 
 class Unembedding:

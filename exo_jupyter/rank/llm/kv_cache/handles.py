@@ -252,7 +252,7 @@ class CacheHandles:
             except OutOfRoom as error:
                 raise OutOfRoom(
                     "This cache shares rows with others, and would need its own copy of them, for which "
-                    "there is no room. Free its forks, or keep fewer rows: model.caches() lists what is held.",
+                    "there is no room. Free its forks, or keep fewer rows: model.caches() lists them.",
                     code=error.code,
                 ) from None
         handle.contents, handle.history, handle.logits = after.contents, after.history, None

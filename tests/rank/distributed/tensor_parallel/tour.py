@@ -47,7 +47,7 @@ class Meddler:
         return values * np.linspace(0.8, 1.2, values[0].size, dtype=np.float32).reshape(values.shape[1:])
 
     def attend(self, layer, weights, positions):
-        self.seen[f"attention {layer}"] = weights
+        self.seen |= {f"attention {layer}": weights, f"positions {layer}": positions}
 
 
 def tour(engine, n_layers):
@@ -85,7 +85,9 @@ def tour(engine, n_layers):
         engine.evict(1, range(length), gone)
         seen["keys by head"] = engine.read(1, 1)["keys"].floats()
         engine.write(1, 1, engine.read(1, 1))
-        seen["by head"] = run(Segment(1, length + 3, [5, 6], [0, 1]))
+        probe = Meddler([point for point in points if point[0] == "attention"], {})
+        seen["by head"] = run(Segment(1, length + 3, [5, 6], [0, 1], probe=probe))
+        seen |= {f"{name} by head": values for name, values in probe.seen.items()}
     return seen
 
 
