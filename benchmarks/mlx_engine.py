@@ -58,7 +58,7 @@ def operations(rounds: int) -> Iterator[Figure]:
         for words, sampling in _SAMPLINGS.items():
             many, one = (step_operations([engine], lengths, sampling)[0] for lengths in (range(1, 33), [16]))
             title = f"Operations in a step of 32 sequences of {name}{words}, against one"
-            yield Figure(title, many, one, at_most=math.inf if sampling else 1.5)
+            yield Figure(title, many, one, at_most=1.5)
 
 
 def products(rounds: int) -> Iterator[Figure]:

@@ -12,7 +12,7 @@ from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.engine import MlxEngine
 from exo_jupyter.protocol.llm.sampling_params import Sampling
-from exo_jupyter.rank.llm.sampler import Sampler
+from exo_jupyter.rank.llm.sampler import Sampler, choose_together
 
 
 def pending_operations(*arrays: mx.array) -> int:
@@ -45,7 +45,8 @@ def step_operations(
         with mock.patch.object(boundary, "pack", counted_pack):
             logits = run([length + 1 for length in lengths], tokens)
     if sampling:
-        logits = [array for each in logits for array in Sampler(mx, sampling).sample(each[0], 0)]
+        chosen = choose_together(mx, [Sampler(mx, sampling).draw(each, 0, b"") for each in logits])
+        logits = [array for each in chosen for array in (each.tokens, each.values)]
     counts.append(pending_operations(*logits))
     for engine in engines:
         for sequence in range(len(lengths)):

@@ -238,11 +238,7 @@ class ModelRunner:
         with self._vitals.computing(requests) as issuing:
             inputs = list(map(self._engine_input, segments, runs, message.carried or [None] * len(segments)))
             outputs = self._forward([each for each in inputs if each])
-            readouts = [
-                self._read(segment, outputs.get(segment.sequence))
-                for segment in segments
-                if self._place.is_last
-            ]
+            readouts = self._read_all(segments, outputs) if self._place.is_last else []
         self._vitals.steps += 1
         self._vitals.cache_bytes = self._engine.cache_bytes()
         found = _gathered(message.found, inputs)
@@ -301,7 +297,25 @@ class ModelRunner:
                 outputs[segment.sequence] = result
         return outputs
 
-    def _read(self, segment: StepSegment, logits: DeviceArray) -> sampler.PendingReadout | Outcome:
+    def _read_all(
+        self, segments: Sequence[StepSegment], outputs: dict[int, DeviceArray]
+    ) -> list[sampler.PendingReadout | Outcome]:
+        read = {each.sequence: self._read(each, outputs.get(each.sequence)) for each in segments}
+        draws = {sequence: each for sequence, each in read.items() if isinstance(each, sampler.Draw)}
+        readouts = {sequence: each for sequence, each in read.items() if not isinstance(each, sampler.Draw)}
+        for group in sampler.alike(draws):
+            try:
+                chosen = sampler.choose_together(self._engine.xp, list(group.values()))
+                self._engine.submit([array for each in chosen for array in (each.tokens, each.values)])
+                readouts.update(zip(group, chosen, strict=True))
+            except Exception as error:
+                for sequence in group:
+                    readouts[sequence] = self._runs[sequence].failure = self._failure(error)
+        return [readouts[each.sequence] for each in segments]
+
+    def _read(
+        self, segment: StepSegment, logits: DeviceArray
+    ) -> sampler.PendingReadout | sampler.Draw | Outcome:
         run = self._runs[segment.sequence]
         if run.failure or not segment.rows:
             return run.failure

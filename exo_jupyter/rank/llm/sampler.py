@@ -3,12 +3,14 @@
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import DeviceArray, Engine, SupportsProbes
 from exo_jupyter.protocol.arrays import Tensor
@@ -21,6 +23,8 @@ from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Va
 _COLDEST = 1e-5  # below this, dividing by the temperature overflows, and the choice is greedy anyway
 _HOPELESS = -20  # the noise spans less than this, so a token so far behind the likeliest is never chosen
 _NEVER = float("-inf")
+_BY_ROW = {"axis": -1, "keepdims": True}
+_MOST_ROWS = 32  # sampled in one go. Each takes some ten arrays as long as the vocabulary
 
 
 def log_softmax(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
@@ -31,7 +35,7 @@ def log_softmax(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
 def _log_total(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
     """What `log_softmax` takes from every logit, in fewer passes: it is done for each token."""
     if xp is not np:
-        return xp.logsumexp(logits)
+        return xp.logsumexp(logits, axis=-1, keepdims=True)
     largest = logits.max()
     weights = logits - largest
     return largest + np.log(np.exp(weights, out=weights).sum())
@@ -52,6 +56,8 @@ class Sampler:
         self._history = list(known) if self._filters.looks_back else []
         self._seen: DeviceArray = None  # [vocab] bool: the tokens of the prompt and the reply
         self.newest: DeviceArray = None  # [1]
+        cutoffs = (self._filters.typical_p, self._filters.epsilon_cutoff, self._filters.eta_cutoff)
+        self.settings = (replace(sampling, seed=0), cutoffs)  # all that `choose` depends on
 
     def sample(
         self, logits: DeviceArray, position: int, allowed: bytes = b""
@@ -60,19 +66,31 @@ class Sampler:
 
         `allowed` has a bit for each token, lowest first. It limits the choice, and changes no logprob.
         """
+        draw = self.draw(logits, position, allowed)
+        self.newest, tokens, logprobs = self.choose(logits, draw.candidates, np.array(draw.keys, np.uint32))
+        return tokens, logprobs
+
+    def draw(self, logits: DeviceArray, position: int, allowed: bytes) -> "Draw":
+        """The part of `sample` that is this sequence's own."""
+        candidates = self._penalised(self._without_banned(self._masked(logits, allowed), position + 1))
+        digest = hashlib.blake2b(struct.pack("<QQ", self._sampling.seed, position), digest_size=12).digest()
+        return Draw(self, logits, candidates, struct.unpack("<3I", digest))
+
+    def choose(
+        self, logits: DeviceArray, candidates: DeviceArray, keys: NDArray[np.uint32]
+    ) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+        """The rest of it: the chosen token, and what `sample` returns. On a device it takes many rows."""
         xp = self._xp
-        candidates = self._without_banned(self._masked(logits, allowed), position + 1)
-        self.newest = self._choose(self._penalised(candidates), position)
-        tokens = self.newest
-        if count := min(self._sampling.top_logprobs, logits.shape[0]):
-            likeliest = xp.argpartition(-logits, count - 1)[:count]
-            tokens = xp.concatenate([tokens, likeliest])
-        return tokens, logits[tokens] - _log_total(xp, logits)
+        tokens = chosen = self._likeliest_with_noise(candidates, keys)
+        if count := min(self._sampling.top_logprobs, logits.shape[-1]):
+            likeliest = xp.argpartition(-logits, count - 1, axis=-1)[..., :count]
+            tokens = xp.concatenate([tokens, likeliest], axis=-1)
+        return chosen, tokens, xp.take_along_axis(logits, tokens, axis=-1) - _log_total(xp, logits)
 
     def _masked(self, logits: DeviceArray, allowed: bytes) -> DeviceArray:
         if not allowed:
             return logits
-        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=logits.shape[0], bitorder="little")
+        bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=logits.shape[-1], bitorder="little")
         return self._xp.where(self._xp.array(bits.view(np.bool_)), logits, _NEVER)
 
     def _without_banned(self, logits: DeviceArray, length: int) -> DeviceArray:
@@ -86,34 +104,33 @@ class Sampler:
             tokens += _completing(filters, self._history)
         if not tokens:
             return logits
-        ids, banned = np.array(tokens), np.zeros(logits.shape, np.bool_)
+        ids, banned = np.array(tokens), np.zeros(logits.shape[-1], np.bool_)
         banned[ids[(ids >= 0) & (ids < len(banned))]] = True
         rest = xp.where(xp.array(banned), _NEVER, logits)
         # A schema may leave nothing else, and comes first.
         return xp.where(xp.max(rest) > _NEVER, rest, logits)
 
-    def _choose(self, logits: DeviceArray, position: int) -> DeviceArray:
+    def _likeliest_with_noise(self, logits: DeviceArray, keys: NDArray[np.uint32]) -> DeviceArray:
         xp, temperature = self._xp, self._sampling.temperature or 0.0
         if temperature < _COLDEST:
-            return xp.argmax(logits, keepdims=True)
-        scaled = (logits - xp.max(logits)) / temperature
+            return xp.argmax(logits, **_BY_ROW)
+        scaled = (logits - xp.max(logits, **_BY_ROW)) / temperature
         if xp is np:  # on a device, a shape that depends on the values would mean waiting for them
             tokens = np.flatnonzero(~(scaled < _HOPELESS))
             scaled = scaled[tokens]
         else:
-            tokens = xp.arange(logits.shape[0], dtype=xp.uint32)
+            tokens = xp.arange(logits.shape[-1], dtype=xp.uint32)
         # The largest of logit + Gumbel noise is an exact sample. Unlike a search in cumulative sums, it
         # rarely changes when logits differ by rounding, as they do between engines.
-        noise = _gumbel(xp, tokens, self._sampling.seed, position)
-        scores = _cut_off(xp, self._truncated(scaled), self._filters) + noise
-        return tokens[xp.argmax(scores, keepdims=True)]
+        scores = _cut_off(xp, self._truncated(scaled), self._filters) + _gumbel(xp, tokens, keys)
+        return tokens[xp.argmax(scores, **_BY_ROW)]
 
     def _penalised(self, logits: DeviceArray) -> DeviceArray:
         xp, penalty = self._xp, self._sampling.repetition_penalty
         if not penalty or penalty == 1:
             return logits
         if self._seen is None:
-            self._seen = xp.zeros(logits.shape, dtype=xp.bool_)
+            self._seen = xp.zeros(logits.shape[-1], dtype=xp.bool_)
         self._seen[xp.array(self._prompt) if self.newest is None else self.newest] = True
         return xp.where(self._seen, xp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
@@ -121,14 +138,14 @@ class Sampler:
         """Apply top-k, top-p and min-p, in that order, to logits whose largest is 0."""
         xp, top_k, top_p, min_p = self._xp, self._sampling.top_k, self._sampling.top_p, self._sampling.min_p
         kept = scaled
-        if top_k and top_k < scaled.shape[0]:
-            kept = xp.partition(scaled, scaled.shape[0] - top_k)[-top_k:]
-            scaled = xp.where(scaled >= xp.min(kept), scaled, _NEVER)
+        if top_k and top_k < scaled.shape[-1]:
+            kept = xp.partition(scaled, scaled.shape[-1] - top_k, axis=-1)[..., -top_k:]
+            scaled = xp.where(scaled >= xp.min(kept, **_BY_ROW), scaled, _NEVER)
         if top_p is not None and top_p < 1:
-            ordered = xp.sort(kept)[::-1]
+            ordered = xp.sort(kept, axis=-1)[..., ::-1]
             weights = xp.exp(ordered)
-            before = xp.cumsum(weights) - weights
-            least = xp.min(xp.where(before < top_p * xp.sum(weights), ordered, 0.0))
+            before = xp.cumsum(weights, axis=-1) - weights
+            least = xp.min(xp.where(before < top_p * xp.sum(weights, **_BY_ROW), ordered, 0.0), **_BY_ROW)
             scaled = xp.where(scaled >= least, scaled, _NEVER)
         if min_p:
             scaled = xp.where(xp.exp(scaled) >= min_p, scaled, _NEVER)
@@ -149,35 +166,61 @@ def _cut_off(xp: ModuleType, scaled: DeviceArray, filters: Filters) -> DeviceArr
     if filters.typical_p < 1:
         logprobs = log_softmax(xp, scaled)
         distances = xp.abs(logprobs + _entropy(xp, logprobs))
-        order = xp.argsort(distances)
-        weights = xp.exp(logprobs[order])
-        farthest = xp.max(xp.where(xp.cumsum(weights) - weights < filters.typical_p, distances[order], 0.0))
+        order = xp.argsort(distances, axis=-1)
+        weights = xp.exp(xp.take_along_axis(logprobs, order, axis=-1))
+        is_typical = xp.cumsum(weights, axis=-1) - weights < filters.typical_p
+        farthest = xp.max(xp.where(is_typical, xp.take_along_axis(distances, order, axis=-1), 0.0), **_BY_ROW)
         scaled = xp.where(distances <= farthest, scaled, _NEVER)
     for cutoff, follows_entropy in ((filters.epsilon_cutoff, False), (filters.eta_cutoff, True)):
         if 0 < cutoff < 1:
             logprobs, least = log_softmax(xp, scaled), math.log(cutoff)
             if follows_entropy:
                 least = xp.minimum(least, least / 2 - _entropy(xp, logprobs))
-            scaled = xp.where(logprobs >= xp.minimum(least, xp.max(logprobs)), scaled, _NEVER)
+            scaled = xp.where(logprobs >= xp.minimum(least, xp.max(logprobs, **_BY_ROW)), scaled, _NEVER)
     return scaled
 
 
 def _entropy(xp: ModuleType, logprobs: DeviceArray) -> DeviceArray:
-    return -xp.sum(xp.exp(logprobs) * xp.where(logprobs > _NEVER, logprobs, 0.0))
+    return -xp.sum(xp.exp(logprobs) * xp.where(logprobs > _NEVER, logprobs, 0.0), **_BY_ROW)
 
 
-def _gumbel(xp: ModuleType, tokens: DeviceArray, seed: int, position: int) -> DeviceArray:
+def _gumbel(xp: ModuleType, tokens: DeviceArray, keys: NDArray[np.uint32]) -> DeviceArray:
     """Noise from integer hashing, so that it is the same on every device, which no library's generator is."""
-
-    def word(value: int) -> DeviceArray:
-        return xp.array([value], dtype=xp.uint32)
-
     bits = tokens.astype(xp.uint32)
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=12).digest()
-    for key, odd in zip(struct.unpack("<3I", digest), (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35), strict=True):
-        bits = (bits ^ (bits >> 15) ^ word(key)) * word(odd)
+    for n, odd in enumerate((0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> 15) ^ xp.array(keys[..., n : n + 1])) * xp.array([odd], dtype=xp.uint32)
     uniform = ((bits >> 9).astype(xp.float32) + 0.5) / 2**23  # exact in float32, and never 0 or 1
     return -xp.log(-xp.log(uniform))
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A choice that is ready to be made."""
+
+    sampler: Sampler
+    logits: DeviceArray
+    candidates: DeviceArray  # the logits after masks and penalties
+    keys: tuple[int, ...]  # of the noise
+
+
+def alike(draws: Mapping[int, Draw]) -> Iterator[dict[int, Draw]]:
+    """The groups that can go to `choose_together`."""
+    groups = defaultdict(list)
+    for key, draw in draws.items():
+        groups[draw.sampler.settings].append((key, draw))
+    for group in groups.values():
+        yield from (dict(group[at : at + _MOST_ROWS]) for at in range(0, len(group), _MOST_ROWS))
+
+
+def choose_together(xp: ModuleType, draws: Sequence[Draw]) -> list["PendingReadout"]:
+    """From logits [1, vocab] on a device, with as few operations as one choice takes."""
+    logits = xp.concatenate([each.logits for each in draws])
+    candidates = xp.concatenate([each.candidates for each in draws])
+    found = draws[0].sampler.choose(logits, candidates, np.array([each.keys for each in draws], np.uint32))
+    chosen, tokens, logprobs = (xp.split(each.reshape(-1), len(draws)) for each in found)
+    for draw, newest in zip(draws, chosen, strict=True):
+        draw.sampler.newest = newest
+    return list(map(PendingReadout, logprobs, tokens))
 
 
 @dataclass(frozen=True)
@@ -190,12 +233,16 @@ class PendingReadout:
 
 def read(
     engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None
-) -> PendingReadout | Sampled:
+) -> PendingReadout | Sampled | Draw:
     xp = engine.xp
     if segment.drafted:
         return _verified(engine, segment, logits, sampler)
     if segment.readout == "sample":
-        return sample(engine, sampler, logits[0], segment.start + segment.rows[0], segment.allowed)
+        assert sampler
+        position = segment.start + segment.rows[0]
+        if xp is np:
+            return sample(engine, sampler, logits[0], position, segment.allowed)
+        return sampler.draw(logits, position, segment.allowed)
     if segment.readout == "score":
         targets = xp.array(segment.targets)[:, None]
         return PendingReadout(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])

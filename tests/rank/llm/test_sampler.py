@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
-from exo_jupyter.rank.llm.sampler import Sampler
+from exo_jupyter.rank.llm.sampler import Sampler, alike, choose_together
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 LOGITS = np.log(PROBABILITIES).astype(np.float32) + 3
@@ -117,3 +117,32 @@ def test_tokens_that_a_cache_file_left_out_count_for_nothing(prompt, penalty, si
     sampling = Sampling(seed=0, temperature=0, repetition_penalty=penalty)
     sampler = Sampler(np, sampling, prompt, Filters(no_repeat_ngram_size=size))
     assert sampler.sample(logits, len(prompt) - 1)[0].tolist() == [chosen]
+
+
+@pytest.mark.parametrize(
+    ("settings", "filters"),
+    [
+        ({}, {}),
+        ({"temperature": 0.7, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "top_logprobs": 3}, {}),
+        ({"temperature": 1, "repetition_penalty": 1.5}, {"no_repeat_ngram_size": 1, "typical_p": 0.8}),
+        ({"temperature": 1}, {"epsilon_cutoff": 0.01, "eta_cutoff": 0.02}),
+    ],
+)
+def test_a_batch_on_a_device_chooses_what_each_sequence_would_alone(settings, filters):
+    rng = np.random.default_rng(0)
+    logits = (rng.normal(size=(3, 40, 1, 200)) * np.linspace(1, 4, 40)[:, None, None]).astype(np.float32)
+    masks = [rng.bytes(25) * (n % 3 == 0) for n in range(40)]
+    options = [Sampling(seed=n, **settings | ({"temperature": 2} if n == 5 else {})) for n in range(40)]
+    batched, alone = (
+        [Sampler(xp, each, [n], Filters(**filters)) for n, each in enumerate(options)] for xp in (mx, np)
+    )
+    for step, rows in enumerate(logits):
+        draws = {n: each.draw(mx.array(rows[n]), step + n, masks[n]) for n, each in enumerate(batched)}
+        groups = list(alike(draws))
+        assert sorted(map(len, groups)) == [1, 7, 32]
+        for group in groups:
+            for n, got in zip(group, choose_together(mx, list(group.values())), strict=True):
+                tokens, logprobs = alone[n].sample(rows[n, 0], step + n, masks[n])
+                assert batched[n].newest.tolist() == got.tokens[:1].tolist() == tokens[:1].tolist()
+                found = dict(zip(got.tokens.tolist(), got.values.tolist(), strict=True))
+                assert found == pytest.approx(dict(zip(tokens.tolist(), logprobs, strict=True)), abs=1e-5)
