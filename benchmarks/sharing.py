@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from multiprocessing.pool import Pool
 from statistics import median
 
 import numpy as np
@@ -87,17 +88,10 @@ def isolation(rounds: int) -> Iterator[Figure]:
     with _shared(), exo.load(SMALL) as model, multiprocessing.get_context("spawn").Pool(1) as other_client:
         other_client.apply(_send, (model.name, ""))
         for name in WORST:
-            with model.stream(random_tokens(64), **PLAIN) as stream:
-                calm = [time.perf_counter() for _ in zip(range(50), stream, strict=False)]
-                times, sent = calm[-1:], other_client.apply_async(_send, (model.name, name))
-                while not sent.ready():
-                    next(stream)
-                    times.append(time.perf_counter())
-                sent.get()
-            longest, usual = (1000 * each(np.diff(at)) for each, at in ((max, times), (median, calm)))
-            yield Figure(
-                f"A stream's longest gap beside {name}, ms, against its step", longest, usual, at_most=5
-            )
+            # Only a model's first schema pays for reading its vocabulary.
+            runs = [_gaps(model, other_client, name) for _ in range(1 if "first" in name else rounds)]
+            title = f"A stream's longest gap beside {name}, ms, against its step"
+            yield Figure(title, *medians(runs), at_most=5)
 
 
 def cache_bits(rounds: int) -> Iterator[Figure]:
@@ -151,6 +145,18 @@ def _steps_behind(model: exo.Model, other: exo.Model, head_start: int) -> int:
         with other.stream(random_tokens(16, -1), max_tokens=2, **PLAIN) as short:
             next(short)
             return len(inner(first).so_far().tokens) - before
+
+
+def _gaps(model: exo.Model, other_client: Pool, name: str) -> tuple[float, float]:
+    """The longest while the other client sends its input, and the usual one before, in ms."""
+    with model.stream(random_tokens(64), **PLAIN) as stream:
+        calm = [time.perf_counter() for _ in zip(range(50), stream, strict=False)]
+        times, sent = calm[-1:], other_client.apply_async(_send, (model.name, name))
+        while not sent.ready():
+            next(stream)
+            times.append(time.perf_counter())
+        sent.get()
+    return 1000 * max(np.diff(times)), 1000 * median(np.diff(calm))
 
 
 def _one_token(model: exo.Model) -> float:

@@ -1,5 +1,6 @@
 """What a rank does once it has joined its peers: load its shard, then serve until it is told to exit."""
 
+import gc
 import traceback
 from collections.abc import Sequence
 from contextlib import closing
@@ -74,6 +75,8 @@ def _serve_shard(
         inputs = _load_inputs(checkpoint, assign, text, vitals, report) if text else None
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(inputs and inputs.has_chat_template)
+    gc.collect()
+    gc.freeze()  # what is loaded stays, and looking through it again would hold up a step
     link.send(ShardReady(weight_bytes=engine.weight_bytes, has_chat_template=has_template, layers=outline))
 
     if collectives and rank:

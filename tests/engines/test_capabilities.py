@@ -165,7 +165,7 @@ def test_the_core_alone_prefills_forks_rewinds_and_samples(ranks, folders):
 
 def test_rank_0_refuses_what_the_engine_lacks_before_any_work(ranks):
     with pytest.raises(RequestError) as edit:
-        resolve([EditSpec("Ablate", 2, "residual")], ranks.capabilities, range(9))
+        next(resolve([EditSpec("Ablate", 2, "residual")], ranks.capabilities, range(9)))
     assert NO_PROBES in str(edit.value)
     for capture in (None, ("residual",)):
         with pytest.raises(RequestError) as trace:
@@ -194,7 +194,7 @@ def test_the_logit_lens_needs_probes(load):
 
 def test_the_other_engine_of_a_pipeline_keeps_its_capabilities(load, folders):
     ranks = Ranks({range(2): load("mlx", range(2)), range(2, 4): load("plain", range(2, 4))})
-    edits = resolve([EditSpec("Ablate", 1, "mlp_output")], ranks.capabilities, range(9))
+    edits = tuple(resolve([EditSpec("Ablate", 1, "mlp_output")], ranks.capabilities, range(9)))
     plain = Plain(folders["full"])
     expected = plain.extend(PROMPT, lambda *at: 0 * at[2] if at[:2] == ("mlp_output", 1) else None)
     close(ranks.run(0, 0, PROMPT, probes=Probes(edits)).values.floats(), expected)

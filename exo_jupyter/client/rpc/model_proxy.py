@@ -66,7 +66,9 @@ class ModelProxy:
             self.known = self.connection.ask(Unload(self.target, if_unshared), Described).info
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return list(self.ask(Tokenize(prompt), Converted).ids)
+        ids = self.ask(Tokenize(prompt), Converted).ids
+        assert ids is not None
+        return list(ids.raw().tolist())
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.ask(Detokenize(tuple(ids)), Converted).text

@@ -195,7 +195,7 @@ class Notice(Message, frozen=True):
 
 
 class Converted(Message, frozen=True):
-    ids: tuple[int, ...] = ()
+    ids: Tensor | None = None  # not a tuple, since millions would hold up every process on their way
     text: str = ""
     pieces: tuple[str, ...] = ()
 

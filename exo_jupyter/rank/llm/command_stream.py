@@ -2,10 +2,10 @@
 
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from exo_jupyter.protocol.errors import OUT_OF_ROOM, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import Found, Probes
@@ -16,6 +16,7 @@ from exo_jupyter.protocol.messages.step import (
     Command,
     Conclude,
     Free,
+    Measure,
     Query,
     RewindSequence,
     Sampled,
@@ -29,6 +30,9 @@ from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim, KVCacheManag
 from exo_jupyter.rank.llm.scheduling.scheduler import Entry, Scheduler
 from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.runtime.futures import Failed, Future, Request
+
+Item = TypeVar("Item")
+_ITEMS_AT_ONCE = 100
 
 
 class OutOfRoom(RequestError):
@@ -100,6 +104,14 @@ class CommandStream:
             _Pending(query, future), request.number, request.suspect and not isinstance(query, Conclude)
         )
         return future
+
+    async def paced(self, request: Request, items: Iterator[Item]) -> tuple[Item, ...]:
+        """Take all from a lazy computation. If it is long, the other requests get their steps meanwhile."""
+        taken = list(itertools.islice(items, _ITEMS_AT_ONCE))
+        while more := list(itertools.islice(items, _ITEMS_AT_ONCE)):
+            taken += more
+            await self.gather(request, Measure((), None))  # of nothing: it only waits for its turn
+        return tuple(taken)
 
     @asynccontextmanager
     async def admitted(self, request: Request, entry: Entry) -> AsyncIterator[Entry]:

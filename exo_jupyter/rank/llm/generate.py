@@ -77,7 +77,9 @@ class Generator:
         """The sequence starts from the longest prefix that there is, and in the end becomes one."""
         request, work, reply, memory = decoding.request, decoding.work, decoding.reply, self.commands.memory
         prompt, reach, entry = decoding.generation.prompt, decoding.reach, decoding.entry()
-        decoding.edits = resolve(work.edits, self.capabilities, range(reply.prompt_tokens), reach - 1)
+        decoding.edits = await self.commands.paced(
+            request, resolve(work.edits, self.capabilities, range(reply.prompt_tokens), reach - 1)
+        )
         if reuse := work.reuse and not (work.edits or work.budget):
             entry.prompt, entry.lends = np.array(prompt, np.int32), not self.capabilities.why_fixed(reach)
         if work.confirm:
@@ -112,7 +114,9 @@ class Generator:
         """The first token follows from the cache's logits, and the cache ends with the reply's last."""
         request, reply, generation = decoding.request, decoding.reply, decoding.generation
         start, reach, remembered = held.contents.length, decoding.reach, held.contents.last_edits
-        decoding.edits = resolve(decoding.work.edits, self.capabilities, range(start - 1, start), reach)
+        decoding.edits = await self.commands.paced(
+            request, resolve(decoding.work.edits, self.capabilities, range(start - 1, start), reach)
+        )
         reply.report(start)
         new = not_repeated(decoding.edits, remembered, range(start - 1, reach))
         # Known logits serve, unless the request has something to add at the last token.

@@ -129,14 +129,18 @@ class PromptHandlers:
         order = row_order(work.positions, len(prompt))
         check_logits(len(order), self.inputs.vocabulary.size, "Choose some with positions=, or use score().")
         rows = sorted(set(order))
-        probes = Probes(resolve(work.edits, self.capabilities, range(len(prompt))))
+        probes = Probes(
+            await self.commands.paced(request, resolve(work.edits, self.capabilities, range(len(prompt))))
+        )
         # A hook gets the whole prompt, as it does in a trace.
         tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
         await self.commands.run_once(request, Task(tokens, "logits", rows), RowSender(request, order), probes)
 
     async def score(self, request: Request, work: Score) -> None:
         prompt = await self.inputs.encode(request, work.prompt)
-        probes = Probes(resolve(work.edits, self.capabilities, range(len(prompt))))
+        probes = Probes(
+            await self.commands.paced(request, resolve(work.edits, self.capabilities, range(len(prompt))))
+        )
         if rows := range(len(prompt) - 1):
             task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
             await self.commands.run_once(request, task, RowSender(request, rows), probes)
@@ -144,7 +148,7 @@ class PromptHandlers:
     async def trace(self, request: Request, work: TraceRequest) -> None:
         prompt, vocabulary = await self.inputs.encode(request, work.prompt), self.inputs.vocabulary
         order = tuple(row_order(work.positions, len(prompt)))
-        edits = resolve(work.edits, self.capabilities, range(len(prompt)))
+        edits = await self.commands.paced(request, resolve(work.edits, self.capabilities, range(len(prompt))))
         captures = plan_captures(work, self.capabilities, len(prompt), len(order), vocabulary.size)
         pieces, n_layers = tuple(map(vocabulary.piece, prompt)), len(self.capabilities.layers)
         request.send(Tracing(tuple(prompt), pieces, order, captures.layers, n_layers, captures.unserved))

@@ -3,9 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
-
-import msgspec
 
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import (
@@ -53,9 +50,6 @@ class InputProcessor:
         return await self.worker.run(request, EncodeContinuation(text, most), list[int])
 
     async def convert(self, request: Request, work: Tokenize | Detokenize | Spell) -> Converted:
-        """The output for the client. The ids of a Tokenize stay encoded, and can only be sent."""
-        if isinstance(work, Tokenize):
-            return Converted(ids=cast(tuple[int, ...], await self.worker.run(request, work, msgspec.Raw)))
         return await self.worker.run(request, work, Converted)
 
     async def generate(

@@ -1,6 +1,6 @@
 """Checks a request's edits against the model and the prompt, and brings them into one form. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,15 +71,13 @@ def _row_floats(site: Site, facts: LayerFacts, length: int) -> int:
 
 def resolve(
     edits: Sequence[EditSpec], capabilities: ModelCapabilities, prompt: range, reach: int = 0
-) -> tuple[EditSpec, ...]:
+) -> Iterator[EditSpec]:
     """Check and normalise edits. `prompt` has the given tokens' positions; a reply may go to `reach`."""
-    resolved = []
     for index, edit in enumerate(edits):
         try:
-            resolved.append(_resolve(edit, capabilities, prompt, max(reach, prompt.stop)))
+            yield _resolve(edit, capabilities, prompt, max(reach, prompt.stop))
         except RequestError as error:
             raise RequestError(f"edits[{index}], a {edit.kind}, is refused. {error}") from None
-    return tuple(resolved)
 
 
 def restricted(edits: Sequence[EditSpec], positions: Sequence[int]) -> tuple[EditSpec, ...]:

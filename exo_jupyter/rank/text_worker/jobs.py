@@ -1,15 +1,16 @@
 """What the text worker does. Each job has a thread, so that its delay is its own."""
 
 import socket
-import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
+from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import ExoError, Failure, request_failure
 from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokenize, Spell, Tokenize
 from exo_jupyter.protocol.wire import encode, frame, read_frame
@@ -32,8 +33,6 @@ from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
 from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
 from exo_jupyter.text.tools.strict import objection_to
 from exo_jupyter.text.vocabulary import Vocabulary
-
-_PACKED_AT_ONCE = 2**15  # ids
 
 
 def load_vocabulary(load: Load) -> Vocabulary:
@@ -93,7 +92,7 @@ class Jobs:
             case CheckCall(arguments, parameters):
                 return objection_to(arguments, parameters)
             case Tokenize(prompt):
-                return _packed(vocabulary.encode_compactly(prompt))
+                return Converted(ids=Tensor.of(np.asarray(vocabulary.encode_compactly(prompt), np.int32)))
             case Detokenize(ids):
                 return Converted(text=vocabulary.decode_in_parts(vocabulary.checked(ids)))
             case Spell(ids):
@@ -117,12 +116,3 @@ class Jobs:
         if job.tokens:
             matcher.consume(*job.tokens)
         return Mask(matcher.allowed, matcher.is_complete)
-
-
-def _packed(ids: Sequence[int]) -> msgspec.Raw:
-    """A MessagePack array, made in parts: as Python's integers, ids would take 40 bytes each."""
-    packed = bytearray(struct.pack("!BI", 0xDD, len(ids)))
-    for start in range(0, len(ids), _PACKED_AT_ONCE):
-        part = list(ids[start : start + _PACKED_AT_ONCE])
-        packed += encode(part)[1 if len(part) < 16 else 3 :]  # without its own header
-    return msgspec.Raw(packed)

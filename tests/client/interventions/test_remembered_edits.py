@@ -182,3 +182,12 @@ def test_what_a_cache_hands_out_of_its_rows_is_read_only(model):
     for array in (cache.keys(0), cache.values(0), *cache.state(0).values()):
         with pytest.raises(ValueError, match="read-only"):
             array[:] = 0
+
+
+def test_hundreds_of_edits_all_apply_and_a_late_bad_one_is_named(model, tiny_folder):
+    edits = [exo.Steer(1, ROWS[n % 20] / 50) for n in range(250)]
+    total = sum(ROWS[n % 20] / 50 for n in range(250))
+    expected = Plain(tiny_folder).extend(ids(8), at(("residual", 1), lambda x, _: x + total))
+    assert_close(model.logits(ids(8), edits=edits), expected)
+    with pytest.raises(exo.RequestError, match=r"edits\[250\]"):
+        model.logits(ids(8), edits=[*edits, exo.Steer(1, ROWS[0], positions=[8])])

@@ -1,6 +1,6 @@
 """Handlers that run given tokens on a held cache: prefill, extend, and the logits after its last."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,7 +36,7 @@ class CacheExtender:
     async def prefill(self, request: Request, work: Prefill) -> None:
         async with self.handles.create(request, work.cache) as handle:
             prompt = tuple(await self.inputs.encode(request, work.prompt))
-            edits = self._resolve(work, range(len(prompt)))
+            edits = await self.commands.paced(request, self._resolve(work, range(len(prompt))))
             known = np.array(prompt if work.reuse and not edits else (), np.int32)
             entry = replace(handle.entry(request, handle.claim(len(prompt))), prompt=known)
             async with self.commands.admitted(request, entry):
@@ -50,7 +50,7 @@ class CacheExtender:
     async def extend(self, request: Request, handle: CacheHandle, work: Extend) -> None:
         tokens, start = await self._addition(request, handle.contents, work.addition), handle.contents.length
         count, span = len(tokens), range(start, start + len(tokens))
-        change = Appended(tokens, self._resolve(work, span))
+        change = Appended(tokens, await self.commands.paced(request, self._resolve(work, span)))
         if work.readout == "score":
             logprobs = log_softmax(np, (await self.next_logits(request, handle)).floats())
             sender = RowSender(request, range(start - 1, span.stop - 1))
@@ -114,7 +114,7 @@ class CacheExtender:
         await run.feed(Task(handle.contents.tokens[last:], rows=[0], start=last, reread=True), keep)
         return rows[0]
 
-    def _resolve(self, work: Prefill | Extend, span: range) -> tuple[EditSpec, ...]:
+    def _resolve(self, work: Prefill | Extend, span: range) -> Iterator[EditSpec]:
         if work.reply_from is None:
             return resolve(work.edits, self.capabilities, span)
         return resolve(work.edits, self.capabilities, range(work.reply_from), self.commands.limits.positions)

@@ -90,7 +90,7 @@ class CacheEditor:
 
     async def begin_import(self, request: Request, work: Import) -> None:
         rows, length = self._check_import(work), len(work.all_tokens)
-        edits = resolve(work.edits, self.capabilities, range(length))
+        edits = await self.commands.paced(request, resolve(work.edits, self.capabilities, range(length)))
         async with (
             self.handles.create(request, work.cache) as handle,
             self.commands.admitted(request, handle.entry(request, Claim(rows, length))),
