@@ -125,7 +125,7 @@ def test_the_ranks_end_with_the_server(tmp_path, tiny_folder, fate):
     with Server(tmp_path) as server:
         server.request("POST", MODELS, json={"source": str(tiny_folder), "ranks": 2}).raise_for_status()
         processes = descendants(server.process.pid)
-        assert len(processes) == 4  # a reaper, mpirun and the ranks
+        assert len(processes) == 5  # a reaper, mpirun, the ranks and the text worker
         server.process.send_signal(fate)
         server.process.wait(30)
         eventually(lambda: not alive(processes), 15 if fate == signal.SIGKILL else 0)

@@ -64,7 +64,7 @@ def by_head(model, dice):
         twin.compress("snapkv", keep=6)
         assert len(twin.positions_in(-1, 1)) == 6
         twin.generate(max_tokens=12, budget=exo.Budget("sinks", keep=6, every=4), **_GREEDY)
-        assert (len(twin), twin.next_position) == (6, cache.next_position + 12)
+        assert (len(twin.positions_in(0, 1)), twin.next_position) == (6, cache.next_position + 12)
         cache.extend([1, 2])
         cache.rewind(2)
         np.testing.assert_allclose(cache.logits(), logits, atol=1e-4)
