@@ -68,6 +68,7 @@ class Session:
                         self._dispatch(call)
                     except Exception as error:
                         self._answer(call.id, _failure(error))
+                    await asyncio.sleep(0)  # reading what is buffered never gives the other clients a turn
         finally:
             self._flush()
             self._writer.close()
