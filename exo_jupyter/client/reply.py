@@ -11,7 +11,7 @@ from exo_jupyter.client.presenter import DisplayedAsHtml
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.llm.requests import Emitted, Finished, FinishReason, Prefilled
+from exo_jupyter.protocol.llm.requests import Emitted, Finished, FinishReason, Prefilled, token_bytes
 
 _UNFINISHED = {
     "stop": "The answer is not JSON",
@@ -99,6 +99,7 @@ class Reply(DisplayedAsHtml):
     parsed: Any = None
     parse_error: str | None = None
     _end_tokens: frozenset[int] = frozenset()  # among the alternatives
+    _fragments: dict[int, bytes] = field(default_factory=dict)  # of its tokens and their alternatives
 
     def __str__(self) -> str:
         return self.text
@@ -112,6 +113,20 @@ class Reply(DisplayedAsHtml):
 def end_tokens(reply: Reply) -> frozenset[int]:
     """Those of a reply's alternatives that would have ended it."""
     return reply._end_tokens  # noqa: SLF001 (a public field would be part of the interface)
+
+
+def fragments(reply: Reply) -> dict[int, bytes]:
+    """By id, the bytes of those tokens and alternatives of a reply that hold part of a character."""
+    return reply._fragments  # noqa: SLF001
+
+
+def reply_bytes(reply: Reply) -> list[bytes]:
+    """The bytes of each token."""
+    return token_bytes(reply.tokens, reply.pieces, fragments(reply))
+
+
+def alternative_bytes(reply: Reply, alternative: Alternative) -> bytes:
+    return fragments(reply).get(alternative.token) or alternative.piece.encode()
 
 
 def assemble(outputs: Iterable[object], seed: int, unfinished: FinishReason | None = None) -> Reply:
@@ -142,6 +157,7 @@ def assemble(outputs: Iterable[object], seed: int, unfinished: FinishReason | No
         reasoning="".join(each.reasoning for each in emitted),
         tool_calls=[tool_call(call) for each in emitted for call in each.calls],
         _end_tokens=frozenset(a.id for token in tokens for a in token.alternatives if a.ends),
+        _fragments={a.id: a.fragment for token in tokens for a in (token, *token.alternatives) if a.fragment},
     )
 
 

@@ -120,7 +120,7 @@ def _watched(decoder: TokenDecoder, vitals: Vitals) -> TokenDecoder:
         with vitals.working():
             return decoder.decode(ids)
 
-    return TokenDecoder(decode, decoder.known, decoder.size)
+    return TokenDecoder(decode, decoder.entry, decoder.known, decoder.size)
 
 
 def _load_inputs(

@@ -37,8 +37,12 @@ class Vocabulary(TokenDecoder):
             with self._turn:
                 return str(tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+        def entry(token: int) -> object:
+            with self._turn:
+                return tokenizer.convert_ids_to_tokens(token)
+
         entries = tokenizer.get_vocab()
-        super().__init__(decode, max(entries.values()) + 1, size)
+        super().__init__(decode, entry, max(entries.values()) + 1, size)
         self.tokenizer = tokenizer
         self._longest_token = max(map(len, entries))
         self.added: dict[str, int] = tokenizer.get_added_vocab()  # such as markers

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from exo_jupyter.client.chat.history import Origin
-from exo_jupyter.client.reply import Alternative, Reply, Usage, end_tokens
+from exo_jupyter.client.reply import Alternative, Reply, Usage, end_tokens, fragments
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.errors import RequestError
 
@@ -52,6 +52,7 @@ def stem_of(model: ModelProxy, reply: Reply, position: int, choice: Alternative)
         usage=replace(reply.usage, completion_tokens=len(tokens)),
         stats=reply.stats,
         _end_tokens=end_tokens(reply),
+        _fragments=fragments(reply),
     )
 
 
@@ -70,6 +71,7 @@ def grafted(stem: Reply, rest: Reply) -> Reply:
         top_logprobs=stem.top_logprobs + rest.top_logprobs,
         usage=Usage(prompt_tokens, min(rest.usage.cached_tokens, prompt_tokens), len(tokens)),
         _end_tokens=end_tokens(stem) | end_tokens(rest),
+        _fragments=fragments(stem) | fragments(rest),
     )
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -21,7 +21,7 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import requests
 from exo_jupyter.protocol.llm.interventions import Found, HookCode
-from exo_jupyter.protocol.llm.requests import Finished, Tracing
+from exo_jupyter.protocol.llm.requests import Converted, Finished, Spell, Tracing, token_bytes
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import SITES, Site
 
@@ -81,6 +81,14 @@ class Capture(Mapping[int, Floats]):
         return f"<{self._site} of layers {list(self)}, each {shapes}>"
 
 
+class LensBytes(NamedTuple):
+    """A lens's tokens as bytes, which tell parts of characters apart."""
+
+    predicted: NDArray[Any]  # like `Lens.pieces`
+    inputs: list[bytes]
+    positions: list[int]  # of the inputs
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Lens(Displayed):
     """What the model would predict if each layer were its last.
@@ -98,6 +106,7 @@ class Lens(Displayed):
     pieces: NDArray[Any]
     layers: list[int]
     inputs: list[str]
+    _bytes: LensBytes
 
     def __repr__(self) -> str:
         return "<Lens of {} layers by {} tokens, top {}>".format(*self.tokens.shape)
@@ -249,9 +258,26 @@ def lens_of(trace: Trace, top_k: int, rows: slice) -> Lens:
 
         model.ask(requests.LensRequest(Tensor.of(residuals[rows]), top_k), Finished, place)
     distinct, places = np.unique(arrays["tokens"], return_inverse=True)
-    pieces = np.array(model.spell(distinct.tolist()), object)
-    inputs = [trace.pieces[position] for position in positions]
-    return Lens(arrays["tokens"], arrays["probs"], pieces[places], list(record.arrays["residual"]), inputs)
+    spelt, prompt = model.ask(Spell(tuple(distinct.tolist())), Converted), trace_bytes(trace)
+    predicted = np.array(token_bytes(distinct.tolist(), spelt.pieces, spelt.fragments), object)
+    return Lens(
+        arrays["tokens"],
+        arrays["probs"],
+        np.array(spelt.pieces, object)[places],
+        list(record.arrays["residual"]),
+        [trace.pieces[position] for position in positions],
+        LensBytes(predicted[places], [prompt[position] for position in positions], positions),
+    )
+
+
+def trace_bytes(trace: Trace) -> list[bytes]:
+    """The bytes of each token of the prompt."""
+    header = inner(trace).header
+    return token_bytes(header.tokens, header.pieces, header.fragments)
+
+
+def lens_bytes(lens: Lens) -> LensBytes:
+    return lens._bytes  # noqa: SLF001 (a public field would be part of the interface)
 
 
 def run_trace(

@@ -22,6 +22,7 @@ from exo_jupyter.protocol.llm.requests import (
     Spell,
     Tokenize,
     Work,
+    token_bytes,
 )
 from exo_jupyter.protocol.messages.client import Describe, Described, ModelRef, Response, Submit, Unload
 from exo_jupyter.protocol.status import ModelInfo
@@ -75,6 +76,11 @@ class ModelProxy:
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         return list(self.ask(Spell(tuple(ids)), Converted).pieces)
+
+    def token_bytes(self, ids: Sequence[int]) -> list[bytes]:
+        """Like `spell`, but true to tokens that hold part of a character."""
+        spelt = self.ask(Spell(tuple(ids)), Converted)
+        return token_bytes(ids, spelt.pieces, spelt.fragments)
 
     def ask(
         self,

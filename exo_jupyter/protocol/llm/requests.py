@@ -1,5 +1,6 @@
 """The work that a client asks of rank 0, and what comes back. The Manager passes both on as they are."""
 
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
@@ -140,6 +141,16 @@ class Token(Record, frozen=True):
     logprob: float
     alternatives: tuple["Token", ...] = ()
     ends: bool = False  # of an alternative: it would have ended the reply
+    fragment: bytes = b""  # its bytes, if it holds part of a character, which `piece` has as U+FFFD
+
+    @property
+    def utf8(self) -> bytes:
+        return self.fragment or self.piece.encode()
+
+
+def token_bytes(ids: Iterable[int], pieces: Iterable[str], fragments: Mapping[int, bytes]) -> list[bytes]:
+    """The bytes of each token, given the `Token.fragment` of those that have one."""
+    return [fragments.get(token) or piece.encode() for token, piece in zip(ids, pieces, strict=True)]
 
 
 class CalledTool(Record, frozen=True):
@@ -186,6 +197,7 @@ class Tracing(Message, frozen=True):
     layers: tuple[int, ...]
     n_layers: int
     unserved: dict[Site, dict[int, str]]  # why layers that nobody named were left out
+    fragments: dict[int, bytes] = {}  # by id, as in a Token
 
 
 class Notice(Message, frozen=True):
@@ -198,6 +210,7 @@ class Converted(Message, frozen=True):
     ids: Tensor | None = None  # not a tuple, since millions would hold up every process on their way
     text: str = ""
     pieces: tuple[str, ...] = ()
+    fragments: dict[int, bytes] = {}  # by id, as in a Token
 
 
 class Outlined(Message, frozen=True):

@@ -128,13 +128,14 @@ class OutputProcessor:
         if outcome.token in self._end_tokens or (self._is_over and not is_matched):  # given tokens may end it
             return [self._emit(self._flush(cut=False), None), self._finished()]
         self._remaining -= 1
-        piece = self._vocabulary.piece
+        piece, fragment = self._vocabulary.piece, self._vocabulary.fragment
         alternatives = tuple(
-            Token(other, piece(other), logprob, ends=other in self._end_tokens)
+            Token(other, piece(other), logprob, ends=other in self._end_tokens, fragment=fragment(other))
             for other, logprob in outcome.alternatives
         )
-        token = Token(outcome.token, piece(outcome.token), outcome.logprob, alternatives)
-        emitted = self._emit(self._read(outcome.token), token)
+        chosen = outcome.token
+        token = Token(chosen, piece(chosen), outcome.logprob, alternatives, fragment=fragment(chosen))
+        emitted = self._emit(self._read(chosen), token)
         if self._is_over:
             return [emitted, *self.finish(), self._finished()]
         if self._remaining:

@@ -96,7 +96,8 @@ class Jobs:
             case Detokenize(ids):
                 return Converted(text=vocabulary.decode_in_parts(vocabulary.checked(ids)))
             case Spell(ids):
-                return Converted(pieces=tuple(map(cache(vocabulary.piece), vocabulary.checked(ids))))
+                pieces = tuple(map(cache(vocabulary.piece), vocabulary.checked(ids)))
+                return Converted(pieces=pieces, fragments=vocabulary.fragments(ids))
 
     def _prepare(self, job: Prepare) -> Prepared:
         vocabulary = self._vocabulary
