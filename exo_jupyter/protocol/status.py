@@ -1,7 +1,7 @@
 """Snapshots of a model, for clients and for the REST routes."""
 
 import secrets
-from typing import Literal
+from typing import Any, Literal
 
 from exo_jupyter.protocol.model_spec import Dtype, EngineName, Portion
 from exo_jupyter.protocol.plans import PlannedHostInfo, PlannedRankInfo
@@ -9,6 +9,7 @@ from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record
 
 Status = Literal["loading", "ready", "restarting", "failed", "stopped"]
+FailedAction = Literal["load", "replace", "restart"]
 
 
 def new_ticket() -> str:
@@ -54,15 +55,20 @@ def held(rank: Placed) -> range:
 
 
 class RequestInfo(Record, frozen=True, kw_only=True):
+    """One request, or all those of one `Model.map`."""
+
     ticket: str
-    kind: str  # "chat", or the name of the work in lower case, such as "generate" or "trace"
+    kind: str  # "chat", "map", or the name of the work in lower case, such as "generate" or "trace"
     origin: Literal["kernel", "http"]
+    owner: str = ""  # a notebook's path, a script's name, or "HTTP" with what the client says of itself
     seconds: int  # since it arrived
     prefilled: int  # tokens of the prompt
     prompt_tokens: int  # 0 until rank 0 has read it
     tokens: int  # generated
     max_tokens: int | None
     paused: bool  # by its caller, or because its outputs are not being read
+    done: int = 0  # of a map's prompts
+    total: int = 0
 
 
 class ModelInfo(Record, frozen=True, kw_only=True):
@@ -89,6 +95,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     slowest_rank: int | None = None  # if one clearly holds the others up
     left_out: tuple[PlannedHostInfo, ...] = ()  # hosts that hold no layers
     running: tuple[RequestInfo, ...] = ()  # the oldest requests
+    more_running: int = 0  # how many rows `running` leaves out
     tokens_per_second: float = 0.0  # of all requests together, over the last seconds
     generated_tokens: int = 0  # since it was loaded
     held_caches: int = 0
@@ -98,6 +105,8 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     paused: bool = False  # new requests wait, since its ranks are about to stop, or are starting
     transport: TransportName | None = None
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
+    replaces: str | None = None  # while it loads, the id of the load whose name it will take
+    action: Literal["", "restarting", "unloading"] = ""  # from the moment that it was asked for
 
 
 class HostInfo(Record, frozen=True, kw_only=True):
@@ -105,6 +114,8 @@ class HostInfo(Record, frozen=True, kw_only=True):
 
     host: str
     health: Literal["checking", "up", "down", "unwatched"]  # the last: a model uses it, but it is not saved
+    saved: bool = False  # whether the saved list has it, so that it can be removed
+    port: int | None = None  # for ssh, if its entry gives one
     problem: str = ""
     platform: str = ""
     cores: int = 0
@@ -114,10 +125,32 @@ class HostInfo(Record, frozen=True, kw_only=True):
     usable_memory: int = 0  # for one more model
 
 
+class FailureInfo(Record, frozen=True, kw_only=True):
+    """An action that came through the routes and failed. It is kept until someone dismisses it."""
+
+    id: str
+    name: str  # of the model
+    action: FailedAction
+    message: str
+    time: float  # seconds since the epoch
+    options: dict[str, Any] | None  # a load's body, unless it gives more of a host than its name
+    has_log: bool
+
+
+class NameInUse(Record, frozen=True, kw_only=True):
+    """The model that has the name which a planned load asks for."""
+
+    id: str
+    same: bool  # whether loading would only attach to it
+    differences: tuple[str, ...]  # its values of the options that differ, such as "ranks=2"
+    losses: tuple[str, ...]  # what replacing it would destroy, each as a clause
+
+
 class Snapshot(Record, frozen=True):
-    models: tuple[ModelInfo, ...]
+    models: tuple[ModelInfo, ...]  # every load, so a name repeats while a replacement loads
     hosts: tuple[HostInfo, ...]
     problem: str  # why the saved hosts cannot be read
+    failures: tuple[FailureInfo, ...] = ()  # oldest first
 
 
 class LogLine(Record, frozen=True):
