@@ -66,7 +66,8 @@ class Model(Facade[ModelProxy], Displayed):
     """A model on its ranks. Get one from `load`, `get` or `models`. Calls are safe from any thread.
 
     A prompt is a string (continued as it is), a list of token ids, or a list of OpenAI-style messages
-    (put through the model's chat template).
+    (put through the model's chat template). If the same model is loaded again under its name, this goes
+    on with it.
     """
 
     def __init__(self, connection: Connection, info: ModelInfo, *, started: bool = False) -> None:
@@ -281,15 +282,19 @@ class Model(Facade[ModelProxy], Displayed):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Unloads the model only if the call that returned this handle started it."""
+        """Unloads only the load that was started by the call that returned this handle."""
         if self._started:
-            self.unload()
+            self._inner.unload(only_first=True)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Model) and inner(other).target == self._inner.target
+        if not isinstance(other, Model):
+            return NotImplemented
+        mine, theirs = self._inner.known, inner(other).known
+        is_alike = bool(mine.identity) and (mine.name, mine.identity) == (theirs.name, theirs.identity)
+        return is_alike or mine.id == theirs.id
 
     def __hash__(self) -> int:
-        return hash(self._inner.target)
+        return hash(self.name)
 
     def __repr__(self) -> str:
         info = self._inner.info()

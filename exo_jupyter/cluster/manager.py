@@ -18,6 +18,7 @@ from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.monitor import HostMonitor
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
+from exo_jupyter.cluster.succession import Succession
 from exo_jupyter.config.load_options import default_name
 from exo_jupyter.planning.estimates import estimate
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
@@ -146,6 +147,13 @@ class Manager:
         remedy = f"The loaded models are {names}." if names else "Load one first."
         raise ExoError(f"No model named {target.name!r} is loaded. {remedy}")
 
+    def succession(self, target: ModelRef) -> Succession:
+        return Succession(target, self._listed, self._ended)
+
+    def follow(self, target: ModelRef) -> Deployment:
+        """Like `find`, but a load that has ended gives way to a later one of the same model."""
+        return (target.id and self.succession(target).serving) or self.find(target)
+
     def logs(self, target: ModelRef) -> list[LogLine]:
         """A model's log, also if it has ended or its load has failed."""
         name = target.name
@@ -260,6 +268,7 @@ class Manager:
             self._replace(each)
 
     def _replace(self, older: Deployment) -> asyncio.Future[None]:
+        older.was_replaced |= not older.ending
         return self._remove(older, f"was replaced by a later load. Use exo.get({older.options.name!r})")
 
     def _remove(self, deployment: Deployment, reason: str) -> asyncio.Future[None]:

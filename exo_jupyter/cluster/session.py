@@ -25,6 +25,7 @@ from exo_jupyter.cluster.hosts.provision import ProvisionRequest
 from exo_jupyter.cluster.hosts.saved_hosts import add_saved, read_saved, remove_saved, resolve
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.model_log import ModelLog
+from exo_jupyter.cluster.succession import watch
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError
 from exo_jupyter.protocol.hosts import Host, is_local
@@ -82,7 +83,7 @@ class Session:
         manager, report = self._manager, partial(self._answer, call.id, last=False)
         match call.body:
             case client.Submit(target, work, hooks, ticket, paused):
-                deployment = manager.find(target)
+                deployment = manager.succession(target).require()
                 deliver = partial(self._deliver, call.id)
                 starts_paused = paused or self._catching_up is not None
                 submission = deployment.submit(
@@ -104,9 +105,12 @@ class Session:
             case client.FitCards() as cards:
                 self._spawn(call.id, manager.catalog(cards))
             case client.Unload(target=target, if_unshared=if_unshared):
+                target = manager.succession(target).to_unload()
                 self._spawn(call.id, manager.unload(target, self, if_unshared=if_unshared))
             case client.Describe(target):
-                self._answer(call.id, client.Described(manager.find(target).info()))
+                self._answer(call.id, client.Described(manager.follow(target).info()))
+            case client.Watch(target):
+                self._spawn(call.id, watch(partial(manager.succession, target), report))
             case client.ListModels():
                 self._answer(call.id, client.Listing(tuple(manager.models())))
             case client.ReadLogs(target):

@@ -104,6 +104,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     cache_bits: int | None = None
     paused: bool = False  # new requests wait, since its ranks are about to stop, or are starting
     transport: TransportName | None = None
+    identity: str = ""  # equal for loads that give the same results; empty until it has been ready
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
     replaces: str | None = None  # while it loads, the id of the load whose name it will take
     action: Literal["", "restarting", "unloading"] = ""  # from the moment that it was asked for

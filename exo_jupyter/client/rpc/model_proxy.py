@@ -2,15 +2,16 @@
 
 import contextlib
 import secrets
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
-from exo_jupyter.client.rpc.connection import Connection
+from exo_jupyter.client.rpc.connection import Call, Connection
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import ExoError, RequestError
+from exo_jupyter.protocol.errors import ExoError, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import Decide, Revocable
 from exo_jupyter.protocol.llm.requests import (
@@ -24,7 +25,16 @@ from exo_jupyter.protocol.llm.requests import (
     Work,
     token_bytes,
 )
-from exo_jupyter.protocol.messages.client import Describe, Described, ModelRef, Response, Submit, Unload
+from exo_jupyter.protocol.messages.client import (
+    Availability,
+    Describe,
+    Described,
+    ModelRef,
+    Response,
+    Submit,
+    Unload,
+    Watch,
+)
 from exo_jupyter.protocol.status import ModelInfo
 
 Expected = TypeVar("Expected")
@@ -42,29 +52,56 @@ class RowCollector:
 
 
 class ModelProxy:
-    """One load of a model as the package uses it, behind a `Model`: its state, and work for its ranks."""
+    """A model as the package uses it, behind a `Model`: its state, and work for its ranks.
+
+    When its load has ended, the Manager gives its calls to a later load of the same model, if there is one.
+    """
 
     def __init__(self, connection: Connection, info: ModelInfo) -> None:
         self.connection = connection
-        self.target = ModelRef(info.name, info.id)
+        self._first_id = info.id
         self.known = info  # as the Manager last described it
+
+    @property
+    def target(self) -> ModelRef:
+        return ModelRef(self.known.name, self._first_id, self.known.identity)
 
     def info(self) -> ModelInfo:
         """Ask the Manager how the model is now."""
-        if self.known.status != "stopped":
-            try:
-                self.known = self.connection.ask(Describe(self.target), Described).info
-            except ExoError:  # the Manager has long forgotten it, or is gone itself
-                self.known = replace(self.known, status="stopped", ranks=())
+        try:
+            self.known = self.connection.ask(Describe(self.target), Described).info
+        except ExoError:  # the Manager has long forgotten it, or is gone itself
+            self.known = replace(self.known, status="stopped", ranks=())
         return self.known
 
     def settled(self) -> ModelInfo:
         """Like `info`, for facts that never change once the model has loaded, so it seldom asks."""
         return self.info() if self.known.status == "loading" else self.known
 
-    def unload(self, *, if_unshared: bool = False) -> None:
-        if self.info().status != "stopped":
-            self.known = self.connection.ask(Unload(self.target, if_unshared), Described).info
+    def watch(self, on_change: Callable[[Availability], None]) -> Call:
+        """Tell `on_change` how the model stands, now and at each change. It must not wait."""
+
+        def receive(answer: Response, is_last: bool) -> None:
+            if isinstance(answer, Availability):
+                on_change(answer)
+            elif isinstance(answer, Failure) and not self.connection.is_open:
+                on_change(Availability("gone", answer.message))
+
+        return self.connection.start(Watch(self.target), receive)
+
+    def unload(self, *, if_unshared: bool = False, only_first: bool = False) -> None:
+        """With `only_first`, it leaves a later load of the model alone."""
+        info = self.info()
+        if info.status == "stopped" or (only_first and info.id != self._first_id):
+            return
+        stopped = self.connection.ask(Unload(self.target, if_unshared), Described).info
+        if stopped.id == info.id:
+            self.known = stopped
+        else:
+            later = (
+                f"A later load has replaced this one, and stays. To stop it: exo.get({info.name!r}).unload()"
+            )
+            warnings.warn(later, stacklevel=3)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         ids = self.ask(Tokenize(prompt), Converted).ids

@@ -48,6 +48,7 @@ class Deployment:
     The requests and held caches are its own, and so outlast the ranks. It starts loading when it is made.
 
     Attributes:
+        identity: Equal for loads that give the same results. It is empty until it has been ready.
         users: The connected clients that have loaded it or sent it work.
         settled: Set once it is ready, or has ended without getting there.
         ending: Why it is ending, from the moment that is decided. `status` changes when the ranks are gone.
@@ -65,6 +66,8 @@ class Deployment:
         """`make_room` comes before its ranks start, and `take_over` once they work. Either may refuse."""
         self.options = options
         self.id = secrets.token_hex(8)
+        self.identity = ""
+        self.was_replaced = False  # while it ran
         self.status: Status = "loading"
         self.ending: Failure | None = None
         self.users: set[object] = set()
@@ -96,6 +99,16 @@ class Deployment:
     @property
     def is_busy(self) -> bool:
         return self.status in ("loading", "restarting") or len(self._request_log) > 0
+
+    def interruption(self) -> str:
+        """Why its requests have to wait now, if they do."""
+        name, loss = self.options.name, self._restarts.loss
+        if self.status != "restarting":
+            return f"The model {name!r} is loading." * (self.status == "loading")
+        if self.suspended_for:
+            return f"The model {name!r} is being replaced."
+        headline = str(loss or "").partition("\n")[0]
+        return f"The model {name!r} is restarting. {headline}".strip()
 
     def differences(self, options: LoadOptions) -> list[str]:
         """How it differs from what `options` ask for. One rank on one host is the same, asked for or not."""
@@ -215,6 +228,7 @@ class Deployment:
         return ModelInfo(
             name=self.options.name,
             id=self.id,
+            identity=self.identity,
             source=self.options.source,
             revision=plan.revision if plan else None,
             status=self.status,
@@ -323,6 +337,7 @@ class Deployment:
             lose(LoadError(str(error)) if isinstance(error, ExoError) else self._internal(error))
         else:
             self._prepared, self._has_chat_template = prepared, job.has_chat_template
+            self.identity = prepared.identity(self.options)
             for cache in filter(problems.__getitem__, problems):
                 why = f"it was set aside and could not be put back ({problems[cache].rstrip('.')})"
                 requests.cache_log.give_up(cache, why)

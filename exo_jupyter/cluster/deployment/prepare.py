@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +45,13 @@ class Prepared:
     facts: ModelFacts
     plan: LoadPlan
     info: PlanInfo
+
+    def identity(self, options: LoadOptions) -> str:
+        """A digest of all that decides the model's results. Where and how it is split does not."""
+        files = self.manifest.revision or sorted(self.manifest.files, key=lambda file: file.name)
+        numerics = options.dtype, options.bits, options.cache_bits, options.trust_remote_code
+        facts = msgspec.json.encode([options.source, files, numerics, options.sampling], order="sorted")
+        return hashlib.sha256(facts).hexdigest()[:32]
 
 
 class Preparation:

@@ -26,6 +26,7 @@ class ModelRef(Record, frozen=True):
 
     name: str
     id: str | None = None
+    identity: str = ""  # of a kernel's handle, which goes on with a later load that has the same
 
 
 class Load(Message, frozen=True):
@@ -53,6 +54,12 @@ class Unload(Message, frozen=True):
 
 
 class Describe(Message, frozen=True):
+    target: ModelRef
+
+
+class Watch(Message, frozen=True):
+    """Asks for a model's Availability, now and at each change, until the call is cancelled."""
+
     target: ModelRef
 
 
@@ -120,6 +127,7 @@ Question = (
     | FitCards
     | Unload
     | Describe
+    | Watch
     | ListModels
     | ReadLogs
     | Submit
@@ -139,6 +147,15 @@ class ManagerCall(Record, frozen=True):
 class Described(Message, frozen=True):
     info: ModelInfo
     started: bool = False  # by this call
+
+
+class Availability(Message, frozen=True):
+    """Whether a handle's model can serve it. widgets/shared/liveness.ts shows these states."""
+
+    state: Literal["current", "updating", "gone"]
+    note: str = ""  # why it is not current
+    load_id: str = ""  # of the load that serves the handle, if one does
+    offers: tuple[ModelRef, ...] = ()  # once it is gone: other models that are ready
 
 
 class Listing(Message, frozen=True):
@@ -162,7 +179,7 @@ class Installed(Message, frozen=True):
 
 
 HostResponse = SavedHosts | Discovered | Diagnosis | Progress | Installed
-Response = Described | Listing | Logs | PlanInfo | CatalogInfo | Output | HostResponse
+Response = Described | Availability | Listing | Logs | PlanInfo | CatalogInfo | Output | HostResponse
 
 
 class ManagerReply(Record, frozen=True):

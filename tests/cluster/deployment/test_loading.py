@@ -170,10 +170,9 @@ def test_names_are_shared_and_replaced_only_on_request(tiny_folder):
 
     with exo.load(tiny_folder, ranks=2, replace=True) as new, exo.load(tiny_folder, name="other") as other:
         assert exo.models() == [new, other]
-        assert (first.status, alive([rank.pid])) == ("stopped", [])
-        with pytest.raises(exo.RequestError, match="was replaced"):
-            first.generate(PROMPT)
-        first.unload()  # an old handle leaves the new model alone
+        assert (first.status, len(first.ranks), alive([rank.pid])) == ("ready", 2, [])
+        with pytest.warns(UserWarning, match=r"stays. To stop it: exo.get\('tiny'\)"):
+            first.unload()
 
         options = {"max_tokens": 30, "ignore_eos": True, "temperature": 1.0, "seed": 1}
         streams = [model.stream(PROMPT, **options) for model in (new, other)]

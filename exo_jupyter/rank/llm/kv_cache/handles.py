@@ -274,7 +274,10 @@ class CacheHandles:
 
     def _find(self, cache: int) -> CacheHandle:
         if cache not in self.by_key:
-            raise RequestError("This cache has been freed. Make another with model.prefill().")
+            raise RequestError(
+                "This cache has been freed, or its model has been loaded again since. "
+                "Make another with model.prefill()."
+            )
         return self.by_key[cache]
 
     @asynccontextmanager
