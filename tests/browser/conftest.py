@@ -1,11 +1,16 @@
 """One server, one browser and one model serve all of these tests. Each test has a page of its own."""
 
+import contextlib
+import re
 from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import Lab, lab_server, running_browser
+from tests.browser.tunnel import Tunnel
+
+DROPPED = "net::ERR_|WebSocket connection to|Failed to fetch|Canceled future|Kernel connection disconnected"
 
 expect.set_options(timeout=60_000)
 
@@ -45,3 +50,13 @@ def lab(server, context):
         if model["name"] != "smol":
             server.request("DELETE", f"exo/api/models/{quote(model['name'], safe='')}")
     assert not errors
+
+
+@pytest.fixture
+def tunnel(lab):
+    """`lab` opens its pages through this. What a browser says of a broken connection is then no error."""
+    with contextlib.closing(Tunnel(lab.url)) as tunnel:
+        lab.url = tunnel.url
+        yield tunnel
+        lab.errors[:] = [each for each in lab.errors if not re.search(DROPPED, each)]
+        lab.page.close()

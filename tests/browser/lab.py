@@ -28,11 +28,13 @@ class Lab:
     """
     Attributes:
         errors: What the page has logged as an error, or thrown.
+        url: Where the browser reaches the server.
     """
 
     def __init__(self, server, page):
         self.server = server
         self.page = page
+        self.url = server.url
         self.errors = []
         page.set_default_timeout(120_000)
         page.on("console", self._note)
@@ -47,9 +49,7 @@ class Lab:
 
     def open(self, name=None):
         """In a fresh page, so nothing remains of what was shown before. Without a name, no notebook opens."""
-        self.page.goto(
-            f"{self.server.url}lab{f'/tree/{name}' if name else ''}?reset&token={self.server.token}"
-        )
+        self.page.goto(f"{self.url}lab{f'/tree/{name}' if name else ''}?reset&token={self.server.token}")
         if name:
             self.wait_for_kernel()
         else:

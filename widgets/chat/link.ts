@@ -1,7 +1,7 @@
 /** One view's link to the Chat in the kernel. */
 
 import type { AnyModel } from "@anywidget/types";
-import { watchKernel } from "../shared/kernel";
+import { watchKernel } from "../shared/kernel_end";
 import { stopRequest } from "../shared/stop";
 import { type Action, type Delta, type State, applied } from "./state";
 

@@ -2,7 +2,7 @@
 
 import type { AnyModel } from "@anywidget/types";
 import { h, setText } from "../shared/dom";
-import { watchKernel } from "../shared/kernel";
+import { watchKernel } from "../shared/kernel_end";
 
 const PATIENCE_MS = 700;
 const OFFLINE = "Its kernel has ended. Run the cell again.";

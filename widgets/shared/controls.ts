@@ -32,3 +32,15 @@ export function button(
 ): HTMLButtonElement {
   return h("button", { type: "button", class: `exo-button exo-${kind}`, onclick }, ...[content].flat());
 }
+
+/**
+ * For a click that changes something. It ignores the second click of a double-click, also where that lands on
+ * another control, which has moved under the pointer.
+ */
+export function once<Click extends { detail: number }>(
+  onclick: (event: Click) => void,
+): (event: Click) => void {
+  return (event) => {
+    if (event.detail <= 1) onclick(event);
+  };
+}

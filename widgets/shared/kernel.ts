@@ -1,28 +1,152 @@
-/** Tells a widget that its kernel has ended, which anywidget does not. */
+/** Watches the page's connection to a kernel, of which anywidget tells nothing, and mends it. */
 
 import type { AnyModel } from "@anywidget/types";
+import { CURRENT, HEARTBEAT_MS, LOST, type Liveness, SILENCE_MS } from "./liveness";
 
-interface Signal {
-  connect(slot: () => void): void;
-  disconnect(slot: () => void): void;
+interface Signal<Value = unknown> {
+  connect(slot: (sender: unknown, value: Value) => void): void;
 }
 
-/** JupyterLab's. Other hosts have none. */
-interface Kernel {
+/** JupyterLab's connection. Other hosts have none. */
+export interface Kernel {
+  id: string;
   status: string;
+  connectionStatus: string;
   isDisposed: boolean;
+  serverSettings: { baseUrl: string; token: string };
   statusChanged: Signal;
+  connectionStatusChanged: Signal;
   disposed: Signal;
+  anyMessage: Signal<{ direction: "send" | "recv" }>;
+  reconnect(): Promise<void>;
+  requestCommInfo(filter: object): Promise<{ content: { comms?: object } }>;
 }
 
-const ENDED = ["restarting", "autorestarting", "terminating", "dead"];
+/** What the server knows of a kernel. */
+interface Report {
+  last_activity: string;
+  execution_state: string;
+}
 
-/** Returns a function that ends the watch. */
-export function watchKernel(model: AnyModel, ended: () => void): () => void {
-  const kernel = (model.widget_manager as { kernel?: Kernel | null } | undefined)?.kernel;
-  // A shutdown may dispose of the connection before any such status has come.
-  const signals = kernel ? [kernel.statusChanged, kernel.disposed] : [];
-  const check = () => kernel && (kernel.isDisposed || ENDED.includes(kernel.status)) && ended();
-  for (const signal of signals) signal.connect(check);
-  return () => signals.forEach((signal) => signal.disconnect(check));
+export const ENDED: Liveness = { state: "disconnected", note: "Its kernel has ended. Run the cell again." };
+const REFUSED: Liveness = {
+  state: "disconnected",
+  note: "The Jupyter server refuses this page, so this may be out of date. Reload it to log in again.",
+};
+const ENDINGS = ["restarting", "autorestarting", "terminating", "dead"];
+
+/**
+ * A kernel that runs a cell answers nothing, and a heartbeat of its own would keep it from ever being culled as
+ * idle. So this asks the server, and compares what that has heard from the kernel with what the page has.
+ */
+export class KernelWatch {
+  /** Counts the kernel's ends. A view that began before the last one is dead for good. */
+  endings = 0;
+  #listeners = new Set<() => void>();
+  #trouble: Liveness | null = null;
+  #isDeaf = false;
+  #isPolling = false;
+  #heard = 0; // messages
+  #isOwedAnswer = false;
+  #last = { activity: "", heard: -1, wasSuspect: false };
+
+  constructor(readonly kernel: Kernel) {
+    // A shutdown may dispose of the connection before any such status has come.
+    kernel.disposed.connect(() => this.#end());
+    kernel.statusChanged.connect(() => ENDINGS.includes(kernel.status) && this.#end());
+    kernel.connectionStatusChanged.connect(() => this.#tell());
+    kernel.anyMessage.connect((_, { direction }) => this.#note(direction));
+  }
+
+  /** Each widget is a module of its own, so they find the one watch of their kernel on the window. */
+  static of(model: AnyModel): KernelWatch | null {
+    const kernel = (model.widget_manager as { kernel?: Kernel | null } | undefined)?.kernel;
+    if (!kernel?.anyMessage) return null;
+    const page = window as { exoKernelWatches?: WeakMap<Kernel, KernelWatch> };
+    const watches = (page.exoKernelWatches ??= new WeakMap());
+    if (!watches.has(kernel)) watches.set(kernel, new KernelWatch(kernel));
+    return watches.get(kernel) ?? null;
+  }
+
+  get liveness(): Liveness {
+    return this.#trouble ?? (this.#isDeaf || this.kernel.connectionStatus !== "connected" ? LOST : CURRENT);
+  }
+
+  /** The server is asked only while someone listens. */
+  listen(listener: () => void, signal: AbortSignal): void {
+    this.#listeners.add(listener);
+    signal.addEventListener("abort", () => this.#listeners.delete(listener));
+    if (!this.#isPolling) void this.#poll();
+  }
+
+  #note(direction: "send" | "recv"): void {
+    this.#isOwedAnswer = direction === "send";
+    if (direction === "send") return;
+    this.#heard++;
+    if (this.#isDeaf) {
+      this.#isDeaf = false;
+      this.#tell();
+    }
+  }
+
+  async #poll(): Promise<void> {
+    this.#isPolling = true;
+    while (this.#listeners.size && !this.kernel.isDisposed) {
+      await new Promise((resolve) => setTimeout(resolve, HEARTBEAT_MS));
+      if (document.hidden) continue;
+      const heard = this.#heard;
+      const report = await this.#ask();
+      if (report) this.#compare(report, heard);
+      this.#tell();
+    }
+    this.#isPolling = false;
+  }
+
+  async #ask(): Promise<Report | null> {
+    const { baseUrl, token } = this.kernel.serverSettings;
+    try {
+      const response = await fetch(`${baseUrl}api/kernels/${this.kernel.id}?no_track_activity=1`, {
+        cache: "no-store",
+        headers: token ? { Authorization: `token ${token}` } : {},
+        signal: AbortSignal.timeout(SILENCE_MS),
+      });
+      const report = response.ok ? ((await response.json()) as Report) : null;
+      this.#trouble = report
+        ? null
+        : response.status === 404
+          ? ENDED
+          : response.status < 500
+            ? REFUSED
+            : LOST;
+      return report;
+    } catch {
+      this.#trouble = LOST;
+      return null;
+    }
+  }
+
+  /** `heard` is as it was when the report was asked for. A message may be on its way, so it takes two. */
+  #compare(report: Report, heard: number): void {
+    const { kernel } = this;
+    const isIgnored = this.#isOwedAnswer && report.execution_state === "idle" && kernel.status !== "busy";
+    const hasSpoken = report.last_activity !== this.#last.activity;
+    const isSilent = this.#heard === this.#last.heard;
+    const { wasSuspect } = this.#last;
+    const isSuspect = kernel.connectionStatus !== "connected" || (isSilent && (isIgnored || hasSpoken));
+    const isBroken = wasSuspect && (isSilent || kernel.connectionStatus !== "connected");
+    this.#last = { activity: report.last_activity, heard, wasSuspect: isSuspect && !isBroken };
+    if (!isBroken) return;
+    // JupyterLab never notices a socket that hangs, and gives up on one that has been refused seven times.
+    this.#isDeaf = true;
+    kernel.reconnect().catch(() => undefined); // the next report shows that
+  }
+
+  #end(): void {
+    this.endings++;
+    this.#tell();
+  }
+
+  #tell(): void {
+    for (const listener of [...this.#listeners]) listener();
+  }
 }
