@@ -54,7 +54,7 @@ def view_of(value: object) -> View:
         case Trace():
             return trace_view(value)
         case Lens():
-            return lens_view(value.layers, value.inputs, value.pieces, value.probs)
+            return lens_view(value)
         case Plan():
             return plan_view(*inner(value))
         case Card():
@@ -94,7 +94,7 @@ def _cache_view(cache: KVCache) -> View:
     proxy = inner(cache)
     try:
         state, holds = proxy.examine(), [each.holds for each in cache.layers]
-        pieces, per_head = proxy.model.spell(state.tokens), proxy.layout(state).rows_per_head()
-        return cache_view(proxy.model.info(), state, pieces, holds, per_head)
+        tokens, per_head = proxy.model.token_bytes(state.tokens), proxy.layout(state).rows_per_head()
+        return cache_view(proxy.model.info(), state, tokens, holds, per_head)
     except ExoError as error:
         return lost_cache_view(str(error))

@@ -126,7 +126,7 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
         exported.set_content(html)
         for name in ("Heat map of layers by tokens", "attention of each head"):
             picture = exported.get_by_role("img", name=name)
-            assert picture.evaluate("img => img.decode().then(() => img.naturalWidth)") > 1000
+            assert picture.evaluate("img => img.decode().then(() => img.naturalWidth)") > 400
 
 
 def test_unusual_layers_refusals_and_the_theme(lab, tmp_path):

@@ -51,7 +51,7 @@ def test_nothing_in_the_result_can_run_or_fetch(text):
     page = Page(render(text))
     assert page.tags <= set(TAGS.split())
     for name, value in page.attributes:
-        assert name in ("style", "start")
+        assert name in ("style", "start", "dir")
         assert "trap" not in value
     for run in page.prose:
         if len(run) > 1 and re.search(r"[$\\]", run):
@@ -99,7 +99,7 @@ def test_markdown_is_rendered():
     ],
 )
 def test_plain_mathematics_reaches_mathjax_whole(text, formula):
-    assert f"<span>{html.escape(formula)}</span>" in render(text)
+    assert f'<span dir="ltr">{html.escape(formula)}</span>' in render(text)
 
 
 @pytest.mark.parametrize(

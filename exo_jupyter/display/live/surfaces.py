@@ -4,13 +4,12 @@ import contextlib
 import os
 import sys
 import time
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TextIO
 
 from exo_jupyter.client.ipython import running_shell
-from exo_jupyter.display.markup.elements import View
+from exo_jupyter.display.markup.elements import View, text_width
 
 _SHORTEST_PAUSE = 0.08  # seconds; the server drops output above 1,000 messages a second
 _CHARACTERS_PER_SECOND = 250_000
@@ -105,7 +104,7 @@ def progress_surface() -> Surface | None:
 
 def _clip(line: str, columns: int) -> str:
     for index, character in enumerate(line):
-        columns -= 2 if unicodedata.east_asian_width(character) in "WF" else 1
+        columns -= text_width(character)
         if columns < 0:
             return line[:index]
     return line

@@ -6,8 +6,11 @@ the theme's colour. Without any style, as on GitHub, the words alone say everyth
 
 import html
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from exo_jupyter.display.markup.direction import has_right_to_left
 
 # All but tab and newline: C0, DEL, C1, and the characters that reorder what follows them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -150,9 +153,19 @@ def table(rows: list[list[str]], headings: tuple[str, ...] = (), align: str = "m
     return f'<table style="margin:6px 0 0 0;font-size:13px;table-layout:auto">{head}{body}</table>'
 
 
+def text_width(text: str) -> int:
+    """The columns that `text` takes in a terminal: two for a wide character, and none for a mark."""
+    spacing = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in spacing)
+
+
 def text_table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+    def padded(cell: str, width: int) -> str:
+        # Without the mark, neighbouring cells of Hebrew or Arabic would change places.
+        return cell + "\N{LEFT-TO-RIGHT MARK}" * has_right_to_left(cell) + " " * (width - text_width(cell))
+
+    widths = [max(map(text_width, column)) for column in zip(*rows, strict=True)]
+    return [("  " + "  ".join(map(padded, row, widths))).rstrip() for row in rows]
 
 
 def grid(rows: Sequence[Sequence[View]], headings: tuple[str, ...]) -> View:

@@ -1,6 +1,7 @@
 """Views of a model's answer, whole or in part, of its tool calls, and of a whole conversation."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ from exo_jupyter.client.chat.history import Entry, History
 from exo_jupyter.client.chat.truncation import left_out_note
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.tools.calls import ToolCall
+from exo_jupyter.display.markup.direction import START, by_direction, directed, direction_of
 from exo_jupyter.display.markup.elements import (
     BAD,
     BUSY,
@@ -42,7 +44,7 @@ ENDINGS: dict[str | None, str] = {
 }
 _TAIL = 80  # characters of the reasoning that show while it is folded
 _SHORT = 300  # characters; more is folded
-_RULE = "margin:4px 0;padding-left:10px;border-left:2px solid rgba(128,128,128,0.4)"
+_RULE = "margin:4px 0;padding-{0}:10px;border-{0}:2px solid rgba(128,128,128,0.4)"
 _CODE = "padding:0;white-space:pre-wrap;background-color:transparent"
 _SMALL_WARNING = f"font-size:12px;{WARNING}"
 _SPEECH = "margin-top:10px"
@@ -93,7 +95,10 @@ def body_view(answer: ShownAnswer, presentation: Presentation) -> View:
 
 def thinking_line(reasoning: str) -> str:
     """The newest words of the reasoning, for the line that stays visible when a redrawn output folds up."""
-    return f"Thinking… {' '.join(reasoning[-_TAIL:].split()[len(reasoning) > _TAIL :])}"
+    words = reasoning[-_TAIL:].split()
+    if len(reasoning) > _TAIL and words and len(words[0]) < _TAIL // 4:  # some scripts have no spaces
+        del words[0]  # it may be cut
+    return f"Thinking… {' '.join(words)}"
 
 
 def _reasoning(answer: ShownAnswer) -> str:
@@ -101,7 +106,8 @@ def _reasoning(answer: ShownAnswer) -> str:
         return ""
     is_thinking = answer.is_live and not answer.text and not answer.calls
     title = thinking_line(answer.reasoning) if is_thinking else "Reasoning"
-    quoted = f'<div style="{_RULE}">{verbatim(answer.reasoning.strip())}</div>'
+    rule = _RULE.format(START[direction_of(answer.reasoning)])
+    quoted = f'<div style="{rule}">{verbatim(answer.reasoning.strip())}</div>'
     return f'<div style="margin-bottom:6px;opacity:0.7">{folded(title, quoted)}</div>'
 
 
@@ -131,7 +137,9 @@ def summary(reply: Reply) -> str:
 
 
 def verbatim(text: str) -> str:
-    return f'<div style="white-space:pre-wrap">{escape(text)}</div>'
+    """`text` with its own spaces and line breaks. Each line runs in its own direction."""
+    blocks = by_direction(re.findall(r".*\n|.+", text), str)
+    return "".join(directed(escape("".join(lines)), way, "white-space:pre-wrap") for way, lines in blocks)
 
 
 def call_source(call: ToolCall) -> str:

@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
-
-from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.interventions.trace import Lens, Trace, lens_bytes, trace_bytes
+from exo_jupyter.display.clusters import Cluster, clusters, label
 from exo_jupyter.display.markup.elements import (
     BAD,
     GOOD,
     View,
     alert,
     code,
-    escape_code,
     framed,
     grid,
     heading,
@@ -26,21 +23,24 @@ from exo_jupyter.display.markup.elements import (
     tooltip,
 )
 from exo_jupyter.display.views.placement import unit
-from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.display.views.tokens import token_code, token_html, token_strip
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.status import ModelInfo, held
 from exo_jupyter.protocol.units import counted, size
 
-_SHOWN_TOKENS = 120  # at each end of a long sequence
-_LENS_COLUMNS = 16
-_TINTS = ("rgba(92,107,192,0.16)", "rgba(38,198,218,0.16)")
-_PIECE = "font-family:monospace;font-size:12px;white-space:pre-wrap"
+_LENS_COLUMNS, _TEXT_COLUMNS = 16, 6
 _BY_HEAD = "A token is shown if any head holds it. positions_in(layer, head) lists those of one head."
 
 
 def cache_view(
-    model: ModelInfo, state: Examined, pieces: Sequence[str], holds: Sequence[str], per_head: str
+    model: ModelInfo,
+    state: Examined,
+    tokens: Sequence[bytes],
+    holds: Sequence[str],
+    per_head: str,
+    picture: str = "",
 ) -> View:
+    """`picture` is HTML, which goes under the heading."""
     evicted = state.length - len(state.positions)
     details = joined(per_head, f"{evicted:,} evicted" * bool(evicted), size(sum(state.rank_bytes)))
     ranks = [
@@ -54,7 +54,7 @@ def cache_view(
     return framed(
         [
             heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details),
-            _tokens(pieces, state.positions, state.length),
+            _with(picture, token_strip(tokens, state.positions, state.length)),
             remark(_BY_HEAD * bool(per_head)),
             remark(evicted_end_note(state)),
             grid(ranks, ("Rank", "Host", unit(model.ranks), "Memory")),
@@ -76,7 +76,7 @@ def lost_cache_view(why: str) -> View:
     return framed([heading("Cache", "not held", BAD, ""), alert(why)])
 
 
-def trace_view(trace: Trace) -> View:
+def trace_view(trace: Trace, picture: str = "") -> View:
     pieces, positions, edits = trace.pieces, trace.positions, inner(trace).edit_count
     rows = [[code("logits"), plain(""), plain(str(trace.logits.shape))]]
     for site, layers in inner(trace).arrays.items():
@@ -87,57 +87,59 @@ def trace_view(trace: Trace) -> View:
     chosen = f"rows for {counted(len(positions), 'position')}" * (len(positions) != len(pieces))
     details = joined(chosen, counted(edits, "edit") * bool(edits))
     title = heading("Trace", counted(len(pieces), "token"), GOOD, details)
-    tokens = _tokens(pieces, range(len(pieces)), len(pieces))
+    tokens = _with(picture, token_strip(trace_bytes(trace), range(len(pieces)), len(pieces)))
     return framed([title, tokens, grid(rows, ("Array", "Layers", "Shape"))])
 
 
-def lens_view(layers: Sequence[int], inputs: Sequence[str], pieces: NDArray[Any], probs: Floats) -> View:
+def lens_view(lens: Lens) -> View:
     """The likeliest token at each layer and position, the last layer on top. Its tint is its probability."""
-    columns = range(len(inputs))[-_LENS_COLUMNS:]
-    style = f"padding:1px 6px;text-align:center;{_PIECE};white-space:pre"
+    (predicted, inputs, positions), layers, probs = lens_bytes(lens), lens.layers, lens.probs
+    columns, read = range(len(inputs))[-_LENS_COLUMNS:], clusters(inputs, positions)
+    style = "padding:1px 6px;text-align:center;font-family:monospace;font-size:12px;white-space:pre"
+
+    def piece(text: str) -> str:
+        return f"<bdi>{token_code(token_html(text), 'pre')}</bdi>"
 
     def cell(row: int, column: int) -> str:
-        ranked = zip(pieces[row, column], probs[row, column], strict=True)
-        title = tooltip("\n".join(f"{piece!r} {prob:.1%}" for piece, prob in list(ranked)[:10]))
+        ranked = zip(predicted[row, column, :10], probs[row, column, :10], strict=True)
+        title = tooltip("\n".join(text_table([[_quoted(token), f"{prob:.1%}"] for token, prob in ranked])))
         tint = f"background-color:rgba(33,150,243,{0.7 * probs[row, column, 0]:.2f})"
-        return f'<td {title} style="{style};{tint}">{_piece(pieces[row, column, 0])}</td>'
+        return f'<td {title} style="{style};{tint}">{piece(label(predicted[row, column, 0]))}</td>'
 
-    def line(label: str, cells: str) -> str:
-        return f'<tr style="background-color:transparent"><td style="{style}">{muted(label)}</td>{cells}</tr>'
+    def header(cluster: Cluster) -> str:
+        span = cluster.stop - max(cluster.start, columns[0])
+        rule = ";border-bottom:1px solid rgba(128,128,128,0.6)" * (span > 1)
+        return f'<th colspan="{span}" style="{style}{rule}">{piece(cluster.text)}</th>'
+
+    def line(name: str, cells: str) -> str:
+        return f'<tr style="background-color:transparent"><td style="{style}">{muted(name)}</td>{cells}</tr>'
 
     order = range(len(layers))[::-1]
-    head = line("layer", "".join(f'<th style="{style}">{_piece(inputs[column])}</th>' for column in columns))
+    head = line("layer", "".join(header(each) for each in read if each.stop > columns[0]))
     body = "".join(line(str(layers[row]), "".join(cell(row, column) for column in columns)) for row in order)
+    names = [
+        _quoted(b"".join(inputs[start:stop])) + f" {part + 1}/{stop - start}" * (stop - start > 1)
+        for start, stop, _ in read[-_TEXT_COLUMNS:]
+        for part in range(stop - start)
+    ]
     text = text_table(
-        [["layer", *(repr(inputs[column]) for column in columns[-6:])]]
-        + [[str(layers[row]), *(repr(pieces[row, column, 0]) for column in columns[-6:])] for row in order]
+        [["layer", *names[-_TEXT_COLUMNS:]]]
+        + [[str(layers[row]), *map(_quoted, predicted[row, -_TEXT_COLUMNS:, 0])] for row in order]
     )
     table = View(f'<table style="margin:0;table-layout:auto">{head}{body}</table>', "\n".join(text))
     return framed([table, remark(f"The last {len(columns)} of {len(inputs):,} tokens." * (columns[0] > 0))])
 
 
-def _piece(piece: str) -> str:
-    style = f"{_PIECE};padding:0;background-color:transparent"
-    return f'<code style="{style}">{escape_code(_visible(piece))}</code>'
+def _quoted(token: bytes) -> str:
+    """A token as Python writes it: as a string or, if it holds part of a character, as bytes."""
+    try:
+        return repr(token.decode())
+    except UnicodeDecodeError:
+        return repr(token)
 
 
-def _visible(piece: str) -> str:
-    return piece.replace("\n", "↵").replace("\t", "→")
-
-
-def _tokens(pieces: Sequence[str], positions: Sequence[int], length: int) -> View:
-    rows = [row for row in range(len(positions)) if not _SHOWN_TOKENS <= row < len(positions) - _SHOWN_TOKENS]
-    parts, row_before, position_before = [], -1, -1
-    for row, position in [*((row, positions[row]) for row in rows), (len(positions), length)]:
-        if skipped := position - position_before - 1:
-            gap = f" [{skipped:,} {'evicted' if row == row_before + 1 else 'more'}] "
-            parts.append(View(muted(gap), gap))
-        if row < len(positions):
-            tint = f'{tooltip(f"position {position}")} style="background-color:{_TINTS[row % 2]}"'
-            parts.append(View(f"<span {tint}>{_piece(pieces[row])}</span>", _visible(pieces[row])))
-        row_before, position_before = row, position
-    html, text = ("".join(each) for each in zip(View("", "  "), *parts, strict=True))
-    return View(f'<div style="margin-top:6px;font-size:12px">{html}</div>', text.rstrip())
+def _with(picture: str, tokens: View) -> View:
+    return View(picture + tokens.html, tokens.text)
 
 
 def runs_in(numbers: Sequence[int]) -> list[list[int]]:

@@ -1,6 +1,5 @@
 """What the inspectors of caches and of traces share: hearing from views, and letting go of their subject."""
 
-import base64
 import threading
 import weakref
 from collections.abc import Callable
@@ -8,8 +7,6 @@ from typing import Any, Generic, TypeVar
 
 import traitlets
 
-from exo_jupyter.display.markup.elements import View, tooltip
-from exo_jupyter.notebook.widgets.inspector.pictures import WIDTH
 from exo_jupyter.notebook.widgets.saved_widget import SavedWidget, bundle
 from exo_jupyter.notebook.widgets.worker import Worker
 from exo_jupyter.protocol.errors import ExoError
@@ -157,9 +154,3 @@ class Inspector(SavedWidget, Generic[Subject]):
             except ExoError as error:
                 self._lost(str(error))
         self.working = ""
-
-
-def pictured(png: bytes, description: str, rest: View) -> View:
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    words = tooltip(description).replace("title=", "alt=", 1)
-    return View(f'<img src="{source}" {words} width="{WIDTH // 2}">{rest.html}', rest.text)

@@ -10,10 +10,9 @@ import traitlets
 
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import CacheLayer, KVCache
-from exo_jupyter.display.views.internals import cache_view
 from exo_jupyter.notebook.widgets.inspector.actions import CacheAction, NoRoomToUndo, UndoableEditor
-from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured
-from exo_jupyter.notebook.widgets.inspector.pictures import cache_picture
+from exo_jupyter.notebook.widgets.inspector.base import Inspector
+from exo_jupyter.notebook.widgets.inspector.pictures import pictured_cache
 from exo_jupyter.notebook.widgets.inspector.readings import CacheMeter, Focus, Reading
 from exo_jupyter.protocol.errors import ExoError
 
@@ -114,10 +113,7 @@ class CacheInspector(Inspector[KVCache]):
 
     def _picture(self, reading: Reading) -> None:
         self._pictured = reading
-        holds = [each.holds for each in self._layers]
-        rest = cache_view(reading.model, reading.state, reading.pieces, holds, reading.per_head)
-        description = f"Heat map of layers by tokens: {reading.title.lower()}"
-        self.keep(pictured(cache_picture(reading, self._layers), description, rest))
+        self.keep(pictured_cache(reading, self._layers))
 
     def _released(self) -> None:
         self._editor.forget()

@@ -1,128 +1,152 @@
-"""What a saved notebook shows of the inspector. A picture is meant to be shown at half its size."""
+"""What a saved notebook shows of the inspector: a cache's heat map, and the attention of a trace's heads."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.kv_cache.cache import CacheLayer
-from exo_jupyter.display.markup.elements import joined
+from exo_jupyter.display.clusters import clusters
+from exo_jupyter.display.markup.direction import direction_of
+from exo_jupyter.display.markup.elements import View, escape, joined, muted
+from exo_jupyter.display.views.internals import cache_view, trace_view
+from exo_jupyter.display.views.placement import rank_colour
+from exo_jupyter.display.views.tokens import tinted, token_code
 from exo_jupyter.notebook.widgets.inspector import scales
-from exo_jupyter.notebook.widgets.inspector.raster import LETTER, LINE, Colour, Raster
+from exo_jupyter.notebook.widgets.inspector.figure import (
+    DENSITY,
+    LINE,
+    NARROWEST,
+    WIDEST,
+    colour_bar,
+    colour_key,
+    column_axis,
+    figure,
+    image,
+    placed,
+    row_axis,
+)
 from exo_jupyter.notebook.widgets.inspector.readings import Reading
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.units import counted, size
 
-WIDTH = 1440
-_LEFT, _TOP, _MARGIN = 130, 100, 16
-_PLOT = WIDTH - _LEFT - _MARGIN
-_PIECE = 12  # letters
-_ABSENT: Colour = (226, 226, 226)
-# Tints of the colours that ranks have everywhere else.
-_BANDS: tuple[Colour, ...] = ((187, 222, 251), (255, 224, 178), (178, 223, 219), (225, 190, 231))
+_GAPS = 0.25  # the most width that evicted positions take, as a share of that of the held ones
+_BLANK = 0.2  # the opacity of the grey where nothing is held
+_LABEL_CLUSTERS = 12  # more would be cut off
+_CLIPPED = "overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
 
 
-def cache_picture(reading: Reading, layers: Sequence[CacheLayer]) -> bytes:
-    """Layers by positions. Evicted positions are grey, as is whatever a layer does not hold."""
-    state, step = reading.state, max(4, min(48, 600 // len(layers)))
-    bottom = _TOP + step * len(layers)
-    sheet = Raster(WIDTH, bottom + 2 * LINE + _PIECE * LETTER + 2 * _MARGIN)
-    evicted = state.length - len(state.tokens)
-    facts = counted(len(state.tokens), "token"), reading.per_head, f"{evicted:,} evicted" * bool(evicted)
-    key = "grey: not held" * bool(evicted or reading.per_head)
-    heading = joined(f"Cache of {reading.model.name}", *facts, size(sum(state.rank_bytes)), key)
-    sheet.write(_MARGIN, _MARGIN, heading.replace("·", "|"))
+class _Columns:
+    """Where a cache's tokens lie across its map. A token is 1 wide, and a long run of evicted ones shrinks.
+
+    Attributes:
+        evicted: [rows + 1]: how many positions are missing before each row, and after the last.
+        starts: [rows + 1]: the left edge of each row, and then the right edge of the map.
+    """
+
+    def __init__(self, positions: Sequence[int], length: int) -> None:
+        self.evicted = np.diff([-1, *positions, length]) - 1
+        widest = _GAPS * max(len(positions), 1) / max(np.count_nonzero(self.evicted), 1)
+        self.gap_widths = np.minimum(self.evicted, widest)
+        self.starts = self.gap_widths.cumsum() + np.arange(len(positions) + 1)
+        self.width = float(self.starts[-1]) or 1.0
+
+    def share(self, width: float) -> str:
+        return f"{width / self.width:.2%}"
+
+    def spread(self, shares: Floats, pixels: int) -> Floats:
+        """[layers, rows] to [layers, pixels]: the mean of the rows that each pixel touches."""
+        edges, lefts = np.linspace(0, self.width, pixels + 1), self.starts[:-1]
+        starts, stops = np.searchsorted(lefts + 1, edges[:-1], "right"), np.searchsorted(lefts, edges[1:])
+        known = np.pad([np.nan_to_num(shares), ~np.isnan(shares)], ((0, 0), (0, 0), (1, 0)))
+        totals = known.cumsum(2, np.float64)
+        sums, counts = totals[..., stops] - totals[..., starts]
+        with np.errstate(invalid="ignore"):
+            means: Floats = (sums / counts).astype(np.float32)
+        return means
+
+
+def pictured_cache(reading: Reading, layers: Sequence[CacheLayer]) -> View:
+    """A cache's view, with its map of layers by positions."""
+    holds, picture = [each.holds for each in layers], _cache_map(reading, layers)
+    return cache_view(reading.model, reading.state, reading.tokens, holds, reading.per_head, picture)
+
+
+def pictured_trace(trace: Trace, thumbnails: NDArray[np.uint8], layers: Sequence[int]) -> View:
+    """A trace's view, with `thumbnails`: [layers, heads, queries, keys]. Layers run across."""
+    count, heads, rows, columns = thumbnails.shape
+    step = DENSITY * max(3, min(60, WIDEST // count, 420 // heads))
+    down, across = (np.arange(step - DENSITY) * length // (step - DENSITY) for length in (rows, columns))
+    tiles = np.pad(thumbnails[:, :, down][..., across], ((0, 0), (0, 0), (0, DENSITY), (0, DENSITY)))
+    levels = tiles.transpose(1, 2, 0, 3).reshape(heads * step, count * step)
+    width = count * step // DENSITY
+    narrowest = min(width, NARROWEST)
+    plot = image(levels, "The attention of each head in each layer", blank=0)
+    plot += row_axis("head", heads, narrowest * heads / count) + column_axis("layer", layers, narrowest)
+    title, key = "Attention of each head: queries down, keys across", colour_bar("0", "1 (square root)")
+    return trace_view(trace, figure(title, plot, [key], width=width, lines_below=1))
+
+
+def _cache_map(reading: Reading, layers: Sequence[CacheLayer]) -> str:
+    columns = _Columns(reading.state.positions, reading.state.length)
+    step = max(2, min(24, 300 // len(layers)))  # a layer's height
     ends, is_log = scales.limits(reading.values)[reading.focus.scale], reading.focus.scale == "log"
-    low, high = (f"{end:.2g}" for end in ends[0]) if is_log else ("low", "high in its layer")
-    _legend(sheet, reading.problem or reading.title, low, high + " (log)" * is_log)
-    shares = _spread(scales.levels(reading.values, ends, log=is_log), state.positions, state.length)
-    pixels = np.where(np.isnan(shares)[..., None], np.array(_ABSENT, np.uint8), scales.colours(shares))
-    sheet.paste(_LEFT, _TOP, pixels.repeat(step, 0))
-    _layer_axis(sheet, range(len(layers)), step)
+    shares = columns.spread(scales.levels(reading.values, ends, log=is_log), DENSITY * WIDEST)
+    levels = np.nan_to_num(1 + np.round(254 * shares)).astype(np.uint8).repeat(DENSITY * step, 0)
+    description = f"Heat map of layers by tokens: {reading.title.lower()}"
+    plot = [
+        image(levels, description, blank=_BLANK, height=step * len(layers)),
+        row_axis("layer", len(layers), step * len(layers)),
+        *_gap_labels(columns),
+        *_token_axis(reading, columns),
+    ]
     for layer in layers:
         if layer.rows == "none" and step >= LINE:
-            sheet.write(_LEFT + LETTER, _TOP + layer.layer * step + (step - LINE) // 2, layer.holds)
-    _bands(sheet, reading, step)
-    _token_axis(sheet, reading, bottom)
-    return sheet.png()
-
-
-def heads_picture(thumbnails: NDArray[np.uint8], layers: Sequence[int], tokens: int) -> bytes:
-    """For [layers, heads, queries, keys]. Layers run across, as in the widget."""
-    count, heads, rows, columns = thumbnails.shape
-    step = max(3, min(120, _PLOT // count, 840 // heads))
-    sheet = Raster(WIDTH, _TOP + heads * step + 2 * LINE + 2 * _MARGIN)
-    sheet.write(_MARGIN, _MARGIN, f"Trace of {counted(tokens, 'token')}")
-    _legend(sheet, "Attention of each head: queries down, keys across", "0", "1 (square root)")
-    down, across = (np.arange(step - 2) * length // (step - 2) for length in (rows, columns))
-    levels = thumbnails[:, :, down][..., across]
-    palette = scales.colours(np.linspace(0, 1, 255, dtype=np.float32))
-    tiles = np.insert(palette, 0, 255, axis=0)[levels]
-    for index, head in np.ndindex(count, heads):
-        sheet.paste(_LEFT + index * step, _TOP + head * step, tiles[index, head])
-    _layer_axis(sheet, range(heads), step, "head")
-    bottom = _TOP + heads * step + 6
-    sheet.write(_LEFT - 6 * LETTER, bottom, "layer")
-    for index in range(0, count, math.ceil(3 * LETTER / step)):
-        label = str(layers[index])
-        sheet.write(_LEFT + index * step + (step - len(label) * LETTER) // 2, bottom, label)
-    return sheet.png()
-
-
-def _legend(sheet: Raster, title: str, low: str, high: str) -> None:
-    y, length = _MARGIN + LINE + 10, 200
-    x = WIDTH - _MARGIN - (len(high) + 1) * LETTER - length
-    sheet.write(_MARGIN, y, _cut(title, x // LETTER - len(low) - 4))
-    sheet.write(x - (len(low) + 1) * LETTER, y, low)
-    sheet.paste(x, y, scales.colours(np.linspace(0, 1, length, dtype=np.float32))[None].repeat(LINE - 2, 0))
-    sheet.write(x + length + LETTER, y, high)
-
-
-def _spread(shares: Floats, positions: Sequence[int], length: int) -> Floats:
-    """[layers, rows] to [layers, pixels]: the mean of the rows that each pixel covers."""
-    edges = np.arange(_PLOT + 1) * length // _PLOT
-    starts, stops = np.searchsorted(positions, [edges[:-1], np.maximum(edges[1:], edges[:-1] + 1)])
-    totals = np.pad([np.nan_to_num(shares), ~np.isnan(shares)], ((0, 0), (0, 0), (1, 0))).cumsum(
-        2, np.float64
-    )
-    sums, counts = totals[..., stops] - totals[..., starts]
-    with np.errstate(invalid="ignore"):
-        means: Floats = (sums / counts).astype(np.float32)
-    return means
-
-
-def _layer_axis(sheet: Raster, numbers: range, step: int, name: str = "layer") -> None:
-    sheet.write(_LEFT - (len(name) + 1) * LETTER, _TOP - LINE - 4, name)
-    for number in numbers[:: math.ceil(LINE / step)]:
-        label = str(number)
-        sheet.write(_LEFT - (len(label) + 1) * LETTER, _TOP + number * step + (step - LINE) // 2 + 2, label)
-
-
-def _bands(sheet: Raster, reading: Reading, step: int) -> None:
+            style = f"width:95%;line-height:{step}px;{_CLIPPED}"
+            plot.append(placed(muted(layer.holds), "6px", f"{layer.layer * step}px", style))
+    low, high = (f"{end:.2g}" for end in ends[0]) if is_log else ("low", "high in its layer")
+    keys = [] if reading.problem else [colour_bar(low, high + " (log)" * is_log)]
+    if not (levels.all() or reading.problem):
+        is_narrowed = (columns.gap_widths < columns.evicted).any()
+        meaning = "not held" if reading.focus.query is None else "not held, or after the query"
+        keys.append(colour_key(f"rgba(128,128,128,{_BLANK})", meaning + " (not to scale)" * int(is_narrowed)))
     for band in reading.bands:
-        top, height = _TOP + band.start * step, (band.stop - band.start) * step
-        sheet.fill(_MARGIN, top, 2 * LINE + 12, height - 2, _BANDS[band.first_rank % len(_BANDS)])
-        sheet.fill(_LEFT, top - 1, _PLOT, 2, (255, 255, 255))
-        for line, text in enumerate((band.ranks, band.hosts)):
-            label = _cut(text, height // LETTER)
-            y = top + (height - len(label) * LETTER) // 2
-            sheet.write(_MARGIN + 6 + line * (LINE + 2), y, label, upward=True)
+        colour = rank_colour(reading.model.ranks[band.first_rank])
+        style = f"width:4px;height:{(band.stop - band.start) * step}px;background-color:{colour}"
+        plot.append(placed("", "-6px", f"{band.start * step}px", style))
+        keys.append(colour_key(colour, joined(band.ranks, band.hosts)))
+    return figure(reading.problem or reading.title, "".join(plot), keys, width=WIDEST, lines_below=2)
 
 
-def _token_axis(sheet: Raster, reading: Reading, bottom: int) -> None:
-    """As many tokens as there is room for."""
-    free_for_number = free_for_text = 0
-    for position, piece in zip(reading.state.positions, reading.pieces, strict=True):
-        x = _LEFT + int((position + 0.5) * _PLOT / reading.state.length)
-        if x >= free_for_text:
-            text = _cut(piece.replace("\n", "↵").replace("\t", "→").strip(), _PIECE)
-            sheet.write(x - LINE // 2, bottom + LINE + 14, text, upward=True)
-            free_for_text = x + LINE + 2
-            if x >= free_for_number and x + len(str(position)) * LETTER // 2 <= WIDTH:
-                sheet.write(x - len(str(position)) * LETTER // 2, bottom + 8, str(position))
-                free_for_number = x + 8 * LETTER
+def _gap_labels(columns: _Columns) -> Iterator[str]:
+    """Says how many are evicted, in each gap that has room for it."""
+    for row in np.flatnonzero(columns.gap_widths * NARROWEST >= 44 * columns.width):
+        width = columns.gap_widths[row]
+        style = f"width:{columns.share(width)};margin-top:-{LINE}px;text-align:center;opacity:0.7"
+        words = f"{columns.evicted[row]:,}<br>evicted"
+        yield placed(words, columns.share(columns.starts[row] - width), "50%", style)
 
 
-def _cut(text: str, letters: int) -> str:
-    return text if len(text) <= letters else f"{text[: max(0, letters - 1)]}…"
+def _token_axis(reading: Reading, columns: _Columns) -> Iterator[str]:
+    """Ticks, each with its position and as much of the text from there on as fits before the next."""
+    positions = reading.state.positions
+    found = clusters(reading.tokens, positions)
+    lefts = [*(columns.starts[each.start] for each in found), columns.width]
+    room = (6 + 7 * len(f"{max(reading.state.length - 1, 0):,}")) * columns.width / NARROWEST  # for a number
+    ticks: list[int] = []
+    for index, left in enumerate(lefts[:-1]):
+        if not ticks or lefts[ticks[-1]] + room <= left <= columns.width - room:
+            ticks.append(index)
+    for start, stop in pairwise([*ticks, len(found)]):
+        gaps = (index for index in range(start + 1, stop) if columns.evicted[found[index].start])
+        shown = range(start, min(next(gaps, stop), start + _LABEL_CLUSTERS))
+        text = token_code("".join(tinted(found[index], positions, index) for index in shown), "pre")
+        direction = direction_of("".join(found[index].text for index in shown))
+        number = f'<div style="opacity:0.7">{escape(f"{positions[found[start].start]:,}")}</div>'
+        words = f'<div dir="{direction}" style="text-align:left;{_CLIPPED}">{text}</div>'
+        style = (
+            f"box-sizing:border-box;width:{columns.share(lefts[stop] - lefts[start])};padding:2px 2px 0 2px"
+        )
+        tick = "border-left:1px solid rgba(128,128,128,0.6)"
+        yield placed(number + words, columns.share(lefts[start]), "100%", f"{style};{tick}")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache.cache import KVCache, Metric
 from exo_jupyter.client.kv_cache.layout import CacheLayout
+from exo_jupyter.display.clusters import label
 from exo_jupyter.display.views.internals import evicted_end_note
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.protocol.arrays import Floats
@@ -56,7 +57,7 @@ class Reading:
     focus: Focus
     model: ModelInfo
     state: Examined
-    pieces: list[str]
+    tokens: list[bytes]
     values: Floats  # [layers, rows]; NaN where there is nothing
     heads: int
     lacking: NDArray[np.int64]  # [layers, rows]: how many of the heads in focus a row was evicted from
@@ -102,7 +103,7 @@ class Reading:
             "note": f"{_BY_HEAD * bool(self.per_head)} {evicted_end_note(self.state)}".strip(),
             "revision": self.state.revision,
             "length": self.state.length,
-            "pieces": self.pieces,
+            "pieces": list(map(label, self.tokens)),
             "positions": np.array(self.state.positions, "<i4").tobytes(),
             "values": self.values.astype("<f4").tobytes(),
             "lacking": self.lacking.astype("<u2").tobytes() if self.per_head else b"",
@@ -114,7 +115,7 @@ class CacheMeter:
     """Takes readings of a cache. It keeps the last measurement, so another head costs the ranks nothing."""
 
     def __init__(self) -> None:
-        self._pieces: dict[int, str] = {}
+        self._pieces: dict[int, bytes] = {}
         self._last: tuple[tuple[Metric, int | None], Floats, Examined] | None = None
 
     def read(self, cache: KVCache, focus: Focus) -> Reading:
@@ -142,9 +143,9 @@ class CacheMeter:
             last = self._last = wanted, *inner(cache).measure(focus.measured, queries=focus.query)
         return last[1:]
 
-    def _spell(self, cache: KVCache, state: Examined) -> list[str]:
+    def _spell(self, cache: KVCache, state: Examined) -> list[bytes]:
         if new := list({*state.tokens} - self._pieces.keys()):
-            self._pieces.update(zip(new, inner(cache).model.spell(new), strict=True))
+            self._pieces.update(zip(new, inner(cache).model.token_bytes(new), strict=True))
         return [self._pieces[token] for token in state.tokens]
 
 

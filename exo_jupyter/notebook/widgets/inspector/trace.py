@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from exo_jupyter.client.interventions.trace import NotCaptured, Trace, lens_of
 from exo_jupyter.display.presenter import view_of
-from exo_jupyter.notebook.widgets.inspector.base import Inspector, pictured
-from exo_jupyter.notebook.widgets.inspector.pictures import heads_picture
+from exo_jupyter.notebook.widgets.inspector.base import Inspector
+from exo_jupyter.notebook.widgets.inspector.pictures import pictured_trace
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import ExoError
 
@@ -41,8 +41,7 @@ class TraceInspector(Inspector[Trace]):
             overview |= {"layers": layers, "shape": thumbnails.shape, "levels": thumbnails.tobytes()}
             overview["heads"] = [len(trace.attention[layer]) for layer in layers]
             detail = _detail(trace, layers[0], 0)
-            picture = heads_picture(thumbnails, layers, len(trace.tokens))
-            view = pictured(picture, "The attention of each head in each layer", view)
+            view = pictured_trace(trace, thumbnails, layers)
         super().__init__(trace, kind="trace", overview=overview, detail=detail)
         self._head = detail.get("layer"), 0
         self.keep(view)
