@@ -39,7 +39,9 @@ class LiveWidget(SavedWidget):
     """
 
     _id = traitlets.Unicode().tag(sync=True)
-    _availability = traitlets.Dict[str, Any]({**_CURRENT, "offers": []}).tag(sync=True)  # of the model
+    _availability: "traitlets.Dict[str, Any]" = traitlets.Dict({**_CURRENT, "offers": []}).tag(
+        sync=True
+    )  # of the model
     _subject = traitlets.Dict(_CURRENT).tag(sync=True)
     _failures = traitlets.List[Json]().tag(sync=True)
     _working = traitlets.List[str]().tag(sync=True)  # the titles of the actions that are under way
