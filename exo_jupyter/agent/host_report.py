@@ -70,6 +70,14 @@ def inspect() -> HostReport:
     )
 
 
+def free_memory(report: HostReport) -> int | None:
+    """What this machine's `report` would give as free now. None for CUDA, which only a process can ask."""
+    if report.gpu and not report.wired_limit:
+        return None
+    free = _system_memory()[1]
+    return less_headroom(min(free, report.wired_limit or free))
+
+
 def _system_memory() -> tuple[int, int]:
     """In all, and what could be had now."""
     memory = psutil.virtual_memory()

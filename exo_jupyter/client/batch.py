@@ -7,9 +7,12 @@ from typing import Any
 
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import Stream
 from exo_jupyter.config.validation import prompt_of
-from exo_jupyter.protocol.errors import QUEUE_FULL, ExoError, RequestError
+from exo_jupyter.protocol.errors import QUEUE_FULL, REQUEST_CANCELLED, ExoError, RequestError
+from exo_jupyter.protocol.messages.client import BeginMap
+from exo_jupyter.protocol.status import new_ticket
 
 _SUBMITTED = 64  # twice as many as run at once
 _MAX_PROMPTS = 1_000_000
@@ -19,7 +22,10 @@ _POLL_SECONDS = 0.05
 class Batch:
     """The prompts of one `Model.map`, and their replies so far."""
 
-    def __init__(self, prompts: object, start: Callable[[Any], Stream]) -> None:
+    def __init__(self, model: ModelProxy, prompts: object, start: Callable[[Any, str], Stream]) -> None:
+        """`start` sends a prompt with the ticket that all of them share."""
+        self._model = model
+        self._ticket = new_ticket()
         self._prompts = _listed(prompts)
         self._start = start
         self._streams: dict[int, Stream] = {}
@@ -29,18 +35,24 @@ class Batch:
         self.done = self.tokens = 0
 
     def run(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        whole = BeginMap(self._model.target, self._ticket, len(self._prompts))
+        call = None
         try:
+            call = self._model.connection.start(whole, lambda *_: None)  # its requests would fail as it does
             while self.done < len(self._prompts):
                 self._advance()
                 on_progress()
         except (KeyboardInterrupt, ExoError) as error:
             self._abandon(error)
             raise
+        finally:
+            if call:
+                call.cancel()
 
     def _advance(self) -> None:
         while len(self._streams) < self._most_submitted and self._unsent:
             index = self._unsent.popleft()
-            self._streams[index] = self._start(self._prompts[index])
+            self._streams[index] = self._start(self._prompts[index], self._ticket)
         inner(next(iter(self._streams.values()))).inbox.wait(timeout=_POLL_SECONDS)
         for index in [index for index, stream in self._streams.items() if inner(stream).has_ended]:
             try:
@@ -51,7 +63,8 @@ class Batch:
                     self._unsent.appendleft(index)
                     del self._streams[index]
                     continue
-                error.add_note(f"That was prompts[{index}].")
+                if error.code != REQUEST_CANCELLED:
+                    error.add_note(f"That was prompts[{index}].")
                 raise
             del self._streams[index]
             self.done += 1

@@ -61,7 +61,7 @@ def doctor(
 
 def setup(host: Host, on_progress: OnProgress) -> str:
     """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread."""
-    return _ask(client.SetUp(normalised(host)), client.Installed, on_progress).python
+    return _ask(client.SetUp(host), client.Installed, on_progress).python
 
 
 def _ask(question: client.Question, expected: type[Expected], tell: OnProgress = lambda _: None) -> Expected:

@@ -170,9 +170,16 @@ class Model(Facade[ModelProxy], Displayed):
         """The reply to each prompt, in order, as `generate` would give it with these options.
 
         They run together, and a beginning that they share is read once. An interrupt or an error has the
-        replies that were finished in its `partial`, with None for the others.
+        replies that were finished in its `partial`, with None for the others. Cancelling it from the sidebar
+        raises RequestError.
         """
-        batch = Batch(prompts, lambda prompt: self.stream(prompt, **options))
+
+        def start(prompt: PromptLike, ticket: str) -> Stream:
+            return Stream(
+                self._inner, *generate_request(prompt, **options), options.get("schema"), ticket=ticket
+            )
+
+        batch = Batch(self._inner, prompts, start)
         if Checks(RequestError).flag("progress", progress):
             presenter().show_batch(batch)
         else:

@@ -67,11 +67,17 @@ class PendingReply(Interruptible):
     """
 
     def __init__(
-        self, model: ModelProxy, request: Generate, hooks: tuple[HookCode, ...], schema: object
+        self,
+        model: ModelProxy,
+        request: Generate,
+        hooks: tuple[HookCode, ...],
+        schema: object,
+        ticket: str = "",
     ) -> None:
         self.schema = schema
         self.is_raw = not isinstance(request.prompt, Conversation)
-        self.ticket = new_ticket()  # lets a widget stop it through the server, while the kernel is busy
+        # It lets a widget stop it through the server, while the kernel is busy.
+        self.ticket = ticket or new_ticket()
         self.inbox: Inbox[Response] = Inbox()
         self._model, self._request, self._hooks = model, request, hooks
         self._unclaimed = [True]  # whoever pops it must see to it that the inbox closes
@@ -305,8 +311,9 @@ class Stream(Chunks[PendingReply]):
         hooks: tuple[HookCode, ...],
         schema: object,
         cache: object = None,
+        ticket: str = "",
     ) -> None:
-        super().__init__(PendingReply(model, request, hooks, schema))
+        super().__init__(PendingReply(model, request, hooks, schema, ticket))
         self._cache = cache  # it would be freed with its last reference
         try:
             self._inner.send()

@@ -6,7 +6,7 @@ A Job's Launcher starts its ranks, as ProcessTrees here and through the agents e
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import msgspec
@@ -14,22 +14,26 @@ import msgspec
 from exo_jupyter.cluster.deployment.deployment import Deployment
 from exo_jupyter.cluster.deployment.prepare import Preparation, Prepared
 from exo_jupyter.cluster.deployment.replacement import fits_beside, require_consent
+from exo_jupyter.cluster.failure_log import FailureLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.monitor import HostMonitor
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.succession import Succession
 from exo_jupyter.config.load_options import default_name
 from exo_jupyter.planning.estimates import estimate
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.protocol.cards import CatalogInfo
-from exo_jupyter.protocol.errors import ExoError, LoadError, RequestError
+from exo_jupyter.protocol.errors import LOAD_CANCELLED, LOAD_SUPERSEDED, ExoError, LoadError, RequestError
 from exo_jupyter.protocol.messages.client import Described, FitCards, Load, MakePlan, ModelRef
 from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.plans import PlanInfo, PlannedHostInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo, Snapshot
 
 _REMEMBERED = 32  # ended models, for their logs and for telling old handles what became of them
+
+_OnFailure = Callable[[Deployment, ExoError], None]
 
 
 class Manager:
@@ -42,13 +46,19 @@ class Manager:
         self._removals: set[asyncio.Task[None]] = set()
         self._catalogs = asyncio.Semaphore(4)  # each starts a process for every host
         self.monitor = HostMonitor(self._tenants)
+        self.failures = FailureLog()
 
     async def load(
-        self, request: Load, user: object = None, on_progress: Callable[[ModelInfo], None] | None = None
+        self,
+        request: Load,
+        user: Owner | None = None,
+        on_progress: Callable[[ModelInfo], None] | None = None,
+        on_failure: _OnFailure | None = None,
     ) -> Described:
         """Return once the model is ready. Cancelling stops the load, unless another caller waits too.
 
         A model that it replaces ends only then. If the load fails or is cancelled, that one stays.
+        `on_failure` hears of a failure at once, while the error waits until that one is back.
         """
         deployment = self._running_as(request, user)
         started = deployment is None
@@ -59,7 +69,7 @@ class Manager:
         if user:
             deployment.users.add(user)
         if not deployment.settled.is_set():
-            await self._wait_for(deployment, on_progress)
+            await self._wait_for(deployment, on_progress, on_failure)
         return Described(deployment.info(), started)
 
     async def plan(self, request: MakePlan) -> PlanInfo:
@@ -102,7 +112,9 @@ class Manager:
         fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
         return CatalogInfo(fits, (*reached, *absent), request.problems)
 
-    async def unload(self, target: ModelRef, user: object = None, *, if_unshared: bool = False) -> Described:
+    async def unload(
+        self, target: ModelRef, user: Owner | None = None, *, if_unshared: bool = False
+    ) -> Described:
         """Stop a model and wait for its end. Cancelling a replacement brings back what made room for it."""
         found = self.find(target)
         if if_unshared and not found.ending and found.users - {user}:
@@ -114,24 +126,31 @@ class Manager:
         )
         return Described(found.info())
 
-    async def restart(self, target: ModelRef) -> ModelInfo:
-        """Begin a restart, once it has been checked. A failed model is loaded again, as it was."""
-        found = self.find(target)
-        if found.status == "failed":
-            return (await self.load(Load(found.options, "never", dict(found.hub_settings)))).info
-        await found.restart()
-        return found.info()
-
     def revoke(self, ticket: str) -> bool:
         """Cancel the request with this ticket, and return whether there is one."""
         return any(deployment.revoke(ticket) for deployment in self._listed)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(tuple(self.models()), self.monitor.hosts(), self.monitor.problem)
+        models = tuple(map(self.describe, self._listed))
+        return Snapshot(models, self.monitor.hosts(), self.monitor.problem, self.failures.listed())
+
+    def describe(self, deployment: Deployment) -> ModelInfo:
+        """Its info, with the load that it will replace: a running one before one that has failed."""
+        older = self._rivals(deployment) or [
+            each for each in self._predecessors(deployment) if each.has_failed
+        ]
+        replaces = older[-1].id if older and deployment.status == "loading" else None
+        return msgspec.structs.replace(deployment.info(), replaces=replaces)
+
+    def name_owners(self, notebooks: Mapping[str, str]) -> None:
+        """Call each kernel by its notebook's present path. `notebooks` has them by kernel id."""
+        for deployment in self._listed:
+            for user in deployment.users:
+                user.name = notebooks.get(user.kernel) or user.name
 
     def models(self) -> list[ModelInfo]:
         names = dict.fromkeys(deployment.options.name for deployment in self._listed)
-        return [self.find(ModelRef(name)).info() for name in names]
+        return [self.describe(self.find(ModelRef(name))) for name in names]
 
     def find(self, target: ModelRef) -> Deployment:
         named = self._named(target.name) or ([] if target.id else self._known_as(target.name))
@@ -146,6 +165,13 @@ class Manager:
             raise RequestError(f"The model {target.name!r} was unloaded. Load it again to use it.")
         remedy = f"The loaded models are {names}." if names else "Load one first."
         raise ExoError(f"No model named {target.name!r} is loaded. {remedy}")
+
+    def by_id(self, load_id: str) -> Deployment | None:
+        return next((each for each in (*self._listed, *self._ended) if each.id == load_id), None)
+
+    def holders(self, name: str) -> list[Deployment]:
+        """The loads that have this name or are about to take it, oldest first."""
+        return [deployment for deployment in self._named(name) if not deployment.ending]
 
     def succession(self, target: ModelRef) -> Succession:
         return Succession(target, self._listed, self._ended)
@@ -165,7 +191,7 @@ class Manager:
         """Whether any model is loading or has requests. Safe from any thread."""
         return any(deployment.is_busy for deployment in tuple(self._listed))
 
-    def forget(self, user: object) -> None:
+    def forget(self, user: Owner) -> None:
         for deployment in self._listed:
             deployment.forget(user)
 
@@ -192,17 +218,20 @@ class Manager:
             )
         return known
 
-    def _running_as(self, request: Load, user: object) -> Deployment | None:
+    def _running_as(self, request: Load, user: Owner | None) -> Deployment | None:
         """The model that is what `request` asks for. Raises if another is in its way."""
         options = request.options
-        alive = [deployment for deployment in self._named(options.name) if not deployment.ending]
+        alive = self.holders(options.name)
         if alive and not alive[-1].differences(options):
             return alive[-1]
         require_consent(request, user, alive)
         return None
 
     async def _wait_for(
-        self, deployment: Deployment, on_progress: Callable[[ModelInfo], None] | None
+        self,
+        deployment: Deployment,
+        on_progress: Callable[[ModelInfo], None] | None,
+        on_failure: _OnFailure | None,
     ) -> None:
         def report() -> None:
             if on_progress:
@@ -214,7 +243,8 @@ class Manager:
         try:
             report()
             await deployment.settled.wait()
-            failed = deployment.status == "failed"  # rather than cancelled, or outdone by a later load
+            if on_failure and deployment.ending and deployment.has_failed:
+                on_failure(deployment, deployment.ending.error())
         finally:
             deployment.progress.watchers.discard(report)
             self._waiting -= Counter([deployment])
@@ -223,8 +253,8 @@ class Manager:
             ):
                 await self._remove(deployment, "was cancelled while it loaded")
         if deployment.ending:
-            fates = await self._fate_of(predecessors) if failed else []
-            raise LoadError("\n".join([deployment.ending.message, *fates]))
+            fates = await self._fate_of(predecessors) if deployment.has_failed else []
+            raise LoadError("\n".join([deployment.ending.message, *fates]), code=deployment.ending.code)
         await asyncio.gather(*(self._replace(each) for each in predecessors))
 
     async def _fate_of(self, predecessors: list[Deployment]) -> list[str]:
@@ -247,7 +277,9 @@ class Manager:
     def _rivals(self, newcomer: Deployment) -> list[Deployment]:
         return [each for each in self._predecessors(newcomer) if not each.ending]
 
-    async def _make_room(self, request: Load, user: object, newcomer: Deployment, prepared: Prepared) -> None:
+    async def _make_room(
+        self, request: Load, user: Owner | None, newcomer: Deployment, prepared: Prepared
+    ) -> None:
         """Suspend the newcomer's rivals if it cannot start beside them, which is the surest check."""
         require_consent(request, user, self._rivals(newcomer))  # a download takes long enough for new work
         idle = [each for each in self._predecessors(newcomer) if each.ending or each.status == "loading"]
@@ -261,7 +293,7 @@ class Manager:
                 newcomer.progress.finish("room", "the running model waits until this one is ready")
         self._share_memory()
 
-    def _take_over(self, request: Load, user: object, newcomer: Deployment) -> None:
+    def _take_over(self, request: Load, user: Owner | None, newcomer: Deployment) -> None:
         """End the newcomer's predecessors. It never waits, so no interrupt can come in between."""
         require_consent(request, user, self._rivals(newcomer))
         for each in self._predecessors(newcomer):
@@ -269,9 +301,12 @@ class Manager:
 
     def _replace(self, older: Deployment) -> asyncio.Future[None]:
         older.was_replaced |= not older.ending
-        return self._remove(older, f"was replaced by a later load. Use exo.get({older.options.name!r})")
+        reason = f"was replaced by a later load. Use exo.get({older.options.name!r})"
+        return self._remove(older, reason, LOAD_SUPERSEDED)
 
-    def _remove(self, deployment: Deployment, reason: str) -> asyncio.Future[None]:
+    def _remove(
+        self, deployment: Deployment, reason: str, code: str = LOAD_CANCELLED
+    ) -> asyncio.Future[None]:
         """End a model and unlist it. That goes on even if whoever waits for it is cancelled."""
 
         async def finish() -> None:
@@ -285,7 +320,7 @@ class Manager:
                         each.resume()
                 self._share_memory()
 
-        deployment.end(reason)
+        deployment.end(reason, code)
         removal = asyncio.create_task(finish())
         self._removals.add(removal)
         removal.add_done_callback(self._removals.discard)

@@ -2,13 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import shutil
 import socket
 import stat
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,13 +25,19 @@ _CHECK_SECONDS = 0.5  # less than a kernel takes to start
 _logger = logging.getLogger(__name__)
 
 
+class StoppingError(Exception):
+    def __init__(self) -> None:
+        super().__init__("The Jupyter server is stopping. Try again once it has been started again.")
+
+
 class Service:
     """Gives a Manager its own event loop, so that it neither waits for its host nor holds it up."""
 
     def __init__(self) -> None:
         build()  # now, since the files may be updated while this process runs the old code
         self.manager = Manager()
-        self._sessions: set[asyncio.Task[Any]] = set()
+        self._callers: set[asyncio.Task[Any]] = set()  # sessions, and the work of `call`
+        self._is_closing = False
         self._socket: ClientSocket | None = None
         self._loop = asyncio.SelectorEventLoop()
         self._awake = self._loop.create_task(awake_while(self.manager.is_busy))
@@ -39,6 +46,25 @@ class Service:
     def submit(self, coroutine: Coroutine[Any, Any, Result]) -> concurrent.futures.Future[Result]:
         """Run `coroutine` on the Manager's loop, from any thread."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def call(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Await `work` on the Manager's loop, from the loop that will `close`, which ends it too.
+
+        Raises StoppingError from then on.
+        """
+
+        async def run() -> Result:
+            with self._until_closed():
+                return await work()
+
+        if self._is_closing:
+            raise StoppingError
+        try:
+            return await asyncio.wrap_future(self.submit(run()))
+        except (Exception, asyncio.CancelledError):
+            if self._is_closing:
+                raise StoppingError from None
+            raise
 
     def connect(self) -> socket.socket:
         """A connection for a client in this process."""
@@ -57,6 +83,7 @@ class Service:
 
     def close(self) -> concurrent.futures.Future[None]:
         """Unload every model, and end the thread."""
+        self._is_closing = True
         closed = self.submit(self._close())
         closed.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
         return closed
@@ -65,16 +92,21 @@ class Service:
         self._loop.run_forever()
         self._loop.close()
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    @contextlib.contextmanager
+    def _until_closed(self) -> Iterator[None]:
+        """Within this, `close` cancels the current task, and waits for it."""
         task = asyncio.current_task()
         assert task
-        self._sessions.add(task)
+        self._callers.add(task)
         try:
-            await Session(self.manager, writer).serve(reader)
-        except asyncio.CancelledError:
-            pass  # asyncio would log a cancelled connection handler as an error
+            yield
         finally:
-            self._sessions.discard(task)
+            self._callers.discard(task)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # asyncio would log a cancelled connection handler as an error.
+        with self._until_closed(), contextlib.suppress(asyncio.CancelledError):
+            await Session(self.manager, writer).serve(reader)
 
     async def _close(self) -> None:
         if self._socket:
@@ -82,9 +114,9 @@ class Service:
         await self.manager.close()
         self._awake.cancel()
         await asyncio.wait([self._awake])
-        for session in self._sessions:
-            session.cancel()
-        await asyncio.gather(*self._sessions)
+        for caller in self._callers:
+            caller.cancel()
+        await asyncio.gather(*self._callers, return_exceptions=True)
 
 
 class ClientSocket:

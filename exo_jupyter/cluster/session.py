@@ -22,14 +22,15 @@ from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.discovery import discover
 from exo_jupyter.cluster.hosts.errors import update_advice
 from exo_jupyter.cluster.hosts.provision import ProvisionRequest
-from exo_jupyter.cluster.hosts.saved_hosts import add_saved, read_saved, remove_saved, resolve
+from exo_jupyter.cluster.hosts.saved_hosts import add_saved, canonical, read_saved, remove_saved, resolve
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.model_log import ModelLog
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.succession import watch
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError
 from exo_jupyter.protocol.hosts import Host, is_local
-from exo_jupyter.protocol.llm.requests import Ending, Output
+from exo_jupyter.protocol.llm.requests import Ending, Finished, Output
 from exo_jupyter.protocol.messages import client
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.rank import Progress
@@ -50,6 +51,7 @@ class Session:
         self._writer = writer
         self._cancels: dict[int, Callable[[], object]] = {}  # for each call that has not had its last answer
         self._client = next(_clients)
+        self._owner = Owner()
         self._pauses: dict[int, Callable[[bool], None]] = {}  # for each of those that is a request
         self._user_paused: set[int] = set()  # the calls that stay paused when the client catches up
         self._catching_up: asyncio.Task[None] | None = None
@@ -75,7 +77,7 @@ class Session:
             self._writer.close()
             if self._catching_up:
                 self._catching_up.cancel()
-            self._manager.forget(self)
+            self._manager.forget(self._owner)
             for cancel in list(self._cancels.values()):
                 cancel()
 
@@ -87,11 +89,17 @@ class Session:
                 deliver = partial(self._deliver, call.id)
                 starts_paused = paused or self._catching_up is not None
                 submission = deployment.submit(
-                    work, deliver, hooks, self, ticket, self._client, starts_paused
+                    work, deliver, hooks, self._owner, ticket, self._client, starts_paused
                 )
                 self._cancels[call.id], self._pauses[call.id] = submission
                 self._set_user_paused(call.id, paused)
-                deployment.users.add(self)
+                deployment.users.add(self._owner)
+            case client.BeginMap(target, ticket, total):
+                end = manager.succession(target).require().begin_map(ticket, self._owner, total)
+                self._cancels[call.id] = partial(self._end_map, call.id, end)
+            case client.Introduce(name, kernel):
+                self._owner.name, self._owner.kernel = name, kernel
+                self._answer(call.id, Finished("stop"))
             case client.SetPaused(paused):
                 if call.id in self._pauses:
                     self._set_user_paused(call.id, paused)
@@ -99,14 +107,16 @@ class Session:
                 if cancel := self._cancels.get(call.id):
                     cancel()
             case client.Load() as load:
-                self._spawn(call.id, manager.load(load, self, lambda info: report(client.Described(info))))
+                self._spawn(
+                    call.id, manager.load(load, self._owner, lambda info: report(client.Described(info)))
+                )
             case client.MakePlan() as request:
                 self._spawn(call.id, manager.plan(request))
             case client.FitCards() as cards:
                 self._spawn(call.id, manager.catalog(cards))
             case client.Unload(target=target, if_unshared=if_unshared):
                 target = manager.succession(target).to_unload()
-                self._spawn(call.id, manager.unload(target, self, if_unshared=if_unshared))
+                self._spawn(call.id, manager.unload(target, self._owner, if_unshared=if_unshared))
             case client.Describe(target):
                 self._answer(call.id, client.Described(manager.follow(target).info()))
             case client.Watch(target):
@@ -117,6 +127,10 @@ class Session:
                 self._answer(call.id, client.Logs(tuple(manager.logs(target))))
             case question:
                 self._spawn(call.id, _about_hosts(question, report))
+
+    def _end_map(self, call: int, end: Callable[[], None]) -> None:
+        end()
+        self._answer(call, Finished("stop"))
 
     def _set_user_paused(self, call: int, paused: bool) -> None:
         (self._user_paused.add if paused else self._user_paused.discard)(call)
@@ -195,11 +209,12 @@ async def _about_hosts(
 
 
 async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
+    (given,) = await asyncio.to_thread(canonical, [given])
     if is_local(given):
         raise LoadError("localhost uses Jupyter's own Python, and needs no setup. Name another machine.")
     if given.slurm_job:
         raise LoadError(f"Setup does not work through Slurm. {update_advice(given)}")
-    host, as_saved = await asyncio.to_thread(resolve, [given, Host(given.address)])
+    host, as_saved = [(await asyncio.to_thread(resolve, [each]))[0] for each in (given, Host(given.address))]
     request = ProvisionRequest(
         host, build(), tuple({each.python for each in (host, as_saved) if each.python})
     )

@@ -23,18 +23,21 @@ _check = Checks(LoadError)
 
 
 def read_hosts(value: object) -> Hosts:
-    """The hosts, each once and in the order given. As in Open MPI, naming one again adds a slot."""
+    """The hosts, each once and in the order given. As in Open MPI, naming one again adds a slot.
+
+    This machine's other names stay, since only the Manager knows whether one is a saved host's.
+    """
     if isinstance(value, str):
         _check.text("hosts", value, 100_000)
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_file(value)):
-        return _merged(_read_file(Path(value).expanduser()))
+        return merged(_read_file(Path(value).expanduser()))
     if isinstance(value, str):
         if value.strip() == SLURM:
             return _current_allocation()
         value = [name.strip() for name in value.split(",")]
     elif isinstance(value, Host):
         value = [value]
-    return _merged(map(_host, _check.items("hosts", value, "a list of hosts, or a hostfile", 16 * MAX_HOSTS)))
+    return merged(map(_host, _check.items("hosts", value, "a list of hosts, or a hostfile", 16 * MAX_HOSTS)))
 
 
 def _current_allocation() -> SlurmAllocation:
@@ -76,17 +79,20 @@ def normalised(host: Host) -> Host:
     return host
 
 
-def _merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
-    merged: dict[str, Host] = {}
-    for host in map(normalised, hosts):
-        if earlier := merged.get(host.address):
+def merged(hosts: Iterable[Host]) -> tuple[Host, ...]:
+    """The hosts, with the slots of those that are named again added up."""
+    named: dict[str, Host] = {}
+    for host in hosts:
+        if earlier := named.get(host.address):
             if msgspec.structs.replace(host, slots=earlier.slots) != earlier:
                 raise LoadError(f"The host {host.address} is given twice, with other settings. Give it once.")
             host = msgspec.structs.replace(earlier, slots=earlier.slots + host.slots)
-        merged[host.address] = host
-    if not 1 <= len(merged) <= MAX_HOSTS:
-        raise LoadError(f"hosts names {len(merged):,} machines. Give from 1 to {MAX_HOSTS}.")
-    return tuple(merged.values())
+        named[host.address] = host
+    if not named:
+        raise LoadError("No host is chosen. Choose at least one.")
+    if len(named) > MAX_HOSTS:
+        raise LoadError(f"hosts names {len(named):,} machines. Give from 1 to {MAX_HOSTS}.")
+    return tuple(named.values())
 
 
 def _read_file(path: Path) -> list[Host]:

@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
@@ -37,15 +37,18 @@ def default_name(source: str) -> str:
     return Path(source).name
 
 
-def load_options(given: Mapping[str, Any]) -> LoadOptions:
-    """Check what a user passed to `load`. None stands for the default."""
+def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)) -> LoadOptions:
+    """Check what a user passed to `load`. None stands for the default.
+
+    A relative `source` is looked for under each of the `folders` in turn.
+    """
     _check.known_options(given, OPTIONS)
     given = DEFAULTS | {option: value for option, value in given.items() if value is not None}
 
     def whole(option: str, low: int, high: int) -> int | None:
         return _check.whole(option, given[option], low, high) if option in given else None
 
-    source, card = _source_and_card(given.get("source"))
+    source, card = _source_and_card(given.get("source"), folders)
     split = _split(given["split"]) if "split" in given else None
     engines = _engines(given["engine"])
     ranks = _rank_count(whole("ranks", 1, MAX_RANKS), split, engines)
@@ -77,9 +80,9 @@ def load_options(given: Mapping[str, Any]) -> LoadOptions:
     return options
 
 
-def _source_and_card(value: object) -> tuple[str, ModelCard | None]:
+def _source_and_card(value: object, folders: Sequence[str]) -> tuple[str, ModelCard | None]:
     """Finds what `source` names: a model's folder, else a card's short name, else a Hub id."""
-    source, card_files = _source(value), read_card_files()
+    source, card_files = _source(value, folders), read_card_files()
     card = card_files.named(source)
     card_files.warn()
     if card is None:
@@ -89,24 +92,26 @@ def _source_and_card(value: object) -> tuple[str, ModelCard | None]:
     return card.id, card
 
 
-def _source(value: object) -> str:
+def _source(value: object, folders: Sequence[str]) -> str:
     """A Hub id or a folder, made absolute because the Manager's working directory is not the caller's."""
     text = _check.label("source", os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
-    path = os.path.abspath(os.path.expanduser(text))
+    paths = dict.fromkeys(os.path.abspath(os.path.join(each, os.path.expanduser(text))) for each in folders)
     could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)
-    has_config = any(os.path.exists(os.path.join(path, name)) for name in ("config.json", ADAPTER_CONFIG))
-    if os.path.isdir(path) and (not could_be_id or has_config):
-        return path
+    for path in paths:
+        has_config = any(os.path.exists(os.path.join(path, name)) for name in ("config.json", ADAPTER_CONFIG))
+        if os.path.isdir(path) and (not could_be_id or has_config):
+            return path
     refuse_hub_url(text)
-    if os.path.isfile(path) and path.endswith(".gguf"):
+    path = next(filter(os.path.isfile, paths), "")
+    if path.endswith(".gguf"):
         raise gguf(*os.path.split(path))
-    if os.path.isfile(path) and not (could_be_id and read_card_files().named(text)):
+    if path and not (could_be_id and read_card_files().named(text)):
         raise LoadError(
             f"{path} is a file. Give the folder that holds config.json and the safetensors weights."
         )
     if not could_be_id:
         raise LoadError(
-            f"There is no folder {path}, and {text!r} is not a Hub id such as "
+            f"There is no folder {' or '.join(paths)}, and {text!r} is not a Hub id such as "
             "'HuggingFaceTB/SmolLM2-135M-Instruct'. Check the spelling."
         )
     return text

@@ -9,6 +9,10 @@ CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code for a promp
 OUT_OF_ROOM = "out_of_room"  # the caches that are held leave too little memory
 QUEUE_FULL = "queue_full"  # the client has as many unfinished requests as it may
 RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it again would not help
+REQUEST_CANCELLED = "request_cancelled"  # by its ticket, so not by its caller
+LOAD_CANCELLED = "load_cancelled"
+LOAD_SUPERSEDED = "load_superseded"  # a later load has taken the name before this one was ready
+NO_SUCH_SOURCE = "no_such_source"  # it is no folder, and the Hub does not offer it
 
 
 class ExoError(Exception):

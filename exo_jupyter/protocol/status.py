@@ -9,6 +9,7 @@ from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record
 
 Status = Literal["loading", "ready", "restarting", "failed", "stopped"]
+Action = Literal["", "restarting", "unloading"]
 FailedAction = Literal["load", "replace", "restart"]
 
 
@@ -107,7 +108,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     identity: str = ""  # equal for loads that give the same results; empty until it has been ready
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
     replaces: str | None = None  # while it loads, the id of the load whose name it will take
-    action: Literal["", "restarting", "unloading"] = ""  # from the moment that it was asked for
+    action: Action = ""  # from the moment that it was asked for
 
 
 class HostInfo(Record, frozen=True, kw_only=True):

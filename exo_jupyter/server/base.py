@@ -10,19 +10,29 @@ from tornado import web
 from tornado.http1connection import HTTP1Connection
 
 from exo_jupyter.cluster.manager import Manager
-from exo_jupyter.cluster.service import Service
+from exo_jupyter.cluster.service import Service, StoppingError
 from exo_jupyter.protocol.errors import ExoError, LoadError, NameInUseError
 
 PATIENCE_SECONDS = 300  # for a client to send its body, or to take what was written to it
 
 
 class RouteError(web.HTTPError):
-    """An HTTP error. `param` names the parameter at fault, and `code` is OpenAI's word for the cause."""
+    """An HTTP error.
+
+    `param` names the parameter at fault, `code` is a word for the cause (OpenAI's, where it has one), and
+    `failure` is the id under which the server keeps it.
+    """
 
     def __init__(
-        self, status: int, reason: object, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        reason: object,
+        param: str | None = None,
+        code: str | None = None,
+        *,
+        failure: str | None = None,
     ) -> None:
-        self.message, self.param, self.code = str(reason), param, code
+        self.message, self.param, self.code, self.failure = str(reason), param, code, failure
         super().__init__(status, "%s", self.message)  # its percent signs are no log format
 
 
@@ -68,9 +78,11 @@ class Handler(APIHandler):
             return await result if isinstance(result, Awaitable) else result
 
         try:
-            return await asyncio.wrap_future(self.service.submit(answer()))
+            return await self.service.call(answer)
+        except StoppingError as error:
+            raise RouteError(503, error, code="server_stopping") from None
         except NameInUseError as error:
-            raise RouteError(409, error) from None
+            raise RouteError(409, error, code="name_in_use") from None
         except LoadError as error:
             raise RouteError(422, error) from None
         except ExoError as error:
@@ -94,10 +106,14 @@ class Handler(APIHandler):
         self.set_status(status)
         self.finish(msgspec.json.encode(body))
 
+    def reply_nothing(self) -> None:
+        self.set_status(204)
+        self.finish()
+
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs.get("exc_info", (None, None))[1]
         if isinstance(error, RouteError):
-            self.reply(status_code, {"message": error.message})
+            self.reply(status_code, {"message": error.message, "code": error.code, "failure": error.failure})
         else:
             super().write_error(status_code, **kwargs)
 

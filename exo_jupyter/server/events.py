@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Any, cast
 
 import msgspec
@@ -10,18 +11,22 @@ from jupyter_server.base.handlers import JupyterHandler
 from jupyter_server.base.websocket import WebSocketMixin
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
-from exo_jupyter.cluster.service import Service
+from exo_jupyter.cluster.service import Service, StoppingError
 from exo_jupyter.server.base import RouteError
+from exo_jupyter.server.notebooks import Notebooks
 
 MOST_LISTENERS = 256
 _TICK_SECONDS = 0.25
+_HEARTBEAT, _HEARTBEAT_SECONDS = b"{}", 3.0
 
 
 class SnapshotFeed:
     """Takes snapshots for its listeners, and only while it has some. A snapshot asks nothing of the ranks."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, notebooks: Notebooks) -> None:
         self._service = service
+        self._notebooks = notebooks
+        self.is_closed = False
         self._ticking: asyncio.Task[None] | None = None
         self.listeners: set[EventsHandler] = set()
 
@@ -36,6 +41,7 @@ class SnapshotFeed:
             self._ticking = None
 
     def close(self) -> None:
+        self.is_closed = True
         for listener in list(self.listeners):
             self.remove(listener)
             listener.close(1001, "The server is stopping.")
@@ -44,14 +50,16 @@ class SnapshotFeed:
         watching = self._service.submit(self._service.manager.monitor.run())
         try:
             while True:
-                snapshot = await asyncio.wrap_future(self._service.submit(self._snapshot()))
+                paths = await self._notebooks.paths()
+                snapshot = await asyncio.wrap_future(self._service.submit(self._snapshot(paths)))
                 for listener in list(self.listeners):
                     listener.offer(snapshot)
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
             watching.cancel()
 
-    async def _snapshot(self) -> bytes:
+    async def _snapshot(self, notebooks: dict[str, str]) -> bytes:
+        self._service.manager.name_owners(notebooks)
         return msgspec.json.encode(self._service.manager.snapshot())
 
 
@@ -60,6 +68,8 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
     max_message_size = 1024  # listeners have nothing to say
 
     _sent = b""
+    _sent_at = 0.0
+    _wants_heartbeat = False
     _writing: asyncio.Future[None] | None = None
 
     @property
@@ -69,6 +79,9 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
     @ws_authenticated
     @authorized
     async def get(self, *arguments: Any) -> None:
+        if self.feed.is_closed:
+            raise RouteError(503, StoppingError())
+        self._wants_heartbeat = self.get_query_argument("heartbeat", "") == "1"
         if len(self.feed.listeners) >= MOST_LISTENERS:
             raise RouteError(429, f"There are {MOST_LISTENERS} listeners, the limit. Close some.")
         await super().get(*arguments)
@@ -85,9 +98,15 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
 
     def offer(self, snapshot: bytes) -> None:
         """Sends a new snapshot unless one is on its way, so a slow reader skips some and costs no memory."""
-        if snapshot != self._sent and (self._writing is None or self._writing.done()):
+        if self._writing and not self._writing.done():
+            return
+        if snapshot != self._sent:
             self._sent, self._writing = snapshot, asyncio.ensure_future(self._write(snapshot))
+        elif self._wants_heartbeat and time.monotonic() >= self._sent_at + _HEARTBEAT_SECONDS:
+            # From here and not from a timer, so that it stops too if the Manager no longer answers.
+            self._writing = asyncio.ensure_future(self._write(_HEARTBEAT))
 
-    async def _write(self, snapshot: bytes) -> None:
+    async def _write(self, message: bytes) -> None:
+        self._sent_at = time.monotonic()
         with contextlib.suppress(WebSocketClosedError):
-            await self.write_message(snapshot)
+            await self.write_message(message)

@@ -9,8 +9,11 @@ from jupyter_server.serverapp import ServerApp
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.protocol.api_key import KEY_FILE_VARIABLE, key_path
 from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE
+from exo_jupyter.server.actions import Actions
 from exo_jupyter.server.events import SnapshotFeed
 from exo_jupyter.server.handlers import ROUTES
+from exo_jupyter.server.host_handlers import HOST_ROUTES
+from exo_jupyter.server.notebooks import Notebooks
 from exo_jupyter.server.v1.handlers import routes
 
 
@@ -19,11 +22,13 @@ class ExoExtension(ExtensionApp):
 
     def initialize_settings(self) -> None:
         self._service = self.settings["exo_service"] = Service()
-        self._feed = self.settings["exo_feed"] = SnapshotFeed(self._service)
+        notebooks = self.settings["exo_notebooks"] = Notebooks(self.settings["session_manager"])
+        self._feed = self.settings["exo_feed"] = SnapshotFeed(self._service, notebooks)
+        self.settings["exo_actions"] = Actions(self._service.manager)
         self._key_path = self.settings["exo_key_path"] = key_path().absolute()
 
     def initialize_handlers(self) -> None:
-        self.handlers.extend([*ROUTES, *routes()])
+        self.handlers.extend([*ROUTES, *HOST_ROUTES, *routes()])
 
     async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
         # Kernels inherit this, and so find the Manager whatever the server's password, TLS and base_url.

@@ -1,97 +1,126 @@
-"""Serves the routes under exo/api, which the sidebar uses."""
+"""Serves the routes under exo/api that concern models, which the sidebar uses."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import msgspec
 from jupyter_server.auth.decorator import authorized
 from tornado import web
 
 from exo_jupyter.cluster.deployment.deployment import Deployment
+from exo_jupyter.cluster.deployment.replacement import name_in_use
 from exo_jupyter.cluster.manager import Manager
-from exo_jupyter.config.load_options import load_options
 from exo_jupyter.config.model_cards import catalog_request
-from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, LoadError
-from exo_jupyter.protocol.llm.kv_cache import ClearPrefixes, ListCaches
+from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
 from exo_jupyter.protocol.llm.requests import Output
-from exo_jupyter.protocol.messages.client import Load, MakePlan, ModelRef
+from exo_jupyter.protocol.messages.client import MakePlan, ModelRef
+from exo_jupyter.protocol.status import LogLine
+from exo_jupyter.server.actions import Actions, shown
 from exo_jupyter.server.base import Handler, RouteError
+from exo_jupyter.server.bodies import LoadBody, read_load
 from exo_jupyter.server.code import load_code
 from exo_jupyter.server.events import EventsHandler
 
 _RANK_SECONDS = 10
 
 
-class ModelsHandler(Handler):
+class _Handler(Handler):
+    @property
+    def actions(self) -> Actions:
+        return cast(Actions, self.settings["exo_actions"])
+
+    def target(self, name: str) -> ModelRef:
+        return ModelRef(name, self.get_query_argument("id", None))
+
+    async def ask_model(self, name: str, question: Callable[[Deployment], Any]) -> Any:
+        """Call `question`, on the Manager's loop, with the load that this request names."""
+        target = self.target(name)
+        return await self.ask(lambda manager: question(shown(manager, target)))
+
+    async def name_owners(self) -> None:
+        paths = await self.settings["exo_notebooks"].paths()
+        await self.ask(lambda manager: manager.name_owners(paths))
+
+    async def load_body(self) -> LoadBody:
+        return await asyncio.to_thread(read_load, self.body, self.settings["serverapp"].root_dir)
+
+
+class ModelsHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
+        await self.name_owners()
         self.reply(200, {"models": await self.ask(Manager.models)})
 
     @web.authenticated
     @authorized(action="execute")
     async def post(self) -> None:
         """Loads a model, and answers when it is ready. If the caller leaves it goes on; DELETE cancels it."""
-        request = await asyncio.to_thread(_parse_load, self.body)  # it reads cards and hostfiles
-        loaded = await self.ask(lambda manager: manager.load(request))
+        body = await self.load_body()
+        loaded = await self.ask(lambda _: self.actions.load(body))
         self.reply(201 if loaded.started else 200, loaded.info)
 
 
-class ModelHandler(Handler):
+class ModelHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(200, await self.ask(lambda manager: manager.find(ModelRef(name)).info()))
+        await self.name_owners()
+        self.reply(200, await self.ask_model(name, self.service.manager.describe))
 
     @web.authenticated
     @authorized(action="execute")
     async def delete(self, name: str) -> None:
-        await self.ask(lambda manager: manager.unload(ModelRef(name)))
-        self.set_status(204)
-        self.finish()
+        target = self.target(name)
+        await self.ask_model(name, lambda _: self.service.manager.unload(target))
+        self.reply_nothing()
 
 
-class RestartHandler(Handler):
+class RestartHandler(_Handler):
     @web.authenticated
     @authorized(action="execute")
     async def post(self, name: str) -> None:
-        self.reply(202, await self.ask(lambda manager: manager.restart(ModelRef(name))))
+        target = self.target(name)
+        self.reply(202, await self.ask(lambda _: self.actions.restart(target)))
 
 
-class LogHandler(Handler):
+class LogHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(200, {"lines": await self.ask(lambda manager: manager.logs(ModelRef(name)))})
+        target = self.target(name)
+
+        def lines(manager: Manager) -> list[LogLine]:
+            if target.id is None:
+                return manager.logs(target)
+            return list(shown(manager, target, or_ended=True).log.lines)
+
+        self.reply(200, {"lines": await self.ask(lines)})
 
 
-class CodeHandler(Handler):
+class CodeHandler(_Handler):
     @web.authenticated
     @authorized(action="execute")  # it quotes the hosts' ssh options
     async def get(self, name: str) -> None:
-        self.reply(200, {"code": await self.ask(lambda manager: load_code(manager.find(ModelRef(name))))})
+        self.reply(200, {"code": await self.ask_model(name, load_code)})
 
 
-class CachesHandler(Handler):
+class CachesHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        listed = await self.ask(lambda manager: _ask_rank(manager.find(ModelRef(name)), ListCaches()))
-        caches = [  # without their tokens, which are someone's conversation
-            {"kind": each.kind, "tokens": len(each.tokens), "rank_bytes": each.rank_bytes}
-            for each in listed.caches
-        ]
-        self.reply(200, {"caches": caches})
+        await self.name_owners()
+        self.reply(200, {"caches": await self.ask_model(name, _caches)})
 
 
-class PrefixesHandler(Handler):
+class PrefixesHandler(_Handler):
     @web.authenticated
     @authorized(action="execute")
     async def delete(self, name: str) -> None:
-        await self.ask(lambda manager: _ask_rank(manager.find(ModelRef(name)), ClearPrefixes()))
-        self.set_status(204)
-        self.finish()
+        await self.ask_model(name, lambda deployment: _ask_rank(deployment, ClearPrefixes()))
+        self.reply_nothing()
 
 
 class RequestHandler(Handler):
@@ -102,20 +131,30 @@ class RequestHandler(Handler):
         self.reply(200, {"cancelled": await self.ask(lambda manager: manager.revoke(ticket))})
 
 
-class PlanHandler(Handler):
+class FailureHandler(Handler):
+    @web.authenticated
+    @authorized(action="execute")
+    async def delete(self, failure: str) -> None:
+        await self.ask(lambda manager: manager.failures.dismiss(failure))
+        self.reply_nothing()
+
+
+class FailureLogHandler(Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, failure: str) -> None:
+        if (lines := await self.ask(lambda manager: manager.failures.log(failure))) is None:
+            raise RouteError(404, "This failure has been dismissed, and its log with it.")
+        self.reply(200, {"lines": lines})
+
+
+class PlanHandler(_Handler):
     @web.authenticated
     @authorized(action="execute")
     async def post(self) -> None:
-        request = MakePlan((await asyncio.to_thread(_parse_load, self.body)).options, {})
-        if plan := await self.while_connected(self.ask(lambda manager: manager.plan(request))):
-            self.reply(200, msgspec.structs.asdict(plan))
-
-
-class HostsHandler(Handler):
-    @web.authenticated
-    @authorized
-    async def get(self) -> None:
-        self.reply(200, {"hosts": await self.ask(lambda manager: manager.monitor.refresh())})
+        body = await self.load_body()
+        if plan := await self.while_connected(self.ask(lambda manager: _plan(manager, body))):
+            self.reply(200, plan)
 
 
 class CatalogHandler(Handler):
@@ -129,6 +168,30 @@ class CatalogHandler(Handler):
         self.reply(200, {"cards": cards, "hosts": info.hosts, "problems": info.problems})
 
 
+async def _plan(manager: Manager, body: LoadBody) -> dict[str, Any]:
+    try:
+        plan = await manager.plan(MakePlan(body.options, {}))
+    except LoadError as error:
+        raise RouteError(422, body.explain(error)) from None
+    in_use = name_in_use(body.options, manager.holders(body.options.name))
+    return msgspec.structs.asdict(plan) | {"name_in_use": in_use}
+
+
+async def _caches(deployment: Deployment) -> list[dict[str, Any]]:
+    """The largest first, and without their tokens, which are someone's conversation."""
+    listed = await _ask_rank(deployment, ListCaches())
+    assert isinstance(listed, CacheList)
+    return [
+        {
+            "kind": each.kind,
+            "tokens": len(each.tokens),
+            "rank_bytes": each.rank_bytes,
+            "owner": "" if each.cache is None else deployment.owner_of(each.cache),
+        }
+        for each in sorted(listed.caches, key=lambda each: -sum(each.rank_bytes))
+    ]
+
+
 async def _ask_rank(deployment: Deployment, work: ListCaches | ClearPrefixes) -> Output:
     """Runs the work on rank 0, and gives its ending. It waits behind the current step, and for a restart."""
     try:
@@ -140,19 +203,6 @@ async def _ask_rank(deployment: Deployment, work: ListCaches | ClearPrefixes) ->
         raise RouteError(503, error) from None
 
 
-def _parse_load(body: bytearray) -> Load:
-    try:
-        given = msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        example = '{"source": "HuggingFaceTB/SmolLM2-135M-Instruct", "ranks": 2}'
-        raise RouteError(400, f"The body must be a JSON object such as {example} ({error}).") from None
-    try:
-        replace = Checks(LoadError).flag("replace", given.pop("replace", False))
-        return Load(load_options(given), "always" if replace else "never", {})
-    except LoadError as error:
-        raise RouteError(400, error) from None
-
-
 ROUTES = [
     (r"/exo/api/models/?", ModelsHandler),
     (r"/exo/api/models/([^/]+)", ModelHandler),
@@ -162,8 +212,9 @@ ROUTES = [
     (r"/exo/api/models/([^/]+)/caches", CachesHandler),
     (r"/exo/api/models/([^/]+)/prefixes", PrefixesHandler),
     (r"/exo/api/requests/([^/]+)", RequestHandler),
+    (r"/exo/api/failures/([^/]+)", FailureHandler),
+    (r"/exo/api/failures/([^/]+)/log", FailureLogHandler),
     (r"/exo/api/plan/?", PlanHandler),
-    (r"/exo/api/hosts/?", HostsHandler),
     (r"/exo/api/events/?", EventsHandler),
     (r"/exo/api/catalog/?", CatalogHandler),
 ]

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import socket
 
 import pytest
 from hypothesis import given
@@ -21,7 +20,7 @@ MESSY = "# café\r\n\r\n  localhost  # here\r\nme@studio\tSlots = 2 max_slots=8\
     "data",
     [
         b"localhost\nme@studio slots=2\n10.0.0.3\n",
-        b"127.0.0.1\rme@studio\rme@studio\r10.0.0.3",
+        b"localhost\rme@studio\rme@studio\r10.0.0.3",
         *(MESSY.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
         json.dumps(ENTRIES).encode("utf-8-sig"),
         json.dumps({"backend": "ring", "envs": [], "hosts": ENTRIES}, indent=2).encode(),
@@ -33,7 +32,7 @@ def test_every_spelling_of_a_hostfile_gives_the_same_hosts(tmp_path, data):
 
 
 def test_lists_and_commas():
-    assert read_hosts(f"{socket.gethostname()}, me@studio,me@studio ,10.0.0.3") == CLEAN
+    assert read_hosts("localhost, me@studio,me@studio ,10.0.0.3") == CLEAN
     assert read_hosts(["localhost", {"address": "me@studio", "slots": 2}, Host("10.0.0.3")]) == CLEAN
     assert parse_hostfile(b"lab port=2222") == [Host("lab", ssh_options=["-p", "2222"])]
     assert [Host("a", memory=size).memory for size in ("1.5 GB", "2GiB", 3e9)] == [
@@ -57,7 +56,7 @@ def test_what_is_not_a_name_is_refused(name):
         (b"a\nb c\n", "line 2: 'c' is not understood"),
         (b"a slots=0", "line 1: slots must be"),
         (b"\n\n-x\n", "line 3: '-x' is not a host name"),
-        (b"# nothing", "names 0 machines"),
+        (b"# nothing", "No host is chosen"),
         (b'[{"host": "a"}]', 'entry 1 has no "ssh"'),
         (b'[{"ssh": "a"},]', "not valid JSON"),
         pytest.param(b"[" * 100_000, "not valid JSON", id="nested"),

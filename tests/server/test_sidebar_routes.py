@@ -129,7 +129,7 @@ def test_caches_are_listed_and_prefixes_cleared(server, kernel, info):
     def listed():
         return server.request("GET", f"{MODEL}/caches").json()["caches"]
 
-    held, *prefixes = listed()
+    *prefixes, held = listed()  # the largest first
     assert (held["kind"], held["tokens"], info()["held_caches"]) == ("handle", 7, 1)
     assert sum(held["rank_bytes"]) == kernel.value("cache.nbytes")
     assert {each["kind"] for each in prefixes} == {"prefix"}

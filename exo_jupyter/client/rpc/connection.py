@@ -14,6 +14,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from exo_jupyter.client.rpc.inbox import Inbox
+from exo_jupyter.client.rpc.introduction import introduction
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure, RestartWarning
 from exo_jupyter.protocol.llm.requests import Notice
@@ -83,6 +84,7 @@ class Connection:
         incoming = self._greet()
         threading.Thread(target=self._read, args=(incoming,), name="exo-reader", daemon=True).start()
         threading.Thread(target=self._write, name="exo-writer", daemon=True).start()
+        self.start(introduction(), lambda *_: None)
 
     @property
     def is_open(self) -> bool:

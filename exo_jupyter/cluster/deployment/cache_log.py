@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.protocol.llm.cache_history import CacheHistory, Untraceable
 from exo_jupyter.protocol.llm.kv_cache import (
     CacheNews,
@@ -32,7 +33,7 @@ class CacheLog:
     """Records who owns each held cache of one model, and the changes that made it."""
 
     def __init__(self) -> None:
-        self._owners: dict[int, object] = {}  # from the request that makes a cache to the one that frees it
+        self._owners: dict[int, Owner | None] = {}  # from the request that makes a cache until it is freed
         self._made: dict[int, Adopt] = {}  # what new ranks are told of each that has been made
         self._undecided: dict[int, _Undecided] = {}
 
@@ -42,7 +43,7 @@ class CacheLog:
     def __contains__(self, cache: int) -> bool:
         return cache in self._made
 
-    def note(self, work: Work, owner: object) -> Adopt | None:
+    def note(self, work: Work, owner: Owner | None) -> Adopt | None:
         """Follow a request. Returns a history that the ranks must take in place of the one they have."""
         match work:
             case Prefill(cache=cache) | Import(cache=cache) | Copy(target=cache):
@@ -76,7 +77,10 @@ class CacheLog:
             case Reverted(cache, history, revision):
                 self._made[cache] = Adopt(cache, history, revision)
 
-    def owned_by(self, owner: object) -> list[int]:
+    def owner_of(self, cache: int) -> Owner | None:
+        return self._owners.get(cache)
+
+    def owned_by(self, owner: Owner) -> list[int]:
         return [cache for cache, its in self._owners.items() if its is owner]
 
     def adoptions(self) -> list[Adopt]:

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from exo_jupyter.cluster.deployment.request_log import OWN_CLIENT, RequestLog
 from exo_jupyter.cluster.deployment.restarts import Restarts
 from exo_jupyter.cluster.deployment.supervisor import Job, Loss
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.hosts.saved_hosts import are_the_same
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, require_unaltered
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.errors import RANK_CRASHED, ExoError, Failure, LoadError, RankError, RequestError
@@ -26,7 +28,7 @@ from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.requests import Ending, Notice, Output, Work
 from exo_jupyter.protocol.load_options import LoadOptions
-from exo_jupyter.protocol.status import ModelInfo, Status
+from exo_jupyter.protocol.status import Action, ModelInfo, Status
 from exo_jupyter.protocol.timeouts import timeouts
 
 # For remote hosts to confirm that their processes are gone. One that is cut off ends them by itself.
@@ -70,7 +72,7 @@ class Deployment:
         self.was_replaced = False  # while it ran
         self.status: Status = "loading"
         self.ending: Failure | None = None
-        self.users: set[object] = set()
+        self.users: set[Owner] = set()
         self.settled = asyncio.Event()
         self.log = ModelLog()
         self.progress = LoadProgress(self.log)
@@ -81,6 +83,7 @@ class Deployment:
         self.preparation = Preparation(options, hub_settings, self.progress, tenants)
         self._request_log = RequestLog()
         self._swap = CacheSwap()
+        self._is_restart_due = False  # from when one is asked for, until it is ready again or was refused
         self._stopping = asyncio.Lock()  # one restart or suspension at a time
         self._changed = asyncio.Event()  # set and replaced whenever something that `_until` reads changes
         # Of the current launch, each from when it exists until the ranks are gone.
@@ -100,6 +103,26 @@ class Deployment:
     def is_busy(self) -> bool:
         return self.status in ("loading", "restarting") or len(self._request_log) > 0
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ends by a failure, rather than because it was unloaded, cancelled or replaced."""
+        return self._final_status.done() and self._final_status.result() == "failed"
+
+    @property
+    def action(self) -> Action:
+        if self.ending and not self.has_failed and self.status != "stopped":
+            return "unloading"
+        return "restarting" if self._is_restart_due else ""
+
+    @contextlib.contextmanager
+    def being_loaded_again(self) -> Iterator[None]:
+        """Within this, a model that has failed shows that it is restarting."""
+        self._is_restart_due = True
+        try:
+            yield
+        finally:
+            self._is_restart_due = False
+
     def interruption(self) -> str:
         """Why its requests have to wait now, if they do."""
         name, loss = self.options.name, self._restarts.loss
@@ -115,6 +138,8 @@ class Deployment:
         mine, prepared = self.options, self._prepared
         if prepared and len(prepared.info.hosts) == 1 and {mine.ranks, options.ranks} == {1, None}:
             mine = msgspec.structs.replace(mine, ranks=options.ranks)
+        if are_the_same(mine.hosts, options.hosts):
+            mine = msgspec.structs.replace(mine, hosts=options.hosts)
         changed = prepared and mine.is_folder and changed_files(prepared.manifest)
         return mine.differences(options) + ["files that have changed since"] * bool(changed)
 
@@ -127,7 +152,7 @@ class Deployment:
         work: Work,
         deliver: Callable[[Output], None],
         hooks: Sequence[HookCode] = (),
-        user: object = None,
+        user: Owner | None = None,
         ticket: str = "",
         client: int = OWN_CLIENT,
         paused: bool = False,
@@ -153,6 +178,15 @@ class Deployment:
             raise outputs[-1].error()
         return outputs
 
+    def begin_map(self, ticket: str, owner: Owner, total: int) -> Callable[[], None]:
+        """Show and cancel the requests with this ticket as one, until the result is called."""
+        self._request_log.begin_map(ticket, owner, total)
+        return partial(self._request_log.end_map, ticket)
+
+    def owner_of(self, cache: int) -> str:
+        owner = self._request_log.cache_log.owner_of(cache)
+        return owner.name if owner else ""
+
     def revoke(self, ticket: str) -> bool:
         return self._request_log.revoke(ticket)
 
@@ -165,9 +199,13 @@ class Deployment:
         async with self._stopping:
             if not self._is_serving(job):
                 return
+            self._is_restart_due = True
             try:
                 await self._unless_ended(self._restart(job))
-            except ExoError as error:
+            except BaseException as error:
+                self._is_restart_due = False
+                if not isinstance(error, ExoError):
+                    raise
                 self.log.add(message := f"{self.options.name!r} was not restarted. {error}")
                 raise LoadError(message) from None
 
@@ -190,15 +228,20 @@ class Deployment:
         """Return once it is ready, or ending."""
         await self._until(lambda: self.status == "ready" or bool(self.ending))
 
-    def forget(self, user: object) -> None:
+    def forget(self, user: Owner) -> None:
         self.users.discard(user)
         if not self.ending:
             self._request_log.forget(user)
 
-    def end(self, reason: str) -> None:
-        """Begin to stop. `reason` completes "The model ...", for those who still try to use it."""
-        kind = LoadError if self.status == "loading" else RequestError
-        self._decide("stopped", kind(f"The model {self.options.name!r} {reason}."))
+    def end(self, reason: str, code: str) -> None:
+        """Begin to stop. `reason` completes "The model ...", for those who still try to use it.
+
+        `code` is for those who wait for it to load.
+        """
+        message = f"The model {self.options.name!r} {reason}."
+        self._decide(
+            "stopped", LoadError(message, code=code) if self.status == "loading" else RequestError(message)
+        )
         if self.status == "failed":
             self.status = "stopped"
 
@@ -225,6 +268,7 @@ class Deployment:
     def info(self) -> ModelInfo:
         prepared, job = self._planned or self._prepared, self._job
         plan = prepared.info if prepared else None
+        running, more_running = self._request_log.running()
         return ModelInfo(
             name=self.options.name,
             id=self.id,
@@ -253,10 +297,12 @@ class Deployment:
             last_loss=str(self._restarts.loss) if self._restarts.loss else None,
             slowest_rank=job.slowest_rank() if job else None,
             left_out=tuple(host for host in plan.hosts if host.left_out) if plan else (),
-            running=self._request_log.running(),
-            tokens_per_second=self._request_log.throughput.rate(),
+            running=running,
+            more_running=more_running,
+            tokens_per_second=self._request_log.throughput.rate() if self.status == "ready" else 0.0,
             generated_tokens=self._request_log.throughput.total,
             held_caches=len(self._request_log.cache_log),
+            action=self.action,
         )
 
     async def _live(self) -> None:
@@ -334,7 +380,11 @@ class Deployment:
                 return
             self._take_over(self)
         except Exception as error:
-            lose(LoadError(str(error)) if isinstance(error, ExoError) else self._internal(error))
+            lose(
+                LoadError(str(error), code=error.code)
+                if isinstance(error, ExoError)
+                else self._internal(error)
+            )
         else:
             self._prepared, self._has_chat_template = prepared, job.has_chat_template
             self.identity = prepared.identity(self.options)
@@ -343,7 +393,7 @@ class Deployment:
                 requests.cache_log.give_up(cache, why)
             self._swap.clear()
             requests.resume(present={cache for cache, problem in problems.items() if not problem})
-            self.status = "ready"
+            self.status, self._is_restart_due = "ready", False
             self._restarts.note_ready()
             self.settled.set()
             self._note_change()
@@ -437,16 +487,17 @@ class Deployment:
         error = cause.error if isinstance(cause, Loss) else cause
         final: ExoError | None
         if self.status == "loading":
-            final = LoadError(str(error))
+            final = LoadError(str(error), code=error.code)
         elif isinstance(cause, Loss):  # no request explains a lost host or a dead link
             tokens, is_explained = self._request_log.throughput.total, bool(culprits) and not cause.suspect
             final = self._restarts.after_loss(cause.error, tokens, is_explained=is_explained)
         else:
             final = self._restarts.after_refusal(cause, hosts_absent=bool(pool.absent))
+        rank = cause.error.rank if isinstance(cause, Loss) else None  # a rank's own log ends with its loss
         if final:
-            return self._decide("failed", final)
+            return self._decide("failed", final, rank)
         self.status = "restarting"
-        self.log.add(str(error))
+        self.log.add(str(error), rank)
         if isinstance(cause, Loss):
             for request, failure in culprits.items():
                 self._request_log.fail(failure, [request])
@@ -469,9 +520,9 @@ class Deployment:
         self.log.add("".join(traceback.format_exception(error)))
         return LoadError(f"The Manager met an internal error: {type(error).__name__}: {error}")
 
-    def _decide(self, status: Status, error: ExoError) -> None:
+    def _decide(self, status: Status, error: ExoError, rank: int | None = None) -> None:
         if self.ending is None:
-            self.ending = Failure.of(error)
-            self.log.add(str(error))
+            self.ending, self._is_restart_due = Failure.of(error), False
+            self.log.add(str(error), rank)
             self._final_status.set_result(status)
             self._note_change()

@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from exo_jupyter.cluster.deployment.deployment import Deployment
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.planning.planner import LoadPlan
 from exo_jupyter.protocol.errors import NameInUseError
+from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.client import Load
+from exo_jupyter.protocol.status import NameInUse
 from exo_jupyter.protocol.units import counted
 
 
-def require_consent(request: Load, user: object, running: Sequence[Deployment]) -> None:
+def require_consent(request: Load, user: Owner | None, running: Sequence[Deployment]) -> None:
     """Raises NameInUseError unless `request` may take the name of the `running` models."""
     if request.replace == "always" or not running:
         return
@@ -27,6 +30,15 @@ def require_consent(request: Load, user: object, running: Sequence[Deployment]) 
         )
 
 
+def name_in_use(options: LoadOptions, running: Sequence[Deployment]) -> NameInUse | None:
+    """What a load with these options would meet in the `running` models of its name, if there are any."""
+    if not running:
+        return None
+    differences = tuple(running[-1].differences(options))
+    losses = dict.fromkeys(loss for each in running for loss in _losses(each, None)) if differences else {}
+    return NameInUse(id=running[-1].id, same=not differences, differences=differences, losses=tuple(losses))
+
+
 def fits_beside(plan: LoadPlan, tenants: Iterable[Tenant]) -> bool:
     """Whether ranks can start while those of `tenants` still run, whose memory `plan` has counted as free.
 
@@ -40,10 +52,10 @@ def fits_beside(plan: LoadPlan, tenants: Iterable[Tenant]) -> bool:
     return all(room[rank.host] >= 0 for rank in plan.ranks)
 
 
-def _losses(deployment: Deployment, user: object) -> list[str]:
+def _losses(deployment: Deployment, user: Owner | None) -> list[str]:
     info, losses = deployment.info(), []
     if deployment.users - {user}:
-        losses.append("another kernel uses it")
+        losses.append("another kernel uses it" if user else "a kernel uses it")
     if info.held_caches:
         losses.append(f"{counted(info.held_caches, 'held cache')} would be lost")
     if info.running:

@@ -1,17 +1,20 @@
 """Keeps a model's unfinished requests, with all that is needed to replay them on new ranks."""
 
 import asyncio
+import heapq
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from exo_jupyter.cluster.deployment.cache_log import CacheLog
+from exo_jupyter.cluster.deployment.maps import MAP_CANCELLED, RunningMap
 from exo_jupyter.cluster.deployment.quotas import Quotas
-from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, Failure, RankError
+from exo_jupyter.cluster.deployment.throughput import Throughput
+from exo_jupyter.cluster.owners import Owner
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, REQUEST_CANCELLED, Failure, RankError
 from exo_jupyter.protocol.llm.cache_history import Appended, Untraceable
 from exo_jupyter.protocol.llm.held_text import HeldText
 from exo_jupyter.protocol.llm.interventions import HookCode
@@ -42,38 +45,8 @@ from exo_jupyter.protocol.wire import encode
 
 OWN_CLIENT = 0  # the Manager's own requests
 _MOST_LISTED = 20
-_WINDOW_SECONDS = 3.0
 
 _ids = itertools.count()  # shared, since the warm-up's log and the users' reach the same ranks
-
-
-class Throughput:
-    """Measures a model's tokens a second over the last few seconds."""
-
-    def __init__(self) -> None:
-        self.total = 0  # tokens
-        self._times: deque[float] = deque()  # of those in the window, and of the last one before it
-
-    def count(self) -> None:
-        self.total += 1
-        self._times.append(time.monotonic())
-        self._trim(self._times[-1])
-
-    def rest(self) -> None:
-        """Forgets the window when nothing runs, so that the pause does not count against the next request."""
-        self._times.clear()
-
-    def rate(self) -> float:
-        """Tokens a second. It falls while none come."""
-        now = time.monotonic()
-        self._trim(now)
-        if len(self._times) < 2 or now == self._times[0]:
-            return 0.0
-        return round((len(self._times) - 1) / (now - self._times[0]), 1)
-
-    def _trim(self, now: float) -> None:
-        while len(self._times) > 2 and self._times[1] < now - _WINDOW_SECONDS:
-            self._times.popleft()
 
 
 @dataclass
@@ -81,10 +54,11 @@ class _Entry:
     work: Work  # it holds the seed, and sampling depends only on that and the position
     deliver: Callable[[Output], None]
     hooks: Sequence[HookCode]
-    owner: object
+    owner: Owner | None  # None: the Manager itself, for a route
     ticket: str
     client: int
     paused: bool
+    part_of: RunningMap | None
     arrived: float = field(default_factory=time.monotonic)
     hooked: set[int] = field(default_factory=set)  # the ranks that have fetched its hooks
     tokens: list[int] = field(default_factory=list)  # emitted so far
@@ -122,7 +96,8 @@ class _Entry:
         return RequestInfo(
             ticket=self.ticket,
             kind="chat" if is_chat else type(self.work).__name__.removesuffix("Request").lower(),
-            origin="kernel" if self.owner else "http",
+            origin=self.owner.origin if self.owner else "http",
+            owner=self.owner.name if self.owner else "HTTP",
             seconds=int(time.monotonic() - self.arrived),
             prefilled=self.prefilled,
             prompt_tokens=self.prompt_tokens,
@@ -133,9 +108,14 @@ class _Entry:
 
     def explained(self, ending: Ending) -> Ending:
         """Turns a cancellation by ticket into a failure. Only a reply is still of use when cut short."""
-        if self.revoked and ending == Finished("cancelled") and not isinstance(self.work, Generate):
-            return Failure("request", "This request was cancelled from the Exo sidebar, or over HTTP.")
-        return ending
+        if not (self.revoked and ending == Finished("cancelled")):
+            return ending
+        if self.part_of:
+            return MAP_CANCELLED
+        message = "This request was cancelled from the Exo sidebar, or over HTTP."
+        return (
+            ending if isinstance(self.work, Generate) else Failure("request", message, code=REQUEST_CANCELLED)
+        )
 
 
 @dataclass(frozen=True)
@@ -156,6 +136,7 @@ class RequestLog:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
+        self._maps: dict[str, RunningMap] = {}  # by ticket
         self.cache_log = CacheLog()
         self._send: Callable[[ManagerCommand], None] | None = None
         self.paused = False
@@ -174,14 +155,26 @@ class RequestLog:
     def __contains__(self, request: int) -> bool:
         return request in self._entries
 
-    def running(self) -> tuple[RequestInfo, ...]:
-        """The oldest requests, less the housekeeping."""
-        entries = (
-            each
-            for each in self._entries.values()
-            if not isinstance(each.work, Release | Decide | ListCaches)
-        )
-        return tuple(entry.info() for entry in itertools.islice(entries, _MOST_LISTED))
+    def running(self) -> tuple[tuple[RequestInfo, ...], int]:
+        """The oldest requests and maps, less the housekeeping, and how many more there are."""
+        housekeeping = (Release, Decide, ListCaches)
+        rows: list[_Entry | RunningMap] = [
+            *(
+                each
+                for each in self._entries.values()
+                if not (each.part_of or isinstance(each.work, housekeeping))
+            ),
+            *(each for each in self._maps.values() if not each.revoked),
+        ]
+        oldest = heapq.nsmallest(_MOST_LISTED, rows, key=lambda each: each.arrived)
+        return tuple(each.info() for each in oldest), len(rows) - len(oldest)
+
+    def begin_map(self, ticket: str, owner: Owner, total: int) -> None:
+        """Until `end_map`, the requests with this ticket are shown and cancelled together."""
+        self._maps[ticket] = RunningMap(ticket, owner, total)
+
+    def end_map(self, ticket: str) -> None:
+        self._maps.pop(ticket, None)
 
     def attach(self, send: Callable[[ManagerCommand], None], context: int) -> None:
         self._send, self._context, self._adopted = send, context, False
@@ -245,6 +238,7 @@ class RequestLog:
     def detach(self, loss: RankError | None) -> None:
         """Lets go of ranks that are lost or being stopped. Whatever still arrives from them is dropped."""
         self._send, self._loss, self.attempt = None, loss or self._loss, None
+        self.throughput.rest()
         while self._own:
             self._own.popitem()[1].put_nowait(Finished("cancelled"))
         for entry in self._entries.values():
@@ -257,16 +251,18 @@ class RequestLog:
         work: Work,
         deliver: Callable[[Output], None],
         hooks: Sequence[HookCode] = (),
-        owner: object = None,
+        owner: Owner | None = None,
         ticket: str = "",
         client: int = OWN_CLIENT,
         paused: bool = False,
     ) -> int:
         """Takes a request, and returns its number. Raises RequestError if `client` has used up its quota."""
-        request = next(_ids)
+        request, part_of = next(_ids), self._maps.get(ticket)
+        if part_of and part_of.revoked:
+            raise MAP_CANCELLED.error()
         if not isinstance(work, Release | Decide):
             self._quotas.take(client, request, len(encode((work, hooks))))
-        entry = _Entry(work, deliver, hooks, owner, ticket or new_ticket(), client, paused)
+        entry = _Entry(work, deliver, hooks, owner, ticket or new_ticket(), client, paused, part_of)
         self._entries[request] = entry
         # Until a loss is explained, a second request of its kind must not use up another restart.
         entry.suspected_of = next((e.suspected_of for e in self._untried.values() if not e.paused), None)
@@ -299,15 +295,16 @@ class RequestLog:
         return self._end([request], Finished("cancelled"))
 
     def revoke(self, ticket: str) -> bool:
-        """Cancel the request with this ticket, and return whether there is one."""
-        for request, entry in self._entries.items():
-            if entry.ticket == ticket:
-                entry.revoked = True
-                self.cancel(request)
-                return True
-        return False
+        """Cancel the request or the map with this ticket, and return whether there is one."""
+        if whole := self._maps.get(ticket):
+            whole.revoked = True
+        found = {request: entry for request, entry in self._entries.items() if entry.ticket == ticket}
+        for request, entry in found.items():
+            entry.revoked = True
+            self.cancel(request)
+        return bool(whole or found)
 
-    def forget(self, owner: object) -> None:
+    def forget(self, owner: Owner) -> None:
         """Cancels the requests of a client that is gone, and frees its caches."""
         for request in [request for request, entry in self._entries.items() if entry.owner is owner]:
             self.cancel(request)
@@ -352,8 +349,12 @@ class RequestLog:
                         entry.tokens.append(output.token.id)
                         self.throughput.count()
                         self._untried.pop(produced.request, None)
+                        if entry.part_of:
+                            entry.part_of.tokens += 1
                 elif isinstance(output, Prefilled):
                     entry.prefilled, entry.prompt_tokens = output.done, output.total
+                    if not isinstance(entry.work, Generate):  # the count is only for `running`
+                        continue
                     entry.context = entry.context or self._context
                 elif isinstance(output, Accepted) and isinstance(entry.work, Generate):
                     # Its caller can no longer drop turns, so a replay in a smaller context must not ask that.
@@ -372,6 +373,8 @@ class RequestLog:
 
     def fail(self, failure: Failure, requests: Iterable[int] | None = None) -> None:
         """Ends these requests with `failure`; by default, all of them."""
+        if requests is None:
+            self._maps.clear()
         self._end(list(self._entries if requests is None else requests), failure)
 
     def _ends_a_turn(self, work: Work) -> bool:
@@ -403,6 +406,8 @@ class RequestLog:
             if entry := self._entries.pop(request, None):
                 self._quotas.give_back(entry.client, request)
                 self._untried.pop(request, None)
+                if entry.part_of and isinstance(ending, Finished) and ending != Finished("cancelled"):
+                    entry.part_of.done += 1
                 for output in (*entry.held_text.release(), entry.explained(ending)):
                     entry.deliver(output)
         if not self._entries:

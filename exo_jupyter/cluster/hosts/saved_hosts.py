@@ -5,18 +5,18 @@ import fcntl
 import functools
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from exo_jupyter.cluster.hosts.slurm import read_job
-from exo_jupyter.config.hostfile import is_this_machine, normalised
+from exo_jupyter.config.hostfile import is_this_machine, merged, normalised
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError, cause_of
 from exo_jupyter.protocol.files import decode_text, own_config
-from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Host, SlurmAllocation
+from exo_jupyter.protocol.hosts import LEAST_MEMORY, LOCALHOST, MAX_HOSTS, Host, Hosts, SlurmAllocation
 from exo_jupyter.protocol.model_spec import less_headroom
 
 _VERSION = 1
@@ -110,6 +110,30 @@ def _editing() -> Iterator[dict[str, Host]]:
         raise LoadError(f"The hosts cannot be saved in {path} ({cause_of(error)}).") from None
 
 
+def with_this_machine(saved: Iterable[Host]) -> list[Host]:
+    """The hosts of a load that names none. This machine comes first, with its saved settings."""
+    return list(({LOCALHOST: Host(LOCALHOST)} | {host.address: host for host in saved}).values())
+
+
+def canonical(given: Sequence[Host]) -> tuple[Host, ...]:
+    """The hosts, with this machine called "localhost" under any of its names that no saved host has.
+
+    A saved 127.0.0.1 with a port is the far end of a tunnel.
+    """
+    if all(normalised(host) == host for host in given):
+        return tuple(given)
+    saved = {host.address for host in read_saved()}
+    return merged(host if host.address in saved else normalised(host) for host in given)
+
+
+def are_the_same(one: Hosts | None, other: Hosts | None) -> bool:
+    """Whether two loads name the same hosts, if only under other names for this machine."""
+    if one != other and isinstance(one, tuple) and isinstance(other, tuple):
+        with contextlib.suppress(LoadError):  # whoever resolves them reports it
+            return canonical(one) == canonical(other)
+    return one == other
+
+
 def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
     """The hosts to use: by default this machine and the saved ones.
 
@@ -117,7 +141,7 @@ def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
     """
     saved = {host.address: host for host in read_saved()}
     if given is None:
-        return list(({LOCALHOST: Host(LOCALHOST)} | saved).values())
+        return with_this_machine(saved.values())
     resources = functools.cache(read_job)
     if isinstance(given, SlurmAllocation):
         job = given.slurm_job
@@ -128,6 +152,8 @@ def resolve(given: Sequence[Host] | SlurmAllocation | None) -> list[Host]:
             )
         # A Slurm on one workstation often calls it localhost, whose ranks the Manager always starts itself.
         given = [Host(node, slurm_job=None if node == LOCALHOST else job) for node in resources(job)]
+    else:
+        given = canonical(given)
     hosts = []
     for host in given:
         entry, settings = saved.get(host.address, host), msgspec.to_builtins(host)

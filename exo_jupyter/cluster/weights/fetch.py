@@ -29,7 +29,7 @@ def fetch(options: LoadOptions) -> Manifest:
     from exo_jupyter.cluster.weights import hub  # the Hub's client takes half a second to import
 
     try:
-        return hub.fetch_headers(options)
+        return hub.fetch_headers(options, has_copy=manifest is not None)
     except LoadError as error:
         if manifest is None:
             raise

@@ -28,7 +28,7 @@ from exo_jupyter.cluster.weights.header_cache import LISTING, header_folder, rem
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import select
 from exo_jupyter.protocol.atomic_write import write_whole
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import NO_SUCH_SOURCE, LoadError
 from exo_jupyter.protocol.files import File, Manifest, read_json
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.helper import tell
@@ -37,6 +37,7 @@ from exo_jupyter.protocol.safetensors_header import header_length
 
 _SILENT_SECONDS = 60
 _PAUSES = (2, 4, 8, 15, 30)  # seconds before each further try, where the Hub names no time
+_OUTAGES = (500, 502, 503, 504)
 _LONGEST_SECONDS = 900  # the Hub counts requests in windows of five minutes
 _REMINDER_SECONDS = 10  # the Manager ends a helper that stays silent
 
@@ -45,11 +46,11 @@ class DeniedError(LoadError):
     """The Hub has answered, and would answer the same again."""
 
 
-def fetch_headers(options: LoadOptions) -> Manifest:
-    """Fetch the small files, and of the weights only their headers."""
+def fetch_headers(options: LoadOptions, *, has_copy: bool) -> Manifest:
+    """Fetch the small files, and of the weights only their headers. With a copy, no outage is waited for."""
     source = options.source
     tell(Progress("asking the Hub"))
-    wait_when_limited(lambda activity: tell(Progress(activity)))
+    wait_when_refused(lambda activity: tell(Progress(activity)), through_outages=not has_copy)
     with explained(source, options.revision), ThreadPoolExecutor(8) as threads:
         api = HfApi()
         revision = api.model_info(source, revision=options.revision, timeout=_SILENT_SECONDS).sha
@@ -124,9 +125,10 @@ def explained(source: str, revision: str | None) -> Iterator[None]:
     except Exception as error:
         # The client reports some of the Hub's answers as a file that the cache lacks.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        code = NO_SUCH_SOURCE if _may_be_mistyped(cause or error) else None
         if denial := _denial(source, revision, cause or error):
-            raise DeniedError(denial + _similar_name(source)) from None
-        raise LoadError(_fault(source, cause or error) + _similar_name(source)) from None
+            raise DeniedError(denial + _similar_name(source), code=code) from None
+        raise LoadError(_fault(source, cause or error) + _similar_name(source), code=code) from None
 
 
 def _header(manifest: Manifest, file: File) -> bytes:
@@ -151,6 +153,8 @@ def _denial(source: str, revision: str | None, error: BaseException) -> str | No
                 f"The Hub's rate limit keeps {source} from being fetched ({error}). Load it again later, or "
                 "run `hf auth login`: an account has a higher limit."
             )
+        case OutageError():
+            return f"The Hub is out of order ({error}), so {source} cannot be fetched. Load it again later."
         case errors.GatedRepoError():
             return (
                 f"{source} is gated ({_answer(error)}). Accept its terms on huggingface.co, then run "
@@ -174,6 +178,15 @@ def _denial(source: str, revision: str | None, error: BaseException) -> str | No
     return None
 
 
+def _may_be_mistyped(error: BaseException) -> bool:
+    """Whether the source may have been meant as a folder's path."""
+    if isinstance(error, errors.GatedRepoError | errors.RevisionNotFoundError):
+        return False
+    if isinstance(error, errors.HfHubHTTPError):
+        return _is_absent(error)
+    return isinstance(error, errors.HFValidationError | errors.OfflineModeIsEnabled)
+
+
 def _is_absent(error: errors.HfHubHTTPError) -> bool:
     return isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code == 404
 
@@ -192,22 +205,25 @@ def _fault(source: str, error: BaseException) -> str:
     )
 
 
-def wait_when_limited(say: Callable[[str], None]) -> None:
-    """Make every request wait out the rate limit. The library does so only in some, and silently."""
+def wait_when_refused(say: Callable[[str], None], *, through_outages: bool = True) -> None:
+    """Make every request wait out a rate limit or an outage. The library does so only in some, silently."""
 
     class PatientClient(httpx.Client):
         def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-            for pause in _PAUSES:
+            for tries, pause in enumerate((*_PAUSES, _PAUSES[-1]), 1):
                 response = super().send(request, **options)
-                if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
+                is_limited = (status := response.status_code) == httpx.codes.TOO_MANY_REQUESTS
+                if not (is_limited or status in _OUTAGES):
                     return response
                 response.close()
-                if (seconds := _reset(response.headers) or pause) > _LONGEST_SECONDS:
+                seconds = _reset(response.headers) or pause
+                if tries > len(_PAUSES) or seconds > _LONGEST_SECONDS or not (is_limited or through_outages):
                     break
+                outage = f"the Hub answers HTTP {status}; retry {tries} of {len(_PAUSES)} after {seconds} s"
                 for left in range(seconds, 0, -_REMINDER_SECONDS):
-                    say(f"waiting {seconds} s for the Hub's rate limit")
+                    say(f"waiting {seconds} s for the Hub's rate limit" if is_limited else outage)
                     time.sleep(min(left, _REMINDER_SECONDS))
-            raise RateLimitError(seconds)
+            raise RateLimitError(seconds) if is_limited else OutageError(f"HTTP {status}")
 
     set_client_factory(
         lambda: PatientClient(
@@ -221,6 +237,10 @@ class RateLimitError(Exception):
 
     def __init__(self, seconds: int) -> None:
         super().__init__(f"HTTP 429, for another {seconds:,} s")
+
+
+class OutageError(Exception):
+    """The Hub has gone on answering with an error of its own."""
 
 
 def _reset(headers: httpx.Headers) -> int | None:

@@ -163,6 +163,9 @@ class _Transfer:
                 if failures == tries or isinstance(error, hub.DeniedError):
                     raise
                 print(f"Trying again. {error}")
+                retry = f"the Hub's connection failed; retry {failures + 1} of {tries}"
+                for host in hosts:
+                    self._report(host, retry, offset, always=True)
                 await asyncio.sleep(_HUB_PAUSES[failures])
                 failures += 1
 
@@ -174,7 +177,7 @@ class _Transfer:
             for host in hosts:
                 self._report(host, activity, 0, always=True)
 
-        hub.wait_when_limited(say)
+        hub.wait_when_refused(say)
         return hub
 
     def _report(self, host: str, activity: str, done: int, *, always: bool = False) -> None:

@@ -234,6 +234,7 @@ class ListedCache(Record, frozen=True):
     kind: Literal["handle", "prefix"]
     tokens: tuple[int, ...]
     rank_bytes: tuple[int, ...]
+    cache: int | None = None  # a handle's key
 
 
 class CacheList(Message, frozen=True):

@@ -29,6 +29,13 @@ class ModelRef(Record, frozen=True):
     identity: str = ""  # of a kernel's handle, which goes on with a later load that has the same
 
 
+class Introduce(Message, frozen=True):
+    """A client's first call, which says whose its requests and caches are."""
+
+    name: str  # a notebook's or a script's
+    kernel: str  # Jupyter's id of it; empty if it is none
+
+
 class Load(Message, frozen=True):
     options: LoadOptions
     replace: Replace
@@ -81,6 +88,14 @@ class Submit(Message, frozen=True):
     paused: bool = False
 
 
+class BeginMap(Message, frozen=True):
+    """Until it is abandoned, the Submits with this ticket are shown and cancelled as one."""
+
+    target: ModelRef
+    ticket: str
+    total: int  # prompts
+
+
 class Abandon(Message, frozen=True):
     """Cancels the call with the same id, which still gets its last answer."""
 
@@ -122,7 +137,8 @@ class SetUp(Message, frozen=True):
 
 HostQuestion = ListHosts | AddHost | RemoveHost | Discover | Diagnose | SetUp
 Question = (
-    Load
+    Introduce
+    | Load
     | MakePlan
     | FitCards
     | Unload
@@ -131,6 +147,7 @@ Question = (
     | ListModels
     | ReadLogs
     | Submit
+    | BeginMap
     | Abandon
     | SetPaused
     | HostQuestion

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from exo_jupyter.protocol.errors import OUT_OF_ROOM, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import Found, Probes
+from exo_jupyter.protocol.llm.requests import Prefilled
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import (
     Begin,
@@ -256,6 +257,20 @@ class SequenceRun:
         query = Conclude(self.entry.sequence, logits)
         self._conclusion = self._conclusion or self._commands.gather(self._request, query)
         return self._conclusion
+
+
+def counting(request: Request, total: int, consume: Consumer = lambda *_: None, cached: int = 0) -> Consumer:
+    """Like `consume`, but it also reports how much of a prompt of `total` tokens has been read."""
+    done = cached
+
+    def count(segment: StepSegment, result: Result) -> bool | None:
+        nonlocal done
+        done += len(segment.tokens or ())
+        request.send(Prefilled(done, total, cached))
+        return consume(segment, result)
+
+    request.send(Prefilled(done, total, cached))
+    return count
 
 
 def _out_of_room(entry: Entry, length: int) -> OutOfRoom:

@@ -13,7 +13,7 @@ from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import Logits, Outlined, Score, TraceRequest, Tracing, Work
 from exo_jupyter.protocol.messages.step import Unembed
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
-from exo_jupyter.rank.llm.command_stream import CommandStream
+from exo_jupyter.rank.llm.command_stream import CommandStream, counting
 from exo_jupyter.rank.llm.generate import Generator
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.compress import CacheCompressor
@@ -134,7 +134,8 @@ class PromptHandlers:
         )
         # A hook gets the whole prompt, as it does in a trace.
         tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
-        await self.commands.run_once(request, Task(tokens, "logits", rows), RowSender(request, order), probes)
+        consume = counting(request, len(prompt), RowSender(request, order))
+        await self.commands.run_once(request, Task(tokens, "logits", rows), consume, probes)
 
     async def score(self, request: Request, work: Score) -> None:
         prompt = await self.inputs.encode(request, work.prompt)
@@ -143,7 +144,8 @@ class PromptHandlers:
         )
         if rows := range(len(prompt) - 1):
             task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
-            await self.commands.run_once(request, task, RowSender(request, rows), probes)
+            consume = counting(request, len(prompt), RowSender(request, rows))
+            await self.commands.run_once(request, task, consume, probes)
 
     async def trace(self, request: Request, work: TraceRequest) -> None:
         prompt, vocabulary = await self.inputs.encode(request, work.prompt), self.inputs.vocabulary
@@ -156,4 +158,5 @@ class PromptHandlers:
         rows = tuple(sorted(set(order)))
         task = Task(prompt, "logits", rows, most_rows=captures.most_rows)
         probes = Probes(edits, captures.points, rows)
-        await self.commands.run_once(request, task, RowSender(request, order), probes)
+        consume = counting(request, len(prompt), RowSender(request, order))
+        await self.commands.run_once(request, task, consume, probes)

@@ -13,6 +13,7 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 
 from exo_jupyter.cluster.manager import Manager
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.protocol.api_key import PREFIX, read_key
 from exo_jupyter.protocol.errors import ExoError
 from exo_jupyter.protocol.messages.client import ModelRef
@@ -22,6 +23,7 @@ from exo_jupyter.server.v1.output_queue import OutputQueue
 from exo_jupyter.server.v1.responses import ResponseBuilder
 
 _MOST_OPEN = 256
+_LONGEST_NAME = 60  # characters of what a client says of itself
 _NO_KEY = (
     "The API key is missing or wrong. `exo-jupyter key`, in a terminal of this Jupyter server, shows it."
 )
@@ -142,12 +144,18 @@ class GenerationHandler(_Handler):
         self.set_header(
             "Content-Type", "text/event-stream; charset=utf-8" if completion.stream else "application/json"
         )
-        with OutputQueue(self.service, deployment, completion, self.request.remote_ip or "") as outputs:
+        address, owner = self.request.remote_ip or "", self._owner(completion.user)
+        with OutputQueue(self.service, deployment, completion, address, owner) as outputs:
             if completion.stream:
                 async for events in response.events(outputs):
                     await self._send(events)
             else:
                 await self._send(await response.whole(outputs))
+
+    def _owner(self, user: str | None) -> Owner:
+        program = self.request.headers.get("User-Agent", "").partition(" ")[0]
+        known = ", ".join(each[:_LONGEST_NAME] for each in (user, program) if each)
+        return Owner(f"HTTP ({known})" if known else "HTTP", "http")
 
     async def _send(self, data: bytes) -> None:
         """Writes and waits for the client, so that what it has not taken stays under the limits."""

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Self
 
 from exo_jupyter.cluster.deployment.deployment import Deployment, Submission
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.service import Service
-from exo_jupyter.protocol.errors import RANK_CRASHED, ExoError, Failure
+from exo_jupyter.protocol.errors import RANK_CRASHED, REQUEST_CANCELLED, ExoError, Failure
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Notice, Output
 from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.completion_request import CompletionRequest
@@ -29,10 +30,16 @@ class OutputQueue:
     """
 
     def __init__(
-        self, service: Service, deployment: Deployment, completion: CompletionRequest, address: str
+        self,
+        service: Service,
+        deployment: Deployment,
+        completion: CompletionRequest,
+        address: str,
+        owner: Owner,
     ) -> None:
         self._service = service
         self._client = hash((address, completion.user))  # no table, which would grow with every new `user`
+        self._owner = owner
         self._deployment = deployment
         self._completion = completion
         self._loop = asyncio.get_running_loop()
@@ -75,7 +82,8 @@ class OutputQueue:
         try:
             for index, work in enumerate(self._completion.generations):
                 deliver = partial(self._deliver, index)
-                self._submissions.append(self._deployment.submit(work, deliver, client=self._client))
+                submission = self._deployment.submit(work, deliver, user=self._owner, client=self._client)
+                self._submissions.append(submission)
             await self._over.wait()
         except ExoError as error:
             self._end(
@@ -114,7 +122,7 @@ class OutputQueue:
             return _unavailable(output.message) if self._deployment.ending else _failed(output)
         if output == Finished("cancelled"):
             message = "This request was cancelled from the Exo sidebar, or over HTTP."
-            return RouteError(400, message, code="request_cancelled")  # clients would retry a 409 or a 5xx
+            return RouteError(400, message, code=REQUEST_CANCELLED)  # clients would retry a 409 or a 5xx
         if not self._completion.stream and self._given > _MOST_IN_ONE_BODY:
             message = f"The reply outgrew {_MOST_IN_ONE_BODY:,} tokens, counting n and top_logprobs."
             return RouteError(400, f"{message} Stream it, or set max_tokens.", code="reply_too_large")

@@ -74,7 +74,7 @@ def pids(model):
 
 
 def restart(service, name="final"):
-    return service.submit(service.manager.restart(ModelRef(name))).result(120)
+    return service.submit(service.manager.find(ModelRef(name)).restart()).result(120)
 
 
 def magic(line):
@@ -145,7 +145,7 @@ def test_a_restart_waits_for_a_change_to_be_decided_and_leaves_the_event_loop_fr
     def restart_once():
         """The change is made, and holds the cache until this returns."""
         inner(restored).watchers.remove(restart_once)
-        restarting.append(service.submit(service.manager.restart(ModelRef("final"))))
+        restarting.append(service.submit(service.manager.find(ModelRef("final")).restart()))
         eventually(lambda: inner(model).info().paused)
         asyncio.run(ask())
         assert model.status == "ready"

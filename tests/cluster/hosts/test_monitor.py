@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from exo_jupyter.cluster.deployment import request_log
+from exo_jupyter.cluster.deployment import throughput
 from exo_jupyter.cluster.hosts import monitor
 from exo_jupyter.cluster.hosts.saved_hosts import add_saved, saved_path
 from exo_jupyter.planning.memory_sharing import Tenant
@@ -68,8 +68,8 @@ def test_a_broken_list_is_reported_and_this_machine_still_shown(logins):
 
 
 def test_throughput_is_recent_and_leaves_out_pauses(monkeypatch):
-    monkeypatch.setattr(request_log, "time", SimpleNamespace(monotonic=lambda: now))
-    meter, now = request_log.Throughput(), 0.0
+    monkeypatch.setattr(throughput, "time", SimpleNamespace(monotonic=lambda: now))
+    meter, now = throughput.Throughput(), 0.0
     for interval, count in [(0.1, 100), (0.02, 200), (10, 2)]:
         for _ in range(count):
             now += interval

@@ -13,7 +13,7 @@ from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Extend
 from exo_jupyter.protocol.llm.requests import Finished, Prefill, Rows
 from exo_jupyter.protocol.messages.step import Begin, StepSegment, Values
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
-from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun
+from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun, counting
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
@@ -44,7 +44,8 @@ class CacheExtender:
                     handle.record(Appended(prompt[:cached]))
                 rest = prompt[cached:]
                 task = Task(rest, rows=[len(rest) - 1], reply_from=work.reply_from)
-                await self.handles.append(request, handle, entry, Appended(rest, edits), task)
+                count = counting(request, len(prompt), cached=cached)
+                await self.handles.append(request, handle, entry, Appended(rest, edits), task, count)
             request.send(handle.changed(Appended(prompt, edits)), Finished("stop"))
 
     async def extend(self, request: Request, handle: CacheHandle, work: Extend) -> None:
@@ -64,7 +65,7 @@ class CacheExtender:
             sender = RowSender(request, span[rows.start :])
         async with self.commands.admitted(request, handle.entry(request, handle.claim(count))) as entry:
             self.handles.back_up(handle, span.stop)
-            await self.handles.append(request, handle, entry, change, task, sender)
+            await self.handles.append(request, handle, entry, change, task, counting(request, count, sender))
         request.send(handle.changed(change), Finished("stop"))
 
     async def send_next_logits(self, request: Request, handle: CacheHandle) -> None:

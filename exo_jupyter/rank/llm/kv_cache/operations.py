@@ -211,7 +211,8 @@ class CacheReader:
         tokens = [(each.live()[0] if each.live else each.contents).held_tokens for each in handles]
         sequences = [*(each.sequence for each in handles), *(each.sequence for each in prefixes)]
         sizes = await self._measure(request, sequences)
-        listed = [ListedCache("handle", *entry) for entry in zip(tokens, sizes, strict=False)]
+        keys = (each.key for each in handles)
+        listed = [ListedCache("handle", *entry) for entry in zip(tokens, sizes, keys, strict=False)]
         for prefix, size in zip(prefixes, sizes[len(handles) :], strict=True):
             listed.append(ListedCache("prefix", tuple(prefix.tokens.tolist()), size))
         request.send(CacheList(tuple(listed)))
