@@ -98,8 +98,9 @@ def folded(summary: str, html: str) -> str:
 
 def heading(name: str, state: str, style: str, details: str) -> View:
     dot = f'<span style="margin-left:8px;{style}">●</span>'
+    status = f'<span style="display:inline-block">{dot} {state}</span>'  # it wraps as one
     return View(
-        f"<div><b>{escape(name)}</b> {dot} {state} {muted(details and f'· {details}')}</div>",
+        f"<div><b>{escape(name)}</b> {status} {muted(details and f'· {details}')}</div>",
         joined(name, state, details),
     )
 

@@ -23,7 +23,7 @@ from exo_jupyter.display.markup.elements import (
     tooltip,
 )
 from exo_jupyter.display.views.placement import unit
-from exo_jupyter.display.views.tokens import token_code, token_html, token_strip
+from exo_jupyter.display.views.tokens import TINTS, token_code, token_html, token_strip
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.status import ModelInfo, held
 from exo_jupyter.protocol.units import counted, size
@@ -51,10 +51,11 @@ def cache_view(
         remark(f"Layers {_spans([n for n, each in enumerate(holds) if each == kind])}: {kind}")
         for kind in dict.fromkeys(holds)
     ]
+    title = heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details)
     return framed(
         [
-            heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details),
-            _with(picture, token_strip(tokens, state.positions, state.length)),
+            View(title.html + picture, title.text),
+            token_strip(tokens, state.positions, state.length),
             remark(_BY_HEAD * bool(per_head)),
             remark(evicted_end_note(state)),
             grid(ranks, ("Rank", "Host", unit(model.ranks), "Memory")),
@@ -87,8 +88,8 @@ def trace_view(trace: Trace, picture: str = "") -> View:
     chosen = f"rows for {counted(len(positions), 'position')}" * (len(positions) != len(pieces))
     details = joined(chosen, counted(edits, "edit") * bool(edits))
     title = heading("Trace", counted(len(pieces), "token"), GOOD, details)
-    tokens = _with(picture, token_strip(trace_bytes(trace), range(len(pieces)), len(pieces)))
-    return framed([title, tokens, grid(rows, ("Array", "Layers", "Shape"))])
+    tokens = token_strip(trace_bytes(trace), range(len(pieces)), len(pieces))
+    return framed([View(title.html + picture, title.text), tokens, grid(rows, ("Array", "Layers", "Shape"))])
 
 
 def lens_view(lens: Lens) -> View:
@@ -102,20 +103,22 @@ def lens_view(lens: Lens) -> View:
 
     def cell(row: int, column: int) -> str:
         ranked = zip(predicted[row, column, :10], probs[row, column, :10], strict=True)
-        title = tooltip("\n".join(text_table([[_quoted(token), f"{prob:.1%}"] for token, prob in ranked])))
+        title = tooltip("\n".join(f"{prob:.1%} {_quoted(token)}" for token, prob in ranked))
         tint = f"background-color:rgba(33,150,243,{0.7 * probs[row, column, 0]:.2f})"
         return f'<td {title} style="{style};{tint}">{piece(label(predicted[row, column, 0]))}</td>'
 
-    def header(cluster: Cluster) -> str:
+    def header(index: int, cluster: Cluster) -> str:
         span = cluster.stop - max(cluster.start, columns[0])
-        rule = ";border-bottom:1px solid rgba(128,128,128,0.6)" * (span > 1)
-        return f'<th colspan="{span}" style="{style}{rule}">{piece(cluster.text)}</th>'
+        tint = f"background-color:{TINTS[index % 2]}"  # it shows which columns share a character
+        return f'<th colspan="{span}" style="{style};{tint}">{piece(cluster.text)}</th>'
 
     def line(name: str, cells: str) -> str:
         return f'<tr style="background-color:transparent"><td style="{style}">{muted(name)}</td>{cells}</tr>'
 
     order = range(len(layers))[::-1]
-    head = line("layer", "".join(header(each) for each in read if each.stop > columns[0]))
+    head = line(
+        "layer", "".join(header(index, each) for index, each in enumerate(read) if each.stop > columns[0])
+    )
     body = "".join(line(str(layers[row]), "".join(cell(row, column) for column in columns)) for row in order)
     names = [
         _quoted(b"".join(inputs[start:stop])) + f" {part + 1}/{stop - start}" * (stop - start > 1)
@@ -136,10 +139,6 @@ def _quoted(token: bytes) -> str:
         return repr(token.decode())
     except UnicodeDecodeError:
         return repr(token)
-
-
-def _with(picture: str, tokens: View) -> View:
-    return View(picture + tokens.html, tokens.text)
 
 
 def runs_in(numbers: Sequence[int]) -> list[list[int]]:

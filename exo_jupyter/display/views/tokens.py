@@ -10,7 +10,7 @@ from exo_jupyter.display.markup.direction import by_direction, directed, has_rig
 from exo_jupyter.display.markup.elements import View, escape_code, tooltip
 
 _SHOWN_CLUSTERS = 120  # at each end of a long sequence
-_TINTS = ("rgba(92,107,192,0.16)", "rgba(38,198,218,0.16)")
+TINTS = ("rgba(92,107,192,0.16)", "rgba(38,198,218,0.16)")
 _CODE = "font-family:monospace;font-size:12px;padding:0;background-color:transparent"
 _SPELT_BYTES = re.compile(r"(?:\\x[0-9a-f]{2})+")
 
@@ -46,7 +46,7 @@ def tinted(cluster: Cluster, positions: Sequence[int], index: int) -> str:
     """For the inside of `token_code`. It is a plain inline element, so that letters join across it."""
     first, last = positions[cluster.start], positions[cluster.stop - 1]
     title = tooltip(f"position {first}" if first == last else f"positions {first}–{last}")
-    return f'<span {title} style="background-color:{_TINTS[index % 2]}">{token_html(cluster.text)}</span>'
+    return f'<span {title} style="background-color:{TINTS[index % 2]}">{token_html(cluster.text)}</span>'
 
 
 def token_html(text: str) -> str:

@@ -20,18 +20,17 @@ WIDEST, NARROWEST = 680, 240  # of the image; labels have room down to the secon
 LINE = 14
 _GUTTER = 40
 DENSITY = 2  # of the image's own pixels to one of those, since a browser blurs what it enlarges
+_BLANK_OPACITY = 0.2
+BLANK = f"rgba(128,128,128,{_BLANK_OPACITY})"  # it suits both themes
 
 
-def image(levels: NDArray[np.uint8], description: str, *, blank: float, height: int | None = None) -> str:
-    """Levels from 1 to 255 have the scale's colours, and 0 is a grey whose opacity is `blank`.
-
-    With `height`, only its width follows the page.
-    """
+def image(levels: NDArray[np.uint8], description: str, height: int | None = None) -> str:
+    """Levels from 1 to 255 have the scale's colours, and 0 is blank. With `height`, only its width varies."""
     from PIL import Image  # slow to import, and a script never needs it
 
     colours = np.insert(scales.colours(np.linspace(0, 1, 255, dtype=np.float32)), 3, 255, axis=1)
     picture, file = Image.fromarray(levels), io.BytesIO()
-    picture.putpalette(bytes([128, 128, 128, round(255 * blank)]) + colours.tobytes(), "RGBA")
+    picture.putpalette(bytes([128, 128, 128, round(255 * _BLANK_OPACITY)]) + colours.tobytes(), "RGBA")
     picture.save(file, "PNG")
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     style = f"display:block;margin:0;width:100%;height:{f'{height}px' if height else 'auto'}"
@@ -40,8 +39,8 @@ def image(levels: NDArray[np.uint8], description: str, *, blank: float, height: 
 
 
 def placed(content: str, left: str, top: str, style: str = "") -> str:
-    """Something on the image, or beside it."""
-    return f'<div style="position:absolute;left:{left};top:{top};{style}">{content}</div>'
+    """Something on the image, or beside it. Where styles are dropped, as on GitHub, all run on in a line."""
+    return f'<span style="position:absolute;left:{left};top:{top};{style}">{content}</span> '
 
 
 def row_axis(name: str, rows: int, height: float) -> str:
@@ -49,7 +48,7 @@ def row_axis(name: str, rows: int, height: float) -> str:
     left, style = f"-{_GUTTER}px", f"width:{_GUTTER - 10}px;text-align:right;opacity:0.7"
     numbers = (
         placed(str(row), left, f"{(row + 0.5) / rows:.2%}", f"margin-top:-{LINE // 2}px;{style}")
-        for row in spaced(rows, height, LINE + 2)
+        for row in _spaced(rows, height, LINE + 2)
     )
     return placed(name, left, f"-{LINE + 4}px", "opacity:0.7") + "".join(numbers)
 
@@ -60,12 +59,12 @@ def column_axis(name: str, labels: Sequence[int], width: float) -> str:
     centred = f"{style};width:30px;margin-left:-15px;text-align:center"
     numbers = (
         placed(str(labels[column]), f"{(column + 0.5) / len(labels):.2%}", "100%", centred)
-        for column in spaced(len(labels), width, LINE + 4)
+        for column in _spaced(len(labels), width, LINE + 4)
     )
     return placed(name, f"-{_GUTTER}px", "100%", style) + "".join(numbers)
 
 
-def spaced(count: int, length: float, room: int) -> range:
+def _spaced(count: int, length: float, room: int) -> range:
     """Of `count` cells along `length`, those at a round interval that leaves each label its `room`."""
     steps = (step for step in (1, 2, 5, 10, 20, 50) if step * length >= room * count)
     return range(0, count, next(steps, 100))

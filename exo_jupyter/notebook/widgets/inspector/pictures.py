@@ -10,12 +10,13 @@ from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.kv_cache.cache import CacheLayer
 from exo_jupyter.display.clusters import clusters
 from exo_jupyter.display.markup.direction import direction_of
-from exo_jupyter.display.markup.elements import View, escape, joined, muted
+from exo_jupyter.display.markup.elements import View, joined, muted
 from exo_jupyter.display.views.internals import cache_view, trace_view
 from exo_jupyter.display.views.placement import rank_colour
 from exo_jupyter.display.views.tokens import tinted, token_code
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.notebook.widgets.inspector.figure import (
+    BLANK,
     DENSITY,
     LINE,
     NARROWEST,
@@ -32,8 +33,7 @@ from exo_jupyter.notebook.widgets.inspector.readings import Reading
 from exo_jupyter.protocol.arrays import Floats
 
 _GAPS = 0.25  # the most width that evicted positions take, as a share of that of the held ones
-_BLANK = 0.2  # the opacity of the grey where nothing is held
-_LABEL_CLUSTERS = 12  # more would be cut off
+_LABEL_CLUSTERS = 24  # more would be cut off
 _CLIPPED = "overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
 
 
@@ -42,6 +42,7 @@ class _Columns:
 
     Attributes:
         evicted: [rows + 1]: how many positions are missing before each row, and after the last.
+        gap_widths: The width that those take.
         starts: [rows + 1]: the left edge of each row, and then the right edge of the map.
     """
 
@@ -82,7 +83,7 @@ def pictured_trace(trace: Trace, thumbnails: NDArray[np.uint8], layers: Sequence
     levels = tiles.transpose(1, 2, 0, 3).reshape(heads * step, count * step)
     width = count * step // DENSITY
     narrowest = min(width, NARROWEST)
-    plot = image(levels, "The attention of each head in each layer", blank=0)
+    plot = image(levels, "The attention of each head in each layer")
     plot += row_axis("head", heads, narrowest * heads / count) + column_axis("layer", layers, narrowest)
     title, key = "Attention of each head: queries down, keys across", colour_bar("0", "1 (square root)")
     return trace_view(trace, figure(title, plot, [key], width=width, lines_below=1))
@@ -96,7 +97,7 @@ def _cache_map(reading: Reading, layers: Sequence[CacheLayer]) -> str:
     levels = np.nan_to_num(1 + np.round(254 * shares)).astype(np.uint8).repeat(DENSITY * step, 0)
     description = f"Heat map of layers by tokens: {reading.title.lower()}"
     plot = [
-        image(levels, description, blank=_BLANK, height=step * len(layers)),
+        image(levels, description, height=step * len(layers)),
         row_axis("layer", len(layers), step * len(layers)),
         *_gap_labels(columns),
         *_token_axis(reading, columns),
@@ -110,7 +111,7 @@ def _cache_map(reading: Reading, layers: Sequence[CacheLayer]) -> str:
     if not (levels.all() or reading.problem):
         is_narrowed = (columns.gap_widths < columns.evicted).any()
         meaning = "not held" if reading.focus.query is None else "not held, or after the query"
-        keys.append(colour_key(f"rgba(128,128,128,{_BLANK})", meaning + " (not to scale)" * int(is_narrowed)))
+        keys.append(colour_key(BLANK, meaning + " (not to scale)" * int(is_narrowed)))
     for band in reading.bands:
         colour = rank_colour(reading.model.ranks[band.first_rank])
         style = f"width:4px;height:{(band.stop - band.start) * step}px;background-color:{colour}"
@@ -133,7 +134,9 @@ def _token_axis(reading: Reading, columns: _Columns) -> Iterator[str]:
     positions = reading.state.positions
     found = clusters(reading.tokens, positions)
     lefts = [*(columns.starts[each.start] for each in found), columns.width]
-    room = (6 + 7 * len(f"{max(reading.state.length - 1, 0):,}")) * columns.width / NARROWEST  # for a number
+    # In pixels of the narrowest map: enough for a number, and on a long one for a few letters too.
+    pixels = 20 if reading.state.length <= 100 else max(40, 6 + 7 * len(f"{reading.state.length:,}"))
+    room = pixels * columns.width / NARROWEST
     ticks: list[int] = []
     for index, left in enumerate(lefts[:-1]):
         if not ticks or lefts[ticks[-1]] + room <= left <= columns.width - room:
@@ -141,10 +144,10 @@ def _token_axis(reading: Reading, columns: _Columns) -> Iterator[str]:
     for start, stop in pairwise([*ticks, len(found)]):
         gaps = (index for index in range(start + 1, stop) if columns.evicted[found[index].start])
         shown = range(start, min(next(gaps, stop), start + _LABEL_CLUSTERS))
-        text = token_code("".join(tinted(found[index], positions, index) for index in shown), "pre")
+        text = token_code("".join(tinted(found[index], positions, index) for index in shown), "nowrap")
         direction = direction_of("".join(found[index].text for index in shown))
-        number = f'<div style="opacity:0.7">{escape(f"{positions[found[start].start]:,}")}</div>'
-        words = f'<div dir="{direction}" style="text-align:left;{_CLIPPED}">{text}</div>'
+        number = f'<span style="opacity:0.7">{positions[found[start].start]:,}</span> '
+        words = f'<span dir="{direction}" style="display:block;text-align:left;{_CLIPPED}">{text}</span>'
         style = (
             f"box-sizing:border-box;width:{columns.share(lefts[stop] - lefts[start])};padding:2px 2px 0 2px"
         )
