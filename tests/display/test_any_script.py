@@ -12,7 +12,7 @@ from exo_jupyter.display.markup.direction import direction_of
 from exo_jupyter.display.markup.elements import text_table
 from exo_jupyter.display.markup.markdown import render
 from exo_jupyter.display.presenter import view_of
-from exo_jupyter.display.views.answer import thinking_line, verbatim
+from exo_jupyter.display.views.answer import Presentation, ShownAnswer, answer_view, thinking_line, verbatim
 from exo_jupyter.display.views.tokens import token_strip
 from tests.support import checkpoints
 
@@ -127,6 +127,16 @@ def test_each_line_of_a_question_or_a_strip_has_its_own_direction():
 def test_the_columns_of_plain_text_line_up_and_keep_their_order():
     rows = [["東京", "a"], ["e\u0301", "b"], ["של", "c"]]
     assert text_table(rows) == ["  東京  a", "  e\u0301     b", "  של\u200e    c"]
+
+
+def test_reasoning_has_its_own_direction_in_its_fold_and_above_it():
+    thought = "אני חושב על Python עכשיו"
+    fold = parsed(answer_view(ShownAnswer("", thought, is_live=True), "", Presentation()).html).find(
+        ".//details"
+    )
+    assert [(text_of(each), each.get("dir")) for each in fold.iterfind(".//*[@dir]")] == [
+        (thought, "rtl")
+    ] * 2
 
 
 def test_the_newest_reasoning_shows_in_a_script_without_spaces():

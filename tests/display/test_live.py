@@ -42,7 +42,7 @@ def test_reasoning_shows_its_newest_words_while_folded_and_never_enters_a_pipe(c
     drawn = Recording()
     Rendered(drawn, Presentation()).update(outputs)
     title = drawn[-1].html.partition("</summary>")[0]
-    assert ("Thinking…" in title, title.endswith("Now &lt;this&gt;")) == (True, True)
+    assert ("Thinking…" in title, title.endswith("Now &lt;this&gt;</span>")) == (True, True)
     display = Printed(None, Presentation())
     display.update(outputs)
     display.finish(assemble(outputs, seed=0))

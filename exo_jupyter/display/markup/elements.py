@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from exo_jupyter.display.markup.direction import has_right_to_left
+from exo_jupyter.display.markup.direction import direction_of, has_right_to_left
 
 # All but tab and newline: C0, DEL, C1, and the characters that reorder what follows them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -91,8 +91,10 @@ def mark(sign: str, style: str) -> str:
     return f'<span style="display:inline-block;width:16px;{style}">{sign}</span> '
 
 
-def folded(summary: str, html: str) -> str:
-    title = f'<summary style="cursor:pointer;font-size:13px">{escape(summary)}</summary>'
+def folded(summary: str, html: str, quote: str = "") -> str:
+    """`quote` follows the summary, and runs in its own direction."""
+    quoted = quote and f' <span dir="{direction_of(quote)}">{escape(quote)}</span>'
+    title = f'<summary style="cursor:pointer;font-size:13px">{escape(summary)}{quoted}</summary>'
     return f'<details style="margin-top:6px">{title}{html}</details>'
 
 

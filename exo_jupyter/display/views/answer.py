@@ -95,20 +95,24 @@ def body_view(answer: ShownAnswer, presentation: Presentation) -> View:
 
 def thinking_line(reasoning: str) -> str:
     """The newest words of the reasoning, for the line that stays visible when a redrawn output folds up."""
+    return f"Thinking… {_newest_words(reasoning)}"
+
+
+def _newest_words(reasoning: str) -> str:
     words = reasoning[-_TAIL:].split()
     if len(reasoning) > _TAIL and words and len(words[0]) < _TAIL // 4:  # some scripts have no spaces
         del words[0]  # it may be cut
-    return f"Thinking… {' '.join(words)}"
+    return " ".join(words)
 
 
 def _reasoning(answer: ShownAnswer) -> str:
     if not answer.reasoning.strip():
         return ""
     is_thinking = answer.is_live and not answer.text and not answer.calls
-    title = thinking_line(answer.reasoning) if is_thinking else "Reasoning"
+    title, newest = ("Thinking…", _newest_words(answer.reasoning)) if is_thinking else ("Reasoning", "")
     rule = _RULE.format(START[direction_of(answer.reasoning)])
     quoted = f'<div style="{rule}">{verbatim(answer.reasoning.strip())}</div>'
-    return f'<div style="margin-bottom:6px;opacity:0.7">{folded(title, quoted)}</div>'
+    return f'<div style="margin-bottom:6px;opacity:0.7">{folded(title, quoted, newest)}</div>'
 
 
 def _text(text: str, presentation: Presentation) -> str:

@@ -48,7 +48,7 @@ class _Columns:
 
     def __init__(self, positions: Sequence[int], length: int) -> None:
         self.evicted = np.diff([-1, *positions, length]) - 1
-        widest = _GAPS * max(len(positions), 1) / max(np.count_nonzero(self.evicted), 1)
+        widest = _GAPS * max(len(positions), 1) / max(int(np.count_nonzero(self.evicted)), 1)
         self.gap_widths = np.minimum(self.evicted, widest)
         self.starts = self.gap_widths.cumsum() + np.arange(len(positions) + 1)
         self.width = float(self.starts[-1]) or 1.0
