@@ -118,10 +118,10 @@ def test_each_line_of_a_question_or_a_strip_has_its_own_direction():
     text = "מה זה Python?\n\n1 + 2\nIn English.\n"
     blocks = [(text_of(each), each.get("dir")) for each in parsed(verbatim(text))]
     assert blocks == [("מה זה Python?\n\n1 + 2\n", "rtl"), ("In English.\n", "ltr")]
-    tokens = [b"\x9c", *(bytes([byte]) for byte in "שלום\nHi".encode())]
+    tokens = [b"<s>", b"\x9c", *(bytes([byte]) for byte in "שלום\nHi".encode())]
     lines = parsed(token_strip(tokens, range(5, 5 + len(tokens)), 5 + len(tokens)).html)[0]
     found = [(text_of(each), each.get("dir")) for each in lines]
-    assert found == [(r" [5 evicted] \x9cשלום↵", "rtl"), ("Hi", "ltr")]
+    assert found == [(r" [5 evicted] <s>\x9cשלום↵", "rtl"), ("Hi", "ltr")]
 
 
 def test_the_columns_of_plain_text_line_up_and_keep_their_order():

@@ -13,6 +13,7 @@ _SHOWN_CLUSTERS = 120  # at each end of a long sequence
 TINTS = ("rgba(92,107,192,0.16)", "rgba(38,198,218,0.16)")
 _CODE = "font-family:monospace;font-size:12px;padding:0;background-color:transparent"
 _SPELT_BYTES = re.compile(r"(?:\\x[0-9a-f]{2})+")
+_MARKER = re.compile(r"<[^<>\s]+>")  # as one token, such as <s>
 
 
 class _Span(NamedTuple):
@@ -29,7 +30,7 @@ def token_strip(tokens: Sequence[bytes], positions: Sequence[int], length: int) 
     spans, row, position = [], 0, 0  # the next ones
     for index, each in enumerate(shown):
         spans += _gap(each.start - row, positions[each.start] - position)
-        spans.append(_Span(tinted(each, positions, index), visible(each.text), _written(each.text)))
+        spans.append(_Span(tinted(each, positions, index), visible(each.text), written(each.text)))
         row, position = each.stop, positions[each.stop - 1] + 1
     spans += _gap(0, length - position)
     blocks = by_direction(_lines(spans), lambda line: "".join(span.written for span in line))
@@ -62,8 +63,9 @@ def visible(text: str) -> str:
     return text.replace("\n", "↵").replace("\t", "→")
 
 
-def _written(text: str) -> str:
-    return _SPELT_BYTES.sub("", text)
+def written(text: str) -> str:
+    """What of a cluster is language, and so has a say in the direction."""
+    return "" if _MARKER.fullmatch(text) else _SPELT_BYTES.sub("", text)
 
 
 def _gap(held: int, positions: int) -> list[_Span]:

@@ -13,7 +13,7 @@ from exo_jupyter.display.markup.direction import direction_of
 from exo_jupyter.display.markup.elements import View, joined, muted
 from exo_jupyter.display.views.internals import cache_view, trace_view
 from exo_jupyter.display.views.placement import rank_colour
-from exo_jupyter.display.views.tokens import tinted, token_code
+from exo_jupyter.display.views.tokens import tinted, token_code, written
 from exo_jupyter.notebook.widgets.inspector import scales
 from exo_jupyter.notebook.widgets.inspector.figure import (
     BLANK,
@@ -145,7 +145,7 @@ def _token_axis(reading: Reading, columns: _Columns) -> Iterator[str]:
         gaps = (index for index in range(start + 1, stop) if columns.evicted[found[index].start])
         shown = range(start, min(next(gaps, stop), start + _LABEL_CLUSTERS))
         text = token_code("".join(tinted(found[index], positions, index) for index in shown), "nowrap")
-        direction = direction_of("".join(found[index].text for index in shown))
+        direction = direction_of("".join(written(found[index].text) for index in shown))
         number = f'<span style="opacity:0.7">{positions[found[start].start]:,}</span> '
         words = f'<span dir="{direction}" style="display:block;text-align:left;{_CLIPPED}">{text}</span>'
         style = (
