@@ -31,7 +31,7 @@ class FailureLog:
             id=secrets.token_hex(8),
             name=name,
             action=action,
-            message=message[:_LONGEST_MESSAGE],
+            message=message[:_LONGEST_MESSAGE].encode(errors="replace").decode(),  # a path may be no UTF-8
             time=time.time(),
             options=options,
             has_log=bool(log),

@@ -12,7 +12,6 @@ from exo_jupyter.protocol.messages.client import SOCKET_VARIABLE
 from exo_jupyter.server.actions import Actions
 from exo_jupyter.server.events import SnapshotFeed
 from exo_jupyter.server.handlers import ROUTES
-from exo_jupyter.server.host_handlers import HOST_ROUTES
 from exo_jupyter.server.notebooks import Notebooks
 from exo_jupyter.server.v1.handlers import routes
 
@@ -28,7 +27,7 @@ class ExoExtension(ExtensionApp):
         self._key_path = self.settings["exo_key_path"] = key_path().absolute()
 
     def initialize_handlers(self) -> None:
-        self.handlers.extend([*ROUTES, *HOST_ROUTES, *routes()])
+        self.handlers.extend([*ROUTES, *routes()])
 
     async def _start_jupyter_server_extension(self, serverapp: ServerApp) -> None:
         # Kernels inherit this, and so find the Manager whatever the server's password, TLS and base_url.

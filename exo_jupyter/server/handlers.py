@@ -1,4 +1,4 @@
-"""Serves the routes under exo/api that concern models, which the sidebar uses."""
+"""Serves the routes under exo/api that concern models, and lists all that the sidebar uses."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from exo_jupyter.server.base import Handler, RouteError
 from exo_jupyter.server.bodies import LoadBody, read_load
 from exo_jupyter.server.code import load_code
 from exo_jupyter.server.events import EventsHandler
+from exo_jupyter.server.host_handlers import CheckHandler, HostHandler, HostsHandler
 
 _RANK_SECONDS = 10
 
@@ -215,6 +216,9 @@ ROUTES = [
     (r"/exo/api/failures/([^/]+)", FailureHandler),
     (r"/exo/api/failures/([^/]+)/log", FailureLogHandler),
     (r"/exo/api/plan/?", PlanHandler),
+    (r"/exo/api/hosts/?", HostsHandler),
+    (r"/exo/api/hosts/([^/]+)", HostHandler),
+    (r"/exo/api/hosts/([^/]+)/check", CheckHandler),
     (r"/exo/api/events/?", EventsHandler),
     (r"/exo/api/catalog/?", CatalogHandler),
 ]

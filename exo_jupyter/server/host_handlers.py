@@ -62,10 +62,3 @@ async def _remove(monitor: HostMonitor, address: str) -> None:
 
 def _unknown(address: str) -> RouteError:
     return RouteError(404, f"{address[:320]!r} is not a saved host. It may have been removed already.")
-
-
-HOST_ROUTES = [
-    (r"/exo/api/hosts/?", HostsHandler),
-    (r"/exo/api/hosts/([^/]+)", HostHandler),
-    (r"/exo/api/hosts/([^/]+)/check", CheckHandler),
-]

@@ -14,6 +14,7 @@ from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.cluster import session
 from exo_jupyter.cluster.deployment.request_log import OWN_CLIENT, RequestLog
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.llm.requests import Finished, Generate, Text
@@ -64,7 +65,7 @@ def test_each_kernel_and_each_address_and_user_is_a_client(service, tiny_folder,
     async def post(address, user):
         body = json.dumps({"model": "tiny", "prompt": "Hi", "max_tokens": 1, "user": user}).encode()
         deployment = service.manager.find(ModelRef("tiny"))
-        with OutputQueue(service, deployment, read_completion_request(body), address) as outputs:
+        with OutputQueue(service, deployment, read_completion_request(body), address, Owner()) as outputs:
             return [batch async for batch in outputs]
 
     for _ in range(2):

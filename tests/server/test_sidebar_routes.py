@@ -1,13 +1,11 @@
 """What the sidebar and a chat's Stop ask of the server."""
 
-import contextlib
 import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
-import psutil
 import pytest
 import websocket
 
@@ -34,16 +32,9 @@ def info(server, tiny_folder):
 
 @pytest.fixture(scope="module")
 def kernel(server, info):
-    with server.kernel() as kernel:
+    with server.kernel("Untitled.ipynb") as kernel:
         kernel.run(f"import exo_jupyter as exo; model = exo.get({NAME!r})")
         yield kernel
-
-
-def connect(server, **options):
-    url = server.url.replace("http", "ws", 1) + "exo/api/events"
-    return contextlib.closing(
-        websocket.create_connection(url, **{"header": server.headers, "timeout": 60} | options)
-    )
 
 
 def first(events, wanted):
@@ -69,6 +60,10 @@ def cancel(server, ticket):
         ("DELETE", f"{MODEL}/prefixes", False),
         ("DELETE", "exo/api/requests/1", False),
         ("POST", "exo/api/plan", False),
+        ("POST", "exo/api/hosts", False),
+        ("POST", "exo/api/hosts/localhost/check", False),
+        ("DELETE", "exo/api/hosts/localhost", False),
+        ("DELETE", "exo/api/failures/1", False),
     ],
 )
 def test_every_route_needs_the_token_and_changes_need_execute(server, info, method, path, reading):
@@ -77,20 +72,22 @@ def test_every_route_needs_the_token_and_changes_need_execute(server, info, meth
     assert server.request(method, path, headers=reader).status_code == (200 if reading else 403)
 
 
-def test_the_events_need_the_token_and_the_right_to_read(server):
+def test_the_events_and_a_failures_log_need_the_token_and_the_right_to_read(server):
     for header in ({}, server.headers | {"X-May-Not-Read": "yes"}):
+        assert server.request("GET", "exo/api/failures/1/log", headers=header).status_code == 403
         with pytest.raises(websocket.WebSocketBadStatusException, match="403"):
-            connect(server, header=header)
+            server.events(header=header)
 
 
 def test_the_events_follow_a_reply_that_is_stopped_while_its_kernel_is_busy(server, kernel):
     kernel.run(f"stream = model.stream('Hi', {ENDLESS})")
     ticket = kernel.value("stream._inner.ticket")
     cell = kernel.start("reply = stream.result()")
-    with connect(server) as events:
+    with server.events() as events:
         busy = first(events, lambda now: now["models"][0]["tokens_per_second"] and now["hosts"][0]["cores"])
         [request] = busy["models"][0]["running"]
         assert (request["ticket"], request["kind"], request["origin"]) == (ticket, "generate", "kernel")
+        assert request["owner"] == "Untitled.ipynb"
         assert 0 < request["tokens"] < request["max_tokens"] == 100_000
         [host] = busy["hosts"]
         assert (host["host"], host["health"]) == ("localhost", "up")
@@ -103,20 +100,42 @@ def test_the_events_follow_a_reply_that_is_stopped_while_its_kernel_is_busy(serv
     assert (idle["tokens_per_second"], cancel(server, ticket)) == (0, False)
 
 
-def test_other_work_that_is_cancelled_raises_rather_than_returns_a_part(server, kernel, info):
-    cell = kernel.start("model.score([1] * 190_000)")
-    eventually(lambda: info()["running"])
-    assert cancel(server, info()["running"][0]["ticket"])
+@pytest.mark.parametrize("kind", ["score", "prefill"])
+def test_other_work_has_a_count_and_if_cancelled_raises_rather_than_returns_a_part(
+    server, kernel, info, kind
+):
+    cell = kernel.start(f"model.{kind}([1] * 190_000)")
+    eventually(lambda: any(each["prefilled"] for each in info()["running"]))
+    [request] = info()["running"]
+    assert (request["kind"], request["prompt_tokens"]) == (kind, 190_000)
+    assert request["prefilled"] < 190_000
+    assert cancel(server, request["ticket"])
     [error] = [message["content"] for message in cell if message["msg_type"] == "error"]
     assert (error["ename"], "cancelled from the Exo sidebar" in error["evalue"]) == ("RequestError", True)
 
 
+def test_a_map_is_one_row_whose_cancel_also_stops_what_it_has_not_sent(server, kernel, info):
+    cell = kernel.start("model.map([[n % 90 + 5] for n in range(50_000)], max_tokens=2, progress=False)")
+    eventually(lambda: any(each["done"] for each in info()["running"]))
+    [row], more = info()["running"], info()["more_running"]
+    assert (row["kind"], row["total"], row["owner"], more) == ("map", 50_000, "Untitled.ipynb", 0)
+    assert cancel(server, row["ticket"])
+    [error] = [message["content"] for message in cell if message["msg_type"] == "error"]
+    assert (error["ename"], "map was cancelled" in error["evalue"]) == ("RequestError", True)
+    kernel.run("import sys; error = sys.last_value")
+    code, finished = kernel.value("[error.code, [each.finish_reason for each in error.partial if each]]")
+    assert (code, "cancelled" in finished) == ("request_cancelled", False)
+    assert row["done"] <= len(finished) < 50_000
+    eventually(lambda: not info()["requests"] and not cancel(server, row["ticket"]))
+
+
 def test_an_http_request_that_is_cancelled_is_not_invited_to_retry(server, info):
-    body = {"model": NAME, "prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True}
+    body = {"model": NAME, "prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "user": "ada"}
     with ThreadPoolExecutor() as threads:
         asking = threads.submit(server.request, "POST", "exo/v1/completions", json=body)
         eventually(lambda: info()["running"])
         [request] = info()["running"]
+        assert request["owner"].startswith("HTTP (ada, python-requests/")
         assert (request["origin"], cancel(server, request["ticket"])) == ("http", True)
         response = asking.result()
     assert (response.status_code, response.json()["error"]["code"]) == (400, "request_cancelled")
@@ -129,6 +148,8 @@ def test_caches_are_listed_and_prefixes_cleared(server, kernel, info):
     def listed():
         return server.request("GET", f"{MODEL}/caches").json()["caches"]
 
+    server.request("PATCH", f"api/sessions/{kernel.session['id']}", json={"path": "runs/renamed.ipynb"})
+    eventually(lambda: listed()[-1]["owner"] == "runs/renamed.ipynb")
     *prefixes, held = listed()  # the largest first
     assert (held["kind"], held["tokens"], info()["held_caches"]) == ("handle", 7, 1)
     assert sum(held["rank_bytes"]) == kernel.value("cache.nbytes")
@@ -159,9 +180,12 @@ def test_a_restart_keeps_requests_and_caches_and_needs_no_allowance(server, kern
     before = pids(info)
     kernel.run("cache = model.prefill([5] * 7); logits = cache.logits().tolist()")
     kernel.run(f"stream = model.stream('Hi', {ENDLESS})")
-    assert server.request("POST", f"{MODEL}/restart").status_code == 202
-    eventually(lambda: info()["status"] == "restarting")
-    tokens = info()["generated_tokens"]
+    with server.events() as events:
+        first(events, lambda now: now["models"][0]["tokens_per_second"])
+        assert server.request("POST", f"{MODEL}/restart").status_code == 202
+        [away] = first(events, lambda now: now["models"][0]["status"] == "restarting")["models"]
+    assert (away["tokens_per_second"], away["action"]) == (0, "restarting")
+    tokens = away["generated_tokens"]
     eventually(lambda: info()["generated_tokens"] > tokens, 120)
     assert (alive(before), len(alive(pids(info))), info()["restarts"]) == ([], 2, 1)
     assert kernel.value("[stream.cancel(), stream.result().finish_reason]") == [None, "cancelled"]
@@ -169,14 +193,18 @@ def test_a_restart_keeps_requests_and_caches_and_needs_no_allowance(server, kern
 
 
 def test_a_failure_is_reported_and_a_restart_loads_the_model_again(server, info):
-    with connect(server) as events:
+    with server.events() as events:
         os.kill(pids(info)[1], signal.SIGKILL)
         [failed] = first(events, lambda now: now["models"][0]["status"] == "failed")["models"]
     assert "Rank 1 on localhost was killed" in failed["error"]
     lines = server.request("GET", f"{MODEL}/log").json()["lines"]
     assert {line["rank"] for line in lines} == {None, 0, 1}
+    assert any("was killed" in line["text"] for line in lines if line["rank"] == 1)
     assert server.request("GET", f"{MODEL}/caches").status_code == 503
-    assert server.request("POST", f"{MODEL}/restart").json()["status"] == "ready"
+    with server.events() as events, ThreadPoolExecutor() as threads:
+        restarting = threads.submit(server.request, "POST", f"{MODEL}/restart?id={failed['id']}")
+        first(events, lambda now: now["models"][-1]["status"] == "loading")
+        assert restarting.result().json()["status"] == "ready"
     assert [(rank["start"], rank["stop"]) for rank in info()["ranks"]] == [(0, 1), (1, 4)]
 
 
@@ -189,11 +217,16 @@ def test_a_plan_starts_no_rank(server, tiny_folder):
     assert (refused.status_code, "ranks must be" in refused.json()["message"]) == (400, True)
 
 
-def test_nothing_is_sent_while_nothing_changes(server, info):
+def test_nothing_is_sent_while_nothing_changes_but_a_heartbeat_to_those_who_ask(server, info):
     server.request("DELETE", MODEL)
-    with connect(server) as events:
-        now = first(events, lambda now: now["hosts"][0]["health"] == "up")
-        assert 0 < now["hosts"][0]["usable_memory"] < psutil.virtual_memory().total
-        events.settimeout(1.5)
+    saved = server.root / "config/exo-jupyter/hosts.json"  # below what is free, which never stands still
+    saved.parent.mkdir(parents=True, exist_ok=True)
+    saved.write_text(json.dumps({"version": 1, "hosts": [{"address": "localhost", "memory": "10MB"}]}))
+    server.request("GET", "exo/api/hosts")
+    with server.events() as quiet, server.events("?heartbeat=1") as beating:
+        for events in (quiet, beating):
+            first(events, lambda now: now["hosts"][0]["usable_memory"] == 10**7)
+        assert beating.recv() == "{}"
+        quiet.settimeout(0.1)
         with pytest.raises(websocket.WebSocketTimeoutException):
-            events.recv()
+            quiet.recv()

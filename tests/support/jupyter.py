@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import requests
 import websocket
@@ -41,9 +43,12 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, server):
+    def __init__(self, server, notebook=None):
         self._server = server
-        self.id = server.request("POST", "api/kernels").json()["id"]
+        if notebook:
+            body = {"path": notebook, "name": notebook, "type": "notebook"}
+            self.session = server.request("POST", "api/sessions", json=body).json()
+        self.id = (self.session["kernel"] if notebook else server.request("POST", "api/kernels").json())["id"]
         self._connect()
 
     def _connect(self):
@@ -142,9 +147,23 @@ class Server:
             method, self.url + path, **{"headers": self.headers, "timeout": 240} | options
         )
 
+    def events(self, query="", **options):
+        """A listener to exo/api/events, for a `with` block."""
+        url = f"{self.url.replace('http', 'ws', 1)}exo/api/events{query}"
+        options = {"header": self.headers, "timeout": 60} | options
+        return contextlib.closing(websocket.create_connection(url, **options))
+
     @contextlib.contextmanager
-    def kernel(self):
-        with contextlib.closing(Kernel(self)) as kernel:
+    def posted(self, path, body):
+        """Send a request, and hang up at the end of the block without reading its answer."""
+        url = urlsplit(self.url)
+        with contextlib.closing(HTTPConnection(url.netloc)) as connection:
+            connection.request("POST", url.path + path, json.dumps(body), self.headers)
+            yield
+
+    @contextlib.contextmanager
+    def kernel(self, notebook=None):
+        with contextlib.closing(Kernel(self, notebook)) as kernel:
             yield kernel
 
     def __enter__(self):

@@ -334,3 +334,16 @@ def test_caches_are_set_aside_in_every_layout_and_a_lost_rank_ignores_added_file
         with pytest.raises(exo.RequestError, match="This cache is gone"):
             caches.handles[1].logits()
         restart(service, "other")  # a cache that is gone already is no reason to refuse
+
+
+def test_a_model_shows_that_it_is_unloading_until_its_ranks_are_gone(service, folder):
+    async def shown_meanwhile():
+        unloading = asyncio.create_task(service.manager.unload(ModelRef("leaving")))
+        seen = set()
+        while not unloading.done():
+            seen |= {each.action for each in service.manager.snapshot().models if each.name == "leaving"}
+            await asyncio.sleep(0.001)
+        return seen
+
+    exo.load(folder, name="leaving")
+    assert service.submit(shown_meanwhile()).result(30) == {"", "unloading"}

@@ -3,6 +3,7 @@ import pytest
 from exo_jupyter import RankError, RequestError
 from exo_jupyter.cluster.deployment import quotas
 from exo_jupyter.cluster.deployment.request_log import Attempt, RequestLog
+from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, Failure
 from exo_jupyter.protocol.llm.cache_history import Appended, Evicted
 from exo_jupyter.protocol.llm.interventions import HookCode
@@ -55,6 +56,23 @@ def test_a_replay_must_leave_room_only_until_it_is_accepted(outputs):
     request_log.detach(RankError("Rank 1 was lost."))
     request_log.attach(sent.append, 500)
     assert sent[-1].work.leave_room == (not outputs)
+
+
+def test_a_map_that_is_cancelled_between_two_of_its_requests_takes_no_more():
+    request_log, owner = RequestLog(), Owner("a.ipynb")
+    work = Generate(Text("Hi"), Sampling(seed=0))
+    request_log.attach(lambda _: None, 1000)
+    request_log.begin_map("map", owner, 40)
+    first = request_log.submit(work, lambda _: None, owner=owner, ticket="map")
+    for _ in range(25):
+        request_log.submit(work, lambda _: None)
+    request_log.record(Produced(first, (TOKEN, Finished("length"))))
+    (row, *others), more = request_log.running()
+    assert (row.kind, row.owner, row.done, row.total, row.tokens) == ("map", "a.ipynb", 1, 40, 1)
+    assert (len(others), more) == (19, 6)
+    assert request_log.revoke("map")
+    with pytest.raises(RequestError, match="This map was cancelled"):
+        request_log.submit(work, lambda _: None, owner=owner, ticket="map")
 
 
 def test_a_request_that_no_longer_fits_names_the_loss():

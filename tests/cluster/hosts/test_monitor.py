@@ -6,11 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from exo_jupyter.agent import host_report
 from exo_jupyter.cluster.deployment import throughput
 from exo_jupyter.cluster.hosts import monitor
 from exo_jupyter.cluster.hosts.saved_hosts import add_saved, saved_path
 from exo_jupyter.planning.memory_sharing import Tenant
 from exo_jupyter.protocol.hosts import Host
+from exo_jupyter.protocol.model_spec import less_headroom
 
 
 @pytest.fixture
@@ -57,6 +59,26 @@ def test_memory_follows_the_ranks_between_looks(logins):
     tenants.append(Tenant("model", "localhost", reserved=3000, held=1000))
     [after] = watcher.hosts()
     assert (after.model_memory, before.usable_memory - after.usable_memory) == (1000, 3000)
+
+
+def test_this_machines_free_memory_is_followed_but_not_its_jitter(logins, monkeypatch):
+    watcher = monitor.HostMonitor(list)
+
+    async def usable_with(free):
+        monkeypatch.setattr(host_report, "_system_memory", lambda: (10**12, free))
+        await watcher._follow_memory()
+        return watcher.hosts()[0].usable_memory
+
+    async def scenario():
+        [here] = await watcher.refresh()
+        if here.gpu:
+            pytest.skip("a GPU's memory is measured otherwise")
+        half = here.total_memory // 2
+        await usable_with(1)
+        assert await usable_with(half) == await usable_with(half + 10**6) == less_headroom(half)
+        assert await usable_with(half // 2) == less_headroom(half // 2)
+
+    asyncio.run(scenario())
 
 
 def test_a_broken_list_is_reported_and_this_machine_still_shown(logins):

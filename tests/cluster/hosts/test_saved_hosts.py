@@ -14,8 +14,9 @@ import pytest
 
 from exo_jupyter import Host, LoadError
 from exo_jupyter.client import hosts
-from exo_jupyter.cluster.hosts.saved_hosts import resolve, saved_path
+from exo_jupyter.cluster.hosts.saved_hosts import are_the_same, resolve, saved_path
 from exo_jupyter.cluster.hosts.slurm import NodeResources
+from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.hosts import SlurmAllocation
 
 VERSION_1 = (Path(__file__).parents[2] / "fixtures/hosts-v1.json").read_bytes()
@@ -56,6 +57,15 @@ def test_this_machine_keeps_its_name_for_others_that_share_the_list(file):
     file.write_text(json.dumps({"version": 1, "hosts": [socket.gethostname()]}))
     assert hosts.add(Host("lab")) == (Host("localhost"), Host("lab"))
     assert json.loads(file.read_text())["hosts"][0] == {"address": socket.gethostname()}
+
+
+def test_a_name_of_this_machine_means_it_unless_a_saved_host_has_that_name():
+    named = load_options({"source": "a/b", "hosts": ["127.0.0.1", socket.gethostname(), "lab"]}).hosts
+    assert resolve(named) == [Host("localhost", memory=8_000_000_000, slots=2), Host("lab")]
+    assert are_the_same(named[:1], (Host("localhost"),))
+    hosts.add(tunnel := Host("127.0.0.1", ssh_options=["-p", "2222"]))
+    assert resolve(named) == [tunnel, *SAVED[1:]]
+    assert not are_the_same(named[:1], (Host("localhost"),))
 
 
 def test_a_new_list_is_written_as_version_1(file):

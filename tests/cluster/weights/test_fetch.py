@@ -158,20 +158,23 @@ def test_a_quantisation_that_is_not_read_is_refused_before_any_download(hub):
     assert hub.sent["model.safetensors"] == header_bytes("model.safetensors", hub.files["model.safetensors"])
 
 
-def test_a_rate_limit_is_waited_for_and_shown_at_every_step(hub):
+def test_a_rate_limit_and_an_outage_are_waited_for_and_shown_at_every_step(hub):
     def watch(info):
-        waits.update((stage.label, stage.activity) for stage in info.stages if "limit" in stage.activity)
+        waits.update((stage.label, stage.activity) for stage in info.stages if "1 s" in stage.activity)
         if any(stage.label == "download" and stage.finished for stage in info.stages):
             raise Enough
 
     waits = set()
     hub.refusals += [
         ("/api/", 429, {"RateLimit": '"api";r=0;t=1'}),
-        ("HEAD .*safetensors", 429, {"Retry-After": 1}),
+        ("HEAD .*safetensors", 503, {"Retry-After": 1}),
     ]
     with pytest.raises(Enough):
         loading.start(load_options({"source": REPOSITORY}), "never", watch)
-    assert waits == {(label, "waiting 1 s for the Hub's rate limit") for label in ("model", "download")}
+    assert waits == {
+        ("model", "waiting 1 s for the Hub's rate limit"),
+        ("download", "the Hub answers HTTP 503; retry 1 of 5 after 1 s"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -186,8 +189,9 @@ def test_a_rate_limit_is_waited_for_and_shown_at_every_step(hub):
             "is gated .HTTP 403: Under review.*Accept its terms",
         ),
         (("/api/", 429, {"Retry-After": 7200}), "rate limit .* 7,200 s.*again later"),
+        (("/api/", 503, {"Retry-After": 7200}), "out of order .HTTP 503.*again later"),
     ],
-    ids=["a small file", "the weights", "too long a wait"],
+    ids=["a small file", "the weights", "too long a wait", "too long an outage"],
 )
 def test_a_denial_gives_the_hubs_reason_and_is_not_tried_again(hub, refusal, message):
     hub.refusals.append(refusal)  # a second try would succeed
