@@ -68,7 +68,7 @@ def test_failures_stay_through_later_actions_each_with_its_log_until_dismissed(w
 
     refusal, loss, fault = widget._failures
     assert (refusal["title"], refusal["message"], refusal["log"]) == ("Evicting", "No.", "")
-    assert "rank 0" in loss["log"]
+    assert "[0] layers 0 to 3" in loss["log"]
     assert fault["message"] == "ZeroDivisionError: division by zero"
     assert "1 / 0" in fault["log"]
     widget.hear("dismiss", id=loss["id"])

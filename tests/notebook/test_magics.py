@@ -337,8 +337,8 @@ def test_a_restart_is_told_in_the_answer(kernel, tiny):
 
 
 def test_loading_with_other_options_reloads_and_then_a_lost_rank_keeps_the_text(kernel, tiny, tiny_folder):
-    succeed(kernel, f"again = %exo load {tiny_folder} --restarts 0")
-    assert kernel.value("[tiny.status, again.status]") == ["stopped", "ready"]
+    succeed(kernel, f"before = tiny.ranks[0].pid\nagain = %exo load {tiny_folder} --restarts 0")
+    assert kernel.value("[tiny == again, tiny.ranks[0].pid != before]") == [True, True]
     pid = kernel.value("again.ranks[0].pid")
     cell = until_text_shows(kernel, ENDLESS, lambda: os.kill(pid, signal.SIGKILL))
     assert shown_error(cell).startswith("RankError: ")
@@ -354,7 +354,7 @@ def test_another_kernels_model_is_replaced_or_unloaded_only_when_that_is_spelt_o
         assert "Another kernel uses 'scripted'" in shown_error(other.run("%exo unload"))
         assert kernel.value("scripted.status") == "ready"
         succeed(other, "model = %exo load 'my #1 models/scripted' --context 64 --replace")
-        assert kernel.value("[scripted.status, exo.get('scripted').context]") == ["stopped", 64]
+        assert kernel.value("[scripted.context, exo.get('scripted').context]") == [64, 64]
         succeed(kernel, "%exo unload scripted")
         assert other.value("model.status") == "stopped"
 
