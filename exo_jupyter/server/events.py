@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from concurrent.futures import Future
 from typing import Any, cast
 
 import msgspec
@@ -28,17 +29,20 @@ class SnapshotFeed:
         self._notebooks = notebooks
         self.is_closed = False
         self._ticking: asyncio.Task[None] | None = None
+        self._watching: Future[None] | None = None
         self.listeners: set[EventsHandler] = set()
 
     def add(self, listener: "EventsHandler") -> None:
         self.listeners.add(listener)
         self._ticking = self._ticking or asyncio.create_task(self._tick())
+        self._watch_hosts()
 
     def remove(self, listener: "EventsHandler") -> None:
         self.listeners.discard(listener)
         if self._ticking and not self.listeners:
             self._ticking.cancel()
             self._ticking = None
+        self._watch_hosts()
 
     def close(self) -> None:
         self.is_closed = True
@@ -46,17 +50,21 @@ class SnapshotFeed:
             self.remove(listener)
             listener.close(1001, "The server is stopping.")
 
+    def _watch_hosts(self) -> None:
+        """Each look at a host is a log-in, so there is none unless a listener shows the hosts."""
+        if not self.is_closed and any(listener.wants_hosts for listener in self.listeners):
+            self._watching = self._watching or self._service.submit(self._service.manager.monitor.run())
+        elif self._watching:
+            self._watching.cancel()
+            self._watching = None
+
     async def _tick(self) -> None:
-        watching = self._service.submit(self._service.manager.monitor.run())
-        try:
-            while True:
-                paths = await self._notebooks.paths()
-                snapshot = await asyncio.wrap_future(self._service.submit(self._snapshot(paths)))
-                for listener in list(self.listeners):
-                    listener.offer(snapshot)
-                await asyncio.sleep(_TICK_SECONDS)
-        finally:
-            watching.cancel()
+        while True:
+            paths = await self._notebooks.paths()
+            snapshot = await asyncio.wrap_future(self._service.submit(self._snapshot(paths)))
+            for listener in list(self.listeners):
+                listener.offer(snapshot)
+            await asyncio.sleep(_TICK_SECONDS)
 
     async def _snapshot(self, notebooks: dict[str, str]) -> bytes:
         self._service.manager.name_owners(notebooks)
@@ -67,6 +75,7 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
     auth_resource = "exo"
     max_message_size = 1024  # listeners have nothing to say
 
+    wants_hosts = True
     _sent = b""
     _sent_at = 0.0
     _wants_heartbeat = False
@@ -82,6 +91,7 @@ class EventsHandler(WebSocketMixin, WebSocketHandler, JupyterHandler):
         if self.feed.is_closed:
             raise RouteError(503, StoppingError())
         self._wants_heartbeat = self.get_query_argument("heartbeat", "") == "1"
+        self.wants_hosts = self.get_query_argument("hosts", "") != "0"
         if len(self.feed.listeners) >= MOST_LISTENERS:
             raise RouteError(429, f"There are {MOST_LISTENERS} listeners, the limit. Close some.")
         await super().get(*arguments)

@@ -82,7 +82,7 @@ class Lab:
             self.errors.append(f"{message.text} ({message.location['url']})")
 
 
-def lab_server(root, *options, application="jupyterlab"):
+def lab_server(root, *options, application="jupyterlab", machine=None):
     settings = root / ".settings" / "@jupyterlab" / "apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
@@ -92,7 +92,9 @@ def lab_server(root, *options, application="jupyterlab"):
         "JUPYTER_PATH": str(_BUILT),
         "XDG_CONFIG_HOME": str(root / ".config"),
     }
-    return Server(root, *_LAB_OPTIONS, *options, application=application, environment=environment)
+    return Server(
+        root, *_LAB_OPTIONS, *options, application=application, environment=environment, machine=machine
+    )
 
 
 def find_chromium():

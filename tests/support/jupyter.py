@@ -107,9 +107,12 @@ class Kernel:
 
 
 class Server:
-    """Serves `root` under a base_url, on loopback, with none of the user's own configuration."""
+    """Serves `root` under a base_url, on loopback, with none of the user's own configuration.
 
-    def __init__(self, root, *arguments, application="jupyter_server", environment=None):
+    `machine` is one of the lab's to run on, whose network the caller must have entered.
+    """
+
+    def __init__(self, root, *arguments, application="jupyter_server", environment=None, machine=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.root = root
@@ -127,15 +130,25 @@ class Server:
             "--allow-root",
             "--LanguageServerManager.autodetect=False",  # the search takes a second
         ]
+        self._command = [
+            sys.executable,
+            "-c",
+            _MAIN.format(startup_code(), application),
+            *options,
+            *arguments,
+        ]
+        self._environment = private | (environment or {})
+        self._machine = machine
+        self.start()
+
+    def start(self):
+        """Also once it has stopped: the port and the token stay the same."""
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN.format(startup_code(), application), *options, *arguments],
-                cwd=root,
-                env=os.environ | private | (environment or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+            options = {"cwd": self.root, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            if self._machine:
+                self.process = self._machine.popen(*self._command, environment=self._environment, **options)
+            else:
+                self.process = subprocess.Popen(self._command, env=os.environ | self._environment, **options)
 
     def _answers(self):
         assert self.process.poll() is None, self.log.read_text()

@@ -1,17 +1,16 @@
-/** What the sidebar's buttons and the palette's commands do. Whatever goes wrong becomes a notice. */
+/**
+ * What the sidebar's buttons and the palette's commands do. An action names the load that the user saw,
+ * asks first if it would lose something, and is not begun again while it is under way.
+ */
 
-import { Dialog, showDialog } from "@jupyterlab/apputils";
-import type { INotebookTracker } from "@jupyterlab/notebook";
-import { type Api, ApiError, messageOf, modelPath } from "./api";
+import { type Api, ApiError, type CallOptions, LONG_LIMIT_MS, modelPath } from "./api";
+import { confirmCancelMap, confirmRemoveHost, confirmReplace, confirmUnload } from "./dialogs";
+import { Failures } from "./failures";
+import type { Feed } from "./feed";
 import { showLog } from "./log";
-import { Store } from "./store";
-import type { LoadOptions, Model } from "./types";
-
-export interface Notice {
-  title: string;
-  message: string;
-  remedies?: { label: string; run: () => void }[];
-}
+import type { Notebooks } from "./notebooks";
+import { Store, useStore } from "./store";
+import type { Failure, LoadOptions, Model, NewHost, Request, Snapshot } from "./types";
 
 /** What every part of a model's card is given. */
 export interface ModelProps {
@@ -19,134 +18,191 @@ export interface ModelProps {
   actions: Actions;
 }
 
+type Verb = "load" | "unload" | "restart" | "insert" | "clear" | "cancel" | "check" | "remove" | "dismiss";
+
+export interface Doing {
+  verb: Verb;
+  /** The id of the load, request, host or failure that it is done to. For a load, the name. */
+  object: string;
+}
+
+export function useIsDoing(actions: Actions, verb: Verb, object: string): boolean {
+  return useStore(actions.doing).some((each) => each.verb === verb && each.object === object);
+}
+
 export class Actions {
-  readonly notice = new Store<Notice | null>(null);
+  readonly failures: Failures;
+  /** What this page has asked for, until the snapshot shows it. */
+  readonly doing = new Store<Doing[]>([]);
   /** What the form for a load starts with, while it is open. */
   readonly draft = new Store<LoadOptions | null>(null);
-  /** The loads that this page has asked for and that have not ended, by the model's name. */
-  private readonly loads = new Map<string, AbortController>();
 
   constructor(
     readonly api: Api,
-    private readonly notebooks: INotebookTracker | null,
-  ) {}
+    readonly feed: Feed,
+    private readonly notebooks: Notebooks,
+  ) {
+    this.failures = new Failures(feed, `exo-jupyter:failures:${api.url}`);
+  }
 
   openForm(options: LoadOptions = { source: "" }): void {
-    this.notice.set(null);
     this.draft.set(options);
   }
 
-  /** `name` is what the server will call it. */
-  async load(options: LoadOptions, name: string): Promise<void> {
-    const waiting = new AbortController();
-    this.loads.set(name, waiting);
-    this.notice.set(null);
-    try {
-      await this.api.call("models", { method: "POST", body: options, signal: waiting.signal });
-    } catch (error) {
-      if (!waiting.signal.aborted) this.notice.set(this.loadNotice(error, options, name));
-    } finally {
-      if (this.loads.get(name) === waiting) this.loads.delete(name);
-    }
+  /** `name` is what the server will call it. If `holder` has that name, the user is asked first. */
+  async load(options: LoadOptions, name: string, holder?: Model): Promise<void> {
+    if (holder && !(await confirmReplace(holder))) return;
+    this.draft.set(null);
+    const known = new Set(this.feed.snapshot.get()?.models.map(({ id }) => id));
+    const isListed = ({ models }: Snapshot) =>
+      models.some((model) =>
+        model.name === name ? model.status === "loading" : !options.name && !known.has(model.id),
+      );
+    const body = { ...options, replace: holder?.id };
+    const explain = (error: unknown) => {
+      const other = this.feed.snapshot.get()?.models.findLast((model) => model.name === name);
+      if (!(error instanceof ApiError && error.code === "name_in_use" && other && !holder))
+        return this.failures.add(`load ${name}`, error, options);
+      this.openForm(options); // which is where a refusal leaves the user
+      void this.load(options, name, other);
+    };
+    await this.alone({ verb: "load", object: name }, () =>
+      this.begin("models", { method: "POST", body }, isListed, explain),
+    );
   }
 
-  /** Also cancels a load. It asks first if there is something to lose. */
-  async unload({ name, status }: Model): Promise<void> {
-    if ((status === "ready" || status === "restarting") && !(await confirmUnload(name))) return;
-    this.loads.get(name)?.abort();
-    await this.attempt(`Cannot unload ${name}`, () => this.api.call(modelPath(name), { method: "DELETE" }));
+  /** Also cancels a load. */
+  async unload(model: Model): Promise<void> {
+    if ((model.status === "ready" || model.status === "restarting") && !(await confirmUnload(model))) return;
+    await this.change(model, "unload", modelPath(model), "DELETE", ({ action }) => action === "unloading");
   }
 
-  restart({ name }: Model): Promise<void> {
-    const path = modelPath(name, "restart");
-    return this.attempt(`Cannot restart ${name}`, () => this.api.call(path, { method: "POST" }));
+  restart(model: Model): Promise<void> {
+    const hasBegun = ({ action, restarts }: Model) => action === "restarting" || restarts > model.restarts;
+    return this.change(model, "restart", modelPath(model, "restart"), "POST", hasBegun);
   }
 
-  cancel(ticket: string): Promise<void> {
-    const path = `requests/${encodeURIComponent(ticket)}`;
-    return this.attempt("Cannot cancel the request", () => this.api.call(path, { method: "DELETE" }));
-  }
-
-  clearPrefixes({ name }: Model): Promise<void> {
-    const path = modelPath(name, "prefixes");
-    return this.attempt("Cannot clear the prefixes", () => this.api.call(path, { method: "DELETE" }));
-  }
-
-  checkHosts(): Promise<void> {
-    return this.attempt("Cannot check the hosts", () => this.api.call("hosts"));
-  }
-
-  showLog({ name }: Pick<Model, "name">, rank?: number): Promise<void> {
-    return showLog(this.api, name, rank);
-  }
-
-  /** Into the active cell if that is an empty code cell, and otherwise below it. */
-  insertCode({ name }: Model): Promise<void> {
-    return this.attempt(`Cannot insert the code for ${name}`, async () => {
-      const { code } = await this.api.call<{ code: string }>(modelPath(name, "code"));
-      const notebook = this.notebooks?.currentWidget?.content;
-      if (!notebook?.model) throw new Error("Open a notebook first.");
-      const active = notebook.activeCell?.model;
-      if (active?.type === "code" && !active.sharedModel.getSource().trim()) {
-        active.sharedModel.setSource(code);
-      } else {
-        const below = notebook.activeCellIndex + 1;
-        notebook.model.sharedModel.insertCell(below, {
-          cell_type: "code",
-          source: code,
-          metadata: { trusted: true },
-        });
-        notebook.activeCellIndex = below;
-      }
-      notebook.deselectAll();
-      this.notebooks?.currentWidget?.activate();
-      await notebook.scrollToItem(notebook.activeCellIndex);
+  async cancel(request: Request): Promise<void> {
+    const { ticket } = request;
+    if (request.kind === "map" && !(await confirmCancelMap(request))) return;
+    await this.attempt({ verb: "cancel", object: ticket }, "cancel the request", async () => {
+      await this.api.call(`requests/${encodeURIComponent(ticket)}`, { method: "DELETE" });
+      await this.feed.until(
+        ({ models }) => !models.some(({ running }) => running.some((each) => each.ticket === ticket)),
+      );
     });
   }
 
-  async attempt(title: string, action: () => Promise<unknown>): Promise<void> {
-    this.notice.set(null);
+  clearPrefixes(model: Model): Promise<void> {
+    return this.attempt({ verb: "clear", object: model.id }, `clear the prefixes of ${model.name}`, () =>
+      this.api.call(modelPath(model, "prefixes"), { method: "DELETE" }),
+    );
+  }
+
+  /** It throws, since its form shows a refusal beside the fields. */
+  async addHost(body: NewHost): Promise<void> {
+    await this.api.call("hosts", { method: "POST", body });
+  }
+
+  /** Without a host, it checks all. */
+  checkHost(host = ""): Promise<void> {
+    const [path, method] = host ? [`hosts/${encodeURIComponent(host)}/check`, "POST" as const] : ["hosts"];
+    return this.attempt({ verb: "check", object: host }, `check ${host || "the hosts"}`, () =>
+      this.api.call(path, { method, limitMs: LONG_LIMIT_MS }),
+    );
+  }
+
+  async removeHost(host: string): Promise<void> {
+    if (!(await confirmRemoveHost(host))) return;
+    await this.attempt({ verb: "remove", object: host }, `remove ${host}`, () =>
+      this.api.call(`hosts/${encodeURIComponent(host)}`, { method: "DELETE" }),
+    );
+  }
+
+  async dismiss({ id, isKept }: Failure): Promise<void> {
+    if (!isKept) return this.failures.remove(id);
+    await this.attempt({ verb: "dismiss", object: id }, "dismiss the failure", async () => {
+      await this.api.call(`failures/${encodeURIComponent(id)}`, { method: "DELETE" });
+      await this.feed.until(({ failures }) => !failures.some((each) => each.id === id));
+    });
+  }
+
+  showLog(model: Model, rank?: number): Promise<void> {
+    return showLog(this, {
+      title: `Log of ${model.name}`,
+      path: modelPath(model, "log"),
+      load: model.id,
+      rank,
+    });
+  }
+
+  showFailureLog({ id, title }: Failure): Promise<void> {
+    return showLog(this, { title, path: `failures/${encodeURIComponent(id)}/log` });
+  }
+
+  insertCode(model: Model): Promise<void> {
+    return this.attempt(
+      { verb: "insert", object: model.id },
+      `insert the code for ${model.name}`,
+      async () => {
+        const { code } = await this.api.call<{ code: string }>(modelPath(model, "code"));
+        await this.notebooks.insert(code);
+      },
+    );
+  }
+
+  insertHint(code: string): Promise<void> {
+    return this.attempt({ verb: "insert", object: code }, "insert the code", () =>
+      this.notebooks.insert(code),
+    );
+  }
+
+  private change(
+    { id, name }: Model,
+    verb: Verb,
+    path: string,
+    method: CallOptions["method"],
+    hasBegun: (now: Model) => boolean,
+  ): Promise<void> {
+    const isShown = ({ models }: Snapshot) => models.every((now) => now.id !== id || hasBegun(now));
+    const explain = (error: unknown) => this.failures.add(`${verb} ${name}`, error);
+    return this.alone({ verb, object: id }, () => this.begin(path, { method }, isShown, explain));
+  }
+
+  /**
+   * For what may take hours. It returns once the snapshot shows the action, since from then on the server
+   * reports its progress and keeps its failure, whatever becomes of this page or of the call.
+   */
+  private async begin(
+    path: string,
+    options: CallOptions,
+    isShown: (snapshot: Snapshot) => boolean,
+    explain: (error: unknown) => void,
+  ): Promise<void> {
+    let wasShown = false;
+    const calling = new AbortController();
+    this.api
+      .call(path, options)
+      .catch((error: ApiError) => {
+        const isKnown = error.failure || (error.isUnanswered && wasShown);
+        if (!isKnown && error.code !== "load_cancelled" && error.code !== "load_superseded") explain(error);
+      })
+      .finally(() => calling.abort());
+    await this.feed.until((snapshot) => (wasShown = isShown(snapshot)), calling.signal);
+  }
+
+  /** `what` completes "Cannot". */
+  private attempt(doing: Doing, what: string, action: () => Promise<unknown>): Promise<void> {
+    return this.alone(doing, () => action().catch((error) => this.failures.add(what, error)));
+  }
+
+  private async alone(doing: Doing, action: () => Promise<unknown>): Promise<void> {
+    if (this.doing.get().some(({ verb, object }) => verb === doing.verb && object === doing.object)) return;
+    this.doing.set([...this.doing.get(), doing]);
     try {
       await action();
-    } catch (error) {
-      this.notice.set({ title, message: messageOf(error) });
+    } finally {
+      this.doing.set(this.doing.get().filter((each) => each !== doing));
     }
   }
-
-  private loadNotice(error: unknown, options: LoadOptions, name: string): Notice {
-    const edit = { label: "Edit", run: () => this.openForm(options) };
-    const notice = { title: `Cannot load ${name}`, message: messageOf(error), remedies: [edit] };
-    switch (error instanceof ApiError && error.status) {
-      case 409:
-        return {
-          ...notice,
-          message:
-            "A model with this name is running with other options. Choose another name, or replace it for every kernel. Its caches and requests then end, once the new one is ready.",
-          remedies: [
-            { label: "Replace", run: () => void this.load({ ...options, replace: true }, name) },
-            edit,
-          ],
-        };
-      case 422:
-        return { ...notice, remedies: [edit, { label: "Show log", run: () => void this.showLog({ name }) }] };
-      case 0:
-      case 502:
-      case 504: // a proxy may give up on a long download
-        return {
-          title: `Stopped waiting for ${name}`,
-          message: `${notice.message} If it is listed, it is still loading.`,
-        };
-      default:
-        return notice;
-    }
-  }
-}
-
-async function confirmUnload(name: string): Promise<boolean> {
-  const { button } = await showDialog({
-    title: `Unload ${name}?`,
-    body: "Its ranks stop. Its requests end and its caches are lost, in every kernel.",
-    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Unload" })],
-  });
-  return button.accept;
 }

@@ -17,11 +17,10 @@ export function addCommands(
   };
   const addForModel = (command: string, title: string, act: (model: Model) => Promise<void>) =>
     add(command, `${title}…`, async (name) => {
-      await actions.attempt(title, async () => {
-        const model = await chooseModel(actions, title, name);
-        if (model) await act(model);
-      });
-      if (actions.notice.get()) show();
+      const model = await chooseModel(actions, title, name).catch((error) =>
+        actions.failures.add(title.toLowerCase(), error),
+      );
+      if (model) await act(model);
     });
 
   add("exo:show", "Show the Exo Sidebar", show);

@@ -2,7 +2,7 @@
 
 import React, { type CSSProperties } from "react";
 import { bytes, rankColour } from "../shared/format";
-import { Fold, joined } from "./parts";
+import { Fold, joined, pressable } from "./parts";
 import type { Placed, PlannedHost } from "./types";
 
 const MOST_TICKS = 64; // beyond that, layers are too thin to tell apart
@@ -89,13 +89,7 @@ function RankRow({ rank, onChoose }: { rank: Placed; onChoose?: () => unknown })
   );
   const label = `${summary}. Show its log`;
   return onChoose ? (
-    <button
-      type="button"
-      className="exo-row"
-      title={label}
-      aria-label={label}
-      onClick={() => void onChoose()}
-    >
+    <button className="exo-row" title={label} aria-label={label} {...pressable({ onClick: onChoose })}>
       {cells}
     </button>
   ) : (

@@ -1,61 +1,85 @@
 /** The form that loads a model, with a preview of the plan. */
 
-import React, { type FormEvent, useState } from "react";
+import React, { type FormEvent, useEffect, useRef, useState } from "react";
 import type { Actions } from "./actions";
-import type { Api } from "./api";
+import { LONG_LIMIT_MS } from "./api";
 import { useFetched } from "./fetched";
-import { LayerMap } from "./layers";
-import { Button, grouped, joined, Problem, Progress, rate } from "./parts";
+import { Button, Problem, Progress, Submit } from "./parts";
 import { Picker } from "./picker";
-import type { Card, Host, LoadOptions, Plan } from "./types";
+import { Preview } from "./preview";
+import { useRoomChange } from "./room";
+import type { Card, Host, LoadOptions, Plan, Snapshot } from "./types";
 
 const TYPING_MS = 400; // a plan starts processes on every host, so it waits for a pause
+const FIELDS = ["name", "ranks", "context", "bits", "cache_bits", "strategy"] as const;
+type Field = (typeof FIELDS)[number];
 
 interface Props {
   draft: LoadOptions;
-  hosts: Host[];
+  snapshot: Snapshot;
   actions: Actions;
   onClose: () => void;
 }
 
-export function LoadForm({ draft, hosts, actions, onClose }: Props) {
-  const catalog = useFetched(
-    (signal) => actions.api.call<{ cards: Card[]; problems: string[] }>("catalog", { signal }),
-    "",
-  );
-  const saved = hosts.filter(({ health }) => health !== "unwatched").map(({ host }) => host);
+export function LoadForm({ draft, snapshot, actions, onClose }: Props) {
+  const { api } = actions;
   const [source, setSource] = useState({ text: draft.source, isChosen: draft.source !== "" });
-  const [fields, setFields] = useState({
-    name: draft.name ?? "",
-    ranks: String(draft.ranks ?? ""),
-    context: String(draft.context ?? ""),
-    bits: String(draft.bits ?? ""),
-    cache_bits: String(draft.cache_bits ?? ""),
-    strategy: draft.strategy ?? "",
-  });
-  const [shunned, setShunned] = useState(saved.filter((host) => draft.hosts?.includes(host) === false));
-
-  const cards = catalog.value?.cards ?? [];
+  const [fields, setFields] = useState(() => fieldsOf(draft));
+  const [others, setOthers] = useState(() => othersOf(draft));
+  // Null stands for all, also those that are saved later.
+  const [ticked, setTicked] = useState(Array.isArray(draft.hosts) ? (draft.hosts as string[]) : null);
   const text = source.text.trim();
-  const usualName =
-    (cards.find(({ name }) => name === text.toLowerCase())?.id ?? text).split("/").findLast(Boolean) ?? "";
   const options: LoadOptions = {
+    ...others,
     source: text,
     name: fields.name.trim() || undefined,
-    ranks: fields.ranks ? Number(fields.ranks) : undefined,
-    context: fields.context ? Number(fields.context) : undefined,
-    bits: fields.bits ? Number(fields.bits) : undefined,
-    cache_bits: fields.cache_bits ? Number(fields.cache_bits) : undefined,
+    ranks: numeric(fields.ranks),
+    context: numeric(fields.context),
+    bits: numeric(fields.bits),
+    cache_bits: numeric(fields.cache_bits),
     strategy: fields.strategy || undefined,
-    hosts: shunned.length ? saved.filter((host) => !shunned.includes(host)) : undefined,
+    hosts: ticked ?? others.hosts,
   };
+  const hasNoHost = ticked?.length === 0;
+  const isComplete = source.isChosen && !hasNoHost;
+
+  const [version, setVersion] = useState(0);
+  const catalog = useFetched(
+    (signal) =>
+      api.call<{ cards: Card[]; problems: string[] }>("catalog", { signal, limitMs: LONG_LIMIT_MS }),
+    "",
+    { version },
+  );
+  const plan = useFetched(
+    async (signal) =>
+      isComplete
+        ? api.call<Plan>("plan", { method: "POST", body: options, signal, limitMs: LONG_LIMIT_MS })
+        : undefined,
+    isComplete ? JSON.stringify(options) : "",
+    { delayMs: TYPING_MS, version },
+  );
+  const isAsking = catalog.isAsking || plan.isAsking;
+  useRoomChange(snapshot, { isAsking, isShort: Boolean(plan.value?.problem) }, () =>
+    setVersion((last) => last + 1),
+  );
+
+  const cards = catalog.value?.cards ?? [];
+  const usualName =
+    (cards.find(({ name }) => name === text.toLowerCase())?.id ?? text).split("/").findLast(Boolean) ?? "";
+  const inUse = plan.isPending || plan.error ? null : plan.value?.name_in_use;
+  const holder = snapshot.models.find(({ id }) => id === inUse?.id);
+  const rival = inUse?.same ? undefined : holder;
   const choose = (chosen: string) => setSource({ text: chosen, isChosen: chosen.trim() !== "" });
   const submit = (event: FormEvent) => {
     event.preventDefault();
-    onClose();
-    void actions.load(options, options.name ?? usualName);
+    void actions.load(options, holder?.name ?? (fields.name.trim() || usualName), rival);
   };
-  const field = (label: string, key: keyof typeof fields, placeholder: string, min?: number) => (
+  const form = useRef<HTMLFormElement>(null);
+  useEffect(() => {
+    form.current?.scrollIntoView({ block: "nearest" });
+  }, []);
+
+  const field = (label: string, key: Field, placeholder: string, min?: number) => (
     <label>
       {label}
       <input
@@ -69,7 +93,7 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
       />
     </label>
   );
-  const menu = (label: string, key: keyof typeof fields, choices: [value: string, words: string][]) => (
+  const menu = (label: string, key: Field, choices: [value: string, words: string][]) => (
     <label>
       {label}
       <select
@@ -83,11 +107,13 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
             {words}
           </option>
         ))}
+        {!choices.some(([value]) => value === fields[key]) && <option>{fields[key]}</option>}
       </select>
     </label>
   );
   return (
     <form
+      ref={form}
       className="exo-card exo-form"
       aria-label="Load a model"
       onSubmit={submit}
@@ -100,7 +126,7 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
         onChoose={choose}
       />
       {catalog.isPending && !source.isChosen && <Progress label="Reading the catalog" done={0} total={0} />}
-      {[catalog.error, ...(catalog.value?.problems ?? [])].map(
+      {[catalog.error?.message, ...(catalog.value?.problems ?? [])].map(
         (problem) => problem && <Problem key={problem} tone="warning" text={problem} />,
       )}
       <div className="exo-pair">
@@ -126,60 +152,75 @@ export function LoadForm({ draft, hosts, actions, onClose }: Props) {
           ["8", "8 bits"],
         ])}
       </div>
-      {saved.length > 1 && <HostChoice hosts={saved} shunned={shunned} onChange={setShunned} />}
-      {source.isChosen && <Preview api={actions.api} options={options} />}
+      {!("hosts" in others) && <HostChoice hosts={snapshot.hosts} ticked={ticked} onChange={setTicked} />}
+      {Object.keys(others).length > 0 && (
+        <div className="exo-others">
+          <p className="exo-note exo-grow">
+            Also{" "}
+            {Object.entries(others)
+              .map(([key, value]) => `${key}=${JSON.stringify(value)}`)
+              .join(", ")}
+          </p>
+          <Button onClick={() => setOthers({})}>Leave out</Button>
+        </div>
+      )}
+      {hasNoHost && <Problem tone="warning" text="Tick at least one host to run the model on." />}
+      {isComplete && <Preview plan={plan} holder={holder} />}
       <div className="exo-buttons">
-        <button className="exo-button exo-primary">Load</button>
+        <Submit disabled={hasNoHost}>{rival ? "Replace…" : "Load"}</Submit>
         <Button onClick={onClose}>Cancel</Button>
       </div>
     </form>
   );
 }
 
-function HostChoice({
-  hosts,
-  shunned,
-  onChange,
-}: {
-  hosts: string[];
-  shunned: string[];
-  onChange: (shunned: string[]) => void;
-}) {
+interface HostChoiceProps {
+  hosts: Host[];
+  ticked: string[] | null;
+  onChange: (ticked: string[] | null) => void;
+}
+
+function HostChoice({ hosts, ticked, onChange }: HostChoiceProps) {
+  const listed = hosts.filter(({ health }) => health !== "unwatched").map(({ host }) => host);
+  const offered = [...new Set([...listed, ...(ticked ?? [])])];
+  if (offered.length < 2 && !ticked) return null;
+  const isTicked = (host: string) => ticked?.includes(host) ?? true;
+  const toggle = (host: string) => {
+    const next = offered.filter((each) => isTicked(each) !== (each === host));
+    onChange(next.join() === listed.join() ? null : next);
+  };
+  const remark = (host: string) =>
+    !listed.includes(host)
+      ? "not saved"
+      : hosts.some((each) => each.host === host && each.health === "down") && "cannot be used";
   return (
     <fieldset>
       <legend>Hosts</legend>
-      {hosts.map((host) => (
+      {offered.map((host) => (
         <label key={host}>
-          <input
-            type="checkbox"
-            checked={!shunned.includes(host)}
-            onChange={({ target }) =>
-              onChange(target.checked ? shunned.filter((each) => each !== host) : [...shunned, host])
-            }
-          />
+          <input type="checkbox" aria-label={host} checked={isTicked(host)} onChange={() => toggle(host)} />
           <span className="exo-grow">{host}</span>
+          <span className="exo-note">{remark(host)}</span>
         </label>
       ))}
     </fieldset>
   );
 }
 
-function Preview({ api, options }: { api: Api; options: LoadOptions }) {
-  const ask = (signal: AbortSignal) => api.call<Plan>("plan", { method: "POST", body: options, signal });
-  const { value: plan, error, isPending } = useFetched(ask, JSON.stringify(options), { delayMs: TYPING_MS });
-  const speed = plan?.tokens_per_second;
-  const facts = plan?.problem
-    ? "does not fit"
-    : plan && joined(`${grouped(plan.context)} context`, speed && `~${rate(speed)} tokens/s`);
-  return (
-    <section className="exo-preview" aria-label="Plan" aria-busy={isPending}>
-      <h3>Plan</h3>
-      <p className="exo-note" role="status" hidden={Boolean(error)}>
-        {isPending ? "Planning…" : facts}
-      </p>
-      {isPending && !plan && <Progress label="Planning" done={0} total={0} />}
-      {plan && <LayerMap ranks={plan.ranks} leftOut={plan.hosts.filter((host) => host.left_out)} />}
-      {!isPending && (error || plan?.problem) && <Problem text={error || plan?.problem || ""} />}
-    </section>
+function fieldsOf(draft: LoadOptions): Record<Field, string> {
+  const entries = FIELDS.map((key) => [key, `${(draft[key] as string | number | null) ?? ""}`]);
+  const fields = Object.fromEntries(entries) as Record<Field, string>;
+  return { ...fields, strategy: fields.strategy === "pipeline" ? "" : fields.strategy };
+}
+
+/** The options that the form has no field for. Another client's load may have had them, and Edit keeps them. */
+function othersOf(draft: LoadOptions): Record<string, unknown> {
+  const own: string[] = ["source", ...FIELDS, ...(Array.isArray(draft.hosts) ? ["hosts"] : [])];
+  return Object.fromEntries(
+    Object.entries(draft).filter(([key, value]) => !own.includes(key) && (value ?? null) !== null),
   );
+}
+
+function numeric(text: string): number | undefined {
+  return text ? Number(text) : undefined;
 }

@@ -1,29 +1,64 @@
 /** A model's log, in a dialog: Notebook 7 has no room for another document. */
 
-import { Dialog, showDialog } from "@jupyterlab/apputils";
+import { Dialog } from "@jupyterlab/apputils";
 import React, { useEffect, useLayoutEffect, useRef, useState } from "react";
-import { type Api, modelPath } from "./api";
-import { useFetched } from "./fetched";
-import { Problem } from "./parts";
+import { CURRENT, type Liveness } from "../shared/liveness";
+import type { Api } from "./api";
+import { Banner } from "./banner";
+import { openDialog } from "./dialogs";
+import type { Feed } from "./feed";
+import { isPassing, MayAsk, useFetched } from "./fetched";
+import { useStore } from "./store";
 import type { LogLine } from "./types";
 
 const REPEAT_MS = 1500;
 
-export async function showLog(api: Api, name: string, rank?: number): Promise<void> {
-  const body = <Log api={api} name={name} first={rank === undefined ? "" : authorOf(rank)} />;
-  const buttons = [Dialog.okButton({ label: "Close" })];
-  await showDialog({ title: `Log of ${name}`, body, buttons, focusNodeSelector: "[role=log]" });
+interface Source {
+  title: string;
+  path: string;
+  /** The id of the load that still writes it, if one does. */
+  load?: string;
+  rank?: number;
 }
 
-function Log({ api, name, first }: { api: Api; name: string; first: string }) {
+interface Props extends Source {
+  api: Api;
+  feed: Feed;
+}
+
+export async function showLog({ api, feed }: { api: Api; feed: Feed }, source: Source): Promise<void> {
+  if (feed.liveness.get().state === "disconnected") feed.reconnect(); // a hidden panel seldom tries
+  const body = <WhileConnected api={api} feed={feed} {...source} />;
+  const buttons = [Dialog.okButton({ label: "Close" })];
+  await openDialog({ title: source.title, body, buttons, focusNodeSelector: "[role=log]" });
+}
+
+function WhileConnected(props: Props) {
+  return (
+    <MayAsk.Provider value={useStore(props.feed.liveness).state !== "disconnected"}>
+      <Log {...props} />
+    </MayAsk.Provider>
+  );
+}
+
+function Log({ api, feed, path, load, rank }: Props) {
+  const first = rank === undefined ? "" : authorOf(rank);
   const [author, setAuthor] = useState(first);
-  const ask = (signal: AbortSignal) => api.call<{ lines: LogLine[] }>(modelPath(name, "log"), { signal });
-  const { value, error } = useFetched(ask, name, { repeatMs: REPEAT_MS });
+  const connection = useStore(feed.liveness);
+  const isRunning = useStore(feed.snapshot)?.models.some(({ id }) => id === load);
+  const ask = (signal: AbortSignal) => api.call<{ lines: LogLine[] }>(path, { signal });
+  const { value, error, isAsking } = useFetched(ask, path, { repeatMs: isRunning ? REPEAT_MS : undefined });
+  let liveness: Liveness = CURRENT;
+  if (connection.state === "disconnected") liveness = connection;
+  else if (error) liveness = { state: isPassing(error) ? "disconnected" : "gone", note: error.message };
+  else if (isAsking || !value) liveness = { state: "updating", note: "Reading the log…" };
+  else if (load && !isRunning) liveness = { state: "gone", note: "This model was unloaded or replaced." };
   const lines = value?.lines ?? [];
   const ranks = [...new Set(lines.map(({ rank }) => rank))].sort((a, b) => (a ?? -1) - (b ?? -1));
   const authors = new Set([...ranks.map(authorOf), first].filter(Boolean));
   return (
-    <div className="exo exo-log">
+    <div className="exo exo-log" data-liveness={liveness.state}>
+      <Banner liveness={liveness} />
       <label>
         Show
         <select className="exo-field" value={author} onChange={({ target }) => setAuthor(target.value)}>
@@ -33,7 +68,6 @@ function Log({ api, name, first }: { api: Api; name: string; first: string }) {
           ))}
         </select>
       </label>
-      {error && <Problem text={error} />}
       <Lines lines={lines.filter(({ rank }) => !author || authorOf(rank) === author)} />
     </div>
   );
@@ -55,6 +89,7 @@ function Lines({ lines }: { lines: LogLine[] }) {
   return (
     <div
       ref={box}
+      className="exo-known"
       role="log"
       aria-label="Lines"
       tabIndex={0}

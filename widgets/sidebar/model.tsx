@@ -3,31 +3,50 @@
 import { checkIcon, closeIcon, codeIcon, listIcon, refreshIcon } from "@jupyterlab/ui-components";
 import React from "react";
 import { bytes, counted } from "../shared/format";
-import type { ModelProps } from "./actions";
+import { type ModelProps, useIsDoing } from "./actions";
 import { Caches } from "./caches";
 import { LayerMap } from "./layers";
 import { Button, Dot, Fold, grouped, Icon, IconButton, joined, Problem, Progress } from "./parts";
 import { Activity } from "./requests";
 import type { Model, Rank, Stage } from "./types";
 
-const TONES = { loading: "busy", ready: "good", restarting: "warn", failed: "bad", stopped: "off" } as const;
+const TONES = {
+  loading: "busy",
+  ready: "good",
+  restarting: "warn",
+  failed: "bad",
+  stopped: "off",
+  unloading: "busy",
+} as const;
 
 export function ModelCard({ model, actions }: ModelProps) {
   const { status } = model;
+  const isUnloading = useIsDoing(actions, "unload", model.id);
+  const isRestarting = useIsDoing(actions, "restart", model.id);
+  const action = model.action || (isUnloading && "unloading") || (isRestarting && "restarting") || "";
   const facts = joined(
+    model.replaces && "to replace the one above",
     model.n_layers && counted(model.n_layers, "layer"),
     status === "ready" && `${grouped(model.context)} context`,
     model.bits && `${model.bits}-bit`,
     model.cache_bits && `${model.cache_bits}-bit cache`,
   );
   return (
-    <article className="exo-card" aria-label={model.name}>
+    <article
+      className="exo-card"
+      aria-label={model.replaces ? `Replacement of ${model.name}` : model.name}
+      tabIndex={-1}
+      data-id={model.id}
+      data-name={model.name}
+      data-status={status}
+      data-action={action}
+    >
       <div className="exo-card-head">
-        <Dot tone={TONES[status]} />
+        <Dot tone={TONES[action || status]} />
         <h3 title={model.source}>{model.name}</h3>
       </div>
       <p className="exo-note exo-facts">
-        <span role="status">{status}</span>
+        <span role="status">{action || status}</span>
         {facts && ` · ${facts}`}
       </p>
       {model.ranks.length > 0 && (
@@ -40,33 +59,57 @@ export function ModelCard({ model, actions }: ModelProps) {
       )}
       <Trouble model={model} />
       {model.stages.length > 0 && <Stages stages={model.stages} />}
+      {!model.stages.length && (action || status === "loading") && (
+        <Progress label={action || status} done={0} total={0} />
+      )}
       {(status === "ready" || model.running.length > 0) && <Activity model={model} actions={actions} />}
       {status === "ready" && <Caches model={model} actions={actions} />}
-      <Tools model={model} actions={actions} />
+      <Tools model={model} actions={actions} action={action} />
     </article>
   );
 }
 
-function Tools({ model, actions }: ModelProps) {
+/** Stands for a load from the click until the server lists it. */
+export function AskedCard({ name }: { name: string }) {
+  return (
+    <div className="exo-card">
+      <div className="exo-card-head">
+        <Dot tone="busy" />
+        <h3>{name}</h3>
+      </div>
+      <p className="exo-note exo-facts">asking the server</p>
+      <Progress label={`Asking to load ${name}`} done={0} total={0} />
+    </div>
+  );
+}
+
+function Tools({ model, actions, action }: ModelProps & Pick<Model, "action">) {
   const { name, status } = model;
+  const isInserting = useIsDoing(actions, "insert", model.id);
+  const isLeaving = action === "unloading";
+  const unload = { busy: isLeaving, onClick: () => actions.unload(model) };
+  const restart = { busy: action !== "", onClick: () => actions.restart(model) };
   return (
     <div className="exo-tools">
-      {status === "loading" && <Button onClick={() => actions.unload(model)}>Cancel load</Button>}
-      {status === "failed" && <Button onClick={() => actions.restart(model)}>Load again</Button>}
+      {status === "loading" && <Button {...unload}>Cancel load</Button>}
+      {status === "failed" && <Button {...restart}>Load again</Button>}
       {(status === "ready" || status === "restarting") && (
-        <Button onClick={() => actions.insertCode(model)}>
+        <Button busy={isInserting || isLeaving} onClick={() => actions.insertCode(model)}>
           <Icon icon={codeIcon} />
           Insert code
         </Button>
       )}
       <span className="exo-grow" />
       <IconButton icon={listIcon} label={`Show the log of ${name}`} onClick={() => actions.showLog(model)} />
-      {status === "ready" && (
-        <IconButton icon={refreshIcon} label={`Restart ${name}`} onClick={() => actions.restart(model)} />
+      {(status === "ready" || status === "restarting") && (
+        <IconButton
+          icon={refreshIcon}
+          label={`Restart ${name}`}
+          {...restart}
+          busy={restart.busy || status !== "ready"}
+        />
       )}
-      {status !== "loading" && (
-        <IconButton icon={closeIcon} label={`Unload ${name}`} onClick={() => actions.unload(model)} />
-      )}
+      {status !== "loading" && <IconButton icon={closeIcon} label={`Unload ${name}`} {...unload} />}
     </div>
   );
 }
@@ -84,8 +127,8 @@ function Stages({ stages }: { stages: Stage[] }) {
     <ul className="exo-stages" aria-label="Progress">
       {stages.map(({ label, activity, done, total, finished }) => (
         <li key={label}>
-          <div className="exo-row" title={`${label}: ${activity}`}>
-            <span>{label}</span>
+          <div className="exo-row">
+            <span title={label}>{label}</span>
             <span className="exo-grow exo-muted">{activity}</span>
             {finished && <Icon icon={checkIcon} />}
           </div>

@@ -1,24 +1,24 @@
 /** The sidebar's tab. */
 
 import { addIcon, LabIcon, ReactWidget } from "@jupyterlab/ui-components";
-import React, { useEffect, useRef } from "react";
+import React, { useLayoutEffect } from "react";
 import type { Actions } from "./actions";
-import type { Feed } from "./feed";
+import { Banner } from "./banner";
+import { FailureList } from "./failure_list";
+import { MayAsk } from "./fetched";
+import { keepFocus, useOpener } from "./focus";
 import { Hosts } from "./hosts";
 import iconSource from "./icon.svg";
 import { LoadForm } from "./load";
-import { ModelCard } from "./model";
-import { Button, IconButton, Problem, Progress, Prose, Section } from "./parts";
+import { AskedCard, ModelCard } from "./model";
+import { Button, IconButton, InsertHint, Prose, Section } from "./parts";
 import { useStore } from "./store";
-import type { Snapshot } from "./types";
+import type { Model, Snapshot } from "./types";
 
 const icon = new LabIcon({ name: "exo-jupyter:sidebar", svgstr: iconSource });
 
 export class Panel extends ReactWidget {
-  constructor(
-    private readonly feed: Feed,
-    private readonly actions: Actions,
-  ) {
+  constructor(private readonly actions: Actions) {
     super();
     this.id = "exo-sidebar";
     this.title.caption = "Exo";
@@ -26,11 +26,13 @@ export class Panel extends ReactWidget {
     this.node.setAttribute("role", "region");
     this.node.setAttribute("aria-label", "Exo");
     this.addClass("exo");
+    this.node.tabIndex = -1;
+    keepFocus(this.node);
     document.addEventListener("visibilitychange", () => this.listen(this.isVisible));
   }
 
   protected override render() {
-    return <Contents feed={this.feed} actions={this.actions} />;
+    return <Contents root={this.node} actions={this.actions} />;
   }
 
   protected override onAfterAttach(): void {
@@ -47,41 +49,44 @@ export class Panel extends ReactWidget {
   }
 
   private listen(isShown: boolean): void {
-    this.feed.want(isShown && !document.hidden);
+    this.actions.feed.show(isShown && !document.hidden);
   }
 }
 
-function Contents({ feed, actions }: { feed: Feed; actions: Actions }) {
+function Contents({ root, actions }: { root: HTMLElement; actions: Actions }) {
+  const { feed } = actions;
   const snapshot = useStore(feed.snapshot);
-  const trouble = useStore(feed.trouble);
+  const liveness = useStore(feed.liveness);
+  const isLost = liveness.state === "disconnected";
+  const mayAsk = useStore(feed.isShown) && !isLost;
+  useLayoutEffect(() => {
+    root.dataset.liveness = liveness.state;
+  }, [liveness]);
   return (
-    <>
-      {trouble && (
-        <div className="exo-aside">
-          <Problem tone="warning" title="Reconnecting…" text={trouble}>
-            <Button onClick={() => feed.reconnect()}>Try now</Button>
-          </Problem>
-        </div>
-      )}
-      {!snapshot && !trouble && <Progress label="Connecting" done={0} total={0} />}
-      {snapshot && (
-        <fieldset className="exo-live" role="presentation" disabled={trouble !== ""}>
-          <Models snapshot={snapshot} actions={actions} />
-          <Hosts snapshot={snapshot} actions={actions} />
-        </fieldset>
-      )}
-    </>
+    <MayAsk.Provider value={mayAsk}>
+      <InsertHint.Provider value={isLost ? null : (code) => actions.insertHint(code)}>
+        <Banner liveness={liveness}>
+          {isLost && <Button onClick={() => feed.reconnect()}>Try now</Button>}
+        </Banner>
+        <FailureList actions={actions} />
+        {snapshot && (
+          <fieldset className="exo-known" role="presentation" disabled={isLost}>
+            <Models snapshot={snapshot} actions={actions} />
+            <Hosts snapshot={snapshot} actions={actions} />
+          </fieldset>
+        )}
+      </InsertHint.Provider>
+    </MayAsk.Provider>
   );
 }
 
-function Models({ snapshot: { models, hosts }, actions }: { snapshot: Snapshot; actions: Actions }) {
+function Models({ snapshot, actions }: { snapshot: Snapshot; actions: Actions }) {
+  const { models } = snapshot;
   const draft = useStore(actions.draft);
-  const opener = useRef<HTMLSpanElement>(null);
-  const close = () => {
-    actions.draft.set(null);
-    opener.current?.querySelector("button")?.focus(); // or the keyboard's place would go with the form
-  };
-  const tool = (
+  const asked = useStore(actions.doing).filter(({ verb }) => verb === "load");
+  const opener = useOpener(draft !== null);
+  const close = () => actions.draft.set(null);
+  const tools = (
     <span ref={opener}>
       <IconButton
         icon={addIcon}
@@ -92,38 +97,31 @@ function Models({ snapshot: { models, hosts }, actions }: { snapshot: Snapshot; 
     </span>
   );
   return (
-    <Section title="Models" tool={tool}>
-      <NoticeBox actions={actions} />
+    <Section title="Models" tools={tools}>
       {draft && (
-        <LoadForm key={JSON.stringify(draft)} draft={draft} hosts={hosts} actions={actions} onClose={close} />
+        <LoadForm
+          key={JSON.stringify(draft)}
+          draft={draft}
+          snapshot={snapshot}
+          actions={actions}
+          onClose={close}
+        />
       )}
-      {models.map((model) => (
+      {inOrder(models).map((model) => (
         <ModelCard key={model.id} model={model} actions={actions} />
       ))}
-      {!models.length && !draft && <Welcome onLoad={() => actions.openForm()} />}
+      {asked.map(({ object }) => (
+        <AskedCard key={object} name={object} />
+      ))}
+      {!models.length && !asked.length && !draft && <Welcome onLoad={() => actions.openForm()} />}
     </Section>
   );
 }
 
-function NoticeBox({ actions }: { actions: Actions }) {
-  const notice = useStore(actions.notice);
-  const box = useRef<HTMLDivElement>(null);
-  useEffect(() => {
-    box.current?.scrollIntoView({ block: "nearest" });
-  }, [notice]);
-  if (!notice) return null;
-  return (
-    <div className="exo-aside" ref={box}>
-      <Problem title={notice.title} text={notice.message}>
-        {notice.remedies?.map(({ label, run }) => (
-          <Button key={label} onClick={run}>
-            {label}
-          </Button>
-        ))}
-        <Button onClick={() => actions.notice.set(null)}>Dismiss</Button>
-      </Problem>
-    </div>
-  );
+/** A replacement stands right below the model that it is to replace. */
+function inOrder(models: Model[]): Model[] {
+  const place = ({ name }: Model) => models.findIndex((first) => first.name === name);
+  return [...models].sort((a, b) => place(a) - place(b));
 }
 
 function Welcome({ onLoad }: { onLoad: () => void }) {

@@ -1,30 +1,49 @@
 /** Small pieces that the sections share. */
 
-import type { LabIcon } from "@jupyterlab/ui-components";
-import React, { type ReactNode } from "react";
+import { codeIcon, type LabIcon } from "@jupyterlab/ui-components";
+import React, { createContext, type MouseEvent, type ReactNode, useContext } from "react";
+import { once } from "../shared/controls";
+
+/** Puts a hint's code into a notebook. Without it, hints are only shown. */
+export const InsertHint = createContext<((code: string) => unknown) | null>(null);
 
 export function Icon({ icon }: { icon: LabIcon }) {
   return <icon.react tag="span" className="exo-icon" />;
 }
 
-interface IconButtonProps {
-  icon: LabIcon;
-  label: string;
+interface Pressable {
   onClick: () => unknown;
   disabled?: boolean;
-  expanded?: boolean;
+  /** Its action is under way. Unlike a disabled button, it keeps the focus. */
+  busy?: boolean;
 }
 
-export function IconButton({ icon, label, onClick, disabled, expanded }: IconButtonProps) {
+/** The attributes of a button that acts once on a double-click. */
+export function pressable({ onClick, disabled, busy }: Pressable) {
+  return {
+    type: "button" as const,
+    disabled,
+    "aria-disabled": busy || undefined,
+    "aria-busy": busy || undefined,
+    onClick: once(() => void (busy || onClick())),
+    // The first click may have passed the focus on, as to a notebook.
+    onMouseDown: (event: MouseEvent) => event.detail > 1 && event.preventDefault(),
+  };
+}
+
+export function IconButton({
+  icon,
+  label,
+  expanded,
+  ...press
+}: Pressable & { icon: LabIcon; label: string; expanded?: boolean }) {
   return (
     <button
-      type="button"
       className="exo-icon-button"
       title={label}
       aria-label={label}
       aria-expanded={expanded}
-      disabled={disabled}
-      onClick={() => void onClick()}
+      {...pressable(press)}
     >
       <Icon icon={icon} />
     </button>
@@ -33,30 +52,44 @@ export function IconButton({ icon, label, onClick, disabled, expanded }: IconBut
 
 export function Button({
   primary,
-  onClick,
   children,
-}: {
-  primary?: boolean;
-  onClick: () => unknown;
-  children: ReactNode;
-}) {
+  ...press
+}: Pressable & { primary?: boolean; children: ReactNode }) {
+  return (
+    <button className={`exo-button${primary ? " exo-primary" : ""}`} {...pressable(press)}>
+      {children}
+    </button>
+  );
+}
+
+/** The button that submits its form, as Enter in a field does. */
+export function Submit({ disabled, busy, children }: Omit<Pressable, "onClick"> & { children: ReactNode }) {
   return (
     <button
-      type="button"
-      className={`exo-button${primary ? " exo-primary" : ""}`}
-      onClick={() => void onClick()}
+      className="exo-button exo-primary"
+      disabled={disabled}
+      aria-busy={busy || undefined}
+      onClick={(event) => (busy || event.detail > 1) && event.preventDefault()}
     >
       {children}
     </button>
   );
 }
 
-export function Section({ title, tool, children }: { title: string; tool: ReactNode; children: ReactNode }) {
+export function Section({
+  title,
+  tools,
+  children,
+}: {
+  title: string;
+  tools: ReactNode;
+  children: ReactNode;
+}) {
   return (
-    <section aria-label={title}>
+    <section aria-label={title} tabIndex={-1}>
       <header className="exo-section-head">
         <h2>{title}</h2>
-        {tool}
+        {tools}
       </header>
       {children}
     </section>
@@ -80,10 +113,33 @@ export function Progress({ label, done, total }: { label: string; done: number; 
 
 /** The server's messages put commands in backticks. */
 export function Prose({ text }: { text: string }) {
+  // A command for a notebook stands on lines of its own, where a full stop after it would dangle.
+  const parts = text.replace(/(`%exo [^`\n]+`)[.,;] ?/g, "$1").split(/`([^`\n]+)`/);
+  const shown = (part: string, index: number) =>
+    part.startsWith("%exo ") ? <Hint key={index} command={part} /> : <code key={index}>{part}</code>;
+  return <>{parts.map((part, index) => (index % 2 ? shown(part, index) : part))}</>;
+}
+
+/** A magic, in a form that runs in a new notebook too. */
+function Hint({ command }: { command: string }) {
+  const insert = useContext(InsertHint);
+  const code = `%load_ext exo_jupyter\n${command}`;
   return (
-    <>
-      {text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part))}
-    </>
+    <span className="exo-hint">
+      <code>{code}</code>
+      {insert && <IconButton icon={codeIcon} label="Insert into a notebook" onClick={() => insert(code)} />}
+    </span>
+  );
+}
+
+/** Whose a request or a cache is. A notebook's folders give way before its name does. */
+export function Owner({ owner }: { owner: string }) {
+  const cut = owner.startsWith("HTTP") ? 0 : owner.lastIndexOf("/") + 1;
+  return (
+    <span className="exo-grow exo-owner" title={owner}>
+      {cut > 0 && <span className="exo-muted">{owner.slice(0, cut)}</span>}
+      <span>{owner.slice(cut)}</span>
+    </span>
   );
 }
 
@@ -100,17 +156,24 @@ export function Fold({ summary, text }: { summary: string; text: string }) {
 export function Problem({
   tone = "error",
   title,
+  aside,
   text,
   children,
 }: {
   tone?: "error" | "warning";
   title?: string;
+  aside?: string;
   text: string;
   children?: ReactNode;
 }) {
   return (
     <div className={`exo-problem exo-${tone}`} role="alert">
-      {title && <strong>{title}</strong>}
+      {title && (
+        <div className="exo-problem-head">
+          <strong>{title}</strong>
+          <span className="exo-note">{aside}</span>
+        </div>
+      )}
       <p>
         <Prose text={text} />
       </p>

@@ -1,6 +1,7 @@
 /** A field for a model's source, with the catalog's cards as suggestions. */
 
 import React, { type KeyboardEvent, useEffect, useRef, useState } from "react";
+import { once } from "../shared/controls";
 import { bytes } from "../shared/format";
 import type { Card } from "./types";
 
@@ -15,17 +16,24 @@ interface Props {
 
 export function Picker({ cards, text, isChosen, onType, onChoose }: Props) {
   const [active, setActive] = useState(-1);
+  const [isDismissed, setDismissed] = useState(false);
   const list = useRef<HTMLUListElement>(null);
   const words = text.toLowerCase().split(/\s+/);
-  const matches = isChosen
-    ? []
-    : cards.filter(({ id, name }) => words.every((word) => `${name} ${id.toLowerCase()}`.includes(word)));
+  const matches =
+    isChosen || isDismissed
+      ? []
+      : cards.filter(({ id, name }) => words.every((word) => `${name} ${id.toLowerCase()}`.includes(word)));
   useEffect(() => {
     list.current?.children[active]?.scrollIntoView({ block: "nearest" });
   }, [active]);
 
   const onKeyDown = (event: KeyboardEvent) => {
-    if (event.key === "ArrowDown") setActive(Math.min(active + 1, matches.length - 1));
+    if (event.key === "Escape" && matches.length) {
+      event.stopPropagation(); // or the form would close too
+      setActive(-1);
+      setDismissed(true);
+    } else if (event.key === "ArrowDown" && isDismissed) setDismissed(false);
+    else if (event.key === "ArrowDown") setActive(Math.min(active + 1, matches.length - 1));
     else if (event.key === "ArrowUp") setActive(Math.max(active - 1, -1));
     else if (event.key === "Enter" && !isChosen) onChoose(matches[active]?.name ?? text);
     else return;
@@ -51,6 +59,7 @@ export function Picker({ cards, text, isChosen, onType, onChoose }: Props) {
           onKeyDown={onKeyDown}
           onChange={({ target }) => {
             setActive(-1);
+            setDismissed(false);
             onType(target.value);
           }}
         />
@@ -69,10 +78,11 @@ export function Picker({ cards, text, isChosen, onType, onChoose }: Props) {
             key={card.name}
             id={`exo-card-${index}`}
             role="option"
+            data-fits={card.fits}
             aria-selected={index === active}
             className={`exo-row${card.fits === false ? " exo-muted" : ""}`}
             title={card.fits === false ? `${card.id} needs ${bytes(card.shortfall)} more` : card.id}
-            onClick={() => onChoose(card.name)}
+            onClick={once(() => onChoose(card.name))}
           >
             <span className="exo-grow">{card.name}</span>
             <span className="exo-note">{card.fits === false && "too large"}</span>

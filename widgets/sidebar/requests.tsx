@@ -1,34 +1,30 @@
 /** A model's throughput and its requests. */
 
 import { stopIcon } from "@jupyterlab/ui-components";
-import React from "react";
+import React, { useContext } from "react";
 import { counted } from "../shared/format";
-import type { ModelProps } from "./actions";
-import { grouped, IconButton, joined, Progress, rate } from "./parts";
+import { type Actions, type ModelProps, useIsDoing } from "./actions";
+import { MayAsk } from "./fetched";
+import { grouped, IconButton, joined, Owner, Progress, rate } from "./parts";
 import type { Request } from "./types";
 
-const MOST_LISTED = 20; // by the server
-
 export function Activity({ model, actions }: ModelProps) {
-  const { running, tokens_per_second: speed, generated_tokens: total } = model;
-  const count = running.length < MOST_LISTED ? running.length : model.requests;
-  const isPaused = count === running.length && running.every(({ paused }) => paused);
+  const { running, more_running: more, tokens_per_second: speed, generated_tokens: total } = model;
+  const isLive = useContext(MayAsk);
+  const count = running.length + more;
+  const word = !count ? "Idle" : !more && running.every(({ paused }) => paused) ? "Paused" : "Working";
   return (
     <div className="exo-activity">
       <div className="exo-row exo-throughput">
         <span className="exo-grow">
-          {speed ? (
+          {!isLive ? (
+            "Not known"
+          ) : speed ? (
             <>
               <strong>{rate(speed)}</strong> tokens/s
             </>
-          ) : count ? (
-            isPaused ? (
-              "Paused"
-            ) : (
-              "Working"
-            )
           ) : (
-            "Idle"
+            word
           )}
         </span>
         <span className="exo-muted">
@@ -37,50 +33,48 @@ export function Activity({ model, actions }: ModelProps) {
       </div>
       <ul aria-label="Requests">
         {running.map((request, index) => (
-          <RequestRow
-            key={request.ticket}
-            request={request}
-            number={index + 1}
-            onCancel={() => actions.cancel(request.ticket)}
-          />
+          <RequestRow key={request.ticket} request={request} number={index + 1} actions={actions} />
         ))}
       </ul>
-      {count > running.length && <p className="exo-note">and {grouped(count - running.length)} more</p>}
+      {more > 0 && <p className="exo-note">and {grouped(more)} more</p>}
     </div>
   );
 }
 
-function RequestRow({
-  request,
-  number,
-  onCancel,
-}: {
-  request: Request;
-  number: number;
-  onCancel: () => unknown;
-}) {
-  const { prefilled, prompt_tokens, tokens, max_tokens } = request;
-  const isReading = prefilled < prompt_tokens;
-  const [done, total] = isReading ? [prefilled, prompt_tokens] : [tokens, max_tokens ?? 0];
-  const state = isReading
-    ? `read ${grouped(done)} of ${grouped(total)}`
-    : tokens
-      ? counted(tokens, "token")
-      : "";
+function RequestRow({ request, number, actions }: { request: Request; number: number; actions: Actions }) {
+  const { ticket, kind, owner } = request;
+  const isCancelling = useIsDoing(actions, "cancel", ticket);
+  const { done, total, words } = progressOf(request);
+  const facts = joined(kind, isCancelling ? "cancelling" : request.paused && "paused", words);
   return (
-    <li className="exo-request">
+    <li className="exo-request" data-ticket={ticket} data-kind={kind}>
       <div className="exo-grow">
         <div className="exo-row">
-          <span className="exo-grow">{request.origin === "http" ? "HTTP" : request.kind}</span>
-          <span className="exo-muted">
-            {joined(request.paused && "paused", state, duration(request.seconds))}
-          </span>
+          <Owner owner={owner} />
+          <span className="exo-muted">{duration(request.seconds)}</span>
         </div>
+        <p className="exo-note">{facts}</p>
         <Progress label={`Request ${number}`} done={done} total={total} />
       </div>
-      <IconButton icon={stopIcon} label={`Cancel request ${number}`} onClick={onCancel} />
+      <IconButton
+        icon={stopIcon}
+        label={`Cancel request ${number}`}
+        busy={isCancelling}
+        onClick={() => actions.cancel(request)}
+      />
     </li>
   );
+}
+
+function progressOf({ kind, done, total, prefilled, prompt_tokens, tokens, max_tokens }: Request) {
+  if (kind === "map") return { done, total, words: `${grouped(done)} of ${grouped(total)} done` };
+  if (prefilled < prompt_tokens)
+    return {
+      done: prefilled,
+      total: prompt_tokens,
+      words: `read ${grouped(prefilled)} of ${grouped(prompt_tokens)}`,
+    };
+  return { done: tokens, total: max_tokens ?? 0, words: tokens && counted(tokens, "token") };
 }
 
 function duration(seconds: number): string {

@@ -30,13 +30,16 @@ export interface Stage {
 export interface Request {
   ticket: string;
   kind: string;
-  origin: "kernel" | "http";
+  owner: string;
   seconds: number;
   prefilled: number;
   prompt_tokens: number;
   tokens: number;
   max_tokens: number | null;
   paused: boolean;
+  /** Of a map's prompts. */
+  done: number;
+  total: number;
 }
 
 export interface PlannedHost {
@@ -55,22 +58,27 @@ export interface Model {
   context: number;
   ranks: Rank[];
   stages: Stage[];
-  requests: number;
   restarts: number;
   last_loss: string | null;
   slowest_rank: number | null;
   left_out: PlannedHost[];
   running: Request[];
+  more_running: number;
   tokens_per_second: number;
   generated_tokens: number;
   held_caches: number;
   bits: number | null;
   cache_bits: number | null;
+  /** While it loads, the id of the load whose name it will take. */
+  replaces: string | null;
+  action: "" | "restarting" | "unloading";
 }
 
 export interface Host {
   host: string;
   health: "checking" | "up" | "down" | "unwatched";
+  saved: boolean;
+  port: number | null;
   problem: string;
   platform: string;
   cores: number;
@@ -80,9 +88,29 @@ export interface Host {
   usable_memory: number;
 }
 
+export interface NewHost {
+  host: string;
+  port?: number;
+  python?: string;
+}
+
+interface FailureInfo {
+  id: string;
+  name: string;
+  action: string;
+  message: string;
+  time: number;
+  options: LoadOptions | null;
+  has_log?: boolean;
+}
+
+/** As the page shows it. `isKept` says that the server has it, and so every tab. */
+export type Failure = Omit<FailureInfo, "name" | "action"> & { title: string; isKept: boolean };
+
 export interface Snapshot {
   models: Model[];
   hosts: Host[];
+  failures: FailureInfo[];
   problem: string;
 }
 
@@ -93,6 +121,7 @@ export interface Plan {
   context: number;
   tokens_per_second: number;
   problem: string;
+  name_in_use: { id: string; same: boolean; differences: string[] } | null;
 }
 
 export interface Card {
@@ -107,6 +136,7 @@ export interface Cache {
   kind: "handle" | "prefix";
   tokens: number;
   rank_bytes: number[];
+  owner: string;
 }
 
 export interface LogLine {
@@ -115,14 +145,8 @@ export interface LogLine {
   text: string;
 }
 
+/** The body of a load. One that another client sent may have any of `exo.load`'s options, of any type. */
 export interface LoadOptions {
   source: string;
-  name?: string;
-  hosts?: string[];
-  ranks?: number;
-  context?: number;
-  bits?: number;
-  cache_bits?: number;
-  strategy?: string;
-  replace?: boolean;
+  [option: string]: unknown;
 }
