@@ -16,7 +16,7 @@ cache = exo.load({SMALL!r}, ranks=2).prefill({random_tokens(_TOKENS)})"""
 # From running the cell to the first frame that has the map. The passage is written when that is drawn.
 _OPEN = """async () => {
     const notebook = jupyterapp.shell.currentWidget.content;
-    const isDrawn = () => document.querySelector(".exo-passage [data-column]");
+    const isDrawn = () => document.querySelector(".exo-passage [data-position]");
     notebook.activeCellIndex = 1;
     await jupyterapp.commands.execute("notebook:clear-cell-output");
     while (isDrawn()) await new Promise(requestAnimationFrame);

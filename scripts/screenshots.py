@@ -40,7 +40,7 @@ def main() -> None:
 
 def _inspector(lab: Lab) -> None:
     inspector = lab.output(2).get_by_role("region", name="Cache inspector")
-    tokens = inspector.get_by_label("Text in view").locator("[data-column]")
+    tokens = inspector.get_by_label("Text in view").locator("[data-position]")
     tokens.filter(has_text="wal").click()
     tokens.filter(has_text="rus").click(modifiers=["Shift"])
     inspector.get_by_role("button", name="Evict").click()

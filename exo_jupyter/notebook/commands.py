@@ -6,7 +6,7 @@ from typing import Any
 from IPython.display import display
 
 from exo_jupyter.client import loading
-from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.chat.chat import Chat, read_conversation
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.ipython import running_shell
@@ -129,7 +129,7 @@ def _inspectable(name: str) -> KVCache | Trace:
 def _default_cache(name: str | None) -> KVCache:
     model = chosen_model(name)
     if (chat := conversations_of(running_shell()).chat_with(model)).messages:
-        return chat.cache
+        return read_conversation(chat).cache  # not chat.cache, which an earlier cell may have changed
     if caches := [cache for cache in live_handles() if inner(cache).model.target.name == model.name]:
         return caches[-1]
     names = inspectable_names()

@@ -1,14 +1,16 @@
 /** A trace's attention: all heads, and one in detail. */
 
 import { h, setText } from "../shared/dom";
+import type { Link } from "../shared/link";
+import { bufferOf } from "./buffers";
 import { leveller } from "./colours";
 import { legend, navigator } from "./controls";
 import type { Grid } from "./grid";
 import { Heads, type Overview } from "./heads";
 import { Heatmap } from "./heatmap";
 import { drive } from "./input";
-import { bufferOf, type Link } from "./link";
-import { label, percent, quoted, whole } from "./words";
+import { named, type Token } from "./tokens";
+import { label, percent, whole } from "./words";
 
 interface Detail {
   layer: number;
@@ -17,9 +19,12 @@ interface Detail {
   weights: DataView;
 }
 
-export function attentionPanel(link: Link, overview: Overview): HTMLElement {
+export function attentionPanel(link: Link, overview: Overview, tokens: Token[]): HTMLElement {
   if (overview.problem) return h("div", { class: "exo-muted exo-empty" }, overview.problem);
-  const heads = new Heads(overview, link.signal, (layer, head) => link.request("head", { layer, head }));
+  let asked = 0; // going back to a head that is still on its way must not count as that request
+  const heads = new Heads(overview, link.signal, (layer, head) =>
+    link.act({ type: "head", layer, head, number: asked++ }, "Fetching the head"),
+  );
   const map = new Heatmap("Attention of the chosen head", link.signal);
   const [title, remark] = [h("strong"), h("span", { class: "exo-muted" })];
   drive(map);
@@ -29,9 +34,9 @@ export function attentionPanel(link: Link, overview: Overview): HTMLElement {
     const cut = ` These are the last ${whole(rows)}; choose others with trace(positions=).`;
     setText(title, `Layer ${detail.layer}, head ${detail.head}`);
     setText(remark, `Each row is a token, and what it attends to.${detail.first ? cut : ""}`);
-    map.show(gridOf(detail, overview));
+    map.show(gridOf(detail, overview.positions, tokens));
+    heads.mark(detail.layer, detail.head);
   });
-  heads.mark(link.get<Detail>("detail").layer, link.get<Detail>("detail").head);
   const scale = h("span", { class: "exo-end exo-muted" }, legend("0", "1 (square root)"));
   const detail = h("div", { class: "exo-detail" }, map.element, navigator(map));
   return h(
@@ -42,9 +47,9 @@ export function attentionPanel(link: Link, overview: Overview): HTMLElement {
   );
 }
 
-function gridOf(detail: Detail, { pieces, positions }: Overview): Grid {
+function gridOf(detail: Detail, positions: number[], tokens: Token[]): Grid {
   const [weights, queries] = [new Float32Array(bufferOf(detail.weights)), positions.slice(detail.first)];
-  const [level, columns] = [leveller([0, 1], Math.sqrt), pieces.length];
+  const [level, columns] = [leveller([0, 1], Math.sqrt), tokens.length];
   const levels = new Uint8Array(weights.length);
   queries.forEach((query, row) => {
     for (let index = row * columns; index <= row * columns + query; index++)
@@ -57,12 +62,16 @@ function gridOf(detail: Detail, { pieces, positions }: Overview): Grid {
     keepsPeaks: true,
     columnWidths: [0, 28],
     rowHeight: "square",
-    rowLabel: (row) => label(pieces[queries[row]!]!.trim() || pieces[queries[row]!]!),
-    token: (position) => ({ piece: pieces[position]!, position }),
+    rowLabel: (row) => rowLabel(tokens[queries[row]!]!),
+    token: (position) => tokens[position],
     describe: ({ row, column }) => [
       column > queries[row]! ? "Masked" : percent(weights[row * columns + column]!),
-      `from ${quoted(pieces[queries[row]!]!)} at ${whole(queries[row]!)}`,
-      `to ${quoted(pieces[column]!)} at ${whole(column)}`,
+      `from ${named(tokens[queries[row]!]!)} at ${whole(queries[row]!)}`,
+      `to ${named(tokens[column]!)} at ${whole(column)}`,
     ],
   };
+}
+
+function rowLabel({ text, part, parts }: Token): string {
+  return label(text.trim() || text) + (parts > 1 ? ` ${part + 1}/${parts}` : "");
 }

@@ -4,15 +4,17 @@ import { iconButton } from "../shared/controls";
 import { fill, h, setText } from "../shared/dom";
 import { counted, rankColour } from "../shared/format";
 import { closeIcon } from "../shared/icons";
+import type { Link } from "../shared/link";
+import { indicator, notices } from "../shared/notices";
 import { Actions } from "./actions";
 import { alertOf, Choice, legend, menu, navigator, offer } from "./controls";
 import { Heatmap } from "./heatmap";
 import { drive } from "./input";
-import type { Link } from "./link";
 import { Passage } from "./passage";
 import { Selection } from "./selection";
-import { type Focus, type Frame, type Layer, type Metric, type Scale, Sheet } from "./sheet";
-import { amount, quoted, size, whole } from "./words";
+import { type Focus, type Frame, type Metric, type Scale, Sheet } from "./sheet";
+import { named } from "./tokens";
+import { amount, size, whole } from "./words";
 
 const METRICS = { keys: "Key norm", values: "Value norm", attention: "Attention received" };
 const SCALES: [Scale, string][] = [
@@ -22,6 +24,11 @@ const SCALES: [Scale, string][] = [
 ];
 const KEYS =
   "Arrow keys move, Enter shows what a token attends to, Shift and an arrow select, Delete evicts, plus and minus zoom.";
+
+const CHANGED_COPY = "This copy has been changed, so it no longer equals the conversation's cache.";
+
+/** A head of a map of norms is a key-value head. The kernel carries the choice over to other measures. */
+type Change = Partial<Focus> | { kv_head: number | null };
 
 export class CacheView {
   readonly parts: HTMLElement[];
@@ -35,20 +42,25 @@ export class CacheView {
   private readonly metric = new Choice<Metric>("Measure", METRICS, (metric) =>
     this.ask({ metric, query: null }),
   );
-  private readonly head = menu("Head", (head) => this.ask({ head: head ? Number(head) : null }));
+  private readonly head = menu("Head", (head) => this.chooseHead(head ? Number(head) : null));
   private readonly scale = menu("Colour scale", (scale) => this.rescale(scale as Scale));
-  private readonly facts = h("span", { class: "exo-facts" });
-  private readonly ranks = h("span", { class: "exo-ranks exo-muted" });
-  private readonly legend = h("span");
+  private readonly facts = h("span", { class: "exo-facts exo-known" });
+  private readonly ranks = h("span", { class: "exo-ranks exo-muted exo-known" });
+  private readonly legend = h("span", { class: "exo-known" });
   private readonly query = h("span");
   private readonly chip = h("span", { class: "exo-chip" }, this.query);
   private readonly alert = alertOf();
-  private readonly note = h("div", { class: "exo-note", role: "note" });
+  private readonly note = h("div", { class: "exo-note exo-known", role: "note" });
   private readonly scales: Record<"norm" | "attention", Scale> = { norm: "layer", attention: "log" };
-  private focus: Focus = { metric: "keys", head: null, query: null };
+  private readonly body: HTMLElement;
+  private readonly unanswered = new Set<number>();
+  private asked = 0;
   private sheet: Sheet | undefined;
 
-  constructor(private readonly link: Link) {
+  constructor(
+    private readonly link: Link,
+    root: HTMLElement,
+  ) {
     this.map = new Heatmap("Heat map of layers by tokens", link.signal);
     this.passage = new Passage(this.map, this.selection);
     this.actions = new Actions(link);
@@ -57,13 +69,16 @@ export class CacheView {
     canvas.setAttribute("aria-description", KEYS);
     canvas.addEventListener(
       "keydown",
-      ({ key }) => ["Delete", "Backspace"].includes(key) && this.actions.act("evict"),
+      ({ key, repeat }) => ["Delete", "Backspace"].includes(key) && !repeat && this.actions.act("evict"),
     );
     this.chip.append(
       iconButton(closeIcon, "Stop showing this token's attention", () => this.selection.clear()),
     );
+    const parts = [this.map.element, navigator(this.map), this.passage.element];
+    this.body = h("div", { class: "exo-body exo-known" }, ...parts);
     this.parts = [
-      h("div", { class: "exo-heading" }, this.facts, link.activity, this.ranks),
+      h("div", { class: "exo-heading" }, this.facts, indicator(link, root), this.ranks),
+      notices(link),
       h(
         "div",
         { class: "exo-bar" },
@@ -73,22 +88,34 @@ export class CacheView {
         h("span", { class: "exo-end" }, this.scale, this.legend),
       ),
       this.alert.element,
-      h("div", { class: "exo-body" }, this.map.element, navigator(this.map), this.passage.element),
+      this.body,
       this.note,
       this.actions.element,
     ];
     link.watch(["frame"], () => this.showFrame());
-    link.watch(["gone", "growing"], () => this.showState());
+    link.watch(["wanted", "growth", "outdated", "origin"], () => this.showState());
+    link.onChange(() => this.showState());
   }
 
-  /** Norms have key-value heads and attention has query heads, so a head does not carry over. */
-  private ask(change: Partial<Focus>): void {
-    const [old, focus] = [this.focus, { ...this.focus, ...change }];
-    if (isAttention(old) !== isAttention(focus)) focus.head = null;
-    if (JSON.stringify(focus) === JSON.stringify(old)) return;
-    this.focus = focus;
-    this.link.request("focus", focus);
-    this.showState();
+  private get canMeasure(): boolean {
+    return this.link.isUsable && this.link.liveness.state !== "gone";
+  }
+
+  private chooseHead(head: number | null): void {
+    this.ask(this.sheet?.showsAttention ? { head } : { kv_head: head });
+  }
+
+  /** Each has a number, or going back to a choice that is still under way would count as that one. */
+  private ask(change: Change): void {
+    const wanted = this.link.get<Focus>("wanted");
+    const isSame = JSON.stringify({ ...wanted, ...change }) === JSON.stringify(wanted);
+    if (!this.canMeasure || (isSame && !this.unanswered.size)) return;
+    const number = this.asked++;
+    this.unanswered.add(number);
+    void this.link.act({ type: "focus", change, number }, "Measuring").then(() => {
+      this.unanswered.delete(number);
+      this.showState();
+    });
   }
 
   private rescale(scale: Scale): void {
@@ -99,14 +126,7 @@ export class CacheView {
   private showFrame(): void {
     const frame = this.link.get<Frame>("frame");
     if (!frame.pieces) return; // the kernel has let go of it, and sends it again
-    this.sheet = new Sheet(frame, this.link.get<Layer[]>("layers"));
-    if (!this.link.get("growing")) this.focus = frame.focus;
-    const heads = Array.from({ length: frame.heads }, (_, head): [string, string] => [
-      `${head}`,
-      `Head ${head}`,
-    ]);
-    offer(this.head, [["", "All heads"], ...heads], `${frame.focus.head ?? ""}`);
-    this.passage.follow(this.sheet);
+    this.sheet = new Sheet(frame);
     this.selection.follow(this.sheet);
     this.showGrid();
     this.showState();
@@ -120,32 +140,55 @@ export class CacheView {
     const ends = { layer: ["low", "high"], log: [`≤${low}`, `≥${high}`], linear: [low, high] } as const;
     offer(this.scale, SCALES, scale);
     fill(this.legend, legend(ends[scale][0], ends[scale][1]));
-    this.map.element.parentElement!.hidden = !sheet.tokens.length;
+    this.body.hidden = !sheet.tokens.length;
     this.map.show(sheet.grid(scale));
+    this.passage.follow(sheet);
   }
 
   private showSelection(): void {
-    const { columns, positions } = this.selection;
+    const { columns, tokens } = this.selection;
     this.map.select(columns);
     this.passage.select(columns);
-    if (this.sheet) this.actions.select(this.sheet, positions);
+    if (this.sheet) this.actions.select(this.sheet, tokens);
   }
 
+  /** The controls say what the map shows. What has only been asked for is marked as awaited. */
   private showState(): void {
-    const { sheet, link, focus } = this;
-    const [gone, growing] = [link.get<string>("gone"), link.get<boolean>("growing")];
-    this.alert.say(gone || (sheet?.frame.problem ?? ""));
-    setText(this.note, sheet?.frame.note ?? "");
-    this.note.hidden = !sheet?.frame.note;
-    this.chip.hidden = focus.query === null;
+    const { sheet, link } = this;
+    this.alert.say(sheet?.frame.problem ?? "");
+    const notes = [link.get("origin") === "changed copy" && CHANGED_COPY, sheet?.frame.note];
+    setText(this.note, notes.filter(Boolean).join(" "));
+    this.note.hidden = !this.note.textContent;
+    const query = sheet?.tokenAt(sheet.frame.focus.query ?? -1);
+    this.chip.hidden = !query;
+    if (query) setText(this.query, `What ${named(query)} attends to`);
+    this.metric.enable(this.canMeasure);
+    this.chip.querySelector("button")!.disabled = this.head.disabled = !this.canMeasure;
     if (!sheet) return;
-    this.map.element.parentElement!.classList.toggle("exo-stale", Boolean(gone));
-    this.metric.show(focus.query === null ? focus.metric : undefined);
-    setText(this.query, `What ${quoted(sheet.pieceAt(focus.query ?? 0))} attends to`);
-    const state = isAttention(focus) ? "generating: key norms until it ends" : "generating";
-    fill(this.facts, ...facts(sheet.frame), growing && h("span", { class: "exo-growing" }, state));
-    fill(this.ranks, ...sheet.frame.ranks.map(rankFacts));
+    const [{ frame }, wanted] = [sheet, link.get<Focus>("wanted")];
+    const isAwaiting = this.canMeasure && (this.unanswered.size > 0 || link.liveness.state === "updating");
+    const awaited = isAwaiting ? wanted : frame.focus;
+    this.metric.show(metricOf(frame.focus), metricOf(awaited));
+    const heads = Array.from({ length: frame.heads }, (_, head): [string, string] => [
+      `${head}`,
+      `Head ${head}`,
+    ]);
+    // A menu that sprang back until the map came would make its arrow keys useless.
+    const head = isAttention(awaited) === sheet.showsAttention ? awaited.head : frame.focus.head;
+    const chosen = isAwaiting && this.unanswered.size ? this.head.value : `${head ?? ""}`;
+    offer(this.head, [["", "All heads"], ...heads], chosen);
+    this.head.classList.toggle("exo-awaited", this.head.value !== `${frame.focus.head ?? ""}`);
+    const isAway = link.liveness.state === "updating" && !link.isUsable;
+    this.body.classList.toggle("exo-stale", isAway || (this.canMeasure && link.get<boolean>("outdated")));
+    const growth = this.canMeasure ? link.get<string>("growth") : "";
+    const state = `${growth}${isAttention(wanted) ? ": attention is measured when it ends" : ""}`;
+    fill(this.facts, ...facts(frame), growth && h("span", { class: "exo-growing" }, state));
+    fill(this.ranks, ...frame.ranks.map(rankFacts));
   }
+}
+
+function metricOf({ metric, query }: Focus): Metric | undefined {
+  return query === null ? metric : undefined;
 }
 
 function isAttention({ metric, query }: Focus): boolean {

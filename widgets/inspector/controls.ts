@@ -15,7 +15,7 @@ export class Choice<Value extends string> {
     for (const [value, name] of Object.entries(names) as [Value, string][])
       this.buttons.set(
         value,
-        button(name, () => choose(value)),
+        button(name, ({ currentTarget }) => isEnabled(currentTarget as HTMLElement) && choose(value)),
       );
     this.element = h(
       "div",
@@ -24,8 +24,16 @@ export class Choice<Value extends string> {
     );
   }
 
-  show(chosen: Value | undefined): void {
-    for (const [value, each] of this.buttons) each.setAttribute("aria-pressed", `${value === chosen}`);
+  /** `shown` is what the view has now, and `awaited` what it has been asked for. */
+  show(shown: Value | undefined, awaited = shown): void {
+    for (const [value, each] of this.buttons) {
+      each.setAttribute("aria-pressed", `${value === shown}`);
+      each.classList.toggle("exo-awaited", value === awaited && value !== shown);
+    }
+  }
+
+  enable(isUsable: boolean): void {
+    for (const each of this.buttons.values()) enable(each, isUsable);
   }
 }
 
@@ -83,9 +91,12 @@ export function navigator(map: Heatmap): HTMLElement {
 }
 
 /** A button that is `disabled` loses the focus, and the keyboard its place. */
-export function enable(control: HTMLElement, isEnabled: boolean): void {
-  if (control.getAttribute("aria-disabled") !== `${!isEnabled}`)
-    control.setAttribute("aria-disabled", `${!isEnabled}`);
+export function enable(control: HTMLElement, isUsable: boolean): void {
+  if (isEnabled(control) !== isUsable) control.setAttribute("aria-disabled", `${!isUsable}`);
+}
+
+export function isEnabled(control: HTMLElement): boolean {
+  return control.getAttribute("aria-disabled") !== "true";
 }
 
 export function alertOf(): { element: HTMLElement; say: (text: string) => void } {

@@ -1,5 +1,7 @@
 /** What a heat map shows. */
 
+import type { Token } from "./tokens";
+
 export interface Cell {
   row: number;
   column: number;
@@ -21,7 +23,7 @@ export interface Grid {
   rowHeight: number | "square";
   rowLabel: (row: number) => string;
   /** Undefined in a gap. */
-  token(column: number): { piece: string; position: number } | undefined;
+  token(column: number): Token | undefined;
   /** A heading, and further lines. */
   describe(cell: Cell): string[];
   cellText?(cell: Cell): string;

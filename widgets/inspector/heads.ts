@@ -2,16 +2,16 @@
 
 import { h } from "../shared/dom";
 import { clamp } from "./axis";
+import { bufferOf } from "./buffers";
 import { PIXELS } from "./colours";
 import type { Cell } from "./grid";
 import { moved } from "./input";
-import { bufferOf } from "./link";
 import { ABOVE } from "./paint";
 import { imageOf, Surface } from "./surface";
+import type { Spelt } from "./tokens";
 import { Tooltip } from "./tooltip";
 
-export interface Overview {
-  pieces: string[];
+export interface Overview extends Spelt {
   positions: number[];
   layers: number[];
   heads: number[];
@@ -28,13 +28,14 @@ export class Heads {
   private readonly surface: Surface;
   private readonly tooltip = new Tooltip();
   private readonly atlas: OffscreenCanvas;
-  private chosen: Cell = { row: 0, column: 0 };
+  private shown: Cell = { row: 0, column: 0 };
+  private awaited: Cell | undefined;
   private step = 1;
 
   constructor(
     private readonly overview: Overview,
     signal: AbortSignal,
-    private readonly choose: (layer: number, head: number) => void,
+    private readonly choose: (layer: number, head: number) => Promise<unknown>,
   ) {
     this.surface = new Surface("Attention of every head; arrow keys choose one", signal, () => this.draw());
     this.atlas = atlasOf(overview);
@@ -55,15 +56,16 @@ export class Heads {
       else this.tooltip.hide();
     });
     canvas.addEventListener("keydown", (event) => {
-      const cell = moved(this.chosen, event.key, 4);
+      const cell = moved(this.awaited ?? this.shown, event.key, 4);
       if (cell) event.preventDefault();
       this.go(cell);
     });
   }
 
+  /** The head that is shown in detail. */
   mark(layer: number, head: number): void {
-    this.chosen = { row: head, column: this.overview.layers.indexOf(layer) };
-    this.tooltip.say(this.describe(this.chosen));
+    this.shown = { row: head, column: this.overview.layers.indexOf(layer) };
+    this.tooltip.say(this.describe(this.shown));
     this.surface.redraw();
   }
 
@@ -71,9 +73,12 @@ export class Heads {
     if (!cell) return;
     const { layers, heads } = this.overview;
     const column = clamp(cell.column, 0, layers.length - 1);
-    const chosen = [layers[column]!, clamp(cell.row, 0, heads[column]! - 1)] as const;
-    this.mark(...chosen);
-    this.choose(...chosen);
+    const chosen = (this.awaited = { row: clamp(cell.row, 0, heads[column]! - 1), column });
+    this.surface.redraw();
+    void this.choose(layers[column]!, chosen.row).then(() => {
+      if (this.awaited === chosen) this.awaited = undefined;
+      this.surface.redraw();
+    });
   }
 
   private describe({ row, column }: Cell): string[] {
@@ -120,7 +125,12 @@ export class Heads {
     for (let row = 0; row < most; row += Math.ceil(12 / step))
       context.fillText(`H${row}`, -6, row * step + side / 2);
     Object.assign(context, { strokeStyle: theme.text, lineWidth: 2 });
-    context.strokeRect(this.chosen.column * step - 1, this.chosen.row * step - 1, side + 2, side + 2);
+    const frame = ({ row, column }: Cell) =>
+      context.strokeRect(column * step - 1, row * step - 1, side + 2, side + 2);
+    frame(this.shown);
+    context.setLineDash([3, 3]);
+    if (this.awaited) frame(this.awaited);
+    context.setLineDash([]);
   }
 }
 

@@ -1,9 +1,9 @@
 /** What the last action did: the memory, the next token before and after, and the Python for it. */
 
-import { button, iconButton } from "../shared/controls";
+import { button, iconButton, once } from "../shared/controls";
 import { type Child, h } from "../shared/dom";
 import { copyIcon } from "../shared/icons";
-import { amount, label, percent, size } from "./words";
+import { amount, isolated, label, percent, size } from "./words";
 
 interface Next {
   tokens: { piece: string; before: number; after: number }[];
@@ -17,28 +17,45 @@ interface Sizes {
   after: number;
 }
 
-export type Outcome =
-  | { title: string; code: string; bytes: Sizes; next: Next }
-  | { refusal: string; retry: object | null }
-  | Record<never, never>;
+interface Done {
+  title: string;
+  /** Empty while no variable holds what it needs. */
+  code: string;
+  is_nameless: boolean;
+  /** The variable that the cache was put in for the code's sake, if it was. */
+  named: string;
+  bytes: Sizes;
+  next: Next;
+}
 
-export function outcomeParts(outcome: Outcome, withoutUndo: (action: object) => void): Child[] {
-  if ("refusal" in outcome) {
-    const { refusal, retry } = outcome;
-    const again = retry && button("Do it without undo", () => withoutUndo(retry), "danger");
-    return [h("div", { class: "exo-error", role: "alert" }, h("div", {}, refusal), again)];
-  }
+export type Outcome = Done | Record<never, never>;
+
+/** `name` has the cache put in a variable. */
+export function outcomeParts(outcome: Outcome, name: () => void): Child[] {
   if (!("title" in outcome)) return [];
-  const { title, code, bytes, next } = outcome;
-  const copy = iconButton(copyIcon, "Copy the Python", () => void copyText(listing));
-  const listing = h("code", {}, code);
+  const { title, bytes, next } = outcome;
   const account = h(
     "div",
     {},
     h("div", { role: "status" }, h("strong", {}, title), h("div", { class: "exo-muted" }, memory(bytes))),
-    h("div", { class: "exo-python", role: "group", "aria-label": "Python" }, listing, copy),
+    ...python(outcome, name),
   );
   return [account, next.problem ? h("div", { class: "exo-muted" }, next.problem) : distribution(next)];
+}
+
+function python({ code, is_nameless, named }: Done, name: () => void): Child[] {
+  const remark = (...parts: Child[]) => h("div", { class: "exo-remark exo-muted" }, ...parts);
+  if (is_nameless)
+    return [
+      remark("No variable holds this cache now.", button("Put it in one, and show the Python", once(name))),
+    ];
+  if (!code) return [];
+  const listing = h("code", {}, code);
+  const copy = iconButton(copyIcon, "Copy the Python", () => void copyText(listing));
+  return [
+    h("div", { class: "exo-python", role: "group", "aria-label": "Python" }, listing, copy),
+    named && code.includes(named) && remark(`No variable held this cache, so it is now in ${named}.`),
+  ];
 }
 
 function memory({ before, after }: Sizes): string {
@@ -53,7 +70,13 @@ function distribution({ tokens, divergence = 0 }: Next): HTMLElement {
   const bar = (share: number, side: string) =>
     h("td", { class: `exo-${side}`, style: `--exo-share:${(100 * share) / greatest}%` }, percent(share));
   const rows = tokens.map(({ piece, before, after }) =>
-    h("tr", {}, h("th", { scope: "row" }, label(piece)), bar(before, "before"), bar(after, "after")),
+    h(
+      "tr",
+      {},
+      h("th", { scope: "row" }, isolated(label(piece))),
+      bar(before, "before"),
+      bar(after, "after"),
+    ),
   );
   return h(
     "table",

@@ -4,12 +4,13 @@ import type { Axis } from "./axis";
 import { inkOn, PIXELS } from "./colours";
 import type { Cell, Grid, Run } from "./grid";
 import { imageOf, type Theme } from "./surface";
-import { label, whole } from "./words";
+import { isolated, label, whole } from "./words";
 
 export const ABOVE = 20;
 export const BAND = 24;
 export const LABELS = 64;
 const LINE = 14;
+const GRAPHEMES = new Intl.Segmenter();
 const SLANT = -Math.PI / 3.4;
 
 export interface Scene {
@@ -193,25 +194,47 @@ function numbers({ context, theme, grid, across, selected }: Scene): void {
   }
 }
 
+/** Tokens that share a character have one label, under a bracket that spans those of them in view. */
 function tokens({ context, theme, grid, across, down, selected, cursor }: Scene): void {
   const isFlat = "cellText" in grid;
   Object.assign(context, { font: theme.mono, textAlign: isFlat ? "center" : "right" });
+  let free = -Infinity; // the first pixel at which another label fits
   for (const column of everySo(across, LINE)) {
     const token = grid.token(column);
     if (!token) continue;
-    const isMarked =
-      column === cursor?.column || selected.some(([start, stop]) => start <= column && column < stop);
+    const [start, stop] = clusterAt(grid, column);
+    const [from, to] = [Math.max(0, across.pixelOf(start)), Math.min(across.pixels, across.pixelOf(stop))];
+    const middle = token.parts > 1 ? (from + to) / 2 : across.pixelOf(column + 0.5);
+    if (middle < free) continue;
+    free = middle + LINE - 1;
+    const isMarked = [...selected, [cursor?.column ?? -1, (cursor?.column ?? -1) + 1] as Run].some(
+      (run) => run[0] < stop && start < run[1],
+    );
     context.save();
     context.fillStyle = isMarked ? theme.brand : across.cell < LINE ? theme.muted : theme.text;
-    context.translate(across.pixelOf(column + 0.5), down.pixels + (isFlat ? 12 : 6));
+    if (token.parts > 1 && to - from > 6) {
+      context.fillRect(from + 2, down.pixels + 3, to - from - 4, 1);
+      for (const x of [from + 2, to - 3]) context.fillRect(x, down.pixels + 1, 1, 2);
+    }
+    context.translate(middle, down.pixels + (isFlat ? 13 : token.parts > 1 ? 9 : 6));
     context.rotate(isFlat ? 0 : SLANT);
-    context.fillText(
-      fitted(context, label(token.piece.trim() || token.piece), isFlat ? across.cell - 4 : LABELS + 4),
-      0,
-      0,
-    );
+    const room = isFlat ? (stop - start) * across.cell - 4 : LABELS + 4;
+    context.fillText(fitted(context, label(token.text.trim() || token.text), room), 0, 0);
     context.restore();
   }
+}
+
+/** The columns around this one that are of its cluster. A lens may have only some of its tokens. */
+function clusterAt(grid: Grid, column: number): Run {
+  const { position, part } = grid.token(column)!;
+  const belongs = (other: number) => {
+    const token = other >= 0 && other < grid.columns ? grid.token(other) : undefined;
+    return token && token.position - token.part === position - part;
+  };
+  let [start, stop] = [column, column + 1];
+  while (belongs(start - 1)) start--;
+  while (belongs(stop)) stop++;
+  return [start, stop];
 }
 
 /** Round cells that are at least `pixels` apart. They stay the same while the map is panned. */
@@ -225,7 +248,8 @@ function* everySo(axis: Axis, pixels: number): Generator<number> {
 
 function fitted(context: CanvasRenderingContext2D, text: string, pixels: number): string {
   const { width } = context.measureText(text);
-  if (width <= pixels) return text;
-  const letters = [...text];
-  return `${letters.slice(0, Math.max(0, Math.floor((letters.length * pixels) / width) - 1)).join("")}…`;
+  if (width <= pixels) return isolated(text);
+  const letters = Array.from(GRAPHEMES.segment(text), ({ segment }) => segment);
+  const kept = Math.max(0, Math.floor((letters.length * pixels) / width) - 1);
+  return isolated(`${letters.slice(0, kept).join("")}…`);
 }

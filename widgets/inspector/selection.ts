@@ -3,6 +3,7 @@
 import { type Run, runsOf } from "./grid";
 import type { Manner, Selector } from "./input";
 import type { Sheet } from "./sheet";
+import type { Token } from "./tokens";
 
 export class Selection implements Selector {
   private chosen = new Set<number>();
@@ -15,8 +16,8 @@ export class Selection implements Selector {
     private readonly attend: (position: number | null) => void,
   ) {}
 
-  get positions(): number[] {
-    return [...this.chosen].sort((one, other) => one - other);
+  get tokens(): Token[] {
+    return (this.chosen.size && this.sheet?.held.filter(({ position }) => this.chosen.has(position))) || [];
   }
 
   get columns(): Run[] {
@@ -27,11 +28,11 @@ export class Selection implements Selector {
     );
   }
 
-  /** Forgets the tokens that have gone. */
+  /** Forgets the tokens that have gone, also where others have taken their positions. */
   follow(sheet: Sheet): void {
-    this.sheet = sheet;
-    if (this.chosen.size)
-      this.chosen = new Set(sheet.positions.filter((position) => this.chosen.has(position)));
+    const pieces = new Map(this.tokens.map(({ position, piece }) => [position, piece]));
+    const kept = sheet.held.filter(({ position, piece }) => pieces.get(position) === piece);
+    [this.sheet, this.chosen] = [sheet, new Set(kept.map(({ position }) => position))];
     if (!this.chosen.size) this.anchor = undefined;
     this.changed();
   }

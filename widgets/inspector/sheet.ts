@@ -1,11 +1,12 @@
 /** A cache's frame, laid out in columns: one for each token, and some for each run of evicted ones. Pure. */
 
 import { rankColour } from "../shared/format";
+import { clamp } from "./axis";
+import { bufferOf } from "./buffers";
 import { leveller, type Limits, linear } from "./colours";
 import { type Cell, type Grid, type Run } from "./grid";
-import { bufferOf } from "./link";
-import { amount, quoted, whole } from "./words";
-import { clamp } from "./axis";
+import { named, type Spelt, type Token, tokensOf } from "./tokens";
+import { amount, whole } from "./words";
 
 export type Metric = "keys" | "values" | "attention";
 export type Scale = "layer" | "log" | "linear";
@@ -16,7 +17,10 @@ export interface Focus {
   query: number | null;
 }
 
-export interface Frame {
+export interface Frame extends Spelt {
+  /** Names the cache and what it holds, for an action. */
+  version: string;
+  layers: Layer[];
   model: string;
   ranks: { rank: number; host: string; start: number; stop: number; bytes: number }[];
   bands: { start: number; stop: number; first_rank: number; ranks: string; hosts: string }[];
@@ -26,9 +30,7 @@ export interface Frame {
   problem: string;
   per_head: string;
   note: string;
-  revision: number;
   length: number;
-  pieces: string[];
   positions: DataView;
   values: DataView;
   /** Like `values`: how many of the heads in focus have lost that row. Empty if all hold the same rows. */
@@ -49,17 +51,16 @@ const SHORT_GAP = 2; // columns
 
 export class Sheet {
   readonly positions: Int32Array;
+  readonly held: Token[];
   /** By column: the index of its token, or EVICTED. */
   readonly tokens: number[] = [];
   readonly gaps: { columns: Run; positions: Run }[] = [];
   private readonly values: Float32Array;
   private readonly lacking: Uint16Array;
 
-  constructor(
-    readonly frame: Frame,
-    private readonly layers: Layer[],
-  ) {
+  constructor(readonly frame: Frame) {
     this.positions = new Int32Array(bufferOf(frame.positions));
+    this.held = tokensOf(frame, this.positions);
     this.values = new Float32Array(bufferOf(frame.values));
     this.lacking = new Uint16Array(bufferOf(frame.lacking));
     // Gaps keep their width, so that nothing moves on eviction, unless they would crowd out what is left.
@@ -78,15 +79,12 @@ export class Sheet {
     return this.frame.focus.metric === "attention" || this.frame.focus.query !== null;
   }
 
-  token(column: number): { piece: string; position: number } | undefined {
-    const index = this.tokens[column] ?? EVICTED;
-    return index === EVICTED
-      ? undefined
-      : { piece: this.frame.pieces[index]!, position: this.positions[index]! };
+  token(column: number): Token | undefined {
+    return this.held[this.tokens[column] ?? EVICTED];
   }
 
-  pieceAt(position: number): string {
-    return this.frame.pieces[this.positions.indexOf(position)] ?? "";
+  tokenAt(position: number): Token | undefined {
+    return this.held[this.positions.indexOf(position)];
   }
 
   gapAt(column: number): Run | undefined {
@@ -94,7 +92,8 @@ export class Sheet {
   }
 
   grid(scale: Scale): Grid {
-    const { frame, layers, tokens } = this;
+    const { frame, tokens } = this;
+    const { layers } = frame;
     const levels = new Uint8Array(layers.length * tokens.length);
     frame.limits[scale].forEach((limits, row) => {
       const level = leveller(limits, scale === "log" ? Math.log : linear);
@@ -127,7 +126,7 @@ export class Sheet {
   }
 
   private describe({ row, column }: Cell): string[] {
-    const [token, layer] = [this.token(column), this.layers[row]!];
+    const [token, layer] = [this.token(column), this.frame.layers[row]!];
     if (!token) {
       const [start, stop] = this.gapAt(column)!;
       return [
@@ -144,7 +143,7 @@ export class Sheet {
       Boolean(this.frame.per_head) && heads > 1 && layer.rows !== "none" && !Number.isNaN(value);
     const title = this.showsAttention || layer.rows !== "latent" ? this.frame.title : "Norm of the latent";
     return [
-      `${quoted(token.piece)} at position ${whole(token.position)}`,
+      `${named(token)} at position ${whole(token.position)}`,
       Number.isNaN(value) ? this.whyAbsent(layer, token.position, isEvicted) : `${title}: ${amount(value)}`,
       ...(isPartial ? [`Held by ${heads - lacking} of this layer's ${heads} heads`] : []),
       `Layer ${row}${band ? `, on ${band.ranks} (${band.hosts})` : ""}`,

@@ -2,33 +2,31 @@
 
 import { h } from "../shared/dom";
 import { counted } from "../shared/format";
+import { indicator, notices } from "../shared/notices";
 import { attentionPanel } from "./attention";
-import { alertOf, Choice } from "./controls";
+import { Choice } from "./controls";
 import type { Overview } from "./heads";
-import { lensPanel } from "./lens";
-import type { Link } from "./link";
+import { LensPanel } from "./lens";
+import { tokensOf } from "./tokens";
+import type { TraceLink } from "./trace_link";
 
 const PANELS = { attention: "Attention", lens: "Logit lens" };
 
-export function traceParts(link: Link): HTMLElement[] {
+export function traceParts(link: TraceLink, root: HTMLElement): HTMLElement[] {
   const overview = link.get<Overview>("overview");
-  const [attention, lens, alert] = [
-    attentionPanel(link, overview),
-    lensPanel(link, overview.pieces),
-    alertOf(),
-  ];
+  const tokens = tokensOf(overview);
+  const [attention, lens] = [attentionPanel(link, overview, tokens), new LensPanel(link, tokens)];
   const choice = new Choice("View", PANELS, show);
   function show(panel: keyof typeof PANELS): void {
     choice.show(panel);
-    [attention.hidden, lens.hidden] = [panel !== "attention", panel !== "lens"];
-    if (panel === "lens" && !link.get<{ pages?: number }>("lens").pages) link.request("lens", { page: 0 });
+    attention.hidden = panel !== "attention";
+    lens.setOpen(panel === "lens");
   }
-  show("attention");
-  link.watch(["gone"], () => alert.say(link.get("gone")));
+  show(overview.problem ? "lens" : "attention");
   const heads = overview.problem
     ? []
     : [`${counted(overview.shape[0], "layer")} of ${counted(overview.shape[1], "head")}`];
-  const details = [counted(overview.pieces.length, "token"), ...heads].join(" · ");
+  const details = [counted(tokens.length, "token"), ...heads].join(" · ");
   const facts = h(
     "span",
     { class: "exo-facts" },
@@ -36,5 +34,9 @@ export function traceParts(link: Link): HTMLElement[] {
     h("span", { class: "exo-muted" }, details),
   );
   const end = h("span", { class: "exo-end" }, choice.element);
-  return [h("div", { class: "exo-heading" }, facts, link.activity, end), alert.element, attention, lens];
+  return [
+    h("div", { class: "exo-heading" }, facts, indicator(link, root), end),
+    notices(link),
+    h("div", { class: "exo-known" }, attention, lens.element),
+  ];
 }

@@ -4,6 +4,8 @@ import { bytes } from "../shared/format";
 
 // Controls, and the characters that reorder what follows them.
 const UNPRINTABLE = /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu;
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
+const MARKUP = /<[^<>\s]*>|\[\/?\w+\]|\\x[\da-f]{2}/gu;
 
 export function visible(piece: string): string {
   const spelt = (found: string) => `\\u{${found.charCodeAt(0).toString(16)}}`;
@@ -16,7 +18,20 @@ export function label(piece: string): string {
 }
 
 export function quoted(text: string): string {
-  return `“${visible(text)}”`;
+  return `“${isolated(visible(text))}”`;
+}
+
+/** That of the first letter, leaving aside tokens such as `<s>`, which are no part of the language. */
+export function directionOf(text: string): "ltr" | "rtl" {
+  const [letter = ""] = /\p{L}/u.exec(text.replace(MARKUP, "")) ?? [];
+  return RIGHT_TO_LEFT.test(letter) ? "rtl" : "ltr";
+}
+
+/** For text among our own words, or on a canvas: it takes its own direction, and does not reorder those. */
+export function isolated(text: string): string {
+  return RIGHT_TO_LEFT.test(text)
+    ? `${directionOf(text) === "rtl" ? "\u2067" : "\u2066"}${text}\u2069`
+    : text;
 }
 
 export function whole(value: number): string {

@@ -71,7 +71,9 @@ export class Link {
 
   /** The worst of how the connection, the model and the view's own subject stand. */
   get liveness(): Liveness {
-    const parts = [this.#connection, this.availability, this.get<Liveness>("_subject")];
+    const subject = this.get<Liveness>("_subject");
+    // Loading its model again would not bring back a subject that is gone, so that has its own remedy.
+    const parts = [this.#connection, subject.state === "gone" ? subject : this.availability, subject];
     const first = (state: Liveness["state"]) => parts.find((part) => part.state === state);
     const catchingUp = this.#isBehind ? CATCHING_UP : undefined;
     return first("disconnected") ?? catchingUp ?? first("gone") ?? first("updating") ?? CURRENT;

@@ -241,13 +241,7 @@ class Chat(Facade[ChatState], Displayed):
     @property
     def cache(self) -> KVCache:
         """The conversation so far, with its edits. It is a copy: changing it does not change the chat."""
-        state, model = self._inner.kept()[-1], inner(self.model)
-        if isinstance(state, Turn) and state.model.target == model.target:
-            settings, passage = state.settings, kv_cache.as_run(state)
-        else:
-            settings = turn_options(self, {})
-            passage = kv_cache.as_rendered(model, self._inner.history(), settings)
-        self._inner.snapshot = taken = kv_cache.snapshot(model, passage, settings, self._inner.snapshot)
+        self._inner.snapshot = taken = read_conversation(self, self._inner.snapshot)
         return taken.cache
 
     def __copy__(self) -> "Chat":
@@ -275,6 +269,17 @@ class Chat(Facade[ChatState], Displayed):
 def turn_options(chat: Chat, options: Mapping[str, Any]) -> TurnOptions:
     """`options` over the chat's own. A bad one raises RequestError."""
     return TurnOptions({"tools": chat.tools, **chat.options, **options})
+
+
+def read_conversation(chat: Chat, last: kv_cache.ChatCache | None = None) -> kv_cache.ChatCache:
+    """A new cache of the conversation so far, or `last` if that was made of the same."""
+    state, model = inner(chat).kept()[-1], inner(chat.model)
+    if isinstance(state, Turn) and state.model.target == model.target:
+        settings, passage = state.settings, kv_cache.as_run(state)
+    else:
+        settings = turn_options(chat, {})
+        passage = kv_cache.as_rendered(model, inner(chat).history(), settings)
+    return kv_cache.snapshot(model, passage, settings, last)
 
 
 def branch(chat: Chat, index: int, position: int, choice: Alternative, **options: Any) -> ChatStream | None:

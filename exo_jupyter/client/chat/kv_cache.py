@@ -39,6 +39,7 @@ def snapshot(model: ModelProxy, passage: Passage, settings: TurnOptions, last: C
             inner(last.cache).examine()
             return last
     cache = prefill(model, passage.tokens, packed(edits, passage.seed), reuse, passage.reply_from)
+    inner(cache).copied_at = inner(cache).examine().revision
     return ChatCache(model, passage, edits, cache)
 
 

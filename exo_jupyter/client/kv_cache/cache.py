@@ -86,10 +86,15 @@ class CacheProxy:
         self.streams: list[weakref.ref[PendingReply]] = []
         self.watchers: list[Callable[[], None]] = []  # told of each change; they must not wait
         self.saves: list[threading.Lock] = []  # each is held while that save runs
+        self.copied_at: int | None = None  # of a conversation's cache: the revision that equals it
 
     @property
     def is_growing(self) -> bool:
         return any((pending := each()) and not pending.has_ended for each in self.streams)
+
+    @property
+    def is_paused(self) -> bool:
+        return any((pending := each()) and pending.is_paused for each in self.streams)
 
     @cached_property
     def layers(self) -> list[LayerFacts]:
@@ -103,11 +108,17 @@ class CacheProxy:
 
     def require_turn(self) -> None:
         """Refuse work that would wait for a paused reply, which only its caller can end."""
-        if any((pending := each()) and pending.is_paused for each in self.streams):
+        if self.is_paused:
             raise RequestError(
                 "A paused reply is being added to this cache, so it can only be read. Call resume() or "
                 "cancel() on that stream first."
             )
+
+    def require_rest(self) -> None:
+        """Refuse work that must not wait for a reply either."""
+        self.require_turn()
+        if self.is_growing:
+            raise RequestError("The cache is generating. Wait for the reply to end, or cancel it.")
 
     def read(self, layer: int) -> tuple[dict[str, Tensor], Examined]:
         found, state = file.found_by(self.model, kv_cache.ReadLayer(self.key, layer))
@@ -328,14 +339,26 @@ class KVCache(Facade[CacheProxy], Displayed):
         """Drop every token from `position` on, evicted ones too. The next token takes that position."""
         self._inner.change(kv_cache.RewindTo(self._inner.key, _check.whole("position", position, 0, 10**12)))
 
-    def evict(self, positions: Indices | Set[int], *, layers: Indices = None, heads: Indices = None) -> None:
+    def evict(
+        self,
+        positions: Indices | Set[int],
+        *,
+        layers: Indices = None,
+        heads: Indices = None,
+        missing_ok: bool = False,
+    ) -> None:
         """Drop the rows at these positions, from all layers and key-value heads or from those named.
 
-        The other rows keep their positions.
+        The other rows keep their positions. With `missing_ok`, a position that is evicted already is passed
+        over, so that a cell can run twice.
         """
         listed = list(positions) if isinstance(positions, Set) else positions
         if (chosen := indices("positions", listed)) is None:
             _check.refuse("positions", "a list of whole numbers", positions)
+        if _check.flag("missing_ok", missing_ok):
+            state = self._inner.examine()
+            held, reached = set(state.positions), range(-state.length, state.length)
+            chosen = tuple(each for each in chosen if each not in reached or each % state.length in held)
         self._inner.change(
             kv_cache.Evict(self._inner.key, chosen, indices("layers", layers), indices("heads", heads))
         )
@@ -390,6 +413,16 @@ class KVCache(Facade[CacheProxy], Displayed):
         with making(self._inner.model) as copy:
             self._inner.model.ask(kv_cache.Copy(self._inner.key, inner(copy).key), Finished)
         return copy
+
+    def copy_from(self, other: "KVCache") -> None:
+        """Drop what this holds, and become a fork of `other`. It takes back what was done since a `fork`."""
+        if not isinstance(other, KVCache):
+            _check.refuse("other", "a KVCache", other)
+        self._inner.require_rest()
+        self._inner.examine()  # one that was freed stays so
+        if inner(other).model.info().id != self._inner.model.info().id:
+            raise RequestError("These caches are of different models. Use other.save() and model.restore().")
+        self._inner.become(inner(spare_of(other)))
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file on this machine, which `Model.restore` reads on any split and engine."""

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 _SHORTEST_PAUSE = 0.1  # seconds
+_LONGEST_PAUSE = 5.0
 _RESTS_PER_REFRESH = 4  # the ranks have other work, such as the generation that is being followed
 
 
@@ -20,14 +21,19 @@ class Worker:
         self._refresh = refresh
         self._jobs: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()
-        self._is_stale = self._is_running = False
+        self._is_stale = self._is_running = self._is_hurried = False
         self._due = 0.0
 
     def submit(self, job: Callable[[], None]) -> None:
         """Queue a job, which a refresh follows at once."""
         with self._changed:
             self._jobs.append(job)
-            self._due = 0.0
+            self.hurry()
+
+    def hurry(self) -> None:
+        """Ask for a refresh that someone waits for. It starts at once, and earns the ranks no rest."""
+        with self._changed:
+            self._is_hurried = True
             self.outdate()
 
     def outdate(self) -> None:
@@ -52,14 +58,15 @@ class Worker:
             if not self._is_stale:
                 self._is_running = False
                 return None
-            if self._changed.wait_for(lambda: self._jobs, self._due - time.monotonic()):
-                self._due = 0.0
+            self._changed.wait_for(lambda: self._is_hurried, self._due - time.monotonic())
+            if self._jobs:
                 return self._jobs.popleft()
-            self._is_stale = False
-            return self._timed_refresh
+            was_hurried, self._is_stale, self._is_hurried = self._is_hurried, False, False
+            return lambda: self._timed_refresh(was_hurried)
 
-    def _timed_refresh(self) -> None:
+    def _timed_refresh(self, was_hurried: bool) -> None:
         began = time.monotonic()
         pause = self._refresh()
         ended = time.monotonic()
-        self._due = ended + (pause or max(_SHORTEST_PAUSE, (ended - began) * _RESTS_PER_REFRESH))
+        rest = 0.0 if was_hurried else min(_LONGEST_PAUSE, (ended - began) * _RESTS_PER_REFRESH)
+        self._due = ended + (pause or max(_SHORTEST_PAUSE, rest))

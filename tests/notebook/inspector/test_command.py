@@ -27,7 +27,11 @@ assert run("kv trace") is trace
 older, newer = model.prefill("Older"), model.prefill("Newer")
 assert run("kv") is newer and run("kv older") is older
 chat = %exo chat "Why so?" --max-tokens 3
-assert run("kv") is run("kv chat") is run("kv chat.cache") is chat.cache
+assert run("kv chat") is run("kv chat.cache") is chat.cache
+whole = chat.cache.positions
+run("kv").evict([1])
+chat.cache.evict([2])
+assert run("kv").positions == whole and 1 in chat.cache.positions
 get_ipython().run_cell("%exo kv", store_history=True)
 assert not Out
 print("completes:", sorted(get_ipython().Completer.complete(line_buffer="%exo kv ")[1]))

@@ -17,8 +17,8 @@ def test_without_memory_for_undo_it_asks_first(tmp_path):
         cache = model.prefill([5] * 600)
         page = inspect(cache)
         refused = page.act("evict", 7)
-        assert "no copy can be kept for undo" in refused["refusal"]
+        assert "no copy can be kept for undo" in refused["value"]
         assert len(cache) == 600
-        page.send("act", **refused["retry"] | {"undoable": False})
+        page.act("evict", 7, undoable=False)
         assert (len(cache), page.widget.undo["steps"]) == (599, 0)
         page.widget.close()

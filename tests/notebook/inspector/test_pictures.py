@@ -47,7 +47,7 @@ def picture_of(cache, values=None):
     if values:
         rows = np.array([values(position) for position in cache.positions], np.float32)
         reading = dataclasses.replace(reading, values=np.tile(rows, (len(cache.layers), 1)))
-    return Picture(pictured_cache(reading, cache.layers))
+    return Picture(pictured_cache(reading))
 
 
 def test_the_words_of_a_map_are_text(model):

@@ -11,10 +11,13 @@ import pytest
 from msgspec.structs import replace
 
 import exo_jupyter as exo
+from exo_jupyter.client.facade import inner
+from exo_jupyter.display.clusters import label
 from exo_jupyter.notebook.widgets.inspector import base
 from exo_jupyter.notebook.widgets.inspector.actions import MAX_UNDO
 from exo_jupyter.notebook.widgets.inspector.cache import CacheInspector
 from exo_jupyter.notebook.widgets.inspector.readings import Band, CacheMeter, Focus
+from exo_jupyter.notebook.widgets.inspector.spelling import candidate, unfinished
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from tests.notebook.inspector.page import Page, inspect, is_idle
 from tests.support.processes import eventually
@@ -25,18 +28,9 @@ TEXT = "The cat <b>sat</b> on a mat."
 
 
 @pytest.fixture(scope="module")
-def loaded(tiny_folder):
+def model(tiny_folder):
     with exo.load(tiny_folder, ranks=2, name="inspected") as model:
         yield model
-
-
-@pytest.fixture
-def model(loaded):
-    yield loaded
-    while Page.opened:
-        Page.opened.pop().close()
-    eventually(is_idle)
-    gc.collect()
 
 
 def handles(model):
@@ -51,16 +45,37 @@ def test_the_map_has_the_norms_and_the_attention_of_each_head(model):
     assert page.frame["pieces"] == trace.pieces
     assert [(rank["start"], rank["stop"]) for rank in page.frame["ranks"]] == [(0, 2), (2, 4)]
     np.testing.assert_allclose(page.values, np.linalg.norm(keys, axis=-1).mean(1), rtol=1e-3)
-    page.send("focus", metric="values", head=1)
+    page.focus(metric="values")
+    page.focus(kv_head=1)
     np.testing.assert_allclose(page.values, np.linalg.norm(values[:, 1], axis=-1), rtol=1e-3)
-    page.send("focus", metric="attention", head=3)
+    page.focus(metric="attention", head=3)
     np.testing.assert_allclose(page.values, attention[:, 3].sum(1), atol=0.02)
-    page.send("focus", query=9)
+    page.focus(query=9, head=None)
     np.testing.assert_allclose(page.values[:, :10], attention[:, :, 9, :10].mean(1), atol=0.01)
     assert np.isnan(page.values[:, 10:]).all()
 
+    page.focus(metric="keys", query=9, head=3)
     cache.evict([9])
-    eventually(lambda: page.frame["title"] == "Key norm, mean of all heads")
+    eventually(lambda: page.frame["title"] == "Key norm, head 1" and page.state == "current")
+
+
+def test_the_chosen_head_carries_over_between_norms_and_attention(model):
+    page = inspect(model.prefill(TEXT))  # query heads 2 and 3 read key-value head 1
+    changes = [{"kv_head": 1}, {"query": 5}, {"head": 3}, {"query": None}, {"metric": "attention"}]
+    for change, head in zip(changes, [1, 2, 3, 1, 3], strict=True):
+        page.focus(**change)
+        assert page.frame["focus"]["head"] == head
+
+
+def test_tokens_that_share_a_character_are_sent_together(model):
+    cache = model.prefill("a東京")  # a token for each byte
+    page = inspect(cache)
+    assert (page.frame["clusters"], page.frame["pieces"][2]) == ([[2, 5, "東"], [5, 8, "京"]], r"\xe6")
+    page.act("evict", 3)
+    assert page.frame["clusters"] == [[4, 7, "京"]]
+    assert Page(TraceInspector(model.trace("a東"))).widget.overview["clusters"] == [[2, 5, "東"]]
+    begun = unfinished([b"a", b"\xe6", b"\x9d"])
+    assert [candidate(each, begun) for each in (b"\xb1", b"b")] == [r"東 (\xb1)", "b"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +95,7 @@ def test_the_python_that_is_shown_repeats_the_action(model, name, positions):
     for side, logits in (("before", before), ("after", theirs[changed].logits())):
         probs = np.exp(logits) / np.exp(logits).sum()
         likeliest = max(shown, key=lambda token, side=side: token[side])
-        assert likeliest["piece"] == model.detokenize([int(probs.argmax())])
+        assert likeliest["piece"] == label(*inner(model).token_bytes([int(probs.argmax())]))
         assert likeliest[side] == pytest.approx(probs.max(), rel=1e-3)
 
 
@@ -102,17 +117,21 @@ def test_evicted_tokens_after_the_selection_go_too(model, name, evicted):
 
 def test_undo_restores_the_users_own_object_a_bounded_number_of_times(model):
     cache = model.prefill(TEXT)
-    page, history = inspect(cache), []
+    page, history = inspect(cache, {"kv": cache}), []
     for position in range(1, MAX_UNDO + 2):
-        history.append((cache.positions, cache.logits()))
+        history.append((cache.positions, cache.logits(), cache.nbytes))
         page.act("evict", position)
     assert handles(model) == 1 + MAX_UNDO
-    for positions, logits in history[:0:-1]:
+    for positions, logits, nbytes in history[:0:-1]:
         page.act("undo")
-        assert cache.positions == positions
+        assert (cache.positions, cache.nbytes) == (positions, nbytes)
         np.testing.assert_array_equal(cache.logits(), logits)
-    assert "nothing to undo" in page.act("undo")["refusal"]
-    assert handles(model) == 1
+    assert "nothing to undo" in page.act("undo")["error"]
+    assert handles(model) == 2  # with kv_before, which the code names
+    page.act("evict", 5)
+    assert "has changed since" in page.call("release", seen="another")["error"]
+    page.call("release", seen=page.frame["version"])
+    eventually(lambda: handles(model) == 1)
     assert len(cache.generate(max_tokens=2, ignore_eos=True).tokens) == 2
 
 
@@ -120,31 +139,30 @@ def test_a_change_from_python_is_shown_and_cannot_be_undone_away(model):
     cache = model.prefill(TEXT)
     page = inspect(cache)
     page.act("evict", 3)
-    seen = page.frame["revision"]
+    seen = page.frame["version"]
     cache.extend("!")
     eventually(lambda: page.frame["pieces"][-1] == "!" and page.widget.undo["steps"] == 0)
-    assert "has changed since" in page.act("evict", 4, revision=seen)["refusal"]
-    assert "every row" in page.act("evict", *cache.positions)["refusal"]
+    assert "has changed since" in page.act("evict", 4, seen=seen)["error"]
+    assert "every row" in page.act("evict", *cache.positions)["error"]
     assert handles(model) == 1
     cache.rewind(len(cache))
     eventually(lambda: "is empty" in page.frame["problem"])
     cache.free()
-    eventually(lambda: "freed" in page.widget.gone)
+    eventually(lambda: page.state == "gone" and "freed" in page.note)
 
 
 def test_it_follows_a_generation_and_measures_attention_afterwards(model):
     cache = model.prefill(TEXT)
     page = inspect(cache)
-    page.send("focus", metric="attention")
+    page.focus(metric="attention")
     with cache.stream(ignore_eos=True, max_tokens=100_000) as stream:
         eventually(lambda: len(page.frame["pieces"]) > 29)
-        assert page.widget.growing
+        assert (page.state, page.widget.growth) == ("updating", "generating")
         assert page.frame["focus"]["metric"] == "keys"
-        page.widget._handle_custom_msg({"type": "act", "name": "fork", "revision": 0}, [])
-        eventually(lambda: "is generating" in page.widget.outcome.get("refusal", ""))
+        assert "is generating" in page.act("fork", settle=False)["error"]
     eventually(is_idle)
     assert len(page.frame["pieces"]) == 29 + len(stream.result().tokens)
-    assert (page.frame["focus"]["metric"], page.widget.growing) == ("attention", False)
+    assert (page.frame["focus"]["metric"], page.widget.growth, page.state) == ("attention", "", "current")
 
 
 def test_a_row_that_a_head_lacks_is_absent_and_left_out_of_the_mean(model):
@@ -159,11 +177,11 @@ def test_a_row_that_a_head_lacks_is_absent_and_left_out_of_the_mean(model):
     assert page.lacking[1, 2:6].tolist() == [0, 1, 2, 0]
 
     received = cache.attention_received(1)[0]
-    page.send("focus", metric="attention")
+    page.focus(metric="attention")
     np.testing.assert_allclose(page.values[1, 3:5], [received[2:, 3].mean(), np.nan], rtol=1e-5)
     assert page.lacking[1, 2:6].tolist() == [0, 2, 4, 0]
     for head, absent in ((1, [[1, 3], [1, 4]]), (2, [[1, 4]])):
-        page.send("focus", metric="attention", head=head)
+        page.focus(metric="attention", head=head)
         assert np.argwhere(np.isnan(page.values)).tolist() == np.argwhere(page.lacking).tolist() == absent
 
     saved, shown = page.widget._copy["data"], cache._repr_mimebundle_()
@@ -174,14 +192,13 @@ def test_a_row_that_a_head_lacks_is_absent_and_left_out_of_the_mean(model):
 def test_it_follows_a_budget_and_a_pause(model):
     cache = model.prefill(TEXT)
     page, frames = inspect(cache), []
-    page.send("focus", metric="attention")
+    page.focus(metric="attention")
     page.widget.observe(lambda change: frames.append(change.new), "frame")
     budget = exo.Budget("snapkv", keep=12, every=3)
     with cache.stream(ignore_eos=True, max_tokens=100_000, budget=budget) as stream:
         eventually(lambda: page.frame["length"] > 48)
         stream.pause()
-        page.widget._handle_custom_msg({"type": "act", "name": "fork", "revision": 0}, [])
-        eventually(lambda: "resume()" in page.widget.outcome.get("refusal", ""))
+        assert "resume()" in page.act("fork", settle=False)["error"]
     eventually(is_idle)
     assert (page.frame["length"], page.frame["focus"]["metric"]) == (cache.next_position, "attention")
     assert page.frame["per_head"] == "12 rows per head"
@@ -190,7 +207,7 @@ def test_it_follows_a_budget_and_a_pause(model):
 
 def test_without_a_view_it_does_nothing_and_lets_go(model, monkeypatch):
     cache = model.prefill(TEXT)
-    page = inspect(cache)
+    page = inspect(cache, namespace := {})
     page.act("evict", 3)
     page.send("bye")
     cache.extend("!")
@@ -199,8 +216,9 @@ def test_without_a_view_it_does_nothing_and_lets_go(model, monkeypatch):
     page.send("hello")
     assert page.frame["pieces"][-1] == "!"
 
-    del cache
+    del cache, namespace["cache"]
     page.act("evict", 4)  # the output alone keeps it
+    del namespace["cache"]
     assert handles(model) == 2
     monkeypatch.setattr(base, "GRACE_SECONDS", 0)
     page.send("bye")
@@ -210,17 +228,17 @@ def test_without_a_view_it_does_nothing_and_lets_go(model, monkeypatch):
 def test_outputs_that_no_page_has_seen_keep_only_the_newest_caches(model):
     Page.opened += [CacheInspector(model.prefill(TEXT), {}) for _ in range(11)]
     eventually(lambda: handles(model) == 8)
-    eventually(lambda: "dropped" in Page.opened[0].gone)
+    eventually(lambda: "dropped" in Page.opened[0]._subject["note"])
 
 
 @pytest.mark.parametrize("capture", [None, "attention"])
 def test_a_trace_has_each_head_and_the_lens_in_pages(model, capture):
     trace = model.trace(TEXT * 2, capture=capture)
     page, lens = Page(TraceInspector(trace)), trace.lens()
-    page.send("head", layer=2, head=3)
+    page.call("head", layer=2, head=3)
     assert page.widget.detail["weights"] == trace.attention[2][3].tobytes()
     for number, rows in enumerate([slice(25, 57), slice(0, 25)]):
-        page.send("lens", page=number)
+        page.call("lens", page=number)
         assert page.widget.lens["positions"] == trace.positions[rows]
         probs = np.frombuffer(page.widget.lens["probs"], "<f4")
         np.testing.assert_allclose(probs, lens.probs[:, rows].ravel(), atol=1e-4)

@@ -1,5 +1,7 @@
 """The inspector of caches and traces. Its other half is widgets/inspector/."""
 
+from typing import Any
+
 from IPython.display import display
 
 from exo_jupyter.client.facade import inner
@@ -12,9 +14,9 @@ from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from exo_jupyter.protocol.errors import ExoError
 
 
-def inspector_of(cache: KVCache) -> CacheInspector:
+def user_namespace() -> dict[str, Any]:
     shell = running_shell()
-    return CacheInspector(cache, shell.user_ns if shell else {})
+    return shell.user_ns if shell else {}
 
 
 def show(value: KVCache | Trace) -> None:
@@ -26,4 +28,4 @@ def show(value: KVCache | Trace) -> None:
     except ExoError as error:
         display(lost_cache_view(str(error)).bundle(), raw=True)
     else:
-        inspector_of(value).show()
+        CacheInspector(value, user_namespace()).show()

@@ -1,13 +1,14 @@
-"""What the inspectors of caches and of traces share: hearing from views, and letting go of their subject."""
+"""What the inspectors of caches and traces share: saying how their subject stands, and letting go of it."""
 
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import traitlets
 
-from exo_jupyter.notebook.widgets.saved_widget import SavedWidget, bundle
+from exo_jupyter.notebook.widgets.live_widget import LiveWidget
+from exo_jupyter.notebook.widgets.saved_widget import bundle
 from exo_jupyter.notebook.widgets.worker import Worker
 from exo_jupyter.protocol.errors import ExoError
 
@@ -16,6 +17,7 @@ _UNSEEN_SECONDS = 600.0  # a busy kernel hears of no view, and there may be no b
 _MAX_UNSEEN = 8
 
 Subject = TypeVar("Subject")
+Standing = tuple[Literal["current", "updating", "gone"], str]  # with a note
 
 _lock = threading.RLock()
 _unseen: list["Hold[Any]"] = []  # the oldest first
@@ -78,26 +80,22 @@ class Hold(Generic[Subject]):
             _unseen.remove(self)
 
 
-class Inspector(SavedWidget, Generic[Subject]):
-    """The base of the widgets that show a cache or a trace.
-
-    Views only send messages, and only the kernel writes traits. So a view can draw while a cell runs.
-    """
+class Inspector(LiveWidget, Generic[Subject]):
+    """The base of the widgets that show a cache or a trace. One worker does their actions and refreshes."""
 
     kind = traitlets.Unicode().tag(sync=True)
-    heard = traitlets.Int().tag(sync=True)  # counts requests, so that a view can tell a busy kernel
-    working = traitlets.Unicode().tag(sync=True)
-    gone = traitlets.Unicode().tag(sync=True)  # why the subject cannot be read
 
     def __init__(self, subject: Subject, **traits: object) -> None:
         self._esm, self._css = bundle("inspector")
+        self._lock = threading.RLock()  # for what `_report` reads; never held while the ranks are asked
         self._worker = Worker(self._guarded_refresh)
         self._hold = Hold(subject, lambda: self._worker.submit(self._released))
         self._was_seen = False
+        self._ended = ""  # why the subject is gone for good
+        self._lost = ""  # why the last refresh failed
         self._notice_collection(subject)
         super().__init__(**traits)
         self._hold.displayed()
-        self.on_msg(self._receive)
 
     def close(self) -> None:
         if self.comm:
@@ -116,41 +114,45 @@ class Inspector(SavedWidget, Generic[Subject]):
 
     def _refresh(self, subject: Subject) -> None:
         """Bring the traits up to date."""
-        raise NotImplementedError
-
-    def _request(self, message: dict[str, Any]) -> None:
-        """Take a view's request. It runs on the kernel's main thread, so it must not wait."""
-        raise NotImplementedError
 
     def _released(self) -> None:
         """Drop whatever only a view could use."""
 
-    def _lost(self, why: str) -> None:
-        self.gone = why
+    def _on_loss(self) -> None:
+        """The subject cannot be read."""
 
-    def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
-        if message["type"] == "hello":
-            self._hold.seen()
-            self._was_seen = True
-            self._worker.outdate()
-        elif message["type"] == "bye":
-            self._hold.unseen()
-            self.send({"type": "anyone?"})  # counting views would count those of closed pages
-        else:
-            self.heard += 1
-            self._request(message)
+    def _standing(self) -> Standing:
+        return ("gone", why) if (why := self._ended or self._lost) else ("current", "")
+
+    def _report(self) -> None:
+        with self._lock:
+            self.set_subject(*self._standing())
+
+    def _on_view(self, is_behind: bool) -> None:
+        self._hold.seen()
+        self._was_seen = True
+        self._worker.hurry()
+
+    def _on_leave(self) -> None:
+        self._hold.unseen()
 
     def _guarded_refresh(self) -> None:
         subject = self._hold.get()
         if not self._hold.is_watched:
             if subject is None:
                 self.close()
-        elif subject is None:
-            self._lost(f"No variable holds this {self.kind} any longer, so it was dropped.")
-        else:
+            return None
+        why = f"No variable holds this {self.kind} any longer, so it was dropped. Run its cell again."
+        if subject is not None and not self._ended:
             try:
-                self._refresh(subject)
-                self.gone = ""
+                return self._refresh(subject)
             except ExoError as error:
-                self._lost(str(error))
-        self.working = ""
+                why = str(error)
+            except Exception as error:  # on this thread nobody would hear of it
+                why = self.report_failure(f"Reading the {self.kind}", error)
+        with self._lock:
+            if subject is not self._hold.get():
+                return None
+            self._lost = why
+            self._report()
+        return self._on_loss()

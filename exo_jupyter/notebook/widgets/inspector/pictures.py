@@ -68,9 +68,9 @@ class _Columns:
         return means
 
 
-def pictured_cache(reading: Reading, layers: Sequence[CacheLayer]) -> View:
+def pictured_cache(reading: Reading) -> View:
     """A cache's view, with its map of layers by positions."""
-    holds, picture = [each.holds for each in layers], _cache_map(reading, layers)
+    holds, picture = [each.holds for each in reading.layers], _cache_map(reading, reading.layers)
     return cache_view(reading.model, reading.state, reading.tokens, holds, reading.per_head, picture)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.kv_cache.cache import KVCache, Metric
+from exo_jupyter.client.kv_cache.cache import CacheLayer, KVCache, Metric
 from exo_jupyter.client.kv_cache.layout import CacheLayout
-from exo_jupyter.display.clusters import label
 from exo_jupyter.display.views.internals import evicted_end_note
 from exo_jupyter.notebook.widgets.inspector import scales
+from exo_jupyter.notebook.widgets.inspector.spelling import spelt
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import Examined
@@ -41,6 +41,34 @@ class Focus(msgspec.Struct, frozen=True):
         return "log" if self.measured == "attention" else "layer"
 
 
+class Wish(msgspec.Struct, frozen=True):
+    """What the user has chosen to see. Its head is a query head, and norms are of the one that that reads.
+
+    So the head stays chosen from one measure to another. `group` query heads read each key-value head.
+    """
+
+    metric: Metric = "keys"
+    head: int | None = None
+    query: int | None = None
+
+    def changed(self, change: dict[str, Any], group: int) -> "Wish":
+        """`change` has some of the fields, or else a `kv_head`."""
+        if "kv_head" not in change:
+            return msgspec.convert(msgspec.to_builtins(self) | change, Wish)
+        if (head := change["kv_head"]) == self.without_attention().focus(group).head:
+            return self
+        return Wish(self.metric, None if head is None else head * group, self.query)
+
+    def without_attention(self) -> "Wish":
+        return Wish("keys" if self.metric == "attention" else self.metric, self.head)
+
+    def focus(self, group: int) -> Focus:
+        focus = Focus(self.metric, self.head, self.query)
+        if self.head is None or focus.measured == "attention":
+            return focus
+        return Focus(self.metric, self.head // group)
+
+
 @dataclass(frozen=True)
 class Band:
     """Layers, and who holds them: one rank, or in a tensor split all of them."""
@@ -56,6 +84,7 @@ class Band:
 class Reading:
     focus: Focus
     model: ModelInfo
+    layers: list[CacheLayer]
     state: Examined
     tokens: list[bytes]
     values: Floats  # [layers, rows]; NaN where there is nothing
@@ -83,7 +112,7 @@ class Reading:
 
     def is_like(self, other: "Reading | None") -> bool:
         return other is not None and all(
-            getattr(self, name) == getattr(other, name) for name in ("focus", "state", "problem")
+            getattr(self, name) == getattr(other, name) for name in ("focus", "state", "problem", "bands")
         )
 
     def frame(self) -> dict[str, Any]:
@@ -101,9 +130,9 @@ class Reading:
             "problem": self.problem,
             "per_head": self.per_head,
             "note": f"{_BY_HEAD * bool(self.per_head)} {evicted_end_note(self.state)}".strip(),
-            "revision": self.state.revision,
+            "layers": list(map(asdict, self.layers)),
             "length": self.state.length,
-            "pieces": list(map(label, self.tokens)),
+            **spelt(self.tokens, self.state.positions),
             "positions": np.array(self.state.positions, "<i4").tobytes(),
             "values": self.values.astype("<f4").tobytes(),
             "lacking": self.lacking.astype("<u2").tobytes() if self.per_head else b"",
@@ -117,6 +146,9 @@ class CacheMeter:
     def __init__(self) -> None:
         self._pieces: dict[int, bytes] = {}
         self._last: tuple[tuple[Metric, int | None], Floats, Examined] | None = None
+
+    def clear(self) -> None:
+        self._last = None
 
     def read(self, cache: KVCache, focus: Focus) -> Reading:
         state, model, problem = inner(cache).examine(), inner(cache).model.info(), ""
@@ -135,7 +167,9 @@ class CacheMeter:
         if focus.query is not None:
             values[:, np.array(state.positions) > focus.query] = np.nan
         pieces, per_head = self._spell(cache, state), layout.rows_per_head()
-        return Reading(focus, model, state, pieces, values, heads, lacking.sum(axis=1), per_head, problem)
+        return Reading(
+            focus, model, cache.layers, state, pieces, values, heads, lacking.sum(axis=1), per_head, problem
+        )
 
     def _measure(self, cache: KVCache, focus: Focus, state: Examined) -> tuple[Floats, Examined]:
         wanted, last = (focus.measured, focus.query), self._last
@@ -147,6 +181,12 @@ class CacheMeter:
         if new := list({*state.tokens} - self._pieces.keys()):
             self._pieces.update(zip(new, inner(cache).model.token_bytes(new), strict=True))
         return [self._pieces[token] for token in state.tokens]
+
+
+def head_group(cache: KVCache) -> int:
+    """How many query heads read each key-value head."""
+    layers = [each for each in inner(cache).layers if each.rows != "none" and each.kv_heads]
+    return max(each.heads for each in layers) // max(each.kv_heads for each in layers) if layers else 1
 
 
 def _lacking(

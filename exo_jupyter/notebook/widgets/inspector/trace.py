@@ -8,12 +8,15 @@ import numpy as np
 import traitlets
 from numpy.typing import NDArray
 
-from exo_jupyter.client.interventions.trace import NotCaptured, Trace, lens_of
+from exo_jupyter.client.facade import inner
+from exo_jupyter.client.interventions.trace import NotCaptured, Trace, lens_bytes, lens_of, trace_bytes
 from exo_jupyter.display.presenter import view_of
 from exo_jupyter.notebook.widgets.inspector.base import Inspector
 from exo_jupyter.notebook.widgets.inspector.pictures import pictured_trace
+from exo_jupyter.notebook.widgets.inspector.spelling import candidate, spelt, unfinished
+from exo_jupyter.notebook.widgets.live_widget import Json, Perform
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.errors import RequestError
 
 _OVERVIEW_BYTES = 500_000
 _THUMBNAIL = 32  # the most cells on a side
@@ -23,7 +26,10 @@ _LENS_TOP = 5
 
 
 class TraceInspector(Inspector[Trace]):
-    """The widget that shows a trace's attention, head by head, and its logit lens."""
+    """The widget that shows a trace's attention, head by head, and its logit lens.
+
+    Only the lens needs the model, so the rest stays usable when that goes.
+    """
 
     overview = traitlets.Dict().tag(sync=True)
     detail = traitlets.Dict().tag(sync=True)
@@ -31,7 +37,7 @@ class TraceInspector(Inspector[Trace]):
 
     def __init__(self, trace: Trace) -> None:
         view = view_of(trace)
-        overview: dict[str, Any] = {"pieces": trace.pieces, "positions": trace.positions, "layers": []}
+        overview: dict[str, Any] = {**spelt(trace_bytes(trace)), "positions": trace.positions, "layers": []}
         try:
             layers = sorted(trace.attention)
         except NotCaptured as error:
@@ -43,40 +49,41 @@ class TraceInspector(Inspector[Trace]):
             detail = _detail(trace, layers[0], 0)
             view = pictured_trace(trace, thumbnails, layers)
         super().__init__(trace, kind="trace", overview=overview, detail=detail)
-        self._head = detail.get("layer"), 0
         self.keep(view)
+        if origin := inner(trace).origin:
+            self.follow(origin[0])
 
-    def _request(self, message: dict[str, Any]) -> None:
-        if message["type"] == "head":
-            self._head = int(message["layer"]), int(message["head"])
-            self._worker.submit(lambda: None)
-        elif message["type"] == "lens":
-            self._worker.submit(partial(self._read_lens, int(message["page"])))
+    def _on_action(self, action: Json, perform: Perform) -> None:
+        if action["type"] == "head":  # here, since the worker may be waiting for the ranks
+            perform(partial(self._show_head, action["layer"], action["head"]))
+        else:
+            self._worker.submit(partial(perform, partial(self._read_lens, action["page"])))
 
-    def _refresh(self, subject: Trace) -> None:
-        layer, head = self._head
-        if layer is not None and (layer, head) != (self.detail["layer"], self.detail["head"]):
-            self.detail = _detail(subject, layer, head)
+    def _trace(self) -> Trace:
+        if (trace := self._hold.get()) is None:
+            raise RequestError("No variable holds this trace any longer. Run its cell again.")
+        return trace
+
+    def _show_head(self, layer: int, head: int) -> None:
+        self.detail = _detail(self._trace(), layer, head)
 
     def _read_lens(self, page: int) -> None:
         """Send the view one page of the lens. Page 0 has the last tokens."""
-        if (trace := self._hold.get()) is None:
-            return
-        self.working = "Reading the lens"
+        trace = self._trace()
         pages = math.ceil(len(trace.positions) / _LENS_PAGE)
         stop = len(trace.positions) - page % pages * _LENS_PAGE
         rows = slice(max(0, stop - _LENS_PAGE), stop)
-        try:
-            lens = lens_of(trace, min(_LENS_TOP, trace.logits.shape[1]), rows)
-        except ExoError as error:
-            self.lens = {"problem": str(error)}
-            return
+        lens, prompt = lens_of(trace, min(_LENS_TOP, trace.logits.shape[1]), rows), trace_bytes(trace)
+        begun = [unfinished(prompt[: position + 1]) for position in trace.positions[rows]]
         self.lens = {
             "page": page % pages,
             "pages": pages,
             "layers": lens.layers,
             "positions": trace.positions[rows],
-            "pieces": lens.pieces.tolist(),
+            "pieces": [
+                [[candidate(token, part) for token in top] for top, part in zip(layer, begun, strict=True)]
+                for layer in lens_bytes(lens).predicted
+            ],
             "probs": lens.probs.astype("<f4").tobytes(),
         }
 
