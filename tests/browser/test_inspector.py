@@ -173,6 +173,7 @@ def test_unusual_layers_refusals_and_the_theme(lab, tmp_path):
         page.wait_for_function(f"canvas => ({_OPAQUE})(canvas).includes({dark})", arg=canvas.element_handle())
     finally:
         lab.theme("Light")
+    lab.errors[:] = [each for each in lab.errors if "api/kernels/" not in each]  # asked just as it ended
 
 
 @pytest.mark.exhaustive
@@ -221,9 +222,8 @@ def test_any_script_and_a_model_that_is_lost_and_unloaded(lab, tiny_folder):
     expect(inspector.passage).to_have_text(_SHOWN)
 
     lab.resize(420, 2400)
-    edge = (box := inspector.root.bounding_box())["x"] + box["width"]
-    right = "buttons => Math.max(...buttons.map(each => each.getBoundingClientRect().right))"
-    assert inspector.root.get_by_role("button").evaluate_all(right) <= edge
+    page.wait_for_function("root => root.clientWidth < 420", arg=inspector.root.element_handle())
+    assert inspector.root.evaluate("root => root.scrollWidth <= root.clientWidth")
     lab.resize(1100, 2400)
 
     run(lab, 3)

@@ -1,10 +1,10 @@
 /** Tokens and numbers, as the inspector writes them. */
 
+import { type Direction, directionOf as directionOfWords, RIGHT_TO_LEFT } from "../shared/direction";
 import { bytes } from "../shared/format";
 
 // Controls, and the characters that reorder what follows them.
 const UNPRINTABLE = /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu;
-const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 const MARKUP = /<[^<>\s]*>|\[\/?\w+\]|\\x[\da-f]{2}/gu;
 
 export function visible(piece: string): string {
@@ -21,10 +21,9 @@ export function quoted(text: string): string {
   return `“${isolated(visible(text))}”`;
 }
 
-/** That of the first letter, leaving aside tokens such as `<s>`, which are no part of the language. */
-export function directionOf(text: string): "ltr" | "rtl" {
-  const [letter = ""] = /\p{L}/u.exec(text.replace(MARKUP, "")) ?? [];
-  return RIGHT_TO_LEFT.test(letter) ? "rtl" : "ltr";
+/** It leaves aside markers such as `<s>` and stray bytes, which are no part of the language. */
+export function directionOf(text: string): Direction {
+  return directionOfWords(text.replace(MARKUP, " "));
 }
 
 /** For text among our own words, or on a canvas: it takes its own direction, and does not reorder those. */

@@ -3,7 +3,7 @@
 export type Direction = "ltr" | "rtl";
 
 // The ranges that Unicode sets aside for scripts that run from right to left.
-const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
+export const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 
 /** That of the first letter, as with dir="auto", but "rtl" also if most words are. Many begin with a name. */
 export function directionOf(text: string): Direction {

@@ -93,7 +93,7 @@ export class KernelWatch {
     this.#isPolling = true;
     while (this.#listeners.size && !this.kernel.isDisposed) {
       await new Promise((resolve) => setTimeout(resolve, HEARTBEAT_MS));
-      if (document.hidden) continue;
+      if (document.hidden || this.kernel.isDisposed) continue;
       const heard = this.#heard;
       const report = await this.#ask();
       if (report) this.#compare(report, heard);
