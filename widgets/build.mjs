@@ -1,6 +1,7 @@
 // Builds the parts that are named as arguments, or all of them.
 import { execFileSync } from "node:child_process";
-import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { createHash } from "node:crypto";
+import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { build } from "esbuild";
 
 process.chdir(import.meta.dirname);
@@ -14,12 +15,31 @@ const common = {
   logLevel: "warning",
 };
 
+const STATIC = "../exo_jupyter/static";
+
 /** anywidget loads one module and one stylesheet, neither of which can import anything. */
-async function widget(name) {
-  const stem = `../exo_jupyter/static/${name}`;
+async function widget(name, { define = {}, inputs = [] } = {}) {
+  const stem = `${STATIC}/${name}`;
   const options = { entryPoints: [`${name}/index.ts`], outfile: `${stem}.js`, minify: true, metafile: true };
-  const { metafile } = await build({ ...common, ...options });
-  writeFileSync(`${stem}.licenses.txt`, licenses(Object.keys(metafile.inputs)));
+  const { metafile } = await build({ ...common, ...options, define });
+  writeFileSync(`${stem}.licenses.txt`, licenses([...Object.keys(metafile.inputs), ...inputs]));
+}
+
+/** Each of its heavy parts is one module, with its stylesheet as an export. chat/parts.ts loads them. */
+async function chat() {
+  const [files, inputs] = [{}, []];
+  rmSync(`${STATIC}/parts`, { recursive: true, force: true });
+  mkdirSync(`${STATIC}/parts`, { recursive: true });
+  for (const name of ["typeset", "highlight"]) {
+    const options = { entryPoints: [`chat/${name}.ts`], outdir: "dist", minify: true, metafile: true };
+    const { metafile, outputFiles } = await build({ ...common, ...options, write: false });
+    const [code, css] = [".js", ".css"].map((kind) => outputFiles.find(({ path }) => path.endsWith(kind)));
+    const text = `${code.text}export const css = ${JSON.stringify(css?.text ?? "")};\n`;
+    files[name] = `${name}-${createHash("sha256").update(text).digest("hex").slice(0, 12)}.js`;
+    writeFileSync(`${STATIC}/parts/${files[name]}`, text);
+    inputs.push(...Object.keys(metafile.inputs));
+  }
+  await widget("chat", { define: { PART_FILES: JSON.stringify(files) }, inputs });
 }
 
 /** The packages that a bundle holds ask that their notices travel with it. */
@@ -44,7 +64,7 @@ async function sidebar() {
   execFileSync(process.execPath, [builder, "--core-package-file", core, "."], { stdio: "inherit" });
 }
 
-const parts = { chat: widget, inspector: widget, sidebar };
+const parts = { chat, inspector: widget, sidebar };
 const named = process.argv.slice(2);
 for (const name of named.length ? named : Object.keys(parts)) {
   if (!Object.hasOwn(parts, name))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exo_jupyter.client.compression import budget_of
-from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.edits import Edit, packed
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.config import validation
@@ -52,6 +52,10 @@ class TurnOptions:
         self.toolbox = Toolbox(given.get("tools"))
         self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
         self.request()
+        edits = self.generation.get("edits", ())
+        self.edits: tuple[object, ...] = (edits,) if isinstance(edits, Edit) else tuple(edits)
+        if self.edits:  # the caller's list may change later
+            self.generation["edits"] = self.edits
 
     def request(self) -> tuple[Generate, tuple[HookCode, ...]]:
         """A request with these options and its hooks. Its prompt is a placeholder."""
@@ -59,6 +63,10 @@ class TurnOptions:
 
     def prompt(self, messages: Sequence[Mapping[str, Any]]) -> Prompt:
         return validation.prompt_of(messages, **self.template)
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop] if isinstance(stop := self.generation.get("stop", ()), str) else list(stop)
 
     @property
     def template(self) -> dict[str, Any]:

@@ -139,8 +139,10 @@ class Conversations:
         return chat
 
     def _continue(self, model: Model, given: dict[str, Any], text: str) -> Reply:
-        if unserved := [name for name in ("tools", "thinking") if name in given]:
-            raise RequestError(f"{model.name!r} has no chat template, which --{unserved[0]} needs.")
+        if unserved := [name for name in ("system", "tools", "thinking") if name in given]:
+            raise RequestError(
+                f"{model.name!r} has no chat template, which --{unserved[0]} needs. Leave it out."
+            )
         remark = "" if "raw" in given else "no chat template, so the text is continued"
         return show_stream(model.stream(text, **self._generation(given)), joined(model.name, remark))
 

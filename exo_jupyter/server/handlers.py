@@ -17,6 +17,7 @@ from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCach
 from exo_jupyter.protocol.llm.requests import Output
 from exo_jupyter.protocol.messages.client import MakePlan, ModelRef
 from exo_jupyter.protocol.status import LogLine
+from exo_jupyter.protocol.widget_parts import widget_part
 from exo_jupyter.server.actions import Actions, shown
 from exo_jupyter.server.base import Handler, RouteError
 from exo_jupyter.server.bodies import LoadBody, read_load
@@ -132,6 +133,19 @@ class RequestHandler(Handler):
         self.reply(200, {"cancelled": await self.ask(lambda manager: manager.revoke(ticket))})
 
 
+class PartHandler(Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, file: str) -> None:
+        """Gives a widget its maths or its highlighting, which a kernel that runs a cell cannot."""
+        try:
+            source = await asyncio.to_thread(widget_part, file)
+        except ExoError as error:
+            raise RouteError(404, error) from None
+        self.set_header("Cache-Control", "private, max-age=31536000, immutable")
+        self.finish(source, set_content_type="text/javascript; charset=utf-8")
+
+
 class FailureHandler(Handler):
     @web.authenticated
     @authorized(action="execute")
@@ -215,6 +229,7 @@ ROUTES = [
     (r"/exo/api/requests/([^/]+)", RequestHandler),
     (r"/exo/api/failures/([^/]+)", FailureHandler),
     (r"/exo/api/failures/([^/]+)/log", FailureLogHandler),
+    (r"/exo/api/parts/([^/]+)", PartHandler),
     (r"/exo/api/plan/?", PlanHandler),
     (r"/exo/api/hosts/?", HostsHandler),
     (r"/exo/api/hosts/([^/]+)", HostHandler),

@@ -1,6 +1,5 @@
 """The chat widget in JupyterLab, on two ranks."""
 
-import json
 import re
 
 import nbconvert
@@ -8,6 +7,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.chat_page import Chat, contents, in_kernel, start, value
 from tests.support.agent import write_agent
 from tests.support.checkpoints import write_scripted
 from tests.support.processes import eventually
@@ -15,20 +15,6 @@ from tests.support.talker import write_talker
 
 pytestmark = pytest.mark.slow
 
-SETUP = """\
-import os, time, warnings
-import exo_jupyter as exo
-
-def add(a: int, b: int):
-    return a + b
-
-def slowly(rows):
-    time.sleep(0.02)
-    return rows
-
-def talk(seed, **options):
-    return model.chat(temperature=1, seed=seed, edits=[exo.Hook(0, slowly)], **options)
-"""
 CODE = 'def f():\n    return "<b>"'
 HOSTILE = [
     "<img src=x onerror=\"fetch('/trap')\"> <script>fetch('/trap')</script>\n\n",
@@ -38,64 +24,6 @@ HOSTILE = [
     "<b>",
     "The end.",
 ]
-
-
-class Chat:
-    """The widget that a cell shows."""
-
-    def __init__(self, lab, cell):
-        self.root = lab.output(cell).get_by_role("region", name="Chat")
-        self.box = self.root.get_by_role("textbox", name="Message", exact=True)
-        self.questions = self.root.get_by_role("article", name="You")
-        self.answers = self.root.get_by_role("article", name="Assistant")
-        self.texts = self.answers.locator("> .exo-markdown")
-        self.status = self.root.get_by_role("status")
-        self.alert = self.root.get_by_role("alert").last
-
-    def button(self, name):
-        return self.root.get_by_role("button", name=name, exact=True)
-
-    def send(self, text):
-        self.wait()
-        self.box.fill(text)
-        self.box.press("Enter")
-
-    def wait(self):
-        expect(self.button("Send")).to_be_enabled()
-
-    def words(self):
-        return self.texts.last.text_content().split()
-
-    def grows(self):
-        count = len(self.words())
-        eventually(lambda: len(self.words()) > count + 3)
-
-
-def start(lab, name, model, *cells, called=None):
-    lab.write(name, f"{SETUP}\nmodel = exo.load({model!r}, ranks=2, name={called!r})", *cells)
-    lab.open(name)
-    lab.command("notebook:run-all-cells")
-
-
-def in_kernel(lab, code, wait=True):
-    """Runs it as a cell would be run. Returns what it printed."""
-    script = """async ([code, wait]) => {
-        const future = jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code});
-        let printed = "";
-        future.onIOPub = ({content}) => { printed += content.text ?? "" };
-        const reply = wait && (await future.done).content;
-        if (reply.status === "error") throw new Error(reply.evalue);
-        return printed;
-    }"""
-    return lab.page.evaluate(script, [code, wait])
-
-
-def value(lab, expression):
-    return json.loads(in_kernel(lab, f"print(__import__('json').dumps({expression}))"))
-
-
-def contents(lab):
-    return [message["content"] for message in value(lab, "chat.messages")]
 
 
 def test_a_conversation_is_typed_changed_and_shared_with_python(lab):
@@ -120,6 +48,8 @@ def test_a_conversation_is_typed_changed_and_shared_with_python(lab):
     expect(chat.root.get_by_text("Let me see.")).to_have_count(0)
     chat.answers.last.get_by_text("Reasoning").click()
     expect(chat.root.get_by_text("Let me see.")).to_be_visible()
+    chat.answers.last.get_by_text("Reasoning").press("Enter")
+    expect(chat.root.get_by_text("Let me see.")).to_be_hidden()
 
     chat.button("Edit").last.click()
     chat.root.get_by_role("textbox", name="Edited message").fill("#A")
@@ -127,6 +57,10 @@ def test_a_conversation_is_typed_changed_and_shared_with_python(lab):
     expect(chat.texts).to_have_text(["An answer", "Adding.", "An answer"])
     expect(chat.answers.nth(1).locator(".exo-call summary")).to_contain_text('add(a=2, b="3")→ 5')
     assert contents(lab)[2:] == ["#A", "Adding.", "5", "An answer"]
+    call = chat.answers.nth(1).locator(".exo-call")
+    expect(call.get_by_role("definition")).to_have_count(0)
+    call.locator("summary").press("Enter")
+    expect(call.get_by_role("definition")).to_have_text(['add(a=2, b="3")', "5"])
 
     chat.button("Settings").click()
     limit = chat.root.get_by_role("textbox", name="Max tokens")
@@ -139,15 +73,19 @@ def test_a_conversation_is_typed_changed_and_shared_with_python(lab):
     assert (value(lab, "chat.options"), contents(lab)[2:]) == ({"max_tokens": 1}, ["#A", "Adding."])
 
     chat.send("x" * 5000)
-    expect(chat.alert).to_contain_text("the context holds 4,096")
+    expect(chat.failures).to_contain_text("the context holds 4,096")
     expect(chat.box).to_have_value("x" * 5000)
 
-    chat.button("Clear").click()
+    chat.button("Clear").dblclick()
     expect(chat.answers).to_have_count(0)
     keyboard.type("dd")
     assert contents(lab) == []
-    chat.button("Undo").click()
+    chat.button("Undo").dblclick()
     expect(chat.questions).to_have_text(["add b\nx", "#A"])
+    assert contents(lab)[2:] == ["#A", "Adding."]
+    expect(chat.failures).to_have_count(1)
+    chat.button("Dismiss").click()
+    expect(chat.failures).to_have_count(0)
     assert lab.page.evaluate("jupyterapp.shell.currentWidget.model.cells.length") == 2
 
 
@@ -179,7 +117,7 @@ def test_what_a_model_writes_stays_text_and_so_does_its_name(lab):
 
     chat.root.get_by_role("switch", name="Probabilities").check()
     expect(chat.root.get_by_role("button", name="<b> 100%")).to_have_text("<b>")
-    expect(chat.root.locator(".exo-toolbar > b")).to_have_text("<b>name")
+    expect(chat.root.locator(".exo-toolbar b")).to_have_text("<b>name")
     assert chat.root.locator("img, script, i, .exo-turns b").count() == 0
     assert not [url for url in requests if "trap" in url or not url.startswith((lab.server.url, "blob:"))]
 
@@ -209,17 +147,18 @@ def test_chats_stream_while_cells_block_and_stop_at_once(lab):
     expect(chat.answers.last).to_contain_text("stopped")
     assert lab.server.request("GET", "exo/api/models/talker").json()["requests"] == 0
     stopped = chat.words()
-    chat.send("Again")  # it waits behind the cell, and the Stop that waits there too must not end it
-    expect(chat.status).to_have_text("Waiting for the kernel")
+    chat.send("Again")  # it waits behind the cell
+    expect(chat.liveness).to_contain_text("Waiting for the running cell")
     (lab.server.root / "wake").touch()
     expect(chat.answers).to_have_count(2)
     chat.grows()
 
     in_kernel(lab, "os.kill(model.ranks[1].pid, 9)")
-    expect(chat.alert).to_contain_text("ank 1")
+    chat.shows("updating")
     expect(chat.status).to_have_text("Waiting for the model to restart")
-    chat.box.press("Escape")
+    chat.root.get_by_role("log").press("Escape")
     chat.wait()
+    expect(chat.root).not_to_contain_text("estart")
     assert [text.split() for text in contents(lab)[1::2]] == [stopped, chat.words()]
 
 
@@ -241,7 +180,8 @@ def test_an_alternative_is_chosen_and_the_cache_follows_the_conversation(lab):
     offered = value(lab, "[each.piece for each in chat.replies[0].top_logprobs[2]]")
     index = next(index for index, piece in enumerate(offered) if piece != before[2])
     choices.nth(index).press("Enter")
-    expect(chat.answers).to_contain_text("9 tokens")
+    expect(tokens.nth(2)).to_have_text(offered[index])
+    expect(chat.answers.locator("footer:visible")).to_contain_text("6 tokens")
     assert tokens.all_text_contents()[:3] == [*before[:2], offered[index]]
     assert contents(lab) == ["Go", "".join(tokens.all_text_contents())]
 
@@ -265,7 +205,7 @@ def test_an_alternative_is_chosen_and_the_cache_follows_the_conversation(lab):
 def test_a_reload_loses_nothing_and_the_saved_notebook_needs_no_kernel(lab):
     write_talker(lab.server.root / "talker")
     start(lab, "saved.ipynb", "talker", "chat = talk(4)\nchat")
-    chat, copy = Chat(lab, 1), lab.output(1).locator(".exo-copy")
+    chat, copy = Chat(lab, 1), lab.output(1).locator(".exo-copy-rest").last
     chat.send("Go")
     chat.grows()
     lab.command("docmanager:save")
@@ -282,7 +222,7 @@ def test_a_reload_loses_nothing_and_the_saved_notebook_needs_no_kernel(lab):
     saved = nbformat.read(lab.server.root / "saved.ipynb", 4)
     assert nbconvert.HTMLExporter(template_name="basic").from_notebook_node(saved)[0].count(text) == 1
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    expect(chat.alert).to_contain_text("The kernel that held this chat has ended")
+    expect(chat.banner).to_contain_text("Its kernel has ended")
     assert not lab.errors
     lab.open("saved.ipynb")
     expect(copy).to_be_visible()

@@ -1,24 +1,24 @@
 /** A message of the model's, with the results of its calls. */
 
-import { iconButton } from "../shared/controls";
+import { iconButton, once } from "../shared/controls";
 import { h, setText } from "../shared/dom";
 import { counted } from "../shared/format";
 import { refreshIcon } from "../shared/icons";
 import { copyButton } from "./copy";
 import { Reasoning, callFold } from "./folds";
 import { Markdown, asCode } from "./markdown";
+import { Probabilities } from "./probabilities";
 import type { Place, Row, Services } from "./rows";
 import type { Entry } from "./state";
 import { pace } from "./statusbar";
-import { Tokens } from "./tokens";
 
 const ENDINGS = { length: "cut off at the token limit", cancelled: "stopped", failed: "failed" };
 
 export class Answer implements Row {
   readonly element: HTMLElement;
-  #reasoning = new Reasoning();
-  #markdown = new Markdown();
-  #tokens = new Tokens((position, token) => this.services.openToken(this.#index, position, token));
+  #reasoning: Reasoning;
+  #markdown: Markdown;
+  #probabilities: Probabilities;
   #calls = h("div");
   #callKeys: string[] = [];
   #remark = h("div", { class: "exo-notice" });
@@ -27,28 +27,30 @@ export class Answer implements Row {
   #regenerate = iconButton(
     refreshIcon,
     "Regenerate",
-    () => void this.services.ask({ kind: "redo", turn: -1 }),
+    once(() => void this.services.ask({ kind: "again", turn: -1 })),
   );
   #footer = h(
     "footer",
     {},
-    copyButton("Copy", () => this.#text),
+    copyButton("Copy", () => this.#shown?.[0].text ?? ""),
     this.#regenerate,
     this.#facts,
     this.#ending,
   );
-  #text = "";
-  #index = 0;
+  #shown: [Entry, Place] | null = null;
 
   constructor(private readonly services: Services) {
-    const parts = [this.#reasoning.element, this.#markdown.element, this.#tokens.element, this.#calls];
+    this.#reasoning = new Reasoning(services.parts);
+    this.#markdown = new Markdown(services.parts);
+    this.#probabilities = new Probabilities(services, () => this.#shown && this.update(...this.#shown));
+    const { tokens, note } = this.#probabilities;
+    const parts = [this.#reasoning.element, this.#markdown.element, tokens.element, note, this.#calls];
     const attributes = { class: "exo-answer", "aria-label": "Assistant" };
     this.element = h("article", attributes, ...parts, this.#remark, this.#footer);
   }
 
   update(entry: Entry, place: Place): void {
-    this.#text = entry.text;
-    this.#index = place.index;
+    this.#shown = [entry, place];
     this.element.setAttribute("aria-busy", `${place.isLive}`);
     this.#updateBody(entry, place);
     this.#updateCalls(entry, place);
@@ -57,19 +59,21 @@ export class Answer implements Row {
     this.#footer.hidden = place.isLive || (!place.isLast && entry.calls.length > 0);
     this.#regenerate.hidden = !place.isLast || place.turn < 0;
     this.#regenerate.disabled = place.isLocked;
-    const tokens = entry.pieces.length && counted(entry.pieces.length, "token");
+    const tokens = entry.tokenCount && counted(entry.tokenCount, "token");
     setText(this.#facts, [tokens, entry.speed && pace(entry.speed)].filter(Boolean).join(" · "));
     const isEmpty = !entry.text && !entry.calls.length;
     setText(this.#ending, entry.ending ? ENDINGS[entry.ending] : isEmpty ? "no answer" : "");
   }
 
-  #updateBody(entry: Entry, { showsTokens, isLive }: Place): void {
-    const asTokens = showsTokens && entry.pieces.length > 0;
-    this.#tokens.element.hidden = !asTokens;
+  #updateBody(entry: Entry, place: Place): void {
+    const asTokens = this.#probabilities.update(entry, place);
     this.#markdown.element.hidden = asTokens;
-    this.#reasoning.update(asTokens ? "" : entry.reasoning, isLive && !entry.text && !entry.calls.length);
-    if (asTokens) this.#tokens.update(entry);
-    else this.#markdown.update(entry.isJson && entry.text ? asCode(entry.text, "json") : entry.text);
+    this.#reasoning.update(
+      asTokens ? "" : entry.reasoning,
+      place.isLive && !entry.text && !entry.calls.length,
+    );
+    if (!asTokens)
+      this.#markdown.update(entry.isJson && entry.text ? asCode(entry.text, "json") : entry.text);
   }
 
   #updateCalls({ calls }: Entry, { results, isLive }: Place): void {

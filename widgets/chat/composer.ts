@@ -1,41 +1,38 @@
-/** The box for the next message, with its button, and what went wrong with the last. */
+/** The box for the next message, with its button, and the kernel's remarks on the last turn. */
 
-import { button, icon } from "../shared/controls";
+import { button, icon, once } from "../shared/controls";
 import { fill, h } from "../shared/dom";
 import { runIcon, stopIcon } from "../shared/icons";
 import { Field } from "./field";
-import type { Link } from "./link";
-import type { Action } from "./state";
-
-const OFFLINE = "The kernel that held this chat has ended. Run the cell again for a new one.";
+import type { Services } from "./rows";
 
 export class Composer {
-  /** Why the kernel refused this view's last action. */
-  refusal = { text: "", revision: -1 };
-  #field = new Field(
-    "Message",
-    () => void this.#submit(),
-    () => this.#stop(),
+  #field = new Field("Message", () => void this.#submit());
+  #send = button(
+    [icon(runIcon), "Send"],
+    once(() => void this.#submit()),
+    "primary",
   );
-  #send = button([icon(runIcon), "Send"], () => void this.#submit(), "primary");
-  #stopButton = button([icon(stopIcon), "Stop"], () => this.#stop());
-  #alerts = h("div", { class: "exo-alerts", role: "alert" });
+  #stop = button(
+    [icon(stopIcon), "Stop"],
+    once(() => this.services.session.stop()),
+  );
+  #remarks = h("div", { class: "exo-alerts", "aria-live": "polite" });
   #told = "";
-  /** Kept until its turn has ended, since one that fails before any token leaves the history. */
-  #sent: { text: string; count: number } | null = null;
+  #sent: { turn: string; text: string } | null = null;
   readonly element = h(
     "div",
     {},
-    this.#alerts,
-    h("div", { class: "exo-composer" }, this.#field.element, this.#send, this.#stopButton),
+    this.#remarks,
+    h("div", { class: "exo-composer" }, this.#field.element, this.#send, this.#stop),
   );
 
-  constructor(
-    private readonly link: Link,
-    private readonly ask: (action: Action) => Promise<boolean>,
-  ) {
-    this.#field.input.placeholder = "Message";
-    this.#field.input.title = "Enter sends, Shift+Enter starts a line, and Escape stops the answer";
+  constructor(private readonly services: Services) {
+    const { input } = this.#field;
+    input.placeholder = "Message";
+    input.title = "Enter sends, Shift+Enter starts a line, and Escape stops the answer";
+    input.addEventListener("input", () => (services.session.store.draft = input.value));
+    this.#field.value = services.session.store.draft;
   }
 
   focus(): void {
@@ -43,53 +40,37 @@ export class Composer {
   }
 
   update(): void {
-    const { link } = this;
-    if (!link.isBusy && document.activeElement === this.#stopButton) this.focus();
-    this.#send.hidden = link.isBusy;
-    this.#send.disabled = !link.canAsk;
-    this.#stopButton.hidden = !link.isBusy;
-    this.#field.input.readOnly = link.isOffline;
-    if (this.#sent && !link.isBusy && !link.waiting) {
-      if (link.state.entries.length <= this.#sent.count && this.#errors().length)
-        this.#giveBack(this.#sent.text);
+    const { session } = this.services;
+    const { turn, activity, isVoid, notices } = session.state.status;
+    this.#send.hidden = session.isBusy;
+    this.#send.disabled = !session.canSend;
+    this.#stop.hidden = !session.isBusy;
+    if (this.#sent?.turn === turn && activity === "idle") {
+      if (isVoid) this.giveBack(this.#sent.text);
       this.#sent = null;
     }
-    this.#updateAlerts();
+    if (this.#told !== (this.#told = JSON.stringify(notices)))
+      fill(this.#remarks, ...notices.map((text) => h("div", { class: "exo-notice" }, text)));
   }
 
-  #errors(): string[] {
-    const { problem, revision } = this.link.state.status;
-    const refusal = this.refusal.revision === revision && this.refusal.text;
-    return [refusal || problem].filter(Boolean);
+  /** A turn that fails before any token leaves the conversation, and its question then returns to the box. */
+  keepUntilAnswered(turn: string, text: string): void {
+    this.#sent = { turn, text };
+    this.update();
   }
 
-  #updateAlerts(): void {
-    const notices = this.link.isOffline ? [OFFLINE] : this.link.state.status.notices;
-    const told = JSON.stringify([notices, this.#errors()]);
-    if (told === this.#told) return;
-    this.#told = told;
-    fill(
-      this.#alerts,
-      ...notices.map((text) => h("div", { class: "exo-notice" }, text)),
-      ...this.#errors().map((text) => h("div", { class: "exo-error" }, text)),
-    );
+  giveBack(text: string): void {
+    this.#write([text, this.#field.value].filter(Boolean).join("\n"));
+  }
+
+  #write(text: string): void {
+    this.#field.value = this.services.session.store.draft = text;
   }
 
   async #submit(): Promise<void> {
     const text = this.#field.value;
-    if (!text.trim() || !this.link.canAsk) return;
-    this.#field.value = "";
-    const count = this.link.state.entries.length;
-    if (await this.ask({ kind: "send", text })) this.#sent = { text, count };
-    else this.#giveBack(text);
-  }
-
-  #giveBack(text: string): void {
-    this.#field.value = [text, this.#field.value].filter(Boolean).join("\n");
-  }
-
-  #stop(): boolean {
-    if (this.link.isBusy) this.link.stop();
-    return this.link.isBusy;
+    if (!text.trim() || !this.services.session.canSend) return;
+    this.#write("");
+    if (!(await this.services.ask({ kind: "send", text }))) this.giveBack(text);
   }
 }

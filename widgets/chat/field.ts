@@ -5,10 +5,11 @@ export class Field {
   readonly input: HTMLTextAreaElement;
   readonly element: HTMLElement;
 
-  constructor(label: string, submit: () => void, escape: () => boolean) {
+  constructor(label: string, submit: () => void, escape?: () => void) {
     this.input = h("textarea", {
       class: "exo-field",
       rows: 1,
+      dir: "auto",
       "aria-label": label,
       oninput: () => this.#fit(),
       onkeydown: (event) => {
@@ -17,7 +18,10 @@ export class Field {
         if (event.key === "Enter" && !event.shiftKey) {
           event.preventDefault();
           submit();
-        } else if (event.key === "Escape" && escape()) event.preventDefault();
+        } else if (event.key === "Escape" && escape) {
+          event.preventDefault();
+          escape();
+        }
       },
     });
     this.element = h("div", { class: "exo-grower" }, this.input);

@@ -4,21 +4,26 @@ import { icon } from "../shared/controls";
 import { h, setText } from "../shared/dom";
 import { caretRightIcon, checkIcon, closeIcon } from "../shared/icons";
 import { Markdown } from "./markdown";
+import type { Parts } from "./parts";
 import type { Call, Entry } from "./state";
 
 const GLIMPSE = 200; // characters
 
 export class Reasoning {
   #title = h("span");
-  #glimpse = h("span", { class: "exo-glimpse", "aria-hidden": "true" });
-  #body = new Markdown();
+  #glimpse = h("span", { class: "exo-glimpse", dir: "auto", "aria-hidden": "true" });
+  #body: Markdown;
   #text = "";
   readonly element = h(
     "details",
     { class: "exo-reasoning", ontoggle: () => this.#draw() },
     h("summary", {}, icon(caretRightIcon), this.#title, this.#glimpse),
-    this.#body.element,
   );
+
+  constructor(parts: Parts) {
+    this.#body = new Markdown(parts);
+    this.element.append(this.#body.element);
+  }
 
   update(text: string, isThinking: boolean): void {
     this.#text = text;
@@ -54,6 +59,13 @@ export function callFold(call: Call, result: Entry | undefined, isRunning: boole
       h("span", { class: "exo-glimpse" }, `→ ${outcome.slice(0, GLIMPSE)}`),
       sign,
     ),
-    h("dl", {}, h("dt", {}, "Call"), h("dd", {}, call.source), h("dt", {}, "Result"), h("dd", {}, outcome)),
+    h(
+      "dl",
+      {},
+      h("dt", {}, "Call"),
+      h("dd", {}, call.source),
+      h("dt", {}, "Result"),
+      h("dd", { dir: "auto" }, outcome),
+    ),
   );
 }

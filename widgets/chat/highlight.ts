@@ -1,4 +1,4 @@
-/** Colours code as JupyterLab's editor does. */
+/** Colours code as JupyterLab's editor does. It is loaded when the first code is shown. */
 
 import hljs from "highlight.js/lib/core";
 import bash from "highlight.js/lib/languages/bash";

@@ -8,10 +8,12 @@
 import MarkdownIt, { type Token } from "markdown-it";
 import { h } from "../shared/dom";
 import { copyButton } from "./copy";
-import { highlight } from "./highlight";
-import { blockRule, inlineRule, typeset } from "./maths";
+import { directionOf } from "../shared/direction";
+import { blockRule, inlineRule } from "./maths";
+import type { Parts } from "./parts";
 
-const parser = new MarkdownIt({ html: false, breaks: true, highlight }).disable(["image", "reference"]);
+const BLOCKS = "p, li, blockquote, table, th, td, h1, h2, h3, h4, h5, h6";
+const parser = new MarkdownIt({ html: false, breaks: true }).disable(["image", "reference"]);
 parser.validateLink = (address) => /^(https?:\/\/|mailto:)/i.test(address);
 parser.inline.ruler.before("escape", "formula", inlineRule);
 parser.block.ruler.after("fence", "formula", blockRule, { alt: ["paragraph"] });
@@ -23,7 +25,8 @@ parser.inline.ruler.before("link", "picture", (state, silent) => {
 });
 parser.renderer.rules["formula"] = (tokens, index) => {
   const { content, info, markup } = tokens[index] as Token;
-  return typeset(content, info === "display") ?? `<code>${parser.utils.escapeHtml(markup)}</code>`;
+  const { escapeHtml } = parser.utils;
+  return `<span data-formula="${escapeHtml(content)}" data-mode="${info}"><code>${escapeHtml(markup)}</code></span>`;
 };
 
 /** Later text can change what earlier text means, so all is parsed again; but only changed blocks are drawn. */
@@ -31,6 +34,8 @@ export class Markdown {
   readonly element = h("div", { class: "exo-markdown" });
   #text = "";
   #sources: string[] = [];
+
+  constructor(private readonly parts: Parts) {}
 
   update(text: string): void {
     if (text === this.#text) return;
@@ -40,8 +45,8 @@ export class Markdown {
     const sources = blocks.map((block) => lines.slice(...(block[0]?.map ?? [])).join("\n"));
     blocks.forEach((block, index) => {
       const old = this.element.children[index];
-      if (!old) this.element.append(drawn(block));
-      else if (sources[index] !== this.#sources[index]) old.replaceWith(drawn(block));
+      if (!old) this.element.append(drawn(block, this.parts));
+      else if (sources[index] !== this.#sources[index]) old.replaceWith(drawn(block, this.parts));
     });
     while (this.element.children.length > blocks.length) this.element.lastElementChild?.remove();
     this.#sources = sources;
@@ -64,18 +69,36 @@ function topLevel(tokens: Token[]): Token[][] {
   return blocks;
 }
 
-function drawn(block: Token[]): HTMLElement {
+/** Formulas and code show their source until the part that dresses them has come. */
+function drawn(block: Token[], parts: Parts): HTMLElement {
   const element = h("div");
   element.innerHTML = parser.renderer.render(block, parser.options, {});
   for (const link of element.querySelectorAll("a"))
     Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });
-  for (const code of element.querySelectorAll("pre > code")) frame(code);
+  for (const each of element.querySelectorAll<HTMLElement>(BLOCKS)) each.dir = directionOf(prose(each));
+  for (const code of element.querySelectorAll("pre > code")) frame(code, parts);
+  for (const formula of element.querySelectorAll<HTMLElement>("[data-formula]"))
+    parts.use("typeset", ({ typeset }) => {
+      const html = typeset(formula.dataset["formula"] ?? "", formula.dataset["mode"] === "display");
+      if (html) formula.innerHTML = html;
+    });
   return element;
 }
 
-function frame(code: Element): void {
+/** A block's words, without the code and the formulas, which have no say in its direction. */
+function prose(node: Node): string {
+  if (node.nodeType === Node.TEXT_NODE) return node.textContent ?? "";
+  return node.nodeName === "CODE" ? " " : [...node.childNodes].map(prose).join("");
+}
+
+function frame(code: Element, parts: Parts): void {
   const language = code.className.replace(/^language-/, "");
   code.removeAttribute("class");
+  if (language)
+    parts.use("highlight", ({ highlight }) => {
+      const html = highlight(code.textContent, language);
+      if (html) code.innerHTML = html;
+    });
   const copy = copyButton("Copy the code", () => code.textContent.replace(/\n$/, ""));
   const box = h(
     "div",

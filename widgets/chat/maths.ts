@@ -1,7 +1,5 @@
-/** Finds formulas in Markdown by the rules of exo_jupyter/display/markup/maths.py, and typesets them. */
+/** Finds formulas in Markdown by the rules of exo_jupyter/display/markup/maths.py. */
 
-import katex from "katex";
-import "katex/dist/katex.css";
 import type { StateBlock, StateInline } from "markdown-it";
 
 const BODY = "([^`]{1,2000}?)"; // inline code wins over a formula that would hold it
@@ -9,16 +7,6 @@ const DISPLAYED = new RegExp(String.raw`\$\$${BODY}\$\$|\\\[${BODY}\\\]`, "y");
 // Pandoc's rule, which leaves "$5 and $10" alone: no space inside the dollars, and no digit after them.
 const INLINE = new RegExp(String.raw`\\\(${BODY}\\\)|\$(?!\s)([^$\x60\n]{1,2000})(?<![\s\\])\$(?!\d)`, "y");
 const CLOSERS: Record<string, string> = { $$: "$$", "\\[": "\\]" };
-
-/** Without `trust`, KaTeX makes no link, image, style or class of the formula's choosing. */
-export function typeset(formula: string, displayMode: boolean): string | null {
-  if (/\\(href|url|includegraphics|html)/.test(formula)) return null; // it would hide their arguments
-  try {
-    return katex.renderToString(formula, { displayMode, trust: false, strict: "ignore", maxSize: 20 });
-  } catch {
-    return null;
-  }
-}
 
 export function inlineRule(state: StateInline, silent: boolean): boolean {
   if (!"$\\".includes(state.src.charAt(state.pos))) return false;

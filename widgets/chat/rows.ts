@@ -1,11 +1,25 @@
 /** What the transcript and its rows know of each other. */
 
-import type { Action, Entry } from "./state";
+import type { Parts } from "./parts";
+import type { Session } from "./session";
+import type { Asking, Entry } from "./state";
+
+/** A token of an answer, and the element that shows it. */
+export interface TokenPlace {
+  entry: number;
+  position: number;
+  turn: number;
+  element: HTMLElement;
+}
 
 export interface Services {
-  /** Starts a turn, and shows a refusal. Resolves to whether the kernel took it. */
-  ask(action: Action): Promise<boolean>;
-  openToken(entry: number, position: number, token: HTMLElement): void;
+  session: Session;
+  parts: Parts;
+  /** Starts a turn. Resolves to whether the kernel took it. */
+  ask(action: Asking, seen?: Promise<number>): Promise<boolean>;
+  /** Puts text that would be lost into the box for the next message. */
+  giveBack(text: string): void;
+  openToken(place: TokenPlace): void;
 }
 
 export interface Place {
@@ -15,7 +29,7 @@ export interface Place {
   results: Entry[];
   isLast: boolean;
   isLive: boolean;
-  /** No action can be taken now. */
+  /** No turn can begin now. */
   isLocked: boolean;
   showsTokens: boolean;
 }
@@ -23,4 +37,6 @@ export interface Place {
 export interface Row {
   readonly element: HTMLElement;
   update(entry: Entry, place: Place): void;
+  /** It is about to leave the transcript. */
+  close?(): void;
 }

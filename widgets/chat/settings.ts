@@ -1,7 +1,7 @@
 /** The chat's options. Each is sent when its field is left, and the kernel checks it. */
 
 import { h, setText } from "../shared/dom";
-import type { Link } from "./link";
+import type { Session } from "./session";
 
 type Control = HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement;
 
@@ -16,6 +16,14 @@ const NUMBERS = [
 ] as const;
 const THINKING = { "": "default", True: "on", False: "off" };
 
+interface Setting {
+  name: string;
+  label: string;
+  control: Control;
+  error: HTMLElement;
+  known?: string;
+}
+
 export class Settings {
   readonly element = h("div", {
     class: "exo-settings",
@@ -23,49 +31,63 @@ export class Settings {
     "aria-label": "Settings",
     hidden: true,
   });
-  #error = h("div", { class: "exo-error", role: "alert", hidden: true });
-  #fields: { name: string; control: Control; known?: string }[] = [];
+  #own = h("p", { class: "exo-muted" });
+  #settings: Setting[] = [];
 
-  constructor(private readonly link: Link) {
+  constructor(private readonly session: Session) {
     for (const [name, label, placeholder, title] of NUMBERS)
       this.#add(name, label, h("input", { inputmode: "decimal", autocomplete: "off", placeholder, title }));
     const options = Object.entries(THINKING).map(([value, text]) => h("option", { value }, text));
     this.#add("thinking", "Thinking", h("select", {}, ...options));
-    this.#add("system", "System prompt", h("textarea", { rows: 2, placeholder: "default" }));
-    this.element.append(this.#error);
+    this.#add("system", "System prompt", h("textarea", { rows: 2, dir: "auto", placeholder: "default" }));
+    this.element.append(...this.#settings.map(({ error }) => error), this.#own);
   }
 
   /** A field follows the kernel's changes, and otherwise keeps what was typed. */
   update(): void {
-    const { entries, status } = this.link.state;
-    const system = entries[0]?.role === "system" ? entries[0].text : "";
-    for (const field of this.#fields) {
-      const value = status.settings[field.name] ?? system;
-      if (value !== field.known) {
-        field.control.value = field.known = value;
-        field.control.removeAttribute("aria-invalid");
+    const { settings, system, ownOptions } = this.session.state.status;
+    for (const setting of this.#settings) {
+      const value = settings[setting.name] ?? system;
+      if (value !== setting.known) {
+        setting.control.value = setting.known = value;
+        mark(setting, "");
       }
-      field.control.disabled = this.link.isOffline;
+      setting.control.disabled = !this.session.link.isConnected;
     }
-    this.#error.hidden = !this.element.querySelector("[aria-invalid]");
+    this.#own.hidden = !ownOptions.length;
+    setText(
+      this.#own,
+      `The last question came with its own ${ownOptions.join(", ")}, which Regenerate keeps.`,
+    );
   }
 
   #add(name: string, label: string, control: Control): void {
+    const setting = {
+      name,
+      label,
+      control,
+      error: h("div", { class: "exo-error", role: "alert", hidden: true }),
+    };
     control.className = "exo-field";
     control.setAttribute("aria-label", label);
-    control.addEventListener("change", () => void this.#commit(name, control));
+    control.addEventListener("change", () => void this.#commit(setting));
     this.element.append(h("label", {}, h("span", {}, label), control));
-    this.#fields.push({ name, control });
+    this.#settings.push(setting);
   }
 
-  async #commit(name: string, control: Control): Promise<void> {
+  async #commit(setting: Setting): Promise<void> {
     try {
-      await this.link.call({ kind: "configure", name, value: control.value });
-      control.removeAttribute("aria-invalid");
+      await this.session.configure(setting.name, setting.control.value);
+      mark(setting, "");
     } catch (error) {
-      control.setAttribute("aria-invalid", "true");
-      setText(this.#error, (error as Error).message);
+      mark(setting, `${setting.label}: ${(error as Error).message} It stays as it was.`);
     }
-    this.update();
   }
+}
+
+function mark({ control, error }: Setting, problem: string): void {
+  if (problem) control.setAttribute("aria-invalid", "true");
+  else control.removeAttribute("aria-invalid");
+  setText(error, problem);
+  error.hidden = !problem;
 }

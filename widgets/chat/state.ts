@@ -6,13 +6,22 @@ export interface Call {
   error: string;
 }
 
+/** Null where the model gave no number. */
+export type Probability = number | null;
+
+/** Whole characters, and the probability of each token that they take. */
+export type Cluster = [text: string, ...probabilities: Probability[]];
+
 export interface Entry {
   role: string;
   text: string;
   reasoning: string;
   calls: Call[];
-  pieces: string[];
-  probabilities: number[];
+  clusters: Cluster[];
+  /** Null if its tokens are not known. */
+  tokenCount: number | null;
+  /** Its clusters have to be asked for. */
+  isFromFile: boolean;
   /** Of a tool's result: the call that it answers. */
   callId: string;
   ending: "length" | "cancelled" | "failed" | null;
@@ -29,60 +38,84 @@ export interface Status {
   activity: "idle" | "reading" | "writing" | "calling" | "paused" | "restarting";
   prefill: [done: number, total: number];
   speed: number;
+  /** Names the last turn. */
+  turn: string;
+  /** That turn failed before its first token, and has left the conversation. */
+  isVoid: boolean;
   /** Of the running request, for the server's cancel route. */
   ticket: string;
+  system: string;
   settings: Record<string, string>;
+  /** Those of the last question's options that are no setting. */
+  ownOptions: string[];
   canUndo: boolean;
-  leftOut: { before: number; note: string } | null;
+  canRedo: boolean;
+  leftOut: { turns: number; note: string } | null;
   notices: string[];
-  problem: string;
 }
 
-export interface State {
+/** Some of the entries, from the start of a turn on. */
+export interface Excerpt {
   number: number;
+  first: number;
+  earlierTurns: number;
   entries: Entry[];
+}
+
+export interface State extends Excerpt {
   status: Status;
 }
 
 export interface Delta {
   number: number;
   keep: number;
-  append: Record<string, string | unknown[]>;
-  set: Partial<Entry>;
+  patch?: {
+    append: Record<string, string>;
+    splice: Record<string, [start: number, items: unknown[]]>;
+    set: Partial<Entry>;
+  };
   add: Entry[];
   status: Partial<Status>;
 }
 
-export interface Alternative {
+export interface Choice {
   token: number;
-  piece: string;
-  probability: number;
+  label: string;
+  probability: Probability;
   isChosen: boolean;
   ends: boolean;
+  refusal: string;
 }
 
-export type Action =
-  | { kind: "sync" | "stop" | "clear" | "undo" }
-  | { kind: "send"; text: string }
-  | { kind: "redo"; turn: number; text?: string }
-  | { kind: "branch"; entry: number; position: number; token: number }
-  | { kind: "alternatives"; entry: number; position: number }
-  | { kind: "configure"; name: string; value: string }
-  | { kind: "inspect"; open: boolean };
+export interface Choices {
+  /** The tokens that share the character. */
+  members: { position: number; label: string; probability: Probability }[];
+  choices: Choice[];
+  /** Why none can be chosen. */
+  refusal: string;
+}
 
-export function applied(state: State, delta: Delta): State {
-  const entries = state.entries.slice(0, delta.keep);
-  const last = entries.pop();
-  if (last) {
-    const grown = Object.entries(delta.append).map(([name, more]) => {
-      const old = last[name as keyof Entry] as string | unknown[];
-      return [name, typeof old === "string" ? old + (more as string) : old.concat(more)];
-    });
-    entries.push({ ...last, ...delta.set, ...(Object.fromEntries(grown) as Partial<Entry>) });
+/** What begins a turn. */
+export type Asking =
+  | { kind: "send"; text: string }
+  | { kind: "again"; turn: number; text?: string }
+  | { kind: "branch"; entry: number; position: number; token: number };
+
+/** What holds only for the state that the user saw. */
+export type Action =
+  | Asking
+  | { kind: "clear" | "undo" | "redo" }
+  | { kind: "alternatives"; entry: number; position: number }
+  | { kind: "tokens"; entry: number };
+
+export function applied(state: State, { number, keep, patch, add, status }: Delta): State {
+  const entries = state.entries.slice(0, keep - state.first);
+  if (patch) {
+    const last: Record<string, unknown> = { ...entries.pop(), ...patch.set };
+    for (const [name, more] of Object.entries(patch.append)) last[name] = (last[name] as string) + more;
+    for (const [name, [start, items]] of Object.entries(patch.splice))
+      last[name] = (last[name] as unknown[]).slice(0, start).concat(items);
+    entries.push(last as unknown as Entry);
   }
-  return {
-    number: delta.number,
-    entries: [...entries, ...delta.add],
-    status: { ...state.status, ...delta.status },
-  };
+  return { ...state, number, entries: entries.concat(add), status: { ...state.status, ...status } };
 }

@@ -1,7 +1,7 @@
 /** What the model is doing, how fast, and how much of its context is used. */
 
 import { h, setText } from "../shared/dom";
-import type { Link } from "./link";
+import type { Session } from "./session";
 
 const NEARLY_FULL = 0.9;
 const DOING = {
@@ -36,7 +36,7 @@ class Bar {
 
 export class StatusBar {
   #spinner = h("span", { class: "exo-spinner" });
-  #doing = h("span", { role: "status" });
+  #doing = h("span", { role: "status", "aria-label": "Activity" });
   #prefill = new Bar("progressbar", "Prompt read");
   #detail = h("span");
   #context = new Bar("meter", "Context used");
@@ -47,31 +47,36 @@ export class StatusBar {
     "div",
     { class: "exo-statusbar" },
     h("span", {}, this.#spinner, this.#doing, this.#prefill.element, this.#detail),
-    h("span", { title: "Tokens of the context in use" }, this.#context.element, this.#used),
+    h(
+      "span",
+      { class: "exo-known", title: "Tokens of the context in use" },
+      this.#context.element,
+      this.#used,
+    ),
     this.#announcer,
   );
 
-  update(link: Link): void {
-    const { activity, prefill, speed, used, context } = link.state.status;
-    const doing = link.isStopping
+  update(session: Session): void {
+    const { activity, prefill, speed, used, context } = session.state.status;
+    const doing = session.isStopping
       ? "Stopping"
-      : link.isBusy
+      : session.isBusy
         ? DOING[activity]
-        : link.waiting
+        : session.waiting
           ? "Waiting for the kernel"
           : "";
-    const isReading = link.isBusy && activity === "reading" && prefill[1] > 0;
+    const isReading = session.isBusy && activity === "reading" && prefill[1] > 0;
     this.#spinner.hidden = !doing;
     setText(this.#doing, doing);
     this.#prefill.element.hidden = !isReading;
     this.#prefill.update(...prefill);
-    const writing = link.isBusy && speed ? pace(speed) : "";
+    const writing = session.isBusy && speed ? pace(speed) : "";
     setText(this.#detail, isReading ? prefill.map(number).join(" / ") : writing);
     this.#context.update(used, context);
     this.#context.element.classList.toggle("exo-full", used > NEARLY_FULL * context);
     setText(this.#used, `${used ? `${number(used)} / ` : ""}${number(context)} tokens`);
-    if (this.#wasBusy !== link.isBusy)
-      setText(this.#announcer, link.isBusy ? "" : (link.state.entries.at(-1)?.text ?? ""));
-    this.#wasBusy = link.isBusy;
+    if (this.#wasBusy !== session.isBusy)
+      setText(this.#announcer, session.isBusy ? "" : (session.state.entries.at(-1)?.text ?? ""));
+    this.#wasBusy = session.isBusy;
   }
 }

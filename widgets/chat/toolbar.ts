@@ -1,9 +1,10 @@
-import { icon, iconButton } from "../shared/controls";
+import { icon, iconButton, once } from "../shared/controls";
 import { h, setText } from "../shared/dom";
-import { inspectorIcon, settingsIcon, trashIcon, undoIcon } from "../shared/icons";
-import type { Link } from "./link";
+import { inspectorIcon, redoIcon, settingsIcon, trashIcon, undoIcon } from "../shared/icons";
+import type { Session } from "./session";
 import { Settings } from "./settings";
-import type { Action } from "./state";
+
+const DOING = { undo: "Undoing", redo: "Redoing", clear: "Clearing" };
 
 /** The model's name and the controls for the whole conversation, with the panels that they open. */
 export class Toolbar {
@@ -15,8 +16,9 @@ export class Toolbar {
     class: "exo-button",
     title: "Inspect this conversation's KV cache",
   });
-  #undo = iconButton(undoIcon, "Undo", () => this.perform({ kind: "undo" }));
-  #clear = iconButton(trashIcon, "Clear", () => this.perform({ kind: "clear" }));
+  #undo = iconButton(undoIcon, "Undo", this.#reverting("undo"));
+  #redo = iconButton(redoIcon, "Redo", this.#reverting("redo"));
+  #clear = iconButton(trashIcon, "Clear", this.#reverting("clear"));
   #gear = iconButton(settingsIcon, "Settings", () => this.#toggleSettings());
   #settings: Settings;
   #legend = h(
@@ -27,20 +29,36 @@ export class Toolbar {
   );
 
   constructor(
-    private readonly link: Link,
-    private readonly perform: (action: Action) => void,
+    private readonly session: Session,
+    indicator: HTMLElement,
     changed: () => void,
   ) {
-    this.#settings = new Settings(link);
-    this.#switch.onchange = changed;
+    this.#settings = new Settings(session);
+    this.#switch.checked = session.store.showsTokens;
+    this.#switch.onchange = () => {
+      session.store.showsTokens = this.#switch.checked;
+      changed();
+    };
     this.#gear.setAttribute("aria-expanded", "false");
     this.#cache.setAttribute("aria-label", "Cache");
     this.#cache.append(icon(inspectorIcon), h("span", {}, "Cache"));
-    this.#cache.onclick = () => perform({ kind: "inspect", open: !link.isInspecting });
+    this.#cache.onclick = once(() => {
+      const open = !this.#isInspecting;
+      void session.link.act({ kind: "inspect", open }, open ? "Opening the cache" : "Closing the cache");
+    });
     const title = "Colour the tokens by their probability";
     const probabilities = h("label", { class: "exo-switch", title }, this.#switch, "Probabilities");
-    const controls = h("div", {}, probabilities, this.#cache, this.#undo, this.#clear, this.#gear);
-    const bar = h("div", { class: "exo-toolbar" }, this.#name, controls);
+    const controls = h(
+      "div",
+      {},
+      probabilities,
+      this.#cache,
+      this.#undo,
+      this.#redo,
+      this.#clear,
+      this.#gear,
+    );
+    const bar = h("div", { class: "exo-toolbar" }, h("span", {}, this.#name, indicator), controls);
     this.element = h("div", {}, bar, this.#settings.element, this.#legend);
   }
 
@@ -49,16 +67,26 @@ export class Toolbar {
   }
 
   update(): void {
-    const { state, isOffline, isInspecting } = this.link;
-    const isEmpty = state.entries.every((entry) => entry.role === "system");
+    const { state, link } = this.session;
+    const isEmpty = !state.entries.length;
     setText(this.#name, state.status.model);
     this.#name.title = state.status.model;
-    this.#cache.setAttribute("aria-pressed", `${isInspecting}`);
-    this.#cache.disabled = isOffline || (isEmpty && !isInspecting);
-    this.#undo.disabled = isOffline || !state.status.canUndo;
-    this.#clear.disabled = isOffline || isEmpty;
+    this.#cache.setAttribute("aria-pressed", `${this.#isInspecting}`);
+    this.#cache.disabled = this.#isInspecting ? !link.isConnected : isEmpty || !link.isUsable;
+    this.#undo.disabled = !link.isConnected || !state.status.canUndo;
+    this.#redo.disabled = !link.isConnected || !state.status.canRedo;
+    this.#clear.disabled = !link.isConnected || isEmpty;
     this.#legend.hidden = !this.showsTokens;
     this.#settings.update();
+  }
+
+  get #isInspecting(): boolean {
+    return this.session.link.get("_is_inspecting");
+  }
+
+  /** The link shows a failure. */
+  #reverting(kind: keyof typeof DOING): (event: MouseEvent) => void {
+    return once(() => void this.session.call({ kind }, DOING[kind]).catch(() => undefined));
   }
 
   #toggleSettings(): void {

@@ -1,23 +1,45 @@
-/** The messages, in a box that stays at its end unless the reader has scrolled away. */
+/** The last messages, in a box that stays at its end unless the reader has scrolled away. */
 
-import { iconButton } from "../shared/controls";
+import { button, iconButton, once } from "../shared/controls";
 import { h, setText } from "../shared/dom";
+import { counted } from "../shared/format";
 import { caretDownIcon } from "../shared/icons";
 import { Answer } from "./answer";
-import type { Link } from "./link";
+import { setDirectedText } from "../shared/direction";
 import { Instruction, Question } from "./question";
-import type { Row, Services } from "./rows";
-import type { Entry } from "./state";
+import type { Place, Row, Services } from "./rows";
+import type { Entry, State } from "./state";
 
 const NEAR = 24; // pixels from the end
+const TURNS = 20; // that are drawn at first, and the fewest that stay
+const MORE = 50; // turns
+
+interface Group {
+  /** Stays the same while earlier turns come and go. */
+  key: string;
+  entry: Entry;
+  index: number;
+  turn: number;
+  results: Entry[];
+}
 
 export class Transcript {
+  #system = new Instruction();
+  #more = button(
+    "Show earlier turns",
+    once(() => void this.#showEarlier(MORE)),
+  );
+  #all = button(
+    "",
+    once(() => void this.#showEarlier(Infinity)),
+  );
+  #earlier = h("div", { class: "exo-earlier" }, this.#more, this.#all);
   #list = h("div");
   #empty = h("p", { class: "exo-empty" });
   #leftOut = h("p", { class: "exo-left-out" });
   #unsent = h("div", { class: "exo-bubble" });
   #outbox = h("div", { class: "exo-question exo-unsent" }, this.#unsent);
-  #content = h("div", {}, this.#list, this.#empty, this.#outbox);
+  #content = h("div", {}, this.#system.element, this.#earlier, this.#list, this.#empty, this.#outbox);
   #log = h(
     "div",
     // The status bar announces an answer once it is whole; a live log would read out each token.
@@ -26,49 +48,44 @@ export class Transcript {
   );
   #jump = iconButton(caretDownIcon, "Go to the end", () => this.follow());
   readonly element = h("div", { class: "exo-transcript" }, this.#log, this.#jump);
-  #rows: { role: string; row: Row }[] = [];
+  #rows = new Map<string, { row: Row; entry?: Entry; place?: Place }>();
+  #firstTurn = 0; // that is drawn
+  #showsTokens = false;
   #isFollowing = true;
   #top = 0;
-  #resizes = new ResizeObserver(() => this.#isFollowing && this.follow());
 
-  constructor(
-    private readonly link: Link,
-    private readonly services: Services,
-  ) {
+  constructor(private readonly services: Services) {
     this.#jump.hidden = true;
     this.#log.addEventListener("scroll", () => this.#scrolled());
-    this.#resizes.observe(this.#content);
+    const resizes = new ResizeObserver(() => this.#isFollowing && this.follow());
+    resizes.observe(this.#content);
+    services.session.link.signal.addEventListener("abort", () => resizes.disconnect());
   }
 
   update(showsTokens: boolean): void {
-    const { link } = this;
-    const { entries, status } = link.state;
-    const shown = grouped(entries);
-    for (const { row } of this.#rows.splice(shown.length)) row.element.remove();
-    let turn = -1;
-    shown.forEach(({ entry, index, results }, at) => {
-      if (entry.role === "user") turn++;
-      const isLast = at === shown.length - 1;
-      const isLocked = link.isOffline || link.waiting !== null;
-      const row = this.#row(at, entry.role);
-      row.update(entry, {
-        index,
-        turn,
-        results,
-        isLast,
-        isLive: isLast && link.isBusy,
-        isLocked,
-        showsTokens,
-      });
-      if (index === status.leftOut?.before && row.element.previousSibling !== this.#leftOut)
-        row.element.before(this.#leftOut);
-    });
-    this.#leftOut.hidden = !status.leftOut;
-    setText(this.#leftOut, status.leftOut?.note ?? "");
-    const unsent = link.waiting?.kind === "send" && !link.isBusy ? link.waiting.text : "";
-    setText(this.#unsent, unsent);
+    const { session } = this.services;
+    const { status, earlierTurns } = session.state;
+    this.#showsTokens = showsTokens;
+    const groups = grouped(session.state);
+    const turns = (groups.at(-1)?.turn ?? -1) + 1;
+    const last = Math.max(0, turns - TURNS);
+    // Rows go only while nobody reads or edits them.
+    const isCrowded = turns - this.#firstTurn > 2 * TURNS && this.#isFollowing;
+    if (this.#firstTurn > last || (isCrowded && !this.#list.querySelector("textarea")))
+      this.#firstTurn = last;
+    this.#firstTurn = Math.max(this.#firstTurn, earlierTurns);
+    this.#draw(this.#firstTurn ? groups.filter(({ turn }) => turn >= this.#firstTurn) : groups);
+    this.#system.element.hidden = !status.system;
+    this.#system.update({ role: "system", text: status.system });
+    this.#earlier.hidden = !this.#firstTurn;
+    this.#more.disabled = this.#firstTurn === earlierTurns && !session.link.isConnected;
+    this.#all.disabled = earlierTurns > 0 && !session.link.isConnected;
+    this.#all.hidden = this.#firstTurn <= MORE;
+    setText(this.#all, `Show all ${counted(turns, "turn")}`);
+    const unsent = session.waiting?.kind === "send" && !session.isBusy ? session.waiting.text : "";
+    setDirectedText(this.#unsent, unsent);
     this.#outbox.hidden = !unsent;
-    this.#empty.hidden = turn >= 0 || Boolean(unsent);
+    this.#empty.hidden = turns > 0 || Boolean(unsent);
     setText(this.#empty, `Ask ${status.model} something.`);
   }
 
@@ -78,23 +95,53 @@ export class Transcript {
     this.#top = this.#log.scrollTop;
   }
 
-  close(): void {
-    this.#resizes.disconnect();
+  #draw(groups: Group[]): void {
+    const { session } = this.services;
+    const { activity, leftOut } = session.state.status;
+    const keys = new Set(groups.map(({ key }) => key));
+    for (const [key, { row }] of this.#rows) {
+      if (keys.has(key)) continue;
+      row.close?.();
+      row.element.remove();
+      this.#rows.delete(key);
+    }
+    let next: HTMLElement | null = null;
+    for (const { key, entry, index, turn, results } of groups.toReversed()) {
+      const isLast = next === null;
+      const isLive = isLast && activity !== "idle";
+      const isLocked = !session.canAskAgain;
+      const place = { index, turn, results, isLast, isLive, isLocked, showsTokens: this.#showsTokens };
+      const known = this.#rows.get(key);
+      const row = known?.row ?? this.#newRow(entry.role);
+      if (!known) this.#list.insertBefore(row.element, next);
+      if (known?.entry !== entry || !known.place || !isSame(known.place, place)) row.update(entry, place);
+      this.#rows.set(key, { row, entry, place });
+      next = row.element;
+    }
+    const firstSeen = leftOut && this.#rows.get(`${leftOut.turns} 0 user`)?.row.element;
+    if (!firstSeen) this.#leftOut.remove();
+    else if (firstSeen.previousSibling !== this.#leftOut) firstSeen.before(this.#leftOut);
+    if (leftOut && !firstSeen) this.#list.prepend(this.#leftOut);
+    setText(this.#leftOut, leftOut?.note ?? "");
   }
 
-  #row(at: number, role: string): Row {
-    const old = this.#rows[at];
-    if (old?.role === role) return old.row;
-    const row =
-      role === "user"
-        ? new Question(this.services)
-        : role === "assistant"
-          ? new Answer(this.services)
-          : new Instruction();
-    if (old) old.row.element.replaceWith(row.element);
-    else this.#list.append(row.element);
-    this.#rows[at] = { role, row };
-    return row;
+  #newRow(role: string): Row {
+    if (role === "user") return new Question(this.services);
+    return role === "assistant" ? new Answer(this.services) : new Instruction();
+  }
+
+  async #showEarlier(turns: number): Promise<void> {
+    const { session } = this.services;
+    const wanted = Math.max(0, this.#firstTurn - turns);
+    const { first, earlierTurns } = session.state;
+    if (wanted < earlierTurns) await session.fetchEarlier(wanted ? 2 * (earlierTurns - wanted) : first);
+    const fromEnd = this.#log.scrollHeight - this.#log.scrollTop;
+    const hadFocus = this.#earlier.contains(document.activeElement);
+    this.#firstTurn = wanted;
+    this.#isFollowing = this.#jump.hidden = false;
+    this.update(this.#showsTokens);
+    this.#log.scrollTop = this.#top = turns === Infinity ? 0 : this.#log.scrollHeight - fromEnd;
+    if (hadFocus) this.#log.focus({ preventScroll: true });
   }
 
   /** Growth also takes the end out of sight, so only moving up counts as leaving. */
@@ -108,13 +155,29 @@ export class Transcript {
 }
 
 /** Each result goes with the answer that called for it. */
-function grouped(entries: Entry[]): { entry: Entry; index: number; results: Entry[] }[] {
-  const groups: ReturnType<typeof grouped> = [];
-  entries.forEach((entry, index) => {
+function grouped({ entries, first, earlierTurns }: State): Group[] {
+  const groups: Group[] = [];
+  let [turn, start] = [earlierTurns - 1, 0];
+  entries.forEach((entry, at) => {
     const last = groups.at(-1);
+    if (entry.role === "user") [turn, start] = [turn + 1, at];
     if (entry.role === "tool" && last && last.results.length < last.entry.calls.length)
       last.results.push(entry);
-    else groups.push({ entry, index, results: [] });
+    else
+      groups.push({
+        key: `${turn} ${at - start} ${entry.role}`,
+        entry,
+        index: first + at,
+        turn,
+        results: [],
+      });
   });
   return groups;
+}
+
+function isSame({ results, ...was }: Place, now: Place): boolean {
+  const names = Object.keys(was) as (keyof typeof was)[];
+  const hasSameResults =
+    results.length === now.results.length && results.every((it, at) => it === now.results[at]);
+  return hasSameResults && names.every((name) => was[name] === now[name]);
 }

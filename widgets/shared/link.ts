@@ -11,6 +11,7 @@ import { CURRENT, type Liveness } from "./liveness";
 
 const PATIENCE_MS = 700;
 const CATCHING_UP: Liveness = { state: "updating", note: "Catching up with the kernel." };
+const LAGGING: Liveness = { state: "updating", note: "Catching up" };
 const UNSENT = "The kernel cannot be reached.";
 
 /** A model that a view could go on with. */
@@ -40,6 +41,7 @@ type Message =
   | ({ link: "done"; id: string } & Answer)
   | { link: "caught up" }
   | { link: "anyone?" }
+  | { link: "copy" }
   | { link: "news"; body: unknown };
 
 export class Link {
@@ -50,6 +52,7 @@ export class Link {
   #hasEnded = false;
   #wasConnected = true;
   #isBehind = false;
+  #lags = false;
 
   /** `signal` ends it, and all that listens to it. */
   constructor(
@@ -74,6 +77,7 @@ export class Link {
     const subject = this.get<Liveness>("_subject");
     // Loading its model again would not bring back a subject that is gone, so that has its own remedy.
     const parts = [this.#connection, subject.state === "gone" ? subject : this.availability, subject];
+    if (this.#lags) parts.push(LAGGING);
     const first = (state: Liveness["state"]) => parts.find((part) => part.state === state);
     const catchingUp = this.#isBehind ? CATCHING_UP : undefined;
     return first("disconnected") ?? catchingUp ?? first("gone") ?? first("updating") ?? CURRENT;
@@ -170,6 +174,11 @@ export class Link {
     this.model.send({ link: "dismiss", id: failure.id });
   }
 
+  /** Says whether the view knows that it lacks some of the widget's news. */
+  setLagging(lags: boolean): void {
+    if (this.#lags !== (this.#lags = lags)) this.#changed();
+  }
+
   /** After messages may have been lost: the view is "updating" until the kernel has sent everything again. */
   catchUp(): void {
     if (this.signal.aborted) return;
@@ -209,7 +218,7 @@ export class Link {
   }
 
   #receive(message: Message): void {
-    if (message.link === "news") return;
+    if (message.link === "news" || message.link === "copy") return;
     if (message.link === "anyone?") return this.model.send({ link: "hello" });
     if (message.link === "caught up") this.#isBehind = false;
     const call = "id" in message ? this.#calls.get(message.id) : undefined; // none if another view asked

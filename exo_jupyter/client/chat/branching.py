@@ -8,13 +8,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat.history import Origin
 from exo_jupyter.client.reply import Alternative, Reply, Usage, end_tokens, fragments
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import FinishReason
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # as one token, such as </think> or [TOOL_CALLS]
-_PARTS = {"model": "model", "system": "system prompt", "template": "tools or thinking", "edits": "edits"}
+_PARTS = {
+    "model": "model",
+    "system": "system prompt",
+    "template": "tools or thinking",
+    "edits": "edits",
+    "budget": "budget",
+}
+SCHEMA_REFUSAL = "The answer has to follow a schema, so no other token can be chosen."
 
 
 def check_origin(then: Origin, now: Origin) -> None:
@@ -24,22 +33,43 @@ def check_origin(then: Origin, now: Origin) -> None:
             f"The chat's {' and '.join(changed)} changed after this answer was written, so its alternatives "
             "no longer hold. Regenerate it, or edit its question, and choose then."
         )
+    if "schema" in then.settings.generation or "schema" in now.settings.generation:
+        raise RequestError(SCHEMA_REFUSAL)
 
 
-def stem_of(model: ModelProxy, reply: Reply, position: int, choice: Alternative) -> Reply:
-    """`reply` up to the token at `position`, with `choice` in its place. An end token finishes it."""
-    ends = choice.token in end_tokens(reply)
-    if not ends and _MARKER.fullmatch(choice.piece):
+def check_choice(reply: Reply, choice: Alternative) -> None:
+    if choice.token not in end_tokens(reply) and _MARKER.fullmatch(choice.piece):
         raise RequestError(
             f"{choice.piece} is a marker of the chat's format, not text. Choose another token."
         )
+
+
+def check_place(model: ModelProxy, reply: Reply, position: int, max_tokens: int | None) -> None:
+    if max_tokens and position >= max_tokens:
+        raise RequestError(
+            f"This is token {position + 1:,} of the answer, and max_tokens is {max_tokens:,}. Raise it first."
+        )
+    _parts(model, reply, position, "")
+
+
+def stem_of(
+    model: ModelProxy, reply: Reply, position: int, choice: Alternative, settings: TurnOptions
+) -> Reply:
+    """`reply` up to the token at `position`, with `choice` in its place.
+
+    An end token finishes it, and so does the limit.
+    """
+    max_tokens = settings.generation.get("max_tokens")
+    check_choice(reply, choice)
+    check_place(model, reply, position, max_tokens)
+    ends = choice.token in end_tokens(reply)
     added = [] if ends else [choice]
     tokens = reply.tokens[:position] + [each.token for each in added]
-    reasoning, text = _parts(model, reply, position, model.detokenize(tokens))
-    if not ends and (text or reasoning).endswith("\ufffd"):
-        raise RequestError(
-            "That token holds only part of a character, so no text ends there. Choose another."
-        )
+    # The last token may hold only part of a character, which the next ones complete.
+    reasoning, text = _parts(model, reply, position, model.detokenize(tokens).rstrip("\ufffd"))
+    reason: FinishReason | None = "stop" if ends else "length" if len(tokens) == max_tokens else None
+    if reason and (cuts := [text.index(stop) for stop in settings.stops if stop in text]):
+        text, reason = text[: min(cuts)], "stop"  # the ranks would see to that, but are not asked
     return Reply(
         text=text,
         reasoning=reasoning,
@@ -48,7 +78,7 @@ def stem_of(model: ModelProxy, reply: Reply, position: int, choice: Alternative)
         logprobs=np.array([*reply.logprobs[:position], *(each.logprob for each in added)], np.float32),
         top_logprobs=reply.top_logprobs[: len(tokens)],
         seed=reply.seed,
-        finish_reason="stop" if ends else None,
+        finish_reason=reason,
         usage=replace(reply.usage, completion_tokens=len(tokens)),
         stats=reply.stats,
         _end_tokens=end_tokens(reply),

@@ -1,21 +1,21 @@
-"""A conversation with a model: the user's `Chat`, and the states behind it."""
+"""A conversation with a model: the user's `Chat`."""
 
-import contextlib
 import copy
 import json
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from exo_jupyter.client.arguments import ToolLike, TurnOptions
-from exo_jupyter.client.chat import branching, file, kv_cache
+from exo_jupyter.client.chat import branching, file, kv_cache, probabilities
 from exo_jupyter.client.chat.history import (
+    CutReason,
     History,
     Message,
+    Origin,
     answer_entry,
     asked,
     asked_again,
@@ -23,6 +23,7 @@ from exo_jupyter.client.chat.history import (
     resumed,
     supplied,
 )
+from exo_jupyter.client.chat.state import ChatState
 from exo_jupyter.client.chat.turn import ChatStream, Turn, origin_of
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.kv_cache.cache import KVCache
@@ -35,79 +36,6 @@ from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.protocol.errors import ChatWarning, RequestError
 from exo_jupyter.protocol.units import counted
 
-_MOST_UNDONE = 100
-
-State = History | Turn
-
-
-class ChatState:
-    """What is behind a `Chat`: its states, the last of which is current, and the others are for `undo`.
-
-    A state is a history, or a turn, whose history follows from its rounds.
-    """
-
-    def __init__(self, history: History) -> None:
-        self.states: tuple[State, ...] = (history,)
-        self.revision = 0  # counts the changes to `states`
-        self.watchers: list[Callable[[], None]] = []  # are told of each, on the thread that made it
-        self.lock = threading.RLock()  # for changes; `states` is replaced whole, so reading needs none
-        self.snapshot: kv_cache.ChatCache | None = None
-        # For each `all_or_nothing` block: its thread, and the states that it may go back to.
-        self._fallbacks: dict[object, tuple[int, tuple[State, ...]]] = {}
-
-    @property
-    def turn(self) -> Turn | None:
-        return last if isinstance(last := self.states[-1], Turn) else None
-
-    def cancel(self) -> None:
-        if turn := self.turn:
-            turn.cancel()
-
-    def kept(self) -> tuple[State, ...]:
-        """The states without a last turn that came to nothing."""
-        last = (states := self.states)[-1]
-        return states[:-1] if isinstance(last, Turn) and last.is_void else states
-
-    def history(self) -> History:
-        state = self.kept()[-1]
-        return state.rounds[-1].history() if isinstance(state, Turn) else state
-
-    def change(self, change: Callable[[History], History]) -> None:
-        with self.lock:
-            change(self.history())  # what is refused cancels nothing
-            self.cancel()
-            self.push(change(self.history()))
-
-    def push(self, state: State) -> None:
-        self.cancel()
-        self.become((*self.kept()[-_MOST_UNDONE:], state))
-
-    def become(self, states: tuple[State, ...]) -> None:
-        self.states = states
-        self.revision += 1
-        for key, (thread, _) in self._fallbacks.items():
-            if thread != threading.get_ident():
-                self._fallbacks[key] = thread, states
-        for tell in self.watchers:
-            tell()
-
-    @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """Undo the block's changes if it fails, as far back as the last that another thread made."""
-        key = object()
-        try:
-            with self.lock:
-                self._fallbacks[key] = threading.get_ident(), self.states
-            yield
-        except BaseException:
-            with self.lock:
-                if key in self._fallbacks and (states := self._fallbacks[key][1]) is not self.states:
-                    self.become(states)
-            raise
-        finally:
-            with self.lock:
-                self._fallbacks.pop(key, None)
-
 
 class Chat(Facade[ChatState], Displayed):
     """A conversation. Get one from `Model.chat` or `Model.open_chat`. Calls are safe from any thread.
@@ -115,7 +43,6 @@ class Chat(Facade[ChatState], Displayed):
     A turn is a user's message and all that follows it. Turns count from 0, and a negative one from the end.
 
     Attributes:
-        model: Who answers. Assign another to go on with it.
         tools: The functions and schemas that the model is offered.
         options: The defaults for each turn.
     """
@@ -130,7 +57,7 @@ class Chat(Facade[ChatState], Displayed):
     ) -> None:
         TurnOptions({**options, "tools": tools})
         history = History(entries_of(messages))
-        self.model = model  # a Model, which makes chats, and so cannot be imported here
+        self._model = model  # a Model, which makes chats, and so cannot be imported here
         self.tools = list(tools or ())
         self.options = dict(options)
         self._inner = ChatState(history if system is None else history.with_system(system))
@@ -161,15 +88,15 @@ class Chat(Facade[ChatState], Displayed):
         if turn is not None and results is not None:
             raise RequestError("turn replaces the calls that results would answer. Leave one out.")
         while True:
-            if isinstance(state := self._inner.states[-1], Turn) and turn is None:
-                if state.is_paused:
+            if (earlier := self._inner.turn) and turn is None:
+                if earlier.is_paused:
                     raise RequestError(
                         "This chat's last answer is paused, and the next must wait for its end. "
                         "Call resume() on its stream, or chat.cancel()."
                     )
-                state.finish()
+                earlier.finish()
             with self._inner.lock:
-                if self._inner.states[-1] is state:
+                if self._inner.turn is earlier:
                     return self._begin(text, turn, results, options)
 
     def edit(self, turn: int, text: str, **options: Any) -> Reply:
@@ -190,21 +117,25 @@ class Chat(Facade[ChatState], Displayed):
 
     def undo(self) -> None:
         """Take back the last change to the history: a turn, an edit, a `clear` or an assignment."""
-        with self._inner.lock:
-            self.cancel()
-            if len(states := self._inner.kept()) == 1:
-                raise RequestError("There is nothing to undo.")
-            self._inner.become(states[:-1])
+        self._inner.undo()
 
     def save(self, path: PathLike) -> None:
         """Write the messages, the options and the tools' schemas as JSON, for `Model.open_chat`.
 
         A turn that is under way goes on, and is saved as if it had been cancelled now.
         """
-        state = self._inner.kept()[-1]
-        history = state.rounds[-1].cut_short() if isinstance(state, Turn) else state
-        schemas = turn_options(self, {}).toolbox.schemas
+        history, schemas = self._inner.history(cut_short=True), turn_options(self, {}).toolbox.schemas
         file.write(path, history, self.model.name, schemas, _storable(self.options))
+
+    @property
+    def model(self) -> Any:
+        """Who answers. Assign another to go on with it."""
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+        self._inner.tell_watchers()
 
     @property
     def messages(self) -> list[Message]:
@@ -221,7 +152,7 @@ class Chat(Facade[ChatState], Displayed):
 
     @system.setter
     def system(self, system: str | None) -> None:
-        self._inner.change(lambda history: history.with_system(system))
+        self._inner.set_system(system)
 
     @property
     def replies(self) -> list[Reply]:
@@ -240,7 +171,7 @@ class Chat(Facade[ChatState], Displayed):
 
     @property
     def cache(self) -> KVCache:
-        """The conversation so far, with its edits. It is a copy: changing it does not change the chat."""
+        """The conversation so far, with its edits and budget. It is a copy: changing it leaves the chat."""
         self._inner.snapshot = taken = read_conversation(self, self._inner.snapshot)
         return taken.cache
 
@@ -274,28 +205,63 @@ def turn_options(chat: Chat, options: Mapping[str, Any]) -> TurnOptions:
 def read_conversation(chat: Chat, last: kv_cache.ChatCache | None = None) -> kv_cache.ChatCache:
     """A new cache of the conversation so far, or `last` if that was made of the same."""
     state, model = inner(chat).kept()[-1], inner(chat.model)
-    if isinstance(state, Turn) and state.model.target == model.target:
-        settings, passage = state.settings, kv_cache.as_run(state)
+    if isinstance(state, Turn) and kv_cache.can_repeat(model, state):
+        settings, passage = state.settings, kv_cache.as_run(state, model)
     else:
         settings = turn_options(chat, {})
         passage = kv_cache.as_rendered(model, inner(chat).history(), settings)
     return kv_cache.snapshot(model, passage, settings, last)
 
 
-def branch(chat: Chat, index: int, position: int, choice: Alternative, **options: Any) -> ChatStream | None:
-    """Put `choice` for a token of the message at `index`, and go on unless that ends the answer."""
+def ask_again(
+    chat: Chat, turn: int, text: str | None, forgotten: Collection[str], **options: Any
+) -> ChatStream:
+    """Like `chat.stream(text, turn=turn)`, but the chat's options go before the question's `forgotten`."""
     with inner(chat).lock:
-        history = inner(chat).history()
-        reply, origin = history.entries[index].reply, history.entries[index].origin
-        assert reply
-        assert origin
-        before = replace(history, entries=history.entries[:index], left_out=origin.left_out)
-        # With its own seed, a hook gives the tokens that stay the noise that they had.
-        settings = _options_after(chat, before, {"seed": reply.seed, **options})
-        branching.check_origin(origin, origin_of(inner(chat.model), before, settings))
-        stem = branching.stem_of(inner(chat.model), reply, position, choice)
+        history = asked_again(inner(chat).history(), turn, text, options, forgotten)
+        return _answer(chat, history, _options_after(chat, history, options))
+
+
+def answer_origin(chat: Chat, history: History, index: int) -> Origin:
+    """That of the answer at `index`. One from a file has it only if the chat is now as it was then."""
+    entry = history.entries[index]
+    if entry.origin:
+        return entry.origin
+    saved = probabilities.record_of(entry)
+    before = replace(history, entries=history.entries[:index], left_out=saved.left_out)
+    origin = origin_of(inner(chat.model), before, turn_options(chat, saved.options))
+    probabilities.check_saved(saved, origin, before)
+    return origin
+
+
+def check_branch(chat: Chat, index: int, **options: Any) -> tuple[History, TurnOptions]:
+    """What precedes the answer at `index`, and the options for a branch of it; or else RequestError."""
+    history = inner(chat).history()
+    entry, origin = history.entries[index], answer_origin(chat, history, index)
+    before = replace(history, entries=history.entries[:index], left_out=origin.left_out)
+    saved = probabilities.record_of(entry)
+    # With its own seed, a hook gives the tokens that stay the noise that they had.
+    own = {"seed": saved.seed} | ({} if entry.reply else saved.options)
+    settings = _options_after(chat, before, own | options)
+    branching.check_origin(origin, origin_of(inner(chat.model), before, settings))
+    return before, settings
+
+
+def branch(
+    chat: Chat, index: int, position: int, choice: Alternative, reply: Reply | None = None, **options: Any
+) -> ChatStream | None:
+    """Put `choice` for a token of the message at `index`, and go on unless that ends the answer.
+
+    `reply` is that message's, if its alternatives had to be computed.
+    """
+    with inner(chat).lock:
+        model, entry = inner(chat.model), inner(chat).history().entries[index]
+        before, settings = check_branch(chat, index, **options)
+        reply = reply or probabilities.reply_of(model, entry)
+        stem = branching.stem_of(model, reply, position, choice, settings)
         if stem.finish_reason:
-            inner(chat).push(before.plus(answer_entry(stem, None, origin)))
+            ending: CutReason | None = "length" if stem.finish_reason == "length" else None
+            inner(chat).push(before.plus(answer_entry(stem, ending, origin_of(model, before, settings))))
             return None
         return _answer(chat, before, settings, stem)
 

@@ -1,47 +1,58 @@
 """Saves a conversation as JSON that holds data alone, and reads it back."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from exo_jupyter.client.chat.history import CutReason, History, entries_of
+from exo_jupyter.client.chat.history import CutReason, History, SavedAnswer, entries_of
+from exo_jupyter.client.chat.probabilities import record_of
 from exo_jupyter.client.user_files import PathLike, file_size, located
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import ExoError, cause_of
 from exo_jupyter.protocol.files import decode_text
 
 _FORMAT = "exo-jupyter-chat"
-_VERSION: Literal[1] = 1
+_VERSION: Literal[2] = 2  # 1 has no `answers`
 _MAX_BYTES = 2**28
 
 
 class Saved(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     format: str
-    version: Literal[1]
+    version: Literal[1, 2]
     model: str = ""  # for the reader: any model can go on with it
     options: dict[str, Any] = {}
     tools: list[Any] = []
     messages: list[Any]
     endings: dict[int, CutReason] = {}  # by the index of a message
+    answers: dict[int, SavedAnswer] | msgspec.UnsetType = msgspec.UNSET  # likewise
 
     def history(self) -> History:
-        entries = entries_of(self.messages)
-        return History(tuple(replace(each, ending=self.endings.get(at)) for at, each in enumerate(entries)))
+        answers = {} if self.answers is msgspec.UNSET else self.answers
+        return History(
+            tuple(
+                replace(each, ending=self.endings.get(at), saved=answers.get(at))
+                for at, each in enumerate(entries_of(self.messages))
+            )
+        )
 
 
 def write(path: PathLike, history: History, model: str, tools: list[Any], options: dict[str, Any]) -> None:
     endings = {index: entry.ending for index, entry in enumerate(history.entries) if entry.ending}
+    records = {at: record_of(each) for at, each in enumerate(history.entries) if each.reply or each.saved}
+    answers = {at: each for at, each in records.items() if all(map(math.isfinite, each.logprobs))}
     saved = Saved(
         format=_FORMAT,
-        version=_VERSION,
+        version=_VERSION if answers else 1,
         model=model,
         options=options,
         tools=tools,
         messages=history.messages,
         endings=endings,
+        answers=answers or msgspec.UNSET,
     )
     data = json.dumps(msgspec.to_builtins(saved), ensure_ascii=False, indent=2).encode() + b"\n"
     try:

@@ -2,10 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import msgspec
+
+from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.tools.execute import result_of
@@ -26,11 +29,47 @@ _check = Checks(RequestError)
 class Origin:
     """What decided an answer's ids and their probabilities, besides the turns before it."""
 
-    model: tuple[str, str | None]  # its source and revision
+    model: str  # its identity, which later loads of it share
     system: str | None
-    template: Mapping[str, Any]
-    edits: tuple[object, ...]
+    settings: TurnOptions
     left_out: int
+
+    @property
+    def template(self) -> dict[str, Any]:
+        return self.settings.template
+
+    @property
+    def edits(self) -> tuple[object, ...]:
+        return self.settings.edits
+
+    @property
+    def budget(self) -> object:
+        return self.settings.generation.get("budget")
+
+
+class SavedAnswer(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a file keeps of a generated answer, so that its tokens can be inspected again."""
+
+    model: str  # its identity
+    prompt: str  # a digest of the system prompt, the tools and `thinking`
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    left_out: Annotated[int, msgspec.Meta(ge=0)]
+    edits: int  # how many
+    has_budget: bool
+    has_schema: bool
+    thinking: bool | None
+    stop: list[str]
+    seed: int
+    tokens: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+    logprobs: list[Annotated[float, msgspec.Meta(le=0)]]
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) != len(self.logprobs):
+            raise ValueError("An answer needs one logprob for each token")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"thinking": self.thinking, "stop": self.stop or None}
 
 
 @dataclass(frozen=True)
@@ -42,6 +81,7 @@ class Entry:
     reply: Reply | None = None  # of an answer that was generated in this process
     options: Mapping[str, Any] = field(default_factory=dict)  # that were given with a question
     origin: Origin | None = None  # of `reply`
+    saved: SavedAnswer | None = None  # of an answer from a file
 
     @property
     def role(self) -> str:
@@ -172,13 +212,15 @@ def asked(history: History, text: object, options: Mapping[str, Any]) -> History
     return history.closed().plus(replace(question, options=options))
 
 
-def asked_again(history: History, turn: object, text: object, options: Mapping[str, Any]) -> History:
+def asked_again(
+    history: History, turn: object, text: object, options: Mapping[str, Any], forgotten: Collection[str] = ()
+) -> History:
     """`history` up to a turn's question, with its options but for the seed, which would repeat the answer."""
     if not (count := len(history.starts)):
         raise RequestError("The chat has no turn yet. Send a message first.")
     index = _check.whole("turn", turn, -count, count - 1) % count
     question = history.entries[history.starts[index]]
-    earlier = {name: value for name, value in question.options.items() if name != "seed"}
+    earlier = {name: value for name, value in question.options.items() if name not in ("seed", *forgotten)}
     text = question.message["content"] if text is None else text
     return asked(history.before(index), text, earlier | dict(options))
 

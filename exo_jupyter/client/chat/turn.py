@@ -18,7 +18,6 @@ from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.branching import grafted
 from exo_jupyter.client.chat.history import CutReason, History, Origin, answer_entry
-from exo_jupyter.client.interventions.edits import Edit
 from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.reply import Chunk, Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -162,7 +161,10 @@ class Turn(Interruptible):
         settings, (request, hooks) = self.settings, self.settings.request()
         if stem:  # it follows the very prompt that it was written after
             prompt = settings.prompt(history.prompt)
-            request = msgspec.structs.replace(request, prompt=prompt, begun=tuple(stem.tokens))
+            rest = request.max_tokens and request.max_tokens - len(stem.tokens)
+            request = msgspec.structs.replace(
+                request, prompt=prompt, begun=tuple(stem.tokens), max_tokens=rest
+            )
         pending = PendingReply(self.model, request, hooks, settings.generation.get("schema"))
         origin, is_last = origin_of(self.model, history, settings), len(self.rounds) == settings.max_rounds
         begun = Round(history, origin, pending, settings.toolbox, is_last, stem)
@@ -340,9 +342,7 @@ def _is_in_event_loop() -> bool:
 
 def origin_of(model: ModelProxy, history: History, settings: TurnOptions) -> Origin:
     """The origin that an answer to `history` has."""
-    info, given = model.settled(), settings.generation.get("edits", ())
-    edits = (given,) if isinstance(given, Edit) else tuple(given)
-    return Origin((info.source, info.revision), history.system, settings.template, edits, history.left_out)
+    return Origin(model.settled().identity, history.system, settings, history.left_out)
 
 
 class ChatStream(Chunks[Turn]):

@@ -178,16 +178,24 @@ def _code(text: str) -> str:
 
 
 def transcript_view(history: History, model: str) -> View:
-    turns = counted(len(history.starts), "turn")
-    title = View(f"<div><b>Chat</b> {muted(f'· {joined(model, turns)}')}</div>", joined("Chat", model, turns))
     roles = ["", *(entry.role for entry in history.entries)]
-    parts = [_entry_view(entry, before) for entry, before in zip(history.entries, roles, strict=False)]
+    parts = [entry_view(entry, before) for entry, before in zip(history.entries, roles, strict=False)]
     if history.left_out:
-        parts.insert(history.starts[history.left_out], alert(left_out_note(history), _SMALL_WARNING))
-    return framed([title, *parts, remark(_hint(history))])
+        parts.insert(history.starts[history.left_out], left_out_view(history))
+    return framed([transcript_title(history, model), *parts, transcript_hint(history)])
 
 
-def _entry_view(entry: Entry, before: str) -> View:
+def transcript_title(history: History, model: str) -> View:
+    turns = counted(len(history.starts), "turn")
+    return View(f"<div><b>Chat</b> {muted(f'· {joined(model, turns)}')}</div>", joined("Chat", model, turns))
+
+
+def left_out_view(history: History) -> View:
+    return alert(left_out_note(history) if history.left_out else "", _SMALL_WARNING)
+
+
+def entry_view(entry: Entry, before: str) -> View:
+    """One message of a transcript. `before` is the role of the one that it follows."""
     content = entry.message["content"]
     if entry.role == "tool":
         result = result_view(content, failed=bool(entry.ending))
@@ -209,7 +217,7 @@ def _label(role: str) -> str:
     return f'<div style="font-size:12px;opacity:0.7">{escape(role.capitalize())}</div>'
 
 
-def _hint(history: History) -> str:
+def transcript_hint(history: History) -> View:
     if history.pending:
-        return f"{counted(len(history.pending), 'call')} in `chat.pending` without a result."
-    return "" if history.starts else 'Begin with `chat.send("Hello")`.'
+        return remark(f"{counted(len(history.pending), 'call')} in `chat.pending` without a result.")
+    return remark("" if history.starts else 'Begin with `chat.send("Hello")`.')

@@ -3,7 +3,7 @@
 import functools
 import threading
 import uuid
-from typing import Literal
+from typing import Any, Literal
 
 import anywidget
 import traitlets
@@ -22,30 +22,45 @@ _HIDE_DEAD = (
 
 
 class SavedWidget(anywidget.AnyWidget):
-    """A widget that shows as two outputs: itself, and a static copy that is hidden while it lives.
+    """A widget that is followed by a static copy, in outputs of its own, which is hidden while it lives.
 
     One output with both would not do. JupyterLab prefers a dead widget to any fallback, and updating the
     output rebuilds the view, which loses the focus and what was being typed.
     """
 
-    # A reloaded page has forgotten the display ids, so widgets/shared/saved.ts writes this into the notebook.
+    # The outputs that the copy takes. Only whole ones can be updated, so one that grows is kept in several.
+    copy_outputs = 1
+
+    # A reloaded page has forgotten the display ids. By these versions, widgets/shared/saved.ts notices that.
     _copy = traitlets.Dict().tag(sync=True)
 
     def __init__(self, **traits: object) -> None:
         self._copy_id = f"exo-copy-{uuid.uuid4().hex}"
         self._copy_lock = threading.Lock()
-        self._is_shown = False
-        super().__init__(_copy={"id": self._copy_id, "data": {}}, **traits)
+        self._views = [View("", "")] * self.copy_outputs
+        self._versions = [0] * self.copy_outputs
+        self._is_shown = self._is_forgotten = False
+        super().__init__(_copy={"id": self._copy_id, "versions": list(self._versions)}, **traits)
+        self.on_msg(self._resend_copy)
 
-    def keep(self, view: View) -> None:
-        """Make `view` what the notebook saves. Safe from any thread."""
-        html = f'<div class="exo-copy {self._copy_id}">{_HIDE_DEAD}{view.html}</div>'
-        data = View(html, view.text).bundle()
+    def keep(self, *views: View) -> None:
+        """Make `views`, one for each output, what the notebook saves. Safe from any thread."""
         with self._copy_lock:
-            if data != self._copy["data"]:
-                self._copy = {"id": self._copy_id, "data": data}
-                if self._is_shown:
-                    self._publish(update=True)
+            for index, view in enumerate(views):
+                if view != self._views[index]:
+                    self._views[index] = view
+                    self._versions[index] += 1
+                    if self._is_shown:
+                        self._publish(index, update=True)
+                    if self._is_forgotten:
+                        self._send_copy(index)
+            self._copy = {"id": self._copy_id, "versions": list(self._versions)}
+
+    def saved(self, index: int = 0) -> dict[str, str]:
+        """What one output of the copy holds."""
+        html, text = self._views[index]
+        kind, style = ("exo-copy-rest", "") if index else ("exo-copy", _HIDE_DEAD)
+        return View(f'<div class="{kind} {self._copy_id}">{style}{html}</div>', text).bundle()
 
     def show(self, holder_id: str | None = None) -> None:
         """Display the widget and its copy. `holder_id` is the `model_id` of a box that holds the widget."""
@@ -53,11 +68,26 @@ class SavedWidget(anywidget.AnyWidget):
         display({_WIDGET: reference, "text/html": "<span></span>", "text/plain": ""}, raw=True)
         with self._copy_lock:
             self._is_shown = True
-            self._publish(update=False)
+            for index in range(self.copy_outputs):
+                self._publish(index, update=False)
 
-    def _publish(self, update: bool) -> None:
-        metadata, transient = {"exo_copy": self._copy_id}, {"display_id": self._copy_id}
-        display(self._copy["data"], raw=True, metadata=metadata, transient=transient, update=update)
+    def _metadata(self, index: int) -> dict[str, object]:
+        return {"exo_copy": {"id": self._copy_id, "index": index, "version": self._versions[index]}}
+
+    def _publish(self, index: int, update: bool) -> None:
+        metadata, transient = self._metadata(index), {"display_id": f"{self._copy_id}-{index}"}
+        display(self.saved(index), raw=True, metadata=metadata, transient=transient, update=update)
+
+    def _send_copy(self, index: int) -> None:
+        self.send({"link": "copy", "data": self.saved(index), "metadata": self._metadata(index)})
+
+    def _resend_copy(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        """A page has missed updates. It gets later ones unasked, since a busy kernel would not hear it."""
+        if message.get("link") == "copy":
+            with self._copy_lock:
+                self._is_forgotten = True
+                for index in message["outputs"]:
+                    self._send_copy(index)
 
 
 @functools.cache

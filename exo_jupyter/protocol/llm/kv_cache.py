@@ -21,6 +21,11 @@ class Compression(Record, frozen=True):
     window: int = 0  # SnapKV's last tokens, whose attention decides
     every: int | None = None  # for a budget: the rows that a reply adds between compressions
 
+    def interval(self, context: int) -> int:
+        """The tokens between a budget's compressions."""
+        keep = max(self.keep)
+        return self.every or max(1, min(keep // 8, 128, context - keep - 1))
+
     @property
     def is_by_head(self) -> bool:
         return self.policy in (None, "snapkv") or len(set(self.keep)) > 1

@@ -33,7 +33,8 @@ def choose(chat, position, piece):
     prompt = model.tokenize(QUESTION)
     tokens = [*prompt, *chat.replies[0].tokens[:position], token]
     logprob = model.score(tokens, edits=chat.options.get("edits"))[-1]
-    return branch(chat, 1, position, exo.Alternative(token, piece, logprob)).result()
+    stream = branch(chat, 1, position, exo.Alternative(token, piece, logprob))
+    return stream.result() if stream else chat.replies[0]
 
 
 def test_a_branch_goes_on_from_the_ids_and_not_from_their_text(tiny):
@@ -63,14 +64,27 @@ def test_the_chats_cache_has_the_noise_that_its_reply_had(tiny):
     np.testing.assert_allclose(chat.cache.score(reply.tokens[-1:]), reply.logprobs[-1:], atol=1e-4)
 
 
-def test_a_stop_string_may_begin_or_end_in_the_tokens_that_stay(tiny):
-    chat = tiny.chat(max_tokens=3, ignore_eos=True, stop="bc")
+@pytest.mark.parametrize("limit", [3, 4])
+def test_a_stop_string_may_begin_or_end_in_the_tokens_that_stay(tiny, limit):
+    chat = tiny.chat(max_tokens=limit, ignore_eos=True, stop="bc")
     chat.send("Hi")
     choose(chat, 0, "a")
     reply = choose(chat, 1, "b")  # which is held back for a token
     assert reply.text == tiny.detokenize(reply.tokens)
     reply = choose(chat, 2, "c")
     assert (reply.text, reply.tokens, reply.finish_reason) == ("a", list(b"abc"), "stop")
+
+
+def test_a_character_can_be_chosen_byte_by_byte_and_max_tokens_counts_what_stays(tiny):
+    chat = tiny.chat(max_tokens=3, ignore_eos=True)
+    chat.send("Hi")
+    for position, token in enumerate("東".encode()):
+        if stream := branch(chat, 1, position, exo.Alternative(token, "\ufffd", -1.0)):
+            assert len(stream.result().tokens) == 3
+    assert (chat.replies[0].text, chat.replies[0].finish_reason) == ("東", "length")
+    chat.options["max_tokens"] = 2
+    with pytest.raises(exo.RequestError, match="token 3 of the answer, and max_tokens is 2"):
+        branch(chat, 1, 2, exo.Alternative(ord("a"), "a", -1.0))
 
 
 def test_alternatives_that_were_found_under_other_conditions_are_refused(tiny, model):
@@ -87,7 +101,7 @@ def test_a_branch_is_what_the_model_writes_after_the_chosen_token(tiny):
     first = chat.send("Hi")
     choice = next(each for each in first.top_logprobs[0][1:] if each.piece.isalpha())
     reply = branch(chat, 1, 0, choice).result()
-    expected = tiny.generate([*tiny.tokenize(QUESTION), choice.token], max_tokens=5, ignore_eos=True)
+    expected = tiny.generate([*tiny.tokenize(QUESTION), choice.token], max_tokens=4, ignore_eos=True)
     assert reply.tokens == [choice.token, *expected.tokens]
     np.testing.assert_allclose(reply.logprobs, [choice.logprob, *expected.logprobs], atol=1e-4)
     assert chat.messages == [*QUESTION, {"role": "assistant", "content": choice.piece + expected.text}]
@@ -125,7 +139,6 @@ def test_an_end_token_ends_the_answer_and_drops_later_turns(tmp_path):
         ("#T", 0, (65, "A"), "belongs to a marker or a tool call"),
         ("#A", 1, (65, "A"), "belongs to a marker or a tool call"),
         ("#T", 2, (65, "</think>"), "marker of the chat's format"),
-        ("Hi", 1, (0xE2, "\ufffd"), "part of a character"),
     ],
 )
 def test_what_cannot_be_continued_is_refused_and_changes_nothing(

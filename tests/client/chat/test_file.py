@@ -53,7 +53,7 @@ def test_a_class_is_saved_as_its_schema(model, tmp_path):
         ("", "is damaged"),
         ("[" * 100_000, "is damaged"),
         (json.dumps(SAVED["messages"]), r"model.chat\(messages="),
-        (changed(version=2, more=1), "version 2 .* Upgrade"),
+        (changed(version=3, more=1), "version 3 .* Upgrade"),
         (changed(version="1"), "is damaged: .*version"),
         (changed(messages=[{"role": "user"}]), "is damaged: The content of message 0"),
         (changed(messages=[{"role": "user", "content": "\ud800"}]), "is damaged"),

@@ -184,7 +184,7 @@ def test_a_row_that_a_head_lacks_is_absent_and_left_out_of_the_mean(model):
         page.focus(metric="attention", head=head)
         assert np.argwhere(np.isnan(page.values)).tolist() == np.argwhere(page.lacking).tolist() == absent
 
-    saved, shown = page.widget._copy["data"], cache._repr_mimebundle_()
+    saved, shown = page.widget.saved(), cache._repr_mimebundle_()
     for text in (page.frame["per_head"], saved["text/html"], shown["text/plain"], repr(cache)):
         assert "27 to 29 rows per head" in text
 
@@ -264,9 +264,9 @@ def test_the_ranks_of_a_tensor_split_share_a_band(model):
 def test_the_saved_copy_has_a_picture_and_the_text(model):
     cache = model.prefill(TEXT)
     page = inspect(cache)
-    first = page.widget._copy["data"]
+    first = page.widget.saved()
     page.act("evict", 3, 4)
-    copies = [first, page.widget._copy["data"]]
+    copies = [first, page.widget.saved()]
     pictures = [base64.b64decode(re.search('base64,([^"]+)', each["text/html"])[1]) for each in copies]
     assert all(picture.startswith(b"\x89PNG") for picture in pictures)
     assert pictures[0] != pictures[1]

@@ -182,6 +182,8 @@ class _Follower:
 
     def catch_up(self) -> bool:
         """Returns False if the turn has gone on to another prompt, which takes another cache."""
+        if self.turn.rounds[-1].origin.budget:  # which only a new copy applies
+            return False
         passage, held = kv_cache.as_run(self.turn), self.cache.tokens
         if passage.reply_from != self._passage.reply_from or passage.tokens[: len(held)] != held:
             return False

@@ -2,20 +2,23 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets
 import msgspec
 import traitlets
 
 from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.chat.turn import ChatStream
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.ipython import running_shell
-from exo_jupyter.notebook.widgets.chat import actions
+from exo_jupyter.notebook.widgets.chat import actions, saved_copy
 from exo_jupyter.notebook.widgets.chat.feed import ChatFeed
 from exo_jupyter.notebook.widgets.chat.inspection import ChatInspector
+from exo_jupyter.notebook.widgets.chat.page_state import turn_id
+from exo_jupyter.notebook.widgets.live_widget import Json, LiveWidget, Perform
 from exo_jupyter.notebook.widgets.saved_widget import SavedWidget, bundle
-from exo_jupyter.protocol.errors import ExoError
+from exo_jupyter.protocol.messages.client import Availability
+from exo_jupyter.protocol.widget_parts import widget_part
 
 _widgets: dict[Chat, "ChatWidget"] = {}  # a page can use one for as long as the kernel lives
 
@@ -24,25 +27,30 @@ def show(chat: Chat) -> None:
     widget = _widgets.get(chat)
     if widget is None or widget.comm is None:
         widget = _widgets[chat] = ChatWidget(chat)
-    widget.feed.expect_page()
+    widget.feed.greet_page()
     widget.show(widget.holder.model_id)
 
 
-class ChatWidget(SavedWidget):
-    """The kernel's half of the chat widget, which carries out the page's actions and answers them."""
+class ChatWidget(LiveWidget):
+    """The kernel's half of the chat widget, which carries out the page's actions."""
+
+    copy_outputs = saved_copy.OUTPUTS
 
     _state = traitlets.Unicode().tag(sync=True)  # JSON: the last whole state
+    _milestone = traitlets.Int().tag(sync=True)  # a page whose state has a lower number lags
     _is_inspecting = traitlets.Bool(False).tag(sync=True)
 
     def __init__(self, chat: Chat) -> None:
         self._esm, self._css = bundle("chat")
-        super().__init__()
         self._chat = chat
+        self._model_lock = threading.Lock()
         self._inspection = ChatInspector(chat, self._place)
+        self.feed = ChatFeed(chat, self)
+        super().__init__(_state=self.feed.whole())
         self.holder = ipywidgets.VBox([self])  # the inspector joins it there
-        self.feed = ChatFeed(chat, self, self._inspection.outdate)
-        self.on_msg(self._receive)
-        inner(chat).watchers.append(self.feed.wake)
+        inner(chat).watchers.append(self._follow_model)
+        self._follow_model()
+        self.feed.start()
         if shell := running_shell():
             shell.events.register("post_run_cell", self._after_cell)
 
@@ -50,48 +58,79 @@ class ChatWidget(SavedWidget):
         self._state = state
 
     def send_delta(self, delta: str) -> None:
-        self.send({"delta": delta})
+        self.tell(delta)
+
+    def after_change(self, number: int, is_milestone: bool) -> None:
+        if is_milestone:
+            self._milestone = number
+        self._inspection.outdate()
+
+    def _follow_model(self) -> None:
+        with self._model_lock:
+            if (model := inner(self._chat.model)) is not self._followed:
+                self.follow(model)
+                self._inspection.outdate()
 
     def _after_cell(self, result: object) -> None:
         """Publish now: the cell may have set an option, and nbclient saves nothing after a cell's end."""
         self.feed.publish()
 
-    def _receive(self, widget: object, content: object, buffers: object) -> None:
-        action: actions.AnyAction = msgspec.convert(content, actions.AnyAction)
-        match action:
-            case actions.Sync():
-                self.feed.greet_page()
+    def _before_answer(self) -> None:
+        self.feed.publish()
+
+    def _on_view(self, is_behind: bool) -> None:
+        self.feed.greet_page()
+
+    def _on_repeat(self) -> None:
+        self.feed.greet_page()
+
+    def _on_availability(self, now: Availability) -> None:
+        def describe() -> None:  # a later load may have another context
+            model.info()
+            self.feed.wake()
+
+        model = inner(self._chat.model)
+        if now.state == "current" and (now.load_id, "ready") != (model.known.id, model.known.status):
+            _in_background(describe)
+
+    def _on_action(self, action: Json, perform: Perform) -> None:
+        chat = self._chat
+        asked: actions.AnyAction = msgspec.convert(action, actions.AnyAction)
+        match asked:
             case actions.Stop():
-                actions.stop(self._chat, action)
-            case actions.Alternatives():
-                self._answer(action, lambda: actions.alternatives(self._chat, action))
+                perform(lambda: actions.stop(chat, asked))
             case actions.Configure():
-                self._answer(action, lambda: actions.configure(self._chat, action))
-            case actions.Clear() | actions.Undo():
-                self._answer(action, lambda: actions.revert(self._chat, action))
+                perform(lambda: actions.configure(chat, asked))
+            case actions.Clear() | actions.Undo() | actions.Redo():
+                perform(lambda: actions.revert(chat, asked))
+            case actions.Switch():
+                perform(lambda: actions.switch(chat, asked))
+            case actions.Earlier():
+                perform(lambda: self.feed.earlier(asked.before, asked.count))
+            case actions.Part():
+                perform(lambda: widget_part(asked.file))
+            case actions.Alternatives():
+                _in_background(lambda: perform(lambda: actions.alternatives(chat, asked)))
+            case actions.Tokens():
+                _in_background(lambda: perform(lambda: actions.clusters(chat, asked)))
             case actions.Inspect():
-                toggle = self._inspection.open if action.open else self._inspection.close
-                _in_background(lambda: self._answer(action, toggle))
+                toggle = self._inspection.open if asked.open else self._inspection.close
+                _in_background(lambda: perform(toggle))
             case _:
-                _in_background(lambda: self._converse(action))
+                _in_background(lambda: self._converse(asked, perform))
 
-    def _converse(self, action: actions.Asking) -> None:
+    def _converse(self, action: actions.Asking, perform: Perform) -> None:
         """Begin a turn and move it to its end, so that its tools run on this thread. The feed shows it."""
-        streams = []
-        self._answer(action, lambda: streams.append(actions.ask(self._chat, action)))
-        for stream in filter(None, streams):
-            inner(stream).finish()
+        stream: ChatStream | None = None
 
-    def _answer(self, action: actions.Action, work: Callable[[], Any]) -> None:
-        """Do `work` and send the page its outcome, after the new state."""
-        answer: dict[str, Any] = {"error": "The kernel could not do that. Its log has the traceback."}
-        try:
-            answer = {"value": work()}
-        except ExoError as error:
-            answer = {"error": str(error)}
-        finally:
-            self.feed.publish()
-            self.send({"id": action.id, **answer})
+        def begin() -> str:
+            nonlocal stream
+            stream = actions.ask(self._chat, action)
+            return turn_id(inner(stream) if stream else None)
+
+        perform(begin)
+        if stream:
+            inner(stream).finish()
 
     def _place(self, inspector: SavedWidget | None) -> None:
         self.holder.children = [self, inspector] if inspector else [self]

@@ -25,7 +25,6 @@ from exo_jupyter.rank.runtime.futures import Request
 
 _QUERIES = 64  # positions that are reread together
 _LONGEST_GAP = 8  # of other tokens that are run along with them: about what a further step costs
-_MOST_BETWEEN = 128  # tokens between a budget's compressions, by default
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class CacheCompressor:
         """A budget for a sequence that may reach this length, with its `every` filled in."""
         self.check(budget)
         keep, context = max(budget.keep), self.commands.limits.context
-        every = budget.every or max(1, min(keep // 8, _MOST_BETWEEN, context - keep - 1))
+        every = budget.interval(context)
         if keep + every >= context:
             raise RequestError(
                 f"This budget lets the cache grow to {keep + every:,} rows, which must be fewer than the "
