@@ -129,6 +129,7 @@ export class Actions {
     const { state } = this.link.liveness;
     const isDead = state === "gone" || state === "disconnected";
     if (isDead) this.withdraw();
+    this.element.querySelector(".exo-remark button")?.toggleAttribute("disabled", isDead);
     this.keeping.hidden = !this.undo.steps || isDead;
     setText(
       this.kept,

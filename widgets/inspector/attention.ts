@@ -10,7 +10,7 @@ import { Heads, type Overview } from "./heads";
 import { Heatmap } from "./heatmap";
 import { drive } from "./input";
 import { named, type Token } from "./tokens";
-import { label, percent, whole } from "./words";
+import { isolated, label, percent, whole } from "./words";
 
 interface Detail {
   layer: number;
@@ -73,5 +73,5 @@ function gridOf(detail: Detail, positions: number[], tokens: Token[]): Grid {
 }
 
 function rowLabel({ text, part, parts }: Token): string {
-  return label(text.trim() || text) + (parts > 1 ? ` ${part + 1}/${parts}` : "");
+  return isolated(label(text.trim() || text)) + (parts > 1 ? ` ${part + 1}/${parts}` : "");
 }

@@ -45,7 +45,7 @@ export class CacheView {
   private readonly head = menu("Head", (head) => this.chooseHead(head ? Number(head) : null));
   private readonly scale = menu("Colour scale", (scale) => this.rescale(scale as Scale));
   private readonly facts = h("span", { class: "exo-facts exo-known" });
-  private readonly ranks = h("span", { class: "exo-ranks exo-muted exo-known" });
+  private readonly ranks = h("span", { class: "exo-ranks exo-muted" });
   private readonly legend = h("span", { class: "exo-known" });
   private readonly query = h("span");
   private readonly chip = h("span", { class: "exo-chip" }, this.query);
@@ -74,10 +74,10 @@ export class CacheView {
     this.chip.append(
       iconButton(closeIcon, "Stop showing this token's attention", () => this.selection.clear()),
     );
-    const parts = [this.map.element, navigator(this.map), this.passage.element];
+    const parts = [this.map.element, navigator(this.map, this.ranks), this.passage.element];
     this.body = h("div", { class: "exo-body exo-known" }, ...parts);
     this.parts = [
-      h("div", { class: "exo-heading" }, this.facts, indicator(link, root), this.ranks),
+      h("div", { class: "exo-heading" }, this.facts, indicator(link, root)),
       notices(link),
       h(
         "div",

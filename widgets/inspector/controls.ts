@@ -60,8 +60,8 @@ export function legend(low: string, high: string): HTMLElement {
   return h("span", attributes, low, ramp, high);
 }
 
-/** A scroll bar, and buttons that zoom. */
-export function navigator(map: Heatmap): HTMLElement {
+/** A scroll bar, and buttons that zoom, after anything that is to share their row. */
+export function navigator(map: Heatmap, ...others: HTMLElement[]): HTMLElement {
   const { across } = map;
   const thumb = h("div");
   const track = h("div", { class: "exo-track", "aria-hidden": "true", title: "Drag to pan" }, thumb);
@@ -87,7 +87,7 @@ export function navigator(map: Heatmap): HTMLElement {
     track.style.visibility = across.showsAll ? "hidden" : "";
     zooms.forEach(([, , factor], index) => enable(buttons[index]!, across.canZoom(factor)));
   });
-  return h("div", { class: "exo-navigator" }, track, ...buttons);
+  return h("div", { class: "exo-navigator" }, ...others, track, ...buttons);
 }
 
 /** A button that is `disabled` loses the focus, and the keyboard its place. */

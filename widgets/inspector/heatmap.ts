@@ -32,6 +32,7 @@ export class Heatmap {
 
   show(grid: Grid): void {
     this.grid = grid;
+    if (this.surface.width && grid.columns) this.layOut(grid); // for whoever reads the axes before the next frame
     if (this.cursor && (this.cursor.column >= grid.columns || this.cursor.row >= grid.rows)) this.hover();
     this.surface.redraw();
   }

@@ -24,6 +24,7 @@ interface Done {
   is_nameless: boolean;
   /** The variable that the cache was put in for the code's sake, if it was. */
   named: string;
+  is_undo: boolean;
   bytes: Sizes;
   next: Next;
 }
@@ -33,11 +34,11 @@ export type Outcome = Done | Record<never, never>;
 /** `name` has the cache put in a variable. */
 export function outcomeParts(outcome: Outcome, name: () => void): Child[] {
   if (!("title" in outcome)) return [];
-  const { title, bytes, next } = outcome;
+  const { title, next } = outcome;
   const account = h(
     "div",
     {},
-    h("div", { role: "status" }, h("strong", {}, title), h("div", { class: "exo-muted" }, memory(bytes))),
+    h("div", { role: "status" }, h("strong", {}, title), h("div", { class: "exo-muted" }, memory(outcome))),
     ...python(outcome, name),
   );
   return [account, next.problem ? h("div", { class: "exo-muted" }, next.problem) : distribution(next)];
@@ -54,12 +55,13 @@ function python({ code, is_nameless, named }: Done, name: () => void): Child[] {
   const copy = iconButton(copyIcon, "Copy the Python", () => void copyText(listing));
   return [
     h("div", { class: "exo-python", role: "group", "aria-label": "Python" }, listing, copy),
-    named && code.includes(named) && remark(`No variable held this cache, so it is now in ${named}.`),
+    named && code.includes(named) && remark(`This cache is now in the variable ${named}.`),
   ];
 }
 
-function memory({ before, after }: Sizes): string {
+function memory({ bytes: { before, after }, is_undo }: Done): string {
   if (before === null) return `The fork's size is ${size(after)}, counting any rows that it shares`;
+  if (is_undo) return `The cache is back to ${size(after)}, counting its room to grow`;
   if (before === after) return "The cache's size is the same, counting its room to grow";
   const change = `${size(Math.abs(after - before))} ${after < before ? "smaller" : "larger"}`;
   return `The cache is ${change}, counting its room to grow and any rows that it shares`;

@@ -61,7 +61,7 @@ export class Passage {
     const { grid, across } = this.map;
     const wanted = [grid, across.first, across.stop];
     if (wanted.every((part, index) => part === this.written[index])) return;
-    const isNew = grid !== this.written[0];
+    const isNew = grid !== this.written[0] || !this.written[2];
     this.written = wanted;
     clearTimeout(this.timer);
     if (isNew) this.write();
@@ -80,7 +80,6 @@ export class Passage {
     this.clusters = new Map();
     if (cut + MOST_AT_EACH_END / 3 >= resumed) fill(element, ...part(first, stop));
     else fill(element, ...part(first, cut), gap("… zoom in to read more …"), ...part(resumed, stop));
-    element.dir = element.querySelector(":scope > [dir=ltr]:not(.exo-gap)") ? "ltr" : "rtl";
     if (wasAtEnd) element.scrollTop = element.scrollHeight;
     this.select(this.selected);
   }
@@ -96,6 +95,7 @@ export class Passage {
           "span",
           {
             class: parts > 1 && `exo-shared exo-${directionOf(text)}`,
+            dir: text.includes("\\x") && "ltr", // or stray bytes would read backwards
             "data-position": position,
             "data-parts": parts > 1 && parts,
             title: parts > 1 ? `positions ${position}–${position + parts - 1}` : `position ${position}`,
@@ -132,7 +132,7 @@ export class Passage {
   }
 }
 
-/** Each line of the text takes its own direction, though they run on to save room. */
+/** Each line of the text takes its own direction. They run on to save room, unless one is right-to-left. */
 function lines(spans: Iterable<HTMLElement>): HTMLElement[] {
   const groups: HTMLElement[][] = [[]];
   for (const span of spans) {

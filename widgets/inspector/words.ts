@@ -5,6 +5,8 @@ import { bytes } from "../shared/format";
 
 // Controls, and the characters that reorder what follows them.
 const UNPRINTABLE = /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu;
+const STRAY_BYTES = /(?:\\x[\da-f]{2})+/g;
+const [BEGIN, END] = [{ ltr: "\u2066", rtl: "\u2067" }, "\u2069"]; // of an isolate
 const MARKUP = /<[^<>\s]*>|\[\/?\w+\]|\\x[\da-f]{2}/gu;
 
 export function visible(piece: string): string {
@@ -28,9 +30,9 @@ export function directionOf(text: string): Direction {
 
 /** For text among our own words, or on a canvas: it takes its own direction, and does not reorder those. */
 export function isolated(text: string): string {
-  return RIGHT_TO_LEFT.test(text)
-    ? `${directionOf(text) === "rtl" ? "\u2067" : "\u2066"}${text}\u2069`
-    : text;
+  if (!RIGHT_TO_LEFT.test(text) || text.includes(END)) return text;
+  const kept = text.replace(STRAY_BYTES, (stray) => BEGIN.ltr + stray + END);
+  return BEGIN[directionOf(text)] + kept + END;
 }
 
 export function whole(value: number): string {

@@ -87,6 +87,7 @@ class UndoableEditor:
         self._version = version_of(cache, inner(cache).examine())
         shown = {
             "title": title,
+            "is_undo": action.name == "undo",
             "named": self._variables.ensure(cache),
             # Sizes, and not memory freed or taken: forks and the copies for undo share rows.
             "bytes": {"before": sum(state.rank_bytes) if changed is cache else None, "after": changed.nbytes},

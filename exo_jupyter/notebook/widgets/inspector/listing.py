@@ -15,7 +15,7 @@ from exo_jupyter.display.views.internals import runs_in
 from exo_jupyter.notebook.variables import is_name
 
 _MOST_ITEMS = 100  # of each list or dict that are searched
-_FROM_CHAT = "# {cache} began as a copy of the conversation, like chat.cache.fork()\n"
+_FROM_CHAT = "# On a copy of a chat's cache\n"
 
 
 class Variables:
@@ -95,7 +95,7 @@ def forking(variable: str, end: int | None) -> str:
 
 
 def undoing() -> str:
-    return "# Ahead of the change: {earlier} = {cache}.fork()\n{cache}.copy_from({earlier})"
+    return "# Ahead of the change:\n# {earlier} = {cache}.fork()\n{cache}.copy_from({earlier})"
 
 
 def _stem(cache: KVCache) -> str:
