@@ -1,4 +1,4 @@
-"""Loads that take a while, fail or do not fit. Each test has a server of its own, with a Hub that it steers."""
+"""Loads that take a while, fail or do not fit. Each test has a server and a Hub of its own."""
 
 import contextlib
 import json
@@ -65,8 +65,8 @@ def test_failures_stay_with_their_own_logs_across_a_reload_and_in_every_tab(lab,
     expect(toast).to_have_count(0)
 
     button(failures(sidebar).last, "Show log").click()
-    expect(dialog(lab).get_by_role("log")).to_contain_text(REPOSITORY)
-    expect(dialog(lab).get_by_role("log")).not_to_contain_text(str(tiny_folder))
+    expect(dialog(lab).get_by_role("log")).to_contain_text(f"revision {hub.commit[:8]}")
+    expect(dialog(lab).get_by_role("log")).not_to_contain_text("rank 0")  # as the other's has
     button(dialog(lab), "Close").click()
     button(failures(sidebar).last, "Edit").click()
     expect(sidebar.get_by_role("spinbutton", name="Context")).to_have_value("64")
@@ -91,12 +91,10 @@ def test_failures_stay_with_their_own_logs_across_a_reload_and_in_every_tab(lab,
 def test_retries_are_shown_and_a_load_that_is_outdone_is_no_failure(lab, hub):
     checkpoints.write_random(lab.server.root / "root/models/mine")
     sidebar = opened(lab)
-    hub.refusals += [("safetensors", 503, {"Retry-After": "2"})] * 2
-    hub.flowing.clear()
-    fill_form(sidebar, REPOSITORY, Name="mine")
+    expect(fill_form(sidebar, REPOSITORY, Name="mine").get_by_role("status")).to_contain_text("context")
+    hub.refusals += [("safetensors", 503, {"Retry-After": "20"})] * 5
     button(sidebar, "Load").click()
     card = card_of(sidebar, "mine")
-    hub.refusals += [("safetensors", 503, {"Retry-After": "2"})] * 2
     expect(card.get_by_role("list", name="Progress")).to_contain_text("503")
 
     fill_form(sidebar, "models/mine")  # as the file browser shows it
