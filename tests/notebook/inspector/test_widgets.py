@@ -198,6 +198,7 @@ def test_it_follows_a_budget_and_a_pause(model):
     with cache.stream(ignore_eos=True, max_tokens=100_000, budget=budget) as stream:
         eventually(lambda: page.frame["length"] > 48)
         stream.pause()
+        eventually(lambda: (page.widget.growth, page.state) == ("paused", "current"))
         assert "resume()" in page.act("fork", settle=False)["error"]
     eventually(is_idle)
     assert (page.frame["length"], page.frame["focus"]["metric"]) == (cache.next_position, "attention")

@@ -126,7 +126,7 @@ class CacheInspector(Inspector[KVCache]):
     def _after_cell(self, result: object) -> None:
         if self._outcome:
             self._show_outcome()
-        if self.outdated and self._hold.is_watched:
+        if (self.outdated or self._lost) and self._hold.is_watched:
             self._worker.hurry()
 
     def _on_action(self, action: Json, perform: Perform) -> None:
@@ -173,16 +173,17 @@ class CacheInspector(Inspector[KVCache]):
         focus = (wish.without_attention() if self._growth() else wish).focus(self._group)
         if not (reading := _read(meter, subject, focus)):
             return
-        frame = None if reading.is_like(self._shown) else _frame(subject, reading)
         version = version_of(subject, reading.state)
+        is_shown = reading.is_like(self._shown) and version == self.frame.get("version")
+        frame = None if is_shown else _frame(subject, reading)
         self._editor.notice(version)
         with self._lock:
             if reading.focus.query != focus.query and wish == self._wish:  # that token has gone
                 self._wish = wish.changed({"query": None}, self._group)
                 self._worker.hurry()
                 return
-            if frame or version != self.frame.get("version"):
-                self._shown, self.frame = reading, frame or _frame(subject, reading)
+            if frame:
+                self._shown, self.frame = reading, frame
             if self._outcome and self._outcome.version != version:
                 self._outcome = None
             self._changes_shown, self._wish_shown, self._lost = changes, wish, ""
@@ -201,7 +202,7 @@ class CacheInspector(Inspector[KVCache]):
     def _standing(self) -> Standing:
         if (standing := super()._standing())[0] == "gone":
             return standing
-        if self._growth() == "generating":
+        if self.growth == "generating":
             return "updating", "Following the reply"
         if self._changes != self._changes_shown or self._wish != self._wish_shown:
             return "updating", _MEASURING.get(self._wish.focus(1).measured, "Measuring attention")
@@ -213,17 +214,18 @@ class CacheInspector(Inspector[KVCache]):
                 self._outcome = None
             self.wanted = msgspec.to_builtins(self._wish.focus(self._group))
             growth = "" if is_gone else self._growth()
-            if self.growth and not growth and not is_gone:  # the reply's last tokens are yet to be shown
-                self._changes += 1
+            if self.growth and growth not in (self.growth, "generating") and not is_gone:
+                self._changes += 1  # the reply's last tokens are yet to be shown
                 self._worker.hurry()
-            self.outdated, self.growth = self._is_outdated(), growth
+            self.growth = growth
+            self.outdated = self._is_outdated()
             if not self._outcome:
                 self.outcome = {}
             super()._report()
 
     def _is_outdated(self) -> bool:
         """Not while a reply is being followed, when the frame is only shorter than the cache."""
-        return self._changes != self._changes_shown and self._growth() != "generating"
+        return self._changes != self._changes_shown and self.growth != "generating"
 
     def _show_outcome(self) -> None:
         with self._lock:
