@@ -55,7 +55,7 @@ class Kernel:
         url = f"{self._server.url.replace('http', 'ws', 1)}api/kernels/{self.id}/channels"
         self._socket = websocket.create_connection(url, header=self._server.headers, timeout=240)
 
-    def start(self, code):
+    def start(self, code, silent=False):
         """Send a cell; returns an iterator over its IOPub messages."""
         header = {
             "msg_id": secrets.token_hex(8),
@@ -63,7 +63,7 @@ class Kernel:
             "session": self.id,
             "version": "5.3",
         }
-        content = {"code": code, "silent": False, "stop_on_error": False}
+        content = {"code": code, "silent": silent, "stop_on_error": False}
         message = {
             "header": header,
             "parent_header": {},
@@ -87,9 +87,9 @@ class Kernel:
     def run(self, code):
         return Cell(list(self.start(code)))
 
-    def value(self, expression):
-        """Evaluate an expression whose value is JSON."""
-        cell = self.run(f"print(__import__('json').dumps({expression}))")
+    def value(self, expression, silent=False):
+        """Evaluate an expression whose value is JSON. If `silent`, it does not count as a cell."""
+        cell = Cell(list(self.start(f"print(__import__('json').dumps({expression}))", silent)))
         assert not cell.error, cell.error
         return json.loads(cell.stdout)
 
