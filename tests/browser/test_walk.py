@@ -205,7 +205,7 @@ class Walk:
     def change_the_cache_in_python(self):
         changes = ["cache.evict([cache.positions[1]])", "cache.rewind(2)"]
         if len(self.now["positions"]) < 60:
-            changes += ["cache.extend(' שלום')", "cache.generate(max_tokens=3)"]
+            changes += ["cache.extend(' 京都')", "cache.generate(max_tokens=3)"]
         self.bench.python(self.random.choice(changes))
         self.undoable = []
 

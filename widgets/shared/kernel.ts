@@ -48,7 +48,7 @@ export class KernelWatch {
   #isPolling = false;
   #heard = 0; // messages
   #isOwedAnswer = false;
-  #last = { activity: "", heard: -1, wasSuspect: false };
+  #last = { activity: "", heard: -1, wasSuspect: false, mendedAt: "" };
 
   constructor(readonly kernel: Kernel) {
     // A shutdown may dispose of the connection before any such status has come.
@@ -128,17 +128,28 @@ export class KernelWatch {
   /** `heard` is as it was when the report was asked for. A message may be on its way, so it takes two. */
   #compare(report: Report, heard: number): void {
     const { kernel } = this;
-    const isIgnored = this.#isOwedAnswer && report.execution_state === "idle" && kernel.status !== "busy";
-    const hasSpoken = report.last_activity !== this.#last.activity;
+    const { activity, wasSuspect, mendedAt } = this.#last;
+    const isIdle = report.execution_state === "idle";
+    const hasSpoken = report.last_activity !== activity;
     const isSilent = this.#heard === this.#last.heard;
-    const { wasSuspect } = this.#last;
-    const isSuspect = kernel.connectionStatus !== "connected" || (isSilent && (isIgnored || hasSpoken));
-    const isBroken = wasSuspect && (isSilent || kernel.connectionStatus !== "connected");
-    this.#last = { activity: report.last_activity, heard, wasSuspect: isSuspect && !isBroken };
-    if (!isBroken) return;
-    // JupyterLab never notices a socket that hangs, and gives up on one that has been refused seven times.
-    this.#isDeaf = true;
-    kernel.reconnect().catch(() => undefined); // the next report shows that
+    // The server can take a kernel for idle that is not, so one new socket has to do until it speaks.
+    const isIgnored = this.#isOwedAnswer && isIdle && (this.#isDeaf || activity !== mendedAt);
+    const isClosed = kernel.connectionStatus !== "connected";
+    const isBroken = wasSuspect && (isClosed || isSilent);
+    this.#last = {
+      activity: report.last_activity,
+      heard,
+      wasSuspect: !isBroken && (isClosed || (isSilent && (isIgnored || hasSpoken))),
+      mendedAt: isBroken ? report.last_activity : mendedAt,
+    };
+    if (isBroken) {
+      // JupyterLab never notices a socket that hangs, and gives up on one that has been refused seven times.
+      this.#isDeaf = true;
+      kernel.reconnect().catch(() => undefined); // the next report shows that
+    } else if (hasSpoken && isIdle && !isClosed) {
+      // The answer comes after all that the kernel has sent, and does not count as activity.
+      kernel.requestCommInfo({ target_name: "none" }).catch(() => undefined);
+    }
   }
 
   #end(): void {

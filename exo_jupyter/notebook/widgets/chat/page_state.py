@@ -73,7 +73,10 @@ class GrowingEntry:
         self._logprobs: list[float] = stem.logprobs.tolist() if stem else []
         message = {"role": "assistant", "content": stem.text if stem else ""}
         begun = entry_json(Entry(message | {"reasoning_content": stem.reasoning if stem else ""}, None, stem))
-        self._entry: Json = begun | {"isJson": source.pending.schema is not None, "tokenCount": len(self._bytes)}
+        self._entry: Json = begun | {
+            "isJson": source.pending.schema is not None,
+            "tokenCount": len(self._bytes),
+        }
 
     @property
     def speed(self) -> float:
