@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 _POSITIONS = """spans => spans.flatMap(({dataset}) =>
     Array.from({length: dataset.parts ?? 1}, (_, part) => Number(dataset.position) + part))"""
 _TOKEN = """(passage, position) => {
-    const span = [...passage.querySelectorAll("[data-position]")]
-        .find(({dataset}) => position >= dataset.position && position - dataset.position < (dataset.parts ?? 1));
+    const span = [...passage.querySelectorAll("[data-position]")].find(({dataset}) =>
+        position >= dataset.position && position - dataset.position < (dataset.parts ?? 1));
     const share = (position - span.dataset.position + 0.5) / (span.dataset.parts ?? 1);
     const {width, height} = span.getBoundingClientRect();
     const x = width * (span.classList.contains("exo-rtl") ? 1 - share : share);

@@ -221,10 +221,8 @@ def test_any_script_and_a_model_that_is_lost_and_unloaded(lab, tiny_folder):
     inspector.button("Undo").click()
     expect(inspector.passage).to_have_text(_SHOWN)
 
-    lab.resize(420, 2400)
-    page.wait_for_function("root => root.clientWidth < 420", arg=inspector.root.element_handle())
+    inspector.root.evaluate("root => root.style.width = '304px'")  # as in a window of 420
     assert inspector.root.evaluate("root => root.scrollWidth <= root.clientWidth")
-    lab.resize(1100, 2400)
 
     run(lab, 3)
     expect(inspector.banner).to_contain_text("run the cell that made the cache again")
