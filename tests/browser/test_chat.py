@@ -197,7 +197,8 @@ def test_an_alternative_is_chosen_and_the_cache_follows_the_conversation(lab):
     expect(inspector).not_to_contain_text("generating")
     expect(inspector).to_contain_text(f"{value(lab, 'len(chat.cache)')} tokens")
     expect(inspector.get_by_role("button", name="Value norm")).to_have_attribute("aria-pressed", "true")
-    eventually(lambda: value(lab, "sum(each.kind == 'handle' for each in model.caches())") == 1)
+    # The inspector's copy and chat.cache; the one that followed the answer has gone.
+    eventually(lambda: value(lab, "sum(each.kind == 'handle' for each in model.caches())") == 2)
     chat.button("Clear").click()
     expect(inspector).to_have_count(0)
 
