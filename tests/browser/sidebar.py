@@ -40,7 +40,7 @@ def fill_form(sidebar, source, **fields):
     sidebar.get_by_role("combobox", name="Model").fill(str(source))
     sidebar.get_by_role("combobox", name="Model").press("Enter")
     for label, value in fields.items():
-        sidebar.get_by_role("form").get_by_label(label, exact=True).fill(str(value))
+        sidebar.get_by_label(label, exact=True).and_(sidebar.locator("input")).fill(str(value))
     return sidebar.get_by_role("region", name="Plan")
 
 

@@ -39,7 +39,7 @@ def test_a_model_is_loaded_from_the_file_list_and_used_in_the_notebook_that_it_m
     expect(cells(lab)).to_have_text([re.compile(r"exo\.load\(.*model\.chat\(\)")])
     lab.command("notebook:run-cell-and-insert-below")
     chat = lab.output(0).last
-    chat.get_by_role("textbox", name="Message").fill("Who is a pretty boy?")
+    chat.get_by_role("textbox", name="Message", exact=True).fill("Who is a pretty boy?")
     lab.page.keyboard.press("Enter")
     expect(chat).to_contain_text("Pieces of eight")
 
@@ -59,3 +59,5 @@ def test_a_model_is_loaded_from_the_file_list_and_used_in_the_notebook_that_it_m
     button(dialog(lab), "Unload").click()
     expect(card).to_have_count(0)
     expect(inspector).to_have_attribute("data-liveness", "gone")
+    # Notebook 7.7 logs errors of its own as its file list starts, and as that opens a notebook.
+    lab.errors[:] = [each for each in lab.errors if "/static/notebook/" not in each or "exo-jupyter" in each]
