@@ -44,6 +44,13 @@ class Actions:
         request = Load(body.options, "always" if body.replace else "never", {})
         return await self._load(request, "replace" if is_replacing else "load", body)
 
+    async def unload(self, target: ModelRef, *, only_loading: bool) -> None:
+        """One who cancels a load has not agreed to lose a model that has come into use since."""
+        found = shown(self._manager, target)
+        if only_loading and found.status in ("ready", "restarting") and found.action != "unloading":
+            raise _changed(target.name, "made ready")
+        await self._manager.unload(target)
+
     async def restart(self, target: ModelRef) -> ModelInfo:
         """Begin a restart, once it has been checked. Callers who come meanwhile get the same answer."""
         found = shown(self._manager, target)

@@ -76,7 +76,8 @@ class ModelHandler(_Handler):
     @authorized(action="execute")
     async def delete(self, name: str) -> None:
         target = self.target(name)
-        await self.ask_model(name, lambda _: self.service.manager.unload(target))
+        only_loading = self.get_query_argument("loading", "") == "1"
+        await self.ask(lambda _: self.actions.unload(target, only_loading=only_loading))
         self.reply_nothing()
 
 
@@ -203,7 +204,7 @@ async def _caches(deployment: Deployment) -> list[dict[str, Any]]:
             "rank_bytes": each.rank_bytes,
             "owner": "" if each.cache is None else deployment.owner_of(each.cache),
         }
-        for each in sorted(listed.caches, key=lambda each: -sum(each.rank_bytes))
+        for each in sorted(listed.caches, key=lambda each: (-sum(each.rank_bytes), -len(each.tokens)))
     ]
 
 

@@ -53,12 +53,12 @@ def test_hosts_are_added_checked_ticked_and_removed(lab, jupyter, tiny_folder):
     forgive(jupyter, 400)
 
     lab.studio.power_off()
-    add_host(sidebar, Host="me@studio")
+    add_host(sidebar, Host="me@studio:22")
     studio = card_of(sidebar, "me@studio")
     expect(studio.get_by_role("status")).to_have_text("cannot be used")
     lab.studio.power_on()
     button(studio, "Check me@studio").click()
-    expect(studio).to_contain_text(re.compile(r"up · .* free"))
+    expect(studio).to_contain_text(re.compile(r"up · port 22 .* free"))
 
     with forwarded(lab, lab.lab):
         add_host(sidebar, Host="127.0.0.1", Port="2222", Python=lab.lab.python)

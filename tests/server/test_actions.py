@@ -106,6 +106,7 @@ def test_an_action_on_a_load_that_is_gone_touches_no_other(server, tiny):
     assert "was replaced" in log(server, f"{MODEL}/log?id={tiny}")
     assert "was replaced" not in log(server, f"{MODEL}/log?id={later}")
 
+    assert refusal(server.request("DELETE", f"{MODEL}?id={later}&loading=1")) == (409, "model_changed", None)
     assert server.request("DELETE", f"{MODEL}?id={later}").status_code == 204
     again = load(server, "runs/tiny", context=99).json()["id"]  # a kernel's handle would go on with this one
     assert refusal(server.request("DELETE", f"{MODEL}?id={later}")) == (409, "model_changed", None)

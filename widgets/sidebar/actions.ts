@@ -74,7 +74,8 @@ export class Actions {
   /** Also cancels a load. */
   async unload(model: Model): Promise<void> {
     if ((model.status === "ready" || model.status === "restarting") && !(await confirmUnload(model))) return;
-    await this.change(model, "unload", modelPath(model), "DELETE", ({ action }) => action === "unloading");
+    const path = modelPath(model) + (model.status === "loading" ? "&loading=1" : "");
+    await this.change(model, "unload", path, "DELETE", ({ action }) => action === "unloading");
   }
 
   restart(model: Model): Promise<void> {

@@ -42,15 +42,16 @@ export function confirmRemoveHost(host: string): Promise<boolean> {
 
 function confirm(title: string, body: string, accept: string, decline = "Cancel"): Promise<boolean> {
   const buttons = [Dialog.cancelButton({ label: decline }), Dialog.warnButton({ label: accept })];
-  return openDialog({ title, body: body.trim(), buttons });
+  return openDialog({ title, body: body, buttons, defaultButton: 0 });
 }
 
 function losses({ running, more_running, held_caches }: Model): string {
   const requests = running.length + more_running;
   const owners = [...new Set(running.map(({ owner }) => owner))].filter(Boolean).join(", ");
   const lost = [
-    requests && `ends ${counted(requests, "request")}${owners && ` (${owners})`}`,
+    requests && `ends ${counted(requests, "request")}`,
     held_caches && `loses ${counted(held_caches, "held cache")}`,
   ].filter(Boolean);
-  return lost.length ? `That ${lost.join(" and ")}.` : "It has no request and holds no cache just now.";
+  if (!lost.length) return "It has no request and holds no cache just now.";
+  return `That ${lost.join(" and ")}.${owners && ` It is working for ${owners}.`}`;
 }

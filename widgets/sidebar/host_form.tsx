@@ -11,11 +11,13 @@ export function HostForm({ actions, onClose }: { actions: Actions; onClose: () =
   const [refusal, setRefusal] = useState("");
   const submit = (event: FormEvent) => {
     event.preventDefault();
-    const port = fields.port ? Number(fields.port) : undefined;
+    const [, host = "", suffix] = /^(.*?)(?::(\d+))?$/.exec(fields.host.trim()) ?? []; // as in studio:2222
+    const digits = fields.port || suffix;
+    const port = digits ? Number(digits) : undefined;
     setSaving(true);
     setRefusal("");
     actions
-      .addHost({ host: fields.host.trim(), port, python: fields.python.trim() || undefined })
+      .addHost({ host, port, python: fields.python.trim() || undefined })
       .then(onClose, (error) => setRefusal(messageOf(error)))
       .finally(() => setSaving(false));
   };

@@ -89,7 +89,6 @@ function Lines({ lines }: { lines: LogLine[] }) {
   return (
     <div
       ref={box}
-      className="exo-known"
       role="log"
       aria-label="Lines"
       tabIndex={0}

@@ -25,8 +25,7 @@ export function ModelCard({ model, actions }: ModelProps) {
   const isRestarting = useIsDoing(actions, "restart", model.id);
   const action = model.action || (isUnloading && "unloading") || (isRestarting && "restarting") || "";
   const facts = joined(
-    model.replaces && "to replace the one above",
-    model.n_layers && counted(model.n_layers, "layer"),
+    model.replaces ? "replaces the one above" : model.n_layers && counted(model.n_layers, "layer"),
     status === "ready" && `${grouped(model.context)} context`,
     model.bits && `${model.bits}-bit`,
     model.cache_bits && `${model.cache_bits}-bit cache`,

@@ -34,7 +34,7 @@ export function Preview({ plan: fetched, holder }: { plan: Fetched<Plan | undefi
 function NameInUse({ name, same, differences }: { name: string } & NonNullable<Plan["name_in_use"]>) {
   if (same)
     return <p className="exo-note">{name} has these options already, so no second copy is started.</p>;
-  const how = differences.length ? ` with ${differences.join(", ")}` : "";
-  const text = `Another model${how} is called ${name}. Give this one another name, or replace that one.`;
+  const how = differences.length ? `\nThat one has ${differences.join(", ")}.` : "";
+  const text = `Give this model another name, or replace the ${name} that is there.${how}`;
   return <Problem tone="warning" title="The name is in use" text={text} />;
 }

@@ -18,7 +18,7 @@ export function Activity({ model, actions }: ModelProps) {
       <div className="exo-row exo-throughput">
         <span className="exo-grow">
           {!isLive ? (
-            "Not known"
+            "Activity unknown"
           ) : speed ? (
             <>
               <strong>{rate(speed)}</strong> tokens/s
