@@ -38,7 +38,7 @@ def test_a_model_is_loaded_from_the_file_list_and_used_in_the_notebook_that_it_m
     lab.wait_for_kernel()
     expect(cells(lab)).to_have_text([re.compile(r"exo\.load\(.*model\.chat\(\)")])
     lab.command("notebook:run-cell-and-insert-below")
-    chat = lab.output(0).last
+    chat = lab.page.get_by_role("region", name="Chat")
     chat.get_by_role("textbox", name="Message", exact=True).fill("Who is a pretty boy?")
     lab.page.keyboard.press("Enter")
     expect(chat).to_contain_text("Pieces of eight")
