@@ -57,6 +57,8 @@ def tunnel(lab):
     """`lab` opens its pages through this. What a browser says of a broken connection is then no error."""
     with contextlib.closing(Tunnel(lab.url)) as tunnel:
         lab.url = tunnel.url
+        notice = lab.page.locator(".jp-Dialog", has_text="Server Connection Error")  # JupyterLab's own
+        lab.page.add_locator_handler(notice, lambda: notice.get_by_role("button").last.click())
         yield tunnel
         lab.errors[:] = [each for each in lab.errors if not re.search(DROPPED, each)]
         lab.page.close()

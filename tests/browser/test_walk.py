@@ -313,4 +313,4 @@ def test_a_long_walk(lab, tunnel, tmp_path, seed):
 
 
 def forgive_requests_to_what_has_gone(lab):
-    lab.errors[:] = [each for each in lab.errors if not re.search(r"status of 40[49].*/exo/api/", each)]
+    lab.errors[:] = [each for each in lab.errors if not re.search(r"status of 40[49].*/api/", each)]
