@@ -50,8 +50,8 @@ def test_a_model_is_loaded_from_the_file_list_and_used_in_the_notebook_that_it_m
     expect(inspector.locator("canvas").first).to_be_visible()
 
     lab.page.get_by_role("menuitem", name="View").click()
-    lab.page.get_by_role("menuitem", name="Left Sidebar").click()
-    lab.page.get_by_role("menuitem", name="Show Exo").click()
+    lab.page.locator(".lm-Menu").get_by_text("Left Sidebar", exact=True).click()
+    lab.page.locator(".lm-Menu").get_by_text("Show Exo", exact=True).click()
     card = card_of(sidebar, "parrot")
     button(card, "Insert code").click()
     expect(cells(lab)).to_have_count(3)
