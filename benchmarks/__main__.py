@@ -46,7 +46,7 @@ SECTIONS = {
     "idle": resources.idle,
     "plan": planning.predictions,
     "scale": planning.scale,
-    "chat": chat.flood,
+    "chat": chat.widget,
     "inspector": inspector.full_context,
 }
 

@@ -301,6 +301,7 @@ def test_a_model_without_a_template_continues_the_text_and_unloads(kernel):
     (answer,) = outputs(succeed(kernel, "%%exo --to reply --max-tokens 2\nOnce"))
     assert "no chat template" in answer["text/html"]
     assert kernel.value("reply.usage.prompt_tokens") == 5
+    assert "which --system needs" in shown_error(kernel.run("%%exo --system Brief\nOnce"))
     pid = kernel.value("exo.get('base').ranks[0].pid")
     assert outputs(succeed(kernel, "%exo unload"))[0]["text/plain"] == "base · stopped"
     assert not alive([pid])

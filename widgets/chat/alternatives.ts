@@ -70,7 +70,7 @@ export class Alternatives {
     if (refusal) return note(refusal);
     const { entries, earlierTurns } = this.services.session.state;
     const later = earlierTurns + entries.filter(({ role }) => role === "user").length - 1 - turn;
-    const warning = later > 0 && h("b", {}, `This drops the ${counted(later, "later turn")}. `);
+    const warning = later > 0 && h("b", {}, `This drops ${counted(later, "later turn")}. `);
     return note(warning, "Continue from here with");
   }
 

@@ -57,7 +57,7 @@ export class Transcript {
   constructor(private readonly services: Services) {
     this.#jump.hidden = true;
     this.#log.addEventListener("scroll", () => this.#scrolled());
-    const resizes = new ResizeObserver(() => this.#isFollowing && this.follow());
+    const resizes = new ResizeObserver(() => (this.#isFollowing ? this.follow() : this.#scrolled()));
     resizes.observe(this.#content);
     services.session.link.signal.addEventListener("abort", () => resizes.disconnect());
   }

@@ -1,6 +1,7 @@
 """The base of every widget, which leaves something to read where there is no kernel."""
 
 import functools
+import re
 import threading
 import uuid
 from typing import Any, Literal
@@ -19,6 +20,8 @@ _HIDE_DEAD = (
     "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .exo-copy):not(:has(.exo-live))"
     "{display:none}</style>"
 )
+_LONGEST_HTML = 30_000  # characters
+_INERT_IN_MARKDOWN = {ord(sign): f"&#{ord(sign)};" for sign in "\n\r$\\`~@"}
 
 
 class SavedWidget(anywidget.AnyWidget):
@@ -60,7 +63,10 @@ class SavedWidget(anywidget.AnyWidget):
         """What one output of the copy holds."""
         html, text = self._views[index]
         kind, style = ("exo-copy-rest", "") if index else ("exo-copy", _HIDE_DEAD)
-        return View(f'<div class="{kind} {self._copy_id}">{style}{html}</div>', text).bundle()
+        html = f'<div class="{kind} {self._copy_id}">{style}{html}</div>'
+        if index and len(html) > _LONGEST_HTML:
+            return {"text/markdown": _as_markdown(html), "text/plain": text}
+        return View(html, text).bundle()
 
     def show(self, holder_id: str | None = None) -> None:
         """Display the widget and its copy. `holder_id` is the `model_id` of a box that holds the widget."""
@@ -88,6 +94,16 @@ class SavedWidget(anywidget.AnyWidget):
                 self._is_forgotten = True
                 for index in message["outputs"]:
                     self._send_copy(index)
+
+
+def _as_markdown(html: str) -> str:
+    """The same HTML as one block of Markdown, with its headings as bold paragraphs.
+
+    Whenever an output changes, JupyterLab parses all the HTML of its cell again for the table of contents, at
+    half a second for a megabyte. It passes quickly over such a block.
+    """
+    plain = re.sub(r"</h[1-6]>", "</b></p>", re.sub(r"<h[1-6]\b([^>]*)>", r"<p\1><b>", html))
+    return plain.translate(_INERT_IN_MARKDOWN)
 
 
 @functools.cache

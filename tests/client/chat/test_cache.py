@@ -43,3 +43,15 @@ def test_a_chats_edits_shape_its_replies_and_its_cache_and_are_not_saved(tiny, t
     with pytest.warns(exo.ChatWarning, match="edits is not saved"):
         chat.save(tmp_path / "chat.json")
     assert tiny.open_chat(tmp_path / "chat.json").options == options
+
+
+@pytest.mark.parametrize("policy", ["sinks", "key_norm", "snapkv"])
+def test_the_cache_holds_the_rows_that_a_budget_left_to_the_reply(tiny, policy):
+    chat = tiny.chat(budget=exo.Budget(policy, keep=10, every=4), ignore_eos=True, temperature=0)
+    longer = chat.send("Hello there", max_tokens=12, top_logprobs=5)
+    chat.regenerate(max_tokens=11)
+    assert len(chat.cache.positions_in(0, 0)) == 10 + 11 % 4
+    logits = chat.cache.logits()
+    logprobs = logits - np.logaddexp.reduce(logits)
+    tokens, _, expected = zip(*longer.top_logprobs[11], strict=True)
+    np.testing.assert_allclose(logprobs[list(tokens)], expected, atol=1e-4)

@@ -138,17 +138,19 @@ def revert(chat: Chat, action: Reverting) -> None:
 
 def configure(chat: Chat, action: Configure) -> tuple[int, int]:
     """Returns the revisions before and after, since the user has seen this change too."""
-    with inner(chat).lock:
-        before = inner(chat).revision
-        if action.name == "system":
+    before = inner(chat).revision
+    if action.name == "system":
+        with inner(chat).lock:
+            before = inner(chat).revision
             if (system := action.value if action.value.strip() else None) != chat.system:
                 chat.system = system
-        elif (value := _parsed(action.name, action.value.strip())) is None:
-            chat.options.pop(action.name, None)
-        else:
-            TurnOptions({action.name: value})  # alone, so that an error is about this one
-            chat.options[action.name] = value
-        return before, inner(chat).revision
+            return before, inner(chat).revision
+    if (value := _parsed(action.name, action.value.strip())) is None:
+        chat.options.pop(action.name, None)
+    else:
+        TurnOptions({action.name: value})  # alone, so that an error is about this one
+        chat.options[action.name] = value
+    return before, before
 
 
 def switch(chat: Chat, action: Switch) -> None:

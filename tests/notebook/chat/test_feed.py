@@ -1,0 +1,97 @@
+"""What the chat widget sends to its page, and what it leaves in the notebook."""
+
+import random
+
+import pytest
+
+import exo_jupyter as exo
+from exo_jupyter.client.chat.history import History, entries_of
+from exo_jupyter.display.views.answer import transcript_view
+from exo_jupyter.notebook.widgets.chat import saved_copy, tokens
+from exo_jupyter.notebook.widgets.chat.saved_copy import SavedTranscript
+from exo_jupyter.notebook.widgets.saved_widget import bundle
+from tests.support.checkpoints import write_scripted
+from tests.support.processes import eventually
+
+pytestmark = pytest.mark.ranks_in_threads
+
+
+def turns(count, first=0):
+    roles = {"user": "q", "assistant": "a"}
+    return [{"role": role, "content": f"{sign}{at}"} for at in range(first, count) for role, sign in roles.items()]
+
+
+def test_the_first_bundle_is_small():
+    assert sum(len(part.encode()) for part in bundle("chat")) < 200_000
+
+
+def test_each_token_travels_once_in_few_deltas(talker, shown):
+    page = shown(chat := talker.chat(temperature=1))
+    with chat.stream("Go") as stream:
+        eventually(lambda: len(page.texts) > 5 and len(page.texts[-1]) > 1000)
+    reply = stream.result()
+    answer = page.settled()[-1]
+    assert answer["text"] == reply.text
+    assert [text for text, _ in answer["clusters"]] == reply.pieces
+    assert reply.text.strip() in page.copy
+    assert all(reply.text.startswith(each) for each in page.texts)
+    patches = [each["patch"] for each in page.deltas if "patch" in each]
+    first = next(each["add"][1] for each in page.deltas if each["add"])
+    assert first["text"] + "".join((each["append"] | each["set"]).get("text", "") for each in patches) == reply.text
+    spliced = sum(len(each["splice"].get("clusters", (0, ()))[1]) for each in patches)
+    assert len(first["clusters"]) + spliced == len(reply.tokens)
+
+
+def test_a_long_prompt_shows_its_progress(talker, shown):
+    chat = talker.chat(max_tokens=1, edits=[exo.Hook(0, lambda rows: __import__("time").sleep(0.1) or rows)])
+    page = shown(chat)
+    total = chat.send("x" * 2000).usage.prompt_tokens
+    progress = [each["status"]["prefill"] for each in page.deltas if "prefill" in each["status"]]
+    assert any(0 < done < whole == total for done, whole in progress)
+
+
+def test_a_long_chat_opens_with_its_end_and_gives_the_rest_when_asked(talker, shown):
+    page = shown(chat := talker.chat("Be brief", messages=turns(2000), max_tokens=1))
+    assert (page.state["earlierTurns"], page.state["entries"][0]["text"]) == (1980, "q1980")
+    earlier = page.call("earlier", before=page.state["first"], count=5)
+    assert [each["text"] for each in earlier["entries"]] == [each["content"] for each in turns(1980, 1977)]
+    chat.edit(3, "Other")
+    assert [each["text"] for each in page.settled()] == [each["content"] for each in chat.messages[1:]]
+    chat.undo()
+    assert [each["text"] for each in page.settled()] == [each["content"] for each in turns(2000, 1980)]
+
+
+def test_the_saved_outputs_always_add_up_to_the_transcript_and_seldom_change(monkeypatch):
+    monkeypatch.setattr(saved_copy, "_MOST_AFTER", (200, 50, 12))
+    saved, everything = SavedTranscript(), entries_of(turns(200))
+    count, last, rewritten, dice = 20, [], 0, random.Random(0)
+    while count < len(everything):
+        outputs = saved.outputs(history := History(everything[:count]), "model")
+        rewritten += sum(len(now.text) for was, now in zip(last, outputs[1:], strict=False) if was != now)
+        last = outputs[1:]
+        if dice.random() < 0.3:
+            assert "\n".join(each.text for each in outputs if each.text) == transcript_view(history, "model").text
+        count += dice.choice([2] * 9 + [-4])
+    assert rewritten < 25 * len(transcript_view(history, "model").text)  # one output would take 150 times
+
+
+def test_tokens_that_share_a_character_are_together_however_they_arrive():
+    written, found = [bytes([each]) for each in "a東e\u0301👩‍🔬!".encode()], []
+    for count in range(len(written) + 1):
+        found = tokens.extended(found, written[:count], [0.0] * count)
+    expected = [("a", 1), ("東", 3), ("e\u0301", 3), ("👩‍🔬", 11), ("!", 1)]
+    assert [(text, len(each)) for text, *each in found] == expected
+
+
+@pytest.mark.parametrize("stop", ["ne tw", "two", "o thr", "One", "never"])
+def test_the_tokens_end_where_a_stop_string_has_cut_the_text(scripted, shown, stop):
+    page = shown(chat := scripted.chat(stop=["x", stop]))
+    reply = chat.send("Hi")
+    assert "".join(text for text, _ in page.settled()[-1]["clusters"]) == reply.text
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    folder = write_scripted(tmp_path_factory.mktemp("stop") / "scripted", {"]": ["One", " two", " three"]})
+    with exo.load(folder) as model:
+        yield model
