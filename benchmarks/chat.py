@@ -1,4 +1,4 @@
-"""The chat widget under a flood of tokens, and in a long chat: JupyterLab in Chromium, a server, a kernel and a rank."""
+"""The chat widget under a flood of tokens, and in a long chat, in JupyterLab with a kernel and a rank."""
 
 import json
 import statistics
@@ -72,7 +72,9 @@ def widget(rounds: int) -> Iterator[Figure]:
         floods = [_flood(lab) for _ in range(rounds)]
         write_talker(root / "brief", context=2048)
         short, long = (_costs(lab, turns, rounds) for turns in (20, 2000))
-    yield Figure("The page's ms for a turn in a chat of 2,000, against 20", long.drawing, short.drawing, at_most=1.5)
+    yield Figure(
+        "The page's ms for a turn in a chat of 2,000, against 20", long.drawing, short.drawing, at_most=1.5
+    )
     yield Figure("The kernel's ms for it", long.kernel, short.kernel)
     yield Figure("The ms to open it", long.opening, short.opening)
     speed = statistics.median(each.tokens_per_second for each in floods)

@@ -52,7 +52,7 @@ class TurnOptions:
         self.toolbox = Toolbox(given.get("tools"))
         self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
         self.request()
-        edits = self.generation.get("edits", ())
+        edits: Any = self.generation.get("edits", ())
         self.edits: tuple[object, ...] = (edits,) if isinstance(edits, Edit) else tuple(edits)
         if self.edits:  # the caller's list may change later
             self.generation["edits"] = self.edits

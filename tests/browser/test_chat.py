@@ -118,7 +118,7 @@ def test_what_a_model_writes_stays_text_and_so_does_its_name(lab):
     chat.root.get_by_role("switch", name="Probabilities").check()
     expect(chat.root.get_by_role("button", name="<b> 100%")).to_have_text("<b>")
     expect(chat.root.locator(".exo-toolbar b")).to_have_text("<b>name")
-    assert chat.root.locator("img, script, i, .exo-turns b").count() == 0
+    assert chat.root.locator("img, script, i, .exo-question b, .exo-answer b").count() == 0
     assert not [url for url in requests if "trap" in url or not url.startswith((lab.server.url, "blob:"))]
 
 

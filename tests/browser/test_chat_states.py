@@ -23,7 +23,8 @@ chat = model.chat("Be brief", messages=sum(pairs, []), max_tokens=3)
 chat"""
 CUT_OFF = """root => [...root.querySelectorAll("button, input, select, textarea")].filter((each) => {
     const [box, frame] = [each, root].map((it) => it.getBoundingClientRect());
-    return box.width && (box.left < frame.left || box.right > frame.right || each.scrollWidth > box.width + 1);
+    const isOutside = box.left < frame.left || box.right > frame.right;
+    return box.width && (isOutside || each.scrollWidth > box.width + 1);
 }).map((each) => each.ariaLabel ?? each.textContent)"""
 
 
@@ -34,7 +35,10 @@ def directions(elements):
 def test_changes_that_cross_lose_nothing_and_the_chat_outlives_its_model(lab):
     for name in ("talker", "other"):
         write_talker(lab.server.root / name)
-    cells = ["%load_ext exo_jupyter\nchat = talk(1, max_tokens=4)\nchat", "%%exo --chat chat --max-tokens 9\nOne"]
+    cells = [
+        "%load_ext exo_jupyter\nchat = talk(1, max_tokens=4)\nchat",
+        "%%exo --chat chat --max-tokens 9\nOne",
+    ]
     start(lab, "crossing.ipynb", "talker", *cells)
     chat = Chat(lab, 1)
     expect(chat.answers).to_contain_text("9 tokens")
@@ -154,7 +158,10 @@ def test_a_long_chat_in_any_script_gets_its_heavy_parts_once(lab, has_route):
 
 def test_tokens_that_share_a_character_are_shown_together_also_when_reopened(lab):
     write_scripted(lab.server.root / "bytewise", {"]": list("a東ש".encode())})
-    cells = "chat = model.chat(max_tokens=8)\nchat.send('Hi')\nchat.save('bytes.json')\nchat", "model.open_chat('bytes.json')"
+    cells = (
+        "chat = model.chat(max_tokens=8)\nchat.send('Hi')\nchat.save('bytes.json')\nchat",
+        "model.open_chat('bytes.json')",
+    )
     start(lab, "bytes.ipynb", "bytewise", *cells)
     for chat in (Chat(lab, 1), Chat(lab, 2)):
         chat.probabilities.check()

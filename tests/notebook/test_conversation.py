@@ -34,6 +34,10 @@ def texts(cell):
     return [bundle["text/plain"] for bundle in outputs(cell)]
 
 
+def transcript(cell):
+    return "\n".join(filter(None, texts(cell)))
+
+
 def test_reasoning_is_folded_above_the_answer_and_can_be_switched_off(kernel):
     (answer,) = outputs(succeed(kernel, "%%exo --new\n#T"))
     folded, _, rest = answer["text/html"].partition("</details>")
@@ -79,7 +83,7 @@ def test_a_chat_in_a_variable_is_shared_with_python_and_a_failed_cell_leaves_it_
     expected = ["System", "#A", "Adding.", "5", "An answer"]
     assert kernel.value("[each['content'] for each in mine.messages]") == expected
     succeed(kernel, "%%exo --chat fresh\nHi")
-    assert texts(succeed(kernel, "fresh"))[1:] == ["Chat · agent · 1 turn\n\nuser: Hi\nassistant: An answer"]
+    assert transcript(succeed(kernel, "fresh")) == "Chat · agent · 1 turn\n\nuser: Hi\nassistant: An answer"
 
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -88,9 +92,8 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 def test_the_chat_command_opens_the_conversation_of_the_cells_and_its_copy_follows(kernel):
     succeed(kernel, "%%exo --new\nHi")
     cell = succeed(kernel, 'opened = %exo chat "#T" --max-tokens 9\nopened.send("Why?")\nopened')
-    widget, copy = outputs(cell)
-    assert WIDGET in widget
-    assert copy["text/plain"].split("\n\n")[1:] == [
+    assert WIDGET in outputs(cell)[0]
+    assert transcript(cell).split("\n\n")[1:] == [
         "user: Hi\nassistant: An answer",
         "user: #T\nassistant: Seen it.",
         "user: Why?\nassistant: An answer",

@@ -61,6 +61,8 @@ def _to_keep(outputs):
             data[kind] = data[kind].replace(sys.prefix, ".venv")  # doctor names the Python
         if "text" in output and kept and kept[-1].get("name") == output.name:
             kept[-1].text += output.text
-        elif WIDGET not in data:  # a widget ends with its kernel; its static copy is the next output
+        elif "exo_copy" in output.get("metadata", {}) and not data["text/plain"]:
+            continue  # room for a longer transcript
+        elif WIDGET not in data:  # a widget ends with its kernel; its static copy follows it
             kept.append(output)
     return kept

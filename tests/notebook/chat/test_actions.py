@@ -114,5 +114,10 @@ def test_the_page_follows_a_model_that_goes_returns_or_is_switched(talker, shown
     assert offer in page._availability["offers"]
     page.call("switch", **offer)
     eventually(lambda: page._availability["state"] == "current")
-    assert (chat.model, chat.messages, page.status["model"], page.status["used"]) == (talker, messages, "talker", 0)
+    assert (chat.model, chat.messages, page.status["model"], page.status["used"]) == (
+        talker,
+        messages,
+        "talker",
+        0,
+    )
     assert "model changed" in page.call("alternatives", entry=1, position=0)["refusal"]

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.ranks_in_threads
 
 def turns(count, first=0):
     roles = {"user": "q", "assistant": "a"}
-    return [{"role": role, "content": f"{sign}{at}"} for at in range(first, count) for role, sign in roles.items()]
+    return [
+        {"role": role, "content": f"{sign}{at}"} for at in range(first, count) for role, sign in roles.items()
+    ]
 
 
 def test_the_first_bundle_is_small():
@@ -37,7 +39,10 @@ def test_each_token_travels_once_in_few_deltas(talker, shown):
     assert all(reply.text.startswith(each) for each in page.texts)
     patches = [each["patch"] for each in page.deltas if "patch" in each]
     first = next(each["add"][1] for each in page.deltas if each["add"])
-    assert first["text"] + "".join((each["append"] | each["set"]).get("text", "") for each in patches) == reply.text
+    assert (
+        first["text"] + "".join((each["append"] | each["set"]).get("text", "") for each in patches)
+        == reply.text
+    )
     spliced = sum(len(each["splice"].get("clusters", (0, ()))[1]) for each in patches)
     assert len(first["clusters"]) + spliced == len(reply.tokens)
 
@@ -70,7 +75,10 @@ def test_the_saved_outputs_always_add_up_to_the_transcript_and_seldom_change(mon
         rewritten += sum(len(now.text) for was, now in zip(last, outputs[1:], strict=False) if was != now)
         last = outputs[1:]
         if dice.random() < 0.3:
-            assert "\n".join(each.text for each in outputs if each.text) == transcript_view(history, "model").text
+            assert (
+                "\n".join(each.text for each in outputs if each.text)
+                == transcript_view(history, "model").text
+            )
         count += dice.choice([2] * 9 + [-4])
     assert rewritten < 25 * len(transcript_view(history, "model").text)  # one output would take 150 times
 

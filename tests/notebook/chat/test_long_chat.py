@@ -19,7 +19,8 @@ from exo_jupyter.notebook.widgets.chat.widget import _widgets
 model = exo.load("talker")
 
 def shown(turns):
-    messages = [dict(role=role, content=f"{role} {at}.") for at in range(turns) for role in ("user", "assistant")]
+    roles = "user", "assistant"
+    messages = [dict(role=role, content=f"{role} {at}.") for at in range(turns) for role in roles]
     display(chat := model.chat(messages=messages, max_tokens=1))
     _widgets[chat]._repeat_after(None)  # as a view's hello does; repeats would be counted with some turn
     return chat
@@ -54,11 +55,16 @@ def test_a_turn_in_2000_sends_what_one_in_20_does_and_the_notebook_has_them_all(
     CountingClient(notebook, store_widget_state=False, startup_timeout=240).execute(cwd=tmp_path)
 
     opening = notebook.cells[-TURNS - 1]
-    short, long = ([each.metadata.bytes for each in cells] for cells in (notebook.cells[2 : 2 + TURNS], notebook.cells[-TURNS:]))
+    short, long = (
+        [each.metadata.bytes for each in cells]
+        for cells in (notebook.cells[2 : 2 + TURNS], notebook.cells[-TURNS:])
+    )
     assert median(long) <= 1.5 * median(short)
     assert max(long) < opening.metadata.bytes / 20
     questions = [*(f"user {at}." for at in range(2000)), *(f"Question {at}." for at in range(TURNS))]
     text = "\n".join(output.data["text/plain"] for output in opening.outputs)
     assert [line[6:] for line in text.splitlines() if line.startswith("user: ")] == questions
-    html = nbconvert.HTMLExporter(template_name="basic").from_notebook_node(nbformat.v4.new_notebook(cells=[opening]))[0]
+    html = nbconvert.HTMLExporter(template_name="basic").from_notebook_node(
+        nbformat.v4.new_notebook(cells=[opening])
+    )[0]
     assert (html.count("user "), html.count("Question "), "2,009 turns" in html) == (2000, TURNS, True)
