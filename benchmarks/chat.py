@@ -98,9 +98,11 @@ def _costs(lab: Lab, turns: int, rounds: int) -> _Costs:
     lab.open(name)
     lab.command("notebook:run-cell-and-select-next")
     began = time.perf_counter()
-    lab.command("notebook:run-cell")
-    (chat := Chat(lab, 1)).wait()
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    lab.page.locator(".exo-answer").last.wait_for()
     opening = time.perf_counter() - began
+    (chat := Chat(lab, 1)).wait()
+    in_kernel(lab, "chat.send('Go');")  # by its end, the saved copy has come too
     tools = lab.page.context.new_cdp_session(lab.page)
     tools.send("Performance.enable", {"timeDomain": "threadTicks"})
 

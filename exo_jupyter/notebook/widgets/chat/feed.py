@@ -61,9 +61,11 @@ class ChatFeed:
     def start(self) -> None:
         """Follow the chat from now on."""
         inner(self._chat).watchers.append(self.wake)
+        self.wake()
+
+    def save_copy(self) -> None:
         with self._lock:
             self._copy()
-        self.wake()
 
     def wake(self) -> None:
         if (turn := inner(self._chat).turn) and turn not in self._known:  # Undo brings known ones back

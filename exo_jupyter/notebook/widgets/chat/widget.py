@@ -29,6 +29,7 @@ def show(chat: Chat) -> None:
         widget = _widgets[chat] = ChatWidget(chat)
     widget.feed.greet_page()
     widget.show(widget.holder.model_id)
+    widget.feed.save_copy()  # last, since a long transcript takes seconds, in which the page can draw
 
 
 class ChatWidget(LiveWidget):
