@@ -29,6 +29,7 @@ def truth(has_cache, has_chat_cache):
 """
 _CACHE = 'cache = exo.get({!r}).prefill("Привет 東京, a b c d e f")\ncache'
 _CARDS = "cards => cards.map(({dataset}) => [dataset.id, dataset.status])"
+_MOST_SPELT = 350  # tokens, in the text under a map
 _PATIENCE = 90  # seconds; it only guards against a hang
 
 
@@ -104,7 +105,8 @@ class Workbench:
             | {"failures": []},
             "sidebar": {"liveness": "current", "cards": truth["cards"], "failures": []},
         }
-        if truth["chat_positions"] and self.chat.button("Cache").get_attribute("aria-pressed") == "true":
+        is_spelt_out = 0 < len(truth["chat_positions"] or ()) <= _MOST_SPELT
+        if is_spelt_out and self.chat.button("Cache").get_attribute("aria-pressed") == "true":
             wanted["chat's inspector"] = {"liveness": "current", "positions": truth["chat_positions"]}
         return wanted
 

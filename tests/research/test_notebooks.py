@@ -84,6 +84,7 @@ class TestFindings:
         assert without_all > 0.9 * first_copy
         assert all(second_copy < 1.2 for _, second_copy in controls)
 
+    @pytest.mark.exhaustive
     def test_patching_finds_the_name_movers(self, environment):
         differences, residual, total, direct = run(
             read("indirect-objects"),
@@ -100,6 +101,7 @@ class TestFindings:
         assert set(middle[-4:]) == {"7.3", "7.9", "8.6", "8.10"}
         assert abs(total["9.6"]) < 0.1 < total["5.5"]
 
+    @pytest.mark.exhaustive
     def test_a_window_needs_the_first_token_and_snapkv_keeps_a_code_word(self, environment):
         received, table, single, kept, recalled, by_head, streamed = run(
             read("attention-sinks"),
@@ -142,6 +144,7 @@ class TestFindings:
         assert all(np.ptp(control[gentle]) < 2.5 for control in controls)
         assert max(loss[gentle]) < loss[3] + 0.3
 
+    @pytest.mark.exhaustive
     def test_a_second_number_distracts_the_model(self, environment):
         counts, items_right, reused = run(
             read("batch-experiment"),

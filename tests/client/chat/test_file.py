@@ -31,6 +31,15 @@ def test_version_1_opens_and_is_written_back_the_same(model, tmp_path, add, enco
     assert add.calls == []
 
 
+def test_version_2_opens_and_is_written_back_with_its_answers_tokens(model, tmp_path):
+    fixture = FIXTURE.with_name("chat-v2.json")
+    saved = json.loads(fixture.read_bytes())
+    chat = model.open_chat(fixture)
+    assert (saved["version"], list(saved["answers"]), chat.messages) == (2, ["2"], saved["messages"])
+    chat.save(tmp_path / "chat.json")
+    assert json.loads((tmp_path / "chat.json").read_bytes()) == saved | {"model": model.name}
+
+
 def test_a_reopened_chat_has_its_options_and_runs_only_functions_that_are_given_again(model, add):
     chat = model.open_chat(FIXTURE)
     assert chat.send("Hi").text == "An"
