@@ -85,6 +85,25 @@ def test_a_model_is_watched_only_while_a_view_may_be_there(widget, tiny_folder):
     eventually(lambda: widget._availability["state"] == "gone")
 
 
+@pytest.mark.parametrize("leaves_first", [True, False])
+def test_a_view_that_replaces_another_hears_of_the_model_before_it_has_spoken(
+    widget, tiny_folder, leaves_first
+):
+    with exo.load(tiny_folder) as model:
+        widget.follow(inner(model))
+        for step in (widget.expect_view, lambda: widget.hear("bye"))[:: -1 if leaves_first else 1]:
+            step()
+    eventually(lambda: widget._availability["state"] == "gone")
+
+
+def test_a_fault_in_a_widget_does_not_end_the_kernels_connection(widget, tiny_folder):
+    widget._on_availability = lambda now: 1 / 0
+    with exo.load(tiny_folder) as model:
+        widget.follow(inner(model))
+        eventually(lambda: widget._failures)
+        assert model.tokenize("Hi")
+
+
 def test_everything_is_sent_again_until_a_view_speaks(widget, monkeypatch):
     monkeypatch.setattr(live_widget, "_FIRST_REPEAT", 0.001)
     widget.expect_view()

@@ -98,6 +98,8 @@ class LiveWidget(SavedWidget):
         if self not in _awaited:
             _awaited.append(self)
         self._repeat_after(_FIRST_REPEAT)
+        if self._followed:
+            self.follow(self._followed)
 
     def close(self) -> None:
         if self.comm:
@@ -136,7 +138,8 @@ class LiveWidget(SavedWidget):
                 if kind == "catch up":
                     self._send_again()
             case "bye":
-                self._unfollow()
+                if not self._repeat:  # else another is on its way, whose hello may wait behind a cell
+                    self._unfollow()
                 self._on_leave()
                 self.send({"link": "anyone?"})
             case "dismiss":
@@ -182,7 +185,10 @@ class LiveWidget(SavedWidget):
     def _hear(self, model: ModelProxy, now: Availability) -> None:
         if model is self._followed:
             offers = [{"name": each.name, "id": each.id} for each in now.offers]
-            self._on_availability(now)
+            try:
+                self._on_availability(now)
+            except Exception as error:  # it would end the connection, and with it the kernel's caches
+                self.report_failure("Following the model", error)
             self._availability = {"state": now.state, "note": now.note, "offers": offers}
 
     def _unfollow(self) -> None:

@@ -64,6 +64,13 @@ def test_it_follows_the_variables_from_cell_to_cell(model):
     assert page.act("undo")["code"].endswith("cache.copy_from(cache_before2)")
     assert namespace["cache_before"] == "mine"
 
+    namespace["cache_before2"].extend(" Work")
+    page.widget._after_cell(None)
+    assert not page.widget.outcome["code"]
+    page.act("evict", 3)
+    page.act("undo")
+    assert namespace["cache_before2"].text.endswith(" Work")
+
 
 def test_what_the_code_calls_still_refuses_mistakes(model, tiny_folder):
     cache, freed = model.prefill(TEXT), model.prefill(TEXT)

@@ -48,9 +48,18 @@ class Variables:
         return name if (held := copy()) is not None and self._namespace.get(name) is held else ""
 
     def set_earlier(self, cache: KVCache, copy: KVCache) -> None:
-        """One variable serves every undo, or each would keep a cache on the ranks."""
+        """One variable serves every undo, or each would keep a cache on the ranks.
+
+        Once the user changes that cache it is theirs: it stays, and no code names it as the earlier one.
+        """
+
+        def disown() -> None:
+            if self._earlier is earlier:
+                self._earlier = None
+
         self.drop_earlier()
-        self._earlier = self._bind(self._derived(cache, "before"), copy), weakref.ref(copy)
+        self._earlier = earlier = self._bind(self._derived(cache, "before"), copy), weakref.ref(copy)
+        inner(copy).watchers.append(disown)
 
     def drop_earlier(self) -> None:
         if name := self.earlier:
