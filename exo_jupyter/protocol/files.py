@@ -37,6 +37,8 @@ class Manifest(Message, frozen=True):
     folder: str  # on the Jupyter machine. It holds all the small files, but perhaps not the weights
     files: tuple[File, ...]
     headers: str | None = None  # a folder with just the headers of the weights that `folder` lacks
+    # For a folder, when each file was written, in nanoseconds. Checkpoints can share a size and a second.
+    written: dict[str, int] = {}
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:

@@ -45,11 +45,12 @@ def test_a_with_block_unloads_only_what_it_started(tiny_folder):
 @pytest.mark.parametrize("change", ["bits", "files", "forgotten"])
 def test_another_model_never_answers_for_a_handle_and_the_remedy_works(tmp_path, change):
     folder = checkpoints.write_random(tmp_path / "mine")
+    os.utime(folder / "model.safetensors", (1e9, 1e9))
     model = exo.load(folder)
     chat = model.chat(**GREEDY)
     model.unload()
     if change == "files":
-        os.utime(folder / "model.safetensors", (1e9, 1e9))
+        os.utime(folder / "model.safetensors", (1e9, 1e9 + 0.5))  # as of the next checkpoint of a loop
     elif change == "forgotten":
         inner(model)._first_id = "0" * 16  # as when the Manager no longer remembers that load
     with exo.load(folder, cache_bits=None if change == "files" else 16) as other:

@@ -48,7 +48,8 @@ class Prepared:
 
     def identity(self, options: LoadOptions) -> str:
         """A digest of all that decides the model's results. Where and how it is split does not."""
-        files = self.manifest.revision or sorted(self.manifest.files, key=lambda file: file.name)
+        manifest = self.manifest
+        files = manifest.revision or ({file.name: file.size for file in manifest.files}, manifest.written)
         numerics = options.dtype, options.bits, options.cache_bits, options.trust_remote_code
         facts = msgspec.json.encode([options.source, files, numerics, options.sampling], order="sorted")
         return hashlib.sha256(facts).hexdigest()[:32]
