@@ -51,7 +51,7 @@ class TurnOptions:
         self.may_drop = _check.choice("overflow", given.pop("overflow"), OVERFLOWS) == "drop"
         self.toolbox = Toolbox(given.get("tools"))
         self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
-        self.request()
+        self.budget = self.request()[0].budget  # comparable, as a Budget with an array is not
         edits: Any = self.generation.get("edits", ())
         self.edits: tuple[object, ...] = (edits,) if isinstance(edits, Edit) else tuple(edits)
         if self.edits:  # the caller's list may change later

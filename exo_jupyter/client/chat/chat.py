@@ -134,6 +134,10 @@ class Chat(Facade[ChatState], Displayed):
 
     @model.setter
     def model(self, model: Any) -> None:
+        if not isinstance(model, type(self._model)):
+            raise RequestError(
+                f"chat.model must be a Model, not {type(model).__name__}. Get one with exo.get(name)."
+            )
         self._model = model
         self._inner.tell_watchers()
 

@@ -44,7 +44,7 @@ class Origin:
 
     @property
     def budget(self) -> object:
-        return self.settings.generation.get("budget")
+        return self.settings.budget
 
 
 class SavedAnswer(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

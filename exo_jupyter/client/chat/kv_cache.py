@@ -8,7 +8,6 @@ from exo_jupyter.client.arguments import TurnOptions
 from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.history import History
 from exo_jupyter.client.chat.turn import Turn
-from exo_jupyter.client.compression import budget_of
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.edits import Packed, packed
 from exo_jupyter.client.kv_cache.cache import KVCache, prefill
@@ -33,7 +32,7 @@ class ChatCache:
 
 def snapshot(model: ModelProxy, passage: Passage, settings: TurnOptions, last: ChatCache | None) -> ChatCache:
     """A cache of `passage`. It is `last` while that holds, so changes to `chat.cache` can be read back."""
-    budget, reuse = settings.generation.get("budget"), settings.generation.get("reuse", True)
+    budget, reuse = settings.budget, settings.generation.get("reuse", True)
     recipe = model.known.name, model.settled().identity, passage, settings.edits, budget
     if last and last.recipe == recipe:
         with contextlib.suppress(ExoError):  # it was freed, or lost with a rank or with its load
@@ -41,7 +40,7 @@ def snapshot(model: ModelProxy, passage: Passage, settings: TurnOptions, last: C
             return last
     edits = packed(settings.edits, passage.seed)
     if budget:
-        cache = _within_budget(model, passage, edits, budget_of(budget))
+        cache = _within_budget(model, passage, edits, budget)
     else:
         cache = prefill(model, passage.tokens, edits, reuse, passage.reply_from)
     inner(cache).copied_at = inner(cache).examine().revision

@@ -17,6 +17,8 @@ from exo_jupyter.protocol.llm.requests import Converted, Spell
 
 ALTERNATIVES = 8  # for each token
 _ROUNDING = 0.05  # of a logprob: a token that is read with a prompt may round otherwise than when decoded
+# A nearly certain token's logprob is about minus what all others share, so it must agree in proportion.
+_ROUNDING_SHARE, _RESOLUTION = 0.25, 1e-5
 _REMEDY = "Edit its question and ask again to get an answer that has them."
 
 
@@ -118,7 +120,7 @@ def _agrees(reply: Reply, position: int, again: Reply) -> bool:
     known = {each.token: each.logprob for each in top} | {again.tokens[0]: float(again.logprobs[0])}
     if (now := known.get(reply.tokens[position])) is None:
         return was <= top[-1].logprob + _ROUNDING
-    return abs(now - was) <= _ROUNDING
+    return abs(now - was) <= min(_ROUNDING, _ROUNDING_SHARE * -min(now, was) + _RESOLUTION)
 
 
 def _check_model(model: ModelProxy, identity: str) -> None:

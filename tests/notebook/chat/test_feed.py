@@ -2,14 +2,16 @@
 
 import random
 
+import numpy as np
 import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.chat.history import History, entries_of
 from exo_jupyter.display.views.answer import transcript_view
-from exo_jupyter.notebook.widgets.chat import saved_copy, tokens
+from exo_jupyter.notebook.widgets.chat import feed, saved_copy, tokens
 from exo_jupyter.notebook.widgets.chat.saved_copy import SavedTranscript
 from exo_jupyter.notebook.widgets.saved_widget import bundle
+from tests.notebook.inspector.page import is_idle
 from tests.support.checkpoints import write_scripted
 from tests.support.processes import eventually
 
@@ -45,6 +47,34 @@ def test_each_token_travels_once_in_few_deltas(talker, shown):
     )
     spliced = sum(len(each["splice"].get("clusters", (0, ()))[1]) for each in patches)
     assert len(first["clusters"]) + spliced == len(reply.tokens)
+
+
+def test_a_paused_turn_is_saved_too(talker, shown, monkeypatch):
+    monkeypatch.setattr(feed, "_COPY_PAUSE", 1.0)
+    page = shown(chat := talker.chat())
+    with chat.stream("My question") as stream:
+        stream.pause()
+        eventually(lambda: "My question" in page.copy)
+
+
+def test_only_a_model_can_be_assigned(talker, shown):
+    shown(chat := talker.chat())
+    with pytest.raises(exo.RequestError, match=r"must be a Model, not str\. Get one with exo\.get"):
+        chat.model = talker.name
+    assert chat.model is talker
+
+
+def test_the_inspector_follows_the_edits_that_a_cell_gives_the_chat(tiny, shown):
+    page = shown(chat := tiny.chat(messages=turns(1)))
+    page.call("inspect", open=True)
+    inspector = page.holder.children[1]
+    inspector._handle_custom_msg({"link": "hello"}, [])
+    eventually(lambda: is_idle() and inspector._subject["state"] == "current")
+    chat.options["edits"] = [exo.Steer(0, np.full(64, 5.0))]
+    page._after_cell(None)
+    eventually(lambda: inspector._subject["state"] == "current")
+    np.testing.assert_allclose(inspector._hold.get().logits(), chat.cache.logits(), atol=1e-4)
+    page.call("inspect", open=False)
 
 
 def test_a_long_prompt_shows_its_progress(talker, shown):

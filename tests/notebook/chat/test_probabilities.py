@@ -7,6 +7,7 @@ import pytest
 
 import exo_jupyter as exo
 from tests.notebook.chat.page import RefusedError
+from tests.support.checkpoints import write_scripted
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -43,6 +44,15 @@ def test_an_answer_without_alternatives_gets_those_that_it_would_have_recorded(t
     assert "system prompt changed" in page.call("alternatives", entry=1, position=0)["refusal"]
 
 
+def test_budgets_with_arrays_can_be_compared(tiny, shown):
+    chat = tiny.chat(**OPTIONS)
+    for _ in range(2):
+        chat.options["budget"] = exo.Budget("sinks", keep=np.full(4, 8))
+        chat.send("Hi")
+        assert len(chat.cache) < chat.cache.next_position
+    assert not shown(chat).call("alternatives", entry=1, position=0)["refusal"].count("budget")
+
+
 def test_none_are_shown_once_an_edit_does_something_else(tiny, shown):
     scale = np.ones(1)
     chat = tiny.chat(edits=[exo.Hook(1, lambda rows: rows + scale * np.arange(64))], **OPTIONS)
@@ -50,6 +60,18 @@ def test_none_are_shown_once_an_edit_does_something_else(tiny, shown):
     scale *= -1
     with pytest.raises(RefusedError, match="no longer gives this token the probability"):
         shown(chat).call("alternatives", entry=1, position=3)
+
+
+def test_nor_if_the_token_is_still_nearly_certain(shown, tmp_path):
+    shift = np.full(1, 0.15)  # the others share 0.0009 then, and 0.007 with 0.2
+    with exo.load(write_scripted(tmp_path / "certain", {"]": ["One", " two"]})) as model:
+        chat = model.chat(edits=[exo.Hook(-1, lambda rows: rows + shift * np.abs(rows).max())])
+        chat.send("Hi")
+        page = shown(chat)
+        assert page.call("alternatives", entry=1, position=1)["choices"]
+        shift[:] = 0.2
+        with pytest.raises(RefusedError, match="no longer gives this token the probability"):
+            page.call("alternatives", entry=1, position=1)
 
 
 def test_a_reopened_chat_has_its_probabilities_and_can_branch(tiny, shown, tmp_path):

@@ -54,6 +54,7 @@ class ChatFeed:
         self._number = 0
         self._first = 0  # every page has the entries from here on
         self._copy_due = 0.0
+        self._copied = 0  # the number of the state that the notebook saves
         self._running: dict[Turn, None] = {}  # whose failures are yet to be told
         self._known = weakref.WeakSet[Turn]()
         self._worker = Worker(self._refresh, "exo-chat")
@@ -97,6 +98,7 @@ class ChatFeed:
             delta = self._delta(old, new)
             self._sent = new
             if delta == {}:
+                self._copy_if_due(activity)  # a paused turn may bring no further change
                 return activity
             self._number += 1
             if delta:
@@ -107,8 +109,7 @@ class ChatFeed:
             self._page.after_change(self._number, is_milestone)
             if old.status["turn"] != new.status["turn"]:  # most turns end before it is due
                 self._copy_due = time.monotonic() + _COPY_PAUSE
-            if activity == "idle" or time.monotonic() >= self._copy_due:
-                self._copy()
+            self._copy_if_due(activity)
         return activity
 
     def _refresh(self) -> float:
@@ -159,8 +160,12 @@ class ChatFeed:
             except ExoError as error:
                 self._page.report_failure("Answering", error)
 
+    def _copy_if_due(self, activity: str) -> None:
+        if self._copied != self._number and (activity == "idle" or time.monotonic() >= self._copy_due):
+            self._copy()
+
     def _copy(self) -> None:
-        began = time.monotonic()
+        began, self._copied = time.monotonic(), self._number
         self._page.keep(*self._transcript.outputs(inner(self._chat).history(), self._chat.model.name))
         now = time.monotonic()
         self._copy_due = now + max(_COPY_PAUSE, (now - began) * _RESTS_PER_COPY)

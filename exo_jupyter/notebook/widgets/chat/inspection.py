@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from exo_jupyter.client.chat import kv_cache
-from exo_jupyter.client.chat.chat import Chat, read_conversation
+from exo_jupyter.client.chat.chat import Chat, read_conversation, turn_options
 from exo_jupyter.client.chat.turn import Turn
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.edits import packed
@@ -86,6 +86,7 @@ class ChatInspector:
         self._changes = 0
         self._copy: kv_cache.ChatCache | None = None  # between turns
         self._follower: _Follower | None = None
+        self._options: object = None  # that decide the cache, when it was last read
 
     def open(self) -> None:
         with self._lock:
@@ -122,6 +123,11 @@ class ChatInspector:
         else:
             self._worker.hurry()
 
+    def notice_options(self) -> None:
+        """A cell may have changed `chat.options` or `chat.tools`, which tell nobody."""
+        if self._inspector and self._options != _deciding_options(self._chat):
+            self.outdate()
+
     def _say_lag(self) -> bool:
         """Returns whether an answer is under way."""
         inspector, follower, turn = self._inspector, self._follower, self._turn_under_way()
@@ -141,7 +147,7 @@ class ChatInspector:
             inspector, changes, copy, follower = self._inspector, self._changes, self._copy, self._follower
         if not inspector:
             return
-        turn = self._turn_under_way()
+        turn, self._options = self._turn_under_way(), _deciding_options(self._chat)
         lag: Standing | None = None
         if not turn and not inner(self._chat).history().entries:
             self.close()
@@ -164,6 +170,14 @@ class ChatInspector:
                 self._say_lag()
             else:
                 inspector.set_lag(lag)
+
+
+def _deciding_options(chat: Chat) -> object:
+    try:
+        settings = turn_options(chat, {})
+    except ExoError as error:
+        return str(error)
+    return settings.template, settings.edits, settings.budget
 
 
 class _Follower:

@@ -75,6 +75,7 @@ class ChatWidget(LiveWidget):
     def _after_cell(self, result: object) -> None:
         """Publish now: the cell may have set an option, and nbclient saves nothing after a cell's end."""
         self.feed.publish()
+        self._inspection.notice_options()
 
     def _before_answer(self) -> None:
         self.feed.publish()
