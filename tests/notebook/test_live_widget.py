@@ -75,7 +75,8 @@ def test_failures_stay_through_later_actions_each_with_its_log_until_dismissed(w
     assert widget._failures == [refusal, fault]
 
 
-def test_a_model_is_watched_only_while_a_view_may_be_there(widget, tiny_folder):
+def test_a_model_is_watched_only_while_a_view_may_be_there(widget, tiny_folder, monkeypatch):
+    monkeypatch.setattr(live_widget, "_PATIENCE", 0.01)
     with exo.load(tiny_folder) as model:
         widget.follow(inner(model))
         widget.hear("bye")
@@ -109,4 +110,4 @@ def test_everything_is_sent_again_until_a_view_speaks(widget, monkeypatch):
     widget.expect_view()
     eventually(lambda: widget.sent.count({"link": "caught up"}) >= 3)
     widget.hear("hello")
-    assert widget._repeat is None
+    assert widget._timer is None

@@ -72,11 +72,16 @@ def reply_of(model: ModelProxy, entry: Entry) -> Reply:
 
 def check_saved(saved: SavedAnswer, now: Origin, before: History) -> None:
     """Refuse unless an answer from a file was written as one to `before` would be `now`."""
+    if saved.edits or saved.has_budget:
+        raise RequestError(
+            f"This answer was written with {'edits' if saved.edits else 'a budget'}, which its file does not "
+            f"hold, so its alternatives cannot be computed. {_REMEDY}"
+        )
     differences = {
         "another system prompt or other tools": saved.prompt != _digest(now),
         "other turns before it": saved.left_out >= max(len(before.starts), 1),
-        "other edits": saved.edits != len(now.edits),
-        "another budget": saved.has_budget != bool(now.budget),
+        "no edits": bool(now.edits),
+        "no budget": bool(now.budget),
         "another schema": saved.has_schema != ("schema" in now.settings.generation),
     }
     if found := [words for words, differs in differences.items() if differs]:

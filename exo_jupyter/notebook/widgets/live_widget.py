@@ -24,9 +24,11 @@ Perform = Callable[[Callable[[], Any]], None]
 _MOST_FAILURES = 20
 _MOST_ANSWERS = 64  # for views that ask again after a dropped connection
 _LOG_LINES = 40
-_FIRST_REPEAT, _LAST_REPEAT = 0.5, 600.0  # seconds
+_FIRST_REPEAT = 0.5  # seconds
+_PATIENCE = 600.0  # seconds for a view to speak, since its message may wait behind a cell
 _MOST_AWAITED = 8
 _CURRENT = {"state": "current", "note": ""}
+_AVAILABLE: Json = {**_CURRENT, "offers": []}
 _UNCHANGING = ("_esm", "_css")
 
 _awaited: deque["LiveWidget"] = deque(maxlen=_MOST_AWAITED)  # the last that were shown
@@ -39,9 +41,7 @@ class LiveWidget(SavedWidget):
     """
 
     _id = traitlets.Unicode().tag(sync=True)
-    _availability: "traitlets.Dict[str, Any]" = traitlets.Dict({**_CURRENT, "offers": []}).tag(
-        sync=True
-    )  # of the model
+    _availability = traitlets.Dict(_AVAILABLE).tag(sync=True)  # of the model
     _subject = traitlets.Dict(_CURRENT).tag(sync=True)
     _failures = traitlets.List[Json]().tag(sync=True)
     _working = traitlets.List[str]().tag(sync=True)  # the titles of the actions that are under way
@@ -51,7 +51,7 @@ class LiveWidget(SavedWidget):
         self._answers: dict[str, Json] = {}  # by the call's id, the oldest first; empty while it runs
         self._followed: ModelProxy | None = None
         self._watch: Call | None = None
-        self._repeat: threading.Timer | None = None
+        self._timer: threading.Timer | None = None  # runs only while no view has spoken
         model_id = uuid.uuid4().hex
         super().__init__(model_id=model_id, _id=model_id, **traits)
         self.on_msg(self._receive)
@@ -97,13 +97,13 @@ class LiveWidget(SavedWidget):
         """
         if self not in _awaited:
             _awaited.append(self)
-        self._repeat_after(_FIRST_REPEAT)
+        self._repeat(_FIRST_REPEAT)
         if self._followed:
             self.follow(self._followed)
 
     def close(self) -> None:
         if self.comm:
-            self._repeat_after(None)
+            self._stop_timer()
             self._unfollow()
             with contextlib.suppress(ValueError):
                 _awaited.remove(self)
@@ -131,15 +131,15 @@ class LiveWidget(SavedWidget):
     def _receive(self, _: object, message: Json, buffers: object) -> None:
         match message["link"]:
             case "hello" | "catch up" as kind:
-                self._repeat_after(None)
+                self._stop_timer()
                 if self._followed:
                     self.follow(self._followed)
                 self._on_view(kind == "catch up")
                 if kind == "catch up":
                     self._send_again()
             case "bye":
-                if not self._repeat:  # else another is on its way, whose hello may wait behind a cell
-                    self._unfollow()
+                if not self._timer:
+                    self._later(_PATIENCE, self._unfollow)
                 self._on_leave()
                 self.send({"link": "anyone?"})
             case "dismiss":
@@ -214,22 +214,29 @@ class LiveWidget(SavedWidget):
         self.send_state([key for key in self.keys if key not in _UNCHANGING])
         self.send({"link": "caught up"})
 
-    def _repeat_after(self, seconds: float | None) -> None:
-        def repeat(pause: float) -> None:
-            if self._repeat is threading.current_thread() and self in _awaited and self.comm:
+    def _repeat(self, pause: float) -> None:
+        def repeat() -> None:
+            if self in _awaited and self.comm:
                 self._on_repeat()
                 self._send_again()
-                with self._link_lock:
-                    if self._repeat is threading.current_thread():
-                        self._repeat_after(2 * pause if pause < _LAST_REPEAT else None)
+            with self._link_lock:
+                if self._timer is threading.current_thread() and self in _awaited and pause < _PATIENCE:
+                    self._repeat(2 * pause)
 
+        self._later(pause, repeat)
+
+    def _later(self, seconds: float, work: Callable[[], None]) -> None:
         with self._link_lock:
-            if self._repeat:
-                self._repeat.cancel()
-            self._repeat = None if seconds is None else threading.Timer(seconds, repeat, [seconds])
-            if self._repeat:
-                self._repeat.daemon = True
-                self._repeat.start()
+            self._stop_timer()
+            self._timer = threading.Timer(seconds, work)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _stop_timer(self) -> None:
+        with self._link_lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
 
 
 def _message_of(error: Exception) -> str:

@@ -93,22 +93,26 @@ def test_a_reopened_chat_has_its_probabilities_and_can_branch(tiny, shown, tmp_p
 def test_a_reopened_chat_says_why_it_cannot(tiny, talker, shown, tmp_path):
     chat = tiny.chat(**OPTIONS)
     chat.send("Hi", edits=[STEER])
+    chat.save(steered := tmp_path / "steered.json")
+    chat = tiny.chat(**OPTIONS)
+    chat.send("Hi")
     chat.save(path := tmp_path / "chat.json")
     saved, edited = json.loads(path.read_text()), tmp_path / "edited.json"
     saved["messages"][1]["content"] = "Something else"
     edited.write_text(json.dumps(saved))
-    with_system = tiny.open_chat(path, edits=[STEER])
+    with_system = tiny.open_chat(path)
     with_system.system = "New"
     for other, why in [
         (talker.open_chat(path), "another model's"),
-        (tiny.open_chat(path), "other edits"),
+        (tiny.open_chat(path, edits=[STEER]), "with no edits"),
+        (tiny.open_chat(steered, edits=[STEER]), "edits, which its file does not hold"),
         (with_system, "another system prompt"),
-        (tiny.open_chat(edited, edits=[STEER]), "not that of the tokens"),
+        (tiny.open_chat(edited), "not that of the tokens"),
         (tiny.chat(messages=chat.messages), "came as text"),
     ]:
         with pytest.raises(RefusedError, match=why):
             shown(other).call("alternatives", entry=1, position=1)
-    assert shown(tiny.open_chat(path, edits=[STEER])).call("alternatives", entry=1, position=1)["choices"]
+    assert shown(tiny.open_chat(path)).call("alternatives", entry=1, position=1)["choices"]
 
 
 def test_an_answer_with_a_schema_shows_its_alternatives_and_offers_none(tiny, shown):
