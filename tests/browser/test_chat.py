@@ -78,6 +78,7 @@ def test_a_conversation_is_typed_changed_and_shared_with_python(lab):
 
     chat.button("Clear").dblclick()
     expect(chat.answers).to_have_count(0)
+    expect(chat.root).not_to_contain_text("Adding.")  # nor for a screen reader
     keyboard.type("dd")
     assert contents(lab) == []
     chat.button("Undo").dblclick()

@@ -110,6 +110,9 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
 
     run(lab, 3)
     expect(inspector).to_contain_text(re.compile(r"\d{3} tokens.*generating"))
+    values = inspector.get_by_role("button", name="Value norm")
+    values.click()
+    expect(values).to_contain_class("exo-awaited")  # although the busy kernel has not heard of it
     lab.command("notebook:interrupt-kernel")
     expect(inspector).not_to_contain_text("generating")
     for _ in range(3):

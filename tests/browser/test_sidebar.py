@@ -288,6 +288,13 @@ def test_it_asks_for_hosts_only_while_shown_and_names_a_blocked_websocket(lab):
     expect(sidebar).to_have_attribute("data-liveness", "current")
     assert "hosts=1" in sockets[-1].url
 
+    button(sidebar, "Add a host").click()
+    form = sidebar.get_by_role("form", name="Add a host")
+    form.get_by_label("Host").fill("127.0.0.1:ssh")
+    button(form, "Add").click()
+    expect(form).to_contain_text("its port under Port")
+    button(form, "Cancel").click()
+
     is_cut = True
     sockets.pop().close()
     expect(sidebar.get_by_role("alert")).to_contain_text("its WebSocket does not")

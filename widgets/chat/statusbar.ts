@@ -75,8 +75,9 @@ export class StatusBar {
     this.#context.update(used, context);
     this.#context.element.classList.toggle("exo-full", used > NEARLY_FULL * context);
     setText(this.#used, `${used ? `${number(used)} / ` : ""}${number(context)} tokens`);
-    if (this.#wasBusy !== session.isBusy)
-      setText(this.#announcer, session.isBusy ? "" : (session.state.entries.at(-1)?.text ?? ""));
+    const last = session.isBusy ? "" : (session.state.entries.at(-1)?.text ?? "");
+    if (this.#wasBusy) setText(this.#announcer, last);
+    else if (this.#announcer.textContent !== last) setText(this.#announcer, ""); // as after Undo or Clear
     this.#wasBusy = session.isBusy;
   }
 }

@@ -45,6 +45,7 @@ export class CacheView {
   private readonly head = menu("Head", (head) => this.chooseHead(head ? Number(head) : null));
   private readonly scale = menu("Colour scale", (scale) => this.rescale(scale as Scale));
   private readonly facts = h("span", { class: "exo-facts exo-known" });
+  private readonly growing = h("span", { class: "exo-growing exo-known", hidden: true });
   private readonly ranks = h("span", { class: "exo-ranks exo-muted" });
   private readonly legend = h("span", { class: "exo-known" });
   private readonly query = h("span");
@@ -53,7 +54,7 @@ export class CacheView {
   private readonly note = h("div", { class: "exo-note exo-known", role: "note" });
   private readonly scales: Record<"norm" | "attention", Scale> = { norm: "layer", attention: "log" };
   private readonly body: HTMLElement;
-  private readonly unanswered = new Set<number>();
+  private readonly unanswered = new Map<number, Change>();
   private asked = 0;
   private sheet: Sheet | undefined;
 
@@ -77,7 +78,12 @@ export class CacheView {
     const parts = [this.map.element, navigator(this.map, this.ranks), this.passage.element];
     this.body = h("div", { class: "exo-body exo-known" }, ...parts);
     this.parts = [
-      h("div", { class: "exo-heading" }, this.facts, indicator(link, root)),
+      h(
+        "div",
+        { class: "exo-heading" },
+        this.facts,
+        h("span", { class: "exo-state" }, this.growing, indicator(link, root)),
+      ),
       notices(link),
       h(
         "div",
@@ -111,7 +117,7 @@ export class CacheView {
     const isSame = JSON.stringify({ ...wanted, ...change }) === JSON.stringify(wanted);
     if (!this.canMeasure || (isSame && !this.unanswered.size)) return;
     const number = this.asked++;
-    this.unanswered.add(number);
+    this.unanswered.set(number, change);
     void this.link.act({ type: "focus", change, number }, "Measuring").then(() => {
       this.unanswered.delete(number);
       this.showState();
@@ -168,7 +174,9 @@ export class CacheView {
     const [{ frame }, wanted] = [sheet, link.get<Focus>("wanted")];
     const isAwaiting = this.canMeasure && (this.unanswered.size > 0 || link.liveness.state === "updating");
     const awaited = isAwaiting ? wanted : frame.focus;
-    this.metric.show(metricOf(frame.focus), metricOf(awaited));
+    // A busy kernel has not heard what was asked for, so `wanted` lacks it.
+    const asked = this.canMeasure ? [...this.unanswered.values()] : [];
+    this.metric.show(metricOf(frame.focus), metricOf(Object.assign({}, awaited, ...asked) as Focus));
     const heads = Array.from({ length: frame.heads }, (_, head): [string, string] => [
       `${head}`,
       `Head ${head}`,
@@ -182,7 +190,9 @@ export class CacheView {
     this.body.classList.toggle("exo-stale", isAway || (this.canMeasure && link.get<boolean>("outdated")));
     const growth = this.canMeasure ? link.get<string>("growth") : "";
     const state = `${growth}${isAttention(wanted) ? ": attention is measured when it ends" : ""}`;
-    fill(this.facts, ...facts(frame), growth && h("span", { class: "exo-growing" }, state));
+    fill(this.facts, ...facts(frame));
+    setText(this.growing, state);
+    this.growing.hidden = !growth;
     fill(this.ranks, ...frame.ranks.map(rankFacts));
   }
 }

@@ -41,7 +41,7 @@ export function outcomeParts(outcome: Outcome, name: () => void): Child[] {
     h("div", { role: "status" }, h("strong", {}, title), h("div", { class: "exo-muted" }, memory(outcome))),
     ...python(outcome, name),
   );
-  return [account, next.problem ? h("div", { class: "exo-muted" }, next.problem) : distribution(next)];
+  return [account, next.problem ? unpredicted(next.problem) : distribution(next)];
 }
 
 function python({ code, is_nameless, named }: Done, name: () => void): Child[] {
@@ -65,6 +65,11 @@ function memory({ bytes: { before, after }, is_undo }: Done): string {
   if (before === after) return "The cache's size is the same, counting its room to grow";
   const change = `${size(Math.abs(after - before))} ${after < before ? "smaller" : "larger"}`;
   return `The cache is ${change}, counting its room to grow and any rows that it shares`;
+}
+
+function unpredicted(why: string): HTMLElement {
+  const title = h("strong", {}, "The next token cannot be compared");
+  return h("div", {}, title, h("div", { class: "exo-unpredicted exo-muted", tabindex: 0 }, why));
 }
 
 function distribution({ tokens, divergence = 0 }: Next): HTMLElement {

@@ -153,7 +153,7 @@ function marks({ context, across, down, selected, cursor }: Scene): void {
 
 function rowLabels({ context, theme, grid, down, left, cursor }: Scene): void {
   Object.assign(context, { font: theme.font, fillStyle: theme.muted, textAlign: "right" });
-  context.fillText("position", -4, -ABOVE / 2);
+  context.fillText("position", -10, -ABOVE / 2);
   if (grid.rowHeight === "square") context.font = theme.mono;
   const room = left - 8 - (grid.bands ? BAND : 0);
   for (const row of everySo(down, 11)) {

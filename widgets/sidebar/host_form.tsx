@@ -12,6 +12,8 @@ export function HostForm({ actions, onClose }: { actions: Actions; onClose: () =
   const submit = (event: FormEvent) => {
     event.preventDefault();
     const [, host = "", suffix] = /^(.*?)(?::(\d+))?$/.exec(fields.host.trim()) ?? []; // as in studio:2222
+    if (host.includes(":") || (suffix && fields.port && Number(suffix) !== Number(fields.port)))
+      return setRefusal("Give the host's name alone, as in me@studio, and its port under Port.");
     const digits = fields.port || suffix;
     const port = digits ? Number(digits) : undefined;
     setSaving(true);

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import itertools
 import os
 import queue
@@ -192,9 +193,13 @@ class Connection:
             receiver(_MANAGER_GONE, True)
 
 
+# False on a widget's own threads: it shows a restart itself, and a warning would land in some other cell.
+WARNS_OF_RESTARTS = contextvars.ContextVar("warns_of_restarts", default=True)
+
+
 def warn_of(response: object) -> None:
     """Warn if `response` tells of a restart. On the caller's thread, the warning shows in their cell."""
-    if isinstance(response, Notice):
+    if isinstance(response, Notice) and WARNS_OF_RESTARTS.get():
         warnings.warn_explicit(response.message, RestartWarning, "exo_jupyter", 0)
 
 

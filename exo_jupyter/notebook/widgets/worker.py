@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from exo_jupyter.client.rpc.connection import WARNS_OF_RESTARTS
+
 _SHORTEST_PAUSE = 0.1  # seconds
 _LONGEST_PAUSE = 5.0
 _RESTS_PER_REFRESH = 4  # the ranks have other work, such as the generation that is being followed
@@ -46,6 +48,7 @@ class Worker:
                 threading.Thread(target=self._run, name=self._name, daemon=True).start()
 
     def _run(self) -> None:
+        WARNS_OF_RESTARTS.set(False)
         try:
             while job := self._next():
                 job()

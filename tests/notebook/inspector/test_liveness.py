@@ -5,9 +5,11 @@ import threading
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.rpc.connection import warn_of
 from exo_jupyter.notebook.widgets import worker
 from exo_jupyter.notebook.widgets.chat.inspection import ChatInspector
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
+from exo_jupyter.protocol.llm.requests import Notice
 from tests.notebook.inspector.page import Page, inspect, is_idle
 from tests.support.processes import eventually
 
@@ -41,6 +43,14 @@ def hold_up(queue):
     queue.submit(lambda: (begun.set(), go_on.wait(30)))
     assert begun.wait(30)
     return go_on
+
+
+def test_a_widgets_own_work_does_not_warn_of_a_restart_in_the_running_cell(recwarn):
+    queue = worker.Worker(lambda: None)
+    queue.submit(lambda: warn_of(Notice("to the widget")))
+    hold_up(queue).set()
+    warn_of(Notice("to the cell"))
+    assert [str(each.message) for each in recwarn] == ["to the cell"]
 
 
 def test_a_change_is_announced_at_once_and_takes_the_outcome_with_it(model):

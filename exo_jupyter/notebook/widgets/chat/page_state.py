@@ -63,6 +63,7 @@ class GrowingEntry:
     def __init__(self, source: Round) -> None:
         self.source = source
         self.prefill = Prefilled(0, 0)
+        self.replay: Prefilled | None = None  # while restarted ranks read the answer so far
         self.restart = ""  # why it waits for the model, while it does
         self.tokens = 0  # that the stream has added
         self._read = 0
@@ -80,7 +81,12 @@ class GrowingEntry:
 
     @property
     def speed(self) -> float:
-        return round((self.tokens - 1) / self._seconds, 1) if self._seconds and not self.restart else 0
+        is_writing = self._seconds and self.activity == "writing"
+        return round((self.tokens - 1) / self._seconds, 1) if is_writing else 0
+
+    @property
+    def activity(self) -> str:
+        return "restarting" if self.restart else "writing" if self.tokens and not self.replay else "reading"
 
     def entry(self) -> Json:
         outputs = self.source.pending.inbox.items[self._read :]
@@ -103,9 +109,14 @@ class GrowingEntry:
 
     def _note(self, output: object) -> None:
         self.restart = output.message if isinstance(output, Notice) else ""
-        if isinstance(output, Prefilled) and not self.tokens:  # a later one is of a replay
+        if isinstance(output, Notice) and self.tokens:
+            self.replay = Prefilled(0, 0)
+        elif isinstance(output, Prefilled) and self.tokens:
+            self.replay = output
+        elif isinstance(output, Prefilled):
             self.prefill = output
         elif isinstance(output, Emitted) and output.token:
+            self.replay = None
             self._seconds += output.seconds if self.tokens else 0
             self.tokens += 1
             self._bytes.append(output.token.utf8)
@@ -152,9 +163,10 @@ class ChatStateReader:
             self._before = current.before, self._about(current.before)
         growing, (before, about) = self._growing, self._before
         entry, prefill = growing.entry(), growing.prefill
+        progress = growing.replay or prefill
         status |= about | {
-            "activity": "restarting" if growing.restart else "writing" if growing.tokens else "reading",
-            "prefill": [prefill.done, prefill.total],
+            "activity": growing.activity,
+            "prefill": [progress.done, progress.total],
             "used": prefill.total + entry["tokenCount"] if prefill.total else about["used"],
             "speed": growing.speed,
             "ticket": current.pending.ticket,

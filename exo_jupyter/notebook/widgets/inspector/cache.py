@@ -28,7 +28,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.messages.client import Availability
 
 _WENT_WITH_MODEL = (
-    "This cache went with the model {!r}, which has been stopped or replaced. "
+    "This cache went with the model {!r}, which has been unloaded or replaced, or has failed. "
     "Once a model is loaded, run the cell that made the cache again."
 )
 _MEASURING = {"keys": "Measuring key norms", "values": "Measuring value norms"}
