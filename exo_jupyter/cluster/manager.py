@@ -178,7 +178,7 @@ class Manager:
 
     def follow(self, target: ModelRef) -> Deployment:
         """Like `find`, but a load that has ended gives way to a later one of the same model."""
-        return (target.id and self.succession(target).serving) or self.find(target)
+        return (target.id and self.succession(target).latest) or self.find(target)
 
     def logs(self, target: ModelRef) -> list[LogLine]:
         """A model's log, also if it has ended or its load has failed."""

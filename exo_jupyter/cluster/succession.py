@@ -21,14 +21,21 @@ class Succession:
         self._named = [each for each in self._alive if each.options.name == target.name]
         self.own = next((each for each in (*listed, *ended) if each.id == target.id), None)
         identity = target.identity or (self.own.identity if self.own else "")
-        heirs = (each for each in self._named if identity and each.identity == identity)
+        line = [
+            each
+            for each in (*listed, *ended)
+            if each is self.own or (identity and (each.options.name, each.identity) == (self._name, identity))
+        ]
+        heirs = (each for each in self._named if each in line)
         self.serving = self.own if self.own in self._alive else next(heirs, None)
+        # Once none serves, it is the end of the newest that the user has to hear of.
+        self.latest = self.serving or max(line, key=lambda each: each.planned_at, default=None)
 
     def require(self) -> Deployment:
         if self.serving:
             return self.serving
-        if not self._named and self.own and self.own.ending:
-            raise self.own.ending.error()
+        if not self._named and self.latest and self.latest.ending:
+            raise self.latest.ending.error()
         raise RequestError(self._absence() + self._remedy())
 
     def to_unload(self) -> ModelRef:
@@ -58,8 +65,8 @@ class Succession:
             differences = self.own.options.differences(self._named[-1].options) if self.own else []
             had = ", ".join(differences) or "other files"
             return f"The model {self._name!r} was replaced by another." + f" It had {had}." * bool(self.own)
-        if self.own and self.own.ending:
-            return self.own.ending.message
+        if self.latest and self.latest.ending:
+            return self.latest.ending.message
         return f"The model {self._name!r} was unloaded. Load it again to use it."
 
     def _remedy(self) -> str:

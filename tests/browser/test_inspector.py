@@ -166,6 +166,7 @@ def test_unusual_layers_refusals_and_the_theme(lab, tmp_path):
 
     page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     expect(inspector).to_contain_text("Its kernel has ended")
+    expect(inspector.get_by_text("Disconnected", exact=True)).to_be_visible()
     for name in ("Evict", "Fork", "Value norm"):
         expect(inspector.get_by_role("button", name=name)).to_be_disabled()
 

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import signal
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from tests.support import checkpoints
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -32,6 +34,21 @@ def test_a_model_and_its_chat_go_on_with_the_same_model_but_its_caches_do_not(ti
         cache.logits()
     model.unload()
     assert again.status == "stopped"
+
+
+@pytest.mark.ranks_in_processes
+def test_a_handle_tells_how_the_load_that_it_went_on_with_has_ended(tiny_folder):
+    model, heard = exo.load(tiny_folder), queue.SimpleQueue()
+    model.unload()
+    with exo.load(tiny_folder, restarts=0) as again:
+        os.kill(again.ranks[0].pid, signal.SIGKILL)
+        eventually(lambda: again.status == "failed")
+        call = inner(model).watch(heard.put)
+        assert "killed by signal 9" in heard.get(timeout=60).note
+        call.cancel()
+        assert (model.status, inner(model).info().id) == ("failed", inner(again).info().id)
+        with pytest.raises(exo.ExoError, match="killed by signal 9"):
+            model.logits("Hello")
 
 
 def test_a_with_block_unloads_only_what_it_started(tiny_folder):
