@@ -22,7 +22,8 @@ def shown(turns):
     roles = "user", "assistant"
     messages = [dict(role=role, content=f"{role} {at}.") for at in range(turns) for role in roles]
     display(chat := model.chat(messages=messages, max_tokens=1))
-    _widgets[chat]._repeat_after(None)  # as a view's hello does; repeats would be counted with some turn
+    # Until a view says hello, the state is repeated, which would be counted with some turn.
+    _widgets[chat]._handle_custom_msg({"link": "hello"}, [])
     return chat
 """
 TURNS = 9
