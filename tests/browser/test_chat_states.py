@@ -52,7 +52,7 @@ def test_changes_that_cross_lose_nothing_and_the_chat_outlives_its_model(lab):
         chat.setting(name).fill("-1")
         chat.setting(name).press("Enter")
     errors = chat.root.get_by_role("group", name="Settings").get_by_role("alert")
-    expect(errors).to_contain_text(["Top p: top_p", "Top k: top_k"])
+    expect(errors).to_contain_text(["Top p must be", "Top k must be"])
     chat.setting("Top k").fill("")
     chat.setting("Max tokens").fill("")
     expect(errors).to_contain_text(["Top p"])

@@ -80,7 +80,11 @@ export class Settings {
       await this.session.configure(setting.name, setting.control.value);
       mark(setting, "");
     } catch (error) {
-      mark(setting, `${setting.label}: ${(error as Error).message} It stays as it was.`);
+      const { message } = error as Error;
+      const rest = message.startsWith(`${setting.name} `)
+        ? message.slice(setting.name.length)
+        : `: ${message}`;
+      mark(setting, `${setting.label}${rest} It stays as it was.`);
     }
   }
 }
