@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -21,6 +22,8 @@ _LAB_OPTIONS = [
     "--LabApp.extension_manager=readonly",
     '--ServerApp.tornado_settings={"page_config_data": {"buildCheck": False}}',  # yarn, for each page
 ]
+# Chromium logs every refusal. A view's look at a model or a kernel can always be overtaken by its end.
+_OVERTAKEN = re.compile(r"status of (409|503).*/(caches|log)\?id=|status of 404.*\?no_track_activity")
 _BUILT = Path(__file__).parents[2] / "widgets" / "dist"  # as a Jupyter data folder, it holds the sidebar
 
 
@@ -79,7 +82,9 @@ class Lab:
 
     def _note(self, message):
         if message.type == "error":
-            self.errors.append(f"{message.text} ({message.location['url']})")
+            error = f"{message.text} ({message.location['url']})"
+            if not _OVERTAKEN.search(error):
+                self.errors.append(error)
 
 
 def lab_server(root, *options, application="jupyterlab", machine=None):

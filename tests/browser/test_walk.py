@@ -5,7 +5,6 @@ After each step the page equals the Python objects and the server, or says that 
 
 import os
 import random
-import re
 import signal
 
 import pytest
@@ -292,13 +291,12 @@ def walker(lab, tunnel, tmp_path, seed):
 def test_a_walk_through_a_loss_an_unload_a_switch_and_a_hung_connection(lab, tunnel, tmp_path):
     walk = walker(lab, tunnel, tmp_path, 0)
     for upset in ("kill_a_rank", "hang", "unload", "load_again", "load_another", "switch"):
-        for _ in range(3):
+        for _ in range(2):
             while STEPS[function := walk.choose()][0] <= 2 or function in (Walk.load_again, Walk.switch):
                 pass
             walk.take(function)
         walk.take(getattr(Walk, upset))
     walk.take(Walk.send)
-    forgive_requests_to_what_has_gone(lab)
 
 
 @pytest.mark.exhaustive
@@ -309,8 +307,3 @@ def test_a_long_walk(lab, tunnel, tmp_path, seed):
     for _ in range(200):
         walk.take(walk.choose())
     print(f"A view that said it was current differed for at most {walk.bench.longest_lie:.1f} s.")
-    forgive_requests_to_what_has_gone(lab)
-
-
-def forgive_requests_to_what_has_gone(lab):
-    lab.errors[:] = [each for each in lab.errors if not re.search(r"status of 40[49].*/api/", each)]

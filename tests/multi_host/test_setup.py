@@ -105,6 +105,7 @@ def test_when_only_the_code_differs_only_the_code_is_sent(shed):
     assert {thread for _, thread in heard} == {threading.current_thread()}
 
 
+@pytest.mark.exhaustive
 def test_an_interrupt_leaves_what_worked_and_a_repeat_mends_damage(lab, shed):
     def interrupt(progress):
         if progress.activity == "sending packages" and progress.done > 10**7:

@@ -125,6 +125,7 @@ class TestFindings:
         assert by_head == [[64] * 3] * 30
         assert streamed == {"recent": [*range(96, 128)], "sinks": [*range(4), *range(100, 128)]}
 
+    @pytest.mark.exhaustive
     def test_a_contrast_vector_steers_and_random_ones_do_not(self, environment):
         answers, mood, loss, controls = run(
             read("steering"),

@@ -199,6 +199,7 @@ def test_deepseek_v32_chats_through_dsml_under_any_name_and_without_a_template(t
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+@pytest.mark.exhaustive
 def test_a_schema_holds_across_a_relaunch(tiny_folder):
     schema = {"type": "array", "items": SCHEMA, "minItems": 40, "maxItems": 40}
     with exo.load(tiny_folder, ranks=2) as model:

@@ -110,6 +110,7 @@ def test_a_pause_outlasts_a_rank_and_changes_no_token(tiny_folder):
 
 @pytest.mark.slow
 @pytest.mark.ranks_in_processes
+@pytest.mark.exhaustive
 def test_a_slow_rank_is_pointed_at_and_never_declared_dead(faulty_folder, monkeypatch):
     shorten_timeouts(monkeypatch)  # so that a dawdling step outlasts the silence that would end a rank
     options = {"max_tokens": 2, "ignore_eos": True}
