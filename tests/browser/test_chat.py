@@ -67,7 +67,7 @@ def test_a_conversation_is_typed_changed_and_shared_with_python(lab):
     for text, invalid in [("-1", 1), ("1", 0)]:
         limit.fill(text)
         limit.press("Enter")
-        expect(chat.root.get_by_text("max_tokens must be").filter(visible=True)).to_have_count(invalid)
+        expect(chat.root.get_by_text("Max tokens must be").filter(visible=True)).to_have_count(invalid)
     chat.button("Regenerate").click()
     expect(chat.answers.last).to_contain_text("cut off at the token limit")
     assert (value(lab, "chat.options"), contents(lab)[2:]) == ({"max_tokens": 1}, ["#A", "Adding."])

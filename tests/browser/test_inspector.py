@@ -142,6 +142,7 @@ def test_a_cache_is_read_edited_followed_and_saved(lab, tiny_folder):
             assert picture.evaluate("img => img.decode().then(() => img.naturalWidth)") > 400
 
 
+@pytest.mark.exhaustive
 def test_unusual_layers_refusals_and_the_theme(lab, tmp_path):
     folder = architectures.write_checkpoint("qwen3_next", tmp_path / "hybrid", 320)
     checkpoints.write_tokenizer(folder)

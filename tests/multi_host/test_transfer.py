@@ -84,6 +84,7 @@ def test_each_file_leaves_the_hub_once_and_goes_only_where_it_is_needed(lab, hub
         np.testing.assert_allclose(model.logits(PROMPT), stock_logits(tmp_path / "source", PROMPT), atol=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_hosts_that_hold_different_revisions_all_run_one(lab, hub, tmp_path):
     exo.load(REPOSITORY, hosts=["attic"]).unload()
     hub.commit = "b" * 40

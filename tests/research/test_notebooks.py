@@ -56,6 +56,7 @@ class TestFindings:
         assert "already loaded" in shown(notebook, "after-restart")
         assert "light" in shown(notebook, "ask-again")
 
+    @pytest.mark.exhaustive
     def test_an_answer_outlives_a_killed_rank(self, environment):
         notebook = read("several-machines")
         healthy, fits, before, after, tokens, again, status = run(
@@ -70,6 +71,7 @@ class TestFindings:
         assert len(tokens) > 40
         assert again == tokens
 
+    @pytest.mark.exhaustive
     def test_the_induction_heads_are_those_of_the_literature(self, environment):
         top, scores, lens, loss = run(
             read("induction-heads"), environment, "[ranked[:5], scores, accuracy, summary.values]"

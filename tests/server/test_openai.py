@@ -305,6 +305,7 @@ def test_a_stream_that_is_not_read_is_paused_until_it_is(server):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_reply_that_is_too_large_for_one_body_is_refused(server):
     response = server.request("POST", CHAT, json=ENDLESS | {"logprobs": True, "top_logprobs": 100, "n": 16})
     assert (response.status_code, response.json()["error"]["code"]) == (400, "reply_too_large")

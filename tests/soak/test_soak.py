@@ -7,6 +7,7 @@ from tests.soak.soak import growth, resources, soak
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_soak_ends_with_no_failure_and_no_growth(tmp_path):
     before, _, problems = soak(tmp_path, requests=60, cycles=0, kernels=2)
     assert [each.role for each in before.values()].count("exo_jupyter.rank") == 2

@@ -213,6 +213,7 @@ def test_a_schema_holds_across_a_relaunch(tiny_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smollm2_gives_valid_json_fifty_times_in_fifty():
     person = {
         "name": {"type": "string"},

@@ -25,7 +25,7 @@ some = st.none() | st.sets(st.integers(0, 1), min_size=1).map(sorted)
         pytest.param({"engine": "cpu"}, marks=needs_cpu),
         pytest.param({"engine": ["cpu", "mlx", "cpu"]}, marks=[needs_cpu, pytest.mark.slow]),
         pytest.param(
-            {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.slow]
+            {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.exhaustive]
         ),
         pytest.param({"engine": "mlx"}, marks=pytest.mark.exhaustive),
     ],

@@ -116,6 +116,7 @@ def toured(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive
 def test_slices_together_equal_the_whole(toured, name):
     case, planned_bytes = toured[name]
     whole, seen = case.load(), dict(np.load(Path(case.folder, "seen.npz")))
