@@ -62,6 +62,7 @@ def _fingerprint(target: CompileTarget) -> str:
     for source in [
         here / "native.py",
         here / "records.py",
+        here / "storage.py",
         here / "target.py",
         *sorted(here.glob("kernels/*.py")),
     ]:

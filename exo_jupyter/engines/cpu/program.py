@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from exo_jupyter.engines.cache_format import group_size
-from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
+from exo_jupyter.engines.cpu.loading.weights import ShardWeights
+from exo_jupyter.engines.cpu.projection import projection, rounded_width
 from exo_jupyter.engines.cpu.records import (
     PANEL,
     Geometry,
@@ -46,10 +47,10 @@ class Columns:
         self.up = self.gate + inner
         self.rounded = max(self.heads + padded(queries), self.gate + inner * len(spec.layout.up))
         # An odd number of cache lines, so that a column does not crowd into one set of the cache.
-        self.stride = (self.rounded + is_quantised * _rounded_width(max(hidden, queries, inner))) | PANEL
+        self.stride = (self.rounded + is_quantised * rounded_width(max(hidden, queries, inner))) | PANEL
         # The head has a table of its own, with only the rows whose logits are wanted.
         self.head_rounded = self.normed + hidden
-        self.logits = self.head_rounded + is_quantised * _rounded_width(hidden)
+        self.logits = self.head_rounded + is_quantised * rounded_width(hidden)
         self.head_stride = self.logits + padded(spec.vocab)
 
 
@@ -96,8 +97,8 @@ class Program:
         self.head = None
         if layers.stop == spec.n_layers:
             head = self.embedding if spec.tied and self.embedding else weights.matrix([spec.head])
-            projection = _projection(head, columns.normed, columns.head_rounded, columns.logits)
-            self.head = packed([self._norm(layout.final_norm), *projection])
+            product = projection(head, columns.normed, columns.head_rounded, columns.logits)
+            self.head = packed([self._norm(layout.final_norm), *product])
 
     def _attention(self, layer: int, index: int) -> None:
         spec, columns, layout = self._spec, self.columns, self._spec.layout
@@ -164,18 +165,5 @@ class Program:
             bias = 0
             if f"{fused[0]}.bias" in weights:
                 bias = address(weights.vector([f"{module}.bias" for module in fused]))
-            yield from _projection(matrix, source, self.columns.rounded, target, bias)
+            yield from projection(matrix, source, self.columns.rounded, target, bias)
             target += len(matrix.panels) * PANEL
-
-
-def _projection(matrix: Matrix, source: int, rounded: int, target: int, bias: int = 0) -> Iterator[Operation]:
-    (panels, lines, _), stored = matrix.panels.shape, matrix.storage.code
-    if matrix.storage.bits:
-        yield Operation(Kind.ROUND, source, rounded, matrix.depth, stored=stored)
-        source = rounded
-    yield Operation(Kind.PROJECT, source, target, panels * PANEL, address(matrix.panels), lines, stored, bias)
-
-
-def _rounded_width(depth: int) -> int:
-    """Two integers to a column, and two columns more for each group, which has at least 32."""
-    return padded(depth // 2 + depth // 16)

@@ -4,8 +4,9 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
-from exo_jupyter.engines.cpu.records import BLOCK, FloatFormat, block_bytes
+from exo_jupyter.engines.cpu.records import BLOCK, block_bytes
 from exo_jupyter.engines.cpu.spec import Spec
+from exo_jupyter.engines.cpu.storage import FloatFormat
 from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure, TensorSplit
 

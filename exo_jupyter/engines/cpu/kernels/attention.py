@@ -27,16 +27,8 @@ from exo_jupyter.engines.cpu.kernels.matrix import PREFETCH_BYTES, multiply
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.kernels.vector import splat, store
-from exo_jupyter.engines.cpu.records import (
-    BLOCK,
-    LIST_FLOATS,
-    PANEL,
-    FloatFormat,
-    HeadCache,
-    KernelStep,
-    Kind,
-    Operation,
-)
+from exo_jupyter.engines.cpu.records import BLOCK, LIST_FLOATS, PANEL, HeadCache, KernelStep, Kind, Operation
+from exo_jupyter.engines.cpu.storage import FloatFormat
 
 _F32 = int(FloatFormat.F32)
 _LISTED = 4  # blocks of values that are summed without leaving the registers

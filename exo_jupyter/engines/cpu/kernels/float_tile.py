@@ -8,7 +8,8 @@ from exo_jupyter.engines.cpu.kernels.emitting import Operands, Sums, Tile
 from exo_jupyter.engines.cpu.kernels.language import F32, I16, I64
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
-from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat
+from exo_jupyter.engines.cpu.records import BLOCK, PANEL
+from exo_jupyter.engines.cpu.storage import FloatFormat
 
 # In place of a format: float32 in the cache's blocks, with chains that go on from what the outputs hold.
 # `blocks` lists two addresses for each BLOCK lines: `weights` counts from one, and `ahead` from the other.

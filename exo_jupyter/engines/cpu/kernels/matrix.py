@@ -4,7 +4,8 @@ from exo_jupyter.engines.cpu.kernels.float_tile import PAGED
 from exo_jupyter.engines.cpu.kernels.language import at, kernel
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
-from exo_jupyter.engines.cpu.records import BLOCK, PANEL, FloatFormat, KernelStep, Operation
+from exo_jupyter.engines.cpu.records import BLOCK, PANEL, KernelStep, Operation
+from exo_jupyter.engines.cpu.storage import FloatFormat
 
 _BF16, _F16 = int(FloatFormat.BF16), int(FloatFormat.F16)
 PREFETCH_BYTES = 512

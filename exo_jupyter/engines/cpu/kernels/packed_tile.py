@@ -12,7 +12,8 @@ from exo_jupyter.engines.cpu.kernels.emitting import Sums, Tile
 from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64, call
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
-from exo_jupyter.engines.cpu.records import FORMAT_MASK, GROUP_SHIFT, LINE_BYTES, FloatFormat
+from exo_jupyter.engines.cpu.records import LINE_BYTES
+from exo_jupyter.engines.cpu.storage import FORMAT_MASK, GROUP_SHIFT, FloatFormat
 
 _PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}  # by lanes
 

@@ -16,7 +16,8 @@ from exo_jupyter.engines.cpu.kernels.vector import (
     total,
     vector,
 )
-from exo_jupyter.engines.cpu.records import BITS_MASK, GROUP_SHIFT, LANES
+from exo_jupyter.engines.cpu.records import LANES
+from exo_jupyter.engines.cpu.storage import BITS_MASK, GROUP_SHIFT
 
 _MOST = 2**15 - 1
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits

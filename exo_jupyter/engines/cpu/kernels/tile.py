@@ -13,7 +13,8 @@ from exo_jupyter.engines.cpu.kernels.float_tile import PAGED, emit_float_tile
 from exo_jupyter.engines.cpu.kernels.language import I16, I64, call, emit_prefetch, pointer, primitive
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
 from exo_jupyter.engines.cpu.kernels.widening import from_half
-from exo_jupyter.engines.cpu.records import BITS_MASK, FORMAT_MASK, PANEL, FloatFormat
+from exo_jupyter.engines.cpu.records import PANEL
+from exo_jupyter.engines.cpu.storage import BITS_MASK, FORMAT_MASK, FloatFormat
 from exo_jupyter.engines.cpu.target import CompileTarget
 
 MAX_ROWS = 6

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.engines.cpu.loading.weight_reader import ITEMS, WeightReader, widened
-from exo_jupyter.engines.cpu.records import LINE_BYTES, PANEL, Storage, padded
+from exo_jupyter.engines.cpu.records import LINE_BYTES, PANEL, padded
+from exo_jupyter.engines.cpu.storage import Storage
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import LoadError
 
