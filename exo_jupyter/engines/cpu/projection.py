@@ -8,7 +8,7 @@ from exo_jupyter.engines.cpu.records import PANEL, Kind, Operation, address, pad
 
 def projection(matrix: Matrix, source: int, rounded: int, target: int, bias: int = 0) -> Iterator[Operation]:
     (panels, lines, _), stored = matrix.panels.shape, matrix.storage.code
-    if matrix.storage.bits:
+    if matrix.storage.rounds:
         yield Operation(Kind.ROUND, source, rounded, matrix.depth, stored=stored)
         source = rounded
     yield Operation(Kind.PROJECT, source, target, panels * PANEL, address(matrix.panels), lines, stored, bias)

@@ -30,6 +30,11 @@ class Storage(NamedTuple):
         return self.format | self.bits | self.group << GROUP_SHIFT
 
     @property
+    def rounds(self) -> bool:
+        """Whether a product reads its inputs as a ROUND has left them."""
+        return bool(self.bits)
+
+    @property
     def header(self) -> int:
         """The lines that begin a group."""
         return 2 if self.format is FloatFormat.F32 else 1
