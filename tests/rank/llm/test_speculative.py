@@ -84,3 +84,14 @@ def test_a_full_step_leaves_less_to_gain():
     drafter, cost = NgramDrafter([1, 2, 3, 4, 5, 6, 1, 2, 3, 4], 100), DraftCost()
     assert drafter.draft(cost.per_token(1), 10)[:1] == [5]
     assert drafter.draft(cost.per_token(32), 10) == []
+
+
+def test_a_draft_continues_after_the_guesses_in_flight_which_leave_no_trace():
+    drafter = NgramDrafter([*range(30), 50, 51, 52, 53, *range(10)], limit=100)
+    whole = drafter.draft(0.0, 6)
+    assert whole == [10, 11, 12, 13, 14, 15]
+    assert drafter.draft(0.0, 3, assumed=whole[:3]) == whole[3:]
+    assert drafter.draft(0.0, 2, assumed=[50]) == [51, 52]  # another drafter's guesses
+    assert drafter.draft(0.0, 2, assumed=[99]) == []
+    assert drafter.draft(0.0, 6) == whole
+    assert NgramDrafter([*range(20), *range(10)], limit=33).draft(0.0, 6, assumed=[10, 11]) == [12]

@@ -1,6 +1,7 @@
-"""Speculative decoding by prompt lookup: drafts come from where the same tokens stood before. Pure."""
+"""Speculative decoding: what the scheduler asks of a drafter, what drafts cost, and prompt lookup. Pure."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,6 +11,20 @@ _PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85)
 _LEARNING = 0.15
 _USUAL_SHARE = 0.25
 _LEAST_GAIN = 1.1  # a margin for what is not measured, such as taking rejected tokens back
+
+
+class Drafter(Protocol):
+    """Proposes one sequence's next tokens, when that is likely to pay. A wrong guess only costs time."""
+
+    def add(self, token: int) -> None:
+        """Take the sequence's next token, which the model has confirmed."""
+
+    def draft(self, cost: float, most: int, assumed: Sequence[int] = ()) -> list[int]:
+        """Up to `most` guesses at what follows the confirmed tokens and then `assumed`; none if none pays.
+
+        `assumed` are earlier guesses, which are in flight. `cost` is what a guess adds to a step, as a share
+        of the step's time. Asking commits to nothing, and the same question may be asked again.
+        """
 
 
 class DraftCost:
@@ -34,51 +49,65 @@ class DraftCost:
         return self._share * streams / (1 + self._share * (streams - 1))
 
 
+class _Match(NamedTuple):
+    source: int  # the index of the guess
+    length: int  # how many tokens before it agree with the last ones; 0 if there is no guess
+
+
 class NgramDrafter:
-    """Proposes one sequence's next tokens, when that is likely to pay.
+    """Drafts by prompt lookup: from where the same tokens stood before.
 
     Every token shows whether the guess for it was right, so it learns even while it drafts nothing.
     """
 
     def __init__(self, history: Sequence[int], limit: int) -> None:
         """`limit` is the length that a draft may take the sequence to."""
-        self._tokens = np.array([*history, 0], np.int64)
+        self._tokens = np.array(history, np.int64)  # past `_count`, it is room to work in
         self._count = len(history)
         self._limit = limit
         self._rates = list(_PRIORS)
-        self._source = self._matched = 0  # the index of the guess, and how many tokens before it agree
-        self._search()
+        self._match = self._search(self._count)
 
     def add(self, token: int) -> None:
-        if self._count == len(self._tokens):
-            self._tokens = np.concatenate([self._tokens, self._tokens])
-        self._tokens[self._count] = token
+        source, matched = self._match
+        if matched:
+            right = bool(self._tokens[source] == token)
+            self._rates[matched - 1] += (right - self._rates[matched - 1]) * _LEARNING
+        self._match = self._follow(self._match, self._count, token)
         self._count += 1
-        if self._matched:
-            right = bool(self._tokens[self._source] == token)
-            self._rates[self._matched - 1] += (right - self._rates[self._matched - 1]) * _LEARNING
-            if right:
-                self._source, self._matched = self._source + 1, min(self._matched + 1, len(_PRIORS))
-                return
-        self._search()
 
-    def draft(self, cost: float, most: int) -> list[int]:
-        """The draft that yields most tokens for the time that it takes; none if it would not pay."""
-        best, best_gain, chance, expected = 0, _LEAST_GAIN, 1.0, 1.0
-        longest = min(most, LONGEST_DRAFT, self._limit - self._count) if self._matched else 0
+    def draft(self, cost: float, most: int, assumed: Sequence[int] = ()) -> list[int]:
+        """The draft that yields most tokens for the time that it takes, if it would pay."""
+        match, count, chance = self._match, self._count, 1.0
+        for token in assumed:  # what follows them counts only if they are right
+            if match.length and self._tokens[match.source] == token:
+                chance *= self._rates[match.length - 1]
+            match, count = self._follow(match, count, token), count + 1
+        best, best_gain, expected = 0, _LEAST_GAIN, 1.0
+        longest = min(most, LONGEST_DRAFT, self._limit - count) if match.length else 0
         for length in range(1, longest + 1):
-            chance *= self._rates[min(self._matched + length - 1, len(_PRIORS)) - 1]
+            chance *= self._rates[min(match.length + length - 1, len(_PRIORS)) - 1]
             expected += chance
             if (gain := expected / (1 + cost * length)) > best_gain:
                 best, best_gain = length, gain
-        period = self._count - self._source  # a guess that runs into the present goes round again
-        return [int(self._tokens[self._source + index % period]) for index in range(best)]
+        period = count - match.source  # a guess that runs into the present goes round again
+        return [int(self._tokens[match.source + index % period]) for index in range(best)]
 
-    def _search(self) -> None:
-        """Find the longest match of the last tokens; of equals, the latest."""
-        tokens = self._tokens[: self._count]
-        ends, self._matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 0
-        while len(ends) and self._matched < len(_PRIORS):
-            self._source, self._matched = int(ends[-1]) + 1, self._matched + 1
-            ends = ends[ends >= self._matched]
-            ends = ends[tokens[ends - self._matched] == tokens[-1 - self._matched]]
+    def _follow(self, match: _Match, count: int, token: int) -> _Match:
+        """Put `token` after the first `count`, whose match is `match`, and return the match with it."""
+        if count == len(self._tokens):
+            self._tokens = np.concatenate([self._tokens, self._tokens])
+        self._tokens[count] = token
+        if match.length and self._tokens[match.source] == token:
+            return _Match(match.source + 1, min(match.length + 1, len(_PRIORS)))
+        return self._search(count + 1)
+
+    def _search(self, count: int) -> _Match:
+        """Find the longest match of the last of `count` tokens; of equals, the latest."""
+        tokens, match = self._tokens[:count], _Match(0, 0)
+        ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+        while len(ends) and match.length < len(_PRIORS):
+            match = _Match(int(ends[-1]) + 1, match.length + 1)
+            ends = ends[ends >= match.length]
+            ends = ends[tokens[ends - match.length] == tokens[-1 - match.length]]
+        return match

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.messages.step import Readout, StepSegment
-from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
+from exo_jupyter.rank.llm.scheduling.speculative import Drafter
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Task:
     most_rows: float = math.inf  # in one step
     exact: bool = False  # a sampled token is never run before rank 0 has seen it
     allowed: bytes = b""  # for its first sample, as in StepSegment
-    drafter: NgramDrafter | None = None  # it knows the sequence up to the end of the prompt
+    drafter: Drafter | None = None  # it knows the sequence up to the end of the prompt
     # To run alone, unbatched: the fixed size of its prefill chunks, in tokens. With 0 it shares its steps.
     own_steps: int = 0
     # With steps of its own, tokens from this position on run one at a time, as a reply's do.
