@@ -24,7 +24,7 @@ from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.kv_cache.slots import HeadGrid, Slots
 from exo_jupyter.engines.cpu.loading.packing import packings
-from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed
+from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed, reordered
 from exo_jupyter.engines.cpu.loading.weight_reader import WeightReader
 from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.native import Kernels
@@ -38,7 +38,7 @@ from exo_jupyter.protocol.model_spec import LayerFacts
 
 
 class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
-    """Runs a dense decoder as compiled kernels. It checks all that it is asked: they check no bounds."""
+    """Runs a decoder as compiled kernels. It checks all that it is asked: they check no bounds."""
 
     name = "cpu"
 
@@ -62,10 +62,10 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         self._grid = HeadGrid(shard.layers, heads, (spec.n_layers, spec.kv_heads), windows)
         whole = spec.shapes(shard.layers)
         shapes = {name: whole[name] for name in own.shapes(shard.layers)}
-        slices = kept(spec, portion) if portion else {}
+        slices = kept(spec, portion) if portion else reordered(spec)
         weights = ShardWeights(WeightReader(checkpoint, shapes, packings(checkpoint, spec), slices, report))
         pool = ThreadPool(Kernels(report), shard.threads)
-        self._program = Program(own, shard.layers, weights, shard.cache_bits, is_slice=bool(portion))
+        self._program = Program(own, shard.layers, weights, shard.cache_bits, whole=spec if portion else None)
         self._interpreter = Interpreter(own, self._program, pool)
         self._blocks = self._interpreter.blocks
         self.weight_bytes = weights.nbytes
@@ -227,6 +227,8 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         for row, token in enumerate(tokens):
             if token not in held:
                 inputs[row] = 0
+        if self._spec.embedding_scale != 1:
+            inputs *= self._spec.embedding_scale
         if self._program.positions and held.start == 0:
             inputs += self._program.positions.rows(range(start, start + len(tokens)))
         return inputs

@@ -108,7 +108,7 @@ def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: P
     table = interpreter.table(sum(len(work.tokens) for work in batch))
     parts: list[Floats] = []
     # A slice makes only one term of the embedding, and so begins with a sum, as for each update.
-    first, rotation = program.columns.update if peers else 0, program.columns.rotation
+    first = program.columns.update if peers else 0
     if peers:
         table[:, : spec.hidden] = 0
     edges = accumulate((len(work.tokens) for work in batch), initial=0)
@@ -116,8 +116,8 @@ def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: P
         parts.append(rows := table[begin:end])
         rows[:, first : first + spec.hidden] = work.state
         work.state = rows[:, : spec.hidden]
-        if spec.rope:
-            rows[:, rotation : rotation + spec.head_dim] = spec.rope.span(work.segment.start, end - begin)
+        for rope, column in program.columns.rotations.items():
+            rows[:, column : column + rope.dims] = rope.span(work.segment.start, end - begin)
     sums = AllReduces(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
 
     longest = max(work.longest for work in batch)

@@ -1,12 +1,11 @@
 """A shard as a list of operations, made once at load."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 from exo_jupyter.engines.cache_format import group_size
 from exo_jupyter.engines.cpu.loading.weights import ShardWeights
-from exo_jupyter.engines.cpu.projection import projection, rounded_width
+from exo_jupyter.engines.cpu.projection import projection, projections, rounded_width
 from exo_jupyter.engines.cpu.records import (
     PANEL,
     Geometry,
@@ -17,7 +16,7 @@ from exo_jupyter.engines.cpu.records import (
     packed,
     padded,
 )
-from exo_jupyter.engines.cpu.spec import Spec
+from exo_jupyter.engines.cpu.spec import MlpColumns, Norms, Spec
 from exo_jupyter.protocol.model_spec import Site
 
 
@@ -33,19 +32,20 @@ class Columns:
     """Where each activation begins in a token's row. The residual stream comes first."""
 
     def __init__(self, spec: Spec, is_quantised: bool) -> None:
-        hidden, inner = padded(spec.hidden), padded(spec.intermediate)
+        hidden, inner = padded(spec.hidden), padded(max(mlp.inner for mlp in spec.mlps))
         step = PANEL if len(spec.layout.qkv) > 1 else 1  # each matrix begins a panel
         queries, keys = (padded(heads * spec.head_dim, step) for heads in (spec.heads, spec.kv_heads))
         self.normed = hidden
         self.update = self.normed + hidden  # a sublayer's output
-        self.rotation = self.update + hidden
-        self.queries = self.rotation + padded(spec.head_dim)
+        ropes, width = dict.fromkeys(filter(None, spec.ropes)), padded(spec.head_dim)
+        self.rotations = {rope: self.update + hidden + index * width for index, rope in enumerate(ropes)}
+        self.queries = self.update + hidden + len(ropes) * width
         self.keys = self.queries + queries
         self.values = self.keys + keys
         self.heads = padded(self.values + keys)
-        self.gate = self.queries  # attention is over by then
-        self.up = self.gate + inner
-        self.rounded = max(self.heads + padded(queries), self.gate + inner * len(spec.layout.up))
+        self.mlp = self.queries  # attention is over by then
+        working = max(mlp.working_columns for mlp in spec.mlps)
+        self.rounded = max(self.heads + padded(queries), self.mlp + working)
         # An odd number of cache lines, so that a column does not crowd into one set of the cache.
         self.stride = (self.rounded + is_quantised * rounded_width(max(hidden, queries, inner))) | PANEL
         # The head has a table of its own, with only the rows whose logits are wanted.
@@ -56,6 +56,8 @@ class Columns:
 
 class Program:
     """Reads a shard's weights, and arranges the operations on them.
+
+    In a tensor split, `spec` is the slice's, and `whole` the model's.
 
     Attributes:
         layers: From the residual stream to the residual stream. A slice's first adds an update to it.
@@ -72,72 +74,113 @@ class Program:
         weights: ShardWeights,
         cache_bits: int | None,
         *,
-        is_slice: bool = False,
+        whole: Spec | None = None,
     ) -> None:
-        self._spec, self._weights, self._is_slice = spec, weights, is_slice
+        self._spec, self._weights, self._whole = spec, weights, whole
         self.first_layer, layout = layers.start, spec.layout
         self.columns = columns = Columns(spec, weights.is_quantised)
         keys, values = columns.keys - columns.queries, columns.values - columns.queries
         sizes = (spec.heads, spec.kv_heads, spec.head_dim)
         self.cache_bits, self.block_bytes = cache_bits, block_bytes(spec.head_dim, cache_bits)
         blocks = (cache_bits or 32, spec.head_dim // group_size(spec.head_dim), *self.block_bytes)
-        self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, spec.epsilon, *blocks)])
+        numbers = (spec.epsilon, spec.query_scale, spec.score_cap)
+        self.geometry = packed([Geometry(*sizes, keys, values, spec.interleaved, *numbers, *blocks)])
         self.embedding = weights.matrix([layout.embedding]) if layers.start == 0 else None
         self.positions = weights.matrix([layout.positions]) if self.embedding and spec.positions else None
         self.points: dict[tuple[Site, int], ProbePoint] = {}
         self._operations: list[Operation] = []
-        if is_slice:
+        if whole:
             self._operations += [self._sum(), self._add()]
         if layers.start == 0:
             self._mark("embedding", 0, 0, spec.hidden)
         for index, layer in enumerate(layers):
-            self._attention(layer, index)
-            self._mlp(layer)
+            self._layer(layer, index)
         self.layers = packed(self._operations)
-        self.head = None
-        if layers.stop == spec.n_layers:
-            head = self.embedding if spec.tied and self.embedding else weights.matrix([spec.head])
-            product = projection(head, columns.normed, columns.head_rounded, columns.logits)
-            self.head = packed([self._norm(layout.final_norm), *product])
+        self.head = packed(list(self._head())) if layers.stop == spec.n_layers else None
 
-    def _attention(self, layer: int, index: int) -> None:
+    def _layer(self, layer: int, index: int) -> None:
         spec, columns, layout = self._spec, self.columns, self._spec.layout
         prefix = f"{layout.layers}.{layer}"
-        norms = [f"{prefix}.{module}.weight" for module in layout.head_norms]
+        self._attention(prefix, layer, index, self._input(prefix, layout.attention_norms))
+        self._finish_update(prefix, layout.attention_norms, "attention_output", layer)
+        if spec.parallel:
+            source = self._input(prefix, layout.mlp_norms)
+            self._operations.append(self._add())
+        else:
+            self._operations.append(self._add())
+            source = self._input(prefix, layout.mlp_norms)
+        place = MlpColumns(source, columns.update, columns.mlp, columns.rounded)
+        self._operations += spec.mlps[layer].operations(self._weights, prefix, place)
+        self._finish_update(prefix, layout.mlp_norms, "mlp_output", layer)
+        self._operations.append(self._add())
+        self._mark("residual", layer, 0, spec.hidden)
+
+    def _input(self, prefix: str, norms: Norms) -> int:
+        """Prepare a sublayer's input, and return its column."""
+        if not norms.before:
+            return 0
+        self._operations.append(self._norm(f"{prefix}.{norms.before}", 0, self.columns.normed))
+        return self.columns.normed
+
+    def _attention(self, prefix: str, layer: int, index: int, source: int) -> None:
+        spec, columns, layout = self._spec, self.columns, self._spec.layout
+        norms, rope = [f"{prefix}.{module}" for module in layout.head_norms], spec.ropes[layer]
         self._operations += [
-            self._norm(f"{prefix}.{layout.attention_norm}"),
-            *self._project(prefix, layout.qkv, columns.normed, columns.queries),
+            *self._project(prefix, layout.qkv, source, columns.queries),
+            *self._wide_norms(prefix),
             Operation(
                 Kind.STORE,
                 columns.queries,
-                weights=address(self._weights.vector(norms, multiple=1)) if norms else 0,
+                width=rope.dims if rope else 0,
+                weights=self._scales(*norms) if norms else 0,
                 layer=index,
-                rotation=columns.rotation if spec.rotates[layer] else -1,
+                rotation=columns.rotations[rope] if rope else 0,
             ),
             Operation(Kind.ATTEND, columns.queries, columns.heads, layer=index, window=spec.windows[layer]),
         ]
         self._mark("attention", layer, columns.queries, spec.heads * spec.head_dim)  # what it is made from
         self._mark("heads", layer, columns.heads, spec.heads, spec.head_dim)
         self._operations += self._project(prefix, [layout.output], columns.heads, columns.update)
-        self._add_update("attention_output", layer)
 
-    def _mlp(self, layer: int) -> None:
-        spec, columns, layout = self._spec, self.columns, self._spec.layout
-        prefix, activation = f"{layout.layers}.{layer}", Kind.SWIGLU if len(layout.up) > 1 else Kind.GELU
-        self._operations += [
-            self._norm(f"{prefix}.{layout.mlp_norm}"),
-            *self._project(prefix, layout.up, columns.normed, columns.gate),
-            Operation(activation, columns.up, columns.gate, padded(spec.intermediate)),
-            *self._project(prefix, [layout.down], columns.gate, columns.update),
+    def _wide_norms(self, prefix: str) -> list[Operation]:
+        """Those of all queries and of all keys. Slices first add up their squares, as they do updates."""
+        spec, columns, whole = self._spec, self.columns, self._whole
+        places = ((columns.queries, spec.heads), (columns.keys, spec.kv_heads))
+        norms = [
+            Operation(Kind.NORM, column, column, heads * spec.head_dim, self._scales(f"{prefix}.{module}"))
+            for module, (column, heads) in zip(spec.layout.wide_norms, places, strict=False)
         ]
-        self._add_update("mlp_output", layer)
-        self._mark("residual", layer, 0, spec.hidden)
+        if not (whole and norms):
+            return norms
+        totals, share = list(enumerate(norms, columns.update)), spec.heads / whole.heads
+        return [
+            *(Operation(Kind.MEAN_SQUARE, n.source, total, n.width, factor=share) for total, n in totals),
+            self._sum(),
+            *(norm._replace(kind=Kind.SLICE_NORM, source=total) for total, norm in totals),
+        ]
 
-    def _add_update(self, site: Site, layer: int) -> None:
-        if self._is_slice:
+    def _finish_update(self, prefix: str, norms: Norms, site: Site, layer: int) -> None:
+        """Turn a sublayer's output into what is added to the residual stream."""
+        spec, update = self._spec, self.columns.update
+        if self._whole:
             self._operations.append(self._sum())
-        self._mark(site, layer, self.columns.update, self._spec.hidden)
-        self._operations.append(self._add())
+        if norms.after:
+            self._operations.append(self._norm(f"{prefix}.{norms.after}", update, update))
+        if spec.update_scale != 1:
+            self._operations.append(
+                Operation(Kind.SCALE, update, update, spec.hidden, factor=spec.update_scale)
+            )
+        self._mark(site, layer, update, spec.hidden)
+
+    def _head(self) -> Iterator[Operation]:
+        spec, columns, logits = self._spec, self.columns, self.columns.logits
+        head = self.embedding if spec.tied and self.embedding else self._weights.matrix([spec.head])
+        yield self._norm(spec.layout.final_norm, 0, columns.normed)
+        yield from projection(head, columns.normed, columns.head_rounded, logits)
+        if spec.logit_scale != 1:
+            yield Operation(Kind.SCALE, logits, logits, spec.vocab, factor=spec.logit_scale)
+        if spec.logit_cap:
+            yield Operation(Kind.CAP, logits, logits, padded(spec.vocab), factor=spec.logit_cap)
 
     def _sum(self) -> Operation:
         return Operation(Kind.SUM, self.columns.update, width=padded(self._spec.hidden))
@@ -148,22 +191,19 @@ class Program:
     def _mark(self, site: Site, layer: int, column: int, *shape: int) -> None:
         self.points[site, layer] = ProbePoint(len(self._operations), column, shape)
 
-    def _norm(self, module: str) -> Operation:
-        scales = address(self._weights.vector([f"{module}.weight"]))
-        norm = Operation(Kind.NORM, 0, self.columns.normed, self._spec.hidden, scales)
+    def _norm(self, module: str, source: int, target: int) -> Operation:
+        norm = Operation(Kind.NORM, source, target, self._spec.hidden, self._scales(module))
         if not self._spec.centred:
             return norm
         return norm._replace(kind=Kind.LAYER_NORM, bias=address(self._weights.vector([f"{module}.bias"])))
 
+    def _scales(self, *norms: str) -> int:
+        """The address of these norms' weights, end to end."""
+        scales = self._weights.vector([f"{module}.weight" for module in norms], multiple=1)
+        if self._spec.norm_offset:
+            scales += self._spec.norm_offset
+        return address(scales)
+
     def _project(self, prefix: str, names: Sequence[str], source: int, target: int) -> Iterator[Operation]:
-        """Projections of one input to adjacent columns. Neighbours of one storage become one matrix."""
-        weights, transposed = self._weights, self._spec.layout.transposed
-        modules = [f"{prefix}.{name}" for name in names]
-        for _, neighbours in groupby(modules, lambda module: weights.storage(f"{module}.weight", transposed)):
-            fused = list(neighbours)
-            matrix = weights.matrix([f"{module}.weight" for module in fused], transposed)
-            bias = 0
-            if f"{fused[0]}.bias" in weights:
-                bias = address(weights.vector([f"{module}.bias" for module in fused]))
-            yield from projection(matrix, source, self.columns.rounded, target, bias)
-            target += len(matrix.panels) * PANEL
+        modules, transposed = [f"{prefix}.{name}" for name in names], self._spec.layout.transposed
+        return projections(self._weights, modules, source, self.columns.rounded, target, transposed)

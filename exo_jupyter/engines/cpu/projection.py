@@ -1,8 +1,9 @@
 """The operations that multiply some columns by a matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
-from exo_jupyter.engines.cpu.loading.weights import Matrix
+from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.records import PANEL, Kind, Operation, address, padded
 
 
@@ -12,6 +13,20 @@ def projection(matrix: Matrix, source: int, rounded: int, target: int, bias: int
         yield Operation(Kind.ROUND, source, rounded, matrix.depth, stored=stored)
         source = rounded
     yield Operation(Kind.PROJECT, source, target, panels * PANEL, address(matrix.panels), lines, stored, bias)
+
+
+def projections(
+    weights: ShardWeights, modules: Sequence[str], source: int, rounded: int, target: int, transposed: bool
+) -> Iterator[Operation]:
+    """Of one input to adjacent columns. Neighbours of one storage become one matrix."""
+    for _, neighbours in groupby(modules, lambda module: weights.storage(f"{module}.weight", transposed)):
+        fused = list(neighbours)
+        matrix = weights.matrix([f"{module}.weight" for module in fused], transposed)
+        bias = 0
+        if f"{fused[0]}.bias" in weights:
+            bias = address(weights.vector([f"{module}.bias" for module in fused]))
+        yield from projection(matrix, source, rounded, target, bias)
+        target += len(matrix.panels) * PANEL
 
 
 def rounded_width(depth: int) -> int:

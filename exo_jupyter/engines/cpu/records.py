@@ -47,13 +47,21 @@ class Kind(IntEnum):
     READ = 12  # weights, bias = a layer's keys, values: each [kv_heads, width, head_dim]
     WRITE = 13  # the inverse
     COMPACT = 14  # move a layer's rows from the slots that the HeadCaches at `weights` gave them
+    EXACT_GELU = 15  # target = gelu(target), in the form with erf
+    MULTIPLY = 16  # target *= source
+    SCALE = 17  # target = source * factor
+    CAP = 18  # target = factor * tanh(target / factor)
+    MEAN_SQUARE = 19  # target[0] = factor * the mean of source's squares
+    SLICE_NORM = 20  # target = rms_norm(target) * weights, given the whole row's mean square in source[0]
 
 
 class Operation(NamedTuple):
     kind: int
     source: int  # a column
     target: int = 0  # a column
-    width: int = 0  # columns written; for ROUND, those read
+    width: int = (
+        0  # columns written; for ROUND and MEAN_SQUARE, those read; for STORE, those of a head that turn
+    )
     weights: Address = 0  # for STORE, the query and key norms [2, head_dim], or 0
     # PROJECT; LAYER_NORM has a bias too
     depth: int = 0  # lines in a panel
@@ -63,7 +71,8 @@ class Operation(NamedTuple):
     layer: int = 0  # counted from the shard's first
     window: int = 0  # the positions that a token sees, with its own; 0 for all
     first: int = 0
-    rotation: int = -1  # the column of the cosines, which the sines follow; -1 for no rotation
+    rotation: int = 0  # the column of the cosines, which the sines follow
+    factor: float = 1.0
 
 
 class Geometry(NamedTuple):
@@ -76,6 +85,8 @@ class Geometry(NamedTuple):
     values: int  # and to the values
     interleaved: int  # whether RoPE pairs neighbours, rather than the two halves of a head
     epsilon: float
+    query_scale: float
+    score_cap: float  # 0 for none
     cache_bits: int  # 32, 16 or 8
     groups: int  # at 8 bits, the scales of one key or value
     key_bytes: int  # of a block

@@ -24,7 +24,7 @@ def survey(
 
 
 def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
-    packed = packings(checkpoint, spec)
+    packed, mlp = packings(checkpoint, spec), spec.mlps[0]
 
     def group(module: str, inputs: int) -> int:
         if checkpoint.bits:
@@ -37,10 +37,10 @@ def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,
-        mlp=spec.intermediate,
-        mlp_matrices=len(spec.layout.up) + 1,
+        mlp=mlp.inner,
+        mlp_matrices=mlp.matrices,
         output_group=group(spec.layout.output, spec.heads * spec.head_dim),
-        down_group=group(spec.layout.down, spec.intermediate),
+        down_group=group(mlp.down, mlp.inner),
     )
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
-from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Spec, TensorNames
+from exo_jupyter.engines.cpu.mlp import DenseMlp
+from exo_jupyter.engines.cpu.records import Kind
+from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Norms, Spec, TensorNames
 from exo_jupyter.protocol.description import Description
 
 _MLX_PREFIX = "model."  # mlx-lm saves under this name, with its matrices as [outputs, inputs]
@@ -24,19 +26,30 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
     config.expect("num_key_value_heads", heads)
     for name in _INERT:
         config.get(name)
+    layout = _layout(tensors)
+    mlp = DenseMlp(
+        hidden=hidden,
+        inner=config.count("n_inner", 4 * hidden),
+        up=("mlp.c_fc",),
+        down="mlp.c_proj",
+        activation=Kind.GELU,
+        gated=False,
+        biased=frozenset({"mlp.c_fc", "mlp.c_proj"}),
+        transposed=layout.transposed,
+    )
     return Spec(
         vocab=config.count("vocab_size"),
         hidden=hidden,
-        intermediate=config.count("n_inner", 4 * hidden),
         heads=heads,
         kv_heads=heads,
         head_dim=hidden // heads,
         epsilon=config.positive("layer_norm_epsilon", 1e-5),
         centred=True,
         tied=description.tied,
-        layout=_layout(tensors),
+        layout=layout,
         positions=positions,
-        rotates=(False,) * n_layers,
+        ropes=(None,) * n_layers,
+        mlps=(mlp,) * n_layers,
         windows=(0,) * n_layers,
     )
 
@@ -49,12 +62,10 @@ def _layout(tensors: Collection[str]) -> TensorNames:
         positions=f"{prefix}wpe.weight",
         final_norm=f"{prefix}ln_f",
         layers=f"{prefix}h",
-        attention_norm="ln_1",
+        attention_norms=Norms("ln_1"),
         qkv=("attn.c_attn",),
         output="attn.c_proj",
-        mlp_norm="ln_2",
-        up=("mlp.c_fc",),
-        down="mlp.c_proj",
-        biased=frozenset({"attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"}),
+        mlp_norms=Norms("ln_2"),
+        biased=frozenset({"attn.c_attn", "attn.c_proj"}),
         transposed=prefix != _MLX_PREFIX,
     )

@@ -1,7 +1,5 @@
 """Attending to the cache, block by block. A reread token's own row is in its aside, and comes last."""
 
-import math
-
 from exo_jupyter.engines.cpu.kernels.blocks import (
     KEYS,
     VALUES,
@@ -24,7 +22,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     token_at,
 )
 from exo_jupyter.engines.cpu.kernels.matrix import PREFETCH_BYTES, multiply
-from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale
+from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, has_nan, rescale, soft_cap
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.kernels.vector import splat, store
 from exo_jupyter.engines.cpu.records import BLOCK, LIST_FLOATS, PANEL, HeadCache, KernelStep, Kind, Operation
@@ -139,7 +137,7 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
     if stage == 0 or not stores:
         for row in range(rows):
             query = at(heads, row // group * step.stride + operation.source + row % group * size)
-            rescale(at(scratch, row * stride), query, 1 / math.sqrt(size), size)
+            rescale(at(scratch, row * stride), query, shape.query_scale, size)
     if stage == 0:
         blocks = (end - begin + BLOCK - 1) // BLOCK
         low = begin + blocks * piece // pieces * BLOCK
@@ -159,6 +157,8 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
         if token.aside:
             query, aside = at(scratch, row * stride), aside_of(shape, token, kv_head, KEYS)
             floats(line)[own] = _own_score(query, step, aside, token.position, wide, note)
+        if shape.score_cap:
+            soft_cap(line, shape.score_cap, width)
         floats(note)[0] = exponentiate(line, low, own + 1, width)
         if token.aside:
             floats(note)[1], floats(line)[own] = floats(line)[own], 0

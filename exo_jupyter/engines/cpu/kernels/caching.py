@@ -48,9 +48,9 @@ def store_token(operation: Operation, step: KernelStep, row: int) -> None:
         head = at(queries, shape.keys + (index - shape.heads) * size if is_key else index * size)
         if operation.weights:
             rms_norm(head, head, at(operation.weights, is_key * size), size, shape.epsilon)
-        if operation.rotation >= 0:
+        if operation.width:
             rotation = at(step.table, row * step.stride + operation.rotation)
-            _rotate(head, rotation, size // 2, shape.interleaved)
+            _rotate(head, rotation, operation.width // 2, shape.interleaved)
 
     for kv_head in range(shape.kv_heads):
         cache = head_cache_at(token.caches, operation.layer * shape.kv_heads + kv_head)

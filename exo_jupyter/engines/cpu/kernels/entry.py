@@ -4,6 +4,7 @@ Threads wait for parts to be finished, never for each other to arrive. One that 
 core holds up nobody unless it has claimed a part, and any one thread can do the whole step.
 """
 
+import math
 import time
 from typing import Any
 
@@ -18,6 +19,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     I64,
     at,
     call,
+    floats,
     geometry_at,
     increment,
     kernel,
@@ -28,7 +30,19 @@ from exo_jupyter.engines.cpu.kernels.language import (
 )
 from exo_jupyter.engines.cpu.kernels.matrix import project, project_parts
 from exo_jupyter.engines.cpu.kernels.rounding import round_row
-from exo_jupyter.engines.cpu.kernels.row_math import accumulate, gelu, layer_norm, rms_norm, swiglu
+from exo_jupyter.engines.cpu.kernels.row_math import (
+    accumulate,
+    exact_gelu,
+    gelu,
+    layer_norm,
+    product,
+    rescale,
+    rms_norm,
+    soft_cap,
+    sum_of_squares,
+    swiglu,
+    weigh,
+)
 from exo_jupyter.engines.cpu.records import COUNTERS, KernelStep, Kind, Operation
 
 _SPINS = 50_000  # some tens of microseconds: the usual wait for a thread that is running
@@ -87,6 +101,19 @@ def _run_row(operation: Operation, step: KernelStep, row: int) -> None:
         accumulate(target, source, operation.width)
     elif operation.kind == Kind.SWIGLU:
         swiglu(target, source, operation.width)
+    elif operation.kind == Kind.EXACT_GELU:
+        exact_gelu(target, operation.width)
+    elif operation.kind == Kind.MULTIPLY:
+        product(target, source, operation.width)
+    elif operation.kind == Kind.SCALE:
+        rescale(target, source, operation.factor, operation.width)
+    elif operation.kind == Kind.CAP:
+        soft_cap(target, operation.factor, operation.width)
+    elif operation.kind == Kind.MEAN_SQUARE:
+        floats(target)[0] = operation.factor * sum_of_squares(source, operation.width) / operation.width
+    elif operation.kind == Kind.SLICE_NORM:
+        scale = 1 / math.sqrt(floats(source)[0] + epsilon)
+        weigh(target, target, scale, operation.weights, operation.width)
     else:
         store_token(operation, step, row)
 

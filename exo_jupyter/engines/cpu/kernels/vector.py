@@ -91,8 +91,7 @@ def largest(builder: Any, value: Any) -> Any:
     return _emit_fold(builder, value, lambda a, b: _emit_maximum(builder, a, b))
 
 
-@primitive(vector, vector)
-def exp(builder: Any, x: Any) -> Any:
+def _emit_exp(builder: Any, x: Any) -> Any:
     """e**x as 2**n * e**r, with |r| <= ln(2) / 2. Exactly 0 below -80, which keeps slow subnormals away."""
     too_small = builder.fcmp_ordered("<", x, constant(-80.0))
     x = builder.select(builder.fcmp_ordered(">", x, constant(88.0)), constant(88.0), x)
@@ -107,3 +106,17 @@ def exp(builder: Any, x: Any) -> Any:
     exponent = builder.add(builder.bitcast(rounded, INTEGERS), constant(127, INTEGERS))
     scale = builder.bitcast(builder.shl(exponent, constant(23, INTEGERS)), FLOATS)
     return builder.select(too_small, constant(0.0), builder.fmul(series, scale))
+
+
+exp = primitive(vector, vector)(_emit_exp)
+
+
+@primitive(vector, vector)
+def tanh(builder: Any, x: Any) -> Any:
+    """1 - 2 / (e**2x + 1). Near 0 that loses digits, so Taylor's series takes its place."""
+    power = _emit_exp(builder, builder.fadd(x, x))
+    far = builder.fsub(constant(1.0), builder.fdiv(constant(2.0), builder.fadd(power, constant(1.0))))
+    square, series = builder.fmul(x, x), constant(62 / 2835)
+    for coefficient in (-17 / 315, 2 / 15, -1 / 3, 1.0):
+        series = emit_fma(builder, series, square, constant(coefficient))
+    return builder.select(builder.fcmp_ordered("<", square, constant(1 / 16)), builder.fmul(x, series), far)

@@ -30,14 +30,14 @@ def kv_heads(spec: Spec, portion: Portion) -> range:
 
 
 def narrowed(spec: Spec, portion: Portion) -> Spec:
-    """The Spec of one slice. The biases of the two matrices whose results are summed go to rank 0 alone."""
+    """The Spec of one slice. The bias of a matrix whose results are summed goes to rank 0 alone."""
     layout = spec.layout
-    once = {layout.output, layout.down} if portion.heads[0] else set()
+    once = {layout.output} if portion.heads[0] else set()
     return replace(
         spec,
         heads=len(range(*portion.heads)),
         kv_heads=len(kv_heads(spec, portion)),
-        intermediate=len(range(*portion.mlp)),
+        mlps=tuple(mlp.narrowed(portion) for mlp in spec.mlps),
         vocab=len(range(*portion.vocabulary)),
         layout=replace(layout, biased=layout.biased - once),
     )
@@ -45,22 +45,39 @@ def narrowed(spec: Spec, portion: Portion) -> Spec:
 
 def kept(spec: Spec, portion: Portion) -> dict[str, Kept]:
     """What a slice keeps of each tensor that is divided, as it would be stored if none were quantised."""
-    layout, size, mlp, ours = spec.layout, spec.head_dim, range(*portion.mlp), kv_heads(spec, portion)
-
-    def features(heads: range, after: int = 0) -> range:
-        return range((after + heads.start) * size, (after + heads.stop) * size)
-
-    queries = features(range(*portion.heads))
-    qkv: list[tuple[range, ...]] = [(queries,), (features(ours),), (features(ours),)]
-    if len(layout.qkv) == 1:
-        qkv = [(queries, features(ours, spec.heads), features(ours, spec.heads + spec.kv_heads))]
-    each = {
-        f"{module}.weight": Kept(int(not layout.transposed), (span,))
-        for module, span in [(layout.output, queries), (layout.down, mlp)]
-    }
-    for module, spans in [*zip(layout.qkv, qkv, strict=True), *((module, (mlp,)) for module in layout.up)]:
-        each |= {f"{module}.weight": Kept(int(layout.transposed), spans), f"{module}.bias": Kept(0, spans)}
-    layers = {
-        f"{layout.layers}.{layer}.{name}": each[name] for layer in range(spec.n_layers) for name in each
-    }
+    layout, heads, ours = spec.layout, range(*portion.heads), kv_heads(spec, portion)
+    each = _qkv(spec, heads, ours)
+    each[f"{layout.output}.weight"] = Kept(int(not layout.transposed), (_features(spec, heads),))
+    for module, some in zip(layout.wide_norms, (heads, ours), strict=False):
+        each[f"{module}.weight"] = Kept(0, (_features(spec, some),))
+    layers = _in_layers(spec, [each | mlp.kept(portion) for mlp in spec.mlps])
     return layers | dict.fromkeys([layout.embedding, spec.head], Kept(0, (range(*portion.vocabulary),)))
+
+
+def reordered(spec: Spec) -> dict[str, Kept]:
+    """Like `kept` for whole layers: the tensors whose outputs the kernels want in another order."""
+    each = _qkv(spec, range(spec.heads), range(spec.kv_heads)) if spec.layout.qkv_by_head else {}
+    return _in_layers(spec, [each] * spec.n_layers)
+
+
+def _qkv(spec: Spec, heads: range, ours: range) -> dict[str, Kept]:
+    """The queries of `heads`, and then the keys and the values of `ours`."""
+    layout, queries = spec.layout, _features(spec, heads)
+    spans: list[tuple[range, ...]] = [(queries,), (_features(spec, ours),), (_features(spec, ours),)]
+    if layout.qkv_by_head:
+        spans = [tuple(_features(spec, range(1), 3 * head + part) for part in range(3) for head in heads)]
+    elif len(layout.qkv) == 1:
+        spans = [(queries, *(_features(spec, ours, spec.heads + skip) for skip in (0, spec.kv_heads)))]
+    each: dict[str, Kept] = {}
+    for module, some in zip(layout.qkv, spans, strict=True):
+        each |= {f"{module}.weight": Kept(int(layout.transposed), some), f"{module}.bias": Kept(0, some)}
+    return each
+
+
+def _features(spec: Spec, heads: range, after: int = 0) -> range:
+    return range((after + heads.start) * spec.head_dim, (after + heads.stop) * spec.head_dim)
+
+
+def _in_layers(spec: Spec, layers: list[dict[str, Kept]]) -> dict[str, Kept]:
+    prefix = spec.layout.layers
+    return {f"{prefix}.{layer}.{name}": each[name] for layer, each in enumerate(layers) for name in each}
