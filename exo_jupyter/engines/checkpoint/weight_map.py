@@ -9,7 +9,7 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD, layer_of
 from exo_jupyter.protocol.model_spec import TensorGroup
 
-_ROUTED = re.compile(r"\.(experts|switch_mlp)\.")
+_ROUTED = re.compile(r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.")
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ def packings(checkpoint: Checkpoint, spec: Spec) -> dict[str, Packing]:
         return {}
     names = {*checkpoint.names}
     found = {
-        name: _packing(checkpoint, settings, name, shape[1])
+        name: _packing(checkpoint, settings, name, shape[-1])
         for name, shape in spec.shapes(range(spec.n_layers)).items()
-        if len(shape) == 2 and companions(name)[0] in names
+        if len(shape) > 1 and companions(name)[0] in names
     }
     if found and spec.layout.transposed:
         raise Unsupported("its matrices are quantised, but not named as mlx-lm saves them")
@@ -37,12 +37,12 @@ def packings(checkpoint: Checkpoint, spec: Spec) -> dict[str, Packing]:
 
 
 def stored_shapes(shapes: Shapes, packed: dict[str, Packing]) -> Shapes:
-    """The tensors that hold these weights."""
-    stored = dict(shapes)
+    """The tensors that hold these weights. In a stack of pairs, each matrix lies above its partner."""
+    stored = {name: (s[0], s[1] * s[2], s[3]) if len(s) == 4 else s for name, s in shapes.items()}
     for name in filter(packed.__contains__, shapes):
-        (outputs, depth), (bits, group) = shapes[name], packed[name]
-        stored[name] = (outputs, depth * bits // 32)
-        stored |= dict.fromkeys(companions(name), (outputs, depth // group))
+        (*outputs, depth), (bits, group) = stored[name], packed[name]
+        stored[name] = (*outputs, depth * bits // 32)
+        stored |= dict.fromkeys(companions(name), (*outputs, depth // group))
     return stored
 
 

@@ -1,6 +1,8 @@
 """Reads a shard's tensors a piece at a time, and quantises them on the way if that is asked for."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from io import BufferedReader
 from typing import Any
 
@@ -34,7 +36,9 @@ class WeightReader:
     """Reads what a shard keeps of each tensor. Making it checks every tensor, before any is read.
 
     Attributes:
-        shapes: Of what is kept of the weights, as they would be stored if none were quantised.
+        shapes: Of what is kept of the weights, as they would be stored if none were quantised. For a stack
+            of matrices, such as a layer's experts, that of each matrix.
+        counts: The matrices in each stack, and 1 for any other tensor.
     """
 
     def __init__(
@@ -45,19 +49,24 @@ class WeightReader:
         kept: Mapping[str, Kept],
         report: OnProgress,
     ) -> None:
-        self._whole, self._checkpoint, self._packed, self._report = shapes, checkpoint, packed, report
+        self._checkpoint, self._packed, self._report = checkpoint, packed, report
+        self._whole = {name: shape[-2:] for name, shape in shapes.items()}
+        self.counts = {name: math.prod(shape[:-2]) for name, shape in shapes.items()}
         self.shapes = {
-            name: kept[name].shape(shape) if name in kept else shape for name, shape in shapes.items()
+            name: kept[name].shape(shape) if name in kept else shape for name, shape in self._whole.items()
         }
         stored = stored_shapes(shapes, packed)
-        self._tensors = {name: _checked(checkpoint, name, shape) for name, shape in stored.items()}
-        self._kept = dict(kept)
-        for name in kept.keys() & packed.keys():
-            axis = kept[name].axis
-            for part in (name, *companions(name)):
-                self._kept[part] = kept[name].scaled(stored[part][axis], shapes[name][axis])
-        self._total = sum(map(self._bytes_read, self._tensors.values()))
-        self._done = 0
+        self._tensors: dict[str, TensorInfo] = {}  # of a stack, its first matrix
+        self._kept: dict[str, Kept] = {}
+        self._total = self._done = 0
+        for name, whole in self._whole.items():
+            for part in (name, *companions(name)) if name in packed else (name,):
+                info = _checked(checkpoint, part, stored[part])
+                shape = (*whole[:-1], info.shape[-1])
+                self._tensors[part] = replace(info, shape=shape, nbytes=info.nbytes // self.counts[name])
+                if name in kept:
+                    self._kept[part] = kept[name].scaled(shape[kept[name].axis], whole[kept[name].axis])
+                self._total += self.counts[name] * self._bytes_read(self._tensors[part])
         self.is_quantised = bool(packed or checkpoint.bits)
 
     def storage(self, name: str, transposed: bool) -> Storage:
@@ -69,11 +78,14 @@ class WeightReader:
         quantises = self._whole[name][not transposed] % GROUP == 0
         return Storage(held, bits, GROUP) if bits and quantises else Storage(held)
 
-    def matrix(self, name: str, transposed: bool) -> Iterator[Array]:
-        """Pieces, [outputs, lines]: whole panels of outputs, or if `transposed` whole groups of lines."""
-        info, storage = self._tensors[name], self.storage(name, transposed)
+    def matrix(self, name: str, transposed: bool, index: int = 0) -> Iterator[Array]:
+        """Pieces, [outputs, lines]: whole panels of outputs, or if `transposed` whole groups of lines.
+
+        `index` chooses a matrix of a stack.
+        """
+        info, storage = self._member(name, index), self.storage(name, transposed)
         if name in self._packed:
-            parts = [self._read(self._tensors[each], _step(info)) for each in (name, *companions(name))]
+            parts = [self._read(self._member(each, index), _step(info)) for each in (name, *companions(name))]
             return map(_lines, *parts)
         pieces = (piece.T if transposed else piece for piece in self._cast(info))
         if not storage.bits:
@@ -84,6 +96,10 @@ class WeightReader:
 
     def vector(self, name: str) -> Floats:
         return np.concatenate([widened(piece) for piece in self._cast(self._tensors[name])])
+
+    def _member(self, name: str, index: int) -> TensorInfo:
+        first = self._tensors[name]
+        return replace(first, offset=first.offset + index * first.nbytes)
 
     def _cast(self, info: TensorInfo) -> Iterator[Array]:
         pieces, held = self._read(info, _step(info)), self._checkpoint.float_type(info.dtype)

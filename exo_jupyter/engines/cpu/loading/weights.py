@@ -46,7 +46,7 @@ class ShardWeights:
         self.is_quantised = reader.is_quantised
         self.nbytes = 0
         # One mapping, since huge pages make streaming the weights about a quarter faster.
-        size = sum(self._room(name) + LINE_BYTES for name in reader.shapes)
+        size = sum(count * (self._room(name) + LINE_BYTES) for name, count in reader.counts.items())
         try:
             self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except OSError as error:
@@ -62,17 +62,18 @@ class ShardWeights:
     def storage(self, name: str, transposed: bool) -> Storage:
         return self._reader.storage(name, transposed)
 
-    def matrix(self, names: Sequence[str], transposed: bool = False) -> Matrix:
+    def matrix(self, names: Sequence[str], transposed: bool = False, index: int = 0) -> Matrix:
         """Matrices of one storage and depth, stacked so that each begins a panel.
 
-        They are stored as [outputs, depth], or if `transposed` as [depth, outputs].
+        They are stored as [outputs, depth], or if `transposed` as [depth, outputs]. Of a tensor that holds
+        several, `index` chooses one.
         """
         storage, shapes = self.storage(names[0], transposed), [self._reader.shapes[name] for name in names]
         counts, depth = [padded(shape[transposed]) // PANEL for shape in shapes], shapes[0][not transposed]
         panels = self._take((sum(counts), storage.lines(depth), PANEL), _item(storage))
         for name, share in zip(names, np.split(panels, np.cumsum(counts)[:-1]), strict=True):
             done = 0
-            for piece in self._reader.matrix(name, transposed):
+            for piece in self._reader.matrix(name, transposed, index):
                 _fill(share[:, done : done + piece.shape[1]] if transposed else share[done // PANEL :], piece)
                 done += piece.shape[transposed]
         return Matrix(panels, storage, depth)
