@@ -46,7 +46,7 @@ def step_operations(
             logits = run([length + 1 for length in lengths], tokens)
     if sampling:
         chosen = choose_together(mx, [Sampler(mx, sampling).draw(each, 0, b"") for each in logits])
-        logits = [array for each in chosen for array in (each.tokens, each.values)]
+        logits = [array for each in chosen for array in each]
     counts.append(pending_operations(*logits))
     for engine in engines:
         for sequence in range(len(lengths)):

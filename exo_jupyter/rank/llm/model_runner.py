@@ -44,8 +44,9 @@ from exo_jupyter.protocol.messages.step import (
 )
 from exo_jupyter.rank.interventions.apply import ShardProbes, SpanProbe
 from exo_jupyter.rank.interventions.hooks import FetchHooks, ShardHooks
-from exo_jupyter.rank.llm import sampler
-from exo_jupyter.rank.llm.sampler import Sampler
+from exo_jupyter.rank.llm import readouts
+from exo_jupyter.rank.llm.readouts import PendingReadout
+from exo_jupyter.rank.llm.sampler import Draw, Sampler, alike
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
@@ -197,15 +198,15 @@ class ModelRunner:
                 damage = None if checked is None else self._damaged.get(checked)
                 return damage, [Found("bytes", rank, Tensor.of(each)) for rank, each in sizes]
             case Unembed() if place.is_last:
-                return None, sampler.likeliest(engine, query)
+                return None, readouts.likeliest(engine, query)
             case Choose(sequence, position, logits, allowed):
                 run = self._runs[sequence]
                 if run.failure or not place.is_last:
                     return run.failure, ()
-                readout = sampler.sample(
+                readout = readouts.sample(
                     engine, run.sampler, engine.xp.array(logits.floats()), position, allowed
                 )
-                return sampler.fetch(engine, readout), ()
+                return readouts.fetch(engine, readout), ()
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
             case Read(sequence, layer) if layer in place.layers:
@@ -238,7 +239,7 @@ class ModelRunner:
         with self._vitals.computing(requests) as issuing:
             inputs = list(map(self._engine_input, segments, runs, message.carried or [None] * len(segments)))
             outputs = self._forward([each for each in inputs if each])
-            readouts = self._read_all(segments, outputs) if self._place.is_last else []
+            pending = self._read_all(segments, outputs) if self._place.is_last else []
         self._vitals.steps += 1
         self._vitals.cache_bytes = self._engine.cache_bytes()
         found = _gathered(message.found, inputs)
@@ -251,7 +252,7 @@ class ModelRunner:
 
         def result() -> StepResult:
             with self._vitals.computing(requests) as waiting:
-                outcomes = tuple(map(self._fetch, readouts))
+                outcomes = tuple(map(self._fetch, pending))
             self._rest_if_idle()
             return StepResult(outcomes, max(message.seconds, issuing.seconds + waiting.seconds), found)
 
@@ -299,38 +300,35 @@ class ModelRunner:
 
     def _read_all(
         self, segments: Sequence[StepSegment], outputs: dict[int, DeviceArray]
-    ) -> list[sampler.PendingReadout | Outcome]:
+    ) -> list[PendingReadout | Outcome]:
         read = {each.sequence: self._read(each, outputs.get(each.sequence)) for each in segments}
-        draws = {sequence: each for sequence, each in read.items() if isinstance(each, sampler.Draw)}
-        readouts = {sequence: each for sequence, each in read.items() if not isinstance(each, sampler.Draw)}
-        for group in sampler.alike(draws):
+        draws = {sequence: each for sequence, each in read.items() if isinstance(each, Draw)}
+        pending = {sequence: each for sequence, each in read.items() if not isinstance(each, Draw)}
+        for group in alike(draws):
             try:
-                chosen = sampler.choose_together(self._engine.xp, list(group.values()))
-                self._engine.submit([array for each in chosen for array in (each.tokens, each.values)])
-                readouts.update(zip(group, chosen, strict=True))
+                chosen = readouts.sample_together(self._engine, list(group.values()))
+                pending.update(zip(group, chosen, strict=True))
             except Exception as error:
                 for sequence in group:
-                    readouts[sequence] = self._runs[sequence].failure = self._failure(error)
-        return [readouts[each.sequence] for each in segments]
+                    pending[sequence] = self._runs[sequence].failure = self._failure(error)
+        return [pending[each.sequence] for each in segments]
 
-    def _read(
-        self, segment: StepSegment, logits: DeviceArray
-    ) -> sampler.PendingReadout | sampler.Draw | Outcome:
+    def _read(self, segment: StepSegment, logits: DeviceArray) -> PendingReadout | Draw | Outcome:
         run = self._runs[segment.sequence]
         if run.failure or not segment.rows:
             return run.failure
         try:
             run.logits = logits
-            return sampler.read(self._engine, segment, logits, run.sampler)
+            return readouts.read(self._engine, segment, logits, run.sampler)
         except Exception as error:
             run.failure = self._failure(error)
             return run.failure
 
-    def _fetch(self, readout: sampler.PendingReadout | Outcome) -> Outcome:
-        if not isinstance(readout, sampler.PendingReadout):
+    def _fetch(self, readout: PendingReadout | Outcome) -> Outcome:
+        if not isinstance(readout, PendingReadout):
             return readout
         try:
-            return sampler.fetch(self._engine, readout)
+            return readouts.fetch(self._engine, readout)
         except Exception as error:
             return self._failure(error)
 

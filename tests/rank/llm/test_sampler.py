@@ -141,8 +141,8 @@ def test_a_batch_on_a_device_chooses_what_each_sequence_would_alone(settings, fi
         groups = list(alike(draws))
         assert sorted(map(len, groups)) == [1, 7, 32]
         for group in groups:
-            for n, got in zip(group, choose_together(mx, list(group.values())), strict=True):
+            for n, (ids, values) in zip(group, choose_together(mx, list(group.values())), strict=True):
                 tokens, logprobs = alone[n].sample(rows[n, 0], step + n, masks[n])
-                assert batched[n].newest.tolist() == got.tokens[:1].tolist() == tokens[:1].tolist()
-                found = dict(zip(got.tokens.tolist(), got.values.tolist(), strict=True))
+                assert batched[n].newest.tolist() == ids[:1].tolist() == tokens[:1].tolist()
+                found = dict(zip(ids.tolist(), values.tolist(), strict=True))
                 assert found == pytest.approx(dict(zip(tokens.tolist(), logprobs, strict=True)), abs=1e-5)

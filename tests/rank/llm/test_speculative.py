@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from exo_jupyter.protocol.messages.step import RewindSequence, Sampled, StepResult
 from exo_jupyter.rank.llm.command_stream import CommandStream
+from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
 from exo_jupyter.rank.llm.scheduling.scheduler import Entry
-from exo_jupyter.rank.llm.scheduling.speculative import DraftCost, NgramDrafter
+from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
 from exo_jupyter.rank.llm.scheduling.task import Task
 from tests.rank.llm.scheduling import Client, model_of
 

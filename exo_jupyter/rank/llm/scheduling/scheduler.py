@@ -17,9 +17,10 @@ from msgspec import structs
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import Sampled, Step, StepResult, StepSegment
 from exo_jupyter.rank.llm.scheduling.chunk_sizer import ChunkSizer
+from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim, KVCacheManager
 from exo_jupyter.rank.llm.scheduling.prefix_cache import Match, Prefix, Tokens, common_length
-from exo_jupyter.rank.llm.scheduling.speculative import LONGEST_DRAFT, DraftCost
+from exo_jupyter.rank.llm.scheduling.speculative import LONGEST_DRAFT
 from exo_jupyter.rank.llm.scheduling.task import Task, TaskProgress
 
 MAX_RUNNING = 32  # requests in a step. Each queue's first runs even beyond that

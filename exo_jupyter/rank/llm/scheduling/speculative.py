@@ -1,4 +1,4 @@
-"""Speculative decoding: what the scheduler asks of a drafter, what drafts cost, and prompt lookup. Pure."""
+"""Speculative decoding: what the scheduler asks of a drafter, and prompt lookup. Pure."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,7 +9,6 @@ LONGEST_DRAFT = 10
 # How often a guess is right after a match of 1, 2, ... tokens, until the reply itself has shown better.
 _PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85)
 _LEARNING = 0.15
-_USUAL_SHARE = 0.25
 _LEAST_GAIN = 1.1  # a margin for what is not measured, such as taking rejected tokens back
 
 
@@ -25,28 +24,6 @@ class Drafter(Protocol):
         `assumed` are earlier guesses, which are in flight. `cost` is what a guess adds to a step, as a share
         of the step's time. Asking commits to nothing, and the same question may be asked again.
         """
-
-
-class DraftCost:
-    """What one more token adds to a step, as a share of the step's time."""
-
-    def __init__(self) -> None:
-        self._single_seconds = 0.0
-        self._share = _USUAL_SHARE
-
-    def observe(self, tokens: int, seconds: float) -> None:
-        """Learn from a step that only decoded."""
-        if tokens == 1:
-            self._single_seconds += (seconds - self._single_seconds) * (0.25 if self._single_seconds else 1)
-            if self._share > _USUAL_SHARE:  # or a few slow steps would end drafts, and measuring, for good
-                self._share += (_USUAL_SHARE - self._share) / 500
-        elif self._single_seconds:
-            share = (seconds / self._single_seconds - 1) / (tokens - 1)
-            self._share += (min(max(share, 0.02), 2) - self._share) / 8
-
-    def per_token(self, streams: int) -> float:
-        """A draft token's cost, as a share of one stream's part in a step. A full step gains little."""
-        return self._share * streams / (1 + self._share * (streams - 1))
 
 
 class _Match(NamedTuple):

@@ -1,0 +1,97 @@
+"""What the last rank makes of logits: samples, scores and the logit lens. Each begins on the device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from exo_jupyter.engines.base import DeviceArray, Engine, SupportsProbes
+from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.interventions import Found
+from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Values
+from exo_jupyter.rank.llm.sampler import Draw, Sampler, choose_together, log_softmax
+
+
+@dataclass(frozen=True)
+class PendingReadout:
+    """What will be reported of a segment, while it is still on the device."""
+
+    values: DeviceArray
+    tokens: DeviceArray = None  # for a sample
+
+
+def read(
+    engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None
+) -> PendingReadout | Sampled | Draw:
+    xp = engine.xp
+    if segment.drafted:
+        return _verified(engine, segment, logits, sampler)
+    if segment.readout == "sample":
+        assert sampler
+        position = segment.start + segment.rows[0]
+        if xp is np:
+            return sample(engine, sampler, logits[0], position, segment.allowed)
+        return sampler.draw(logits, position, segment.allowed)
+    if segment.readout == "score":
+        targets = xp.array(segment.targets)[:, None]
+        return PendingReadout(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])
+    return PendingReadout(logits)
+
+
+def sample(
+    engine: Engine, sampler: Sampler | None, logits: DeviceArray, position: int, allowed: bytes
+) -> PendingReadout:
+    assert sampler
+    tokens, logprobs = sampler.sample(logits, position, allowed)
+    engine.submit([tokens, logprobs])
+    return PendingReadout(logprobs, tokens)
+
+
+def sample_together(engine: Engine, draws: Sequence[Draw]) -> list[PendingReadout]:
+    chosen = choose_together(engine.xp, draws)
+    engine.submit([array for each in chosen for array in each])
+    return [PendingReadout(logprobs, tokens) for tokens, logprobs in chosen]
+
+
+def fetch(engine: Engine, readout: PendingReadout) -> Sampled | Values:
+    if readout.tokens is None:
+        return Values(Tensor.of(engine.fetch(readout.values)))
+    return _sampled(engine, readout)
+
+
+def _verified(engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
+    """Verify a speculative draft. Each token is chosen as it would be alone, so only its timing changes."""
+    assert segment.tokens
+    samples = []
+    for row, guess in enumerate([*segment.tokens[1:], None]):
+        samples.append(_sampled(engine, sample(engine, sampler, logits[row], segment.start + row, b"")))
+        if samples[-1].token != guess:
+            break
+    return replace(samples[0], further=tuple(samples[1:]))
+
+
+def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
+    chosen, *others = zip(
+        engine.fetch(readout.tokens).tolist(), engine.fetch(readout.values).tolist(), strict=True
+    )
+    if math.isnan(chosen[1]):
+        raise RequestError(
+            "The model's logits are not finite. If 16-bit activations overflowed, load it with "
+            "dtype='float32'; otherwise an edit is too large, or its weights are damaged."
+        )
+    return Sampled(*chosen, alternatives=tuple(sorted(others, key=lambda other: (-other[1], other[0]))))
+
+
+def likeliest(engine: Engine, command: Unembed) -> list[Found]:
+    """The logit lens: tokens and their probabilities, each [rows, top_k], the likeliest first."""
+    xp, count = engine.xp, command.top_k
+    logits = SupportsProbes.require(engine).unembed(command.residuals.floats())
+    chosen = xp.argpartition(logits, logits.shape[-1] - count, axis=-1)[:, -count:]
+    logprobs = engine.fetch(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=-1))
+    tokens = engine.fetch(chosen).astype(np.int64)
+    order = np.lexsort((tokens, -logprobs))
+    arrays = {"tokens": tokens, "probs": np.exp(logprobs)}
+    return [Found(name, 0, Tensor.of(np.take_along_axis(each, order, -1))) for name, each in arrays.items()]

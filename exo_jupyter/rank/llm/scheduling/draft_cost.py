@@ -1,0 +1,25 @@
+"""Learns what a draft adds to a step, so that speculation is used where it pays. Pure."""
+
+_USUAL_SHARE = 0.25
+
+
+class DraftCost:
+    """What one more token adds to a step, as a share of the step's time."""
+
+    def __init__(self) -> None:
+        self._single_seconds = 0.0
+        self._share = _USUAL_SHARE
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """Learn from a step that only decoded."""
+        if tokens == 1:
+            self._single_seconds += (seconds - self._single_seconds) * (0.25 if self._single_seconds else 1)
+            if self._share > _USUAL_SHARE:  # or a few slow steps would end drafts, and measuring, for good
+                self._share += (_USUAL_SHARE - self._share) / 500
+        elif self._single_seconds:
+            share = (seconds / self._single_seconds - 1) / (tokens - 1)
+            self._share += (min(max(share, 0.02), 2) - self._share) / 8
+
+    def per_token(self, streams: int) -> float:
+        """A draft token's cost, as a share of one stream's part in a step. A full step gains little."""
+        return self._share * streams / (1 + self._share * (streams - 1))
