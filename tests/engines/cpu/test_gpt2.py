@@ -48,7 +48,7 @@ def test_as_mlx_lm_saves_it(tmp_path, folder):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"activation_function": "gelu"}, "activation_function"),
+        ({"activation_function": "relu"}, "activation_function"),
         ({"scale_attn_weights": False}, "scale_attn_weights"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"add_cross_attention": True}, "add_cross_attention"),

@@ -24,7 +24,7 @@ def checkpoint(folder, settings=None, extra=None):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "cohere"}, "cohere"),
         ({"quantization": "gptq"}, "quantised"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"model_file": "model.py"}, "own model code"),

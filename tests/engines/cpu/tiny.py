@@ -43,6 +43,17 @@ _LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fa
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
 _WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 _WIDE = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "num_key_value_heads": 4}
+_GEMMA = {"head_dim": 18, "query_pre_attn_scalar": 7, "sliding_window": 21, "tie_word_embeddings": True}
+_GEMMA3 = {"sliding_window_pattern": 2, "rope_local_base_freq": 30.0, "final_logit_softcapping": 2.0}
+_NEOX = {"num_key_value_heads": 6, "layer_norm_eps": 0.01, "rms_norm_eps": None, "rope_theta": None}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [9.0] * 3}
+_PHI4 = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 160, "partial_rotary_factor": 0.6}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
 
 # name: (family, settings). "stored" lists the types that tensors take in turn, and "prefix" begins
 # GPT-2's names. Neither is in the config.
@@ -82,6 +93,13 @@ VARIANTS = {
     "gpt2-wide": ("gpt2", {"n_embd": 192, "n_head": 3, "stored": ["F32", "F16"]}),
     "gpt2-inner": ("gpt2", {"n_inner": 83, "n_head": 4, "activation_function": "gelu_fast"}),
     "gpt2-untied": ("gpt2", {"prefix": "transformer.", "tie_word_embeddings": False}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", {**_GEMMA, **_GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "granite": ("granite", {**_MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
+    "neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.4, "rotary_emb_base": 90}),
+    "neox-serial": ("gpt_neox", {**_NEOX, "rotary_pct": 1.0, "use_parallel_residual": False}),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "phi3": ("phi3", {**_PHI4, "sliding_window": 21}),
 }
 
 
@@ -89,14 +107,19 @@ def model(variant, **changes):
     """A config, and tensors as {name: (safetensors type, array)}."""
     family, settings = VARIANTS[variant]
     config = {"model_type": family, **(_GPT2 if family == "gpt2" else _BASE), **settings, **changes}
-    shapes = _gpt2_shapes(config, config.pop("prefix", "")) if family == "gpt2" else _shapes(config)
+    if family == "gpt_neox":
+        config = {name: value for name, value in config.items() if value is not None}
+        shapes = _neox_shapes(config)
+    else:
+        shapes = _gpt2_shapes(config, config.pop("prefix", "")) if family == "gpt2" else _shapes(config)
     stored = config.pop("stored", ["BF16"])
     tensors = {}
     for index, (name, shape) in enumerate(shapes.items()):
         # RandomState's stream is frozen, so the reference outlives NumPy's releases.
         values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape).astype(np.float32)
         is_norm = "norm" in name or "ln_" in name
-        values = 1 + values / 4 if is_norm else values / np.float32(shape[-1] ** 0.5)
+        usual = not family.startswith("gemma")  # its norms add 1 to their weights
+        values = usual + values / 4 if is_norm else values / np.float32(shape[-1] ** 0.5)
         tensors[name] = _store(values, stored[index // 3 % len(stored)])
     return config, tensors
 
@@ -145,13 +168,36 @@ def _gpt2_shapes(config, prefix):
     return {prefix + name: shape for name, shape in shapes.items()} | head
 
 
+def _neox_shapes(config):
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    layer = {
+        "input_layernorm": (hidden,),
+        "attention.query_key_value": (3 * hidden, hidden),
+        "attention.dense": (hidden, hidden),
+        "post_attention_layernorm": (hidden,),
+        "mlp.dense_h_to_4h": (inner, hidden),
+        "mlp.dense_4h_to_h": (hidden, inner),
+    }
+    layers = range(config["num_hidden_layers"])
+    modules = {f"layers.{index}.{name}": layer[name] for index in layers for name in layer}
+    shapes = dict.fromkeys(["gpt_neox.embed_in.weight", "embed_out.weight"], (config["vocab_size"], hidden))
+    for name, shape in (modules | {"final_layer_norm": (hidden,)}).items():
+        shapes |= {f"gpt_neox.{name}.weight": shape, f"gpt_neox.{name}.bias": shape[:1]}
+    return shapes
+
+
 def _shapes(config):
     hidden, inner, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     size = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     mlp = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
-    layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    if family == "phi3":
+        attention = {"qkv": (queries + 2 * keys, hidden), "o": attention["o"]}
+        mlp = {"gate_up": (2 * inner, hidden), "down": mlp["down"]}
+    norms = ["post_feedforward" if family == "olmo2" else "input", "post_attention"]
+    norms += ["pre_feedforward", "post_feedforward"] * family.startswith("gemma")
+    layer = {f"{name}_layernorm.weight": (hidden,) for name in norms}
     for name, shape in attention.items():
         layer[f"self_attn.{name}_proj.weight"] = shape
         if config.get("attention_bias") or (family == "qwen2" and name != "o"):
@@ -160,8 +206,10 @@ def _shapes(config):
         layer[f"mlp.{name}_proj.weight"] = shape
         if config.get("mlp_bias"):
             layer[f"mlp.{name}_proj.bias"] = shape[:1]
-    if family == "qwen3":
+    if family in ("qwen3", "gemma3_text"):
         layer |= {"self_attn.q_norm.weight": (size,), "self_attn.k_norm.weight": (size,)}
+    if family == "olmo2":
+        layer |= {"self_attn.q_norm.weight": (queries,), "self_attn.k_norm.weight": (keys,)}
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}

@@ -1,31 +1,35 @@
 """All that differs between model families. Each module turns a config and tensor names into a Spec."""
 
+import re
 from collections.abc import Collection
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported, is_inert
-from exo_jupyter.engines.cpu.families import gpt2, llama
+from exo_jupyter.engines.cpu.families import gemma, gpt2, gpt_neox, granite, llama, olmo2, phi3
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.description import Description
 
-_FAMILIES = dict.fromkeys(llama.MODEL_TYPES, llama) | {"gpt2": gpt2}
+_MODULES = (llama, gemma, gpt2, gpt_neox, granite, olmo2, phi3)
+_FAMILIES = {model_type: module for module in _MODULES for model_type in module.MODEL_TYPES}
 MODEL_TYPES = tuple(_FAMILIES)
 # The description has turned these into its windows, its RoPEs and whether the head is tied.
 _DESCRIBED = {
     *("model_type", "tie_word_embeddings", "rope_parameters"),
     *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
 }
+# Phi-3's checkpoints still name the code that they came with, which has since become transformers' own.
+_ADOPTED = re.compile(r"(microsoft/[\w.-]+--)?(configuration|modeling)_phi3\.Phi3\w+")
 
 
 def read_spec(description: Description, tensors: Collection[str]) -> Spec:
     """Read a description into a Spec. Raises Unsupported unless every setting is understood."""
-    config = ConfigReader(description.settings)
+    config = ConfigReader(description.wrapper | description.settings)
     family = description.model_type
     if family not in _FAMILIES:
         raise Unsupported(f"its architecture, {family}, is not one of {', '.join(MODEL_TYPES)}")
     own, foreign = config.get("quantization"), config.get("quantization_config")  # mlx-lm writes both
     if (own or foreign) and not (own and isinstance(own, dict)):
         raise Unsupported("its weights are quantised in another format than MLX's")
-    if config.get("model_file") or any(name != "AutoTokenizer" for name in _auto_classes(config)):
+    if config.get("model_file") or _maps_to_own_code(config, family):
         raise Unsupported("it comes with its own model code")
     config.expect("is_causal", True)
     spec: Spec = _FAMILIES[family].read(description, config, tensors)
@@ -35,7 +39,8 @@ def read_spec(description: Description, tensors: Collection[str]) -> Spec:
     return spec
 
 
-def _auto_classes(config: ConfigReader) -> list[str]:
+def _maps_to_own_code(config: ConfigReader, family: str) -> bool:
     if not isinstance(classes := config.get("auto_map", {}), dict):
         raise config.refusal("auto_map")
-    return list(classes)
+    codes = [str(code) for name, code in classes.items() if name != "AutoTokenizer"]
+    return not all(family == "phi3" and _ADOPTED.fullmatch(code) for code in codes)

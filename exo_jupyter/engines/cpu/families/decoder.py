@@ -5,6 +5,7 @@ from dataclasses import replace
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.checkpoint.rope import frequencies
 from exo_jupyter.engines.cpu.mlp import DenseMlp
+from exo_jupyter.engines.cpu.records import Kind
 from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Mlp, Norms, Rotations, Spec, TensorNames
 from exo_jupyter.protocol.description import Description, Rope
 
@@ -19,6 +20,7 @@ LAYOUT = TensorNames(
     mlp_norms=Norms("post_attention_layernorm"),
     biased=frozenset(),
 )
+_GELUS = {"gelu": Kind.EXACT_GELU} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), Kind.GELU)
 
 
 def read_decoder(
@@ -28,8 +30,16 @@ def read_decoder(
     mlp: Mlp,
     *,
     partial_rope: bool = False,
+    layer_types: bool = False,
 ) -> Spec:
-    """A Spec with `mlp` in every layer, in which a family then replaces what it does differently."""
+    """A Spec with `mlp` in every layer, in which a family then replaces what it does differently.
+
+    Args:
+        partial_rope: Whether the family's code can turn only a part of a head.
+        layer_types: Whether it has that setting although transformers does not declare it.
+    """
+    if not layer_types and "layer_types" not in description.defaults:
+        config.expect("layer_types")  # the description's windows would follow it, and transformers does not
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     head_dim = config.count("head_dim", hidden // heads, most=MAX_HEAD_DIM)
@@ -76,6 +86,13 @@ def gated_mlp(config: ConfigReader, *, biased: bool = False) -> DenseMlp:
     )
 
 
+def read_gelu(config: ConfigReader, name: str) -> Kind:
+    """The form of GELU that a setting names."""
+    if (form := _GELUS.get(str(config.get(name)))) is None:
+        raise config.refusal(name)
+    return form
+
+
 def with_multipliers(spec: Spec, config: ConfigReader) -> Spec:
     """Granite's four."""
     return replace(
@@ -88,7 +105,7 @@ def with_multipliers(spec: Spec, config: ConfigReader) -> Spec:
 
 
 def read_ropes(description: Description, head_dim: int, *, partial: bool) -> tuple[Rotations, ...]:
-    """Each layer's. `partial` says whether the family's code can turn only a part of a head."""
+    """Each layer's. Unless they may be `partial`, they must turn whole heads."""
     rotations = {rope: _rotations(rope, head_dim, partial) for rope in dict.fromkeys(description.ropes)}
     return tuple(rotations[rope] for rope in description.ropes)
 

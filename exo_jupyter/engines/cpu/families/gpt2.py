@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.cpu.families.decoder import read_gelu
 from exo_jupyter.engines.cpu.mlp import DenseMlp
-from exo_jupyter.engines.cpu.records import Kind
 from exo_jupyter.engines.cpu.spec import MAX_HEAD_DIM, Norms, Spec, TensorNames
 from exo_jupyter.protocol.description import Description
 
+MODEL_TYPES = ("gpt2",)
 _MLX_PREFIX = "model."  # mlx-lm saves under this name, with its matrices as [outputs, inputs]
 _INERT = (
     *("n_ctx", "n_special", "predict_special_tokens", "output_past"),  # no longer read
@@ -21,7 +22,6 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
     n_layers, positions = config.count("n_layer"), config.count("n_positions")
     if hidden % heads or hidden // heads > MAX_HEAD_DIM:
         raise Unsupported(f"its {hidden} dimensions cannot be shared among its {heads} heads")
-    config.expect("activation_function", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")  # one formula
     config.expect("scale_attn_weights", True)
     config.expect("num_key_value_heads", heads)
     for name in _INERT:
@@ -32,7 +32,7 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
         inner=config.count("n_inner", 4 * hidden),
         up=("mlp.c_fc",),
         down="mlp.c_proj",
-        activation=Kind.GELU,
+        activation=read_gelu(config, "activation_function"),
         gated=False,
         biased=frozenset({"mlp.c_fc", "mlp.c_proj"}),
         transposed=layout.transposed,

@@ -22,7 +22,7 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
     if len(set(description.ropes)) > 1:
         raise Unsupported("its rope_parameters are not the same for all layers")
     mlp = read_mlp(config, biased=family not in ("qwen2", "qwen3") and config.flag("mlp_bias"))
-    spec = read_decoder(description, config, _layout(config, family), mlp)
+    spec = read_decoder(description, config, _layout(config, family), mlp, layer_types=True)
     return replace(
         spec,
         interleaved=family != "qwen3" and config.flag("rope_traditional"),
