@@ -40,6 +40,7 @@ class ModelStore:
 
     def __init__(self, manifest: Manifest, remote: bool) -> None:
         self._manifest = manifest
+        self._remote = remote
         self._blobs: Path | None = None
         self._is_copy = False  # of a folder
         if manifest.revision:
@@ -136,7 +137,7 @@ class ModelStore:
                 partial.unlink()
                 return found
             if file.modified:
-                os.utime(partial, (file.modified, file.modified))
+                os.utime(partial, ns=(file.modified, file.modified))
             partial.replace(self._home(file))
             checksums.remember(self._home(file), found)
             self._link(file)
@@ -149,7 +150,7 @@ class ModelStore:
             now = files_in(self._folder, with_code=any(file.is_code for file in files))
         except (LoadError, OSError):
             return True
-        return not set(now) <= set(files)
+        return not {file.name for file in now} <= {file.name for file in files}
 
     def _linked_view(self) -> Path:
         """A folder of links to the model's own files, and to no others."""
@@ -166,7 +167,7 @@ class ModelStore:
         return own_cache() / kind / f"{Path(self._manifest.source).name[:100]}-{digest}"
 
     def _has(self, file: File) -> bool:
-        return file.is_at(self._folder / file.name)
+        return file.is_at(self._folder / file.name, remote=self._remote)
 
     def _home(self, file: File) -> Path:
         return self._blobs / file.sha256 if self._blobs and file.sha256 else self._folder / file.name

@@ -14,7 +14,7 @@ from typing import Any
 
 from exo_jupyter.config import conversions
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import File, read_json
+from exo_jupyter.protocol.files import File, read_json, stamp
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a model
@@ -109,7 +109,7 @@ def files_in(folder: Path, *, with_code: bool = False, with_data: bool = False) 
         with_data=with_data,
     )
     found = {name: (folder / name).stat() for name in names}
-    return [File(name, each.st_size, modified=max(1, int(each.st_mtime))) for name, each in found.items()]
+    return [File(name, each.st_size, modified=stamp(each)) for name, each in found.items()]
 
 
 def _indexed(source: str, index: str, read: ReadJson) -> WeightSelection:

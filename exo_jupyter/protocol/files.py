@@ -13,7 +13,8 @@ class File(Record, frozen=True):
     name: str  # within the model's folder
     size: int
     sha256: str = ""  # where the Hub states it
-    modified: int = 0  # for a folder's file, in seconds: with the size, this tells whether a copy is current
+    # For a folder's file, its `stamp`. With the size, this tells whether it has changed.
+    modified: int = 0
 
     @property
     def is_weights(self) -> bool:
@@ -23,12 +24,20 @@ class File(Record, frozen=True):
     def is_code(self) -> bool:
         return self.name.endswith(".py")
 
-    def is_at(self, path: Path) -> bool:
+    def is_at(self, path: Path, *, remote: bool = False) -> bool:
+        """A `remote` copy may have lost the fraction of its second. Its checksum is compared before use."""
         try:
             found = path.stat()
         except OSError:
             return False
-        return found.st_size == self.size and self.modified in (0, max(1, int(found.st_mtime)))
+        unit = 10**9 if remote else 1
+        is_current = not self.modified or self.modified // unit == stamp(found) // unit
+        return found.st_size == self.size and is_current
+
+
+def stamp(found: os.stat_result) -> int:
+    """When a file was written, in nanoseconds, since checkpoints can share a size and a second. Never 0."""
+    return max(1, found.st_mtime_ns)
 
 
 class Manifest(Message, frozen=True):
@@ -37,8 +46,6 @@ class Manifest(Message, frozen=True):
     folder: str  # on the Jupyter machine. It holds all the small files, but perhaps not the weights
     files: tuple[File, ...]
     headers: str | None = None  # a folder with just the headers of the weights that `folder` lacks
-    # For a folder, when each file was written, in nanoseconds. Checkpoints can share a size and a second.
-    written: dict[str, int] = {}
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:

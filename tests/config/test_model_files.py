@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import exo_jupyter as exo
 from exo_jupyter.agent.model_store import ModelStore
 from exo_jupyter.cluster.weights.fetch import fetch
-from exo_jupyter.cluster.weights.local_folder import changed_files, folder_manifest
+from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, folder_manifest
 from exo_jupyter.cluster.weights.transfer_plan import plan_transfers
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.config.model_files import names_in, select
@@ -180,6 +180,18 @@ def test_adding_editing_or_removing_a_file_changes_the_model(name, tmp_path, mon
         plan_transfers(before, {}, {"localhost": ModelStore(before, remote=False).stock()})
     (tmp_path / name).unlink()
     assert changed_files(before) == {name}
+
+
+def test_weights_that_are_overwritten_within_a_second_have_changed_but_a_copy_may_lose_the_fraction(tmp_path):
+    weights = write(tmp_path, present("model.safetensors")) / "model.safetensors"
+    os.utime(weights, (1e9, 1e9 + 0.25))
+    manifest = manifest_of(tmp_path)
+    assert not changed_files(manifest)
+    for written in (1e9 + 0.5, 1e9):
+        os.utime(weights, (1e9, written))
+        assert changed_files(manifest) == {file.name for file in altered_files(manifest)} == {weights.name}
+    assert ModelStore(manifest, remote=False).stock().held == {weights.name: 0}
+    assert ModelStore(manifest, remote=True).stock().folder == str(tmp_path)
 
 
 def test_results_that_are_written_beside_trusted_code_do_not_change_the_model(tmp_path):

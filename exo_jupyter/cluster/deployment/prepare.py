@@ -49,7 +49,7 @@ class Prepared:
     def identity(self, options: LoadOptions) -> str:
         """A digest of all that decides the model's results. Where and how it is split does not."""
         manifest = self.manifest
-        files = manifest.revision or ({file.name: file.size for file in manifest.files}, manifest.written)
+        files = manifest.revision or {file.name: (file.size, file.modified) for file in manifest.files}
         numerics = options.dtype, options.bits, options.cache_bits, options.trust_remote_code
         facts = msgspec.json.encode([options.source, files, numerics, options.sampling], order="sorted")
         return hashlib.sha256(facts).hexdigest()[:32]

@@ -13,12 +13,10 @@ from exo_jupyter.protocol.load_options import LoadOptions
 def folder_manifest(options: LoadOptions) -> Manifest:
     folder, trusted = Path(options.source), options.trust_remote_code
     files = files_in(folder, with_code=trusted, with_data=trusted)
-    written = {}
     for file in files:
         with contextlib.suppress(OSError):  # whoever needs an unreadable file names it
-            written[file.name] = (folder / file.name).stat().st_mtime_ns
             refuse_lfs_pointer(folder / file.name)
-    return Manifest(options.source, None, options.source, tuple(files), written=written)
+    return Manifest(options.source, None, options.source, tuple(files))
 
 
 def altered_files(manifest: Manifest) -> list[File]:

@@ -207,7 +207,7 @@ def test_a_loading_model_queues_requests(tiny_folder):
 def test_a_folder_that_was_written_again_is_not_the_same_model(tmp_path):
     config, weights = checkpoints.llama()
     folder = checkpoints.write(tmp_path / "trained", config, weights)
-    os.utime(folder / "model.safetensors", (10**9, 10**9))  # times are compared to the second
+    os.utime(folder / "model.safetensors", (10**9, 10**9))
     before = exo.load(folder).logits(PROMPT)
     checkpoints.write(folder, config, weights | {"lm_head.weight": 2 * weights["lm_head.weight"]})
     with pytest.raises(exo.LoadError, match="files that have changed since"):
