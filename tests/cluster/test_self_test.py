@@ -61,6 +61,7 @@ def test_a_wrong_kernel_fails_its_trial_alone_and_no_loaded_model_is_disturbed(
     assert status == 1
     assert marks == {
         "cpu on the CPU in float32": "✓",
+        "cpu on the CPU in bfloat16": "✓",
         "mlx on the CPU in float32": "×",
         "mlx on the CPU in bfloat16": "✓",
         "a pipeline of 2 ranks in float32": "✓",
@@ -73,7 +74,7 @@ def test_a_wrong_kernel_fails_its_trial_alone_and_no_loaded_model_is_disturbed(
 @pytest.mark.exhaustive
 def test_a_sound_machine_passes(self_test):
     status, marks, output = self_test()
-    assert (status, list(marks.values())) == (0, ["✓"] * 5), output
+    assert (status, list(marks.values())) == (0, ["✓"] * 6), output
 
 
 def run_on(reports):

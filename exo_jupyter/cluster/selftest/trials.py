@@ -43,9 +43,9 @@ class Trial(NamedTuple):
 
 
 def host_trials(host: Host, report: HostReport) -> list[Trial]:
-    """float32 shows a small error. bfloat16, in which most models run on mlx, has kernels of its own."""
-    on_cpu = [Trial((host,), "float32", "cpu")] if report.has_cpu_engine else []
-    return [*on_cpu, *(Trial((host,), dtype, "mlx") for dtype in TOLERANCES)]
+    """float32 shows a small error. bfloat16 has kernels of its own."""
+    engines: list[EngineName] = ["cpu", "mlx"] if report.has_cpu_engine else ["mlx"]
+    return [Trial((host,), dtype, engine) for engine in engines for dtype in TOLERANCES]
 
 
 def split_trials(reports: Reports) -> list[Trial]:
@@ -55,7 +55,7 @@ def split_trials(reports: Reports) -> list[Trial]:
         group = hosts[start : start + KV_HEADS]
         all_mlx = all(reports[host].default_engine == "mlx" for host in group)
         for dtype in TOLERANCES:
-            if dtype == "float32" or all_mlx:  # the cpu engine has no other
+            if dtype == "float32" or all_mlx:  # the default of most models there
                 trials += [Trial(group, dtype, None, "pipeline"), Trial(group, dtype, None, "tensor")]
     return trials
 

@@ -31,7 +31,7 @@ class ProbePoint(NamedTuple):
 class Columns:
     """Where each activation begins in a token's row. The residual stream comes first."""
 
-    def __init__(self, spec: Spec, is_quantised: bool) -> None:
+    def __init__(self, spec: Spec, rounds: bool) -> None:
         hidden, inner = padded(spec.hidden), padded(max(mlp.inner for mlp in spec.mlps))
         step = PANEL if len(spec.layout.qkv) > 1 else 1  # each matrix begins a panel
         queries, keys = (padded(heads * spec.head_dim, step) for heads in (spec.heads, spec.kv_heads))
@@ -47,10 +47,10 @@ class Columns:
         working = max(mlp.working_columns for mlp in spec.mlps)
         self.rounded = max(self.heads + padded(queries), self.mlp + working)
         # An odd number of cache lines, so that a column does not crowd into one set of the cache.
-        self.stride = (self.rounded + is_quantised * rounded_width(max(hidden, queries, inner))) | PANEL
+        self.stride = (self.rounded + rounds * rounded_width(max(hidden, queries, inner))) | PANEL
         # The head has a table of its own, with only the rows whose logits are wanted.
         self.head_rounded = self.normed + hidden
-        self.logits = self.head_rounded + is_quantised * rounded_width(hidden)
+        self.logits = self.head_rounded + rounds * rounded_width(hidden)
         self.head_stride = self.logits + padded(spec.vocab)
 
 
@@ -78,7 +78,7 @@ class Program:
     ) -> None:
         self._spec, self._weights, self._whole = spec, weights, whole
         self.first_layer, layout = layers.start, spec.layout
-        self.columns = columns = Columns(spec, weights.is_quantised)
+        self.columns = columns = Columns(spec, weights.rounds)
         keys, values = columns.keys - columns.queries, columns.values - columns.queries
         sizes = (spec.heads, spec.kv_heads, spec.head_dim)
         self.cache_bits, self.block_bytes = cache_bits, block_bytes(spec.head_dim, cache_bits)

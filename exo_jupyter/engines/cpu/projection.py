@@ -30,5 +30,5 @@ def projections(
 
 
 def rounded_width(depth: int) -> int:
-    """Two integers to a column, and two columns more for each group, which has at least 32."""
+    """At most, two numbers to a column, and two columns more for each group, which has at least 32."""
     return padded(depth // 2 + depth // 16)

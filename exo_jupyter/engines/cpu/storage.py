@@ -1,9 +1,11 @@
-"""How a matrix is held in memory."""
+"""How a matrix is held in memory, and in what form its products read their inputs."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
-FORMAT_MASK, BITS_MASK, GROUP_SHIFT = 3, 12, 4  # the parts of a Storage's code
+FORMAT_MASK, BITS_MASK, NARROW, GROUP_SHIFT = 3, 12, 16, 5  # the parts of a Storage's code
+# A rounded group of inputs begins with these. See `kernels.rounding`.
+SHORTS_HEADER_BYTES, BYTES_HEADER_BYTES = 8, 16
 
 
 class FloatFormat(IntEnum):
@@ -15,24 +17,27 @@ class FloatFormat(IntEnum):
 
 
 class Storage(NamedTuple):
-    """How a matrix is stored. A line of a panel has one weight for each output, unless they are quantised.
+    """How a matrix is stored. A line of a panel has one weight for each output, or else a 32-bit word.
 
-    Then it has a 32-bit word for each output. A group begins with its scales and biases: one line of pairs
-    of 16-bit floats, or two lines of float32. Its weights follow in the words that MLX packs them into.
+    Floats meet float32 inputs. Narrow ones are bfloat16, two neighbours to a word, and meet bfloat16.
+
+    Quantised weights are in the words that MLX packs them into, and meet 16-bit integers, or if narrow 8-bit
+    ones. A group begins with its scales and biases: one line of pairs of 16-bit floats, or two of float32.
     """
 
     format: FloatFormat  # of the weights, or of their scales and biases
     bits: int = 0  # 4 or 8 if they are quantised
     group: int = 0  # inputs that share a scale and a bias
+    narrow: bool = False  # whether inputs lose half of their bits, for a faster instruction
 
     @property
     def code(self) -> int:
-        return self.format | self.bits | self.group << GROUP_SHIFT
+        return self.format | self.bits | self.narrow * NARROW | self.group << GROUP_SHIFT
 
     @property
     def rounds(self) -> bool:
-        """Whether a product reads its inputs as a ROUND has left them."""
-        return bool(self.bits)
+        """Whether a product reads its inputs as a ROUND has left them. Such a matrix is held in words."""
+        return bool(self.bits) or self.narrow
 
     @property
     def header(self) -> int:
@@ -40,4 +45,6 @@ class Storage(NamedTuple):
         return 2 if self.format is FloatFormat.F32 else 1
 
     def lines(self, depth: int) -> int:
-        return depth // self.group * self.header + depth * self.bits // 32 if self.bits else depth
+        if self.bits:
+            return depth // self.group * self.header + depth * self.bits // 32
+        return depth // 2 if self.narrow else depth

@@ -20,7 +20,16 @@ def survey(
     per_token = spec.kv_heads * sum(block_bytes(spec.head_dim, cache_bits)) // BLOCK
     caches = tuple((CacheCost(per_token, window, block=BLOCK, is_shared=True),) for window in spec.windows)
     tensor_split = _tensor_split(checkpoint, spec) if strategy == "tensor" else None
-    return structure, EngineFacts(caches, tensor_split=tensor_split)
+    return structure, EngineFacts(caches, _weight_scale(checkpoint, dtype), tensor_split)
+
+
+def _weight_scale(checkpoint: Checkpoint, dtype: Dtype) -> float:
+    """bfloat16 halves the matrices that would be held in float32."""
+    infos = [info for info in map(checkpoint.tensors.get, checkpoint.names) if info]
+    if dtype != "bfloat16" or checkpoint.bits or checkpoint.config.get("quantization") or not infos:
+        return 1.0
+    wide = sum(info.nbytes for info in infos if info.dtype == "F32" and len(info.shape) > 1)
+    return 1 - wide / 2 / sum(info.nbytes for info in infos)
 
 
 def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
@@ -58,6 +67,6 @@ def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
     for pair in map(companions, packed):
         if len({info.dtype for info in map(checkpoint.tensors.get, pair) if info}) > 1:
             raise Unsupported("its tensors {} and {} have different types".format(*pair))
-    if dtype not in ("auto", "float32"):
-        raise Unsupported(f"dtype is {dtype}, and the cpu engine computes in float32")
+    if dtype == "float16":
+        raise Unsupported("dtype is float16, and the cpu engine computes in float32 or bfloat16")
     return spec

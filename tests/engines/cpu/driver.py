@@ -19,15 +19,15 @@ TOLERANCE = 1e-4  # on logits of about 1
 
 
 def load(
-    folder, layers=range(4), threads=1, report=lambda *_: None, dtype="auto", bits=None, cache_bits=None
+    folder, layers=range(4), threads=1, report=lambda *_: None, dtype="float32", bits=None, cache_bits=None
 ):
     return CpuEngine(
         Checkpoint(folder, bits=bits), Shard(layers, dtype, threads, cache_bits=cache_bits), report
     )
 
 
-def pipeline(folder, cuts=(), threads=1, bits=None):
-    return [load(folder, range(*ends), threads, bits=bits) for ends in pairwise([0, *cuts, 4])]
+def pipeline(folder, cuts=(), threads=1, **options):
+    return [load(folder, range(*ends), threads, **options) for ends in pairwise([0, *cuts, 4])]
 
 
 def step(engines, batch):

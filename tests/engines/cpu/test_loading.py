@@ -45,7 +45,7 @@ def test_a_file_that_shrinks_during_the_load_is_an_error(tmp_path):
 
 def test_a_declined_model_is_a_load_error(tmp_path):
     with pytest.raises(LoadError, match="computes in float32"):
-        driver.load(tiny.write(tmp_path, *tiny.model("llama")), dtype="bfloat16")
+        driver.load(tiny.write(tmp_path, *tiny.model("llama")), dtype="float16")
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,6 @@ from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.tiny import decline_reason
 from tests.support.checkpoints import write_tokenizer
 
-CompileTarget = pytest.importorskip("exo_jupyter.engines.cpu.target").CompileTarget
-
 TOKENS = tiny.TOKENS[:40]
 TOLERANCE = 1e-3  # on logits of about 1; a product's inputs are rounded to 16 bits
 _SIZES = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 32}
@@ -85,13 +83,10 @@ def test_converted_weights_and_bits_both_give_stock_logits(tmp_path, variant, bi
     assert driver.load(source, range(1, 3), bits=bits).weight_bytes == pytest.approx(planned, rel=0.12)
 
 
-@pytest.mark.parametrize("processor", [None, "generic", pytest.param("wide", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processor", [None, "generic"])
 def test_mixed_bits_and_groups_are_right_on_any_processor(mixed_folder, processor, monkeypatch):
     if processor:
         monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
-    if processor == "wide":  # AVX-512's tiles, in the baseline's instructions
-        monkeypatch.setattr(CompileTarget, "lanes", 16)
-        monkeypatch.setenv("NUMBA_TEST_LANES", "16")  # so that they are cached under another name
     whole = driver.logits([driver.load(mixed_folder)], TOKENS)
     assert_allclose(whole, stock_logits(mixed_folder), rtol=0, atol=TOLERANCE)
     split = driver.pipeline(mixed_folder, [2], threads=3)

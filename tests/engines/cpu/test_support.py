@@ -81,9 +81,9 @@ def test_a_tensor_that_is_not_understood_is_declined(tmp_path, name, dtype, reas
     assert reason in decline_reason(checkpoint(tmp_path, extra=extra), "auto")
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_narrow_activations_are_declined(tmp_path, dtype):
-    assert dtype in decline_reason(checkpoint(tmp_path), dtype)
+def test_float16_is_declined_but_not_bfloat16(tmp_path):
+    assert "float16" in decline_reason(checkpoint(tmp_path), "float16")
+    assert decline_reason(checkpoint(tmp_path), "bfloat16") is None
 
 
 def test_what_changes_no_arithmetic_is_accepted(tmp_path):

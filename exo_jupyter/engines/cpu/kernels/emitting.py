@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from exo_jupyter.engines.cpu.kernels.language import F32, I32, I64, emit_prefetch, pointer
+from exo_jupyter.engines.cpu.kernels.vector import emit_splat
 from exo_jupyter.engines.cpu.records import PANEL
 from exo_jupyter.engines.cpu.target import CompileTarget
 
@@ -54,6 +55,11 @@ class Tile:
 
     def load(self, address: Any, kind: Any) -> Any:
         return self.builder.load(pointer(self.builder, address, kind), align=4)
+
+    def broadcast(self, row: int, address: Any, kind: Any) -> Any:
+        """In every lane, what a row of inputs has where the first has `address`."""
+        number = self.load(self.offset(address, row, self.given.input_stride), kind)
+        return emit_splat(self.builder, number, self.target.lanes)
 
     def output(self, row: int, vector: int) -> Any:
         first = self.offset(self.given.outputs, row, self.given.output_stride)

@@ -4,28 +4,29 @@ from typing import Any
 
 from llvmlite import ir
 
+from exo_jupyter.engines.cpu.kernels.dot_products import dot_bfloats
 from exo_jupyter.engines.cpu.kernels.emitting import Operands, Sums, Tile
-from exo_jupyter.engines.cpu.kernels.language import F32, I16, I64
-from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
+from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64
+from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
 from exo_jupyter.engines.cpu.records import BLOCK, PANEL
-from exo_jupyter.engines.cpu.storage import FloatFormat
+from exo_jupyter.engines.cpu.storage import FloatFormat, Storage
 
 # In place of a format: float32 in the cache's blocks, with chains that go on from what the outputs hold.
 # `blocks` lists two addresses for each BLOCK lines: `weights` counts from one, and `ahead` from the other.
 PAGED = len(FloatFormat)
+PAIRED = Storage(FloatFormat.BF16, narrow=True).code
 
 
 def emit_float_tile(tile: Tile, mode: int) -> None:
     builder, given = tile.builder, tile.given
-    stored = FloatFormat.F32 if mode == PAGED else FloatFormat(mode)
     if mode == PAGED:
         totals = _paged_sums(tile)
     else:
-        totals = _sums(tile, stored, given, dict.fromkeys(tile.places, constant(0.0, tile.floats)))
+        totals = _sums(tile, mode, given, dict.fromkeys(tile.places, constant(0.0, tile.floats)))
     for row, first in tile.places[:: tile.per_panel]:
         sums = [totals[row, first + part] for part in range(tile.per_panel)]
-        for vector, value in enumerate(_reorder(tile, stored, sums), first):
+        for vector, value in enumerate(_reorder(tile, mode, sums), first):
             builder.store(value, tile.output(row, vector), 4)
 
 
@@ -52,13 +53,15 @@ def _paged_sums(tile: Tile) -> Sums:
     return loop.sums
 
 
-def _sums(tile: Tile, stored: FloatFormat, given: Operands, initial: Sums, ahead_gap: Any = None) -> Sums:
+def _sums(tile: Tile, stored: int, given: Operands, initial: Sums, ahead_gap: Any = None) -> Sums:
+    size, kind = 2 if stored in (FloatFormat.BF16, FloatFormat.F16) else 4, I32 if stored == PAIRED else F32
     with tile.loop(given.depth, initial) as loop:
         tile.prefetch(given, loop.index, ahead_gap)
-        line = tile.offset(given.weights, loop.index, PANEL * (4 if stored is FloatFormat.F32 else 2))
+        line = tile.offset(given.weights, loop.index, PANEL * size)
         lines = (tile.offset(line, panel, given.weight_gap) for panel in range(tile.panels))
         weights = enumerate(vector for each in lines for vector in _widen(tile, stored, each))
-        inputs = ((row, _input(tile, given, row, loop.index)) for row in range(tile.rows))
+        first = tile.offset(given.inputs, loop.index, 4)
+        inputs = ((row, tile.broadcast(row, first, kind)) for row in range(tile.rows))
         # The fewer operands stay in registers, while the others are loaded one by one.
         if tile.rows < len(tile.vectors):
             held = list(inputs)
@@ -67,30 +70,33 @@ def _sums(tile: Tile, stored: FloatFormat, given: Operands, initial: Sums, ahead
             held = list(weights)
             pairs = ((x, weight) for x in inputs for weight in held)
         for (row, x), (vector, weight) in pairs:
-            loop.sums[row, vector] = emit_fma(tile.builder, x, weight, loop.sums[row, vector])
+            sums = loop.sums[row, vector]
+            sums = (
+                dot_bfloats(tile, sums, weight, x)
+                if stored == PAIRED
+                else emit_fma(tile.builder, x, weight, sums)
+            )
+            loop.sums[row, vector] = sums
     return loop.sums
 
 
-def _input(tile: Tile, given: Operands, row: int, index: Any) -> Any:
-    source = tile.offset(tile.offset(given.inputs, row, given.input_stride), index, 4)
-    return emit_splat(tile.builder, tile.load(source, F32), tile.target.lanes)
-
-
-def _widen(tile: Tile, stored: FloatFormat, line: Any) -> list[Any]:
+def _widen(tile: Tile, stored: int, line: Any) -> list[Any]:
     """The weights at the address `line`, in an order of lanes that `_reorder` undoes."""
     builder, lanes = tile.builder, tile.target.lanes
-    if stored is FloatFormat.BF16 and tile.per_panel == 2:
+    if stored == PAIRED:
+        return [tile.load(tile.across(line, part, 0), tile.integers) for part in range(tile.per_panel)]
+    if stored == FloatFormat.BF16 and tile.per_panel == 2:
         return split_bfloats(builder, tile.load(line, tile.integers))
-    kind, size = (tile.floats, 4) if stored is FloatFormat.F32 else (ir.VectorType(I16, lanes), 2)
+    kind, size = (tile.floats, 4) if stored == FloatFormat.F32 else (ir.VectorType(I16, lanes), 2)
     parts = [tile.load(tile.offset(line, part, size * lanes), kind) for part in range(tile.per_panel)]
-    if stored is FloatFormat.BF16:
+    if stored == FloatFormat.BF16:
         return [split_bfloats(builder, builder.zext(bits, tile.integers))[0] for bits in parts]
-    return parts if stored is FloatFormat.F32 else [from_half(builder, bits, tile.target) for bits in parts]
+    return parts if stored == FloatFormat.F32 else [from_half(builder, bits, tile.target) for bits in parts]
 
 
-def _reorder(tile: Tile, stored: FloatFormat, sums: list[Any]) -> list[Any]:
+def _reorder(tile: Tile, stored: int, sums: list[Any]) -> list[Any]:
     """Put the vectors of a panel's sums in the order of its outputs."""
-    if stored is not FloatFormat.BF16 or tile.per_panel == 1:
+    if stored != FloatFormat.BF16 or tile.per_panel == 1:
         return sums
     half = PANEL // 2
     lanes = [output // 2 + output % 2 * half for output in range(PANEL)]

@@ -1,77 +1,120 @@
-"""A tile of quantised weights, times inputs that `rounding` has made 16-bit integers.
+"""A tile of quantised weights, times inputs that `rounding` has made integers of 16 or 8 bits.
 
 A group's products are summed as integers, which is exact: 128 * 255 * 32,767 is below 2**31. The groups
 are then scaled and added in the order of depth, whatever the shape.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
+from exo_jupyter.engines.cpu.kernels.dot_products import (
+    dot_bytes,
+    dot_bytes_in_halves,
+    dot_shorts,
+    pair_products,
+)
 from exo_jupyter.engines.cpu.kernels.emitting import Sums, Tile
-from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64, call
-from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, emit_splat, shuffle
+from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64
+from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
 from exo_jupyter.engines.cpu.records import LINE_BYTES
-from exo_jupyter.engines.cpu.storage import FORMAT_MASK, GROUP_SHIFT, FloatFormat
+from exo_jupyter.engines.cpu.storage import (
+    BITS_MASK,
+    BYTES_HEADER_BYTES,
+    FORMAT_MASK,
+    GROUP_SHIFT,
+    NARROW,
+    SHORTS_HEADER_BYTES,
+    FloatFormat,
+)
 
-_PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}  # by lanes
+_Dot = Callable[[Tile, Any, Any, Any], Any]
+_UNROLLED = 2  # lines in one turn of the innermost loop
 
 
-def emit_packed_tile(tile: Tile, bits: int) -> None:
-    builder, given = tile.builder, tile.given
+def emit_packed_tile(tile: Tile, mode: int) -> None:
+    builder, given, bits = tile.builder, tile.given, mode & BITS_MASK
     group, scales = builder.lshr(given.stored, I64(GROUP_SHIFT)), builder.and_(given.stored, I64(FORMAT_MASK))
     words = builder.udiv(group, I64(32 // bits))
     header = builder.select(builder.icmp_signed("==", scales, I64(int(FloatFormat.F32))), I64(2), I64(1))
     lines = builder.add(header, words)
+    narrow = mode & NARROW
+    size = tile.offset(I64(BYTES_HEADER_BYTES if narrow else SHORTS_HEADER_BYTES), group, 1 if narrow else 2)
+    sum_group = _sum_bytes if narrow else _sum_shorts
     for place in tile.places:
         builder.store(constant(0.0, tile.floats), tile.output(*place), 4)
     with tile.loop(builder.udiv(given.depth, lines), {}) as groups:
-        first = builder.mul(groups.index, lines)
-        inputs = tile.offset(given.inputs, groups.index, tile.offset(I64(8), group, 2))
-        tile.prefetch(tile.given, first)
-        sums = _sum_group(tile, bits, builder.add(first, header), words, builder.add(inputs, I64(8)))
-        _add_group(tile, sums, _header(tile, scales, tile.offset(given.weights, first, LINE_BYTES)), inputs)
+        first, inputs = builder.mul(groups.index, lines), tile.offset(given.inputs, groups.index, size)
+        tile.prefetch(given, first)
+        sums = sum_group(tile, bits, builder.add(first, header), words, inputs)
+        terms = _header(tile, scales, tile.offset(given.weights, first, LINE_BYTES))
+        if narrow:  # its sums count the weights from the middle of their range
+            middle = constant(2.0 ** (bits - 1), tile.floats)
+            terms = [[scale, emit_fma(builder, scale, middle, bias)] for scale, bias in terms]
+        _add_group(tile, sums, terms, inputs)
 
 
-def _sum_group(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:
-    """Each half of a word gives up one weight at a time, so a lane multiplies two inputs at once."""
-    builder, given, lanes = tile.builder, tile.given, tile.target.lanes
-    shorts, steps = ir.VectorType(I16, 2 * lanes), 16 // bits
-    with tile.loop(words, dict.fromkeys(tile.places, constant(0, tile.integers))) as loop:
-        index = builder.add(first, loop.index)
-        tile.prefetch(tile.given, index)
-        line, pairs = (
-            tile.offset(given.weights, index, LINE_BYTES),
-            tile.offset(inputs, loop.index, 4 * steps),
-        )
-        packed = [tile.load(tile.across(line, vector, given.weight_gap), shorts) for vector in tile.vectors]
-        for step in range(steps):
-            shifted = [builder.lshr(each, constant(step * bits, shorts)) for each in packed]
-            weights = [builder.and_(each, constant(2**bits - 1, shorts)) for each in shifted]
-            for row in range(tile.rows):
-                pair = tile.load(tile.offset(tile.offset(pairs, row, given.input_stride), step, 4), I32)
-                x = builder.bitcast(emit_splat(builder, pair, lanes), shorts)
-                for vector, weight in enumerate(weights):
-                    products = _pair_products(tile, weight, x)
-                    loop.sums[row, vector] = _fenced(tile, builder.add(loop.sums[row, vector], products))
+def _sum_shorts(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:
+    zeros = dict.fromkeys(tile.places, constant(0, tile.integers))
+    numbers = tile.offset(inputs, 1, SHORTS_HEADER_BYTES)
+    return _sum_group(tile, dot_shorts, bits, 16, first, words, numbers, zeros)
+
+
+def _sum_bytes(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:
+    """As if the weights were counted from the middle of their range. The group's header has the difference.
+
+    Up to 64 products at 4 bits thus fit in the halves of a lane: 32 * 8 * 127 is below 2**15.
+    """
+    target, numbers = tile.target, tile.offset(inputs, 1, BYTES_HEADER_BYTES)
+    if target.is_arm and bits == 8:
+        zeros = dict.fromkeys(tile.places, constant(0, tile.integers))
+        return _sum_group(tile, _dot_signed, bits, 8, first, words, numbers, zeros)
+    start = tile.offset(inputs, 2 if target.dots_bytes else 3, 4)
+    starts = [tile.broadcast(row, start, I32) for row in range(tile.rows)]
+    initial = {(row, vector): starts[row] for row, vector in tile.places}
+    if target.dots_bytes:
+        return _sum_group(tile, dot_bytes, bits, 8, first, words, numbers, initial)
+    halves = _sum_group(tile, dot_bytes_in_halves, bits, 8, first, words, numbers, initial)
+    return {
+        place: pair_products(tile, each, constant(0x10001, tile.integers)) for place, each in halves.items()
+    }
+
+
+def _dot_signed(tile: Tile, sums: Any, weights: Any, inputs: Any) -> Any:
+    """Flipping its highest bit takes 128 from a byte, and makes it signed."""
+    return dot_bytes(
+        tile, sums, tile.builder.xor(weights, constant(0x80808080 - 2**32, tile.integers)), inputs
+    )
+
+
+def _sum_group(
+    tile: Tile, dot: _Dot, bits: int, width: int, first: Any, words: Any, inputs: Any, initial: Sums
+) -> Sums:
+    """Each `width` bits of a word give up one weight at a time, to meet inputs of that width."""
+    builder, given, steps = tile.builder, tile.given, width // bits
+    shorts = ir.VectorType(I16, 2 * tile.target.lanes)
+    mask = constant((2**bits - 1) * (0x101 if width == 8 else 1), shorts)
+    with tile.loop(builder.udiv(words, I64(_UNROLLED)), initial) as loop:
+        for turn in range(_UNROLLED):
+            word = tile.offset(I64(turn), loop.index, _UNROLLED)
+            index, numbers = builder.add(first, word), tile.offset(inputs, word, 4 * steps)
+            tile.prefetch(given, index)
+            line = tile.offset(given.weights, index, LINE_BYTES)
+            for step in range(steps):
+                weights = [tile.load(tile.across(line, v, given.weight_gap), shorts) for v in tile.vectors]
+                if steps > 1:
+                    weights = [
+                        builder.and_(builder.lshr(w, constant(step * bits, shorts)), mask) for w in weights
+                    ]
+                for row in range(tile.rows):
+                    x = tile.broadcast(row, tile.offset(numbers, step, 4), I32)
+                    for vector, weight in enumerate(weights):
+                        loop.sums[row, vector] = dot(
+                            tile, loop.sums[row, vector], builder.bitcast(weight, tile.integers), x
+                        )
     return loop.sums
-
-
-def _fenced(tile: Tile, value: Any) -> Any:
-    """Or LLVM would regroup the additions into trees, which need more registers than there are."""
-    builder, fence = tile.builder, f"llvm.arithmetic.fence.v{tile.target.lanes}f32"
-    return builder.bitcast(call(builder, fence, tile.floats, builder.bitcast(value, tile.floats)), value.type)
-
-
-def _pair_products(tile: Tile, a: Any, b: Any) -> Any:
-    """a[0] * b[0] + a[1] * b[1], and so on. LLVM fuses x86's with the addition, where there is VNNI."""
-    builder, lanes = tile.builder, tile.target.lanes
-    if tile.target.has("avx2"):
-        return call(builder, _PAIR_PRODUCTS[lanes], tile.integers, a, b)
-    wide = ir.VectorType(I32, 2 * lanes)
-    products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
-    return builder.add(*(shuffle(builder, products, products, [*range(i, 2 * lanes, 2)]) for i in (0, 1)))
 
 
 def _header(tile: Tile, scales: Any, line: Any) -> list[list[Any]]:
@@ -113,10 +156,7 @@ def _add_group(tile: Tile, sums: Sums, header: list[list[Any]], inputs: Any) -> 
     """output += unit * (scale * sum + bias * the sum of the inputs)"""
     builder = tile.builder
     for row in range(tile.rows):
-        first = tile.offset(inputs, row, tile.given.input_stride)
-        unit, total = (
-            emit_splat(builder, tile.load(tile.offset(first, i, 4), F32), tile.target.lanes) for i in (0, 1)
-        )
+        unit, total = (tile.broadcast(row, tile.offset(inputs, i, 4), F32) for i in (0, 1))
         for vector, (scale, bias) in enumerate(header):
             products, output = builder.sitofp(sums[row, vector], tile.floats), tile.output(row, vector)
             value = emit_fma(builder, products, scale, builder.fmul(bias, total))

@@ -9,16 +9,15 @@ from numba import types
 from numba.core import cgutils
 
 from exo_jupyter.engines.cpu.kernels.emitting import Operands, Tile
-from exo_jupyter.engines.cpu.kernels.float_tile import PAGED, emit_float_tile
+from exo_jupyter.engines.cpu.kernels.float_tile import PAGED, PAIRED, emit_float_tile
 from exo_jupyter.engines.cpu.kernels.language import I16, I64, call, emit_prefetch, pointer, primitive
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
 from exo_jupyter.engines.cpu.kernels.widening import from_half
 from exo_jupyter.engines.cpu.records import PANEL
-from exo_jupyter.engines.cpu.storage import BITS_MASK, FORMAT_MASK, FloatFormat
+from exo_jupyter.engines.cpu.storage import BITS_MASK, FORMAT_MASK, NARROW, FloatFormat, Storage
 from exo_jupyter.engines.cpu.target import CompileTarget
 
 MAX_ROWS = 6
-_MODES = [*map(int, FloatFormat), PAGED, 4, 8]  # a Storage's format, or its bits if it has any
 _TILE, _ROWS, _PANELS = "exo_jupyter_tile", "exo_jupyter_tile_rows", "exo_jupyter_tile_panels"
 _HALVES = "exo_jupyter_widen_halves"
 
@@ -54,26 +53,42 @@ for _name in (_TILE, _ROWS, _PANELS, _HALVES):
 
 def tile_source(target: CompileTarget) -> str:
     """An LLVM module that defines the functions above, with a loop for each mode and shape."""
-    module, widths = ir.Module(), {mode: _widths(target, mode) for mode in _MODES}
+    module, widths = ir.Module(), {mode: _widths(target, mode) for mode in _modes(target)}
     _define_tile(module, target, widths)
     _define_halves(module, target)
     builder = _begin(module, _ROWS, I64, 1)
-    for mode in _cases(builder, _mode(builder, builder.function.args[0]), _MODES):
+    for mode in _cases(builder, _mode(builder, builder.function.args[0]), list(widths)):
         builder.ret(I64(len(widths[mode])))
     builder = _begin(module, _PANELS, I64, 2)
-    for mode in _cases(builder, _mode(builder, builder.function.args[0]), _MODES):
+    for mode in _cases(builder, _mode(builder, builder.function.args[0]), list(widths)):
         for rows in _cases(builder, builder.function.args[1], list(widths[mode])):
             builder.ret(I64(widths[mode][rows]))
     return str(module)
 
 
+def _modes(target: CompileTarget) -> list[int]:
+    """Those that have loops. A mode is a Storage's format, or its bits if it has any, and perhaps NARROW."""
+    narrow = [PAIRED] * target.narrows(Storage(FloatFormat.BF16))
+    narrow += [bits | NARROW for bits in (4, 8) if target.narrows(Storage(FloatFormat.BF16, bits, 32))]
+    return [*map(int, FloatFormat), PAGED, 4, 8, *narrow]
+
+
+def tile_shapes(target: CompileTarget, storage: Storage) -> list[tuple[int, int]]:
+    """The rows and panels that a tile can have."""
+    return _shapes(_widths(target, (storage.bits or storage.format) | storage.narrow * NARROW))
+
+
+def _shapes(widths: dict[int, int]) -> list[tuple[int, int]]:
+    return [(height, width) for height, most in widths.items() for width in (1, 2, 4) if width <= most]
+
+
 def _widths(target: CompileTarget, mode: int) -> dict[int, int]:
     """For each number of rows, the most panels whose sums leave registers for the weights and inputs."""
     if target.lanes == PANEL:  # 32 registers, each as wide as a panel
-        return dict.fromkeys(range(1, (5 if mode > PAGED else MAX_ROWS) + 1), 4)
-    if mode > PAGED:  # 16 registers, half as wide
+        return dict.fromkeys(range(1, (5 if mode & BITS_MASK else MAX_ROWS) + 1), 4)
+    if mode & BITS_MASK:  # 16 registers, half as wide
         return {1: 2, 2: 1, 3: 1, 4: 1}
-    return {1: 4, 2: 2, 3: 2 if mode in (FloatFormat.F32, PAGED) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
+    return {1: 4, 2: 2, 3: 2 if mode in (FloatFormat.F32, PAGED, PAIRED) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
 
 
 def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int, int]]) -> None:
@@ -81,17 +96,15 @@ def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int,
     rows, panels, *operands = builder.function.args
     shapes = {
         mode * 64 + height * 8 + width: (mode, height, width)
-        for mode in _MODES
-        for height, most in widths[mode].items()
-        for width in (1, 2, 4)
-        if width <= most
+        for mode in widths
+        for height, width in _shapes(widths[mode])
     }
     shape = builder.add(builder.mul(rows, I64(8)), panels)
     code = builder.add(builder.mul(_mode(builder, operands[0]), I64(64)), shape)
     for case in _cases(builder, code, list(shapes)):
         mode, height, width = shapes[case]
         loop = _begin(module, f"tile_{mode}_{height}x{width}", ir.VoidType(), len(operands))
-        (emit_packed_tile if mode > PAGED else emit_float_tile)(Tile(loop, target, height, width), mode)
+        (emit_packed_tile if mode & BITS_MASK else emit_float_tile)(Tile(loop, target, height, width), mode)
         loop.ret_void()
         builder.call(loop.function, operands)
         builder.ret_void()
@@ -111,9 +124,8 @@ def _define_halves(module: Any, target: CompileTarget) -> None:
 
 def _mode(builder: Any, stored: Any) -> Any:
     bits = builder.and_(stored, I64(BITS_MASK))
-    return builder.select(
-        builder.icmp_signed(">", bits, I64(0)), bits, builder.and_(stored, I64(FORMAT_MASK))
-    )
+    kind = builder.select(builder.icmp_signed(">", bits, I64(0)), I64(BITS_MASK), I64(FORMAT_MASK))
+    return builder.and_(stored, builder.or_(kind, I64(NARROW)))
 
 
 def _begin(module: Any, name: str, result: Any, arity: int) -> Any:

@@ -13,6 +13,7 @@ from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
 from exo_jupyter.engines.cpu.loading.packing import Packing, companions, stored_shapes
+from exo_jupyter.engines.cpu.loading.precision import Precision
 from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
 from exo_jupyter.engines.cpu.records import padded
 from exo_jupyter.engines.cpu.spec import Shapes
@@ -47,9 +48,11 @@ class WeightReader:
         shapes: Shapes,
         packed: dict[str, Packing],
         kept: Mapping[str, Kept],
+        precision: Precision,
         report: OnProgress,
     ) -> None:
         self._checkpoint, self._packed, self._report = checkpoint, packed, report
+        self._precision = precision
         self._whole = {name: shape[-2:] for name, shape in shapes.items()}
         self.counts = {name: math.prod(shape[:-2]) for name, shape in shapes.items()}
         self.shapes = {
@@ -67,16 +70,23 @@ class WeightReader:
                 if name in kept:
                     self._kept[part] = kept[name].scaled(shape[kept[name].axis], whole[kept[name].axis])
                 self._total += self.counts[name] * self._bytes_read(self._tensors[part])
-        self.is_quantised = bool(packed or checkpoint.bits)
+        self.rounds = bool(packed or checkpoint.bits) or precision.dtype == "bfloat16"  # any inputs
 
     def storage(self, name: str, transposed: bool) -> Storage:
         """How a matrix will be held."""
+        return self._precision.storage(
+            self._plain_storage(name, transposed), self.shapes[name][not transposed]
+        )
+
+    def _plain_storage(self, name: str, transposed: bool) -> Storage:
         if name in self._packed:
             return Storage(FloatFormat[self._tensors[companions(name)[0]].dtype], *self._packed[name])
-        held = FloatFormat[self._checkpoint.float_type(self._tensors[name].dtype)]
+        held = self._checkpoint.float_type(self._tensors[name].dtype)
         bits = self._checkpoint.bits
         quantises = self._whole[name][not transposed] % GROUP == 0
-        return Storage(held, bits, GROUP) if bits and quantises else Storage(held)
+        if bits and quantises:
+            return Storage(FloatFormat[held], bits, GROUP)
+        return Storage(FloatFormat[self._precision.float_type(held)])
 
     def matrix(self, name: str, transposed: bool, index: int = 0) -> Iterator[Array]:
         """Pieces, [outputs, lines]: whole panels of outputs, or if `transposed` whole groups of lines.
@@ -87,22 +97,25 @@ class WeightReader:
         if name in self._packed:
             parts = [self._read(self._member(each, index), _step(info)) for each in (name, *companions(name))]
             return map(_lines, *parts)
-        pieces = (piece.T if transposed else piece for piece in self._cast(info))
-        if not storage.bits:
+        pieces = (piece.T if transposed else piece for piece in self._cast(info, storage.format.name))
+        if not storage.rounds:
             return pieces
+        if not storage.bits:
+            return (np.ascontiguousarray(piece).view(np.uint32) for piece in pieces)
         from exo_jupyter.engines.cpu.loading.converting import quantised  # other loads do without MLX
 
         return (_lines(*quantised(piece, storage.bits, storage.group)) for piece in pieces)
 
     def vector(self, name: str) -> Floats:
-        return np.concatenate([widened(piece) for piece in self._cast(self._tensors[name])])
+        info = self._tensors[name]
+        return np.concatenate([*map(widened, self._cast(info, self._checkpoint.float_type(info.dtype)))])
 
     def _member(self, name: str, index: int) -> TensorInfo:
         first = self._tensors[name]
         return replace(first, offset=first.offset + index * first.nbytes)
 
-    def _cast(self, info: TensorInfo) -> Iterator[Array]:
-        pieces, held = self._read(info, _step(info)), self._checkpoint.float_type(info.dtype)
+    def _cast(self, info: TensorInfo, held: str) -> Iterator[Array]:
+        pieces = self._read(info, _step(info))
         if held == info.dtype:
             return pieces
         from exo_jupyter.engines.cpu.loading.converting import cast

@@ -26,9 +26,9 @@ class Matrix:
     def rows(self, indices: Sequence[int]) -> Floats:
         """Rows of the original matrix, so that one copy serves as embedding and as head."""
         stored = np.array([self.panels[index // PANEL, :, index % PANEL] for index in indices])
-        format, bits, group = self.storage
+        format, bits, group, _ = self.storage
         if not bits:
-            return widened(stored)
+            return widened(stored.view(ITEMS[format.name]))
         groups, split = stored.reshape(len(indices), self.depth // group, -1), self.storage.header
         header = widened(groups[..., :split].copy().view(ITEMS[format.name]))
         levels = groups[..., split:, None] >> np.arange(0, 32, bits, dtype=np.uint32) & 2**bits - 1
@@ -43,7 +43,7 @@ class ShardWeights:
 
     def __init__(self, reader: WeightReader) -> None:
         self._reader = reader
-        self.is_quantised = reader.is_quantised
+        self.rounds = reader.rounds
         self.nbytes = 0
         # One mapping, since huge pages make streaming the weights about a quarter faster.
         size = sum(count * (self._room(name) + LINE_BYTES) for name, count in reader.counts.items())
@@ -106,7 +106,7 @@ class ShardWeights:
 
 
 def _item(storage: Storage) -> type[np.generic]:
-    return ITEMS["U32" if storage.bits else storage.format.name]
+    return ITEMS["U32" if storage.rounds else storage.format.name]
 
 
 def _fill(panels: NDArray[Any], rows: NDArray[Any]) -> None:

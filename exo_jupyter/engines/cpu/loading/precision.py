@@ -1,0 +1,23 @@
+"""What a load's `dtype` does to each matrix."""
+
+from dataclasses import dataclass
+
+from exo_jupyter.engines.cpu.storage import Storage
+from exo_jupyter.engines.cpu.target import CompileTarget
+from exo_jupyter.protocol.model_spec import Dtype
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Inputs are narrowed only where the dtype allows it and the processor gains by it."""
+
+    dtype: Dtype
+    target: CompileTarget
+
+    def float_type(self, stored: str) -> str:
+        """That of a matrix which is not quantised."""
+        return "BF16" if self.dtype == "bfloat16" else stored
+
+    def storage(self, plain: Storage, depth: int) -> Storage:
+        allowed = self.dtype != "float32" if plain.bits else self.dtype == "bfloat16" and depth % 2 == 0
+        return plain._replace(narrow=allowed and self.target.narrows(plain))
