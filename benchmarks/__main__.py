@@ -9,6 +9,7 @@ from functools import partial
 from benchmarks import (
     batching,
     chat,
+    drafting,
     inside,
     inspector,
     mlx_engine,
@@ -32,6 +33,8 @@ SECTIONS = {
     "tensor": tensor.one_request,
     "transports": transports.encrypted,
     "speculation": batching.speculation,
+    "draft": drafting.prose,
+    "draft-futile": drafting.futile,
     "queue": batching.queue,
     "fairness": sharing.fairness,
     "forks": sharing.forks,

@@ -52,6 +52,7 @@ def load(
     dtype: str = "auto",
     bits: int | None = None,
     cache_bits: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
     name: str | None = None,
     context: int | None = None,
     revision: str | None = None,
@@ -83,6 +84,8 @@ def load(
         bits: 4 or 8, to quantise the weights while loading. Default: as they are stored.
         cache_bits: 16 or 8, to store keys and values in fewer bits, so that more tokens fit. It changes
             results slightly. Default: as the activations.
+        draft: A much smaller model with the same vocabulary, given as `source` is. It guesses tokens ahead,
+            which makes replies faster and leaves them the same. It rests while it does not pay.
         name: What notebooks call it. Default: the last part of the id or the folder.
         context: The most tokens in a prompt and its reply. Default: the model's, as far as memory allows.
         revision: A branch, tag or commit on the Hub. Default: the cached copy if there is one, else main.

@@ -153,7 +153,7 @@ class Model(Facade[ModelProxy], Displayed):
             edits: Steer, Patch, Ablate and Hook, for this request alone.
             budget: Compresses its KV cache as it grows, so that it may run on past the context.
             reuse: Whether it may start from a cached prefix, and leave one. Not with edits or a budget.
-            speculate: False turns off guessing several tokens from the text so far, which saves only time.
+            speculate: False turns off guessing tokens ahead, by lookup or a draft, which saves only time.
 
         Raises:
             RequestError: The request was refused or failed; the model is unharmed.

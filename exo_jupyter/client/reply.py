@@ -45,12 +45,16 @@ class Stats:
 
     Attributes:
         preemptions: How often it had to give its memory to other requests, and went on later.
+        drafted: The guesses that the model was given to verify, by a draft model or by prompt lookup.
+        accepted: Those that were right, each of which saved a step.
     """
 
     prompt_tps: float
     generation_tps: float
     time_to_first_token: float
     preemptions: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -186,4 +190,6 @@ def _stats(tokens_run: int, emitted: list[Emitted]) -> Stats:
         generation_tps=len(later) / sum(later) if later else 0.0,
         time_to_first_token=first,
         preemptions=sum(each.preemptions for each in emitted),
+        drafted=sum(each.drafted for each in emitted),
+        accepted=sum(each.accepted for each in emitted),
     )

@@ -236,6 +236,7 @@ LOAD = (
     Flag(
         "--cache-bits", "16 or 8: store the KV cache in fewer bits", "N", whole, tuple(map(str, CACHE_BITS))
     ),
+    Flag("--draft", "a small model with the same vocabulary, which guesses tokens ahead", "MODEL"),
     Flag("--name", "what notebooks call it (default: the last part of MODEL)", "NAME"),
     Flag(
         "--context",
@@ -264,6 +265,6 @@ SAMPLING = (
     ),
     Flag("--ignore-eos", "go on past end tokens"),
     Flag("--budget", "compress the KV cache as it grows, such as sinks:256", "POLICY:ROWS", _budget),
-    Flag("--no-speculate", "do not guess several tokens at a time from the text so far"),
+    Flag("--no-speculate", "do not guess several tokens at a time, from the text so far or with a draft"),
     Flag("--no-reuse", "neither start from a cached prefix nor leave one"),
 )

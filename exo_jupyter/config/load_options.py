@@ -48,7 +48,7 @@ def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)
     def whole(option: str, low: int, high: int) -> int | None:
         return _check.whole(option, given[option], low, high) if option in given else None
 
-    source, card = _source_and_card(given.get("source"), folders)
+    source, card = _source_and_card("source", given.get("source"), folders)
     split = _split(given["split"]) if "split" in given else None
     engines = _engines(given["engine"])
     ranks = _rank_count(whole("ranks", 1, MAX_RANKS), split, engines)
@@ -67,6 +67,7 @@ def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)
         dtype=_check.choice("dtype", given["dtype"], get_args(Dtype)),
         bits=_bits(given, "bits", BITS, "the weights as they are stored"),
         cache_bits=_bits(given, "cache_bits", CACHE_BITS, "a KV cache in the activations' dtype"),
+        draft=_source_and_card("draft", given["draft"], folders)[0] if "draft" in given else None,
         context=whole("context", 8, 2**30),
         revision=_check.label("revision", given["revision"], 200) if "revision" in given else None,
         step_timeout=_check.real("step_timeout", given["step_timeout"], 1, 1_000_000),
@@ -80,9 +81,9 @@ def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)
     return options
 
 
-def _source_and_card(value: object, folders: Sequence[str]) -> tuple[str, ModelCard | None]:
-    """Finds what `source` names: a model's folder, else a card's short name, else a Hub id."""
-    source, card_files = _source(value, folders), read_card_files()
+def _source_and_card(option: str, value: object, folders: Sequence[str]) -> tuple[str, ModelCard | None]:
+    """Finds what `source` or `draft` names: a model's folder, else a card's short name, else a Hub id."""
+    source, card_files = _source(option, value, folders), read_card_files()
     card = card_files.named(source)
     card_files.warn()
     if card is None:
@@ -92,9 +93,9 @@ def _source_and_card(value: object, folders: Sequence[str]) -> tuple[str, ModelC
     return card.id, card
 
 
-def _source(value: object, folders: Sequence[str]) -> str:
+def _source(option: str, value: object, folders: Sequence[str]) -> str:
     """A Hub id or a folder, made absolute because the Manager's working directory is not the caller's."""
-    text = _check.label("source", os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
+    text = _check.label(option, os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
     paths = dict.fromkeys(os.path.abspath(os.path.join(each, os.path.expanduser(text))) for each in folders)
     could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)
     for path in paths:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.planning.draft import Draft
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.model_spec import CacheCost, EngineName, ModelFacts, Portion, cache_bytes
 
@@ -47,7 +48,10 @@ class Costs:
         chunk: The most prompt tokens in a step. A CPU gains nothing from more than a few hundred.
     """
 
-    def __init__(self, facts: ModelFacts, all_gpus: bool, weight_scale: float = 1.0) -> None:
+    def __init__(
+        self, facts: ModelFacts, all_gpus: bool, weight_scale: float = 1.0, draft: Draft | None = None
+    ) -> None:
+        self._draft = draft
         self.edges = np.array([0, *facts.structure.cuts, facts.structure.n_layers])
         self.chunk = 2048 if all_gpus else 512
         self._facts, self._weight_scale = facts, weight_scale
@@ -87,8 +91,12 @@ class Costs:
         return self.weights(slot) + self.cache(slot, context) + np.where(self._first, first, later)
 
     def overhead(self, slot: RankSlot, context: int, *, first: bool) -> float:
-        """Working space, and the process itself."""
+        """Working space, and the process itself; on the `first` rank, also the draft model."""
         working = self._facts.work_bytes * min(context, self.chunk)
+        if first and self._draft:
+            draft = self._draft.plan(slot, context)
+            working += draft.weight_bytes + draft.cache_bytes + draft.work_bytes
+            working += int(_PROCESS_BYTES[draft.engine]) * (draft.engine != slot.engine)
         return working + _PROCESS_BYTES[slot.engine] + _TOKENIZER_BYTES[slot.engine] * first
 
     def footprint(self, shard: PlacedShard, context: int) -> Footprint:

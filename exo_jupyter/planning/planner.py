@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from exo_jupyter.planning.costs import Costs, PlacedShard
+from exo_jupyter.planning.draft import Draft
 from exo_jupyter.planning.placement import check_ranks, follow, place
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.planning.tensor_parallel import TensorCosts, check_count
@@ -14,7 +15,7 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.load_options import BITS, LoadOptions
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.model_spec import CACHE_BLOCK, CacheBudget, ModelFacts
-from exo_jupyter.protocol.plans import PlannedRankInfo
+from exo_jupyter.protocol.plans import PlannedDraft, PlannedRankInfo
 from exo_jupyter.protocol.units import size
 
 _CONTEXT_IF_UNSTATED = 32_768
@@ -30,6 +31,7 @@ class LoadPlan:
     spare: dict[str, int]  # the memory that it leaves on each of its hosts
     tokens_per_second: float
     problem: str  # empty if it fits
+    draft: PlannedDraft | None
 
     def rooms(self, shares: Mapping[str, int]) -> tuple[int, ...]:
         """Each rank's room for caches, if the model may use this much of each host's spare memory."""
@@ -37,7 +39,9 @@ class LoadPlan:
         return tuple(rank.cache_bytes + shares.get(rank.host, 0) // ranks[rank.host] for rank in self.ranks)
 
 
-def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions) -> LoadPlan:
+def make_plan(
+    facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions, draft: Draft | None = None
+) -> LoadPlan:
     """Plan a load. A lack of memory is the plan's `problem`; what no memory would mend raises LoadError."""
     if options.strategy == "tensor":
         check_count(facts, slots, options.ranks)
@@ -45,7 +49,7 @@ def make_plan(facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions
         check_ranks(facts, options.ranks or 1)
     longest = _longest_context(facts, options.context)
     wanted = options.context or min(longest, CONTEXT_WORTH_A_HOST)
-    planner = _Planner(facts, slots, options)
+    planner = _Planner(facts, slots, options, draft)
     shards = planner.place(wanted)
     if planner.shortfalls(shards, wanted):
         shorter = planner.longest_placeable(wanted)
@@ -81,11 +85,16 @@ def _longest(limit: int, fits: Callable[[int], bool]) -> int:
 
 class _Planner:
     def __init__(
-        self, facts: ModelFacts, slots: Sequence[RankSlot], options: LoadOptions, scale: float = 1.0
+        self,
+        facts: ModelFacts,
+        slots: Sequence[RankSlot],
+        options: LoadOptions,
+        draft: Draft | None,
+        scale: float = 1.0,
     ) -> None:
-        self._facts, self._slots, self._options = facts, slots, options
+        self._facts, self._slots, self._options, self._draft = facts, slots, options, draft
         kind = TensorCosts if options.strategy == "tensor" else Costs
-        self.costs = kind(facts, all(slot.machine.gpu for slot in slots), scale)
+        self.costs = kind(facts, all(slot.machine.gpu for slot in slots), scale, draft)
 
     def place(self, context: int) -> list[PlacedShard]:
         if self._options.split:
@@ -98,7 +107,10 @@ class _Planner:
         return place(self.costs, self._slots, ranks, context)
 
     def longest_placeable(self, limit: int) -> int:
-        return _longest(limit, lambda context: not self.shortfalls(self.place(context), context))
+        return _longest(limit, self.fits)
+
+    def fits(self, context: int) -> bool:
+        return not self.shortfalls(self.place(context), context)
 
     def shortfalls(self, shards: Sequence[PlacedShard], context: int) -> dict[str, int]:
         return {host: -spare for host, spare in self.costs.spare(shards, context).items() if spare < 0}
@@ -106,6 +118,7 @@ class _Planner:
     def describe(self, shards: Sequence[PlacedShard], context: int, problem: str) -> LoadPlan:
         costs, spare = self.costs, self.costs.spare(shards, context)
         ranks, budgets = [], []
+        draft = self._draft.plan(shards[0].slot, context) if self._draft else None
         for rank, shard in enumerate(shards):
             (slot, span, portion), (weights, cache, memory, caches) = shard, costs.footprint(shard, context)
             start, stop = (int(costs.edges[edge]) for edge in span)
@@ -118,7 +131,7 @@ class _Planner:
                     stop=stop,
                     engine=slot.engine,
                     threads=slot.threads,
-                    weight_bytes=weights,
+                    weight_bytes=weights + (draft.weight_bytes if draft and not rank else 0),
                     cache_bytes=cache,
                     memory=memory,
                     portion=portion,
@@ -142,6 +155,7 @@ class _Planner:
             spare,
             1 / seconds if seconds else 0.0,
             problem,
+            draft,
         )
 
     def explain(self, shards: Sequence[PlacedShard], context: int, shorter: int) -> str:
@@ -160,6 +174,8 @@ class _Planner:
             remedies.append(f"bits={bits}" if at_load else f"a checkpoint quantised to {bits} bits")
         if self._options.ranks and self._fits_if_free(context):
             remedies.append("leaving ranks and split to the plan")
+        if self._draft and _Planner(self._facts, self._slots, self._options, None).fits(context):
+            remedies.append("leaving out draft")
         remedy = (
             f"What would fit: {', or '.join(remedies)}." if remedies else "Free some memory, or add a host."
         )
@@ -171,8 +187,7 @@ class _Planner:
     def _fits_at(self, bits: int, context: int) -> bool:
         if (scale := (bits + 0.5) / self._facts.bits) >= 1:  # each group has a scale and a bias too
             return False
-        smaller = _Planner(self._facts, self._slots, self._options, scale)
-        return not smaller.shortfalls(smaller.place(context), context)
+        return _Planner(self._facts, self._slots, self._options, self._draft, scale).fits(context)
 
     def _fits_if_free(self, context: int) -> bool:
         if not all(slot.speed for slot in self._slots):

@@ -75,7 +75,9 @@ def arrange(
     counts = _counts(options, machines)
     places = [(machine, count) for machine, count in zip(machines, counts, strict=True) for _ in range(count)]
     choices = options.engine * len(places) if len(options.engine) == 1 else options.engine
-    engines = [_engine(choice, machine, facts) for choice, (machine, _) in zip(choices, places, strict=True)]
+    engines = [
+        choose_engine(choice, machine, facts) for choice, (machine, _) in zip(choices, places, strict=True)
+    ]
     note = ""
     if "cpu" in facts.declined and "auto" in choices and not all(each.prefers_mlx for each in machines):
         note = f"The cpu engine declined this model: {facts.declined['cpu']}."
@@ -104,7 +106,7 @@ def _counts(options: LoadOptions, machines: Sequence[HostOffer]) -> list[int]:
     return counts
 
 
-def _engine(choice: EngineChoice, machine: HostOffer, facts: ModelFacts) -> EngineName:
+def choose_engine(choice: EngineChoice, machine: HostOffer, facts: ModelFacts) -> EngineName:
     if choice == "auto":
         mlx_first = machine.prefers_mlx and not ("mlx" in facts.declined and machine.has_cpu_engine)
         choice = "mlx" if mlx_first or "cpu" in facts.declined else "cpu"

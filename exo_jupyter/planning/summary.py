@@ -46,6 +46,7 @@ def summarise(
         warning=facts.description.warning,
         source=manifest.source,
         revision=manifest.revision,
+        draft=plan.draft,
     )
 
 

@@ -31,6 +31,7 @@ class LoadOptions(Record, frozen=True):
     dtype: Dtype
     bits: int | None  # to quantise to while loading
     cache_bits: int | None  # of stored keys and values; None: as the activations
+    draft: str | None  # a model that guesses tokens, given as `source` is
     context: int | None
     revision: str | None
     restarts: int

@@ -171,6 +171,17 @@ class Survey(Record, frozen=True):
     cache_bits: int | None = None
 
 
+DRAFT_BITS = 8  # a draft cannot change a reply, so it is quantised if it can be
+
+
+class DraftSurvey(Record, frozen=True):
+    """What the survey of a draft is asked."""
+
+    draft: Survey
+    model_folder: str  # of the model that it is to guess for
+    model_type: str
+
+
 class ModelFacts(Message, frozen=True):
     """The result of a survey: all that planning needs."""
 

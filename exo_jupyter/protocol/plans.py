@@ -18,6 +18,21 @@ class PlannedRankInfo(Record, frozen=True, kw_only=True):
     portion: Portion | None = None  # in a tensor split, where every rank has all layers
 
 
+class PlannedDraft(Record, frozen=True, kw_only=True):
+    """A draft model. Rank 0's `memory` includes all of it, and its `weight_bytes` the weights."""
+
+    source: str
+    n_layers: int
+    vocab_size: int
+    engine: EngineName
+    bits: int | None  # to quantise to while loading
+    context: int  # the most tokens in one of its caches
+    caches: int  # how many there may be
+    weight_bytes: int
+    cache_bytes: int  # of all of them
+    work_bytes: int
+
+
 class PlannedHostInfo(Record, frozen=True, kw_only=True):
     host: str
     total_memory: int = 0  # 0 if it could not be reached
@@ -39,3 +54,4 @@ class PlanInfo(Message, frozen=True, kw_only=True):
     revision: str | None = None
     warning: str = ""
     transport: TransportPlan = TransportPlan()
+    draft: PlannedDraft | None = None

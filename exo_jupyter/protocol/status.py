@@ -103,6 +103,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     warning: str = ""  # where the checkpoint contradicts itself, and what was made of it
     bits: int | None = None  # as asked for at load
     cache_bits: int | None = None
+    draft: str | None = None  # the source of its draft model
     paused: bool = False  # new requests wait, since its ranks are about to stop, or are starting
     transport: TransportName | None = None
     identity: str = ""  # equal for loads that give the same results; empty until it has been ready

@@ -21,6 +21,7 @@ from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, T
 from exo_jupyter.rank.distributed.transports.base import Transport
 from exo_jupyter.rank.event_loop import EventLoop
 from exo_jupyter.rank.llm.command_stream import CommandStream
+from exo_jupyter.rank.llm.draft_model import load_draft
 from exo_jupyter.rank.llm.handlers import RequestHandlers
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
@@ -73,11 +74,13 @@ def _serve_shard(
         told = range(0) if collectives and rank else layers  # in a tensor split, rank 0 speaks for all
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
         inputs = _load_inputs(checkpoint, assign, text, vitals, report) if text else None
+        draft = load_draft(assign, vitals, report)
     link.send(vitals.heartbeat())  # so that the first picture of the model shows its real memory
     has_template = bool(inputs and inputs.has_chat_template)
     gc.collect()
     gc.freeze()  # what is loaded stays, and looking through it again would hold up a step
-    link.send(ShardReady(weight_bytes=engine.weight_bytes, has_chat_template=has_template, layers=outline))
+    weight_bytes = engine.weight_bytes + (draft.weight_bytes if draft else 0)
+    link.send(ShardReady(weight_bytes=weight_bytes, has_chat_template=has_template, layers=outline))
 
     if collectives and rank:
         TensorParallelWorker(engine, collectives).follow(vitals)
@@ -90,7 +93,7 @@ def _serve_shard(
         assert isinstance(whole, Serve)
         facts, run_ahead = [layer.facts for layer in whole.layers], size == 1 and engine.asynchronous
         commands = CommandStream(assign.limits, facts, link.tell_of_attempt, run_ahead=run_ahead)
-        handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers))
+        handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers), draft)
         EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals, text).run()
     elif pipeline:
         pipeline.follow()

@@ -85,6 +85,16 @@ def test_each_file_leaves_the_hub_once_and_goes_only_where_it_is_needed(lab, hub
 
 
 @pytest.mark.exhaustive
+def test_a_draft_goes_whole_to_the_host_of_rank_0_alone(lab, hub, tmp_path):
+    seen, folder = [], tmp_path / "source"
+    options = load_options({"source": folder, "draft": REPOSITORY} | PAIR)
+    with loading.start(options, "never", seen.append) as model:
+        assert len(model.generate(PROMPT, max_tokens=8, ignore_eos=True).tokens) == 8
+    assert (weights_on(lab.studio), weights_on(lab.attic)) == ([1, 2, 3], [])
+    assert "copy draft to me@studio" in {stage.label for info in seen for stage in info.stages}
+
+
+@pytest.mark.exhaustive
 def test_hosts_that_hold_different_revisions_all_run_one(lab, hub, tmp_path):
     exo.load(REPOSITORY, hosts=["attic"]).unload()
     hub.commit = "b" * 40

@@ -36,13 +36,18 @@ from exo_jupyter.protocol.transports import Endpoint
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank import worker
+from exo_jupyter.rank.llm import draft_model
 from exo_jupyter.rank.runtime import manager_link
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.support.memory_transport import MemoryTransport
 from tests.support.text_worker import text_worker_in_thread
 
-_HELPERS = {"exo_jupyter.engines.survey": "survey", "exo_jupyter.rank.preflight": "check"}
+_HELPERS = {
+    "exo_jupyter.engines.survey": "survey",
+    "exo_jupyter.rank.preflight": "check",
+    "exo_jupyter.rank.draft_survey": "survey_draft",
+}
 _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model
 _markers = set()  # of the test that is running
 
@@ -207,6 +212,7 @@ def _alone(function, *arguments):
 
 def pytest_configure():
     helper_process.run_helper, worker.make_engine = _run_helper, _make_engine
+    draft_model.make_engine = _make_engine
     worker.spawn = text_worker_in_thread  # only ranks in this process see that
     manager_link.timeouts = lambda: Timeouts(heartbeat=0.05)  # many tests wait for a heartbeat's figures
     launchers.make_launcher = lambda *given: _ThreadLauncher() if _in_threads() else make_launcher(*given)

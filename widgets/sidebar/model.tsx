@@ -29,6 +29,7 @@ export function ModelCard({ model, actions }: ModelProps) {
     status === "ready" && `${grouped(model.context)} context`,
     model.bits && `${model.bits}-bit`,
     model.cache_bits && `${model.cache_bits}-bit cache`,
+    model.draft && `draft ${model.draft.split("/").pop()}`,
   );
   return (
     <article

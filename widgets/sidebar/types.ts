@@ -69,6 +69,8 @@ export interface Model {
   held_caches: number;
   bits: number | null;
   cache_bits: number | null;
+  /** The source of its draft model. */
+  draft: string | null;
   /** While it loads, the id of the load whose name it will take. */
   replaces: string | null;
   action: "" | "restarting" | "unloading";

@@ -204,11 +204,14 @@ class Turn(Interruptible):
         self.rounds[-1].pending.set_paused(paused)
 
     def reply(self) -> Reply:
-        """The last round's reply, with the preemptions of all rounds."""
+        """The last round's reply, with the preemptions and guesses of all rounds."""
         *earlier, last = self.rounds
         reply = last.reply
-        if more := sum(each.reply.stats.preemptions for each in earlier):
-            reply = replace(reply, stats=replace(reply.stats, preemptions=reply.stats.preemptions + more))
+        for name in ("preemptions", "drafted", "accepted"):
+            if more := sum(getattr(each.reply.stats, name) for each in earlier):
+                reply = replace(
+                    reply, stats=replace(reply.stats, **{name: getattr(reply.stats, name) + more})
+                )
         return (
             replace(reply, finish_reason="cancelled") if last.is_cancelled and last.is_unfinished else reply
         )

@@ -141,7 +141,12 @@ class Deployment:
         if are_the_same(mine.hosts, options.hosts):
             mine = msgspec.structs.replace(mine, hosts=options.hosts)
         changed = prepared and mine.is_folder and changed_files(prepared.manifest)
-        return mine.differences(options) + ["files that have changed since"] * bool(changed)
+        differences = mine.differences(options) + ["files that have changed since"] * bool(changed)
+        if prepared and mine.draft and mine.draft == options.draft:
+            draft = prepared.draft  # a relaunch leaves out one that has changed
+            if not draft or (not draft.revision and changed_files(draft)):
+                differences.append("a draft whose files have changed since")
+        return differences
 
     def altered_files(self) -> list[File]:
         """Its folder's changed files. While there are any, only the running ranks have this model."""
@@ -284,6 +289,7 @@ class Deployment:
             dtype=self.options.dtype,
             bits=self.options.bits,
             cache_bits=self.options.cache_bits,
+            draft=self.options.draft if not plan or plan.draft else None,
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
             warning=plan.warning if plan else "",
@@ -367,13 +373,13 @@ class Deployment:
             prepared = self._planned = await self.preparation.plan_launch(pool, suspect)
             used = {rank.host for rank in prepared.plan.ranks}
             wiring = await pool.wire(used, self.options.interface)
-            folders = await self.preparation.supply(pool, prepared)
+            supplied = await self.preparation.supply(pool, prepared)
             await pool.dismiss(keep=used - {LOCALHOST})
             await self._make_room(self, prepared)  # only now, so that a mistake costs no running model
             if exposure := prepared.info.transport.exposure:
                 self.log.add(exposure)
             job = self._job = Job(self.options, prepared, pool, wiring, self.progress, lose)
-            await job.start(folders)
+            await job.start(supplied)
             job.serve(requests, self._shares)
             problems = await self._swap.swap_in(requests.ask, requests.cache_log.untraceable())
             if self.ending or self.suspended_for:  # this task is about to be cancelled

@@ -7,10 +7,12 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from exo_jupyter.cluster import helper_process
+from exo_jupyter.cluster.deployment.draft import DraftPreparation
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
@@ -18,23 +20,20 @@ from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.header_cache import remember
-from exo_jupyter.cluster.weights.local_folder import folder_manifest
-from exo_jupyter.cluster.weights.transfer_plan import FileTransfer, TransferPlan, needed_files, plan_transfers
-from exo_jupyter.cluster.weights.verify import verify_copies
+from exo_jupyter.cluster.weights.supply import Supply
+from exo_jupyter.cluster.weights.transfer_plan import needed_files
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
 from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.planning.summary import summarise
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import Manifest
-from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
+from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.load_options import LoadOptions
-from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, Done, MeasureSpeed, Speed, Stock, TakeStock
-from exo_jupyter.protocol.messages.rank import Copying, Preflight, Progress
+from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, Done, MeasureSpeed, Speed
+from exo_jupyter.protocol.messages.rank import DraftShard, Preflight, Progress
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlanInfo
-from exo_jupyter.protocol.units import size
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,22 @@ class Prepared:
     facts: ModelFacts
     plan: LoadPlan
     info: PlanInfo
+    draft: Manifest | None
 
     def identity(self, options: LoadOptions) -> str:
-        """A digest of all that decides the model's results. Where and how it is split does not."""
+        """A digest of all that decides the model's results. Its split and its draft do not."""
         manifest = self.manifest
         files = manifest.revision or {file.name: (file.size, file.modified) for file in manifest.files}
         numerics = options.dtype, options.bits, options.cache_bits, options.trust_remote_code
         facts = msgspec.json.encode([options.source, files, numerics, options.sampling], order="sorted")
         return hashlib.sha256(facts).hexdigest()[:32]
+
+
+class Supplied(NamedTuple):
+    """Where a launch finds its files."""
+
+    folders: dict[str, str]  # the model's, on each host
+    draft: DraftShard | None
 
 
 class Preparation:
@@ -71,7 +78,8 @@ class Preparation:
         environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self._helper = partial(helper_process.run_helper, environment=environment, log=progress.log)
         self._hosts: list[Host] = []
-        self._manifest: Manifest | None = None
+        self._files = Supply(options, self._helper, progress)
+        self._draft = DraftPreparation(options, self._helper, progress) if options.draft else None
         self._facts: ModelFacts | None = None
         self._first: LoadPlan | None = None
 
@@ -97,8 +105,9 @@ class Preparation:
         """
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
-        await all_of([self._gather(pool, hosts), self._list_files()])
-        assert self._manifest
+        listing = [each.list_files() for each in (self._files, self._draft) if each]
+        await all_of([self._gather(pool, hosts), *listing])
+        manifest = self._files.manifest
         present = [host.address for host in hosts if host.address in pool.members]
         latencies, link_note = await time_hosts(pool, present, self._options.interface)
         if any(host in pool.absent for host in present):
@@ -114,59 +123,42 @@ class Preparation:
 
         facts = await self._survey("mlx" in options.engine or any(each.prefers_mlx for each in machines))
         slots, engine_note = arrange(options, machines, facts)
+        draft = (
+            await self._draft.survey(manifest, facts, slots, is_first=not self._first)
+            if self._draft
+            else None
+        )
         if estimate or len(machines) > 1:
             slots = await self._measured(pool, slots, facts)
             if any(machine.host in pool.absent for machine in machines):
                 return await self.plan(pool, shunned=shunned, estimate=estimate)
-        plan = make_plan(facts, slots, options)
+        plan = make_plan(facts, slots, options, draft)
         self._first = self._first or plan
         absent = dict.fromkeys(shunned, "it was lost") | {
             host: f"{error.problem}. {error.fix}" for host, error in pool.absent.items()
         }
-        info = summarise(self._manifest, facts, plan, machines, absent, [engine_note, link_note])
+        info = summarise(manifest, facts, plan, machines, absent, [engine_note, link_note])
         platforms = {host: member.report.platform for host, member in pool.members.items()}
         transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
         info = msgspec.structs.replace(info, transport=transport)
         self._progress.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
-        return Prepared(self._manifest, facts, plan, info)
+        return Prepared(manifest, facts, plan, info, self._draft.manifest if self._draft and draft else None)
 
-    async def take_stock(
-        self, pool: AgentPool, prepared: Prepared
-    ) -> tuple[list[FileTransfer], dict[str, str]]:
-        """The files that hosts lack, and the model's folder on each host."""
-        hosts = sorted(pool.members, key=lambda host: host != LOCALHOST)
-        asked = (pool.members[host].link.ask(TakeStock(prepared.manifest), Stock) for host in hosts)
-        stocks = dict(zip(hosts, await all_of(asked), strict=True))
-        needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        return plan_transfers(prepared.manifest, needs, stocks), {host: stocks[host].folder for host in hosts}
+    async def take_stock(self, pool: AgentPool, prepared: Prepared) -> None:
+        """Raises LoadError if a host's disk is too small for the files that it lacks."""
+        await self._files.take_stock(
+            pool, needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
+        )
+        if self._draft and prepared.draft:
+            await self._draft.take_stock(pool, prepared.plan.ranks[0].host)
 
-    async def supply(self, pool: AgentPool, prepared: Prepared) -> dict[str, str]:
-        """Bring every host the files that its ranks need. Returns the model's folder on each."""
-        needs = needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
-        await verify_copies(pool, prepared.manifest, needs, self._progress)
-        due, folders = await self.take_stock(pool, prepared)
-        if due:
-            labels = {
-                host: "download" if host == LOCALHOST else f"copy to {host}"
-                for each in due
-                for host in each.receivers
-            }
-            for label in labels.values():
-                self._progress.advance(label, Progress("waiting"))
-
-            def report(copying: Copying) -> None:
-                self._progress.advance(labels[copying.host], copying.progress)
-
-            involved = {*labels, *(host for each in due for host in each.holders)}
-            request = TransferPlan(
-                prepared.manifest, tuple(pool.members[host].link.host for host in involved), tuple(due)
-            )
-            await self._helper("exo_jupyter.cluster.weights.transfer", Done, request, on_progress=report)
-            for host, label in labels.items():
-                taken = sum(each.file.size for each in due if host in each.receivers)
-                self._progress.finish(label, f"{size(taken)}, verified")
-        remember(prepared.manifest, self._options.revision)
-        return folders
+    async def supply(self, pool: AgentPool, prepared: Prepared) -> Supplied:
+        """Bring every host the files that its ranks need."""
+        plan, draft = prepared.plan, None
+        folders = await self._files.deliver(pool, needed_files(prepared.manifest, prepared.facts, plan.ranks))
+        if self._draft and plan.draft:
+            draft = await self._draft.deliver(pool, plan.ranks[0].host, plan.draft)
+        return Supplied(folders, draft)
 
     async def preflight(self, prepared: Prepared) -> None:
         """Raises the LoadError that ranks would meet in the files, without taking memory for weights."""
@@ -192,24 +184,11 @@ class Preparation:
             reached = sum(host.address in pool.members for host in hosts)
             self._progress.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
-    async def _list_files(self) -> None:
-        if self._manifest is None:
-            on_progress = partial(self._progress.advance, "model")
-            on_progress(Progress("looking for its files"))
-            if self._options.is_folder:
-                self._manifest = await asyncio.to_thread(folder_manifest, self._options)
-            else:
-                module = "exo_jupyter.cluster.weights.fetch"
-                self._manifest = await self._helper(module, Manifest, self._options, on_progress=on_progress)
-        revision = self._manifest.revision
-        self._progress.finish("model", f"revision {revision[:8]}" if revision else "a folder")
-
     async def _survey(self, wants_mlx: bool) -> ModelFacts:
-        assert self._manifest
         if self._facts is None or (wants_mlx and "mlx" not in {*self._facts.engines, *self._facts.declined}):
             on_progress = partial(self._progress.advance, "plan")
             on_progress(Progress("reading the model's structure"))
-            options, manifest = self._options, self._manifest
+            options, manifest = self._options, self._files.manifest
             request = Survey(
                 folder=manifest.folder,
                 headers=manifest.headers,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from exo_jupyter.cluster.deployment.prepare import Prepared
+from exo_jupyter.cluster.deployment.prepare import Prepared, Supplied
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool, Wiring
 from exo_jupyter.cluster.model_log import LoadProgress
@@ -70,7 +70,7 @@ class Job:
         self._on_loss = on_loss
         self._began = time.time()
         self._step_timeout = options.step_timeout
-        self._folders: Mapping[str, str] = {}
+        self._supplied = Supplied({}, None)
         self._hellos: dict[int, messages.Hello] = {}
         self._shards: dict[int, messages.ShardReady] = {}
         self._loaded = asyncio.Event()
@@ -90,12 +90,12 @@ class Job:
     def has_chat_template(self) -> bool:
         return 0 in self._shards and self._shards[0].has_chat_template
 
-    async def start(self, folders: Mapping[str, str]) -> None:
-        """Return once the ranks have loaded the model from their hosts' `folders`, and have run a prompt.
+    async def start(self, supplied: Supplied) -> None:
+        """Return once the ranks have loaded the model from the `supplied` files, and have run a prompt.
 
         If a rank is lost on the way, this reports it and waits to be cancelled.
         """
-        self._folders = folders
+        self._supplied = supplied
         for rank in self._ranks:
             self._progress.advance(_label(rank), messages.Progress("starting"), rank.rank)
         launch_seconds = _launch_seconds()
@@ -225,7 +225,7 @@ class Job:
 
     def _assignment(self, rank: PlannedRankInfo, endpoints: tuple[Endpoint, ...]) -> messages.Assign:
         return messages.Assign(
-            folder=self._folders[rank.host],
+            folder=self._supplied.folders[rank.host],
             description=self._prepared.facts.description,
             start=rank.start,
             stop=rank.stop,
@@ -240,6 +240,7 @@ class Job:
             step_timeout=self._step_timeout,
             portion=rank.portion,
             endpoints=endpoints,
+            draft=None if rank.rank else self._supplied.draft,
         )
 
     def _note_shard(self, rank: PlannedRankInfo, shard: messages.ShardReady) -> None:

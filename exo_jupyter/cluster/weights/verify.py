@@ -17,7 +17,11 @@ _UNMENTIONED_SECONDS = 0.5  # usually every checksum is remembered, and there is
 
 
 async def verify_copies(
-    pool: AgentPool, manifest: Manifest, needs: Mapping[str, set[str]], progress: LoadProgress
+    pool: AgentPool,
+    manifest: Manifest,
+    needs: Mapping[str, set[str]],
+    progress: LoadProgress,
+    title: str = "verify",
 ) -> None:
     """Check each host's files. One without a checksum from the Hub must equal this machine's."""
     require_unaltered(manifest)  # else the copies that are dropped might be a newer model's
@@ -32,7 +36,7 @@ async def verify_copies(
 
     async def verify(host: str) -> None:
         files = [file for file in manifest.files if file.name in needs[host] - lacking[host].keys()]
-        label, damaged = "verify" if host == LOCALHOST else f"verify on {host}", []
+        label, damaged = title if host == LOCALHOST else f"{title} on {host}", []
         done, total = 0, sum(file.size for file in files)
         for file in files:
             reading = Progress(f"reading {file.name}", done, total)

@@ -28,7 +28,14 @@ from exo_jupyter.display.markup.elements import (
     text_bar,
     text_table,
 )
-from exo_jupyter.display.views.placement import held_span, left_out_view, strip, transport_fact, unit
+from exo_jupyter.display.views.placement import (
+    draft_fact,
+    held_span,
+    left_out_view,
+    strip,
+    transport_fact,
+    unit,
+)
 from exo_jupyter.protocol.status import LogLine, ModelInfo, ProgressLine
 from exo_jupyter.protocol.units import counted, size
 
@@ -70,6 +77,7 @@ def _heading(info: ModelInfo, aside: str) -> View:
             "" if info.dtype == "auto" else info.dtype,
             f"{info.bits} bits" if info.bits else "",
             f"{info.cache_bits}-bit cache" if info.cache_bits else "",
+            draft_fact(info.draft),
             f"context {info.context:,}",
             f"revision {info.revision[:8]}" if info.revision else "",
         ]

@@ -66,6 +66,10 @@ def _absence(names: list[str], reason: str) -> str:
     return f"{last} is left out: {reason}."
 
 
+def draft_fact(source: str | None) -> str:
+    return f"draft {source.rpartition('/')[2]}" if source else ""
+
+
 def transport_fact(ranks: int, name: str | None, exposure: str) -> str:
     """The transport, for a heading; empty for a single rank, which sends nothing."""
     return f"{name} transport{', open to the network' if exposure else ''}" if name and ranks > 1 else ""

@@ -21,6 +21,7 @@ from exo_jupyter.display.markup.elements import (
     tooltip,
 )
 from exo_jupyter.display.views.placement import (
+    draft_fact,
     held_span,
     left_out_view,
     rank_colour,
@@ -80,6 +81,7 @@ def uses(info: PlanInfo) -> dict[str, MemoryUse]:
         ranks = [rank for rank in info.ranks if rank.host == host]
         weights = sum(rank.weight_bytes for rank in ranks)
         cache = sum(rank.cache_bytes for rank in ranks)
+        cache += info.draft.cache_bytes if info.draft and host == info.ranks[0].host else 0
         found[host] = MemoryUse(host, weights, cache, sum(rank.memory for rank in ranks), usable[host])
     return found
 
@@ -151,6 +153,7 @@ def _heading(name: str, info: PlanInfo) -> View:
         counted(info.n_layers, "layer"),
         "tensor split" if info.ranks[0].portion else "",
         transport_fact(len(info.ranks), info.transport.name, info.transport.exposure),
+        draft_fact(info.draft.source if info.draft else None),
         f"context {info.context:,}",
         f"about {speed:,.{0 if speed >= 10 else 1 if speed >= 0.1 else 3}f} tokens/s" if speed else "",
         f"revision {info.revision[:8]}" if info.revision else "",

@@ -177,7 +177,10 @@ class Emitted(Message, frozen=True):
     held_reasoning: str = ""
     unclosed: str = ""
     unclosed_at: int = 0
-    preemptions: int = 0  # since the previous Emitted
+    # Since the previous Emitted.
+    preemptions: int = 0
+    drafted: int = 0  # guesses that were verified
+    accepted: int = 0
 
 
 class Rows(Message, frozen=True):

@@ -16,6 +16,7 @@ from exo_jupyter.protocol.model_spec import (
     Portion,
     Strategy,
 )
+from exo_jupyter.protocol.plans import PlannedDraft
 from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -43,6 +44,14 @@ class Limits(Record, frozen=True, kw_only=True):
     strategy: Strategy = "pipeline"
 
 
+class DraftShard(Record, frozen=True):
+    """The draft model that rank 0 is to load."""
+
+    folder: str
+    description: Description
+    plan: PlannedDraft
+
+
 class Assign(Message, frozen=True, kw_only=True):
     """Tells a rank which shard to load, and how to reach its peers."""
 
@@ -61,6 +70,7 @@ class Assign(Message, frozen=True, kw_only=True):
     step_timeout: float
     portion: Portion | None = None  # in a tensor split
     endpoints: tuple[Endpoint, ...] = ()  # of each rank
+    draft: DraftShard | None = None
 
 
 class Serve(Message, frozen=True):

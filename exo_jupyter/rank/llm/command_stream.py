@@ -74,6 +74,7 @@ class CommandStream:
         self.memory = KVCacheManager(limits, layers, self.broadcast)
         self._scheduler = Scheduler(limits, self.memory, run_ahead=run_ahead)
         self.review = self._scheduler.review
+        self.pace = self._scheduler.pace
         self._attempting = attempting
         self._attempted: int | None = None
         self._outbox: deque[_Pending] = deque()

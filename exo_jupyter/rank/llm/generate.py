@@ -17,6 +17,7 @@ from exo_jupyter.protocol.llm.requests import Accepted, Finished, Generate, Toke
 from exo_jupyter.protocol.messages.step import Choose, Sampled
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, OutOfRoom, SequenceRun
+from exo_jupyter.rank.llm.draft_model import DraftModel
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.compress import CacheCompressor
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
@@ -26,7 +27,7 @@ from exo_jupyter.rank.llm.output_processor import Generation, ReplySender
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
 from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix
 from exo_jupyter.rank.llm.scheduling.scheduler import SHORT_REPLY, Entry
-from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
+from exo_jupyter.rank.llm.scheduling.speculative import Drafter, NgramDrafter
 from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.llm.validate_edits import not_repeated, resolve
 from exo_jupyter.rank.runtime.futures import Cancelled, Failed, Request, ending_for
@@ -44,6 +45,7 @@ class Generator:
     handles: CacheHandles
     extender: CacheExtender
     compressor: CacheCompressor
+    draft: DraftModel | None
 
     async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -58,7 +60,7 @@ class Generator:
                 processor = await self.inputs.generate(request, work, resumed, self._longest(work, held))
             reply = ReplySender(request, processor)
             try:
-                decoding = _Decoding(self, request, work, processor.generation, reply, cache)
+                decoding = _Decoding(self, request, work, processor.generation, reply, cache, stack)
                 await (self._from_cache(decoding, held) if held else self._from_prompt(decoding))
             except Exception as error:
                 reply.finish(ending_for(error))
@@ -181,10 +183,11 @@ class _Decoding:
     generation: Generation
     reply: ReplySender
     cache: CacheHandle  # a working copy, which is brought up to date at each compression and at the end
+    ending: contextlib.AsyncExitStack  # closed when the request ends
     edits: tuple[EditSpec, ...] = ()
     snapshots: list[int] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
-    _drafter: NgramDrafter | None = None
+    _drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         self.reach = len(self.generation.prompt) + self.generation.max_tokens
@@ -258,7 +261,7 @@ class _Decoding:
         # A hook would see wrong guesses, and a schema needs each token first.
         if self.work.speculate and not (self._drafter or has_hook or self.generation.exact):
             known, limit = self._tokens_from(0), capabilities.longest_unfixed(self.reach)
-            self._drafter = NgramDrafter(known, limit) if limit > len(known) else None
+            self._drafter = self._new_drafter(known, limit) if limit > len(known) else None
         # A held cache must be able to take back a token that ran ahead of the reply's end.
         is_final = self.work.cache is not None and (has_hook or bool(capabilities.why_fixed(self.reach)))
         return Task(
@@ -270,6 +273,12 @@ class _Decoding:
             drafter=self._drafter,
             reply_from=self.reply.prompt_tokens,
         )
+
+    def _new_drafter(self, known: list[int], limit: int) -> Drafter:
+        draft, pace = self.generator.draft, self.generator.commands.pace
+        if draft is None:
+            return NgramDrafter(known, limit)
+        return self.ending.enter_context(draft.drafter(self.generation, known, limit, pace))
 
     async def _room(self, run: SequenceRun) -> float:
         """How many tokens may run before the next stop, once the cache is compressed if that is due."""

@@ -14,6 +14,7 @@ from exo_jupyter.protocol.llm.requests import Logits, Outlined, Score, TraceRequ
 from exo_jupyter.protocol.messages.step import Unembed
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, counting
+from exo_jupyter.rank.llm.draft_model import DraftModel
 from exo_jupyter.rank.llm.generate import Generator
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.compress import CacheCompressor
@@ -30,7 +31,9 @@ from exo_jupyter.rank.runtime.futures import Failed, Request
 class RequestHandlers:
     """Routes a request to its handler: here to read a prompt, and in kv_cache/ for a held cache."""
 
-    def __init__(self, inputs: InputProcessor, commands: CommandStream, outline: Outlined) -> None:
+    def __init__(
+        self, inputs: InputProcessor, commands: CommandStream, outline: Outlined, draft: DraftModel | None
+    ) -> None:
         capabilities = ModelCapabilities([layer.facts for layer in outline.layers])
         compressor = CacheCompressor(capabilities, commands)
         self._inputs = inputs
@@ -39,7 +42,9 @@ class RequestHandlers:
         self.handles = handles = CacheHandles(capabilities, commands)
         self._prompts = PromptHandlers(inputs, capabilities, commands)
         self._extender = CacheExtender(inputs, capabilities, commands, handles)
-        self._generator = Generator(inputs, capabilities, commands, handles, self._extender, compressor)
+        self._generator = Generator(
+            inputs, capabilities, commands, handles, self._extender, compressor, draft
+        )
         self._editor = CacheEditor(inputs, capabilities, commands, handles, compressor)
         self._reader = CacheReader(capabilities, commands, handles, compressor)
 

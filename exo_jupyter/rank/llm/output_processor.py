@@ -49,9 +49,13 @@ class Generation:
     filters: Filters
     exact: bool = False  # it has a grammar, so rank 0 has to know each token before the next is chosen
 
+    @property
+    def looks_back(self) -> bool:
+        """Whether its sampler has to know the tokens so far."""
+        return self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
+
     def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
-        looks_back = self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
-        prompt = tuple(self.prompt) if looks_back else ()
+        prompt = tuple(self.prompt) if self.looks_back else ()
         return Begin(sequence, request, probes, self.sampling, prompt, self.filters)
 
 
@@ -86,7 +90,7 @@ class OutputProcessor:
         self._remaining = generation.max_tokens
         self._previous = arrived
         self._is_matched = False  # the grammar is a token ahead of the reader
-        self.preemptions = 0  # since the last Emitted
+        self.preemptions = self.drafted = self.accepted = 0  # since the last Emitted
 
     async def catch_up(self, request: Request, *, is_delivered: bool) -> None:
         """Read the reply so far, whose text the client may have, and start its grammar."""
@@ -171,8 +175,9 @@ class OutputProcessor:
         now = time.perf_counter()
         seconds, self._previous = now - self._previous, now
         self._held.follow(delta)
-        preemptions, self.preemptions = self.preemptions, 0
-        return replace(delta, token=token, seconds=seconds, preemptions=preemptions)
+        counts = {"preemptions": self.preemptions, "drafted": self.drafted, "accepted": self.accepted}
+        self.preemptions = self.drafted = self.accepted = 0
+        return replace(delta, token=token, seconds=seconds, **counts)
 
 
 def _joined(deltas: Sequence[Emitted]) -> Emitted:
@@ -231,6 +236,7 @@ class ReplySender:
                 outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
             if isinstance(result.outcome, Sampled):
                 if not exact:
+                    self._processor.drafted += part.drafted
                     self._add(result.outcome, outputs)
                     return self.is_complete
                 unread.append(result.outcome)
@@ -258,7 +264,8 @@ class ReplySender:
 
     def _add(self, sample: Sampled, before: Sequence[Output] = ()) -> None:
         outputs = [*before]
-        for each in sample, *sample.further:
+        for index, each in enumerate((sample, *sample.further)):
+            self._processor.accepted += index < len(sample.further)  # or sampling would have stopped there
             outputs += self._processor.advance(each)
             self.sampled.append(each.token)
             if isinstance(outputs[-1], Finished):

@@ -33,7 +33,7 @@ class Vitals:
         self.held_up = False  # by another rank of a tensor split, which is then the one to blame for a stall
         self.expecting = False
         self.steps = 0
-        self.cache_bytes = 0
+        self.cache_bytes = self.draft_cache_bytes = 0
         self._compute_seconds = 0.0
         self._process = psutil.Process()
 
@@ -94,7 +94,7 @@ class Vitals:
             wait_seconds=self._wait_seconds,
             steps=self.steps,
             compute_seconds=self._compute_seconds,
-            cache_bytes=self.cache_bytes,
+            cache_bytes=self.cache_bytes + self.draft_cache_bytes,
             memory=memory,
             peak_memory=self._peak_memory,
         )

@@ -1,6 +1,15 @@
 """Learns what a draft adds to a step, so that speculation is used where it pays. Pure."""
 
+from typing import NamedTuple
+
 _USUAL_SHARE = 0.25
+
+
+class Pace(NamedTuple):
+    """How quickly the model decodes without drafts."""
+
+    seconds: float  # of one stream's part in a step; 0 until that is known
+    streams: int
 
 
 class DraftCost:
@@ -17,8 +26,15 @@ class DraftCost:
             if self._share > _USUAL_SHARE:  # or a few slow steps would end drafts, and measuring, for good
                 self._share += (_USUAL_SHARE - self._share) / 500
         elif self._single_seconds:
+            # While every step has a draft, nothing else would correct a single step that was slow.
+            self._single_seconds += min(0, seconds - self._single_seconds) / 2
             share = (seconds / self._single_seconds - 1) / (tokens - 1)
             self._share += (min(max(share, 0.02), 2) - self._share) / 8
+
+    def pace(self, streams: int, depth: int) -> Pace:
+        """With up to `depth` steps in flight, among which the streams are shared."""
+        in_step = -(-streams // depth)
+        return Pace(self._single_seconds * (1 + self._share * (in_step - 1)) / streams, streams)
 
     def per_token(self, streams: int) -> float:
         """A draft token's cost, as a share of one stream's part in a step. A full step gains little."""

@@ -17,7 +17,7 @@ from msgspec import structs
 from exo_jupyter.protocol.messages.rank import Limits
 from exo_jupyter.protocol.messages.step import Sampled, Step, StepResult, StepSegment
 from exo_jupyter.rank.llm.scheduling.chunk_sizer import ChunkSizer
-from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost
+from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost, Pace
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim, KVCacheManager
 from exo_jupyter.rank.llm.scheduling.prefix_cache import Match, Prefix, Tokens, common_length
 from exo_jupyter.rank.llm.scheduling.speculative import LONGEST_DRAFT
@@ -159,6 +159,10 @@ class Scheduler:
     def review(self) -> None:
         """Note that a request, or the memory, has changed."""
         self._is_settled = False
+
+    def pace(self) -> Pace:
+        """What a drafter weighs its own time against."""
+        return self._draft_cost.pace(max(1, len(self.running)), self._ranks)
 
     def admit(self) -> list[Entry]:
         """Choose the running requests. Returns those that start, and those that `room` must refuse or end."""

@@ -1,6 +1,6 @@
 """Speculative decoding: what the scheduler asks of a drafter, and prompt lookup. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ LONGEST_DRAFT = 10
 # How often a guess is right after a match of 1, 2, ... tokens, until the reply itself has shown better.
 _PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.8, 0.85)
 _LEARNING = 0.15
-_LEAST_GAIN = 1.1  # a margin for what is not measured, such as taking rejected tokens back
+LEAST_GAIN = 1.1  # a margin for what is not measured, such as taking rejected tokens back
 
 
 class Drafter(Protocol):
@@ -24,6 +24,20 @@ class Drafter(Protocol):
         `assumed` are earlier guesses, which are in flight. `cost` is what a guess adds to a step, as a share
         of the step's time. Asking commits to nothing, and the same question may be asked again.
         """
+
+
+def best_length(rates: Iterable[float], cost: float, chance: float = 1.0) -> tuple[int, float]:
+    """The length of the draft that yields most tokens for its time, and by what factor; 0 if none pays.
+
+    Each guess is right at its rate if those before it are, and all that they follow is right by `chance`.
+    """
+    best, best_gain, expected = 0, LEAST_GAIN, 1.0
+    for length, rate in enumerate(rates, 1):
+        chance *= rate
+        expected += chance
+        if (gain := expected / (1 + cost * length)) > best_gain:
+            best, best_gain = length, gain
+    return best, best_gain
 
 
 class _Match(NamedTuple):
@@ -54,21 +68,20 @@ class NgramDrafter:
         self._count += 1
 
     def draft(self, cost: float, most: int, assumed: Sequence[int] = ()) -> list[int]:
-        """The draft that yields most tokens for the time that it takes, if it would pay."""
+        return self.propose(cost, most, assumed)[0]
+
+    def propose(self, cost: float, most: int, assumed: Sequence[int]) -> tuple[list[int], float]:
+        """Its `draft`, and the gain that another would have to exceed."""
         match, count, chance = self._match, self._count, 1.0
         for token in assumed:  # what follows them counts only if they are right
             if match.length and self._tokens[match.source] == token:
                 chance *= self._rates[match.length - 1]
             match, count = self._follow(match, count, token), count + 1
-        best, best_gain, expected = 0, _LEAST_GAIN, 1.0
         longest = min(most, LONGEST_DRAFT, self._limit - count) if match.length else 0
-        for length in range(1, longest + 1):
-            chance *= self._rates[min(match.length + length - 1, len(_PRIORS)) - 1]
-            expected += chance
-            if (gain := expected / (1 + cost * length)) > best_gain:
-                best, best_gain = length, gain
+        rates = (self._rates[min(match.length + index, len(_PRIORS)) - 1] for index in range(longest))
+        best, gain = best_length(rates, cost, chance)
         period = count - match.source  # a guess that runs into the present goes round again
-        return [int(self._tokens[match.source + index % period]) for index in range(best)]
+        return [int(self._tokens[match.source + index % period]) for index in range(best)], gain
 
     def _follow(self, match: _Match, count: int, token: int) -> _Match:
         """Put `token` after the first `count`, whose match is `match`, and return the match with it."""

@@ -1,0 +1,83 @@
+"""Prepares a model's draft: its survey, and its files on the host of rank 0."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.model_log import LoadProgress
+from exo_jupyter.cluster.weights.local_folder import altered_files
+from exo_jupyter.cluster.weights.supply import Needs, Supply
+from exo_jupyter.planning.draft import Draft, require_rewinding
+from exo_jupyter.planning.slots import RankSlot
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.files import Manifest
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.rank import DraftShard, Progress
+from exo_jupyter.protocol.model_spec import DraftSurvey, ModelFacts, Survey
+from exo_jupyter.protocol.plans import PlannedDraft
+
+
+class DraftPreparation:
+    """The draft's part in each launch of a model. Its errors say that they are the draft's."""
+
+    def __init__(
+        self, options: LoadOptions, helper: Callable[..., Awaitable[Any]], progress: LoadProgress
+    ) -> None:
+        assert options.draft
+        self._options = replace(options, source=options.draft, revision=None)
+        self._helper, self._progress = helper, progress
+        self._files = Supply(self._options, helper, progress, is_draft=True)
+        self._facts: ModelFacts | None = None
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._files.manifest
+
+    async def list_files(self) -> None:
+        with self._named():
+            await self._files.list_files()
+
+    async def survey(
+        self, model: Manifest, facts: ModelFacts, slots: Sequence[RankSlot], *, is_first: bool
+    ) -> Draft | None:
+        """The draft for this model. If its folder has changed, a relaunch does without it."""
+        own, known = self.manifest, self._facts
+        if not is_first and (altered := altered_files(own)):
+            self._progress.finish("draft", f"left out, since its {altered[0].name} has changed or is gone")
+            return None
+        wants_mlx = any(slot.engine == "mlx" for slot in slots)
+        with self._named():
+            if known is None or (wants_mlx and "mlx" not in {*known.engines, *known.declined}):
+                on_progress = partial(self._progress.advance, "plan")
+                on_progress(Progress("reading the draft's structure and vocabulary"))
+                survey = Survey(own.folder, own.headers, "auto", self._options.trust_remote_code, wants_mlx)
+                request = DraftSurvey(survey, model.folder, facts.description.model_type)
+                module = "exo_jupyter.rank.draft_survey"
+                known = self._facts = await self._helper(module, ModelFacts, request, on_progress=on_progress)
+            require_rewinding(facts, known)
+        return Draft(own.source, known)
+
+    async def take_stock(self, pool: AgentPool, host: str) -> None:
+        with self._named():
+            await self._files.take_stock(pool, self._needs(host))
+
+    async def deliver(self, pool: AgentPool, host: str, plan: PlannedDraft) -> DraftShard:
+        assert self._facts
+        with self._named():
+            folders = await self._files.deliver(pool, self._needs(host))
+        return DraftShard(folders[host], self._facts.description, plan)
+
+    def _needs(self, host: str) -> Needs:
+        return {host: {file.name for file in self.manifest.files}}
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
+        try:
+            yield
+        except LoadError as error:
+            message = f"The draft {self._options.source} cannot be used. {error}"
+            raise LoadError(message, code=error.code) from None
