@@ -55,6 +55,7 @@ bench: .venv/dev.stamp
 peers: .venv/dev.stamp
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" \
 		PIP_NO_BINARY=llama-cpp-python UV_NO_BINARY_PACKAGE=llama-cpp-python sh scripts/install.sh lab,dev,peers
+	sh scripts/install_peers.sh
 
 screenshots: .venv/dev.stamp
 	$(BIN)/python -m scripts.screenshots
@@ -71,6 +72,8 @@ notebooks: .venv/dev.stamp
 pins:
 	uv pip compile --universal --python-version 3.11 --all-extras --no-header --no-annotate \
 		--quiet pyproject.toml --output-file constraints.txt $(ARGS)
+	uv pip compile --python-version 3.11 --no-header --no-annotate \
+		--quiet benchmarks/peers/requirements.in --output-file benchmarks/peers/constraints.txt $(ARGS)
 
 clean:
 	rm -rf .venv .ci/uv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -1,6 +1,7 @@
-"""python -m benchmarks [SECTION ...] [--rounds N]"""
+"""python -m benchmarks [SECTION ...] [--rounds N] [--model NAME]... [--bits N]..."""
 
 import argparse
+import inspect
 import os
 import platform
 import tempfile
@@ -13,7 +14,6 @@ from benchmarks import (
     inside,
     inspector,
     mlx_engine,
-    peers,
     planning,
     resources,
     sharing,
@@ -21,11 +21,17 @@ from benchmarks import (
     tensor,
     transports,
 )
-from benchmarks.figures import LARGE, SMALL, Figure
+from benchmarks.figures import LARGE, NAMES, SMALL, Figure
+from benchmarks.peers import accuracy
+from benchmarks.peers import speed as peers
+from benchmarks.peers.programs import WIDTHS
 
 SECTIONS = {
     "speed": speed.generation,
-    "peers": peers.llama_cpp,
+    "peers": peers.against_peers,
+    "accuracy": accuracy.against_float32,
+    "transformers": peers.against_transformers,
+    "long-context": peers.after_a_long_prompt,
     "loading": speed.loading,
     "concurrency": batching.concurrency,
     "pipeline": partial(batching.pipeline, SMALL),
@@ -58,17 +64,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of this many")
+    sources = {name.split()[0].lower(): source for source, name in NAMES.items()}
+    parser.add_argument("--model", action="append", type=str.lower, choices=sources, help=_narrows("sources"))
+    parser.add_argument("--bits", action="append", type=int, choices=WIDTHS, help=_narrows("widths"))
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()!r}: choose from {', '.join(SECTIONS)}")
+    given = {"sources": [sources[name] for name in arguments.model or ()], "widths": arguments.bits}
+    chosen = {parameter: values for parameter, values in given.items() if values}
+    for section in arguments.sections or SECTIONS:
+        if not all(section in _sections_with(parameter) for parameter in chosen):
+            parser.error(f"{section!r} has no such choice: --help lists the sections for --model and --bits")
     os.environ.pop("EXO_JUPYTER_SOCKET", None)  # measure models of our own, not a running server's
     no_saved_hosts = tempfile.TemporaryDirectory()
     os.environ["XDG_CONFIG_HOME"] = no_saved_hosts.name
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
     print(Figure.HEADER)
     for section in arguments.sections or SECTIONS:
-        for figure in SECTIONS[section](arguments.rounds):
+        for figure in SECTIONS[section](arguments.rounds, **chosen):
             print(figure, flush=True)
+
+
+def _sections_with(parameter: str) -> list[str]:
+    return [name for name, section in SECTIONS.items() if parameter in inspect.signature(section).parameters]
+
+
+def _narrows(parameter: str) -> str:
+    return f"only this one, in {', '.join(_sections_with(parameter))}; can be repeated"
 
 
 if __name__ == "__main__":  # and not in a process that a section spawns

@@ -7,9 +7,15 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, ClassVar
 
+import numpy as np
+
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+NAMES = {SMALL: "135M", MEDIUM: "360M", LARGE: "1.7B", GRANITE_MOE: "Granite MoE", OLMO: "OLMo 2"}
+PROMPT_TOKENS, NEW_TOKENS = 256, 64
 PLAIN: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "reuse": False, "speculate": False}
 
 
@@ -32,8 +38,22 @@ class Figure:
         verdict = (
             (target, "met" if met else "MISSED") if self.at_least or self.at_most < math.inf else ("", "")
         )
-        cells = (self.name, f"{self.ours:,.1f}", f"{self.against:,.1f}", f"{ratio:.2f}", *verdict)
+        cells = (self.name, _number(self.ours), _number(self.against), f"{ratio:.2f}", *verdict)
         return f"| {' | '.join(cells)} |"
+
+
+@dataclass(frozen=True)
+class Note:
+    """A row that has only words."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return f"| {self.text} | | | | | |"
+
+
+def _number(value: float) -> str:
+    return f"{value:.2g}" if 0 < abs(value) < 1 else f"{value:,.1f}"
 
 
 def random_tokens(count: int, seed: int = 0) -> list[int]:
@@ -45,5 +65,21 @@ def medians(runs: Sequence[Sequence[float]]) -> list[float]:
     return [median(column) for column in zip(*runs, strict=True)]
 
 
+def rates_of(prompt_tokens: int, times: Sequence[float]) -> tuple[float, float]:
+    """Tokens a second in prefill and in decoding, from the clock at the start and at each new token."""
+    return prompt_tokens / (times[1] - times[0]), (len(times) - 2) / (times[-1] - times[1])
+
+
+def divergences(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """The KL divergence from `reference` in nats, for each row of logits."""
+    expected, found = _log_softmax(reference), _log_softmax(logits)
+    return (np.exp(expected) * (expected - found)).sum(axis=-1)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
 def size_of(source: str) -> str:
-    return source.split("-")[1]
+    return NAMES[source]

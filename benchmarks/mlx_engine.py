@@ -7,8 +7,8 @@ from pathlib import Path
 
 import exo_jupyter as exo
 from benchmarks.batching import decode_rate
-from benchmarks.figures import SMALL, Figure, medians, random_tokens
-from benchmarks.speed import NEW_TOKENS, PROMPT_TOKENS, time_a_stream, time_stock
+from benchmarks.figures import NEW_TOKENS, PROMPT_TOKENS, SMALL, Figure, medians, random_tokens
+from benchmarks.speed import time_a_stream, time_stock
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from tests.support.checkpoints import write_random
 

@@ -2,14 +2,14 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import exo_jupyter as exo
 from benchmarks import deepseek
-from benchmarks.figures import LARGE, MEDIUM, Figure
+from benchmarks.figures import GRANITE_MOE, LARGE, MEDIUM, NAMES, OLMO, Figure, size_of
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.planner import LoadPlan, make_plan
@@ -18,12 +18,23 @@ from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 
 _CONTEXT = 1024
-_CASES = [(MEDIUM, 1, None), (MEDIUM, 2, None), (MEDIUM, 1, 4), (LARGE, 1, None), (LARGE, 2, None)]
+_CASES = [  # the model, its ranks, and its other options
+    (MEDIUM, 1, {}),
+    (MEDIUM, 2, {}),
+    (MEDIUM, 1, {"dtype": "bfloat16"}),
+    (MEDIUM, 1, {"bits": 8}),
+    (MEDIUM, 1, {"bits": 4}),
+    (LARGE, 1, {}),
+    (LARGE, 2, {}),
+    (GRANITE_MOE, 1, {"dtype": "bfloat16"}),
+    (GRANITE_MOE, 1, {"bits": 4}),
+    (OLMO, 1, {"dtype": "bfloat16"}),
+]
 
 
-def predictions(rounds: int) -> Iterator[Figure]:
-    for source, ranks, bits in _CASES:
-        options = {"ranks": ranks, "bits": bits, "context": _CONTEXT}
+def predictions(rounds: int, sources: Sequence[str] = tuple(NAMES)) -> Iterator[Figure]:
+    for source, ranks, others in (case for case in _CASES if case[0] in sources):
+        options = {"ranks": ranks, "context": _CONTEXT, **others}
         expected, measured = [], []
         with exo.load(source, **options) as model:
             for _ in range(rounds):
@@ -41,10 +52,10 @@ def predictions(rounds: int) -> Iterator[Figure]:
                 (planned.memory, rank.peak_memory)
                 for planned, rank in zip(plan.ranks, model.ranks, strict=True)
             ]
-        size = source.split("-")[1] + (f" at {bits} bits" if bits else "")
-        name = f"{size} on {ranks} rank{'s' * (ranks > 1)}"
-        planned, peak = max(peaks, key=lambda pair: abs(pair[0] / pair[1] - 1))
-        yield Figure(f"Planned memory, {name}, MB, against the peak", planned / 1e6, peak / 1e6, 0.85, 1.15)
+        name = f"{size_of(source)} on {ranks} rank{'s' * (ranks > 1)}"
+        name += "".join(f", `{option}={value}`" for option, value in others.items())
+        planned, peak = max(peaks, key=lambda pair: (pair[0] < pair[1], abs(pair[0] / pair[1] - 1)))
+        yield Figure(f"Planned memory, {name}, MB, against the peak", planned / 1e6, peak / 1e6, 1, 1.15)
         yield Figure(
             f"Planned tokens/s, {name}, against measured", median(expected), median(measured), 0.7, 1.3
         )

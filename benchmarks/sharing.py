@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 import exo_jupyter as exo
-from benchmarks.figures import PLAIN, SMALL, Figure, medians, random_tokens
+from benchmarks.figures import PLAIN, SMALL, Figure, divergences, medians, random_tokens
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.rpc import connection
 from exo_jupyter.cluster.service import Service
@@ -104,7 +104,7 @@ def cache_bits(rounds: int) -> Iterator[Figure]:
         essay = models[None].generate(question, max_tokens=1000, temperature=0.8, seed=0, ignore_eos=True)
         text = [*models[None].tokenize(question), *essay.tokens][:1024]
         caches = {bits: model.prefill(text) for bits, model in models.items()}
-        logprobs = {bits: _log_softmax(model.logits(text)) for bits, model in models.items()}
+        logits = {bits: model.logits(text) for bits, model in models.items()}
         rates = {bits: list[float]() for bits in models}
         for _ in range(rounds):
             for bits, cache in caches.items():
@@ -114,7 +114,7 @@ def cache_bits(rounds: int) -> Iterator[Figure]:
             yield Figure(
                 f"MB of 1,024 tokens in float32, against {bits} bits", *sizes, at_least=3.5 * (bits == 8)
             )
-            divergence = (np.exp(logprobs[None]) * (logprobs[None] - logprobs[bits])).sum(axis=-1) * 1e6
+            divergence = divergences(logits[None], logits[bits]) * 1e6
             name = f"KL from float32 at {bits} bits, millionths of a nat: the largest, against the mean"
             yield Figure(name, divergence.max(), divergence.mean())
             name = f"Decode after 1,024 tokens at {bits} bits, tokens/s, against float32"
@@ -177,8 +177,3 @@ def _patch_and_rewind(cache: exo.KVCache, count: int) -> None:
     for _ in range(count):
         cache.extend([1], edits=[exo.Patch(n % 30, np.zeros(576)) for n in range(455)])
         cache.rewind(1)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

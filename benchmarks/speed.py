@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from statistics import median
 
 import exo_jupyter as exo
-from benchmarks.figures import PLAIN, SMALL, Figure, random_tokens
+from benchmarks.figures import NEW_TOKENS, PLAIN, PROMPT_TOKENS, SMALL, Figure, random_tokens
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 64
 TARGETS = {1: {"decode": 7, "prefill": 15}, 2: {"decode": 5, "prefill": 10}}  # by ranks
 
 _TIME_THE_MAGIC = f"""

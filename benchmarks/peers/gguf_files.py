@@ -7,10 +7,9 @@ from pathlib import Path
 import gguf
 import llama_cpp
 import numpy as np
-from huggingface_hub import snapshot_download
 
+from benchmarks.peers.folders import checkpoint, kept
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.protocol.files import own_cache
 
 _SETTINGS = {
     "add_block_count": "num_hidden_layers",
@@ -25,18 +24,11 @@ _SETTINGS = {
 }
 
 
-def gguf_file(source: str, weights: str) -> Path:
-    """`weights` is BF16, Q8_0 or Q4_0."""
-    path = own_cache() / "peers" / f"{source.replace('/', '--')}-{weights}.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".part")
-        if weights == "BF16":
-            _write(Path(snapshot_download(source, allow_patterns=["config.json", "*.safetensors"])), draft)
-        else:
-            _quantise(gguf_file(source, "BF16"), draft, weights)
-        draft.replace(path)
-    return path
+def gguf_file(source: str, bits: int) -> Path:
+    weights = {16: "BF16", 8: "Q8_0", 4: "Q4_0"}[bits]
+    if bits == 16:
+        return kept(source, f"{weights}.gguf", lambda path: _write(checkpoint(source), path))
+    return kept(source, f"{weights}.gguf", lambda path: _quantise(gguf_file(source, 16), path, weights))
 
 
 def _write(folder: Path, path: Path) -> None:

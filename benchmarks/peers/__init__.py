@@ -1,0 +1,1 @@
+"""The `cpu` engine against other programs: llama.cpp, OpenVINO GenAI, and transformers on PyTorch."""
