@@ -1,4 +1,4 @@
-"""The tensor splits of a dense decoder, which are the same on both engines."""
+"""The tensor splits that divide heads and MLP columns freely, which are the same on both engines."""
 
 import math
 
@@ -13,7 +13,7 @@ def dense_split(
     kv_heads: int,
     head_dim: int,
     mlp: int,
-    mlp_matrices: int,
+    mlp_matrices: float,
     output_group: int,
     down_group: int,
 ) -> TensorSplit:

@@ -57,15 +57,22 @@ def survey(request: Survey) -> ModelFacts:
     )
 
 
+def _active_experts(config: dict[str, Any]) -> int:
+    return first_count(config, "num_experts_per_tok", "experts_per_token", "moe_topk")
+
+
 def _active_share(config: dict[str, Any]) -> float:
     experts = first_count(config, "n_routed_experts", "num_local_experts", "num_experts")
-    active = first_count(config, "num_experts_per_tok", "experts_per_token", "moe_topk")
+    active = _active_experts(config)
     return active / experts if active and experts else 1.0
 
 
 def _work_bytes(config: dict[str, Any]) -> int:
     hidden = first_count(config, "hidden_size", "n_embd", "d_model") or 4096
-    return 4 * (6 * hidden + 2 * (first_count(config, "intermediate_size") or 4 * hidden))
+    inner = first_count(config, "intermediate_size") or 4 * hidden
+    expert = first_count(config, "moe_intermediate_size") or inner
+    # A token has a row of its own with each of its experts.
+    return 4 * (6 * hidden + 2 * inner + _active_experts(config) * (expert + max(expert, hidden)))
 
 
 def _bits(checkpoint: Checkpoint) -> float:

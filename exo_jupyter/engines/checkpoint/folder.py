@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from exo_jupyter.protocol.files import read_json
 GROUP = 64  # inputs that share a scale and a bias
 _STORED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _COMPARED_BYTES = 1 << 22  # at a time
+# The matrices that mlx-lm's converter keeps at 8 bits, in the families that the cpu engine quantises too.
+_GRANITE = re.compile(r"(\.(o_proj|down_proj|output_linear|router|router\.layer)|^lm_head)(\.weight)?$")
+_EIGHT_BITS = {"granite": _GRANITE, "granitemoe": _GRANITE, "qwen3_moe": re.compile(r"\.mlp\.gate\.weight$")}
 
 
 class Checkpoint(WeightFiles):
@@ -61,6 +65,11 @@ class Checkpoint(WeightFiles):
         """The type that a tensor stored as `stored` is held in, or else that of its scales."""
         return (self.cast_type() or stored) if stored in FLOAT_BYTES else stored
 
+    def bits_of(self, matrix: str) -> int | None:
+        """What this tensor is to be quantised to, if its shape allows."""
+        finer = _EIGHT_BITS.get(self.model_type)
+        return 8 if self.bits and finer and finer.search(matrix) else self.bits
+
     def held_bytes(self, info: TensorInfo) -> tuple[int, int]:
         """What a tensor takes in memory: the bytes that are not floats, and those that are.
 
@@ -72,8 +81,8 @@ class Checkpoint(WeightFiles):
             return info.nbytes, 0
         count, item = math.prod(info.shape), FLOAT_BYTES[self.float_type(info.dtype)]
         is_matrix = len(info.shape) >= 2 and (info.name.endswith(".weight") or len(info.shape) == 3)
-        if self.bits and is_matrix and info.shape[-1] % GROUP == 0:
-            return count * self.bits // 8, 2 * item * count // GROUP
+        if (bits := self.bits_of(info.name)) and is_matrix and info.shape[-1] % GROUP == 0:
+            return count * bits // 8, 2 * item * count // GROUP
         return 0, count * item
 
     def has_groups(self) -> bool:

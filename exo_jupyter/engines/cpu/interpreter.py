@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.cpu.experts import ExpertMlp, ExpertTable
 from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.records import (
@@ -41,6 +42,8 @@ class Interpreter:
         self._table = aligned_zeros(0, program.columns.stride)
         self._scratch = aligned_zeros(0)
         self._geometry = address(program.geometry)
+        self._experts = next((mlp for mlp in spec.mlps if isinstance(mlp, ExpertMlp)), None)
+        self._expert_table = self._experts and ExpertTable(self._experts, _KEPT_ROWS, pool.size)
 
     def table(self, rows: int) -> Floats:
         """Room for the activations of so many tokens. The next call may return the same memory."""
@@ -80,6 +83,9 @@ class Interpreter:
         size = padded(spec.head_dim)
         floats = BLOCK * size + LIST_FLOATS + queries * (size + 2 * PANEL + padded(longest))
         scratch = self._scratch_of(threads + wholes * (pieces > 1), floats)
+        experts = self._expert_table
+        if self._experts and len(table) > _KEPT_ROWS:
+            experts = ExpertTable(self._experts, len(table), threads)
         step = self._step(table)._replace(
             tokens=address(token_records),
             keys=self.blocks.keys.address,
@@ -91,8 +97,9 @@ class Interpreter:
             pieces=pieces,
             shared=address(scratch[threads:]) if pieces > 1 else 0,
             exchange=sums.exchange if sums else 0,
+            mixture=experts.address if experts else 0,
         )
-        owned = (self.program, self.blocks, owners, table, token_records, span_records, scratch)
+        owned = (self.program, self.blocks, owners, table, token_records, span_records, scratch, experts)
         return lambda operations: self._pool.run(operations, step, owned, sums)
 
     def logits(self, residuals: Floats | Sequence[Floats]) -> Floats:

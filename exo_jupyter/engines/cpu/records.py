@@ -21,6 +21,7 @@ LANES = 16  # floats in a vector; LLVM splits it on processors with narrower reg
 PANEL = 16  # outputs whose weights are stored side by side: a matrix is [panels, lines, PANEL]
 BLOCK = 32  # slots of one head in a block of the cache
 LIST_FLOATS = 32  # in a thread's scratch, the room for a list of blocks or for one number of each slot
+GROUP_ROWS = 72  # the most tokens that one pass over an expert's weights serves
 LINE_BYTES = 64
 COUNTERS = LINE_BYTES // 8  # int64s that each operation has for its progress
 
@@ -53,6 +54,12 @@ class Kind(IntEnum):
     CAP = 18  # target = factor * tanh(target / factor)
     MEAN_SQUARE = 19  # target[0] = factor * the mean of source's squares
     SLICE_NORM = 20  # target = rms_norm(target) * weights, given the whole row's mean square in source[0]
+    # A mixture of experts, in this order. They work in the step's Mixture.
+    ROUTE = 21  # choose each token's experts by the scores at source
+    GROUP = 22  # give each choice a working row, with those of one expert together
+    EXPERTS_UP = 23  # from source to the working rows' SwiGLU; weights are ExpertMatrices, [experts, 3]
+    EXPERTS_DOWN = 24  # from there to their outputs
+    MIX = 25  # target = the sum of those outputs, each times its share
 
 
 class Operation(NamedTuple):
@@ -128,6 +135,45 @@ class Exchange(NamedTuple):
     size: int
 
 
+class ExpertMatrix(NamedTuple):
+    """An expert has three: its gate, the other half of its SwiGLU, and its way down."""
+
+    panels: Address
+    panel_bytes: int
+    lines: int  # in a panel
+    depth: int  # inputs
+    stored: int  # a Storage's code
+    rounds: int  # and whether it wants its inputs rounded
+
+
+class ExpertGroup(NamedTuple):
+    """Adjacent working rows of one expert: at most GROUP_ROWS."""
+
+    expert: int
+    first: int
+    length: int
+
+
+class Mixture(NamedTuple):
+    """What a shard's layers of experts share, and the memory that they work in."""
+
+    experts: int
+    chosen: int  # for each token
+    normalised: int
+    stride: int  # of the working rows. Each begins with the gate, which becomes the SwiGLU
+    outputs: int  # the column of the other half, and later of the outputs
+    input_stride: int
+    choices: Address  # int32 [rows, chosen]: experts, which GROUP replaces by working rows
+    shares: Address  # float32 [rows, chosen]
+    tokens: Address  # int32: each working row's row in the step's table
+    counts: Address  # int32 [experts], for GROUP's own use
+    order: Address  # likewise
+    groups: Address  # ExpertGroups
+    n_groups: Address  # int64
+    table: Address  # float32 [rows * chosen, stride]
+    inputs: Address  # float32 [threads, GROUP_ROWS, input_stride]: a group's, side by side
+
+
 class KernelStep(NamedTuple):
     table: Address  # float32 [rows, stride]
     rows: int
@@ -143,6 +189,7 @@ class KernelStep(NamedTuple):
     pieces: int = 1  # how many parts share one span's attention to one head
     shared: Address = 0  # if several, their scores: float32 [n_spans * kv_heads, scratch_stride]
     exchange: Address = 0
+    mixture: Address = 0
     number: int = 0  # of this run among its thread pool's
     begun: Address = 0  # int64: the number of the last that thread 0 has begun, having let go of the GIL
 

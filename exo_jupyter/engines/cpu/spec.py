@@ -161,6 +161,11 @@ class Spec:
         return self.layout.embedding if self.tied else self.layout.head
 
     @property
+    def mlp_units(self) -> int:
+        """What a tensor split counts the MLPs in: their width, or a common divisor if they differ."""
+        return math.gcd(*(mlp.inner for mlp in self.mlps))
+
+    @property
     def query_scale(self) -> float:
         return self.score_scale or 1 / math.sqrt(self.head_dim)
 

@@ -33,7 +33,7 @@ def _weight_scale(checkpoint: Checkpoint, dtype: Dtype) -> float:
 
 
 def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
-    packed, mlp = packings(checkpoint, spec), spec.mlps[0]
+    packed, units = packings(checkpoint, spec), spec.mlp_units
 
     def group(module: str, inputs: int) -> int:
         if checkpoint.bits:
@@ -46,10 +46,10 @@ def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,
-        mlp=mlp.inner,
-        mlp_matrices=mlp.matrices,
+        mlp=units,
+        mlp_matrices=sum(mlp.matrices * mlp.inner for mlp in spec.mlps) / (spec.n_layers * units),
         output_group=group(spec.layout.output, spec.heads * spec.head_dim),
-        down_group=group(mlp.down, mlp.inner),
+        down_group=max(group(mlp.down, mlp.inner) for mlp in set(spec.mlps)),
     )
 
 

@@ -32,6 +32,7 @@ def logits(variant):
             tiny.write(Path(folder), config, tensors),
             dtype=torch.float32,
             attn_implementation="eager",
+            experts_implementation="eager",
             output_loading_info=True,
         )
         assert not any(loading.values()), loading

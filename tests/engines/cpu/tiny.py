@@ -54,6 +54,9 @@ _MULTIPLIERS = {
     "residual_multiplier": 0.4,
     "logits_scaling": 1.5,
 }
+_QWEN_EXPERTS = {"num_experts": 19, "num_experts_per_tok": 3, "moe_intermediate_size": 21, "head_dim": 18}
+_QWEN_EXPERTS |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
+_GRANITE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "attention_bias": False}
 
 # name: (family, settings). "stored" lists the types that tensors take in turn, and "prefix" begins
 # GPT-2's names. Neither is in the config.
@@ -100,6 +103,12 @@ VARIANTS = {
     "neox-serial": ("gpt_neox", {**_NEOX, "rotary_pct": 1.0, "use_parallel_residual": False}),
     "olmo2": ("olmo2", {"attention_bias": True}),
     "phi3": ("phi3", {**_PHI4, "sliding_window": 21}),
+    "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, **_WINDOW, "mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen3-moe-alternating": ("qwen3_moe", {**_QWEN_EXPERTS, "decoder_sparse_step": 2}),
+    # Each of so few experts has more tokens than one group takes.
+    "mixtral": ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 21}),
+    "granite-moe": ("granitemoe", {**_MULTIPLIERS, **_GRANITE_EXPERTS}),
+    "olmoe": ("olmoe", {"num_experts": 6, "num_experts_per_tok": 1, "attention_bias": True}),
 }
 
 
@@ -206,17 +215,46 @@ def _shapes(config):
         layer[f"mlp.{name}_proj.weight"] = shape
         if config.get("mlp_bias"):
             layer[f"mlp.{name}_proj.bias"] = shape[:1]
-    if family in ("qwen3", "gemma3_text"):
+    if family in ("qwen3", "qwen3_moe", "gemma3_text"):
         layer |= {"self_attn.q_norm.weight": (size,), "self_attn.k_norm.weight": (size,)}
-    if family == "olmo2":
+    if family in ("olmo2", "olmoe"):
         layer |= {"self_attn.q_norm.weight": (queries,), "self_attn.k_norm.weight": (keys,)}
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        each = layer
+        if experts := _expert_shapes(config, index):
+            each = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")} | experts
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in each.items()}
     shapes["model.norm.weight"] = (hidden,)
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
     return shapes
+
+
+def _expert_shapes(config, index):
+    """As each family is published. Nothing for a dense layer."""
+    count, family = config.get("num_experts") or config.get("num_local_experts"), config["model_type"]
+    if (
+        not count
+        or index in config.get("mlp_only_layers", ())
+        or (index + 1) % config.get("decoder_sparse_step", 1)
+    ):
+        return {}
+    hidden, inner = config["hidden_size"], config.get("moe_intermediate_size", config["intermediate_size"])
+    if family == "granitemoe":
+        return {
+            "block_sparse_moe.router.layer.weight": (count, hidden),
+            "block_sparse_moe.input_linear.weight": (count, 2 * inner, hidden),
+            "block_sparse_moe.output_linear.weight": (count, hidden, inner),
+        }
+    block, names = "mlp", ("gate_proj", "up_proj", "down_proj")
+    if family == "mixtral":
+        block, names = "block_sparse_moe", ("w1", "w3", "w2")
+    matrices = dict(zip(names, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True))
+    experts = {
+        f"{block}.experts.{n}.{name}.weight": matrices[name] for n in range(count) for name in matrices
+    }
+    return {f"{block}.gate.weight": (count, hidden)} | experts
 
 
 def decline_reason(checkpoint, dtype):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported, is_inert
-from exo_jupyter.engines.cpu.families import gemma, gpt2, gpt_neox, granite, llama, olmo2, phi3
+from exo_jupyter.engines.cpu.families import experts, gemma, gpt2, gpt_neox, granite, llama, olmo2, phi3
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.description import Description
 
-_MODULES = (llama, gemma, gpt2, gpt_neox, granite, olmo2, phi3)
+_MODULES = (llama, experts, gemma, gpt2, gpt_neox, granite, olmo2, phi3)
 _FAMILIES = {model_type: module for module in _MODULES for model_type in module.MODEL_TYPES}
 MODEL_TYPES = tuple(_FAMILIES)
 # The description has turned these into its windows, its RoPEs and whether the head is tied.

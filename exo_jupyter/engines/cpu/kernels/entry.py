@@ -14,6 +14,7 @@ from numba.core import cgutils
 from exo_jupyter.engines.cpu.kernels.all_reduce import add_up, yield_core
 from exo_jupyter.engines.cpu.kernels.attention import attend
 from exo_jupyter.engines.cpu.kernels.caching import access, compact, store_token
+from exo_jupyter.engines.cpu.kernels.experts import expert_parts, mix, route, run_experts
 from exo_jupyter.engines.cpu.kernels.language import (
     I32,
     I64,
@@ -114,6 +115,10 @@ def _run_row(operation: Operation, step: KernelStep, row: int) -> None:
     elif operation.kind == Kind.SLICE_NORM:
         scale = 1 / math.sqrt(floats(source)[0] + epsilon)
         weigh(target, target, scale, operation.weights, operation.width)
+    elif operation.kind == Kind.ROUTE:
+        route(source, operation.width, step, row)
+    elif operation.kind == Kind.MIX:
+        mix(target, operation.width, step, row)
     else:
         store_token(operation, step, row)
 
@@ -129,10 +134,18 @@ def _accesses(operation: Operation) -> int:
 
 
 @kernel
+def _is_grouped(operation: Operation) -> int:
+    kind = operation.kind
+    return kind == Kind.GROUP or kind == Kind.EXPERTS_UP or kind == Kind.EXPERTS_DOWN
+
+
+@kernel
 def _parts(operation: Operation, step: KernelStep, threads: int) -> int:
     kv_heads = geometry_at(step.geometry, 0).kv_heads
     if operation.kind == Kind.PROJECT:
         return project_parts(operation, step, threads)
+    if _is_grouped(operation):
+        return expert_parts(operation, step, threads)
     if _attends(operation):
         return step.n_spans * kv_heads * step.pieces
     if operation.kind == Kind.COMPACT or _accesses(operation):
@@ -168,6 +181,8 @@ def run(operations: int, count: int, step_address: int, counters: int, thread: i
             while part < parts:
                 if operation.kind == Kind.PROJECT:
                     project(operation, step, part, parts)
+                elif _is_grouped(operation):
+                    run_experts(operation, step, part, thread, threads)
                 elif operation.kind == Kind.COMPACT:
                     compact(operation, step, part)
                 elif _accesses(operation):

@@ -11,10 +11,13 @@ from numba.extending import intrinsic
 
 from exo_jupyter.engines.cpu.records import (
     Exchange,
+    ExpertGroup,
+    ExpertMatrix,
     Geometry,
     HeadCache,
     KernelStep,
     KernelToken,
+    Mixture,
     Operation,
     Span,
     dtype_of,
@@ -111,8 +114,11 @@ def _element_of(record: type) -> Callable[..., Any]:
 
 
 exchange_at: Callable[[int, int], Exchange] = _element_of(Exchange)
+expert_group_at: Callable[[int, int], ExpertGroup] = _element_of(ExpertGroup)
+expert_matrix_at: Callable[[int, int], ExpertMatrix] = _element_of(ExpertMatrix)
 geometry_at: Callable[[int, int], Geometry] = _element_of(Geometry)
 head_cache_at: Callable[[int, int], HeadCache] = _element_of(HeadCache)
+mixture_at: Callable[[int, int], Mixture] = _element_of(Mixture)
 operation_at: Callable[[int, int], Operation] = _element_of(Operation)
 span_at: Callable[[int, int], Span] = _element_of(Span)
 step_at: Callable[[int, int], KernelStep] = _element_of(KernelStep)

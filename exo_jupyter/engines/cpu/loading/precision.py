@@ -1,7 +1,8 @@
 """What a load's `dtype` does to each matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
 from exo_jupyter.engines.cpu.storage import Storage
 from exo_jupyter.engines.cpu.target import CompileTarget
 from exo_jupyter.protocol.model_spec import Dtype
@@ -13,6 +14,10 @@ class Precision:
 
     dtype: Dtype
     target: CompileTarget
+
+    def of(self, matrix: str) -> "Precision":
+        """A router is never narrowed: it is small, and a slight error in a score changes the choice."""
+        return replace(self, dtype="float32") if ROUTER.search(matrix) else self
 
     def float_type(self, stored: str) -> str:
         """That of a matrix which is not quantised."""

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from exo_jupyter.engines.cpu.spec import Spec
+import msgspec
+
+from exo_jupyter.engines.cpu.spec import Mlp, Spec
 from exo_jupyter.protocol.model_spec import Portion
 
 
@@ -37,7 +39,7 @@ def narrowed(spec: Spec, portion: Portion) -> Spec:
         spec,
         heads=len(range(*portion.heads)),
         kv_heads=len(kv_heads(spec, portion)),
-        mlps=tuple(mlp.narrowed(portion) for mlp in spec.mlps),
+        mlps=tuple(mlp.narrowed(_own(spec, mlp, portion)) for mlp in spec.mlps),
         vocab=len(range(*portion.vocabulary)),
         layout=replace(layout, biased=layout.biased - once),
     )
@@ -50,7 +52,7 @@ def kept(spec: Spec, portion: Portion) -> dict[str, Kept]:
     each[f"{layout.output}.weight"] = Kept(int(not layout.transposed), (_features(spec, heads),))
     for module, some in zip(layout.wide_norms, (heads, ours), strict=False):
         each[f"{module}.weight"] = Kept(0, (_features(spec, some),))
-    layers = _in_layers(spec, [each | mlp.kept(portion) for mlp in spec.mlps])
+    layers = _in_layers(spec, [each | mlp.kept(_own(spec, mlp, portion)) for mlp in spec.mlps])
     return layers | dict.fromkeys([layout.embedding, spec.head], Kept(0, (range(*portion.vocabulary),)))
 
 
@@ -58,6 +60,12 @@ def reordered(spec: Spec) -> dict[str, Kept]:
     """Like `kept` for whole layers: the tensors whose outputs the kernels want in another order."""
     each = _qkv(spec, range(spec.heads), range(spec.kv_heads)) if spec.layout.qkv_by_head else {}
     return _in_layers(spec, [each] * spec.n_layers)
+
+
+def _own(spec: Spec, mlp: Mlp, portion: Portion) -> Portion:
+    """The portion in this MLP's own columns."""
+    (start, stop), unit = portion.mlp, mlp.inner // spec.mlp_units
+    return msgspec.structs.replace(portion, mlp=(start * unit, stop * unit))
 
 
 def _qkv(spec: Spec, heads: range, ours: range) -> dict[str, Kept]:

@@ -74,19 +74,18 @@ class WeightReader:
 
     def storage(self, name: str, transposed: bool) -> Storage:
         """How a matrix will be held."""
-        return self._precision.storage(
-            self._plain_storage(name, transposed), self.shapes[name][not transposed]
-        )
+        plain = self._plain_storage(name, transposed)
+        return self._precision.of(name).storage(plain, self.shapes[name][not transposed])
 
     def _plain_storage(self, name: str, transposed: bool) -> Storage:
         if name in self._packed:
             return Storage(FloatFormat[self._tensors[companions(name)[0]].dtype], *self._packed[name])
         held = self._checkpoint.float_type(self._tensors[name].dtype)
-        bits = self._checkpoint.bits
+        bits = self._checkpoint.bits_of(name)
         quantises = self._whole[name][not transposed] % GROUP == 0
         if bits and quantises:
             return Storage(FloatFormat[held], bits, GROUP)
-        return Storage(FloatFormat[self._precision.float_type(held)])
+        return Storage(FloatFormat[self._precision.of(name).float_type(held)])
 
     def matrix(self, name: str, transposed: bool, index: int = 0) -> Iterator[Array]:
         """Pieces, [outputs, lines]: whole panels of outputs, or if `transposed` whole groups of lines.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.engines.cpu.loading.weight_reader import ITEMS, WeightReader, widened
-from exo_jupyter.engines.cpu.records import LINE_BYTES, PANEL, padded
+from exo_jupyter.engines.cpu.records import LINE_BYTES, PANEL, Address, address, padded
 from exo_jupyter.engines.cpu.storage import Storage
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import LoadError
@@ -45,6 +45,7 @@ class ShardWeights:
         self._reader = reader
         self.rounds = reader.rounds
         self.nbytes = 0
+        self._held: list[NDArray[np.void]] = []
         # One mapping, since huge pages make streaming the weights about a quarter faster.
         size = sum(count * (self._room(name) + LINE_BYTES) for name, count in reader.counts.items())
         try:
@@ -87,6 +88,11 @@ class ShardWeights:
             vector[filled : filled + len(part)] = part
             filled += padded(len(part), multiple)
         return vector
+
+    def hold(self, records: NDArray[np.void]) -> Address:
+        """Keep records that point to weights for as long as those."""
+        self._held.append(records)
+        return address(records)
 
     def _take(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
         array: NDArray[Any] = np.ndarray(shape, dtype, self._memory, self.nbytes)

@@ -26,6 +26,12 @@ BIASED = ODD | {"attention_bias": True, "mlp_bias": True}
 # Two heads are one quantisation group, and the MLP has five.
 PACKED = BIASED | {"hidden_size": 64, "head_dim": 32, "intermediate_size": 320}
 EXPERTS = EVEN | {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 128}
+PACKED_EXPERTS = EVEN | {"hidden_size": 128, "intermediate_size": 192, "stored": ["F32"]}
+TWO_WIDTHS = {
+    "intermediate_size": 144,
+    "moe_intermediate_size": 96,
+    "num_experts": 4,
+}  # dense, and an expert's
 
 
 def random(name, **sizes):
@@ -74,6 +80,10 @@ if HAS_CPU:
         "cpu llama to 4 bits": (2, "cpu", stored("tied", **PACKED), 4),
         "cpu llama with biases": (3, "cpu", stored("mixed", **ODD), None),
         "cpu qwen3": (2, "cpu", stored("qwen3-window", **ODD), None),
+        "cpu qwen3_moe": (3, "cpu", stored("qwen3-moe", **ODD, **TWO_WIDTHS), None),
+        "cpu olmoe": (2, "cpu", stored("olmoe", **ODD), None),
+        "cpu granitemoe to 4 bits": (2, "cpu", stored("granite-moe", **PACKED_EXPERTS), 4),
+        "cpu mixtral in 8 bits": (2, "cpu", packed(stored("mixtral", **PACKED_EXPERTS), 8), None),
         "cpu gpt2": (3, "cpu", stored("gpt2", n_head=5), None),
         "cpu gpt2 to 8 bits": (2, "cpu", stored("gpt2-wide"), 8),
         "cpu gpt2 in 4 bits": (2, "cpu", packed(stored("gpt2-wide", stored=["F32"]), 4), None),
