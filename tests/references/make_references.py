@@ -6,6 +6,7 @@ python tests/references/make_references.py
 """
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ PROMPTS = {
         "The lighthouse keeper had not seen a ship for 40 days, and when one finally came,"
     ),
 }
-# Families that only the mlx engine runs. Granite's own system message has today's date in it.
+# Granite's own system message has today's date in it.
 _ASKING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why is the sky blue?"}]
 OTHERS = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": _ASKING,
@@ -26,6 +27,26 @@ OTHERS = {
 }
 INSIDE_PROMPT = "Mary gave John the red book, and John thanked"
 NEW_TOKENS = 16
+_DENSE = ("allenai/OLMo-2-0425-1B-Instruct", "EleutherAI/pythia-70m")
+
+
+class _Modules(NamedTuple):
+    layers: str
+    norm: str
+    attention: str  # the last module before an addition to the residual stream
+    mlp: str  # likewise
+    output: str  # the projection of the heads
+
+
+_OLMO_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+_MODULES = {
+    "gpt2": _Modules("transformer.h", "transformer.ln_f", "attn", "mlp", "attn.c_proj"),
+    "gpt_neox": _Modules(
+        "gpt_neox.layers", "gpt_neox.final_layer_norm", "attention", "mlp", "attention.dense"
+    ),
+    "llama": _Modules("model.layers", "model.norm", "self_attn", "mlp", "self_attn.o_proj"),
+    "olmo2": _Modules("model.layers", "model.norm", *_OLMO_NORMS, "self_attn.o_proj"),
+}
 
 
 def record(source, prompt):
@@ -65,8 +86,8 @@ def record_inside(source):
     """Activations, caches and a masked pass, in the first, a middle and the last layer."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
     ids = PreTrainedTokenizerFast.from_pretrained(source)(INSIDE_PROMPT, return_tensors="pt")["input_ids"]
-    length, is_gpt2 = ids.shape[1], model.config.model_type == "gpt2"
-    blocks = model.transformer.h if is_gpt2 else model.model.layers
+    length, names = ids.shape[1], _MODULES[model.config.model_type]
+    blocks, norm = model.get_submodule(names.layers), model.get_submodule(names.norm)
     layers = [0, len(blocks) // 2, len(blocks) - 1]
     sites, hooks = {name: [] for name in ("residual", "attention_output", "mlp_output", "heads")}, []
 
@@ -78,17 +99,15 @@ def record_inside(source):
         hooks.append(module.register_forward_hook(note))
 
     for block in (blocks[layer] for layer in layers):
-        attention = block.attn if is_gpt2 else block.self_attn
         watch("residual", block)
-        watch("attention_output", attention)
-        watch("mlp_output", block.mlp)
-        watch("heads", attention.c_proj if is_gpt2 else attention.o_proj, given=True)
+        watch("attention_output", block.get_submodule(names.attention))
+        watch("mlp_output", block.get_submodule(names.mlp))
+        watch("heads", block.get_submodule(names.output), given=True)
     out = model(ids, output_attentions=True, output_hidden_states=True, use_cache=True)
     for hook in hooks:
         hook.remove()
     arrays = {name: torch.stack(each) for name, each in sites.items()}
-    norm = model.transformer.ln_f if is_gpt2 else model.model.norm
-    lens = model.lm_head(norm(arrays["residual"][:, [3, -1]])).softmax(-1).topk(3)
+    lens = model.get_output_embeddings()(norm(arrays["residual"][:, [3, -1]])).softmax(-1).topk(3)
     arrays["heads"] = arrays["heads"].unflatten(-1, (model.config.num_attention_heads, -1))
     for name in ("keys", "values"):
         arrays[name] = torch.stack([getattr(out.past_key_values.layers[n], name)[0] for n in layers])
@@ -117,5 +136,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         for source, prompt in (PROMPTS | OTHERS).items():
             record(source, prompt)
-        for source in PROMPTS:
+        for source in (*PROMPTS, *_DENSE):
             record_inside(source)

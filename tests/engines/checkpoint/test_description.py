@@ -81,7 +81,7 @@ def test_towers_prediction_heads_and_buffers_are_neither_refused_nor_planned_for
 
 
 def test_a_head_that_the_config_calls_for_is_not_replaced_by_the_embedding(tmp_path):
-    stored.checkpoint("gemma2", tmp_path)
+    stored.checkpoint("gemma", tmp_path)
     edit_config(tmp_path, tie_word_embeddings=False)
     with pytest.raises(exo.LoadError, match=r"lacks the tensor lm_head\.weight"):
         survey_before_the_download(tmp_path)

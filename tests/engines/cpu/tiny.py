@@ -45,7 +45,7 @@ _WINDOW = {"use_sliding_window": True, "sliding_window": 21}
 _WIDE = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4, "num_key_value_heads": 4}
 _GEMMA = {"head_dim": 18, "query_pre_attn_scalar": 7, "sliding_window": 21, "tie_word_embeddings": True}
 _GEMMA3 = {"sliding_window_pattern": 2, "rope_local_base_freq": 30.0, "final_logit_softcapping": 2.0}
-_NEOX = {"num_key_value_heads": 6, "layer_norm_eps": 0.01, "rms_norm_eps": None, "rope_theta": None}
+_NEOX = {"num_key_value_heads": 6, "layer_norm_eps": 0.01, "rotary_emb_base": 90}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [9.0] * 3}
 _PHI4 = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 160, "partial_rotary_factor": 0.6}
 _MULTIPLIERS = {
@@ -99,7 +99,7 @@ VARIANTS = {
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", {**_GEMMA, **_GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
     "granite": ("granite", {**_MULTIPLIERS, "attention_bias": True, "mlp_bias": True}),
-    "neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.4, "rotary_emb_base": 90}),
+    "neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.4}),
     "neox-serial": ("gpt_neox", {**_NEOX, "rotary_pct": 1.0, "use_parallel_residual": False}),
     "olmo2": ("olmo2", {"attention_bias": True}),
     "phi3": ("phi3", {**_PHI4, "sliding_window": 21}),
@@ -117,7 +117,7 @@ def model(variant, **changes):
     family, settings = VARIANTS[variant]
     config = {"model_type": family, **(_GPT2 if family == "gpt2" else _BASE), **settings, **changes}
     if family == "gpt_neox":
-        config = {name: value for name, value in config.items() if value is not None}
+        del config["rms_norm_eps"], config["rope_theta"]
         shapes = _neox_shapes(config)
     else:
         shapes = _gpt2_shapes(config, config.pop("prefix", "")) if family == "gpt2" else _shapes(config)

@@ -15,6 +15,9 @@ from exo_jupyter.engines.mlx.loading.model_args import arguments, settings_of
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.reference import tiny
 
+# The cpu engine rounds the inputs of quantised matrices to 16 bits.
+_TOLERANCES = {"cpu": 1e-3, "mlx": tiny.TOLERANCE}
+
 
 def convert(folder):
     """In place, and in float32. False if mlx-lm cannot, as for a setting that it lacks."""
@@ -36,7 +39,7 @@ def _as_published(weights, description):
     return weights
 
 
-def quantised_verdict(folder):
+def quantised_verdicts(folder):
     """Quantises a converted checkpoint. It must give the logits of the floats that its weights stand for."""
     config, model = json.loads((folder / "config.json").read_text()), _stock(folder)
 
@@ -58,10 +61,12 @@ def quantised_verdict(folder):
         (folder / "config.json").write_text(json.dumps(settings))
         _save(folder, weights, "mlx")
         try:
-            logits.append(tiny.logits_of(folder, tiny.facts_of(folder), "mlx"))
+            facts = tiny.facts_of(folder)
+            logits.append({engine: tiny.logits_of(folder, facts, engine) for engine in facts.engines})
         except LoadError as error:
-            return tiny.refusal(error, folder)
-    return tiny.compare(*logits)
+            return {"mlx": tiny.refusal(error, folder)}
+    wanted, ours = logits
+    return {engine: tiny.compare(ours[engine], wanted[engine], _TOLERANCES[engine]) for engine in wanted}
 
 
 def _stock(folder):

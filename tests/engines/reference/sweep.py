@@ -36,7 +36,7 @@ def storings(model_type, folder):
     if converted.convert(folder):
         lossy = model_type == "ernie4_5_moe"  # the conversion drops its routing's bias
         yield Check("converted by mlx-lm", tiny.verdicts(folder, reference), lossy)
-        yield Check("quantised by mlx-lm", {"mlx": converted.quantised_verdict(folder)}, lossy)
+        yield Check("quantised by mlx-lm", converted.quantised_verdicts(folder), lossy)
     *_, reference = make(model_type, settings, folder, save_original_format=False)
     yield Check("under its modules' names", tiny.verdicts(folder, reference), may_refuse=True)
 
@@ -45,15 +45,17 @@ def on_ranks(model_type, folder):
     *_, reference = make(model_type, tiny_settings(model_type), folder)
     Tokenizer(WordLevel({"?": 3}, unk_token="?")).save(str(folder / "tokenizer.json"))
     try:
-        ranks = 2 if tiny.facts_of(folder).structure.cuts else 1
+        facts = tiny.facts_of(folder)
     except exo.LoadError as error:
         yield Check("on ranks", {"mlx": tiny.refusal(error, folder)})
         return
-    with exo.load(folder, ranks=ranks, hosts=["localhost"], engine="mlx", dtype="float32") as model:
-        first, *others = tiny.chunked(model.context)
-        cache = model.prefill(first[:1])
-        ours = np.concatenate([cache.extend(chunk, all_logits=True) for chunk in (first[1:], *others)])
-    yield Check(f"on {ranks} ranks", {"mlx": tiny.compare(ours, reference(len(ours) + 1)[1:])})
+    ranks = 2 if facts.structure.cuts else 1
+    for engine in {"mlx", *facts.engines}:
+        with exo.load(folder, ranks=ranks, hosts=["localhost"], engine=engine, dtype="float32") as model:
+            first, *others = tiny.chunked(model.context)
+            cache = model.prefill(first[:1])
+            ours = np.concatenate([cache.extend(chunk, all_logits=True) for chunk in (first[1:], *others)])
+        yield Check(f"on {ranks} ranks", {engine: tiny.compare(ours, reference(len(ours) + 1)[1:])})
 
 
 def varied(model_type, folder, chosen=""):

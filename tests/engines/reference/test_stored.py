@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from exo_jupyter.config.model_cards import read_card_files
+from exo_jupyter.engines.cpu import families
 from tests.engines.reference import converted, stored, tiny
 from tests.engines.reference.configs.published import PUBLISHED
 
@@ -13,7 +14,8 @@ def test_bfloat16_files_give_transformers_float32_logits(name, tmp_path):
     config, chunks, wanted = stored.checkpoint(name, tmp_path, dtype=mx.bfloat16)
     assert config == PUBLISHED.get(name, config), "Record the references again."
     facts = tiny.facts_of(tmp_path)
-    assert "mlx" in facts.engines
+    on_cpu = config["model_type"] in families.MODEL_TYPES and name not in ("gpt2+scales", "llama+relu")
+    assert facts.engines.keys() == ({"cpu", "mlx"} if on_cpu else {"mlx"})
     for engine in facts.engines:
         ours = tiny.logits_of(tmp_path, facts, engine, chunks)[:, stored.COLUMNS]
         assert (engine, tiny.compare(ours, wanted)) == (engine, tiny.Verdict("right"))
@@ -38,6 +40,8 @@ def test_the_manuals_table_is_the_sweeps():
 def test_what_mlx_lm_has_converted_stays_right_and_so_does_what_it_has_quantised(name, tmp_path):
     _, chunks, wanted = stored.checkpoint(name, tmp_path)
     assert converted.convert(tmp_path)
-    ours = tiny.logits_of(tmp_path, tiny.facts_of(tmp_path), "mlx", chunks)
-    assert tiny.compare(ours[:, stored.COLUMNS], wanted) == tiny.Verdict("right")
-    assert converted.quantised_verdict(tmp_path) == tiny.Verdict("right")
+    facts = tiny.facts_of(tmp_path)
+    for engine in facts.engines:
+        ours = tiny.logits_of(tmp_path, facts, engine, chunks)
+        assert (engine, tiny.compare(ours[:, stored.COLUMNS], wanted)) == (engine, tiny.Verdict("right"))
+    assert converted.quantised_verdicts(tmp_path) == dict.fromkeys(facts.engines, tiny.Verdict("right"))

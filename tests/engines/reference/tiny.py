@@ -11,6 +11,7 @@ import numpy as np
 
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cpu import families
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
@@ -76,10 +77,10 @@ def logits_of(folder, facts, engine, sizes=CHUNKS):
     return np.concatenate(rows)
 
 
-def compare(ours, wanted):
+def compare(ours, wanted, tolerance=TOLERANCE):
     gap = np.abs(ours - wanted).max() / np.abs(wanted).max()
     return (
-        Verdict("right") if gap <= TOLERANCE else Verdict("wrong", f"off by {gap:.1e} of the largest logit")
+        Verdict("right") if gap <= tolerance else Verdict("wrong", f"off by {gap:.1e} of the largest logit")
     )
 
 
@@ -93,7 +94,8 @@ def verdicts(folder, reference):
         facts = facts_of(folder)
     except LoadError as error:
         return {"mlx": refusal(error, folder)}
-    found = {engine: refusal(reason, folder) for engine, reason in facts.declined.items() if engine != "cpu"}
+    claims = {"mlx", "cpu"} if facts.description.model_type in families.MODEL_TYPES else {"mlx"}
+    found = {engine: refusal(reason, folder) for engine, reason in facts.declined.items() if engine in claims}
     for engine in facts.engines:
         ours = logits_of(folder, facts, engine)
         found[engine] = compare(ours, reference(len(ours)))

@@ -15,9 +15,7 @@ _UP, _DOWN = "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"
 
 def read(description: Description, config: ConfigReader, tensors: Collection[str]) -> Spec:
     heads = config.count("num_attention_heads")
-    hidden = config.count(
-        "hidden_size", most=heads * MAX_HEAD_DIM
-    )  # transformers has seen that they divide it
+    hidden = config.count("hidden_size", most=heads * MAX_HEAD_DIM)  # transformers checks the rest
     config.expect("num_key_value_heads", heads)
     config.expect("layer_types")
     config.get("partial_rotary_factor")  # it counts as far as it has come into the RoPE
@@ -48,14 +46,9 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
 
 
 def _layout(config: ConfigReader, tensors: Collection[str]) -> TensorNames:
+    decoder, layers, head = "gpt_neox", "layers", "lm_head" if "lm_head.weight" in tensors else "embed_out"
     if "model.embed_in.weight" in tensors:  # as mlx-lm saves it
         decoder, layers, head = "model", "h", "model.embed_out"
-    else:
-        decoder, layers, head = (
-            "gpt_neox",
-            "layers",
-            "lm_head" if "lm_head.weight" in tensors else "embed_out",
-        )
     return TensorNames(
         embedding=f"{decoder}.embed_in.weight",
         head=f"{head}.weight",

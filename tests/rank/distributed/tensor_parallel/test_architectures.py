@@ -25,6 +25,9 @@ EVEN = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_attention_group
 BIASED = ODD | {"attention_bias": True, "mlp_bias": True}
 # Two heads are one quantisation group, and the MLP has five.
 PACKED = BIASED | {"hidden_size": 64, "head_dim": 32, "intermediate_size": 320}
+WIDE = {"hidden_size": 192, "intermediate_size": 768, "stored": ["F32"]}  # as mlx-lm's code needs them
+NEOX = WIDE | {"rotary_pct": 0.25}
+PHI3 = WIDE | ODD | {"rope_scaling": None, "partial_rotary_factor": 0.5}
 EXPERTS = EVEN | {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 128}
 PACKED_EXPERTS = EVEN | {"hidden_size": 128, "intermediate_size": 192, "stored": ["F32"]}
 TWO_WIDTHS = {
@@ -87,6 +90,13 @@ if HAS_CPU:
         "cpu gpt2": (3, "cpu", stored("gpt2", n_head=5), None),
         "cpu gpt2 to 8 bits": (2, "cpu", stored("gpt2-wide"), 8),
         "cpu gpt2 in 4 bits": (2, "cpu", packed(stored("gpt2-wide", stored=["F32"]), 4), None),
+        **{f"cpu {name}": (2, "cpu", stored(name, **ODD), None) for name in ("gemma2", "granite", "olmo2")},
+        "cpu gemma3 to 8 bits": (3, "cpu", stored("gemma3", **PACKED | {"mlp_bias": False}), 8),
+        "cpu neox": (3, "cpu", stored("neox"), None),
+        "cpu neox in 4 bits": (2, "cpu", packed(stored("neox", **NEOX), 4), None),
+        "cpu olmo2 on three": (3, "cpu", stored("olmo2", **ODD), None),
+        "cpu phi3": (3, "cpu", stored("phi3", **ODD), None),
+        "cpu phi3 in 4 bits": (2, "cpu", packed(stored("phi3", **PHI3), 4), None),
     }
 
 pytestmark = pytest.mark.slow
