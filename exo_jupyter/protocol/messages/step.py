@@ -22,6 +22,9 @@ class StepSegment(Record, frozen=True):
     rows: tuple[int, ...] = ()  # indices into `tokens`
     targets: tuple[int, ...] = ()  # for "score": the token that follows each row
     drafted: int = 0  # this many of the last tokens are guesses, and each row is sampled until one is wrong
+    # The first token is a guess too, at the last sample of a step in flight. If that or an earlier guess
+    # proves wrong, the last rank leaves the segment out, and rank 0 rewinds the others.
+    assumed: bool = False
     reread: bool = False  # the sequence has run these tokens before, and its cache stays as it is
     allowed: bytes = b""  # for "sample": a bit for each token that may be chosen, lowest first; empty for all
     spare: int = 0  # as in `engines.base.Segment`

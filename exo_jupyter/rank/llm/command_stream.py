@@ -174,10 +174,10 @@ class CommandStream:
         if future := self._expected.popleft():
             future.settle(_result(result, 0))
             return
-        for index, entry, segment in self._scheduler.complete(result):
-            done, its, sample = self._waits[entry], _result(result, index), result.outcomes[index]
-            if isinstance(sample, Sampled) and len(sample.further) < segment.drafted:
-                self.rewind(segment.sequence, segment.start + 1 + len(sample.further))
+        for place, entry, segment, rewind_to in self._scheduler.complete(result):
+            done, its = self._waits[entry], _result(result, place)
+            if rewind_to is not None:
+                self.rewind(segment.sequence, rewind_to)
             try:
                 if isinstance(its, Failed):
                     done.settle(its)

@@ -56,7 +56,7 @@ class Generator:
                 else:
                     held = await stack.enter_async_context(self.handles.use(request, work.cache))
                     cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
-                    held.show(lambda: (cache.contents, 0))  # it can be read while the reply waits
+                    held.show(lambda: (cache.contents, False))  # it can be read while the reply waits
                 processor = await self.inputs.generate(request, work, resumed, self._longest(work, held))
             reply = ReplySender(request, processor)
             try:
@@ -246,9 +246,9 @@ class _Decoding:
         if self.budget:
             await self._compress(run, self.budget)
 
-    def so_far(self, run: SequenceRun) -> tuple[CacheContents, int]:
+    def so_far(self, run: SequenceRun) -> tuple[CacheContents, bool]:
         contents = self.cache.contents.after(self._added(run.length))
-        return contents, run.length - contents.length
+        return contents, run.length > contents.length
 
     def _tokens_from(self, position: int) -> list[int]:
         prompt = self.generation.prompt

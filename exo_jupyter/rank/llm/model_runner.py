@@ -99,6 +99,12 @@ class _Run:
     wrote: bool = False  # whether a failure may have left the cache half-written
     outer: "_Run | None" = None  # that this one has interrupted, to reread some tokens
 
+    def rules_out(self, segment: StepSegment) -> bool:
+        """Whether a segment goes on from a wrong guess. Only the rank that samples can tell."""
+        if not (segment.assumed and segment.tokens and self.sampler):
+            return False
+        return not self.sampler.has_chosen(segment.tokens[0], segment.start)
+
 
 class ModelRunner:
     """Gives each command to a rank's engine, with its probes and sampler. An error fails only its request."""
@@ -268,7 +274,7 @@ class ModelRunner:
         run.wrote |= not segment.reread
         if isinstance(received, Failure):
             run.failure = run.failure or received
-        elif not run.failure:
+        elif not (run.failure or run.rules_out(segment)):
             tokens = run.sampler.newest if run.sampler and segment.tokens is None else segment.tokens
             span = range(segment.start, segment.start + (len(segment.tokens) if segment.tokens else 1))
             probe = run.probes.for_span(span) if run.probes else None
@@ -315,7 +321,7 @@ class ModelRunner:
 
     def _read(self, segment: StepSegment, logits: DeviceArray) -> PendingReadout | Draw | Outcome:
         run = self._runs[segment.sequence]
-        if run.failure or not segment.rows:
+        if run.failure or logits is None or not segment.rows:
             return run.failure
         try:
             run.logits = logits

@@ -52,6 +52,7 @@ class Sampler:
         self._history = list(known) if self._filters.looks_back else []
         self._seen: DeviceArray = None  # [vocab] bool: the tokens of the prompt and the reply
         self.newest: DeviceArray = None  # [1]
+        self._position = -1  # of the logits that it was chosen from
         cutoffs = (self._filters.typical_p, self._filters.epsilon_cutoff, self._filters.eta_cutoff)
         self.settings = (replace(sampling, seed=0), cutoffs)  # all that `choose` depends on
 
@@ -69,6 +70,7 @@ class Sampler:
     def draw(self, logits: DeviceArray, position: int, allowed: bytes) -> "Draw":
         """The part of `sample` that is this sequence's own."""
         candidates = self._penalised(self._without_banned(self._masked(logits, allowed), position + 1))
+        self._position = position
         digest = hashlib.blake2b(struct.pack("<QQ", self._sampling.seed, position), digest_size=12).digest()
         return Draw(self, logits, candidates, struct.unpack("<3I", digest))
 
@@ -82,6 +84,10 @@ class Sampler:
             likeliest = xp.argpartition(-logits, count - 1, axis=-1)[..., :count]
             tokens = xp.concatenate([tokens, likeliest], axis=-1)
         return chosen, tokens, xp.take_along_axis(logits, tokens, axis=-1) - _log_total(xp, logits)
+
+    def has_chosen(self, token: int, position: int) -> bool:
+        """Whether its last choice was this token, to stand at this position."""
+        return self._position + 1 == position and self.newest.tolist() == [token]
 
     def _masked(self, logits: DeviceArray, allowed: bytes) -> DeviceArray:
         if not allowed:

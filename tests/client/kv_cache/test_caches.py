@@ -125,8 +125,8 @@ def test_a_held_cache_speculates_and_still_ends_with_its_reply(model, tiny_folde
     coming = greedy(plain, 30, plain.extend(ids(20))[-1])
     guesses = []
 
-    def guess(drafter, cost, most):
-        guesses.append(coming[drafter._count - 20 :][: min(most, 6)])
+    def guess(drafter, cost, most, assumed):
+        guesses.append(coming[drafter._count + len(assumed) - 20 :][: min(most, 6)])
         return [*guesses[-1][:-1], 0][:most]
 
     monkeypatch.setattr(NgramDrafter, "draft", guess)

@@ -25,6 +25,26 @@ def generation(prompt, max_tokens, **settings):
     return Task(prompt, "sample", [len(prompt) - 1], max_tokens=max_tokens, **settings)
 
 
+class Guesser:
+    """Knows the model, but slips at one token in `period`. It checks what it is told and asked."""
+
+    def __init__(self, prompt, period):
+        self.history, self.period, self.asked = list(prompt), period, None
+
+    def add(self, token):
+        assert token == next_token(self.history)
+        self.history.append(token)
+
+    def draft(self, cost, most, assumed=()):
+        tokens = [*self.history, *assumed]
+        known, question = len(tokens), (len(self.history), assumed, cost)
+        assert question != self.asked  # it may be dear
+        self.asked = question
+        for _ in range(min(most, (known + len(self.history)) % 5)):
+            tokens.append(next_token(tokens) + (next_token(tokens) % self.period == 0))
+        return tokens[known:]
+
+
 class Ranks:
     """Plays the handlers, and ranks whose memory is a list of blocks. Results return late, and in order."""
 
@@ -36,6 +56,7 @@ class Ranks:
         self.caches, self.blocks, self.swapped = {}, {}, set()
         self.tasks, self.received, self.refused, self.held = {}, {}, [], []
         self.results = deque()
+        self.chosen = {}  # by sequence: the position and the token of the last rank's last sample
         self.count = self.preemptions = 0
         self.has_paused = False  # a pause forfeits a promise
 
@@ -135,21 +156,39 @@ class Ranks:
         assert part.sequence not in self.swapped
         assert part.start == len(cache)
         assert len(part.rows) <= task.most_rows
+        assert not part.assumed or self.depth > 1
         assert part.tokens or (part.tokens is None and self.run_ahead and not task.exact)
         if task.own_steps and (left := len(task.prompt) - part.start) > 0:
             assert len(part.tokens) == min(left, task.own_steps)
-        cache += part.tokens or [next_token(cache)]
+        cache += part.tokens or [self.chosen[part.sequence][1]]
         assert len(cache) < len(task.prompt) + max(task.max_tokens, 1)
         self.fill(part.sequence)
-        return Sampled(next_token(cache), 0.0) if part.readout == "sample" and part.rows else None
+        if part.readout != "sample" or not part.rows:
+            return None
+        if part.assumed and self.chosen[part.sequence] != (part.start, part.tokens[0]):
+            return None
+        samples = []
+        for end in (part.start + row + 1 for row in part.rows):
+            self.chosen[part.sequence] = end, (token := next_token(cache[:end]))
+            samples.append(Sampled(token, 0.0))
+            if cache[end : end + 1] != [token]:
+                break
+        return Sampled(samples[0].token, 0.0, (), tuple(samples[1:]))
 
     def complete(self, seconds=0.01):
         outcomes = tuple(self.results.popleft())
-        for index, entry, part in self.scheduler.complete(StepResult(outcomes, seconds)):
-            task, received = self.tasks[entry], self.received[entry]
-            if outcome := outcomes[index]:
-                assert outcome.token == next_token([*task.prompt, *received])
-                received.append(outcome.token)
+        for place, entry, part, rewind_to in self.scheduler.complete(StepResult(outcomes, seconds)):
+            task, received, cache = self.tasks[entry], self.received[entry], self.caches[entry.sequence]
+            if rewind_to is not None:
+                assert entry.sequence not in self.swapped
+                del cache[rewind_to:], self.blocks[entry.sequence][-(-rewind_to // BLOCK) :]
+            if outcome := outcomes[place]:
+                for sample in (outcome, *outcome.further):
+                    assert sample.token == next_token([*task.prompt, *received])
+                    received.append(sample.token)
+                known = [*task.prompt, *received]  # the request may end here, and its cache be kept
+                assert cache[: len(known)] in (known, known[:-1])
+                assert len(cache) == entry.progress.length
             else:
                 received += [part.start + row for row in part.rows]
             if entry.progress.is_complete:
@@ -165,6 +204,9 @@ class Ranks:
     def drain(self):
         while self.issue() or self.results:
             self.complete()
+
+
+SLIPS = st.sampled_from([None, None, 1, 3, 20])  # no drafts, or how seldom their tokens are wrong
 
 
 class Requests(RuleBasedStateMachine):
@@ -183,17 +225,20 @@ class Requests(RuleBasedStateMachine):
         client=st.integers(0, 2),
         kind=st.sampled_from([{}, {}, {"exact": True}, {"own_steps": 50}]),
         alike=st.booleans(),
+        slips=SLIPS,
     )
-    def generate(self, length, max_tokens, copies, client, kind, alike):
+    def generate(self, length, max_tokens, copies, client, kind, alike, slips):
         for _ in range(copies):
             prompt = [*range(length - 1), self.ranks.count] if alike else [self.ranks.count] * length
-            task = generation(prompt, max_tokens, **kind)
+            task = generation(prompt, max_tokens, drafter=slips and Guesser(prompt, slips), **kind)
             self.ranks.add(task, client, reuse=alike, least=length + max_tokens * (client > 0))
 
-    @rule(length=st.integers(1, 80), max_tokens=st.sampled_from([1, 30]), client=st.integers(0, 2))
-    def hold(self, length, max_tokens, client):
+    @rule(
+        length=st.integers(1, 80), max_tokens=st.sampled_from([1, 30]), client=st.integers(0, 2), slips=SLIPS
+    )
+    def hold(self, length, max_tokens, client, slips):
         self.ranks.add(
-            generation(list(range(length)), max_tokens),
+            generation(list(range(length)), max_tokens, drafter=slips and Guesser(range(length), slips)),
             client,
             is_held=True,
             least=(length + max_tokens) * (client > 0),
@@ -236,6 +281,30 @@ class Requests(RuleBasedStateMachine):
 
 TestRequests = Requests.TestCase
 TestRequests.settings = settings(max_examples=50, stateful_step_count=25)
+
+
+@pytest.mark.parametrize("layout", [(1, True), (2, False), (4, False)])
+@pytest.mark.parametrize("slips", [1, 3, 20])
+def test_replies_with_guesses_in_flight_give_way_to_one_another_and_lose_no_token(layout, slips):
+    ranks, guesses = Ranks(*layout, room=200), 0
+    for number in range(3):
+        ranks.add(generation([number], 150, drafter=Guesser([number], slips)))
+    while (step := ranks.issue()) or ranks.results:
+        guesses += step.segments[0].assumed if step else bool(ranks.complete())
+    assert (ranks.tasks, ranks.refused) == ({}, [])
+    assert ranks.preemptions > 0
+    assert guesses > 0
+
+
+def test_guesses_take_only_the_steps_that_nobody_else_wants():
+    ranks = Ranks(2)
+    for number in range(2):
+        ranks.add(generation([number], 100, drafter=Guesser([number], 20)))
+    while len(ranks.tasks) == 2:
+        if step := ranks.issue():
+            assert not step.segments[0].assumed
+        else:
+            ranks.complete()
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():

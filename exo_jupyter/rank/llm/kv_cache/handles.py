@@ -62,8 +62,8 @@ class CacheHandle:
     history: CacheHistory = field(default_factory=CacheHistory)
     logits: Tensor | None = None  # [vocab], after the last token; None once a change has outdated them
     missing: str = ""  # why the ranks do not have it, as a clause
-    # While a reply is being added: the contents so far, and how many more rows the ranks have run ahead.
-    live: Callable[[], tuple[CacheContents, int]] | None = None
+    # While a reply is being added: the contents so far, and whether the ranks have run ahead of them.
+    live: Callable[[], tuple[CacheContents, bool]] | None = None
     queue: list[_Place] = field(default_factory=list)  # the first has its turn
     undecided: dict[int, _Decision] = field(default_factory=dict)  # by change_id
     uncut: Cut | None = None  # recorded, but the ranks keep the rows until it is decided
@@ -74,7 +74,7 @@ class CacheHandle:
         self.contents, self.history = self.contents.after(change), self.history.after(change)
         self.logits = logits
 
-    def show(self, live: Callable[[], tuple[CacheContents, int]]) -> None:
+    def show(self, live: Callable[[], tuple[CacheContents, bool]]) -> None:
         """Let those look who would otherwise wait for the reply that has the turn."""
         self.live = live
         for place in takewhile(lambda place: place.is_looking, self.queue[1:]):

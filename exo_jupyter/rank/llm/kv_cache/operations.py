@@ -168,12 +168,14 @@ class CacheReader:
 
     async def examine(self, request: Request, handle: CacheHandle, query: Query | None = None) -> None:
         """Ends the request with what `query` finds, and with how the cache stood at that very point."""
-        contents, guessed = handle.live() if handle.live else (handle.contents, 0)
+        contents, has_guesses = handle.live() if handle.live else (handle.contents, False)
         if query and not contents.length:
             raise RequestError("The cache is empty, so there is nothing to read. Extend it first.")
         asked = self.commands.gather(request, query) if query else None
         (sizes,) = await self._measure(request, [handle.sequence])
-        found = [_without_last(each, guessed) for each in (await asked).found] if asked else []
+        found = (await asked).found if asked else ()
+        if has_guesses:
+            found = tuple(_without_guesses(each, contents) for each in found)
         heads = pack_heads(contents.rows.by_head(contents.length))
         tokens, positions = contents.held_tokens, contents.positions
         request.send(*found, Examined(tokens, positions, contents.length, sizes, contents.revision, heads))
@@ -231,7 +233,11 @@ def _position_of(contents: CacheContents, rows: int) -> int:
     return positions[-1 - rows]
 
 
-def _without_last(found: Found, rows: int) -> Found:
-    """Leave out the rows of a reply's tokens that are still guesses."""
-    values = found.values
-    return structs.replace(found, values=Tensor.of(values.raw()[:, :-rows], values.dtype)) if rows else found
+def _without_guesses(found: Found, contents: CacheContents) -> Found:
+    """Leave out the rows of a reply's tokens that are still guesses. Ranks differ in how many they have."""
+    counts = contents.rows.counts(contents.length)
+    counts = counts[found.layer if len(counts) > 1 else 0]
+    values = found.values.raw()[:, : counts.max()].copy()
+    for head, count in zip(values, counts, strict=False):
+        head[count:] = 0
+    return structs.replace(found, values=Tensor.of(values, found.values.dtype))

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from msgspec import structs
@@ -86,6 +86,11 @@ class Entry:
         """The rows that it may yet take from what the held caches leave."""
         return max(0, self.promised - self.claim.length * self.is_held)
 
+    @property
+    def draft_room(self) -> int:
+        """The length that guesses may take its sequence to."""
+        return self.claim.length - self.is_held
+
     def reach(self, tokens: int = 1) -> int:
         """The length to have memory for. A held cache also runs the last token of a reply."""
         progress = self.progress
@@ -110,6 +115,15 @@ class _Queue:
 _Ready = list[tuple[Entry, TaskProgress]]
 
 
+class Completed(NamedTuple):
+    """A segment whose result has come back, and is still wanted."""
+
+    place: int  # in its step
+    entry: Entry
+    segment: StepSegment
+    rewind_to: int | None  # set if a guess was wrong: the caller must cut the sequence back to this length
+
+
 class Scheduler:
     """Batches requests continuously: a decode token for each that is ready, and chunked prefill.
 
@@ -120,7 +134,8 @@ class Scheduler:
     Up to one step for each rank is in flight. A sequence's prompt chunks may follow one another
     closely, since all ranks take steps in order; its next token must wait for the previous one. With
     `run_ahead` (one rank, whose engine is asynchronous) even that is issued a step early. In speculative
-    decoding a token brings a draft of the next ones, and the caller drops those that prove wrong.
+    decoding a token brings a draft of the next ones, and the caller drops those that prove wrong. Ranks that
+    would be idle get steps of further guesses, so that a single reply fills the pipeline (as in PipeInfer).
     """
 
     def __init__(self, limits: Limits, memory: KVCacheManager, *, run_ahead: bool = False) -> None:
@@ -179,42 +194,40 @@ class Scheduler:
         if len(self._in_flight) >= self._ranks + ahead:
             return None
         ready = [pair for pair in active if pair[1].prefilling or self._can_decode(pair[1])]
-        if not ready:
+        segments = self._fill(ready, active) if ready else self._guess(active if self._ranks > 1 else [])
+        if not segments:
             return None
-        ready.sort(key=lambda pair: pair[0].served)
-        first = min(ready, key=lambda pair: self._queues[_key(pair[0])].served)
-        ready = [first] if first[0].runs_alone else [pair for pair in ready if not pair[0].runs_alone]
-        decoding = sum(progress.decoding for _, progress in active)
         self._steps += 1
-        decode = self._decode([pair for pair in ready if not pair[1].prefilling], decoding)
-        prefill = self._prefill([pair for pair in ready if pair[1].prefilling], streams_waiting=decoding > 0)
-        segments = decode | prefill
-        served = [pair for pair in ready if pair[0] in segments]
+        served = sorted((pair for pair in active if pair[0] in segments), key=lambda pair: pair[0].served)
         spare = self._memory.spare_rows // (2 * len(self.running))  # a batch that rests keeps its padding
         step = Step(tuple(structs.replace(segments[entry], spare=spare) for entry, _ in served))
         for entry, progress in served:
             progress.in_flight += 1
             entry.served = self._queues[_key(entry)].served = self._steps
-        chunks = (len(segment.tokens or ()) for segment in prefill.values())
+        chunks = (len(each.tokens or ()) for each in step.segments if not each.drafted)
         self._in_flight.append((step, served, sum(tokens for tokens in chunks if tokens > 1)))
         if self._steps % TURN_STEPS == 0:
             self._queues.move_to_end(next(iter(self._queues)))
             self.review()
         return step
 
-    def complete(self, result: StepResult) -> list[tuple[int, Entry, StepSegment]]:
-        """Take the result of the oldest step in flight; return the segments still wanted, with indices."""
+    def complete(self, result: StepResult) -> list[Completed]:
+        """Take the result of the oldest step in flight."""
         step, served, prompt_tokens = self._in_flight.popleft()
-        if not served[0][1].task.own_steps:  # a hook's time says nothing about the model's
+        # The time of a hook, or of a segment that was left out, says nothing about the model's.
+        if not (served[0][1].task.own_steps or any(progress.void for _, progress in served)):
             self._observe(step, prompt_tokens, result.seconds)
         wanted = []
-        for index, (segment, (entry, progress)) in enumerate(zip(step.segments, served, strict=True)):
+        for place, (segment, (entry, progress)) in enumerate(zip(step.segments, served, strict=True)):
             progress.in_flight -= 1
-            if entry.progress is progress:
-                wanted.append((index, entry, segment))
-                if isinstance(outcome := result.outcomes[index], Sampled):
-                    progress.receive([each.token for each in (outcome, *outcome.further)], segment.drafted)
+            if progress.void:
+                progress.void -= 1
+            elif entry.progress is progress:
+                is_wrong = False
+                if isinstance(outcome := result.outcomes[place], Sampled):
+                    is_wrong = progress.receive([each.token for each in (outcome, *outcome.further)])
                     self._count_sample(entry)
+                wanted.append(Completed(place, entry, segment, progress.length if is_wrong else None))
         return wanted
 
     def _choose_running(self) -> list[Entry]:
@@ -373,19 +386,34 @@ class Scheduler:
             self._draft_cost.observe(len(step.segments) + drafted, seconds)
 
     def _can_decode(self, progress: TaskProgress) -> bool:
-        unknown = progress.samples_issued - progress.returned
-        if progress.decoding and unknown == 1 and self._run_ahead and not progress.task.exact:
-            # A draft needs the newest token, and where one is in sight it gains more than running ahead.
-            return not progress.draft(self._draft_cost.per_token(len(self.running)))
-        return progress.decoding and unknown == 0
+        return progress.decoding and progress.unknown <= (self._run_ahead and not progress.task.exact)
+
+    def _fill(self, ready: _Ready, active: _Ready) -> dict[Entry, StepSegment]:
+        ready.sort(key=lambda pair: pair[0].served)
+        first = min(ready, key=lambda pair: self._queues[_key(pair[0])].served)
+        ready = [first] if first[0].runs_alone else [pair for pair in ready if not pair[0].runs_alone]
+        decoding = sum(progress.decoding for _, progress in active)
+        decode = self._decode([pair for pair in ready if not pair[1].prefilling], decoding)
+        prefilling = [pair for pair in ready if pair[1].prefilling]
+        return decode | self._prefill(prefilling, streams_waiting=decoding > 0)
 
     def _decode(self, ready: _Ready, decoding: int) -> dict[Entry, StepSegment]:
         share = math.ceil(decoding / self._ranks)  # an equal one for each step in flight keeps all at work
-        cost = self._draft_cost.per_token(max(share, 1))
+        cost = self._draft_cost.per_token(max(share, 1), depth=max(1, self._ranks // max(decoding, 1)))
         return {
-            entry: progress.next_token(entry.sequence, cost, entry.claim.length - entry.is_held)
+            entry: progress.next_token(entry.sequence, cost, entry.draft_room)
             for entry, progress in ready[:share]
         }
+
+    def _guess(self, active: _Ready) -> dict[Entry, StepSegment]:
+        """Give ranks that would be idle a step of guesses, for one of the replies that are in flight."""
+        for entry, progress in sorted(active, key=lambda pair: pair[0].served):
+            if progress.task.drafter:
+                # A step that is no wider than the one before it is done when that is found wrong.
+                most = max(progress.width, self._draft_cost.width(progress.streak, self._ranks))
+                if segment := progress.next_guess(entry.sequence, 0.0, entry.draft_room, most):
+                    return {entry: segment}
+        return {}
 
     def _prefill(self, ready: _Ready, *, streams_waiting: bool) -> dict[Entry, StepSegment]:
         tokens, rows, segments = self._sizer.budget(streams_waiting), self._max_rows, {}
@@ -401,7 +429,7 @@ class Scheduler:
                 most = min(tokens, self._sizer.overlapping(len(task.prompt), self._ranks))
                 segments[entry] = segment = progress.next_chunk(entry.sequence, most, rows)
                 tokens, rows = tokens - len(segment.tokens or ()), rows - len(segment.rows)
-                self._queues[_key(entry)].prefilled = self._steps
+                self._queues[_key(entry)].prefilled = self._steps + 1
         return segments
 
 
