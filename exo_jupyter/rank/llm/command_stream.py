@@ -233,6 +233,11 @@ class SequenceRun:
         """The sequence's, once all that has been issued has run."""
         return self._length + (self.entry.progress.added if self.entry.progress else 0)
 
+    @property
+    def has_void_steps(self) -> bool:
+        """Whether steps are in flight that go on from a wrong guess."""
+        return bool(self.entry.progress and self.entry.progress.void)
+
     def __enter__(self) -> Self:
         return self
 

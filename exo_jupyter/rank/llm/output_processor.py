@@ -236,7 +236,7 @@ class ReplySender:
                 outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
             if isinstance(result.outcome, Sampled):
                 if not exact:
-                    self._processor.drafted += part.drafted
+                    self._count_guesses(part, result.outcome, run)
                     self._add(result.outcome, outputs)
                     return self.is_complete
                 unread.append(result.outcome)
@@ -255,6 +255,12 @@ class ReplySender:
             if self.is_complete:
                 return
             task = dataclasses.replace(task, prompt=[sample.token], rows=[0])
+
+    def _count_guesses(self, part: StepSegment, sample: Sampled, run: SequenceRun) -> None:
+        """Of a void step only the first guess counts, and only if all before it were right."""
+        is_next_wrong = len(sample.further) == part.drafted and run.has_void_steps
+        self._processor.drafted += part.assumed + part.drafted + is_next_wrong
+        self._processor.accepted += part.assumed
 
     async def add(self, sample: Sampled) -> None:
         """Take one token, which was chosen from among those `allowed`."""
