@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from exo_jupyter import Host, LoadError
 from exo_jupyter.cluster.weights.transfer_plan import needed_files
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.planning.draft import Draft, require_rewinding
 from exo_jupyter.planning.memory_sharing import Tenant, spare_shares, usable_memory
 from exo_jupyter.planning.planner import make_plan
 from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
@@ -65,6 +66,20 @@ def plan(facts, hosts=None, **given):
 
 def shares(found):
     return [(rank.host, rank.stop - rank.start) for rank in found.ranks]
+
+
+def test_a_draft_takes_rank_0s_memory_and_needs_models_that_can_rewind():
+    facts, small = model([GB] * 8), model([GB] * 2)
+    offers = [HostOffer(host=name, total_memory=0, usable_memory=6 * GB) for name in "ab"]
+    slots, _ = arrange(options(ranks=2), offers, facts)
+    assert shares(make_plan(facts, slots, options(ranks=2), Draft("lab/small", small))) == [
+        ("a", 3),
+        ("b", 5),
+    ]
+    recurrent = model([GB], engines={"mlx": EngineFacts(((CacheCost(fixed=100),),))})
+    for pair, subject in (((recurrent, small), "The model"), ((facts, recurrent), "It")):
+        with pytest.raises(LoadError, match=f"^{subject} has recurrent layers"):
+            require_rewinding(*pair)
 
 
 def every_placement(facts, hosts, ranks):

@@ -179,7 +179,7 @@ class Emitted(Message, frozen=True):
     unclosed_at: int = 0
     # Since the previous Emitted.
     preemptions: int = 0
-    drafted: int = 0  # guesses that were verified
+    drafted: int = 0  # guesses
     accepted: int = 0
 
 

@@ -116,6 +116,8 @@ class DraftModel:
         return [token if 0 <= token < self.vocab_size else 0 for token in tokens]
 
     def _guess(self, sequence: int, text: Sequence[int], sampler: Sampler, position: int) -> Guess:
+        if self._engine.asynchronous:  # a step may still be on the device, and its time is not the draft's
+            self._engine.fetch(self._engine.xp.ones(1) + 1)
         with self._vitals.computing(()) as timing:
             logits = self._logits(sequence, text)
             if not math.isfinite(logits.max()):

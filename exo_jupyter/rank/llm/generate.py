@@ -276,7 +276,7 @@ class _Decoding:
 
     def _new_drafter(self, known: list[int], limit: int) -> Drafter:
         draft, pace = self.generator.draft, self.generator.commands.pace
-        if draft is None:
+        if draft is None or self.request.suspect:  # a suspect is not to be blamed for the draft's crash
             return NgramDrafter(known, limit)
         return self.ending.enter_context(draft.drafter(self.generation, known, limit, pace))
 

@@ -16,14 +16,14 @@ from exo_jupyter.rank.llm.scheduling.speculative import (
 
 # How often a guess is right, until that has been seen: in all, and by fifths of the draft's confidence.
 _HOPED_RATE = 0.75
-_PRIORS = (0.25, 0.45, 0.6, 0.75, 0.9)
+_PRIORS = (0.2, 0.4, 0.55, 0.8, 0.95)
 _PRIOR_GUESSES = 4  # what those count for
 _INHERITED_GUESSES = 12  # and what earlier replies count for
 _FADING = 0.98  # of earlier guesses, at each new one
 
 _FIRST_TOKENS = 4  # are always read, since attention rests on them
 _LEAST_READ, _MOST_AT_ONCE = 64, 256  # tokens
-_READING_SHARE = 0.2  # of the time that drafts are expected to save, for reading more than the least
+_READING_SHARE = 0.3  # of the time that drafts are expected to save, for reading more than the least
 _USUAL_REPLY = 128  # tokens that a reply is expected to go on for, or as many as it has if that is more
 _ALONE_SECONDS, _ALONE_STEPS = 0.5, 4  # the longer is how long it may read at once, while no other waits
 _PASS_TOKENS = 4  # take little longer than one
