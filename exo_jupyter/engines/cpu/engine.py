@@ -23,15 +23,14 @@ from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.kv_cache.slots import HeadGrid, Slots
-from exo_jupyter.engines.cpu.loading.packing import packings
 from exo_jupyter.engines.cpu.loading.precision import Precision
-from exo_jupyter.engines.cpu.loading.tensor_parallel import kept, kv_heads, narrowed, reordered
 from exo_jupyter.engines.cpu.loading.weight_reader import WeightReader
 from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.support import accept
 from exo_jupyter.engines.cpu.target import CompileTarget
+from exo_jupyter.engines.cpu.tensor_parallel import kept, kv_heads, narrowed, reordered
 from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
@@ -67,7 +66,7 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         slices = kept(spec, portion) if portion else reordered(spec)
         precision = Precision(shard.dtype, CompileTarget.current())
         weights = ShardWeights(
-            WeightReader(checkpoint, shapes, packings(checkpoint, spec), slices, precision, report)
+            WeightReader(checkpoint, shapes, spec.packings(checkpoint), slices, precision, report)
         )
         pool = ThreadPool(Kernels(report), shard.threads)
         self._program = Program(own, shard.layers, weights, shard.cache_bits, whole=spec if portion else None)

@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
+from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
 from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.projection import projection, rounded_width
 from exo_jupyter.engines.cpu.records import (
@@ -23,7 +23,7 @@ from exo_jupyter.engines.cpu.records import (
     packed,
     padded,
 )
-from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns, Shapes
+from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns
 from exo_jupyter.protocol.model_spec import Portion
 
 EACH = "{}"  # in a name, the place of an expert's number

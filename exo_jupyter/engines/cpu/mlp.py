@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
+from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
 from exo_jupyter.engines.cpu.loading.weights import ShardWeights
 from exo_jupyter.engines.cpu.projection import projections
 from exo_jupyter.engines.cpu.records import Kind, Operation, padded
-from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns, Shapes, linear_shapes
+from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns, linear_shapes
 from exo_jupyter.protocol.model_spec import Portion
 
 

@@ -5,22 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cpu.loading.packing import Packing, packings
+from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
+from exo_jupyter.engines.cpu.loading.weights import ShardWeights
 from exo_jupyter.engines.cpu.records import Operation
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.model_spec import Portion
 
-if TYPE_CHECKING:
-    from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
-    from exo_jupyter.engines.cpu.loading.weights import ShardWeights
-
 _Doubles = NDArray[np.float64]
 _BLOCK, _KEPT_BLOCKS = 32, 128
-Shapes = dict[str, tuple[int, ...]]
 MAX_HEAD_DIM = 4096  # so that a mistyped config cannot exhaust the memory
 
 
@@ -85,7 +84,7 @@ class Mlp(ABC):
         """Its tensors, as they would be stored if none were quantised."""
 
     @abstractmethod
-    def operations(self, weights: "ShardWeights", prefix: str, columns: MlpColumns) -> Iterator[Operation]:
+    def operations(self, weights: ShardWeights, prefix: str, columns: MlpColumns) -> Iterator[Operation]:
         """Read its weights in the layer named `prefix`, and arrange the operations on them."""
 
     @abstractmethod
@@ -93,7 +92,7 @@ class Mlp(ABC):
         """One rank's slice of it."""
 
     @abstractmethod
-    def kept(self, portion: Portion) -> dict[str, "Kept"]:
+    def kept(self, portion: Portion) -> dict[str, Kept]:
         """What that slice keeps of each tensor that is divided."""
 
 
@@ -183,6 +182,10 @@ class Spec:
         if layers.stop == self.n_layers:
             shapes |= self._norm_shapes(layout.final_norm) | {self.head: (self.vocab, self.hidden)}
         return shapes
+
+    def packings(self, checkpoint: Checkpoint) -> dict[str, Packing]:
+        """How each of the model's quantised matrices is packed."""
+        return packings(checkpoint, self.shapes(range(self.n_layers)), self.layout.transposed)
 
     def _norm_shapes(self, *modules: str) -> Shapes:
         kinds = ("weight", "bias") if self.centred else ("weight",)

@@ -3,7 +3,7 @@
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
-from exo_jupyter.engines.cpu.loading.packing import companions, packings, stored_shapes
+from exo_jupyter.engines.cpu.loading.packing import companions, stored_shapes
 from exo_jupyter.engines.cpu.records import BLOCK, block_bytes
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.engines.cpu.storage import FloatFormat
@@ -33,7 +33,7 @@ def _weight_scale(checkpoint: Checkpoint, dtype: Dtype) -> float:
 
 
 def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
-    packed, units = packings(checkpoint, spec), spec.mlp_units
+    packed, units = spec.packings(checkpoint), spec.mlp_units
 
     def group(module: str, inputs: int) -> int:
         if checkpoint.bits:
@@ -56,7 +56,7 @@ def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
 def accept(checkpoint: Checkpoint, dtype: Dtype) -> Spec:
     """The model's Spec. Raises Unsupported to decline it."""
     spec = read_spec(checkpoint.description, checkpoint.names)
-    packed = packings(checkpoint, spec)
+    packed = spec.packings(checkpoint)
     expected = stored_shapes(spec.shapes(range(spec.n_layers)), packed)
     for name in sorted(checkpoint.names):
         if name not in expected:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu.spec import Shapes, Spec
+from exo_jupyter.engines.cpu.loading.shapes import Shapes
 
 _BITS, _GROUPS = (4, 8), (32, 64, 128)
 
@@ -20,7 +20,7 @@ def companions(weight: str) -> tuple[str, str]:
     return f"{module}.scales", f"{module}.biases"
 
 
-def packings(checkpoint: Checkpoint, spec: Spec) -> dict[str, Packing]:
+def packings(checkpoint: Checkpoint, shapes: Shapes, transposed: bool) -> dict[str, Packing]:
     """How each quantised matrix is packed, by its name. Raises Unsupported for any but MLX's affine way."""
     settings = checkpoint.config.get("quantization")
     if not settings:
@@ -28,10 +28,10 @@ def packings(checkpoint: Checkpoint, spec: Spec) -> dict[str, Packing]:
     names = {*checkpoint.names}
     found = {
         name: _packing(checkpoint, settings, name, shape[-1])
-        for name, shape in spec.shapes(range(spec.n_layers)).items()
+        for name, shape in shapes.items()
         if len(shape) > 1 and companions(name)[0] in names
     }
-    if found and spec.layout.transposed:
+    if found and transposed:
         raise Unsupported("its matrices are quantised, but not named as mlx-lm saves them")
     return found
 

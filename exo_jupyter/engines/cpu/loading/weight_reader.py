@@ -14,9 +14,8 @@ from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
 from exo_jupyter.engines.cpu.loading.packing import Packing, companions, stored_shapes
 from exo_jupyter.engines.cpu.loading.precision import Precision
-from exo_jupyter.engines.cpu.loading.tensor_parallel import Kept
+from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
 from exo_jupyter.engines.cpu.records import padded
-from exo_jupyter.engines.cpu.spec import Shapes
 from exo_jupyter.engines.cpu.storage import FloatFormat, Storage
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import LoadError

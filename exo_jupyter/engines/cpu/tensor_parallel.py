@@ -1,30 +1,12 @@
 """One rank's slice of a model in a tensor split: a narrower model, and where its weights lie in the whole."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import msgspec
 
+from exo_jupyter.engines.cpu.loading.shapes import Kept
 from exo_jupyter.engines.cpu.spec import Mlp, Spec
 from exo_jupyter.protocol.model_spec import Portion
-
-
-class Kept(NamedTuple):
-    """What is used of a tensor: these spans along one axis, end to end."""
-
-    axis: int
-    spans: tuple[range, ...]
-
-    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        return (*whole[: self.axis], sum(map(len, self.spans)), *whole[self.axis + 1 :])
-
-    def scaled(self, size: int, whole: int) -> "Kept":
-        """For a tensor that has `size` entries, such as packed words or scales, for `whole` of these."""
-        if any(edge * size % whole for span in self.spans for edge in (span.start, span.stop)):
-            raise ValueError(f"The slice {self.spans} cuts through a quantisation group.")
-        return Kept(
-            self.axis, tuple(range(s.start * size // whole, s.stop * size // whole) for s in self.spans)
-        )
 
 
 def kv_heads(spec: Spec, portion: Portion) -> range:
