@@ -1,11 +1,14 @@
 """What a load's `dtype` does to each matrix."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
 from exo_jupyter.engines.cpu.storage import Storage
-from exo_jupyter.engines.cpu.target import CompileTarget
 from exo_jupyter.protocol.model_spec import Dtype
+
+if TYPE_CHECKING:  # the survey imports this module, also where there is no compiler
+    from exo_jupyter.engines.cpu.target import CompileTarget
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class Precision:
     """Inputs are narrowed only where the dtype allows it and the processor gains by it."""
 
     dtype: Dtype
-    target: CompileTarget
+    target: "CompileTarget"
 
     def of(self, matrix: str) -> "Precision":
         """A router is never narrowed: it is small, and a slight error in a score changes the choice."""
