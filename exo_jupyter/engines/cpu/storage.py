@@ -6,6 +6,9 @@ from typing import NamedTuple
 FORMAT_MASK, BITS_MASK, NARROW, GROUP_SHIFT = 3, 12, 16, 5  # the parts of a Storage's code
 # A rounded group of inputs begins with these. See `kernels.rounding`.
 SHORTS_HEADER_BYTES, BYTES_HEADER_BYTES = 8, 16
+# 8-bit inputs share a unit for at most so many words of weights. With 64 of them to a unit, their rounding
+# would cost twice as much accuracy as 8-bit weights do.
+BYTES_GROUP_WORDS = 8
 
 
 class FloatFormat(IntEnum):

@@ -47,8 +47,8 @@ class CompileTarget:
         """Whether a product with such a matrix is faster if its inputs have half the bits."""
         if not storage.bits:
             return storage.format is FloatFormat.BF16 and self.has("bf16" if self.is_arm else "avx512bf16")
-        # AVX2 sums bytes' products in 16 bits, which is room for only so many and so small weights.
-        return self.dots_bytes or (self.has("avx2") and storage.bits == 4 and storage.group <= 64)
+        # AVX2 sums bytes' products in 16 bits, which is too little room for 8-bit weights.
+        return self.dots_bytes or (self.has("avx2") and storage.bits == 4)
 
     @property
     def lanes(self) -> int:

@@ -65,7 +65,8 @@ def as_read(inputs, storage):
     """What rounding should make of the inputs."""
     if not storage.bits:
         return to_bfloat(inputs) if storage.narrow else inputs
-    groups, most = inputs.reshape(ROWS, -1, storage.group), np.float32(127 if storage.narrow else 32767)
+    size = min(storage.group, {4: 64, 8: 32}[storage.bits]) if storage.narrow else storage.group
+    groups, most = inputs.reshape(ROWS, -1, size), np.float32(127 if storage.narrow else 32767)
     peaks = np.abs(groups).max(-1, keepdims=True)
     return (np.rint(groups * (most / peaks)).astype(float) * peaks / most).reshape(ROWS, DEPTH)
 

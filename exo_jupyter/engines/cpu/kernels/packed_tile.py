@@ -5,7 +5,7 @@ are then scaled and added in the order of depth, whatever the shape.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -22,6 +22,7 @@ from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
 from exo_jupyter.engines.cpu.records import LINE_BYTES
 from exo_jupyter.engines.cpu.storage import (
     BITS_MASK,
+    BYTES_GROUP_WORDS,
     BYTES_HEADER_BYTES,
     FORMAT_MASK,
     GROUP_SHIFT,
@@ -34,32 +35,60 @@ _Dot = Callable[[Tile, Any, Any, Any], Any]
 _UNROLLED = 2  # lines in one turn of the innermost loop
 
 
+class _Group(NamedTuple):
+    """A group of weights. All but `bits` are IR values."""
+
+    bits: int
+    number: Any
+    first: Any  # the line of its first word
+    words: Any
+    scales: Any  # their FloatFormat
+    header: Any  # the address of its scales and biases
+
+
 def emit_packed_tile(tile: Tile, mode: int) -> None:
     builder, given, bits = tile.builder, tile.given, mode & BITS_MASK
     group, scales = builder.lshr(given.stored, I64(GROUP_SHIFT)), builder.and_(given.stored, I64(FORMAT_MASK))
     words = builder.udiv(group, I64(32 // bits))
     header = builder.select(builder.icmp_signed("==", scales, I64(int(FloatFormat.F32))), I64(2), I64(1))
     lines = builder.add(header, words)
-    narrow = mode & NARROW
-    size = tile.offset(I64(BYTES_HEADER_BYTES if narrow else SHORTS_HEADER_BYTES), group, 1 if narrow else 2)
-    sum_group = _sum_bytes if narrow else _sum_shorts
     for place in tile.places:
         builder.store(constant(0.0, tile.floats), tile.output(*place), 4)
-    with tile.loop(builder.udiv(given.depth, lines), {}) as groups:
-        first, inputs = builder.mul(groups.index, lines), tile.offset(given.inputs, groups.index, size)
+    with tile.loop(builder.udiv(given.depth, lines), {}) as loop:
+        first = builder.mul(loop.index, lines)
         tile.prefetch(given, first)
-        sums = sum_group(tile, bits, builder.add(first, header), words, inputs)
-        terms = _header(tile, scales, tile.offset(given.weights, first, LINE_BYTES))
-        if narrow:  # its sums count the weights from the middle of their range
-            middle = constant(2.0 ** (bits - 1), tile.floats)
-            terms = [[scale, emit_fma(builder, scale, middle, bias)] for scale, bias in terms]
-        _add_group(tile, sums, terms, inputs)
+        header_line = tile.offset(given.weights, first, LINE_BYTES)
+        group_of = _Group(bits, loop.index, builder.add(first, header), words, scales, header_line)
+        (_add_bytes if mode & NARROW else _add_shorts)(tile, group_of)
 
 
-def _sum_shorts(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:
+def _add_shorts(tile: Tile, group: _Group) -> None:
+    size = tile.offset(I64(SHORTS_HEADER_BYTES), group.words, 2 * 32 // group.bits)
+    inputs = tile.offset(tile.given.inputs, group.number, size)
     zeros = dict.fromkeys(tile.places, constant(0, tile.integers))
     numbers = tile.offset(inputs, 1, SHORTS_HEADER_BYTES)
-    return _sum_group(tile, dot_shorts, bits, 16, first, words, numbers, zeros)
+    sums = _sum_group(tile, dot_shorts, group.bits, 16, group.first, group.words, numbers, zeros)
+    _add_group(tile, sums, _header(tile, group.scales, group.header), inputs)
+
+
+def _add_bytes(tile: Tile, group: _Group) -> None:
+    """A group of weights may meet several groups of inputs."""
+    builder, bits, most = tile.builder, group.bits, I64(BYTES_GROUP_WORDS)
+    words = (
+        most if bits == 8 else builder.select(builder.icmp_signed("<", group.words, most), group.words, most)
+    )
+    parts = builder.udiv(builder.add(group.words, I64(BYTES_GROUP_WORDS - 1)), most)
+    size, middle = (
+        tile.offset(I64(BYTES_HEADER_BYTES), words, 32 // bits),
+        constant(2.0 ** (bits - 1), tile.floats),
+    )
+    with tile.loop(parts, {}) as part:
+        inputs = tile.offset(tile.given.inputs, tile.offset(part.index, group.number, parts), size)
+        sums = _sum_bytes(tile, bits, tile.offset(group.first, part.index, words), words, inputs)
+        terms = _header(tile, group.scales, group.header)
+        _add_group(
+            tile, sums, [[scale, emit_fma(builder, scale, middle, bias)] for scale, bias in terms], inputs
+        )
 
 
 def _sum_bytes(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:

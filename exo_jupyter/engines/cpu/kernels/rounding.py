@@ -35,6 +35,7 @@ from exo_jupyter.engines.cpu.kernels.vector import (
 from exo_jupyter.engines.cpu.records import LANES
 from exo_jupyter.engines.cpu.storage import (
     BITS_MASK,
+    BYTES_GROUP_WORDS,
     BYTES_HEADER_BYTES,
     GROUP_SHIFT,
     NARROW,
@@ -131,6 +132,7 @@ def round_row(target: int, source: int, width: int, stored: int) -> None:
         for i in range(0, width, LANES):
             _store_bfloats(target + 2 * i, load(source, i))
     elif stored & NARROW:
+        group = min(group, BYTES_GROUP_WORDS * 32 // bits)
         for index in range(width // group):
             header = target + index * (BYTES_HEADER_BYTES + group)
             _round_to_bytes(header, at(source, index * group), group, bits)

@@ -69,7 +69,7 @@ def tile_source(target: CompileTarget) -> str:
 def _modes(target: CompileTarget) -> list[int]:
     """Those that have loops. A mode is a Storage's format, or its bits if it has any, and perhaps NARROW."""
     narrow = [PAIRED] * target.narrows(Storage(FloatFormat.BF16))
-    narrow += [bits | NARROW for bits in (4, 8) if target.narrows(Storage(FloatFormat.BF16, bits, 32))]
+    narrow += [bits | NARROW for bits in (4, 8) if target.narrows(Storage(FloatFormat.BF16, bits))]
     return [*map(int, FloatFormat), PAGED, 4, 8, *narrow]
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,10 @@ class Matrix:
     panels: NDArray[Any]  # [outputs / PANEL, lines, PANEL], filled up with zeros; bfloat16 as its bits
     storage: Storage
     depth: int
+
+    def for_scores(self) -> "Matrix":
+        """For a head or a router. At 8 bits narrow inputs would cost much accuracy there, and gain little."""
+        return replace(self, storage=self.storage._replace(narrow=False)) if self.storage.bits == 8 else self
 
     def rows(self, indices: Sequence[int]) -> Floats:
         """Rows of the original matrix, so that one copy serves as embedding and as head."""
