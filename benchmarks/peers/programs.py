@@ -109,11 +109,13 @@ def prepare(programs: Mapping[str, Program], source: str, bits: int) -> None:
         program.rates(random_tokens(32, seed=1000), 3)
 
 
-def take_turns(programs: Mapping[str, Program], turn: int) -> dict[str, tuple[float, float]]:
+def take_turns(
+    programs: Mapping[str, Program], turn: int, **new_tokens: int
+) -> dict[str, tuple[float, float]]:
     """One round's rates. Each round has its own prompt, and another program goes first."""
     names, prompt = list(programs), random_tokens(PROMPT_TOKENS, turn)
     order = names[turn % len(names) :] + names[: turn % len(names)]
-    return {name: programs[name].rates(prompt, NEW_TOKENS) for name in order}
+    return {name: programs[name].rates(prompt, new_tokens.get(name, NEW_TOKENS)) for name in order}
 
 
 def _openvino_folder(source: str, bits: int) -> Path:

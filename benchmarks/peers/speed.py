@@ -58,7 +58,8 @@ def against_transformers(
             running = {OURS: stack.enter_context(programs.ours(source))}
             running |= {dtype: stack.enter_context(programs.transformers(source, dtype)) for dtype in _DTYPES}
             programs.prepare(running, source, 16)
-            runs = [programs.take_turns(running, turn) for turn in range(rounds)]
+            # In float32 it reads twice the bytes for each new token, so a few show enough.
+            runs = [programs.take_turns(running, turn, float32=8) for turn in range(rounds)]
         speeds = {name: medians([run[name] for run in runs]) for name in running}
         for index, phase in enumerate(PHASES):
             ours, narrow, wide = (speeds[name][index] for name in (OURS, *_DTYPES))
