@@ -17,7 +17,8 @@ _PROCESS_BYTES = {"cpu": 110e6, "mlx": 120e6}
 _TOKENIZER_BYTES = {"cpu": 130e6, "mlx": 125e6}
 LARGEST_PROCESS = int(max(_PROCESS_BYTES[engine] + _TOKENIZER_BYTES[engine] for engine in _PROCESS_BYTES))
 STEP_SECONDS = 0.0007  # the executor's and the transport's own time on each rank
-_HEAD_SHARE = 1 / 3  # of the tokens that the layers run: the head runs for new ones, and not for a prompt's
+# Of the head's bytes, in a cut. All would balance the ranks in decoding, and none in prefill, which skips it.
+_HEAD_SHARE = 3 / 4
 
 
 class PlacedShard(NamedTuple):

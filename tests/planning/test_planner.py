@@ -155,7 +155,7 @@ def test_equal_layers_are_shared_within_one(layers, ranks):
 
 def test_the_last_rank_gives_up_layers_for_its_head_and_the_first_none_for_its_embedding():
     assert shares(plan(model([GB] * 30, embedding=6 * GB), ranks=2)) == [("a", 15), ("a", 15)]
-    assert shares(plan(model([GB] * 30, embedding=6 * GB, head=6 * GB), ranks=2)) == [("a", 16), ("a", 14)]
+    assert shares(plan(model([GB] * 30, embedding=6 * GB, head=6 * GB), ranks=2)) == [("a", 17), ("a", 13)]
 
 
 def test_an_engine_that_widens_the_weights_gets_fewer_layers():
