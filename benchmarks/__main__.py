@@ -5,7 +5,6 @@ import inspect
 import os
 import platform
 import tempfile
-from functools import partial
 
 from benchmarks import (
     batching,
@@ -22,7 +21,7 @@ from benchmarks import (
     tensor,
     transports,
 )
-from benchmarks.figures import LARGE, NAMES, SMALL, Figure
+from benchmarks.figures import NAMES, Figure
 from benchmarks.peers import accuracy
 from benchmarks.peers import speed as peers
 from benchmarks.peers.programs import WIDTHS
@@ -36,8 +35,8 @@ SECTIONS = {
     "experts": experts.against_dense,
     "loading": speed.loading,
     "concurrency": batching.concurrency,
-    "pipeline": partial(batching.pipeline, SMALL),
-    "pipeline-large": partial(batching.pipeline, LARGE),
+    "pipeline": batching.pipeline,
+    "pipeline-small": batching.small_pipeline,
     "tensor": tensor.one_request,
     "transports": transports.encrypted,
     "speculation": batching.speculation,

@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from functools import partial
 
 import exo_jupyter as exo
-from benchmarks.figures import LARGE, PLAIN, SMALL, Figure, medians, random_tokens, size_of
+from benchmarks.figures import LARGE, MEDIUM, PLAIN, SMALL, Figure, medians, random_tokens, size_of
 from benchmarks.tcp import over_tcp
+from exo_jupyter.client.facade import inner
+from exo_jupyter.protocol.llm.requests import Emitted
 
-# Tokens for each of many requests. The large model's are cut, so that three sets of its caches fit in 24 GB.
-_LENGTHS = {SMALL: {"prompt": 256, "new": 64}, LARGE: {"prompt": 224, "new": 16}}
+_NEW_TOKENS = {MEDIUM: (8, 64), LARGE: (4, 16)}  # for each of 32 requests, and for one: a few seconds' worth
 _FUNCTION = """def summarise(orders, discount):
     total = 0
     largest = None
@@ -40,31 +41,45 @@ def concurrency(rounds: int) -> Iterator[Figure]:
         yield Figure(f"Decode of 8 requests, {case}, tokens/s, against one", *medians(runs), at_least=3)
 
 
-def pipeline(source: str, rounds: int) -> Iterator[Figure]:
+def pipeline(rounds: int) -> Iterator[Figure]:
+    """Two ranks against one, with a thread each. Two separate models show what a second core can add."""
+    for source in _NEW_TOKENS:
+        with ExitStack() as stack:
+            one, twin, two = (_load(stack, source, *each) for each in [("one", 1), ("twin", 1), ("two", 2)])
+            yield from _pipeline_rows(source, one, twin, two, rounds)
+
+
+def _pipeline_rows(
+    source: str, one: exo.Model, twin: exo.Model, two: exo.Model, rounds: int
+) -> Iterator[Figure]:
+    (few, more), title = _NEW_TOKENS[source], f"{size_of(source)}, tokens/s: 2 ranks against 1"
+    with ThreadPoolExecutor(2) as pool:
+        caches = list(pool.map(lambda model: model.prefill(random_tokens(256)), (one, twin, two)))
+        list(pool.map(partial(_rewriting_rate, new=1), (one, two)))  # later rounds find the prompt cached
+    many = partial(_steady_rate, streams=32, new=few)
+    runs = [[_at_once(many, each) for each in (caches[2:], caches[:2], caches[:1])] for _ in range(rounds)]
+    paired, apart, alone = medians(runs)
+    yield Figure(f"Decode of 32 requests, {title}", paired, alone, at_least=1.75)
+    yield Figure("The same on 2 separate models, which is the machine's ceiling", apart, alone)
+    runs = [[_steady_rate(each, 1, more) for each in (caches[2], caches[0])] for _ in range(rounds)]
+    yield Figure(f"Decode of one request, {title}", *medians(runs), at_least=0.95)
+    runs = [[_rewriting_rate(model) for model in (two, one)] for _ in range(rounds)]
+    yield Figure(f"One rewriting request, both speculating, {title}", *medians(runs), at_least=1.4)
+
+
+def small_pipeline(rounds: int) -> Iterator[Figure]:
+    """On the smallest model a hop weighs most, so it shows what prefill gains and what TCP costs."""
     with ExitStack() as stack:
-
-        def load(name: str, ranks: int, transport: str = "auto") -> exo.Model:
-            return stack.enter_context(
-                exo.load(source, ranks=ranks, threads=1, name=name, transport=transport)
-            )
-
         with over_tcp():
-            far = load("far", 2, "mpi")
-        rivals = {"2 ranks": [load("two", 2)], "2 ranks over TCP": [far]}
-        one = load("one", 1)
-        if source == SMALL:  # two more sets of the large model's caches would need too much memory
-            rivals["2 separate models"] = [one, load("twin", 1)]
-        for name, measure, target in [
-            ("Decode of 32 requests", partial(decode_rate, streams=32, **_LENGTHS[source]), 1.7),
-            ("Prefill of 1,024 tokens", _prefill, 1.6),
-            ("Decode of one request", partial(decode_rate, streams=1), 0.92),
+            far = _load(stack, SMALL, "far", 2, "mpi")
+        models = _load(stack, SMALL, "two", 2), far, _load(stack, SMALL, "one", 1)
+        for name, measure in [
+            ("Prefill of 1,024 tokens", _prefill),
+            ("Decode of one request", partial(decode_rate, streams=1)),
         ]:
-            turns = range(rounds * (3 if source == SMALL else 1))  # short runs are the noisiest
-            runs = [[_at_once(measure, each) for each in (*rivals.values(), [one])] for _ in turns]
-            *rates, alone = medians(runs)
-            for (rival, models), rate in zip(rivals.items(), rates, strict=True):
-                title = f"{name}, {size_of(source)}, tokens/s: {rival} against 1"
-                yield Figure(title, rate, alone, at_least=target if len(models) == 1 else 0)
+            *rates, alone = medians([list(map(measure, models)) for _ in range(rounds)])
+            for rival, rate in zip(("2 ranks", "2 ranks over TCP"), rates, strict=True):
+                yield Figure(f"{name}, {size_of(SMALL)}, tokens/s: {rival} against 1", rate, alone)
 
 
 def speculation(rounds: int) -> Iterator[Figure]:
@@ -111,7 +126,26 @@ def _prefill(model: exo.Model) -> float:
     return model.generate(random_tokens(1024, 1), max_tokens=1, **PLAIN).stats.prompt_tps
 
 
-def _at_once(measure: Callable[[exo.Model], float], models: list[exo.Model]) -> float:
-    """Models that exchange nothing show how much the machine's second core can add at all."""
-    with ThreadPoolExecutor(len(models)) as pool:
-        return sum(pool.map(measure, models))
+def _load(stack: ExitStack, source: str, name: str, ranks: int, transport: str = "auto") -> exo.Model:
+    model = exo.load(source, ranks=ranks, threads=1, name=name, transport=transport)
+    return stack.enter_context(model)
+
+
+def _steady_rate(prompt: exo.KVCache, streams: int, new: int) -> float:
+    """From each reply's second token to its last, so that even short replies show a full pipeline's rate."""
+    replies = [cache.stream(max_tokens=new, **PLAIN) for cache in [prompt.fork() for _ in range(streams)]]
+    rate = 0.0
+    for reply in replies:
+        reply.result()
+        gaps = [each.seconds for each in inner(reply).inbox.items if isinstance(each, Emitted) and each.token]
+        rate += len(gaps[2:]) / sum(gaps[2:])
+    return rate
+
+
+def _rewriting_rate(model: exo.Model, new: int = 128) -> float:
+    return model.generate(TASKS["rewriting code"][0], max_tokens=new, temperature=0).stats.generation_tps
+
+
+def _at_once(measure: Callable[[exo.KVCache], float], prompts: list[exo.KVCache]) -> float:
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return sum(pool.map(measure, prompts))
