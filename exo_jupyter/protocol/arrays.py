@@ -1,5 +1,6 @@
 """Arrays on the wire."""
 
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,12 @@ from numpy.typing import NDArray
 from exo_jupyter.protocol.wire import Record
 
 Floats = NDArray[np.float32]
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out in Python each time, which would be a good part of a hop between ranks."""
+    return dtype.name
 
 
 class Tensor(Record, frozen=True):
@@ -21,7 +28,7 @@ class Tensor(Record, frozen=True):
     def of(cls, array: NDArray[Any], dtype: str | None = None) -> Self:
         """Wrap `array`. For bfloat16, which NumPy lacks, pass its bits as uint16 and name the dtype."""
         flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return cls(dtype or array.dtype.name, array.shape, flat.data)
+        return cls(dtype or _name_of(array.dtype), array.shape, flat.data)
 
     def raw(self) -> NDArray[Any]:
         """A view of the data as it was sent: bfloat16 comes as its bits, in uint16."""

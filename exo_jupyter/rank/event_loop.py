@@ -92,12 +92,16 @@ class EventLoop:
         """Deliver the results that have come, and issue what can be issued. With neither, wait."""
         while result := self.executor.poll():
             self._deliver(result)
-        self._await_masks()
-        if self._issue():
-            return
+        if not self.text.is_idle:
+            self._await_masks()
+        has_issued = self._issue()
         self.vitals.expecting = self.commands.expecting
+        if has_issued:
+            return
         if not (self.commands.expecting or self.executor.sending()):
             self.link.wait(self.text.sockets, self.text.patience)
+            self.text.advance()  # even an idle worker may have ended
+            self._run_ready()
         elif result := self.executor.wait(time.monotonic() - self._active):
             self._deliver(result)
             return

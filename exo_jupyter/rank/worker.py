@@ -94,7 +94,8 @@ def _serve_shard(
         facts, run_ahead = [layer.facts for layer in whole.layers], size == 1 and engine.asynchronous
         commands = CommandStream(assign.limits, facts, link.tell_of_attempt, run_ahead=run_ahead)
         handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers), draft)
-        EventLoop(link, pipeline or SingleRankExecutor(runner), commands, handlers, vitals, text).run()
+        executor = pipeline or SingleRankExecutor(runner, run_ahead=run_ahead)
+        EventLoop(link, executor, commands, handlers, vitals, text).run()
     elif pipeline:
         pipeline.follow()
     if collectives:

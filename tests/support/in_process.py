@@ -79,6 +79,11 @@ class _Transport(MemoryTransport):
             raise _Killed
         return super().poll(*arguments)
 
+    def wait(self, peer, waited):
+        if (data := self.poll(peer)) is None:
+            self.pause(waited)
+        return data
+
     def pause(self, waited):
         """A message ends the sleep, and spinning would keep its sender from the interpreter."""
         self._sleep(max(waited / 100, 0.002))

@@ -18,9 +18,9 @@ class Executor(ABC):
     def wait(self, waited: float) -> StepResult | None:
         """With nothing left to issue for `waited` seconds: wait a little, or for the oldest step."""
 
+    @abstractmethod
     def poll(self) -> StepResult | None:
-        """The oldest step's result, if it has come back from another rank."""
-        return None
+        """The oldest step's result, if it can be had without waiting."""
 
     def sending(self) -> bool:
         """Whether a command is still on its way out, and needs `poll` to be called."""
@@ -28,15 +28,19 @@ class Executor(ABC):
 
 
 class SingleRankExecutor(Executor):
-    """Executes commands on a lone rank. A result is fetched as late as possible, to keep the device busy."""
+    """Executes commands on a lone rank. With `run_ahead`, results are fetched late, to keep a device busy."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, *, run_ahead: bool) -> None:
         self._runner = runner
+        self._run_ahead = run_ahead
         self._pending: deque[PendingResult] = deque()
 
     def issue(self, command: Command) -> None:
         if callable(pending := self._runner.execute(PipelineMessage(command))):
             self._pending.append(pending)
+
+    def poll(self) -> StepResult | None:
+        return self._pending.popleft()() if self._pending and not self._run_ahead else None
 
     def wait(self, waited: float) -> StepResult:
         return self._pending.popleft()()

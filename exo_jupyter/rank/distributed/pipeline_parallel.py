@@ -31,15 +31,16 @@ class PipelineParallelExecutor(Executor):
     def sending(self) -> bool:
         return self._transport.sending
 
-    def wait(self, waited: float) -> None:
-        self._transport.pause(waited)
+    def wait(self, waited: float) -> StepResult | None:
+        data = self._transport.wait(self._previous, waited)
+        return None if data is None else _RESULT.decode(data)
 
     def follow(self) -> None:
         """The whole life of a rank other than 0."""
         while True:
-            began = time.perf_counter()
-            while (data := self._transport.poll(self._previous)) is None:
-                self._transport.pause(time.perf_counter() - began)
+            began, data = time.perf_counter(), None
+            while data is None:
+                data = self._transport.wait(self._previous, time.perf_counter() - began)
             message = _MESSAGE.decode(data)
             self._pass_on(message)
             if isinstance(message.command, Exit):

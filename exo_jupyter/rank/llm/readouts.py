@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,8 +15,7 @@ from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Va
 from exo_jupyter.rank.llm.sampler import Draw, Sampler, choose_together, log_softmax
 
 
-@dataclass(frozen=True)
-class PendingReadout:
+class PendingReadout(NamedTuple):
     """What will be reported of a segment, while it is still on the device."""
 
     values: DeviceArray

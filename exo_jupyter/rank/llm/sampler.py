@@ -5,8 +5,8 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ _COLDEST = 1e-5  # below this, dividing by the temperature overflows, and the ch
 _HOPELESS = -20  # the noise spans less than this, so a token so far behind the likeliest is never chosen
 _NEVER = float("-inf")
 _BY_ROW = {"axis": -1, "keepdims": True}
+_ODD_FACTORS = tuple(np.array([[0x9E3779B1], [0x85EBCA6B], [0xC2B2AE35]], np.uint32))
 _MOST_ROWS = 32  # sampled in one go. Each takes some ten arrays as long as the vocabulary
 
 
@@ -83,7 +84,8 @@ class Sampler:
         if count := min(self._sampling.top_logprobs, logits.shape[-1]):
             likeliest = xp.argpartition(-logits, count - 1, axis=-1)[..., :count]
             tokens = xp.concatenate([tokens, likeliest], axis=-1)
-        return chosen, tokens, xp.take_along_axis(logits, tokens, axis=-1) - _log_total(xp, logits)
+        theirs = logits[tokens] if xp is np else xp.take_along_axis(logits, tokens, axis=-1)
+        return chosen, tokens, theirs - _log_total(xp, logits)
 
     def has_chosen(self, token: int, position: int) -> bool:
         """Whether its last choice was this token, to stand at this position."""
@@ -115,17 +117,20 @@ class Sampler:
     def _likeliest_with_noise(self, logits: DeviceArray, keys: NDArray[np.uint32]) -> DeviceArray:
         xp, temperature = self._xp, self._sampling.temperature or 0.0
         if temperature < _COLDEST:
-            return xp.argmax(logits, **_BY_ROW)
-        scaled = (logits - xp.max(logits, **_BY_ROW)) / temperature
+            return logits.argmax(**_BY_ROW)
+        scaled = (logits - logits.max(**_BY_ROW)) / temperature
         if xp is np:  # on a device, a shape that depends on the values would mean waiting for them
-            tokens = np.flatnonzero(~(scaled < _HOPELESS))
-            scaled = scaled[tokens]
+            (tokens,) = (~(scaled < _HOPELESS)).nonzero()
+            scaled = _cut_off(xp, self._truncated(scaled[tokens]), self._filters)
+            (left,) = (scaled != _NEVER).nonzero()
+            if 0 < len(left) < len(tokens):  # noise is the dearest part, and top-p leaves few to need it
+                tokens, scaled = tokens[left], scaled[left]
         else:
             tokens = xp.arange(logits.shape[-1], dtype=xp.uint32)
+            scaled = _cut_off(xp, self._truncated(scaled), self._filters)
         # The largest of logit + Gumbel noise is an exact sample. Unlike a search in cumulative sums, it
         # rarely changes when logits differ by rounding, as they do between engines.
-        scores = _cut_off(xp, self._truncated(scaled), self._filters) + _gumbel(xp, tokens, keys)
-        return tokens[xp.argmax(scores, **_BY_ROW)]
+        return tokens[(scaled + _gumbel(xp, tokens, keys)).argmax(**_BY_ROW)]
 
     def _penalised(self, logits: DeviceArray) -> DeviceArray:
         xp, penalty = self._xp, self._sampling.repetition_penalty
@@ -189,14 +194,13 @@ def _entropy(xp: ModuleType, logprobs: DeviceArray) -> DeviceArray:
 def _gumbel(xp: ModuleType, tokens: DeviceArray, keys: NDArray[np.uint32]) -> DeviceArray:
     """Noise from integer hashing, so that it is the same on every device, which no library's generator is."""
     bits = tokens.astype(xp.uint32)
-    for n, odd in enumerate((0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)):
-        bits = (bits ^ (bits >> 15) ^ xp.array(keys[..., n : n + 1])) * xp.array([odd], dtype=xp.uint32)
+    for n, odd in enumerate(_ODD_FACTORS):
+        bits = (bits ^ (bits >> 15) ^ xp.asarray(keys[..., n : n + 1])) * xp.asarray(odd)
     uniform = ((bits >> 9).astype(xp.float32) + 0.5) / 2**23  # exact in float32, and never 0 or 1
     return -xp.log(-xp.log(uniform))
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """A choice that is ready to be made."""
 
     sampler: Sampler

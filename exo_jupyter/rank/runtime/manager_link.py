@@ -25,6 +25,7 @@ from exo_jupyter.rank.runtime.vitals import Vitals
 
 Expected = TypeVar("Expected")
 _FLUSH_MILLISECONDS = 2000
+_READABLE = int(zmq.POLLIN)  # as a flag, it would take longer than the poll itself
 
 
 class ManagerLink:
@@ -47,7 +48,7 @@ class ManagerLink:
         return self._deferred.popleft() if self._deferred else self._decoder.decode(self._socket.recv())
 
     def poll(self) -> ManagerCommand | None:
-        return self.receive() if self._deferred or int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN else None
+        return self.receive() if self._deferred or int(self._socket.get(zmq.EVENTS)) & _READABLE else None
 
     def wait(self, others: Sequence[tuple[Any, int]], seconds: float) -> None:
         """Return when there is a message to `poll`, when another socket is ready, or after `seconds`."""

@@ -133,6 +133,11 @@ class TextWorker:
             return 0.0
         return _CHECK_SECONDS if self._running or (self._process and not self._is_ready) else math.inf
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether `advance` has nothing to do, unless the worker has ended."""
+        return self._is_ready and not (self._running or self._turns or self._has_news or self._forgotten)
+
     def is_urgent(self, since: float) -> bool:
         """Whether a stream waits for a mask that was asked for after `since`, or a message is half way."""
         process = self._process

@@ -1,5 +1,6 @@
 """The interface under the pipeline and the tensor split: ordered messages between pairs of ranks."""
 
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ Payload = bytes | memoryview
 SPIN_SECONDS = 0.0002  # a wait does not sleep before this: waking costs about 0.1 ms in a virtual machine
 PING_SECONDS = timeouts().heartbeat
 _PUMP_SECONDS = 0.002
+_DUE_SHARE, _DUE_SECONDS = 0.15, 0.002  # how near to the last wait's length a message is due, at most
 
 
 class Channel(IntEnum):
@@ -34,7 +36,7 @@ def peers_of(rank: int, size: int, strategy: Strategy) -> list[int]:
 
 
 class Transport(ABC):
-    """Carries messages between this rank and its peers. Only `pause` and `close` wait.
+    """Carries messages between this rank and its peers. Only `wait`, `pause` and `close` wait.
 
     A thread of its own pings the peers, since the Manager may well hear two ranks that no longer reach each
     other. A lost peer raises nothing here: it falls silent, and the Manager ends the job.
@@ -48,6 +50,7 @@ class Transport(ABC):
         self._unheard = dict.fromkeys(peers, 0.0)  # seconds
         self._computing = threading.Event()
         self._closing = False
+        self._last_wait = 0.0  # seconds
         threading.Thread(target=self._pump, name="transport", daemon=True).start()
 
     def send(self, peer: int, data: Payload, channel: Channel = Channel.MESSAGE) -> None:
@@ -69,6 +72,20 @@ class Transport(ABC):
             if self.sending:
                 self._advance()
             return not self.sending
+
+    def wait(self, peer: int, waited: float) -> bytearray | None:
+        """`pause`, and `poll`. Steps come at a steady pace, so it stays awake when the next one is due."""
+        began, margin = time.perf_counter() - waited, min(_DUE_SHARE * self._last_wait, _DUE_SECONDS)
+        if abs(waited - self._last_wait) > margin:
+            self.pause(waited)
+            data = self.poll(peer)
+        else:
+            until = began + self._last_wait + margin
+            while (data := self.poll(peer)) is None and time.perf_counter() < until:
+                os.sched_yield()  # ranks may share a core
+        if data is not None and waited > SPIN_SECONDS:  # else it came on the heels of another
+            self._last_wait = time.perf_counter() - began
+        return data
 
     def pause(self, waited: float) -> None:
         """Sleep for a hundredth of the wait so far: a busy rank answers at once, and an idle one is cheap."""
