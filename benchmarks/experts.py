@@ -3,7 +3,7 @@
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +48,9 @@ _SPREAD = 0.01  # of the layers' weights: a token's embedding stays on top, so e
 _NOISE = 1_000_003  # random numbers, which a larger tensor repeats
 
 
-def against_dense(rounds: int) -> Iterator[Figure]:
+def against_dense(rounds: int, widths: Sequence[int] = (16, 8, 4)) -> Iterator[Figure]:
     for name, sizes in SIZES.items():
-        for bits in (16, 8, 4):
+        for bits in widths:
             runs = _measure(sizes, bits, rounds)
             for phase, target in TARGETS.items():
                 rates = medians([(sparse[phase], dense[phase]) for sparse, dense in runs])

@@ -54,15 +54,15 @@ class Portion(Record, frozen=True):
     """One rank's slice. Those of all ranks follow one another in the ranks' order."""
 
     heads: tuple[int, int]  # of queries, with the keys and values that they read
-    mlp: tuple[int, int]  # of its inner width; empty where the model's own code divides the layers
+    mlp: tuple[int, int]  # of ShardConstraints.mlp; empty where the model's own code divides the layers
     vocabulary: tuple[int, int]  # rows of the embedding and of the head
 
 
 class ShardConstraints(Record, frozen=True):
-    """How finely a dense model can be divided. Slices may be of any size that is a multiple of the steps."""
+    """How finely a model can be divided. Slices may be of any size that is a multiple of the steps."""
 
     heads_step: int  # whole groups of heads that share keys, and whole quantisation groups
-    mlp: int  # the inner width, whose last step may be short
+    mlp: int  # the inner width, or the common divisor of several; its last step may be short
     mlp_step: int
     attention: float  # its share of a layer's weights
 

@@ -33,7 +33,7 @@ def _weight_scale(checkpoint: Checkpoint, dtype: Dtype) -> float:
 
 
 def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
-    packed, units = spec.packings(checkpoint), spec.mlp_units
+    packed = spec.packings(checkpoint)
 
     def group(module: str, inputs: int) -> int:
         if checkpoint.bits:
@@ -46,8 +46,8 @@ def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_dim=spec.head_dim,
-        mlp=units,
-        mlp_matrices=sum(mlp.matrices * mlp.inner for mlp in spec.mlps) / (spec.n_layers * units),
+        mlps=[mlp.inner for mlp in spec.mlps],
+        mlp_weights=sum(mlp.matrices * mlp.inner for mlp in spec.mlps) / spec.n_layers,
         output_group=group(spec.layout.output, spec.heads * spec.head_dim),
         down_group=max(group(mlp.down, mlp.inner) for mlp in set(spec.mlps)),
     )

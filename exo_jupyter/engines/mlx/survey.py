@@ -110,8 +110,8 @@ def _dense(layer: Any, group: int) -> TensorSplit:
         heads=attention.n_heads,
         kv_heads=attention.n_kv_heads,
         head_dim=queries // attention.n_heads,
-        mlp=mlp,
-        mlp_matrices=3,
+        mlps=[mlp],
+        mlp_weights=3 * mlp,
         output_group=_group_within(queries, group),
         down_group=_group_within(mlp, group),
     )

@@ -8,6 +8,7 @@ import pytest
 from mlx_lm import convert
 from numpy.testing import assert_allclose, assert_array_equal
 
+import exo_jupyter as exo
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
@@ -115,6 +116,23 @@ def test_bfloat16_leaves_the_router_as_it_is(tmp_path, variant):
     ]
     narrow, wide = (driver.load(folder, dtype="bfloat16").weight_bytes for folder in folders)
     assert wide - narrow == 4 * 2 * 16 * config["hidden_size"]  # a panel in each layer
+
+
+@pytest.mark.slow
+def test_a_tensor_split_divides_experts_and_wider_dense_layers_alike(tmp_path):
+    folder = tiny.write(tmp_path, *tiny.model("qwen3-moe", intermediate_size=63))
+    write_tokenizer(folder)
+    with exo.load(folder, strategy="tensor", ranks=2) as model:
+        assert [rank.engine for rank in model.ranks] == ["cpu", "cpu"]
+        logits = model.logits(TOKENS)
+    assert_allclose(logits, driver.logits([driver.load(folder)], TOKENS), rtol=0, atol=driver.TOLERANCE)
+
+
+def test_widths_without_a_common_divisor_have_no_tensor_split(tmp_path):
+    folder = tiny.write(tmp_path, *tiny.model("qwen3-moe"))
+    split = survey(Survey(str(folder), None, "auto", False, False, None, "tensor")).engines["cpu"].tensor_split
+    assert split.counts == [1]
+    assert "common divisor of its MLPs' widths is only 1" in split.reason
 
 
 def test_a_step_larger_than_the_kept_memory_changes_no_bit(tmp_path):

@@ -29,7 +29,7 @@ WIDE = {"hidden_size": 192, "intermediate_size": 768, "stored": ["F32"]}  # as m
 NEOX = WIDE | {"rotary_pct": 0.25}
 PHI3 = WIDE | ODD | {"rope_scaling": None, "partial_rotary_factor": 0.5}
 EXPERTS = EVEN | {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 128}
-PACKED_EXPERTS = EVEN | {"hidden_size": 128, "intermediate_size": 192, "stored": ["F32"]}
+PACKED_EXPERTS = {"num_attention_heads": 4, "hidden_size": 128, "intermediate_size": 192, "stored": ["F32"]}
 TWO_WIDTHS = {
     "intermediate_size": 144,
     "moe_intermediate_size": 96,
