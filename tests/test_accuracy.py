@@ -48,6 +48,7 @@ def reference_for(source):
         pytest.param(GPT2, "mlx mlx", marks=exhaustive),
         pytest.param(GPT2, "mlx mlx mlx", marks=slow),
         pytest.param(PYTHIA, "cpu cpu", marks=[needs_cpu, exhaustive]),
+        pytest.param(GRANITE, "cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(OLMO, "cpu cpu", marks=[needs_cpu, exhaustive]),
     ],
 )

@@ -21,7 +21,13 @@ from tests.support.hub import REPOSITORY
 
 def dense(kv_heads=3, group=1, mlp=1536):
     """Ten layers of 1 GB, shaped like SmolLM2-135M's."""
-    sizes = {"heads": 3 * kv_heads, "kv_heads": kv_heads, "head_dim": 64, "mlps": [mlp], "mlp_weights": 3 * mlp}
+    sizes = {
+        "heads": 3 * kv_heads,
+        "kv_heads": kv_heads,
+        "head_dim": 64,
+        "mlps": [mlp],
+        "mlp_weights": 3 * mlp,
+    }
     tensor_split = dense_split(**sizes, output_group=group, down_group=group)
     facts = model([GB] * 10, head=GB, per_token=3000)
     return replace(

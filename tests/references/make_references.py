@@ -27,7 +27,6 @@ OTHERS = {
 }
 INSIDE_PROMPT = "Mary gave John the red book, and John thanked"
 NEW_TOKENS = 16
-_DENSE = ("allenai/OLMo-2-0425-1B-Instruct", "EleutherAI/pythia-70m")
 
 
 class _Modules(NamedTuple):
@@ -44,6 +43,7 @@ _MODULES = {
     "gpt_neox": _Modules(
         "gpt_neox.layers", "gpt_neox.final_layer_norm", "attention", "mlp", "attention.dense"
     ),
+    "granitemoe": _Modules("model.layers", "model.norm", "self_attn", "block_sparse_moe", "self_attn.o_proj"),
     "llama": _Modules("model.layers", "model.norm", "self_attn", "mlp", "self_attn.o_proj"),
     "olmo2": _Modules("model.layers", "model.norm", *_OLMO_NORMS, "self_attn.o_proj"),
 }
@@ -107,7 +107,11 @@ def record_inside(source):
     for hook in hooks:
         hook.remove()
     arrays = {name: torch.stack(each) for name, each in sites.items()}
-    lens = model.get_output_embeddings()(norm(arrays["residual"][:, [3, -1]])).softmax(-1).topk(3)
+    # Granite scales these outside the modules.
+    for name in ("attention_output", "mlp_output"):
+        arrays[name] *= getattr(model.config, "residual_multiplier", 1)
+    lens = model.get_output_embeddings()(norm(arrays["residual"][:, [3, -1]]))
+    lens = (lens / getattr(model.config, "logits_scaling", 1)).softmax(-1).topk(3)
     arrays["heads"] = arrays["heads"].unflatten(-1, (model.config.num_attention_heads, -1))
     for name in ("keys", "values"):
         arrays[name] = torch.stack([getattr(out.past_key_values.layers[n], name)[0] for n in layers])
@@ -136,5 +140,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         for source, prompt in (PROMPTS | OTHERS).items():
             record(source, prompt)
-        for source in (*PROMPTS, *_DENSE):
+        for source in PROMPTS | OTHERS:
             record_inside(source)

@@ -8,18 +8,23 @@ import pytest
 from mlx_lm import convert
 from numpy.testing import assert_allclose, assert_array_equal
 
-import exo_jupyter as exo
-from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.base import Segment, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import Survey
+from exo_jupyter.protocol.model_spec import Portion, Survey
+from exo_jupyter.rank.distributed.collectives import Collectives
+from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import Recorder
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.test_quantised import TOKENS, TOLERANCE, converted, plain, stock_logits
 from tests.engines.cpu.tiny import decline_reason
+from tests.engines.mlx.conftest import _no_kernel_compiler  # noqa: F401
+from tests.rank.distributed.tensor_parallel.tour import Case
 from tests.support.checkpoints import write_tokenizer
+from tests.support.memory_transport import MemoryTransport
+from tests.support.ranks import in_threads
 
 _PACKABLE = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128, "num_key_value_heads": 4}
 
@@ -118,19 +123,28 @@ def test_bfloat16_leaves_the_router_as_it_is(tmp_path, variant):
     assert wide - narrow == 4 * 2 * 16 * config["hidden_size"]  # a panel in each layer
 
 
-@pytest.mark.slow
-def test_a_tensor_split_divides_experts_and_wider_dense_layers_alike(tmp_path):
-    folder = tiny.write(tmp_path, *tiny.model("qwen3-moe", intermediate_size=63))
-    write_tokenizer(folder)
-    with exo.load(folder, strategy="tensor", ranks=2) as model:
-        assert [rank.engine for rank in model.ranks] == ["cpu", "cpu"]
-        logits = model.logits(TOKENS)
-    assert_allclose(logits, driver.logits([driver.load(folder)], TOKENS), rtol=0, atol=driver.TOLERANCE)
+@pytest.mark.parametrize(
+    ("variant", "settings", "width"),
+    [("qwen3-moe", {"intermediate_size": 63}, 21), ("granite-moe", {}, 83), ("olmoe", {}, 83)],
+    ids=["with wider dense layers", "fused", "olmoe"],
+)
+def test_a_tensor_split_gives_the_logits_of_the_whole(tmp_path, variant, settings, width):
+    portions = [Portion((0, 3), (0, 16), (0, 16)), Portion((3, 6), (16, width), (16, 37))]
+    case = Case(str(tiny.write(tmp_path, *tiny.model(variant, **settings))), "cpu", None, 4, portions)
+
+    def columns(transport):
+        engine = case.load(TensorShare(portions[transport.rank], Collectives(transport, Vitals())))
+        return driver.logits([engine], TOKENS)
+
+    logits = np.hstack(in_threads(columns, MemoryTransport.group(2, "tensor")))
+    assert_allclose(logits, driver.logits([case.load()], TOKENS), rtol=0, atol=driver.TOLERANCE)
 
 
 def test_widths_without_a_common_divisor_have_no_tensor_split(tmp_path):
     folder = tiny.write(tmp_path, *tiny.model("qwen3-moe"))
-    split = survey(Survey(str(folder), None, "auto", False, False, None, "tensor")).engines["cpu"].tensor_split
+    split = (
+        survey(Survey(str(folder), None, "auto", False, False, None, "tensor")).engines["cpu"].tensor_split
+    )
     assert split.counts == [1]
     assert "common divisor of its MLPs' widths is only 1" in split.reason
 
