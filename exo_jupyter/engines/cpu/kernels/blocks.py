@@ -22,7 +22,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     uint16s,
 )
 from exo_jupyter.engines.cpu.kernels.tile import widen_halves
-from exo_jupyter.engines.cpu.kernels.vector import FLOATS, INTEGERS, splat, store, vector
+from exo_jupyter.engines.cpu.kernels.vector import FLOATS, INTEGERS, load, splat, store, vector
 from exo_jupyter.engines.cpu.kernels.widening import split_bfloats
 from exo_jupyter.engines.cpu.records import BLOCK, LANES, PANEL, Geometry, HeadCache, KernelStep, KernelToken
 
@@ -152,6 +152,8 @@ def store_row(shape: Geometry, block: int, half: int, slot: int, source: int) ->
         if shape.cache_bits == 16:
             for lane in range(min(PANEL, size - i)):
                 uint16s(block)[place + lane * stride] = _to_half(numbers[lane])
+        elif half == VALUES and i + PANEL <= size:
+            store(block, place, load(source, i))
         else:
             for lane in range(min(PANEL, size - i)):
                 floats(block)[place + lane * stride] = numbers[lane]

@@ -25,14 +25,20 @@ from exo_jupyter.engines.cpu.kernels.language import (
 )
 from exo_jupyter.engines.cpu.kernels.row_math import rms_norm
 from exo_jupyter.engines.cpu.kernels.vector import load, splat, store, total
-from exo_jupyter.engines.cpu.records import BLOCK, PANEL, Geometry, HeadCache, KernelStep, Kind, Operation
+from exo_jupyter.engines.cpu.records import BLOCK, LANES, PANEL, Geometry, HeadCache, KernelStep, Kind, Operation
 
 
 @kernel
 def _rotate(head: int, rotation: int, pairs: int, interleaved: int) -> None:
     x, cosines, sines = floats(head), floats(rotation), floats(at(rotation, pairs))
     step, partner = (2, 1) if interleaved else (1, pairs)
-    for i in range(pairs):
+    whole = 0 if interleaved else pairs - pairs % LANES
+    for i in range(0, whole, LANES):
+        first, second = load(head, i), load(head, pairs + i)
+        cosine, sine = load(rotation, i), load(rotation, pairs + i)
+        store(head, i, first * cosine - second * sine)
+        store(head, pairs + i, second * cosine + first * sine)
+    for i in range(whole, pairs):
         a, b = x[i * step], x[i * step + partner]
         x[i * step] = a * cosines[i] - b * sines[i]
         x[i * step + partner] = b * cosines[i] + a * sines[i]
