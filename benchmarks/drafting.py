@@ -39,9 +39,7 @@ def prose(rounds: int) -> Iterator[Figure]:
             pairs = [_pair(model, index, options) for index in range(rounds)]
             title = f"{size_of(LARGE)} with the {size_of(SMALL)} as its draft, prose, {name}"
             yield Figure(f"{title}, tokens/s, against none", *_rates(pairs), at_least=target)
-            guesses = [(drafted.stats.accepted, drafted.stats.drafted) for drafted, _ in pairs]
-            accepted, guessed = map(sum, zip(*guesses, strict=True))
-            yield Figure(f"{title}, guesses accepted, against made", accepted, max(guessed, 1))
+            yield _acceptance(title, pairs)
 
 
 def futile(rounds: int) -> Iterator[Figure]:
@@ -51,8 +49,9 @@ def futile(rounds: int) -> Iterator[Figure]:
         yield Figure("A draft that is too large, tokens/s, against none", *_rates(pairs), at_least=0.95)
     with exo.load(MEDIUM, draft=SMALL) as model:
         # Without the attention of half its layers, the model writes what the draft would not.
+        # The penalty keeps it out of loops, where lookup would gain.
         edits = [exo.Ablate(layer, site="attention_output") for layer in range(model.n_layers // 2)]
-        pairs = [_pair(model, index, {"edits": edits, **_SAMPLED}) for index in range(rounds)]
+        pairs = [_pair(model, index, {"edits": edits, "repetition_penalty": 5.0}) for index in range(rounds)]
         yield Figure("A draft that guesses wrong, tokens/s, against none", *_rates(pairs), at_least=0.95)
 
         def rate(*, speculate: bool) -> float:
@@ -74,6 +73,12 @@ def _pair(model: exo.Model, index: int, options: dict[str, Any]) -> tuple[exo.Re
     order = (True, False) if index % 2 else (False, True)
     replies = {on: model.generate(prompt, **given | {"speculate": on}) for on in order}
     return replies[True], replies[False]
+
+
+def _acceptance(title: str, pairs: list[tuple[exo.Reply, exo.Reply]]) -> Figure:
+    stats = [reply.stats for reply, _ in pairs]
+    accepted, drafted = sum(each.accepted for each in stats), sum(each.drafted for each in stats)
+    return Figure(f"{title}, guesses accepted, against made", accepted, max(drafted, 1))
 
 
 def _rates(pairs: list[tuple[exo.Reply, exo.Reply]]) -> list[float]:
