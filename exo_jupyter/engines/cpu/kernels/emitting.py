@@ -12,6 +12,7 @@ from exo_jupyter.engines.cpu.kernels.vector import emit_splat
 from exo_jupyter.engines.cpu.records import PANEL
 from exo_jupyter.engines.cpu.target import CompileTarget
 
+STREAMS = 4  # memory is fastest when it is read at so many distant places at once
 Sums = dict[tuple[int, int], Any]  # an IR vector for each row, and each vector of outputs in it
 
 
@@ -71,7 +72,10 @@ class Tile:
         return self.offset(self.offset(first, panel, gap), part, 4 * self.target.lanes)
 
     def prefetch(self, given: Operands, line: Any, gap: Any = None) -> None:
+        """From each panel. A tile of one takes turns among STREAMS places that lie `weight_gap` apart."""
         ahead = self.offset(given.ahead, line, given.pace)
+        if self.panels == 1 and gap is None:
+            ahead = self.offset(ahead, self.builder.and_(line, I64(STREAMS - 1)), given.weight_gap)
         for panel in range(self.panels):
             emit_prefetch(self.builder, self.offset(ahead, panel, given.weight_gap if gap is None else gap))
 

@@ -180,7 +180,7 @@ def run(operations: int, count: int, step_address: int, counters: int, thread: i
             part = increment(claimed)
             while part < parts:
                 if operation.kind == Kind.PROJECT:
-                    project(operation, step, part, parts)
+                    project(operation, step, part, parts, threads)
                 elif _is_grouped(operation):
                     run_experts(operation, step, part, thread, threads)
                 elif operation.kind == Kind.COMPACT:

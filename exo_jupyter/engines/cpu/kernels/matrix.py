@@ -1,5 +1,6 @@
 """Products with matrices that are stored in panels: weights, and cached keys and values."""
 
+from exo_jupyter.engines.cpu.kernels.emitting import STREAMS
 from exo_jupyter.engines.cpu.kernels.float_tile import PAGED
 from exo_jupyter.engines.cpu.kernels.language import at, kernel
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate
@@ -43,26 +44,29 @@ def multiply(
     panel_bytes = panel_lines * line_bytes
     passes = (rows + most_rows(stored) - 1) // most_rows(stored)
     height, taller = rows // passes, rows % passes
-    pace = (line_bytes + passes - 1) // passes
     # A tile's panels lie far apart, since memory is fastest when it is read as several long streams.
     done, streams = 0, most_panels(stored, height + (taller > 0))
     while done < panels:
         gap = (panels - done) // streams
+        # A tile of one panel makes its streams from the quarters of the next.
+        quarters = streams == 1 and not following
+        shares = passes * (STREAMS if quarters else 1)
+        pace = (line_bytes + shares - 1) // shares
+        weight_gap = gap * panel_bytes if streams > 1 else quarters * panel_bytes // STREAMS
+        distance = following or (PREFETCH_BYTES if shares == 1 else panel_bytes)
+        share = pace * BLOCK if stored == PAGED else depth * line_bytes // shares
         for panel in range(done, done + gap):
             current, row = weights + panel * panel_bytes, 0
             for index in range(passes):
                 count = height + (index < taller)
                 # Several passes over one panel each fetch a share of the next.
-                distance = following or (PREFETCH_BYTES if passes == 1 else panel_bytes)
-                ahead = current + (
-                    index * pace * BLOCK if stored == PAGED else distance + index * pace * depth
-                )
+                ahead = current + index * share + (0 if stored == PAGED else distance)
                 # fmt: off
                 tile(
                     count, streams, stored,
                     at(outputs, row * output_stride + panel * PANEL), 4 * output_stride, 4 * gap * PANEL,
                     at(inputs, row * input_stride), 4 * input_stride,
-                    current, gap * panel_bytes, depth, ahead, pace, following,
+                    current, weight_gap, depth, ahead, pace, following,
                 )
                 # fmt: on
                 row += count
@@ -93,10 +97,12 @@ def _edge(panels: int, index: int, ranges: int) -> int:
 
 
 @kernel
-def project(operation: Operation, step: KernelStep, part: int, parts: int) -> None:
+def project(operation: Operation, step: KernelStep, part: int, parts: int, threads: int) -> None:
     block = _block_rows(operation, step)
     ranges = parts // ((step.rows + block - 1) // block)
     first_row, index = part // ranges * block, part % ranges
+    # Threads claim in turns, so each tends to go on with the panel that it has just prefetched.
+    index = index % threads * (ranges // threads) + index // threads
     rows = min(block, step.rows - first_row)
     panels = operation.width // PANEL
     begin, end = _edge(panels, index, ranges), _edge(panels, index + 1, ranges)

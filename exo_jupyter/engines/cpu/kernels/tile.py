@@ -87,7 +87,7 @@ def _widths(target: CompileTarget, mode: int) -> dict[int, int]:
     if target.lanes == PANEL:  # 32 registers, each as wide as a panel
         return dict.fromkeys(range(1, (5 if mode & BITS_MASK else MAX_ROWS) + 1), 4)
     if mode & BITS_MASK:  # 16 registers, half as wide
-        return {1: 2, 2: 1, 3: 1, 4: 1}
+        return {1: 4, 2: 1, 3: 1, 4: 1}
     return {1: 4, 2: 2, 3: 2 if mode in (FloatFormat.F32, PAGED, PAIRED) else 1, 4: 1, 5: 1, MAX_ROWS: 1}
 
 
