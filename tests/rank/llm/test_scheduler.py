@@ -41,7 +41,7 @@ class Guesser:
         assert question != self.asked  # it may be dear
         self.asked = question
         for _ in range(min(most, (known + len(self.history)) % 5)):
-            tokens.append(next_token(tokens) + (next_token(tokens) % self.period == 0))
+            tokens.append((token := next_token(tokens)) + (token % self.period == 0))
         return tokens[known:]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from exo_jupyter.rank.llm.scheduling.speculative import LONGEST_DRAFT
 
 _USUAL_SHARE = 0.25
+_USUAL_RUN = 24  # tokens between two changes to a text that is being rewritten
 
 
 class Pace(NamedTuple):
@@ -39,19 +40,15 @@ class DraftCost:
         in_step = -(-streams // depth)
         return Pace(self._single_seconds * (1 + self._share * (in_step - 1)) / streams, streams)
 
-    def per_token(self, streams: int, depth: int = 1) -> float:
-        """A draft token's cost, as a share of one stream's part in a step. A full step gains little.
-
-        With `depth` steps of a reply in flight, a wrong guess wastes `depth - 1/2` of them instead of half
-        of one. That favours narrow steps just as that many times the streams would.
-        """
-        streams *= 2 * depth - 1
+    def per_token(self, streams: int) -> float:
+        """A draft token's cost, as a share of one stream's part in a step. A full step gains little."""
         return self._share * streams / (1 + self._share * (streams - 1))
 
     def width(self, streak: int, depth: int) -> int:
-        """The tokens in each step that get a pipeline soonest through as many right guesses again.
+        """The tokens for one of `depth` steps of guesses in flight, after `streak` right ones.
 
-        They take `streak / width + depth - 1/2` steps, each of `1 + share * (width - 1)`.
+        It grows to what gets through a usual run of right guesses soonest. That takes `run / width` steps
+        and wastes `depth - 1/2` at its end, each of `1 + share * (width - 1)`.
         """
-        best = math.sqrt(streak * max(0, 1 / self._share - 1) / (depth - 0.5))
-        return min(max(round(best), 1), LONGEST_DRAFT)
+        best = math.sqrt(_USUAL_RUN * max(0, 1 / self._share - 1) / (depth - 0.5))
+        return min(max(round(best), 1), 1 + 2 * streak, LONGEST_DRAFT)

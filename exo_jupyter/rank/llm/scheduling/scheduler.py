@@ -399,7 +399,7 @@ class Scheduler:
 
     def _decode(self, ready: _Ready, decoding: int) -> dict[Entry, StepSegment]:
         share = math.ceil(decoding / self._ranks)  # an equal one for each step in flight keeps all at work
-        cost = self._draft_cost.per_token(max(share, 1), depth=max(1, self._ranks // max(decoding, 1)))
+        cost = self._draft_cost.per_token(max(share, 1))
         return {
             entry: progress.next_token(entry.sequence, cost, entry.draft_room)
             for entry, progress in ready[:share]
