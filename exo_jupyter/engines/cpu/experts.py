@@ -64,7 +64,7 @@ class ExpertMlp(Mlp):
         places = chain.from_iterable(map(self._places, range(self.experts)))
         matrices = [_record(weights.matrix([f"{prefix}.{name}"], index=index)) for name, index in places]
         listed, (gate, _, down) = weights.hold(packed(matrices)), matrices[:3]
-        yield from projection(router.for_scores(), columns.source, columns.rounded, columns.working)
+        yield from projection(router, columns.source, columns.rounded, columns.working)
         yield Operation(Kind.ROUTE, columns.working, width=padded(self.experts))
         yield Operation(Kind.GROUP, 0)
         yield Operation(Kind.EXPERTS_UP, columns.source, 0, padded(self.inner), listed, gate.lines)

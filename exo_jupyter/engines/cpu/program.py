@@ -176,7 +176,7 @@ class Program:
         spec, columns, logits = self._spec, self.columns, self.columns.logits
         head = self.embedding if spec.tied and self.embedding else self._weights.matrix([spec.head])
         yield self._norm(spec.layout.final_norm, 0, columns.normed)
-        yield from projection(head.for_scores(), columns.normed, columns.head_rounded, logits)
+        yield from projection(head.as_head(), columns.normed, columns.head_rounded, logits)
         if spec.logit_scale != 1:
             yield Operation(Kind.SCALE, logits, logits, spec.vocab, factor=spec.logit_scale)
         if spec.logit_cap:

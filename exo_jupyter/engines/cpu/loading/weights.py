@@ -23,8 +23,8 @@ class Matrix:
     storage: Storage
     depth: int
 
-    def for_scores(self) -> "Matrix":
-        """For a head or a router. At 8 bits narrow inputs would cost much accuracy there, and gain little."""
+    def as_head(self) -> "Matrix":
+        """At 8 bits, narrow inputs would cost a head much accuracy, and a prompt does not pass through it."""
         return replace(self, storage=self.storage._replace(narrow=False)) if self.storage.bits == 8 else self
 
     def rows(self, indices: Sequence[int]) -> Floats:
