@@ -47,7 +47,6 @@ def reference_for(source):
         pytest.param(GPT2, "mlx", marks=exhaustive),
         pytest.param(GPT2, "mlx mlx", marks=exhaustive),
         pytest.param(GPT2, "mlx mlx mlx", marks=slow),
-        pytest.param(PYTHIA, "cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GRANITE, "cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(OLMO, "cpu cpu", marks=[needs_cpu, exhaustive]),
     ],
@@ -73,16 +72,17 @@ def test_results_equal_transformers(source, engines):
 
 
 @pytest.mark.parametrize(
-    ("source", "dtype"),
+    ("source", "engine", "dtype"),
     [
-        pytest.param(PYTHIA, "auto", marks=slow),  # which must not be its float16
-        pytest.param(GRANITE, "float32", marks=exhaustive),
-        pytest.param(OLMO, "float32", marks=exhaustive),
+        pytest.param(PYTHIA, "mlx", "auto", marks=slow),  # which must not be its float16
+        pytest.param(PYTHIA, "cpu", "auto", marks=[needs_cpu, exhaustive]),
+        pytest.param(GRANITE, "mlx", "float32", marks=exhaustive),
+        pytest.param(OLMO, "mlx", "float32", marks=exhaustive),
     ],
 )
-def test_other_families_give_transformers_ids_and_greedy_tokens_on_mlx(source, dtype):
+def test_other_families_give_transformers_ids_and_greedy_tokens(source, engine, dtype):
     reference, prompt = reference_for(source), PROMPTS[source]
-    with exo.load(source, ranks=2, engine="mlx", dtype=dtype) as model:
+    with exo.load(source, ranks=2, engine=engine, dtype=dtype) as model:
         assert model.tokenize(prompt) == reference["prompt"].tolist()
         reply = model.generate(prompt, temperature=0, max_tokens=len(reference["greedy"]))
         assert reply.tokens == reference["greedy"].tolist()

@@ -40,9 +40,6 @@ class _Modules(NamedTuple):
 _OLMO_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 _MODULES = {
     "gpt2": _Modules("transformer.h", "transformer.ln_f", "attn", "mlp", "attn.c_proj"),
-    "gpt_neox": _Modules(
-        "gpt_neox.layers", "gpt_neox.final_layer_norm", "attention", "mlp", "attention.dense"
-    ),
     "granitemoe": _Modules("model.layers", "model.norm", "self_attn", "block_sparse_moe", "self_attn.o_proj"),
     "llama": _Modules("model.layers", "model.norm", "self_attn", "mlp", "self_attn.o_proj"),
     "olmo2": _Modules("model.layers", "model.norm", *_OLMO_NORMS, "self_attn.o_proj"),
@@ -140,5 +137,6 @@ if __name__ == "__main__":
     with torch.no_grad():
         for source, prompt in (PROMPTS | OTHERS).items():
             record(source, prompt)
-        for source in PROMPTS | OTHERS:
+        # Pythia's scores are so large that float32's rounding shows in its later layers' attention.
+        for source in (PROMPTS | OTHERS).keys() - {"EleutherAI/pythia-70m"}:
             record_inside(source)

@@ -91,7 +91,7 @@ if HAS_CPU:
         "cpu gpt2 to 8 bits": (2, "cpu", stored("gpt2-wide"), 8),
         "cpu gpt2 in 4 bits": (2, "cpu", packed(stored("gpt2-wide", stored=["F32"]), 4), None),
         **{f"cpu {name}": (2, "cpu", stored(name, **ODD), None) for name in ("gemma2", "granite", "olmo2")},
-        "cpu gemma3 to 8 bits": (3, "cpu", stored("gemma3", **PACKED | {"mlp_bias": False}), 8),
+        "cpu gemma3 to 8 bits": (3, "cpu", stored("gemma3", **WIDE | ODD, head_dim=32), 8),
         "cpu neox": (3, "cpu", stored("neox"), None),
         "cpu neox in 4 bits": (2, "cpu", packed(stored("neox", **NEOX), 4), None),
         "cpu olmo2 on three": (3, "cpu", stored("olmo2", **ODD), None),
