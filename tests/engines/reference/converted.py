@@ -15,8 +15,9 @@ from exo_jupyter.engines.mlx.loading.model_args import arguments, settings_of
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.reference import tiny
 
-# The cpu engine rounds the inputs of quantised matrices to 16 bits.
-_TOLERANCES = {"cpu": 1e-3, "mlx": tiny.TOLERANCE}
+# The cpu engine rounds the inputs of quantised matrices to 16 bits, which errs about 256 times as much as
+# float32: up to 0.002 in these random models.
+_TOLERANCES = {"cpu": 4e-3, "mlx": tiny.TOLERANCE}
 
 
 def convert(folder):
