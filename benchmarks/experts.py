@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 import exo_jupyter as exo
-from benchmarks.figures import Figure, medians, random_tokens
-from benchmarks.speed import PROMPT_TOKENS, time_a_stream
+from benchmarks.figures import PROMPT_TOKENS, Figure, medians, random_tokens
+from benchmarks.speed import time_a_stream
 from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.checkpoint.folder import GROUP
 from exo_jupyter.engines.cpu.families import read_spec

@@ -24,7 +24,7 @@ def draw(path: Path = PICTURE) -> bool:
     if others or not method:
         return False
     canvas = Canvas((9, 6), layout="constrained")
-    grid = canvas.subplots(len(_SOURCES), len(PHASES))
+    grid = canvas.subplots(len(_SOURCES), len(PHASES), gridspec_kw={"wspace": 0.08, "hspace": 0.08})
     for row, source in zip(grid, _SOURCES, strict=True):
         for axes, phase in zip(row, PHASES, strict=True):
             axes.set_title(f"SmolLM2-{size_of(source)}, {phase}", fontsize=11)

@@ -15,6 +15,8 @@ class Transformers:
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        for weights in self._model.parameters():
+            weights.data = weights.data.clone()  # or an expert's first use would wait for the mapped file
 
     def version(self) -> str:
         return f"{transformers.__version__} on PyTorch {torch.__version__}"
