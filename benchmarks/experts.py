@@ -1,7 +1,9 @@
 """A mixture of experts against a dense model with the same active weights. Both are random."""
 
+import importlib.util
 import json
 import math
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,6 +51,9 @@ _NOISE = 1_000_003  # random numbers, which a larger tensor repeats
 
 
 def against_dense(rounds: int, widths: Sequence[int] = (16, 8, 4)) -> Iterator[Figure]:
+    if not importlib.util.find_spec("numba"):
+        print("Experts are left out: the cpu engine is installed only on Linux.", file=sys.stderr)
+        return
     for name, sizes in SIZES.items():
         for bits in widths:
             runs = _measure(sizes, bits, rounds)

@@ -12,6 +12,8 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.helper import serve
 from exo_jupyter.protocol.model_spec import EngineFacts, EngineName, ModelFacts, Survey
 
+_TENSOR_BYTES = 2000  # of Python's objects, as measured. It shows where each expert has tensors of its own
+
 
 def survey(request: Survey) -> ModelFacts:
     headers = Path(request.headers) if request.headers else None
@@ -52,6 +54,7 @@ def survey(request: Survey) -> ModelFacts:
         bits=_bits(checkpoint),
         quantisable=quantization_of(checkpoint.config) is None and checkpoint.has_groups(),
         work_bytes=_work_bytes(config),
+        index_bytes=_TENSOR_BYTES * len(checkpoint.names),
         engines=engines,
         declined=declined,
     )

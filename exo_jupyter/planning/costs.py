@@ -93,7 +93,7 @@ class Costs:
 
     def overhead(self, slot: RankSlot, context: int, *, first: bool) -> float:
         """Working space, and the process itself; on the `first` rank, also the draft model."""
-        working = self._facts.work_bytes * min(context, self.chunk)
+        working = self._facts.work_bytes * min(context, self.chunk) + self._facts.index_bytes
         if first and self._draft:
             draft = self._draft.plan(slot, context)
             working += draft.weight_bytes + draft.cache_bytes + draft.work_bytes

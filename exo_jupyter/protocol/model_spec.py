@@ -195,3 +195,4 @@ class ModelFacts(Message, frozen=True):
     engines: dict[EngineName, EngineFacts]
     declined: dict[EngineName, str] = {}  # why an engine cannot run it
     quantisable: bool = False  # whether the checkpoint takes `bits`
+    index_bytes: int = 0  # a rank's records of the checkpoint's tensors
