@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from statistics import mean, median
 
 import exo_jupyter as exo
 from benchmarks.figures import LARGE, MEDIUM, PLAIN, SMALL, Figure, medians, random_tokens, size_of
@@ -134,12 +135,12 @@ def _load(stack: ExitStack, source: str, name: str, ranks: int, transport: str =
 def _steady_rate(prompt: exo.KVCache, streams: int, new: int) -> float:
     """From each reply's second token to its last, so that even short replies show a full pipeline's rate."""
     replies = [cache.stream(max_tokens=new, **PLAIN) for cache in [prompt.fork() for _ in range(streams)]]
-    rate = 0.0
+    seconds = []
     for reply in replies:
         reply.result()
         gaps = [each.seconds for each in inner(reply).inbox.items if isinstance(each, Emitted) and each.token]
-        rate += len(gaps[2:]) / sum(gaps[2:])
-    return rate
+        seconds.append(mean(gaps[2:]))
+    return streams / median(seconds)  # the first few to arrive have some steps to themselves
 
 
 def _rewriting_rate(model: exo.Model, new: int = 128) -> float:

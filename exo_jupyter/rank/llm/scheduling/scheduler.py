@@ -215,7 +215,8 @@ class Scheduler:
         """Take the result of the oldest step in flight."""
         step, served, prompt_tokens = self._in_flight.popleft()
         # The time of a hook, or of a segment that was left out, says nothing about the model's.
-        if not (served[0][1].task.own_steps or any(progress.void for _, progress in served)):
+        outcomes = zip(step.segments, result.outcomes, strict=True)
+        if not (served[0][1].task.own_steps or any(each.assumed and not its for each, its in outcomes)):
             self._observe(step, prompt_tokens, result.seconds)
         wanted = []
         for place, (segment, (entry, progress)) in enumerate(zip(step.segments, served, strict=True)):

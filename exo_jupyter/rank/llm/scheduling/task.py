@@ -43,7 +43,7 @@ class TaskProgress:
     in_flight: int = 0  # segments
     returned: int = 0  # samples that have come back
     newest: int = 0  # the last of them
-    guesses: list[int] = field(default_factory=list)  # at the samples after that, which have been issued
+    guesses: list[int] = field(default_factory=list)  # the tokens issued after it
     void: int = 0  # this many of the oldest segments in flight
     streak: int = 0  # guesses that were right, in a row
     width: int = 1  # the tokens of the last segment that decoded
