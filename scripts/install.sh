@@ -33,6 +33,7 @@ else
 fi
 
 # Without bytecode, every rank would compile its imports. pip would use one core, and spend most of its time on
-# code that is never imported: the packages' tests, mypy's source, and transformers' PyTorch models.
-unused='/tests/|/mypyc?/|/transformers/models/(?!auto/).*/(modeling|modular|convert|(image_|video_)?processing)_'
+# code that is never imported, such as the packages' tests, and on collections of which one module is wanted.
+unused='/tests?/|/mypyc?/|/numba/cuda/|/playwright/async_api/|/setuptools/|/pkg_resources/'
+unused="$unused|/transformers/models/(?!auto/)\w+/|/openai/resources/|/pygments/lexers/(?!_|python)"
 .venv/bin/python -W ignore -m compileall -qq -j 0 -x "$unused" .venv/lib || true # some files are only templates
