@@ -25,7 +25,16 @@ from exo_jupyter.engines.cpu.kernels.language import (
 )
 from exo_jupyter.engines.cpu.kernels.row_math import rms_norm
 from exo_jupyter.engines.cpu.kernels.vector import load, splat, store, total
-from exo_jupyter.engines.cpu.records import BLOCK, LANES, PANEL, Geometry, HeadCache, KernelStep, Kind, Operation
+from exo_jupyter.engines.cpu.records import (
+    BLOCK,
+    LANES,
+    PANEL,
+    Geometry,
+    HeadCache,
+    KernelStep,
+    Kind,
+    Operation,
+)
 
 
 @kernel
