@@ -73,10 +73,12 @@ def test_failures_stay_with_their_own_logs_across_a_reload_and_in_every_tab(lab,
     button(failures(sidebar).first, "Edit").click()
     expect(sidebar.get_by_role("form")).to_contain_text("Also restarts=1")
     sidebar.get_by_role("spinbutton", name="Ranks").fill("1")
+    sidebar.get_by_role("textbox", name="Draft model").fill(str(tiny_folder))
     with lab.page.expect_request("**/exo/api/models*") as asked:
         button(sidebar, "Load").click()
-    assert asked.value.post_data_json == body | {"ranks": 1}
+    assert asked.value.post_data_json == body | {"ranks": 1, "draft": str(tiny_folder)}
     expect(card_of(sidebar, "other")).to_have_attribute("data-status", "ready")
+    expect(card_of(sidebar, "other")).to_contain_text(f"draft {tiny_folder.name}")
 
     with lab.page.context.new_page() as tab:
         tab.goto(f"{lab.url}lab/workspaces/second")

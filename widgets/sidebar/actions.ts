@@ -35,7 +35,7 @@ export class Actions {
   /** What this page has asked for, until the snapshot shows it. */
   readonly doing = new Store<Doing[]>([]);
   /** What the form for a load starts with, while it is open. */
-  readonly draft = new Store<LoadOptions | null>(null);
+  readonly form = new Store<LoadOptions | null>(null);
 
   constructor(
     readonly api: Api,
@@ -46,13 +46,13 @@ export class Actions {
   }
 
   openForm(options: LoadOptions = { source: "" }): void {
-    this.draft.set(options);
+    this.form.set(options);
   }
 
   /** `name` is what the server will call it. If `holder` has that name, the user is asked first. */
   async load(options: LoadOptions, name: string, holder?: Model): Promise<void> {
     if (holder && !(await confirmReplace(holder))) return;
-    this.draft.set(null);
+    this.form.set(null);
     const known = new Set(this.feed.snapshot.get()?.models.map(({ id }) => id));
     const isListed = ({ models }: Snapshot) =>
       models.some((model) =>

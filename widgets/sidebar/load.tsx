@@ -11,23 +11,23 @@ import { useRoomChange } from "./room";
 import type { Card, Host, LoadOptions, Plan, Snapshot } from "./types";
 
 const TYPING_MS = 400; // a plan starts processes on every host, so it waits for a pause
-const FIELDS = ["name", "ranks", "context", "bits", "cache_bits", "strategy"] as const;
+const FIELDS = ["name", "ranks", "context", "bits", "cache_bits", "strategy", "draft"] as const;
 type Field = (typeof FIELDS)[number];
 
 interface Props {
-  draft: LoadOptions;
+  initial: LoadOptions;
   snapshot: Snapshot;
   actions: Actions;
   onClose: () => void;
 }
 
-export function LoadForm({ draft, snapshot, actions, onClose }: Props) {
+export function LoadForm({ initial, snapshot, actions, onClose }: Props) {
   const { api } = actions;
-  const [source, setSource] = useState({ text: draft.source, isChosen: draft.source !== "" });
-  const [fields, setFields] = useState(() => fieldsOf(draft));
-  const [others, setOthers] = useState(() => othersOf(draft));
+  const [source, setSource] = useState({ text: initial.source, isChosen: initial.source !== "" });
+  const [fields, setFields] = useState(() => fieldsOf(initial));
+  const [others, setOthers] = useState(() => othersOf(initial));
   // Null stands for all, also those that are saved later.
-  const [ticked, setTicked] = useState(Array.isArray(draft.hosts) ? (draft.hosts as string[]) : null);
+  const [ticked, setTicked] = useState(Array.isArray(initial.hosts) ? (initial.hosts as string[]) : null);
   const text = source.text.trim();
   const options: LoadOptions = {
     ...others,
@@ -38,6 +38,7 @@ export function LoadForm({ draft, snapshot, actions, onClose }: Props) {
     bits: numeric(fields.bits),
     cache_bits: numeric(fields.cache_bits),
     strategy: fields.strategy || undefined,
+    draft: fields.draft.trim() || undefined,
     hosts: ticked ?? others.hosts,
   };
   const hasNoHost = ticked?.length === 0;
@@ -152,6 +153,7 @@ export function LoadForm({ draft, snapshot, actions, onClose }: Props) {
           ["8", "8 bits"],
         ])}
       </div>
+      {field("Draft model", "draft", "none")}
       {!("hosts" in others) && <HostChoice hosts={snapshot.hosts} ticked={ticked} onChange={setTicked} />}
       {Object.keys(others).length > 0 && (
         <div className="exo-others">
@@ -207,17 +209,17 @@ function HostChoice({ hosts, ticked, onChange }: HostChoiceProps) {
   );
 }
 
-function fieldsOf(draft: LoadOptions): Record<Field, string> {
-  const entries = FIELDS.map((key) => [key, `${(draft[key] as string | number | null) ?? ""}`]);
+function fieldsOf(initial: LoadOptions): Record<Field, string> {
+  const entries = FIELDS.map((key) => [key, `${(initial[key] as string | number | null) ?? ""}`]);
   const fields = Object.fromEntries(entries) as Record<Field, string>;
   return { ...fields, strategy: fields.strategy === "pipeline" ? "" : fields.strategy };
 }
 
 /** The options that the form has no field for. Another client's load may have had them, and Edit keeps them. */
-function othersOf(draft: LoadOptions): Record<string, unknown> {
-  const own: string[] = ["source", ...FIELDS, ...(Array.isArray(draft.hosts) ? ["hosts"] : [])];
+function othersOf(initial: LoadOptions): Record<string, unknown> {
+  const own: string[] = ["source", ...FIELDS, ...(Array.isArray(initial.hosts) ? ["hosts"] : [])];
   return Object.fromEntries(
-    Object.entries(draft).filter(([key, value]) => !own.includes(key) && (value ?? null) !== null),
+    Object.entries(initial).filter(([key, value]) => !own.includes(key) && (value ?? null) !== null),
   );
 }
 

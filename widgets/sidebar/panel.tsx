@@ -82,26 +82,26 @@ function Contents({ root, actions }: { root: HTMLElement; actions: Actions }) {
 
 function Models({ snapshot, actions }: { snapshot: Snapshot; actions: Actions }) {
   const { models } = snapshot;
-  const draft = useStore(actions.draft);
+  const form = useStore(actions.form);
   const asked = useStore(actions.doing).filter(({ verb }) => verb === "load");
-  const opener = useOpener(draft !== null);
-  const close = () => actions.draft.set(null);
+  const opener = useOpener(form !== null);
+  const close = () => actions.form.set(null);
   const tools = (
     <span ref={opener}>
       <IconButton
         icon={addIcon}
         label="Load a model"
-        expanded={draft !== null}
-        onClick={() => (draft ? close() : actions.openForm())}
+        expanded={form !== null}
+        onClick={() => (form ? close() : actions.openForm())}
       />
     </span>
   );
   return (
     <Section title="Models" tools={tools}>
-      {draft && (
+      {form && (
         <LoadForm
-          key={JSON.stringify(draft)}
-          draft={draft}
+          key={JSON.stringify(form)}
+          initial={form}
           snapshot={snapshot}
           actions={actions}
           onClose={close}
@@ -113,7 +113,7 @@ function Models({ snapshot, actions }: { snapshot: Snapshot; actions: Actions })
       {asked.map(({ object }) => (
         <AskedCard key={object} name={object} />
       ))}
-      {!models.length && !asked.length && !draft && <Welcome onLoad={() => actions.openForm()} />}
+      {!models.length && !asked.length && !form && <Welcome onLoad={() => actions.openForm()} />}
     </Section>
   );
 }
