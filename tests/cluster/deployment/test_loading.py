@@ -116,7 +116,7 @@ def test_bits_quantise_alike_on_both_engines(tmp_path):
 
     source, folder = checkpoints.write_random(tmp_path / "plain"), tmp_path / "quantised"
     convert(str(source), str(folder), quantize=True, q_bits=4)
-    with exo.load(source, engine=["cpu", "mlx"], bits=4) as model:
+    with exo.load(source, engine=["cpu", "mlx"], bits=4, dtype="float32") as model:
         assert loading.listing()[0].bits == 4
         np.testing.assert_allclose(model.logits(PROMPT), stock_logits(folder, PROMPT), atol=2e-3)
 
