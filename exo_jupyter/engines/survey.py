@@ -52,7 +52,7 @@ def survey(request: Survey) -> ModelFacts:
         embedding=parts.embedding,
         head=parts.head,
         bits=_bits(checkpoint),
-        quantisable=quantization_of(checkpoint.config) is None and checkpoint.has_groups(),
+        quantisable=checkpoint.is_quantisable(),
         work_bytes=_work_bytes(config),
         index_bytes=_TENSOR_BYTES * len(checkpoint.names),
         engines=engines,

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from exo_jupyter.planning.slots import RankSlot, choose_engine
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import DRAFT_BITS, ModelFacts, cache_bytes
+from exo_jupyter.protocol.model_spec import DRAFT_BITS, DRAFT_CHUNK, ModelFacts, cache_bytes
 from exo_jupyter.protocol.plans import PlannedDraft
 
 _LONGEST_CONTEXT = 1024  # of a longer text, a draft reads only the end
 _CACHES = 2  # replies that it guesses for at a time. With more, a step has too little to gain
-_CHUNK = 256  # the most tokens that it reads at once
 
 
 def require_rewinding(facts: ModelFacts, draft: ModelFacts) -> None:
@@ -47,6 +46,6 @@ class Draft(NamedTuple):
             context=context,
             caches=_CACHES,
             weight_bytes=int(weights * RankSlot(slot.machine, engine, slot.threads).weight_scale(facts)),
-            cache_bytes=_CACHES * cache_bytes(costs, context, _CHUNK),
-            work_bytes=facts.work_bytes * min(context, _CHUNK),
+            cache_bytes=_CACHES * cache_bytes(costs, context, DRAFT_CHUNK),
+            work_bytes=facts.work_bytes * min(context, DRAFT_CHUNK),
         )

@@ -10,6 +10,7 @@ from exo_jupyter.planning.tensor_parallel import GPU_WAIT_SECONDS
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.model_spec import ModelFacts
 from exo_jupyter.protocol.plans import PlanInfo, PlannedHostInfo
+from exo_jupyter.protocol.units import size
 
 
 def summarise(
@@ -42,7 +43,7 @@ def summarise(
         context=plan.limits.context,
         tokens_per_second=plan.tokens_per_second,
         problem=plan.problem,
-        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan, machines)])),
+        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan, machines), _draft_note(plan)])),
         warning=facts.description.warning,
         source=manifest.source,
         revision=manifest.revision,
@@ -65,6 +66,17 @@ def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
             f"{GPU_WAIT_SECONDS * 1e3:g} ms for each wait, which is an estimate and was not measured."
         )
     return notes
+
+
+def _draft_note(plan: LoadPlan) -> str:
+    draft = plan.draft.weight_bytes if plan.draft else 0
+    model = sum(rank.weight_bytes for rank in plan.ranks) - draft  # rank 0's include the draft's
+    if not draft or draft < model:
+        return ""
+    return (
+        f"The draft ({size(draft)}) is no smaller than the model ({size(model)}), so it is unlikely to save "
+        "time. Choose one of about a tenth of the size, or leave out draft."
+    )
 
 
 def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:

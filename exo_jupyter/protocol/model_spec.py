@@ -172,6 +172,7 @@ class Survey(Record, frozen=True):
 
 
 DRAFT_BITS = 8  # a draft cannot change a reply, so it is quantised if it can be
+DRAFT_CHUNK = 256  # the most tokens that it reads at once
 
 
 class DraftSurvey(Record, frozen=True):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.helper import serve
@@ -17,8 +17,7 @@ def survey_draft(request: DraftSurvey) -> ModelFacts:
     own = request.draft
     checkpoint = Checkpoint(Path(own.folder), Path(own.headers) if own.headers else None)
     _require_same_vocabulary(request, checkpoint.written["model_type"])
-    is_quantisable = quantization_of(checkpoint.config) is None and checkpoint.has_groups()
-    return survey(replace(own, bits=DRAFT_BITS if is_quantisable else None))
+    return survey(replace(own, bits=DRAFT_BITS if checkpoint.is_quantisable() else None))
 
 
 def _require_same_vocabulary(request: DraftSurvey, draft_type: str) -> None:

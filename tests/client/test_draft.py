@@ -153,6 +153,8 @@ def test_the_plan_counts_it_on_rank_0(tiny_folder, twin):
     assert with_it.ranks[0].memory - without.ranks[0].memory > weights + caches
     assert with_it.ranks[1] == without.ranks[1]
     assert "draft twin" in str(with_it)
+    assert "no smaller" not in str(with_it)
+    assert "is no smaller than the model" in str(exo.plan(tiny_folder, bits=4, draft=twin))
     hosts = [exo.Host("localhost", memory=sum(rank.memory for rank in without.ranks) + 1000)]
     assert (
         "leaving out draft" in exo.plan(tiny_folder, ranks=2, context=2048, draft=twin, hosts=hosts).problem

@@ -89,6 +89,10 @@ class Checkpoint(WeightFiles):
         """Whether there is anything to quantise."""
         return any(len(info.shape) >= 2 and info.shape[-1] % GROUP == 0 for info in self.tensors.values())
 
+    def is_quantisable(self) -> bool:
+        """Whether `bits=` would make it smaller."""
+        return quantization_of(self.config) is None and self.has_groups()
+
     def _is_unused(self, name: str) -> bool:
         """A copy of a tied head, or a layer after the last that only predicts further tokens."""
         if (layer := layer_of(name)) is None:

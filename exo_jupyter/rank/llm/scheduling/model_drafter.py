@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from exo_jupyter.protocol.model_spec import DRAFT_CHUNK
 from exo_jupyter.rank.llm.scheduling.draft_cost import Pace
 from exo_jupyter.rank.llm.scheduling.speculative import (
     LEAST_GAIN,
@@ -22,7 +23,7 @@ _INHERITED_GUESSES = 12  # and what earlier replies count for
 _FADING = 0.98  # of earlier guesses, at each new one
 
 _FIRST_TOKENS = 4  # are always read, since attention rests on them
-_LEAST_READ, _MOST_AT_ONCE = 64, 256  # tokens
+_LEAST_READ = 64  # tokens
 _READING_SHARE = 0.3  # of the time that drafts are expected to save, for reading more than the least
 _USUAL_REPLY = 128  # tokens that a reply is expected to go on for, or as many as it has if that is more
 _ALONE_SECONDS, _ALONE_STEPS = 0.5, 4  # the longer is how long it may read at once, while no other waits
@@ -220,7 +221,7 @@ class ModelDrafter:
         self._skipped = skipped
         # With other streams it takes no longer than its own part of a step, so that they hardly notice.
         seconds = max(_ALONE_SECONDS, _ALONE_STEPS * pace.seconds) if pace.streams == 1 else pace.seconds
-        at_once = min(max(_PASS_TOKENS, int(seconds / each)), _MOST_AT_ONCE)
+        at_once = min(max(_PASS_TOKENS, int(seconds / each)), DRAFT_CHUNK)
         if unread > at_once:
             self._pass(text[: len(text) - unread + at_once])
         return unread <= at_once
