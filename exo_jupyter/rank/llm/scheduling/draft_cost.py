@@ -47,8 +47,8 @@ class DraftCost:
     def width(self, streak: int, depth: int) -> int:
         """The tokens for one of `depth` steps of guesses in flight, after `streak` right ones.
 
-        It grows to what gets through a usual run of right guesses soonest. That takes `run / width` steps
+        It grows to what gets soonest through a usual run, or this one again. That takes `run / width` steps
         and wastes `depth - 1/2` at its end, each of `1 + share * (width - 1)`.
         """
-        best = math.sqrt(_USUAL_RUN * max(0, 1 / self._share - 1) / (depth - 0.5))
+        best = math.sqrt(max(_USUAL_RUN, streak) * max(0, 1 / self._share - 1) / (depth - 0.5))
         return min(max(round(best), 1), 1 + 2 * streak, LONGEST_DRAFT)
