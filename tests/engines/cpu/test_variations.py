@@ -72,6 +72,8 @@ def test_bits_give_the_weights_that_mlx_lm_saves(tmp_path, variant):
     [
         ("gemma2", {"hidden_act": "gelu", "sliding_window_size": 4096}),
         ("gemma3", {"attn_logit_softcapping": 0.1}),
+        ("neox", {"rope_theta": 90, "custom_pipelines": {}}),
+        ("qwen3-moe", {"use_qk_norm": True, "shared_expert_intermediate_size": 0, "qkv_bias": False}),
         ("phi3", {"auto_map": PHI3_CODE, "full_attn_mod": 1, "interpolate_factor": 1, "mlp_bias": False}),
     ],
 )
@@ -88,6 +90,8 @@ def test_settings_that_transformers_passes_over_change_nothing(tmp_path, variant
         ("granite", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
         ("neox", {"rotary_pct": 0.5}, "partial_rotary_factor"),  # five dimensions
         ("neox", {"head_dim": 16}, "head_dim"),
+        ("neox", {"rope_theta": 77}, "rope_theta"),
+        ("qwen3-moe", {"use_qk_norm": False}, "use_qk_norm"),
         ("olmo2", {"layer_types": ["sliding_attention"] * 4, "sliding_window": 8}, "layer_types"),
         ("phi3", {"auto_map": {"AutoModel": "modeling_mine.Phi3ForCausalLM"}}, "own model code"),
         ("llama", {"auto_map": PHI3_CODE}, "own model code"),

@@ -16,6 +16,8 @@ _DESCRIBED = {
     *("model_type", "tie_word_embeddings", "rope_parameters"),
     *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
 }
+# These change no arithmetic either. Cache files have digests of them, so `is_inert` cannot take them in.
+_FOR_PIPELINES = {"custom_pipelines", "generation_config"}
 # Phi-3's checkpoints still name the code that they came with, which has since become transformers' own.
 _ADOPTED = re.compile(r"(microsoft/[\w.-]+--)?(configuration|modeling)_phi3\.Phi3\w+")
 
@@ -34,7 +36,7 @@ def read_spec(description: Description, tensors: Collection[str]) -> Spec:
     config.expect("is_causal", True)
     spec: Spec = _FAMILIES[family].read(description, config, tensors)
     for name in config.unread():
-        if not is_inert(name) and name not in _DESCRIBED:
+        if not is_inert(name) and name not in _DESCRIBED | _FOR_PIPELINES:
             raise Unsupported(f"its config has the unfamiliar setting {name}")
     return spec
 

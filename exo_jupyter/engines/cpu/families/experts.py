@@ -70,6 +70,8 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
         return read_decoder(description, config, replace(layout, wide_norms=QUERY_KEY_NORMS), mlp)
     if family == "granitemoe":
         return with_multipliers(read_decoder(description, config, layout, mlp), config)
+    config.expect("use_qk_norm", True)  # Qwen3-Coder spells out these two, which the family has anyway
+    config.expect("shared_expert_intermediate_size", 0)
     layout = replace(layout, head_norms=QUERY_KEY_NORMS)
     return _with_dense_layers(read_decoder(description, config, layout, mlp), config)
 

@@ -19,6 +19,8 @@ def read(description: Description, config: ConfigReader, tensors: Collection[str
     config.expect("num_key_value_heads", heads)
     config.expect("layer_types")
     config.get("partial_rotary_factor")  # it counts as far as it has come into the RoPE
+    # transformers 4 saved a copy of `rotary_emb_base` under this name.
+    config.expect("rope_theta", *(rope.base for rope in description.ropes if rope))
     mlp = DenseMlp(
         hidden=hidden,
         inner=config.count("intermediate_size"),
