@@ -17,6 +17,7 @@ def dense_split(
     mlp_weights: float,
     output_group: int,
     down_group: int,
+    all_reduces: int = 2,
 ) -> TensorSplit:
     """Its tensor splits. A group is the inputs that share a scale, in a matrix divided by inputs, or 1.
 
@@ -40,4 +41,4 @@ def dense_split(
         )
     else:
         reason = f"a rank holds whole key-value heads, and the model has {kv_heads}"
-    return TensorSplit(reason, heads, constraints)
+    return TensorSplit(reason, heads, constraints, all_reduces=all_reduces)

@@ -93,8 +93,9 @@ class TensorCosts(Costs):
         exchange = _ALL_REDUCE_SECONDS[engine] * (len(shards) - 1)
         exchange += sum(delays[-2:]) / 2 if len(delays) > 1 else 0.0
         exchange += GPU_WAIT_SECONDS if any(shard.slot.on_gpu for shard in shards) else 0.0
+        all_reduces = _tensor_split(facts, [shards[0].slot]).all_reduces * len(facts.layers)
         # Beside the layers' all-reduces there are the command, the embedding and the logits.
-        return reading + STEP_SECONDS + (2 * len(facts.layers) + 3) * exchange
+        return reading + STEP_SECONDS + (all_reduces + 3) * exchange
 
     def _by_speed(self, slots: Sequence[RankSlot]) -> list[PlacedShard]:
         speeds = [slot.shared_speed for slot in slots]

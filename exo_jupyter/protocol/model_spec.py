@@ -83,6 +83,7 @@ class TensorSplit(Record, frozen=True):
     heads: int = 0
     constraints: ShardConstraints | None = None
     equal: tuple[EqualSlice, ...] = ()  # without constraints
+    all_reduces: int = 2  # in each layer
 
     @property
     def counts(self) -> list[int]:

@@ -14,12 +14,13 @@ from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.slots import HostOffer, arrange, narrowed
 from exo_jupyter.protocol.model_spec import Survey
 from tests.cluster.weights.test_fetch import hub  # noqa: F401 - a fixture
+from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.planning.test_planner import GB, model, options, plan
 from tests.support.hub import REPOSITORY
 
 
-def dense(kv_heads=3, group=1, mlp=1536):
+def dense(kv_heads=3, group=1, mlp=1536, all_reduces=2):
     """Ten layers of 1 GB, shaped like SmolLM2-135M's."""
     sizes = {
         "heads": 3 * kv_heads,
@@ -28,7 +29,7 @@ def dense(kv_heads=3, group=1, mlp=1536):
         "mlps": [mlp],
         "mlp_weights": 3 * mlp,
     }
-    tensor_split = dense_split(**sizes, output_group=group, down_group=group)
+    tensor_split = dense_split(**sizes, output_group=group, down_group=group, all_reduces=all_reduces)
     facts = model([GB] * 10, head=GB, per_token=3000)
     return replace(
         facts,
@@ -74,6 +75,16 @@ def test_the_mlp_follows_speed_unless_it_must_make_up_for_the_heads():
     tight = split(dense(), {"a": (5.96, 10), "b": (5.96, 10)}, ranks=2, context=8192)
     assert not tight.problem
     assert dict(zip(widths(tight, "heads"), widths(tight, "mlp"), strict=True))[6] < 700
+
+
+def test_norms_across_heads_cost_a_third_all_reduce(tmp_path):
+    def seconds(variant):
+        folder = tiny.write(tmp_path / variant, *tiny.model(variant))
+        found = survey(Survey(str(folder), None, "auto", False, False, None, "tensor")).engines["cpu"]
+        facts = dense(all_reduces=found.tensor_split.all_reduces)
+        return 1 / split(facts, {"a": (50, 10), "b": (50, 10)}, ranks=2).tokens_per_second
+
+    assert seconds("olmo2") > seconds("granite")
 
 
 def test_hosts_are_used_while_they_help():

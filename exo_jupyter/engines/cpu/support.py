@@ -50,6 +50,7 @@ def _tensor_split(checkpoint: Checkpoint, spec: Spec) -> TensorSplit:
         mlp_weights=sum(mlp.matrices * mlp.inner for mlp in spec.mlps) / spec.n_layers,
         output_group=group(spec.layout.output, spec.heads * spec.head_dim),
         down_group=max(group(mlp.down, mlp.inner) for mlp in set(spec.mlps)),
+        all_reduces=3 if spec.layout.wide_norms else 2,
     )
 
 
