@@ -3,6 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -126,3 +127,12 @@ def test_a_draft_continues_after_the_guesses_in_flight_which_leave_no_trace():
     assert drafter.draft(0.0, 2, assumed=[99]) == []
     assert drafter.draft(0.0, 6) == whole
     assert NgramDrafter([*range(20), *range(10)], limit=33).draft(0.0, 6, assumed=[10, 11]) == [12]
+
+
+@pytest.mark.parametrize(
+    ("streams", "depth", "seconds"), [(1, 1, 0.1), (1, 4, 0.4), (2, 4, 0.2), (4, 4, 0.1), (2, 1, 0.0625)]
+)
+def test_a_tokens_time_is_that_of_all_ranks_shared_among_the_streams(streams, depth, seconds):
+    cost = DraftCost()
+    cost.observe(1, 0.1)
+    assert cost.pace(streams, depth).seconds == pytest.approx(seconds)

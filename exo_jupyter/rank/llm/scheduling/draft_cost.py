@@ -38,7 +38,8 @@ class DraftCost:
     def pace(self, streams: int, depth: int) -> Pace:
         """With up to `depth` steps in flight, among which the streams are shared."""
         in_step = -(-streams // depth)
-        return Pace(self._single_seconds * (1 + self._share * (in_step - 1)) / streams, streams)
+        step_seconds = self._single_seconds * (1 + self._share * (in_step - 1))  # on one rank of `depth`
+        return Pace(step_seconds * depth / streams, streams)
 
     def per_token(self, streams: int) -> float:
         """A draft token's cost, as a share of one stream's part in a step. A full step gains little."""
