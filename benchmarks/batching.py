@@ -13,7 +13,7 @@ from benchmarks.tcp import over_tcp
 from exo_jupyter.client.facade import inner
 from exo_jupyter.protocol.llm.requests import Emitted
 
-_NEW_TOKENS = {MEDIUM: (8, 64), LARGE: (4, 16)}  # for each of 32 requests, and for one: a few seconds' worth
+_NEW_TOKENS = {MEDIUM: (8, 64), LARGE: (12, 16)}  # for each of 32 requests, and for one
 _FUNCTION = """def summarise(orders, discount):
     total = 0
     largest = None
