@@ -83,6 +83,7 @@ def test_the_examples_run(name, server, kernel):
     stand_ins = {"http://localhost:8888/": server.url}
     if LARGE in "".join(examples(ROOT / name)) and not os.environ.get("EXO_JUPYTER_TEST_LARGE"):
         stand_ins[LARGE] = str(write_stand_in(server.root / "stand-in"))
+        stand_ins['draft="HuggingFaceTB/SmolLM2-135M-Instruct"'] = f"draft={stand_ins[LARGE]!r}"
     shown = ""
     for example in examples(ROOT / name):
         for written, used in stand_ins.items():
