@@ -17,7 +17,8 @@ from benchmarks.speed import time_a_stream
 from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.checkpoint.folder import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
-from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
+from exo_jupyter.engines.cpu.loading.packing import Packing
+from exo_jupyter.engines.speed import bfloat_header
 from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 from tests.support.checkpoints import write_tokenizer
 
@@ -94,11 +95,7 @@ def write(folder: Path, config: dict[str, Any], bits: int) -> Path:
     if bits < 16:
         config = config | {"quantization": {"bits": bits, "group_size": GROUP}}
         packed = {n: Packing(bits, GROUP) for n, shape in shapes.items() if len(shape) > 1 and "layers" in n}
-    header, end = {}, 0
-    for name, shape in stored_shapes(shapes, packed).items():
-        dtype, size = ("U32", 4) if name in packed else ("BF16", 2)
-        begin, end = end, end + size * math.prod(shape)
-        header[name] = TensorEntry(dtype, shape, (begin, end))
+    header, _ = bfloat_header(shapes, packed)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)

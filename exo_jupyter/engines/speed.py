@@ -16,6 +16,7 @@ from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
+from exo_jupyter.engines.cpu.loading.shapes import Shapes
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 
@@ -47,6 +48,16 @@ def measure(name: str, threads: int, bits: int) -> float:
     return engine.weight_bytes / statistics.median(times[1:])
 
 
+def bfloat_header(shapes: Shapes, packed: dict[str, Packing]) -> tuple[dict[str, TensorEntry], int]:
+    """The header of a file that holds these weights in bfloat16 or packed, and the bytes of its data."""
+    header, end = {}, 0
+    for name, shape in stored_shapes(shapes, packed).items():
+        dtype, size = ("U32", 4) if name in packed else ("BF16", 2)
+        begin, end = end, end + size * math.prod(shape)
+        header[name] = TensorEntry(dtype, shape, (begin, end))
+    return header, end
+
+
 def _write_zeros(folder: Path, layers: range, bits: int) -> None:
     """Write a model as a sparse file, which takes no room. Zeros are no quicker to multiply than others."""
     config = _CONFIG | {"num_hidden_layers": len(layers)}
@@ -54,11 +65,7 @@ def _write_zeros(folder: Path, layers: range, bits: int) -> None:
     if bits < 16:
         config["quantization"] = {"bits": bits, "group_size": GROUP}
         packed = {name: Packing(bits, GROUP) for name, shape in shapes.items() if len(shape) == 2}
-    header, end = {}, 0
-    for name, shape in stored_shapes(shapes, packed).items():
-        dtype, size = ("U32", 4) if name in packed else ("BF16", 2)
-        begin, end = end, end + size * math.prod(shape)
-        header[name] = TensorEntry(dtype, shape, (begin, end))
+    header, end = bfloat_header(shapes, packed)
     (folder / "config.json").write_text(json.dumps(config))
     with (folder / "model.safetensors").open("wb") as file:
         file.truncate(file.write(encode_header(header)) + end)

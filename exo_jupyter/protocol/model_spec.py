@@ -198,3 +198,7 @@ class ModelFacts(Message, frozen=True):
     declined: dict[EngineName, str] = {}  # why an engine cannot run it
     quantisable: bool = False  # whether the checkpoint takes `bits`
     index_bytes: int = 0  # a rank's records of the checkpoint's tensors
+
+    def covers(self, engine: EngineName) -> bool:
+        """Whether the survey has asked this engine, which for `mlx` takes seconds and is often left out."""
+        return engine in self.engines or engine in self.declined

@@ -1,17 +1,16 @@
 """JupyterLab in a real Chromium."""
 
 import contextlib
-import os
 import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import nbformat
-import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.support.jupyter import Server
+from tests.support.programs import do_without
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
@@ -110,7 +109,7 @@ def find_chromium():
 def running_browser(**page):
     """Yields a browser's context. It has a profile, or each page would compile JupyterLab's scripts again."""
     if not (chromium := find_chromium()):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no chromium on PATH.")
+        do_without("There is no chromium on PATH.")
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as profile:
         options = {"executable_path": chromium, "args": [*_QUIET, _LOOPBACK_ONLY]}
         with playwright.chromium.launch_persistent_context(profile, **options, **page) as context:

@@ -6,7 +6,11 @@ import shutil
 import pytest
 
 
-def require_programs(*names):
+def do_without(reason):
     """Skips the test, or in CI fails it."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_programs(*names):
     if missing := [name for name in names if not shutil.which(name)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"There is no {missing[0]} on PATH.")
+        do_without(f"There is no {missing[0]} on PATH.")

@@ -51,7 +51,7 @@ class DraftPreparation:
             return None
         wants_mlx = any(slot.engine == "mlx" for slot in slots)
         with self._named():
-            if known is None or (wants_mlx and "mlx" not in {*known.engines, *known.declined}):
+            if known is None or (wants_mlx and not known.covers("mlx")):
                 on_progress = partial(self._progress.advance, "plan")
                 on_progress(Progress("reading the draft's structure and vocabulary"))
                 survey = Survey(own.folder, own.headers, "auto", self._options.trust_remote_code, wants_mlx)

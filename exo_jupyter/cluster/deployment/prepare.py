@@ -185,7 +185,7 @@ class Preparation:
             self._progress.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
     async def _survey(self, wants_mlx: bool) -> ModelFacts:
-        if self._facts is None or (wants_mlx and "mlx" not in {*self._facts.engines, *self._facts.declined}):
+        if self._facts is None or (wants_mlx and not self._facts.covers("mlx")):
             on_progress = partial(self._progress.advance, "plan")
             on_progress(Progress("reading the model's structure"))
             options, manifest = self._options, self._files.manifest
