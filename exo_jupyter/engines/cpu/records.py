@@ -66,9 +66,8 @@ class Operation(NamedTuple):
     kind: int
     source: int  # a column
     target: int = 0  # a column
-    width: int = (
-        0  # columns written; for ROUND and MEAN_SQUARE, those read; for STORE, those of a head that turn
-    )
+    # The columns written; for ROUND and MEAN_SQUARE, those read; for STORE, those of a head that turn.
+    width: int = 0
     weights: Address = 0  # for STORE, the query and key norms [2, head_dim], or 0
     # PROJECT; LAYER_NORM has a bias too
     depth: int = 0  # lines in a panel

@@ -54,7 +54,8 @@ def _paged_sums(tile: Tile) -> Sums:
 
 
 def _sums(tile: Tile, stored: int, given: Operands, initial: Sums, ahead_gap: Any = None) -> Sums:
-    size, kind = 2 if stored in (FloatFormat.BF16, FloatFormat.F16) else 4, I32 if stored == PAIRED else F32
+    size = 2 if stored in (FloatFormat.BF16, FloatFormat.F16) else 4
+    kind = I32 if stored == PAIRED else F32
     with tile.loop(given.depth, initial) as loop:
         tile.prefetch(given, loop.index, ahead_gap)
         line = tile.offset(given.weights, loop.index, PANEL * size)
@@ -70,13 +71,10 @@ def _sums(tile: Tile, stored: int, given: Operands, initial: Sums, ahead_gap: An
             held = list(weights)
             pairs = ((x, weight) for x in inputs for weight in held)
         for (row, x), (vector, weight) in pairs:
-            sums = loop.sums[row, vector]
-            sums = (
-                dot_bfloats(tile, sums, weight, x)
-                if stored == PAIRED
-                else emit_fma(tile.builder, x, weight, sums)
-            )
-            loop.sums[row, vector] = sums
+            if stored == PAIRED:
+                loop.sums[row, vector] = dot_bfloats(tile, loop.sums[row, vector], weight, x)
+            else:
+                loop.sums[row, vector] = emit_fma(tile.builder, x, weight, loop.sums[row, vector])
     return loop.sums
 
 

@@ -78,17 +78,14 @@ def _add_bytes(tile: Tile, group: _Group) -> None:
         most if bits == 8 else builder.select(builder.icmp_signed("<", group.words, most), group.words, most)
     )
     parts = builder.udiv(builder.add(group.words, I64(BYTES_GROUP_WORDS - 1)), most)
-    size, middle = (
-        tile.offset(I64(BYTES_HEADER_BYTES), words, 32 // bits),
-        constant(2.0 ** (bits - 1), tile.floats),
-    )
+    size = tile.offset(I64(BYTES_HEADER_BYTES), words, 32 // bits)
+    middle = constant(2.0 ** (bits - 1), tile.floats)
     with tile.loop(parts, {}) as part:
         inputs = tile.offset(tile.given.inputs, tile.offset(part.index, group.number, parts), size)
         sums = _sum_bytes(tile, bits, tile.offset(group.first, part.index, words), words, inputs)
         terms = _header(tile, group.scales, group.header)
-        _add_group(
-            tile, sums, [[scale, emit_fma(builder, scale, middle, bias)] for scale, bias in terms], inputs
-        )
+        centred = [[scale, emit_fma(builder, scale, middle, bias)] for scale, bias in terms]
+        _add_group(tile, sums, centred, inputs)
 
 
 def _sum_bytes(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:
@@ -113,9 +110,8 @@ def _sum_bytes(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Su
 
 def _dot_signed(tile: Tile, sums: Any, weights: Any, inputs: Any) -> Any:
     """Flipping its highest bit takes 128 from a byte, and makes it signed."""
-    return dot_bytes(
-        tile, sums, tile.builder.xor(weights, constant(0x80808080 - 2**32, tile.integers)), inputs
-    )
+    signed = tile.builder.xor(weights, constant(0x80808080 - 2**32, tile.integers))
+    return dot_bytes(tile, sums, signed, inputs)
 
 
 def _sum_group(

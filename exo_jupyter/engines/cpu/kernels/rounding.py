@@ -72,11 +72,8 @@ def _in_low_halves(builder: Any, value: Any) -> Any:
 @primitive(types.void, types.int64, vector)
 def _store_bfloats(builder: Any, address: Any, value: Any) -> None:
     """The nearest, and of two the even one."""
-    words, shorts, sixteen = (
-        builder.bitcast(value, INTEGERS),
-        ir.VectorType(I16, LANES),
-        constant(16, INTEGERS),
-    )
+    words, shorts = builder.bitcast(value, INTEGERS), ir.VectorType(I16, LANES)
+    sixteen = constant(16, INTEGERS)
     odd = builder.and_(builder.lshr(words, sixteen), constant(1, INTEGERS))
     rounded = builder.lshr(builder.add(builder.add(words, odd), constant(0x7FFF, INTEGERS)), sixteen)
     rounded = builder.select(builder.fcmp_unordered("!=", value, value), constant(0x7FC0, INTEGERS), rounded)
