@@ -7,6 +7,7 @@ import platform
 import tempfile
 
 from benchmarks import (
+    bandwidth,
     batching,
     chat,
     drafting,
@@ -29,6 +30,7 @@ from benchmarks.peers.programs import WIDTHS
 SECTIONS = {
     "speed": speed.generation,
     "peers": peers.against_peers,
+    "bandwidth": bandwidth.against_memory,
     "accuracy": accuracy.against_float32,
     "transformers": peers.against_transformers,
     "long-context": peers.after_a_long_prompt,

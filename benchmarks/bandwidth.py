@@ -1,38 +1,41 @@
-"""How fast memory can be read at all, by a loop that shares no code with the engine."""
+"""How near decoding comes to the speed of the memory, which bounds it."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+import sys
+from collections.abc import Iterator
+from itertools import product
 
-import numba
-import numpy as np
+from benchmarks.figures import (
+    LARGE,
+    NEW_TOKENS,
+    OLMO,
+    PROMPT_TOKENS,
+    Figure,
+    medians,
+    random_tokens,
+    size_of,
+)
+from benchmarks.peers import programs
+from benchmarks.peers.programs import THREADS, WIDTHS
 
-_BYTES = 2**30
-_TRIES = 5
-
-
-@numba.njit(nogil=True)
-def _sum_as_streams(words: np.ndarray) -> int:
-    """Four distant streams are read faster than one."""
-    length, total = len(words) // 4, 0
-    a, b, c, d = words[:length], words[length:], words[2 * length :], words[3 * length :]
-    for i in range(length):
-        total += a[i] + b[i] + c[i] + d[i]
-    return total
-
-
-@cache
-def _words() -> np.ndarray:
-    """Kept, because a virtual machine stays busy for a while after so much is freed."""
-    return np.ones(_BYTES // 8, np.int64)
+# Large models, since much of a small one stays in the processor's cache.
+# Of each, the bytes of an embedding that is not also the head: a token reads only one of its rows.
+_UNREAD_BYTES = {LARGE: 0, OLMO: 100_352 * 2_048 * 2}
 
 
-def bytes_per_second(threads: int) -> float:
-    """The best of a few tries, as befits a limit."""
-    shares, seconds = np.array_split(_words(), threads), []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIES):
-            began = time.perf_counter()
-            list(pool.map(_sum_as_streams, shares))
-            seconds.append(time.perf_counter() - began)
-    return _BYTES / min(seconds)
+def against_memory(rounds: int) -> Iterator[Figure]:
+    """A shared machine's bandwidth changes from minute to minute, so the limit is taken after each reply."""
+    if sys.platform != "linux":
+        return
+    from benchmarks.memory_limit import bytes_per_second
+
+    for source, bits in [*product([LARGE], WIDTHS), (OLMO, 16)]:
+        with programs.ours(source, bits) as ours:
+            cache = ours.model.prefill(random_tokens(PROMPT_TOKENS))
+            weight_bytes = ours.model.ranks[0].weight_bytes - _UNREAD_BYTES[source]
+            cache_bytes = cache.nbytes * (1 + NEW_TOKENS / 2 / PROMPT_TOKENS)  # halfway through the reply
+            runs = [(programs.decoding_rate(cache), bytes_per_second(THREADS)) for _ in range(rounds)]
+        rate, limit = (each / 1e9 for each in medians(runs))
+        case = f"{size_of(source)}, {WIDTHS[bits]}"
+        title = f"Weights read in decoding, {case}, GB/s, against the memory's limit"
+        yield Figure(title, rate * weight_bytes, limit, at_least=0.85)
+        yield Figure("The same with the KV cache", rate * (weight_bytes + cache_bytes), limit)

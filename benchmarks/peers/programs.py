@@ -65,6 +65,13 @@ def arrivals(stream: exo.Stream) -> list[float]:
     return [time.perf_counter() for chunk in stream for _ in chunk.tokens]
 
 
+def decoding_rate(cache: exo.KVCache) -> float:
+    """Tokens a second after what `cache` holds. It is left as it was."""
+    times = arrivals(cache.stream(max_tokens=NEW_TOKENS, **PLAIN))
+    cache.rewind(NEW_TOKENS)
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
 def installed() -> bool:
     """Whether the peers are there. If not, it says how to get them."""
     if PYTHON.exists() and all(map(importlib.util.find_spec, ("llama_cpp", "gguf", "numba"))):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import product
-from statistics import median
 
 from benchmarks.figures import (
     GRANITE_MOE,
@@ -11,7 +10,6 @@ from benchmarks.figures import (
     MEDIUM,
     NEW_TOKENS,
     OLMO,
-    PLAIN,
     SMALL,
     Figure,
     Note,
@@ -88,10 +86,9 @@ def after_a_long_prompt(
             cache, runs = ours.model.prefill(prompt), []
             peer.next_logits(prompt)
             for _ in range(rounds):
-                times = programs.arrivals(cache.stream(max_tokens=NEW_TOKENS, **PLAIN))
-                cache.rewind(NEW_TOKENS)
+                rate = programs.decoding_rate(cache)
                 _, theirs = peer.rates(prompt, NEW_TOKENS, cached=len(prompt) - 1)
-                runs.append(((len(times) - 1) / (times[-1] - times[0]), theirs))
+                runs.append((rate, theirs))
         case = f"{size_of(source)}, {WIDTHS[bits]}"
         yield Figure(
             f"Decoding after {len(prompt):,} tokens, {case}, tokens/s, against {LLAMA}", *medians(runs), 1
@@ -99,20 +96,13 @@ def after_a_long_prompt(
 
 
 def _compare(source: str, bits: int, rounds: int) -> Iterator[Figure]:
-    from benchmarks.bandwidth import bytes_per_second
-
     with ExitStack() as stack:
         running = {OURS: stack.enter_context(programs.ours(source, bits))}
         if bits == 16:
             running[_FLOAT32] = stack.enter_context(programs.ours(source, dtype="float32", name="float32"))
         running |= {name: stack.enter_context(programs.peer(name, source, bits)) for name in PEERS}
         programs.prepare(running, source, bits)
-        runs, limits = [], []
-        for turn in range(rounds):
-            runs.append(programs.take_turns(running, turn))
-            if source == LARGE:  # much of a smaller model stays in the processor's cache
-                limits.append(bytes_per_second(THREADS))
-        weight_bytes = running[OURS].model.ranks[0].weight_bytes
+        runs = [programs.take_turns(running, turn) for turn in range(rounds)]
     speeds = {name: medians([run[name] for run in runs]) for name in running}
     record(
         source, bits, speeds, f"{THREADS} threads; medians of {rounds} alternating rounds; {instructions()}"
@@ -126,7 +116,3 @@ def _compare(source: str, bits: int, rounds: int) -> Iterator[Figure]:
         yield Figure(title, rates[OURS], rates[faster], _TARGETS[bits][index])
         if _FLOAT32 in rates:
             yield Figure("The same with our default, float32", rates[_FLOAT32], rates[faster])
-    if limits:
-        read = speeds[OURS][1] * weight_bytes  # the head is the embedding, so a token reads them all
-        title = f"Weights read in decoding, {case}, GB/s, against the memory's limit"
-        yield Figure(title, read / 1e9, median(limits) / 1e9, 0.85)
