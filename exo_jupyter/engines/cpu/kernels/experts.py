@@ -17,7 +17,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     kernel,
     mixture_at,
 )
-from exo_jupyter.engines.cpu.kernels.matrix import multiply
+from exo_jupyter.engines.cpu.kernels.matrix import multiply, range_edge
 from exo_jupyter.engines.cpu.kernels.rounding import round_row
 from exo_jupyter.engines.cpu.kernels.row_math import exponentiate, swiglu
 from exo_jupyter.engines.cpu.kernels.vector import load, splat, store
@@ -122,13 +122,6 @@ def expert_parts(operation: Operation, step: KernelStep, threads: int) -> int:
 
 
 @kernel
-def _edge(panels: int, index: int, ranges: int) -> int:
-    """Where a range of panels begins: between the widest tiles, if there are enough of them."""
-    unit = 4 if panels >= 4 * ranges else 1
-    return panels if index == ranges else panels // unit * index // ranges * unit
-
-
-@kernel
 def _gather(target: int, source: int, matrix: ExpertMatrix) -> None:
     """Copy a row of inputs, in the form that `matrix` reads."""
     if matrix.rounds:
@@ -150,7 +143,7 @@ def run_experts(operation: Operation, step: KernelStep, part: int, thread: int, 
     if part >= n_groups * ranges:
         return
     group = expert_group_at(mixture.groups, part // ranges)
-    begin, end = _edge(panels, part % ranges, ranges), _edge(panels, part % ranges + 1, ranges)
+    begin, end = range_edge(panels, part % ranges, ranges), range_edge(panels, part % ranges + 1, ranges)
     rows, stride = at(mixture.table, group.first * mixture.stride), mixture.stride
     inputs, input_stride = (
         at(mixture.inputs, thread * GROUP_ROWS * mixture.input_stride),

@@ -90,8 +90,8 @@ def project_parts(operation: Operation, step: KernelStep, threads: int) -> int:
 
 
 @kernel
-def _edge(panels: int, index: int, ranges: int) -> int:
-    """Where a range begins: between the widest tiles, unless that would make the ranges too unequal."""
+def range_edge(panels: int, index: int, ranges: int) -> int:
+    """Where a range of panels begins: between the widest tiles, unless the ranges would be too unequal."""
     unit = 4 if panels >= 32 * ranges else 2 if panels >= 4 * ranges else 1
     return panels if index == ranges else panels // unit * index // ranges * unit
 
@@ -105,7 +105,7 @@ def project(operation: Operation, step: KernelStep, part: int, parts: int, threa
     index = index % threads * (ranges // threads) + index // threads
     rows = min(block, step.rows - first_row)
     panels = operation.width // PANEL
-    begin, end = _edge(panels, index, ranges), _edge(panels, index + 1, ranges)
+    begin, end = range_edge(panels, index, ranges), range_edge(panels, index + 1, ranges)
     depth, stored, stride = operation.depth, operation.stored, step.stride
     inputs = at(step.table, first_row * stride + operation.source)
     outputs = at(step.table, first_row * stride + operation.target + begin * PANEL)
