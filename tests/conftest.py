@@ -6,6 +6,8 @@ import sys
 # Before NumPy is imported: on small arrays a second thread only spins, and the other worker needs its core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# At exit MLX clears up after the thread that imported it. If that were a rank's, this one would crash.
+import mlx.core  # noqa: F401
 import pytest
 from hypothesis import settings
 
