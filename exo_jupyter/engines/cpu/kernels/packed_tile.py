@@ -4,7 +4,7 @@ A group's products are summed as integers, which is exact: 128 * 255 * 32,767 is
 are then scaled and added in the order of depth, whatever the shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -68,7 +68,7 @@ def _add_shorts(tile: Tile, group: _Group) -> None:
     zeros = dict.fromkeys(tile.places, constant(0, tile.integers))
     numbers = tile.offset(inputs, 1, SHORTS_HEADER_BYTES)
     sums = _sum_group(tile, dot_shorts, group.bits, 16, group.first, group.words, numbers, zeros)
-    _add_group(tile, sums, _header(tile, group.scales, group.header), inputs)
+    _add_group(tile, sums, group, inputs, centred=False)
 
 
 def _add_bytes(tile: Tile, group: _Group) -> None:
@@ -79,13 +79,10 @@ def _add_bytes(tile: Tile, group: _Group) -> None:
     )
     parts = builder.udiv(builder.add(group.words, I64(BYTES_GROUP_WORDS - 1)), most)
     size = tile.offset(I64(BYTES_HEADER_BYTES), words, 32 // bits)
-    middle = constant(2.0 ** (bits - 1), tile.floats)
     with tile.loop(parts, {}) as part:
         inputs = tile.offset(tile.given.inputs, tile.offset(part.index, group.number, parts), size)
         sums = _sum_bytes(tile, bits, tile.offset(group.first, part.index, words), words, inputs)
-        terms = _header(tile, group.scales, group.header)
-        centred = [[scale, emit_fma(builder, scale, middle, bias)] for scale, bias in terms]
-        _add_group(tile, sums, centred, inputs)
+        _add_group(tile, sums, group, inputs, centred=True)
 
 
 def _sum_bytes(tile: Tile, bits: int, first: Any, words: Any, inputs: Any) -> Sums:
@@ -127,42 +124,55 @@ def _sum_group(
             index, numbers = builder.add(first, word), tile.offset(inputs, word, 4 * steps)
             tile.prefetch(given, index)
             line = tile.offset(given.weights, index, LINE_BYTES)
-            for step in range(steps):
-                weights = [tile.load(tile.across(line, v, given.weight_gap), shorts) for v in tile.vectors]
+            # The fewer operands stay in registers, while the others are loaded one by one.
+            order = [(step, row, vector) for step in range(steps) for row, vector in tile.places]
+            if tile.rows * steps < len(tile.vectors):
+                order.sort(key=lambda each: each[2])  # by vector
+            for step, row, vector in order:
+                weights = tile.load(tile.across(line, vector, given.weight_gap), shorts)
                 if steps > 1:
-                    weights = [
-                        builder.and_(builder.lshr(w, constant(step * bits, shorts)), mask) for w in weights
-                    ]
-                for row in range(tile.rows):
-                    x = tile.broadcast(row, tile.offset(numbers, step, 4), I32)
-                    for vector, weight in enumerate(weights):
-                        loop.sums[row, vector] = dot(
-                            tile, loop.sums[row, vector], builder.bitcast(weight, tile.integers), x
-                        )
+                    weights = builder.and_(builder.lshr(weights, constant(step * bits, shorts)), mask)
+                x = tile.broadcast(row, tile.offset(numbers, step, 4), I32)
+                sums = loop.sums[row, vector]
+                loop.sums[row, vector] = dot(tile, sums, builder.bitcast(weights, tile.integers), x)
     return loop.sums
 
 
-def _header(tile: Tile, scales: Any, line: Any) -> list[list[Any]]:
-    """A scale and a bias for each vector. Branching on their format saves compiling every shape thrice."""
-    builder = tile.builder
-    blocks, joined = (
-        {each: builder.append_basic_block() for each in FloatFormat},
-        builder.append_basic_block(),
-    )
-    choice = builder.switch(scales, blocks[FloatFormat.F32])
+def _add_group(tile: Tile, sums: Sums, group: _Group, inputs: Any, *, centred: bool) -> None:
+    """output += unit * (scale * sum + bias * the sum of the inputs)
+
+    `centred` sums count the weights from the middle of their range.
+    """
+    builder, middle = tile.builder, constant(2.0 ** (group.bits - 1), tile.floats)
+
+    def header(stored: FloatFormat) -> Iterator[tuple[Any, Any]]:
+        for vector in tile.vectors:
+            address = tile.across(group.header, vector, tile.given.weight_gap)
+            scale, bias = _scale_and_bias(tile, stored, address)
+            yield scale, emit_fma(builder, scale, middle, bias) if centred else bias
+
+    for stored in _branches(builder, group.scales):
+        # One row has too many vectors to hold all their scales, and needs each only once.
+        terms = header(stored) if tile.rows == 1 else list(header(stored))
+        for row in range(tile.rows):
+            unit, total = (tile.broadcast(row, tile.offset(inputs, i, 4), F32) for i in (0, 1))
+            for vector, (scale, bias) in enumerate(terms):
+                products, output = builder.sitofp(sums[row, vector], tile.floats), tile.output(row, vector)
+                value = emit_fma(builder, products, scale, builder.fmul(bias, total))
+                builder.store(emit_fma(builder, value, unit, builder.load(output, align=4)), output, 4)
+
+
+def _branches(builder: Any, scales: Any) -> Iterator[FloatFormat]:
+    """Moves the builder to a block for each format of scales. That saves compiling every shape thrice."""
+    blocks = {each: builder.append_basic_block() for each in FloatFormat}
+    joined, choice = builder.append_basic_block(), builder.switch(scales, blocks[FloatFormat.F32])
     for stored in (FloatFormat.BF16, FloatFormat.F16):
         choice.add_case(I64(int(stored)), blocks[stored])
-    builder.position_at_end(joined)
-    header = [[builder.phi(tile.floats), builder.phi(tile.floats)] for _ in tile.vectors]
     for stored, block in blocks.items():
         builder.position_at_end(block)
-        for vector, phis in enumerate(header):
-            values = _scale_and_bias(tile, stored, tile.across(line, vector, tile.given.weight_gap))
-            for phi, value in zip(phis, values, strict=True):
-                phi.add_incoming(value, block)
+        yield stored
         builder.branch(joined)
     builder.position_at_end(joined)
-    return header
 
 
 def _scale_and_bias(tile: Tile, stored: FloatFormat, address: Any) -> list[Any]:
@@ -175,14 +185,3 @@ def _scale_and_bias(tile: Tile, stored: FloatFormat, address: Any) -> list[Any]:
     shorts = ir.VectorType(I16, tile.target.lanes)
     halves = (words, builder.lshr(words, constant(16, tile.integers)))
     return [from_half(builder, builder.trunc(half, shorts), tile.target) for half in halves]
-
-
-def _add_group(tile: Tile, sums: Sums, header: list[list[Any]], inputs: Any) -> None:
-    """output += unit * (scale * sum + bias * the sum of the inputs)"""
-    builder = tile.builder
-    for row in range(tile.rows):
-        unit, total = (tile.broadcast(row, tile.offset(inputs, i, 4), F32) for i in (0, 1))
-        for vector, (scale, bias) in enumerate(header):
-            products, output = builder.sitofp(sums[row, vector], tile.floats), tile.output(row, vector)
-            value = emit_fma(builder, products, scale, builder.fmul(bias, total))
-            builder.store(emit_fma(builder, value, unit, builder.load(output, align=4)), output, 4)
