@@ -13,7 +13,8 @@ from benchmarks.tcp import over_tcp
 from exo_jupyter.client.facade import inner
 from exo_jupyter.protocol.llm.requests import Emitted
 
-_NEW_TOKENS = {MEDIUM: (8, 64), LARGE: (12, 16)}  # for each of 32 requests, and for one
+# A virtual machine's two cores may share a real one for a second or two, so short replies would mislead.
+_NEW_TOKENS = {MEDIUM: 64, LARGE: 32}
 _FUNCTION = """def summarise(orders, discount):
     total = 0
     largest = None
@@ -53,16 +54,16 @@ def pipeline(rounds: int) -> Iterator[Figure]:
 def _pipeline_rows(
     source: str, one: exo.Model, twin: exo.Model, two: exo.Model, rounds: int
 ) -> Iterator[Figure]:
-    (few, more), title = _NEW_TOKENS[source], f"{size_of(source)}, tokens/s: 2 ranks against 1"
+    new, title = _NEW_TOKENS[source], f"{size_of(source)}, tokens/s: 2 ranks against 1"
     with ThreadPoolExecutor(2) as pool:
         caches = list(pool.map(lambda model: model.prefill(random_tokens(256)), (one, twin, two)))
         list(pool.map(partial(_rewriting_rate, new=1), (one, two)))  # later rounds find the prompt cached
-    many = partial(_steady_rate, streams=32, new=few)
+    many = partial(_steady_rate, streams=32, new=new)
     runs = [[_at_once(many, each) for each in (caches[2:], caches[:2], caches[:1])] for _ in range(rounds)]
     paired, apart, alone = medians(runs)
     yield Figure(f"Decode of 32 requests, {title}", paired, alone, at_least=1.75)
     yield Figure("The same on 2 separate models, which is the machine's ceiling", apart, alone)
-    runs = [[_steady_rate(each, 1, more) for each in (caches[2], caches[0])] for _ in range(rounds)]
+    runs = [[_steady_rate(each, 1, new) for each in (caches[2], caches[0])] for _ in range(rounds)]
     yield Figure(f"Decode of one request, {title}", *medians(runs), at_least=0.95)
     runs = [[_rewriting_rate(model) for model in (two, one)] for _ in range(rounds)]
     yield Figure(f"One rewriting request, both speculating, {title}", *medians(runs), at_least=1.4)
@@ -133,7 +134,7 @@ def _load(stack: ExitStack, source: str, name: str, ranks: int, transport: str =
 
 
 def _steady_rate(prompt: exo.KVCache, streams: int, new: int) -> float:
-    """From each reply's second token to its last, so that even short replies show a full pipeline's rate."""
+    """From each reply's second token to its last, which is while the pipeline is full."""
     replies = [cache.stream(max_tokens=new, **PLAIN) for cache in [prompt.fork() for _ in range(streams)]]
     seconds = []
     for reply in replies:
