@@ -1,9 +1,9 @@
 """What the tiles' loops are written with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 
@@ -14,6 +14,7 @@ from exo_jupyter.engines.cpu.target import CompileTarget
 
 STREAMS = 4  # memory is fastest when it is read at so many distant places at once
 Sums = dict[tuple[int, int], Any]  # an IR vector for each row, and each vector of outputs in it
+_Case = TypeVar("_Case", bound=int)
 
 
 class Operands(NamedTuple):
@@ -37,6 +38,17 @@ class Operands(NamedTuple):
 class Loop:
     index: Any
     sums: Sums  # the body replaces them
+
+
+def switch(builder: Any, value: Any, cases: Iterable[_Case]) -> Iterator[_Case]:
+    """Moves the builder to the block of each case in turn. No other value may occur."""
+    choice = builder.switch(value, otherwise := builder.append_basic_block())
+    builder.position_at_end(otherwise)
+    builder.unreachable()
+    for case in cases:
+        builder.position_at_end(builder.append_basic_block())
+        choice.add_case(I64(int(case)), builder.block)
+        yield case
 
 
 class Tile:

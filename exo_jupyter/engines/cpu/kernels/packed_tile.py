@@ -15,7 +15,7 @@ from exo_jupyter.engines.cpu.kernels.dot_products import (
     dot_shorts,
     pair_products,
 )
-from exo_jupyter.engines.cpu.kernels.emitting import Sums, Tile
+from exo_jupyter.engines.cpu.kernels.emitting import Sums, Tile, switch
 from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
@@ -151,7 +151,9 @@ def _add_group(tile: Tile, sums: Sums, group: _Group, inputs: Any, *, centred: b
             scale, bias = _scale_and_bias(tile, stored, address)
             yield scale, emit_fma(builder, scale, middle, bias) if centred else bias
 
-    for stored in _branches(builder, group.scales):
+    # Branching on the scales' format here saves compiling the inner loop once for each format.
+    joined = builder.append_basic_block()
+    for stored in switch(builder, group.scales, FloatFormat):
         # One row has too many vectors to hold all their scales, and needs each only once.
         terms = header(stored) if tile.rows == 1 else list(header(stored))
         for row in range(tile.rows):
@@ -160,17 +162,6 @@ def _add_group(tile: Tile, sums: Sums, group: _Group, inputs: Any, *, centred: b
                 products, output = builder.sitofp(sums[row, vector], tile.floats), tile.output(row, vector)
                 value = emit_fma(builder, products, scale, builder.fmul(bias, total))
                 builder.store(emit_fma(builder, value, unit, builder.load(output, align=4)), output, 4)
-
-
-def _branches(builder: Any, scales: Any) -> Iterator[FloatFormat]:
-    """Moves the builder to a block for each format of scales. That saves compiling every shape thrice."""
-    blocks = {each: builder.append_basic_block() for each in FloatFormat}
-    joined, choice = builder.append_basic_block(), builder.switch(scales, blocks[FloatFormat.F32])
-    for stored in (FloatFormat.BF16, FloatFormat.F16):
-        choice.add_case(I64(int(stored)), blocks[stored])
-    for stored, block in blocks.items():
-        builder.position_at_end(block)
-        yield stored
         builder.branch(joined)
     builder.position_at_end(joined)
 

@@ -1,6 +1,5 @@
 """The innermost loop of every matrix product: a few rows times a few panels, summed in registers."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -8,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from exo_jupyter.engines.cpu.kernels.emitting import Operands, Tile
+from exo_jupyter.engines.cpu.kernels.emitting import Operands, Tile, switch
 from exo_jupyter.engines.cpu.kernels.float_tile import PAGED, PAIRED, emit_float_tile
 from exo_jupyter.engines.cpu.kernels.language import I16, I64, call, emit_prefetch, pointer, primitive
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
@@ -57,11 +56,11 @@ def tile_source(target: CompileTarget) -> str:
     _define_tile(module, target, widths)
     _define_halves(module, target)
     builder = _begin(module, _ROWS, I64, 1)
-    for mode in _cases(builder, _mode(builder, builder.function.args[0]), list(widths)):
+    for mode in switch(builder, _mode(builder, builder.function.args[0]), widths):
         builder.ret(I64(len(widths[mode])))
     builder = _begin(module, _PANELS, I64, 2)
-    for mode in _cases(builder, _mode(builder, builder.function.args[0]), list(widths)):
-        for rows in _cases(builder, builder.function.args[1], list(widths[mode])):
+    for mode in switch(builder, _mode(builder, builder.function.args[0]), widths):
+        for rows in switch(builder, builder.function.args[1], widths[mode]):
             builder.ret(I64(widths[mode][rows]))
     return str(module)
 
@@ -101,7 +100,7 @@ def _define_tile(module: Any, target: CompileTarget, widths: dict[int, dict[int,
     }
     shape = builder.add(builder.mul(rows, I64(8)), panels)
     code = builder.add(builder.mul(_mode(builder, operands[0]), I64(64)), shape)
-    for case in _cases(builder, code, list(shapes)):
+    for case in switch(builder, code, shapes):
         mode, height, width = shapes[case]
         loop = _begin(module, f"tile_{mode}_{height}x{width}", ir.VoidType(), len(operands))
         (emit_packed_tile if mode & BITS_MASK else emit_float_tile)(Tile(loop, target, height, width), mode)
@@ -131,14 +130,3 @@ def _mode(builder: Any, stored: Any) -> Any:
 def _begin(module: Any, name: str, result: Any, arity: int) -> Any:
     function = ir.Function(module, ir.FunctionType(result, [I64] * arity), name)
     return ir.IRBuilder(function.append_basic_block())
-
-
-def _cases(builder: Any, value: Any, cases: list[int]) -> Iterator[int]:
-    """Moves the builder to the block of each case in turn. No other value may occur."""
-    choice = builder.switch(value, otherwise := builder.append_basic_block())
-    builder.position_at_end(otherwise)
-    builder.unreachable()
-    for case in cases:
-        builder.position_at_end(builder.append_basic_block())
-        choice.add_case(I64(case), builder.block)
-        yield case
