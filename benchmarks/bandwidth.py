@@ -33,7 +33,7 @@ def against_memory(rounds: int) -> Iterator[Figure]:
             cache = ours.model.prefill(random_tokens(PROMPT_TOKENS))
             weight_bytes = ours.model.ranks[0].weight_bytes - _UNREAD_BYTES[source]
             cache_bytes = cache.nbytes * (1 + NEW_TOKENS / 2 / PROMPT_TOKENS)  # halfway through the reply
-            runs = [(programs.decoding_rate(cache), bytes_per_second(THREADS)) for _ in range(rounds)]
+            runs = [(programs.rate_after(cache), bytes_per_second(THREADS)) for _ in range(rounds)]
         rate, limit = (each / 1e9 for each in medians(runs))
         case = f"{size_of(source)}, {WIDTHS[bits]}"
         title = f"Weights read in decoding, {case}, GB/s, against the memory's limit"

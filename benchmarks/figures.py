@@ -67,7 +67,12 @@ def medians(runs: Sequence[Sequence[float]]) -> list[float]:
 
 def rates_of(prompt_tokens: int, times: Sequence[float]) -> tuple[float, float]:
     """Tokens a second in prefill and in decoding, from the clock at the start and at each new token."""
-    return prompt_tokens / (times[1] - times[0]), (len(times) - 2) / (times[-1] - times[1])
+    return prompt_tokens / (times[1] - times[0]), token_rate(times[1:])
+
+
+def token_rate(times: Sequence[float]) -> float:
+    """Tokens a second, from the clock at each of them."""
+    return (len(times) - 1) / (times[-1] - times[0])
 
 
 def divergences(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:

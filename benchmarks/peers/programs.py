@@ -12,7 +12,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import exo_jupyter as exo
-from benchmarks.figures import NEW_TOKENS, PLAIN, PROMPT_TOKENS, divergences, random_tokens, rates_of
+from benchmarks.figures import (
+    NEW_TOKENS,
+    PLAIN,
+    PROMPT_TOKENS,
+    divergences,
+    random_tokens,
+    rates_of,
+    token_rate,
+)
 from benchmarks.peers.folders import checkpoint, kept
 from benchmarks.peers.remote import PYTHON, Remote
 
@@ -65,11 +73,11 @@ def arrivals(stream: exo.Stream) -> list[float]:
     return [time.perf_counter() for chunk in stream for _ in chunk.tokens]
 
 
-def decoding_rate(cache: exo.KVCache) -> float:
+def rate_after(cache: exo.KVCache) -> float:
     """Tokens a second after what `cache` holds. It is left as it was."""
     times = arrivals(cache.stream(max_tokens=NEW_TOKENS, **PLAIN))
     cache.rewind(NEW_TOKENS)
-    return (len(times) - 1) / (times[-1] - times[0])
+    return token_rate(times)
 
 
 def installed() -> bool:

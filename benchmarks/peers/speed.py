@@ -86,7 +86,7 @@ def after_a_long_prompt(
             cache, runs = ours.model.prefill(prompt), []
             peer.next_logits(prompt)
             for _ in range(rounds):
-                rate = programs.decoding_rate(cache)
+                rate = programs.rate_after(cache)
                 _, theirs = peer.rates(prompt, NEW_TOKENS, cached=len(prompt) - 1)
                 runs.append((rate, theirs))
         case = f"{size_of(source)}, {WIDTHS[bits]}"
