@@ -8,12 +8,12 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 import exo_jupyter as exo
-from benchmarks.figures import SMALL, Figure, medians, random_tokens
+from benchmarks.figures import NEW_TOKENS, PROMPT_TOKENS, SMALL, Figure, medians, random_tokens, token_rate
+from benchmarks.speed import arrivals
 from exo_jupyter.engines.base import Engine, Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 64
 NAMES = "When {} and John went to the store, John gave a drink to"
 
 
@@ -79,8 +79,7 @@ def _decode(model: exo.Model, **options: object) -> float:
         speculate=False,
         **options,
     )
-    times = [time.perf_counter() for chunk in stream if chunk.tokens]
-    return NEW_TOKENS / (times[-1] - times[0])
+    return token_rate(arrivals(stream))
 
 
 def _bare_decode(engine: Engine) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from statistics import median
 
 import exo_jupyter as exo
-from benchmarks.figures import NEW_TOKENS, PLAIN, PROMPT_TOKENS, SMALL, Figure, random_tokens
+from benchmarks.figures import NEW_TOKENS, PLAIN, PROMPT_TOKENS, SMALL, Figure, random_tokens, rates_of
 
 TARGETS = {1: {"decode": 7, "prefill": 15}, 2: {"decode": 5, "prefill": 10}}  # by ranks
 
@@ -55,11 +55,15 @@ def time_stock(source: str, prompt: list[int], new: int = NEW_TOKENS) -> dict[st
 
 
 def time_a_stream(model: exo.Model, prompt: list[int], new: int = NEW_TOKENS) -> dict[str, float]:
-    """By the caller's clock, so that every hop between the ranks and the notebook counts."""
     began = time.perf_counter()
-    stream = model.stream(prompt, max_tokens=new, **PLAIN)
-    times = [time.perf_counter() for chunk in stream if chunk.tokens]
-    return {"prefill": len(prompt) / (times[0] - began), "decode": (len(times) - 1) / (times[-1] - times[0])}
+    times = arrivals(model.stream(prompt, max_tokens=new, **PLAIN))
+    prefill, decode = rates_of(len(prompt), [began, *times])
+    return {"prefill": prefill, "decode": decode}
+
+
+def arrivals(stream: exo.Stream) -> list[float]:
+    """When each token comes, by the caller's clock, so that every hop from the rank counts."""
+    return [time.perf_counter() for chunk in stream for _ in chunk.tokens]
 
 
 def _measure(*arguments: str) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,11 +17,11 @@ from benchmarks.figures import (
     PROMPT_TOKENS,
     divergences,
     random_tokens,
-    rates_of,
     token_rate,
 )
 from benchmarks.peers.folders import checkpoint, kept
 from benchmarks.peers.remote import PYTHON, Remote
+from benchmarks.speed import arrivals, time_a_stream
 
 THREADS = 2
 CONTEXT = 512
@@ -63,14 +62,8 @@ class Ours:
         return self.model.logits(tokens, positions=[-1])[0]
 
     def rates(self, prompt: list[int], new_tokens: int) -> tuple[float, float]:
-        began = time.perf_counter()
-        stream = self.model.stream(prompt, max_tokens=new_tokens, **PLAIN)
-        return rates_of(len(prompt), [began, *arrivals(stream)])
-
-
-def arrivals(stream: exo.Stream) -> list[float]:
-    """When each token comes, by the caller's clock, so that every hop from the rank counts."""
-    return [time.perf_counter() for chunk in stream for _ in chunk.tokens]
+        rates = time_a_stream(self.model, prompt, new_tokens)
+        return rates["prefill"], rates["decode"]
 
 
 def rate_after(cache: exo.KVCache) -> float:
