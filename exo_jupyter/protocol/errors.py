@@ -65,6 +65,12 @@ class ChatWarning(RuntimeWarning):
     """A chat has left something out: old turns from its prompt, a tool call, or an option from its file."""
 
 
+def unusable_draft(source: str, cause: Exception) -> LoadError:
+    """A draft loads by the same code as its model, so an error must say whose it is."""
+    code = cause.code if isinstance(cause, ExoError) else None
+    return LoadError(f"The draft {source} cannot be used. {cause}", code=code)
+
+
 class Failure(Message, frozen=True):
     """An ExoError in transit."""
 

@@ -6,6 +6,9 @@ It runs before a running model is stopped for a successor that does not fit besi
 from pathlib import Path
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.protocol.description import Description
+from exo_jupyter.protocol.errors import LoadError, unusable_draft
+from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.helper import serve, tell
 from exo_jupyter.protocol.messages.rank import Preflight, Progress
@@ -15,16 +18,27 @@ from exo_jupyter.rank.worker import defaults_of, tokenizer_of
 
 def check(request: Preflight) -> Done:
     tell(Progress("reading the weights' headers and the tokenizer"))
-    headers = Path(request.headers) if request.headers else None
-    checkpoint = Checkpoint(Path(request.folder), headers, description=request.description)
+    checkpoint = _whole(request.model, request.description)
+    vocabulary = load_vocabulary(tokenizer_of(checkpoint, request.vocab_size, request.trust_remote_code))
+    defaults_of(checkpoint, vocabulary.tokenizer.eos_token_id)
+    if request.draft:
+        try:
+            _whole(request.draft)
+        except LoadError as error:
+            raise unusable_draft(request.draft.source, error) from None
+    return Done()
+
+
+def _whole(manifest: Manifest, description: Description | None = None) -> Checkpoint:
+    """Raises LoadError if a file of weights is damaged."""
+    headers = Path(manifest.headers) if manifest.headers else None
+    checkpoint = Checkpoint(Path(manifest.folder), headers, description=description)
     for name in checkpoint.names:
         file = checkpoint.file_of(name)
         # Of a file that only other hosts hold, there is just the header here. Its checksum has been checked.
         if file in checkpoint.damaged and (file.exists() or not headers):
             checkpoint.require(name)
-    vocabulary = load_vocabulary(tokenizer_of(checkpoint, request.vocab_size, request.trust_remote_code))
-    defaults_of(checkpoint, vocabulary.tokenizer.eos_token_id)
-    return Done()
+    return checkpoint
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from exo_jupyter.cluster.weights.local_folder import altered_files
 from exo_jupyter.cluster.weights.supply import Needs, Supply
 from exo_jupyter.planning.draft import Draft, require_rewinding
 from exo_jupyter.planning.slots import RankSlot
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import LoadError, unusable_draft
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.rank import DraftShard, Progress
@@ -79,5 +79,4 @@ class DraftPreparation:
         try:
             yield
         except LoadError as error:
-            message = f"The draft {self._options.source} cannot be used. {error}"
-            raise LoadError(message, code=error.code) from None
+            raise unusable_draft(self._options.source, error) from None

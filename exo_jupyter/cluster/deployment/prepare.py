@@ -163,8 +163,8 @@ class Preparation:
     async def preflight(self, prepared: Prepared) -> None:
         """Raises the LoadError that ranks would meet in the files, without taking memory for weights."""
         request = Preflight(
-            folder=prepared.manifest.folder,
-            headers=prepared.manifest.headers,
+            model=prepared.manifest,
+            draft=prepared.draft,
             description=prepared.facts.description,
             vocab_size=prepared.facts.structure.vocab_size,
             trust_remote_code=self._options.trust_remote_code,

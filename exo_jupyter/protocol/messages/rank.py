@@ -206,8 +206,8 @@ class Copying(Message, frozen=True):
 class Preflight(Record, frozen=True, kw_only=True):
     """Asks a helper to check a model's files. Answered by Done."""
 
-    folder: str
-    headers: str | None
+    model: Manifest
+    draft: Manifest | None
     description: Description
     vocab_size: int
     trust_remote_code: bool

@@ -15,7 +15,7 @@ from exo_jupyter.engines.base import Engine, OnProgress, Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import LoadError, unusable_draft
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.rank import Assign
 from exo_jupyter.protocol.plans import PlannedDraft
@@ -51,7 +51,7 @@ def load_draft(assign: Assign, vitals: Vitals, report: OnProgress) -> "DraftMode
             raise LoadError(f"It cannot take a wrong guess back: {reason}. Choose another draft.")
         return DraftModel(engine, plan, min(plan.vocab_size, assign.limits.vocab_size), vitals)
     except (LoadError, FloatingPointError) as error:
-        raise LoadError(f"The draft {plan.source} cannot be used. {error}") from None
+        raise unusable_draft(plan.source, error) from None
 
 
 class DraftModel:

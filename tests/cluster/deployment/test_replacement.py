@@ -135,6 +135,15 @@ def test_a_faulty_successor_is_found_out_before_anything_stops(
     caches.assert_intact()
 
 
+def test_a_faulty_draft_is_found_out_before_anything_stops(model, cramped, tmp_path):
+    before, draft = pids(model), successor(tmp_path / "draft", "truncated")
+    with pytest.raises(
+        exo.LoadError, match=r"(?s)The draft .*truncated.*The earlier 'final' is still loaded"
+    ):
+        exo.load(successor(tmp_path), replace=True, draft=draft, **cramped)
+    assert (model.status, pids(model)) == ("ready", before)
+
+
 def test_a_restart_waits_for_a_change_to_be_decided_and_leaves_the_event_loop_free(service, model, caches):
     restored, restarting, streams = caches.handles[1], [], []
     chat = model.chat(max_tokens=1)
