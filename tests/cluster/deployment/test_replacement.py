@@ -311,9 +311,9 @@ def test_running_ranks_do_not_need_their_scratch_directory(service, model):
 @pytest.mark.exhaustive
 def test_a_successor_that_needs_the_room_takes_over_once_it_works(service, tmp_path, cramped):
     folder = checkpoints.write_random(tmp_path / "other", context=CONTEXT)
-    old = magic(f"{folder} --restarts 1")
-    assert magic(str(folder)) != old  # nothing is lost
-    old = exo.get("other")
+    first = pids(magic(f"{folder} --restarts 1"))
+    old = magic(str(folder))  # nothing is lost
+    assert alive(first) == []
     before, logits, cache = pids(old), old.logits(ids(5)), old.prefill("Hi", edits=[exo.Hook(0, abs)])
     (host,) = cramped["hosts"]
     hosts = [exo.Host("localhost", memory=int(host.memory * 2.3 / 1.3))]  # the shared model takes one part
