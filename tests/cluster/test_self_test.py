@@ -93,7 +93,7 @@ def test_a_macs_trials_pass_on_mlx_for_the_cpu(tmp_path, monkeypatch):
 def test_a_load_that_fails_is_a_failed_check_with_its_reason(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "own_cache", lambda: tmp_path)
     checks = run_on({exo.Host("localhost", memory="5MB"): LINUX})
-    assert [(check.outcome, "short of memory" in check.detail) for check in checks] == [("failed", True)] * 3
+    assert [(check.outcome, "short of memory" in check.detail) for check in checks] == [("failed", True)] * 4
 
 
 def test_a_cache_that_cannot_be_written_to_is_a_failed_check(tmp_path, monkeypatch):
