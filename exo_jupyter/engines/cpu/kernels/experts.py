@@ -25,14 +25,17 @@ from exo_jupyter.engines.cpu.records import (
     GROUP_ROWS,
     LANES,
     PANEL,
+    ExpertGroup,
     ExpertMatrix,
     KernelStep,
     Kind,
     Mixture,
     Operation,
+    dtype_of,
 )
 
 _TAKEN = -1.0  # in place of a chosen expert's score; the others are never negative
+_GROUP_BYTES = dtype_of(ExpertGroup).itemsize
 _PART_LINES = 32 * 1024  # lines of weights times rows: less work is not worth cutting up for balance
 _THREAD_PARTS = 8  # at most, unless there are more groups
 
@@ -93,7 +96,7 @@ def _group(mixture: Mixture, rows: int) -> None:
         pieces = (count + GROUP_ROWS - 1) // GROUP_ROWS
         for piece in range(pieces):
             begin, end = count * piece // pieces, count * (piece + 1) // pieces
-            group = int64s(mixture.groups + 24 * n_groups)
+            group = int64s(mixture.groups + _GROUP_BYTES * n_groups)  # an ExpertGroup's fields
             group[0], group[1], group[2] = expert, first + begin, end - begin
             n_groups += 1
         counts[expert] = first  # from here on, its next free working row

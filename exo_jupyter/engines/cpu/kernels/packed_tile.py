@@ -124,7 +124,7 @@ def _sum_group(
             index, numbers = builder.add(first, word), tile.offset(inputs, word, 4 * steps)
             tile.prefetch(given, index)
             line = tile.offset(given.weights, index, LINE_BYTES)
-            # The fewer operands stay in registers, while the others are loaded one by one.
+            # LLVM merges repeated loads, so the order decides what stays in registers: the fewer operands.
             order = [(step, row, vector) for step in range(steps) for row, vector in tile.places]
             if tile.rows * steps < len(tile.vectors):
                 order.sort(key=lambda each: each[2])  # by vector
@@ -155,10 +155,10 @@ def _add_group(tile: Tile, sums: Sums, group: _Group, inputs: Any, *, centred: b
     joined = builder.append_basic_block()
     for stored in switch(builder, group.scales, FloatFormat):
         # One row has too many vectors to hold all their scales, and needs each only once.
-        terms = header(stored) if tile.rows == 1 else list(header(stored))
+        held = list(header(stored)) if tile.rows > 1 else []
         for row in range(tile.rows):
             unit, total = (tile.broadcast(row, tile.offset(inputs, i, 4), F32) for i in (0, 1))
-            for vector, (scale, bias) in enumerate(terms):
+            for vector, (scale, bias) in enumerate(held or header(stored)):
                 products, output = builder.sitofp(sums[row, vector], tile.floats), tile.output(row, vector)
                 value = emit_fma(builder, products, scale, builder.fmul(bias, total))
                 builder.store(emit_fma(builder, value, unit, builder.load(output, align=4)), output, 4)

@@ -39,6 +39,7 @@ class WeightReader:
         shapes: Of what is kept of the weights, as they would be stored if none were quantised. For a stack
             of matrices, such as a layer's experts, that of each matrix.
         counts: The matrices in each stack, and 1 for any other tensor.
+        rounds: Whether some matrix may take rounded inputs, for which a step then needs room.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class WeightReader:
                 if name in kept:
                     self._kept[part] = kept[name].scaled(shape[kept[name].axis], whole[kept[name].axis])
                 self._total += self.counts[name] * self._bytes_read(self._tensors[part])
-        self.rounds = bool(packed or checkpoint.bits) or precision.dtype == "bfloat16"  # any inputs
+        self.rounds = bool(packed or checkpoint.bits) or precision.dtype == "bfloat16"
 
     def storage(self, name: str, transposed: bool) -> Storage:
         """How a matrix will be held."""
