@@ -143,8 +143,9 @@ class Deployment:
         changed = prepared and mine.is_folder and changed_files(prepared.manifest)
         differences = mine.differences(options) + ["files that have changed since"] * bool(changed)
         if prepared and mine.draft and mine.draft == options.draft:
-            draft = prepared.draft  # a relaunch leaves out one that has changed
-            if not draft or (not draft.revision and changed_files(draft)):
+            if not prepared.draft:
+                differences.append("its draft left out by a relaunch")
+            elif not prepared.draft.revision and changed_files(prepared.draft):
                 differences.append("a draft whose files have changed since")
         return differences
 

@@ -41,16 +41,13 @@ class DraftPreparation:
         with self._named():
             await self._files.list_files()
 
-    async def survey(
-        self, model: Manifest, facts: ModelFacts, slots: Sequence[RankSlot], *, is_first: bool
-    ) -> Draft | None:
-        """The draft for this model. If its folder has changed, a relaunch does without it."""
+    async def survey(self, model: Manifest, facts: ModelFacts, slots: Sequence[RankSlot]) -> Draft:
+        """The draft for this model."""
         own, known = self.manifest, self._facts
-        if not is_first and (altered := altered_files(own)):
-            self._progress.finish("draft", f"left out, since its {altered[0].name} has changed or is gone")
-            return None
         wants_mlx = any(slot.engine == "mlx" for slot in slots)
         with self._named():
+            if altered := altered_files(own):
+                raise LoadError(f"Its {altered[0].name} has changed or is gone.")
             if known is None or (wants_mlx and not known.covers("mlx")):
                 on_progress = partial(self._progress.advance, "plan")
                 on_progress(Progress("reading the draft's structure and vocabulary"))

@@ -84,25 +84,30 @@ class Preparation:
         self._first: LoadPlan | None = None
 
     async def plan_launch(self, pool: AgentPool, suspect: str | None = None) -> Prepared:
-        """A plan that fits, or else LoadError. It avoids the host `suspect` if the others do well enough."""
-        if suspect and self._first:
-            with contextlib.suppress(LoadError):
-                prepared = await self.plan(pool, shunned=[suspect])
-                useful = min(self._first.limits.context, CONTEXT_WORTH_A_HOST)
-                if not prepared.plan.problem and prepared.plan.limits.context >= useful:
-                    return prepared
-        prepared = await self.plan(pool)
-        if prepared.plan.problem:
-            raise LoadError("\n".join([prepared.plan.problem, *map(str, pool.absent.values())]))
+        """A plan that fits, or else LoadError. A relaunch does without a draft that it cannot have."""
+        if not (self._draft and self._first):
+            return await self._fitting(pool, suspect)
+        try:
+            prepared = await self._fitting(pool, suspect)
+            await self._deliver_draft(pool, prepared.plan)
+        except LoadError as error:
+            prepared = await self._fitting(pool, suspect, with_draft=False)
+            self._progress.finish("draft", f"left out. {error}")
         return prepared
 
     async def plan(
-        self, pool: AgentPool, *, shunned: Collection[str] = (), estimate: bool = False
+        self,
+        pool: AgentPool,
+        *,
+        shunned: Collection[str] = (),
+        estimate: bool = False,
+        with_draft: bool = True,
     ) -> Prepared:
         """Place the ranks. After the first call, and for saved hosts, an unreachable host is left out.
 
         `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
         """
+        again = partial(self.plan, pool, shunned=shunned, estimate=estimate, with_draft=with_draft)
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
         listing = [each.list_files() for each in (self._files, self._draft) if each]
@@ -111,7 +116,7 @@ class Preparation:
         present = [host.address for host in hosts if host.address in pool.members]
         latencies, link_note = await time_hosts(pool, present, self._options.interface)
         if any(host in pool.absent for host in present):
-            return await self.plan(pool, shunned=shunned, estimate=estimate)
+            return await again()
         machines = [
             self._offer(pool, host, latencies[host.address]) for host in hosts if host.address in pool.members
         ]
@@ -123,15 +128,11 @@ class Preparation:
 
         facts = await self._survey("mlx" in options.engine or any(each.prefers_mlx for each in machines))
         slots, engine_note = arrange(options, machines, facts)
-        draft = (
-            await self._draft.survey(manifest, facts, slots, is_first=not self._first)
-            if self._draft
-            else None
-        )
+        draft = await self._draft.survey(manifest, facts, slots) if self._draft and with_draft else None
         if estimate or len(machines) > 1:
             slots = await self._measured(pool, slots, facts)
             if any(machine.host in pool.absent for machine in machines):
-                return await self.plan(pool, shunned=shunned, estimate=estimate)
+                return await again()
         plan = make_plan(facts, slots, options, draft)
         self._first = self._first or plan
         absent = dict.fromkeys(shunned, "it was lost") | {
@@ -154,11 +155,9 @@ class Preparation:
 
     async def supply(self, pool: AgentPool, prepared: Prepared) -> Supplied:
         """Bring every host the files that its ranks need."""
-        plan, draft = prepared.plan, None
+        plan = prepared.plan
         folders = await self._files.deliver(pool, needed_files(prepared.manifest, prepared.facts, plan.ranks))
-        if self._draft and plan.draft:
-            draft = await self._draft.deliver(pool, plan.ranks[0].host, plan.draft)
-        return Supplied(folders, draft)
+        return Supplied(folders, await self._deliver_draft(pool, plan))
 
     async def preflight(self, prepared: Prepared) -> None:
         """Raises the LoadError that ranks would meet in the files, without taking memory for weights."""
@@ -172,6 +171,24 @@ class Preparation:
         on_progress = partial(self._progress.advance, "check")
         await self._helper("exo_jupyter.rank.preflight", Done, request, on_progress=on_progress)
         self._progress.finish("check", "the weights are whole, and the tokenizer loads")
+
+    async def _fitting(self, pool: AgentPool, suspect: str | None, *, with_draft: bool = True) -> Prepared:
+        """It avoids the host `suspect` if the others do well enough."""
+        if suspect and self._first:
+            with contextlib.suppress(LoadError):
+                prepared = await self.plan(pool, shunned=[suspect], with_draft=with_draft)
+                useful = min(self._first.limits.context, CONTEXT_WORTH_A_HOST)
+                if not prepared.plan.problem and prepared.plan.limits.context >= useful:
+                    return prepared
+        prepared = await self.plan(pool, with_draft=with_draft)
+        if prepared.plan.problem:
+            raise LoadError("\n".join([prepared.plan.problem, *map(str, pool.absent.values())]))
+        return prepared
+
+    async def _deliver_draft(self, pool: AgentPool, plan: LoadPlan) -> DraftShard | None:
+        if not (self._draft and plan.draft):
+            return None
+        return await self._draft.deliver(pool, plan.ranks[0].host, plan.draft)
 
     async def _gather(self, pool: AgentPool, hosts: Sequence[Host]) -> None:
         remote = [host.address for host in hosts if not is_local(host)]

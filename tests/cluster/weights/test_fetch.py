@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import json
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -249,3 +251,14 @@ def test_a_transfer_is_not_silent_while_a_slow_disk_verifies_a_file(monkeypatch)
     moving._links["attic"] = SlowDisk()
     assert asyncio.run(asyncio.wait_for(moving._verify(file, None, ["attic"]), 30)) == []
     assert {each.progress.activity for each in told} == {"verifying model.safetensors"}
+
+
+@pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
+def test_a_relaunch_leaves_out_a_draft_that_cannot_be_fetched_again(hub, tmp_path):
+    with exo.load(tmp_path / "source", draft=REPOSITORY) as model:
+        expected = model.generate("Hi", max_tokens=3, temperature=0).tokens
+        shutil.rmtree(tmp_path / "hub")
+        del hub.files["model.safetensors"]
+        os.kill(model.ranks[0].pid, signal.SIGKILL)
+        eventually(lambda: any("draft: left out" in line.text for line in loading.logs(model.name)))
+        assert model.generate("Hi", max_tokens=3, temperature=0).tokens == expected
