@@ -80,12 +80,13 @@ def load(
         engine: "auto", "mlx", "cpu", or a list with one for each rank.
         threads: For each rank of the cpu engine, and for mlx's matrix products on Linux. Default: the
             machine's cores, shared among the ranks.
-        dtype: Of activations and caches: "auto", "float32" (the exact one), "bfloat16" or "float16".
+        dtype: The precision: "auto", "float32" (the exact one), "bfloat16" or "float16".
         bits: 4 or 8, to quantise the weights while loading. Default: as they are stored.
         cache_bits: 16 or 8, to store keys and values in fewer bits, so that more tokens fit. It changes
             results slightly. Default: as the activations.
         draft: A much smaller model with the same vocabulary, given as `source` is. It guesses tokens ahead,
-            which makes replies faster and leaves them the same. It rests while it does not pay.
+            which makes replies faster and leaves them the same, but for rounding on mlx. It rests while it
+            does not pay.
         name: What notebooks call it. Default: the last part of the id or the folder.
         context: The most tokens in a prompt and its reply. Default: the model's, as far as memory allows.
         revision: A branch, tag or commit on the Hub. Default: the cached copy if there is one, else main.

@@ -153,7 +153,8 @@ class Model(Facade[ModelProxy], Displayed):
             edits: Steer, Patch, Ablate and Hook, for this request alone.
             budget: Compresses its KV cache as it grows, so that it may run on past the context.
             reuse: Whether it may start from a cached prefix, and leave one. Not with edits or a budget.
-            speculate: False turns off guessing tokens ahead, by lookup or a draft, which saves only time.
+            speculate: False turns off guessing tokens ahead, by lookup or a draft, which saves time. On
+                mlx it can change the rounding.
 
         Raises:
             RequestError: The request was refused or failed; the model is unharmed.

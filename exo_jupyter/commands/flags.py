@@ -229,9 +229,7 @@ LOAD = (
         get_args(EngineChoice),
     ),
     Flag("--threads", "for each rank; with mlx, only on Linux (default: a share of the cores)", "N", whole),
-    Flag(
-        "--dtype", f"of activations and caches: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)
-    ),
+    Flag("--dtype", f"the precision: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)),
     Flag("--bits", "4 or 8: quantise the weights while loading", "N", whole, tuple(map(str, BITS))),
     Flag(
         "--cache-bits", "16 or 8: store the KV cache in fewer bits", "N", whole, tuple(map(str, CACHE_BITS))

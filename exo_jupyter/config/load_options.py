@@ -95,6 +95,8 @@ def _source_and_card(option: str, value: object, folders: Sequence[str]) -> tupl
 
 def _source(option: str, value: object, folders: Sequence[str]) -> str:
     """A Hub id or a folder, made absolute because the Manager's working directory is not the caller's."""
+    if not isinstance(value, str | os.PathLike):
+        _check.refuse(option, "a Hub id or a folder", value)
     text = _check.label(option, os.fspath(value) if isinstance(value, os.PathLike) else value, 4096)
     paths = dict.fromkeys(os.path.abspath(os.path.join(each, os.path.expanduser(text))) for each in folders)
     could_be_id = isinstance(value, str) and HUB_ID.fullmatch(text)
@@ -108,12 +110,12 @@ def _source(option: str, value: object, folders: Sequence[str]) -> str:
         raise gguf(*os.path.split(path))
     if path and not (could_be_id and read_card_files().named(text)):
         raise LoadError(
-            f"{path} is a file. Give the folder that holds config.json and the safetensors weights."
+            f"{path} is a file. As {option}, give the folder with config.json and the safetensors weights."
         )
     if not could_be_id:
         raise LoadError(
             f"There is no folder {' or '.join(paths)}, and {text!r} is not a Hub id such as "
-            "'HuggingFaceTB/SmolLM2-135M-Instruct'. Check the spelling."
+            f"'HuggingFaceTB/SmolLM2-135M-Instruct'. Check the spelling of {option}."
         )
     return text
 

@@ -1,7 +1,7 @@
 """Describes a plan as users see it, with the reason why each unused host was left out."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from exo_jupyter.planning.costs import smallest_rank
 from exo_jupyter.planning.planner import LoadPlan
@@ -43,7 +43,7 @@ def summarise(
         context=plan.limits.context,
         tokens_per_second=plan.tokens_per_second,
         problem=plan.problem,
-        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan, machines), _draft_note(plan)])),
+        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan, machines), *_draft_notes(plan)])),
         warning=facts.description.warning,
         source=manifest.source,
         revision=manifest.revision,
@@ -68,15 +68,17 @@ def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
     return notes
 
 
-def _draft_note(plan: LoadPlan) -> str:
-    draft = plan.draft.weight_bytes if plan.draft else 0
-    model = sum(rank.weight_bytes for rank in plan.ranks) - draft  # rank 0's include the draft's
-    if not draft or draft < model:
-        return ""
-    return (
-        f"The draft ({size(draft)}) is no smaller than the model ({size(model)}), so it is unlikely to save "
-        "time. Choose one of about a tenth of the size, or leave out draft."
-    )
+def _draft_notes(plan: LoadPlan) -> Iterator[str]:
+    if not (draft := plan.draft):
+        return
+    model = sum(rank.weight_bytes for rank in plan.ranks) - draft.weight_bytes  # rank 0's include the draft's
+    if draft.weight_bytes >= model:
+        yield (
+            f"The draft ({size(draft.weight_bytes)}) is no smaller than the model ({size(model)}), so it is "
+            "unlikely to save time. Choose one of about a tenth of the size, or leave out draft."
+        )
+    if draft.declined and draft.engine == "mlx":
+        yield f"The draft runs on the slower mlx engine, since cpu declined it: {draft.declined}."
 
 
 def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:

@@ -25,6 +25,7 @@ class PlannedDraft(Record, frozen=True, kw_only=True):
     n_layers: int
     vocab_size: int
     engine: EngineName
+    declined: str  # why rank 0's engine does not run it, if it does not
     bits: int | None  # to quantise to while loading
     context: int  # the most tokens in one of its caches
     caches: int  # how many there may be

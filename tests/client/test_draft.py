@@ -1,6 +1,7 @@
 """Draft models, through real loads. Only the times are made up, so that a draft always seems to pay."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -9,6 +10,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.cluster.deployment import prepare
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.rank.llm.draft_model import DraftModel
 from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost, Pace
@@ -143,6 +145,10 @@ def test_a_draft_that_fails_fails_no_request(model, monkeypatch, capsys):
         assert model.generate(ids(20), **SEEDED).tokens == expected
     assert capsys.readouterr().err.count("The draft failed") == 1
     drafted(model, ids(20), **SEEDED)
+    with monkeypatch.context() as patch:
+        patch.setattr(DraftModel, "_logits", failing)
+        model.map([ids(40)] * 3, **SEEDED)
+    assert "it is off until the next launch" in capsys.readouterr().err
 
 
 def test_the_plan_counts_it_on_rank_0(tiny_folder, twin):
@@ -172,8 +178,31 @@ def test_another_vocabulary_is_refused_but_not_the_same_one_written_differently(
             exo.LoadError, match=r"draft \S+other cannot.* another vocabulary.* 260 is 'more'"
         ):
             call(tiny_folder, draft=other)
-    with pytest.raises(exo.LoadError, match="draft must be"):
-        exo.load(tiny_folder, draft=True)
+
+
+def test_a_refusal_says_that_it_is_about_the_draft(tiny_folder, tmp_path):
+    narrow = write_twin(tmp_path, model_type="mistral", sliding_window=1)
+    for draft, message in [
+        (True, "draft must be a Hub id or a folder"),
+        ("./nope", "Check the spelling of draft"),
+        (narrow / "config.json", "As draft, give the folder"),
+        (narrow, "The draft .* Its context or window is 1, too few"),
+    ]:
+        with pytest.raises(exo.LoadError, match=message):
+            exo.load(tiny_folder, draft=draft)
+
+
+def test_the_plan_says_why_a_draft_falls_to_mlx(tiny_folder, twin, tmp_path):
+    plan = str(exo.plan(tiny_folder, draft=write_twin(tmp_path, hidden_act="gelu")))
+    assert re.search(r"(?s)The draft runs on the slower mlx.*hidden_act", plan)
+    assert "mlx" not in str(exo.plan(tiny_folder, draft=twin))
+
+
+def lose_rank(model):
+    """Returns the draft that the model comes back with."""
+    os.kill(pid := model.ranks[0].pid, signal.SIGKILL)
+    eventually(lambda: model.status == "ready" and model.ranks[0].pid != pid)
+    return next(info.draft for info in loading.listing() if info.name == model.name)
 
 
 def test_it_belongs_to_its_load_and_outlives_a_rank_if_its_files_do(tiny_folder, tmp_path):
@@ -184,15 +213,21 @@ def test_it_belongs_to_its_load_and_outlives_a_rank_if_its_files_do(tiny_folder,
         with pytest.raises(exo.LoadError, match="already loaded with draft="):
             exo.load(tiny_folder)
 
-        def lose_rank():
-            os.kill(pid := model.ranks[0].pid, signal.SIGKILL)
-            eventually(lambda: model.status == "ready" and model.ranks[0].pid != pid)
-            return next(info.draft for info in loading.listing() if info.name == model.name)
-
-        assert lose_rank() == str(draft)
+        assert lose_rank(model) == str(draft)
         expected = drafted(model, ids(20), **SEEDED).tokens
         shutil.rmtree(draft)
         with pytest.raises(exo.LoadError, match="a draft whose files have changed"):
             exo.load(tiny_folder, draft=write_twin(draft))
-        assert lose_rank() is None
+        assert lose_rank(model) is None
         assert model.generate(ids(20), **SEEDED).tokens == expected
+
+
+def test_a_relaunch_leaves_it_out_while_there_is_no_room_for_it(tiny_folder, twin, monkeypatch):
+    alone = exo.plan(tiny_folder, context=256).ranks[0].memory
+    with exo.load(tiny_folder, draft=twin, context=256) as model:
+        with monkeypatch.context() as patch:
+            patch.setattr(prepare, "usable_memory", lambda *_: alone + 1000)
+            assert lose_rank(model) is None
+        with pytest.raises(exo.LoadError, match="its draft left out by a relaunch"):
+            exo.load(tiny_folder, draft=twin, context=256)
+        assert lose_rank(model) == str(twin)

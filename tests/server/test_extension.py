@@ -60,7 +60,7 @@ def test_a_model_is_loaded_listed_and_unloaded(server, tiny_folder):
         (b'{"source": "\xff"}', 400, "must be a JSON object"),
         pytest.param(b'{"split":' + b"[" * 30_000, 400, "must be a JSON object", id="nested"),
         pytest.param(b" " * 100_000, 413, "limit is 65,536", id="large"),
-        (b"{}", 400, "source must be a string"),
+        (b"{}", 400, "source must be a Hub id or a folder"),
         (b'{"source": "a/b", "ranks": 0}', 400, "ranks must be"),
         (b'{"source": "/usr"}', 422, "no config.json"),
     ],

@@ -90,7 +90,7 @@ class DraftModel:
             if self._turn - self._used[idlest] <= _IDLE_TURNS:
                 return False
             self._free(idlest)
-        return self._failures < _MOST_FAILURES
+        return self._is_trusted
 
     def shared(self, sequence: int, text: Sequence[int]) -> int:
         """How many tokens of `text` need not be run. The last always is, for its logits."""
@@ -102,10 +102,10 @@ class DraftModel:
             guess = self._guess(sequence, text, sampler, position)
         except Exception:
             self._failures += 1
-            print(
-                f"The draft failed, and the reply goes on without it.\n{traceback.format_exc()}",
-                file=sys.stderr,
+            outcome = (
+                "the reply goes on without it" if self._is_trusted else "it is off until the next launch"
             )
+            print(f"The draft failed, and {outcome}.\n{traceback.format_exc()}", file=sys.stderr)
             self._free(sequence)
             return None
         self._failures = 0
@@ -114,6 +114,10 @@ class DraftModel:
     def known(self, tokens: Sequence[int]) -> list[int]:
         """`tokens`, with a stand-in for any that lies in the padding of the large model's embedding."""
         return [token if 0 <= token < self.vocab_size else 0 for token in tokens]
+
+    @property
+    def _is_trusted(self) -> bool:
+        return self._failures < _MOST_FAILURES
 
     def _guess(self, sequence: int, text: Sequence[int], sampler: Sampler, position: int) -> Guess:
         if self._engine.asynchronous:  # a step may still be on the device, and its time is not the draft's
