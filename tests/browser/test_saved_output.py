@@ -59,7 +59,7 @@ def test_directions_and_pictures_survive_the_sanitiser_and_an_export(lab, tiny_f
         views = [
             answer_view(ShownAnswer(ANSWER), "", Presentation()),
             view_of(model.prefill("\nאב Q ג")),
-            pictured_cache(CacheMeter().read(cache, Focus()), cache.layers),
+            pictured_cache(CacheMeter().read(cache, Focus())),
         ]
     lab.write("stranger.ipynb", *["pass"] * len(views))
     notebook = nbformat.read(lab.server.root / "stranger.ipynb", 4)

@@ -215,10 +215,10 @@ def test_the_self_test_runs_on_each_host_and_across_those_that_are_right(lab):
     machines = [altered(lab.studio, "quick", QUICK), altered(lab.attic, "wrong", wrong), "nowhere"]
     checks = [check for check in hosts.doctor(machines, self_test=True).checks if check.name == "self-test"]
     assert [(check.subject, check.outcome) for check in checks] == [
-        *[("me@studio", "ok")] * 3,
-        ("attic", "ok"),
+        *[("me@studio", "ok")] * 4,
+        *[("attic", "ok")] * 2,
         *[("attic", "failed")] * 2,  # on mlx, which the splits do not use there
         *[("me@studio ↔ attic", "ok")] * 2,
     ], checks
-    assert "wrong numbers" in checks[4].detail
-    assert "%exo hosts setup attic" in checks[4].fix
+    assert "wrong numbers" in checks[6].detail
+    assert "%exo hosts setup attic" in checks[6].fix
