@@ -55,6 +55,7 @@ bench: .venv/dev.stamp
 peers: .venv/dev.stamp
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" \
 		PIP_NO_BINARY=llama-cpp-python UV_NO_BINARY_PACKAGE=llama-cpp-python sh scripts/install.sh lab,dev,peers
+	touch .venv/dev.stamp .venv/lab.stamp
 	sh scripts/install_peers.sh
 
 screenshots: .venv/dev.stamp
