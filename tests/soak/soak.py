@@ -15,6 +15,19 @@ from tests.support.jupyter import Server
 _ROOT = Path(__file__).parents[2]
 _NOISE = 8 << 20  # bytes by which an allocator's arenas may grow in a process that leaks nothing
 _SETTLE_SECONDS = 10
+# asyncio's bounded pool adds a thread when two jobs first overlap, which may be long after the warm-up.
+_FULL_POOLS = """
+import concurrent.futures, threading
+
+class FullPool(concurrent.futures.ThreadPoolExecutor):
+    def __init__(self, *given, **named):
+        super().__init__(*given, **named)
+        if named.get("thread_name_prefix") == "asyncio":
+            together = threading.Barrier(self._max_workers)
+            concurrent.futures.wait([self.submit(together.wait) for _ in range(self._max_workers)])
+
+concurrent.futures.ThreadPoolExecutor = FullPool
+"""
 
 
 class Resources(NamedTuple):
@@ -33,7 +46,9 @@ class Outcome(NamedTuple):
 def soak(folder, *, requests, cycles, kernels=4, seed=0):
     """A tenth as many requests and two cycles come first, so that imports and pools count as no growth."""
     tiny = str(write_random(folder / "tiny", context=20_000))
-    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    (startup := folder / "startup").mkdir()
+    (startup / "sitecustomize.py").write_text(_FULL_POOLS)
+    path = os.pathsep.join(filter(None, [str(startup), str(_ROOT), os.environ.get("PYTHONPATH")]))
     with Server(folder, environment={"PYTHONPATH": path}) as server, contextlib.ExitStack() as stack:
         first, *_ = clients = [stack.enter_context(server.kernel()) for _ in range(kernels)]
         for kernel in clients:
