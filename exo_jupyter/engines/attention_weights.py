@@ -1,44 +1,64 @@
-"""Brings attention weights from the order of an engine's rows into that of their positions."""
+"""Shows a probe attention by its keys' positions, whatever the order of an engine's rows."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from exo_jupyter.engines.base import Probe
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.llm.held_rows import HeldRows, Positions
 
 
-def by_position(weights: Floats, positions: Positions) -> tuple[Floats, Positions]:
-    """The arguments of `Probe.attend`, from weights [heads, queries, columns].
+@dataclass(frozen=True)
+class KeyColumns:
+    """What the last axis of an engine's [heads, queries, columns] stands for.
 
-    `positions` is [kv_heads or 1, columns], with -1 for padding. Columns of one position are added up.
+    Attributes:
+        positions: [kv_heads or 1, columns], with -1 for padding. A reread token has two columns, its stored
+            row and its fresh one, of which each query sees at most one.
+        queries: Their positions.
     """
-    if len(positions) == 1 and (np.diff(positions[0], prepend=-1) > 0).all():
-        return weights, positions[0]
-    every = np.unique(positions[positions >= 0])
-    joined = np.zeros((*weights.shape[:2], len(every)), np.float32)
-    groups = zip(positions, np.split(weights, len(positions)), np.split(joined, len(positions)), strict=True)
-    for held, source, target in groups:
-        columns = np.flatnonzero(held >= 0)
-        while len(columns):  # a reread token has two: its stored row, and its fresh one
-            found, first = np.unique(held[columns], return_index=True)
-            target[..., every.searchsorted(found)] += source[..., columns[first]]
-            columns = np.delete(columns, first)
-    return joined, every
 
+    positions: Positions
+    held: HeldRows
+    queries: Sequence[int]
+    window: int
 
-def with_every_head(
-    weights: Floats, found: Positions, held: HeldRows, queries: Sequence[int], window: int
-) -> tuple[Floats, Positions]:
-    """What `by_position` gave, with a column for each row that any head holds in sight of these positions.
+    def attend(self, probe: Probe, layer: int, weights: Floats) -> None:
+        probe.attend(layer, *self.by_position(weights, 0))
 
-    The slices of a tensor split must give the same columns, whatever their own heads hold.
-    """
-    if held.heads is None:
-        return weights, found
-    begin = max(0, queries[0] + 1 - window) if queries and window else 0
-    in_sight = held.positions(queries[-1] + 1 if queries else 0)[held.before(begin) :]
-    every = np.union1d(in_sight, np.asarray(queries, np.int64))
-    spread, stays = np.zeros((*weights.shape[:2], len(every)), np.float32), np.isin(found, every)
-    spread[..., every.searchsorted(found[stays])] = weights[..., stays]
-    return spread, every
+    def score(self, probe: Probe, layer: int, scores: Floats) -> Floats | None:
+        """What replaces `scores`, in the same columns. Masked places must be -inf, and stay so."""
+        shown, keys = self.by_position(scores, -np.inf)
+        if (edited := probe.score(layer, shown, keys)) is None:
+            return None
+        places = keys.searchsorted(self.positions).clip(max=len(keys) - 1)
+        by_head = np.repeat(places, len(scores) // len(places), axis=0)[:, None]
+        return np.where(scores == -np.inf, scores, np.take_along_axis(edited, by_head, axis=-1))
+
+    def by_position(self, pairs: Floats, masked: float) -> tuple[Floats, Positions]:
+        """With a column for each position, ascending, and those positions. Nothing is less than `masked`."""
+        positions = self.positions
+        if self.held.heads is None and len(positions) == 1 and (np.diff(positions[0], prepend=-1) > 0).all():
+            return pairs, positions[0]
+        every = self._keys()
+        joined = np.full((*pairs.shape[:2], len(every)), masked, np.float32)
+        groups = np.split(pairs, len(positions)), np.split(joined, len(positions))
+        for held, source, target in zip(positions, *groups, strict=True):
+            columns = np.flatnonzero(np.isin(held, every))
+            while len(columns):
+                found, first = np.unique(held[columns], return_index=True)
+                places = every.searchsorted(found)
+                target[..., places] = np.maximum(target[..., places], source[..., columns[first]])
+                columns = np.delete(columns, first)
+        return joined, every
+
+    def _keys(self) -> Positions:
+        """The slices of a tensor split must give the same columns, whatever their own heads hold."""
+        held, queries = self.held, self.queries
+        if held.heads is None:
+            return np.unique(self.positions[self.positions >= 0])
+        begin = max(0, queries[0] + 1 - self.window) if queries and self.window else 0
+        in_sight = held.positions(queries[-1] + 1 if queries else 0)[held.before(begin) :]
+        return np.union1d(in_sight, np.asarray(queries, np.int64))

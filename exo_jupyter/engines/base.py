@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
-from exo_jupyter.protocol.model_spec import SITES, Ability, Dtype, LayerFacts, Portion, Site
+from exo_jupyter.protocol.model_spec import ENGINE_SITES, Ability, Dtype, LayerFacts, Portion, Site
 
 DeviceArray = Any  # an array of the engine's `xp`
 OnProgress = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
@@ -86,12 +86,19 @@ class Probe(Protocol):
 
     @property
     def queries(self) -> Sequence[int]:
-        """Ascending indices into the segment's tokens, whose attention is wanted."""
+        """Ascending indices into the segment's tokens, whose scores and attention are wanted."""
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
         """Return what replaces `values`, or None to leave them bit for bit. It neither keeps nor alters them.
 
-        The site "heads" has [tokens, heads, head_dim]; all others but "attention" have [tokens, hidden].
+        They are [tokens, *LayerFacts.shape(site)]. The cache stores the keys and values that it returns.
+        Any experts to which it gives a weight in "router" run, however many they are.
+        """
+
+    def score(self, layer: int, scores: Floats, positions: NDArray[np.integer[Any]]) -> Floats | None:
+        """Visit "scores", which the softmax is about to take. They are laid out as in `attend`.
+
+        A masked place, or a row that a head lacks, is -inf, and stays so. Return what replaces them, or None.
         """
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
@@ -117,6 +124,9 @@ class Segment:
     # window, only its last token is ever reread.
     reread: bool = False
     spare: int = 2**31  # rows of memory that nobody has claimed, which may pad its cache in a batch
+    # Stop after this many of the model's layers, at least one of which is this shard's. The segment has no
+    # `rows`, what it yields is not looked at, and its sequence only ever goes on to the same depth.
+    depth: int | None = None
 
 
 class Engine(ABC):
@@ -287,7 +297,7 @@ class SupportsProbes(Capability, ABC):
     """`forward` shows each segment's probe its points. No other engine is ever given a probe."""
 
     title = "probes"
-    sites = SITES
+    sites = ENGINE_SITES
     abilities: ClassVar[tuple[Ability, ...]] = ("probe",)
 
     @abstractmethod

@@ -94,9 +94,27 @@ class TensorSplit(Record, frozen=True):
         return [1, *(each.ranks for each in self.equal)]
 
 
-# In the order in which a layer reaches them. The embedding counts as a site of layer 0.
-Site = Literal["embedding", "attention", "heads", "attention_output", "mlp_output", "residual"]
+# In the order in which a layer reaches them. The embedding counts as a site of the first layer, and the
+# logits as one of the last.
+Site = Literal[
+    "embedding",
+    "queries",
+    "keys",
+    "values",
+    "scores",
+    "attention",
+    "heads",
+    "attention_output",
+    "residual_mid",
+    "router",
+    "neurons",
+    "mlp_output",
+    "residual",
+    "logits",
+]
 SITES: tuple[Site, ...] = get_args(Site)
+ENGINE_SITES = SITES[:-1]  # the model runner has the logits in hand, whatever the engine
+PAIR_SITES: tuple[Site, ...] = ("scores", "attention")  # these have a number for each query and key
 
 Ability = Literal["rewind", "evict", "evict_heads", "reread", "save", "swap", "probe"]
 
@@ -113,6 +131,21 @@ class LayerFacts(Record, frozen=True):
     window: int = 0  # it holds only the rows of the last `window` positions; 0 for all
     unserved: dict[Site, str] = {}
     unable: dict[Ability, str] = {}
+    key_dim: int = 0  # of the sites "queries" and "keys"
+    neurons: int = 0
+    experts: int = 0
+
+    def shape(self, site: Site) -> tuple[int, ...]:
+        """That of one token's activations, at a site of an engine that is not one of PAIR_SITES."""
+        shapes: dict[Site, tuple[int, ...]] = {
+            "queries": (self.heads, self.key_dim),
+            "keys": (self.kv_heads, self.key_dim),
+            "values": (self.kv_heads, self.head_dim),
+            "heads": (self.heads, self.head_dim),
+            "router": (self.experts,),
+            "neurons": (self.neurons,),
+        }
+        return shapes.get(site, (self.hidden,))
 
 
 class Layer(Record, frozen=True):

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from exo_jupyter.engines.attention_weights import by_position, with_every_head
+from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.base import Peers, Probe, Segment
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
@@ -99,7 +99,7 @@ class SegmentState:
             )
             run = interpreter.bind(queries.take(wanted, axis=0), [tokens], self.longest, (self, weights))
             run(packed([weigh]))
-        probe.attend(layer, *with_every_head(*by_position(weights, positions), slots.held, own, window))
+        KeyColumns(positions, slots.held, own, window).attend(probe, layer, weights)
 
 
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:

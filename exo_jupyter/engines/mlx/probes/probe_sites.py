@@ -19,7 +19,7 @@ from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
-from exo_jupyter.protocol.model_spec import SITES, Site
+from exo_jupyter.protocol.model_spec import ENGINE_SITES, Site
 
 _OUTPUTS: tuple[Site, ...] = ("attention_output", "mlp_output")
 _ATTENTION: tuple[Site, ...] = ("attention", "heads")
@@ -61,7 +61,7 @@ def find_sites(
 
 
 def _closed(layers: range, reason: str) -> dict[int, ProbeSites]:
-    return {layer: ProbeSites(unserved=dict.fromkeys(SITES, reason)) for layer in layers}
+    return {layer: ProbeSites(unserved=dict.fromkeys(ENGINE_SITES, reason)) for layer in layers}
 
 
 def _head_reads_one_array(flow: Dataflow) -> bool:

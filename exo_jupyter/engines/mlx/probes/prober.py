@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from exo_jupyter.engines.attention_weights import by_position, with_every_head
+from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.base import Probe
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
@@ -133,9 +133,7 @@ class _LayerProbe:
             raise RequestError(f"Layer {self._layer} chose among its keys in a way that cannot be followed.")
         queries = [self._start + index for index in self._probe.queries]
         held, window = self._caches.held_rows, self._caches.plan.layouts[self._key_cache].window
-        self._probe.attend(
-            self._layer, *with_every_head(*by_position(weights, positions), held, queries, window)
-        )
+        KeyColumns(positions, held, queries, window).attend(self._probe, self._layer, weights)
 
 
 class Unembedding:
