@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, Ability, Dtype, LayerFacts, Portion, Site
 
 DeviceArray = Any  # an array of the engine's `xp`
@@ -303,6 +304,30 @@ class SupportsProbes(Capability, ABC):
     @abstractmethod
     def unembed(self, residuals: Floats) -> DeviceArray:
         """The logit lens, on the last shard: float32 logits [rows, vocab] from residuals [rows, hidden]."""
+
+
+class SupportsWeights(Capability, ABC):
+    """The matrices that the model computes with can be read, in one layout for every family.
+
+    Each is [rows, hidden]. Its rows are tokens, neurons, or the dimensions of each head in turn, as probes
+    see them. The embedding belongs to the first layer, and the unembedding to the last.
+    """
+
+    title = "access to weights"
+
+    @abstractmethod
+    def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
+        """Which rows of a matrix this rank holds: all of them, unless it has a share of a tensor split.
+
+        Raises RequestError, with the reason, if the layer has no such matrix.
+        """
+
+    @abstractmethod
+    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+        """A copy of consecutive `rows` among those that this rank holds, dequantised.
+
+        No norm, multiplier or bias is folded in. Time and memory are in proportion to `rows`.
+        """
 
 
 class SupportsTensorParallel(Capability, ABC):
