@@ -82,6 +82,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             layer: describe(self._contents[layer], sites, flow, checkpoint.config, maskable)
             for layer, sites in sites_by_layer.items()
         }
+        self._layers = shard.layers
         self._can_evict = can_evict(self._contents, flow, checkpoint.config)
         edges = batch_edges(lazy.model, flow) if self._can_evict else set()
         self._has_lanes = {shard.layers.start, shard.layers.stop} <= edges
@@ -217,6 +218,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         """Whether it is a plain decode step. One that is amiss in any way must run, and fail, by itself."""
         return (
             segment.probe is None
+            and segment.depth is None
             and not segment.reread
             and _is_one_token(segment.tokens)
             and 0 < segment.start == self._store.length(segment.sequence)
@@ -261,7 +263,10 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         if not isinstance(tokens, mx.array):
             tokens = mx.array(np.asarray(tokens, np.int32))
         result: Boundary | DeviceArray
-        if self._stage.is_last:
+        if segment.depth is not None and segment.depth <= self._layers.stop:
+            self._stage.run_to(segment.depth, tokens, caches, segment.hidden)
+            result, lazy = mx.zeros((0, 0)) if self._stage.is_last else Boundary(()), False
+        elif self._stage.is_last:
             _check_rows(segment.rows, tokens.size)
             result = self._stage.logits(tokens, caches, segment.hidden, segment.rows)
             result = self._slice.columns(result) if self._slice else result

@@ -7,6 +7,7 @@ computed, nor its weights read.
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -29,7 +30,7 @@ class _Stop(Exception):
 class _Pass(NamedTuple):
     incoming: Any
     decoy: Any  # the same arrays, for the loop to alter between the earlier layers
-    stop: bool
+    depth: int | None  # the pass is abandoned after this many of the model's layers
     rows: mx.array | None
 
 
@@ -49,7 +50,8 @@ class PipelineStage:
         every position by itself."""
         self.is_last = layers.stop == len(flow.layers)
         self.weights = _weights(flow, layers)
-        self._model = model
+        self._model, self._layers = model, layers
+        self._exits = _exits(flow, layers)
         self._vocab_size = flow.vocab_size
         self._expected = flow.results[layers.start - 1][0] if layers.start else None
         self._unread = set() if self.is_last else _unread(flow, layers.stop - 1)
@@ -60,19 +62,26 @@ class PipelineStage:
             for layer in earlier:
                 override(layer, "__call__", lambda *_, **__: _pass.get().decoy)
             override(previous, "__call__", lambda *_, **__: _pass.get().incoming)
-        if flow.in_order:
-            wrap(model.layers[layers.stop - 1], self._call_last_layer)
+        for depth in self._exits if flow.in_order else ():
+            wrap(model.layers[depth - 1], partial(self._call_layer, depth))
 
     def hidden(self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None) -> Boundary:
         """The next shard's input, evaluated."""
-        return boundary.pack(self._run(tokens, caches, incoming, stop=True), self._unread)
+        return boundary.pack(self._run(tokens, caches, incoming, self._layers.stop), self._unread)
+
+    def run_to(self, depth: int, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None) -> None:
+        """Run the model's first `depth` layers, and any more that are tied to those. It yields nothing."""
+        depth = min(each for each in self._exits if each >= depth)
+        self._run(tokens, caches, incoming, depth)
+        for index in self._exits[depth]:  # the loop may take masks and positions from them
+            caches.fill_with_blanks(index)
 
     def logits(
         self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None, rows: Sequence[int]
     ) -> mx.array:
         """Lazy float32 logits, [len(rows), vocab]."""
         if len(rows) == 0:
-            self._run(tokens, caches, incoming, stop=True)
+            self._run(tokens, caches, incoming, self._layers.stop)
             return mx.zeros((0, self._vocab_size), mx.float32)
         if len(rows) == tokens.size:
             logits = self._run(tokens, caches, incoming)[0]
@@ -91,7 +100,8 @@ class PipelineStage:
         """Run one token in each lane. It yields lazy logits [lanes, vocab], or a Boundary for each lane."""
         received = None if self._expected is None else self._receive(boundary.join(incoming))
         with lanes.extended() as full:
-            this_pass = _Pass(received, new_handles(received), not self.is_last, None)
+            depth = None if self.is_last else self._layers.stop
+            this_pass = _Pass(received, new_handles(received), depth, None)
             result = self._call_model(tokens[:, None], full, this_pass)
         if self.is_last:
             return result.squeeze(1).astype(mx.float32)
@@ -102,13 +112,12 @@ class PipelineStage:
         tokens: mx.array,
         caches: SequenceCaches,
         incoming: Boundary | None,
-        *,
-        stop: bool = False,
+        depth: int | None = None,
         rows: mx.array | None = None,
     ) -> Any:
         received = self._receive(incoming)
         with caches.extended(tokens.size) as full:
-            return self._call_model(tokens[None], full, _Pass(received, new_handles(received), stop, rows))
+            return self._call_model(tokens[None], full, _Pass(received, new_handles(received), depth, rows))
 
     def _call_model(self, tokens: mx.array, caches: list[Cache], this_pass: _Pass) -> Any:
         begun = _pass.set(this_pass)
@@ -126,11 +135,12 @@ class PipelineStage:
             raise ValueError("This shard does not start at layer 0, and was given no hidden state.")
         return boundary.unpack(incoming, self._expected)
 
-    def _call_last_layer(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if _pass.get().stop:
+    def _call_layer(self, depth: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result, this_pass = original(*args, **kwargs), _pass.get()
+        if this_pass.depth == depth:
             raise _Stop(result)
-        return result if _pass.get().rows is None else map_arrays(self._take_rows, result)
+        is_thinned = this_pass.rows is not None and depth == self._layers.stop
+        return map_arrays(self._take_rows, result) if is_thinned else result
 
     def _take_rows(self, place: LeafPath, array: mx.array) -> mx.array:
         axis = self._token_axes.get(place)
@@ -141,6 +151,17 @@ def caches_of(flow: Dataflow, layers: range) -> tuple[list[int], list[int]]:
     """The caches that a range of layers holds, and those of which it needs a shadow."""
     held = [index for index, use in enumerate(flow.caches) if not use.layers or min(use.layers) in layers]
     return held, [index for index, use in enumerate(flow.caches) if use.loop_reads and index not in held]
+
+
+def _exits(flow: Dataflow, layers: range) -> dict[int, list[int]]:
+    """The depths at which a pass may stop, each with the caches of rows that it then leaves behind."""
+    held, _ = caches_of(flow, layers)
+    exits: dict[int, list[int]] = {layers.stop: []}
+    for depth in set(structure_of(flow).cuts) & set(layers[1:]):
+        left = {i: flow.caches[i] for i in held if min(flow.caches[i].layers, default=0) >= depth}
+        if not any(use.loop_reads and use.layout.kind == "own" for use in left.values()):
+            exits[depth] = [index for index, use in left.items() if use.layout.has_rows]
+    return exits
 
 
 def check_range(flow: Dataflow, layers: range) -> None:
