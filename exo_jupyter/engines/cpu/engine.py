@@ -19,6 +19,7 @@ from exo_jupyter.engines.base import (
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.cache_access import CacheAccess
+from exo_jupyter.engines.cpu.experts import ExpertMlp
 from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
@@ -35,7 +36,7 @@ from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask, HeldRows
-from exo_jupyter.protocol.model_spec import LayerFacts
+from exo_jupyter.protocol.model_spec import LayerFacts, Site
 
 
 class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
@@ -105,7 +106,15 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
 
     def layer_facts(self, layer: int) -> LayerFacts:
         spec = self._spec
-        window = spec.windows[self._layers[self._index(layer)]]
+        window, mlp = spec.windows[self._layers[self._index(layer)]], spec.mlps[layer]
+        experts = mlp.experts if isinstance(mlp, ExpertMlp) else 0
+        unserved: dict[Site, str] = {}
+        if experts:
+            unserved["neurons"] = 'its MLP is a mixture of experts (use "router" or "mlp_output")'
+        else:
+            unserved["router"] = 'its MLP is dense, with no experts (use "neurons")'
+        if spec.parallel:
+            unserved["residual_mid"] = "its attention and its MLP run side by side, on the same input"
         return LayerFacts(
             rows="keys",
             holds=f"keys and values of the last {window} tokens" if window else "keys and values",
@@ -114,6 +123,10 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             head_dim=spec.head_dim,
             kv_heads=spec.kv_heads,
             window=window,
+            unserved=unserved,
+            key_dim=spec.head_dim,
+            neurons=0 if experts else mlp.inner,
+            experts=experts,
         )
 
     def unembed(self, residuals: Floats) -> DeviceArray:
@@ -189,6 +202,11 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         inputs = self._inputs(segment)
         if not all(0 <= row < len(inputs) for row in segment.rows):
             raise RequestError(f"Logits were asked for outside a segment of {len(inputs)} tokens.")
+        if segment.depth is not None and (segment.rows or segment.depth <= self._layers.start):
+            raise RequestError(
+                f"A segment that stops after {segment.depth} layers has no logits, "
+                f"and must reach layer {self._layers.start} on this rank."
+            )
         if segment.start == 0 and not segment.reread:
             self._replace(segment.sequence, SequenceCache(self._blocks, Slots(self._grid, HeldRows())))
         cache = self._cache(segment.sequence) if segment.sequence in self._caches else None
@@ -200,7 +218,8 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
                 f"Sequence {segment.sequence} cannot {action} at position {segment.start}: "
                 f"its cache holds {length} tokens."
             )
-        return SegmentState(self._interpreter, segment, cache, inputs)
+        depth = min(segment.depth or self._layers.stop, self._layers.stop)
+        return SegmentState(self._interpreter, segment, cache, inputs, depth)
 
     def _inputs(self, segment: Segment) -> Floats:
         spec, count = self._spec, len(segment.tokens)

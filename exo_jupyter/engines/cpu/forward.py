@@ -32,17 +32,20 @@ class SegmentState:
 
     Attributes:
         state: Its residual stream, [tokens, hidden]. After the pass, a view that the next one overwrites.
+        depth: It stops after this many of the model's layers: at the shard's end, or earlier.
         error: What its probe raised.
         longest: The most slots that a head has up to its last token.
     """
 
     def __init__(
-        self, interpreter: Interpreter, segment: Segment, cache: SequenceCache, state: Floats
+        self, interpreter: Interpreter, segment: Segment, cache: SequenceCache, state: Floats, depth: int
     ) -> None:
-        self.segment, self.cache, self.state = segment, cache, state
+        self.segment, self.cache, self.state, self.depth = segment, cache, state, depth
         self.error: Exception | None = None
         self.points = segment.probe.points if segment.probe else frozenset()
-        if unknown := [point for point in self.points if point not in interpreter.program.points]:
+        if unknown := [
+            point for point in self.points if point not in interpreter.program.points or point[1] >= depth
+        ]:
             raise RequestError("This rank has no site {} in layer {}.".format(*unknown[0]))
         self._interpreter = interpreter
         positions = range(segment.start, segment.start + len(state))
@@ -105,12 +108,14 @@ class SegmentState:
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:
     """Run a batch, leaving a state or an error in each. Caches get the new rows, but not the new length."""
     spec, program = interpreter.spec, interpreter.program
+    # The deepest come first, so that those which go on are always the top of the table.
+    batch = sorted(batch, key=lambda work: -work.depth)
     table = interpreter.table(sum(len(work.tokens) for work in batch))
-    parts: list[Floats] = []
     # A slice makes only one term of the embedding, and so begins with a sum, as for each update.
     first = program.columns.update if peers else 0
     if peers:
         table[:, : spec.hidden] = 0
+    parts: list[Floats] = []
     edges = accumulate((len(work.tokens) for work in batch), initial=0)
     for work, (begin, end) in zip(batch, pairwise(edges), strict=True):
         parts.append(rows := table[begin:end])
@@ -118,21 +123,25 @@ def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: P
         work.state = rows[:, : spec.hidden]
         for rope, column in program.columns.rotations.items():
             rows[:, column : column + rope.dims] = rope.span(work.segment.start, end - begin)
-    sums = AllReduces(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
 
-    longest = max(work.longest for work in batch)
-    run, done = interpreter.bind(table, [work.tokens for work in batch], longest, batch, sums), 0
-    points = {point for work in batch for point in work.points}
-    for point in filter(points.__contains__, program.points) if points else ():
-        place = program.points[point]
-        if place.operations > done:
-            run(program.layers[done : place.operations])
-        done = place.operations
-        for work, rows in zip(batch, parts, strict=True):
-            work.visit(*point, place, rows)
-            if peers and work.error and not isinstance(work.error, RequestError):
-                raise work.error
-        if all(work.error is not None for work in batch):
-            return
-    if done < len(program.layers):
-        run(program.layers[done:])
+    done = reached = 0
+    while batch:
+        depth, table = batch[-1].depth, table[: sum(len(work.tokens) for work in batch)]
+        sums = AllReduces(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
+        longest = max(work.longest for work in batch)
+        run = interpreter.bind(table, [work.tokens for work in batch], longest, batch, sums)
+        points = {point for work in batch for point in work.points if reached <= point[1] < depth}
+        for point in filter(points.__contains__, program.points) if points else ():
+            place = program.points[point]
+            if place.operations > done:
+                run(program.layers[done : place.operations])
+            done = place.operations
+            for work, rows in zip(batch, parts, strict=False):
+                work.visit(*point, place, rows)
+                if peers and work.error and not isinstance(work.error, RequestError):
+                    raise work.error
+            if all(work.error is not None for work in batch):
+                return
+        if done < (end := program.points["residual", depth - 1].operations):
+            run(program.layers[done:end])
+        done, reached, batch = end, depth, [work for work in batch if work.depth > depth]
