@@ -11,12 +11,13 @@ from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.model_spec import SITES
+from exo_jupyter.protocol.model_spec import ENGINE_SITES
 
 TOKENS = np.random.default_rng(3).integers(0, 320, 700).tolist()
 WINDOW = 20
 LAYERS = range(4)
-POINTS = [(site, layer) for layer in LAYERS for site in SITES if site != "embedding" or layer == 0]
+DENSE_SITES = [site for site in ENGINE_SITES if site != "router"]
+POINTS = [(site, layer) for layer in LAYERS for site in DENSE_SITES if site != "embedding" or layer == 0]
 # A number that lies between two that a cache can hold may round either way, and later layers feel that.
 TOLERANCES = {None: 3e-4, 16: 0.02, 8: 0.3}
 _numbers = count()
@@ -41,21 +42,29 @@ def some_heads(count, seed=0):
 
 @dataclass
 class Recorder:
-    """A probe that keeps what it sees. `edit(site, layer, values)` returns a replacement, or None."""
+    """A probe that keeps what it sees. `edit(site, layer, values)` returns a replacement, or None.
+
+    For scores and attention it has a fourth argument, the keys' positions, and `seen` has them too.
+    """
 
     points: frozenset = frozenset(POINTS)
     queries: tuple = ()
     edit: object = None
-    seen: list = field(default_factory=list)  # (site, layer, values); attention's are (weights, positions)
+    seen: list = field(default_factory=list)  # (site, layer, values or (values, positions))
 
     def visit(self, site, layer, values):
         self.seen.append((site, layer, values.copy()))
         return self.edit(site, layer, values) if self.edit else None
 
+    def score(self, layer, scores, positions):
+        return self._visit_pairs("scores", layer, scores, positions)
+
     def attend(self, layer, weights, positions):
-        self.seen.append(("attention", layer, (np.array(weights), np.array(positions))))
-        if self.edit:
-            self.edit("attention", layer, weights)
+        self._visit_pairs("attention", layer, weights, positions)
+
+    def _visit_pairs(self, site, layer, values, positions):
+        self.seen.append((site, layer, (np.array(values), np.array(positions))))
+        return self.edit(site, layer, values, positions) if self.edit else None
 
     def within(self, layers):
         points = frozenset(point for point in self.points if point[1] in layers)

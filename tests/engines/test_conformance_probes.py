@@ -1,31 +1,64 @@
 """What the interface promises of probes, for both engines, against the plain reference."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.engines.base import Segment
+from exo_jupyter.protocol.model_spec import PAIR_SITES
 from tests.engines.conformance import POINTS, TOKENS, Recorder, Twin, close, new_sequence, some_heads
 from tests.support.plain import Plain
 
-EDITABLE = [point for point in POINTS if point[0] != "attention" and point[1] in (0, 3)]
+EDITABLE = [point for point in POINTS if point[0] not in PAIR_SITES and point[1] in (0, 3)]
+NARROW = [16, 8]
 
 
-def check_captures(probe, run_plain, length, held):
-    """`run_plain(edit)` runs the same tokens, after which `held` lists the keys that it used."""
-    expected = []
-    run_plain(lambda site, layer, values, positions: expected.append((site, layer, values)))
+def check_captures(probe, run_plain, length, held, cache_bits=None):
+    """`run_plain(edit)` runs the same tokens, with the keys in `held`. Returns its logits.
+
+    It is given the probe's edits, which for scores reach only the probe's queries.
+    """
+    expected, queries = [], list(probe.queries)
+
+    def follow(site, layer, values, positions):
+        expected.append((site, layer, values.copy()))
+        if probe.edit and site == "scores":
+            values[:, queries] = probe.edit(site, layer, values[:, queries], np.array(held))
+            return values
+        return probe.edit(site, layer, values) if probe.edit and site != "attention" else None
+
+    logits = run_plain(follow)
     assert [each[:2] for each in probe.seen] == POINTS
     for (site, _, seen), (_, _, values) in zip(probe.seen, expected, strict=True):
-        if site != "attention":
+        if site not in PAIR_SITES:
             assert seen.dtype == np.float32
-            close(seen, values)
+            close(seen, values, cache_bits)
             continue
-        weights, positions = seen
+        (pairs, positions), masked = seen, -np.inf if site == "scores" else 0
+        assert pairs.dtype == np.float32
         assert (np.diff(positions) > 0).all()
-        ours, theirs = np.zeros((2, 4, len(probe.queries), length))
-        ours[..., positions], theirs[..., held] = weights, values[:, list(probe.queries)]
-        close(ours, theirs)
-        assert not ours[theirs == 0].any()
+        ours, theirs = np.full((2, 4, len(queries), length), masked, np.float64)
+        ours[..., positions], theirs[..., held] = pairs, values[:, queries]
+        close(ours, theirs, cache_bits)
+        assert (ours[theirs == masked] == masked).all()
+    return logits
+
+
+def rescore(site, layer, values, keys=None):
+    """Change scores by their head and their key's position. It hides the key 5, and tries to unmask all."""
+    if site != "scores":
+        return None
+    changed = np.maximum(values, -9) / 2 + np.sin(keys * np.arange(1, 5)[:, None, None])
+    return np.where(keys == 5, -np.inf, changed).astype(values.dtype)
+
+
+def rescore_and_roll(site, layer, values, keys=None):
+    if site in ("queries", "keys", "values"):
+        return np.roll(values, 1 + layer, axis=2)
+    return rescore(site, layer, values, keys)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +95,7 @@ def test_reread_tokens_can_be_probed(twin, attention_kind, heads):
     check_captures(probe, lambda edit: twin.plain.reread(count, edit), 50, held)
 
 
-@pytest.mark.parametrize("edit", [None, lambda site, layer, values: values.copy()], ids=["read", "patched"])
+@pytest.mark.parametrize("edit", [None, lambda _, __, values, *___: values.copy()], ids=["read", "patched"])
 def test_capturing_changes_no_bit(shards, edit):
     probed, plain = new_sequence(), new_sequence()
     for start, end in [(0, 33), (33, 34)]:
@@ -82,7 +115,111 @@ def test_an_edit_reaches_the_logits_and_the_cache(twin, point):
     twin.check_rows().extend([4])
 
 
-@pytest.mark.parametrize("site", ["embedding", "attention", "heads", "mlp_output"])
+@pytest.mark.parametrize(
+    ("cache_bits", "count", "queries"),
+    [(None, 1, [0]), (None, 37, [2, 3, 36]), *((bits, 3, [0, 2]) for bits in NARROW)],
+    ids=str,
+)
+@pytest.mark.parametrize("heads", [None, some_heads(50)], ids=["even", "uneven"])
+def test_attention_follows_from_edited_scores(twin, cache_bits, heads, count, queries):
+    twin.extend(TOKENS[:50]).evict(range(50) if heads is not None else [7, 45], heads)
+    tokens, held = TOKENS[50 : 50 + count], [*twin.plain.positions, *range(50, 50 + count)]
+    probe, unedited = Recorder(queries=queries, edit=rescore), twin.plain.fork().extend(tokens)
+    logits = twin.model.run(twin.sequence, 50, tokens, probe)
+    twin.close(
+        logits,
+        check_captures(probe, lambda edit: twin.plain.extend(tokens, edit), 50 + count, held, cache_bits),
+    )
+    assert np.abs(logits - unedited).max() > 0.6
+    twin.check_rows()
+
+
+def test_an_edit_of_scores_changes_no_bit_of_other_heads_and_queries(shards):
+    def hide(site, layer, values, keys=None):
+        if site != "scores":
+            return None
+        edited = values.copy()
+        edited[1, 1, keys == 20] = -np.inf
+        return edited
+
+    probes = [
+        Recorder({("scores", 2), ("attention", 2), ("heads", 2)}, [9, 30], edit) for edit in (None, hide)
+    ]
+    for probe in probes:
+        shards.run(new_sequence(), 0, TOKENS[:33], probe)
+    (_, (usual_weights, _), usual), (_, (weights, _), heads) = ([each[2] for each in p.seen] for p in probes)
+    assert np.argwhere((weights != usual_weights).any(axis=-1)).tolist() == [[1, 1]]
+    assert np.argwhere((heads != usual).any(axis=-1)).tolist() == [[30, 1]]
+
+
+@pytest.mark.parametrize("heads", [None, some_heads(4)], ids=["even", "uneven"])
+def test_edits_of_reread_tokens_leave_the_cache_as_it_was(twin, attention_kind, heads):
+    twin.extend(TOKENS[:50]).evict([2, 35, 36, 49], heads)
+    count, before = 25 if attention_kind == "full" else 1, twin.model.contents(twin.sequence)
+    probe = Recorder(queries=range(0, count, 3), edit=rescore_and_roll)
+    logits = twin.model.run(twin.sequence, 50 - count, TOKENS[50 - count : 50], probe, reread=True)
+    held = sorted({*twin.plain.positions, *range(50 - count, 50)})
+    close(logits, check_captures(probe, lambda edit: twin.plain.reread(count, edit), 50, held))
+    assert twin.model.contents(twin.sequence) == before
+
+
+@pytest.mark.parametrize("cache_bits", NARROW)
+def test_a_narrow_cache_rounds_keys_and_values_after_their_edit(twin, cache_bits):
+    def negate(site, layer, values, positions=None):
+        return -values if layer == 0 and site in ("keys", "values") else None
+
+    probe, exact = Recorder({("keys", 0), ("values", 0)}, edit=negate), {}
+    twin.plain.fork().extend(TOKENS[:9], lambda site, layer, values, _: exact.update({(site, layer): values}))
+    twin.close(twin.model.run(twin.sequence, 0, TOKENS[:9], probe), twin.plain.extend(TOKENS[:9], negate))
+    for site, layer, values in probe.seen:
+        assert_allclose(values, exact[site, layer], atol=1e-5)
+    twin.check_rows()
+
+
+def test_in_a_batch_each_segment_has_its_own_edits_of_attention(shards):
+    twins = [Twin(shards, Plain(shards.folder)).extend(TOKENS[: 9 + n]) for n in range(4)]
+    tokens = [TOKENS[50:51], TOKENS[60:67], TOKENS[70:71], TOKENS[80:99]]
+    probes = {1: Recorder(queries=[1, 6], edit=rescore_and_roll), 2: Recorder(queries=[0], edit=rescore)}
+    results = shards.forward(*((twins[n].sequence, 9 + n, tokens[n], probes.get(n), False) for n in range(4)))
+    for n, twin in enumerate(twins):
+        run, length = partial(twin.plain.extend, tokens[n]), 9 + n + len(tokens[n])
+        close(results[n], check_captures(probes[n], run, length, range(length)) if n in probes else run())
+        twin.check_rows()
+
+
+def test_a_batch_may_mix_depths(shards):
+    (first, last), depths = shards.shards.values(), [2, None, 1, 4, 3]
+    sequences, plains = [new_sequence() for _ in depths], [Plain(shards.folder) for _ in depths]
+    for start, count in [(0, 7), (7, 1), (8, 3)]:
+        probes = [Recorder({("residual", (depth or 4) - 1)}) for depth in depths]
+        tokens, results = [TOKENS[20 * n + start :][:count] for n in range(5)], dict.fromkeys(range(5))
+        for layers, engine in [(range(1), first), (range(1, 4), last)]:
+            segments = {
+                n: Segment(sequences[n], start, tokens[n], hidden=results[n], probe=probes[n].within(layers))
+                for n, depth in enumerate(depths)
+                if (depth or 4) > layers.start
+            }
+            batch = [
+                replace(each, depth=depths[n], rows=() if depths[n] else [0]) for n, each in segments.items()
+            ]
+            results.update(zip(segments, engine.forward(batch), strict=True))
+        for n, plain in enumerate(plains):
+            ((*point, residual),), expected = probes[n].seen, Recorder()
+            logits = plain.extend(tokens[n], lambda *seen, into=expected: into.visit(*seen[:3]))
+            close(residual, next(values for *each, values in expected.seen if each == point))
+            if depths[n] is None:
+                close(last.fetch(results[n]), logits[:1])
+
+
+def test_a_layer_describes_the_shapes_of_its_sites(shards):
+    probe = Recorder({point for point in POINTS if point[0] not in PAIR_SITES})
+    shards.run(new_sequence(), 0, TOKENS[:3], probe)
+    for site, layer, values in probe.seen:
+        facts = shards.owner(layer).describe(layer)
+        assert (values.shape, list(facts.unserved)) == ((3, *facts.shape(site)), ["router"])
+
+
+@pytest.mark.parametrize("site", ["embedding", "keys", "scores", "attention", "heads", "mlp_output"])
 def test_in_a_batch_a_probe_touches_and_fails_only_its_own_segment(shards, site):
     def negate(site, layer, values, positions=None):
         return -values if (site, layer) == ("residual", 1) else None

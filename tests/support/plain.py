@@ -66,7 +66,8 @@ class Plain:
         """Logits [tokens, vocab].
 
         `edit(site, layer, values, positions)` sees every site, and returns the values to go on with, or None.
-        "attention" has [heads, tokens, rows held with the new ones], and cannot be changed.
+        "scores" and "attention" have [heads, tokens, rows held with the new ones]. A masked score stays -inf,
+        and attention cannot be changed. The model is dense, so it has no "router".
         """
         self.history = [*self.history, *map(int, tokens)]
         self._held = np.pad(self._held, ((0, 0), (0, 0), (0, len(tokens))), constant_values=True)
@@ -86,9 +87,11 @@ class Plain:
             heads = self._attend(layer, self._norm(x, f"{name}.input_layernorm"), positions, visit)
             heads = visit("heads", layer, heads).reshape(len(x), -1)
             x = x + visit("attention_output", layer, self._linear(heads, f"{name}.self_attn.o_proj"))
+            x = visit("residual_mid", layer, x)
             normed = self._norm(x, f"{name}.post_attention_layernorm")
             gate, up = (self._linear(normed, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
-            update = self._linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{name}.mlp.down_proj")
+            neurons = visit("neurons", layer, gate * (1 + np.tanh(gate / 2)) / 2 * up)
+            update = self._linear(neurons, f"{name}.mlp.down_proj")
             x = visit("residual", layer, x + visit("mlp_output", layer, update))
         return self.unembed(x)
 
@@ -152,21 +155,24 @@ class Plain:
     def _attend(self, layer, x, positions, visit):
         name = f"model.layers.{layer}.self_attn"
         queries, keys, values = (
-            self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, self._size).transpose(1, 0, 2)
-            for part in "qkv"
+            self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, self._size) for part in "qkv"
         )
-        new = rounded(np.stack([self._rotate(keys, positions), values]), self.cache_bits)
+        queries = visit("queries", layer, self._rotate(queries, positions)).transpose(1, 0, 2)
+        keys = visit("keys", layer, self._rotate(keys, positions)).transpose(1, 0, 2)
+        values = visit("values", layer, values).transpose(1, 0, 2)
+        new = rounded(np.stack([keys, values]), self.cache_bits)
         if self._rows[layer].shape[2] < self.length:
             self._rows[layer] = np.concatenate([self._rows[layer], new], axis=2)
         group, columns = len(queries) // len(keys), sorted({*self.positions, *positions.tolist()})
         keys, values = self._rows[layer][:, :, columns].repeat(group, axis=1)
         own_keys, own_values = new.repeat(group, axis=1)
-        queries = self._rotate(queries, positions) / np.sqrt(self._size)
+        queries = queries / np.sqrt(self._size)
         distance = positions[:, None] - columns
         held = self._held[layer][:, None, columns].repeat(group, axis=0)
         is_seen = held & (distance > 0) & (distance < self._windows[layer])
         scores = np.where(is_seen, queries @ keys.transpose(0, 2, 1), -np.inf)
         scores[:, distance == 0] = (queries * own_keys).sum(axis=-1)
+        scores = np.where(scores == -np.inf, scores, visit("scores", layer, scores))
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         visit("attention", layer, weights)
@@ -175,7 +181,7 @@ class Plain:
 
     def _rotate(self, heads, positions):
         half = self._size // 2
-        angles = positions[:, None] * self._config["rope_theta"] ** (-np.arange(half) / half)
+        angles = positions[:, None, None] * self._config["rope_theta"] ** (-np.arange(half) / half)
         turned = (heads[..., :half] + 1j * heads[..., half:]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
