@@ -34,6 +34,7 @@ def describe(
         window=min((part.layout.window for part in contents.parts if part.layout.window), default=0),
         unserved=sites.unserved,
         unable=unable,
+        neurons=sites.neurons,
     )
 
 

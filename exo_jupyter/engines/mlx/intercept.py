@@ -47,23 +47,25 @@ def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def inputs_edited(modules: Sequence[Any], edit: Callable[[Any, Any], Any]) -> Iterator[None]:
-    """Pass the first argument of each of `modules` through `edit`. Patching by class is quicker for many."""
-    wanted = set(map(id, modules))
+def calls_intercepted(
+    targets: Sequence[Any], function: Callable[..., Any], method: str = "__call__"
+) -> Iterator[None]:
+    """As `overridden`, for any method of many objects. It patches their classes, and leaves them their own."""
+    wanted = set(map(id, targets))
 
-    def edited(kind: type) -> Callable[..., Any]:
-        original = kind.__call__
+    def intercepted(kind: type) -> Callable[..., Any]:
+        original = getattr(kind, method)
 
-        def call(this: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(this: Any, /, *args: Any, **kwargs: Any) -> Any:
             if args and type(this) is kind and id(this) in wanted:
-                args = (edit(this, args[0]), *args[1:])
+                return function(original, this, *args, **kwargs)
             return original(this, *args, **kwargs)
 
         return call
 
     with ExitStack() as stack:
-        for kind in {type(module) for module in modules if callable(module)}:
-            stack.enter_context(mock.patch.object(kind, "__call__", edited(kind)))
+        for kind in {type(target) for target in targets if hasattr(target, method)}:
+            stack.enter_context(mock.patch.object(kind, method, intercepted(kind)))
         yield
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from exo_jupyter.engines.mlx.probes import probe_sites
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.model_spec import SITES
+from exo_jupyter.protocol.model_spec import ENGINE_SITES
 from exo_jupyter.protocol.wire import encode
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import Pipeline, assert_same, step, whole_logits
@@ -26,10 +26,10 @@ SPANS = list(pairwise([0, 6, 7, 8, 11]))  # a chunk, two single tokens that turn
 _ATTENTION, _OUTPUTS = {"attention", "heads"}, {"attention_output", "mlp_output"}
 # The sites that no layer serves. docs/architectures.md has the same table.
 UNSERVED = {
-    **dict.fromkeys(["deepseek_v41", "iquestloopcoder", "nanbeige+looped"], frozenset(SITES)),
+    **dict.fromkeys(["deepseek_v41", "iquestloopcoder", "nanbeige+looped"], frozenset(ENGINE_SITES)),
     **dict.fromkeys(["longcat_flash", "longcat_flash_ngram"], _ATTENTION | _OUTPUTS),
     **dict.fromkeys(["mamba", "mamba2"], _ATTENTION | {"mlp_output"}),
-    "gemma3n": set(SITES) - _ATTENTION,
+    "gemma3n": set(ENGINE_SITES) - _ATTENTION,
     "kimi_k3+residuals": {"residual"},
     "rwkv7": _ATTENTION,
     "talkie": _OUTPUTS,
@@ -59,13 +59,16 @@ class Recorder:
         self.seen[site, layer] = values.copy()
         return self.edit((site, layer), values)
 
+    def score(self, layer, scores, positions):
+        return self.visit("scores", layer, scores)
+
     def attend(self, layer, weights, positions):
         self.visit("attention", layer, weights)
         self.positions[layer] = positions
 
 
 def served(model):
-    points = [(site, layer) for layer in range(len(model.facts)) for site in SITES]
+    points = [(site, layer) for layer in range(len(model.facts)) for site in ENGINE_SITES]
     return [
         (site, layer)
         for site, layer in points
@@ -142,7 +145,7 @@ def test_all_sites_that_are_said_to_be_served_are_right(name, tmp_path, kernel_c
     n_layers, cuts = shape_of(name)
     model, whole = Pipeline(folder, [0, *cuts, n_layers]), Pipeline(folder, [0, n_layers])
     points = served(model)
-    assert set(SITES) - {site for site, _ in points} == UNSERVED.get(name, set())
+    assert set(ENGINE_SITES) - {site for site, _ in points} == UNSERVED.get(name, set())
     for start, stop in SPANS:
         logits = whole.run(start, TOKENS[start:stop])
         kernel_calls.clear()

@@ -1,8 +1,10 @@
-"""Catches a layer's attention as it runs, and works out the weights that its kernel never stores."""
+"""Catches a layer's attention as it runs, and works out the scores and weights that its kernel never stores.
 
-from collections.abc import Callable, Iterator, Sequence
+`rows` are indices of queries. Scores and weights are float32 [heads, rows, keys].
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -17,9 +19,10 @@ from exo_jupyter.engines.mlx.kv_cache.views import mask_for
 class FusedAttention:
     """A call of `mx.fast.scaled_dot_product_attention`."""
 
-    output: mx.array
+    output: mx.array  # [1, heads, tokens, dim]
     queries: mx.array  # [1, heads, tokens, dim]
     keys: mx.array  # [1, kv_heads, keys, dim]
+    values: mx.array
     scale: float
     mask: mx.array | str | None
     sinks: mx.array | None  # [heads]: a score that takes part in the softmax, and has no value
@@ -29,53 +32,74 @@ class FusedAttention:
     def heads(self) -> int:
         return int(self.queries.shape[1])
 
-    def weights(self, rows: Sequence[int]) -> mx.array:
-        """In float32, [heads, len(rows), keys]."""
-        index = mx.array(list(rows), mx.int32)
-        kv_heads, n_keys, dim = self.keys.shape[1:]
-        queries = self.queries[0][:, index].astype(mx.float32) * self.scale
-        grouped = queries.reshape(kv_heads, self.heads // kv_heads * len(rows), dim)
-        scores = grouped @ self.keys[0].astype(mx.float32).swapaxes(1, 2)
-        scores = self._masked(scores.reshape(self.heads, len(rows), n_keys), index)
-        if self.sinks is not None:
-            sinks = mx.broadcast_to(self.sinks.astype(mx.float32)[:, None, None], (self.heads, len(rows), 1))
-            scores = mx.concatenate([scores, sinks], axis=-1)
-        return _softmax(scores)[..., :n_keys]
-
-    def _masked(self, scores: mx.array, index: mx.array) -> mx.array:
+    def scores(self, rows: mx.array) -> mx.array:
+        queries = self.queries[0][:, rows].astype(mx.float32) * self.scale
+        scores = _grouped_product(queries, self.keys[0].swapaxes(1, 2))
         tokens, n_keys = self.queries.shape[2], self.keys.shape[2]
         if self.mask is None:
             return scores
         if isinstance(self.mask, str):  # "causal", with the last query at the last key
-            mask = mx.arange(n_keys) <= index[:, None] + (n_keys - tokens)
+            mask = mx.arange(n_keys) <= rows[:, None] + (n_keys - tokens)
         else:
-            mask = mx.broadcast_to(self.mask, (1, self.heads, tokens, n_keys))[0][:, index]
-        return mx.where(mask, scores, -mx.inf) if mask.dtype == mx.bool_ else scores + mask.astype(mx.float32)
+            mask = mx.broadcast_to(self.mask, (1, self.heads, tokens, n_keys))[0][:, rows]
+        return mx.where(mask, scores, -mx.inf) if mask.dtype == mx.bool_ else scores + _widened(mask)
+
+    def weights(self, scores: mx.array) -> mx.array:
+        if self.sinks is None:
+            return _softmax(scores)
+        sinks = mx.broadcast_to(self.sinks.astype(mx.float32)[:, None, None], (*scores.shape[:2], 1))
+        return _softmax(mx.concatenate([scores, sinks], axis=-1))[..., :-1]
+
+    def outputs(self, weights: mx.array) -> mx.array:
+        """The rows of `output` that these weights give."""
+        return _grouped_product(weights, self.values[0])
 
 
 @dataclass(frozen=True)
 class EagerAttention:
     """A softmax that the layer calls itself, such as after capping the scores."""
 
-    output: mx.array
-    keys: mx.array  # the scores, [1, heads in one or two axes, tokens, keys], which are made from them
+    output: mx.array  # the weights, [1, heads in one or two axes, tokens, keys]
+    keys: mx.array  # the scores, which are made from them
     picked: None = None
 
     @property
     def heads(self) -> int:
         return prod(self.keys.shape[:-2])
 
-    def weights(self, rows: Sequence[int]) -> mx.array:
-        scores = self.keys.reshape(self.heads, *self.keys.shape[-2:])
-        return _softmax(scores[:, mx.array(list(rows), mx.int32)].astype(mx.float32))
+    def scores(self, rows: mx.array) -> mx.array:
+        return _widened(self.keys.flatten(0, -3)[:, rows])
+
+    def weights(self, scores: mx.array) -> mx.array:
+        return _softmax(scores)
+
+    def outputs(self, weights: mx.array) -> mx.array:
+        return weights
 
 
 Attention = FusedAttention | EagerAttention
 
 
+def reweighted(attention: Attention, rows: mx.array, weights: mx.array, changed: mx.array) -> mx.array:
+    """The output of `attention` with other weights for some queries. `changed` is [heads, rows].
+
+    A head's output for a query whose weights have not changed keeps its bits. Its gradient still goes by
+    way of `weights`.
+    """
+    output = attention.output.flatten(0, -3)
+    computed = attention.outputs(weights)
+    kept = mx.stop_gradient(output[:, rows]) + (computed - mx.stop_gradient(computed))
+    replaced = mx.where(changed[..., None], computed, kept).astype(output.dtype)
+    places = mx.broadcast_to(rows[:, None], replaced.shape)
+    return mx.put_along_axis(output, places, replaced, axis=1).reshape(attention.output.shape)
+
+
 @contextmanager
-def attention_observed(tokens: int, listen: Callable[[Attention], None]) -> Iterator[None]:
-    """Report each attention over `tokens` queries. Model code looks these functions up as it calls them."""
+def attention_intercepted(tokens: int, attend: Callable[[Attention], mx.array]) -> Iterator[None]:
+    """Each attention over `tokens` queries gives what `attend` returns for its output.
+
+    Model code looks these functions up as it calls them.
+    """
     fused, softmax, take = mx.fast.scaled_dot_product_attention, mx.softmax, mx.take_along_axis
     gathered: list[tuple[mx.array, mx.array]] = []
 
@@ -83,14 +107,12 @@ def attention_observed(tokens: int, listen: Callable[[Attention], None]) -> Iter
         output = fused(q, k, v, **options)
         picked = next((indices[0, 0, :, 0] for result, indices in gathered if result is k), None)
         scale, mask, sinks = options["scale"], mask_for(q, k, options.get("mask")), options.get("sinks")
-        listen(FusedAttention(copy(output), q, k, scale, mask, sinks, picked))
-        return output
+        return attend(FusedAttention(output, q, k, v, scale, mask, sinks, picked))
 
     def on_softmax(scores: mx.array, *args: Any, **options: Any) -> mx.array:
         output = softmax(scores, *args, **options)
-        if scores.ndim >= 4 and scores.shape[-2] == tokens:
-            listen(EagerAttention(copy(output), scores))
-        return output
+        is_attention = scores.ndim >= 4 and scores.shape[-2] == tokens
+        return attend(EagerAttention(output, scores)) if is_attention else output
 
     def on_take(array: mx.array, indices: mx.array, *args: Any, **options: Any) -> mx.array:
         gathered.append((take(array, indices, *args, **options), indices))
@@ -103,8 +125,22 @@ def attention_observed(tokens: int, listen: Callable[[Attention], None]) -> Iter
         yield
 
 
+def _grouped_product(by_head: mx.array, by_kv_head: mx.array) -> mx.array:
+    """[heads, rows, n] times [kv_heads, n, m], in float32."""
+    (heads, rows, n), (kv_heads, _, m) = by_head.shape, by_kv_head.shape
+    grouped = by_head.reshape(kv_heads, heads // kv_heads * rows, n)
+    return (grouped @ by_kv_head.astype(mx.float32)).reshape(heads, rows, m)
+
+
+def _widened(scores: mx.array) -> mx.array:
+    """In float32, with -inf where a model has masked a place by its type's lowest number."""
+    return mx.where(scores < mx.finfo(scores.dtype).min / 2, -mx.inf, scores.astype(mx.float32))
+
+
 def _softmax(scores: mx.array) -> mx.array:
-    """Spelled out, since `mx.softmax` is being listened to. A masked score is far enough down to give 0."""
-    shifted = scores - scores.max(axis=-1, keepdims=True)
+    """Spelled out, since `mx.softmax` is being listened to. A query that sees no key has no weights."""
+    largest = mx.maximum(scores.max(axis=-1, keepdims=True), mx.finfo(mx.float32).min)
+    shifted = scores - mx.stop_gradient(largest)
     powers = mx.where(shifted < -100, 0, mx.exp(shifted))
-    return powers / powers.sum(axis=-1, keepdims=True)
+    total = powers.sum(axis=-1, keepdims=True)
+    return powers / mx.where(total == 0, 1, total)

@@ -14,15 +14,15 @@ from exo_jupyter.engines.mlx.boundary import leaves
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden
+from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
-from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
+from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_intercepted
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, Site
 
 _OUTPUTS: tuple[Site, ...] = ("attention_output", "mlp_output")
-_ATTENTION: tuple[Site, ...] = ("attention", "heads")
+_ATTENTION: tuple[Site, ...] = ("scores", "attention", "heads")
 _NOT_ONE_VECTOR = "the model passes more than one vector for each token from layer to layer"
 
 
@@ -31,9 +31,11 @@ class ProbeSites:
     hidden: int = 0
     heads: int = 0
     head_dim: int = 0
+    neurons: int = 0
     fused: bool = True  # whether its attention is MLX's kernel
     key_layer: int | None = None  # whose cache its attention looks at
     projection: str = ""  # the path of the module that takes the heads
+    down_projection: str = ""  # the path of the module that takes the neurons
     terms: dict[Term, Site] = field(default_factory=dict)
     unserved: dict[Site, str] = field(default_factory=dict)
 
@@ -89,6 +91,7 @@ class _Visit:
         self._layer, self._tokens, self._contents, self._caches = layer, tokens, contents, caches
         self._attentions: list[Attention] = []
         self._inputs: list[tuple[Any, mx.array]] = []  # of the matrices that are applied after attention
+        self._products: list[tuple[Any, mx.array, mx.array]] = []
         self._addends: dict[Term, mx.array] = {}
 
     def call(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,8 +103,8 @@ class _Visit:
         matrices = {name: part for name, part in module.named_modules() if _is_matrix(part)}
         with (
             stream.followed(module),
-            attention_observed(self._tokens, self._attentions.append),
-            inputs_edited(list(matrices.values()), self._note_input),
+            attention_intercepted(self._tokens, self._note_attention),
+            calls_intercepted(list(matrices.values()), self._note_product),
         ):
             result = run(start)
         self._judge(stream.states, next(leaves(result))[1], matrices)
@@ -114,10 +117,17 @@ class _Visit:
         self._addends[term] = copy(addend)
         return addend
 
-    def _note_input(self, module: Any, x: mx.array) -> mx.array:
-        if self._attentions and self._is_stream(x):
-            self._inputs.append((module, copy(x)))
-        return x
+    def _note_attention(self, attention: Attention) -> mx.array:
+        self._attentions.append(attention)
+        return copy(attention.output)
+
+    def _note_product(self, product: Any, module: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        y = product(module, x, *args, **kwargs)
+        if self._is_stream(x) and isinstance(y, mx.array):
+            self._products.append((module, copy(x), copy(y)))
+            if self._attentions:
+                self._inputs.append((module, copy(x)))
+        return y
 
     def _judge(self, states: list[mx.array], result: Any, matrices: dict[str, Any]) -> None:
         sites = self.sites
@@ -140,6 +150,24 @@ class _Visit:
             sites.refuse(_OUTPUTS, "it does not simply add the outputs of its parts to the residual stream")
         else:
             self._find_outputs(states, attentions)
+        self._find_neurons(states, matrices)
+        sites.refuse(
+            ["queries", "keys", "values", "residual_mid", "router"], "the mlx engine does not find it"
+        )
+
+    def _find_neurons(self, states: list[mx.array], matrices: dict[str, Any]) -> None:
+        sites = self.sites
+        if reason := sites.unserved.get("mlp_output"):
+            sites.refuse(["neurons"], reason)
+            return
+        (output,) = (self._addends[term] for term, site in sites.terms.items() if site == "mlp_output")
+        (found,) = dependencies([[output]], [*(y for _, _, y in self._products), *states])
+        if len(found) != 1 or max(found) >= len(self._products):
+            sites.refuse(["neurons"], "its MLP does not end in a single matrix")
+            return
+        matrix, x, _ = self._products[found.pop()]
+        sites.down_projection = next(name for name, module in matrices.items() if module is matrix)
+        sites.neurons = x.shape[-1]
 
     def _is_recurrent(self) -> bool:
         return any(not part.loose for part in self._contents[self._layer].parts)

@@ -10,19 +10,24 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.attention_weights import KeyColumns
-from exo_jupyter.engines.base import Probe
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import Dataflow
-from exo_jupyter.engines.mlx.intercept import Model, first_argument, inputs_edited, overridden, wrap
+from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_argument, overridden, wrap
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, SequenceCaches
-from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_observed
+from exo_jupyter.engines.mlx.probes.attention import (
+    Attention,
+    FusedAttention,
+    attention_intercepted,
+    reweighted,
+)
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
+from exo_jupyter.engines.mlx.probes.visitor import Visitor
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.model_spec import Site
+from exo_jupyter.protocol.model_spec import PAIR_SITES, Site
 
 
 class Prober:
@@ -38,10 +43,10 @@ class Prober:
             wrap(model.layers[layer], partial(self._call_layer, layer))
 
     @contextmanager
-    def attached(self, probe: Probe, caches: SequenceCaches, tokens: int) -> Iterator[None]:
+    def attached(self, visitor: Visitor, caches: SequenceCaches, tokens: int) -> Iterator[None]:
         """For one call of the model."""
-        layers = {layer for _, layer in probe.points}
-        visits = {layer: self._prepare(probe, layer, caches, tokens) for layer in layers}
+        layers = {layer for _, layer in visitor.points}
+        visits = {layer: self._prepare(visitor, layer, caches, tokens) for layer in layers}
         self._visits = visits
         try:
             yield
@@ -51,10 +56,10 @@ class Prober:
             if visit.pending:
                 raise RequestError(f"Layer {layer} took a path that skips the site {min(visit.pending)!r}.")
 
-    def _prepare(self, probe: Probe, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
+    def _prepare(self, visitor: Visitor, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
         sites = self._sites_by_layer[layer]
         main = None if sites.key_layer is None else self._contents[sites.key_layer].main
-        visit = _LayerProbe(probe, layer, sites, caches, main.index if main else None, tokens)
+        visit = _LayerProbe(visitor, layer, sites, caches, main.index if main else None, tokens)
         for site in sorted(visit.pending & sites.unserved.keys()):
             raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {sites.unserved[site]}.")
         return visit
@@ -66,7 +71,7 @@ class Prober:
 
 
 class _LayerProbe:
-    """Shows a probe the sites of one layer, during one call of it.
+    """Shows a visitor the sites of one layer, during one call of it.
 
     Attributes:
         pending: The sites that are still to be visited.
@@ -74,66 +79,80 @@ class _LayerProbe:
 
     def __init__(
         self,
-        probe: Probe,
+        visitor: Visitor,
         layer: int,
         sites: ProbeSites,
         caches: SequenceCaches,
         key_cache: int | None,
         tokens: int,
     ) -> None:
-        self.pending = {site for site, at in probe.points if at == layer}
-        self._probe, self._layer, self._sites, self._key_cache = probe, layer, sites, key_cache
+        self.pending = {site for site, at in visitor.points if at == layer}
+        self._visitor, self._layer, self._sites, self._key_cache = visitor, layer, sites, key_cache
         self._caches, self._start, self._tokens = caches, caches.length, tokens
 
     def call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, run = first_argument(partial(original, module), args, kwargs)
         x = self._visit("embedding", x)
+        sites, parts = self._sites, dict(module.named_modules())
         with ExitStack() as stack:
-            if "attention" in self.pending:
-                stack.enter_context(attention_observed(self._tokens, self._attend))
+            if self.pending & set(PAIR_SITES):
+                stack.enter_context(attention_intercepted(self._tokens, self._attend))
             if "heads" in self.pending:
-                projection = dict(module.named_modules())[self._sites.projection]
-                stack.enter_context(inputs_edited([projection], self._visit_heads))
-            if self.pending & set(self._sites.terms.values()):
+                visit = partial(self._visit_input, "heads", (sites.heads, sites.head_dim))
+                stack.enter_context(calls_intercepted([parts[sites.projection]], visit))
+            if "neurons" in self.pending:
+                visit = partial(self._visit_input, "neurons", (sites.neurons,))
+                stack.enter_context(calls_intercepted([parts[sites.down_projection]], visit))
+            if self.pending & set(sites.terms.values()):
                 stack.enter_context(ResidualStream(x, self._visit_term).followed(module))
             result = run(x)
         return with_first(result, self._visit("residual", next(leaves(result))[1]))
 
-    def _visit(self, site: Site, array: mx.array, shape: tuple[int, ...] | None = None) -> mx.array:
-        if site not in self.pending:
-            return array
-        self.pending.remove(site)
-        values = to_host(array.astype(mx.float32)).reshape(shape or array.shape[1:])
-        edited = self._probe.visit(site, self._layer, values)
-        if edited is None:
-            return array
-        if edited.shape != values.shape:
-            raise RequestError(
-                f"The site {site!r} of layer {self._layer} has the shape {list(values.shape)}, "
-                f"and cannot be replaced by {list(edited.shape)}."
-            )
-        return mx.array(np.ascontiguousarray(edited)).reshape(array.shape).astype(array.dtype)
+    def _is_due(self, site: Site) -> bool:
+        """Whether a site is still to be visited, which the caller must then do."""
+        is_due = site in self.pending
+        self.pending.discard(site)
+        return is_due
 
-    def _visit_heads(self, _: Any, x: mx.array) -> mx.array:
-        return self._visit("heads", x, (x.shape[1], self._sites.heads, self._sites.head_dim))
+    def _visit(self, site: Site, array: mx.array, shape: tuple[int, ...] = (-1,)) -> mx.array:
+        """`array` has one token's activations after another's, and those are shown in this `shape`."""
+        if not self._is_due(site):
+            return array
+        values = array.reshape(self._tokens, *shape)
+        edited = self._visitor.visit(site, self._layer, values)
+        return array if edited is values else edited.reshape(array.shape).astype(array.dtype)
+
+    def _visit_input(self, site: Site, shape: tuple[int, ...], product: Any, matrix: Any, x: mx.array) -> Any:
+        return product(matrix, self._visit(site, x, shape))
 
     def _visit_term(self, term: Term, addend: mx.array) -> mx.array:
         return self._visit(self._sites.terms[term], addend) if term in self._sites.terms else addend
 
-    def _attend(self, attention: Attention) -> None:
-        if "attention" not in self.pending or isinstance(attention, FusedAttention) != self._sites.fused:
-            return
-        self.pending.remove("attention")
+    def _attend(self, attention: Attention) -> mx.array:
+        if isinstance(attention, FusedAttention) != self._sites.fused or not self.pending & set(PAIR_SITES):
+            return attention.output
+        queries = mx.array(list(self._visitor.queries), mx.int32)
+        scores = attention.scores(queries)
+        columns = self._columns(attention, scores.shape[-1])
+        new_scores = self._visitor.score(self._layer, scores, columns) if self._is_due("scores") else scores
+        weights = new_weights = attention.weights(new_scores)
+        if self._is_due("attention"):
+            new_weights = self._visitor.attend(self._layer, weights, columns)
+        if (new_scores is scores and new_weights is weights) or not queries.size:
+            return attention.output
+        changed = ((new_scores != scores) | (new_weights != weights)).any(axis=-1)
+        return reweighted(attention, queries, new_weights, changed)
+
+    def _columns(self, attention: Attention, count: int) -> KeyColumns:
         assert self._key_cache is not None
         positions = np.atleast_2d(rows.stored_positions(self._caches.single[self._key_cache]))
         if attention.picked is not None:
             positions = positions[:, to_host(attention.picked)]
-        weights = to_host(attention.weights(self._probe.queries))
-        if weights.shape[-1] != positions.shape[1]:
+        if count != positions.shape[1]:
             raise RequestError(f"Layer {self._layer} chose among its keys in a way that cannot be followed.")
-        queries = [self._start + index for index in self._probe.queries]
+        queries = [self._start + index for index in self._visitor.queries]
         held, window = self._caches.held_rows, self._caches.plan.layouts[self._key_cache].window
-        KeyColumns(positions, held, queries, window).attend(self._probe, self._layer, weights)
+        return KeyColumns(positions, held, queries, window)
 
 
 class Unembedding:
