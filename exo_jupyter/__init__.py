@@ -22,7 +22,17 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.chat.chat import Chat
     from exo_jupyter.client.chat.turn import ChatStream
     from exo_jupyter.client.compression import Budget
-    from exo_jupyter.client.interventions.edits import Ablate, Hook, Patch, Steer
+    from exo_jupyter.client.interventions.edits import (
+        Ablate,
+        Clamp,
+        Hook,
+        Mask,
+        Noise,
+        Patch,
+        Project,
+        Read,
+        Steer,
+    )
     from exo_jupyter.client.interventions.trace import Lens, Trace
     from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
     from exo_jupyter.client.loading import get, load, models
@@ -52,6 +62,7 @@ __all__ = [
     "ChatStream",
     "ChatWarning",
     "Chunk",
+    "Clamp",
     "ExoError",
     "HeldCache",
     "Hook",
@@ -59,13 +70,17 @@ __all__ = [
     "KVCache",
     "Lens",
     "LoadError",
+    "Mask",
     "Model",
+    "Noise",
     "Patch",
     "Plan",
     "PlannedHost",
     "PlannedRank",
+    "Project",
     "Rank",
     "RankError",
+    "Read",
     "Reply",
     "RequestError",
     "RestartWarning",

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exo_jupyter.client.compression import budget_of
+from exo_jupyter.client.interventions.captures import capture_spec
 from exo_jupyter.client.interventions.edits import Edit, packed
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.config import validation
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.interventions import CaptureSpec, HookCode
 from exo_jupyter.protocol.llm.requests import Generate, Prompt
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
@@ -22,7 +23,8 @@ PromptLike = str | Ids | Sequence[Mapping[str, Any]]
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 SchemaLike = Mapping[str, Any] | type
 
-OPTIONS = (*validation.GENERATE_OPTIONS, "edits", "budget")
+_CAPTURE_OPTIONS = ("capture", "layers", "positions")
+OPTIONS = (*validation.GENERATE_OPTIONS, "edits", "budget", *_CAPTURE_OPTIONS)
 OVERFLOWS = ("drop", "error")
 _TURN_DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
 _check = Checks(RequestError)
@@ -32,13 +34,26 @@ def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple
     """The request for `prompt` with the options of `Model.generate`, and the code of its hooks."""
     _check.known_options(options, OPTIONS)
     given, budget = options.pop("edits", None), options.pop("budget", None)
+    capture = _capture_of(*(options.pop(name, None) for name in _CAPTURE_OPTIONS))
     if (tools := options.get("tools")) is not None:
         options["tools"] = Toolbox(tools).schemas
     if (schema := options.get("schema")) is not None:
         options["schema"] = answer_shape(schema).schema
     request = validation.checked_generate(prompt, **options)
     edits, hooks = packed(given, request.sampling.seed)
-    return replace(request, edits=edits, budget=None if budget is None else budget_of(budget)), hooks
+    compression = None if budget is None else budget_of(budget)
+    return replace(request, edits=edits, budget=compression, capture=capture), hooks
+
+
+def _capture_of(capture: object, layers: object, positions: object) -> CaptureSpec | None:
+    spec = None if capture is None else capture_spec(capture, layers, positions)
+    if spec and spec.sites:
+        return spec
+    if layers is not None or positions is not None:
+        raise RequestError(
+            'layers and positions choose among captures. Name some, as in capture=["residual"].'
+        )
+    return None
 
 
 class TurnOptions:

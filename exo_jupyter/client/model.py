@@ -13,8 +13,8 @@ from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.chat.chat import Chat, reopened
 from exo_jupyter.client.compression import Budget
 from exo_jupyter.client.facade import Facade, inner
-from exo_jupyter.client.interventions.edits import Edit, Indices, packed
-from exo_jupyter.client.interventions.trace import Trace, run_trace
+from exo_jupyter.client.interventions.edits import Edit, Indices, Positions, packed
+from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
 from exo_jupyter.client.presenter import Displayed, presenter
@@ -133,6 +133,9 @@ class Model(Facade[ModelProxy], Displayed):
         budget: Budget | None = None,
         reuse: bool = True,
         speculate: bool | None = None,
+        capture: Sequence[Site] | Site | None = None,
+        layers: Indices = None,
+        positions: Positions = None,
     ) -> Reply:
         """Answer or continue `prompt`. None takes the default from the model's generation_config.json.
 
@@ -150,11 +153,15 @@ class Model(Facade[ModelProxy], Displayed):
             thinking: Whether a model that can reason before it answers does so. Needs messages.
             tools: Functions or OpenAI tool schemas that the model may ask for. Only a Chat runs them.
             schema: A JSON Schema, a dataclass or a pydantic model that the answer must follow.
-            edits: Steer, Patch, Ablate and Hook, for this request alone.
+            edits: Steer, Patch, Ablate and the like, for this request alone.
             budget: Compresses its KV cache as it grows, so that it may run on past the context.
-            reuse: Whether it may start from a cached prefix, and leave one. Not with edits or a budget.
+            reuse: Whether it may start from a cached prefix, and leave one. Not with edits, captures or a
+                budget.
             speculate: False turns off guessing tokens ahead, by lookup or a draft, which saves time. On
                 mlx it can change the rounding.
+            capture: Sites, as for `trace`, which `reply.trace` then has for the prompt and the reply.
+            layers: Of the captures. Default: all that have them.
+            positions: Of the captures, such as "reply". Default: all.
 
         Raises:
             RequestError: The request was refused or failed; the model is unharmed.
@@ -234,19 +241,22 @@ class Model(Facade[ModelProxy], Displayed):
         *,
         capture: Sequence[Site] | Site | None = None,
         layers: Indices = None,
-        positions: Indices = None,
+        positions: Positions = None,
         edits: Sequence[Edit] | None = None,
+        logits: bool = True,
     ) -> Trace:
         """Run `prompt` once, and bring activations here.
 
         Args:
-            capture: Any of "residual", "attention", "attention_output", "mlp_output", "heads" and
-                "embedding"; [] for the logits alone. Default: the first two, where the model has them.
+            capture: Sites, which are the attributes of a Trace; [] for the logits alone. Default: "residual"
+                and "attention", where the model has them.
             layers: Default: all that have what is captured.
-            positions: The tokens whose logits and activations are kept. Default: all.
-            edits: Steer, Patch, Ablate and Hook. A capture shows its site after the edits there.
+            positions: The tokens whose logits and activations are kept: a list or a slice. Default: all.
+            edits: Steer, Patch, Ablate and the like. A capture shows its site after the edits there.
+            logits: False leaves them out, and stops after the last layer that is needed.
         """
-        return run_trace(self._inner, prompt, capture, layers, positions, edits)
+        options = {"capture": capture, "layers": layers, "positions": positions, "edits": edits}
+        return trace_call(self._inner, prompt, logits=logits, **options).run()
 
     def prefill(
         self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None, reuse: bool = True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.presenter import DisplayedAsHtml
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.tools.json_schema import answer_shape
@@ -87,6 +88,8 @@ class Reply(DisplayedAsHtml):
         tool_calls: The calls that it asked for.
         parsed: With `schema`, the answer as JSON data or as an instance of that class.
         parse_error: Why `parsed` is None in spite of a schema. `text` still has all that was written.
+        trace: With `capture`, the activations of the prompt's tokens and of the reply's.
+        reads: What each Read among the edits has returned, by its name.
     """
 
     text: str
@@ -102,6 +105,8 @@ class Reply(DisplayedAsHtml):
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None
     parse_error: str | None = None
+    trace: Trace | None = None
+    reads: dict[str, Any] = field(default_factory=dict)
     _end_tokens: frozenset[int] = frozenset()  # among the alternatives
     _fragments: dict[int, bytes] = field(default_factory=dict)  # of its tokens and their alternatives
 

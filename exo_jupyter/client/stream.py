@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 
 from exo_jupyter.client.facade import Facade, inner
+from exo_jupyter.client.reply_trace import with_captures
 from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
@@ -173,9 +174,10 @@ class PendingReply(Interruptible):
         if self._reply:
             return self._reply
         has_ended = self.has_ended
-        reply = assemble(
-            list(self.inbox.items), self._request.sampling.seed, None if has_ended else unfinished
-        )
+        outputs, request = list(self.inbox.items), self._request
+        reply = assemble(outputs, request.sampling.seed, None if has_ended else unfinished)
+        if (request.capture or request.edits) and (has_ended or unfinished):
+            reply = with_captures(reply, outputs, self._model, request, self._hooks)
         if self.schema is not None and (has_ended or unfinished):
             reply = with_parsed(reply, self.schema)
         if has_ended:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from exo_jupyter.config.chat_messages import MAX_CHARACTERS, checked_tools, conversation_of, schema_text
-from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.arrays import Floats, array_of, from_framework
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.interventions import ENDLESS, PositionSlice, Selection
 from exo_jupyter.protocol.llm.requests import Generate, Prompt, Text, TokenIds
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS, Sampling
 
@@ -46,6 +47,7 @@ def prompt_of(value: object, tools: object = None, thinking: object = None) -> P
 def _raw_prompt(value: object) -> Prompt:
     if isinstance(value, str):
         return Text(_check.text("The prompt", value, MAX_CHARACTERS))
+    value = _unbatched(value)
     wanted = "a string, a list of token ids or a list of messages"
     items = _check.items("The prompt", value, wanted, _MAX_TOKENS)
     if items and isinstance(items[0], str):
@@ -54,36 +56,63 @@ def _raw_prompt(value: object) -> Prompt:
 
 
 def integers(name: str, value: object) -> tuple[int, ...]:
-    items = _check.items(name, value, "a list of whole numbers", _MAX_TOKENS)
+    items = _check.items(name, _unbatched(value), "a list of whole numbers", _MAX_TOKENS)
     for index, item in enumerate(items):
         if not _is_whole(item) or abs(int(item)) > _LARGEST:
             _check.refuse(f"{name}'s entry {index}", "a whole number", item)
     return tuple(map(int, items))
 
 
+def _unbatched(value: object) -> object:
+    """Whole numbers from any array library. Tokenizers give one text's ids as a batch, [1, tokens]."""
+    if isinstance(value := from_framework(value), np.ndarray):
+        return value[0] if value.ndim == 2 and len(value) == 1 else value[()]
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return [each[()] if isinstance(each, np.ndarray) else each for each in value]
+    return value
+
+
 def integer(name: str, value: object) -> int:
-    if not _is_whole(value):
+    if not _is_whole(value := _unbatched(value)):
         _check.refuse(name, "a whole number", value)
     return _check.whole(name, value, -_LARGEST, _LARGEST)
 
 
 def indices(name: str, value: object) -> tuple[int, ...] | None:
     """Layers, heads or positions: several, one, or None."""
+    value = _unbatched(value)
     return None if value is None else integers(name, [value] if _is_whole(value) else value)
+
+
+def selection(name: str, value: object) -> Selection:
+    """Positions: several, one, a slice, "prompt", "reply", or None for all."""
+    if isinstance(value, str):
+        word: Selection = _check.choice(f"{name}, as a word,", value, ("prompt", "reply"))
+        return word
+    if not isinstance(value, slice):
+        return indices(name, value)
+    start, stop, step = (
+        None if end is None else max(-ENDLESS, min(integer(f"Each part of {name}", end), ENDLESS))
+        for end in (value.start, value.stop, value.step)
+    )
+    if step is not None and step < 1:
+        _check.refuse(name, "a slice that goes forward", value)
+    return PositionSlice(start, ENDLESS if stop is None else stop, step or 1)
 
 
 def floats_of(name: str, value: object) -> Floats:
     """A float32 copy of an array of numbers."""
-    try:
-        return np.array(value, np.float32)
-    except (TypeError, ValueError, OverflowError):
+    if (array := array_of(value)) is None:
         _check.refuse(name, "an array of numbers", value)
+    with np.errstate(over="ignore"):  # callers say what they make of an infinity
+        return array.astype(np.float32)
 
 
 def addition_of(value: object) -> str | tuple[int, ...]:
     """What is appended to a cache."""
     if isinstance(value, str):
         return _check.text("The text", value, MAX_CHARACTERS)
+    value = _unbatched(value)
     return integers("tokens", [value] if _is_whole(value) else value)
 
 

@@ -1,5 +1,6 @@
-"""Arrays on the wire."""
+"""Arrays on the wire, and those that users give."""
 
+import sys
 from functools import cache
 from typing import Any, Self
 
@@ -15,6 +16,29 @@ Floats = NDArray[np.float32]
 def _name_of(dtype: np.dtype[Any]) -> str:
     """NumPy works it out in Python each time, which would be a good part of a hop between ranks."""
     return dtype.name
+
+
+def from_framework(value: Any) -> Any:
+    """A tensor of PyTorch or MLX as a NumPy array, whatever its type and device. Anything else as it is."""
+    torch, mx = sys.modules.get("torch"), sys.modules.get("mlx.core")
+    if torch and isinstance(value, torch.Tensor):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    if mx and isinstance(value, mx.array):
+        return np.array(value.astype(mx.float32) if value.dtype == mx.bfloat16 else value)
+    if (torch or mx) and isinstance(value, list | tuple) and value and hasattr(value[0], "dtype"):
+        return [from_framework(each) for each in value]
+    return value
+
+
+def array_of(value: object) -> NDArray[Any] | None:
+    """Real numbers, from any array library or from lists. None for anything else."""
+    try:
+        array = np.asarray(from_framework(value))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    # JAX's and ml_dtypes' bfloat16 is of no kind that NumPy knows.
+    is_narrow = array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32)
+    return array.astype(np.float32) if is_narrow else array if array.dtype.kind in "biuf" else None
 
 
 class Tensor(Record, frozen=True):

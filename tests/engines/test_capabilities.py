@@ -10,15 +10,17 @@ from exo_jupyter.engines.base import Capability, Engine, Shard, SupportsTensorPa
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
-from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
-from exo_jupyter.protocol.llm.requests import Sampling, TraceRequest
+from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Probes
+from exo_jupyter.protocol.llm.requests import Sampling
 from exo_jupyter.protocol.messages import step
 from exo_jupyter.protocol.model_spec import LayerFacts, Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
-from exo_jupyter.rank.llm.validate_edits import plan_captures, resolve
+from exo_jupyter.rank.llm.plan_captures import plan_captures
+from exo_jupyter.rank.llm.selections import Extent
+from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import LAYERS, TOKENS, close
 from tests.support.memory_transport import MemoryTransport
@@ -95,7 +97,7 @@ class Ranks:
 
     def __init__(self, engines):
         self.capabilities = ModelCapabilities(
-            [engine.describe(layer) for layers, engine in engines.items() for layer in layers]
+            [engine.describe(layer) for layers, engine in engines.items() for layer in layers], 320
         )
         self._runners = [
             ModelRunner(engine, RankPosition(rank, layers, layers.stop == LAYERS.stop), Vitals(), None)
@@ -165,11 +167,11 @@ def test_the_core_alone_prefills_forks_rewinds_and_samples(ranks, folders):
 
 def test_rank_0_refuses_what_the_engine_lacks_before_any_work(ranks):
     with pytest.raises(RequestError) as edit:
-        next(resolve([EditSpec("Ablate", 2, "residual")], ranks.capabilities, range(9)))
+        next(resolve([EditSpec("Ablate", 2, "residual")], ranks.capabilities, Extent(range(9))))
     assert NO_PROBES in str(edit.value)
     for capture in (None, ("residual",)):
         with pytest.raises(RequestError) as trace:
-            plan_captures(TraceRequest("", capture, (2,), None, (), 10**9), ranks.capabilities, 9, 9, 320)
+            plan_captures(CaptureSpec(capture, (2,), None, 10**9), (), ranks.capabilities, Extent(range(9)))
         assert NO_PROBES in str(trace.value)
     assert NO_CACHE_ACCESS in ranks.capabilities.why_not("evict")
     assert NO_CACHE_ACCESS in ranks.capabilities.why_not("save")
@@ -194,7 +196,7 @@ def test_the_logit_lens_needs_probes(load):
 
 def test_the_other_engine_of_a_pipeline_keeps_its_capabilities(load, folders):
     ranks = Ranks({range(2): load("mlx", range(2)), range(2, 4): load("plain", range(2, 4))})
-    edits = tuple(resolve([EditSpec("Ablate", 1, "mlp_output")], ranks.capabilities, range(9)))
+    edits = tuple(resolve([EditSpec("Ablate", 1, "mlp_output")], ranks.capabilities, Extent(range(9))))
     plain = Plain(folders["full"])
     expected = plain.extend(PROMPT, lambda *at: 0 * at[2] if at[:2] == ("mlp_output", 1) else None)
     close(ranks.run(0, 0, PROMPT, probes=Probes(edits)).values.floats(), expected)

@@ -42,7 +42,7 @@ def snapshot(model: ModelProxy, passage: Passage, settings: TurnOptions, last: C
     if budget:
         cache = _within_budget(model, passage, edits, budget)
     else:
-        cache = prefill(model, passage.tokens, edits, reuse, passage.reply_from)
+        cache = prefill(model, passage.tokens, edits, reuse, passage.reply_from or len(passage.tokens))
     inner(cache).copied_at = inner(cache).examine().revision
     return ChatCache(recipe, cache)
 
@@ -52,7 +52,7 @@ def _within_budget(model: ModelProxy, passage: Passage, edits: Packed, budget: C
     tokens, context, keep = passage.tokens, model.info().context, max(budget.keep)
     prompt = passage.reply_from or len(tokens)
     length = rows = min(prompt, context)  # read so far, and held by the fullest head
-    cache = prefill(model, tokens[:length], edits, False, passage.reply_from)
+    cache = prefill(model, tokens[:length], edits, False, prompt)
     try:
         while length < len(tokens) or length == prompt:
             inner(cache).change(Compress(inner(cache).key, budget, None))
@@ -62,7 +62,7 @@ def _within_budget(model: ModelProxy, passage: Passage, edits: Packed, budget: C
             )
             if not (more := tokens[length : min(length + most - rows, end)]):
                 break
-            inner(cache).append(more, "last", edits, passage.reply_from)
+            inner(cache).append(more, "last", edits, prompt)
             length, rows = length + len(more), rows + len(more)
     except BaseException:  # a traceback would keep it alive
         inner(cache).release()

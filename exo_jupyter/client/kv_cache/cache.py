@@ -17,6 +17,7 @@ from exo_jupyter.client.arguments import Ids, generate_request
 from exo_jupyter.client.compression import Keep, compression_of
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
+from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.layout import CacheLayout
 from exo_jupyter.client.presenter import Displayed
@@ -304,6 +305,16 @@ class KVCache(Facade[CacheProxy], Displayed):
     def score(self, tokens: str | Ids, *, edits: Sequence[Edit] | None = None) -> Floats:
         """Append ids or text, and return the logprob of each. The logits never leave the ranks."""
         return self._inner.append(tokens, "score", packed(edits))
+
+    def trace(self, tokens: str | Ids, **options: Any) -> Trace:
+        """Trace ids or text on top of this cache, which stays as it is. The options are `Model.trace`'s.
+
+        Positions count from the start of the cache. The rows are those of `tokens`.
+        """
+        call = trace_call(self._inner.model, addition_of(tokens), **options)
+        call.work = replace(call.work, cache=self._inner.key)
+        self._inner.require_turn()
+        return call.run()
 
     def generate(self, **options: Any) -> Reply:
         """Go on from here, with the options of `Model.generate`. The cache then ends with `reply.tokens`."""

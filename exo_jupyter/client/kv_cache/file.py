@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -18,7 +18,7 @@ from exo_jupyter.client.user_files import PathLike, file_size, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import RequestError, cause_of
-from exo_jupyter.protocol.llm.interventions import EditSpec, Found
+from exo_jupyter.protocol.llm.interventions import EditSpec, Found, unit_of
 from exo_jupyter.protocol.llm.kv_cache import (
     MAX_READ_BYTES,
     Examined,
@@ -46,11 +46,13 @@ class _Overtaken(Exception):
 class _SavedEdit(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """An edit that made some of the rows, in the file's metadata. A hook's code is never stored."""
 
-    kind: Literal["Steer", "Patch", "Ablate", "Hook"]
+    kind: Literal["Steer", "Patch", "Ablate", "Project", "Clamp", "Noise", "Mask", "Hook"]
     layer: int
     site: Site
-    heads: tuple[int, ...] | None
+    heads: tuple[int, ...] | None  # or neurons, or experts
     digest: bytes = b""  # of a hook
+    amount: float = 0.0  # as in EditSpec
+    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
@@ -261,11 +263,17 @@ def _read_heads(reader: TensorReader) -> Tensor | None:
 
 def _write_edits(writer: TensorWriter, edits: Sequence[EditSpec]) -> dict[str, str]:
     """Add the edits' tensors, and return their metadata. A cache without edits has neither."""
+    described = []
     for index, edit in enumerate(edits):
         writer.add(f"{_EDITS}{index}.positions", Tensor.of(np.array(edit.positions, np.int32)))
         if edit.values:
             writer.add(f"{_EDITS}{index}.values", edit.values)
-    described = [_SavedEdit(edit.kind, edit.layer, edit.site, edit.heads, edit.digest) for edit in edits]
+        if edit.keys:
+            writer.add(f"{_EDITS}{index}.keys", Tensor.of(np.array(edit.keys, np.int32)))
+        assert edit.kind != "Read"  # it makes no rows
+        described.append(
+            _SavedEdit(edit.kind, edit.layer, edit.site, edit.units, edit.digest, edit.amount, edit.seed)
+        )
     return {"edits": msgspec.json.encode(described).decode()} if edits else {}
 
 
@@ -285,11 +293,21 @@ def _read_edits(reader: TensorReader) -> Iterator[EditSpec]:
         return found
 
     for index, each in enumerate(described):
-        if each.site == "attention" or each.heads == () or (each.heads and each.site != "heads"):
+        if each.site == "attention" or each.heads == () or (each.heads and not unit_of(each.site)):
             raise ValueError(f"its edit {index} is of a place that cannot be edited")
         positions = tuple(tensor(f"{_EDITS}{index}.positions", "int32", (1,)).raw().tolist())
-        has_values = each.kind in ("Steer", "Patch")
+        if each.kind in (("Project", "Clamp") if each.site == "scores" else ("Mask",)):
+            raise ValueError(f"its edit {index} does not go with its site")
+        has_values = each.kind in ("Steer", "Patch", "Project", "Clamp")
         values = tensor(f"{_EDITS}{index}.values", "float32", (2, 3)) if has_values else None
-        yield EditSpec(each.kind, each.layer, each.site, positions, each.heads, values, digest=each.digest)
+        keys = (
+            tuple(tensor(f"{_EDITS}{index}.keys", "int32", (1,)).raw().tolist())
+            if each.kind == "Mask"
+            else None
+        )
+        place = each.layer, each.site, positions, each.heads
+        yield EditSpec(
+            each.kind, *place, values, digest=each.digest, amount=each.amount, seed=each.seed, keys=keys
+        )
     if unread:
         raise ValueError(f"it has the stray tensor {min(unread)[:100]!r}")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+import numpy as np
+
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.trace import Lens, Trace, lens_bytes, trace_bytes
 from exo_jupyter.display.clusters import Cluster, clusters, label
@@ -79,12 +81,18 @@ def lost_cache_view(why: str) -> View:
 
 def trace_view(trace: Trace, picture: str = "") -> View:
     pieces, positions, edits = trace.pieces, trace.positions, inner(trace).edit_count
-    rows = [[code("logits"), plain(""), plain(str(trace.logits.shape))]]
-    for site, layers in inner(trace).arrays.items():
-        if layers:
-            name = site if site == "embedding" else f"{site}[layer]"
-            shape = next(iter(layers.values())).shape
-            rows.append([code(name), plain(_spans(list(layers))), plain(str(shape))])
+    arrays, rows = inner(trace).arrays, []
+    for site in sorted(arrays, key=lambda site: site != "logits"):
+        name = site if site in ("embedding", "logits") else f"{site}[layer]"
+        layers, shape = (
+            "" if site == "logits" else _spans(list(arrays[site])),
+            next(iter(arrays[site].values())).shape,
+        )
+        rows.append([code(name), plain(layers), plain(str(shape))])
+    for name, read in trace.reads.items():
+        by_layer = read if isinstance(read, dict) else {}
+        shape = np.shape(next(iter(by_layer.values()), read))
+        rows.append([code(f"reads[{name!r}]"), plain(_spans(list(by_layer))), plain(str(shape))])
     chosen = f"rows for {counted(len(positions), 'position')}" * (len(positions) != len(pieces))
     details = joined(chosen, counted(edits, "edit") * bool(edits))
     title = heading("Trace", counted(len(pieces), "token"), GOOD, details)

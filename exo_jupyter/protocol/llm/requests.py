@@ -5,7 +5,7 @@ from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
-from exo_jupyter.protocol.llm.interventions import EditSpec, Found
+from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Found
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheNews, CacheWork, Compression, RowEdits
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.model_spec import Layer, Site
@@ -48,6 +48,7 @@ class Generate(Message, frozen=True):
     begun: tuple[int, ...] = ()
     confirm: bool = False  # rank 0 sends Accepted as soon as it has checked the request
     leave_room: bool = False  # a prompt beyond `prompt_budget` is refused as too long
+    capture: CaptureSpec | None = None  # answered by a Tracing, and by Founds as the tokens run
 
 
 def prompt_budget(context: int, max_tokens: int | None) -> int:
@@ -65,11 +66,12 @@ class Prefill(Message, frozen=True):
 
 class TraceRequest(Message, frozen=True):
     prompt: Prompt
-    capture: tuple[Site, ...] | None  # None: the usual ones, where the model has them
-    layers: tuple[int, ...] | None
-    positions: tuple[int, ...] | None
-    edits: tuple[EditSpec, ...]
-    most_bytes: int  # that the client has room for
+    capture: CaptureSpec
+    edits: tuple[EditSpec, ...] = ()
+    logits: bool = True
+    reply_from: int | None = None  # as in Prefill
+    cache: int | None = None  # a held cache that the prompt goes on from, and that stays as it is
+    revision: int | None = None  # refuse if that cache has changed since
 
 
 class LensRequest(Message, frozen=True):
@@ -196,11 +198,12 @@ class Tracing(Message, frozen=True):
 
     tokens: tuple[int, ...]
     pieces: tuple[str, ...]
-    positions: tuple[int, ...]  # of each row
+    positions: tuple[int, ...]  # of each row; empty for a reply, whose length is not known yet
     layers: tuple[int, ...]
     n_layers: int
     unserved: dict[Site, dict[int, str]]  # why layers that nobody named were left out
     fragments: dict[int, bytes] = {}  # by id, as in a Token
+    revision: int | None = None  # of the cache that it goes on from
 
 
 class Notice(Message, frozen=True):

@@ -28,6 +28,7 @@ class StepSegment(Record, frozen=True):
     reread: bool = False  # the sequence has run these tokens before, and its cache stays as it is
     allowed: bytes = b""  # for "sample": a bit for each token that may be chosen, lowest first; empty for all
     spare: int = 0  # as in `engines.base.Segment`
+    depth: int | None = None  # likewise, in a Forward. A Step's follows from its Begin
 
 
 class Begin(Message, frozen=True):

@@ -85,10 +85,11 @@ class TensorParallelWorker:
     def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
         """This rank's columns of each segment's logits. An error that the others do not share raises."""
         segments = [
-            Segment(each.sequence, each.start, each.tokens, each.rows, None, probe, each.reread, each.spare)
-            for each, probe in zip(command.segments, probes, strict=True)
+            Segment(s.sequence, s.start, s.tokens, s.rows, None, probe, s.reread, s.spare, s.depth)
+            for s, probe in zip(command.segments, probes, strict=True)
         ]
-        return [self._result(output) for output in self._engine.forward(segments)]
+        outputs = zip(segments, self._engine.forward(segments), strict=True)
+        return [self._result(output, has_logits=each.depth is None) for each, output in outputs]
 
     def execute(self, command: WorkerCommand) -> list[WorkerResult]:
         """Execute any command but a step. None waits for other ranks, so an error is only the request's."""
@@ -119,12 +120,12 @@ class TensorParallelWorker:
                 return self._result(SupportsProbes.require(engine).unembed(residuals.floats()))
         return WorkerResult()
 
-    def _result(self, output: DeviceArray | Exception) -> WorkerResult:
+    def _result(self, output: DeviceArray | Exception, *, has_logits: bool = True) -> WorkerResult:
         if isinstance(output, RequestError):
             return WorkerResult(Failure.of(output))
         if isinstance(output, Exception):
             raise output
-        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(output))})
+        return WorkerResult(tensors={"logits": Tensor.of(self._engine.fetch(output))} if has_logits else {})
 
     def _placed(self, tensors: Mapping[str, Tensor], layer: int) -> WorkerResult:
         """The tensors with their places in the whole. Rank 0 has its own copy of what is not divided."""
@@ -223,7 +224,9 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, Supports
         failures = [result.failure for result in results if result.failure]
         if 0 < len(failures) < len(results):
             raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
-        return RequestError(failures[0].message) if failures else self._logits(results)
+        if failures:
+            return RequestError(failures[0].message)
+        return self._logits(results) if results[0].tensors else None
 
     def _logits(self, results: Sequence[WorkerResult]) -> DeviceArray:
         return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in results], axis=-1))
@@ -246,9 +249,8 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, Supports
 
 def _on_wire(segment: Segment) -> StepSegment:
     tokens, rows = tuple(segment.tokens), tuple(segment.rows)
-    return StepSegment(
-        segment.sequence, segment.start, tokens, "logits", rows, reread=segment.reread, spare=segment.spare
-    )
+    options: dict[str, Any] = {"reread": segment.reread, "spare": segment.spare, "depth": segment.depth}
+    return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, **options)
 
 
 def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:

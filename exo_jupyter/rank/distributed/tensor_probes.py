@@ -1,7 +1,7 @@
 """Lets one probe, on rank 0, see and edit whole activations while every rank computes a slice."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,8 +14,35 @@ from exo_jupyter.protocol.messages.step import ProbePoints, Values
 from exo_jupyter.protocol.model_spec import LayerFacts, Site
 from exo_jupyter.rank.distributed.collectives import Collectives
 
-_HEADS = msgspec.msgpack.Decoder(Tensor)
+_PART = msgspec.msgpack.Decoder(Tensor)
 _EDITED: msgspec.msgpack.Decoder[Values | Failure | None] = msgspec.msgpack.Decoder(Values | Failure | None)
+_DIVIDED: tuple[Site, ...] = ("queries", "keys", "values", "heads", "neurons")  # along their second axis
+
+
+class _Parts(NamedTuple):
+    """Every rank's array at one site, in their order."""
+
+    arrays: list[Floats]
+    axis: int
+    size: int  # of the whole, along that axis
+
+    @property
+    def is_divided(self) -> bool:
+        """A model's own code may leave a layer whole."""
+        return int(self.arrays[0].shape[self.axis]) < self.size
+
+    @property
+    def copies(self) -> int:
+        """Ranks that outnumber the key-value heads share them, neighbour with neighbour."""
+        return sum(int(each.shape[self.axis]) for each in self.arrays) // self.size
+
+    def joined(self) -> Floats:
+        return np.concatenate(self.arrays[:: self.copies], self.axis) if self.is_divided else self.arrays[0]
+
+    def cut(self, whole: Floats) -> list[Floats]:
+        """The inverse of `joined`, for a site that is divided."""
+        edges = np.cumsum([each.shape[self.axis] for each in self.arrays[:-1]])
+        return np.split(np.repeat(whole, self.copies, self.axis), edges, self.axis)
 
 
 class LeaderProbe:
@@ -26,33 +53,35 @@ class LeaderProbe:
         self.points, self.queries = probe.points, probe.queries
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
-        parts = self._gather(layer, values, axis=1) if site == "heads" else [values]
-        edited = self._shared(lambda: self._probe.visit(site, layer, np.concatenate(parts, axis=1)))
-        if edited is None or len(parts) == 1:
-            self._collectives.broadcast(None if edited is None else Values(Tensor.of(edited)))
-            return edited
-        own, *others = np.split(edited, np.cumsum([part.shape[1] for part in parts[:-1]]), axis=1)
-        for rank, heads in enumerate(others, 1):
-            self._collectives.send(rank, Values(Tensor.of(heads)))
-        return own
+        parts = _Parts([values], 1, values.shape[1])
+        if site in _DIVIDED:
+            parts = self._gather(values, 1, self._describe(layer).shape(site)[0])
+        return self._edit(parts, lambda whole: self._probe.visit(site, layer, whole))
+
+    def score(self, layer: int, scores: Floats, positions: NDArray[np.integer[Any]]) -> Floats | None:
+        parts = self._gather(scores, 0, self._describe(layer).heads)
+        return self._edit(parts, lambda whole: self._probe.score(layer, whole, positions))
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
-        parts = self._gather(layer, weights, axis=0)
-        self._shared(lambda: self._probe.attend(layer, np.concatenate(parts), positions))
-        self._collectives.broadcast(None)
+        parts = self._gather(weights, 0, self._describe(layer).heads)
+        self._edit(parts, lambda whole: self._probe.attend(layer, whole, positions))
 
-    def _gather(self, layer: int, own: Floats, axis: int) -> list[Floats]:
-        others = [each.floats() for each in self._collectives.gather(_HEADS)]
-        undivided = own.shape[axis] == self._describe(layer).heads  # a model's code may leave a layer whole
-        return [own] if undivided else [own, *others]
+    def _gather(self, own: Floats, axis: int, size: int) -> _Parts:
+        return _Parts([own, *(each.floats() for each in self._collectives.gather(_PART))], axis, size)
 
-    def _shared(self, call: Callable[[], Floats | None]) -> Floats | None:
+    def _edit(self, parts: _Parts, visit: Callable[[Floats], Floats | None]) -> Floats | None:
         try:
-            return call()
+            edited = visit(parts.joined())
         except Exception as error:
-            failure = request_failure(error, 0)
-        self._collectives.broadcast(failure)
-        raise RequestError(failure.message)
+            self._collectives.broadcast(failure := request_failure(error, 0))
+            raise RequestError(failure.message) from None
+        if edited is None or not parts.is_divided:
+            self._collectives.broadcast(None if edited is None else Values(Tensor.of(edited)))
+            return edited
+        own, *others = parts.cut(edited)
+        for rank, part in enumerate(others, 1):
+            self._collectives.send(rank, Values(Tensor.of(part)))
+        return own
 
 
 class FollowerProbe:
@@ -63,15 +92,17 @@ class FollowerProbe:
         self.points, self.queries = where.points, where.queries
 
     def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
-        if site == "heads":
-            self._collectives.send(0, Tensor.of(values))
-        return self._edited()
+        return self._edited(values if site in _DIVIDED else None)
+
+    def score(self, layer: int, scores: Floats, positions: NDArray[np.integer[Any]]) -> Floats | None:
+        return self._edited(scores)
 
     def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
-        self._collectives.send(0, Tensor.of(weights))
-        self._edited()
+        self._edited(weights)
 
-    def _edited(self) -> Floats | None:
+    def _edited(self, part: Floats | None) -> Floats | None:
+        if part is not None:
+            self._collectives.send(0, Tensor.of(part))
         edited = self._collectives.receive(0, _EDITED)
         if isinstance(edited, Failure):
             raise RequestError(edited.message)

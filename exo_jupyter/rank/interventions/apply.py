@@ -8,75 +8,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.protocol.arrays import Floats, Tensor
-from exo_jupyter.protocol.llm.interventions import EditSpec, Found, Probes
-from exo_jupyter.protocol.model_spec import Site
+from exo_jupyter.protocol.llm.interventions import ENDLESS, READ_PREFIX, EditSpec, Found, Probes, positions_of
+from exo_jupyter.protocol.model_spec import PAIR_SITES, Site
+from exo_jupyter.rank.interventions.editor import Editor, HookCall, Positions, between
 
 Point = tuple[Site, int]
-Positions = NDArray[np.intp]
-HookCall = Callable[[Floats, Positions], Floats]
-_ENDLESS = 2**62
-
-
-class _Editor:
-    def __init__(self, edit: EditSpec, hook: HookCall | None) -> None:
-        self._edit = edit
-        self._hook = hook
-        self._positions = None if edit.positions is None else np.array(edit.positions, np.intp)
-        self.point: Point = edit.site, edit.layer
-        self.extent = (
-            (0, _ENDLESS)
-            if edit.positions is None
-            else (min(edit.positions, default=0), max(edit.positions, default=-1))
-        )
-        self._values = edit.values.floats() if edit.values else np.zeros(1, np.float32)
-
-    def touches(self, span: range) -> bool:
-        return self._positions is None or len(self._positions[_within(self._positions, span)]) > 0
-
-    def apply(self, activations: Floats, span: range) -> None:
-        """In place. `activations` has a row for each position of `span`."""
-        values, positions = self._values, np.arange(span.start, span.stop)
-        if self._positions is not None:
-            part = _within(self._positions, span)
-            values, positions = values if len(values) == 1 else values[part], self._positions[part]
-        rows = positions - span.start
-        place: Any = rows if self._edit.heads is None else (rows[:, None], self._edit.heads)
-        if self._hook:
-            activations[place] = self._hook(activations[place], positions)
-        elif self._edit.kind == "Steer":
-            activations[place] += values
-        else:
-            activations[place] = values
+KeyPositions = NDArray[np.integer[Any]]
 
 
 class ShardProbes:
     """What one request has attached to these layers."""
 
     def __init__(self, probes: Probes, layers: range, hook_of: Callable[[EditSpec], HookCall]) -> None:
+        self.depth = probes.depth
+        layers = range(layers.start, min(layers.stop, probes.depth or ENDLESS))
         ours = (edit for edit in probes.edits if edit.layer in layers)
-        self._editors = [_Editor(edit, hook_of(edit) if edit.kind == "Hook" else None) for edit in ours]
-        self._firsts, self._lasts = (
-            np.array([each.extent for each in self._editors], np.int64).reshape(-1, 2).T
-        )
+        self._editors = [Editor(edit, hook_of(edit) if edit.has_function else None) for edit in ours]
+        self._editors = [each for each in self._editors if each.positions]
+        extents = [(each.positions[0], each.positions[-1]) for each in self._editors]
+        self._firsts, self._lasts = np.array(extents, np.int64).reshape(-1, 2).T
         self.captures = {point for point in probes.captures if point[1] in layers}
-        self.positions = np.array(probes.positions, np.intp)
+        self.positions = positions_of(probes.positions)
         self.keys = np.array(probes.keys, np.intp)
         self.sums: dict[int, NDArray[np.float64] | None] = {n: None for n in probes.summed if n in layers}
-        self.is_empty = not (self._editors or self.captures or self.sums)
+        self._sites = {site for site, _ in self.captures} | {each.edit.site for each in self._editors}
+        self.needs_engine = bool(self._sites - {"logits"} or self.sums)
 
     def for_span(self, span: range) -> "SpanProbe | None":
         """None if nothing is to be done at these positions, so that the engine keeps to its fast path."""
-        if self.is_empty:
+        if not (self._sites or self.sums):
             return None
         probe = SpanProbe(self, span)
-        return probe if probe.points else None
+        return probe if probe.points or probe.logits_point else None
 
-    def editors_at(self, span: range) -> dict[Point, list[_Editor]]:
+    def editors_at(self, span: range) -> dict[Point, list[Editor]]:
         """Those that touch these positions, in their order. Edits that lie elsewhere cost nothing."""
         editors = defaultdict(list)
         for index in np.flatnonzero((self._firsts < span.stop) & (self._lasts >= span.start)).tolist():
-            if (editor := self._editors[index]).touches(span):
-                editors[editor.point].append(editor)
+            editor = self._editors[index]
+            if editor.edit.positions is None or editor.within(span):
+                editors[editor.edit.site, editor.edit.layer].append(editor)
         return dict(editors)
 
     def summed(self) -> list[Found]:
@@ -85,42 +56,78 @@ class ShardProbes:
 
 
 class SpanProbe:
-    """The engine's `Probe` for the tokens at `span`. A capture shows its site after the edits there."""
+    """The engine's `Probe` for the tokens at `span`. A capture shows its site after the edits there.
+
+    Attributes:
+        logits_point: Set if it wants to `visit_logits`, which is for the model runner to call.
+    """
 
     def __init__(self, probes: ShardProbes, span: range) -> None:
-        self._probes = probes
-        self._span = span
-        self._positions = tuple(probes.positions[_within(probes.positions, span)].tolist())
-        self.queries: Sequence[int] = [position - span.start for position in self._positions]
+        self._probes, self._span = probes, span
+        self._positions = np.arange(span.start, span.stop)
+        self._captured = tuple(probes.positions[between(probes.positions, span.start, span.stop)])
         self._editors = probes.editors_at(span)
         read: list[Point] = [*probes.captures, *(("attention", layer) for layer in probes.sums)]
-        self.points = frozenset([*self._editors, *(read if self.queries else ())])
+        points = {*self._editors, *(read if self._captured else ())}
+        self.logits_point = next((point for point in points if point[0] == "logits"), None)
+        self.points = frozenset(points - {self.logits_point})
+        paired = [each for point, some in self._editors.items() if point[0] in PAIR_SITES for each in some]
+        self.queries: Sequence[int] = self._rows(self._captured, paired)
         self.found: list[Found] = []
 
-    def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
-        edited = values.copy() if (site, layer) in self._editors else None
-        if edited is not None:
-            for editor in self._editors[site, layer]:
-                editor.apply(edited, self._span)
-        if self.queries and (site, layer) in self._probes.captures:
-            self._capture(site, layer, (values if edited is None else edited)[self.queries])
-        return edited
+    def logit_rows(self, wanted: Sequence[int]) -> Sequence[int]:
+        """The tokens that need logits: those `wanted`, and those that a capture or a function is to see."""
+        if not (point := self.logits_point):
+            return wanted
+        functions = [each for each in self._editors.get(point, ()) if each.edit.has_function]
+        seen = self._rows(self._captured if point in self._probes.captures else (), functions)
+        return sorted({*wanted, *seen})
 
-    def attend(self, layer: int, weights: Floats, positions: NDArray[np.integer[Any]]) -> None:
-        probes, (heads, queries, _) = self._probes, weights.shape
-        if ("attention", layer) in probes.captures:
-            dense = np.zeros((queries, heads, self._span.stop), np.float32)
-            dense[:, :, positions] = weights.swapaxes(0, 1)
-            self._capture("attention", layer, dense)
+    def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
+        return self._visit((site, layer), values, self._positions)
+
+    def visit_logits(self, logits: Floats, rows: Sequence[int]) -> Floats | None:
+        """Like `visit`, with a row for each of `logit_rows`."""
+        assert self.logits_point
+        return self._visit(self.logits_point, logits, self._positions[list(rows)])
+
+    def score(self, layer: int, scores: Floats, positions: KeyPositions) -> Floats | None:
+        dense = self._dense(scores, positions, -np.inf)
+        edited = self._visit(("scores", layer), dense, self._positions[list(self.queries)])
+        return None if edited is None else edited[:, :, positions].swapaxes(0, 1)
+
+    def attend(self, layer: int, weights: Floats, positions: KeyPositions) -> None:
+        probes, queries = self._probes, self._positions[list(self.queries)]
+        if ("attention", layer) in probes.captures or ("attention", layer) in self._editors:
+            self._visit(("attention", layer), self._dense(weights, positions, 0), queries)
         if layer in probes.sums:
             if (sums := probes.sums[layer]) is None:
-                sums = probes.sums[layer] = np.zeros((heads, len(probes.keys)))
+                sums = probes.sums[layer] = np.zeros((len(weights), len(probes.keys)))
             _, ours, theirs = np.intersect1d(probes.keys, positions, assume_unique=True, return_indices=True)
+            if len(queries) > len(self._captured):
+                weights = weights[:, queries.searchsorted(self._captured)]
             sums[:, ours] += weights.sum(axis=1)[:, theirs]
 
-    def _capture(self, site: Site, layer: int, rows: Floats) -> None:
-        self.found.append(Found(site, layer, Tensor.of(rows), self._positions))
+    def _rows(self, positions: Sequence[int], editors: Sequence[Editor]) -> list[int]:
+        every = set(positions).union(*(editor.within(self._span) for editor in editors))
+        return [position - self._span.start for position in sorted(every)]
 
+    def _dense(self, pairs: Floats, positions: KeyPositions, masked: float) -> Floats:
+        """[queries, heads, all positions so far], from [heads, queries, keys]."""
+        dense = np.full((pairs.shape[1], len(pairs), self._span.stop), masked, np.float32)
+        dense[:, :, positions] = pairs.swapaxes(0, 1)
+        return dense
 
-def _within(positions: Positions, span: range) -> slice:
-    return slice(*np.searchsorted(positions, (span.start, span.stop)))
+    def _visit(self, point: Point, given: Floats, positions: Positions) -> Floats | None:
+        values = given
+        for editor in self._editors.get(point, ()):
+            if editor.edit.kind != "Read":
+                values = values.copy() if values is given else values
+                editor.apply(values, positions)
+            elif read := editor.read(values, positions):
+                name, (rows, at) = READ_PREFIX + editor.edit.name, read
+                self.found.append(Found(name, point[1], Tensor.of(rows), tuple(at.tolist())))
+        if self._captured and point in self._probes.captures:
+            rows = values[positions.searchsorted(self._captured)]
+            self.found.append(Found(*point, Tensor.of(rows), self._captured))
+        return None if values is given else values

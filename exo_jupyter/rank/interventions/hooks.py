@@ -15,18 +15,21 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.arrays import Floats, array_of
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import EditSpec, HookCode
 from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, RewindSequence
-from exo_jupyter.rank.interventions.apply import HookCall, Positions
+from exo_jupyter.protocol.model_spec import PAIR_SITES
+from exo_jupyter.rank.interventions.editor import HookCall, Positions
 from exo_jupyter.rank.runtime.confinement import network_remedy
 
 FetchHooks = Callable[[int], Sequence[HookCode]]  # a request's, from the Manager
 
 HOOK_CHUNK = 512  # tokens of a prompt in one call. It is fixed, since a hook may mix its rows
 _MAX_KEPT_BYTES = 2**28  # of what one request's hooks were given and returned
+_MAX_READ_BYTES = 10**9  # of what a Read returns from one call
 _ROUNDING, _ROUNDING_16_BITS = 1e-4, 3e-2  # relative to the length of a row
 _REMEDY = "To predict the next token, extend the cache first. For attention, use model.trace()."
 
@@ -37,16 +40,23 @@ class _Call(NamedTuple):
     returned: Floats
 
 
+class _HookKey(NamedTuple):
+    kept_at: int
+    hook: int
+    layer: int
+
+
 class UserHook:
     """One request's copy of a function. It keeps its newest calls, up to `room` bytes, for rereads."""
 
-    def __init__(self, code: HookCode, layer: int, rank: int, room: int) -> None:
-        self._name = f"The Hook at layer {layer}, on rank {rank},"
+    def __init__(self, code: HookCode, edit: EditSpec, rank: int, room: int) -> None:
+        self._name = f"The {edit.kind} at layer {edit.layer}, on rank {rank},"
+        self._edit = edit
         if code.python != sys.version_info[:2]:
             theirs, ours = ("{}.{}".format(*version) for version in (code.python, sys.version_info))
             raise RequestError(
                 f"{self._name} was made by Python {theirs}, but that rank runs Python {ours}. "
-                "Use the same version for both, or use Steer, Patch or Ablate."
+                "Use the same version for both, or use edits and captures that need no function."
             )
         try:
             self._function, self._modules, self._generators = _Unpickler(code).load_all()
@@ -56,23 +66,52 @@ class UserHook:
                 "Whatever it imports must be installed on that rank's host."
             ) from None
         _restore_source(self._function, code)
-        self._takes_positions = _has_parameter(self._function, "positions")
-        self._seed = code.seed
-        self._room = room
+        self._extras = [name for name in ("positions", "layer") if _has_parameter(self._function, name)]
+        self._seed = code.seed + edit.seed
+        self._room = room if edit.kind == "Hook" and edit.site != "scores" else 0
+        self._row_shape: tuple[int, ...] | None = None  # of what a Read has returned
         self._calls: deque[_Call] = deque()
         self._kept_bytes = 0
 
     def __call__(self, values: Floats, positions: Positions) -> Floats:
         returned = self._run(values, positions)
         if self._room:
-            self._calls.append(_Call(positions, values, returned))
+            self._calls.append(_Call(positions, values.copy(), returned))
             self._kept_bytes += 2 * values.nbytes
             while self._kept_bytes > self._room and len(self._calls) > 1:
                 self._kept_bytes -= 2 * self._calls.popleft().given.nbytes
         return returned
 
+    def read(self, values: Floats, positions: Positions) -> NDArray[Any]:
+        """What a Read's function returns: a row for each position. Real numbers become float32."""
+        result = self._call(values, positions)
+        rows = array_of(result)
+        if rows is None or rows.shape[:1] != positions.shape:
+            what = type(result).__name__ if rows is None else f"the shape {rows.shape}"
+            raise RequestError(
+                f"{self._name} returned {what} for {len(positions):,} tokens. It must return an array of "
+                "numbers with a row for each."
+            )
+        self._row_shape = rows.shape[1:] if self._row_shape is None else self._row_shape
+        if rows.shape[1:] != self._row_shape:
+            raise RequestError(
+                f"{self._name} returned rows of the shape {self._row_shape}, and then of {rows.shape[1:]}. "
+                "All must have the same."
+            )
+        if rows.nbytes > _MAX_READ_BYTES:
+            raise RequestError(
+                f"{self._name} returned more than {_MAX_READ_BYTES / 1e9:g} GB at once. Return less, such as "
+                "the largest features, or choose fewer positions."
+            )
+        return rows.astype(np.float32 if rows.dtype.kind == "f" else rows.dtype)
+
     def reread(self, values: Floats, positions: Positions) -> Floats:
         """What it makes of tokens that it has seen before, and that may now read other rows."""
+        if self._edit.site == "scores":
+            raise RequestError(
+                f"{self._name} edited the scores of the token at position {positions[0]:,}, which therefore "
+                f"cannot run again. {_REMEDY}"
+            )
         if not self._calls or positions[0] < self._calls[0].positions[0]:
             raise RequestError(
                 f"{self._name} made the row at position {positions[0]:,}, but only the last "
@@ -105,29 +144,36 @@ class UserHook:
         )
 
     def _run(self, values: Floats, positions: Positions) -> Floats:
+        result, site = self._call(values, positions), self._edit.site
+        shape, array = self._as_captured(values).shape, array_of(result)
+        if array is None or array.shape != shape:
+            what = f"the shape {array.shape}" if array is not None and array.ndim else type(result).__name__
+            raise RequestError(
+                f"{self._name} returned {what}. It must return an array of the shape {shape}, "
+                "like the one that it was given."
+            )
+        edited = self._as_captured(array).astype(np.float32)
+        is_sound = edited < np.inf if site in ("scores", "logits") else np.isfinite(edited)
+        if not (is_sound | (values == -np.inf) & (site == "scores")).all() and (values < np.inf).all():
+            raise RequestError(f"{self._name} returned NaN or infinity. Return finite numbers.")
+        return edited
+
+    def _as_captured(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Users know scores and attention with the heads first. It is its own inverse."""
+        return rows.swapaxes(0, 1) if self._edit.site in PAIR_SITES else rows
+
+    def _call(self, values: Floats, positions: Positions) -> object:
         _reseed(self._generators, (self._seed, int(positions[0])))
-        options = {"positions": positions.copy()} if self._takes_positions else {}
+        extras = {"positions": positions.copy(), "layer": self._edit.layer}
         try:
             with _importable(self._modules):
-                result = self._function(values.copy(), **options)
+                given = self._as_captured(values).copy()
+                return self._function(given, **{name: extras[name] for name in self._extras})
         except BaseException as error:  # sys.exit() in a hook is no reason to lose a rank
             frames = error.__traceback__.tb_next if error.__traceback__ else None
             trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
             trace += network_remedy(error)
             raise RequestError(f"{self._name} failed; the model is still running.\n{trace}") from None
-        try:
-            array = np.array(result, np.float32)
-        except (TypeError, ValueError):
-            array = np.empty((), np.float32)
-        if array.shape != values.shape:
-            what = f"the shape {array.shape}" if array.ndim else type(result).__name__
-            raise RequestError(
-                f"{self._name} returned {what}. It must return an array of the shape {values.shape}, "
-                "like the one that it was given."
-            )
-        if not np.isfinite(array).all() and np.isfinite(values).all():
-            raise RequestError(f"{self._name} returned NaN or infinity. Return finite numbers.")
-        return array
 
 
 class ShardHooks:
@@ -136,22 +182,26 @@ class ShardHooks:
     def __init__(self, rank: int, fetch: FetchHooks) -> None:
         self._rank = rank
         self._fetch = fetch
-        self._kept: dict[int, dict[tuple[int, int], UserHook]] = {}  # by sequence, then `kept_at` and `hook`
+        self._kept: dict[int, dict[_HookKey, UserHook]] = {}  # by sequence
 
     def begin(self, begin: Begin) -> Callable[[EditSpec], HookCall]:
-        """Finds the function of each of a request's Hook edits. The code is fetched if one is needed."""
+        """Finds the function of each of a request's Hooks and Reads. The code is fetched if one is needed."""
         codes: list[HookCode] = []
+        count = sum(edit.has_function and edit.kept_at is None for edit in begin.probes.edits)
 
         def hook_of(edit: EditSpec) -> HookCall:
             if edit.kept_at is not None:
-                return self._remembered(begin.sequence, (edit.kept_at, edit.hook)).reread
+                return self._remembered(begin.sequence, _HookKey(edit.kept_at, edit.hook, edit.layer)).reread
             codes[:] = codes or self._fetch(begin.request)
             if not codes:
                 raise RequestError("The request has ended.")
-            room = 0 if begin.keep_at is None else _MAX_KEPT_BYTES // len(codes)
-            hook = UserHook(codes[edit.hook], edit.layer, self._rank, room)
+            room = 0 if begin.keep_at is None else _MAX_KEPT_BYTES // count
+            hook = UserHook(codes[edit.hook], edit, self._rank, room)
+            if edit.kind == "Read":
+                return hook.read
             if begin.keep_at is not None:
-                self._kept.setdefault(begin.sequence, {})[begin.keep_at, edit.hook] = hook
+                key = _HookKey(begin.keep_at, edit.hook, edit.layer)
+                self._kept.setdefault(begin.sequence, {})[key] = hook
             return hook
 
         return hook_of
@@ -162,9 +212,11 @@ class ShardHooks:
         elif isinstance(command, Fork | RewindSequence):
             source = command.source if isinstance(command, Fork) else command.sequence
             if kept := self._kept.get(source):
-                self._kept[command.sequence] = {key: kept[key] for key in kept if key[0] < command.length}
+                self._kept[command.sequence] = {
+                    key: kept[key] for key in kept if key.kept_at < command.length
+                }
 
-    def _remembered(self, sequence: int, key: tuple[int, int]) -> UserHook:
+    def _remembered(self, sequence: int, key: _HookKey) -> UserHook:
         if hook := self._kept.get(sequence, {}).get(key):
             return hook
         raise RequestError(

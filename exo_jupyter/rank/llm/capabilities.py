@@ -12,8 +12,8 @@ from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site, layer_ind
 class ModelCapabilities:
     """Tells rank 0 whether the model can serve a request, and if not, why."""
 
-    def __init__(self, layers: Sequence[LayerFacts]) -> None:
-        self.layers = layers
+    def __init__(self, layers: Sequence[LayerFacts], vocab_size: int) -> None:
+        self.layers, self.vocab_size = layers, vocab_size
         windows = [(facts.window, layer) for layer, facts in enumerate(layers) if facts.window]
         self._narrowest = min(windows, default=None)
         kv_heads = np.array([facts.kv_heads for facts in layers])
@@ -48,6 +48,14 @@ class ModelCapabilities:
         """A mask whose missing heads follow a real one, and so decide nothing. None if all are alike."""
         real = mask[self.heads]
         return None if (real == real[0]).all() else np.where(self.heads[..., None], mask, real[0])
+
+    def only_layer(self, site: Site) -> int | None:
+        """The layer that a site goes with, if the model has it only once."""
+        return {"embedding": 0, "logits": len(self.layers) - 1}.get(site)
+
+    def shape(self, site: Site, layer: int) -> tuple[int, ...]:
+        """As in `LayerFacts.shape`, and for the logits too."""
+        return (self.vocab_size,) if site == "logits" else self.layers[layer].shape(site)
 
     def serving(self, site: Site, layers: Sequence[int] | None) -> list[int]:
         """The given layers, or else all that serve `site`. Never none."""

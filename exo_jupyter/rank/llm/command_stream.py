@@ -1,6 +1,7 @@
 """The one ordered stream of commands that rank 0 issues and every rank executes."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
@@ -34,6 +35,7 @@ from exo_jupyter.rank.runtime.futures import Failed, Future, Request
 
 Item = TypeVar("Item")
 _ITEMS_AT_ONCE = 100
+_SCORED_TOKENS = 64  # in one step with an edit of the scores, which holds them all
 
 
 class OutOfRoom(RequestError):
@@ -127,13 +129,17 @@ class CommandStream:
             del self._waits[entry]
             self._scheduler.remove(entry)
 
-    async def run_once(self, request: Request, task: Task, consume: Consumer, probes: Probes) -> Result:
-        """Run a task on a temporary sequence, from position 0. Returns its conclusion."""
-        length = len(task.prompt)
-        entry = Entry(request, self.new_sequence(), Claim(length=length), least=length)
+    async def run_once(
+        self, request: Request, task: Task, consume: Consumer, probes: Probes, fork: Claim | None = None
+    ) -> Result:
+        """Run a task on a temporary sequence, which is empty or else `fork`. Returns its conclusion."""
+        before = fork or Claim()
+        claim = replace(before, length=before.length + len(task.prompt))
+        entry = Entry(request, self.new_sequence(), claim, least=claim.length)
+        begin = Begin(entry.sequence, request.number, probes)
         try:
             async with self.admitted(request, entry):
-                with SequenceRun(self, request, entry, Begin(entry.sequence, request.number, probes)) as run:
+                with SequenceRun(self, request, entry, begin, before.length) as run:
                     await run.feed(task, consume)
         finally:
             self.memory.free(entry.sequence)
@@ -223,6 +229,8 @@ class SequenceRun:
         self._request = request
         # A hook that hangs takes no other request with it, and sees the same chunks every time.
         self._own_steps = HOOK_CHUNK if begin.probes.has_hook else 0
+        edits_scores = any(edit.site == "scores" for edit in begin.probes.edits)
+        self._most_tokens = _SCORED_TOKENS if edits_scores and not self._own_steps else math.inf
         self._conclusion: Future[Result] | None = None
         self.entry = entry
         self._length = length  # before the task in progress
@@ -247,7 +255,10 @@ class SequenceRun:
     async def feed(self, task: Task, consume: Consumer = lambda *_: None) -> None:
         """Run a task, from `length` on unless it is a reread. A cancel ends it, and so may OutOfRoom."""
         start = task.start if task.reread else self.length
-        task = replace(task, start=start, own_steps=task.own_steps or self._own_steps)
+        most_tokens = min(task.most_tokens, self._most_tokens)
+        task = replace(
+            task, start=start, own_steps=task.own_steps or self._own_steps, most_tokens=most_tokens
+        )
         done = self._commands.schedule(self.entry, task, consume)
         try:
             await self._request.wait(done)

@@ -11,7 +11,7 @@ from msgspec import structs
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.cache_history import Appended, Change
-from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
+from exo_jupyter.protocol.llm.interventions import Probes, positions_of
 from exo_jupyter.protocol.llm.kv_cache import Compression
 from exo_jupyter.protocol.llm.requests import Accepted, Finished, Generate, TokenIds
 from exo_jupyter.protocol.messages.step import Choose, Sampled
@@ -24,11 +24,13 @@ from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.kv_cache.extend import CacheExtender, length_of
 from exo_jupyter.rank.llm.kv_cache.handles import UNRECORDED, CacheHandle, CacheHandles, last_logits
 from exo_jupyter.rank.llm.output_processor import Generation, ReplySender
+from exo_jupyter.rank.llm.plan_captures import CapturePlan, plan_captures
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
 from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix
 from exo_jupyter.rank.llm.scheduling.scheduler import SHORT_REPLY, Entry
 from exo_jupyter.rank.llm.scheduling.speculative import Drafter, NgramDrafter
 from exo_jupyter.rank.llm.scheduling.task import Task
+from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.validate_edits import not_repeated, resolve
 from exo_jupyter.rank.runtime.futures import Cancelled, Failed, Request, ending_for
 
@@ -79,14 +81,13 @@ class Generator:
         """The sequence starts from the longest prefix that there is, and in the end becomes one."""
         request, work, reply, memory = decoding.request, decoding.work, decoding.reply, self.commands.memory
         prompt, reach, entry = decoding.generation.prompt, decoding.reach, decoding.entry()
-        decoding.edits = await self.commands.paced(
-            request, resolve(work.edits, self.capabilities, range(reply.prompt_tokens), reach - 1)
-        )
-        if reuse := work.reuse and not (work.edits or work.budget):
+        await decoding.attach(Extent(range(reply.prompt_tokens), reach if decoding.finds else reach - 1))
+        if reuse := work.reuse and not (work.edits or work.budget or work.capture):
             entry.prompt, entry.lends = np.array(prompt, np.int32), not self.capabilities.why_fixed(reach)
         if work.confirm:
             request.send(Accepted())
-        begin = decoding.generation.begin(entry.sequence, request.number, Probes(decoding.edits))
+        decoding.announce(prompt)
+        begin = decoding.generation.begin(entry.sequence, request.number, decoding.probes)
         begin = structs.replace(begin, keep_at=0) if work.budget else begin
         try:
             async with self.commands.admitted(request, entry):
@@ -95,6 +96,9 @@ class Generator:
                 decoding.snapshots = self._snapshots(entry, reach) if reuse else []
                 with SequenceRun(self.commands, request, entry, begin, cached) as run:
                     await decoding.sample(run)
+                    if decoding.finds:
+                        with contextlib.suppress(OutOfRoom):  # which has ended the reply
+                            await decoding.run_rest(run)
         except Exception:
             memory.free(entry.sequence)
             raise
@@ -116,17 +120,15 @@ class Generator:
         """The first token follows from the cache's logits, and the cache ends with the reply's last."""
         request, reply, generation = decoding.request, decoding.reply, decoding.generation
         start, reach, remembered = held.contents.length, decoding.reach, held.contents.last_edits
-        decoding.edits = await self.commands.paced(
-            request, resolve(decoding.work.edits, self.capabilities, range(start - 1, start), reach)
-        )
+        await decoding.attach(Extent(range(start - 1, start), reach))
+        decoding.announce((*held.contents.tokens, *generation.prompt[start:]))
         reply.report(start)
-        new = not_repeated(decoding.edits, remembered, range(start - 1, reach))
-        # Known logits serve, unless the request has something to add at the last token.
-        edited = any(edit.positions is None or start - 1 in edit.positions for edit in new)
-        logits = None if edited else held.logits
-        begin = generation.begin(
-            held.sequence, request.number, Probes(new if logits else (*remembered, *new))
-        )
+        new = not_repeated(decoding.probes.edits, remembered, range(start - 1, reach))
+        # Known logits serve, unless the request has something to add or to see at the last token.
+        chosen = [decoding.probes.positions, *(edit.positions for edit in new)]
+        logits = None if any(start - 1 in positions_of(each) for each in chosen) else held.logits
+        probes = structs.replace(decoding.probes, edits=new if logits else (*remembered, *new))
+        begin = generation.begin(held.sequence, request.number, probes)
         if begin.prompt:  # the sampler must not take a stand-in for a token that has occurred
             begin = structs.replace(begin, prompt=held.contents.tokens + begin.prompt[start:])
         entry, is_resumed, ending = decoding.entry(is_held=True), len(generation.prompt) > start, None
@@ -138,7 +140,8 @@ class Generator:
             held.show(lambda: decoding.so_far(run))
             try:
                 if not is_resumed:
-                    await self._choose_first(decoding, logits or await self.extender.reread(run, held))
+                    logits = logits or await self.extender.reread(run, held, reply.send_found)
+                    await self._choose_first(decoding, logits)
                 await decoding.sample(run)
             except Cancelled:
                 ending = Finished("cancelled")
@@ -184,10 +187,10 @@ class _Decoding:
     reply: ReplySender
     cache: CacheHandle  # a working copy, which is brought up to date at each compression and at the end
     ending: contextlib.AsyncExitStack  # closed when the request ends
-    edits: tuple[EditSpec, ...] = ()
     snapshots: list[int] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     _drafter: Drafter | None = None
+    _plan: CapturePlan | None = None
 
     def __post_init__(self) -> None:
         self.reach = len(self.generation.prompt) + self.generation.max_tokens
@@ -197,6 +200,22 @@ class _Decoding:
             self.budget = self.generator.compressor.checked_budget(self.work.budget, self.reach)
             self._most_rows = max(self.budget.keep) + (self.budget.every or 0)
         self._start = self.cache.contents.length
+        self.probes = Probes()
+        self.finds = bool(self.work.capture) or Probes(self.work.edits).finds
+
+    async def attach(self, extent: Extent) -> None:
+        """Check the request's edits and captures, and make `probes` of them."""
+        capabilities = self.generator.capabilities
+        edits = resolve(self.work.edits, capabilities, extent, may_read=True)
+        self.probes = Probes(await self.generator.commands.paced(self.request, edits))
+        if self.work.capture:
+            self._plan = plan_captures(self.work.capture, self.probes.edits, capabilities, extent)
+            self.probes = self._plan.probes
+
+    def announce(self, prompt: Sequence[int]) -> None:
+        """Tell the client what its captures will hold."""
+        if self._plan:
+            self.request.send(self._plan.header(prompt, self.generator.inputs.vocabulary))
 
     def entry(self, *, is_held: bool = False) -> Entry:
         """It is admitted for the tokens that it has, and refused if its reply could never fit."""
@@ -230,6 +249,14 @@ class _Decoding:
             if self.work.max_tokens or not self.reply.emitted:
                 raise
 
+    async def run_rest(self, run: SequenceRun) -> None:
+        """Run the reply's tokens that have not run: its last, unless an end token has followed that."""
+        while run.length < (end := len(self.generation.prompt) + len(self.reply.emitted)):
+            room = await self._room(run)
+            tokens = self._tokens_from(run.length)[: int(min(room, end))]
+            task = Task(tokens, rows=[len(tokens) - 1], reply_from=self.reply.prompt_tokens)
+            await run.feed(replace(task, most_tokens=self._most_tokens), self.reply.send_found)
+
     async def complete(self, run: SequenceRun) -> None:
         """Make a held cache end with the reply's last token, and within its budget."""
         end = len(self.generation.prompt) + len(self.reply.emitted)
@@ -238,10 +265,7 @@ class _Decoding:
         has_guessed = run.length > end or (run.length == end and self._drafter)
         if has_guessed and not self.generator.capabilities.why_fixed(run.length):
             run.rewind(end - 1)  # the last logits that the ranks have may be those of a guess
-        while run.length < end:
-            room = await self._room(run)
-            tokens = self._tokens_from(run.length)[: int(min(room, end))]
-            await run.feed(Task(tokens, rows=[len(tokens) - 1], reply_from=self._start))
+        await self.run_rest(run)
         self._record(self._added(run.length), await last_logits(run))
         if self.budget:
             await self._compress(run, self.budget)
@@ -250,16 +274,22 @@ class _Decoding:
         contents = self.cache.contents.after(self._added(run.length))
         return contents, run.length > contents.length
 
+    @property
+    def _most_tokens(self) -> float:
+        return self._plan.most_tokens if self._plan else math.inf
+
     def _tokens_from(self, position: int) -> list[int]:
         prompt = self.generation.prompt
         return [*prompt[position:], *self.reply.emitted[max(0, position - len(prompt)) :]]
 
     def _task(self, tokens: list[int], room: float) -> Task:
         if len(tokens) > room:
-            return Task(tokens[: int(room)], reply_from=self.reply.prompt_tokens)
-        capabilities, has_hook = self.generator.capabilities, Probes(self.edits).has_hook
-        # A hook would see wrong guesses, and a schema needs each token first.
-        if self.work.speculate and not (self._drafter or has_hook or self.generation.exact):
+            return Task(
+                tokens[: int(room)], most_tokens=self._most_tokens, reply_from=self.reply.prompt_tokens
+            )
+        capabilities, has_hook = self.generator.capabilities, self.probes.has_hook
+        # A hook or a capture would see wrong guesses, and a schema needs each token first.
+        if self.work.speculate and not (self._drafter or has_hook or self.finds or self.generation.exact):
             known, limit = self._tokens_from(0), capabilities.longest_unfixed(self.reach)
             self._drafter = self._new_drafter(known, limit) if limit > len(known) else None
         # A held cache must be able to take back a token that ran ahead of the reply's end.
@@ -269,7 +299,8 @@ class _Decoding:
             "sample",
             [len(tokens) - 1],
             max_tokens=int(min(self.generation.max_tokens - len(self.reply.emitted), room - len(tokens) + 1)),
-            exact=self.generation.exact or is_final,
+            most_tokens=self._most_tokens,
+            exact=self.generation.exact or is_final or self.finds,
             drafter=self._drafter,
             reply_from=self.reply.prompt_tokens,
         )
@@ -303,9 +334,8 @@ class _Decoding:
     def _added(self, length: int) -> Appended:
         """The tokens up to `length` that the working copy lacks. Hooks stay where the request began."""
         start = self.cache.contents.length
-        touching = (
-            edit for edit in self.edits if edit.positions is None or max(edit.positions, default=-1) >= start
-        )
+        changing = (edit for edit in self.probes.edits if edit.kind != "Read")
+        touching = (edit for edit in changing if max(positions_of(edit.positions)[-1:], default=-1) >= start)
         edits = (
             structs.replace(edit, kept_at=self._start) if edit.kind == "Hook" else edit for edit in touching
         )

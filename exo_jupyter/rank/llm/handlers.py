@@ -10,7 +10,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.requests import Logits, Outlined, Score, TraceRequest, Tracing, Work
+from exo_jupyter.protocol.llm.requests import Logits, Outlined, Score, Work
 from exo_jupyter.protocol.messages.step import Unembed
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, counting
@@ -24,7 +24,9 @@ from exo_jupyter.rank.llm.kv_cache.operations import CacheEditor, CacheReader
 from exo_jupyter.rank.llm.output_processor import RowSender, check_logits, row_order
 from exo_jupyter.rank.llm.scheduling.scheduler import MAX_LOGITS_PER_STEP
 from exo_jupyter.rank.llm.scheduling.task import Task
-from exo_jupyter.rank.llm.validate_edits import plan_captures, resolve
+from exo_jupyter.rank.llm.selections import Extent
+from exo_jupyter.rank.llm.trace import Tracer
+from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.futures import Failed, Request
 
 
@@ -34,7 +36,7 @@ class RequestHandlers:
     def __init__(
         self, inputs: InputProcessor, commands: CommandStream, outline: Outlined, draft: DraftModel | None
     ) -> None:
-        capabilities = ModelCapabilities([layer.facts for layer in outline.layers])
+        capabilities = ModelCapabilities([layer.facts for layer in outline.layers], inputs.vocabulary.size)
         compressor = CacheCompressor(capabilities, commands)
         self._inputs = inputs
         self._commands = commands
@@ -42,6 +44,7 @@ class RequestHandlers:
         self.handles = handles = CacheHandles(capabilities, commands)
         self._prompts = PromptHandlers(inputs, capabilities, commands)
         self._extender = CacheExtender(inputs, capabilities, commands, handles)
+        self._tracer = Tracer(inputs, capabilities, commands, handles, self._extender)
         self._generator = Generator(
             inputs, capabilities, commands, handles, self._extender, compressor, draft
         )
@@ -62,7 +65,7 @@ class RequestHandlers:
             case requests.Score():
                 await self._prompts.score(request, work)
             case requests.TraceRequest():
-                await self._prompts.trace(request, work)
+                await self._tracer.trace(request, work)
             case requests.LensRequest():
                 await self._lens(request, work)
             case requests.Prefill():
@@ -123,7 +126,7 @@ class RequestHandlers:
 
 @dataclass(frozen=True)
 class PromptHandlers:
-    """Runs a prompt on a sequence of its own, to score it, read its logits or trace it."""
+    """Runs a prompt on a sequence of its own, to score it or read its logits."""
 
     inputs: InputProcessor
     capabilities: ModelCapabilities
@@ -133,10 +136,7 @@ class PromptHandlers:
         prompt = await self.inputs.encode(request, work.prompt)
         order = row_order(work.positions, len(prompt))
         check_logits(len(order), self.inputs.vocabulary.size, "Choose some with positions=, or use score().")
-        rows = sorted(set(order))
-        probes = Probes(
-            await self.commands.paced(request, resolve(work.edits, self.capabilities, range(len(prompt))))
-        )
+        rows, probes = sorted(set(order)), await self._probes(request, work, len(prompt))
         # A hook gets the whole prompt, as it does in a trace.
         tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
         consume = counting(request, len(prompt), RowSender(request, order))
@@ -144,24 +144,12 @@ class PromptHandlers:
 
     async def score(self, request: Request, work: Score) -> None:
         prompt = await self.inputs.encode(request, work.prompt)
-        probes = Probes(
-            await self.commands.paced(request, resolve(work.edits, self.capabilities, range(len(prompt))))
-        )
+        probes = await self._probes(request, work, len(prompt))
         if rows := range(len(prompt) - 1):
             task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
             consume = counting(request, len(prompt), RowSender(request, rows))
             await self.commands.run_once(request, task, consume, probes)
 
-    async def trace(self, request: Request, work: TraceRequest) -> None:
-        prompt, vocabulary = await self.inputs.encode(request, work.prompt), self.inputs.vocabulary
-        order = tuple(row_order(work.positions, len(prompt)))
-        edits = await self.commands.paced(request, resolve(work.edits, self.capabilities, range(len(prompt))))
-        captures = plan_captures(work, self.capabilities, len(prompt), len(order), vocabulary.size)
-        pieces, n_layers = tuple(map(vocabulary.piece, prompt)), len(self.capabilities.layers)
-        unserved, fragments = captures.unserved, vocabulary.fragments(prompt)
-        request.send(Tracing(tuple(prompt), pieces, order, captures.layers, n_layers, unserved, fragments))
-        rows = tuple(sorted(set(order)))
-        task = Task(prompt, "logits", rows, most_rows=captures.most_rows)
-        probes = Probes(edits, captures.points, rows)
-        consume = counting(request, len(prompt), RowSender(request, order))
-        await self.commands.run_once(request, task, consume, probes)
+    async def _probes(self, request: Request, work: Logits | Score, length: int) -> Probes:
+        edits = resolve(work.edits, self.capabilities, Extent(range(length)))
+        return Probes(await self.commands.paced(request, edits))

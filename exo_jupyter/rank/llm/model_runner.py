@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from exo_jupyter.engines.base import (
     DeviceArray,
     Engine,
@@ -11,7 +13,7 @@ from exo_jupyter.engines.base import (
     SupportsProbes,
     SupportsSwap,
 )
-from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import Failure, request_failure
 from exo_jupyter.protocol.llm.held_rows import unpack_heads
 from exo_jupyter.protocol.llm.interventions import Found
@@ -75,6 +77,7 @@ def apply_cache_operation(engine: Engine, command: CacheOperation) -> None:
 
 PendingResult = Callable[[], StepResult]  # waits for the device
 
+_STOPPED = Boundary(())  # is passed on for a segment that has reached its depth
 _TOO_LARGE = (
     f"That is more than the {MAX_READ_BYTES / 1e9:g} GB that can be read at once. Compress the cache first."
 )
@@ -140,7 +143,7 @@ class ModelRunner:
         try:
             with self._vitals.working((begin.request,)):
                 run.probes = ShardProbes(begin.probes, self._place.layers, self._hooks.begin(begin))
-                if not run.probes.is_empty:  # or they would be passed over, and the logits look right
+                if run.probes.needs_engine:  # or they would be passed over, and the logits look right
                     SupportsProbes.require(self._engine)
                 if begin.sampling and self._place.is_last:
                     run.sampler = Sampler(self._engine.xp, begin.sampling, begin.prompt, begin.filters)
@@ -245,13 +248,16 @@ class ModelRunner:
         with self._vitals.computing(requests) as issuing:
             inputs = list(map(self._engine_input, segments, runs, message.carried or [None] * len(segments)))
             outputs = self._forward([each for each in inputs if each])
+            for segment, given in zip(segments, inputs, strict=True):
+                if given and isinstance(probe := given.probe, SpanProbe) and probe.logits_point:
+                    self._visit_logits(segment, given.rows, probe, outputs)
             pending = self._read_all(segments, outputs) if self._place.is_last else []
         self._vitals.steps += 1
         self._vitals.cache_bytes = self._engine.cache_bytes()
         found = _gathered(message.found, inputs)
         if not self._place.is_last:
             carried = tuple(
-                run.failure or Hidden(outputs[segment.sequence])
+                run.failure or Hidden(outputs.get(segment.sequence, _STOPPED))
                 for segment, run in zip(segments, runs, strict=True)
             )
             return PipelineMessage(message.command, carried, max(message.seconds, issuing.seconds), found)
@@ -272,9 +278,10 @@ class ModelRunner:
         self, segment: StepSegment, run: _Run, received: Hidden | Failure | None
     ) -> Segment | None:
         run.wrote |= not segment.reread
+        depth, layers = run.probes and run.probes.depth, self._place.layers
         if isinstance(received, Failure):
             run.failure = run.failure or received
-        elif not (run.failure or run.rules_out(segment)):
+        elif not (run.failure or run.rules_out(segment) or (depth and depth <= layers.start)):
             tokens = run.sampler.newest if run.sampler and segment.tokens is None else segment.tokens
             span = range(segment.start, segment.start + (len(segment.tokens) if segment.tokens else 1))
             probe = run.probes.for_span(span) if run.probes else None
@@ -283,11 +290,12 @@ class ModelRunner:
                 segment.sequence,
                 segment.start,
                 tokens,
-                segment.rows,
+                probe.logit_rows(segment.rows) if probe else segment.rows,
                 hidden,
                 probe,
                 segment.reread,
                 segment.spare,
+                depth if depth and depth <= layers.stop else None,
             )
         return None
 
@@ -300,9 +308,23 @@ class ModelRunner:
         for segment, result in zip(segments, results, strict=True):
             if isinstance(result, Exception):
                 self._runs[segment.sequence].failure = self._failure(result)
-            else:
+            elif segment.depth is None:
                 outputs[segment.sequence] = result
         return outputs
+
+    def _visit_logits(
+        self, segment: StepSegment, rows: Sequence[int], probe: SpanProbe, outputs: dict[int, DeviceArray]
+    ) -> None:
+        """Show a probe the logits of `rows`, and leave in `outputs` those that the segment reads."""
+        if segment.sequence not in outputs or not rows:
+            return
+        try:
+            logits = self._engine.fetch(outputs[segment.sequence])
+            edited = probe.visit_logits(logits, rows)
+            read = (logits if edited is None else edited)[np.searchsorted(rows, segment.rows)]
+            outputs[segment.sequence] = self._engine.xp.asarray(read)
+        except Exception as error:
+            self._runs[segment.sequence].failure = self._failure(error)
 
     def _read_all(
         self, segments: Sequence[StepSegment], outputs: dict[int, DeviceArray]

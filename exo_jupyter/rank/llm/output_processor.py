@@ -231,7 +231,7 @@ class ReplySender:
         exact, unread = self._processor.generation.exact, list[Sampled]()
 
         def consume(part: StepSegment, result: Result) -> bool:
-            outputs: list[Output] = []
+            outputs: list[Output] = [*result.found]
             if part.tokens and part.start < (total := self.prompt_tokens):
                 outputs.append(Prefilled(min(part.start + len(part.tokens), total), total, self._cached))
             if isinstance(result.outcome, Sampled):
@@ -255,6 +255,11 @@ class ReplySender:
             if self.is_complete:
                 return
             task = dataclasses.replace(task, prompt=[sample.token], rows=[0])
+
+    def send_found(self, _: StepSegment, result: Result) -> None:
+        """Pass on the captures of a step that samples nothing."""
+        if result.found:
+            self._outlet.send(result.found)
 
     def _count_guesses(self, part: StepSegment, sample: Sampled, run: SequenceRun) -> None:
         """Of a void step only the first guess counts, and only if all before it were right."""

@@ -1,98 +1,70 @@
 """Checks a request's edits against the model and the prompt, and brings them into one form. Pure."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import EditSpec, Probes
-from exo_jupyter.protocol.llm.requests import TraceRequest
-from exo_jupyter.protocol.model_spec import LayerFacts, Site
-from exo_jupyter.protocol.units import size
-from exo_jupyter.rank.interventions.hooks import HOOK_CHUNK
+from exo_jupyter.protocol.llm.interventions import (
+    MAX_EDIT_BYTES,
+    MAX_EDITS,
+    EditSpec,
+    Selection,
+    positions_of,
+    unit_of,
+)
+from exo_jupyter.protocol.model_spec import PAIR_SITES, layer_index
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
+from exo_jupyter.rank.llm.selections import Extent
 
-_USUAL: tuple[Site, ...] = ("residual", "attention")
-_STEP_BYTES = 2**25  # of captures in one step, which pass through every later rank
-_HOOKED_STEP_BYTES = 10**9  # the most, where a hook's chunk may not be cut
-
-
-@dataclass(frozen=True)
-class Captures:
-    layers: tuple[int, ...]
-    points: tuple[tuple[Site, int], ...]
-    unserved: dict[Site, dict[int, str]]
-    most_rows: int  # in one step
-
-
-def plan_captures(
-    work: TraceRequest, capabilities: ModelCapabilities, length: int, rows: int, vocab_size: int
-) -> Captures:
-    layers = sorted(set(capabilities.chosen(work.layers, "", lambda _: "")))
-    points: list[tuple[Site, int]] = []
-    unserved: dict[Site, dict[int, str]] = {}
-    for site in dict.fromkeys(_USUAL if work.capture is None else work.capture):
-        wanted: Sequence[int] = [0] if site == "embedding" else layers
-        if work.capture is not None:
-            capabilities.serving(site, wanted if work.layers or site == "embedding" else None)
-        unserved[site] = {n: why for n in wanted if (why := capabilities.layers[n].unserved.get(site))}
-        points += [(site, layer) for layer in wanted if layer not in unserved[site]]
-    if not points and work.capture is None and (why := capabilities.why_not("probe")):
-        raise RequestError(f"There is nothing to trace: {why}.")
-    row_bytes = 4 * sum(_row_floats(site, capabilities.layers[layer], length) for site, layer in points)
-    if (needed := rows * (row_bytes + 4 * vocab_size)) > work.most_bytes:
-        raise RequestError(
-            f"This trace would take {size(needed)}, and there is room for {size(work.most_bytes)} (half of "
-            "the memory that is free here). Choose less with capture=, layers= or positions=."
-        )
-    return Captures(tuple(layers), tuple(points), unserved, _most_rows(work, rows, row_bytes))
-
-
-def _most_rows(work: TraceRequest, rows: int, row_bytes: int) -> int:
-    if not Probes(work.edits).has_hook:
-        return max(1, _STEP_BYTES // max(row_bytes, 1))
-    if (needed := min(rows, HOOK_CHUNK) * row_bytes) > _HOOKED_STEP_BYTES:
-        raise RequestError(
-            f"A Hook takes up to {HOOK_CHUNK} tokens at once. Their captures would take "
-            f"{size(needed)}, and the limit is {_HOOKED_STEP_BYTES / 1e9:g} GB. "
-            "Choose less with capture=, layers= or positions=."
-        )
-    return HOOK_CHUNK
-
-
-def _row_floats(site: Site, facts: LayerFacts, length: int) -> int:
-    if site == "attention":
-        return facts.heads * length
-    return facts.heads * facts.head_dim if site == "heads" else facts.hidden
+_NO_READS = (
+    "This call has no place for what it returns. Pass it to trace(), generate() or stream(), whose results "
+    "have `reads`."
+)
 
 
 def resolve(
-    edits: Sequence[EditSpec], capabilities: ModelCapabilities, prompt: range, reach: int = 0
+    edits: Sequence[EditSpec], capabilities: ModelCapabilities, extent: Extent, *, may_read: bool = False
 ) -> Iterator[EditSpec]:
-    """Check and normalise edits. `prompt` has the given tokens' positions; a reply may go to `reach`."""
+    """Check and normalise edits. One that names several layers becomes one for each."""
+    count = size = 0
     for index, edit in enumerate(edits):
         try:
-            yield _resolve(edit, capabilities, prompt, max(reach, prompt.stop))
+            if edit.kind == "Read" and not may_read:
+                raise RequestError(_NO_READS)
+            for each in _by_layer(edit, capabilities):
+                count, size = count + 1, size + (each.values.data.nbytes if each.values else 0)
+                if edit.layers and (count > MAX_EDITS or size > MAX_EDIT_BYTES):
+                    raise RequestError(
+                        f"Counted for each layer, the edits pass the limit of {MAX_EDITS:,}, with "
+                        f"{MAX_EDIT_BYTES // 2**30} GiB of arrays. Pass fewer."
+                    )
+                yield _resolve(each, capabilities, extent)
         except RequestError as error:
             raise RequestError(f"edits[{index}], a {edit.kind}, is refused. {error}") from None
 
 
 def restricted(edits: Sequence[EditSpec], positions: Sequence[int]) -> tuple[EditSpec, ...]:
     """What resolved edits do at `positions`, which ascend. Those that do nothing there are left out."""
-    every, wanted, parts = tuple(positions), set(positions), []
+    wanted, parts = set(positions), []
     for edit in edits:
-        if edit.positions is None:
-            chosen, values = every, edit.values
+        own, values = positions_of(edit.positions), edit.values
+        if isinstance(own, range):
+            chosen = tuple(position for position in positions if position in own)
         else:
-            rows = [row for row, position in enumerate(edit.positions) if position in wanted]
-            chosen, values = tuple(edit.positions[row] for row in rows), edit.values
+            rows = [row for row, position in enumerate(own) if position in wanted]
+            chosen = tuple(own[row] for row in rows)
             if rows and values and values.shape[0] > 1:
                 values = Tensor.of(values.raw()[rows])
-        if chosen:
-            parts.append(replace(edit, positions=chosen, values=values))
+        keys = None
+        if chosen and edit.kind == "Mask":
+            hidden = positions_of(edit.keys)
+            keys = tuple(hidden[: bisect_right(hidden, chosen[-1])])
+        if chosen and keys != ():
+            parts.append(replace(edit, positions=chosen, values=values, keys=keys))
     return tuple(parts)
 
 
@@ -103,9 +75,9 @@ def not_repeated(
 
     So a reply that goes on with the edits of its prompt is as it would be from one request.
     """
-    had, new = [replace(edit, hook=0, kept_at=None) for edit in remembered], list[EditSpec]()
+    had, new = list(map(_as_written, remembered)), list[EditSpec]()
     for edit in edits:
-        first = [replace(each, hook=0) for each in restricted([edit], span[:1])]
+        first = list(map(_as_written, restricted([edit], span[:1])))
         if first and first[0] in had:
             had.remove(first[0])
             new += restricted([edit], span[1:])
@@ -114,94 +86,140 @@ def not_repeated(
     return tuple(new)
 
 
-def _resolve(edit: EditSpec, capabilities: ModelCapabilities, prompt: range, reach: int) -> EditSpec:
-    (layer,) = capabilities.serving(edit.site, [edit.layer])
-    if edit.site == "embedding" and layer:
-        raise RequestError(f"The embedding is the input of layer 0, not of layer {layer}. Name layer 0.")
-    facts = capabilities.layers[layer]
-    heads = None if edit.heads is None else _heads(edit.heads, facts.heads)
-    positions = None if edit.positions is None else [_position(p, prompt, reach) for p in edit.positions]
-    values = _with_all_axes(edit, facts, heads, prompt) if edit.values else None
-    if values is not None and (len(values) > 1 or _is_rows(edit, positions)):
-        positions = list(prompt) if positions is None else positions
-        values = _rows(values, positions, prompt)
-    if positions is not None:
+def _as_written(edit: EditSpec) -> EditSpec:
+    """Without what differs from one request to the next."""
+    return replace(edit, hook=0, kept_at=None, seed=0)
+
+
+def _by_layer(edit: EditSpec, capabilities: ModelCapabilities) -> Iterator[EditSpec]:
+    own = capabilities.only_layer(edit.site)
+    if edit.layers == "all":
+        layers = capabilities.serving(edit.site, None if own is None else [own])
+    else:
+        layers = [layer_index(each, len(capabilities.layers)) for each in edit.layers or [edit.layer]]
+        capabilities.serving(edit.site, layers)
+    if len(set(layers)) < len(layers):
+        raise RequestError(f"The layers {list(edit.layers or ())} name one twice. Name each once.")
+    for number, layer in enumerate(layers):
+        if own is not None and layer != own:
+            what, name = ("input", 0) if edit.site == "embedding" else ("outcome", -1)
+            raise RequestError(
+                f"The {edit.site} is the {what} of layer {name}, not of layer {layer}. Name layer {name}."
+            )
+        values = Tensor.of(edit.values.raw()[number]) if edit.values and edit.is_stacked else edit.values
+        seed = number if edit.has_function else edit.seed
+        yield replace(edit, layer=layer, layers=None, is_stacked=False, values=values, seed=seed)
+
+
+def _resolve(edit: EditSpec, capabilities: ModelCapabilities, extent: Extent) -> EditSpec:
+    shape = capabilities.shape(edit.site, edit.layer)
+    if edit.site in PAIR_SITES:
+        shape = (capabilities.layers[edit.layer].heads, extent.prompt.stop)
+    units = None if edit.units is None else _units(edit, edit.units, shape[0])
+    positions, values = extent.resolved(edit.positions), None
+    if edit.values:
+        if edit.site == "scores":
+            shape = (shape[0], _key_count(edit.values.shape[-1], positions, extent))
+        values = _with_all_axes(edit, shape, units, extent.listed(positions), extent.prompt)
+        if len(values) > 1 or _is_rows(edit, shape):
+            positions = _with_rows(positions, extent, len(values))
+            values = _rows(values, positions, extent.prompt)
+        if edit.kind in ("Project", "Clamp") and not values.any(axis=-1).all():
+            raise RequestError("Its direction is all zeros, which is no direction. Pass another.")
+    if isinstance(positions, tuple):
         unique, first = np.unique(positions, return_index=True)
-        positions = unique.tolist()
+        positions = tuple(unique.tolist())
         values = values if values is None or len(values) == 1 else values[first]
-    if values is not None and heads:  # in ascending order, so that resolving it again changes nothing
-        values = values[:, np.argsort(heads)] if values.shape[1] > 1 else values
-        heads = tuple(sorted(heads))
+    if values is not None and units:  # in ascending order, so that resolving it again changes nothing
+        values = values[:, np.argsort(units)] if values.shape[1] > 1 else values
+    keys = extent._replace(prompt=range(extent.prompt.stop)).resolved(edit.keys)
     return replace(
         edit,
-        layer=layer,
-        heads=heads,
-        positions=None if positions is None else tuple(positions),
+        units=units and tuple(sorted(units)),
+        positions=positions,
         values=None if values is None else Tensor.of(values),
+        keys=tuple(sorted(set(keys))) if isinstance(keys, tuple) else keys,
     )
 
 
-def _is_rows(edit: EditSpec, positions: list[int] | None) -> bool:
+def _is_rows(edit: EditSpec, shape: tuple[int, ...]) -> bool:
     """One captured row that is patched in at no named position is a mistake, unless the prompt is as long."""
     assert edit.values
-    captured = len(edit.values.shape) == (3 if edit.site == "heads" else 2)
-    return edit.kind == "Patch" and captured and positions is None
+    return edit.kind == "Patch" and len(edit.values.shape) > len(shape) and edit.positions is None
 
 
-def _heads(given: Sequence[int], count: int) -> tuple[int, ...]:
-    for head in given:
-        if not -count <= head < count:
-            raise RequestError(f"There is no head {head}: the layer has {count}. Use 0 to {count - 1}.")
-    heads = tuple(head % count for head in given)
-    if len(set(heads)) < len(heads):
-        raise RequestError(f"heads={list(given)} names a head twice. Name each once.")
-    return heads
+def _with_rows(positions: Selection, extent: Extent, rows: int) -> tuple[int, ...]:
+    """The positions of an array with a row for each. Of an open slice, those of the prompt come first."""
+    every = extent.listed(positions)
+    if isinstance(every, range):
+        in_prompt = Extent(extent.prompt).listed(positions)
+        every = every if positions is not None and rows == len(every) else in_prompt or every
+    return tuple(every)
 
 
-def _position(given: int, prompt: range, reach: int) -> int:
-    position = given + prompt.stop if given < 0 else given
-    if not prompt.start <= position < reach:
-        raise RequestError(
-            f"Position {given} would never be run: this request runs positions {prompt.start} to "
-            f"{reach - 1}. Use one of those, or a negative one to count from the end of the prompt."
-        )
-    return position
+def _units(edit: EditSpec, given: Sequence[int], count: int) -> tuple[int, ...]:
+    unit = unit_of(edit.site)
+    name = "key-value head" if edit.site in ("keys", "values") else unit
+    for each in given:
+        if not -count <= each < count:
+            raise RequestError(f"There is no {name} {each}: the layer has {count}. Use 0 to {count - 1}.")
+    units = tuple(each % count for each in given)
+    if len(set(units)) < len(units):
+        raise RequestError(f"{unit}s={list(given)[:20]} names a {unit} twice. Name each once.")
+    return units
 
 
-def _with_all_axes(edit: EditSpec, facts: LayerFacts, heads: Sequence[int] | None, prompt: range) -> Floats:
-    """[rows, hidden], or [rows, heads, head_dim] with only the chosen heads. Rows and heads may be 1."""
+def _key_count(given: int, positions: Selection, extent: Extent) -> int:
+    """The keys that an array of scores must have: at least those that its queries see of the prompt."""
+    seen = 1 + max(positions) if isinstance(positions, tuple) else extent.prompt.stop
+    return given if given >= min(seen, extent.prompt.stop) else extent.prompt.stop
+
+
+def _with_all_axes(
+    edit: EditSpec, shape: tuple[int, ...], units: Sequence[int] | None, chosen: Sequence[int], prompt: range
+) -> Floats:
+    """[rows, *shape], with only the chosen units. Rows, heads and chosen units may be 1 for all."""
     assert edit.values
-    values = edit.values.floats()
-    shape = (facts.heads, facts.head_dim) if edit.site == "heads" else (facts.hidden,)
-    counts = {1, facts.heads, len(heads or ())} - {0}
-    if edit.site == "heads" and values.ndim == 2 and heads and len(heads) == 1 and len(values) > 1:
-        values = _one_head(values, facts, {len(edit.positions or prompt), prompt.stop})
-    given, values = values.shape, values.reshape((1,) * (1 + len(shape) - values.ndim) + values.shape)
-    fits = values.ndim == 1 + len(shape) and values.shape[-1] == shape[-1]
-    if not fits or (edit.site == "heads" and values.shape[1] not in counts):
-        wanted = ", ".join(map(str, shape))
+    values, has_heads = edit.values.floats(), len(shape) == 2
+    given = values.swapaxes(0, 1).shape if edit.site == "scores" and values.ndim == 3 else values.shape
+    if (
+        has_heads
+        and values.ndim == 2
+        and len(values) > 1
+        and (edit.site == "scores" or len(units or ()) == 1)
+    ):
+        lengths = {len(prompt if edit.positions is None else chosen), prompt.stop}
+        values = _two_axes(values, shape[0], lengths, units)
+    values = values.reshape((1,) * (1 + len(shape) - values.ndim) + values.shape)
+    counts = {shape[0], len(units or ()), int(has_heads or bool(units))} - {0}
+    if values.shape[2:] != shape[1:] or values.shape[1] not in counts:
+        one = ", ".join(map(str, shape))
+        whole = f"{shape[0]}, tokens, {shape[1]}" if edit.site == "scores" else f"tokens, {one}"
         raise RequestError(
-            f"Its array has the shape {given}, but {edit.site!r} has [tokens, {wanted}] at this layer. "
-            f"Pass that, or [{wanted}] for the same at each position."
+            f"Its array has the shape {given}, but {edit.site!r} has [{whole}] at this layer. "
+            f"Pass that, or [{one}] for the same at each position."
         )
-    return values[:, heads] if heads and values.shape[1] == facts.heads else values
+    values = values[:, units] if units and values.shape[1] == shape[0] else values
+    # A direction among the chosen neurons needs its whole length.
+    return np.repeat(values, len(units), 1) if units and not has_heads and values.shape[1] == 1 else values
 
 
-def _one_head(values: Floats, facts: LayerFacts, lengths: set[int]) -> Floats:
-    """With one head chosen, two axes may be [tokens, head_dim] as well as [heads, head_dim]."""
-    if len(values) in lengths and len(values) == facts.heads:
+def _two_axes(values: Floats, heads: int, lengths: set[int], units: Sequence[int] | None) -> Floats:
+    """The first of two axes may be that of tokens as well as that of heads."""
+    is_heads = len(values) in (heads, len(units or ()))
+    if is_heads and len(values) in lengths:
         raise RequestError(
-            f"An array of the shape {values.shape} may be [tokens, head_dim] or [heads, head_dim]. "
-            "Pass [tokens, heads, head_dim], where either of the first two may be 1."
+            f"The first axis of an array of the shape {values.shape} may be that of tokens or of heads. "
+            "Pass all three axes of the captured shape, where either of those may be 1."
         )
-    return values if len(values) == facts.heads else values[:, None]
+    return values if is_heads else values[:, None]
 
 
 def _rows(values: Floats, positions: Sequence[int], prompt: range) -> Floats:
     if len(values) == len(positions):
         return values
-    if len(values) == prompt.stop > max(positions):  # a capture of a whole prompt, as long as this one
-        return values[positions]
+    if positions and len(values) == prompt.stop > max(positions):  # a capture of a prompt as long as this
+        return values[list(positions)]
     raise RequestError(
         f"Its array has rows for {len(values):,} tokens, but it applies to {len(positions):,} positions of a "
         f"prompt of {prompt.stop:,}. Pass a row for each position, or choose as many with positions=."

@@ -155,7 +155,7 @@ class Ranks:
         assert not entry.request.is_halted
         assert part.sequence not in self.swapped
         assert part.start == len(cache)
-        assert len(part.rows) <= task.most_rows
+        assert len(part.rows) <= task.most_tokens
         assert not part.assumed or self.depth > 1
         assert part.tokens or (part.tokens is None and self.run_ahead and not task.exact)
         if task.own_steps and (left := len(task.prompt) - part.start) > 0:
@@ -249,9 +249,9 @@ class Requests(RuleBasedStateMachine):
     def free(self):
         self.ranks.memory.free(self.ranks.held.pop())
 
-    @rule(rows=st.sets(st.integers(0, 40)), most_rows=st.sampled_from([3, 100]))
-    def read_logits(self, rows, most_rows):
-        self.ranks.add(Task(list(range(41)), "logits", sorted(rows), most_rows=most_rows))
+    @rule(rows=st.sets(st.integers(0, 40)), most_tokens=st.sampled_from([3, 100]))
+    def read_logits(self, rows, most_tokens):
+        self.ranks.add(Task(list(range(41)), "logits", sorted(rows), most_tokens=most_tokens))
 
     @precondition(lambda self: self.ranks.tasks)
     @rule(choice=st.integers(0, 100), how=st.sampled_from(["cancel", "pause", "pause"]))

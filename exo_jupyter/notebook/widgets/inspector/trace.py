@@ -9,7 +9,8 @@ import traitlets
 from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.interventions.trace import NotCaptured, Trace, lens_bytes, lens_of, trace_bytes
+from exo_jupyter.client.interventions.captures import NotCaptured
+from exo_jupyter.client.interventions.trace import Trace, lens_bytes, lens_of, trace_bytes
 from exo_jupyter.display.presenter import view_of
 from exo_jupyter.notebook.widgets.inspector.base import Inspector
 from exo_jupyter.notebook.widgets.inspector.pictures import pictured_trace
@@ -51,7 +52,7 @@ class TraceInspector(Inspector[Trace]):
         super().__init__(trace, kind="trace", overview=overview, detail=detail)
         self.keep(view)
         if origin := inner(trace).origin:
-            self.follow(origin[0])
+            self.follow(origin.model)
 
     def _on_action(self, action: Json, perform: Perform) -> None:
         if action["type"] == "head":  # here, since the worker may be waiting for the ranks
@@ -73,7 +74,7 @@ class TraceInspector(Inspector[Trace]):
         pages = math.ceil(len(trace.positions) / _LENS_PAGE)
         stop = len(trace.positions) - page % pages * _LENS_PAGE
         rows = slice(max(0, stop - _LENS_PAGE), stop)
-        lens, prompt = lens_of(trace, min(_LENS_TOP, trace.logits.shape[1]), rows), trace_bytes(trace)
+        lens, prompt = lens_of(trace, _LENS_TOP, rows), trace_bytes(trace)
         begun = [unfinished(prompt[: position + 1]) for position in trace.positions[rows]]
         self.lens = {
             "page": page % pages,

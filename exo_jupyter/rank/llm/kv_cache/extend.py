@@ -13,13 +13,14 @@ from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN, Extend
 from exo_jupyter.protocol.llm.requests import Finished, Prefill, Rows
 from exo_jupyter.protocol.messages.step import Begin, StepSegment, Values
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
-from exo_jupyter.rank.llm.command_stream import CommandStream, Result, SequenceRun, counting
+from exo_jupyter.rank.llm.command_stream import CommandStream, Consumer, Result, SequenceRun, counting
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
 from exo_jupyter.rank.llm.output_processor import RowSender, check_logits
 from exo_jupyter.rank.llm.sampler import log_softmax
 from exo_jupyter.rank.llm.scheduling.task import Task
+from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.futures import Request
 
@@ -49,7 +50,7 @@ class CacheExtender:
             request.send(handle.changed(Appended(prompt, edits)), Finished("stop"))
 
     async def extend(self, request: Request, handle: CacheHandle, work: Extend) -> None:
-        tokens, start = await self._addition(request, handle.contents, work.addition), handle.contents.length
+        tokens, start = await self.addition(request, handle.contents, work.addition), handle.contents.length
         count, span = len(tokens), range(start, start + len(tokens))
         change = Appended(tokens, await self.commands.paced(request, self._resolve(work, span)))
         if work.readout == "score":
@@ -92,7 +93,9 @@ class CacheExtender:
             "evict some, or rewind it."
         )
 
-    async def reread(self, run: SequenceRun, handle: CacheHandle) -> Tensor:
+    async def reread(
+        self, run: SequenceRun, handle: CacheHandle, consume: Consumer = lambda *_: None
+    ) -> Tensor:
         """The logits of the last token, as it reads what the cache now holds."""
         last = length_of(handle) - 1
         if why := self.capabilities.why_not("reread"):
@@ -108,7 +111,8 @@ class CacheExtender:
             )
         rows: list[Tensor] = []
 
-        def keep(_: StepSegment, result: Result) -> None:
+        def keep(segment: StepSegment, result: Result) -> None:
+            consume(segment, result)
             assert isinstance(result.outcome, Values)
             rows.append(Tensor.of(result.outcome.values.raw()[0]))
 
@@ -117,12 +121,15 @@ class CacheExtender:
 
     def _resolve(self, work: Prefill | Extend, span: range) -> Iterator[EditSpec]:
         if work.reply_from is None:
-            return resolve(work.edits, self.capabilities, span)
-        return resolve(work.edits, self.capabilities, range(work.reply_from), self.commands.limits.positions)
+            return resolve(work.edits, self.capabilities, Extent(span))
+        whole = Extent(range(work.reply_from), self.commands.limits.positions)
+        edits = resolve(work.edits, self.capabilities, whole, may_read=True)
+        return (edit for edit in edits if edit.kind != "Read")  # the reply has had what they return
 
-    async def _addition(
+    async def addition(
         self, request: Request, contents: CacheContents, addition: str | tuple[int, ...]
     ) -> tuple[int, ...]:
+        """The ids of what is to follow a cache, if it has room for them."""
         room, limit = self.room(contents)
         ids: Sequence[int] = (
             await self.inputs.continuation(request, addition, self.inputs.context)

@@ -41,6 +41,7 @@ from exo_jupyter.rank.llm.kv_cache.compress import CacheCompressor
 from exo_jupyter.rank.llm.kv_cache.contents import CacheContents, EditedSpan
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
+from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.futures import Request
 
@@ -90,7 +91,9 @@ class CacheEditor:
 
     async def begin_import(self, request: Request, work: Import) -> None:
         rows, length = self._check_import(work), len(work.all_tokens)
-        edits = await self.commands.paced(request, resolve(work.edits, self.capabilities, range(length)))
+        edits = await self.commands.paced(
+            request, resolve(work.edits, self.capabilities, Extent(range(length)))
+        )
         async with (
             self.handles.create(request, work.cache) as handle,
             self.commands.admitted(request, handle.entry(request, Claim(rows, length))),

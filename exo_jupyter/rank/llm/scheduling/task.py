@@ -20,7 +20,7 @@ class Task:
     max_tokens: int = 0  # how many to sample
     start: int = 0  # the position of prompt[0]
     reread: bool = False
-    most_rows: float = math.inf  # in one step
+    most_tokens: float = math.inf  # of the prompt, in one step
     exact: bool = False  # a sampled token is never run before rank 0 has seen it
     allowed: bytes = b""  # for its first sample, as in StepSegment
     drafter: Drafter | None = None  # it knows the sequence up to the end of the prompt
@@ -88,7 +88,7 @@ class TaskProgress:
 
     def next_chunk(self, sequence: int, most_tokens: int, most_rows: int) -> StepSegment:
         task, begin = self.task, self.issued
-        end, most_rows = min(len(task.prompt), begin + most_tokens), int(min(most_rows, task.most_rows))
+        end = min(len(task.prompt), begin + int(min(most_tokens, task.most_tokens)))
         rows = task.rows[bisect_left(task.rows, begin) : bisect_left(task.rows, end)]
         if len(rows) > most_rows:
             rows, end = rows[:most_rows], rows[most_rows]
