@@ -47,7 +47,8 @@ def load_draft(assign: Assign, vitals: Vitals, report: OnProgress) -> "DraftMode
         checkpoint = Checkpoint(Path(draft.folder), bits=plan.bits, description=draft.description)
         shard = Shard(layers, "auto", assign.threads, assign.trust_remote_code)
         engine = make_engine(plan.engine, checkpoint, shard, report_draft)
-        if reason := ModelCapabilities([engine.describe(layer) for layer in layers]).why_not("rewind"):
+        capabilities = ModelCapabilities([engine.describe(layer) for layer in layers], plan.vocab_size)
+        if reason := capabilities.why_not("rewind"):
             raise LoadError(f"It cannot take a wrong guess back: {reason}. Choose another draft.")
         return DraftModel(engine, plan, min(plan.vocab_size, assign.limits.vocab_size), vitals)
     except (LoadError, FloatingPointError) as error:
