@@ -14,6 +14,7 @@ from exo_jupyter.engines.base import (
     SupportsProbes,
     SupportsSwap,
     SupportsTensorParallel,
+    SupportsWeights,
     TensorSlice,
 )
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
@@ -27,6 +28,7 @@ from exo_jupyter.engines.cpu.kv_cache.slots import HeadGrid, Slots
 from exo_jupyter.engines.cpu.loading.precision import Precision
 from exo_jupyter.engines.cpu.loading.weight_reader import WeightReader
 from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
+from exo_jupyter.engines.cpu.matrices import CpuMatrices
 from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.support import accept
@@ -36,10 +38,13 @@ from exo_jupyter.engines.cpu.thread_pool import ThreadPool
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask, HeldRows
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import LayerFacts, Site
 
 
-class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
+class CpuEngine(
+    Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel, SupportsWeights
+):
     """Runs a decoder as compiled kernels. It checks all that it is asked: they check no bounds."""
 
     name = "cpu"
@@ -74,6 +79,7 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         self._interpreter = Interpreter(own, self._program, pool)
         self._blocks = self._interpreter.blocks
         self.weight_bytes = weights.nbytes
+        self._matrices = CpuMatrices(spec, portion, weights.matrices)
         self._caches: dict[int, SequenceCache] = {}
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
@@ -133,6 +139,12 @@ class CpuEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         if residuals.shape[1:] != (self._spec.hidden,):
             raise RequestError(f"Residuals must be [rows, {self._spec.hidden}], not {list(residuals.shape)}.")
         return self._interpreter.logits(residuals)
+
+    def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
+        return self._matrices.slice_of(role, layer)
+
+    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+        return self._matrices.read(role, layer, rows)
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return dict.fromkeys(("keys", "values"), self._slice) if self._slice else {}

@@ -41,14 +41,27 @@ class Matrix:
         values += header[..., 1:]
         return values.reshape(len(indices), self.depth)
 
+    def columns(self, span: range, outputs: int) -> Floats:
+        """Columns of the original matrix, as [len(span), outputs]. Only their groups are unpacked."""
+        step = self.storage.group or 2  # narrow floats lie in pairs
+        start, stop = span.start // step * step, min(padded(span.stop, step), self.depth)
+        panels = self.panels[:, self.storage.lines(start) : self.storage.lines(stop)]
+        around = Matrix(panels, self.storage, stop - start).rows(range(outputs))
+        return np.ascontiguousarray(around[:, span.start - start : span.stop - start].T)
+
 
 class ShardWeights:
-    """The memory of a shard's weights."""
+    """The memory of a shard's weights.
+
+    Attributes:
+        matrices: Those that have been read, by their tensors' names. Of a stack, only the last.
+    """
 
     def __init__(self, reader: WeightReader) -> None:
         self._reader = reader
         self.rounds = reader.rounds
         self.nbytes = 0
+        self.matrices: dict[str, Matrix] = {}
         self._held: list[NDArray[np.void]] = []
         # One mapping, since huge pages make streaming the weights about a quarter faster.
         size = sum(count * (self._room(name) + LINE_BYTES) for name, count in reader.counts.items())
@@ -77,7 +90,7 @@ class ShardWeights:
         counts, depth = [padded(shape[transposed]) // PANEL for shape in shapes], shapes[0][not transposed]
         panels = self._take((sum(counts), storage.lines(depth), PANEL), _item(storage))
         for name, share in zip(names, np.split(panels, np.cumsum(counts)[:-1]), strict=True):
-            done = 0
+            self.matrices[name], done = Matrix(share, storage, depth), 0
             for piece in self._reader.matrix(name, transposed, index):
                 _fill(share[:, done : done + piece.shape[1]] if transposed else share[done // PANEL :], piece)
                 done += piece.shape[transposed]
