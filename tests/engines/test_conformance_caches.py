@@ -22,7 +22,7 @@ def test_layers_describe_themselves(shards, attention_kind):
     assert [each.window for each in facts] == [0, WINDOW * (attention_kind == "windowed")] * 2
     for each in facts:
         assert (each.rows, each.hidden, each.heads, each.head_dim, each.kv_heads) == ("keys", 64, 4, 16, 2)
-        assert (each.unserved, each.unable) == ({}, {})
+        assert (list(each.unserved), each.unable) == (["router"], {})
 
 
 def test_rows_are_read_without_padding_at_any_length(twin):

@@ -63,7 +63,7 @@ class CacheAccess:
     def _run(self, operations: Sequence[Operation], *arrays: Floats) -> None:
         cache, interpreter = self._cache, self._interpreter
         token = KernelToken(cache.length, cache.records_address)
-        interpreter.bind(interpreter.table(0), [[token]], 0, (cache, arrays))(packed(operations))
+        interpreter.bind(packed(operations), interpreter.table(0), [[token]], 0, (cache, arrays)).finish()
 
 
 def _floats(tensor: Tensor, shape: tuple[int, int, int], subject: str) -> Floats:

@@ -21,7 +21,7 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.cache_access import CacheAccess
 from exo_jupyter.engines.cpu.experts import ExpertMlp
-from exo_jupyter.engines.cpu.forward import SegmentState, run_layers
+from exo_jupyter.engines.cpu.forward import run_layers
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.kv_cache.slots import HeadGrid, Slots
@@ -31,6 +31,7 @@ from exo_jupyter.engines.cpu.loading.weights import Matrix, ShardWeights
 from exo_jupyter.engines.cpu.matrices import CpuMatrices
 from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.program import Program
+from exo_jupyter.engines.cpu.segment_state import SegmentState
 from exo_jupyter.engines.cpu.support import accept
 from exo_jupyter.engines.cpu.target import CompileTarget
 from exo_jupyter.engines.cpu.tensor_parallel import kept, kv_heads, narrowed, reordered

@@ -23,7 +23,8 @@ from exo_jupyter.engines.cpu.records import (
     packed,
     padded,
 )
-from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns
+from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns, SiteColumns
+from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.model_spec import Portion
 
 EACH = "{}"  # in a name, the place of an expert's number
@@ -48,7 +49,9 @@ class ExpertMlp(Mlp):
 
     @property
     def working_columns(self) -> int:
-        return padded(self.experts)  # the router's scores; the experts work in an ExpertTable
+        return padded(
+            self.experts
+        )  # the router's scores, then its shares; the experts work in an ExpertTable
 
     def shapes(self) -> Shapes:
         stack = () if EACH in self.holder else (self.experts,)
@@ -59,17 +62,24 @@ class ExpertMlp(Mlp):
             | dict.fromkeys(self._tensors(self.down), (*stack, self.hidden, self.inner))
         )
 
-    def operations(self, weights: ShardWeights, prefix: str, columns: MlpColumns) -> Iterator[Operation]:
+    def operations(
+        self, weights: ShardWeights, prefix: str, columns: MlpColumns
+    ) -> Iterator[Operation | SiteColumns]:
         router = weights.matrix([f"{prefix}.{self.router}.weight"])
         places = chain.from_iterable(map(self._places, range(self.experts)))
         matrices = [_record(weights.matrix([f"{prefix}.{name}"], index=index)) for name, index in places]
         listed, (gate, _, down) = weights.hold(packed(matrices)), matrices[:3]
         yield from projection(router, columns.source, columns.rounded, columns.working)
         yield Operation(Kind.ROUTE, columns.working, width=padded(self.experts))
-        yield Operation(Kind.GROUP, 0)
-        yield Operation(Kind.EXPERTS_UP, columns.source, 0, padded(self.inner), listed, gate.lines)
-        yield Operation(Kind.EXPERTS_DOWN, 0, 0, padded(self.hidden), listed, down.lines)
-        yield Operation(Kind.MIX, 0, columns.target, padded(self.hidden))
+        experts = (
+            Operation(Kind.GROUP, 0),
+            Operation(Kind.EXPERTS_UP, columns.source, 0, padded(self.inner), listed, gate.lines),
+            Operation(Kind.EXPERTS_DOWN, 0, 0, padded(self.hidden), listed, down.lines),
+            Operation(Kind.MIX, 0, columns.target, padded(self.hidden)),
+        )
+        yield from experts
+        # An edit may change how many experts a token has, so such tokens leave the batch to run them again.
+        yield SiteColumns("router", columns.working, (self.experts,), redo=experts)
 
     def narrowed(self, portion: Portion) -> "ExpertMlp":
         """Every rank has the router and a slice of each expert, so all have the same work for any token."""
@@ -131,3 +141,11 @@ class ExpertTable:
         sizes = (mlp.experts, mlp.chosen, mlp.normalised, stride, inner, input_stride)
         self._record = packed([Mixture(*sizes, **{name: address(a) for name, a in self._arrays.items()})])
         self.address = address(self._record)
+
+    @classmethod
+    def choosing(cls, mlp: ExpertMlp, shares: Floats, threads: int) -> "ExpertTable":
+        """As ROUTE would leave it, had it given these [tokens, experts]. All tokens have equally many."""
+        tokens, experts = np.nonzero(shares)
+        table = cls(replace(mlp, chosen=len(experts) // len(shares)), len(shares), threads)
+        table._arrays["choices"][:], table._arrays["shares"][:] = experts, shares[tokens, experts]
+        return table

@@ -1,6 +1,6 @@
 """Runs a shard's operations on a table of tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -22,10 +22,8 @@ from exo_jupyter.engines.cpu.records import (
     words,
 )
 from exo_jupyter.engines.cpu.spec import Spec
-from exo_jupyter.engines.cpu.thread_pool import AllReduces, ThreadPool
+from exo_jupyter.engines.cpu.thread_pool import AllReduces, Run, ThreadPool
 from exo_jupyter.protocol.arrays import Floats
-
-_RunOperations = Callable[[NDArray[np.void]], None]  # runs some operations
 
 _SPAN_QUERIES = 24  # queries that share one pass over a head's keys and values
 _SHARED_SLOTS = 256  # fewer are not worth the wait between the two stages of shared attention
@@ -56,13 +54,14 @@ class Interpreter:
 
     def bind(
         self,
+        operations: NDArray[np.void],
         table: Floats,
         sequences: Sequence[Sequence[KernelToken]],
         longest: int,
         owners: object,
         sums: AllReduces | None = None,
-    ) -> _RunOperations:
-        """Prepare runs on `table`, which has a row for each token. No block may be taken between them.
+    ) -> Run:
+        """Prepare a run on `table`, which has a row for each token. No block may be taken until it ends.
 
         `longest` bounds the slots that any token attends to. `owners` holds all that the tokens point to.
         """
@@ -100,7 +99,22 @@ class Interpreter:
             mixture=experts.address if experts else 0,
         )
         owned = (self.program, self.blocks, owners, table, token_records, span_records, scratch, experts)
-        return lambda operations: self._pool.run(operations, step, owned, sums)
+        return Run(self._pool, operations, step, owned, sums)
+
+    def run_experts(self, operations: NDArray[np.void], rows: Floats, shares: Floats) -> None:
+        """Take rows of a table through a layer's experts, with these [rows, experts] in place of the router's.
+
+        Those with equally many experts run together, in no more memory than a usual step takes.
+        """
+        mlp, counts = self._experts, np.count_nonzero(shares, axis=1)
+        assert mlp
+        for count in np.unique(counts).tolist():
+            alike, most = np.flatnonzero(counts == count), max(1, _KEPT_ROWS * mlp.chosen // max(1, count))
+            for some in np.split(alike, range(most, len(alike), most)):
+                table, experts = rows[some], ExpertTable.choosing(mlp, shares[some], self._pool.size)
+                step = self._step(table)._replace(mixture=experts.address)
+                Run(self._pool, operations, step, (self.program, table, experts)).finish()
+                rows[some] = table
 
     def logits(self, residuals: Floats | Sequence[Floats]) -> Floats:
         """On the last shard: [rows, vocab] from [rows, hidden]."""
@@ -110,7 +124,7 @@ class Interpreter:
         table = aligned_zeros(len(residuals), program.columns.head_stride)
         if len(table):
             table[:, : self.spec.hidden] = residuals
-            self._pool.run(program.head, self._step(table), (program, table))
+            Run(self._pool, program.head, self._step(table), (program, table)).finish()
         return table[:, program.columns.logits : program.columns.logits + self.spec.vocab]
 
     def _step(self, table: Floats) -> KernelStep:

@@ -7,7 +7,7 @@ from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
 from exo_jupyter.engines.cpu.loading.weights import ShardWeights
 from exo_jupyter.engines.cpu.projection import projections
 from exo_jupyter.engines.cpu.records import Kind, Operation, padded
-from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns, linear_shapes
+from exo_jupyter.engines.cpu.spec import Mlp, MlpColumns, SiteColumns, linear_shapes
 from exo_jupyter.protocol.model_spec import Portion
 
 
@@ -35,7 +35,9 @@ class DenseMlp(Mlp):
         sizes = dict.fromkeys(self.up, (self.inner * (1 + self._is_fused), self.hidden))
         return linear_shapes(sizes | {self.down: (self.hidden, self.inner)}, self.biased, self.transposed)
 
-    def operations(self, weights: ShardWeights, prefix: str, columns: MlpColumns) -> Iterator[Operation]:
+    def operations(
+        self, weights: ShardWeights, prefix: str, columns: MlpColumns
+    ) -> Iterator[Operation | SiteColumns]:
         gate, width = columns.working, padded(self.inner)
         other = gate + (self.inner if self._is_fused else width)
         up, down = [f"{prefix}.{name}" for name in self.up], [f"{prefix}.{self.down}"]
@@ -46,6 +48,7 @@ class DenseMlp(Mlp):
             yield Operation(self.activation, gate, gate, width)
             if self.gated:
                 yield Operation(Kind.MULTIPLY, other, gate, width)
+        yield SiteColumns("neurons", gate, (self.inner,))
         yield from projections(weights, down, gate, columns.rounded, columns.target, self.transposed)
 
     def narrowed(self, portion: Portion) -> "DenseMlp":

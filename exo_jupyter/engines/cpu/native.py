@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,14 +42,9 @@ class Kernels:
         self._library.finalize_object()
         # Numba's calling convention puts the places for a result and an exception before the arguments.
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 6)
-        self._entry: Callable[..., int] = prototype(self._library.get_function_address(_ENTRY))
-
-    def run(self, operations: int, count: int, step: int, counters: int, thread: int, threads: int) -> int:
-        done, unused = ctypes.c_int64(), ctypes.c_void_p()  # kernels raise nothing
-        self._entry(
-            ctypes.byref(done), ctypes.byref(unused), operations, count, step, counters, thread, threads
-        )
-        return done.value
+        entry = prototype(self._library.get_function_address(_ENTRY))
+        unused = ctypes.byref(ctypes.c_void_p())  # it returns nothing, and kernels raise nothing
+        self.run: Callable[[int, int, int, int, int, int], object] = partial(entry, unused, unused)
 
 
 def cache_file(target: CompileTarget) -> Path:

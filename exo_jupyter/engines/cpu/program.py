@@ -16,16 +16,16 @@ from exo_jupyter.engines.cpu.records import (
     packed,
     padded,
 )
-from exo_jupyter.engines.cpu.spec import MlpColumns, Norms, Spec
-from exo_jupyter.protocol.model_spec import Site
+from exo_jupyter.engines.cpu.spec import MlpColumns, Norms, SiteColumns, Spec
+from exo_jupyter.protocol.model_spec import PAIR_SITES, Site
 
 
 class ProbePoint(NamedTuple):
-    """Where a site can be seen."""
+    """When and where a site of one layer can be seen."""
 
+    order: int  # among the shard's points
     operations: int  # those that have run by then
-    column: int
-    shape: tuple[int, ...]  # for one token
+    columns: SiteColumns
 
 
 class Columns:
@@ -92,7 +92,7 @@ class Program:
         if whole:
             self._operations += [self._sum(), self._add()]
         if layers.start == 0:
-            self._mark("embedding", 0, 0, spec.hidden)
+            self._mark(0, SiteColumns("embedding", 0, (spec.hidden,)))
         for index, layer in enumerate(layers):
             self._layer(layer, index)
         self.layers = packed(self._operations)
@@ -108,12 +108,17 @@ class Program:
             self._operations.append(self._add())
         else:
             self._operations.append(self._add())
+            self._mark(layer, SiteColumns("residual_mid", 0, (spec.hidden,)))
             source = self._input(prefix, layout.mlp_norms)
         place = MlpColumns(source, columns.update, columns.mlp, columns.rounded)
-        self._operations += spec.mlps[layer].operations(self._weights, prefix, place)
+        for each in spec.mlps[layer].operations(self._weights, prefix, place):
+            if isinstance(each, SiteColumns):
+                self._mark(layer, each)
+            else:
+                self._operations.append(each)
         self._finish_update(prefix, layout.mlp_norms, "mlp_output", layer)
         self._operations.append(self._add())
-        self._mark("residual", layer, 0, spec.hidden)
+        self._mark(layer, SiteColumns("residual", 0, (spec.hidden,)))
 
     def _input(self, prefix: str, norms: Norms) -> int:
         """Prepare a sublayer's input, and return its column."""
@@ -136,10 +141,18 @@ class Program:
                 layer=index,
                 rotation=columns.rotations[rope] if rope else 0,
             ),
-            Operation(Kind.ATTEND, columns.queries, columns.heads, layer=index, window=spec.windows[layer]),
         ]
-        self._mark("attention", layer, columns.queries, spec.heads * spec.head_dim)  # what it is made from
-        self._mark("heads", layer, columns.heads, spec.heads, spec.head_dim)
+        by_head, by_kv_head = (spec.heads, spec.head_dim), (spec.kv_heads, spec.head_dim)
+        store = (Operation(Kind.STORE, columns.queries, layer=index),)  # with no second norm or rotation
+        self._mark(layer, SiteColumns("queries", columns.queries, by_head))
+        self._mark(layer, SiteColumns("keys", columns.keys, by_kv_head, redo=store))
+        self._mark(layer, SiteColumns("values", columns.values, by_kv_head, redo=store))
+        self._operations.append(
+            Operation(Kind.ATTEND, columns.queries, columns.heads, layer=index, window=spec.windows[layer])
+        )
+        for site in PAIR_SITES:  # the pass keeps neither, so they are made again from the queries
+            self._mark(layer, SiteColumns(site, columns.queries, by_head))
+        self._mark(layer, SiteColumns("heads", columns.heads, by_head))
         self._operations += self._project(prefix, [layout.output], columns.heads, columns.update)
 
     def _wide_norms(self, prefix: str) -> list[Operation]:
@@ -170,7 +183,7 @@ class Program:
             self._operations.append(
                 Operation(Kind.SCALE, update, update, spec.hidden, factor=spec.update_scale)
             )
-        self._mark(site, layer, update, spec.hidden)
+        self._mark(layer, SiteColumns(site, update, (spec.hidden,)))
 
     def _head(self) -> Iterator[Operation]:
         spec, columns, logits = self._spec, self.columns, self.columns.logits
@@ -188,8 +201,8 @@ class Program:
     def _add(self) -> Operation:
         return Operation(Kind.ADD, self.columns.update, 0, padded(self._spec.hidden))
 
-    def _mark(self, site: Site, layer: int, column: int, *shape: int) -> None:
-        self.points[site, layer] = ProbePoint(len(self._operations), column, shape)
+    def _mark(self, layer: int, columns: SiteColumns) -> None:
+        self.points[columns.site, layer] = ProbePoint(len(self.points), len(self._operations), columns)
 
     def _norm(self, module: str, source: int, target: int) -> Operation:
         norm = Operation(Kind.NORM, source, target, self._spec.hidden, self._scales(module))

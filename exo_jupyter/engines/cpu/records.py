@@ -24,6 +24,9 @@ LIST_FLOATS = 32  # in a thread's scratch, the room for a list of blocks or for 
 GROUP_ROWS = 72  # the most tokens that one pass over an expert's weights serves
 LINE_BYTES = 64
 COUNTERS = LINE_BYTES // 8  # int64s that each operation has for its progress
+# The int64s of a run's progress: how many operations thread 0 had done when it last returned; how many it
+# has let all threads do; and the number of that stretch among those of its thread pool.
+DONE, RELEASED, NUMBER = range(3)
 
 Address = int
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
@@ -55,11 +58,12 @@ class Kind(IntEnum):
     MEAN_SQUARE = 19  # target[0] = factor * the mean of source's squares
     SLICE_NORM = 20  # target = rms_norm(target) * weights, given the whole row's mean square in source[0]
     # A mixture of experts, in this order. They work in the step's Mixture.
-    ROUTE = 21  # choose each token's experts by the scores at source
+    ROUTE = 21  # choose each token's experts by the scores at source, which become their shares, or 0
     GROUP = 22  # give each choice a working row, with those of one expert together
     EXPERTS_UP = 23  # from source to the working rows' SwiGLU; weights are ExpertMatrices, [experts, 3]
     EXPERTS_DOWN = 24  # from there to their outputs
     MIX = 25  # target = the sum of those outputs, each times its share
+    SCORE = 26  # like WEIGH, before the softmax. Masked places are not written
 
 
 class Operation(NamedTuple):
@@ -78,6 +82,7 @@ class Operation(NamedTuple):
     window: int = 0  # the positions that a token sees, with its own; 0 for all
     first: int = 0
     rotation: int = 0  # the column of the cosines, which the sines follow
+    scores: Address = 0  # for ATTEND and WEIGH: what replaces their own, laid out as SCORE writes them
     factor: float = 1.0
 
 
@@ -189,8 +194,8 @@ class KernelStep(NamedTuple):
     shared: Address = 0  # if several, their scores: float32 [n_spans * kv_heads, scratch_stride]
     exchange: Address = 0
     mixture: Address = 0
-    number: int = 0  # of this run among its thread pool's
-    begun: Address = 0  # int64: the number of the last that thread 0 has begun, having let go of the GIL
+    progress: Address = 0  # int64s: DONE, RELEASED and NUMBER
+    begun: Address = 0  # int64: the NUMBER of the last stretch that thread 0 began, having let go of the GIL
 
 
 @cache
@@ -201,7 +206,7 @@ def dtype_of(record: type) -> np.dtype[np.void]:
 
 
 def packed(records: Sequence[_Record]) -> NDArray[np.void]:
-    return np.array(records, dtype_of(type(records[0])))
+    return np.array(list(records), dtype_of(type(records[0])))
 
 
 def words(records: Sequence[tuple[int, ...]]) -> "array.array[int]":

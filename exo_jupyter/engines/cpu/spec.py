@@ -16,7 +16,7 @@ from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
 from exo_jupyter.engines.cpu.loading.weights import ShardWeights
 from exo_jupyter.engines.cpu.records import Operation
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.model_spec import Portion
+from exo_jupyter.protocol.model_spec import Portion, Site
 
 _Doubles = NDArray[np.float64]
 _BLOCK, _KEPT_BLOCKS = 32, 128
@@ -61,6 +61,15 @@ class MlpColumns(NamedTuple):
     rounded: int  # room for the rounded input of a product, as deep as `hidden` or `inner`
 
 
+class SiteColumns(NamedTuple):
+    """Among a layer's operations, the moment at which a site can be seen, and where it is in a token's row."""
+
+    site: Site
+    column: int
+    shape: tuple[int, ...]  # for one token
+    redo: tuple[Operation, ...] = ()  # what has already used it, and so must be done again after an edit
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mlp(ABC):
     """What follows attention in a layer, without its norms. Names are those within the layer."""
@@ -84,8 +93,10 @@ class Mlp(ABC):
         """Its tensors, as they would be stored if none were quantised."""
 
     @abstractmethod
-    def operations(self, weights: ShardWeights, prefix: str, columns: MlpColumns) -> Iterator[Operation]:
-        """Read its weights in the layer named `prefix`, and arrange the operations on them."""
+    def operations(
+        self, weights: ShardWeights, prefix: str, columns: MlpColumns
+    ) -> Iterator[Operation | SiteColumns]:
+        """Read its weights in the layer named `prefix`, and arrange the operations on them, and its sites."""
 
     @abstractmethod
     def narrowed(self, portion: Portion) -> "Mlp":

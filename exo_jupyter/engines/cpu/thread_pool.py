@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from itertools import count
 from queue import SimpleQueue
 
 import numpy as np
@@ -9,11 +10,20 @@ from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import Peers
 from exo_jupyter.engines.cpu.native import Kernels
-from exo_jupyter.engines.cpu.records import COUNTERS, LINE_BYTES, Exchange, KernelStep, address, packed, words
+from exo_jupyter.engines.cpu.records import (
+    COUNTERS,
+    DONE,
+    NUMBER,
+    Exchange,
+    KernelStep,
+    address,
+    packed,
+    words,
+)
 from exo_jupyter.protocol.arrays import Floats
 
-# The arguments of a run, and the owners of the memory that they point to.
-_Job = tuple[tuple[int, int, int, int], object]
+# The addresses of a run's operations, step and counters, and the owners of all the memory that it uses.
+_Job = tuple[tuple[int, int, int], object]
 
 
 class AllReduces:
@@ -42,42 +52,67 @@ class AllReduces:
 
 
 class ThreadPool:
-    """Runs operations on the calling thread and `size - 1` helpers, which sleep between distant runs."""
+    """The calling thread and `size - 1` helpers, which sleep between distant runs.
+
+    Attributes:
+        numbers: For the stretches of all its runs.
+        begun: The number of the last one that thread 0 has begun.
+    """
 
     def __init__(self, kernels: Kernels, size: int) -> None:
-        self.size = size
-        self._kernels = kernels
-        self._runs, self._begun = 0, words([(0,)])
-        self._inboxes: list[SimpleQueue[_Job | None]] = [SimpleQueue() for _ in range(size - 1)]
-        for thread, inbox in enumerate(self._inboxes, 1):
+        self.kernels, self.size = kernels, size
+        self.numbers, self.begun = count(1), words([(0,)])
+        self.inboxes: list[SimpleQueue[_Job | None]] = [SimpleQueue() for _ in range(size - 1)]
+        for thread, inbox in enumerate(self.inboxes, 1):
             arguments = (kernels, inbox, thread, size)
             threading.Thread(target=_help, args=arguments, name=f"cpu-engine-{thread}", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(
-        self, operations: NDArray[np.void], step: KernelStep, owners: object, sums: AllReduces | None = None
-    ) -> None:
-        """Run `operations` in order. A slice's need `sums`.
 
-        `owners` holds all that the addresses point to. Helpers keep it alive, because one may arrive
-        after the run has ended, or go on after an interrupt has taken the caller away.
-        """
-        self._runs += 1
-        record = words([step._replace(number=self._runs, begun=address(self._begun))])
-        counters = words([(0,)]) * (len(operations) * COUNTERS)
-        arguments = (address(operations), len(operations), address(record), address(counters))
-        for inbox in self._inboxes:
-            inbox.put((arguments, (operations, record, counters, self._begun, owners)))
-        done = self._kernels.run(*arguments, 0, self.size)
-        while done < len(operations):
-            assert sums
-            sums.complete()
-            counters[done * COUNTERS] = 1
-            rest = arguments[0] + done * operations.itemsize, len(operations) - done
-            done += self._kernels.run(*rest, arguments[2], arguments[3] + done * LINE_BYTES, 0, self.size)
+class Run:
+    """Some operations on their way through a pool's threads, in one stretch or in several.
+
+    `owners` holds all that the addresses point to. Helpers keep it alive, because one may arrive after the
+    run has ended, or go on after an interrupt has taken the caller away. A slice's operations need `sums`.
+    """
+
+    def __init__(
+        self,
+        pool: ThreadPool,
+        operations: NDArray[np.void],
+        step: KernelStep,
+        owners: object,
+        sums: AllReduces | None = None,
+    ) -> None:
+        self._pool, self._count, self._sums = pool, len(operations), sums
+        self._progress = progress = words([(0, 0, 0)])
+        self._counters = counters = words([(0,)]) * (len(operations) * COUNTERS)
+        record = words([step._replace(progress=address(progress), begun=address(pool.begun))])
+        self._addresses = address(operations), address(record), address(counters)
+        self._job = self._addresses, (operations, record, counters, progress, pool.begun, owners)
+
+    def until(self, stop: int) -> None:
+        """Go on until so many operations are done. The caller may then change the table, or do other runs."""
+        pool, progress, (operations, step, counters) = self._pool, self._progress, self._addresses
+        if progress[DONE] >= stop:
+            return
+        progress[NUMBER] = next(pool.numbers)
+        for inbox in pool.inboxes:  # for those who have left since the last stretch
+            inbox.put(self._job)
+        pool.kernels.run(operations, stop, step, counters, 0, pool.size)
+        while progress[DONE] < stop:
+            assert self._sums
+            self._sums.complete()
+            self._counters[progress[DONE] * COUNTERS] = 1
+            pool.kernels.run(operations, stop, step, counters, 0, pool.size)
+
+    def finish(self) -> None:
+        self.until(self._count)
 
 
 def _help(kernels: Kernels, inbox: SimpleQueue[_Job | None], thread: int, threads: int) -> None:
     while job := inbox.get():
-        kernels.run(*job[0], thread, threads)
+        if inbox.empty():  # or else that stretch is over
+            operations, step, counters = job[0]
+            kernels.run(operations, 0, step, counters, thread, threads)
         del job  # or its memory would be held until the next run

@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 
 from exo_jupyter.engines.cpu.kernels.tile import tile_shapes, tile_source
 from exo_jupyter.engines.cpu.native import Kernels
-from exo_jupyter.engines.cpu.thread_pool import ThreadPool
+from exo_jupyter.engines.cpu.thread_pool import Run, ThreadPool
 from tests.engines.cpu.processors import TARGETS, real_machine, run_tiles
 
 ROWS, OUTPUTS, DEPTH = 6, 64, 256
@@ -79,7 +79,9 @@ def rounded():
     def run(inputs, storage):
         table = np.hstack([inputs, np.zeros_like(inputs)])
         operation = Operation(Kind.ROUND, 0, DEPTH, DEPTH, stored=storage.code)
-        pool.run(packed([operation]), KernelStep(address(table), *table.shape, address(geometry)), None)
+        Run(
+            pool, packed([operation]), KernelStep(address(table), *table.shape, address(geometry)), None
+        ).finish()
         return table[:, DEPTH:]
 
     return run

@@ -109,6 +109,13 @@ def _own_score(query: int, step: KernelStep, aside: int, position: int, wide: in
 
 
 @kernel
+def _pairs(array: int, operation: Operation, step: KernelStep, head: int, row: int) -> int:
+    """Where one query's numbers begin in an array of [heads, rows, width]."""
+    line: int = at(array, (head * step.rows + row) * operation.width)
+    return line
+
+
+@kernel
 def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: int) -> None:
     """One span's queries against one cached head. They form a matrix with a row for each token and head.
 
@@ -159,7 +166,14 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
             floats(line)[own] = _own_score(query, step, aside, token.position, wide, note)
         if shape.score_cap:
             soft_cap(line, shape.score_cap, width)
-        floats(note)[0] = exponentiate(line, low, own + 1, width)
+        if operation.scores:
+            index = span.first + row // group
+            given = _pairs(operation.scores, operation, step, kv_head * group + row % group, index)
+            column = low + begin - slot_of(cache, operation.first)
+            rescale(at(line, low), at(given, column), 1, own + stores - low)
+            if token.aside:
+                floats(line)[own] = floats(given)[operation.width - step.rows + index]
+        floats(note)[0] = 1 if operation.kind == Kind.SCORE else exponentiate(line, low, own + 1, width)
         if token.aside:
             floats(note)[1], floats(line)[own] = floats(line)[own], 0
 
@@ -184,9 +198,7 @@ def attend(operation: Operation, step: KernelStep, stage: int, part: int, wide: 
             rescale(at(result, left * PANEL), sums, factor, min(size, right * PANEL) - left * PANEL)
         elif piece == 0:
             index = span.first + row // group
-            weights = at(
-                operation.weights, ((kv_head * group + row % group) * step.rows + index) * operation.width
-            )
+            weights = _pairs(operation.weights, operation, step, kv_head * group + row % group, index)
             rescale(at(weights, low - slot_of(cache, operation.first)), visible, factor, high - low)
             if token.aside:
                 rescale(at(weights, operation.width - step.rows + index), at(note, 1), factor, 1)

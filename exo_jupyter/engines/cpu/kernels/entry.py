@@ -27,6 +27,7 @@ from exo_jupyter.engines.cpu.kernels.language import (
     observe,
     operation_at,
     primitive,
+    publish,
     step_at,
 )
 from exo_jupyter.engines.cpu.kernels.matrix import project, project_parts
@@ -44,7 +45,7 @@ from exo_jupyter.engines.cpu.kernels.row_math import (
     swiglu,
     weigh,
 )
-from exo_jupyter.engines.cpu.records import COUNTERS, KernelStep, Kind, Operation
+from exo_jupyter.engines.cpu.records import COUNTERS, DONE, NUMBER, RELEASED, KernelStep, Kind, Operation
 
 _SPINS = 50_000  # some tens of microseconds: the usual wait for a thread that is running
 _YIELDS = 2_000  # about a millisecond more, if nothing else wants this core
@@ -78,11 +79,18 @@ def _wait(counter: int, count: int) -> None:
 
 
 @kernel
-def _linger(step: KernelStep) -> None:
-    """Stay awake for the next run. Waking a thread can take as long as several small layers."""
+def _linger(step: KernelStep, done: int) -> int:
+    """Stay awake for more of this run, or for the next. Returns how many of its operations may be done.
+
+    Waking a thread can take as long as several small layers.
+    """
     deadline = _microseconds() + _LINGERING_MICROSECONDS
-    while observe(step.begun) <= step.number and _microseconds() < deadline:
+    while observe(step.progress + 8 * RELEASED) <= done:
+        if observe(step.begun) > observe(step.progress + 8 * NUMBER) or _microseconds() > deadline:
+            break
         yield_core()
+    released: int = observe(step.progress + 8 * RELEASED)
+    return released
 
 
 @kernel
@@ -125,7 +133,7 @@ def _run_row(operation: Operation, step: KernelStep, row: int) -> None:
 
 @kernel
 def _attends(operation: Operation) -> int:
-    return operation.kind == Kind.ATTEND or operation.kind == Kind.WEIGH
+    return operation.kind == Kind.ATTEND or operation.kind == Kind.WEIGH or operation.kind == Kind.SCORE
 
 
 @kernel
@@ -154,16 +162,12 @@ def _parts(operation: Operation, step: KernelStep, threads: int) -> int:
 
 
 @kernel
-def run(operations: int, count: int, step_address: int, counters: int, thread: int, threads: int) -> int:
-    """Returns how many operations are done: all, unless thread 0 leaves a SUM for its caller to complete.
-
-    `counters` is zeroed int64 [count, COUNTERS].
-    """
-    step = step_at(step_address, 0)
+def _walk(
+    operations: int, first: int, stop: int, step: KernelStep, counters: int, thread: int, threads: int
+) -> int:
+    """Returns `stop`, unless thread 0 leaves a SUM for its caller to complete: then that one's index."""
     scratch = at(step.scratch, thread * step.scratch_stride)
-    while thread == 0 and observe(step.begun) < step.number:
-        increment(step.begun)
-    for index in range(count):
+    for index in range(first, stop):
         operation = operation_at(operations, index)
         if operation.kind == Kind.SUM:
             completed = counters + 8 * COUNTERS * index  # by the caller
@@ -195,6 +199,26 @@ def run(operations: int, count: int, step_address: int, counters: int, thread: i
                 increment(finished)
                 part = increment(claimed)
             _wait(finished, parts)
-    if thread:
-        _linger(step)
-    return count
+    return stop
+
+
+@kernel
+def run(operations: int, stop: int, step_address: int, counters: int, thread: int, threads: int) -> None:
+    """Go on from the operations that are DONE. `counters` is int64 [operations, COUNTERS], zeroed at first.
+
+    Thread 0 goes as far as `stop`. The others follow it, also through its later calls if these come soon,
+    so that a pause for a probe does not send them back to Python.
+    """
+    step = step_at(step_address, 0)
+    done = observe(step.progress + 8 * DONE)
+    if thread == 0:
+        publish(step.progress + 8 * RELEASED, stop)
+        publish(step.begun, observe(step.progress + 8 * NUMBER))
+    else:
+        stop = _linger(step, done)
+    while done < stop:
+        done = _walk(operations, done, stop, step, counters, thread, threads)
+        if thread == 0:
+            publish(step.progress + 8 * DONE, done)
+            return
+        stop = _linger(step, done)

@@ -54,9 +54,12 @@ def route(scores: int, width: int, step: KernelStep, row: int) -> None:
         int32s(choices)[choice], floats(shares)[choice] = best, peak / denominator
         floats(scores)[best] = _TAKEN
         kept += floats(shares)[choice]
-    if mixture.normalised:
-        for choice in range(mixture.chosen):
+    for i in range(0, width, LANES):
+        store(scores, i, splat(0))
+    for choice in range(mixture.chosen):
+        if mixture.normalised:
             floats(shares)[choice] /= kept
+        floats(scores)[int32s(choices)[choice]] = floats(shares)[choice]
 
 
 @kernel
@@ -142,6 +145,8 @@ def run_experts(operation: Operation, step: KernelStep, part: int, thread: int, 
         _group(mixture, step.rows)
         return
     n_groups, panels = int64s(mixture.n_groups)[0], operation.width // PANEL
+    if n_groups == 0:
+        return
     ranges = min(panels, (_balanced_parts(operation, step, threads) + n_groups - 1) // n_groups)
     if part >= n_groups * ranges:
         return

@@ -131,6 +131,12 @@ def increment(builder: Any, address: Any) -> Any:
     return builder.atomic_rmw("add", pointer(builder, address, I64), I64(1), "acq_rel")
 
 
+@primitive(types.void, types.int64, types.int64)
+def publish(builder: Any, address: Any, value: Any) -> None:
+    """Set a shared counter, publishing this thread's writes."""
+    builder.store_atomic(value, pointer(builder, address, I64), "release", 8)
+
+
 @primitive(types.int64, types.int64)
 def observe(builder: Any, address: Any) -> Any:
     """Read a shared counter, and with it the writes of the threads that raised it."""
