@@ -34,7 +34,9 @@ def describe(
         window=min((part.layout.window for part in contents.parts if part.layout.window), default=0),
         unserved=sites.unserved,
         unable=unable,
+        key_dim=sites.key_dim,
         neurons=sites.neurons,
+        experts=sites.experts,
     )
 
 

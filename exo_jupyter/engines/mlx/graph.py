@@ -8,7 +8,7 @@ from itertools import chain, islice
 import mlx.core as mx
 
 # MLX prints each operation after all that it depends on: a label, then its input and output edges.
-_LINE = re.compile(r'^(?:\{ \d+ \[label.*|"(\w+)" -> \d+|\d+ -> "(\w+)")$', re.MULTILINE)
+_LINE = re.compile(r'^(?:\{ \d+ \[label ?="([^"]*)".*|"(\w+)" -> \d+|\d+ -> "(\w+)")$', re.MULTILINE)
 
 _Graph = dict[str, list[str]]  # the inputs of each unevaluated array, by the names that MLX makes up
 
@@ -18,7 +18,7 @@ def dependencies(groups: Sequence[Sequence[mx.array]], sources: Sequence[mx.arra
 
     The search stops at a source: what that is computed from does not count.
     """
-    graph, names = _export([*sources, *chain.from_iterable(groups)])
+    graph, names, _ = _export([*sources, *chain.from_iterable(groups)])
     reach: dict[str, int] = {}  # bit sets of sources
     for index, name in enumerate(islice(names, len(sources))):
         reach[name] = reach.get(name, 0) | 1 << index
@@ -30,13 +30,22 @@ def dependencies(groups: Sequence[Sequence[mx.array]], sources: Sequence[mx.arra
 
 def unreached(arrays: Sequence[mx.array], sources: Sequence[mx.array]) -> list[int]:
     """The indices of the `sources` that none of `arrays` is computed from."""
-    graph, names = _export([*sources, *arrays])
+    graph, names, _ = _export([*sources, *arrays])
     of_sources = list(islice(names, len(sources)))
-    reached = set(names)
-    for name in reversed(graph):
-        if name in reached:
-            reached.update(graph[name])
+    reached = _ancestors(graph, names)
     return [index for index, name in enumerate(of_sources) if name not in reached]
+
+
+def operations_between(source: mx.array, result: mx.array) -> list[str]:
+    """The names of the operations by which `result` is computed from `source`, in their order."""
+    graph, names, made_by = _export([source, result])
+    start, end = names
+    after = {start}
+    for name, inputs in graph.items():
+        if not after.isdisjoint(inputs):
+            after.add(name)
+    before = _ancestors(graph, [end])
+    return [made_by[name] for name in graph if name in after and name in before and name != start]
 
 
 def operations(array: mx.array) -> list[str]:
@@ -46,24 +55,34 @@ def operations(array: mx.array) -> list[str]:
     return re.findall(r'\[label ?="([^"]*)"', dot.getvalue())
 
 
-def _export(arrays: list[mx.array]) -> tuple[_Graph, Iterator[str]]:
-    """The graph behind `arrays`, in topological order, and their names in it.
+def _export(arrays: list[mx.array]) -> tuple[_Graph, Iterator[str], dict[str, str]]:
+    """The graph behind `arrays`, in topological order, their names in it, and what makes each array.
 
     Naming them by keyword would stop at 1,024. As the inputs of one operation they are listed in order.
     """
     dot = io.StringIO()
     mx.export_to_dot(dot, bundle=mx.depends(mx.array(0), arrays))
     graph: _Graph = {}
+    made_by: dict[str, str] = {}
     inputs: list[str] = []
+    operation = ""
     # Edges are taken in order, not by the operation's id, which all calls of a compiled function share.
-    for consumed, produced in _LINE.findall(dot.getvalue()):
+    for label, consumed, produced in _LINE.findall(dot.getvalue()):
         if consumed:
             inputs.append(consumed)
         elif produced:
-            graph[produced] = inputs
+            graph[produced], made_by[produced] = inputs, operation
         else:
-            inputs = []
-    return graph, iter(graph.pop("bundle")[1:])
+            inputs, operation = [], label
+    return graph, iter(graph.pop("bundle")[1:]), made_by
+
+
+def _ancestors(graph: _Graph, names: Iterable[str]) -> set[str]:
+    reached = set(names)
+    for name in reversed(graph):
+        if name in reached:
+            reached.update(graph[name])
+    return reached
 
 
 def _union(reach: dict[str, int], names: Iterable[str]) -> int:

@@ -47,14 +47,12 @@ def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def calls_intercepted(
-    targets: Sequence[Any], function: Callable[..., Any], method: str = "__call__"
-) -> Iterator[None]:
-    """As `overridden`, for any method of many objects. It patches their classes, and leaves them their own."""
-    wanted = set(map(id, targets))
+def calls_intercepted(modules: Sequence[Any], function: Callable[..., Any]) -> Iterator[None]:
+    """As `overridden`, for calls with an argument by position. Patching by class is quicker for many."""
+    wanted = set(map(id, modules))
 
     def intercepted(kind: type) -> Callable[..., Any]:
-        original = getattr(kind, method)
+        original = kind.__call__
 
         def call(this: Any, /, *args: Any, **kwargs: Any) -> Any:
             if args and type(this) is kind and id(this) in wanted:
@@ -64,8 +62,8 @@ def calls_intercepted(
         return call
 
     with ExitStack() as stack:
-        for kind in {type(target) for target in targets if hasattr(target, method)}:
-            stack.enter_context(mock.patch.object(kind, method, intercepted(kind)))
+        for kind in {type(module) for module in modules if callable(module)}:
+            stack.enter_context(mock.patch.object(kind, "__call__", intercepted(kind)))
         yield
 
 

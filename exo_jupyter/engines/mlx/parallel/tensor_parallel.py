@@ -41,8 +41,7 @@ class ModelSlice:
         with uncompiled():
             flow = trace(model)
             self._whole = contents_of(flow, model.layers)
-            sites_by_layer = find_sites(model, flow, self._whole, range(len(model.layers)))
-        self._heads = [sites.heads for sites in sites_by_layer.values()]
+            self._sites = find_sites(model, flow, self._whole, range(len(model.layers)))
         self._segments = [_convolved(layer) for layer in model.layers]
         self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
         if dense_slices.is_dense(model):
@@ -66,8 +65,13 @@ class ModelSlice:
         return mx.zeros((len(logits), 0)) if self._repeats else logits
 
     def whole(self, layer: int, facts: LayerFacts) -> LayerFacts:
-        main = self._whole[layer].main
-        return replace(facts, heads=self._heads[layer], kv_heads=main.layout.kv_heads if main else 0)
+        main, sites, unserved = self._whole[layer].main, self._sites[layer], dict(facts.unserved)
+        if self._peers.size > 1 and facts.neurons == sites.neurons:
+            unserved.setdefault(
+                "neurons", "a tensor split leaves its MLP whole (strategy='pipeline' serves it)"
+            )
+        kv_heads = main.layout.kv_heads if main else 0
+        return replace(facts, heads=sites.heads, kv_heads=kv_heads, neurons=sites.neurons, unserved=unserved)
 
     def cache_slices(self, ours: CacheTensors) -> dict[str, TensorSlice]:
         cache_slices = {}

@@ -4,15 +4,22 @@
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 
-from exo_jupyter.engines.mlx.kv_cache.views import mask_for
+from exo_jupyter.engines.mlx.kv_cache.rows import Cache
+from exo_jupyter.engines.mlx.kv_cache.views import CacheView, mask_for
+from exo_jupyter.engines.mlx.probes.operators import operators_intercepted
+
+Edit = Callable[[mx.array], mx.array]
+Rows = tuple[mx.array, mx.array]  # keys and values, each [1, kv_heads, rows, dim]
+Update = Callable[[mx.array, mx.array], Rows]  # a cache's `update_and_fetch`
 
 
 @dataclass(frozen=True)
@@ -95,15 +102,18 @@ def reweighted(attention: Attention, rows: mx.array, weights: mx.array, changed:
 
 
 @contextmanager
-def attention_intercepted(tokens: int, attend: Callable[[Attention], mx.array]) -> Iterator[None]:
+def attention_intercepted(
+    tokens: int, attend: Callable[[Attention], mx.array], edit_queries: Edit = lambda queries: queries
+) -> Iterator[None]:
     """Each attention over `tokens` queries gives what `attend` returns for its output.
 
-    Model code looks these functions up as it calls them.
+    MLX's kernel takes its queries from `edit_queries`. Model code looks these functions up as it calls them.
     """
     fused, softmax, take = mx.fast.scaled_dot_product_attention, mx.softmax, mx.take_along_axis
     gathered: list[tuple[mx.array, mx.array]] = []
 
     def on_fused(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
+        q = edit_queries(q)
         output = fused(q, k, v, **options)
         picked = next((indices[0, 0, :, 0] for result, indices in gathered if result is k), None)
         scale, mask, sinks = options["scale"], mask_for(q, k, options.get("mask")), options.get("sinks")
@@ -123,6 +133,38 @@ def attention_intercepted(tokens: int, attend: Callable[[Attention], mx.array]) 
         mock.patch.multiple(mx, softmax=on_softmax, take_along_axis=on_take),
     ):
         yield
+
+
+@contextmanager
+def updates_intercepted(cache: Cache, store: Callable[[Update, mx.array, mx.array], Rows]) -> Iterator[None]:
+    """Send new keys and values to `store`. Through a view they come twice: as they are, and then encoded."""
+
+    def intercepted(original: Any) -> Any:
+        def update(this: Any, keys: mx.array, values: mx.array) -> Any:
+            if (this.cache if type(this) is CacheView else this) is cache:
+                return store(partial(original, this), keys, values)
+            return original(this, keys, values)
+
+        return update
+
+    with ExitStack() as stack:
+        for kind in (CacheView, type(cache)):
+            stack.enter_context(
+                mock.patch.object(kind, "update_and_fetch", intercepted(kind.update_and_fetch))
+            )
+        yield
+
+
+def scaling_intercepted(edit: Edit) -> AbstractContextManager[None]:
+    """Pass each array of heads that is multiplied by a number through `edit`.
+
+    An eager attention does that to its queries, and it is the first that it does after updating its cache.
+    """
+
+    def multiply(product: Any, array: mx.array, factor: Any) -> Any:
+        return product(edit(array) if array.ndim == 4 and isinstance(factor, float) else array, factor)
+
+    return operators_intercepted(["__mul__", "__rmul__"], multiply)
 
 
 def _grouped_product(by_head: mx.array, by_kv_head: mx.array) -> mx.array:

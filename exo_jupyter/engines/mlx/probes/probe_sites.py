@@ -1,11 +1,12 @@
 """Where each site of a layer lies, found by watching the layer build its graph. Nothing is evaluated."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
@@ -13,30 +14,49 @@ from mlx_lm.models.cache import make_prompt_cache
 from exo_jupyter.engines.mlx.boundary import leaves
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
-from exo_jupyter.engines.mlx.graph import dependencies
+from exo_jupyter.engines.mlx.graph import dependencies, operations_between
 from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
-from exo_jupyter.engines.mlx.probes.attention import Attention, FusedAttention, attention_intercepted
+from exo_jupyter.engines.mlx.probes.attention import (
+    Attention,
+    FusedAttention,
+    Rows,
+    Update,
+    attention_intercepted,
+    scaling_intercepted,
+    updates_intercepted,
+)
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
+from exo_jupyter.engines.mlx.probes.routing import Routing, count_experts, routing_intercepted
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, Site
 
+_ROWS: tuple[Site, ...] = ("keys", "values")
+_ATTENTION: tuple[Site, ...] = ("queries", *_ROWS, "scores", "attention", "heads")
 _OUTPUTS: tuple[Site, ...] = ("attention_output", "mlp_output")
-_ATTENTION: tuple[Site, ...] = ("scores", "attention", "heads")
+_MLP: tuple[Site, ...] = ("router", "neurons")
 _NOT_ONE_VECTOR = "the model passes more than one vector for each token from layer to layer"
+# Operations that change no number, and the mark of those that were fused.
+_REARRANGING = re.compile("Compiled|AsType|Broadcast|ExpandDims|Flatten|Unflatten|Reshape|Transpose")
 
 
 @dataclass
 class ProbeSites:
+    """One layer's sizes, and the places of its sites. Paths are from the layer."""
+
     hidden: int = 0
     heads: int = 0
     head_dim: int = 0
+    key_dim: int = 0
     neurons: int = 0
+    experts: int = 0
     fused: bool = True  # whether its attention is MLX's kernel
     key_layer: int | None = None  # whose cache its attention looks at
     projection: str = ""  # the path of the module that takes the heads
     down_projection: str = ""  # the path of the module that takes the neurons
+    mixture: str = ""  # the path of the module that runs the routed experts
     terms: dict[Term, Site] = field(default_factory=dict)
+    mid_state: int | None = None  # which of the residual stream's states the MLP reads
     unserved: dict[Site, str] = field(default_factory=dict)
 
     def refuse(self, sites: Sequence[Site], reason: str) -> None:
@@ -56,7 +76,8 @@ def find_sites(
         return _closed(layers, f"its code could not be followed ({type(error).__name__}: {error})")
     for layer, sites in prefill.items():
         if sites != decode[layer]:
-            sites.refuse(_ATTENTION + _OUTPUTS, "it runs one token quite unlike it runs many")
+            inner = [*_ATTENTION, *_OUTPUTS, "residual_mid", *_MLP]
+            sites.refuse(inner, "it runs one token quite unlike it runs many")
         if not _head_reads_one_array(flow):
             sites.refuse(["residual"], _NOT_ONE_VECTOR)
     return prefill
@@ -83,15 +104,26 @@ def _run(
     return {layer: visit.sites for layer, visit in visits.items()}
 
 
+class _Product(NamedTuple):
+    """One call of a module that has a matrix."""
+
+    path: str
+    input: mx.array
+    output: mx.array
+
+
 class _Visit:
-    """One call of one layer."""
+    """One call of one layer. It keeps handles of its own, since `x += y` re-points the model's."""
 
     def __init__(self, layer: int, tokens: int, contents: list[CacheTensors], caches: list[Cache]) -> None:
         self.sites = ProbeSites()
         self._layer, self._tokens, self._contents, self._caches = layer, tokens, contents, caches
+        self._fetched: list[Rows] = []  # from its own cache
+        self._scaled: list[mx.array] = []  # after that
         self._attentions: list[Attention] = []
-        self._inputs: list[tuple[Any, mx.array]] = []  # of the matrices that are applied after attention
-        self._products: list[tuple[Any, mx.array, mx.array]] = []
+        self._products: list[_Product] = []
+        self._mixtures: dict[str, int] = {}  # the number of experts, by path
+        self._routings: list[Routing] = []
         self._addends: dict[Term, mx.array] = {}
 
     def call(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,15 +132,25 @@ class _Visit:
             self.sites.refuse(["embedding", "residual", *_OUTPUTS], _NOT_ONE_VECTOR)
         start = mx.zeros_like(given)  # cuts the graph, which keeps the searches below short
         stream = ResidualStream(start, self._note_addend)
-        matrices = {name: part for name, part in module.named_modules() if _is_matrix(part)}
-        with (
-            stream.followed(module),
-            attention_intercepted(self._tokens, self._note_attention),
-            calls_intercepted(list(matrices.values()), self._note_product),
-        ):
+        with stream.followed(module), ExitStack() as stack:
+            for interception in self._interceptions(module):
+                stack.enter_context(interception)
             result = run(start)
-        self._judge(stream.states, next(leaves(result))[1], matrices)
+        self._judge(stream.states, next(leaves(result))[1])
         return result
+
+    def _interceptions(self, module: Any) -> Iterator[AbstractContextManager[None]]:
+        parts = dict(module.named_modules())
+        paths = {id(part): path for path, part in parts.items()}
+        yield calls_intercepted(list(filter(_is_matrix, parts.values())), partial(self._note_product, paths))
+        yield attention_intercepted(self._tokens, self._note_attention)
+        if main := self._contents[self._layer].main:
+            yield updates_intercepted(self._caches[main.index], self._note_update)
+            yield scaling_intercepted(self._note_scaled)
+        for path, part in parts.items():
+            if experts := count_experts(part):
+                self._mixtures[path] = experts
+                yield routing_intercepted(module, part, self._routings.append)
 
     def _is_stream(self, value: Any) -> bool:
         return isinstance(value, mx.array) and value.shape[:-1] == (1, self._tokens)
@@ -117,19 +159,28 @@ class _Visit:
         self._addends[term] = copy(addend)
         return addend
 
+    def _note_update(self, update: Update, keys: mx.array, values: mx.array) -> Rows:
+        self._fetched.append(update(keys, values))
+        return self._fetched[-1]
+
+    def _note_scaled(self, array: mx.array) -> mx.array:
+        if self._fetched:
+            self._scaled.append(copy(array))
+        return array
+
     def _note_attention(self, attention: Attention) -> mx.array:
         self._attentions.append(attention)
         return copy(attention.output)
 
-    def _note_product(self, product: Any, module: Any, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+    def _note_product(
+        self, paths: dict[int, str], product: Any, module: Any, x: mx.array, *args: Any, **kwargs: Any
+    ) -> Any:
         y = product(module, x, *args, **kwargs)
         if self._is_stream(x) and isinstance(y, mx.array):
-            self._products.append((module, copy(x), copy(y)))
-            if self._attentions:
-                self._inputs.append((module, copy(x)))
+            self._products.append(_Product(paths[id(module)], copy(x), copy(y)))
         return y
 
-    def _judge(self, states: list[mx.array], result: Any, matrices: dict[str, Any]) -> None:
+    def _judge(self, states: list[mx.array], result: Any) -> None:
         sites = self.sites
         sites.hidden = states[0].shape[-1]
         attentions: list[Attention] = [call for call in self._attentions if isinstance(call, FusedAttention)]
@@ -139,7 +190,7 @@ class _Visit:
                 _ATTENTION + _OUTPUTS, f"it attends {len(attentions)} times, so the site is ambiguous"
             )
         elif attentions:
-            self._find_attention(attentions[0], matrices)
+            self._find_attention(attentions[0], result)
         elif self._contents[self._layer].main:
             sites.refuse(_ATTENTION + _OUTPUTS, "it computes attention by a kernel of its own")
         else:
@@ -150,47 +201,70 @@ class _Visit:
             sites.refuse(_OUTPUTS, "it does not simply add the outputs of its parts to the residual stream")
         else:
             self._find_outputs(states, attentions)
-        self._find_neurons(states, matrices)
-        sites.refuse(
-            ["queries", "keys", "values", "residual_mid", "router"], "the mlx engine does not find it"
-        )
-
-    def _find_neurons(self, states: list[mx.array], matrices: dict[str, Any]) -> None:
-        sites = self.sites
+        if reason := sites.unserved.get("attention_output"):
+            sites.refuse(["residual_mid"], reason)
         if reason := sites.unserved.get("mlp_output"):
-            sites.refuse(["neurons"], reason)
-            return
-        (output,) = (self._addends[term] for term, site in sites.terms.items() if site == "mlp_output")
-        (found,) = dependencies([[output]], [*(y for _, _, y in self._products), *states])
-        if len(found) != 1 or max(found) >= len(self._products):
-            sites.refuse(["neurons"], "its MLP does not end in a single matrix")
-            return
-        matrix, x, _ = self._products[found.pop()]
-        sites.down_projection = next(name for name, module in matrices.items() if module is matrix)
-        sites.neurons = x.shape[-1]
+            sites.refuse(["residual_mid", *_MLP], reason)
+        else:
+            self._find_mlp(states)
 
     def _is_recurrent(self) -> bool:
         return any(not part.loose for part in self._contents[self._layer].parts)
 
-    def _find_attention(self, attention: Attention, matrices: dict[str, Any]) -> None:
+    def _find_attention(self, attention: Attention, result: mx.array) -> None:
         sites = self.sites
         sites.heads, sites.fused = attention.heads, isinstance(attention, FusedAttention)
         sites.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
         if sites.key_layer is None:
             sites.refuse(_ATTENTION, "its attention is of the model's own kind")
             return
-        reached = dependencies([[x] for _, x in self._inputs], [attention.output])
-        first = next((pair for pair, found in zip(self._inputs, reached, strict=True) if found), None)
-        if first is None or first[1].shape[-1] % attention.heads:
-            sites.refuse(["heads"], "no single projection takes the outputs of its heads")
+        reached = dependencies([[each.input] for each in self._products], [attention.output])
+        first = next((each for each, found in zip(self._products, reached, strict=True) if found), None)
+        if first is None or first.input.shape[-1] % attention.heads:
+            sites.refuse(["values", "heads"], "no single projection takes the outputs of its heads")
         else:
-            sites.projection = next(name for name, module in matrices.items() if module is first[0])
-            sites.head_dim = first[1].shape[-1] // attention.heads
+            sites.projection, sites.head_dim = first.path, first.input.shape[-1] // attention.heads
+        if self._contents[sites.key_layer].latent:
+            reason = "it attends to a compressed latent, and stores no keys or values for each head"
+            sites.refuse(["queries", *_ROWS], reason)
+        else:
+            self._find_queries(attention)
+            self._find_rows(attention, result)
 
     def _donor(self, attention: Attention) -> int | None:
         earlier = {c.layer: self._caches[c.main.index].keys for c in self._contents[: self._layer] if c.main}
         (found,) = dependencies([[attention.keys]], list(earlier.values()))
         return list(earlier)[found.pop()] if len(found) == 1 else None
+
+    def _find_queries(self, attention: Attention) -> None:
+        if isinstance(attention, FusedAttention):
+            self.sites.key_dim = attention.queries.shape[-1]
+        elif (
+            self._scaled
+            and self._scaled[0].shape[:-1] == (1, attention.heads, self._tokens)
+            and _arithmetic(self._scaled[0], attention.keys)[:2] == ["Multiply", "Matmul"]
+        ):
+            self.sites.key_dim = self._scaled[0].shape[-1]
+        else:
+            self.sites.refuse(["queries", "keys"], "it computes its scores in a way of its own")
+
+    def _find_rows(self, attention: Attention, result: mx.array) -> None:
+        """What the cache is given must be what attention uses."""
+        sites = self.sites
+        if sites.key_layer != self._layer:
+            sites.refuse(_ROWS, f"it reads the keys and values of layer {sites.key_layer}")
+            return
+        if len(self._fetched) != 1:
+            sites.refuse(_ROWS, "it fills its cache in a way of its own")
+            return
+        for site, rows, width in zip(_ROWS, self._fetched[0], (sites.key_dim, sites.head_dim), strict=True):
+            if isinstance(attention, FusedAttention):
+                used = attention.keys if site == "keys" else attention.values
+                is_unchanged = used is rows or not _arithmetic(rows, used)
+            else:
+                is_unchanged = _arithmetic(rows, result)[:1] == ["Matmul"]
+            if not is_unchanged or rows.shape[-1] != width:
+                sites.refuse([site], f"it changes its {site} between its cache and its attention")
 
     def _find_outputs(self, states: list[mx.array], attentions: list[Attention]) -> None:
         terms: list[Term] = [(number,) for number in range(len(states) - 1)]
@@ -217,6 +291,43 @@ class _Visit:
         first = next((order for order, term in enumerate(terms) if term in attended), len(terms))
         return dict(zip(_OUTPUTS, terms[first:], strict=False))
 
+    def _find_mlp(self, states: list[mx.array]) -> None:
+        sites = self.sites
+        (term,) = (term for term, site in sites.terms.items() if site == "mlp_output")
+        output = self._addends[term]
+        if term[0] > 0 and dependencies([[output]], states) == [{term[0]}]:
+            sites.mid_state = term[0]
+        else:
+            sites.refuse(["residual_mid"], "its attention and its MLP run side by side")
+        if self._mixtures:
+            sites.refuse(["neurons"], "its MLP is a mixture of experts")
+            self._find_router(output)
+            return
+        (found,) = dependencies([[output]], [*(each.output for each in self._products), *states])
+        if len(found) == 1 and max(found) < len(self._products):
+            last = self._products[found.pop()]
+            sites.down_projection, sites.neurons = last.path, last.input.shape[-1]
+            sites.refuse(["router"], "its MLP has no experts")
+        else:
+            sites.refuse(_MLP, "its MLP is of the model's own kind")
+
+    def _find_router(self, output: mx.array) -> None:
+        sites = self.sites
+        sites.mixture, sites.experts = next(iter(self._mixtures.items()))
+        if len(self._mixtures) > 1 or len(self._routings) != 1 or not _is_summed(self._routings[0], output):
+            sites.refuse(["router"], "it does not simply weigh the outputs of its experts and add them up")
+
 
 def _is_matrix(module: Any) -> bool:
     return getattr(module.get("weight"), "ndim", 0) == 2
+
+
+def _is_summed(routing: Routing, output: mx.array) -> bool:
+    total = "Sum" if routing.chosen.shape[-1] > 1 else "Squeeze"
+    return _arithmetic(routing.outputs, output)[:2] == ["Multiply", total]
+
+
+def _arithmetic(source: mx.array, result: mx.array) -> list[str]:
+    """The operations that change the numbers of `source` on their way to `result`."""
+    names = (_REARRANGING.sub("", name) for name in operations_between(source, result))
+    return [name for name in names if name]

@@ -1,7 +1,7 @@
 """Lets a probe read and edit activations while the model's own code runs, and gives the logit lens."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,16 @@ from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, Sequence
 from exo_jupyter.engines.mlx.probes.attention import (
     Attention,
     FusedAttention,
+    Rows,
+    Update,
     attention_intercepted,
     reweighted,
+    scaling_intercepted,
+    updates_intercepted,
 )
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
+from exo_jupyter.engines.mlx.probes.routing import Routing, routing_intercepted
 from exo_jupyter.engines.mlx.probes.visitor import Visitor
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
@@ -89,24 +94,42 @@ class _LayerProbe:
         self.pending = {site for site, at in visitor.points if at == layer}
         self._visitor, self._layer, self._sites, self._key_cache = visitor, layer, sites, key_cache
         self._caches, self._start, self._tokens = caches, caches.length, tokens
+        self._has_stored = False  # its keys and values
 
     def call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x, run = first_argument(partial(original, module), args, kwargs)
         x = self._visit("embedding", x)
-        sites, parts = self._sites, dict(module.named_modules())
         with ExitStack() as stack:
-            if self.pending & set(PAIR_SITES):
-                stack.enter_context(attention_intercepted(self._tokens, self._attend))
-            if "heads" in self.pending:
-                visit = partial(self._visit_input, "heads", (sites.heads, sites.head_dim))
-                stack.enter_context(calls_intercepted([parts[sites.projection]], visit))
-            if "neurons" in self.pending:
-                visit = partial(self._visit_input, "neurons", (sites.neurons,))
-                stack.enter_context(calls_intercepted([parts[sites.down_projection]], visit))
-            if self.pending & set(sites.terms.values()):
-                stack.enter_context(ResidualStream(x, self._visit_term).followed(module))
+            for interception in self._interceptions(module, x):
+                stack.enter_context(interception)
             result = run(x)
         return with_first(result, self._visit("residual", next(leaves(result))[1]))
+
+    def _interceptions(self, module: Any, x: mx.array) -> Iterator[AbstractContextManager[None]]:
+        """Only those that the pending sites need."""
+        sites, wanted, parts = self._sites, self.pending, dict(module.named_modules())
+        scales_queries = "queries" in wanted and not sites.fused
+        if wanted & {"residual_mid", *sites.terms.values()}:
+            yield ResidualStream(x, self._visit_term, self._visit_state).followed(module)
+        if wanted & {"keys", "values"} or scales_queries:
+            yield updates_intercepted(self._cache, self._store)
+        if scales_queries:
+            yield scaling_intercepted(lambda array: self._visit_queries(array) if self._has_stored else array)
+        if wanted & {"queries", *PAIR_SITES}:
+            yield attention_intercepted(self._tokens, self._attend, self._visit_queries)
+        if "heads" in wanted:
+            visit = partial(self._visit_input, "heads", (sites.heads, sites.head_dim))
+            yield calls_intercepted([parts[sites.projection]], visit)
+        if "router" in wanted:
+            yield routing_intercepted(module, parts[sites.mixture], self._route)
+        if "neurons" in wanted:
+            visit = partial(self._visit_input, "neurons", (sites.neurons,))
+            yield calls_intercepted([parts[sites.down_projection]], visit)
+
+    @property
+    def _cache(self) -> rows.Cache:
+        assert self._key_cache is not None
+        return self._caches.single[self._key_cache]
 
     def _is_due(self, site: Site) -> bool:
         """Whether a site is still to be visited, which the caller must then do."""
@@ -128,6 +151,30 @@ class _LayerProbe:
     def _visit_term(self, term: Term, addend: mx.array) -> mx.array:
         return self._visit(self._sites.terms[term], addend) if term in self._sites.terms else addend
 
+    def _visit_state(self, index: int, state: mx.array) -> mx.array:
+        return self._visit("residual_mid", state) if index == self._sites.mid_state else state
+
+    def _visit_by_head(self, site: Site, array: mx.array) -> mx.array:
+        """`array` is [1, heads, tokens, dim]."""
+        by_token = array.swapaxes(1, 2)
+        edited = self._visit(site, by_token, by_token.shape[2:])
+        return array if edited is by_token else edited.swapaxes(1, 2)
+
+    def _visit_queries(self, queries: mx.array) -> mx.array:
+        return self._visit_by_head("queries", queries)
+
+    def _store(self, update: Update, keys: mx.array, values: mx.array) -> Rows:
+        fetched = update(self._visit_by_head("keys", keys), self._visit_by_head("values", values))
+        self._has_stored = True
+        return fetched
+
+    def _route(self, routing: Routing) -> mx.array | None:
+        router = routing.router()
+        edited = self._visit("router", router)
+        if edited is router:
+            return None
+        return routing.weighted(edited, to_host(edited != 0) | self._visitor.differentiates)
+
     def _attend(self, attention: Attention) -> mx.array:
         if isinstance(attention, FusedAttention) != self._sites.fused or not self.pending & set(PAIR_SITES):
             return attention.output
@@ -145,7 +192,7 @@ class _LayerProbe:
 
     def _columns(self, attention: Attention, count: int) -> KeyColumns:
         assert self._key_cache is not None
-        positions = np.atleast_2d(rows.stored_positions(self._caches.single[self._key_cache]))
+        positions = np.atleast_2d(rows.stored_positions(self._cache))
         if attention.picked is not None:
             positions = positions[:, to_host(attention.picked)]
         if count != positions.shape[1]:

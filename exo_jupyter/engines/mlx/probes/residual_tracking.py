@@ -1,76 +1,67 @@
 """Follows the residual stream through one call of a layer, by watching what is added to it."""
 
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import copy
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import mlx.core as mx
 
 from exo_jupyter.engines.mlx.graph import operations
+from exo_jupyter.engines.mlx.probes.operators import Compiled, operators_intercepted
 
 # (n,) is the n-th thing added to the stream. If that is itself a sum, (n, 0) and (n, 1) are its two terms.
 Term = tuple[int, ...]
 
-_Compiled = type(mx.compile(abs))
-
 
 class ResidualStream:
-    """Passes each term that is added to the stream through `edit`.
+    """Passes each term that is added to the stream through `edit`, and each new state through `edit_state`.
 
     Attributes:
-        states: The stream as the layer was given it, and after each addition.
+        states: The stream as the layer was given it, and after each addition. `edit_state` is told the index.
     """
 
-    def __init__(self, start: mx.array, edit: Callable[[Term, mx.array], mx.array]) -> None:
+    def __init__(
+        self,
+        start: mx.array,
+        edit: Callable[[Term, mx.array], mx.array],
+        edit_state: Callable[[int, mx.array], mx.array] = lambda _, state: state,
+    ) -> None:
         self.states = [copy(start)]
         self._current: mx.array | None = start  # recognised by the identity of its Python handle
-        self._edit = edit
+        self._edit, self._edit_state = edit, edit_state
         self._sums: dict[int, tuple[mx.array, mx.array, mx.array]] = {}  # by id: a sum, and its terms
         self._add = mx.array.__add__
 
-    @contextmanager
-    def followed(self, layer: Any) -> Iterator[None]:
-        # A hooked layer's class was made elsewhere, so go by all of its bases.
-        modules = {sys.modules[kind.__module__] for kind in type(layer).__mro__}
-        places: list[tuple[Any, str]] = [(mx.array, "__add__"), (mx.array, "__iadd__")]
-        for module in modules:
-            places += [(module, name) for name, value in vars(module).items() if isinstance(value, _Compiled)]
-        with ExitStack() as stack:
-            for owner, name in places:
-                stack.enter_context(mock.patch.object(owner, name, self._watched(getattr(owner, name))))
-            yield
+    def followed(self, layer: Any) -> AbstractContextManager[None]:
+        """Enter it before any other interception of operators, so that it can tell which are compiled."""
+        return operators_intercepted(["__add__", "__iadd__"], self._call, layer)
 
-    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if kwargs or len(args) != 2 or not all(map(self._fits, args)):
-                return function(*args, **kwargs)
-            if any(arg is self._current for arg in args):
-                return self._add_to_stream(function, *args)
-            terms = copy(args[0]), copy(args[1])
-            result = function(*args)
-            if not isinstance(function, _Compiled):
-                self._sums[id(result)] = (result, *terms)
-            return result
-
-        return call
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 2 or not all(map(self._fits, args)):
+            return function(*args, **kwargs)
+        if any(arg is self._current for arg in args):
+            return self._add_to_stream(function, *args)
+        terms = copy(args[0]), copy(args[1])
+        result = function(*args)
+        if not isinstance(function, Compiled):
+            self._sums[id(result)] = (result, *terms)
+        return result
 
     def _fits(self, value: Any) -> bool:
         return isinstance(value, mx.array) and value.shape == self.states[0].shape
 
     def _add_to_stream(self, function: Callable[..., Any], left: mx.array, right: mx.array) -> Any:
         stream, self._current = self._current, None  # what `function` does inside is not another addition
-        if isinstance(function, _Compiled) and not _only_adds(function):
+        if isinstance(function, Compiled) and not _only_adds(function):
             self._current = stream
             return function(left, right)
         result = (
             function(left, self._edited(right)) if left is stream else function(self._edited(left), right)
         )
-        self._current = result
+        self._current = result = self._edit_state(len(self.states), result)
         self.states.append(copy(result))
         return result
 

@@ -20,6 +20,9 @@ class Visitor(Protocol):
     the same shape, the model goes on from that one by differentiable operations.
     """
 
+    # Whether gradients are taken of what it returns. An expert whose weight is 0 has one, so all then run.
+    differentiates: bool
+
     @property
     def points(self) -> frozenset[tuple[Site, int]]:
         """As a `Probe` has them."""
@@ -40,6 +43,8 @@ class Visitor(Protocol):
 
 class HostVisitor:
     """Takes each site to the host for a `Probe`, and brings back its edits."""
+
+    differentiates = False
 
     def __init__(self, probe: Probe) -> None:
         self.points, self.queries = probe.points, probe.queries
