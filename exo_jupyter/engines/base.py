@@ -109,6 +109,31 @@ class Probe(Protocol):
         """
 
 
+class GradientProbe(Protocol):
+    """Is shown the sites of a whole sequence as it runs again, and then their gradients, last first.
+
+    Every array has a row for each token. So "scores" and "attention" are [queries, heads, all positions], and
+    "logits" has the rows that were asked for. A method returns None to leave the array as it is.
+    """
+
+    @property
+    def points(self) -> frozenset[tuple[Site, int]]:
+        """The sites that it wants. Those outside the layers that run are passed over."""
+
+    def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
+        """Return what replaced `values` in the forward pass."""
+
+    def backward(self, site: Site, layer: int, gradient: Floats) -> Floats | None:
+        """Turn the gradient by what `visit` returned into that by what it was given."""
+
+
+class Pullback(NamedTuple):
+    """How far a gradient has come."""
+
+    layer: int
+    gradients: tuple[Floats, ...]  # by the arrays that this layer is given; none at layer 0
+
+
 @dataclass(frozen=True)
 class Segment:
     """The next tokens of one sequence. A sequence's cache begins with its segment at position 0."""
@@ -128,6 +153,9 @@ class Segment:
     # Stop after this many of the model's layers, at least one of which is this shard's. The segment has no
     # `rows`, what it yields is not looked at, and its sequence only ever goes on to the same depth.
     depth: int | None = None
+    for_gradient: bool = (
+        False  # keep what `SupportsGradients` needs. It holds for all of a sequence's segments
+    )
 
 
 class Engine(ABC):
@@ -328,6 +356,32 @@ class SupportsWeights(Capability, ABC):
 
         No norm, multiplier or bias is folded in. Time and memory are in proportion to `rows`.
         """
+
+
+class SupportsGradients(Capability, ABC):
+    """A gradient can be passed back through a sequence that has run `for_gradient`, until that is freed.
+
+    In a tensor split, the gradient by a value that several ranks hold is the sum of theirs.
+    """
+
+    title = "gradients"
+
+    @abstractmethod
+    def check_gradient(self, tokens: int) -> None:
+        """Raise RequestError unless a sequence of this length can have one now."""
+
+    @abstractmethod
+    def backward(
+        self, sequence: int, layer: int, probe: GradientProbe, gradients: Sequence[Floats]
+    ) -> Pullback:
+        """Go back through `layer`, and any others that are tied to it.
+
+        `gradients` are those of the Pullback that has reached the next layer. Without any, they are 0.
+        """
+
+    @abstractmethod
+    def backward_head(self, sequence: int, rows: Sequence[int], probe: GradientProbe) -> Pullback:
+        """On the last shard: go back from the logits of these tokens, whose gradient the probe gives."""
 
 
 class SupportsTensorParallel(Capability, ABC):

@@ -7,6 +7,7 @@ from exo_jupyter.protocol.wire import Message
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code for a prompt that is too long
 OUT_OF_ROOM = "out_of_room"  # the caches that are held leave too little memory
+NO_GRADIENTS_AS_LOADED = "no_gradients_as_loaded"  # the model would have them with other options
 QUEUE_FULL = "queue_full"  # the client has as many unfinished requests as it may
 RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it again would not help
 REQUEST_CANCELLED = "request_cancelled"  # by its ticket, so not by its caller

@@ -7,6 +7,8 @@ So on Linux, modules with large matrices of any type leave MLX for NumPy's OpenB
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import iadd
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +18,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from exo_jupyter.engines.mlx.intercept import Model, has_method_of, override
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
+from exo_jupyter.engines.mlx.tape import on_host
 from exo_jupyter.protocol.arrays import Floats
 
 _SMALLEST = 1 << 16  # weights in a matrix; below this, leaving MLX costs more than it saves
@@ -81,14 +84,22 @@ class _Matrix:
             return _viewed(mx.quantized_matmul(mx.array(rows), *self.wide(), **self.packing))
         result = np.empty((len(rows), self.outputs), np.float32)
         for part in self._blocks():
-            wide = self[part].wide()
-            weights = mx.dequantize(*wide, dtype=mx.float32, **self.packing) if self.packing else wide[0]
+            weights = self[part].floats()
             with np.errstate(all="ignore"):  # an overflow is as silent as in MLX
                 if len(rows) <= _MOST_TRANSPOSED:
                     result[:, part] = np.matmul(_viewed(weights), rows.T).T
                 else:
                     np.matmul(rows, _viewed(weights).T, out=result[:, part])
         return result
+
+    def backward(self, gradient: Floats) -> Floats:
+        """[rows, outputs] to [rows, inputs]."""
+        with np.errstate(all="ignore"):
+            return reduce(iadd, (gradient[:, part] @ _viewed(self[part].floats()) for part in self._blocks()))
+
+    def floats(self) -> mx.array:
+        wide = self.wide()
+        return mx.dequantize(*wide, dtype=mx.float32, **self.packing) if self.packing else wide[0]
 
     def wide(self) -> list[mx.array]:
         return [array.astype(mx.float32) if is_float(array.dtype) else array for array in self.arrays]
@@ -104,9 +115,14 @@ def _viewed(array: mx.array) -> Floats:
     return np.asarray(wide)
 
 
+def _by_rows(product: Callable[[Floats], Floats], x: mx.array) -> mx.array:
+    y = product(_viewed(x).reshape(-1, x.shape[-1]))
+    return mx.array(y).reshape(*x.shape[:-1], y.shape[-1])
+
+
 def _linear(module: nn.Module, x: mx.array) -> mx.array:
     matrix = _Matrix.of(module)
-    y = mx.array(matrix.times(_viewed(x).reshape(-1, x.shape[-1]))).reshape(*x.shape[:-1], matrix.outputs)
+    y = on_host(x, partial(_by_rows, matrix.times), partial(_by_rows, matrix.backward))
     return (y + module["bias"] if "bias" in module else y).astype(matrix.result_type(x))
 
 
@@ -115,13 +131,20 @@ def _experts(module: nn.Module, x: mx.array, indices: mx.array, sorted_indices: 
     experts = _Matrix.of(module)
     mx.eval(indices)
     shape = (*np.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2])
-    rows = np.broadcast_to(_viewed(x), (*shape, x.shape[-1]))
     chosen = np.broadcast_to(np.asarray(indices)[..., None], shape)
-    result = np.empty((*shape, experts.outputs), np.float32)
-    for expert in np.unique(chosen):
-        its = chosen == expert
-        result[its] = experts[int(expert)].times(rows[its])
-    y = mx.array(result)
+
+    def by_expert(product: Callable[[_Matrix, Floats], Floats], width: int, given: mx.array) -> mx.array:
+        rows, result = _viewed(given), np.empty((*shape, width), np.float32)
+        for expert in np.unique(chosen):
+            its = chosen == expert
+            result[its] = product(experts[int(expert)], rows[its])
+        return mx.array(result)
+
+    y = on_host(
+        mx.broadcast_to(x.astype(mx.float32), (*shape, x.shape[-1])),
+        partial(by_expert, _Matrix.times, experts.outputs),
+        partial(by_expert, _Matrix.backward, x.shape[-1]),
+    )
     if "bias" in module:
         y = y + mx.expand_dims(module["bias"][indices], -2)
     return y.astype(experts.result_type(x))

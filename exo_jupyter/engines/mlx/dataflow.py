@@ -203,14 +203,21 @@ def structure_of(flow: Dataflow) -> Structure:
     if not flow.in_order:
         reason = "the model's code does not call each of its layers once, in order"
         return Structure(n_layers, flow.vocab_size, (), reason)
-    illegal: dict[int, str] = {}
-    for rule in (_shared_objects, _bypasses, _loop_reads, _awkward_results):
-        for first, last, what in rule(flow):
-            for cut in range(first + 1, min(last + 1, n_layers)):
-                illegal.setdefault(cut, what)
+    illegal = {cut: what for cut, what in ties_of(flow).items() if cut < n_layers}
     cuts = tuple(cut for cut in range(1, n_layers) if cut not in illegal)
     all_embed = any(stage.weights - flow.owners.keys() for stage in [*flow.layers[1:], flow.loop])
     return Structure(n_layers, flow.vocab_size, cuts, _describe(illegal), all_embed)
+
+
+def ties_of(flow: Dataflow) -> dict[int, str]:
+    """What the layers around each illegal cut do. The last cut is that before the head."""
+    if not flow.in_order:
+        return dict.fromkeys(range(1, len(flow.layers) + 1), "are not each called once, in order")
+    ties: dict[int, str] = {}
+    for rule in (_shared_objects, _bypasses, _loop_reads, _awkward_results):
+        for first, last, what in rule(flow):
+            ties = dict.fromkeys(range(first + 1, last + 1), what) | ties
+    return ties
 
 
 def _shared_objects(flow: Dataflow) -> Iterator[_Span]:

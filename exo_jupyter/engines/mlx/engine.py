@@ -1,7 +1,7 @@
 """The `mlx` engine: one shard, its sequences, and the housekeeping of mlx-lm's generation loop."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.base import (
     DeviceArray,
     Engine,
+    GradientProbe,
     OnProgress,
+    Pullback,
     Segment,
     Shard,
     SupportsCacheAccess,
+    SupportsGradients,
     SupportsProbes,
     SupportsSwap,
     SupportsTensorParallel,
@@ -30,6 +33,8 @@ from exo_jupyter.engines.mlx.boundary import to_host
 from exo_jupyter.engines.mlx.cache_tensors import contents_of
 from exo_jupyter.engines.mlx.dataflow import trace
 from exo_jupyter.engines.mlx.describe import can_evict, describe
+from exo_jupyter.engines.mlx.gradient_limit import LayerCost
+from exo_jupyter.engines.mlx.gradients import Backpropagator
 from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, HeadPlace, SequenceCaches, arrays_of
 from exo_jupyter.engines.mlx.kv_cache.store import CacheStore
@@ -57,7 +62,9 @@ _LONGEST_SHARED = 32
 Result = Boundary | DeviceArray | Exception
 
 
-class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel):
+class MlxEngine(
+    Engine, SupportsCacheAccess, SupportsGradients, SupportsProbes, SupportsSwap, SupportsTensorParallel
+):
     """Runs mlx-lm's model code. It keeps to the thread's default stream, so that sampling needs no fence."""
 
     name = "mlx"
@@ -93,6 +100,8 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         self._prober = Prober(lazy.model, sites_by_layer, self._contents)
         self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
         self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
+        costs = {n: LayerCost.of(lazy.model.layers[n], n, facts, flow) for n, facts in self._facts.items()}
+        self._gradients = Backpropagator(flow, shard, costs, self._stage, self._prober, own_code=own_code)
         if self._stage.is_last:
             lazy.require_known_head()
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
@@ -104,10 +113,25 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             self._slice.add_sums()
 
     def forward(self, segments: Sequence[Segment]) -> list[Result]:
-        with self._slice.joined() if self._slice else nullcontext():
+        with self._joined():
             return self._forward(segments)
 
+    def check_gradient(self, tokens: int) -> None:
+        self._gradients.check(tokens)
+
+    def backward(
+        self, sequence: int, layer: int, probe: GradientProbe, gradients: Sequence[Floats]
+    ) -> Pullback:
+        with self._joined():
+            return self._gradients.backward(sequence, layer, self._store.new_caches(), probe, gradients)
+
+    def backward_head(self, sequence: int, rows: Sequence[int], probe: GradientProbe) -> Pullback:
+        with self._joined():
+            caches = self._store.new_caches()
+            return self._gradients.backward_head(sequence, rows, caches, probe, self._columns)
+
     def free(self, sequence: int) -> None:
+        self._gradients.free(sequence)
         self._store.free(sequence)
 
     def cache_bytes(self, sequence: int | None = None) -> int:
@@ -127,8 +151,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         if reason or self._unembedding is None:
             reason = reason or "its head may look at more than one position's residual"
             raise RequestError(f"This model has no logit lens: {reason}.")
-        logits = self._unembedding.logits(residuals)
-        return self._slice.columns(logits) if self._slice else logits
+        return self._columns(self._unembedding.logits(residuals))
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return self._slice.cache_slices(self._contents[layer]) if self._slice else {}
@@ -183,6 +206,12 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
             self.free(sequence)
             raise
 
+    def _joined(self) -> AbstractContextManager[None]:
+        return self._slice.joined() if self._slice else nullcontext()
+
+    def _columns(self, logits: mx.array) -> mx.array:
+        return self._slice.columns(logits) if self._slice else logits
+
     def _head_places(self) -> Iterator[tuple[int, HeadPlace]]:
         for layer, facts in self._facts.items():
             main, part = self._contents[layer].main, self.cache_slices(layer).get("keys")
@@ -220,7 +249,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         return (
             segment.probe is None
             and segment.depth is None
-            and not segment.reread
+            and not (segment.reread or segment.for_gradient)
             and _is_one_token(segment.tokens)
             and 0 < segment.start == self._store.length(segment.sequence)
             and not self._store.is_by_head(segment.sequence)
@@ -243,8 +272,7 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         tokens = _joined([each.tokens for each in segments])
         results = self._stage.decode(tokens, lanes, [each.hidden for each in segments if each.hidden])
         if self._stage.is_last:
-            logits = self._slice.columns(results) if self._slice else results
-            results = split(logits, list(range(1, len(segments))), axis=0)
+            results = split(self._columns(results), list(range(1, len(segments))), axis=0)
         if lanes.steps % _SETTLE_EVERY == 0:
             mx.async_eval(arrays_of(lanes.single))
         if lanes.steps % _CLEAR_EVERY == 0:
@@ -263,17 +291,17 @@ class MlxEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, Suppo
         tokens = segment.tokens
         if not isinstance(tokens, mx.array):
             tokens = mx.array(np.asarray(tokens, np.int32))
+        keep = self._gradients.keeper(segment.sequence, segment.tokens) if segment.for_gradient else None
         result: Boundary | DeviceArray
         if segment.depth is not None and segment.depth <= self._layers.stop:
-            self._stage.run_to(segment.depth, tokens, caches, segment.hidden)
+            self._stage.run_to(segment.depth, tokens, caches, segment.hidden, keep)
             result, lazy = mx.zeros((0, 0)) if self._stage.is_last else Boundary(()), False
         elif self._stage.is_last:
             _check_rows(segment.rows, tokens.size)
-            result = self._stage.logits(tokens, caches, segment.hidden, segment.rows)
-            result = self._slice.columns(result) if self._slice else result
+            result = self._columns(self._stage.logits(tokens, caches, segment.hidden, segment.rows, keep))
             lazy = len(segment.rows) > 0
         else:
-            result = self._stage.hidden(tokens, caches, segment.hidden)
+            result = self._stage.hidden(tokens, caches, segment.hidden, keep)
             lazy = tokens.size == 1  # a recurrent state can wait for the step that reads it
         if segment.reread:
             return result

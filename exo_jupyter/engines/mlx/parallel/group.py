@@ -14,6 +14,7 @@ import mlx.core as mx
 from exo_jupyter.engines.base import Peers
 from exo_jupyter.engines.mlx.batching import shared
 from exo_jupyter.engines.mlx.boundary import to_host
+from exo_jupyter.engines.mlx.tape import is_reversing, on_host
 
 
 class TensorParallelGroup:
@@ -38,8 +39,13 @@ class TensorParallelGroup:
             self._peers = None
 
     def all_sum(self, x: mx.array) -> mx.array:
-        total: mx.array = mx.array(x) if self._peers is None else self._sum(x)
-        return total
+        """The gradient by a value that all ranks hold is kept as a term on each, and summed only here.
+
+        So the sums that mlx-lm's own backward rules ask for are left out.
+        """
+        if self._peers is None or is_reversing():
+            return mx.array(x)
+        return on_host(x, self._sum, self._sum)
 
     @shared
     def _sum(self, x: mx.array) -> mx.array:

@@ -5,7 +5,7 @@ abandoned after the range's last layer. MLX is lazy, so an embedding that nothin
 computed, nor its weights read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import mlx.core as mx
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
-from exo_jupyter.engines.mlx.intercept import Model, override, wrap
+from exo_jupyter.engines.mlx.intercept import Model, wrap
 from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
@@ -27,11 +27,20 @@ class _Stop(Exception):
     """Leaves the model's loop with a layer's result."""
 
 
+Keeper = Callable[[int, Any], None]  # is shown the results that a pass has at each depth
+
+
 class _Pass(NamedTuple):
-    incoming: Any
+    start: int  # the first layer that runs
+    incoming: Any  # what the one before it returned
     decoy: Any  # the same arrays, for the loop to alter between the earlier layers
     depth: int | None  # the pass is abandoned after this many of the model's layers
-    rows: mx.array | None
+    rows: mx.array | None = None
+    keep: Keeper | None = None
+
+    @classmethod
+    def between(cls, start: int, depth: int | None, incoming: Any, keep: Keeper | None = None) -> "_Pass":
+        return cls(start, incoming, new_handles(incoming), depth, None, keep)
 
 
 # The pass in progress. Those of a batch take turns, each in a context of its own.
@@ -54,42 +63,56 @@ class PipelineStage:
         self._exits = _exits(flow, layers)
         self._vocab_size = flow.vocab_size
         self._expected = flow.results[layers.start - 1][0] if layers.start else None
-        self._unread = set() if self.is_last else _unread(flow, layers.stop - 1)
+        self._unread = set() if self.is_last else unread(flow, layers.stop - 1)
         self._decode_shapes = sent_shapes(flow, layers.start - 1) if layers.start else None
         self._token_axes = _token_axes(flow) if self.is_last and rowwise_head else {}
-        if layers.start:
-            *earlier, previous = model.layers[: layers.start]
-            for layer in earlier:
-                override(layer, "__call__", lambda *_, **__: _pass.get().decoy)
-            override(previous, "__call__", lambda *_, **__: _pass.get().incoming)
-        for depth in self._exits if flow.in_order else ():
-            wrap(model.layers[depth - 1], partial(self._call_layer, depth))
+        for depth, layer in enumerate(model.layers[: layers.stop] if flow.in_order else (), 1):
+            wrap(layer, partial(self._call_layer, depth))
 
-    def hidden(self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None) -> Boundary:
+    def hidden(
+        self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None, keep: Keeper | None
+    ) -> Boundary:
         """The next shard's input, evaluated."""
-        return boundary.pack(self._run(tokens, caches, incoming, self._layers.stop), self._unread)
+        result = self._run(tokens, caches, self._pass_to(self._layers.stop, incoming, keep))
+        return boundary.pack(result, self._unread)
 
-    def run_to(self, depth: int, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None) -> None:
+    def run_to(
+        self,
+        depth: int,
+        tokens: mx.array,
+        caches: SequenceCaches,
+        incoming: Boundary | None,
+        keep: Keeper | None,
+    ) -> None:
         """Run the model's first `depth` layers, and any more that are tied to those. It yields nothing."""
         depth = min(each for each in self._exits if each >= depth)
-        self._run(tokens, caches, incoming, depth)
+        self._run(tokens, caches, self._pass_to(depth, incoming, keep))
         for index in self._exits[depth]:  # the loop may take masks and positions from them
             caches.fill_with_blanks(index)
 
     def logits(
-        self, tokens: mx.array, caches: SequenceCaches, incoming: Boundary | None, rows: Sequence[int]
+        self,
+        tokens: mx.array,
+        caches: SequenceCaches,
+        incoming: Boundary | None,
+        rows: Sequence[int],
+        keep: Keeper | None,
     ) -> mx.array:
         """Lazy float32 logits, [len(rows), vocab]."""
         if len(rows) == 0:
-            self._run(tokens, caches, incoming, self._layers.stop)
+            self._run(tokens, caches, self._pass_to(self._layers.stop, incoming, keep))
             return mx.zeros((0, self._vocab_size), mx.float32)
-        if len(rows) == tokens.size:
-            logits = self._run(tokens, caches, incoming)[0]
-        elif self._token_axes:
-            logits = self._run(tokens, caches, incoming, rows=mx.array([int(row) for row in rows]))[0]
-        else:
-            logits = self._run(tokens, caches, incoming)[0][mx.array([int(row) for row in rows])]
-        return logits.astype(mx.float32)
+        return self._logits(tokens, caches, self._pass_to(None, incoming, keep), rows)
+
+    def rerun(self, layers: range, tokens: mx.array, caches: SequenceCaches, received: Any) -> Any:
+        """The result of some layers between legal cuts, from that of the layer before them."""
+        return self._run(tokens, caches, _Pass.between(layers.start, layers.stop, received))
+
+    def rerun_head(
+        self, tokens: mx.array, caches: SequenceCaches, received: Any, rows: Sequence[int]
+    ) -> mx.array:
+        """`logits`, from the result of the last layer."""
+        return self._logits(tokens, caches, _Pass.between(self._layers.stop, None, received), rows)
 
     def can_join(self, incoming: Boundary | None) -> bool:
         """Whether it is what one token needs of the previous shard."""
@@ -98,26 +121,31 @@ class PipelineStage:
 
     def decode(self, tokens: mx.array, lanes: Lanes, incoming: Sequence[Boundary]) -> Any:
         """Run one token in each lane. It yields lazy logits [lanes, vocab], or a Boundary for each lane."""
-        received = None if self._expected is None else self._receive(boundary.join(incoming))
+        joined = None if self._expected is None else boundary.join(incoming)
+        this_pass = self._pass_to(None if self.is_last else self._layers.stop, joined, None)
         with lanes.extended() as full:
-            depth = None if self.is_last else self._layers.stop
-            this_pass = _Pass(received, new_handles(received), depth, None)
             result = self._call_model(tokens[:, None], full, this_pass)
         if self.is_last:
             return result.squeeze(1).astype(mx.float32)
         return boundary.split(boundary.pack(result, self._unread))
 
-    def _run(
-        self,
-        tokens: mx.array,
-        caches: SequenceCaches,
-        incoming: Boundary | None,
-        depth: int | None = None,
-        rows: mx.array | None = None,
-    ) -> Any:
-        received = self._receive(incoming)
+    def _pass_to(self, depth: int | None, incoming: Boundary | None, keep: Keeper | None) -> _Pass:
+        return _Pass.between(self._layers.start, depth, self._receive(incoming), keep)
+
+    def _logits(
+        self, tokens: mx.array, caches: SequenceCaches, this_pass: _Pass, rows: Sequence[int]
+    ) -> mx.array:
+        if len(rows) == tokens.size:
+            logits = self._run(tokens, caches, this_pass)[0]
+        elif self._token_axes:
+            logits = self._run(tokens, caches, this_pass._replace(rows=mx.array(list(map(int, rows)))))[0]
+        else:
+            logits = self._run(tokens, caches, this_pass)[0][mx.array(list(map(int, rows)))]
+        return logits.astype(mx.float32)
+
+    def _run(self, tokens: mx.array, caches: SequenceCaches, this_pass: _Pass) -> Any:
         with caches.extended(tokens.size) as full:
-            return self._call_model(tokens[None], full, _Pass(received, new_handles(received), depth, rows))
+            return self._call_model(tokens[None], full, this_pass)
 
     def _call_model(self, tokens: mx.array, caches: list[Cache], this_pass: _Pass) -> Any:
         begun = _pass.set(this_pass)
@@ -136,7 +164,12 @@ class PipelineStage:
         return boundary.unpack(incoming, self._expected)
 
     def _call_layer(self, depth: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result, this_pass = original(*args, **kwargs), _pass.get()
+        this_pass = _pass.get()
+        if depth < this_pass.start:
+            return this_pass.decoy
+        result = this_pass.incoming if depth == this_pass.start else original(*args, **kwargs)
+        if this_pass.keep:
+            this_pass.keep(depth, result)
         if this_pass.depth == depth:
             raise _Stop(result)
         is_thinned = this_pass.rows is not None and depth == self._layers.stop
@@ -187,11 +220,11 @@ def _weights(flow: Dataflow, layers: range) -> set[str]:
 
 def sent_shapes(flow: Dataflow, layer: int, result: Any = None) -> list[tuple[int, ...]]:
     """Of the arrays that the next shard is sent of a layer's result, by default of that for one token."""
-    left_out, returned = _unread(flow, layer), leaves(flow.results[layer][1] if result is None else result)
+    left_out, returned = unread(flow, layer), leaves(flow.results[layer][1] if result is None else result)
     return [tuple(x.shape) for place, x in returned if isinstance(x, mx.array) and place not in left_out]
 
 
-def _unread(flow: Dataflow, layer: int) -> set[LeafPath]:
+def unread(flow: Dataflow, layer: int) -> set[LeafPath]:
     """What `layer` returns and nothing later looks at, such as all of its keys (gemma4)."""
     read = {result for stage in [*flow.layers, flow.head] for result in stage.results}
     returned = leaves(flow.results[layer][0])
