@@ -102,7 +102,7 @@ class Interpreter:
         return Run(self._pool, operations, step, owned, sums)
 
     def run_experts(self, operations: NDArray[np.void], rows: Floats, shares: Floats) -> None:
-        """Take rows of a table through a layer's experts, with these [rows, experts] in place of the router's.
+        """Take rows of a table through a layer's experts, with `shares` [rows, experts] for the router's.
 
         Those with equally many experts run together, in no more memory than a usual step takes.
         """

@@ -31,7 +31,7 @@ class Visit(NamedTuple):
 def visits_of(interpreter: Interpreter, work: SegmentState, rows: Floats) -> Iterator[Visit]:
     """Those that a segment's probe wants. `rows` is the segment's part of the table.
 
-    All that can be is prepared here. In a pause, the weights have pushed Python out of the processor's caches.
+    They are prepared ahead, since by a pause the weights have pushed Python out of the processor's caches.
     """
     if (probe := work.segment.probe) is None:
         return

@@ -62,7 +62,7 @@ class MlpColumns(NamedTuple):
 
 
 class SiteColumns(NamedTuple):
-    """Among a layer's operations, the moment at which a site can be seen, and where it is in a token's row."""
+    """Marks the moment among a layer's operations when a site can be seen, and its place in a row."""
 
     site: Site
     column: int
