@@ -43,12 +43,12 @@ def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: P
         tokens = [work.tokens for work in batch]
         run = interpreter.bind(program.layers[done:stop], table, tokens, longest, batch, sums)
         while ahead and ahead[0].operations <= stop:
-            _, operations, work, show = ahead.popleft()
+            _, operations, work, show, layer = ahead.popleft()
             if work.error is not None:
                 continue
             run.until(operations - done)
             try:
-                show()
+                show(layer)
             except Exception as error:
                 work.error = error
                 if peers and not isinstance(error, RequestError):

@@ -18,6 +18,8 @@ from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import PAIR_SITES
 
+_Show = Callable[[int], object]  # shows the probe one site, given the layer that it is now at
+
 
 class Visit(NamedTuple):
     """One pause, for one segment. `order` and `operations` are those of its ProbePoint."""
@@ -25,7 +27,8 @@ class Visit(NamedTuple):
     order: int
     operations: int
     work: SegmentState
-    show: Callable[[], object]
+    show: _Show
+    layer: int
 
 
 def visits_of(interpreter: Interpreter, work: SegmentState, rows: Floats) -> Iterator[Visit]:
@@ -36,9 +39,12 @@ def visits_of(interpreter: Interpreter, work: SegmentState, rows: Floats) -> Ite
     if (probe := work.segment.probe) is None:
         return
     prober = _Prober(interpreter, work, probe, rows)
+    shows: dict[SiteColumns, _Show] = {}  # most sites have the same columns in every layer
     for site, layer in work.points:
         order, operations, columns = interpreter.program.points[site, layer]
-        yield Visit(order, operations, work, prober.at(layer, columns))
+        if columns not in shows:
+            shows[columns] = prober.showing(columns)
+        yield Visit(order, operations, work, shows[columns], layer)
 
 
 class _Prober:
@@ -48,15 +54,15 @@ class _Prober:
         self._interpreter, self._work, self._probe, self._rows = interpreter, work, probe, rows
         self._edited_scores: dict[int, Floats] = {}  # by layer, until its attention has been shown
 
-    def at(self, layer: int, columns: SiteColumns) -> Callable[[], object]:
+    def showing(self, columns: SiteColumns) -> _Show:
         site, column, shape, redo = columns
         values = self._rows[:, column : column + math.prod(shape)]
         if site in PAIR_SITES:
-            return partial(self._score if site == "scores" else self._attend, layer, values)
+            return partial(self._score if site == "scores" else self._attend, values)
         show = self._route if site == "router" else self._store if redo else self._edit
-        return partial(show, layer, columns, values.reshape(len(values), *shape))
+        return partial(show, columns, values.reshape(len(values), *shape))
 
-    def _edit(self, layer: int, columns: SiteColumns, values: Floats) -> bool:
+    def _edit(self, columns: SiteColumns, values: Floats, layer: int) -> bool:
         """Whether the probe replaced `values`, which are a view of the table."""
         if (edited := self._probe.visit(columns.site, layer, values)) is None:
             return False
@@ -68,19 +74,19 @@ class _Prober:
         values[...] = edited
         return True
 
-    def _store(self, layer: int, columns: SiteColumns, values: Floats) -> None:
+    def _store(self, columns: SiteColumns, values: Floats, layer: int) -> None:
         work = self._work
-        if self._edit(layer, columns, values):
+        if self._edit(columns, values, layer):
             self._interpreter.bind(packed(columns.redo), self._rows, [work.tokens], 0, work).finish()
 
-    def _route(self, layer: int, columns: SiteColumns, shares: Floats) -> None:
+    def _route(self, columns: SiteColumns, shares: Floats, layer: int) -> None:
         usual = shares.copy()
-        if self._edit(layer, columns, shares):
+        if self._edit(columns, shares, layer):
             changed = (shares != usual).any(axis=1)
             self._interpreter.run_experts(packed(columns.redo), rows := self._rows[changed], shares[changed])
             self._rows[changed] = rows
 
-    def _score(self, layer: int, queries: Floats) -> None:
+    def _score(self, queries: Floats, layer: int) -> None:
         again = _Attention(self._interpreter, self._work, layer, list(self._probe.queries), queries)
         if (edited := again.keys.score(self._probe, layer, again.scores())) is None:
             return
@@ -89,7 +95,7 @@ class _Prober:
         if ("attention", layer) in self._work.points:
             self._edited_scores[layer] = edited
 
-    def _attend(self, layer: int, queries: Floats) -> None:
+    def _attend(self, queries: Floats, layer: int) -> None:
         again = _Attention(self._interpreter, self._work, layer, list(self._probe.queries), queries)
         again.keys.attend(self._probe, layer, again.weights(self._edited_scores.pop(layer, None)))
 

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.base import Segment, TensorShare
-from exo_jupyter.engines.cpu.thread_pool import Run
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, PAIR_SITES, Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
@@ -129,6 +128,8 @@ def test_slices_reach_the_same_sums_in_a_batch_of_mixed_depths(tmp_path):
 
 
 def test_a_shallow_segment_is_not_taken_through_a_deep_ones_layers(tmp_path, monkeypatch):
+    from exo_jupyter.engines.cpu.thread_pool import Run  # `driver` skips where that cannot be imported
+
     engine, work, start = driver.load(tiny.write(tmp_path, *tiny.model("llama"))), [], Run.__init__
 
     def counted(run, pool, operations, step, *others):
