@@ -22,6 +22,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.chat.chat import Chat
     from exo_jupyter.client.chat.turn import ChatStream
     from exo_jupyter.client.compression import Budget
+    from exo_jupyter.client.harvest.reader import Examples, Harvest, open_harvest
     from exo_jupyter.client.interventions.edits import (
         Ablate,
         Clamp,
@@ -63,7 +64,9 @@ __all__ = [
     "ChatWarning",
     "Chunk",
     "Clamp",
+    "Examples",
     "ExoError",
+    "Harvest",
     "HeldCache",
     "Hook",
     "Host",
@@ -96,6 +99,7 @@ __all__ = [
     "get",
     "load",
     "models",
+    "open_harvest",
     "plan",
 ]
 
@@ -112,6 +116,7 @@ _HOMES = (
     "client.interventions.trace",
     "client.kv_cache.cache",
     "client.compression",
+    "client.harvest.reader",
     "client.model",
     "client.loading",
     "client.plan",

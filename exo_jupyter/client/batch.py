@@ -1,101 +1,213 @@
-"""Answers many prompts, with only as many submitted as keep the ranks busy."""
+"""Runs many requests as one piece of work, with only as many submitted as keep the ranks busy."""
 
-import itertools
+import contextlib
+import queue
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
-from exo_jupyter.client.facade import inner
-from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.presenter import presenter
+from exo_jupyter.client.rpc.connection import Call, warn_of
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.client.stream import Stream
 from exo_jupyter.config.validation import prompt_of
-from exo_jupyter.protocol.errors import QUEUE_FULL, REQUEST_CANCELLED, ExoError, RequestError
-from exo_jupyter.protocol.messages.client import BeginMap
+from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.protocol.errors import QUEUE_FULL, REQUEST_CANCELLED, Failure, RequestError
+from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.requests import Notice, Prompt, Work
+from exo_jupyter.protocol.messages.client import BeginMap, Response, Submit
 from exo_jupyter.protocol.status import new_ticket
 
+Result = TypeVar("Result", covariant=True)
+
 _SUBMITTED = 64  # twice as many as run at once
-_MAX_PROMPTS = 1_000_000
+_WAITING_BYTES = 2**28  # of results that wait for earlier ones
 _POLL_SECONDS = 0.05
 
 
-class Batch:
-    """The prompts of one `Model.map`, and their replies so far."""
+class BatchedCall(Protocol[Result]):
+    """One request of a batch, which makes its result from the parts that come back.
 
-    def __init__(self, model: ModelProxy, prompts: object, start: Callable[[Any, str], Stream]) -> None:
-        """`start` sends a prompt with the ticket that all of them share."""
+    After the loss of a rank it may get some parts again. Without `work`, it has its result already.
+    """
+
+    @property
+    def work(self) -> Work | None: ...
+
+    @property
+    def hooks(self) -> Sequence[HookCode]: ...
+
+    def collect(self, part: Response) -> None: ...
+
+    def result(self) -> Result: ...
+
+
+def numbered_prompt(noun: str, number: int, given: object) -> Prompt:
+    """One of many prompts, checked. A refusal says which it was."""
+    try:
+        return prompt_of(given)
+    except RequestError as error:
+        raise RequestError(f"{noun}[{number}] is refused. {error}") from None
+
+
+class Batch:
+    """Requests that have one progress bar and one row in the sidebar, and are cancelled together.
+
+    Attributes:
+        noun: The argument that holds their inputs, such as "prompts".
+        total: How many inputs there are, if that is known.
+        first: The number of the first that is to run. An earlier batch has done those before it.
+        done: How many of them all are finished.
+        tokens: Of those that this batch has finished.
+    """
+
+    def __init__(self, model: ModelProxy, noun: str, total: int | None, first: int = 0) -> None:
+        self.noun, self.total, self.first = noun, total, first
+        self.done, self.tokens = first, 0
+        self.redraw: Callable[[], None] = lambda: None
         self._model = model
         self._ticket = new_ticket()
-        self._prompts = _listed(prompts)
-        self._start = start
-        self._streams: dict[int, Stream] = {}
-        self._unsent = deque(range(len(self._prompts)))
-        self._most_submitted = _SUBMITTED
-        self.replies: list[Reply | None] = [None] * len(self._prompts)
-        self.done = self.tokens = 0
+        self._windows: list[_Window[Any]] = []
 
-    def run(self, on_progress: Callable[[], None] = lambda: None) -> None:
-        whole = BeginMap(self._model.target, self._ticket, len(self._prompts))
-        call = None
+    @contextlib.contextmanager
+    def running(self, progress: object) -> Iterator[None]:
+        """Results are read within this block. However it ends, no request outlasts it."""
+        is_shown = Checks(RequestError).flag("progress", progress)
+        whole = BeginMap(self._model.target, self._ticket, max(0, (self.total or 0) - self.first))
+        row = self._model.connection.start(whole, lambda *_: None)  # its requests would fail as it does
         try:
-            call = self._model.connection.start(whole, lambda *_: None)  # its requests would fail as it does
-            while self.done < len(self._prompts):
-                self._advance()
-                on_progress()
-        except (KeyboardInterrupt, ExoError) as error:
-            self._abandon(error)
-            raise
+            with presenter().showing_batch(self) if is_shown else contextlib.nullcontext():
+                yield
         finally:
-            if call:
-                call.cancel()
+            for window in self._windows:
+                window.cancel()
+            row.cancel()
 
-    def _advance(self) -> None:
-        while len(self._streams) < self._most_submitted and self._unsent:
-            index = self._unsent.popleft()
-            self._streams[index] = self._start(self._prompts[index], self._ticket)
-        inner(next(iter(self._streams.values()))).inbox.wait(timeout=_POLL_SECONDS)
-        for index in [index for index, stream in self._streams.items() if inner(stream).has_ended]:
-            try:
-                reply = self.replies[index] = self._streams[index].result()
-            except ExoError as error:
-                if error.code == QUEUE_FULL and self._most_submitted > 1:  # each has large edits, say
-                    self._most_submitted -= 1
-                    self._unsent.appendleft(index)
-                    del self._streams[index]
-                    continue
-                if error.code != REQUEST_CANCELLED:
-                    error.add_note(f"That was prompts[{index}].")
-                raise
-            del self._streams[index]
-            self.done += 1
-            self.tokens += len(reply.tokens)
+    def as_finished(self, calls: Iterable[BatchedCall[Result]]) -> Iterator[tuple[int, Result]]:
+        """Each call's number and result, as soon as it has one. The first failure is raised."""
+        self._windows.append(window := _Window(self, calls, lambda _: 0, is_ordered=False))
+        return iter(window)
 
-    def _abandon(self, error: BaseException) -> None:
-        for index, stream in self._streams.items():
-            stream.cancel()
-            has_ended, reply = inner(stream).has_ended, inner(stream).so_far()
-            if has_ended and reply.finish_reason not in (None, "cancelled"):
-                self.replies[index] = reply
-        self.done = sum(reply is not None for reply in self.replies)
-        error.partial = self.replies  # type: ignore[attr-defined]
-        error.add_note(
-            f"{self.done:,} of {len(self._prompts):,} replies were finished. They are in this exception's "
-            ".partial (sys.last_value.partial in a notebook), with None for the others."
+    def in_order(
+        self, calls: Iterable[BatchedCall[Result]], nbytes: Callable[[Any], int] = lambda _: 0
+    ) -> Iterator[Result]:
+        """The results, in bounded memory if `nbytes` tells the size of a call's.
+
+        A failure is raised in its turn, and so is one of `calls` itself: all before it are delivered.
+        """
+        self._windows.append(window := _Window(self, calls, nbytes, is_ordered=True))
+        return (result for _, result in window)
+
+    def count(self, tokens: int) -> None:
+        """Note that one more input is finished."""
+        self.done += 1
+        self.tokens += tokens
+
+    def submit(self, call: BatchedCall[Any], receive: Callable[[Response, bool], None]) -> Call:
+        assert call.work
+        question = Submit(self._model.target, call.work, tuple(call.hooks), self._ticket)
+        return self._model.connection.start(question, receive)
+
+
+class _Window(Generic[Result]):
+    """The calls that have been taken from a source, and whose results have not been handed out yet."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        source: Iterable[BatchedCall[Result]],
+        nbytes: Callable[[Any], int],
+        *,
+        is_ordered: bool,
+    ) -> None:
+        self._batch, self._nbytes, self._is_ordered = batch, nbytes, is_ordered
+        self._source: Iterator[BatchedCall[Result]] | None = iter(source)  # None once it has ended
+        self._next = batch.first
+        self._most = _SUBMITTED
+        self._answers: queue.SimpleQueue[tuple[int, Response, bool]] = queue.SimpleQueue()
+        # All by number. A call is refused, submitted or ended.
+        self._calls: dict[int, BatchedCall[Result]] = {}
+        self._refused: deque[int] = deque()
+        self._submitted: dict[int, Call] = {}
+        self._ended: dict[int, Exception | None] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Result]]:
+        while self._source or self._calls or self._ended:
+            # One at a time, so that a slow source holds up no result.
+            has_added = self._add()
+            self._receive(wait=not has_added and self._due() is None)
+            if (number := self._due()) is not None:
+                if error := self._ended.pop(number):
+                    raise error
+                yield number, self._calls.pop(number).result()
+            self._batch.redraw()
+
+    def cancel(self) -> None:
+        for call in self._submitted.values():
+            call.cancel()
+        self._calls.clear()  # or a traceback would keep their arrays
+
+    def _due(self) -> int | None:
+        """The number of a call whose result or failure can be handed out."""
+        if self._is_ordered and self._calls:
+            return oldest if (oldest := next(iter(self._calls))) in self._ended else None
+        return next(iter(self._ended), None)
+
+    def _add(self) -> bool:
+        """Submit one more call, if there is one and room for it."""
+        if len(self._submitted) >= self._most:
+            return False
+        if self._refused:
+            self._submit(self._refused.popleft())
+            return True
+        is_full = (
+            len(self._calls) >= _SUBMITTED or sum(map(self._nbytes, self._calls.values())) > _WAITING_BYTES
         )
-
-
-def _listed(given: object) -> list[Any]:
-    """The prompts as a checked list, so that a mistake in the last is found before the first one runs."""
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        raise RequestError(
-            f"prompts must be a list of prompts, not {type(given).__name__}. For one, use generate()."
-        )
-    prompts = list(itertools.islice(given, _MAX_PROMPTS + 1))
-    if len(prompts) > _MAX_PROMPTS:
-        raise RequestError(f"There are more prompts than the limit of {_MAX_PROMPTS:,}. Map them in parts.")
-    for index, prompt in enumerate(prompts):
+        if is_full or not self._source:
+            return False
+        number, self._next = self._next, self._next + 1
         try:
-            prompt_of(prompt)
-        except RequestError as error:
-            raise RequestError(f"prompts[{index}] is refused. {error}") from None
-    return prompts
+            self._calls[number] = next(self._source)
+        except StopIteration:
+            self._source = None
+        except Exception as error:
+            self._source, self._ended[number] = None, error
+        else:
+            self._submit(number)
+        return True
+
+    def _submit(self, number: int) -> None:
+        if (call := self._calls[number]).work is None:
+            self._ended[number] = None
+        else:
+            self._submitted[number] = self._batch.submit(
+                call, lambda answer, is_last: self._answers.put((number, answer, is_last))
+            )
+
+    def _receive(self, *, wait: bool) -> None:
+        """Pass the answers that have come to their calls."""
+        with contextlib.suppress(queue.Empty):
+            for _ in range(self._answers.qsize() + wait):
+                self._route(*self._answers.get(block=wait, timeout=_POLL_SECONDS))
+                wait = False
+
+    def _route(self, number: int, answer: Response, is_last: bool) -> None:
+        if isinstance(answer, Notice):
+            if number == next(iter(self._submitted)):  # every request is told, and one warning will do
+                warn_of(answer)
+        elif isinstance(answer, Failure):
+            del self._submitted[number]
+            self._fail(number, answer)
+        else:
+            self._calls[number].collect(answer)
+            if is_last:
+                del self._submitted[number]
+                self._ended[number] = None
+
+    def _fail(self, number: int, failure: Failure) -> None:
+        if failure.code == QUEUE_FULL and self._most > 1:  # each has large edits, say
+            self._most = max(1, len(self._submitted))
+            self._refused.append(number)
+            return
+        error = self._ended[number] = failure.error()
+        if failure.code != REQUEST_CANCELLED:
+            error.add_note(f"That was {self._batch.noun}[{number}].")

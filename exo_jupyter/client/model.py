@@ -9,15 +9,17 @@ import msgspec
 import numpy as np
 
 from exo_jupyter.client.arguments import OPTIONS, Ids, PromptLike, SchemaLike, ToolLike, generate_request
-from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.chat.chat import Chat, reopened
 from exo_jupyter.client.compression import Budget
 from exo_jupyter.client.facade import Facade, inner
+from exo_jupyter.client.harvest.reader import Harvest
+from exo_jupyter.client.harvest.run import run_harvest
 from exo_jupyter.client.interventions.edits import Edit, Indices, Positions, packed
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
-from exo_jupyter.client.presenter import Displayed, presenter
+from exo_jupyter.client.maps import map_replies, map_scores, map_traces
+from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -179,20 +181,9 @@ class Model(Facade[ModelProxy], Displayed):
 
         They run together, and a beginning that they share is read once. An interrupt or an error has the
         replies that were finished in its `partial`, with None for the others. Cancelling it from the sidebar
-        raises RequestError.
+        raises RequestError. `edits` is one list for all prompts, or has a list for each.
         """
-
-        def start(prompt: PromptLike, ticket: str) -> Stream:
-            return Stream(
-                self._inner, *generate_request(prompt, **options), options.get("schema"), ticket=ticket
-            )
-
-        batch = Batch(self._inner, prompts, start)
-        if Checks(RequestError).flag("progress", progress):
-            presenter().show_batch(batch)
-        else:
-            batch.run()
-        return [reply for reply in batch.replies if reply]
+        return map_replies(self._inner, prompts, progress, options)
 
     def chat(
         self,
@@ -257,6 +248,59 @@ class Model(Facade[ModelProxy], Displayed):
         """
         options = {"capture": capture, "layers": layers, "positions": positions, "edits": edits}
         return trace_call(self._inner, prompt, logits=logits, **options).run()
+
+    def map_trace(
+        self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any
+    ) -> list[Trace]:
+        """The trace of each prompt, with the options of `trace`. They run together, as in `map`.
+
+        `edits` may have a list for each prompt, and `gradient` a metric for each. The traces together may
+        take half of the memory that is free.
+        """
+        return map_traces(self._inner, prompts, progress, options)
+
+    def map_score(
+        self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any
+    ) -> list[Floats]:
+        """The scores of each prompt, with the options of `score`. They run together, as in `map`."""
+        return map_scores(self._inner, prompts, progress, options)
+
+    def harvest(
+        self,
+        texts: Iterable[PromptLike],
+        *,
+        to: PathLike,
+        layers: Indices = None,
+        site: Site = "residual",
+        positions: Positions = None,
+        max_tokens: int | None = None,
+        edits: Sequence[Edit] | None = None,
+        progress: bool = True,
+    ) -> Harvest:
+        """Write the activations of any number of texts to a folder. A second call does only what is missing.
+
+        An interrupt or an error keeps the texts that were finished, and has them in its `partial`.
+
+        Args:
+            texts: Prompts, from a list or a generator. An empty one keeps its number, and has no rows.
+            to: The folder. One that holds a harvest of other texts or with other options is refused.
+            layers: Default: all that have the site. The model runs only as far as the last of them.
+            site: Any that `trace` captures, but "attention" and "scores".
+            positions: The tokens of each text that get a row: a list or a slice. Default: all.
+            max_tokens: Longer texts are cut to this. Without it, one beyond the context is an error.
+            edits: They apply to every text.
+        """
+        return run_harvest(
+            self._inner,
+            texts,
+            to=to,
+            layers=layers,
+            site=site,
+            positions=positions,
+            max_tokens=max_tokens,
+            edits=edits,
+            progress=progress,
+        )
 
     def prefill(
         self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None, reuse: bool = True

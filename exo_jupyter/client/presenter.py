@@ -5,6 +5,7 @@ Every rank imports this module, so it names no class of the package.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 Item = TypeVar("Item")
@@ -19,7 +20,7 @@ class Presenter(Protocol):
 
     def show_load(self, start: Callable[..., Any]) -> Any: ...
 
-    def show_batch(self, batch: Any) -> None: ...
+    def showing_batch(self, batch: Any) -> AbstractContextManager[None]: ...
 
     def show_wait(self, label: str, doing: str, work: Callable[[], Item], keep: bool = False) -> Item: ...
 

@@ -10,10 +10,10 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 
 from exo_jupyter.client.facade import Facade, inner
-from exo_jupyter.client.reply_trace import with_captures
 from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
+from exo_jupyter.client.reply_trace import with_captures
 from exo_jupyter.client.rpc.connection import Call, Receiver, warn_of
 from exo_jupyter.client.rpc.inbox import Inbox
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -73,12 +73,11 @@ class PendingReply(Interruptible):
         request: Generate,
         hooks: tuple[HookCode, ...],
         schema: object,
-        ticket: str = "",
     ) -> None:
         self.schema = schema
         self.is_raw = not isinstance(request.prompt, Conversation)
         # It lets a widget stop it through the server, while the kernel is busy.
-        self.ticket = ticket or new_ticket()
+        self.ticket = new_ticket()
         self.inbox: Inbox[Response] = Inbox()
         self._model, self._request, self._hooks = model, request, hooks
         self._unclaimed = [True]  # whoever pops it must see to it that the inbox closes
@@ -313,9 +312,8 @@ class Stream(Chunks[PendingReply]):
         hooks: tuple[HookCode, ...],
         schema: object,
         cache: object = None,
-        ticket: str = "",
     ) -> None:
-        super().__init__(PendingReply(model, request, hooks, schema, ticket))
+        super().__init__(PendingReply(model, request, hooks, schema))
         self._cache = cache  # it would be freed with its last reference
         try:
             self._inner.send()

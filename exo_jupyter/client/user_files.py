@@ -1,4 +1,4 @@
-"""Finds and measures the files that users name."""
+"""Finds, measures and writes the files that users name."""
 
 import os
 import stat
@@ -21,3 +21,11 @@ def file_size(path: Path) -> int:
     if not stat.S_ISREG(found.st_mode):
         raise OSError("it is not a file")
     return found.st_size
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    """Write all of `data`. A disk that is nearly full takes a part, and fails only at the next try."""
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written

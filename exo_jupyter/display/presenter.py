@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from exo_jupyter.client.catalog import Card, Catalog
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.facade import inner
+from exo_jupyter.client.harvest.reader import Examples, Harvest
 from exo_jupyter.client.interventions.trace import Lens, Trace
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.client.loading import Models
@@ -14,13 +15,14 @@ from exo_jupyter.client.presenter import DisplayList, Item
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult
 from exo_jupyter.display.live.progress import Activity
-from exo_jupyter.display.live.progress import show_batch as show_batch
 from exo_jupyter.display.live.progress import show_load as show_load
+from exo_jupyter.display.live.progress import showing_batch as showing_batch
 from exo_jupyter.display.live.streaming import show_stream as show_stream
 from exo_jupyter.display.live.surfaces import CellOutput, in_notebook, mark_shown
 from exo_jupyter.display.markup.elements import View, stacked
 from exo_jupyter.display.views.answer import call_view, reply_view, result_view, transcript_view
 from exo_jupyter.display.views.catalog import card_view, catalog_view
+from exo_jupyter.display.views.harvest import examples_view, harvest_view
 from exo_jupyter.display.views.internals import cache_view, lens_view, lost_cache_view, trace_view
 from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
@@ -55,6 +57,10 @@ def view_of(value: object) -> View:
             return trace_view(value)
         case Lens():
             return lens_view(value)
+        case Harvest():
+            return harvest_view(value)
+        case Examples():
+            return examples_view(value)
         case Plan():
             return plan_view(*inner(value))
         case Card():

@@ -50,19 +50,16 @@ def test_a_prompt_that_waits_for_a_cancelled_one_reads_the_text_itself(model):
 
 
 def test_an_interrupted_map_keeps_what_was_finished(model, monkeypatch):
-    advance = Batch._advance
+    def interrupt(batch, tokens):
+        raise KeyboardInterrupt
 
-    def interrupt(batch):
-        advance(batch)
-        if batch.done:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Batch, "_advance", interrupt)
+    monkeypatch.setattr(Batch, "count", interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         model.map([[n] for n in range(300)], **OPTIONS)
     partial = caught.value.partial
     assert (len(partial), partial[-1]) == (300, None)
-    assert partial[0].tokens == model.generate([0], **OPTIONS).tokens
+    ((number, reply),) = [pair for pair in enumerate(partial) if pair[1]]
+    assert reply.tokens == model.generate([number], **OPTIONS).tokens
     eventually(lambda: inner(model).info().requests == 0)
 
 

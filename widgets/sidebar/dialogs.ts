@@ -31,7 +31,8 @@ export function confirmReplace(model: Model): Promise<boolean> {
 }
 
 export function confirmCancelMap({ owner, done, total }: Request): Promise<boolean> {
-  const body = `${owner} has ${done} of its ${counted(total, "answer")}. It keeps those, and gets an error for the rest.`;
+  const finished = total ? `${done} of its ${counted(total, "answer")}` : counted(done, "answer");
+  const body = `${owner} has ${finished}. It keeps those, and gets an error for the rest.`;
   return confirm("Cancel this map?", body, "Cancel the map", "Let it run");
 }
 

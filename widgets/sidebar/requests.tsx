@@ -67,7 +67,8 @@ function RequestRow({ request, number, actions }: { request: Request; number: nu
 }
 
 function progressOf({ kind, done, total, prefilled, prompt_tokens, tokens, max_tokens }: Request) {
-  if (kind === "map") return { done, total, words: `${grouped(done)} of ${grouped(total)} done` };
+  if (kind === "map")
+    return { done, total, words: `${grouped(done)}${total ? ` of ${grouped(total)}` : ""} done` };
   if (prefilled < prompt_tokens)
     return {
       done: prefilled,

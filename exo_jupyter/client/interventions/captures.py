@@ -157,8 +157,12 @@ def capture_spec(capture: object, layers: object, positions: object) -> CaptureS
     if (rows := selection("positions", positions)) == ():
         raise RequestError("positions is empty. Name at least one, or leave it out for all.")
     is_all = isinstance(layers, str) and layers == "all"
-    room = psutil.virtual_memory().available // 2
-    return CaptureSpec(sites, None if is_all else indices("layers", layers), rows, room)
+    return CaptureSpec(sites, None if is_all else indices("layers", layers), rows, room_for_arrays())
+
+
+def room_for_arrays() -> int:
+    """The bytes that one call's results may take: half of the memory that is free."""
+    return int(psutil.virtual_memory().available // 2)
 
 
 class CaptureCollector:

@@ -1,9 +1,10 @@
 """Shows the progress of slow work: a load, a batch of prompts, or a command."""
 
+import contextlib
 import contextvars
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import msgspec
@@ -103,26 +104,33 @@ def show_load(start: Callable[[Callable[[ModelInfo], None]], Model]) -> Model:
     return model
 
 
-def show_batch(batch: Batch) -> None:
-    """Run `batch` under a bar of the prompts that are done."""
-    if not (batch.replies and (surface := progress_surface())):
-        return batch.run()
+@contextlib.contextmanager
+def showing_batch(batch: Batch) -> Iterator[None]:
+    """Show a bar of the inputs that are done, while the block runs."""
+    if batch.total == 0 or not (surface := progress_surface()):
+        yield
+        return
     pacer, began = Pacer(surface), time.monotonic()
-
+    batch.redraw = lambda: pacer.offer(lambda: _batch_view(batch, began))
     try:
-        return batch.run(lambda: pacer.offer(lambda: _batch_view(batch, began)))
+        yield
     finally:
         surface.settle(_batch_view(batch, began))
 
 
 def _batch_view(batch: Batch, began: float) -> View:
-    done, total, tokens = batch.done, len(batch.replies), batch.tokens
-    seconds = time.monotonic() - began
-    left = f"about {_duration(seconds * (total - done) / done)} left" if 0 < done < total else ""
-    count = f"{done:,} of {total:,} prompts"
-    details = joined(_duration(seconds), f"{tokens / seconds:,.0f} tokens/s" if tokens else "", left)
-    html = f"<div>{bar(done, total)}{count} {muted(f'· {details}')}</div>"
-    return framed([View(html, f"{text_bar(done, total)} {joined(count, details)}")])
+    done, total, seconds = batch.done, batch.total, time.monotonic() - began
+    left = seconds * (total - done) / (done - batch.first) if total and batch.first < done < total else None
+    details = joined(
+        f"{batch.first:,} done before" if batch.first else "",
+        _duration(seconds),
+        f"{batch.tokens / seconds:,.0f} tokens/s" if batch.tokens else "",
+        "" if left is None else f"about {_duration(left)} left",
+    )
+    count = f"{done:,} of {total:,} {batch.noun}" if total else f"{done:,} {batch.noun}"
+    gauge = View(bar(done, total), f"{text_bar(done, total)} ") if total else View("", "")
+    html = f"<div>{gauge.html}{count} {muted(f'· {details}')}</div>"
+    return framed([View(html, gauge.text + joined(count, details))])
 
 
 def _duration(seconds: float) -> str:

@@ -204,6 +204,7 @@ class Tracing(Message, frozen=True):
     unserved: dict[Site, dict[int, str]]  # why layers that nobody named were left out
     fragments: dict[int, bytes] = {}  # by id, as in a Token
     revision: int | None = None  # of the cache that it goes on from
+    nbytes: int = 0  # of the arrays for `positions`
 
 
 class Notice(Message, frozen=True):

@@ -35,6 +35,7 @@ class CapturePlan:
     layers: tuple[int, ...]
     unserved: dict[Site, dict[int, str]]
     n_layers: int
+    row_bytes: int  # that the client gets for each position
 
     @property
     def depth(self) -> int | None:
@@ -47,9 +48,8 @@ class CapturePlan:
     def header(self, tokens: Sequence[int], vocabulary: TokenDecoder, rows: Sequence[int] = ()) -> Tracing:
         pieces = tuple("" if token == UNKNOWN_TOKEN else vocabulary.piece(token) for token in tokens)
         fragments = vocabulary.fragments([token for token in tokens if token != UNKNOWN_TOKEN])
-        return Tracing(
-            tuple(tokens), pieces, tuple(rows), self.layers, self.n_layers, self.unserved, fragments
-        )
+        contents = tuple(rows), self.layers, self.n_layers, self.unserved
+        return Tracing(tuple(tokens), pieces, *contents, fragments, nbytes=len(rows) * self.row_bytes)
 
 
 def plan_captures(
@@ -77,14 +77,17 @@ def plan_captures(
     order = extent.listed(chosen)
     probes = Probes(edits, tuple(points), tuple(sorted(set(chosen))) if isinstance(chosen, tuple) else chosen)
     row_bytes = 4 * sum(_row_floats(*point, capabilities, extent.stop) for point in points)
-    if (needed := len(order) * (row_bytes + 4 * capabilities.vocab_size * with_logits)) > wanted.most_bytes:
+    sent_bytes = row_bytes + 4 * capabilities.vocab_size * with_logits
+    if (needed := len(order) * sent_bytes) > wanted.most_bytes:
         options = "max_tokens=" if extent.reach else "logits=False"
         raise RequestError(
             f"This trace would take {size(needed)}, and there is room for {size(wanted.most_bytes)} (half of "
             f"the memory that is free here). Choose less with capture=, layers=, positions= or {options}."
         )
     most_tokens = _most_tokens(probes, len(order), row_bytes)
-    return CapturePlan(probes, order, most_tokens, tuple(layers), unserved, len(capabilities.layers))
+    return CapturePlan(
+        probes, order, most_tokens, tuple(layers), unserved, len(capabilities.layers), sent_bytes
+    )
 
 
 def _most_tokens(probes: Probes, rows: int, row_bytes: int) -> float:

@@ -1,0 +1,1 @@
+"""Harvests: the activations of many texts, in files."""
