@@ -12,6 +12,7 @@ import numpy as np
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GPT2 = "openai-community/gpt2"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 NAMES = {SMALL: "135M", MEDIUM: "360M", LARGE: "1.7B", GRANITE_MOE: "Granite MoE", OLMO: "OLMo 2"}

@@ -44,7 +44,8 @@ def probes(rounds: int) -> Iterator[Figure]:
         )
         steer = [exo.Steer(15, [0.1] * 576)]
         runs = [
-            (_decode(model), _bare_decode(engine), _decode(model, edits=steer)) for _ in range(3 * rounds)
+            (decode_rate(model), _bare_decode(engine), decode_rate(model, edits=steer))
+            for _ in range(3 * rounds)
         ]
     plain, bare, steered = medians(runs)
     yield Figure("Decode with no probe, tokens/s, against a bare engine", plain, bare, at_least=0.9)
@@ -70,7 +71,7 @@ def _first_tokens(model: exo.Model, seed: int) -> tuple[float, float]:
     )
 
 
-def _decode(model: exo.Model, **options: object) -> float:
+def decode_rate(model: exo.Model, **options: object) -> float:
     stream = model.stream(
         random_tokens(PROMPT_TOKENS),
         max_tokens=NEW_TOKENS + 1,

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs OpenVINO GenAI and PyTorch into an environment of their own, where benchmarks/peers looks for them.
+# Installs OpenVINO GenAI, PyTorch and TransformerLens into an environment of their own, where benchmarks/peers looks for them.
 set -eu
 cd "$(dirname "$0")/.."
 environment=$(.venv/bin/python -c 'from benchmarks.peers.folders import ENVIRONMENT; print(ENVIRONMENT)')
