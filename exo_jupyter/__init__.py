@@ -21,8 +21,10 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.catalog import Card, catalog
     from exo_jupyter.client.chat.chat import Chat
     from exo_jupyter.client.chat.turn import ChatStream
+    from exo_jupyter.client.comparison import Comparison, compare
     from exo_jupyter.client.compression import Budget
     from exo_jupyter.client.harvest.reader import Examples, Harvest, open_harvest
+    from exo_jupyter.client.interventions.attribution import Attribution
     from exo_jupyter.client.interventions.edits import (
         Ablate,
         Clamp,
@@ -34,7 +36,8 @@ if _TYPE_CHECKING:
         Read,
         Steer,
     )
-    from exo_jupyter.client.interventions.trace import Lens, Trace
+    from exo_jupyter.client.interventions.lens import Lens, Predictions
+    from exo_jupyter.client.interventions.trace import Trace
     from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
     from exo_jupyter.client.loading import get, load, models
     from exo_jupyter.client.model import Model, Rank
@@ -56,6 +59,7 @@ __version__ = _VERSION
 __all__ = [
     "Ablate",
     "Alternative",
+    "Attribution",
     "Budget",
     "CacheLayer",
     "Card",
@@ -64,6 +68,7 @@ __all__ = [
     "ChatWarning",
     "Chunk",
     "Clamp",
+    "Comparison",
     "Examples",
     "ExoError",
     "Harvest",
@@ -80,6 +85,7 @@ __all__ = [
     "Plan",
     "PlannedHost",
     "PlannedRank",
+    "Predictions",
     "Project",
     "Rank",
     "RankError",
@@ -96,6 +102,7 @@ __all__ = [
     "Usage",
     "api_key",
     "catalog",
+    "compare",
     "get",
     "load",
     "models",
@@ -113,11 +120,14 @@ _HOMES = (
     "client.chat.turn",
     "client.chat.chat",
     "client.interventions.edits",
+    "client.interventions.lens",
+    "client.interventions.attribution",
     "client.interventions.trace",
     "client.kv_cache.cache",
     "client.compression",
     "client.harvest.reader",
     "client.model",
+    "client.comparison",
     "client.loading",
     "client.plan",
     "client.catalog",

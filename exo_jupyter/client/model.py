@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from exo_jupyter.client.arguments import OPTIONS, Ids, PromptLike, SchemaLike, ToolLike, generate_request
 from exo_jupyter.client.chat.chat import Chat, reopened
@@ -15,6 +16,7 @@ from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.harvest.reader import Harvest
 from exo_jupyter.client.harvest.run import run_harvest
 from exo_jupyter.client.interventions.edits import Edit, Indices, Positions, packed
+from exo_jupyter.client.interventions.lens import LensChoice, Predictions, unembed
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
@@ -301,6 +303,17 @@ class Model(Facade[ModelProxy], Displayed):
             edits=edits,
             progress=progress,
         )
+
+    def unembed(
+        self, vectors: ArrayLike, top_k: int = 10, *, tokens: Sequence[int | str] | None = None
+    ) -> Predictions:
+        """The logit lens for your own vectors, [n, hidden] or [hidden]: the final norm, and then the head.
+
+        Args:
+            top_k: How many of the likeliest tokens to report.
+            tokens: Report these in place of the likeliest: ids, or strings that are one token each.
+        """
+        return unembed(self._inner, vectors, LensChoice.of(self._inner, top_k, tokens))
 
     def prefill(
         self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None, reuse: bool = True

@@ -5,7 +5,7 @@ A piece has U+FFFD for such a part, so views start from each token's bytes:
     any ids     ModelProxy.token_bytes(ids)
     a reply     reply_bytes(reply) and alternative_bytes(reply, alternative), in client/reply.py
     a stream    Token.utf8, of an Emitted's token and of its alternatives
-    a trace     trace_bytes(trace) and lens_bytes(lens), in client/interventions/trace.py
+    a trace     trace_bytes(trace) and lens_bytes(lens), in client/interventions/
 
 Show a sequence as its `clusters`, each in one element, and a token that stands alone by its `label`:
 

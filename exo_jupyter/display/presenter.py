@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from exo_jupyter.client.catalog import Card, Catalog
 from exo_jupyter.client.chat.chat import Chat
+from exo_jupyter.client.comparison import Comparison
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest.reader import Examples, Harvest
-from exo_jupyter.client.interventions.trace import Lens, Trace
+from exo_jupyter.client.interventions.attribution import Attribution
+from exo_jupyter.client.interventions.lens import Lens, Predictions
+from exo_jupyter.client.interventions.routing import Routing
+from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.client.loading import Models
 from exo_jupyter.client.model import Model
@@ -21,11 +25,15 @@ from exo_jupyter.display.live.streaming import show_stream as show_stream
 from exo_jupyter.display.live.surfaces import CellOutput, in_notebook, mark_shown
 from exo_jupyter.display.markup.elements import View, stacked
 from exo_jupyter.display.views.answer import call_view, reply_view, result_view, transcript_view
+from exo_jupyter.display.views.attribution import attribution_view
 from exo_jupyter.display.views.catalog import card_view, catalog_view
+from exo_jupyter.display.views.comparison import comparison_view
 from exo_jupyter.display.views.harvest import examples_view, harvest_view
-from exo_jupyter.display.views.internals import cache_view, lens_view, lost_cache_view, trace_view
+from exo_jupyter.display.views.internals import cache_view, lost_cache_view, trace_view
+from exo_jupyter.display.views.lens import lens_view, predictions_view
 from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
+from exo_jupyter.display.views.routing import routing_view
 from exo_jupyter.protocol.errors import ExoError
 
 
@@ -57,6 +65,14 @@ def view_of(value: object) -> View:
             return trace_view(value)
         case Lens():
             return lens_view(value)
+        case Predictions():
+            return predictions_view(value)
+        case Attribution():
+            return attribution_view(value)
+        case Routing():
+            return routing_view(value, *inner(value))
+        case Comparison():
+            return comparison_view(value)
         case Harvest():
             return harvest_view(value)
         case Examples():

@@ -1,15 +1,14 @@
 """Runs one pass over a prompt, and holds the activations that were asked for."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import Facade, inner
+from exo_jupyter.client.interventions.attribution import Attribution, Attributor
 from exo_jupyter.client.interventions.captures import (
     Arrays,
     Capture,
@@ -20,53 +19,22 @@ from exo_jupyter.client.interventions.captures import (
     reads_of,
 )
 from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.lens import Lens, LensChoice, lens_over
+from exo_jupyter.client.interventions.routing import RoutedTokens, Routing
+from exo_jupyter.client.interventions.tokens import token_id
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
-from exo_jupyter.config.validation import prompt_of
-from exo_jupyter.protocol.arrays import Floats, Tensor
+from exo_jupyter.config.validation import integer, prompt_of
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm import requests
 from exo_jupyter.protocol.llm.interventions import READ_PREFIX, Found, HookCode
-from exo_jupyter.protocol.llm.requests import Converted, Finished, Spell, TraceRequest, Tracing, token_bytes
+from exo_jupyter.protocol.llm.requests import Finished, TraceRequest, Tracing, token_bytes
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import Site
 
-_MAX_TOP_K = 1000
 _OPTIONS = ("capture", "layers", "positions", "edits", "logits")
 
 _check = Checks(RequestError)
-
-
-class LensBytes(NamedTuple):
-    """A lens's tokens as bytes, which tell parts of characters apart."""
-
-    predicted: NDArray[Any]  # like `Lens.pieces`
-    inputs: list[bytes]
-    positions: list[int]  # of the inputs
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Lens(Displayed):
-    """What the model would predict if each layer were its last.
-
-    Attributes:
-        tokens: [layers, tokens, top_k], the likeliest first.
-        probs: Their probabilities.
-        pieces: Their texts, as an array of strings.
-        layers: The layer of each index on the first axis.
-        inputs: The text of each token that is read.
-    """
-
-    tokens: NDArray[np.int64]
-    probs: Floats
-    pieces: NDArray[Any]
-    layers: list[int]
-    inputs: list[str]
-    _bytes: LensBytes
-
-    def __repr__(self) -> str:
-        return "<Lens of {} layers by {} tokens, top {}>".format(*self.tokens.shape)
 
 
 class TraceOrigin(NamedTuple):
@@ -107,13 +75,32 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
         self.positions = list(record.header.positions)
         self.reads = record.reads
 
-    def lens(self, top_k: int = 5) -> Lens:
+    def lens(self, top_k: int = 5, *, tokens: Sequence[int | str] | None = None) -> Lens:
         """Put each traced layer's output through the model's own final norm and head, on the ranks.
 
         If "residual" was not captured, the prompt runs again, with its edits.
+
+        Args:
+            top_k: How many of the likeliest tokens to report.
+            tokens: Follow these in place of the likeliest: ids, or strings that are one token each.
         """
-        most = min(_MAX_TOP_K, origin_of(self, "lens").model.settled().vocab_size)
-        return lens_of(self, _check.whole("top_k", top_k, 1, most), slice(None))
+        return lens_of(self, LensChoice.of(origin_of(self, "lens").model, top_k, tokens), slice(None))
+
+    def attribute(
+        self, token: int | str, *, minus: int | str | None = None, position: int = -1
+    ) -> Attribution:
+        """Split a token's logit among the heads, the MLPs and the embedding that wrote it.
+
+        Each goes through the final norm with its scale frozen. If captures are lacking, the prompt runs
+        again, with its edits.
+
+        Args:
+            token: An id, or a string that is one token.
+            minus: Another, whose logit is subtracted.
+            position: That of the token after which the logit is taken.
+        """
+        targets = {"token": token} | ({} if minus is None else {"minus": minus})
+        return _attribution_of(self, targets, integer("position", position))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_inner": dataclasses.replace(self._inner, origin=None)}
@@ -125,6 +112,10 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
 
     def _capture(self, site: Site) -> Capture:
         unserved = self._inner.header.unserved.get(site, {})
+        if site == "router" and (arrays := self._inner.arrays.get(site)):
+            prompt = trace_bytes(self)
+            rows = RoutedTokens([prompt[position] for position in self.positions], self.positions)
+            return Routing(arrays, self._inner.header.n_layers, unserved, rows)
         if arrays := self._inner.arrays.get(site):
             return Capture(site, arrays, self._inner.header.n_layers, unserved)
         if unserved:
@@ -203,34 +194,33 @@ def retraced(
     return TraceCall(model, work, hooks).run()
 
 
-def lens_of(trace: Trace, top_k: int, rows: slice) -> Lens:
+def lens_of(trace: Trace, choice: LensChoice, rows: slice) -> Lens:
     """`Trace.lens` for some of the rows."""
-    record, model, positions = inner(trace), origin_of(trace, "lens").model, trace.positions[rows]
-    top_k = min(top_k, model.settled().vocab_size)
-    if "residual" not in record.arrays:
-        return retraced(trace, "lens", ["residual"], positions).lens(top_k)
-    shape = len(trace.residual), len(positions), top_k
-    arrays: dict[str, NDArray[Any]] = {
-        "tokens": np.empty(shape, np.int64),
-        "probs": np.empty(shape, np.float32),
-    }
-    for index, residuals in enumerate(trace.residual.values()):
+    model, positions = origin_of(trace, "lens").model, trace.positions[rows]
+    if "residual" not in inner(trace).arrays:
+        trace, rows = retraced(trace, "lens", ["residual"], positions), slice(None)
+    residuals = {layer: each[rows] for layer, each in inner(trace).arrays["residual"].items()}
+    prompt = trace_bytes(trace)
+    return lens_over(model, residuals, choice, [prompt[position] for position in positions], positions)
 
-        def place(part: Response, index: int = index) -> None:
-            if isinstance(part, Found):
-                arrays[part.name][index, list(part.positions)] = part.values.raw()
 
-        model.ask(requests.LensRequest(Tensor.of(residuals[rows]), top_k), Finished, place)
-    distinct, places = np.unique(arrays["tokens"], return_inverse=True)
-    spelt, prompt = model.ask(Spell(tuple(distinct.tolist())), Converted), trace_bytes(trace)
-    predicted = np.array(token_bytes(distinct.tolist(), spelt.pieces, spelt.fragments), object)
-    return Lens(
-        arrays["tokens"],
-        arrays["probs"],
-        np.array(spelt.pieces, object)[places],
-        list(record.arrays["residual"]),
-        [trace.pieces[position] for position in positions],
-        LensBytes(predicted[places], [prompt[position] for position in positions], positions),
+def _attribution_of(trace: Trace, targets: Mapping[str, object], position: int) -> Attribution:
+    """`Trace.attribute`. `targets` has the tokens by the names of their arguments."""
+    model, length = origin_of(trace, "attribute").model, len(trace.tokens)
+    at = _check.whole("position", position, -length, length - 1) % length
+    tokens = [token_id(model, name, each) for name, each in targets.items()]
+    attributor = Attributor(
+        model, lambda *given, **options: inner(trace_call(model, *given, **options).run()).arrays
+    )
+    is_edited, arrays = inner(trace).edit_count > 0, inner(trace).arrays
+    needed = attributor.points(is_edited=is_edited)
+    if at not in trace.positions or any(
+        n not in arrays.get(site, {}) for site in needed for n in needed[site]
+    ):
+        trace = retraced(trace, "attribute", list(needed), [at], every_layer=True)
+    read = at, trace_bytes(trace)[at]
+    return attributor.attribute(
+        inner(trace).arrays, trace.positions.index(at), tokens, read=read, is_edited=is_edited
     )
 
 
@@ -238,7 +228,3 @@ def trace_bytes(trace: Trace) -> list[bytes]:
     """The bytes of each token of the prompt."""
     header = inner(trace).header
     return token_bytes(header.tokens, header.pieces, header.fragments)
-
-
-def lens_bytes(lens: Lens) -> LensBytes:
-    return lens._bytes  # noqa: SLF001 (a public field would be part of the interface)

@@ -1,4 +1,4 @@
-"""Views of caches, traces and the logit lens, for where there is no widget."""
+"""Views of caches and traces, for where there is no widget."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -6,8 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.interventions.trace import Lens, Trace, lens_bytes, trace_bytes
-from exo_jupyter.display.clusters import Cluster, clusters, label
+from exo_jupyter.client.interventions.trace import Trace, trace_bytes
 from exo_jupyter.display.markup.elements import (
     BAD,
     GOOD,
@@ -18,19 +17,15 @@ from exo_jupyter.display.markup.elements import (
     grid,
     heading,
     joined,
-    muted,
     plain,
     remark,
-    text_table,
-    tooltip,
 )
 from exo_jupyter.display.views.placement import unit
-from exo_jupyter.display.views.tokens import TINTS, token_code, token_html, token_strip
+from exo_jupyter.display.views.tokens import token_strip
 from exo_jupyter.protocol.llm.kv_cache import Examined
 from exo_jupyter.protocol.status import ModelInfo, held
 from exo_jupyter.protocol.units import counted, size
 
-_LENS_COLUMNS, _TEXT_COLUMNS = 16, 6
 _BY_HEAD = "A token is shown if any head holds it. positions_in(layer, head) lists those of one head."
 
 
@@ -98,55 +93,6 @@ def trace_view(trace: Trace, picture: str = "") -> View:
     title = heading("Trace", counted(len(pieces), "token"), GOOD, details)
     tokens = token_strip(trace_bytes(trace), range(len(pieces)), len(pieces))
     return framed([View(title.html + picture, title.text), tokens, grid(rows, ("Array", "Layers", "Shape"))])
-
-
-def lens_view(lens: Lens) -> View:
-    """The likeliest token at each layer and position, the last layer on top. Its tint is its probability."""
-    (predicted, inputs, positions), layers, probs = lens_bytes(lens), lens.layers, lens.probs
-    columns, read = range(len(inputs))[-_LENS_COLUMNS:], clusters(inputs, positions)
-    style = "padding:1px 6px;text-align:center;font-family:monospace;font-size:12px;white-space:pre"
-
-    def piece(text: str) -> str:
-        return f"<bdi>{token_code(token_html(text), 'pre')}</bdi>"
-
-    def cell(row: int, column: int) -> str:
-        ranked = zip(predicted[row, column, :10], probs[row, column, :10], strict=True)
-        title = tooltip("\n".join(f"{prob:.1%} {_quoted(token)}" for token, prob in ranked))
-        tint = f"background-color:rgba(33,150,243,{0.7 * probs[row, column, 0]:.2f})"
-        return f'<td {title} style="{style};{tint}">{piece(label(predicted[row, column, 0]))}</td>'
-
-    def header(index: int, cluster: Cluster) -> str:
-        span = cluster.stop - max(cluster.start, columns[0])
-        tint = f"background-color:{TINTS[index % 2]}"  # it shows which columns share a character
-        return f'<th colspan="{span}" style="{style};{tint}">{piece(cluster.text)}</th>'
-
-    def line(name: str, cells: str) -> str:
-        return f'<tr style="background-color:transparent"><td style="{style}">{muted(name)}</td>{cells}</tr>'
-
-    order = range(len(layers))[::-1]
-    head = line(
-        "layer", "".join(header(index, each) for index, each in enumerate(read) if each.stop > columns[0])
-    )
-    body = "".join(line(str(layers[row]), "".join(cell(row, column) for column in columns)) for row in order)
-    names = [
-        _quoted(b"".join(inputs[start:stop])) + f" {part + 1}/{stop - start}" * (stop - start > 1)
-        for start, stop, _ in read[-_TEXT_COLUMNS:]
-        for part in range(stop - start)
-    ]
-    text = text_table(
-        [["layer", *names[-_TEXT_COLUMNS:]]]
-        + [[str(layers[row]), *map(_quoted, predicted[row, -_TEXT_COLUMNS:, 0])] for row in order]
-    )
-    table = View(f'<table style="margin:0;table-layout:auto">{head}{body}</table>', "\n".join(text))
-    return framed([table, remark(f"The last {len(columns)} of {len(inputs):,} tokens." * (columns[0] > 0))])
-
-
-def _quoted(token: bytes) -> str:
-    """A token as Python writes it: as a string or, if it holds part of a character, as bytes."""
-    try:
-        return repr(token.decode())
-    except UnicodeDecodeError:
-        return repr(token)
 
 
 def runs_in(numbers: Sequence[int]) -> list[list[int]]:

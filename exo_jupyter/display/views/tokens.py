@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from exo_jupyter.display.clusters import Cluster, clusters
+from exo_jupyter.display.clusters import Cluster, clusters, label
+from exo_jupyter.display.markup.charts import Axis
 from exo_jupyter.display.markup.direction import by_direction, directed, has_right_to_left
-from exo_jupyter.display.markup.elements import View, escape_code, tooltip
+from exo_jupyter.display.markup.elements import View, escape_code, printable, text_width, tooltip
 
 _SHOWN_CLUSTERS = 120  # at each end of a long sequence
+TOKEN_GUTTER = 92  # pixels, for a `token_label` beside a chart
 TINTS = ("rgba(92,107,192,0.16)", "rgba(38,198,218,0.16)")
 _CODE = "font-family:monospace;font-size:12px;padding:0;background-color:transparent"
 _SPELT_BYTES = re.compile(r"(?:\\x[0-9a-f]{2})+")
@@ -57,6 +59,29 @@ def token_html(text: str) -> str:
 
 def token_code(html: str, white_space: str = "pre-wrap") -> str:
     return f'<code style="{_CODE};white-space:{white_space}">{html}</code>'
+
+
+def token_label(token: bytes, most: int = 11) -> str:
+    """A token by itself, cut to the width of `most` letters."""
+    text = printable(visible(label(token)))
+    if text_width(text) > most:
+        text = next(text[:end] for end in range(most, -1, -1) if text_width(text[:end]) < most) + "…"
+    return f"<bdi>{token_code(token_html(text), 'pre')}</bdi>"
+
+
+def token_axis(tokens: Sequence[bytes], positions: Sequence[int]) -> Axis:
+    """The rows of a chart, one for each token."""
+    pairs = zip(tokens, positions, strict=True)
+    labels = [f"<span {tooltip(f'position {at}')}>{token_label(token)}</span>" for token, at in pairs]
+    return Axis("token", labels, 14)
+
+
+def quoted(token: bytes) -> str:
+    """A token as Python writes it: as a string or, if it holds part of a character, as bytes."""
+    try:
+        return repr(token.decode())
+    except UnicodeDecodeError:
+        return repr(token)
 
 
 def visible(text: str) -> str:

@@ -29,6 +29,7 @@ _INCIDENTAL = {
     *("_name_or_path", "architectures", "auto_map", "transformers_version", "transformers.js_config"),
     *("dtype", "torch_dtype", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
 }
+_LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap")
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
@@ -47,7 +48,8 @@ def identified_layers(
 def outline(checkpoint: Checkpoint, layers: tuple[Layer, ...]) -> Outlined:
     """What rank 0 tells clients about the whole model. `layers` are those of all ranks."""
     settings = _setting_digests(checkpoint), _settings_digest_v1(checkpoint)
-    return Outlined(layers, *settings, _was_right_in_v1(checkpoint))
+    cap = next(filter(None, map(checkpoint.description.config.get, _LOGIT_CAPS)), 0)
+    return Outlined(layers, *settings, _was_right_in_v1(checkpoint), logit_cap=float(cap))
 
 
 def _setting_digests(checkpoint: Checkpoint) -> dict[str, str]:

@@ -75,10 +75,11 @@ class TraceRequest(Message, frozen=True):
 
 
 class LensRequest(Message, frozen=True):
-    """Asks for the logit lens. Answered by Found "tokens" and "probs", each [rows, top_k], in parts."""
+    """Asks for the logit lens. Answered by Found "tokens", "probs", "logits" and "ranks", in parts."""
 
     residuals: Tensor  # [rows, hidden]
-    top_k: int
+    top_k: int  # the columns of each: the likeliest tokens, in order
+    followed: tuple[int, ...] = ()  # or else these
 
 
 class Logits(Message, frozen=True):
@@ -225,6 +226,7 @@ class Outlined(Message, frozen=True):
     settings: dict[str, str]  # a digest of each
     settings_v1: str  # one of the whole config, as cache files of version 1 have it
     right_in_v1: bool  # whether the release that wrote those is known to have computed this model as now
+    logit_cap: float = 0.0  # the soft cap on the logits that its config states; 0 for none
 
 
 class Finished(Message, frozen=True):

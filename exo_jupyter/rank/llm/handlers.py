@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec.structs import replace
 
 from exo_jupyter.protocol.arrays import Tensor
@@ -118,8 +119,16 @@ class RequestHandlers:
     async def _lens(self, request: Request, work: requests.LensRequest) -> None:
         residuals, most = work.residuals.raw(), max(1, MAX_LOGITS_PER_STEP // self._inputs.vocabulary.size)
         for start in range(0, len(residuals), most):
-            query = Unembed(Tensor.of(residuals[start : start + most]), work.top_k)
+            query = Unembed(
+                Tensor.of(residuals[start : start + most]), work.top_k or self._inputs.vocabulary.size
+            )
             _, found = await request.wait(self._commands.gather(request, query))
+            if work.followed:
+                columns = found[0].values.raw().argsort()[:, list(work.followed)]
+                picked = (np.take_along_axis(each.values.raw(), columns, -1) for each in found)
+                found = tuple(
+                    replace(each, values=Tensor.of(x)) for each, x in zip(found, picked, strict=True)
+                )
             rows = tuple(range(start, start + query.residuals.shape[0]))
             request.send(*(replace(each, positions=rows) for each in found))
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import DeviceArray, Engine, SupportsProbes
-from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Values
@@ -85,12 +86,20 @@ def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
 
 
 def likeliest(engine: Engine, command: Unembed) -> list[Found]:
-    """The logit lens: tokens and their probabilities, each [rows, top_k], the likeliest first."""
+    """The logit lens, as `LensRequest` describes it."""
     xp, count = engine.xp, command.top_k
     logits = SupportsProbes.require(engine).unembed(command.residuals.floats())
     chosen = xp.argpartition(logits, logits.shape[-1] - count, axis=-1)[:, -count:]
+    own = engine.fetch(xp.take_along_axis(logits, chosen, axis=-1))
     logprobs = engine.fetch(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=-1))
-    tokens = engine.fetch(chosen).astype(np.int64)
-    order = np.lexsort((tokens, -logprobs))
-    arrays = {"tokens": tokens, "probs": np.exp(logprobs)}
-    return [Found(name, 0, Tensor.of(np.take_along_axis(each, order, -1))) for name, each in arrays.items()]
+    arrays = {"tokens": engine.fetch(chosen).astype(np.int64), "probs": np.exp(logprobs), "logits": own}
+    order = np.lexsort((arrays["tokens"], -own))
+    arrays = {name: np.take_along_axis(each, order, -1) for name, each in arrays.items()}
+    arrays["ranks"] = _ranks(arrays["logits"], own)
+    return [Found(name, 0, Tensor.of(each)) for name, each in arrays.items()]
+
+
+def _ranks(logits: Floats, rivals: Floats) -> NDArray[np.int64]:
+    """For each of `logits`, how many of its row's `rivals` are larger. NaN has the rank -1."""
+    larger = [np.searchsorted(np.sort(-others), -own) for own, others in zip(logits, rivals, strict=True)]
+    return np.where(np.isnan(logits), -1, larger).astype(np.int64)

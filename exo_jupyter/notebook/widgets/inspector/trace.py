@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.captures import NotCaptured
-from exo_jupyter.client.interventions.trace import Trace, lens_bytes, lens_of, trace_bytes
+from exo_jupyter.client.interventions.lens import LensChoice, lens_bytes
+from exo_jupyter.client.interventions.trace import Trace, lens_of, origin_of, trace_bytes
 from exo_jupyter.display.presenter import view_of
 from exo_jupyter.notebook.widgets.inspector.base import Inspector
 from exo_jupyter.notebook.widgets.inspector.pictures import pictured_trace
@@ -74,7 +75,8 @@ class TraceInspector(Inspector[Trace]):
         pages = math.ceil(len(trace.positions) / _LENS_PAGE)
         stop = len(trace.positions) - page % pages * _LENS_PAGE
         rows = slice(max(0, stop - _LENS_PAGE), stop)
-        lens, prompt = lens_of(trace, _LENS_TOP, rows), trace_bytes(trace)
+        top_k = min(_LENS_TOP, origin_of(trace, "lens").model.settled().vocab_size)
+        lens, prompt = lens_of(trace, LensChoice(top_k), rows), trace_bytes(trace)
         begun = [unfinished(prompt[: position + 1]) for position in trace.positions[rows]]
         self.lens = {
             "page": page % pages,
