@@ -13,7 +13,7 @@ from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.messages.step import Exit
-from exo_jupyter.protocol.model_spec import SITES, Portion
+from exo_jupyter.protocol.model_spec import ENGINE_SITES, PAIR_SITES, Portion
 from exo_jupyter.protocol.wire import encode
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
@@ -46,6 +46,10 @@ class Meddler:
         self.seen[f"{site} {layer}"] = values.copy()
         return values * np.linspace(0.8, 1.2, values[0].size, dtype=np.float32).reshape(values.shape[1:])
 
+    def score(self, layer, scores, positions):
+        self.seen[f"scores {layer}"] = scores.copy()
+        return scores * np.linspace(0.8, 1.2, len(scores), dtype=np.float32)[:, None, None]
+
     def attend(self, layer, weights, positions):
         self.seen |= {f"attention {layer}": weights, f"positions {layer}": positions}
 
@@ -76,7 +80,9 @@ def tour(engine, n_layers):
     for step in range(2):
         lengths = {1: length + 1, 2: 3, 3: 2}
         seen[f"decode {step}"] = run(*(Segment(n, at + step, [n + step], [0]) for n, at in lengths.items()))
-    points = [(site, n) for n in range(n_layers) for site in SITES[n > 0 :] if site not in facts[n].unserved]
+    points = [
+        (site, n) for n in range(n_layers) for site in ENGINE_SITES[n > 0 :] if site not in facts[n].unserved
+    ]
     seen["edited"] = run(Segment(0, length, [20, 21], [0, 1], probe=Meddler(points, seen)))
     if ("residual", n_layers - 1) in points:
         seen["lens"] = engine.fetch(engine.unembed(seen["residual 0"]))
@@ -85,7 +91,7 @@ def tour(engine, n_layers):
         engine.evict(1, range(length), gone)
         seen["keys by head"] = engine.read(1, 1)["keys"].floats()
         engine.write(1, 1, engine.read(1, 1))
-        probe = Meddler([point for point in points if point[0] == "attention"], {})
+        probe = Meddler([point for point in points if point[0] in PAIR_SITES], {})
         seen["by head"] = run(Segment(1, length + 3, [5, 6], [0, 1], probe=probe))
         seen |= {f"{name} by head": values for name, values in probe.seen.items()}
     return seen
