@@ -6,11 +6,18 @@ from typing import Any
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, NamedCache
 from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
-from exo_jupyter.protocol.model_spec import Ability, LayerFacts
+from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site
 
 _BY_BLOCKS = "it attends to blocks of keys, and finds them by counting rows"
 # These take a row's place for its position in plain Python arithmetic, which no trace shows.
 _COUNT_ROWS = {"phi3small": _BY_BLOCKS, "afm7": "the model finds its queries' positions by counting rows"}
+# The same logits come of other numbers at these sites than in transformers, which no trace shows either.
+_UNLIKE_TRANSFORMERS: dict[str, dict[Site, str]] = {
+    "falcon_h1": dict.fromkeys(
+        ("queries", "keys", "values"), "their multipliers are applied later, to the scores and the output"
+    ),
+    "youtu_llm": dict.fromkeys(("queries", "keys"), "their dimensions are not in transformers' order"),
+}
 
 
 def describe(
@@ -32,7 +39,7 @@ def describe(
         head_dim=sites.head_dim,
         kv_heads=main.layout.kv_heads if main else 0,
         window=min((part.layout.window for part in contents.parts if part.layout.window), default=0),
-        unserved=sites.unserved,
+        unserved=_UNLIKE_TRANSFORMERS.get(config["model_type"], {}) | sites.unserved,
         unable=unable,
         key_dim=sites.key_dim,
         neurons=sites.neurons,

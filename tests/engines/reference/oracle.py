@@ -43,12 +43,16 @@ def save(model_type, settings, folder, **options):
     return json.loads((folder / "config.json").read_text()), shapes
 
 
-def reference(folder):
-    """A function from a number of the tokens to their logits, in one pass."""
+def load(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = (
+    return (
         _auto_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
     )
+
+
+def reference(folder):
+    """A function from a number of the tokens to their logits, in one pass."""
+    model = load(folder)
 
     @cache
     def logits(count):

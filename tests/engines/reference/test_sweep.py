@@ -27,3 +27,10 @@ def test_it_gives_transformers_logits_or_is_refused(check, part):
         command, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     )
     assert run.returncode == 0, run.stdout + run.stderr[-3000:]
+
+
+def test_the_sites_of_the_mlx_engine_hold_transformers_activations():
+    right = [name for name, verdict in stored.verdicts().items() if verdict.outcome == "right"]
+    command = [sys.executable, "-m", "tests.engines.reference.sites", *right]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]

@@ -79,7 +79,7 @@ def find_sites(
             inner = [*_ATTENTION, *_OUTPUTS, "residual_mid", *_MLP]
             sites.refuse(inner, "it runs one token quite unlike it runs many")
         if not _head_reads_one_array(flow):
-            sites.refuse(["residual"], _NOT_ONE_VECTOR)
+            sites.refuse(["residual_mid", "residual"], _NOT_ONE_VECTOR)
     return prefill
 
 
