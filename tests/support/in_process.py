@@ -205,7 +205,7 @@ def _make_engine(name, checkpoint, shard, report):
     # On a tiny model, further threads would only spin.
     engine = _alone(make_engine, name, checkpoint, dataclasses.replace(shard, threads=1), report)
     if name == "mlx":
-        for method in ("forward", "unembed", "layer_facts"):
+        for method in ("forward", "unembed", "layer_facts", "matrix_slice", "matrix"):
             setattr(engine, method, partial(_alone, getattr(engine, method)))
     return engine
 

@@ -24,6 +24,7 @@ from exo_jupyter.engines.base import (
     SupportsProbes,
     SupportsSwap,
     SupportsTensorParallel,
+    SupportsWeights,
     TensorSlice,
 )
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
@@ -40,16 +41,19 @@ from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, HeadPlac
 from exo_jupyter.engines.mlx.kv_cache.store import CacheStore
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
+from exo_jupyter.engines.mlx.matrices import MlxMatrices
 from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, caches_of, check_range
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding
 from exo_jupyter.engines.mlx.probes.visitor import HostVisitor
+from exo_jupyter.engines.mlx.projections import ProjectionFinder
 from exo_jupyter.engines.mlx.trials import batch_edges, check_cache_bits, maskable_by_head
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 # In tokens of a sequence. No result depends on a shadow, so its graph grows until it is evaluated.
@@ -63,7 +67,13 @@ Result = Boundary | DeviceArray | Exception
 
 
 class MlxEngine(
-    Engine, SupportsCacheAccess, SupportsGradients, SupportsProbes, SupportsSwap, SupportsTensorParallel
+    Engine,
+    SupportsCacheAccess,
+    SupportsGradients,
+    SupportsProbes,
+    SupportsSwap,
+    SupportsTensorParallel,
+    SupportsWeights,
 ):
     """Runs mlx-lm's model code. It keeps to the thread's default stream, so that sampling needs no fence."""
 
@@ -102,6 +112,8 @@ class MlxEngine(
         self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
         costs = {n: LayerCost.of(lazy.model.layers[n], n, facts, flow) for n, facts in self._facts.items()}
         self._gradients = Backpropagator(flow, shard, costs, self._stage, self._prober, own_code=own_code)
+        finder = ProjectionFinder(lazy.model, flow, self._stage, self._prober, self._store.new_caches)
+        self._matrices = MlxMatrices(finder, sites_by_layer, self._facts, checkpoint.model_type)
         if self._stage.is_last:
             lazy.require_known_head()
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
@@ -152,6 +164,15 @@ class MlxEngine(
             reason = reason or "its head may look at more than one position's residual"
             raise RequestError(f"This model has no logit lens: {reason}.")
         return self._columns(self._unembedding.logits(residuals))
+
+    def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
+        held = self._matrices.count(role, layer)
+        if self._slice:
+            return self._slice.matrix_slice(role, layer, self._facts[layer], held)
+        return TensorSlice(0, held, range(held))
+
+    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+        return self._matrices.read(role, layer, rows)
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return self._slice.cache_slices(self._contents[layer]) if self._slice else {}

@@ -4,12 +4,21 @@ from typing import Literal, get_args
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.wire import Message
 
 # The matrices that have the same meaning in every family. Each is [rows, hidden]: a row is the direction of
 # the residual stream that one token, one dimension of a head, or one neuron reads or writes.
 MatrixRole = Literal["embedding", "query", "key", "value", "output", "mlp_output", "unembedding"]
 MATRIX_ROLES: tuple[MatrixRole, ...] = get_args(MatrixRole)
+# The site that each of a layer's matrices makes, or reads.
+MATRIX_SITES: dict[MatrixRole, Site] = {
+    "query": "queries",
+    "key": "keys",
+    "value": "values",
+    "output": "heads",
+    "mlp_output": "neurons",
+}
 
 
 class ReadMatrix(Message, frozen=True):

@@ -22,6 +22,7 @@ from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.parallel import dense_slices
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup, uncompiled
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import LayerFacts, Portion
 
 # What `shard` leaves, as the plain matrices that batching and BLAS know, and whether a sum must follow.
@@ -42,6 +43,7 @@ class ModelSlice:
             flow = trace(model)
             self._whole = contents_of(flow, model.layers)
             self._sites = find_sites(model, flow, self._whole, range(len(model.layers)))
+        self._portion, self._vocab_size = portion, flow.vocab_size
         self._segments = [_convolved(layer) for layer in model.layers]
         self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
         if dense_slices.is_dense(model):
@@ -84,6 +86,21 @@ class ModelSlice:
                             axis - (part.layout.kind == "rows"), size, indices
                         )
         return cache_slices
+
+    def matrix_slice(self, role: MatrixRole, layer: int, ours: LayerFacts, held: int) -> TensorSlice:
+        """Where this rank's `held` rows of a matrix lie. `ours` are the facts of its slice of the layer."""
+        whole = self.whole(layer, ours)
+        match role:
+            case "embedding" | "unembedding":
+                size, first = self._vocab_size, self._portion.vocabulary[0]
+            case "mlp_output":
+                start, stop = self._portion.mlp  # empty if the model's own code made equal slices
+                size, first = whole.neurons, start if start < stop else self._peers.rank * held
+            case _:
+                is_shared = role in ("key", "value")
+                heads, own = (facts.kv_heads if is_shared else facts.heads for facts in (whole, ours))
+                size, first = heads * (held // own), int(self._before * heads) * (held // own)
+        return TensorSlice(0, size, range(size) if held == size else range(first, first + held))
 
     def _indices(self, layer: int, held: int, size: int) -> Iterator[int]:
         """Ranks that outnumber the key-value heads share them."""
