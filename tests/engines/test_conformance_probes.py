@@ -16,23 +16,32 @@ EDITABLE = [point for point in POINTS if point[0] not in PAIR_SITES and point[1]
 NARROW = [16, 8]
 
 
+def stage(point):
+    """A layer's queries, keys and values do not depend on each other, so they may come in any order."""
+    site, layer = point
+    return "queries" if site in ("keys", "values") else site, layer
+
+
 def check_captures(probe, run_plain, length, held, cache_bits=None):
     """`run_plain(edit)` runs the same tokens, with the keys in `held`. Returns its logits.
 
     It is given the probe's edits, which for scores reach only the probe's queries.
     """
-    expected, queries = [], list(probe.queries)
+    expected, queries = {}, list(probe.queries)
 
     def follow(site, layer, values, positions):
-        expected.append((site, layer, values.copy()))
+        expected[site, layer] = values.copy()
         if probe.edit and site == "scores":
             values[:, queries] = probe.edit(site, layer, values[:, queries], np.array(held))
             return values
         return probe.edit(site, layer, values) if probe.edit and site != "attention" else None
 
     logits = run_plain(follow)
-    assert [each[:2] for each in probe.seen] == POINTS
-    for (site, _, seen), (_, _, values) in zip(probe.seen, expected, strict=True):
+    visited = [each[:2] for each in probe.seen]
+    assert sorted(visited) == sorted(POINTS)
+    assert list(map(stage, visited)) == list(map(stage, POINTS))
+    for site, layer, seen in probe.seen:
+        values = expected[site, layer]
         if site not in PAIR_SITES:
             assert seen.dtype == np.float32
             close(seen, values, cache_bits)
