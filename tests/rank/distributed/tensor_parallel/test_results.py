@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.protocol.model_spec import SITES
+from tests.engines.conformance import DENSE_SITES
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, greedy, ids
 from tests.support.engines import needs_cpu
@@ -88,7 +88,9 @@ def test_a_trace_and_its_edits_count_heads_across_ranks(model, folder):
 
     logits = plain.extend(ids(20), edit)
     steer = exo.Steer(2, np.ones(96), site="mlp_output", positions=[3])
-    trace = model.trace(ids(20), capture=SITES, edits=[exo.Ablate(1, site="heads", heads=[1, 5]), steer])
+    trace = model.trace(
+        ids(20), capture=DENSE_SITES, edits=[exo.Ablate(1, site="heads", heads=[1, 5]), steer]
+    )
     assert_close(trace.logits, logits)
     for (site, layer), values in seen.items():
         assert_close(trace.embedding if site == "embedding" else getattr(trace, site)[layer], values)
