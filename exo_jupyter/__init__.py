@@ -36,6 +36,7 @@ if _TYPE_CHECKING:
         Read,
         Steer,
     )
+    from exo_jupyter.client.interventions.gradients import Direction, Gradients, LogitDiff, LogProb, Loss
     from exo_jupyter.client.interventions.lens import Lens, Predictions
     from exo_jupyter.client.interventions.trace import Trace
     from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
@@ -69,8 +70,10 @@ __all__ = [
     "Chunk",
     "Clamp",
     "Comparison",
+    "Direction",
     "Examples",
     "ExoError",
+    "Gradients",
     "Harvest",
     "HeldCache",
     "Hook",
@@ -78,6 +81,9 @@ __all__ = [
     "KVCache",
     "Lens",
     "LoadError",
+    "LogProb",
+    "LogitDiff",
+    "Loss",
     "Mask",
     "Model",
     "Noise",
@@ -120,6 +126,7 @@ _HOMES = (
     "client.chat.turn",
     "client.chat.chat",
     "client.interventions.edits",
+    "client.interventions.gradients",
     "client.interventions.lens",
     "client.interventions.attribution",
     "client.interventions.trace",

@@ -16,6 +16,7 @@ from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.harvest.reader import Harvest
 from exo_jupyter.client.harvest.run import run_harvest
 from exo_jupyter.client.interventions.edits import Edit, Indices, Positions, packed
+from exo_jupyter.client.interventions.gradients import Metric
 from exo_jupyter.client.interventions.lens import LensChoice, Predictions, unembed
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
@@ -237,6 +238,7 @@ class Model(Facade[ModelProxy], Displayed):
         positions: Positions = None,
         edits: Sequence[Edit] | None = None,
         logits: bool = True,
+        gradient: Metric | None = None,
     ) -> Trace:
         """Run `prompt` once, and bring activations here.
 
@@ -247,9 +249,11 @@ class Model(Facade[ModelProxy], Displayed):
             positions: The tokens whose logits and activations are kept: a list or a slice. Default: all.
             edits: Steer, Patch, Ablate and the like. A capture shows its site after the edits there.
             logits: False leaves them out, and stops after the last layer that is needed.
+            gradient: LogitDiff, LogProb, Loss or Direction. The trace then has its value as `metric`, and
+                its `gradients` by every capture. It needs the mlx engine.
         """
         options = {"capture": capture, "layers": layers, "positions": positions, "edits": edits}
-        return trace_call(self._inner, prompt, logits=logits, **options).run()
+        return trace_call(self._inner, prompt, logits=logits, gradient=gradient, **options).run()
 
     def map_trace(
         self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any

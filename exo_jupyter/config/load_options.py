@@ -15,6 +15,7 @@ from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.protocol.cards import HUB_ID, ModelCard
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.hosts import Host, SlurmAllocation
 from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, OPTIONS, EngineChoice, LoadOptions
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
@@ -79,6 +80,26 @@ def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)
             f"{source} is a folder, which has no revisions. Leave out revision, or give a Hub id."
         )
     return options
+
+
+def call_for_gradients(options: LoadOptions, *, has_cpu_ranks: bool) -> str:
+    """The line that loads a running model again so that it has gradients, and otherwise as it is."""
+    typed = {option: getattr(options, option) for option in OPTIONS}
+    typed |= {"engine": "mlx", "cache_bits": None, "replace": True}
+    if has_cpu_ranks:  # that engine computes in float32, and has tensor splits of more models
+        typed |= {"dtype": "float32", "strategy": "pipeline"}
+    if isinstance(options.hosts, SlurmAllocation):
+        typed["hosts"] = "slurm"
+    usual = DEFAULTS | {"name": default_name(options.source)}
+    named = (name for name in (*OPTIONS[1:], "replace") if typed[name] != usual.get(name))
+    arguments = ", ".join([repr(options.source), *(f"{name}={_as_code(typed[name])}" for name in named)])
+    return f"model = exo.load({arguments})"
+
+
+def _as_code(value: object) -> str:
+    if isinstance(value, Host):
+        return repr(value.address) if value == Host(value.address) else f"exo.{value!r}"
+    return f"[{', '.join(map(_as_code, value))}]" if isinstance(value, tuple) else repr(value)
 
 
 def _source_and_card(option: str, value: object, folders: Sequence[str]) -> tuple[str, ModelCard | None]:

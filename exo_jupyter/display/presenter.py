@@ -8,6 +8,7 @@ from exo_jupyter.client.comparison import Comparison
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest.reader import Examples, Harvest
 from exo_jupyter.client.interventions.attribution import Attribution
+from exo_jupyter.client.interventions.gradients import Gradients
 from exo_jupyter.client.interventions.lens import Lens, Predictions
 from exo_jupyter.client.interventions.routing import Routing
 from exo_jupyter.client.interventions.trace import Trace
@@ -29,7 +30,7 @@ from exo_jupyter.display.views.attribution import attribution_view
 from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.display.views.comparison import comparison_view
 from exo_jupyter.display.views.harvest import examples_view, harvest_view
-from exo_jupyter.display.views.internals import cache_view, lost_cache_view, trace_view
+from exo_jupyter.display.views.internals import cache_view, gradients_view, lost_cache_view, trace_view
 from exo_jupyter.display.views.lens import lens_view, predictions_view
 from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
@@ -61,6 +62,8 @@ def view_of(value: object) -> View:
             return transcript_view(inner(value).history(), value.model.name)
         case KVCache():
             return _cache_view(value)
+        case Gradients():
+            return gradients_view(value)
         case Trace():
             return trace_view(value)
         case Lens():

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import NO_GRADIENTS_AS_LOADED, RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, Ability, Dtype, LayerFacts, Portion, Site
@@ -242,6 +242,7 @@ class Capability:
 
     title: ClassVar[str]  # what users are told is lacking
     offered_by: ClassVar[str] = "mlx"  # an engine that has it
+    code: ClassVar[str | None] = None  # of the refusal
     # What the layers of an engine without it cannot serve, and cannot do.
     sites: ClassVar[tuple[Site, ...]] = ()
     abilities: ClassVar[tuple[Ability, ...]] = ()
@@ -250,7 +251,7 @@ class Capability:
     def require(cls, engine: Engine) -> Self:
         """`engine`, as one that has this capability. Raises RequestError if it has not."""
         if not engine.supports(cls):
-            raise RequestError(f"This request is refused: {cls.lacking_in(engine.name)}.")
+            raise RequestError(f"This request is refused: {cls.lacking_in(engine.name)}.", code=cls.code)
         return cast(Self, engine)
 
     @classmethod
@@ -365,6 +366,7 @@ class SupportsGradients(Capability, ABC):
     """
 
     title = "gradients"
+    code = NO_GRADIENTS_AS_LOADED
 
     @abstractmethod
     def check_gradient(self, tokens: int) -> None:

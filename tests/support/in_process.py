@@ -205,7 +205,15 @@ def _make_engine(name, checkpoint, shard, report):
     # On a tiny model, further threads would only spin.
     engine = _alone(make_engine, name, checkpoint, dataclasses.replace(shard, threads=1), report)
     if name == "mlx":
-        for method in ("forward", "unembed", "layer_facts", "matrix_slice", "matrix"):
+        for method in (
+            "forward",
+            "unembed",
+            "layer_facts",
+            "matrix_slice",
+            "matrix",
+            "backward",
+            "backward_head",
+        ):
             setattr(engine, method, partial(_alone, getattr(engine, method)))
     return engine
 

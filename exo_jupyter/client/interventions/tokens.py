@@ -4,7 +4,7 @@ from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.config.validation import integer
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Text
+from exo_jupyter.protocol.llm.requests import Converted, Text, Tokenize
 
 _LONGEST = 1024  # characters
 _MOST_SHOWN = 8  # pieces
@@ -30,8 +30,8 @@ def token_id(model: ModelProxy, name: str, token: object) -> int:
     if isinstance(token, int):
         model.spell([token])  # refuses an id that the model lacks
         return token
-    start, ids = model.tokenize(Text("")), model.tokenize(Text(token))
-    ids = ids[len(start) :] or ids
+    encoded = model.ask(Tokenize(Text(token), continues=True), Converted).ids
+    ids: list[int] = encoded.raw().tolist() if encoded else []
     if len(ids) != 1:
         shown = ids[:_MOST_SHOWN]
         pieces = ", ".join(

@@ -19,6 +19,7 @@ from exo_jupyter.client.interventions.captures import (
     reads_of,
 )
 from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.gradients import GradientCollector, Gradients, metric_spec
 from exo_jupyter.client.interventions.lens import Lens, LensChoice, lens_over
 from exo_jupyter.client.interventions.routing import RoutedTokens, Routing
 from exo_jupyter.client.interventions.tokens import token_id
@@ -32,7 +33,7 @@ from exo_jupyter.protocol.llm.requests import Finished, TraceRequest, Tracing, t
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import Site
 
-_OPTIONS = ("capture", "layers", "positions", "edits", "logits")
+_OPTIONS = ("capture", "layers", "positions", "edits", "logits", "gradient")
 
 _check = Checks(RequestError)
 
@@ -54,6 +55,7 @@ class TraceRecord:
     reads: dict[str, Any]
     edit_count: int
     origin: TraceOrigin | None  # None in a copy
+    gradients: Gradients | None = None
 
 
 class Trace(Facade[TraceRecord], CapturedSites, Displayed):
@@ -74,6 +76,18 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
         self.pieces = list(record.header.pieces)
         self.positions = list(record.header.positions)
         self.reads = record.reads
+
+    @property
+    def gradients(self) -> Gradients:
+        """The gradient of the metric by each capture, such as `gradients.residual[layer]`."""
+        if self._inner.gradients is None:
+            raise NotCaptured("This trace has no metric. Trace again with gradient=exo.Loss(), or another.")
+        return self._inner.gradients
+
+    @property
+    def metric(self) -> float:
+        """The value of what was given as `gradient`."""
+        return self.gradients.metric
 
     def lens(self, top_k: int = 5, *, tokens: Sequence[int | str] | None = None) -> Lens:
         """Put each traced layer's output through the model's own final norm and head, on the ranks.
@@ -108,6 +122,7 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
     def __repr__(self) -> str:
         names = [site for site, arrays in self._inner.arrays.items() if arrays and site != "logits"]
         held = ", ".join([*names, *(f"reads[{name!r}]" for name in self.reads)]) or "logits only"
+        held += ", with gradients" * (self._inner.gradients is not None)
         return f"<Trace of {len(self.tokens)} tokens and {len(self._inner.header.layers)} layers: {held}>"
 
     def _capture(self, site: Site) -> Capture:
@@ -139,6 +154,9 @@ class TraceCall:
         self._logits(part)
         if isinstance(part, Tracing):
             self._header, self._captures = part, CaptureCollector(part)
+            self._gradients = GradientCollector(part)
+        elif isinstance(part, Found) and self._gradients.takes(part):
+            self._gradients.place(part)
         elif isinstance(part, Found) and part.name.startswith(READ_PREFIX):
             self._reads.append(part)
         elif isinstance(part, Found):
@@ -150,7 +168,8 @@ class TraceCall:
             arrays["logits"] = {header.n_layers - 1: self._logits.array}
         origin = TraceOrigin(self._model, replace(self.work, revision=header.revision), self.hooks)
         reads = reads_of(edits, self._reads, len(header.tokens))
-        return Trace(TraceRecord(header, arrays, reads, len(edits), origin))
+        gradients = self._gradients.result(arrays) if self.work.gradient else None
+        return Trace(TraceRecord(header, arrays, reads, len(edits), origin, gradients))
 
 
 def trace_call(model: ModelProxy, prompt: object, /, **options: Any) -> TraceCall:
@@ -161,7 +180,8 @@ def trace_call(model: ModelProxy, prompt: object, /, **options: Any) -> TraceCal
     if capture.sites and "logits" in capture.sites:  # a trace has its own way for them
         capture, logits = replace(capture, sites=tuple(s for s in capture.sites if s != "logits")), True
     edits, hooks = packed(options.get("edits"))
-    return TraceCall(model, TraceRequest(prompt_of(prompt), capture, edits, logits), hooks)
+    gradient = metric_spec(model, options.get("gradient"))
+    return TraceCall(model, TraceRequest(prompt_of(prompt), capture, edits, logits, gradient=gradient), hooks)
 
 
 def origin_of(trace: Trace, method: str) -> TraceOrigin:

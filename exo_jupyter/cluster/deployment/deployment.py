@@ -21,12 +21,21 @@ from exo_jupyter.cluster.hosts.saved_hosts import are_the_same
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.weights.local_folder import altered_files, changed_files, require_unaltered
+from exo_jupyter.config.load_options import call_for_gradients
 from exo_jupyter.planning.memory_sharing import Tenant
-from exo_jupyter.protocol.errors import RANK_CRASHED, ExoError, Failure, LoadError, RankError, RequestError
+from exo_jupyter.protocol.errors import (
+    NO_GRADIENTS_AS_LOADED,
+    RANK_CRASHED,
+    ExoError,
+    Failure,
+    LoadError,
+    RankError,
+    RequestError,
+)
 from exo_jupyter.protocol.files import File
 from exo_jupyter.protocol.hosts import LOCALHOST
 from exo_jupyter.protocol.llm.interventions import HookCode
-from exo_jupyter.protocol.llm.requests import Ending, Notice, Output, Work
+from exo_jupyter.protocol.llm.requests import Ending, Notice, Output, TraceRequest, Work
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.status import Action, ModelInfo, Status
 from exo_jupyter.protocol.timeouts import timeouts
@@ -167,8 +176,19 @@ class Deployment:
         if self.ending:
             raise self.ending.error()
         requests = self._request_log
+        if isinstance(work, TraceRequest) and work.gradient:
+            deliver = partial(self._deliver_with_remedy, deliver)
         request = requests.submit(work, deliver, hooks, user, ticket, client, paused)
         return Submission(partial(requests.cancel, request), partial(requests.set_paused, request))
+
+    def _deliver_with_remedy(self, deliver: Callable[[Output], None], output: Output) -> None:
+        """The ranks know why they have no gradients, but not how they were loaded."""
+        if isinstance(output, Failure) and output.code == NO_GRADIENTS_AS_LOADED:
+            has_cpu_ranks = any(rank.engine == "cpu" for rank in self.info().ranks)
+            line = call_for_gradients(self.options, has_cpu_ranks=has_cpu_ranks)
+            remedy = f"This loads the model again, for everyone who uses it, so that it has them:\n{line}"
+            output = msgspec.structs.replace(output, message=f"{output.message} {remedy}")
+        deliver(output)
 
     async def ask(self, work: Work) -> list[Output]:
         """Run a request to its end, and return its outputs. Raises the error that it fails with."""

@@ -6,6 +6,8 @@ from itertools import groupby
 import numpy as np
 
 from exo_jupyter.client.facade import inner
+from exo_jupyter.client.interventions.captures import Arrays
+from exo_jupyter.client.interventions.gradients import Gradients
 from exo_jupyter.client.interventions.trace import Trace, trace_bytes
 from exo_jupyter.display.markup.elements import (
     BAD,
@@ -76,23 +78,37 @@ def lost_cache_view(why: str) -> View:
 
 def trace_view(trace: Trace, picture: str = "") -> View:
     pieces, positions, edits = trace.pieces, trace.positions, inner(trace).edit_count
-    arrays, rows = inner(trace).arrays, []
-    for site in sorted(arrays, key=lambda site: site != "logits"):
-        name = site if site in ("embedding", "logits") else f"{site}[layer]"
-        layers, shape = (
-            "" if site == "logits" else _spans(list(arrays[site])),
-            next(iter(arrays[site].values())).shape,
-        )
-        rows.append([code(name), plain(layers), plain(str(shape))])
+    rows, gradients = _array_rows(inner(trace).arrays), inner(trace).gradients
+    rows += _array_rows(inner(gradients), "gradients.") if gradients else []
     for name, read in trace.reads.items():
         by_layer = read if isinstance(read, dict) else {}
         shape = np.shape(next(iter(by_layer.values()), read))
         rows.append([code(f"reads[{name!r}]"), plain(_spans(list(by_layer))), plain(str(shape))])
     chosen = f"rows for {counted(len(positions), 'position')}" * (len(positions) != len(pieces))
-    details = joined(chosen, counted(edits, "edit") * bool(edits))
+    details = joined(chosen, counted(edits, "edit") * bool(edits), _metric(gradients) if gradients else "")
     title = heading("Trace", counted(len(pieces), "token"), GOOD, details)
     tokens = token_strip(trace_bytes(trace), range(len(pieces)), len(pieces))
     return framed([View(title.html + picture, title.text), tokens, grid(rows, ("Array", "Layers", "Shape"))])
+
+
+def gradients_view(gradients: Gradients) -> View:
+    rows = _array_rows(inner(gradients), "gradients.")
+    return framed(
+        [heading("Gradients", _metric(gradients), GOOD, ""), grid(rows, ("Array", "Layers", "Shape"))]
+    )
+
+
+def _metric(gradients: Gradients) -> str:
+    return f"metric {gradients.metric:.6g}"
+
+
+def _array_rows(arrays: Arrays, prefix: str = "") -> list[list[View]]:
+    rows = []
+    for site in sorted(arrays, key=lambda site: site != "logits"):
+        name = site if site in ("embedding", "logits") else f"{site}[layer]"
+        layers = "" if site == "logits" else _spans(list(arrays[site]))
+        rows.append([code(prefix + name), plain(layers), plain(str(next(iter(arrays[site].values())).shape))])
+    return rows
 
 
 def runs_in(numbers: Sequence[int]) -> list[list[int]]:

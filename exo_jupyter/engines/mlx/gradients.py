@@ -130,6 +130,7 @@ class Backpropagator:
     ) -> Pullback:
         """Through the head, for some `rows`. `columns` takes this rank's of the logits."""
         depth, tokens = self._edges[-1], mx.array(self._kept[sequence].tokens)
+        caches.outline(1, [0], None)  # afm7's loop takes keys from a cache, so it needs some
 
         def run(received: object) -> list[mx.array]:
             logits = columns(self._stage.rerun_head(tokens, caches, received, rows))

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.model_spec import Site
+from exo_jupyter.protocol.model_spec import SITES, Site
 from exo_jupyter.protocol.wire import Message, Record
 
 EditKind = Literal["Steer", "Patch", "Ablate", "Project", "Clamp", "Noise", "Mask", "Hook", "Read"]
 MAX_EDITS, MAX_EDIT_BYTES = 10_000, 2**30  # in one request
 ENDLESS = 2**62  # a position that no sequence reaches
 READ_PREFIX = "reads."  # begins the name of a Found that a Read has returned
+GRADIENT_PREFIX = "gradients."  # and that of a gradient, which ends with its site
 
 
 class PositionSlice(Record, frozen=True):
@@ -79,6 +80,42 @@ class CaptureSpec(Record, frozen=True):
     most_bytes: int  # that the client has room for
 
 
+def model_order(point: tuple[Site, int]) -> tuple[int, int]:
+    """Sorts sites, each with its layer, as the model reaches them."""
+    return point[1], SITES.index(point[0])
+
+
+class MetricSpec(Record, frozen=True):
+    """A number to differentiate. Rank 0 resolves it: nothing is then negative, and the positions ascend."""
+
+    kind: Literal["LogitDiff", "LogProb", "Loss", "Direction"]
+    positions: Selection
+    tokens: tuple[int, ...] = ()  # a resolved Loss has the one that follows each position
+    layer: int = -1
+    vector: Tensor | None = None  # a Direction's
+
+    @property
+    def point(self) -> tuple[Site, int]:
+        """What it is computed from."""
+        return "residual" if self.kind == "Direction" else "logits", self.layer
+
+    def follows(self, point: tuple[Site, int]) -> bool:
+        """Whether the model reaches a site in time for it to bear on the metric."""
+        return model_order(point) <= model_order(self.point)
+
+
+class GradientSpec(Record, frozen=True):
+    """A resolved metric, and the captures that it follows. Any others have a gradient of 0."""
+
+    metric: MetricSpec
+    points: tuple[tuple[Site, int], ...]
+
+    @property
+    def first(self) -> tuple[Site, int]:
+        """Where the backward pass may end."""
+        return min(self.points, key=model_order, default=self.metric.point)
+
+
 class HookCode(Record, frozen=True):
     """A user's function. It goes from the Manager straight to the rank that runs it, and to no other."""
 
@@ -101,6 +138,7 @@ class Probes(Record, frozen=True):
     summed: tuple[int, ...] = ()  # the layers in which attention received is summed
     keys: tuple[int, ...] = ()  # ascending: the positions that receive it
     depth: int | None = None  # the number of layers that run, if nothing is wanted of the others
+    gradient: GradientSpec | None = None
 
     @property
     def has_hook(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
-from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Found
+from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Found, MetricSpec
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheNews, CacheWork, Compression, RowEdits
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.model_spec import Layer, Site
@@ -72,6 +72,7 @@ class TraceRequest(Message, frozen=True):
     reply_from: int | None = None  # as in Prefill
     cache: int | None = None  # a held cache that the prompt goes on from, and that stays as it is
     revision: int | None = None  # refuse if that cache has changed since
+    gradient: MetricSpec | None = None  # adds Founds for the captures' gradients, and at last "metric"
 
 
 class LensRequest(Message, frozen=True):
@@ -95,6 +96,7 @@ class Score(Message, frozen=True):
 
 class Tokenize(Message, frozen=True):
     prompt: Prompt
+    continues: bool = False  # a Text is read as it would be after other text
 
 
 class Detokenize(Message, frozen=True):

@@ -29,6 +29,7 @@ class StepSegment(Record, frozen=True):
     allowed: bytes = b""  # for "sample": a bit for each token that may be chosen, lowest first; empty for all
     spare: int = 0  # as in `engines.base.Segment`
     depth: int | None = None  # likewise, in a Forward. A Step's follows from its Begin
+    for_gradient: bool = False  # likewise
 
 
 class Begin(Message, frozen=True):
@@ -135,9 +136,30 @@ class Unembed(Message, frozen=True):
     top_k: int
 
 
+class CheckGradient(Message, frozen=True):
+    """Fails unless every rank can pass a gradient back through a sequence of this length."""
+
+    tokens: int
+
+
+class Backward(Message, frozen=True):
+    """Has the owner of `layer` pass a gradient back through it or, for some `rows`, through the head.
+
+    It yields the sites' gradients, any part of the "metric", and Found "reached" with the layer that it has
+    come to. At the start of its shard, it also yields what is "passed" to the shard before.
+    """
+
+    sequence: int
+    layer: int
+    rows: tuple[int, ...] = ()
+    passed: tuple[Tensor, ...] = ()
+    points: frozenset[tuple[Site, int]] = frozenset()  # of the probe, for the ranks of a tensor split
+
+
 # A change that fails damages its sequence, and whatever next uses that sequence reports the failure.
 CacheOperation = Fork | RewindSequence | EvictRows | Create | Write | SwapOut | SwapIn | Free
-Query = Conclude | Choose | Measure | Read | Norms | Unembed  # each has a StepResult, with one outcome
+# Each has a StepResult, with one outcome.
+Query = Conclude | Choose | Measure | Read | Norms | Unembed | CheckGradient | Backward
 Command = Begin | Step | CacheOperation | Query | Exit
 
 
@@ -158,7 +180,7 @@ class Forward(Message, frozen=True):
 
 
 # In a tensor split, rank 0 passes on the commands that reach its engine.
-WorkerCommand = Forward | CacheOperation | Measure | Read | Norms | Unembed
+WorkerCommand = Forward | CacheOperation | Measure | Read | Norms | Unembed | CheckGradient | Backward
 
 
 class WorkerResult(Record, frozen=True):

@@ -5,7 +5,8 @@ and their answers are joined. So only rank 0 knows of requests, hooks and failed
 can come to a different decision about them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -16,9 +17,12 @@ from exo_jupyter.engines.base import (
     Capability,
     DeviceArray,
     Engine,
+    GradientProbe,
     Probe,
+    Pullback,
     Segment,
     SupportsCacheAccess,
+    SupportsGradients,
     SupportsProbes,
     SupportsSwap,
     SupportsTensorParallel,
@@ -28,6 +32,8 @@ from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.llm.held_rows import HeadMask, pack_heads
 from exo_jupyter.protocol.messages.step import (
+    Backward,
+    CheckGradient,
     Create,
     EvictRows,
     Exit,
@@ -49,7 +55,12 @@ from exo_jupyter.protocol.messages.step import (
 )
 from exo_jupyter.protocol.model_spec import LayerFacts
 from exo_jupyter.rank.distributed.collectives import Collectives
-from exo_jupyter.rank.distributed.tensor_probes import FollowerProbe, LeaderProbe
+from exo_jupyter.rank.distributed.tensor_probes import (
+    FollowerGradientProbe,
+    FollowerProbe,
+    LeaderGradientProbe,
+    LeaderProbe,
+)
 from exo_jupyter.rank.llm.model_runner import apply_cache_operation
 from exo_jupyter.rank.runtime.vitals import Vitals
 
@@ -77,6 +88,10 @@ class TensorParallelWorker:
                     self._collectives.send(0, self.forward(command, probes))
                 vitals.steps += 1
                 vitals.rest()
+            elif isinstance(command, Backward):
+                probe = FollowerGradientProbe(command.points, self._collectives)
+                with vitals.working():
+                    self._collectives.send(0, [self.backward(command, probe, ())[0]])
             else:
                 with vitals.working():
                     self._collectives.send(0, self.execute(command))
@@ -85,11 +100,27 @@ class TensorParallelWorker:
     def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
         """This rank's columns of each segment's logits. An error that the others do not share raises."""
         segments = [
-            Segment(s.sequence, s.start, s.tokens, s.rows, None, probe, s.reread, s.spare, s.depth)
+            Segment(
+                s.sequence, s.start, s.tokens, s.rows, None, probe, s.reread, s.spare, s.depth, s.for_gradient
+            )
             for s, probe in zip(command.segments, probes, strict=True)
         ]
         outputs = zip(segments, self._engine.forward(segments), strict=True)
         return [self._result(output, has_logits=each.depth is None) for each, output in outputs]
+
+    def backward(
+        self, command: Backward, probe: GradientProbe, gradients: Sequence[Floats]
+    ) -> tuple[WorkerResult, int]:
+        """This rank's terms of a Pullback's gradients, and its layer. Errors are as in `forward`."""
+        engine = SupportsGradients.require(self._engine)
+        try:
+            if command.rows:
+                layer, terms = engine.backward_head(command.sequence, command.rows, probe)
+            else:
+                layer, terms = engine.backward(command.sequence, command.layer, probe, gradients)
+        except RequestError as error:
+            return WorkerResult(Failure.of(error)), command.layer
+        return WorkerResult(tensors={str(index): Tensor.of(each) for index, each in enumerate(terms)}), layer
 
     def execute(self, command: WorkerCommand) -> list[WorkerResult]:
         """Execute any command but a step. None waits for other ranks, so an error is only the request's."""
@@ -114,6 +145,8 @@ class TensorParallelWorker:
             case Norms(sequence, (layer,)):
                 keys, values = map(Tensor.of, SupportsCacheAccess.require(engine).norms(sequence, layer))
                 return self._placed({"keys": keys, "values": values}, layer)
+            case CheckGradient(tokens):
+                SupportsGradients.require(engine).check_gradient(tokens)
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
@@ -136,7 +169,7 @@ class TensorParallelWorker:
         )
 
 
-class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap):
+class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsGradients, SupportsProbes, SupportsSwap):
     """Stands for the slices of all ranks, on rank 0. It has those capabilities that their engine has."""
 
     def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
@@ -152,12 +185,20 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, Supports
         points = tuple(ProbePoints(each.points, tuple(each.queries)) if each else None for each in given)
         probes = [each and LeaderProbe(each, self._collectives, self.layer_facts) for each in given]
         command = Forward(tuple(map(_on_wire, segments)), points, self._vitals.requests, self._vitals.warm)
-        try:
-            self._collectives.broadcast(command)
+        with self._in_step(command):
             results = [self._worker.forward(command, probes), *self._collectives.gather(_RESULTS)]
-        except Exception as error:
-            raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
         return [self._outcome(each) for each in zip(*results, strict=True)]
+
+    def check_gradient(self, tokens: int) -> None:
+        self._ask(CheckGradient(tokens))
+
+    def backward(
+        self, sequence: int, layer: int, probe: GradientProbe, gradients: Sequence[Floats]
+    ) -> Pullback:
+        return self._pull_back(Backward(sequence, layer, points=probe.points), probe, gradients)
+
+    def backward_head(self, sequence: int, rows: Sequence[int], probe: GradientProbe) -> Pullback:
+        return self._pull_back(Backward(sequence, 0, tuple(rows), points=probe.points), probe, ())
 
     def free(self, sequence: int) -> None:
         self._ask(Free(sequence))
@@ -211,22 +252,37 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, Supports
     def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
         self._ask(Write(sequence, layer, dict(tensors)))
 
+    @contextmanager
+    def _in_step(self, command: Forward | Backward) -> Iterator[None]:
+        """For a command in which the ranks wait for one another."""
+        try:
+            self._collectives.broadcast(command)
+            yield
+        except Exception as error:
+            raise OutOfStep("A step failed on this rank alone, and the others are waiting in it.") from error
+
+    def _pull_back(self, command: Backward, probe: GradientProbe, gradients: Sequence[Floats]) -> Pullback:
+        """This rank starts from the whole of `gradients`, and the others from 0."""
+        leader = LeaderGradientProbe(probe, self._collectives, self.layer_facts)
+        with self._in_step(command):
+            own, layer = self._worker.backward(command, leader, gradients)
+            results = [own, *(each for (each,) in self._collectives.gather(_RESULTS))]
+        if error := _shared_error(results):
+            raise error
+        sums = (np.sum([each.tensors[name].raw() for each in results], axis=0) for name in own.tensors)
+        return Pullback(layer, tuple(sums))
+
     def _ask(self, command: WorkerCommand) -> list[WorkerResult]:
         """Each rank's answer, once all have succeeded."""
         self._collectives.broadcast(command)
         results = [each for (each,) in (self._worker.execute(command), *self._collectives.gather(_RESULTS))]
         for result in results:
             if result.failure:
-                raise RequestError(result.failure.message)
+                raise RequestError(result.failure.message, code=result.failure.code)
         return results
 
     def _outcome(self, results: Sequence[WorkerResult]) -> DeviceArray | Exception:
-        failures = [result.failure for result in results if result.failure]
-        if 0 < len(failures) < len(results):
-            raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
-        if failures:
-            return RequestError(failures[0].message)
-        return self._logits(results) if results[0].tensors else None
+        return _shared_error(results) or (self._logits(results) if results[0].tensors else None)
 
     def _logits(self, results: Sequence[WorkerResult]) -> DeviceArray:
         return self.xp.asarray(np.concatenate([each.tensors["logits"].raw() for each in results], axis=-1))
@@ -247,9 +303,18 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsProbes, Supports
         return tensors
 
 
+def _shared_error(results: Sequence[WorkerResult]) -> RequestError | None:
+    failures = [result.failure for result in results if result.failure]
+    if 0 < len(failures) < len(results):
+        raise OutOfStep(f"A step failed on only some of the ranks: {failures[0].message}")
+    return RequestError(failures[0].message) if failures else None
+
+
 def _on_wire(segment: Segment) -> StepSegment:
     tokens, rows = tuple(segment.tokens), tuple(segment.rows)
-    options: dict[str, Any] = {"reread": segment.reread, "spare": segment.spare, "depth": segment.depth}
+    options: dict[str, Any] = {
+        name: getattr(segment, name) for name in ("reread", "spare", "depth", "for_gradient")
+    }
     return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, **options)
 
 

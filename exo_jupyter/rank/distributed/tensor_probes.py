@@ -1,17 +1,18 @@
 """Lets one probe, on rank 0, see and edit whole activations while every rank computes a slice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import Probe
+from exo_jupyter.engines.base import GradientProbe, Probe
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.messages.step import ProbePoints, Values
-from exo_jupyter.protocol.model_spec import LayerFacts, Site
+from exo_jupyter.protocol.model_spec import PAIR_SITES, LayerFacts, Site
 from exo_jupyter.rank.distributed.collectives import Collectives
 
 _PART = msgspec.msgpack.Decoder(Tensor)
@@ -70,11 +71,8 @@ class LeaderProbe:
         return _Parts([own, *(each.floats() for each in self._collectives.gather(_PART))], axis, size)
 
     def _edit(self, parts: _Parts, visit: Callable[[Floats], Floats | None]) -> Floats | None:
-        try:
+        with _sharing_errors(self._collectives):
             edited = visit(parts.joined())
-        except Exception as error:
-            self._collectives.broadcast(failure := request_failure(error, 0))
-            raise RequestError(failure.message) from None
         if edited is None or not parts.is_divided:
             self._collectives.broadcast(None if edited is None else Values(Tensor.of(edited)))
             return edited
@@ -103,7 +101,79 @@ class FollowerProbe:
     def _edited(self, part: Floats | None) -> Floats | None:
         if part is not None:
             self._collectives.send(0, Tensor.of(part))
-        edited = self._collectives.receive(0, _EDITED)
-        if isinstance(edited, Failure):
-            raise RequestError(edited.message)
-        return edited.values.floats() if edited else None
+        return _received(self._collectives)
+
+
+class LeaderGradientProbe:
+    """Rank 0's `GradientProbe`. Ranks that hold copies of a value each have a term of its gradient."""
+
+    def __init__(
+        self, probe: GradientProbe, collectives: Collectives, describe: Callable[[int], LayerFacts]
+    ) -> None:
+        self._probe, self._collectives, self._describe = probe, collectives, describe
+        self.points = probe.points
+
+    def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
+        parts, copies = self._gather(site, layer, values)
+        with _sharing_errors(self._collectives):
+            edited = self._probe.visit(site, layer, np.concatenate(parts[::copies], axis=1))
+        return self._scatter(edited, parts[::copies], lambda piece: [piece] * copies)
+
+    def backward(self, site: Site, layer: int, gradient: Floats) -> Floats | None:
+        parts, copies = self._gather(site, layer, gradient)
+        sums = [np.sum(parts[first : first + copies], axis=0) for first in range(0, len(parts), copies)]
+        with _sharing_errors(self._collectives):
+            edited = self._probe.backward(site, layer, np.concatenate(sums, axis=1))
+        return self._scatter(edited, sums, lambda piece: [piece, *[np.zeros_like(piece)] * (copies - 1)])
+
+    def _gather(self, site: Site, layer: int, own: Floats) -> tuple[list[Floats], int]:
+        """Every rank's part, and how many neighbours hold the same."""
+        parts, facts = (
+            [own, *(each.floats() for each in self._collectives.gather(_PART))],
+            self._describe(layer),
+        )
+        whole = facts.heads if site in PAIR_SITES else facts.shape(site)[0]
+        return parts, 1 if site == "logits" else sum(each.shape[1] for each in parts) // whole
+
+    def _scatter(
+        self, whole: Floats | None, like: list[Floats], shares: Callable[[Floats], list[Floats]]
+    ) -> Floats | None:
+        if whole is None:
+            self._collectives.broadcast(None)
+            return None
+        pieces = np.split(whole, np.cumsum([each.shape[1] for each in like[:-1]], dtype=int), axis=1)
+        own, *others = (share for piece in pieces for share in shares(piece))
+        for rank, share in enumerate(others, 1):
+            self._collectives.send(rank, Values(Tensor.of(share)))
+        return own
+
+
+class FollowerGradientProbe:
+    """The `GradientProbe` of the other ranks."""
+
+    def __init__(self, points: frozenset[tuple[Site, int]], collectives: Collectives) -> None:
+        self.points, self._collectives = points, collectives
+
+    def visit(self, site: Site, layer: int, values: Floats) -> Floats | None:
+        self._collectives.send(0, Tensor.of(values))
+        return _received(self._collectives)
+
+    def backward(self, site: Site, layer: int, gradient: Floats) -> Floats | None:
+        return self.visit(site, layer, gradient)
+
+
+@contextmanager
+def _sharing_errors(collectives: Collectives) -> Iterator[None]:
+    """On rank 0, while the others wait for an edit."""
+    try:
+        yield
+    except Exception as error:
+        collectives.broadcast(failure := request_failure(error, 0))
+        raise RequestError(failure.message) from None
+
+
+def _received(collectives: Collectives) -> Floats | None:
+    edited = collectives.receive(0, _EDITED)
+    if isinstance(edited, Failure):
+        raise RequestError(edited.message)
+    return edited.values.floats() if edited else None

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
@@ -130,9 +130,18 @@ class CommandStream:
             self._scheduler.remove(entry)
 
     async def run_once(
-        self, request: Request, task: Task, consume: Consumer, probes: Probes, fork: Claim | None = None
+        self,
+        request: Request,
+        task: Task,
+        consume: Consumer,
+        probes: Probes,
+        fork: Claim | None = None,
+        then: Callable[[int], Awaitable[None]] | None = None,
     ) -> Result:
-        """Run a task on a temporary sequence, which is empty or else `fork`. Returns its conclusion."""
+        """Run a task on a temporary sequence, which is empty or else `fork`. Returns its conclusion.
+
+        `then` is given that sequence once the task has run.
+        """
         before = fork or Claim()
         claim = replace(before, length=before.length + len(task.prompt))
         entry = Entry(request, self.new_sequence(), claim, least=claim.length)
@@ -141,6 +150,8 @@ class CommandStream:
             async with self.admitted(request, entry):
                 with SequenceRun(self, request, entry, begin, before.length) as run:
                     await run.feed(task, consume)
+                    if then:
+                        await then(entry.sequence)
         finally:
             self.memory.free(entry.sequence)
         return await run.conclude()

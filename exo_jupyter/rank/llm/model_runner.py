@@ -10,6 +10,7 @@ from exo_jupyter.engines.base import (
     Engine,
     Segment,
     SupportsCacheAccess,
+    SupportsGradients,
     SupportsProbes,
     SupportsSwap,
 )
@@ -19,8 +20,10 @@ from exo_jupyter.protocol.llm.held_rows import unpack_heads
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
 from exo_jupyter.protocol.messages.step import (
+    Backward,
     Begin,
     CacheOperation,
+    CheckGradient,
     Choose,
     Conclude,
     Create,
@@ -45,6 +48,7 @@ from exo_jupyter.protocol.messages.step import (
     Write,
 )
 from exo_jupyter.rank.interventions.apply import ShardProbes, SpanProbe
+from exo_jupyter.rank.interventions.gradients import ShardGradient
 from exo_jupyter.rank.interventions.hooks import FetchHooks, ShardHooks
 from exo_jupyter.rank.llm import readouts
 from exo_jupyter.rank.llm.readouts import PendingReadout
@@ -96,6 +100,7 @@ class _Run:
 
     request: int
     probes: ShardProbes | None = None
+    gradient: ShardGradient | None = None
     sampler: Sampler | None = None
     logits: DeviceArray = None  # the last that were read
     failure: Failure | None = None
@@ -142,7 +147,11 @@ class ModelRunner:
         run = self._runs[begin.sequence] = _Run(begin.request, failure=failure, outer=outer)
         try:
             with self._vitals.working((begin.request,)):
-                run.probes = ShardProbes(begin.probes, self._place.layers, self._hooks.begin(begin))
+                hook_of = self._hooks.begin(begin)
+                if begin.probes.gradient:
+                    run.gradient = ShardGradient(begin.probes, self._place.layers)
+                    hook_of = run.gradient.recording(hook_of)
+                run.probes = ShardProbes(begin.probes, self._place.layers, hook_of)
                 if run.probes.needs_engine:  # or they would be passed over, and the logits look right
                     SupportsProbes.require(self._engine)
                 if begin.sampling and self._place.is_last:
@@ -216,6 +225,13 @@ class ModelRunner:
                     engine, run.sampler, engine.xp.array(logits.floats()), position, allowed
                 )
                 return readouts.fetch(engine, readout), ()
+            case CheckGradient(tokens):
+                SupportsGradients.require(engine).check_gradient(tokens)
+            case Backward(sequence, layer) if layer in place.layers:
+                run = self._runs[sequence]
+                assert run.gradient
+                with self._vitals.computing((run.request,)):
+                    return None, run.gradient.answer(SupportsGradients.require(engine), query)
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
             case Read(sequence, layer) if layer in place.layers:
@@ -296,6 +312,7 @@ class ModelRunner:
                 segment.reread,
                 segment.spare,
                 depth if depth and depth <= layers.stop else None,
+                run.gradient is not None,
             )
         return None
 

@@ -59,8 +59,12 @@ def plan_captures(
     extent: Extent,
     *,
     with_logits: bool = False,
+    with_gradients: bool = False,
 ) -> CapturePlan:
-    """`edits` are resolved. `with_logits` says that the client also gets each row's logits."""
+    """`edits` are resolved. `with_logits` says that the client also gets each row's logits.
+
+    `with_gradients`, it gets as much again.
+    """
     layers = sorted(set(capabilities.chosen(wanted.layers, "", lambda _: "")))
     points: list[tuple[Site, int]] = []
     unserved: dict[Site, dict[int, str]] = {}
@@ -77,7 +81,7 @@ def plan_captures(
     order = extent.listed(chosen)
     probes = Probes(edits, tuple(points), tuple(sorted(set(chosen))) if isinstance(chosen, tuple) else chosen)
     row_bytes = 4 * sum(_row_floats(*point, capabilities, extent.stop) for point in points)
-    sent_bytes = row_bytes + 4 * capabilities.vocab_size * with_logits
+    sent_bytes = (row_bytes + 4 * capabilities.vocab_size * with_logits) * (1 + with_gradients)
     if (needed := len(order) * sent_bytes) > wanted.most_bytes:
         options = "max_tokens=" if extent.reach else "logits=False"
         raise RequestError(

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from msgspec import structs
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Text, TraceRequest
+from exo_jupyter.protocol.messages.step import CheckGradient
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, counting
+from exo_jupyter.rank.llm.gradients import backpropagate, plan_gradient
 from exo_jupyter.rank.llm.input_processor import InputProcessor
 from exo_jupyter.rank.llm.kv_cache.extend import CacheExtender
 from exo_jupyter.rank.llm.kv_cache.handles import CacheHandle, CacheHandles
@@ -58,16 +61,32 @@ class Tracer:
         )
         if isinstance(work.capture.positions, tuple):
             row_order(work.capture.positions, extent.stop)
-        plan = plan_captures(work.capture, edits, self.capabilities, extent, with_logits=work.logits)
-        if not (work.logits or plan.probes.finds):
+        plan = plan_captures(
+            work.capture,
+            edits,
+            self.capabilities,
+            extent,
+            with_logits=work.logits,
+            with_gradients=bool(work.gradient),
+        )
+        if not (work.logits or plan.probes.finds or work.gradient):
             raise RequestError(
                 "With logits=False and no capture, there is nothing to bring back. Name a site."
             )
+        probes, then = structs.replace(plan.probes, depth=None if work.logits else plan.depth), None
+        if work.gradient:
+            if held:
+                raise RequestError("A gradient needs the whole prompt. Use model.trace(), not a cache's.")
+            gradient = plan_gradient(work.gradient, plan, self.capabilities, tokens, with_logits=work.logits)
+            await request.wait(self.commands.gather(request, CheckGradient(len(tokens))))
+            site, layer = gradient.metric.point
+            depth = None if site == "logits" else probes.depth and max(probes.depth, layer + 1)
+            probes = structs.replace(probes, gradient=gradient, depth=depth)
+            then = partial(backpropagate, request, self.commands, gradient)
         header = plan.header([*before, *tokens], self.inputs.vocabulary, plan.order)
         request.send(structs.replace(header, revision=held.contents.revision if held else None))
         rows = sorted({position - len(before) for position in plan.order}) if work.logits else ()
         task = Task(tokens, "logits", rows, most_tokens=plan.most_tokens, reply_from=work.reply_from)
-        probes = structs.replace(plan.probes, depth=None if work.logits else plan.depth)
         fork = replace(held.claim(), source=held.sequence, shared=len(before)) if held and before else None
         consume = counting(request, len(tokens), RowSender(request, plan.order))
-        await self.commands.run_once(request, task, consume, probes, fork)
+        await self.commands.run_once(request, task, consume, probes, fork, then)

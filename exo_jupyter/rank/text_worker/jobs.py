@@ -12,7 +12,7 @@ import numpy as np
 
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import ExoError, Failure, request_failure
-from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokenize, Spell, Tokenize
+from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokenize, Spell, Text, Tokenize
 from exo_jupyter.protocol.wire import encode, frame, read_frame
 from exo_jupyter.rank.text_worker.messages import (
     Answer,
@@ -91,6 +91,8 @@ class Jobs:
                 return self._match(job)
             case CheckCall(arguments, parameters):
                 return objection_to(arguments, parameters)
+            case Tokenize(Text(text), continues=True):
+                return Converted(ids=Tensor.of(np.asarray(vocabulary.encode_continuation(text), np.int32)))
             case Tokenize(prompt):
                 return Converted(ids=Tensor.of(np.asarray(vocabulary.encode_compactly(prompt), np.int32)))
             case Detokenize(ids):

@@ -9,7 +9,7 @@ from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.mlx import blas
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import ENGINE_SITES
-from tests.engines.mlx.architectures import write_checkpoint
+from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
 from tests.engines.mlx.pipeline import load_shard
 from tests.engines.mlx.test_survey import with_own_code
 from tests.engines.mlx.test_sweep import every_architecture, shape_of
@@ -119,7 +119,10 @@ def check_gradients(model, layers=(0, 1)):
 @every_architecture({"gemma2", "gpt_oss", "lfm2"})
 def test_every_gradient_is_the_slope_of_the_forward_pass(name, tmp_path):
     n_layers, cuts = shape_of(name)
-    model = Shards(write_checkpoint(name, tmp_path), [0, *cuts[1:2], n_layers])
+    # Noise in a constant would put a jump into apertus's activation.
+    weights = random_weights(config := config_of(name))
+    weights |= {key: 0 * each for key, each in weights.items() if key.endswith("act_fn.eps")}
+    model = Shards(save_checkpoint(tmp_path, config, weights), [0, *cuts[1:2], n_layers])
     if name in REFUSED:
         with pytest.raises(RequestError, match="This model has no gradients: its layers"):
             model.gathered()
