@@ -145,7 +145,7 @@ def test_slices_together_equal_the_whole(toured, name):
     tolerance = 1e-3 if case.engine == "cpu" and "bits" in name else 2e-5
 
     def assert_close(key, wanted):
-        bound = tolerance * max(np.abs(wanted).max(initial=0), 1e-3)
+        bound = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
         np.testing.assert_allclose(seen[key], wanted, rtol=0, atol=bound, strict=True, err_msg=key)
 
     held = seen.pop("weight_bytes")
