@@ -103,7 +103,7 @@ class Steer(Edit):
     ) -> None:
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.vector = _arrays("vector", vector, self)
-        self.scale = _check.real("scale", scale, -1e12, 1e12)
+        self.scale = _check.real("scale", _number(scale), -1e12, 1e12)
         for array in _each(self.vector):
             is_finite = np.isfinite(array)
             largest = float(np.abs(array[is_finite]).max(initial=0))

@@ -9,6 +9,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.interventions.pickling import hook_code
+from exo_jupyter.protocol.llm.interventions import EditSpec
 from exo_jupyter.rank.interventions.hooks import UserHook
 from tests.support.caches import GREEDY, ids
 
@@ -183,7 +184,7 @@ def test_noise_differs_between_the_hooks_and_the_tokens_of_a_request(model):
 def test_a_hook_keeps_its_newest_calls_and_allows_for_rounding_in_16_bits():
     rows = np.ones((1, 8), np.float32)
     code = hook_code(lambda x: x + np.random.default_rng().normal())
-    hook = UserHook(code, layer=0, rank=0, room=4 * rows.nbytes)
+    hook = UserHook(code, EditSpec("Hook", 0, "residual"), rank=0, room=4 * rows.nbytes)
     results = [hook(rows, np.array([position])) for position in range(3)]
     np.testing.assert_array_equal(hook.reread(rows + 2**-7, np.array([1])), results[1])
     with pytest.raises(exo.RequestError, match="does not repeat its results"):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import exo_jupyter as exo
 from exo_jupyter.client.interventions import edits as edits_module
+from exo_jupyter.protocol.model_spec import SITES
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax
 from tests.support.plain import Plain
@@ -16,7 +17,7 @@ from tests.support.plain import Plain
 pytestmark = pytest.mark.ranks_in_threads
 
 EDITABLE = ["heads", "attention_output", "mlp_output", "residual"]
-EVERYTHING = ["embedding", "attention", *EDITABLE]
+EVERYTHING = [site for site in SITES if site != "router"]
 PROMPT = ids(150)  # several chunks
 VECTOR = np.random.default_rng(0).normal(0, 2, 64).astype(np.float32)
 
@@ -194,7 +195,7 @@ def test_a_trace_can_be_stacked_pickled_and_used_in_a_hook(model):
     assert np.array_equal(donor.residual, [donor.residual[1], donor.residual[3]])
     copy = pickle.loads(pickle.dumps(donor))
     assert copy._repr_mimebundle_() == donor._repr_mimebundle_()
-    with pytest.raises(exo.RequestError, match=r"Call lens\(\) on the original"):
+    with pytest.raises(exo.RequestError, match=r"Call it on the original"):
         copy.lens()
     assert_close(model.trace(ids(6, 2), edits=[exo.Hook(3, lambda x: donor.residual[3])]).logits, copy.logits)
 
@@ -229,7 +230,7 @@ LOCK = threading.Lock()
         (lambda: {"layers": []}, "layers is empty"),
         (lambda: {"positions": [4]}, "Position 4 is outside the prompt"),
         (lambda: {"positions": []}, "positions is empty"),
-        (lambda: {"edits": [abs]}, "edits must be a list of exo.Steer"),
+        (lambda: {"edits": [abs]}, "edits must be a list of edits"),
         (lambda: {"edits": [exo.Ablate(0, site="attention")]}, "read, but not edited"),
         (lambda: {"edits": [exo.Ablate(1, site="embedding")]}, "input of layer 0"),
         (lambda: {"edits": [exo.Ablate(0, site="residual", heads=0)]}, "has no heads"),
@@ -256,5 +257,5 @@ def test_what_cannot_be_served_is_refused(layout, options, message):
 
 
 def test_a_capture_too_large_for_memory_is_refused_up_front(model):
-    with pytest.raises(exo.RequestError, match=r"would take 2,3\d\d\.\d GB.*capture=, layers= or positions="):
+    with pytest.raises(exo.RequestError, match=r"would take 2,3\d\d\.\d GB.*capture=, layers=, positions="):
         model.trace([1] * 190_000)
