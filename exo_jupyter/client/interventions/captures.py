@@ -40,8 +40,8 @@ class _Layer(int):
 class Capture(Mapping[int, Floats]):
     """Arrays by layer. A negative layer counts from the last. `np.array` and `np.stack` stack the arrays."""
 
-    def __init__(self, site: str, arrays: dict[int, Floats], n_layers: int, unserved: dict[int, str]) -> None:
-        self._site = site
+    def __init__(self, site: Site, arrays: dict[int, Floats], n_layers: int, unserved: dict[int, str]) -> None:
+        self.site = site
         self._arrays = arrays
         self._n_layers = n_layers
         self._unserved = unserved
@@ -51,7 +51,7 @@ class Capture(Mapping[int, Floats]):
         if isinstance(index, int | np.integer) and index in self._arrays:
             return self._arrays[index]
         why = f": {self._unserved[index]}" if isinstance(index, int) and index in self._unserved else ""
-        raise NoSuchLayer(f"The trace has no {self._site} for layer {layer!r}{why}. It has {list(self)}.")
+        raise NoSuchLayer(f"The trace has no {self.site} for layer {layer!r}{why}. It has {list(self)}.")
 
     def __iter__(self) -> Iterator[int]:
         return map(_Layer, self._arrays)
@@ -67,7 +67,7 @@ class Capture(Mapping[int, Floats]):
 
     def __repr__(self) -> str:
         shapes = " or ".join(dict.fromkeys(str(array.shape) for array in self._arrays.values()))
-        return f"<{self._site} of layers {list(self)}, each {shapes}>"
+        return f"<{self.site} of layers {list(self)}, each {shapes}>"
 
 
 class CapturedSites:

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
+from exo_jupyter.client.interventions.captures import Capture
 from exo_jupyter.client.interventions.pickling import hook_code, hook_digest
 from exo_jupyter.config.validation import floats_of, indices, integer, selection
 from exo_jupyter.protocol.arrays import Floats, Tensor, from_framework
@@ -121,7 +122,7 @@ class Patch(Edit):
 
     `values` has the captured shape, with a row for each token of the prompt or for each of `positions`, and
     with all heads, neurons or experts, or the chosen ones. One token's worth is put in at every position.
-    For several layers it may be a whole capture, such as `trace.heads`.
+    It may also be a whole capture, such as `trace.heads`, which implies its site.
     """
 
     def __init__(
@@ -135,6 +136,7 @@ class Patch(Edit):
         neurons: Indices = None,
         experts: Indices = None,
     ) -> None:
+        site = values.site if site is None and isinstance(values, Capture) else site
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.values = _arrays("values", values, self)
 

@@ -12,6 +12,7 @@ from exo_jupyter.protocol.llm.interventions import (
     MAX_EDIT_BYTES,
     MAX_EDITS,
     EditSpec,
+    PositionSlice,
     Selection,
     positions_of,
     unit_of,
@@ -80,10 +81,17 @@ def not_repeated(
         first = list(map(_as_written, restricted([edit], span[:1])))
         if first and first[0] in had:
             had.remove(first[0])
-            new += restricted([edit], span[1:])
+            new += _after(edit, span)
         else:
             new.append(edit)
     return tuple(new)
+
+
+def _after(edit: EditSpec, span: range) -> tuple[EditSpec, ...]:
+    """An edit that touches the first of `span`, for the rest of it. That may be very long."""
+    if isinstance(own := positions_of(edit.positions), range):
+        return (replace(edit, positions=PositionSlice(span.start + own.step, own.stop, own.step)),)
+    return restricted([edit], [position for position in own if position in span[1:]])
 
 
 def _as_written(edit: EditSpec) -> EditSpec:

@@ -157,7 +157,7 @@ def test_a_hook_gets_scores_as_they_are_captured(model):
 
 def test_patching_a_whole_capture_gives_the_donors_result(model):
     donor = model.trace(ids(12, 5), capture=["values", "scores"])
-    edits = [exo.Patch("all", donor.values, site="values"), exo.Patch("all", donor.scores, site="scores")]
+    edits = [exo.Patch("all", donor.values), exo.Patch(range(4), donor.scores)]
     patched = model.trace(PROMPT, capture="heads", edits=edits)
     assert_close(np.stack(patched.heads), np.stack(model.trace(donor.tokens, capture="heads").heads))
 

@@ -46,7 +46,7 @@ def test_a_reply_has_a_row_for_each_token_of_its_prompt_and_its_own(model, tiny_
 
 def test_a_reply_that_stops_early_has_no_further_rows(model, tiny_folder):
     pieces = model.generate(PROMPT, max_tokens=20, **GREEDY).pieces
-    stop = next(piece for piece in pieces[3:] if piece.isascii() and piece not in pieces[:3])
+    stop = next(piece for piece in pieces[3:] if piece.isalnum() and piece not in pieces[:3])
     reply = model.generate(PROMPT, stop=stop, max_tokens=20, capture=SITES, layers=1, positions="reply", **GREEDY)
     assert reply.finish_reason == "stop"
     assert reply.trace.positions == list(range(10, 10 + len(reply.tokens)))
