@@ -88,7 +88,7 @@ class Attribution(Facade[AttributedLogit], Displayed):
         return (
             f"<Attribution of {target} at position {self.position}: {self.total:.2f} = heads "
             f"{self.heads.sum():+.2f}, mlps {self.mlps.sum():+.2f}, embedding {self.embedding:+.2f}, "
-            f"rest {self.rest:+.2f}>"
+            f"rest {self.rest:+z.2f}>"
         )
 
 
@@ -233,7 +233,9 @@ class _Activations:
     """One token's captures."""
 
     def __init__(self, arrays: Arrays, row: int) -> None:
-        self._sites = {site: {n: each[row] for n, each in arrays.get(site, {}).items()} for site in _SITES}
+        self._sites: Arrays = {
+            site: {n: each[row] for n, each in arrays.get(site, {}).items()} for site in _SITES
+        }
         self.heads = self._sites["heads"]
 
     @property
@@ -281,7 +283,8 @@ class _LogitMeter:
         """The share of each row of `vectors`."""
         shares = self._head.shares(parts := np.vstack(vectors))
         self._squares += float(np.sum(shares**2) + np.sum((self._head.sizes(parts) * self._typical) ** 2))
-        return shares @ self._signs
+        signed: Doubles = shares @ self._signs
+        return signed
 
     def magnitude(self) -> float:
         """The size of all the logits that were measured, to which their rounding is proportional."""
@@ -289,5 +292,5 @@ class _LogitMeter:
 
 
 def _logits(model: ModelProxy, tokens: Sequence[int], vectors: Doubles) -> Doubles:
-    logits = read_head(model, vectors.astype(np.float32), LensChoice(0, tuple(tokens)))["logits"]
+    logits: Floats = read_head(model, vectors.astype(np.float32), LensChoice(0, tuple(tokens)))["logits"]
     return logits.astype(np.float64)

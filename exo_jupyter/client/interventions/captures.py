@@ -40,7 +40,9 @@ class _Layer(int):
 class Capture(Mapping[int, Floats]):
     """Arrays by layer. A negative layer counts from the last. `np.array` and `np.stack` stack the arrays."""
 
-    def __init__(self, site: Site, arrays: dict[int, Floats], n_layers: int, unserved: dict[int, str]) -> None:
+    def __init__(
+        self, site: Site, arrays: dict[int, Floats], n_layers: int, unserved: dict[int, str]
+    ) -> None:
         self.site = site
         self._arrays = arrays
         self._n_layers = n_layers

@@ -131,7 +131,7 @@ class FrozenHead:
         mixtures = np.vstack([quiet, quiet + parts / _DILUTION])
         sizes = self.sizes(mixtures)[:, None]
         found: Doubles = (self._uncapped(self.unembed(mixtures / sizes)) - self.bias) * sizes
-        return (found[1:] - found[0]) * _DILUTION
+        return (found[1:] - found[:1]) * _DILUTION
 
 
 def centring_trials(residual: Doubles) -> Doubles:

@@ -142,7 +142,7 @@ def bar_chart(values: Values, rows: Axis, scale: Scale, describe: Callable[[int]
 
     ends = (_box("", muted(each)) for each in (signed(-scale.limit), "0", signed(scale.limit)))
     axis = _box("display:flex;justify-content:space-between;margin-top:2px", " ".join(ends))
-    return _box(f"width:{2 * _BAR_WIDTH + 1}px;margin-top:{_LINE}px", "".join(map(row, rows.groups)) + axis)
+    return _box(f"width:{2 * _BAR_WIDTH + 1}px;padding-top:{_LINE}px", "".join(map(row, rows.groups)) + axis)
 
 
 def panel(title: str, *parts: str) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.interventions.attribution import Attribution
-from exo_jupyter.display.markup.charts import Axis, Scale, bar_chart, figure, heat_map, panel, signed
+from exo_jupyter.display.markup.charts import Axis, Scale, Values, bar_chart, figure, heat_map, panel, signed
 from exo_jupyter.display.markup.elements import GOOD, View, framed, heading, joined, remark, text_table
 from exo_jupyter.display.views.tokens import quoted
 
@@ -22,10 +22,8 @@ def attribution_view(parts: Attribution) -> View:
         "embedding": parts.embedding,
         "rest": parts.rest,
     }
-    causes = ", ".join(
-        f"{name} {signed(each)}" for name, each in parts.rest_parts.items() if abs(each) >= 0.005
-    )
-    sums = joined(*(f"{name} {signed(each)}" for name, each in totals.items())) + (causes and f" ({causes})")
+    causes = ", ".join(f"{name} {each:+.2f}" for name, each in parts.rest_parts.items() if abs(each) >= 0.005)
+    sums = joined(*(f"{name} {each:+z.2f}" for name, each in totals.items())) + (causes and f" ({causes})")
     return framed([title, _charts(parts), remark(_strongest(parts)), remark(sums)])
 
 
@@ -42,7 +40,7 @@ def _charts(parts: Attribution) -> View:
     )
     legend = by_head.legend(signed(-by_head.limit), signed(by_head.limit), "logits", start=-1)
 
-    def bars(name: str, values: np.ndarray) -> str:
+    def bars(name: str, values: Values) -> str:
         return bar_chart(
             values, layers, by_layer, lambda layer: f"{name} of layer {layer}: {signed(values[layer])}"
         )

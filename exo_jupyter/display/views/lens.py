@@ -92,7 +92,7 @@ def _followed_view(lens: Lens) -> View:
             f"{name} {muted('· probability after')} {token_label(inputs[-1])}",
             column_chart(probs, layers, by_prob, top, lambda layer: describe(last, layer), TOKEN_GUTTER),
             heat_map(closeness, rows, layers, by_rank, describe, TOKEN_GUTTER),
-            by_rank.legend(f"{10**_RANK_DECADES:,}", "0", "rank, on a log scale"),
+            by_rank.legend(f"{10**_RANK_DECADES:,}", "0", "its rank after each token, on a log scale"),
         )
 
     text = [["layer", *map(quoted, followed)]] + [
@@ -159,4 +159,4 @@ def _standing(prob: float, logit: float, rank: int) -> str:
 
 
 def _percent(prob: float) -> str:
-    return f"{prob:.1%}" if prob >= 0.001 else f"{100 * prob:.1g}%"
+    return "<0.01%" if prob < 0.0001 else f"{prob:.2%}" if prob < 0.01 else f"{prob:.1%}"

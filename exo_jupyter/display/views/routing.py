@@ -20,7 +20,7 @@ from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.units import counted
 
 _TOKENS = 32  # the last ones have a row
-_FOLDED_CELLS = 4000  # in the layers that can be unfolded, together
+_FOLDED_CELLS = 2700  # in the layers that can be unfolded, together
 _LISTED = 4
 
 
@@ -85,11 +85,15 @@ def _tokens_panel(
     def describe(row: int, expert: int) -> str:
         return f"{quoted(tokens[row])} at {positions[row]:,}, expert {expert}: {weights[row, expert]:.3f}"
 
-    scale, own = Scale.of(weights), experts._replace(labels=experts.labels[: weights.shape[1]])
+    # The first token often gives one expert nearly all, which would leave the rest too faint.
+    scale = Scale.of(np.quantile(np.abs(weights[weights != 0]), [0.95]) if weights.any() else weights)
+    own = experts._replace(labels=experts.labels[: weights.shape[1]])
     values = np.where(weights, weights, np.nan)
     grid = heat_map(values, token_axis(tokens, positions), own, scale, describe, TOKEN_GUTTER)
     return panel(
-        f"Tokens in layer {layer}", grid, scale.legend("0", f"{scale.limit:.2f}", "the expert's weight")
+        f"Tokens in layer {layer}",
+        grid,
+        scale.legend("0", f"{scale.limit:.2f} or more", "the expert's weight"),
     )
 
 
