@@ -66,6 +66,7 @@ class Batch:
         self.redraw: Callable[[], None] = lambda: None
         self._model = model
         self._ticket = new_ticket()
+        self._notices: set[Notice] = set()
         self._windows: list[_Window[Any]] = []
 
     @contextlib.contextmanager
@@ -101,6 +102,12 @@ class Batch:
         """Note that one more input is finished."""
         self.done += 1
         self.tokens += tokens
+
+    def warn(self, notice: Notice) -> None:
+        """Every request is told of a restart, and one warning will do."""
+        if notice not in self._notices:
+            self._notices.add(notice)
+            warn_of(notice)
 
     def submit(self, call: BatchedCall[Any], receive: Callable[[Response, bool], None]) -> Call:
         assert call.work
@@ -192,8 +199,7 @@ class _Window(Generic[Result]):
 
     def _route(self, number: int, answer: Response, is_last: bool) -> None:
         if isinstance(answer, Notice):
-            if number == next(iter(self._submitted)):  # every request is told, and one warning will do
-                warn_of(answer)
+            self._batch.warn(answer)
         elif isinstance(answer, Failure):
             del self._submitted[number]
             self._fail(number, answer)

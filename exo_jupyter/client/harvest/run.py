@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,8 +58,8 @@ def run_harvest(
 ) -> Harvest:
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise RequestError(f"texts must be a list or a generator of texts, not {type(texts).__name__}.")
-    if to == "":
-        raise RequestError("to is empty. Name the folder for the harvest's files.")
+    if not (isinstance(to, str | os.PathLike) and to):
+        _check.refuse("to", "the name of a folder", to)
     folder, outline, is_shown = located(to), model.ask(Outline(), Outlined), _check.flag("progress", progress)
     manifest = _manifest(model, outline, _site(site), layers, max_tokens)
     plan = _Plan(model, manifest, _positions(positions), edits)
