@@ -10,6 +10,7 @@ import exo_jupyter as exo
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
+from tests.references.experiments import Recorded, check, named
 from tests.support.engines import log_softmax, needs_cpu
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -22,7 +23,6 @@ PROMPTS = {
 PROMPTS |= {each: [{"role": "system", "content": "Be brief."}, *PROMPTS[SMOL]] for each in (GRANITE, OLMO)}
 PROMPTS[PYTHIA] = PROMPTS[GPT2]
 TOLERANCE = {"atol": 0.005, "rtol": 0}
-STRIDE = 8  # the reference has every so many channels
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
@@ -66,9 +66,17 @@ def test_results_equal_transformers(source, engines):
         assert reply.text == reference["greedy_text"]
         np.testing.assert_allclose(reply.logprobs, reference["greedy_logprobs"], **TOLERANCE)
 
-        inside = reference_for(f"{source}-inside")
-        check_activations(model, inside)
-        check_caches(model, inside)
+        check_inside(model, source)
+
+
+def check_inside(model, source):
+    """Loads on one, two and three ranks take turns with the edits. `references/test_live.py` has them all."""
+    inside, turn = Recorded(source), len(model.ranks) - 1
+    names = named(inside, "sites", "lens", "cache", "weights") + named(inside, "edit")[turn::3]
+    names += named(inside, "attribution", "vocabulary")[turn : turn + 1]
+    if all(rank.engine == "mlx" for rank in model.ranks):
+        names += named(inside, "gradient")[turn::3] + named(inside, "gradient-through")[turn : turn + 1]
+    check(model, inside, names)
 
 
 @pytest.mark.parametrize(
@@ -96,36 +104,6 @@ def test_they_answer_with_default_options(source):
     with exo.load(source, ranks=2) as model:
         question = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
         assert "Paris" in model.generate(question, max_tokens=10, seed=0).text
-
-
-def assert_close(actual, expected):
-    """A few residual channels are thousands of times larger than the rest."""
-    np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=2e-3, strict=True)
-
-
-def check_activations(model, inside):
-    layers, sites = inside["layers"].tolist(), ["residual", "attention_output", "mlp_output", "heads"]
-    trace = model.trace(inside["tokens"], capture=[*sites, "attention", "embedding"], layers=layers)
-    assert_close(trace.embedding[:, ::STRIDE], inside["embedding"])
-    for index, layer in enumerate(layers):
-        np.testing.assert_allclose(trace.attention[layer], inside["attention"][index], atol=1e-4)
-        for site in sites:
-            assert_close(getattr(trace, site)[layer][..., ::STRIDE], inside[site][index])
-    lens = model.trace(inside["tokens"], layers=layers, positions=[3, -1]).lens(top_k=3)
-    assert lens.tokens.tolist() == inside["lens_tokens"].tolist()
-    np.testing.assert_allclose(lens.probs, inside["lens_probs"], atol=1e-4)
-    np.testing.assert_allclose(lens.probs[-1, -1, 0], np.exp(log_softmax(trace.logits[-1]).max()), atol=1e-4)
-
-
-def check_caches(model, inside):
-    tokens, layers, held = inside["tokens"], inside["layers"].tolist(), int(inside["held"])
-    cache = model.prefill(tokens[:held])
-    for index, layer in enumerate(layers):
-        assert_close(cache.keys(layer)[..., ::STRIDE], inside["keys"][index][:, :held])
-        assert_close(cache.values(layer)[..., ::STRIDE], inside["values"][index][:, :held])
-    cache.evict(inside["evicted"])
-    logits = cache.extend(tokens[held:], all_logits=True)
-    np.testing.assert_allclose(logits[:, ::200], inside["masked_logits"], **TOLERANCE)
 
 
 @slow
