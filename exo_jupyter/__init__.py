@@ -46,6 +46,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.reply import Alternative, Chunk, Reply, Stats, Usage
     from exo_jupyter.client.stream import Stream
     from exo_jupyter.client.tools.calls import ToolCall, ToolResult
+    from exo_jupyter.client.weights import Weights
     from exo_jupyter.protocol.errors import (
         ChatWarning,
         ExoError,
@@ -106,6 +107,7 @@ __all__ = [
     "ToolResult",
     "Trace",
     "Usage",
+    "Weights",
     "api_key",
     "catalog",
     "compare",
@@ -133,6 +135,7 @@ _HOMES = (
     "client.kv_cache.cache",
     "client.compression",
     "client.harvest.reader",
+    "client.weights",
     "client.model",
     "client.comparison",
     "client.loading",

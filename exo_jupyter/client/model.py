@@ -1,5 +1,6 @@
 """The user's handle to a running model."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import signature
@@ -29,6 +30,7 @@ from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.user_files import PathLike
+from exo_jupyter.client.weights import Weights, WeightsProxy
 from exo_jupyter.config.validation import integers, prompt_of
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
@@ -78,6 +80,7 @@ class Model(Facade[ModelProxy], Displayed):
     def __init__(self, connection: Connection, info: ModelInfo, *, started: bool = False) -> None:
         self._inner = ModelProxy(connection, info)
         self._started = started
+        self._weights = WeightsProxy(self._inner)
 
     @property
     def name(self) -> str:
@@ -111,6 +114,36 @@ class Model(Facade[ModelProxy], Displayed):
     def vocab_size(self) -> int:
         """The width of the logits."""
         return self._inner.settled().vocab_size
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """config.json, with transformers' defaults. A multimodal model's text settings are on top."""
+        return dict(json.loads(self._weights.outline.config))
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of the residual stream."""
+        return self._weights.layers[0].hidden
+
+    @property
+    def n_heads(self) -> int:
+        """The query heads of each layer with attention; 0 if there is none."""
+        return self._weights.head_size("heads")
+
+    @property
+    def n_kv_heads(self) -> int:
+        """Likewise, the key-value heads."""
+        return self._weights.head_size("kv_heads")
+
+    @property
+    def head_dim(self) -> int:
+        """Likewise, the width of a head's values."""
+        return self._weights.head_size("head_dim")
+
+    @property
+    def weights(self) -> Weights:
+        """Its matrices and tensors, which are fetched from the ranks when they are asked for."""
+        return Weights(self._weights)
 
     @property
     def ranks(self) -> list[Rank]:

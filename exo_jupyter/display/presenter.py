@@ -19,6 +19,7 @@ from exo_jupyter.client.plan import Plan
 from exo_jupyter.client.presenter import DisplayList, Item
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult
+from exo_jupyter.client.weights import Weights
 from exo_jupyter.display.live.progress import Activity
 from exo_jupyter.display.live.progress import show_load as show_load
 from exo_jupyter.display.live.progress import showing_batch as showing_batch
@@ -35,6 +36,7 @@ from exo_jupyter.display.views.lens import lens_view, predictions_view
 from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
 from exo_jupyter.display.views.routing import routing_view
+from exo_jupyter.display.views.weights import weights_view
 from exo_jupyter.protocol.errors import ExoError
 
 
@@ -80,6 +82,8 @@ def view_of(value: object) -> View:
             return harvest_view(value)
         case Examples():
             return examples_view(value)
+        case Weights():
+            return weights_view(inner(value).model.settled(), inner(value).layers, value.names)
         case Plan():
             return plan_view(*inner(value))
         case Card():

@@ -83,7 +83,10 @@ class Probe(Protocol):
 
     @property
     def points(self) -> frozenset[tuple[Site, int]]:
-        """The sites that it wants, all served by this shard. Each is visited once, in the model's order."""
+        """The sites that it wants, all served by this shard. Each is visited once, in the model's order.
+
+        Of two that do not depend on each other, such as a layer's queries and keys, either may come first.
+        """
 
     @property
     def queries(self) -> Sequence[int]:

@@ -86,14 +86,14 @@ def _serve_shard(
         TensorParallelWorker(engine, collectives).follow(vitals)
         return
     engine = TensorParallelEngine(engine, collectives, vitals) if collectives else engine
-    runner = ModelRunner(engine, RankPosition(rank, layers, is_last), vitals, link.fetch_hooks)
+    runner = ModelRunner(engine, checkpoint, RankPosition(rank, layers, is_last), vitals, link.fetch_hooks)
     pipeline = PipelineParallelExecutor(runner, transport) if transport and not collectives else None
     if inputs and text:
         whole = link.receive()
         assert isinstance(whole, Serve)
         facts, run_ahead = [layer.facts for layer in whole.layers], size == 1 and engine.asynchronous
         commands = CommandStream(assign.limits, facts, link.tell_of_attempt, run_ahead=run_ahead)
-        handlers = RequestHandlers(inputs, commands, identity.outline(checkpoint, whole.layers), draft)
+        handlers = RequestHandlers(inputs, commands, checkpoint, whole.layers, draft)
         executor = pipeline or SingleRankExecutor(runner, run_ahead=run_ahead)
         EventLoop(link, executor, commands, handlers, vitals, text).run()
     elif pipeline:

@@ -100,7 +100,7 @@ class Ranks:
             [engine.describe(layer) for layers, engine in engines.items() for layer in layers], 320
         )
         self._runners = [
-            ModelRunner(engine, RankPosition(rank, layers, layers.stop == LAYERS.stop), Vitals(), None)
+            ModelRunner(engine, None, RankPosition(rank, layers, layers.stop == LAYERS.stop), Vitals(), None)
             for rank, (layers, engine) in enumerate(engines.items())
         ]
 

@@ -43,11 +43,11 @@ def cache_view(
     evicted = state.length - len(state.positions)
     details = joined(per_head, f"{evicted:,} evicted" * bool(evicted), size(sum(state.rank_bytes)))
     ranks = [
-        [plain(str(rank.rank)), plain(rank.host), plain(_spans(held(rank))), plain(size(nbytes))]
+        [plain(str(rank.rank)), plain(rank.host), plain(spans(held(rank))), plain(size(nbytes))]
         for rank, nbytes in zip(model.ranks, state.rank_bytes, strict=False)
     ]
     kinds = [
-        remark(f"Layers {_spans([n for n, each in enumerate(holds) if each == kind])}: {kind}")
+        remark(f"Layers {spans([n for n, each in enumerate(holds) if each == kind])}: {kind}")
         for kind in dict.fromkeys(holds)
     ]
     title = heading(f"Cache of {model.name}", counted(len(state.tokens), "token"), GOOD, details)
@@ -83,7 +83,7 @@ def trace_view(trace: Trace, picture: str = "") -> View:
     for name, read in trace.reads.items():
         by_layer = read if isinstance(read, dict) else {}
         shape = np.shape(next(iter(by_layer.values()), read))
-        rows.append([code(f"reads[{name!r}]"), plain(_spans(list(by_layer))), plain(str(shape))])
+        rows.append([code(f"reads[{name!r}]"), plain(spans(list(by_layer))), plain(str(shape))])
     chosen = f"rows for {counted(len(positions), 'position')}" * (len(positions) != len(pieces))
     details = joined(chosen, counted(edits, "edit") * bool(edits), _metric(gradients) if gradients else "")
     title = heading("Trace", counted(len(pieces), "token"), GOOD, details)
@@ -106,7 +106,7 @@ def _array_rows(arrays: Arrays, prefix: str = "") -> list[list[View]]:
     rows = []
     for site in sorted(arrays, key=lambda site: site != "logits"):
         name = site if site in ("embedding", "logits") else f"{site}[layer]"
-        layers = "" if site == "logits" else _spans(list(arrays[site]))
+        layers = "" if site == "logits" else spans(list(arrays[site]))
         rows.append([code(prefix + name), plain(layers), plain(str(next(iter(arrays[site].values())).shape))])
     return rows
 
@@ -117,5 +117,5 @@ def runs_in(numbers: Sequence[int]) -> list[list[int]]:
     return [[number for _, number in run] for _, run in groups]
 
 
-def _spans(numbers: Sequence[int]) -> str:
+def spans(numbers: Sequence[int]) -> str:
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}–{run[-1]}" for run in runs_in(numbers))

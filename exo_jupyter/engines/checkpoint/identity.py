@@ -48,8 +48,10 @@ def identified_layers(
 def outline(checkpoint: Checkpoint, layers: tuple[Layer, ...]) -> Outlined:
     """What rank 0 tells clients about the whole model. `layers` are those of all ranks."""
     settings = _setting_digests(checkpoint), _settings_digest_v1(checkpoint)
-    cap = next(filter(None, map(checkpoint.description.config.get, _LOGIT_CAPS)), 0)
-    return Outlined(layers, *settings, _was_right_in_v1(checkpoint), logit_cap=float(cap))
+    cap = next(filter(None, map(checkpoint.config.get, _LOGIT_CAPS)), 0)
+    return Outlined(
+        layers, *settings, _was_right_in_v1(checkpoint), json.dumps(checkpoint.config), float(cap)
+    )
 
 
 def _setting_digests(checkpoint: Checkpoint) -> dict[str, str]:

@@ -120,6 +120,7 @@ class _Witness:
     """A `Visitor` that ends the pass at its one site."""
 
     queries = ()
+    differentiates = False
 
     def __init__(self, site: Site, layer: int) -> None:
         self.points = frozenset({(site, layer)})

@@ -8,6 +8,7 @@ from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Found, MetricSpec
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheNews, CacheWork, Compression, RowEdits
 from exo_jupyter.protocol.llm.sampling_params import Sampling
+from exo_jupyter.protocol.llm.weights import WeightEnding, WeightWork
 from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -125,6 +126,7 @@ Work = (
     | Spell
     | Outline
     | CacheWork
+    | WeightWork
 )
 
 
@@ -228,6 +230,7 @@ class Outlined(Message, frozen=True):
     settings: dict[str, str]  # a digest of each
     settings_v1: str  # one of the whole config, as cache files of version 1 have it
     right_in_v1: bool  # whether the release that wrote those is known to have computed this model as now
+    config: str = "{}"  # JSON, as in `Description.config`
     logit_cap: float = 0.0  # the soft cap on the logits that its config states; 0 for none
 
 
@@ -235,5 +238,7 @@ class Finished(Message, frozen=True):
     reason: FinishReason
 
 
-Ending = Finished | Converted | Outlined | CacheEnding | Failure  # every request has exactly one
+Ending = (
+    Finished | Converted | Outlined | CacheEnding | WeightEnding | Failure
+)  # every request has exactly one
 Output = Accepted | Prefilled | Emitted | Rows | Tracing | Found | RowEdits | CacheNews | Notice | Ending

@@ -6,6 +6,7 @@ from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import Found, Probes
 from exo_jupyter.protocol.llm.sampling_params import Filters, Sampling
+from exo_jupyter.protocol.llm.weights import MatrixRole, ReadMatrix, ReadTensor
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -159,7 +160,9 @@ class Backward(Message, frozen=True):
 # A change that fails damages its sequence, and whatever next uses that sequence reports the failure.
 CacheOperation = Fork | RewindSequence | EvictRows | Create | Write | SwapOut | SwapIn | Free
 # Each has a StepResult, with one outcome.
-Query = Conclude | Choose | Measure | Read | Norms | Unembed | CheckGradient | Backward
+Query = (
+    Conclude | Choose | Measure | Read | Norms | Unembed | CheckGradient | Backward | ReadMatrix | ReadTensor
+)
 Command = Begin | Step | CacheOperation | Query | Exit
 
 
@@ -179,8 +182,19 @@ class Forward(Message, frozen=True):
     timed: bool  # false during the warm-up
 
 
+class MatrixRows(Message, frozen=True):
+    """Asks each rank of a tensor split for those of these rows that it holds."""
+
+    role: MatrixRole
+    layer: int
+    start: int
+    stop: int
+
+
 # In a tensor split, rank 0 passes on the commands that reach its engine.
-WorkerCommand = Forward | CacheOperation | Measure | Read | Norms | Unembed | CheckGradient | Backward
+WorkerCommand = (
+    Forward | CacheOperation | Measure | Read | Norms | Unembed | CheckGradient | Backward | MatrixRows
+)
 
 
 class WorkerResult(Record, frozen=True):

@@ -5,6 +5,7 @@ and their answers are joined. So only rank 0 knows of requests, hooks and failed
 can come to a different decision about them.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -26,11 +27,13 @@ from exo_jupyter.engines.base import (
     SupportsProbes,
     SupportsSwap,
     SupportsTensorParallel,
+    SupportsWeights,
     TensorSlice,
 )
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import Failure, RequestError, request_failure
 from exo_jupyter.protocol.llm.held_rows import HeadMask, pack_heads
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.messages.step import (
     Backward,
     CheckGradient,
@@ -40,6 +43,7 @@ from exo_jupyter.protocol.messages.step import (
     Fork,
     Forward,
     Free,
+    MatrixRows,
     Measure,
     Norms,
     ProbePoints,
@@ -151,6 +155,12 @@ class TensorParallelWorker:
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
                 return self._result(SupportsProbes.require(engine).unembed(residuals.floats()))
+            case MatrixRows(role, layer, start, stop):
+                weights = SupportsWeights.require(engine)
+                held = weights.matrix_slice(role, layer).indices
+                rows = slice(bisect_left(held, start), bisect_left(held, stop))
+                values = Tensor.of(weights.matrix(role, layer, rows))
+                return WorkerResult(None, {"rows": values}, {"rows": tuple(held[rows])})
         return WorkerResult()
 
     def _result(self, output: DeviceArray | Exception, *, has_logits: bool = True) -> WorkerResult:
@@ -169,7 +179,9 @@ class TensorParallelWorker:
         )
 
 
-class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsGradients, SupportsProbes, SupportsSwap):
+class TensorParallelEngine(
+    Engine, SupportsCacheAccess, SupportsGradients, SupportsProbes, SupportsSwap, SupportsWeights
+):
     """Stands for the slices of all ranks, on rank 0. It has those capabilities that their engine has."""
 
     def __init__(self, own: Engine, collectives: Collectives, vitals: Vitals) -> None:
@@ -218,6 +230,17 @@ class TensorParallelEngine(Engine, SupportsCacheAccess, SupportsGradients, Suppo
 
     def unembed(self, residuals: Floats) -> DeviceArray:
         return self._logits(self._ask(Unembed(Tensor.of(residuals), 0)))
+
+    def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
+        size = SupportsWeights.require(self._own).matrix_slice(role, layer).size
+        return TensorSlice(0, size, range(size))
+
+    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+        span = range(self.matrix_slice(role, layer).size)[rows]
+        whole = np.full((len(span), self.layer_facts(layer).hidden), np.nan, np.float32)
+        for result in self._ask(MatrixRows(role, layer, span.start, span.stop)):
+            whole[np.array(result.places["rows"], int) - span.start] = result.tensors["rows"].raw()
+        return whole
 
     def measure(self, sequences: Sequence[int]) -> NDArray[np.int64]:
         return np.concatenate([each.tensors["bytes"].raw() for each in self._ask(Measure(tuple(sequences)))])

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.identity import outline
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.requests import Logits, Outlined, Score, Work
+from exo_jupyter.protocol.llm.requests import Logits, Score, Work
+from exo_jupyter.protocol.llm.weights import WeightWork
 from exo_jupyter.protocol.messages.step import Unembed
+from exo_jupyter.protocol.model_spec import Layer
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, counting
 from exo_jupyter.rank.llm.draft_model import DraftModel
@@ -28,6 +32,7 @@ from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.trace import Tracer
 from exo_jupyter.rank.llm.validate_edits import resolve
+from exo_jupyter.rank.llm.weights import WeightHandler
 from exo_jupyter.rank.runtime.futures import Failed, Request
 
 
@@ -35,13 +40,19 @@ class RequestHandlers:
     """Routes a request to its handler: here to read a prompt, and in kv_cache/ for a held cache."""
 
     def __init__(
-        self, inputs: InputProcessor, commands: CommandStream, outline: Outlined, draft: DraftModel | None
+        self,
+        inputs: InputProcessor,
+        commands: CommandStream,
+        checkpoint: Checkpoint,
+        layers: tuple[Layer, ...],
+        draft: DraftModel | None,
     ) -> None:
-        capabilities = ModelCapabilities([layer.facts for layer in outline.layers], inputs.vocabulary.size)
+        capabilities = ModelCapabilities([layer.facts for layer in layers], inputs.vocabulary.size)
         compressor = CacheCompressor(capabilities, commands)
         self._inputs = inputs
         self._commands = commands
-        self._outline = outline
+        self._outline = outline(checkpoint, layers)
+        self._weights = WeightHandler(commands, checkpoint.names)
         self.handles = handles = CacheHandles(capabilities, commands)
         self._prompts = PromptHandlers(inputs, capabilities, commands)
         self._extender = CacheExtender(inputs, capabilities, commands, handles)
@@ -69,6 +80,8 @@ class RequestHandlers:
                 await self._tracer.trace(request, work)
             case requests.LensRequest():
                 await self._lens(request, work)
+            case _ if isinstance(work, WeightWork):
+                await self._weights.serve(request, work)
             case requests.Prefill():
                 await self._extender.prefill(request, work)
             case kv_cache.Copy():

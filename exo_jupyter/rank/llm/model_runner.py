@@ -14,11 +14,13 @@ from exo_jupyter.engines.base import (
     SupportsProbes,
     SupportsSwap,
 )
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import Failure, request_failure
 from exo_jupyter.protocol.llm.held_rows import unpack_heads
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.kv_cache import MAX_READ_BYTES
+from exo_jupyter.protocol.llm.weights import ReadMatrix, ReadTensor
 from exo_jupyter.protocol.messages.step import (
     Backward,
     Begin,
@@ -53,6 +55,7 @@ from exo_jupyter.rank.interventions.hooks import FetchHooks, ShardHooks
 from exo_jupyter.rank.llm import readouts
 from exo_jupyter.rank.llm.readouts import PendingReadout
 from exo_jupyter.rank.llm.sampler import Draw, Sampler, alike
+from exo_jupyter.rank.llm.weights import matrix_part, tensor_part
 from exo_jupyter.rank.runtime.vitals import Vitals
 
 
@@ -117,8 +120,16 @@ class _Run:
 class ModelRunner:
     """Gives each command to a rank's engine, with its probes and sampler. An error fails only its request."""
 
-    def __init__(self, engine: Engine, place: RankPosition, vitals: Vitals, fetch_hooks: FetchHooks) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        checkpoint: Checkpoint,
+        place: RankPosition,
+        vitals: Vitals,
+        fetch_hooks: FetchHooks,
+    ) -> None:
         self._engine = engine
+        self._checkpoint = checkpoint
         self._place = place
         self._vitals = vitals
         self._hooks = ShardHooks(place.rank, fetch_hooks)
@@ -232,6 +243,10 @@ class ModelRunner:
                 assert run.gradient
                 with self._vitals.computing((run.request,)):
                     return None, run.gradient.answer(SupportsGradients.require(engine), query)
+            case ReadMatrix(layer=layer) if layer in place.layers:
+                return None, matrix_part(engine, query)
+            case ReadTensor():
+                return None, tensor_part(self._checkpoint, query, place.layers, place.is_last)
             case Read(sequence) | Norms(sequence) if sequence in self._damaged:
                 return self._damaged[sequence], ()
             case Read(sequence, layer) if layer in place.layers:

@@ -185,7 +185,9 @@ def test_noise_depends_on_the_seed_the_layer_and_the_position_alone(model):
     assert np.array_equal(added(seed=4, positions=[149, 7])[:, [7, 149]], noise[:, [7, 149]])
     assert not np.allclose(added(), added())
     edits = [exo.Noise(1, std=2)]
-    first, again, other = (model.generate(PROMPT, max_tokens=4, edits=edits, seed=n, **GREEDY) for n in (1, 1, 2))
+    first, again, other = (
+        model.generate(PROMPT, max_tokens=4, edits=edits, seed=n, **GREEDY) for n in (1, 1, 2)
+    )
     assert first.logprobs.tolist() == again.logprobs.tolist() != other.logprobs.tolist()
 
 
@@ -236,7 +238,10 @@ def test_arrays_and_ids_may_be_those_of_pytorch(model):
         (lambda: exo.Project(1, np.zeros(64)), "all zeros"),
         (lambda: exo.Project(1, ROWS[:3]), "rows for 3 tokens"),
         (lambda: exo.Project(1, VECTOR, site="scores"), "Scores have no directions"),
-        (lambda: exo.Patch(1, SCORES[..., :5], site="scores"), r"\(4, 12, 5\), but 'scores' has \[4, tokens, 12\]"),
+        (
+            lambda: exo.Patch(1, SCORES[..., :5], site="scores"),
+            r"\(4, 12, 5\), but 'scores' has \[4, tokens, 12\]",
+        ),
         (lambda: exo.Patch([0, 1], {0: ROWS}), "no array for layer 1"),
         (lambda: exo.Steer(1, np.full(64, -np.inf)), "NaN or infinity"),
         (lambda: exo.Noise(1, -1), "std must be a number from 0"),
@@ -249,7 +254,9 @@ def test_a_mistake_is_refused_with_its_cause(model, edit, message):
 
 
 def test_an_edit_shows_as_it_was_written():
-    assert [repr(CASES[name][0]) for name in ("project all", "reply", "a neuron each", "queries", "mask")] == [
+    assert [
+        repr(CASES[name][0]) for name in ("project all", "reply", "a neuron each", "queries", "mask")
+    ] == [
         "Project('all', <array (64,)>)",
         "Steer(1, <array (64,)>, scale=1, positions='reply')",
         "Patch(0, <array (2,)>, neurons=[-1, 3])",

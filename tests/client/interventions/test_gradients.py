@@ -221,7 +221,7 @@ def test_gradients_are_shown_copied_and_batched(model):
     np.testing.assert_allclose(
         np.array(copy.gradients.residual), np.array(alone.gradients.residual), atol=1e-5
     )
-    assert "by residual, attention, logits" in repr(trace.gradients)
+    assert "by attention, residual, logits" in repr(trace.gradients)
     assert "gradients.residual[layer]" in trace.gradients._repr_mimebundle_()["text/html"]
     assert f"metric {trace.metric:.6g}" in trace._repr_mimebundle_()["text/plain"]
     with pytest.raises(exo.RequestError, match="Trace again with gradient="):

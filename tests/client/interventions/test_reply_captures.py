@@ -33,7 +33,10 @@ def assert_has(trace, seen, rows=slice(None)):
 def test_a_reply_has_a_row_for_each_token_of_its_prompt_and_its_own(model, tiny_folder):
     plain = model.generate(PROMPT, max_tokens=6, **GREEDY)  # it leaves a prefix, which must not be used
     assert (plain.trace, plain.reads) == (None, {})
-    edits = [exo.Read(2, features), exo.Read([0, 3], lambda x: x.argmax(axis=1), name="top", positions="reply")]
+    edits = [
+        exo.Read(2, features),
+        exo.Read([0, 3], lambda x: x.argmax(axis=1), name="top", positions="reply"),
+    ]
     reply = model.generate(PROMPT, max_tokens=6, capture=SITES, edits=edits, **GREEDY)
     assert (reply.tokens, reply.trace.tokens) == (plain.tokens, PROMPT + plain.tokens)
     _, seen = reference(tiny_folder, reply.trace.tokens)
@@ -47,7 +50,9 @@ def test_a_reply_has_a_row_for_each_token_of_its_prompt_and_its_own(model, tiny_
 def test_a_reply_that_stops_early_has_no_further_rows(model, tiny_folder):
     pieces = model.generate(PROMPT, max_tokens=20, **GREEDY).pieces
     stop = next(piece for piece in pieces[3:] if piece.isalnum() and piece not in pieces[:3])
-    reply = model.generate(PROMPT, stop=stop, max_tokens=20, capture=SITES, layers=1, positions="reply", **GREEDY)
+    reply = model.generate(
+        PROMPT, stop=stop, max_tokens=20, capture=SITES, layers=1, positions="reply", **GREEDY
+    )
     assert reply.finish_reason == "stop"
     assert reply.trace.positions == list(range(10, 10 + len(reply.tokens)))
     assert_has(reply.trace, reference(tiny_folder, reply.trace.tokens)[1], slice(10, None))
@@ -78,7 +83,9 @@ def test_a_chat_reads_each_turn_and_still_has_a_cache(model):
 
 def test_a_budget_shows_in_the_attention_of_a_reply(model):
     budget = exo.Budget("recent", keep=4, every=1)
-    weights = model.generate(PROMPT, max_tokens=5, budget=budget, capture="attention", **GREEDY).trace.attention[2]
+    weights = model.generate(
+        PROMPT, max_tokens=5, budget=budget, capture="attention", **GREEDY
+    ).trace.attention[2]
     assert (weights[0] > 0).sum(axis=1).tolist() == [*range(1, 11), 5, 5, 5, 5, 5]
 
 

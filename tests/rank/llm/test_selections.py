@@ -23,7 +23,11 @@ def test_a_slice_of_a_prompt_is_pythons(length, start, stop, step):
 
 def test_a_slice_counts_back_from_the_end_of_the_prompt_and_goes_on_into_the_reply():
     extent = Extent(range(4, 10), reach=13)
-    for chosen, expected in [(slice(-2, None), range(8, 13)), (slice(-1), range(4, 9)), ("reply", range(10, 13))]:
+    for chosen, expected in [
+        (slice(-2, None), range(8, 13)),
+        (slice(-1), range(4, 9)),
+        ("reply", range(10, 13)),
+    ]:
         assert extent.listed(extent.resolved(selection("positions", chosen))) == expected
-    with pytest.raises(RequestError, match="positions 4 to 12, and slice.2, 6. begins before them"):
+    with pytest.raises(RequestError, match=r"positions 4 to 12, and slice\(2, 6\) begins before them"):
         extent.resolved(selection("positions", slice(2, 6)))

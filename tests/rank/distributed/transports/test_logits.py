@@ -38,7 +38,7 @@ def pipeline_in_memory(folder, ranks):
     def run(transport):
         layers, last = ranks[transport.rank].layers, transport.rank == len(ranks) - 1
         runner = ModelRunner(
-            load_engine(folder, layers), RankPosition(transport.rank, layers, last), Vitals(), None
+            load_engine(folder, layers), None, RankPosition(transport.rank, layers, last), Vitals(), None
         )
         pipeline = PipelineParallelExecutor(runner, transport)
         if transport.rank:
