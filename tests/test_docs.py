@@ -18,6 +18,9 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EXPECTED = {
     "README.md": ["The sky", "(9, 5, 5)", "' Paris'"],
     "docs/api.md": ["The sky", " Paris"],
+    "docs/attribution.md": ["[(9, 6, ", "(10, 7, -"],
+    "docs/gradients.md": ["The metric is -", "Head 8.10"],
+    "docs/weights.md": ["' Mary' (12, 768)"],
     "docs/caches.md": ["(12, 14, 64) (12, 12, 14)", "[' Qu', 'ill', 'fe', 'ather']", "[0, 1, 2, 7, "],
     "docs/catalog.md": ["smollm2-1.7b", "SmolLM2-135M-Instruct"],
     "docs/chat.md": ["4817", "City(name='Paris', population="],

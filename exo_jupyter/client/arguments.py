@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from exo_jupyter.client.compression import budget_of
 from exo_jupyter.client.interventions.captures import capture_spec
-from exo_jupyter.client.interventions.edits import Edit, packed
+from exo_jupyter.client.interventions.edit_specs import packed
+from exo_jupyter.client.interventions.edits import Edit
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.config import validation

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from exo_jupyter.client.arguments import generate_request
 from exo_jupyter.client.batch import Batch, BatchedCall, numbered_prompt
 from exo_jupyter.client.interventions.captures import room_for_arrays
-from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.edit_specs import packed
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector

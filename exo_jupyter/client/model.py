@@ -16,7 +16,8 @@ from exo_jupyter.client.compression import Budget
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.harvest.reader import Harvest
 from exo_jupyter.client.harvest.run import run_harvest
-from exo_jupyter.client.interventions.edits import Edit, Indices, Positions, packed
+from exo_jupyter.client.interventions.edit_specs import packed
+from exo_jupyter.client.interventions.edits import Edit, Indices, Positions
 from exo_jupyter.client.interventions.gradients import Metric
 from exo_jupyter.client.interventions.lens import LensChoice, Predictions, unembed
 from exo_jupyter.client.interventions.trace import Trace, trace_call

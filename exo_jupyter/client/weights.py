@@ -8,10 +8,10 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from exo_jupyter.client.facade import Facade
+from exo_jupyter.client.interventions.captures import room_for_arrays
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.config.validation import integer
@@ -77,7 +77,7 @@ class WeightsProxy:
         """Ask for one part after another. `work` is given the first row that is missing."""
         first = self.model.ask(work(0), WeightRows)
         part = first.values.raw()
-        needed, room = math.prod(first.shape) * part.itemsize, psutil.virtual_memory().available // 2
+        needed, room = math.prod(first.shape) * part.itemsize, room_for_arrays()
         if needed > room:
             raise RequestError(
                 f"{title} would take {size(needed)}, and there is room for {size(room)} (half of this "

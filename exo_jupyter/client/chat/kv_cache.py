@@ -9,7 +9,7 @@ from exo_jupyter.client.chat import truncation
 from exo_jupyter.client.chat.history import History
 from exo_jupyter.client.chat.turn import Turn
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.interventions.edits import Packed, packed
+from exo_jupyter.client.interventions.edit_specs import Packed, packed
 from exo_jupyter.client.kv_cache.cache import KVCache, prefill
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.errors import ExoError, RequestError

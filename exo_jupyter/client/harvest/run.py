@@ -17,7 +17,7 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest.layout import Manifest
 from exo_jupyter.client.harvest.reader import Harvest, open_harvest
 from exo_jupyter.client.harvest.writer import Harvested, HarvestWriter
-from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.edit_specs import packed
 from exo_jupyter.client.interventions.trace import TraceCall, trace_bytes, trace_call
 from exo_jupyter.client.journal import digest_of, digested
 from exo_jupyter.client.rpc.model_proxy import ModelProxy

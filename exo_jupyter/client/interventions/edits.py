@@ -1,26 +1,18 @@
 """Changes to a model's activations, for one request."""
 
-import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from exo_jupyter.client.interventions.captures import Capture
-from exo_jupyter.client.interventions.pickling import hook_code, hook_digest
 from exo_jupyter.config.validation import floats_of, indices, integer, selection
-from exo_jupyter.protocol.arrays import Floats, Tensor, from_framework
+from exo_jupyter.protocol.arrays import Floats, from_framework
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import (
     ENDLESS,
-    MAX_EDIT_BYTES,
-    MAX_EDITS,
-    EditKind,
-    EditSpec,
-    HookCode,
     PositionSlice,
     Selection,
     unit_of,
@@ -31,7 +23,6 @@ Indices = int | Sequence[int] | np.ndarray[Any, Any] | None
 Layers = int | Sequence[int] | np.ndarray[Any, Any] | Literal["all"]
 Positions = Indices | slice | Literal["prompt", "reply"]
 
-_WANTED = "a list of edits, such as exo.Steer, exo.Patch, exo.Ablate and exo.Hook"
 _IMPLIED: dict[str, Site] = {"heads": "heads", "neurons": "neurons", "experts": "router"}
 
 _check = Checks(RequestError)
@@ -105,7 +96,7 @@ class Steer(Edit):
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.vector = _arrays("vector", vector, self)
         self.scale = _check.real("scale", _number(scale), -1e12, 1e12)
-        for array in _each(self.vector):
+        for array in arrays_in(self.vector):
             is_finite = np.isfinite(array)
             largest = float(np.abs(array[is_finite]).max(initial=0))
             if abs(self.scale) * largest > float(np.finfo(np.float32).max):
@@ -242,7 +233,7 @@ class Mask(Edit):
         return _written(self, [], {"heads": self.heads, "queries": self.queries, "keys": self.keys})
 
 
-class _Function(Edit):
+class FunctionEdit(Edit):
     """An edit with a user's function, a copy of which runs on the layer's rank."""
 
     def __init__(
@@ -267,7 +258,7 @@ class _Function(Edit):
         return [_name_of(self.function)]
 
 
-class Hook(_Function):
+class Hook(FunctionEdit):
     """Replaces activations by what `function` returns for them. A copy of it runs on the layer's rank.
 
     It gets a float32 array with a row for each chosen position: once for a prompt (or for each chunk of a
@@ -278,7 +269,7 @@ class Hook(_Function):
     """
 
 
-class Read(_Function):
+class Read(FunctionEdit):
     """Brings back what `function` makes of activations, and changes none. It is called as a Hook's is.
 
     It returns a row for each position that it is given. They arrive in `reads[name]` of the reply or trace.
@@ -306,76 +297,6 @@ class Read(_Function):
 
     def _arguments(self) -> list[str]:
         return [*super()._arguments(), f"name={self.name!r}"]
-
-
-_KINDS = (Steer, Patch, Ablate, Project, Clamp, Noise, Mask, Hook, Read)
-
-
-class Packed(NamedTuple):
-    edits: tuple[EditSpec, ...]
-    hooks: tuple[HookCode, ...]
-
-
-def packed(given: object, seed: int | None = None) -> Packed:
-    """The wire form of an `edits` option. `seed` is the request's, if it has one."""
-    listed = [] if given is None else [given] if isinstance(given, Edit) else given
-    edits, hooks, size, noises = list[EditSpec](), list[HookCode](), 0, 0
-    for edit in _check.items("edits", listed, _WANTED, MAX_EDITS):
-        spec = _spec_of(edit)
-        if isinstance(edit, _Function):
-            spec = replace(spec, hook=len(hooks), digest=hook_digest(edit.function))
-            hooks.append(replace(hook_code(edit.function), seed=_seed_of(edit.seed, seed, spec.hook)))
-        elif isinstance(edit, Noise):
-            spec, noises = replace(spec, seed=_seed_of(edit.seed, seed, MAX_EDITS + noises)), noises + 1
-        if spec.name and any(spec.name == other.name for other in edits):
-            raise RequestError(f"Two Reads are named {spec.name!r}. Give each its own name=.")
-        edits.append(spec)
-        if (size := size + (spec.values.data.nbytes if spec.values else 0)) > MAX_EDIT_BYTES:
-            raise RequestError(
-                f"The edits' arrays pass the limit of {MAX_EDIT_BYTES // 2**30} GiB. Pass fewer."
-            )
-    return Packed(tuple(edits), tuple(hooks))
-
-
-def _spec_of(edit: Edit) -> EditSpec:
-    if (kind := next((each.__name__ for each in _KINDS if isinstance(edit, each)), None)) is None:
-        _check.refuse("edits", _WANTED, edit)
-    units, positions = edit.heads or edit.neurons or edit.experts, selection("positions", edit.positions)
-    spec = EditSpec(cast(EditKind, kind), 0, edit.site, positions, units)
-    spec = (
-        replace(spec, layer=edit.layer) if isinstance(edit.layer, int) else replace(spec, layers=edit.layer)
-    )
-    match edit:
-        case Steer():
-            return _with_values(spec, edit.vector, edit.scale)
-        case Patch():
-            return _with_values(spec, edit.values)
-        case Project():
-            return _with_values(spec, edit.direction)
-        case Clamp():
-            return replace(_with_values(spec, edit.direction), amount=edit.value)
-        case Noise():
-            return replace(spec, amount=edit.std)
-        case Mask():
-            return replace(spec, keys=selection("keys", edit.keys))
-    return replace(spec, name=edit.name) if isinstance(edit, Read) else spec
-
-
-def _with_values(spec: EditSpec, given: Floats | dict[int, Floats], scale: float = 1.0) -> EditSpec:
-    is_captured = spec.site == "scores" and _each(given)[0].ndim == 3
-    arrays = [(each.swapaxes(0, 1) if is_captured else each) * np.float32(scale) for each in _each(given)]
-    if isinstance(given, dict):
-        return replace(spec, layers=tuple(given), values=Tensor.of(np.stack(arrays)), is_stacked=True)
-    return replace(spec, values=Tensor.of(arrays[0]))
-
-
-def _seed_of(own: int | None, request_seed: int | None, index: int) -> int:
-    """The seed of an edit's generators. Edits that share a request's seed must not share their noise."""
-    if own is not None:
-        return own
-    if request_seed is None:
-        return secrets.randbits(64)
-    return int(np.random.SeedSequence((request_seed, index)).generate_state(1, np.uint64)[0])
 
 
 def _seed(given: object) -> int | None:
@@ -407,7 +328,7 @@ def _direction(given: object, edit: Edit) -> Floats | dict[int, Floats]:
             "Scores have no directions, since each token has other keys. Use exo.Mask or Steer."
         )
     direction = _arrays("direction", given, edit)
-    if not all(np.isfinite(each).all() for each in _each(direction)):
+    if not all(np.isfinite(each).all() for each in arrays_in(direction)):
         raise RequestError("direction holds infinity. Pass finite numbers.")
     return direction
 
@@ -437,7 +358,8 @@ def _array(name: str, value: object, edit: Edit) -> Floats:
     return array
 
 
-def _each(arrays: Floats | dict[int, Floats]) -> list[Floats]:
+def arrays_in(arrays: Floats | dict[int, Floats]) -> list[Floats]:
+    """The one array of an edit, or that of each layer."""
     return list(arrays.values()) if isinstance(arrays, dict) else [arrays]
 
 
@@ -447,7 +369,7 @@ def _name_of(function: Callable[..., object]) -> str:
 
 def _shown(arrays: Floats | dict[int, Floats]) -> str:
     return (
-        f"<{len(arrays)} arrays {_each(arrays)[0].shape}>"
+        f"<{len(arrays)} arrays {arrays_in(arrays)[0].shape}>"
         if isinstance(arrays, dict)
         else f"<array {arrays.shape}>"
     )

@@ -18,7 +18,7 @@ from exo_jupyter.client.interventions.captures import (
     capture_spec,
     reads_of,
 )
-from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.edit_specs import packed
 from exo_jupyter.client.interventions.gradients import GradientCollector, Gradients, metric_spec
 from exo_jupyter.client.interventions.lens import Lens, LensChoice, lens_over
 from exo_jupyter.client.interventions.routing import RoutedTokens, Routing

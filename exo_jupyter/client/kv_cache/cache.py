@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 from exo_jupyter.client.arguments import Ids, generate_request
 from exo_jupyter.client.compression import Keep, compression_of
 from exo_jupyter.client.facade import Facade, inner
-from exo_jupyter.client.interventions.edits import Edit, Indices, Packed, packed
+from exo_jupyter.client.interventions.edit_specs import Packed, packed
+from exo_jupyter.client.interventions.edits import Edit, Indices
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.layout import CacheLayout

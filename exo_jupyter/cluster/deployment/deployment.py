@@ -495,7 +495,7 @@ class Deployment:
         def failure(why: str, code: str | None = None) -> Failure:
             return Failure("rank", f"{error}\n{why}", error.rank, error.host, code)
 
-        hooked = failure("This request's Hook ran on that rank, so it is not run again.")
+        hooked = failure("This request's Hook or Read ran on that rank, so it is not run again.")
         culprits = dict.fromkeys(requests.hooked_at(error.rank), hooked)
         if loss.is_own and (attempt := requests.attempt):
             self._restarts.refund(attempt.earlier_loss)

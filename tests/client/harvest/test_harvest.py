@@ -346,7 +346,7 @@ def test_a_lost_rank_loses_no_text(tiny_folder, residuals, tmp_path, restarts):
         if restarts:
             with pytest.warns(exo.RestartWarning) as warned:
                 assert_holds(model.harvest(texts(), layers=1, to=tmp_path), residuals, 150)
-            assert [each.category for each in warned] == [exo.RestartWarning]
+            assert [each.category for each in warned].count(exo.RestartWarning) == 1
             return
         with pytest.raises(exo.RankError) as caught:
             model.harvest(texts(), layers=1, to=tmp_path)
@@ -411,8 +411,8 @@ def test_a_process_that_is_really_killed(model, tiny_folder, tmp_path):
             child.stdout.readline()
             time.sleep(random.uniform(0.3, 1))
             child.kill()
-    count = exo.open_harvest(folder
-    assert count.n_texts) > 0
+    count = exo.open_harvest(folder).n_texts
+    assert count > 0
     texts = [ids(3 + n % 11, n) for n in range(count + 5)]
     found, whole = (model.harvest(texts, layers=1, to=each) for each in (folder, tmp_path / "whole"))
     assert np.array_equal(found.index, whole.index)

@@ -44,7 +44,7 @@ def test_a_reply_has_a_row_for_each_token_of_its_prompt_and_its_own(model, tiny_
     assert_close(reply.reads["features"], seen["residual", 2] @ MATRIX)
     assert reply.reads["top"][3].tolist() == seen["residual", 3][10:].argmax(axis=1).tolist()
     assert_has(pickle.loads(pickle.dumps(reply)).trace, seen)
-    assert "reads[&#x27;top&#x27;]" in reply.trace._repr_mimebundle_()["text/html"]
+    assert "reads['top']" in reply.trace._repr_mimebundle_()["text/plain"]
 
 
 def test_a_reply_that_stops_early_has_no_further_rows(model, tiny_folder):
@@ -92,7 +92,7 @@ def test_a_budget_shows_in_the_attention_of_a_reply(model):
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_the_rows_of_a_reply_outlast_a_lost_rank(tiny_folder):
     with exo.load(tiny_folder, ranks=2, name="losing") as model:
-        stream = model.stream(PROMPT, max_tokens=150, capture=SITES, edits=[exo.Read(3, features)], **GREEDY)
+        stream = model.stream(PROMPT, max_tokens=150, capture=SITES, edits=[exo.Read(0, features)], **GREEDY)
         next(stream)
         stream.pause()
         pid = model.ranks[1].pid
@@ -102,7 +102,7 @@ def test_the_rows_of_a_reply_outlast_a_lost_rank(tiny_folder):
         assert model.ranks[1].pid != pid
     _, seen = reference(tiny_folder, PROMPT + reply.tokens)
     assert_has(reply.trace, seen)
-    assert_close(reply.reads["features"], seen["residual", 3] @ MATRIX)
+    assert_close(reply.reads["features"], seen["residual", 0] @ MATRIX)
 
 
 @pytest.mark.parametrize("logits", [True, False])

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import exo_jupyter as exo
-from exo_jupyter.client.interventions import edits as edits_module
+from exo_jupyter.client.interventions import edit_specs
 from exo_jupyter.protocol.model_spec import SITES
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax
@@ -213,8 +213,8 @@ def test_a_hook_that_fails_shows_its_ranks_traceback(model):
 
 
 def test_a_hook_from_another_python_is_refused(model, monkeypatch):
-    made = edits_module.hook_code
-    monkeypatch.setattr(edits_module, "hook_code", lambda function: replace(made(function), python=(3, 99)))
+    made = edit_specs.hook_code
+    monkeypatch.setattr(edit_specs, "hook_code", lambda function: replace(made(function), python=(3, 99)))
     with pytest.raises(exo.RequestError, match=r"made by Python 3\.99"):
         model.trace("Hi", edits=[exo.Hook(-1, abs)])
 

@@ -181,7 +181,7 @@ def test_such_a_cache_is_saved_restored_and_rebuilt(tiny_folder, tmp_path):
         (lambda cache: cache.compress("sinks", keep=[]), "keep must be"),
         (lambda cache: cache.compress(np.ones((4, 4, 10)), keep=4), r"needs \(4, 2, 10\)"),
         (lambda cache: cache.compress(np.full((4, 2, 10), np.nan), keep=4), r"scores\[0, 0, 0\] is NaN"),
-        (lambda cache: cache.compress(None, keep=4), "scores have the shape"),
+        (lambda cache: cache.compress(None, keep=4), "scores must be an array"),
         (lambda cache: cache.write(0), "nothing to write"),
         (lambda cache: cache.write(0, keys=np.ones((2, 9, 16))), r"cache.keys\(0\) has \(2, 10, 16\)"),
         (lambda cache: cache.write(0, values=np.full((2, 10, 16), np.inf)), "NaN or infinity"),

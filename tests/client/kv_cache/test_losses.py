@@ -98,7 +98,7 @@ def test_a_hook_that_loops_or_crashes_is_not_replayed_and_uses_up_no_restart(tin
             stuck.result()
         assert innocent.result().tokens == expected.tokens
 
-        with pytest.raises(exo.RankError, match="Hook ran on that rank, so it is not run again"):
+        with pytest.raises(exo.RankError, match="Hook or Read ran on that rank, so it is not run again"):
             model.trace(ids(10), edits=[exo.Hook(-1, lambda x: os._exit(3))])
         assert model.generate(ids(10), max_tokens=5, **GREEDY).tokens == expected.tokens[:5]
 

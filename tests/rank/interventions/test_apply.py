@@ -7,5 +7,5 @@ def test_a_thousand_edits_of_the_prompt_are_not_even_looked_at_for_a_later_token
     probes = apply.ShardProbes(Probes(edits), range(4), hook_of=None)
     assert probes.for_span(range(3, 4)).points == {("residual", 1), ("residual", 3)}
     assert probes.for_span(range(10, 12)) is None
-    monkeypatch.setattr(apply._Editor, "touches", None)
+    monkeypatch.setattr(apply.Editor, "within", None)
     assert probes.for_span(range(13, 14)) is None

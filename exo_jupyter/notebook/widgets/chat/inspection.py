@@ -7,7 +7,7 @@ from exo_jupyter.client.chat import kv_cache
 from exo_jupyter.client.chat.chat import Chat, read_conversation, turn_options
 from exo_jupyter.client.chat.turn import Turn
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.interventions.edits import packed
+from exo_jupyter.client.interventions.edit_specs import packed
 from exo_jupyter.client.kv_cache.cache import KVCache
 from exo_jupyter.notebook.widgets.inspector import user_namespace
 from exo_jupyter.notebook.widgets.inspector.base import Standing

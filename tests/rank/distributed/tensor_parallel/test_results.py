@@ -11,7 +11,7 @@ from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, greedy, ids
 from tests.support.engines import needs_cpu
 from tests.support.plain import Plain
-from tests.test_accuracy import PROMPTS, SMOL, TOLERANCE, check_activations, check_caches, reference_for
+from tests.test_accuracy import PROMPTS, SMOL, TOLERANCE, check_inside, reference_for
 
 
 @pytest.fixture(scope="module")
@@ -151,11 +151,10 @@ def test_a_saved_cache_moves_between_strategies(model, pipeline, folder, tmp_pat
 
 @needs_cpu
 def test_three_key_heads_on_two_ranks_equal_transformers():
-    reference, inside = reference_for(SMOL), reference_for(f"{SMOL}-inside")
+    reference = reference_for(SMOL)
     with exo.load(SMOL, strategy="tensor", ranks=2) as model:
         assert [rank.heads for rank in model.ranks] == [range(6), range(6, 9)]
         np.testing.assert_allclose(model.logits(PROMPTS[SMOL])[-1], reference["last_logits"], **TOLERANCE)
         reply = model.generate(PROMPTS[SMOL], temperature=0, max_tokens=len(reference["greedy"]))
         assert reply.tokens == reference["greedy"].tolist()
-        check_activations(model, inside)
-        check_caches(model, inside)
+        check_inside(model, SMOL)
