@@ -372,8 +372,12 @@ class SupportsGradients(Capability, ABC):
     code = NO_GRADIENTS_AS_LOADED
 
     @abstractmethod
-    def check_gradient(self, tokens: int) -> None:
-        """Raise RequestError unless a sequence of this length can have one now."""
+    def check_gradient(self, tokens: int, *, routed: bool = False) -> None:
+        """Raise RequestError unless a sequence of this length can have one now.
+
+        `routed` says that the probe has "router" among its sites. An expert that was not chosen has a
+        gradient there too, so all must run.
+        """
 
     @abstractmethod
     def backward(

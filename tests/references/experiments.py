@@ -248,7 +248,8 @@ def check(model, reference, names):
         ours, theirs = every[name](Ours(model)), reference[name]
         assert ours.keys() == theirs.keys(), name
         errors |= {f"{name}: {key}": error(reference.reduce(ours[key]), theirs[key]) for key in theirs}
-    assert {name: f"{each:.1e}" for name, each in errors.items() if not each <= TOLERANCE} == {}
+    beyond = [f"{name}: {each:.1e}" for name, each in errors.items() if not each <= TOLERANCE]
+    assert not beyond, "\n".join(beyond)
     return errors
 
 

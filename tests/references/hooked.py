@@ -143,7 +143,8 @@ def _edited(edit, before):
 
 
 def _measured(metric, tokens, sites):
-    logits = sites["logits", -1]
+    # In float32, PyTorch's softmax of GPT-2's logits alone puts its gradients 0.001 off those in float64.
+    logits = sites["logits", -1].double()
     match metric.kind, metric.arguments:
         case "LogitDiff", (first, second):
             return logits[metric.position, first] - logits[metric.position, second]

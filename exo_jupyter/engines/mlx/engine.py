@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -110,8 +110,8 @@ class MlxEngine(
         self._prober = Prober(lazy.model, sites_by_layer, self._contents)
         self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
         self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
-        costs = {n: LayerCost.of(lazy.model.layers[n], n, facts, flow) for n, facts in self._facts.items()}
-        self._gradients = Backpropagator(flow, shard, costs, self._stage, self._prober, own_code=own_code)
+        cost_of = cache(lambda n, routed: LayerCost.of(lazy.model.layers[n], n, self._facts[n], flow, routed))
+        self._gradients = Backpropagator(flow, shard, cost_of, self._stage, self._prober, own_code=own_code)
         finder = ProjectionFinder(lazy.model, flow, self._stage, self._prober, self._store.new_caches)
         self._matrices = MlxMatrices(finder, sites_by_layer, self._facts, checkpoint.model_type)
         if self._stage.is_last:
@@ -128,8 +128,8 @@ class MlxEngine(
         with self._joined():
             return self._forward(segments)
 
-    def check_gradient(self, tokens: int) -> None:
-        self._gradients.check(tokens)
+    def check_gradient(self, tokens: int, *, routed: bool = False) -> None:
+        self._gradients.check(tokens, routed=routed)
 
     def backward(
         self, sequence: int, layer: int, probe: GradientProbe, gradients: Sequence[Floats]

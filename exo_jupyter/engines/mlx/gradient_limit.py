@@ -28,11 +28,13 @@ class LayerCost(NamedTuple):
     pair_products: int
 
     @classmethod
-    def of(cls, module: Any, layer: int, facts: LayerFacts, flow: Dataflow) -> "LayerCost":
+    def of(cls, module: Any, layer: int, facts: LayerFacts, flow: Dataflow, routed: bool) -> "LayerCost":
+        """`routed`: with a probe at the router, for which all experts run."""
+        active = facts.experts if routed and facts.experts else _ACTIVE_EXPERTS
         matrices = [
             w for name, w in tree_flatten(module.parameters()) if name.endswith("weight") and w.ndim > 1
         ]
-        outputs = sum(w.shape[-2] * (min(len(w), _ACTIVE_EXPERTS) if w.ndim > 2 else 1) for w in matrices)
+        outputs = sum(w.shape[-2] * (min(len(w), active) if w.ndim > 2 else 1) for w in matrices)
         state = sum(use.cost.fixed for use in flow.caches if layer in use.layers)
         return cls(
             4 * _OUTPUT_COPIES * outputs + _STATE_COPIES * state,

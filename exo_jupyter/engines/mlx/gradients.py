@@ -5,7 +5,7 @@ caches, while MLX records it. So one block's activations are all that is ever he
 """
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -49,13 +49,13 @@ class Backpropagator:
         self,
         flow: Dataflow,
         shard: Shard,
-        costs: Mapping[int, LayerCost],
+        cost_of: Callable[[int, bool], LayerCost],
         stage: PipelineStage,
         prober: Prober,
         *,
         own_code: bool,
     ) -> None:
-        self._flow, self._shard, self._costs, self._own_code = flow, shard, costs, own_code
+        self._flow, self._shard, self._cost_of, self._own_code = flow, shard, cost_of, own_code
         self._stage, self._prober = stage, prober
         self._kept: dict[int, _Kept] = {}  # by sequence
         layers, self._ties = shard.layers, ties_of(flow)
@@ -63,8 +63,8 @@ class Backpropagator:
         self._axes = {cut: axes for cut in cuts if (axes := _token_axes(flow, cut - 1)) is not None}
         self._edges = [0] * (layers.start == 0) + list(self._axes)  # of the blocks
 
-    def check(self, tokens: int) -> None:
-        """Raise RequestError unless a sequence of this length can have a gradient."""
+    def check(self, tokens: int, *, routed: bool) -> None:
+        """As `SupportsGradients.check_gradient`."""
         if self._own_code:
             raise RequestError(
                 "This model has no gradients: its checkpoint's own code might cut them unseen."
@@ -76,13 +76,14 @@ class Backpropagator:
             raise RequestError(
                 "A gradient cannot pass through the rounding of cache_bits.", code=NO_GRADIENTS_AS_LOADED
             )
-        blocks = [[self._costs[layer] for layer in range(*ends)] for ends in pairwise(self._edges)]
+        blocks = [[self._cost_of(layer, routed) for layer in range(*ends)] for ends in pairwise(self._edges)]
         kept = sum(4 * prod(shape) for cut in self._axes for shape in sent_shapes(self._flow, cut - 1))
         if tokens > (longest := longest_prompt(blocks, kept)):
+            or_else = ", or leave out the router, for which all experts run" * routed
             raise RequestError(
                 f"The prompt has {tokens:,} tokens, and a gradient can take {longest:,} here. Each layer "
                 "runs on all of them at once, within half of the free memory and without holding up other "
-                "requests for long. Shorten it."
+                f"requests for long. Shorten it{or_else}."
             )
 
     def keeper(self, sequence: int, tokens: Sequence[int]) -> Keeper:
@@ -179,12 +180,13 @@ class Backpropagator:
 class _Recorder:
     """A `Visitor` that shows a probe each of its sites in some layers, and later the site's gradient."""
 
+    differentiates = True
+
     def __init__(self, probe: GradientProbe, layers: range, tokens: int) -> None:
         self.points = frozenset(
             point for point in probe.points if point[1] in layers and point[0] != "logits"
         )
         self.queries = range(tokens)
-        self.differentiates = False
         self._probe = probe
 
     def visit(self, site: Site, layer: int, values: mx.array) -> mx.array:

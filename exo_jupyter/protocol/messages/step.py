@@ -141,6 +141,7 @@ class CheckGradient(Message, frozen=True):
     """Fails unless every rank can pass a gradient back through a sequence of this length."""
 
     tokens: int
+    routed: bool  # as in `SupportsGradients.check_gradient`
 
 
 class Backward(Message, frozen=True):

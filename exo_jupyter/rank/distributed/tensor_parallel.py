@@ -149,8 +149,8 @@ class TensorParallelWorker:
             case Norms(sequence, (layer,)):
                 keys, values = map(Tensor.of, SupportsCacheAccess.require(engine).norms(sequence, layer))
                 return self._placed({"keys": keys, "values": values}, layer)
-            case CheckGradient(tokens):
-                SupportsGradients.require(engine).check_gradient(tokens)
+            case CheckGradient(tokens, routed):
+                SupportsGradients.require(engine).check_gradient(tokens, routed=routed)
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
             case Unembed(residuals):
@@ -201,8 +201,8 @@ class TensorParallelEngine(
             results = [self._worker.forward(command, probes), *self._collectives.gather(_RESULTS)]
         return [self._outcome(each) for each in zip(*results, strict=True)]
 
-    def check_gradient(self, tokens: int) -> None:
-        self._ask(CheckGradient(tokens))
+    def check_gradient(self, tokens: int, *, routed: bool = False) -> None:
+        self._ask(CheckGradient(tokens, routed))
 
     def backward(
         self, sequence: int, layer: int, probe: GradientProbe, gradients: Sequence[Floats]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import SupportsGradients
 from exo_jupyter.protocol.arrays import Floats, Tensor
@@ -42,13 +41,10 @@ class ShardGradient:
                     partial(_replayed, self._hooked.setdefault(id(edit), {})) if edit.has_function else None
                 )
                 self._editors.setdefault(point, []).append(Editor(edit, hook))
-        # Only the scores tell a masked place from a weight that is too small for a float.
-        masks: set[Point] = {("scores", layer) for site, layer in self._wanted if site == "attention"}
-        self.points = frozenset({self._metric.point, *self._wanted, *self._editors, *masks})
+        self.points = frozenset({self._metric.point, *self._wanted, *self._editors})
         self._passed: tuple[Floats, ...] = ()  # the gradients that the layer before has yet to take
         self._rows: Sequence[int] = ()
         self._found: list[Found] = []
-        self._masked: dict[int, NDArray[np.bool_]] = {}  # by layer
         self._seed: Floats  # the metric's gradient by its own site
 
     def recording(self, hook_of: Callable[[EditSpec], HookCall]) -> Callable[[EditSpec], HookCall]:
@@ -67,7 +63,7 @@ class ShardGradient:
 
     def answer(self, engine: SupportsGradients, query: Backward) -> list[Found]:
         """Execute a query that is for this shard."""
-        self._rows, self._found, self._masked = query.rows, [], {}
+        self._rows, self._found = query.rows, []
         if query.rows:
             layer, passed = engine.backward_head(query.sequence, query.rows, self)
             self._passed = tuple(map(np.add, self._passed, passed)) if self._passed else passed
@@ -83,8 +79,6 @@ class ShardGradient:
         values = values.copy() if editors else values
         for editor in editors:
             editor.apply(values, positions)
-        if site == "scores":
-            self._masked[layer] = values == -np.inf
         if (site, layer) == self._metric.point:
             value, self._seed = _measured(self._metric, values, positions)
             self._found.append(Found("metric", layer, Tensor.of(np.array([value]))))
@@ -96,11 +90,8 @@ class ShardGradient:
             gradient = gradient + self._seed
         if point in self._wanted:
             rows = [row for row, position in enumerate(positions.tolist()) if position in self._captured]
-            kept = gradient[rows]
-            if site == "attention":
-                kept[self._masked[layer][rows]] = 0
             at = tuple(positions[rows].tolist())
-            self._found.append(Found(GRADIENT_PREFIX + site, layer, Tensor.of(kept), at))
+            self._found.append(Found(GRADIENT_PREFIX + site, layer, Tensor.of(gradient[rows]), at))
         if point != self._metric.point and point not in self._editors:
             return None
         gradient = gradient.copy()

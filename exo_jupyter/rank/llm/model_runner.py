@@ -236,8 +236,8 @@ class ModelRunner:
                     engine, run.sampler, engine.xp.array(logits.floats()), position, allowed
                 )
                 return readouts.fetch(engine, readout), ()
-            case CheckGradient(tokens):
-                SupportsGradients.require(engine).check_gradient(tokens)
+            case CheckGradient(tokens, routed):
+                SupportsGradients.require(engine).check_gradient(tokens, routed=routed)
             case Backward(sequence, layer) if layer in place.layers:
                 run = self._runs[sequence]
                 assert run.gradient

@@ -78,7 +78,8 @@ class Tracer:
             if held:
                 raise RequestError("A gradient needs the whole prompt. Use model.trace(), not a cache's.")
             gradient = plan_gradient(work.gradient, plan, self.capabilities, tokens, with_logits=work.logits)
-            await request.wait(self.commands.gather(request, CheckGradient(len(tokens))))
+            routed = "router" in {*(site for site, _ in gradient.points), *(edit.site for edit in edits)}
+            await request.wait(self.commands.gather(request, CheckGradient(len(tokens), routed)))
             site, layer = gradient.metric.point
             depth = None if site == "logits" else probes.depth and max(probes.depth, layer + 1)
             probes = structs.replace(probes, gradient=gradient, depth=depth)

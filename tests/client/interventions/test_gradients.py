@@ -84,7 +84,7 @@ def test_every_site_has_its_gradient(model, folder):
 
 
 def test_the_gradient_by_a_weight_is_that_by_its_head_times_the_value(model):
-    """That holds for a weight that is too small for a float too. Only a masked place has none."""
+    """That holds at a masked place too, as in PyTorch. A masked score has no gradient."""
     faint = np.zeros((4, 20), np.float32)
     faint[:, 3] = -500
     edits = [exo.Steer(2, faint, site="scores", positions=[10]), exo.Mask(2, queries=[10], keys=[4])]
@@ -94,7 +94,7 @@ def test_the_gradient_by_a_weight_is_that_by_its_head_times_the_value(model):
     masked = trace.scores[2] == -np.inf
     assert not trace.attention[2][:, 10, 3].any()
     assert masked[:, 10, 4].all()
-    np.testing.assert_allclose(trace.gradients.attention[2], np.where(masked, 0, expected), atol=1e-6)
+    np.testing.assert_allclose(trace.gradients.attention[2], expected, atol=1e-6)
     assert not trace.gradients.scores[2][masked].any()
 
 

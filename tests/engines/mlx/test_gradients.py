@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from exo_jupyter.engines.base import Segment
-from exo_jupyter.engines.mlx import blas
+from exo_jupyter.engines.mlx import blas, gradient_limit
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import ENGINE_SITES
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
@@ -106,7 +106,7 @@ def check_gradients(model, layers=(0, 1)):
             )
         elif site != "logits" and layer in layers:
             is_live = values != 0 if site == "router" else np.isfinite(values)
-            direction = noise.standard_normal(values.shape, np.float32) * is_live
+            direction = noise.standard_normal(values.shape, np.float32) * np.isfinite(values)
             scale = 1.0 if site == "scores" else float(np.sqrt(np.mean(values[is_live] ** 2)))
             expected, allowed = (gradient * direction).sum(), 0.01 * np.linalg.norm(gradient) + 2e-4 / scale
             # A long step may change which experts or keys are chosen, and a short one drowns in rounding.
@@ -138,6 +138,14 @@ def test_gradients_pass_matrices_of_any_size_and_kind(name, bits, is_large, tmp_
         monkeypatch.setattr(blas, "_BLOCK", 1500)
     folder = write_checkpoint(name, tmp_path, hidden_size=64, num_hidden_layers=2)
     check_gradients(Shards(folder, [0, 2], bits=bits), layers=[0])
+
+
+def test_the_limit_counts_every_expert_where_the_router_is_probed(tmp_path, monkeypatch):
+    monkeypatch.setattr(gradient_limit, "_free_bytes", lambda: 20_000_000)
+    engine = load_shard(write_checkpoint("mixtral", tmp_path, num_experts=64, num_local_experts=64), range(4))
+    engine.check_gradient(60)
+    with pytest.raises(RequestError, match="or leave out the router"):
+        engine.check_gradient(60, routed=True)
 
 
 def test_what_could_cut_a_gradient_is_refused(tmp_path):
