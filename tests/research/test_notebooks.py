@@ -88,10 +88,11 @@ class TestFindings:
 
     @pytest.mark.exhaustive
     def test_patching_finds_the_name_movers(self, environment):
-        differences, residual, total, direct = run(
+        differences, residual, total, direct, attributed = run(
             read("indirect-objects"),
             environment,
-            "[differences.values, residual.values, dict(effects.total), dict(effects.direct.dropna())]",
+            "[differences.values, residual.values, dict(effects.total), dict(effects.direct.dropna()),"
+            " dict(effects.attributed)]",
         )
         assert all(corrupted < -2 < 2 < clean for clean, corrupted in differences)
         at_name, at_end = np.transpose(residual)[[0, -1]]
@@ -102,6 +103,74 @@ class TestFindings:
         middle = sorted((head for head in total if head.startswith(("7.", "8."))), key=total.get)
         assert set(middle[-4:]) == {"7.3", "7.9", "8.6", "8.10"}
         assert abs(total["9.6"]) < 0.1 < total["5.5"]
+        by_attributed = sorted(attributed, key=attributed.get)
+        assert (by_attributed[:2], by_attributed[-3:]) == (by_direct[:2], by_direct[-3:])
+        assert {head: attributed[head] for head in direct} == pytest.approx(direct, abs=0.1)
+
+    @pytest.mark.exhaustive
+    def test_a_gradient_stands_in_for_patching_a_head_but_not_an_early_residual(self, environment):
+        (patched, estimated), found, (at_name, at_end), slopes = run(
+            read("attribution-patching"),
+            environment,
+            "[effects.values.T, len(found), [table.values.T for table in residual.values()],"
+            " pd.DataFrame(slopes).values.T]",
+        )
+        assert np.corrcoef(patched, estimated)[0, 1] > 0.95
+        assert found >= 9
+        assert 0.05 < np.abs(np.subtract(patched, estimated)).max() < 0.15
+        assert max(at_name[1][:4]) < 0.2 < 0.9 < min(at_name[0][:4])
+        assert at_end[1] == pytest.approx(at_end[0], abs=0.35)
+        assert min(at_end[0][8:]) > 0.9
+        tangent, near, whole = np.transpose(slopes)
+        assert near == pytest.approx(tangent, abs=0.02)
+        assert whole[0] > 4 * tangent[0] > 0
+
+    @pytest.mark.exhaustive
+    def test_a_probe_reads_a_number_before_an_edit_of_it_changes_the_verb(self, environment):
+        (fitted, held_out), (control_fitted, control), intact, (along, at_random) = run(
+            read("probes"), environment, "[number.values.T, control.values.T, intact, edited.values.T]"
+        )
+        embedding, *by_layer = held_out
+        assert embedding == pytest.approx(0.5, abs=0.1)
+        assert max(by_layer[:5]) < 0.85 < 0.9 < min(by_layer[6:])
+        assert min(*fitted[1:], control_fitted[-1]) > 0.85
+        assert control == pytest.approx([0.5] * 13, abs=0.1)
+        assert min(intact, *at_random, *along[:7]) > 0.9
+        assert max(along[8:]) < 0.8
+        assert along[-1] < 0.45
+
+    @pytest.mark.exhaustive
+    def test_an_autoencoders_features_can_be_read_and_steered_with(self, environment):
+        # The texts are sampled, so these bounds allow for other texts altogether.
+        explained, activity, topics, story, gains = run(
+            read("sparse-autoencoder"),
+            environment,
+            "[explained.values, activity.values, about.topic.iloc[examples.rows].tolist(),"
+            " strengths[['law', 'cooking']].values.T, gains.values]",
+        )
+        (fitted, _), (held_out, components) = explained
+        assert components + 0.15 < held_out < fitted
+        own = np.eye(6, dtype=bool)
+        assert np.array(activity)[~own].max() < 0.2 < np.median(np.diagonal(activity))
+        assert topics == ["cooking"] * 6
+        law, cooking = story
+        in_court, in_kitchen = slice(7), slice(12, 24)
+        assert sum(law[in_court]) > sum(law[in_kitchen])
+        assert sum(cooking[in_kitchen]) > sum(cooking[in_court])
+        assert np.array(gains)[~own].max() < 1.5 < np.diagonal(gains).min()
+
+    @pytest.mark.exhaustive
+    def test_each_kind_of_text_has_its_experts_and_misses_them_most(self, environment):
+        usual, (by_text, by_comma), damage, lost = run(
+            read("experts"), environment, "[usual, accuracy.values.T, damage.values, lost.values]"
+        )
+        assert np.sum(usual, axis=-1) == pytest.approx(np.full((4, 24), 8))
+        assert (np.min(usual, axis=0) > 0.9).sum() >= 3
+        assert np.mean(by_text) > 0.9
+        assert by_comma[0] < 0.55 < 0.8 < min(by_comma[-2:])
+        assert np.argmax(damage, axis=1).tolist() == np.argmax(lost, axis=1).tolist() == [0, 1, 2, 3]
+        prose, code, arithmetic, german = np.diagonal(damage)
+        assert 0.2 < prose < min(code, arithmetic) <= max(code, arithmetic) < 2 < german
 
     @pytest.mark.exhaustive
     def test_a_window_needs_the_first_token_and_snapkv_keeps_a_code_word(self, environment):
