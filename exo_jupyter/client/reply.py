@@ -114,8 +114,9 @@ class Reply(DisplayedAsHtml):
         return self.text
 
     def __repr__(self) -> str:
-        names = [name for name in ("tool_calls", "parse_error") if getattr(self, name)]
+        names = [name for name in ("tool_calls", "parse_error", "trace") if getattr(self, name)]
         more = "".join(f", {name}={getattr(self, name)!r}" for name in names)
+        more += f", reads={list(self.reads)}" * bool(self.reads)
         return f"Reply({self.text!r}, tokens={len(self.tokens)}, finish_reason={self.finish_reason!r}{more})"
 
 

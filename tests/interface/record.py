@@ -14,7 +14,18 @@ from exo_jupyter.server.v1.handlers import routes
 FILE = Path(__file__).with_name("interface.txt")
 _PROTOCOLS = ("__aiter__", "__enter__", "__getitem__", "__iter__", "__len__")
 # The others are only ever returned, so their constructors are internal.
-_CONSTRUCTED = (exo.Ablate, exo.Hook, exo.Host, exo.Patch, exo.Steer)
+_CONSTRUCTED = (
+    exo.Ablate,
+    exo.Clamp,
+    exo.Hook,
+    exo.Mask,
+    exo.Noise,
+    exo.Patch,
+    exo.Project,
+    exo.Read,
+    exo.Steer,
+)
+_CONSTRUCTED += (exo.Direction, exo.Host, exo.LogitDiff, exo.LogProb, exo.Loss)
 
 
 def parameters(function):

@@ -16,6 +16,7 @@ from exo_jupyter.display.markup.elements import View, escape, muted, tooltip
 Values = NDArray[np.floating[Any]]
 
 MOST_MARKS = 64  # along an axis. Beyond that, a mark stands for several values, and shows the largest
+UNDER_TEXT = 0.65  # the opacity up to which text stays legible in any theme
 _BLUE, _ORANGE = "30,136,229", "245,124,0"
 _EMPTY = "background-color:rgba(128,128,128,0.08)"
 _RULE = "1px solid rgba(128,128,128,0.5)"
@@ -26,9 +27,10 @@ _BAR_WIDTH = 70  # on each side of zero
 
 
 class Scale(NamedTuple):
-    """Blue for positive values and orange for negative ones, at full strength from `limit` on."""
+    """Blue for positive values and orange for negative ones, with `opacity` from `limit` on."""
 
     limit: float
+    opacity: float = 1.0
 
     @classmethod
     def of(cls, *arrays: Values) -> "Scale":
@@ -39,11 +41,11 @@ class Scale(NamedTuple):
         return min(abs(value) / self.limit, 1.0) if math.isfinite(value) else 0.0
 
     def colour(self, value: float) -> str:
-        return f"rgba({_ORANGE if value < 0 else _BLUE},{self.share(value):.2f})"
+        return f"rgba({_ORANGE if value < 0 else _BLUE},{self.opacity * self.share(value):.2f})"
 
-    def legend(self, low: str, high: str, meaning: str, *, start: float = 0, up_to: float = 1) -> str:
-        """The colours from `start` to `up_to`, which are shares of the limit."""
-        steps = self.limit * np.linspace(start, up_to, 11)
+    def legend(self, low: str, high: str, meaning: str, *, start: float = 0) -> str:
+        """The colours up to the limit, from the share of it that `start` is."""
+        steps = self.limit * np.linspace(start, 1, 11)
         marks = "".join(_box(f"width:10px;background-color:{self.colour(step)}") for step in steps)
         ramp = _box(f"display:flex;height:10px;margin:0 4px;{_EMPTY}", marks)
         words = _box("margin-left:8px", muted(meaning))

@@ -7,7 +7,7 @@ import numpy as np
 from exo_jupyter.client.comparison import Comparison
 from exo_jupyter.client.facade import inner
 from exo_jupyter.display.clusters import Cluster, clusters
-from exo_jupyter.display.markup.charts import Axis, Scale, column_chart, figure, panel
+from exo_jupyter.display.markup.charts import UNDER_TEXT, Axis, Scale, column_chart, figure, panel
 from exo_jupyter.display.markup.direction import directed, direction_of
 from exo_jupyter.display.markup.elements import GOOD, View, framed, heading, joined, muted, remark, tooltip
 from exo_jupyter.display.views.tokens import quoted, token_code, token_html, visible, written
@@ -16,7 +16,6 @@ from exo_jupyter.protocol.units import counted
 
 _TEXTS = 6  # those on which the models differ most
 _TOKENS = 100  # of each, around its largest divergence
-_STRONGEST_TINT = 0.7  # under text
 
 
 def comparison_view(comparison: Comparison) -> View:
@@ -39,16 +38,15 @@ def _drift(drift: Floats) -> View:
 def _texts(comparison: Comparison) -> View:
     kl, record = comparison.kl, inner(comparison)
     shown = heapq.nlargest(_TEXTS, range(len(kl)), lambda number: kl[number].mean())
-    scale = Scale.of(*(kl[number] for number in shown))
-    tints = Scale(scale.limit / _STRONGEST_TINT)
+    scale = Scale.of(*(kl[number] for number in shown))._replace(opacity=UNDER_TEXT)
     texts = [
-        _text(n, [record.spelling[token] for token in comparison.tokens[n]], kl[n], tints) for n in shown
+        _text(n, [record.spelling[token] for token in comparison.tokens[n]], kl[n], scale) for n in shown
     ]
     which = (
         f"the {len(shown)} texts with the highest mean" if len(shown) < len(kl) else "the highest mean first"
     )
     name = f"KL divergence {muted(f'· of the predictions after each token; {which}')}"
-    legend = tints.legend("0", f"{scale.limit:.3g}", "nats", up_to=_STRONGEST_TINT)
+    legend = scale.legend("0", f"{scale.limit:.3g}", "nats")
     return figure(
         [panel(name, *(each.html for each in texts), legend)], "\n".join(each.text for each in texts)
     )

@@ -8,6 +8,7 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest.layout import INDEX
 from exo_jupyter.client.harvest.reader import Examples, Harvest, Passage
 from exo_jupyter.display.clusters import clusters
+from exo_jupyter.display.markup.charts import UNDER_TEXT, Scale
 from exo_jupyter.display.markup.direction import directed, direction_of
 from exo_jupyter.display.markup.elements import (
     GOOD,
@@ -29,11 +30,8 @@ from exo_jupyter.display.views.tokens import token_code, token_html, visible, wr
 from exo_jupyter.protocol.units import counted, size
 
 _SHOWN_EXAMPLES, _SHOWN_LAYERS = 100, 8
-_POSITIVE, _NEGATIVE = "255,128,0", "33,150,243"
-_DEEPEST = 0.6  # the opacity up to which text stays legible in both themes
 _CELL = "padding:3px 14px 3px 0;vertical-align:top;font-weight:normal;max-width:none;line-height:20px"
 _NUMBER = f"{_CELL};text-align:right;white-space:nowrap"
-_SWATCH = "display:inline-block;vertical-align:middle;width:12px;height:8px"
 _ELLIPSIS = '<span style="opacity:0.5">…</span>'
 
 
@@ -69,9 +67,10 @@ def examples_view(examples: Examples) -> View:
         zip(found.each[:_SHOWN_EXAMPLES], examples.values.tolist(), examples.index.tolist(), strict=False)
     )
     # The examples set the scale: one token of huge opposite sign, as a first token can be, would wash it out.
-    scale = max((abs(value) for _, value, _ in shown if math.isfinite(value)), default=0) or 1.0
+    scale = Scale.of(examples.values[:_SHOWN_EXAMPLES])._replace(opacity=UNDER_TEXT)
+    legend = scale.legend(_number(-scale.limit), _number(scale.limit), "", start=-1)
     headings = ["Value", "Text", "Position"]
-    html, text = [_line("th", list(map(muted, headings)), _legend(scale))], [[*headings, ""]]
+    html, text = [_line("th", list(map(muted, headings)), legend)], [[*headings, ""]]
     for passage, value, (number, position, _) in shown:
         numbers, context = (
             [_number(value), str(number), str(position)],
@@ -90,14 +89,14 @@ def examples_view(examples: Examples) -> View:
     )
 
 
-def _passage_view(passage: Passage, position: int, scale: float) -> View:
+def _passage_view(passage: Passage, position: int, scale: Scale) -> View:
     span, html, text = passage.span, "", ""
     groups = clusters(passage.pieces)
     for start, stop, spelt in groups:
         values, is_example = passage.values[start:stop], position in span[start:stop]
         known = values[~np.isnan(values)]
         # Tokens that share a character share a shade.
-        shade = _shade(known[np.abs(known).argmax()] / scale) if len(known) else "opacity:0.6"
+        shade = f"background-color:{scale.colour(max(known, key=abs))}" if len(known) else "opacity:0.6"
         marked = ";font-weight:bold;border-bottom:2px solid" * is_example
         title = tooltip(
             "\n".join(
@@ -119,16 +118,6 @@ def _line(tag: str, numbers: list[str], words: str) -> str:
     cells = "".join(f'<{tag} style="{_NUMBER}">{number}</{tag}>' for number in numbers)
     last = f'<{tag} style="{_CELL};text-align:left">{words}</{tag}>'
     return f'<tr style="background-color:transparent">{cells}{last}</tr>'
-
-
-def _legend(scale: float) -> str:
-    swatches = "".join(f'<span style="{_SWATCH};{_shade(share)}"></span>' for share in np.linspace(-1, 1, 9))
-    return f'<span style="font-size:12px">{muted(_number(-scale))} {swatches} {muted(_number(scale))}</span>'
-
-
-def _shade(share: float) -> str:
-    opacity = _DEEPEST * min(abs(share), 1)
-    return f"background-color:rgba({_POSITIVE if share > 0 else _NEGATIVE},{opacity:.2f})"
 
 
 def _number(value: float) -> str:
