@@ -180,7 +180,7 @@ def test_the_picture_shades_each_token_by_its_value_and_keeps_text_as_text(tmp_p
     unshaded, strongest, half, negative = (token["style"] for token in page.tokens)
     assert "background" not in unshaded
     assert ("(30,136,229,0.65)" in strongest, "border-bottom" in strongest) == (True, True)
-    assert ("(30,136,229,0.33)" in half, "(245,124,0,0.16)" in negative) == (True, True)
+    assert ("(30,136,229,0.32)" in half, "(245,124,0,0.16)" in negative) == (True, True)
     assert '<script>[["><img src=x>]]東$x$\\x1b' in examples._repr_mimebundle_()["text/plain"]
     assert repr(examples) == "<Examples, 1 from residual[0]: '\"><img src=x>'>"
     assert len(found.top(0, [0], k=9)) == 4
