@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from exo_jupyter.client.interventions.captures import CaptureCollector, reads_of
+from exo_jupyter.client.interventions.captures import CaptureCollector, in_order, reads_of
 from exo_jupyter.client.interventions.trace import Trace, TraceOrigin, TraceRecord
 from exo_jupyter.client.reply import Reply, fragments
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -18,17 +18,19 @@ def with_captures(
 ) -> Reply:
     """`reply` with what its request has captured and read, of its prompt and of the tokens that it has."""
     found = [each for each in outputs if isinstance(each, Found)]
-    length = reply.usage.prompt_tokens + len(request.begun) + len(reply.tokens)
-    reads = reads_of(request.edits, found, length)
+    prompt = reply.usage.prompt_tokens
+    length = prompt + len(request.begun) + len(reply.tokens)
+    reads = reads_of(request.edits, found, prompt, length)
     # A later header is of a replay, whose prompt has the reply so far.
     if not (request.capture and (first := next((x for x in outputs if isinstance(x, Tracing)), None))):
         return replace(reply, reads=reads)
     parts = [each for each in found if not each.name.startswith(READ_PREFIX)]
+    captured = {at for part in parts for at in part.positions if at < length}
     header = structs.replace(
         first,
         tokens=(*first.tokens, *reply.tokens),
         pieces=(*first.pieces, *reply.pieces),
-        positions=tuple(sorted({at for part in parts for at in part.positions if at < length})),
+        positions=in_order(request.capture.positions, captured, prompt),
         fragments=first.fragments | fragments(reply),
     )
     captures = CaptureCollector(header)
@@ -36,8 +38,7 @@ def with_captures(
         captures.place(part)
     again = None
     if request.cache is None and not request.budget:
-        reply_from = reply.usage.prompt_tokens
-        again = TraceRequest(TokenIds(header.tokens), request.capture, request.edits, reply_from=reply_from)
+        again = TraceRequest(TokenIds(header.tokens), request.capture, request.edits, reply_from=prompt)
     record = TraceRecord(
         header, dict(captures.arrays), reads, len(request.edits), TraceOrigin(model, again, hooks)
     )

@@ -30,6 +30,15 @@ def from_framework(value: Any) -> Any:
     return value
 
 
+def input_for(function: object, values: Floats) -> Any:
+    """`values` as a tensor for a module of PyTorch or MLX, or for its method. Others get them as they are."""
+    owner, torch, layers = getattr(function, "__self__", function), *map(sys.modules.get, ("torch", "mlx.nn"))
+    if torch and isinstance(owner, torch.nn.Module):
+        tensor = torch.from_numpy(values)
+        return tensor.to(next((each for each in owner.parameters() if each.is_floating_point()), tensor))
+    return sys.modules["mlx.core"].array(values) if layers and isinstance(owner, layers.Module) else values
+
+
 def array_of(value: object) -> NDArray[Any] | None:
     """Real numbers, from any array library or from lists. None for anything else."""
     try:

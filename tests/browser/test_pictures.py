@@ -9,7 +9,8 @@ from tests.references import tiny
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
 SETUP = """import exo_jupyter as exo
-model, rounded = exo.load({folder!r}, ranks=1), exo.load({folder!r}, ranks=1, dtype="bfloat16", name="rounded")
+model = exo.load({folder!r}, ranks=1)
+rounded = exo.load({folder!r}, ranks=1, dtype="bfloat16", name="rounded")
 texts = ["One <b>text</b>", "And another"]
 trace = model.trace(texts[0], capture="router")
 found = model.harvest(texts, layers=1, to="acts", progress=False)"""

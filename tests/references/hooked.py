@@ -3,6 +3,7 @@
 No part of a model is written again here: its own code runs, and is only interrupted at the sites.
 """
 
+import copy
 import sys
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -143,7 +144,6 @@ def _edited(edit, before):
 
 
 def _measured(metric, tokens, sites):
-    # In float32, PyTorch's softmax of GPT-2's logits alone puts its gradients 0.001 off those in float64.
     logits = sites["logits", -1].double()
     match metric.kind, metric.arguments:
         case "LogitDiff", (first, second):
@@ -178,6 +178,10 @@ class Hooked:
             source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         ).requires_grad_(False)
         self.config = self.model.config
+        # The head and the metric sum over the vocabulary in float64. In float32, that alone puts PyTorch's
+        # gradients of GPT-2's loss 0.001 off its own in float64, which is twice the tolerance.
+        wide = copy.deepcopy(self.model.lm_head).double()
+        self.model.lm_head.forward = lambda hidden: wide(hidden.double()).float()
         self.blocks = _part(self.model.base_model, "layers", "h")
         self.norm = _part(self.model.base_model, "norm", "ln_f", "final_layer_norm")
 

@@ -41,7 +41,8 @@ class Inputs:
         self.worker.close()
 
     def generate(self, work, resumed=()):
-        return self.wait(self.processor.generate(self.request, work, resumed, self.processor.context))
+        context = self.processor.context
+        return self.wait(self.processor.generate(self.request, work, resumed, context, lambda _: context))
 
     def advance(self, answer, sample):
         self.wait(answer.match(self.request, sample.token))

@@ -140,6 +140,7 @@ class _Plan:
         info, positions = self.model.settled(), self.positions
         return {
             "weights": digested(" ".join(layer.digest for layer in outline.layers).encode()),
+            "the tokenizer or its template": digested(outline.tokenizer.encode()),
             "site": self.manifest.site,
             "layers": str(list(self.manifest.row_shapes)),
             "positions": str(positions if isinstance(positions, slice) else list(positions)),

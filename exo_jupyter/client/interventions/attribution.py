@@ -141,6 +141,8 @@ class Attributor:
             raise RequestError(
                 "The residual stream is not finite there. Use smaller edits, or dtype='float32'."
             )
+        if not np.ptp(seen.stream(len(self._layers))):
+            raise RequestError("The edits leave nothing in the last residual, so no logit is written there.")
         self._require_additive(self._unedited() if is_edited else seen)
         meter = _LogitMeter(self._model, tokens, seen.stream(len(self._layers)), self._cap)
         shares = self._shares(seen, meter, is_edited=is_edited)

@@ -1,7 +1,7 @@
 """Activations by site and layer, and how they are put together from the parts in which they arrive."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from exo_jupyter.config.validation import indices, selection
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.interventions import READ_PREFIX, CaptureSpec, EditSpec, Found
+from exo_jupyter.protocol.llm.interventions import READ_PREFIX, CaptureSpec, EditSpec, Found, Selection
 from exo_jupyter.protocol.llm.requests import Tracing
 from exo_jupyter.protocol.model_spec import PAIR_SITES, SITES, Site
 
@@ -176,9 +176,11 @@ class CaptureCollector:
         self._rows: dict[int, list[int]] = defaultdict(list)  # by position
         for row, position in enumerate(header.positions):
             self._rows[position].append(row)
+        for site, layer, shape in () if header.positions else header.shapes:
+            empty = (*shape, 0, len(header.tokens)) if site in PAIR_SITES else (0, *shape)
+            self.arrays[site][layer] = np.empty(empty, np.float32)
 
-    def place(self, part: Found, masked: float | None = None) -> None:
-        """`masked` is what a site of pairs has for the keys that came after a query's step."""
+    def place(self, part: Found) -> None:
         pairs = [(row, index) for index, at in enumerate(part.positions) for row in self._rows[at]]
         if not pairs:
             return
@@ -187,7 +189,7 @@ class CaptureCollector:
         values = values if sources == list(range(len(values))) else values[sources]
         if part.name in PAIR_SITES:  # it comes as [queries, heads, keys so far]
             if part.layer not in arrays:
-                fill = (-np.inf if part.name == "scores" else 0) if masked is None else masked
+                fill = -np.inf if part.name == "scores" else 0  # for the keys that came after a query's step
                 arrays[part.layer] = np.full(
                     (values.shape[1], count, len(self._header.tokens)), fill, np.float32
                 )
@@ -198,7 +200,16 @@ class CaptureCollector:
         arrays[part.layer][rows] = values
 
 
-def reads_of(edits: Sequence[EditSpec], parts: Sequence[Found], length: int) -> dict[str, Any]:
+def in_order(chosen: Selection, found: Collection[int], prompt_length: int) -> tuple[int, ...]:
+    """The positions that were `found`, in the order in which a list has `chosen` them, or else ascending."""
+    if not isinstance(chosen, tuple):
+        return tuple(sorted(found))
+    return tuple(filter(found.__contains__, (at + prompt_length if at < 0 else at for at in chosen)))
+
+
+def reads_of(
+    edits: Sequence[EditSpec], parts: Sequence[Found], prompt_length: int, length: int
+) -> dict[str, Any]:
     """What each Read has returned for the positions before `length`: an array, or a dict of them by layer."""
     rows: dict[str, dict[int, dict[int, NDArray[Any]]]] = defaultdict(lambda: defaultdict(dict))
     for part in parts:
@@ -207,7 +218,10 @@ def reads_of(edits: Sequence[EditSpec], parts: Sequence[Found], length: int) -> 
             rows[part.name][part.layer].update(pair for pair in pairs if pair[0] < length)
     reads: dict[str, Any] = {}
     for edit in (edit for edit in edits if edit.kind == "Read"):
-        found = sorted(rows[READ_PREFIX + edit.name].items())
-        arrays = {layer: np.stack([each[at] for at in sorted(each)]) for layer, each in found if each}
+        arrays = {
+            layer: np.stack([each[at] for at in in_order(edit.positions, each, prompt_length)])
+            for layer, each in sorted(rows[READ_PREFIX + edit.name].items())
+            if each
+        }
         reads[edit.name] = arrays if edit.layers else next(iter(arrays.values()), np.empty(0, np.float32))
     return reads

@@ -55,6 +55,8 @@ def packed(given: object, seed: int | None = None) -> Packed:
             hooks.append(replace(hook_code(edit.function), seed=_seed_of(edit.seed, seed, spec.hook)))
         elif isinstance(edit, Noise):
             spec, noises = replace(spec, seed=_seed_of(edit.seed, seed, MAX_EDITS + noises)), noises + 1
+        if isinstance(edit, FunctionEdit | Noise) and edit.seed is not None:
+            spec = replace(spec, digest=spec.digest + edit.seed.to_bytes(8))
         if spec.name and any(spec.name == other.name for other in edits):
             raise RequestError(f"Two Reads are named {spec.name!r}. Give each its own name=.")
         edits.append(spec)

@@ -93,6 +93,7 @@ class Steer(Edit):
         neurons: Indices = None,
         experts: Indices = None,
     ) -> None:
+        site = _site_of(vector, site)
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.vector = _arrays("vector", vector, self)
         self.scale = _check.real("scale", _number(scale), -1e12, 1e12)
@@ -127,7 +128,7 @@ class Patch(Edit):
         neurons: Indices = None,
         experts: Indices = None,
     ) -> None:
-        site = values.site if site is None and isinstance(values, Capture) else site
+        site = _site_of(values, site)
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.values = _arrays("values", values, self)
 
@@ -154,6 +155,7 @@ class Clamp(Edit):
         neurons: Indices = None,
         experts: Indices = None,
     ) -> None:
+        site = _site_of(direction, site)
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.direction = _direction(direction, self)
         self.value = _check.real("value", _number(value), -1e30, 1e30)
@@ -176,6 +178,7 @@ class Project(Edit):
         neurons: Indices = None,
         experts: Indices = None,
     ) -> None:
+        site = _site_of(direction, site)
         super().__init__(layer, site=site, positions=positions, heads=heads, neurons=neurons, experts=experts)
         self.direction = _direction(direction, self)
 
@@ -297,6 +300,11 @@ class Read(FunctionEdit):
 
     def _arguments(self) -> list[str]:
         return [*super()._arguments(), f"name={self.name!r}"]
+
+
+def _site_of(arrays: object, site: Site | None) -> Site | None:
+    """A whole capture implies its site."""
+    return arrays.site if site is None and isinstance(arrays, Capture) else site
 
 
 def _seed(given: object) -> int | None:

@@ -167,7 +167,7 @@ class TraceCall:
         if self.work.logits:
             arrays["logits"] = {header.n_layers - 1: self._logits.array}
         origin = TraceOrigin(self._model, replace(self.work, revision=header.revision), self.hooks)
-        reads = reads_of(edits, self._reads, len(header.tokens))
+        reads = reads_of(edits, self._reads, self.work.reply_from or len(header.tokens), len(header.tokens))
         gradients = self._gradients.result(arrays) if self.work.gradient else None
         return Trace(TraceRecord(header, arrays, reads, len(edits), origin, gradients))
 
@@ -211,12 +211,22 @@ def retraced(
     work = TraceRequest(
         work.prompt, capture, edits, "logits" in sites, work.reply_from, work.cache, work.revision
     )
-    return TraceCall(model, work, hooks).run()
+    try:
+        return TraceCall(model, work, hooks).run()
+    except RequestError as error:
+        if work.cache is None:
+            raise
+        raise RequestError(
+            f"{method}() needs captures that this trace lacks, so its tokens must run again on their cache. "
+            f"{error} Keep the cache in a variable and as it is, or trace with capture={list(sites)}."
+        ) from None
 
 
 def lens_of(trace: Trace, choice: LensChoice, rows: slice) -> Lens:
     """`Trace.lens` for some of the rows."""
     model, positions = origin_of(trace, "lens").model, trace.positions[rows]
+    if not positions:
+        raise RequestError("This trace has no rows: the reply ended before any of its positions.")
     if "residual" not in inner(trace).arrays:
         trace, rows = retraced(trace, "lens", ["residual"], positions), slice(None)
     residuals = {layer: each[rows] for layer, each in inner(trace).arrays["residual"].items()}
@@ -232,7 +242,7 @@ def _attribution_of(trace: Trace, targets: Mapping[str, object], position: int) 
     attributor = Attributor(
         model, lambda *given, **options: inner(trace_call(model, *given, **options).run()).arrays
     )
-    is_edited, arrays = inner(trace).edit_count > 0, inner(trace).arrays
+    is_edited, arrays = inner(trace).edit_count > 0 or inner(trace).header.is_edited, inner(trace).arrays
     needed = attributor.points(is_edited=is_edited)
     if at not in trace.positions or any(
         n not in arrays.get(site, {}) for site in needed for n in needed[site]

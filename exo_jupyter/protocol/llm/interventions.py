@@ -45,8 +45,9 @@ class EditSpec(Record, frozen=True):
 
     A client's is as its user gave it. Rank 0 checks it, and passes it on in one form, for one layer.
 
-    In that form nothing is negative, positions and units ascend, and `values` has the site's number of axes:
-    the first is 1 long or has a row for each of `positions`, and the second is 1 long or follows `units`.
+    In that form nothing is negative, positions ascend, and so do units, but for a function's. `values` has
+    the site's number of axes: the first is 1 long or has a row for each of `positions`, and the second is 1
+    long or follows `units`.
     At "scores" the axes are queries, heads and keys.
     """
 
@@ -57,7 +58,7 @@ class EditSpec(Record, frozen=True):
     units: tuple[int, ...] | None = None  # the site's heads, neurons or experts; None: all
     values: Tensor | None = None  # float32
     hook: int = 0  # an index into the request's hooks
-    digest: bytes = b""  # of a hook's code, which tells whether two hooks are the same
+    digest: bytes = b""  # of a hook's code and of an edit's own seed: it tells whether two are the same
     kept_at: int | None = None  # of an edit that a held cache remembers: where its request began to append
     amount: float = 0.0  # a Clamp's value, or a Noise's standard deviation
     seed: int = 0  # a Noise's; for a function of several layers, what each adds to its seed

@@ -13,6 +13,7 @@ from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+RowShapes = tuple[tuple[Site, int, tuple[int, ...]], ...]  # by site and layer; for pairs, only the heads
 
 
 class Text(Message, frozen=True):
@@ -210,6 +211,8 @@ class Tracing(Message, frozen=True):
     fragments: dict[int, bytes] = {}  # by id, as in a Token
     revision: int | None = None  # of the cache that it goes on from
     nbytes: int = 0  # of the arrays for `positions`
+    shapes: RowShapes = ()  # of a reply's captures, for which no row may come
+    is_edited: bool = False  # whether the first row has edits that a held cache remembers
 
 
 class Notice(Message, frozen=True):
@@ -232,6 +235,7 @@ class Outlined(Message, frozen=True):
     right_in_v1: bool  # whether the release that wrote those is known to have computed this model as now
     config: str = "{}"  # JSON, as in `Description.config`
     logit_cap: float = 0.0  # the soft cap on the logits that its config states; 0 for none
+    tokenizer: str = ""  # a digest of its files, and of the chat templates
 
 
 class Finished(Message, frozen=True):

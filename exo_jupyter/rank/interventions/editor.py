@@ -51,7 +51,10 @@ class Editor:
         if (part := self._part(activations, positions)) is None:
             return
         old = activations[part.place]
-        new = self._edited(old, part)
+        if self.edit.kind == "Noise":
+            new = old + np.float32(self.edit.amount) * self._noise(activations.shape[1:], part.positions)
+        else:
+            new = self._edited(old, part)
         if self.edit.site == "scores":
             new = np.where(old == -np.inf, old, new)
             self._require_keys(new, part.positions)
@@ -102,22 +105,20 @@ class Editor:
                 return old + values
             case "Project" | "Clamp":
                 return _clamped(old, values, edit.amount)
-            case "Noise":
-                return old + np.float32(edit.amount) * self._noise(old.shape, part.positions)
             case "Mask":
                 hidden, new = positions_of(edit.keys), old.copy()
                 new[..., np.array(hidden[between(hidden, 0, old.shape[-1])], np.intp)] = -np.inf
                 return new
         return self._hook(old, part.positions) if self._hook else np.broadcast_to(values, old.shape)
 
-    def _noise(self, shape: tuple[int, ...], positions: Positions) -> Floats:
-        """A row's depends on nothing but the seed, the point and its position: not on its step."""
-        edit, noise = self.edit, np.zeros(shape, np.float32)
+    def _noise(self, row_shape: tuple[int, ...], positions: Positions) -> Floats:
+        """Each number follows from the seed, the point and its place, whatever the step and the units."""
+        edit, noise = self.edit, np.zeros((len(positions), *row_shape), np.float32)
         for row, position in zip(noise, positions.tolist(), strict=True):
             seen = row[:, : position + 1] if edit.site == "scores" else row
             entropy = edit.seed, edit.layer, int.from_bytes(edit.site.encode()), position
             seen[:] = np.random.default_rng(entropy).standard_normal(seen.shape, np.float32)
-        return noise
+        return noise if self._units is None else noise[:, self._units]
 
     def _require_keys(self, scores: Floats, positions: Positions) -> None:
         if (blind := (scores == -np.inf).all(axis=-1).any(axis=-1)).any():

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.protocol.arrays import Floats, array_of
+from exo_jupyter.protocol.arrays import Floats, array_of, input_for
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import EditSpec, HookCode
 from exo_jupyter.protocol.messages.step import Begin, CacheOperation, Fork, Free, RewindSequence
@@ -84,13 +84,17 @@ class UserHook:
 
     def read(self, values: Floats, positions: Positions) -> NDArray[Any]:
         """What a Read's function returns: a row for each position. Real numbers become float32."""
+        is_square = self._edit.site in PAIR_SITES and 1 < len(positions) == values.shape[1]
+        if is_square and self._row_shape is None:  # a row for each head would pass for one for each token
+            self.read(values[:1], positions[:1])
         result = self._call(values, positions)
         rows = array_of(result)
         if rows is None or rows.shape[:1] != positions.shape:
             what = type(result).__name__ if rows is None else f"the shape {rows.shape}"
+            order = ", so with the tokens first, unlike what it gets" * (self._edit.site in PAIR_SITES)
             raise RequestError(
                 f"{self._name} returned {what} for {len(positions):,} tokens. It must return an array of "
-                "numbers with a row for each."
+                f"numbers with a row for each{order}."
             )
         self._row_shape = rows.shape[1:] if self._row_shape is None else self._row_shape
         if rows.shape[1:] != self._row_shape:
@@ -168,6 +172,7 @@ class UserHook:
         try:
             with _importable(self._modules):
                 given = self._as_captured(values).copy()
+                given = input_for(self._function, given) if self._edit.kind == "Read" else given
                 return self._function(given, **{name: extras[name] for name in self._extras})
         except BaseException as error:  # sys.exit() in a hook is no reason to lose a rank
             frames = error.__traceback__.tb_next if error.__traceback__ else None

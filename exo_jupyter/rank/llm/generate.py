@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from msgspec import structs
@@ -24,14 +25,14 @@ from exo_jupyter.rank.llm.kv_cache.contents import CacheContents
 from exo_jupyter.rank.llm.kv_cache.extend import CacheExtender, length_of
 from exo_jupyter.rank.llm.kv_cache.handles import UNRECORDED, CacheHandle, CacheHandles, last_logits
 from exo_jupyter.rank.llm.output_processor import Generation, ReplySender
-from exo_jupyter.rank.llm.plan_captures import CapturePlan, plan_captures
+from exo_jupyter.rank.llm.plan_captures import CapturePlan, longest_reply, plan_captures
 from exo_jupyter.rank.llm.scheduling.kv_cache_manager import Claim
 from exo_jupyter.rank.llm.scheduling.prefix_cache import Prefix
 from exo_jupyter.rank.llm.scheduling.scheduler import SHORT_REPLY, Entry
 from exo_jupyter.rank.llm.scheduling.speculative import Drafter, NgramDrafter
 from exo_jupyter.rank.llm.scheduling.task import Task
 from exo_jupyter.rank.llm.selections import Extent
-from exo_jupyter.rank.llm.validate_edits import not_repeated, resolve
+from exo_jupyter.rank.llm.validate_edits import resolve, with_remembered
 from exo_jupyter.rank.runtime.futures import Cancelled, Failed, Request, ending_for
 
 _SNAPSHOT_STRIDE = 64  # tokens
@@ -59,7 +60,9 @@ class Generator:
                     held = await stack.enter_async_context(self.handles.use(request, work.cache))
                     cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
                     held.show(lambda: (cache.contents, False))  # it can be read while the reply waits
-                processor = await self.inputs.generate(request, work, resumed, self._longest(work, held))
+                longest = self._longest(work, held)
+                affordable = partial(self._affordable, work, longest, is_held=bool(held))
+                processor = await self.inputs.generate(request, work, resumed, longest, affordable)
             reply = ReplySender(request, processor)
             try:
                 decoding = _Decoding(self, request, work, processor.generation, reply, cache, stack)
@@ -76,6 +79,13 @@ class Generator:
         if (room := limits.positions - length if work.budget else room) <= 0:
             raise RequestError(f"There is no room for a reply. {limit}", code=CONTEXT_LENGTH_EXCEEDED)
         return length + room
+
+    def _affordable(self, work: Generate, longest: int, length: int, *, is_held: bool) -> int:
+        """The most tokens that a reply without max_tokens may add to a prompt of `length`."""
+        if not work.capture:
+            return longest - length
+        extent = Extent(range(length - 1 if is_held else 0, length), longest)
+        return longest_reply(work.capture, self.capabilities, extent)
 
     async def _from_prompt(self, decoding: "_Decoding") -> None:
         """The sequence starts from the longest prefix that there is, and in the end becomes one."""
@@ -121,13 +131,14 @@ class Generator:
         request, reply, generation = decoding.request, decoding.reply, decoding.generation
         start, reach, remembered = held.contents.length, decoding.reach, held.contents.last_edits
         await decoding.attach(Extent(range(start - 1, start), reach))
-        decoding.announce((*held.contents.tokens, *generation.prompt[start:]))
+        decoding.announce((*held.contents.tokens, *generation.prompt[start:]), is_edited=bool(remembered))
         reply.report(start)
-        new = not_repeated(decoding.probes.edits, remembered, range(start - 1, reach))
+        merged = with_remembered(decoding.probes.edits, remembered, range(start - 1, reach))
+        new = tuple(edit for edit in merged if edit.kept_at is None)
         # Known logits serve, unless the request has something to add or to see at the last token.
         chosen = [decoding.probes.positions, *(edit.positions for edit in new)]
         logits = None if any(start - 1 in positions_of(each) for each in chosen) else held.logits
-        probes = structs.replace(decoding.probes, edits=new if logits else (*remembered, *new))
+        probes = structs.replace(decoding.probes, edits=new if logits else merged)
         begin = generation.begin(held.sequence, request.number, probes)
         if begin.prompt:  # the sampler must not take a stand-in for a token that has occurred
             begin = structs.replace(begin, prompt=held.contents.tokens + begin.prompt[start:])
@@ -212,10 +223,11 @@ class _Decoding:
             self._plan = plan_captures(self.work.capture, self.probes.edits, capabilities, extent)
             self.probes = self._plan.probes
 
-    def announce(self, prompt: Sequence[int]) -> None:
-        """Tell the client what its captures will hold."""
+    def announce(self, prompt: Sequence[int], *, is_edited: bool = False) -> None:
+        """Tell the client what its captures will hold. `is_edited`: the first row has a cache's edits."""
         if self._plan:
-            self.request.send(self._plan.header(prompt, self.generator.inputs.vocabulary))
+            header = self._plan.header(prompt, self.generator.inputs.vocabulary)
+            self.request.send(structs.replace(header, is_edited=is_edited, shapes=self._plan.shapes))
 
     def entry(self, *, is_held: bool = False) -> Entry:
         """It is admitted for the tokens that it has, and refused if its reply could never fit."""

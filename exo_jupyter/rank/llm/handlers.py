@@ -34,6 +34,7 @@ from exo_jupyter.rank.llm.trace import Tracer
 from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.llm.weights import WeightHandler
 from exo_jupyter.rank.runtime.futures import Failed, Request
+from exo_jupyter.rank.text_worker.tokenizer import tokenizer_digest
 
 
 class RequestHandlers:
@@ -51,7 +52,7 @@ class RequestHandlers:
         compressor = CacheCompressor(capabilities, commands)
         self._inputs = inputs
         self._commands = commands
-        self._outline = outline(checkpoint, layers)
+        self._outline = replace(outline(checkpoint, layers), tokenizer=tokenizer_digest(checkpoint.folder))
         self._weights = WeightHandler(commands, checkpoint.names)
         self.handles = handles = CacheHandles(capabilities, commands)
         self._prompts = PromptHandlers(inputs, capabilities, commands)

@@ -1,7 +1,7 @@
 """Turns prompts into tokens, and checks them against the context."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
@@ -53,22 +53,31 @@ class InputProcessor:
         return await self.worker.run(request, work, Converted)
 
     async def generate(
-        self, request: Request, work: Generate, resumed: Sequence[int], longest: int
+        self,
+        request: Request,
+        work: Generate,
+        resumed: Sequence[int],
+        longest: int,
+        affordable: Callable[[int], int],
     ) -> OutputProcessor:
-        """Prepare a reply. With its prompt, it has at most `longest` tokens."""
+        """Prepare a reply. With its prompt, it has at most `longest` tokens.
+
+        Without max_tokens, it has at most as many as are `affordable` after a prompt of that length.
+        """
         arrived = time.perf_counter()
         prepared = await self._prepare(request, work, longest)
         given = work.prompt.ids if isinstance(work.prompt, TokenIds) else prepared.ids
         asked = self._fitting(work.prompt, given, longest)
         room = self._room(work, len(asked) + len(work.begun) + len(resumed), longest, bool(resumed))
         written = [*self.vocabulary.checked(work.begun), *resumed]
-        limit = self.defaults.max_tokens(len(asked))  # it covers the tokens that are given too
-        max_tokens = work.max_tokens or (limit and max(limit - len(work.begun), 1))
+        if not (max_tokens := work.max_tokens):  # these limits cover the tokens that are given too
+            limit = min(self.defaults.max_tokens(len(asked)) or longest, affordable(len(asked)))
+            max_tokens = max(limit - len(work.begun), 1)
         ends, stops = self._end_tokens(work, prepared, asked), self._stop_strings(work, prepared)
         generation = Generation(
             asked + written,
             sampling=self.defaults.fill(work.sampling),
-            max_tokens=min(room, max_tokens - len(resumed)) if max_tokens else room,
+            max_tokens=min(room, max_tokens - len(resumed)),
             filters=self.defaults.filters(len(asked), ends),
             exact=bool(work.schema),
         )

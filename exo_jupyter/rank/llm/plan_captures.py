@@ -1,13 +1,14 @@
 """Works out what a request's captures need of the ranks, and refuses what cannot be had. Pure."""
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Probes, Selection
 from exo_jupyter.protocol.llm.kv_cache import UNKNOWN_TOKEN
-from exo_jupyter.protocol.llm.requests import Tracing
+from exo_jupyter.protocol.llm.requests import RowShapes, Tracing
 from exo_jupyter.protocol.model_spec import PAIR_SITES, Site
 from exo_jupyter.protocol.units import size
 from exo_jupyter.rank.interventions.hooks import HOOK_CHUNK
@@ -36,6 +37,7 @@ class CapturePlan:
     unserved: dict[Site, dict[int, str]]
     n_layers: int
     row_bytes: int  # that the client gets for each position
+    shapes: RowShapes
 
     @property
     def depth(self) -> int | None:
@@ -65,6 +67,40 @@ def plan_captures(
 
     `with_gradients`, it gets as much again.
     """
+    layers, points, unserved = _chosen_points(wanted, capabilities)
+    chosen: Selection = extent.resolved(wanted.positions)
+    order = extent.listed(chosen)
+    probes = Probes(edits, tuple(points), tuple(sorted(set(chosen))) if isinstance(chosen, tuple) else chosen)
+    row_bytes = _row_bytes(points, capabilities, extent.stop)
+    sent_bytes = (row_bytes + 4 * capabilities.vocab_size * with_logits) * (1 + with_gradients)
+    if (needed := len(order) * sent_bytes) > wanted.most_bytes:
+        options = "max_tokens=" if extent.reach else "logits=False"
+        raise RequestError(
+            f"This trace would take {size(needed)}, and there is room for {size(wanted.most_bytes)} (half of "
+            f"the memory that is free here). Choose less with capture=, layers=, positions= or {options}."
+        )
+    most_tokens = _most_tokens(probes, len(order), row_bytes)
+    shapes = tuple((*point, _row_shape(*point, capabilities)) for point in points)
+    return CapturePlan(
+        probes, order, most_tokens, tuple(layers), unserved, len(capabilities.layers), sent_bytes, shapes
+    )
+
+
+def longest_reply(wanted: CaptureSpec, capabilities: ModelCapabilities, extent: Extent) -> int:
+    """The most tokens, within `extent`, that a reply may have before its captures outgrow the client."""
+    (_, points, _), chosen = _chosen_points(wanted, capabilities), extent.resolved(wanted.positions)
+
+    def exceeds(reach: int) -> bool:
+        rows = len(extent._replace(reach=reach).listed(chosen))
+        return rows * _row_bytes(points, capabilities, reach) > wanted.most_bytes
+
+    return bisect(range(extent.prompt.stop + 1, extent.stop + 1), False, key=exceeds)
+
+
+def _chosen_points(
+    wanted: CaptureSpec, capabilities: ModelCapabilities
+) -> tuple[list[int], list[tuple[Site, int]], dict[Site, dict[int, str]]]:
+    """The layers, the sites in them that are captured, and why the others cannot be."""
     layers = sorted(set(capabilities.chosen(wanted.layers, "", lambda _: "")))
     points: list[tuple[Site, int]] = []
     unserved: dict[Site, dict[int, str]] = {}
@@ -77,21 +113,7 @@ def plan_captures(
         points += [(site, layer) for layer in among if layer not in unserved[site]]
     if not points and wanted.sites is None and (why := capabilities.why_not("probe")):
         raise RequestError(f"There is nothing to trace: {why}.")
-    chosen: Selection = extent.resolved(wanted.positions)
-    order = extent.listed(chosen)
-    probes = Probes(edits, tuple(points), tuple(sorted(set(chosen))) if isinstance(chosen, tuple) else chosen)
-    row_bytes = 4 * sum(_row_floats(*point, capabilities, extent.stop) for point in points)
-    sent_bytes = (row_bytes + 4 * capabilities.vocab_size * with_logits) * (1 + with_gradients)
-    if (needed := len(order) * sent_bytes) > wanted.most_bytes:
-        options = "max_tokens=" if extent.reach else "logits=False"
-        raise RequestError(
-            f"This trace would take {size(needed)}, and there is room for {size(wanted.most_bytes)} (half of "
-            f"the memory that is free here). Choose less with capture=, layers=, positions= or {options}."
-        )
-    most_tokens = _most_tokens(probes, len(order), row_bytes)
-    return CapturePlan(
-        probes, order, most_tokens, tuple(layers), unserved, len(capabilities.layers), sent_bytes
-    )
+    return layers, points, unserved
 
 
 def _most_tokens(probes: Probes, rows: int, row_bytes: int) -> float:
@@ -106,7 +128,11 @@ def _most_tokens(probes: Probes, rows: int, row_bytes: int) -> float:
     return math.inf
 
 
-def _row_floats(site: Site, layer: int, capabilities: ModelCapabilities, length: int) -> int:
-    if site in PAIR_SITES:
-        return capabilities.layers[layer].heads * length
-    return math.prod(capabilities.shape(site, layer))
+def _row_bytes(points: Sequence[tuple[Site, int]], capabilities: ModelCapabilities, length: int) -> int:
+    shapes = ((site, _row_shape(site, layer, capabilities)) for site, layer in points)
+    return 4 * sum(math.prod(shape) * (length if site in PAIR_SITES else 1) for site, shape in shapes)
+
+
+def _row_shape(site: Site, layer: int, capabilities: ModelCapabilities) -> tuple[int, ...]:
+    """At a site of pairs, it is that for each key."""
+    return (capabilities.layers[layer].heads,) if site in PAIR_SITES else capabilities.shape(site, layer)

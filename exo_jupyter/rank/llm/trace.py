@@ -39,10 +39,7 @@ class Tracer:
             return
         async with self.handles.use(request, work.cache) as held:
             if work.revision not in (None, held.contents.revision):
-                raise RequestError(
-                    "This needs the trace's tokens to run again, but the cache has changed since. "
-                    "Trace it again, and capture all that is needed."
-                )
+                raise RequestError("But the cache has changed since.")
             assert not isinstance(work.prompt, Conversation)
             addition = work.prompt.text if isinstance(work.prompt, Text) else work.prompt.ids
             await self._run(

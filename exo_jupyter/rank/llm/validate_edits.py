@@ -69,22 +69,29 @@ def restricted(edits: Sequence[EditSpec], positions: Sequence[int]) -> tuple[Edi
     return tuple(parts)
 
 
-def not_repeated(
+def with_remembered(
     edits: Sequence[EditSpec], remembered: Sequence[EditSpec], span: range
 ) -> tuple[EditSpec, ...]:
-    """`edits` for `span`, whose first token has run with `remembered`. It gets none of those a second time.
+    """`edits` for `span`, merged with those that its first token has run with. It gets none of those twice.
 
-    So a reply that goes on with the edits of its prompt is as it would be from one request.
+    So a reply that goes on with the edits of its prompt is as it would be from one request. The remembered
+    ones keep their order, and come as early as those that are repeated allow.
     """
-    had, new = list(map(_as_written, remembered)), list[EditSpec]()
-    for edit in edits:
-        first = list(map(_as_written, restricted([edit], span[:1])))
-        if first and first[0] in had:
-            had.remove(first[0])
-            new += _after(edit, span)
-        else:
-            new.append(edit)
-    return tuple(new)
+    had: list[EditSpec | None] = list(map(_as_written, remembered))
+    repeats: dict[int, int] = {}  # from an index into `edits` to one into `remembered`
+    for index, edit in enumerate(edits):
+        if (first := restricted([edit], span[:1])) and (written := _as_written(first[0])) in had:
+            repeats[index] = had.index(written)
+            had[repeats[index]] = None
+    merged, done = list[EditSpec](), 0
+    for index, edit in enumerate(edits):
+        due = max(done, repeats.get(index, -1) + 1)
+        while due < len(had) and had[due] is not None:
+            due += 1
+        merged += remembered[done:due]
+        merged += _after(edit, span) if index in repeats else [edit]
+        done = due
+    return (*merged, *remembered[done:])
 
 
 def _after(edit: EditSpec, span: range) -> tuple[EditSpec, ...]:
@@ -95,7 +102,7 @@ def _after(edit: EditSpec, span: range) -> tuple[EditSpec, ...]:
 
 
 def _as_written(edit: EditSpec) -> EditSpec:
-    """Without what differs from one request to the next."""
+    """Without what differs from one request to the next. A seed of its own is in its digest."""
     return replace(edit, hook=0, kept_at=None, seed=0)
 
 
@@ -143,7 +150,7 @@ def _resolve(edit: EditSpec, capabilities: ModelCapabilities, extent: Extent) ->
     keys = extent._replace(prompt=range(extent.prompt.stop)).resolved(edit.keys)
     return replace(
         edit,
-        units=units and tuple(sorted(units)),
+        units=units if edit.has_function else units and tuple(sorted(units)),
         positions=positions,
         values=None if values is None else Tensor.of(values),
         keys=tuple(sorted(set(keys))) if isinstance(keys, tuple) else keys,
@@ -157,12 +164,18 @@ def _is_rows(edit: EditSpec, shape: tuple[int, ...]) -> bool:
 
 
 def _with_rows(positions: Selection, extent: Extent, rows: int) -> tuple[int, ...]:
-    """The positions of an array with a row for each. Of an open slice, those of the prompt come first."""
-    every = extent.listed(positions)
-    if isinstance(every, range):
-        in_prompt = Extent(extent.prompt).listed(positions)
-        every = every if positions is not None and rows == len(every) else in_prompt or every
-    return tuple(every)
+    """The positions of an array with a row for each. They never depend on how far a reply may go."""
+    if isinstance(positions, tuple):
+        return positions
+    own = positions_of(positions)
+    if extent.reach and len(own) == rows:
+        return tuple(own)
+    if in_prompt := Extent(extent.prompt).listed(positions):
+        return tuple(in_prompt)
+    raise RequestError(
+        f"Its array has rows for {rows:,} tokens of the reply. Say which with as many positions, such as "
+        f"positions=slice({own[0]}, {own[0] + rows}), and leave out any rows of a prompt."
+    )
 
 
 def _units(edit: EditSpec, given: Sequence[int], count: int) -> tuple[int, ...]:

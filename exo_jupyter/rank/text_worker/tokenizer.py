@@ -1,5 +1,6 @@
 """Loads a model folder's tokenizer, with the rules of its tokenizer.json and with its chat templates."""
 
+import hashlib
 import inspect
 import json
 import tempfile
@@ -58,6 +59,15 @@ def load_tokenizer(folder: Path, model_type: str, trust_remote_code: bool = Fals
             tokenizer.backend_tokenizer.model.dropout = None
         _name_special_tokens(tokenizer, settings.get("tokenizer_class"), model_type)
     return tokenizer
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """It differs between folders that may make other ids of a text or of messages."""
+    patterns = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.*", f"{_MORE_TEMPLATES}/*.jinja")
+    digest = hashlib.sha256()
+    for file in sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}):
+        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def _name_special_tokens(tokenizer: Any, class_name: object, model_type: str) -> None:

@@ -231,6 +231,16 @@ def test_another_split_goes_on_and_other_weights_do_not(model, tiny_folder, resi
         tuned.harvest(TEXTS, layers=1, to=tmp_path / "acts")
 
 
+def test_another_template_does_not_go_on(model, tiny_folder, tmp_path):
+    model.harvest(TEXTS[:1], layers=1, to=tmp_path / "acts")
+    (shutil.copytree(tiny_folder, tmp_path / "copy") / "chat_template.jinja").write_text("{{ messages }}")
+    with (
+        exo.load(tmp_path / "copy", ranks=1) as other,
+        pytest.raises(exo.RequestError, match=r"in: the tokenizer or its template\."),
+    ):
+        other.harvest(TEXTS, layers=1, to=tmp_path / "acts")
+
+
 @pytest.mark.parametrize("name", ["index.npy", "residual.1.npy", "harvest.inputs", "harvest.json"])
 def test_a_file_that_is_not_the_harvests_own_is_never_overwritten(model, tmp_path, name):
     (tmp_path / name).write_text("mine")

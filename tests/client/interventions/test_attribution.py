@@ -227,3 +227,8 @@ def test_a_part_whose_logit_a_cap_flattens_is_still_measured():
 
     assert unembed(row.T) == 30
     close(FrozenHead(unembed, 30, False, residual).shares(row.T), row.T @ row / np.sqrt(np.mean(residual**2)))
+
+
+def test_an_ablated_last_residual_is_refused_as_such(model):
+    with pytest.raises(exo.RequestError, match="leave nothing in the last residual"):
+        model.trace([5, 6], edits=[exo.Ablate(-1)]).attribute(3)

@@ -1,6 +1,7 @@
 """Each kind of edit, at each kind of site, against the plain reference."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -199,12 +200,43 @@ def test_a_cache_that_goes_on_with_its_noise_gets_none_twice(model):
     assert [each.token for each in reply.top_logprobs[0]] == best
 
 
+def test_a_noise_with_another_seed_of_its_own_is_another_edit(model):
+    noises = [exo.Noise(1, std=2, seed=seed, positions=-1) for seed in (1, 2)]
+    cache = model.prefill(PROMPT, edits=noises[:1])
+    for edits, expected in (noises[:1], noises[:1]), (noises[1:], noises):
+        reply = cache.fork().generate(max_tokens=1, edits=edits, capture="logits", **GREEDY)
+        assert_close(reply.trace.logits[0], model.logits(PROMPT, edits=expected)[-1])
+
+
+def test_each_head_has_its_own_noise_however_the_edits_divide_them(model):
+    whole, apart = (
+        model.trace(PROMPT, capture="heads", edits=[exo.Noise(1, 1, seed=1, heads=each) for each in heads])
+        for heads in ([range(4)], [[3, 0], [1], [2]])
+    )
+    assert_close(apart.heads[1], whole.heads[1])
+
+
+def test_a_function_gets_its_neurons_in_the_order_in_which_they_are_named(model):
+    edits = [exo.Read(1, np.copy, neurons=[40, 1]), exo.Hook(1, lambda x: 0 * x + [7, 8], neurons=[40, 1])]
+    trace = model.trace(PROMPT, capture="neurons", edits=edits)
+    assert_close(trace.reads["copy"], model.trace(PROMPT, capture="neurons").neurons[1][:, [40, 1]])
+    assert trace.neurons[1][0, [40, 1]].tolist() == [7, 8]
+
+
+def test_a_capture_implies_its_site(model):
+    trace = model.trace(PROMPT, capture="mlp_output")
+    edits = exo.Steer(1, trace.mlp_output), exo.Project("all", trace.mlp_output)
+    assert [edit.site for edit in (*edits, exo.Clamp(1, trace.mlp_output, 2))] == ["mlp_output"] * 3
+
+
 def test_arrays_and_ids_may_be_those_of_mlx(model):
     vector = mx.array(VECTOR.astype(np.float32)).astype(mx.bfloat16)
     expected = model.logits(PROMPT, edits=[exo.Steer(1, np.array(vector.astype(mx.float32)), positions=[2])])
     edit = exo.Steer(mx.array(1), vector, positions=mx.array([2]))
     for prompt in mx.array(PROMPT), mx.array([PROMPT]), list(mx.array(PROMPT)):
         assert np.array_equal(model.logits(prompt, edits=[edit]), expected)
+    trace = model.trace(PROMPT, edits=[exo.Read(1, nn.RMSNorm(64, eps=1e-9), name="unit")])
+    assert_close((trace.reads["unit"] ** 2).mean(axis=1), np.ones(12))
 
 
 @pytest.mark.exhaustive
@@ -216,6 +248,9 @@ def test_arrays_and_ids_may_be_those_of_pytorch(model):
     edit = exo.Steer(torch.tensor(1), vector, torch.tensor(1.0), positions=torch.tensor([2]))
     for prompt in torch.tensor(PROMPT), torch.tensor([PROMPT]), list(torch.tensor(PROMPT)):
         assert np.array_equal(model.logits(prompt, edits=[edit]), expected)
+    encoder = torch.nn.Linear(64, 3, bias=False, dtype=torch.float64)
+    trace = model.trace(PROMPT, edits=[exo.Read(1, encoder.forward)])
+    assert_close(trace.reads["forward"], trace.residual[1] @ encoder.weight.detach().numpy().T)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.client.interventions import captures
+from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from tests.client.interventions.test_traces import reference
 from tests.support.caches import GREEDY, assert_close, ids
+from tests.support.checkpoints import END
 from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -75,6 +78,57 @@ def test_a_reply_from_a_cache_has_rows_from_its_last_token_on(model, tiny_folder
     assert_close(cache.logits(), logits[-2])
 
 
+def test_rows_come_in_the_order_of_a_list_of_positions(model, tiny_folder):
+    positions = [-1, 11, 3, 3]
+    edits = [exo.Read(1, features, positions=positions)]
+    reply = model.generate(PROMPT, max_tokens=2, capture=SITES, positions=positions, edits=edits, **GREEDY)
+    _, seen = reference(tiny_folder, reply.trace.tokens)
+    assert reply.trace.positions == [9, 11, 3, 3]
+    assert_has(reply.trace, seen, [9, 11, 3, 3])
+    assert_close(reply.reads["features"], seen["residual", 1][[9, 11, 3, 3]] @ MATRIX)
+
+
+def test_the_rows_of_one_reply_can_be_patched_into_another(model):
+    donor = model.generate(ids(10, 5), max_tokens=3, capture="residual", positions="reply", **GREEDY).trace
+    options = {"max_tokens": 3, "edits": [exo.Patch(3, donor.residual, positions=slice(10, 13))], **GREEDY}
+    reply = model.generate(PROMPT, capture="heads", **options)
+    assert reply.tokens[1:] == donor.tokens[11:] == model.generate(PROMPT, **options).tokens[1:]
+    assert_close(reply.trace.lens().probs[3, 10:], donor.lens().probs[3])
+
+
+def test_an_edit_that_a_cache_remembers_keeps_its_place_among_those_of_a_reply(model):
+    steer, halve = exo.Steer(1, MATRIX[:, 0], 30), exo.Hook(1, lambda x: x / 2)
+    edits = [exo.Read(1, features, "a"), steer, exo.Read(1, features, "b"), halve, exo.Read(1, features, "c")]
+    whole = model.generate(PROMPT, max_tokens=2, edits=edits, **GREEDY)
+    reply = model.prefill(PROMPT, edits=[steer, halve]).generate(max_tokens=2, edits=edits, **GREEDY)
+    for name in "abc":
+        assert_close(reply.reads[name], whole.reads[name][9:])
+
+
+def test_attribution_knows_of_the_edits_that_a_cache_remembers(model):
+    cache = model.prefill(PROMPT, edits=[exo.Steer(1, MATRIX[:, 0], 30)])
+    sites = ["embedding", "heads", "attention_output", "mlp_output", "residual", "logits"]
+    parts = cache.fork().generate(max_tokens=1, capture=sites).trace.attribute(3, position=9)
+    assert parts.total == pytest.approx(cache.logits()[3], abs=1e-4)
+    assert abs(parts.rest_parts["edits"]) > 0.01
+
+
+def test_a_reply_without_max_tokens_ends_where_its_captures_would_not_fit(model, monkeypatch):
+    monkeypatch.setattr(captures, "room_for_arrays", lambda: 16 * 16 * 4 * 4)
+    reply = model.generate(PROMPT, capture="attention", layers=0, **GREEDY)
+    assert (reply.finish_reason, reply.trace.attention[0].shape) == ("length", (4, 16, 16))
+
+
+def test_a_reply_without_tokens_has_captures_without_rows(model):
+    end = exo.Steer(-1, 99 * np.eye(320)[END], site="logits")
+    trace = model.generate(PROMPT, max_tokens=2, capture=SITES, positions="reply", edits=[end]).trace
+    assert (trace.keys[2].shape, trace.scores[2].shape) == ((0, 2, 16), (4, 0, 10))
+    assert "(0, 64)" in trace._repr_mimebundle_()["text/plain"]
+    assert TraceInspector(trace).overview["positions"] == []
+    with pytest.raises(exo.RequestError, match="has no rows"):
+        trace.lens()
+
+
 def test_a_chat_reads_each_turn_and_still_has_a_cache(model):
     chat = model.chat(edits=[exo.Read(1, features, positions="reply")], max_tokens=3, **GREEDY)
     assert [chat.send(text).reads["features"].shape for text in ("Hi", "More")] == [(3, 3)] * 2
@@ -136,6 +190,9 @@ def test_a_trace_on_a_cache_that_has_changed_does_not_run_again(model):
     cache.evict([1])
     with pytest.raises(exo.RequestError, match="the cache has changed since"):
         trace.lens()
+    cache.free()
+    with pytest.raises(exo.RequestError, match="Keep the cache in a variable"):
+        trace.attribute(5)
 
 
 @pytest.mark.parametrize("layer", range(4))
@@ -158,7 +215,7 @@ def test_a_read_sees_the_edits_before_it_at_any_site(model):
     whole = model.trace(PROMPT, edits=edits[1:2])
     assert_close(reads["before"], model.trace(PROMPT).residual[1])
     assert not reads["after"].any()
-    assert_close(reads["sink"], whole.attention[3][:, [2, 4], 0].T)
+    assert_close(reads["sink"], whole.attention[3][:, [4, 2], 0].T)
     assert_close(reads["best"], whole.logits.max(axis=1))
 
 
@@ -169,6 +226,8 @@ def test_a_read_sees_the_edits_before_it_at_any_site(model):
         ({"edits": [exo.Read(1, lambda x: "text")]}, "returned str"),
         ({"edits": [exo.Read(1, lambda x: x @ x.T)]}, r"rows of the shape \(10,\), and then of \(1,\)"),
         ({"edits": [exo.Read(1, np.abs), exo.Read(2, np.abs)]}, "Two Reads are named 'absolute'"),
+        ({"edits": [exo.Read(1, np.copy, site="scores", positions=slice(4))]}, "with the tokens first"),
+        ({"edits": [exo.Patch(1, np.ones((2, 64)), positions="reply")]}, r"positions=slice\(10, 12\)"),
         ({"layers": 1}, "choose among captures"),
         ({"capture": "attention", "max_tokens": 150_000}, "This trace would take.*max_tokens="),
     ],

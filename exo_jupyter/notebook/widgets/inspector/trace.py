@@ -42,6 +42,8 @@ class TraceInspector(Inspector[Trace]):
         overview: dict[str, Any] = {**spelt(trace_bytes(trace)), "positions": trace.positions, "layers": []}
         try:
             layers = sorted(trace.attention)
+            if not trace.positions:
+                raise NotCaptured("The reply ended before any of this trace's positions.")
         except NotCaptured as error:
             overview["problem"], detail = str(error), {}
         else:
