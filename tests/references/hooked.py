@@ -1,9 +1,9 @@
 """The inside of a model of transformers, by hooks and autograd. It needs PyTorch.
 
-No part of a model is written again here: its own code runs, and is only interrupted at the sites.
+No part of a model is written again here: its own code runs, and is only interrupted at the sites. It runs
+in float64, since in float32 PyTorch's own gradients of GPT-2's loss are off by twice the tolerance.
 """
 
-import copy
 import sys
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -117,7 +117,7 @@ class _Interrupted(TorchFunctionMode):
         return (
             hidden,
             every,
-            self._at("router", torch.zeros(every.shape).scatter(1, chosen, weights)[None])[0],
+            self._at("router", weights.new_zeros(every.shape).scatter(1, chosen, weights)[None])[0],
         )
 
 
@@ -129,7 +129,7 @@ def _edited(edit, before):
         return before.masked_fill(chosen, -torch.inf)
     by_token = chosen.transpose(0, 1) if edit.site == "scores" else chosen
     by_token[rows[:, None], torch.tensor(edit.units or range(by_token.shape[1]))] = True
-    array = None if edit.array is None else torch.from_numpy(edit.array)
+    array = None if edit.array is None else torch.from_numpy(edit.array).double()
     match edit.kind:
         case "Steer":
             after = before + edit.amount * array
@@ -144,7 +144,7 @@ def _edited(edit, before):
 
 
 def _measured(metric, tokens, sites):
-    logits = sites["logits", -1].double()
+    logits = sites["logits", -1]
     match metric.kind, metric.arguments:
         case "LogitDiff", (first, second):
             return logits[metric.position, first] - logits[metric.position, second]
@@ -153,7 +153,7 @@ def _measured(metric, tokens, sites):
         case "Loss", ():
             return torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:]))
         case "Direction", (layer, vector):
-            return sites["residual", layer][metric.position] @ torch.from_numpy(vector)
+            return sites["residual", layer][metric.position] @ torch.from_numpy(vector).double()
 
 
 def _frozen(norm, whole):
@@ -175,13 +175,9 @@ class Hooked:
 
     def __init__(self, source):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            source, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
         ).requires_grad_(False)
         self.config = self.model.config
-        # The head and the metric sum over the vocabulary in float64. In float32, that alone puts PyTorch's
-        # gradients of GPT-2's loss 0.001 off its own in float64, which is twice the tolerance.
-        wide = copy.deepcopy(self.model.lm_head).double()
-        self.model.lm_head.forward = lambda hidden: wide(hidden.double()).float()
         self.blocks = _part(self.model.base_model, "layers", "h")
         self.norm = _part(self.model.base_model, "norm", "ln_f", "final_layer_norm")
 

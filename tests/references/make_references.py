@@ -1,4 +1,4 @@
-"""Records what transformers computes in float32 for the real models and two tiny ones. It needs PyTorch.
+"""Records what transformers computes for the real models and two tiny ones. It needs PyTorch.
 
 The ids are those of tokenizer.json, whose rules AutoTokenizer may replace.
 
