@@ -30,11 +30,10 @@ def research(rounds: int) -> Iterator[Figure | Note]:
         name = "Harvesting {} on 1 rank, tokens/s, against prefill"
         yield Figure(name.format("the last layer"), last, prefill, at_least=0.9)
         yield Figure(name.format("layer 15 of 30"), middle, prefill, at_least=1.7)
-        project = exo.Project("all", np.random.default_rng(0).normal(size=576))
-        runs = [
-            (1000 / decode_rate(model, edits=[project]), 1000 / decode_rate(model)) for _ in range(3 * rounds)
-        ]
-        yield Figure('Decode with `Project("all")`, ms a token, against none', *medians(runs), at_most=1.15)
+        name = 'Decode with `Project("all")`{}, ms a token, against none'
+        yield Figure(name.format(""), *_projection(model, rounds), at_most=1.15)
+    with exo.load(SMALL, ranks=1, bits=4) as model:
+        yield Figure(name.format(" at 4 bits"), *_projection(model, rounds), at_most=1.15)
     with exo.load(SMALL, ranks=2) as model:
         prefill, last, middle = _harvest_rates(model, rounds)
         yield Figure("Harvesting the last layer on 2 ranks, tokens/s, against their prefill", last, prefill)
@@ -61,6 +60,13 @@ def _harvest_rates(model: exo.Model, rounds: int) -> list[float]:
     prefill(texts[:4])  # so that the scheduler knows how large a chunk may be
     works = partial(prefill, texts), partial(harvest, -1), partial(harvest, 15)
     return medians([[_TEXTS * PROMPT_TOKENS / _seconds(work) for work in works] for _ in range(rounds)])
+
+
+def _projection(model: exo.Model, rounds: int) -> list[float]:
+    """Milliseconds a token, with a direction removed in every layer and without."""
+    edits = [exo.Project("all", np.random.default_rng(0).normal(size=model.hidden_size))]
+    runs = ((decode_rate(model, edits=edits), decode_rate(model)) for _ in range(3 * rounds))
+    return medians([[1000 / rate for rate in run] for run in runs])
 
 
 def _memory() -> Iterator[Figure]:

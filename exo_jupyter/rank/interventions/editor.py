@@ -42,12 +42,16 @@ class Editor:
         if edit.kind in ("Project", "Clamp"):
             wide = self._values.astype(np.float64)  # a float32's square may overflow, or vanish
             self._values = (wide / np.linalg.norm(wide, axis=-1, keepdims=True)).astype(np.float32)
+        self._clamps_all = edit.kind in ("Project", "Clamp") and edit.positions is edit.units is None
 
     def within(self, span: range) -> Sequence[int]:
         return self.positions[between(self.positions, span.start, span.stop)]
 
     def apply(self, activations: Floats, positions: Positions) -> None:
         """Edit `activations` in place."""
+        if self._clamps_all:  # in every layer of every step, each call of NumPy shows
+            _clamp(activations, self._values, self.edit.amount)
+            return
         if (part := self._part(activations, positions)) is None:
             return
         old = activations[part.place]
@@ -74,7 +78,7 @@ class Editor:
             case "Patch" | "Ablate":
                 gradient[part.place] = 0
             case "Project" | "Clamp":
-                gradient[part.place] = _clamped(gradient[part.place], part.values, 0.0)
+                gradient[part.place] = _clamp(gradient[part.place], part.values, 0.0)
             case "Hook":
                 raise RequestError(f"No gradient can pass the Hook at layer {self.edit.layer}.")
 
@@ -104,7 +108,7 @@ class Editor:
             case "Steer":
                 return old + values
             case "Project" | "Clamp":
-                return _clamped(old, values, edit.amount)
+                return _clamp(old, values, edit.amount)
             case "Mask":
                 hidden, new = positions_of(edit.keys), old.copy()
                 new[..., np.array(hidden[between(hidden, 0, old.shape[-1])], np.intp)] = -np.inf
@@ -129,7 +133,8 @@ class Editor:
             )
 
 
-def _clamped(rows: Floats, direction: Floats, value: float) -> Floats:
-    """`rows` with `value` as their component along a unit `direction`, on the last axis."""
-    along: Floats = rows[..., None, :] @ direction[..., None]
-    return rows - (along[..., 0] - value if value else along[..., 0]) * direction
+def _clamp(rows: Floats, direction: Floats, value: float) -> Floats:
+    """Set the component of `rows` along a unit `direction` to `value`, on the last axis and in place."""
+    along = np.vecdot(rows, direction)[..., None]
+    rows -= (along - value if value else along) * direction
+    return rows
