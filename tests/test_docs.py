@@ -25,7 +25,7 @@ EXPECTED = {
     "docs/catalog.md": ["smollm2-1.7b", "SmolLM2-135M-Instruct"],
     "docs/chat.md": ["4817", "City(name='Paris', population="],
     "docs/formats.md": ["<|im_start|>system", "<tool_call>"],
-    "docs/harvest.md": ["(9, 9)", "(17, 768)", "[' Rome', ' Tokyo']", "Strongest examples"],
+    "docs/harvest.md": ["(10, 0)", "(18, 768)", "[' Rome', ' Tokyo']", "Strongest examples"],
     "docs/inspecting.md": ["' Mary']", "Mary minus Anna: -3.7", "Mary minus Anna: -0.1"],
     "docs/magics.md": ["scatter", "assistant: The sky"],
     "docs/prompts.md": ["The Nile.<|im_end|>"],

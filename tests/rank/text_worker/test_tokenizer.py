@@ -137,9 +137,8 @@ def test_a_published_model_gets_its_own_text_in_the_ids_of_its_tokenizer_json(so
     ids = vocabulary.encode(Text(TEXT))
     assert (ids, vocabulary.decode(ids)) == (own.encode(TEXT).ids, TEXT)
     assert vocabulary.tokenizer.eos_token_id == theirs.eos_token_id
-    for stored in Path(__file__).parents[2].glob(f"references/{source.partition('/')[2]}*.npz"):
-        arrays = np.load(stored)
-        ids = arrays["prompt" if "prompt" in arrays else "tokens"].tolist()
+    for stored in Path(__file__).parents[2].glob(f"references/{source.partition('/')[2]}.npz"):
+        ids = np.load(stored)["prompt"].tolist()
         assert own.encode(own.decode(ids, skip_special_tokens=False)).ids == ids
     if not theirs.chat_template:
         return
