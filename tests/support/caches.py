@@ -29,8 +29,8 @@ def greedy(plain, count, logits=None, edit=None):
     return tokens
 
 
-def write_architecture(name, parent):
-    folder = architectures.write_checkpoint(name, parent / name, vocab_size=320)
+def write_architecture(name, parent, **sizes):
+    folder = architectures.write_checkpoint(name, parent / name, vocab_size=320, **sizes)
     checkpoints.write_tokenizer(folder)
     return folder
 

@@ -184,6 +184,7 @@ def test_so_they_are_on_each_engine_and_two_ranks(tmp_path, variant, engine):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.ranks_in_processes
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("variant", ["biases", "gemma2"])
 def test_so_they_are_in_a_tensor_split(tmp_path, variant, engine):

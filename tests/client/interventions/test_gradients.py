@@ -304,7 +304,7 @@ def test_a_tensor_split_has_the_same_gradients(folder):
 )
 def test_a_split_by_the_models_own_code_has_the_same_gradients(name, more, tmp_path):
     sites = ["embedding", "attention", "heads", "mlp_output", *more]
-    folder, traces = write_architecture(name, tmp_path), []
+    folder, traces = write_architecture(name, tmp_path, num_attention_heads=4, num_key_value_heads=2), []
     for options in {}, {"strategy": "tensor", "ranks": 2}:
         with exo.load(folder, engine="mlx", **options) as model:
             traces.append(model.trace(PROMPT, capture=sites, gradient=exo.Loss()))

@@ -19,11 +19,12 @@ from tests.engines.mlx.test_weights import converted
 _QKV, _ENDS = {"query", "key", "value"}, {"embedding", "unembedding"}
 # The matrices that are refused in some layer, although it has their site.
 REFUSED = {
-    **dict.fromkeys(["afm7", "deepseek_v2", "gemma3n", "minicpm3", "youtu_llm"], _QKV),
-    "falcon_h1": {*MATRIX_SITES, *_ENDS},
+    **dict.fromkeys(["afm7", "deepseek_v2", "gemma3n", "minicpm3"], _QKV),
+    "falcon_h1": {"output", "mlp_output", *_ENDS},
     "hunyuan+shared": {"key", "value"},
     "iquestloopcoder": _ENDS,
     "talkie": {"unembedding"},
+    "youtu_llm": {"value"},
 }
 
 
