@@ -116,11 +116,11 @@ def test_a_layer_that_lacks_a_matrix_says_why(tmp_path):
                 ask(0)
 
 
-@pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_they_outlast_a_lost_rank_but_an_overwritten_file_is_not_read(tmp_path):
     with exo.load(checkpoints.write(tmp_path, CONFIG, TENSORS), ranks=2, name="changing") as model:
         os.kill(model.ranks[1].pid, signal.SIGKILL)
-        assert_array_equal(model.weights["model.norm.weight"], np.ones(64))
+        with pytest.warns(exo.RestartWarning):  # so the relaunch is over before the files change
+            assert_array_equal(model.weights["model.norm.weight"], np.ones(64))
         checkpoints.write(tmp_path, CONFIG, {name: 2 * each for name, each in TENSORS.items()})
         with pytest.raises(exo.RequestError, match="has changed or gone since the model was loaded"):
             model.weights["model.norm.weight"]

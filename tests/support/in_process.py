@@ -12,6 +12,7 @@ With either kind of rank, a Manager in this process surveys checkpoints on a thr
 import asyncio
 import dataclasses
 import shutil
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,35 @@ class _Killed(BaseException):
     pass
 
 
+class _StandIn(subprocess.Popen):
+    """The process that lends a rank its pid."""
+
+    def __init__(self):
+        self.line, far = socket.socketpair()
+        with far:
+            super().__init__(["cat"], stdin=far, stdout=far, start_new_session=True)
+
+    def unless_killed(self, send):
+        """A `send` that is silent from the moment that `kill` returns, as a real rank is.
+
+        The exit comes some time later, and a rank could answer whole requests meanwhile. But a process that
+        has been sent SIGKILL never echoes again.
+        """
+
+        def guarded(*message):
+            if self._echoes():
+                send(*message)
+
+        return guarded
+
+    def _echoes(self):
+        try:
+            self.line.send(b".")
+            return self.line.recv(1) == b"."
+        except OSError:
+            return False
+
+
 class _Transport(MemoryTransport):
     killed = False
 
@@ -97,7 +127,8 @@ class _Rank:
         self._number, self._size, self._join = number, len(rendezvous.places), join
         self._link, self._vitals, self._transport = ManagerLink(rendezvous, number), Vitals(), None
         self._ending = threading.Lock()
-        self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True)
+        self.process = _StandIn()
+        self._link.send = self.process.unless_killed(self._link.send)
         self.thread = threading.Thread(target=self._live, name=f"rank-{number}", daemon=True)
         self.thread.start()
         for task in (
@@ -128,6 +159,7 @@ class _Rank:
             assign = link.receive()
             if self._size > 1:
                 self._transport = self._join(assign.limits.strategy)[self._number]
+                self._transport._send = self.process.unless_killed(self._transport._send)
                 self._vitals.longest_silence = self._transport.longest_silence
             if self._is_alive():
                 worker.serve(assign, link, self._transport, self._vitals)
@@ -141,7 +173,7 @@ class _Rank:
                 self._transport.close()
             link._socket.close(linger=2000 if self._is_alive() else 0)
             self._end_link()  # or the Manager may see the process end before it hears the last word
-            self.process.stdin.close()
+            self.process.line.close()
 
 
 class _ThreadLauncher:
