@@ -18,7 +18,7 @@ from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Outline, Outlined, TokenIds
+from exo_jupyter.protocol.llm.requests import TokenIds
 from exo_jupyter.protocol.units import counted, size
 
 _RENAMED = 0.01  # the share of tokens that two tokenizers may spell differently: tuning renames spare ones
@@ -104,7 +104,7 @@ class _Pair:
     def __init__(self, *models: ModelProxy) -> None:
         self.models = models
         self.spelling = _shared_vocabulary(*models)
-        layers = [[layer.facts for layer in model.ask(Outline(), Outlined).layers] for model in models]
+        layers = [[layer.facts for layer in model.outline().layers] for model in models]
         unserved = next(
             (why for each in itertools.chain(*layers) if (why := each.unserved.get("residual"))), ""
         )

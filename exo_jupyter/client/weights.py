@@ -17,7 +17,7 @@ from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.config.validation import integer
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Outline, Outlined
+from exo_jupyter.protocol.llm.requests import Outlined
 from exo_jupyter.protocol.llm.weights import (
     ListTensors,
     MatrixRole,
@@ -40,7 +40,7 @@ class WeightsProxy:
 
     @cached_property
     def outline(self) -> Outlined:
-        return self.model.ask(Outline(), Outlined)
+        return self.model.outline()
 
     @property
     def layers(self) -> list[LayerFacts]:

@@ -7,6 +7,8 @@ from exo_jupyter.protocol.wire import Message
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"  # OpenAI's code for a prompt that is too long
 OUT_OF_ROOM = "out_of_room"  # the caches that are held leave too little memory
+CACHE_FREED = "cache_freed"  # or its model has been loaded again
+CACHE_CHANGED = "cache_changed"  # since the trace that was to run on it again
 NO_GRADIENTS_AS_LOADED = "no_gradients_as_loaded"  # the model would have them with other options
 QUEUE_FULL = "queue_full"  # the client has as many unfinished requests as it may
 RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it again would not help

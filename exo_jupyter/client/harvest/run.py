@@ -28,7 +28,6 @@ from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.interventions import ENDLESS, EditSpec, PositionSlice
 from exo_jupyter.protocol.llm.requests import (
     Converted,
-    Outline,
     Outlined,
     Prompt,
     Text,
@@ -60,7 +59,7 @@ def run_harvest(
         raise RequestError(f"texts must be a list or a generator of texts, not {type(texts).__name__}.")
     if not (isinstance(to, str | os.PathLike) and to):
         _check.refuse("to", "the name of a folder", to)
-    folder, outline, is_shown = located(to), model.ask(Outline(), Outlined), _check.flag("progress", progress)
+    folder, outline, is_shown = located(to), model.outline(), _check.flag("progress", progress)
     manifest = _manifest(model, outline, _site(site), layers, max_tokens)
     plan = _Plan(model, manifest, _positions(positions), edits)
     writer = HarvestWriter(folder, manifest, plan.settings(outline))

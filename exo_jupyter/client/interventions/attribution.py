@@ -30,7 +30,6 @@ from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Outline, Outlined
 from exo_jupyter.protocol.model_spec import Site
 
 _SITES: tuple[Site, ...] = ("embedding", "heads", "attention_output", "mlp_output", "residual", "logits")
@@ -112,7 +111,7 @@ class Attributor:
     def __init__(self, model: ModelProxy, trace: Callable[..., Arrays]) -> None:
         """`trace` takes the arguments of `Model.trace`."""
         self._model, self._trace, self._info = model, trace, model.settled()
-        outline = model.ask(Outline(), Outlined)
+        outline = model.outline()
         self._layers = [layer.facts for layer in outline.layers]
         self._cap = outline.logit_cap  # if the model has another, the last check fails
         self._tolerance = _EXACT if self._info.dtype == "float32" else _ROUNDED

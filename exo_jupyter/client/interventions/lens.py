@@ -19,8 +19,6 @@ from exo_jupyter.protocol.llm.requests import (
     Converted,
     Finished,
     LensRequest,
-    Outline,
-    Outlined,
     Spell,
     token_bytes,
 )
@@ -124,7 +122,7 @@ def read_head(model: ModelProxy, vectors: Floats, choice: LensChoice) -> dict[st
 
 def unembed(model: ModelProxy, vectors: object, choice: LensChoice) -> Predictions:
     """`Model.unembed`."""
-    given, last = floats_of("vectors", vectors), model.ask(Outline(), Outlined).layers[-1].facts
+    given, last = floats_of("vectors", vectors), model.outline().layers[-1].facts
     if why := last.unserved.get("residual"):
         raise RequestError(f"This model has no logit lens: {why}.")
     hidden = last.hidden

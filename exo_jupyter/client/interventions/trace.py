@@ -27,7 +27,7 @@ from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.config.validation import integer, prompt_of
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CACHE_CHANGED, CACHE_FREED, RequestError
 from exo_jupyter.protocol.llm.interventions import READ_PREFIX, Found, HookCode
 from exo_jupyter.protocol.llm.requests import Finished, TraceRequest, Tracing, token_bytes
 from exo_jupyter.protocol.messages.client import Response
@@ -214,11 +214,14 @@ def retraced(
     try:
         return TraceCall(model, work, hooks).run()
     except RequestError as error:
-        if work.cache is None:
+        if error.code not in (CACHE_CHANGED, CACHE_FREED):
             raise
+        fate = "changed" if error.code == CACHE_CHANGED else "been freed"
         raise RequestError(
-            f"{method}() needs captures that this trace lacks, so its tokens must run again on their cache. "
-            f"{error} Keep the cache in a variable and as it is, or trace with capture={list(sites)}."
+            f"{method}() needs captures that this trace lacks, so its tokens must run again on their cache, "
+            f"which has {fate} since. Keep the cache in a variable and as it is, or trace with "
+            f"capture={list(sites)}.",
+            code=error.code,
         ) from None
 
 

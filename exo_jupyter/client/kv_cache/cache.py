@@ -32,7 +32,7 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm import kv_cache
 from exo_jupyter.protocol.llm.kv_cache import Examined, Policy
-from exo_jupyter.protocol.llm.requests import Finished, Outline, Outlined, Prefill
+from exo_jupyter.protocol.llm.requests import Finished, Prefill
 from exo_jupyter.protocol.model_spec import LayerFacts, layer_index
 
 Metric = Literal["keys", "values", "attention"]
@@ -100,7 +100,7 @@ class CacheProxy:
 
     @cached_property
     def layers(self) -> list[LayerFacts]:
-        return [layer.facts for layer in self.model.ask(Outline(), Outlined).layers]
+        return [layer.facts for layer in self.model.outline().layers]
 
     def layout(self, state: Examined | None = None) -> CacheLayout:
         return CacheLayout(self.layers, state or self.examine())

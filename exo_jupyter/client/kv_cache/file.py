@@ -28,7 +28,7 @@ from exo_jupyter.protocol.llm.kv_cache import (
     RowEdits,
     WriteLayer,
 )
-from exo_jupyter.protocol.llm.requests import Finished, Outline, Outlined, Work
+from exo_jupyter.protocol.llm.requests import Finished, Outlined, Work
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo
@@ -57,7 +57,7 @@ class _SavedEdit(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
 
 def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
     """Write a cache to `path`. The caller holds off new changes; for one on its way, this starts again."""
-    model, outline = remote.info(), remote.ask(Outline(), Outlined)
+    model, outline = remote.info(), remote.outline()
     origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
     metadata = {"format": _FORMAT, "version": _VERSION, "requires": "[]"} | origin | _identity(outline)
     try:
@@ -79,7 +79,7 @@ def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
 
 
 def restore(remote: ModelProxy, cache: int, path: PathLike) -> None:
-    model, outline = remote.settled(), remote.ask(Outline(), Outlined)
+    model, outline = remote.settled(), remote.outline()
     with _opened(path) as reader:
         reader.verify()
         _check_features(reader, path)

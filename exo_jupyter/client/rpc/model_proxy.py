@@ -18,6 +18,8 @@ from exo_jupyter.protocol.llm.requests import (
     Converted,
     Detokenize,
     Finished,
+    Outline,
+    Outlined,
     Prompt,
     Rows,
     Spell,
@@ -102,6 +104,10 @@ class ModelProxy:
                 f"A later load has replaced this one, and stays. To stop it: exo.get({info.name!r}).unload()"
             )
             warnings.warn(later, stacklevel=3)
+
+    def outline(self) -> Outlined:
+        """Its layers and settings, as rank 0 knows them."""
+        return self.ask(Outline(), Outlined)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         ids = self.ask(Tokenize(prompt), Converted).ids

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec import structs
 
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CACHE_CHANGED, RequestError
 from exo_jupyter.protocol.llm.requests import Conversation, Text, TraceRequest
 from exo_jupyter.protocol.messages.step import CheckGradient
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
@@ -39,7 +39,7 @@ class Tracer:
             return
         async with self.handles.use(request, work.cache) as held:
             if work.revision not in (None, held.contents.revision):
-                raise RequestError("But the cache has changed since.")
+                raise RequestError("The cache has changed since this trace was made.", code=CACHE_CHANGED)
             assert not isinstance(work.prompt, Conversation)
             addition = work.prompt.text if isinstance(work.prompt, Text) else work.prompt.ids
             await self._run(

@@ -63,7 +63,11 @@ def load_tokenizer(folder: Path, model_type: str, trust_remote_code: bool = Fals
 
 def tokenizer_digest(folder: Path) -> str:
     """It differs between folders that may make other ids of a text or of messages."""
-    patterns = (*_VOCABULARIES, *_SETTINGS, "merges.txt", "chat_template.*", f"{_MORE_TEMPLATES}/*.jinja")
+    # Only files that may be read count: a folder often has others, and not every host is sent those.
+    is_whole = (folder / "tokenizer.json").exists() and "auto_map" not in read_json(folder / _SETTINGS[0])
+    vocabularies = ("tokenizer.json",) if is_whole else (*_VOCABULARIES, "merges.txt", "tekken.json")
+    templates = ("chat_template.jinja", "chat_template.json", f"{_MORE_TEMPLATES}/*.jinja")
+    patterns = (*vocabularies, *_SETTINGS, *templates)
     digest = hashlib.sha256()
     for file in sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}):
         digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())

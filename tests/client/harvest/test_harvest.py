@@ -241,6 +241,16 @@ def test_another_template_does_not_go_on(model, tiny_folder, tmp_path):
         other.harvest(TEXTS, layers=1, to=tmp_path / "acts")
 
 
+def test_files_that_the_tokenizer_does_not_read_are_no_difference(model, tiny_folder, residuals, tmp_path):
+    """Another host is not even sent all of them."""
+    model.harvest(TEXTS[:1], layers=1, to=tmp_path / "acts")
+    copy = shutil.copytree(tiny_folder, tmp_path / "copy")
+    for name in ("chat_template.jinja.bak", "word2vec.model", "vocab.old"):
+        (copy / name).write_text("stray")
+    with exo.load(copy, ranks=1) as other:
+        assert_holds(other.harvest(TEXTS[:3], layers=1, to=tmp_path / "acts"), residuals, 3)
+
+
 @pytest.mark.parametrize("name", ["index.npy", "residual.1.npy", "harvest.inputs", "harvest.json"])
 def test_a_file_that_is_not_the_harvests_own_is_never_overwritten(model, tmp_path, name):
     (tmp_path / name).write_text("mine")

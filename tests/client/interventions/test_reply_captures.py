@@ -188,11 +188,23 @@ def test_a_trace_on_a_cache_that_has_changed_does_not_run_again(model):
     trace = cache.trace("more", capture=[])
     assert trace.lens(1).tokens[-1, :, 0].tolist() == trace.logits.argmax(axis=1).tolist()
     cache.evict([1])
-    with pytest.raises(exo.RequestError, match="the cache has changed since"):
+    with pytest.raises(exo.RequestError, match=r"has changed since\. Keep the cache in a variable"):
         trace.lens()
     cache.free()
-    with pytest.raises(exo.RequestError, match="Keep the cache in a variable"):
+    with pytest.raises(exo.RequestError, match=r"has been freed since\. Keep the cache in a variable"):
         trace.attribute(5)
+
+
+def test_a_second_run_that_fails_for_another_reason_does_not_blame_the_cache(model, tmp_path):
+    def once(x):
+        (tmp_path / "ran").touch(exist_ok=False)
+        return x
+
+    cache = model.prefill(PROMPT)
+    trace = cache.trace([5], capture=[], edits=[exo.Hook(0, once)])
+    with pytest.raises(exo.RequestError, match="FileExistsError") as caught:
+        trace.lens()
+    assert "Keep the cache" not in str(caught.value)
 
 
 @pytest.mark.parametrize("layer", range(4))

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import CACHE_FREED, RequestError
 from exo_jupyter.protocol.llm.cache_history import (
     Appended,
     CacheHistory,
@@ -276,7 +276,8 @@ class CacheHandles:
         if cache not in self.by_key:
             raise RequestError(
                 "This cache has been freed, or its model has been loaded again since. "
-                "Make another with model.prefill()."
+                "Make another with model.prefill().",
+                code=CACHE_FREED,
             )
         return self.by_key[cache]
 
