@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from exo_jupyter.client.rpc.connection import Call, Connection
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import ExoError, Failure, RequestError
+from exo_jupyter.protocol.errors import CACHE_FREED, ExoError, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import Decide, Revocable
 from exo_jupyter.protocol.llm.requests import (
@@ -136,7 +136,7 @@ class ModelProxy:
 
         def checked(part: Response) -> None:
             if part == Finished("cancelled"):
-                raise RequestError("The cache was freed while this was waiting for it.")
+                raise RequestError("The cache was freed while this was waiting for it.", code=CACHE_FREED)
             consume(part)
 
         return self.connection.ask(Submit(self.target, work, tuple(hooks)), expected, checked)

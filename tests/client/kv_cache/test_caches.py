@@ -69,8 +69,9 @@ def test_memory_is_released(model):
     eventually(lambda: not any(rank.cache_bytes for rank in model.ranks))
     cache.free()
     assert "freed" in repr(cache)
-    with pytest.raises(exo.RequestError, match="has been freed"):
+    with pytest.raises(exo.RequestError, match="has been freed") as caught:
         cache.extend([1])
+    assert caught.value.code == "cache_freed"
 
 
 def test_text_is_appended_without_a_start_token(model):
