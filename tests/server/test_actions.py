@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from exo_jupyter.protocol.files import own_cache
 from tests.support import checkpoints
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.jupyter import Server
@@ -28,6 +29,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.ranks_in_threads]
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     checkpoints.write_random(home / "root/runs/tiny", context=200_000)
+    kernels = own_cache() / "kernels"  # shared, since they take half a minute to compile
+    kernels.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (home / "cache/exo-jupyter").mkdir(mode=0o700, parents=True)
+    (home / "cache/exo-jupyter/kernels").symlink_to(kernels)
     (home / "ssh").write_text(SSH)
     (home / "ssh").chmod(0o755)
     return home

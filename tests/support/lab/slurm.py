@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.lab.disks import KERNEL_CACHE
 from tests.support.lab.namespaces import tool
 from tests.support.processes import descendants, eventually
 
@@ -115,6 +116,10 @@ class Slurm:
             mount = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
             venvs = Path(machine.python).parents[1], sys.prefix
             slurmd = ("unshare", "--mount", "sh", "-c", mount, "sh", *venvs, *slurmd)
+            # A step has the desk's HOME, where this machine would find no kernels and compile them again.
+            kernels = self._lab.desk.home / KERNEL_CACHE
+            machine.run("mkdir", "-p", kernels.parent)
+            machine.run("ln", "-sfT", machine.home / KERNEL_CACHE, kernels)
         self._start(machine, *slurmd)
 
     def _start(self, machine, *argv):
