@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 # Before NumPy is imported: on small arrays a second thread only spins, and the other worker needs its core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -10,8 +11,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import mlx.core  # noqa: F401
 import pytest
 from hypothesis import settings
+from ipywidgets import Widget
 
 import exo_jupyter as exo
+from exo_jupyter.client import loading
 from exo_jupyter.client.rpc import connection
 from tests.support import checkpoints
 
@@ -54,11 +57,19 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _no_model_outlives_its_file():
-    """One that did would fail the tests of whichever file comes next."""
-    yield
-    if connection._shared is not None:
-        left = exo.models()
-        for model in left:
-            model.unload()
-        assert left == []
+def _a_client_of_its_own():
+    """Each file starts as it would alone, with a new Manager and no widgets.
+
+    Timing decides which files share a worker, so whatever one left to the next would fail only at times.
+    """
+    at_exit = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(connection, "atexit", SimpleNamespace(register=at_exit.append))
+        patch.setattr(connection, "_shared", None)
+        patch.setattr(loading, "_recent", [])
+        yield
+        Widget.close_all()
+        left = exo.models() if connection._shared else []
+        for close in at_exit:
+            close()
+    assert left == []
