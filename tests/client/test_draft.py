@@ -1,9 +1,7 @@
 """Draft models, through real loads. Only the times are made up, so that a draft always seems to pay."""
 
-import os
 import re
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost, Pace
 from tests.support import checkpoints
 from tests.support.caches import cramped, ids
 from tests.support.engines import needs_cpu
+from tests.support.losses import lose_rank
 from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.ranks_in_threads, needs_cpu]
@@ -198,10 +197,8 @@ def test_the_plan_says_why_a_draft_falls_to_mlx(tiny_folder, twin, tmp_path):
     assert "mlx" not in str(exo.plan(tiny_folder, draft=twin))
 
 
-def lose_rank(model):
-    """Returns the draft that the model comes back with."""
-    os.kill(pid := model.ranks[0].pid, signal.SIGKILL)
-    eventually(lambda: model.status == "ready" and model.ranks[0].pid != pid)
+def draft_after_a_loss(model):
+    lose_rank(model)
     return next(info.draft for info in loading.listing() if info.name == model.name)
 
 
@@ -213,12 +210,12 @@ def test_it_belongs_to_its_load_and_outlives_a_rank_if_its_files_do(tiny_folder,
         with pytest.raises(exo.LoadError, match="already loaded with draft="):
             exo.load(tiny_folder)
 
-        assert lose_rank(model) == str(draft)
+        assert draft_after_a_loss(model) == str(draft)
         expected = drafted(model, ids(20), **SEEDED).tokens
         shutil.rmtree(draft)
         with pytest.raises(exo.LoadError, match="a draft whose files have changed"):
             exo.load(tiny_folder, draft=write_twin(draft))
-        assert lose_rank(model) is None
+        assert draft_after_a_loss(model) is None
         assert model.generate(ids(20), **SEEDED).tokens == expected
 
 
@@ -227,7 +224,7 @@ def test_a_relaunch_leaves_it_out_while_there_is_no_room_for_it(tiny_folder, twi
     with exo.load(tiny_folder, draft=twin, context=256) as model:
         with monkeypatch.context() as patch:
             patch.setattr(prepare, "usable_memory", lambda *_: alone + 1000)
-            assert lose_rank(model) is None
+            assert draft_after_a_loss(model) is None
         with pytest.raises(exo.LoadError, match="its draft left out by a relaunch"):
             exo.load(tiny_folder, draft=twin, context=256)
-        assert lose_rank(model) == str(twin)
+        assert draft_after_a_loss(model) == str(twin)

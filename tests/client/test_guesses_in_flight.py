@@ -1,8 +1,6 @@
 """A reply whose guesses fill a pipeline is the reply that it would be without them."""
 
 import contextlib
-import os
-import signal
 import threading
 
 import numpy as np
@@ -18,8 +16,8 @@ from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, cramped, ids
 from tests.support.engines import log_softmax, needs_cpu
+from tests.support.losses import kill_rank
 from tests.support.plain import Plain
-from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.ranks_in_threads, needs_cpu]
 
@@ -182,8 +180,7 @@ def test_a_reply_goes_on_after_a_rank_is_lost_with_guesses_in_flight(folder, ora
     with exo.load(folder, ranks=2, engine="cpu", name="lost") as model:
         expected = oracle.learn(model, **SHORT)
         with oracle.stalled(lambda: model.stream(PROMPT, **SHORT)) as stream:
-            os.kill(model.ranks[0].pid, signal.SIGKILL)
-            eventually(lambda: model.status != "ready")
+            kill_rank(model)
             oracle.period = 7
             oracle.release()
             with pytest.warns(exo.RestartWarning):

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import signal
 import threading
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.notebook.conversation import Conversations
+from tests.support.losses import kill_rank
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -78,8 +77,7 @@ def test_the_event_loop_stays_free_during_a_restart(model, add):
             overlong.stream("x" * 5000)
         second_round = calling.stream("#A")
         eventually(lambda: inner(second_round).rounds[0].has_ended)
-        os.kill(model.ranks[0].pid, signal.SIGKILL)
-        eventually(lambda: model.status == "restarting")
+        kill_rank(model)
         reading = asyncio.gather(text(chat.stream("Hi")), text(second_round))
         refused = overlong.stream("x" * 5000)
         with pytest.raises(TimeoutError):

@@ -1,19 +1,15 @@
 """Replies whose cache is compressed as it grows, so that positions run on past the context."""
 
-import os
-import signal
-
 import pytest
 
 import exo_jupyter as exo
-from exo_jupyter.client.facade import inner
 from exo_jupyter.protocol.messages.step import EvictRows
 from exo_jupyter.rank.llm import model_runner
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, cramped, greedy, ids
 from tests.support.engines import ENGINES, log_softmax, needs_cpu
+from tests.support.losses import lose_rank
 from tests.support.plain import Plain
-from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -140,8 +136,7 @@ def test_a_reply_with_a_budget_survives_a_lost_rank(tiny_folder):
             for _ in range(45):
                 next(stream)
             stream.pause()
-        os.kill(model.ranks[0].pid, signal.SIGKILL)
-        eventually(lambda: inner(model).info().restarts and model.status == "ready", 60)
+        lose_rank(model)
         assert cache.tokens  # it is rebuilt and can be read, though its reply is paused
         for stream in streams:
             stream.resume()

@@ -1,7 +1,6 @@
 """Interrupts and other threads, at any moment of a call on a cache."""
 
 import itertools
-import os
 import signal
 import sys
 import threading
@@ -13,8 +12,8 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.protocol.llm.kv_cache import Rewind
 from tests.support.caches import GREEDY, assert_close, ids
+from tests.support.losses import lose_rank
 from tests.support.plain import Plain
-from tests.support.processes import eventually
 
 CHANGES = {
     "extend": lambda cache: cache.extend([1, 2]),
@@ -135,13 +134,8 @@ def test_what_was_taken_back_does_not_return_with_a_rebuild(model, tiny_folder):
             change(cache)
     assert len(cache) == 10
 
-    def lose_a_rank():
-        """Between a change and its taking back, which the new ranks thus never hear of."""
-        restarts = inner(model).info().restarts
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
-        eventually(lambda: inner(model).info().restarts > restarts and model.status == "ready", 120)
-
-    inner(cache).watchers.insert(-1, lose_a_rank)
+    # Between a change and its taking back, which the new ranks thus never hear of.
+    inner(cache).watchers.insert(-1, lambda: lose_rank(model, 1))
     with pytest.raises(KeyboardInterrupt):
         cache.evict([3, 4])
     assert cache.positions == list(range(10))

@@ -10,6 +10,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.support import checkpoints, faulty
+from tests.support.losses import kill_rank, lose_rank
 from tests.support.processes import eventually, shorten_timeouts
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -20,11 +21,6 @@ PROMPT = list(range(20))
 @pytest.fixture(scope="module")
 def faulty_folder(tmp_path_factory):
     return faulty.write_faulty(tmp_path_factory.mktemp("recovery") / "faulty")
-
-
-def lose_a_rank(model):
-    os.kill(model.ranks[0].pid, signal.SIGKILL)
-    eventually(lambda: loading.listing()[0].restarts and model.status == "ready")
 
 
 @pytest.mark.slow
@@ -42,8 +38,7 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
         doomed = model.stream(PROMPT, ignore_eos=True)
         scoring = threads.submit(model.score, PROMPT * 150)
         chunks = [next(streams[0]) for _ in range(5)]
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
-        eventually(lambda: model.status == "restarting")
+        kill_rank(model, 1)
         doomed.cancel()
         assert (doomed.result().finish_reason, model.status) == ("cancelled", "restarting")
         late = model.stream(PROMPT, seed=0, **options)
@@ -61,7 +56,7 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
 
 def test_losses_that_no_request_explains_end_in_failed(tiny_folder):
     with exo.load(tiny_folder, restarts=1) as model:
-        lose_a_rank(model)
+        lose_rank(model)
         os.kill(model.ranks[0].pid, signal.SIGKILL)
         eventually(lambda: model.status == "failed")
         with pytest.raises(exo.RankError, match="failed after 1 restart"):
@@ -82,8 +77,7 @@ def test_a_request_that_crashes_a_rank_fails_alone_and_uses_up_no_restart(faulty
             reply = innocent.result()
         assert (raised.value.code, reply.tokens) == ("rank_crashed", model.generate(PROMPT, **options).tokens)
 
-        os.kill(model.ranks[0].pid, signal.SIGKILL)
-        eventually(lambda: model.status != "ready")
+        kill_rank(model)
         assert "was killed by signal 9" in (info := loading.listing()[0]).last_loss
         assert (info.status, info.restarts) == ("restarting", 3)
 
@@ -96,7 +90,7 @@ def test_a_pause_outlasts_a_rank_and_changes_no_token(tiny_folder):
         next(stream)
         stream.pause()
         doomed.pause()
-        lose_a_rank(model)
+        lose_rank(model)
         before = repr(stream)
         expected = model.generate(PROMPT, **options)
         assert (stream.paused, repr(stream)) == (True, before)

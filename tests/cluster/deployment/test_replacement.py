@@ -22,6 +22,7 @@ from exo_jupyter.notebook.commands import COMMANDS
 from exo_jupyter.protocol.messages.client import ModelRef
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids
+from tests.support.losses import kill_rank
 from tests.support.plain import Plain
 from tests.support.processes import alive, eventually
 
@@ -337,8 +338,7 @@ def test_caches_are_set_aside_in_every_layout_and_a_lost_rank_ignores_added_file
         caches.assert_intact()
         assert alive(before) == []
         (folder / "chat_template.jinja").write_text("Q")
-        os.kill(model.ranks[0].pid, signal.SIGKILL)
-        eventually(lambda: model.status == "restarting")
+        kill_rank(model)
         assert model.generate(QUESTION, max_tokens=1).usage.prompt_tokens == prompt.prompt_tokens
         with pytest.raises(exo.RequestError, match="This cache is gone"):
             caches.handles[1].logits()
