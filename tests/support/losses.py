@@ -1,9 +1,15 @@
-"""Killing a model's rank, and waiting for what follows. "restarting" may pass between two looks at it."""
+"""Killing a model's rank, and following its relaunch, which may be over between two looks at its status."""
 
+import asyncio
+import contextlib
 import os
 import signal
+import threading
+
+import pytest
 
 from exo_jupyter.client.facade import inner
+from exo_jupyter.cluster.deployment.supervisor import Job
 from tests.support.processes import eventually
 
 
@@ -18,3 +24,21 @@ def lose_rank(model, rank=0):
     """Returns once the model is ready again."""
     kill_rank(model, rank)
     eventually(lambda: model.status == "ready", 120)
+
+
+@contextlib.contextmanager
+def launches_held():
+    """Within this, the Manager of this process starts no ranks: a model stays "loading" or "restarting"."""
+    start, is_free = Job.start, threading.Event()
+
+    async def start_later(*arguments):
+        while not is_free.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await start(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Job, "start", start_later)
+        try:
+            yield
+        finally:
+            is_free.set()

@@ -9,7 +9,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.notebook.conversation import Conversations
-from tests.support.losses import kill_rank
+from tests.support.losses import kill_rank, launches_held
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -65,7 +65,6 @@ def test_a_cell_that_fails_takes_back_its_own_turn_and_not_the_widgets(model, mo
 
 
 @pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
-@pytest.mark.ranks_in_processes
 def test_the_event_loop_stays_free_during_a_restart(model, add):
     chat, cancelled, overlong, calling = model.chat(), model.chat(), model.chat(), model.chat(tools=[add])
 
@@ -77,12 +76,13 @@ def test_the_event_loop_stays_free_during_a_restart(model, add):
             overlong.stream("x" * 5000)
         second_round = calling.stream("#A")
         eventually(lambda: inner(second_round).rounds[0].has_ended)
-        kill_rank(model)
-        reading = asyncio.gather(text(chat.stream("Hi")), text(second_round))
-        refused = overlong.stream("x" * 5000)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(text(cancelled.stream("Hi")), 0.05)
-        assert (model.status, add.calls) == ("restarting", [(2, 3)])
+        with launches_held():
+            kill_rank(model)
+            reading = asyncio.gather(text(chat.stream("Hi")), text(second_round))
+            refused = overlong.stream("x" * 5000)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(text(cancelled.stream("Hi")), 0.05)
+            assert (model.status, add.calls) == ("restarting", [(2, 3)])
         assert await reading == ["An answer", "Adding.An answer"]
         with pytest.raises(exo.RequestError, match="This turn alone"):
             await text(refused)

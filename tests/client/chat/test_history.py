@@ -15,7 +15,7 @@ from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
 
-ENDLESS = {"ignore_eos": True}
+ENDLESS = {"ignore_eos": True, "speculate": False}  # guesses would fill the context in a moment
 
 
 def contents(chat):

@@ -13,6 +13,7 @@ from exo_jupyter.client import loading
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from tests.support import checkpoints
 from tests.support.engines import ENGINES, needs_cpu, stock_logits
+from tests.support.losses import launches_held
 from tests.support.processes import alive, descendants, eventually
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -192,14 +193,14 @@ def test_a_lone_rank_opens_no_port(tiny_folder):
         assert psutil.Process(model.ranks[0].pid).net_connections("inet") == []
 
 
-@pytest.mark.ranks_in_processes
 def test_a_loading_model_queues_requests(tiny_folder):
     with ThreadPoolExecutor() as threads:
-        load = threads.submit(exo.load, tiny_folder)
-        (model,) = eventually(exo.models)
-        cancelled, waiting = (model.stream(PROMPT, max_tokens=2, ignore_eos=True) for _ in range(2))
-        cancelled.cancel()
-        assert (cancelled.result().finish_reason, model.status) == ("cancelled", "loading")
+        with launches_held():
+            load = threads.submit(exo.load, tiny_folder)
+            (model,) = eventually(exo.models)
+            cancelled, waiting = (model.stream(PROMPT, max_tokens=2, ignore_eos=True) for _ in range(2))
+            cancelled.cancel()
+            assert (cancelled.result().finish_reason, model.status) == ("cancelled", "loading")
         assert (len(waiting.result().tokens), model.n_layers) == (2, 4)
         load.result().unload()
 

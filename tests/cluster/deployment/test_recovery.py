@@ -10,7 +10,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.support import checkpoints, faulty
-from tests.support.losses import kill_rank, lose_rank
+from tests.support.losses import kill_rank, launches_held, lose_rank
 from tests.support.processes import eventually, shorten_timeouts
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -38,9 +38,10 @@ def test_requests_in_flight_carry_on_with_nothing_lost_or_doubled(tiny_folder):
         doomed = model.stream(PROMPT, ignore_eos=True)
         scoring = threads.submit(model.score, PROMPT * 150)
         chunks = [next(streams[0]) for _ in range(5)]
-        kill_rank(model, 1)
-        doomed.cancel()
-        assert (doomed.result().finish_reason, model.status) == ("cancelled", "restarting")
+        with launches_held():
+            kill_rank(model, 1)
+            doomed.cancel()
+            assert (doomed.result().finish_reason, model.status) == ("cancelled", "restarting")
         late = model.stream(PROMPT, seed=0, **options)
 
         with pytest.warns(exo.RestartWarning, match=r"Rank 1 on localhost was killed.*\(1 of 2\)"):
@@ -77,8 +78,9 @@ def test_a_request_that_crashes_a_rank_fails_alone_and_uses_up_no_restart(faulty
             reply = innocent.result()
         assert (raised.value.code, reply.tokens) == ("rank_crashed", model.generate(PROMPT, **options).tokens)
 
-        kill_rank(model)
-        assert "was killed by signal 9" in (info := loading.listing()[0]).last_loss
+        with launches_held():
+            kill_rank(model)
+            assert "was killed by signal 9" in (info := loading.listing()[0]).last_loss
         assert (info.status, info.restarts) == ("restarting", 3)
 
 

@@ -58,14 +58,14 @@ def test_undo_can_be_taken_back_until_the_next_change(talker, shown):
 
 def test_a_new_system_prompt_lets_the_answer_go_on_and_applies_to_the_next(talker, shown):
     page = shown(chat := talker.chat("Old", max_tokens=4))
-    stream = chat.stream("Go", max_tokens=40, edits=[exo.Hook(0, lambda rows: time.sleep(0.005) or rows)])
-    stream.pause()
-    before, after = page.call("configure", name="system", value="A new one")
-    assert (after - before, page.status["system"], chat.system) == (1, "A new one", "A new one")
-    assert page.status["activity"] != "idle"
-    stream.resume()
+    with chat.stream("Go", max_tokens=30_000, temperature=1) as stream:
+        before, after = page.call("configure", name="system", value="A new one")
+        assert (after - before, page.status["system"], chat.system) == (1, "A new one", "A new one")
+        written = len(chat.replies[-1].tokens)
+        eventually(lambda: len(chat.replies[-1].tokens) > written)
+        assert page.status["activity"] != "idle"
     first = stream.result()
-    assert (len(first.tokens), [each["text"] for each in page.settled()]) == (40, ["Go", first.text])
+    assert [each["text"] for each in page.settled()] == ["Go", first.text]
     assert chat.regenerate(max_tokens=1).usage.prompt_tokens == first.usage.prompt_tokens + 6
     chat.undo()
     chat.undo()
