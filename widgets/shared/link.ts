@@ -131,11 +131,6 @@ export class Link {
     draw();
   }
 
-  /** Hears what the widget sends with `tell`. */
-  onNews<Body>(hear: (body: Body) => void): void {
-    this.#listen("msg:custom", (message: Message) => message.link === "news" && hear(message.body as Body));
-  }
-
   /**
    * Has the kernel do an action, which names the object and the state that the user saw. While an equal one is
    * under way, it is that one. The `title`, such as "Evicting 2 tokens", shows as progress in every view, and

@@ -69,7 +69,7 @@ class LiveWidget(SavedWidget):
         self._subject = {"state": state, "note": note}
 
     def tell(self, body: object) -> None:
-        """Send something to each view's `onNews`."""
+        """Send news to each view."""
         self.send({"link": "news", "body": body})
 
     def report_failure(self, title: str, error: Exception) -> str:
