@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from tests.engines.conformance import DENSE_SITES
+from tests.engines.conformance import DENSE_SITES, close
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, greedy, ids
 from tests.support.engines import needs_cpu
@@ -56,6 +56,21 @@ def test_every_rank_has_all_layers_and_some_heads(model, folder):
 
 def test_logits_of_a_prompt_in_several_chunks(model, folder):
     assert_close(model.logits(ids(450)), Plain(folder).extend(ids(450)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", [pytest.param("cpu", marks=needs_cpu), "mlx"])
+@pytest.mark.parametrize("cache_bits", [16, 8])
+def test_each_rank_rounds_its_heads_as_a_narrow_cache_should(tmp_path, engine, cache_bits):
+    folder = checkpoints.write(tmp_path, *checkpoints.llama(hidden=128, **WINDOWED))
+    expected, unrounded = Plain(folder, cache_bits).extend(ids(40)), Plain(folder).extend(ids(40))
+    with exo.load(folder, strategy="tensor", engine=engine, ranks=2, cache_bits=cache_bits) as model:
+        cache = model.prefill(ids(39))
+        logits = model.logits(ids(40))
+        close(cache.logits(), expected[-2], cache_bits)
+    close(logits, expected, cache_bits)
+    # That tolerance allows for a few numbers that round the other way, and so would for no rounding at all.
+    assert np.median(abs(logits - expected)) < np.median(abs(logits - unrounded)) / 2
 
 
 def test_batched_replies_are_those_of_each_alone(model, folder):
