@@ -5,7 +5,6 @@ import itertools
 import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -25,6 +24,7 @@ from exo_jupyter.protocol.llm.requests import TraceRequest
 from tests.support import checkpoints
 from tests.support.caches import assert_close, ids
 from tests.support.checkpoints import START
+from tests.support.losses import kill_in_next_step
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
@@ -356,10 +356,10 @@ def test_on_a_full_disk_the_last_texts_make_room_for_the_journal(model, residual
 
 
 @pytest.mark.parametrize("restarts", [1, 0])
-def test_a_lost_rank_loses_no_text(tiny_folder, residuals, tmp_path, restarts):
+def test_a_lost_rank_loses_no_text(tiny_folder, residuals, tmp_path, monkeypatch, restarts):
     def texts():
         yield from TEXTS[:100]
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        kill_in_next_step(monkeypatch, model)
         yield from TEXTS[100:]
 
     with exo.load(tiny_folder, ranks=2, restarts=restarts, name="fragile") as model:
