@@ -1,6 +1,7 @@
 """A job is the ranks of one launch. This supervises them, from their start to their end."""
 
 import asyncio
+import contextlib
 import os
 import statistics
 import time
@@ -26,7 +27,7 @@ from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages import rank as messages
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from exo_jupyter.protocol.status import RankInfo, held
-from exo_jupyter.protocol.timeouts import LAUNCH_SECONDS
+from exo_jupyter.protocol.timeouts import EXIT_SECONDS, LAUNCH_SECONDS
 from exo_jupyter.protocol.transports import Endpoint, Place
 from exo_jupyter.protocol.version import VERSION
 from exo_jupyter.protocol.wire import encode
@@ -78,6 +79,7 @@ class Job:
         self._serving = False
         self._watchdog = Watchdog(len(self._ranks))
         self._first_lost: int | None = None
+        self._disconnected = [asyncio.Event() for _ in self._ranks]
         self._watching: asyncio.Task[None] | None = None
         self._launcher = launchers.make_launcher(
             self._ranks, prepared.info.transport, pool, wiring, self._log
@@ -253,6 +255,7 @@ class Job:
             self._loaded.set()
 
     def _note_disconnect(self, rank: int) -> None:
+        self._disconnected[rank].set()
         if self._first_lost is None:  # mpirun may now end the others, which are not to blame
             self._first_lost = rank
 
@@ -267,7 +270,12 @@ class Job:
             patience = self._step_timeout if self._serving else max(self._step_timeout, _LOADING_STEP_SECONDS)
             if verdict := self._watchdog.tick(patience):
                 return self._lose(verdict)
-        return self._lose(await self._launcher.postmortem(self._first_lost))
+        verdict = await self._launcher.postmortem(self._first_lost)
+        if verdict.kind == "ended" and verdict.rank in self._hellos:
+            # A rank that fails says why, but its exit may be noticed first. Its connection closes after that.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._disconnected[verdict.rank].wait(), EXIT_SECONDS)
+        return self._lose(verdict)
 
     def _lose(self, verdict: Verdict) -> None:
         rank, what = verdict.rank, verdict.what

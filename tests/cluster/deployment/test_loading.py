@@ -1,5 +1,6 @@
 """Loads that are unusual, shared, replaced or refused."""
 
+import asyncio
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.cluster.deployment.supervisor import Job
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from tests.support import checkpoints
 from tests.support.engines import ENGINES, needs_cpu, stock_logits
@@ -79,6 +81,19 @@ def test_a_missing_tensor_is_never_made_up(tmp_path, engine):
     del weights["model.layers.3.mlp.up_proj.weight"]
     with pytest.raises(exo.LoadError, match=r"lacks .*layers\.3\.mlp\.up_proj"):
         exo.load(checkpoints.write(tmp_path / "lacking", config, weights), engine=engine)
+
+
+@pytest.mark.ranks_in_processes
+def test_a_ranks_own_reason_is_given_though_its_exit_is_noticed_first(tmp_path, monkeypatch):
+    def held_up(handler):
+        return lambda *arguments: asyncio.get_running_loop().call_later(0.7, handler, *arguments)
+
+    for name in ("_hear", "_note_disconnect"):
+        monkeypatch.setattr(Job, name, held_up(getattr(Job, name)))
+    config, weights = checkpoints.llama()
+    del weights["model.layers.3.mlp.up_proj.weight"]
+    with pytest.raises(exo.LoadError, match=r"cannot load its shard.*lacks .*layers\.3\.mlp\.up_proj"):
+        exo.load(checkpoints.write(tmp_path / "lacking", config, weights))
 
 
 @pytest.mark.parametrize(
