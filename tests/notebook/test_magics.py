@@ -40,11 +40,16 @@ def tiny(kernel, tiny_folder):
     succeed(kernel, f"tiny = exo.load({str(tiny_folder)!r})")
 
 
+def written(message):
+    """The text of an answer that is under way, and not the bar that may come before it."""
+    return plain(message) if "writing" in message["content"].get("data", {}).get("text/html", "") else ""
+
+
 def until_text_shows(kernel, code, then):
     cell, messages = Cell(), kernel.start(code)
     for message in messages:
         cell.outputs.append(message)
-        if "writing" in message["content"].get("data", {}).get("text/html", "") and plain(message):
+        if written(message):
             break
     then()
     cell.outputs += messages
@@ -192,7 +197,7 @@ def test_an_interrupt_cancels_and_keeps_the_text(kernel, tiny):
     assert shown_error(cell) == "Interrupted."
     (answer,) = outputs(cell)
     assert "cancelled" in answer["text/html"]
-    assert answer["text/plain"].startswith(next(filter(None, map(plain, cell.outputs))))
+    assert answer["text/plain"].startswith(next(filter(None, map(written, cell.outputs))))
     assert kernel.value("[reply.finish_reason, len(reply.text) > 0]") == ["cancelled", True]
     eventually(lambda: "1 request" not in outputs(kernel.run("%exo status tiny"))[0]["text/plain"])
 
