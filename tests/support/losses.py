@@ -1,15 +1,9 @@
 """Killing a model's rank, and following its relaunch, which may be over between two looks at its status."""
 
-import asyncio
-import contextlib
 import os
 import signal
-import threading
-
-import pytest
 
 from exo_jupyter.client.facade import inner
-from exo_jupyter.cluster.deployment.supervisor import Job
 from exo_jupyter.rank.llm.model_runner import ModelRunner
 from tests.support.processes import eventually
 
@@ -37,21 +31,3 @@ def kill_in_next_step(monkeypatch, model):
         return forward(*arguments)
 
     monkeypatch.setattr(ModelRunner, "_forward", deadly)
-
-
-@contextlib.contextmanager
-def launches_held():
-    """Within this, the Manager of this process starts no ranks: a model stays "loading" or "restarting"."""
-    start, is_free = Job.start, threading.Event()
-
-    async def start_later(*arguments):
-        while not is_free.is_set():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        await start(*arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "start", start_later)
-        try:
-            yield
-        finally:
-            is_free.set()

@@ -9,7 +9,8 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.notebook.conversation import Conversations
-from tests.support.losses import kill_rank, launches_held
+from tests.support.delays import launches_held
+from tests.support.losses import kill_rank
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -13,6 +13,7 @@ from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from tests.client.interventions.test_traces import reference
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.checkpoints import END
+from tests.support.delays import steps_slowed
 from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -143,17 +144,16 @@ def test_a_budget_shows_in_the_attention_of_a_reply(model):
     assert (weights[0] > 0).sum(axis=1).tolist() == [*range(1, 11), 5, 5, 5, 5, 5]
 
 
-@pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")
 def test_the_rows_of_a_reply_outlast_a_lost_rank(tiny_folder):
     with exo.load(tiny_folder, ranks=2, name="losing") as model:
-        stream = model.stream(PROMPT, max_tokens=150, capture=SITES, edits=[exo.Read(0, features)], **GREEDY)
-        next(stream)
-        stream.pause()
-        pid = model.ranks[1].pid
-        os.kill(pid, signal.SIGKILL)
+        options = {"max_tokens": 150, "capture": SITES, "edits": [exo.Read(0, features)], **GREEDY}
+        with steps_slowed():
+            next(stream := model.stream(PROMPT, **options))
+            stream.pause()
+            os.kill(model.ranks[1].pid, signal.SIGKILL)
         stream.resume()
-        reply = stream.result()
-        assert model.ranks[1].pid != pid
+        with pytest.warns(exo.RestartWarning):
+            reply = stream.result()
     _, seen = reference(tiny_folder, PROMPT + reply.tokens)
     assert_has(reply.trace, seen)
     assert_close(reply.reads["features"], seen["residual", 0] @ MATRIX)

@@ -12,6 +12,7 @@ import exo_jupyter as exo
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.cluster.service import Service
 from tests.support.caches import GREEDY, assert_close, greedy, ids
+from tests.support.delays import steps_slowed
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
@@ -40,10 +41,11 @@ def test_handles_are_rebuilt_or_say_that_they_are_gone(tiny_folder, tmp_path):
         noise = exo.Hook(0, lambda x: x + np.random.normal(size=x.shape))
         noisy = {"max_tokens": 200, "edits": [noise], "seed": 1, **GREEDY}
         undisturbed = model.generate(ids(5), **noisy)
-        stream, other = fork.stream(**options), model.stream(ids(5), **noisy)
-        for each in (stream, other) * 3:
-            next(each)
-        os.kill(model.ranks[1].pid, signal.SIGKILL)
+        with steps_slowed():
+            stream, other = fork.stream(**options), model.stream(ids(5), **noisy)
+            for each in (stream, other) * 3:
+                next(each)
+            os.kill(model.ranks[1].pid, signal.SIGKILL)
 
         with pytest.warns(exo.RestartWarning):
             reply = stream.result()

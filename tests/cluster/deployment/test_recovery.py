@@ -10,7 +10,8 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.support import checkpoints, faulty
-from tests.support.losses import kill_rank, launches_held, lose_rank
+from tests.support.delays import launches_held, steps_slowed
+from tests.support.losses import kill_rank, lose_rank
 from tests.support.processes import eventually, shorten_timeouts
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -88,11 +89,12 @@ def test_a_request_that_crashes_a_rank_fails_alone_and_uses_up_no_restart(faulty
 def test_a_pause_outlasts_a_rank_and_changes_no_token(tiny_folder):
     options = {"max_tokens": 300, "ignore_eos": True, "temperature": 1.0, "seed": 0}
     with exo.load(tiny_folder) as model:
-        stream, doomed = (model.stream(PROMPT, **options) for _ in range(2))
-        next(stream)
-        stream.pause()
-        doomed.pause()
-        lose_rank(model)
+        with steps_slowed():
+            stream, doomed = (model.stream(PROMPT, **options) for _ in range(2))
+            next(stream)
+            stream.pause()
+            doomed.pause()
+            lose_rank(model)
         before = repr(stream)
         expected = model.generate(PROMPT, **options)
         assert (stream.paused, repr(stream)) == (True, before)

@@ -13,6 +13,7 @@ from exo_jupyter.notebook.widgets.chat.saved_copy import SavedTranscript
 from exo_jupyter.notebook.widgets.saved_widget import bundle
 from tests.notebook.inspector.page import is_idle
 from tests.support.checkpoints import write_scripted
+from tests.support.delays import steps_slowed
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
@@ -78,11 +79,12 @@ def test_the_inspector_follows_the_edits_that_a_cell_gives_the_chat(tiny, shown)
 
 
 def test_a_long_prompt_shows_its_progress(talker, shown):
-    chat = talker.chat(max_tokens=1, edits=[exo.Hook(0, lambda rows: __import__("time").sleep(0.1) or rows)])
-    page = shown(chat)
-    total = chat.send("x" * 2000).usage.prompt_tokens
-    progress = [each["status"]["prefill"] for each in page.deltas if "prefill" in each["status"]]
-    assert any(0 < done < whole == total for done, whole in progress)
+    page, question = shown(chat := talker.chat(max_tokens=1)), "x" * 30_000
+    total = len(talker.tokenize([{"role": "user", "content": question}]))
+    with steps_slowed(), chat.stream(question):
+        eventually(lambda: page.status["prefill"][0])
+        done, whole = page.status["prefill"]
+    assert 0 < done < whole == total
 
 
 def test_a_long_chat_opens_with_its_end_and_gives_the_rest_when_asked(talker, shown):
