@@ -256,6 +256,9 @@ class Job:
 
     def _note_disconnect(self, rank: int) -> None:
         self._disconnected[rank].set()
+        self._note_first_lost(rank)
+
+    def _note_first_lost(self, rank: int) -> None:
         if self._first_lost is None:  # mpirun may now end the others, which are not to blame
             self._first_lost = rank
 
@@ -271,11 +274,15 @@ class Job:
             if verdict := self._watchdog.tick(patience):
                 return self._lose(verdict)
         verdict = await self._launcher.postmortem(self._first_lost)
-        if verdict.kind == "ended" and verdict.rank in self._hellos:
-            # A rank that fails says why, but its exit may be noticed first. Its connection closes after that.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._disconnected[verdict.rank].wait(), EXIT_SECONDS)
+        if verdict.kind == "ended" and verdict.rank is not None:
+            await self._await_last_word(verdict.rank)
         return self._lose(verdict)
+
+    async def _await_last_word(self, rank: int) -> None:
+        """A rank that fails says why. Its exit can overtake that report, but its disconnection cannot."""
+        self._note_first_lost(rank)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._disconnected[rank].wait(), EXIT_SECONDS)
 
     def _lose(self, verdict: Verdict) -> None:
         rank, what = verdict.rank, verdict.what

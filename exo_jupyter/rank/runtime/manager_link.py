@@ -70,7 +70,7 @@ class ManagerLink:
         a ZeroMQ socket belongs to one thread.
         """
         socket = self._open(zmq.Context())
-        socket.linger = 0  # or the garbage collector would wait for ever to deliver the last one
+        socket.linger = 0  # or the garbage collector would wait for ever on an unsent heartbeat
         manager_gone = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
         socket.connect(self._rendezvous.address)
         while is_owned():
