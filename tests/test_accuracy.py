@@ -43,7 +43,7 @@ def reference_for(source):
         pytest.param(GPT2, "cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "cpu cpu cpu", marks=[needs_cpu, slow]),
-        pytest.param(GPT2, "mlx cpu", marks=[needs_cpu, slow]),
+        pytest.param(GPT2, "mlx cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "mlx", marks=exhaustive),
         pytest.param(GPT2, "mlx mlx", marks=exhaustive),
         pytest.param(GPT2, "mlx mlx mlx", marks=slow),

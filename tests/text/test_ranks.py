@@ -153,7 +153,7 @@ def test_an_open_call_belongs_to_the_reply_when_the_ranks_are_lost(folder):
 
 
 @pytest.mark.parametrize(
-    ("engine", "ranks"), [("mlx", 1), ("auto", 3), pytest.param("mlx", 2, marks=pytest.mark.slow)]
+    ("engine", "ranks"), [("mlx", 1), ("auto", 3), pytest.param("mlx", 2, marks=pytest.mark.exhaustive)]
 )
 def test_a_random_model_keeps_to_a_schema(tiny_folder, engine, ranks):
     options = {"schema": SCHEMA, "temperature": 1.0, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.1}
