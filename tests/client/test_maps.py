@@ -10,6 +10,7 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.display.live.progress import _batch_view
 from exo_jupyter.rank.llm.model_runner import ModelRunner
 from tests.support.caches import assert_close, ids
+from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax
 from tests.support.plain import Plain
 from tests.support.processes import eventually
@@ -66,7 +67,8 @@ def test_prompts_with_edits_share_the_engines_passes(model, monkeypatch, method)
         ModelRunner, "_forward", lambda *given: widths.append(len(given[1])) or forward(*given)
     )
     edits = [[exo.Ablate(n % 4, heads=n % 3)] for n in range(100)]
-    getattr(model, method)([ids(4, n) for n in range(100)], edits=edits)
+    with steps_slowed():  # so that prompts arrive during a step
+        getattr(model, method)([ids(4, n) for n in range(100)], edits=edits)
     assert max(widths) >= 8
 
 

@@ -243,6 +243,7 @@ def during_backward(monkeypatch, layer, action):
 
 
 def test_an_interrupt_ends_the_backward_pass_and_frees_what_it_kept(model, monkeypatch):
+    gc.collect()  # other files' engines
     interrupted = threading.Event()
 
     def interrupt():

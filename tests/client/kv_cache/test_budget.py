@@ -7,6 +7,7 @@ from exo_jupyter.protocol.messages.step import EvictRows
 from exo_jupyter.rank.llm import model_runner
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, cramped, greedy, ids
+from tests.support.delays import steps_slowed
 from tests.support.engines import ENGINES, log_softmax, needs_cpu
 from tests.support.losses import lose_rank
 from tests.support.plain import Plain
@@ -131,12 +132,14 @@ def test_a_reply_with_a_budget_survives_a_lost_rank(tiny_folder):
     options = {"max_tokens": 130, "budget": exo.Budget("snapkv", keep=24, every=20), **GREEDY}
     with exo.load(tiny_folder, context=64, ranks=2) as model:
         expected, cache = model.generate(ids(50), **options), model.prefill(ids(50))
-        streams = model.stream(ids(50), **options), cache.stream(**options)
-        for stream in streams:
-            for _ in range(45):
-                next(stream)
-            stream.pause()
-        lose_rank(model)
+        with steps_slowed():
+            streams = model.stream(ids(50), **options), cache.stream(**options)
+            for stream in streams:
+                for _ in range(45):
+                    next(stream)
+                stream.pause()
+            lose_rank(model)
+        assert [stream.paused for stream in streams] == [True, True]
         assert cache.tokens  # it is rebuilt and can be read, though its reply is paused
         for stream in streams:
             stream.resume()

@@ -62,7 +62,7 @@ def test_a_new_system_prompt_lets_the_answer_go_on_and_applies_to_the_next(talke
         before, after = page.call("configure", name="system", value="A new one")
         assert (after - before, page.status["system"], chat.system) == (1, "A new one", "A new one")
         written = len(chat.replies[-1].tokens)
-        eventually(lambda: len(chat.replies[-1].tokens) > written)
+        eventually(lambda: len(chat.replies[-1].tokens) > written + 20)
         assert page.status["activity"] != "idle"
     first = stream.result()
     assert [each["text"] for each in page.settled()] == ["Go", first.text]
