@@ -5,11 +5,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import exo_jupyter as exo
+from exo_jupyter.rank.llm import model_runner
 from exo_jupyter.rank.llm import weights as served
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.support import checkpoints
 from tests.support.engines import needs_cpu
-from tests.support.losses import lose_rank
+from tests.support.losses import kill_in_next_call
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -114,10 +115,11 @@ def test_a_layer_that_lacks_a_matrix_says_why(tmp_path):
                 ask(0)
 
 
-def test_they_outlast_a_lost_rank_but_an_overwritten_file_is_not_read(tmp_path):
+def test_they_outlast_a_lost_rank_but_an_overwritten_file_is_not_read(tmp_path, monkeypatch):
     with exo.load(checkpoints.write(tmp_path, CONFIG, TENSORS), ranks=2, name="changing") as model:
-        lose_rank(model, 1)
-        assert_array_equal(model.weights["model.norm.weight"], np.ones(64))
+        kill_in_next_call(monkeypatch, model_runner, "tensor_part", model.ranks[1].pid)
+        with pytest.warns(exo.RestartWarning):  # so the relaunch is over before the files change
+            assert_array_equal(model.weights["model.norm.weight"], np.ones(64))
         checkpoints.write(tmp_path, CONFIG, {name: 2 * each for name, each in TENSORS.items()})
         with pytest.raises(exo.RequestError, match="has changed or gone since the model was loaded"):
             model.weights["model.norm.weight"]

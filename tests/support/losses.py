@@ -4,7 +4,6 @@ import os
 import signal
 
 from exo_jupyter.client.facade import inner
-from exo_jupyter.rank.llm.model_runner import ModelRunner
 from tests.support.processes import eventually
 
 
@@ -21,13 +20,13 @@ def lose_rank(model, rank=0):
     eventually(lambda: model.status == "ready", 120)
 
 
-def kill_in_next_step(monkeypatch, model):
-    """Kill rank 0, which gives the answers, while it owes one. It must be in a thread."""
-    forward, victims = ModelRunner._forward, iter([model.ranks[0].pid])
+def kill_in_next_call(monkeypatch, owner, method, pid):
+    """For ranks in threads, so that the loss meets a request under way, which must need that rank."""
+    original, victims = getattr(owner, method), iter([pid])
 
     def deadly(*arguments):
-        for pid in victims:
-            os.kill(pid, signal.SIGKILL)
-        return forward(*arguments)
+        for victim in victims:
+            os.kill(victim, signal.SIGKILL)
+        return original(*arguments)
 
-    monkeypatch.setattr(ModelRunner, "_forward", deadly)
+    monkeypatch.setattr(owner, method, deadly)

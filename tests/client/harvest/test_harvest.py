@@ -21,10 +21,11 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest import writer
 from exo_jupyter.cluster.deployment.request_log import RequestLog
 from exo_jupyter.protocol.llm.requests import TraceRequest
+from exo_jupyter.rank.llm.model_runner import ModelRunner
 from tests.support import checkpoints
 from tests.support.caches import assert_close, ids
 from tests.support.checkpoints import START
-from tests.support.losses import kill_in_next_step
+from tests.support.losses import kill_in_next_call
 from tests.support.plain import Plain
 from tests.support.processes import eventually
 
@@ -359,7 +360,7 @@ def test_on_a_full_disk_the_last_texts_make_room_for_the_journal(model, residual
 def test_a_lost_rank_loses_no_text(tiny_folder, residuals, tmp_path, monkeypatch, restarts):
     def texts():
         yield from TEXTS[:100]
-        kill_in_next_step(monkeypatch, model)
+        kill_in_next_call(monkeypatch, ModelRunner, "_forward", model.ranks[0].pid)
         yield from TEXTS[100:]
 
     with exo.load(tiny_folder, ranks=2, restarts=restarts, name="fragile") as model:

@@ -7,6 +7,7 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from tests.notebook.chat.page import RefusedError
+from tests.support.delays import steps_slowed
 from tests.support.processes import eventually
 from tests.support.talker import write_talker
 
@@ -58,14 +59,15 @@ def test_undo_can_be_taken_back_until_the_next_change(talker, shown):
 
 def test_a_new_system_prompt_lets_the_answer_go_on_and_applies_to_the_next(talker, shown):
     page = shown(chat := talker.chat("Old", max_tokens=4))
-    with chat.stream("Go", max_tokens=30_000, temperature=1) as stream:
+    with steps_slowed():
+        stream = chat.stream("Go", max_tokens=200, speculate=False)
+        stream.pause()
         before, after = page.call("configure", name="system", value="A new one")
         assert (after - before, page.status["system"], chat.system) == (1, "A new one", "A new one")
-        written = len(chat.replies[-1].tokens)
-        eventually(lambda: len(chat.replies[-1].tokens) > written + 20)
         assert page.status["activity"] != "idle"
+    stream.resume()
     first = stream.result()
-    assert [each["text"] for each in page.settled()] == ["Go", first.text]
+    assert (len(first.tokens), [each["text"] for each in page.settled()]) == (200, ["Go", first.text])
     assert chat.regenerate(max_tokens=1).usage.prompt_tokens == first.usage.prompt_tokens + 6
     chat.undo()
     chat.undo()
