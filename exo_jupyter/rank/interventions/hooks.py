@@ -143,8 +143,8 @@ class UserHook:
             return call.returned[places]
         raise RequestError(
             f"{self._name} made the row at position {call.positions[places[0]]:,}, whose token must now run "
-            "again with other inputs. But it does not repeat its results: it keeps a state, or makes a "
-            f"random generator of its own. {_REMEDY}"
+            "again with other inputs. But it does not repeat its results: it keeps a state, or reads a "
+            f"clock or random numbers that no seed reaches. {_REMEDY}"
         )
 
     def _run(self, values: Floats, positions: Positions) -> Floats:
@@ -264,7 +264,10 @@ def _importable(modules: Sequence[ModuleType]) -> Iterator[None]:
 def _reseed(generators: Sequence[Any], entropy: tuple[int, int]) -> None:
     """Before each call, so that noise depends only on the seed and the position, whatever else has run."""
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
-    every = [np.random, random, *generators, *([torch] if torch else [])]
+    # NumPy seeds a new generator, such as a `default_rng()` inside a hook, with the system's `randbits`.
+    fresh = random.Random(0)
+    vars(np.random.bit_generator)["randbits"] = fresh.getrandbits
+    every: list[Any] = [np.random, random, fresh, *generators, *([torch] if torch else [])]
     seeds = np.random.SeedSequence(entropy).generate_state(len(every), np.uint64).tolist()
     for generator, seed in zip(every, seeds, strict=True):
         if isinstance(generator, np.random.BitGenerator):

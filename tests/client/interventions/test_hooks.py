@@ -138,8 +138,9 @@ def test_a_hook_that_uses_what_cannot_be_copied_is_refused(model, write_lab):
         lambda: np.random.normal(),
         lambda: random.gauss(),
         random.Random().gauss,
+        lambda: np.random.default_rng().normal(),
     ],
-    ids=["generator", "legacy", "numpy", "python", "python's own"],
+    ids=["generator", "legacy", "numpy", "python", "python's own", "made in the hook"],
 )
 def test_each_request_has_other_noise_and_a_seed_repeats_it(model, draw):
     def noisy(x):
@@ -182,8 +183,8 @@ def test_noise_differs_between_the_hooks_and_the_tokens_of_a_request(model):
 
 
 def test_a_hook_keeps_its_newest_calls_and_allows_for_rounding_in_16_bits():
-    rows = np.ones((1, 8), np.float32)
-    code = hook_code(lambda x: x + np.random.default_rng().normal())
+    rows, calls = np.ones((1, 8), np.float32), []
+    code = hook_code(lambda x: calls.append(x) or x + len(calls))
     hook = UserHook(code, EditSpec("Hook", 0, "residual"), rank=0, room=4 * rows.nbytes)
     results = [hook(rows, np.array([position])) for position in range(3)]
     np.testing.assert_array_equal(hook.reread(rows + 2**-7, np.array([1])), results[1])
@@ -191,6 +192,27 @@ def test_a_hook_keeps_its_newest_calls_and_allows_for_rounding_in_16_bits():
         hook.reread(rows + 0.007, np.array([1]))
     with pytest.raises(exo.RequestError, match="position 0, but only the last"):
         hook.reread(rows, np.array([0]))
+
+
+def test_a_coin_that_a_hook_makes_for_itself_falls_the_same_way_when_its_token_runs_again():
+    rows, positions = np.ones((1, 8), np.float32), np.arange(40)[:, None]
+    code = hook_code(lambda x: x * np.random.default_rng().integers(2))
+    hook = UserHook(code, EditSpec("Hook", 0, "residual"), rank=0, room=2**20)
+    first = np.concatenate([hook(rows, each) for each in positions])
+    assert set(first.flat) == {0, 1}
+    np.testing.assert_array_equal(
+        np.concatenate([hook.reread(3 * rows, each) for each in positions]), 3 * first
+    )
+
+
+def test_generators_that_a_hook_makes_differ_unless_it_gives_them_one_seed(model):
+    def drawing(x):
+        draws = [np.random.default_rng(seed).random() for seed in (None, None, 5, 5)]
+        return np.resize(draws, x.shape)
+
+    one, other, *seeded = result_of(model, drawing, seed=0)[0, :4]
+    assert one != other
+    assert seeded == [np.float32(np.random.default_rng(5).random())] * 2
 
 
 def test_a_hook_runs_on_the_rank_that_owns_its_layer(model):

@@ -141,8 +141,8 @@ def test_a_hook_that_mixes_rows_gets_them_all_again_after_an_eviction(model, tin
 
 
 def test_a_hook_that_does_not_repeat_itself_keeps_its_result_or_is_refused(model):
-    unseeded = exo.Hook(1, lambda x: x + np.random.default_rng().normal(size=x.shape))
-    cache = model.prefill(ids(20), edits=[unseeded])
+    calls = []
+    cache = model.prefill(ids(20), edits=[exo.Hook(1, lambda x: calls.append(x) or x + len(calls))])
     before = cache.logits()
     cache.extend([1])
     cache.rewind(1)
