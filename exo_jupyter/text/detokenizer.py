@@ -60,8 +60,10 @@ class Detokenizer:
             self._released = max(self._released - len(head), 0)
             self._anchor(pending[:cut])
             return new
-        self._anchor(())  # every token straddles two characters, and the one at the cut is out already
-        self._released = len(self._pending_text().rstrip(UNFINISHED))
+        # The cut splits a character, which is out already. Its last bytes now decode as U+FFFDs of their own.
+        held_back = len(text) - self._released
+        self._anchor(())
+        self._released = len(self._pending_text()) - held_back
         return ""
 
     def _anchor(self, tokens: Sequence[int]) -> None:

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -63,6 +63,7 @@ RUNS = [
 
 
 @given(st.lists(st.tuples(st.sampled_from(RUNS), st.sampled_from([1, 2, 5, 15, 16, 17, 40])), max_size=5))
+@example([([261], 17), (RUNS[0], 5)])  # the window is cut within the last whole character
 def test_long_runs_of_broken_characters_stream_as_they_decode_at_once(runs):
     ids = [token for run, count in runs for token in run * count]
     data = b"".join(
