@@ -10,7 +10,6 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # At exit MLX clears up after the thread that imported it. If that were a rank's, this one would crash.
 import mlx.core  # noqa: F401
 import pytest
-from hypothesis import settings
 from ipywidgets import Widget
 
 import exo_jupyter as exo
@@ -18,11 +17,9 @@ from exo_jupyter.client import loading
 from exo_jupyter.client.rpc import connection
 from tests.support import checkpoints
 
-pytest_plugins = ["tests.support.in_process"]
+pytest_plugins = ["tests.support.in_process", "tests.support.seeds"]
 
 sys.modules["rfc3987_syntax"] = None  # slow to import: see support/jupyter.py
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 # Run from a JupyterLab terminal, the tests would otherwise use that server's Manager, and unload its models.
 os.environ.pop("EXO_JUPYTER_SOCKET", None)

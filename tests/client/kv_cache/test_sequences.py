@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import exo_jupyter as exo
 from tests.support.caches import GREEDY, assert_close, assert_holds_the_same, cramped, greedy, ids
+from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax, needs_cpu
 from tests.support.plain import Plain
 
@@ -137,8 +138,10 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
             with pytest.raises(exo.RequestError, match="leave room") as refusal:
                 model.generate([1], max_tokens=model.context - 1)
             room = int(re.search(r"room for ([\d,]+)", str(refusal.value))[1].replace(",", ""))
-            with model.stream(prompt, max_tokens=40, **GREEDY) as stream:
+            with steps_slowed():
+                stream = model.stream(prompt, max_tokens=40, **GREEDY)
                 stream.pause() if choice % 4 == 0 else (next(stream), stream.pause())
+            with stream:
                 with model.stream([2] * (room - 1), max_tokens=1, reuse=False) as crowding:
                     crowding._inner.inbox.wait(2)  # its prompt is being read, so it has its memory
                 stream.resume()
@@ -168,5 +171,9 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
                 if plain.length:
                     assert_close(cache.logits(), self.next_logits(entry))
 
+    caches = Caches()  # the rule does preempt, whether or not a drawn sequence has it
+    caches.prefill(length=17)
+    caches.preempt_a_reply_that_shares_a_caches_rows(choice=1)
+    caches.teardown()
+    assert preemptions == [1]
     run_state_machine_as_test(Caches, settings=settings(max_examples=12, stateful_step_count=14))
-    assert any(preemptions)
