@@ -41,20 +41,29 @@ KINDS = ["GPT-2", *SPLITS, "Llama 2", "Unigram", "WordPiece"]
 
 
 @cache
-def trained(kind):
+def tokenizer_of(kind):
+    tokenizer = assembled(kind) if kind in ("Unigram", "WordPiece") else trained(kind)
+    tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
+    return tokenizer
+
+
+def assembled(kind):
+    """From another's pieces, since the trainers of these give a different vocabulary each time."""
+    pieces = sorted(trained("Llama 2").get_vocab())
     if kind == "Unigram":
-        tokenizer, trainer = (
-            Tokenizer(models.Unigram()),
-            trainers.UnigramTrainer(unk_token="?", special_tokens=["?"]),
-        )
+        scores = [(piece, -(len(piece) ** 0.5) - index / 100) for index, piece in enumerate(pieces)]
+        tokenizer = Tokenizer(models.Unigram([("?", 0.0), *scores], unk_id=0))
         tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Metaspace(), decoders.Metaspace()
-    elif kind == "WordPiece":
-        tokenizer, trainer = (
-            Tokenizer(models.WordPiece()),
-            trainers.WordPieceTrainer(special_tokens=["[UNK]"]),
-        )
+    else:
+        words = [piece for piece in pieces if "▁" not in piece and "\n" not in piece]
+        entries = ["[UNK]", *words, *(f"##{word}" for word in words)]
+        tokenizer = Tokenizer(models.WordPiece({entry: index for index, entry in enumerate(entries)}))
         tokenizer.pre_tokenizer, tokenizer.decoder = splitters.BertPreTokenizer(), decoders.WordPiece()
-    elif kind == "Llama 2":
+    return tokenizer
+
+
+def trained(kind):
+    if kind == "Llama 2":
         tokenizer, trainer = Tokenizer(models.BPE()), trainers.BpeTrainer()
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         tokenizer.decoder = decoders.Sequence(
@@ -70,12 +79,11 @@ def trained(kind):
     trainer.show_progress = False
     corpus = [unit * count for unit in UNITS if unit != "😀" for count in (1, 2, 3, 8)]
     tokenizer.train_from_iterator([*corpus, "\n  ", "a b"], trainer)
-    tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
     return tokenizer
 
 
 def check_windows(kind, runs, width=512):
-    text, tokenizer = "".join(unit * count for unit, count in runs), trained(kind)
+    text, tokenizer = "".join(unit * count for unit, count in runs), tokenizer_of(kind)
     parts = encode_in_windows(tokenizer, text, width)
     assert [token for part in parts for token in part] == tokenizer.encode(text, add_special_tokens=False).ids
 
@@ -111,7 +119,7 @@ def test_a_run_that_cannot_be_split_is_refused_beyond_the_widest_window(monkeypa
 
 @cache
 def vocabulary_of(kind):
-    return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=trained(kind)), 1000)
+    return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=tokenizer_of(kind)), 1000)
 
 
 def test_tokenising_stops_once_it_is_past_the_limit():
@@ -127,5 +135,5 @@ def test_tokenising_stops_once_it_is_past_the_limit():
 def test_rank_0s_table_and_decoding_in_parts_give_the_tokenizers_text(kind, data):
     vocabulary = vocabulary_of(kind)
     ids = data.draw(st.lists(st.integers(0, len(vocabulary.tokenizer) + 1), max_size=30))
-    decoder, whole = TokenDecoder.of(vocabulary.table(), 1000), trained(kind).decode(ids, False)
+    decoder, whole = TokenDecoder.of(vocabulary.table(), 1000), tokenizer_of(kind).decode(ids, False)
     assert decoder.decode(ids) == decoder.decode_in_parts(ids, size=3) == whole
