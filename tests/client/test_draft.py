@@ -14,7 +14,7 @@ from exo_jupyter.rank.llm.draft_model import DraftModel
 from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost, Pace
 from tests.support import checkpoints
 from tests.support.caches import cramped, ids
-from tests.support.delays import steps_slowed
+from tests.support.delays import started_together
 from tests.support.engines import needs_cpu
 from tests.support.losses import lose_rank
 from tests.support.processes import eventually
@@ -128,8 +128,7 @@ def test_its_caches_are_taken_from_paused_replies_and_freed_with_their_requests(
 def test_replies_that_are_preempted_stay_the_same(tiny_folder, twin):
     options = SEEDED | {"max_tokens": 150}
     with cramped(tiny_folder, 256, spare=2000, draft=twin) as model:
-        with steps_slowed():
-            streams = [model.stream(ids(60, seed), **options) for seed in range(3)]
+        streams = started_together(model, [(ids(60, seed), options) for seed in range(3)])
         replies = [stream.result() for stream in streams]
         assert all(sum(getattr(each.stats, name) for each in replies) for name in ("preemptions", "accepted"))
         for seed, reply in enumerate(replies):

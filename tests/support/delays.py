@@ -36,3 +36,12 @@ def steps_slowed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelRunner, "_forward", lambda *arguments: time.sleep(0.05) or forward(*arguments))
         yield
+
+
+def started_together(model, requests):
+    """A stream for each (prompt, options). None gets far before rank 0 has them all."""
+    with steps_slowed():
+        streams = [model.stream(prompt, **options) for prompt, options in requests]
+        for stream in streams:
+            stream._inner.inbox.wait(1)
+    return streams

@@ -10,7 +10,7 @@ import pytest
 import exo_jupyter as exo
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, cramped, ids
-from tests.support.delays import steps_slowed
+from tests.support.delays import started_together
 from tests.support.engines import needs_cpu
 from tests.support.plain import Plain
 from tests.support.processes import eventually
@@ -118,9 +118,7 @@ def test_replies_under_heavy_preemption_equal_undisturbed_ones(settings, options
     ]
     with cramped(folder, context, spare=2000, **options) as model:
         expected = [model.generate(prompt, reuse=False, **each) for prompt, each in requests]
-        with steps_slowed():
-            streams = [model.stream(prompt, **each) for prompt, each in requests]
-        replies = [stream.result() for stream in streams]
+        replies = [stream.result() for stream in started_together(model, requests)]
         assert sum(reply.stats.preemptions for reply in replies) > 0
         for reply, alone in zip(replies, expected, strict=True):
             assert (reply.tokens, alone.stats.preemptions) == (alone.tokens, 0)

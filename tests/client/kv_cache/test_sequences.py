@@ -141,9 +141,9 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
             with steps_slowed():
                 stream = model.stream(prompt, max_tokens=40, **GREEDY)
                 stream.pause() if choice % 4 == 0 else (next(stream), stream.pause())
-            with stream:
                 with model.stream([2] * (room - 1), max_tokens=1, reuse=False) as crowding:
                     crowding._inner.inbox.wait(2)  # its prompt is being read, so it has its memory
+            with stream:
                 stream.resume()
                 reply, plain = stream.result(), Plain(tiny_folder)
             assert reply.tokens == greedy(plain, 40, plain.extend(prompt)[-1])
