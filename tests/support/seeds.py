@@ -32,6 +32,16 @@ def _no_other_source_of_chance():
         yield
 
 
-@pytest.hookimpl(tryfirst=True)  # before fixtures of any scope
-def pytest_runtest_setup(item):
-    _default_seeds.seed(f"{item.config.getoption('hypothesis_seed')} {item.path.name} {item.name}")
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef, request):
+    """By its own name, since any test may be the first to need a shared one."""
+    _reseed(request.config, fixturedef.argname)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    _reseed(item.config, item.name)
+
+
+def _reseed(config, name):
+    _default_seeds.seed(f"{config.getoption('hypothesis_seed')} {name}")

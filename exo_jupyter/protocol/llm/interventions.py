@@ -61,7 +61,7 @@ class EditSpec(Record, frozen=True):
     digest: bytes = b""  # of a hook's code and of an edit's own seed: it tells whether two are the same
     kept_at: int | None = None  # of an edit that a held cache remembers: where its request began to append
     amount: float = 0.0  # a Clamp's value, or a Noise's standard deviation
-    seed: int = 0  # a Noise's; for a function of several layers, what each adds to its seed
+    seed: int = 0  # a Noise's
     keys: Selection = None  # that a Mask hides
     name: str = ""  # of a Read
     layers: tuple[int, ...] | Literal["all"] | None = None  # a client's, in place of `layer`
@@ -127,7 +127,7 @@ class HookCode(Record, frozen=True):
     python: tuple[int, int]  # bytecode differs between minor versions
     file: str  # where it was defined, and the text there, for tracebacks: a notebook's cell is no file
     source: str
-    seed: int = 0  # with the position of a call's first token, it decides all that the function draws
+    seed: int = 0  # with the layer, the site and a call's first position, it decides what the function draws
 
 
 class Probes(Record, frozen=True):

@@ -67,7 +67,7 @@ class UserHook:
             ) from None
         _restore_source(self._function, code)
         self._extras = [name for name in ("positions", "layer") if _has_parameter(self._function, name)]
-        self._seed = code.seed + edit.seed
+        self._entropy = code.seed, edit.layer, int.from_bytes(edit.site.encode())
         self._room = room if edit.kind == "Hook" and edit.site != "scores" else 0
         self._row_shape: tuple[int, ...] | None = None  # of what a Read has returned
         self._calls: deque[_Call] = deque()
@@ -143,8 +143,8 @@ class UserHook:
             return call.returned[places]
         raise RequestError(
             f"{self._name} made the row at position {call.positions[places[0]]:,}, whose token must now run "
-            "again with other inputs. But it does not repeat its results: it keeps a state, or reads a "
-            f"clock or random numbers that no seed reaches. {_REMEDY}"
+            "again with other inputs. But it does not repeat its results: it keeps a state, or draws "
+            f"from a generator that no seed reaches, such as a `random.Random()` that it makes. {_REMEDY}"
         )
 
     def _run(self, values: Floats, positions: Positions) -> Floats:
@@ -167,7 +167,7 @@ class UserHook:
         return rows.swapaxes(0, 1) if self._edit.site in PAIR_SITES else rows
 
     def _call(self, values: Floats, positions: Positions) -> object:
-        _reseed(self._generators, (self._seed, int(positions[0])))
+        _reseed(self._generators, (*self._entropy, int(positions[0])))
         extras = {"positions": positions.copy(), "layer": self._edit.layer}
         try:
             with _importable(self._modules):
@@ -261,13 +261,13 @@ def _importable(modules: Sequence[ModuleType]) -> Iterator[None]:
             sys.modules.update({name: module} if module else {})
 
 
-def _reseed(generators: Sequence[Any], entropy: tuple[int, int]) -> None:
-    """Before each call, so that noise depends only on the seed and the position, whatever else has run."""
+def _reseed(generators: Sequence[Any], entropy: tuple[int, ...]) -> None:
+    """Before each call, so that noise depends only on the seed and the place, whatever else has run."""
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     # NumPy seeds a new generator, such as a `default_rng()` inside a hook, with the system's `randbits`.
-    fresh = random.Random(0)
-    vars(np.random.bit_generator)["randbits"] = fresh.getrandbits
-    every: list[Any] = [np.random, random, fresh, *generators, *([torch] if torch else [])]
+    # Python's global generator stands in, since a forked process seeds that one anew.
+    vars(np.random.bit_generator)["randbits"] = random.getrandbits
+    every = [np.random, random, *generators, *([torch] if torch else [])]
     seeds = np.random.SeedSequence(entropy).generate_state(len(every), np.uint64).tolist()
     for generator, seed in zip(every, seeds, strict=True):
         if isinstance(generator, np.random.BitGenerator):

@@ -122,8 +122,7 @@ def _by_layer(edit: EditSpec, capabilities: ModelCapabilities) -> Iterator[EditS
                 f"The {edit.site} is the {what} of layer {name}, not of layer {layer}. Name layer {name}."
             )
         values = Tensor.of(edit.values.raw()[number]) if edit.values and edit.is_stacked else edit.values
-        seed = number if edit.has_function else edit.seed
-        yield replace(edit, layer=layer, layers=None, is_stacked=False, values=values, seed=seed)
+        yield replace(edit, layer=layer, layers=None, is_stacked=False, values=values)
 
 
 def _resolve(edit: EditSpec, capabilities: ModelCapabilities, extent: Extent) -> EditSpec:

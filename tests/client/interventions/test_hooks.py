@@ -215,6 +215,36 @@ def test_generators_that_a_hook_makes_differ_unless_it_gives_them_one_seed(model
     assert seeded == [np.float32(np.random.default_rng(5).random())] * 2
 
 
+def test_no_two_seeds_layers_or_sites_share_their_noise(model):
+    def draws(seed, layers, site):
+        edits = [exo.Hook(layers, lambda x: 0 * x + np.random.normal(), site=site, seed=seed)]
+        found = getattr(model.trace(ids(1), capture=site, edits=edits), site)
+        return [found[layer][0, 0] for layer in layers]
+
+    every = [
+        each for seed in range(3) for site in ("residual", "mlp_output") for each in draws(seed, [0, 1], site)
+    ]
+    assert len(set(every)) == 12
+    assert draws(0, [1], "residual") == [every[1]]
+
+
+def test_processes_that_a_hook_forks_do_not_share_their_noise(model):
+    def forking(x):
+        import os
+
+        reading, writing = os.pipe()
+        for _ in range(2):
+            if not (child := os.fork()):
+                os.write(writing, np.random.default_rng().bytes(8))
+                os._exit(0)
+            os.waitpid(child, 0)
+        os.close(writing)
+        with open(reading, "rb") as drawn:
+            return 0 * x + (drawn.read(8) != drawn.read(8))
+
+    assert (result_of(model, forking) == 1).all()
+
+
 def test_a_hook_runs_on_the_rank_that_owns_its_layer(model):
     def stamp(x):
         import os
