@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from exo_jupyter.client.arguments import generate_request
 from exo_jupyter.client.batch import Batch, BatchedCall, numbered_prompt
 from exo_jupyter.client.interventions.captures import room_for_arrays
@@ -13,7 +15,7 @@ from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.client.stream import PendingReply
 from exo_jupyter.config.validation import prompt_of
-from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.arrays import Floats, from_framework
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.interventions import Found
@@ -24,6 +26,8 @@ from exo_jupyter.protocol.units import counted, size
 Result = TypeVar("Result")
 
 _MAX_PROMPTS = 1_000_000
+
+_check = Checks(RequestError)
 
 
 def map_replies(
@@ -61,7 +65,7 @@ class _ReplyCall:
 
 class _ScoreCall:
     def __init__(self, model: ModelProxy, prompt: object, /, **options: Any) -> None:
-        Checks(RequestError).known_options(options, ("edits",))
+        _check.known_options(options, ("edits",))
         edits, self.hooks = packed(options.get("edits"))
         self.work, self._rows = Score(prompt_of(prompt), edits), RowCollector()
 
@@ -162,10 +166,14 @@ def _listed(given: object, for_one: str) -> list[Any]:
 
 
 def _by_prompt(options: Mapping[str, Any], count: int) -> dict[str, Sequence[Any]]:
-    """The options that have a value for each prompt: `edits` as a list of lists, and `gradient` as a list."""
+    """The options that have a value for each prompt: `edits` as a list of lists, the others as a list."""
     lists = {
         name: each for name in ("edits", "gradient") if isinstance(each := options.get(name), list | tuple)
     }
+    if isinstance(seeds := options.get("seed"), list | tuple | range) or np.ndim(from_framework(seeds)):
+        lists["seed"] = _check.items(
+            "seed", from_framework(seeds), "a number or a list of them", _MAX_PROMPTS
+        )
     if not any(each is None or isinstance(each, list | tuple) for each in lists.get("edits", ())):
         lists.pop("edits", None)
     elif not all(each is None or isinstance(each, list | tuple) for each in lists["edits"]):

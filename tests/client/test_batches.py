@@ -36,6 +36,15 @@ def test_map_gives_each_prompt_the_answer_that_it_gets_alone(model):
     assert model.map([]) == []
 
 
+@pytest.mark.parametrize("seeds", [[5, 6, 7], range(5, 8), np.arange(5, 8)])
+def test_map_takes_a_seed_for_each_prompt(model, seeds):
+    replies = model.map([[1, 2]] * 3, **OPTIONS | {"seed": seeds})
+    alone = [model.generate([1, 2], **OPTIONS | {"seed": seed}) for seed in (5, 6, 7)]
+    assert [(each.seed, each.tokens) for each in replies] == [(each.seed, each.tokens) for each in alone]
+    with pytest.raises(exo.RequestError, match="seed has a value for each of 3 prompts, but prompts has 2"):
+        model.map([[1, 2]] * 2, seed=seeds)
+
+
 def test_map_submits_fewer_at_once_when_the_queue_is_full(model, monkeypatch):
     monkeypatch.setattr(quotas, "MAX_REQUESTS", 2)
     prompts = [[n] for n in range(6)]
