@@ -1,7 +1,7 @@
 """Checks a Python caller's options, and turns functions, classes and edits into the data of a request."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ Ids = Sequence[int] | NDArray[np.integer[Any]]
 PromptLike = str | Ids | Sequence[Mapping[str, Any]]
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 SchemaLike = Mapping[str, Any] | type
+AdapterLike = str | Literal[False] | None
 
 _CAPTURE_OPTIONS = ("capture", "layers", "positions")
 OPTIONS = (*validation.GENERATE_OPTIONS, "edits", "budget", *_CAPTURE_OPTIONS)
@@ -67,7 +68,9 @@ class TurnOptions:
         self.may_drop = _check.choice("overflow", given.pop("overflow"), OVERFLOWS) == "drop"
         self.toolbox = Toolbox(given.get("tools"))
         self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
-        self.budget = self.request()[0].budget  # comparable, as a Budget with an array is not
+        request, _ = self.request()
+        self.budget = request.budget  # comparable, as a Budget with an array is not
+        self.adapter = request.adapter
         edits: Any = self.generation.get("edits", ())
         self.edits: tuple[object, ...] = (edits,) if isinstance(edits, Edit) else tuple(edits)
         if self.edits:  # the caller's list may change later

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.client.arguments import PromptLike
+from exo_jupyter.client.arguments import AdapterLike, PromptLike
 from exo_jupyter.client.batch import Batch, numbered_prompt
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.captures import room_for_arrays
@@ -15,6 +15,7 @@ from exo_jupyter.client.interventions.trace import Trace, TraceCall, trace_call
 from exo_jupyter.client.model import Model
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
+from exo_jupyter.config.validation import adapter_choice
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
@@ -65,11 +66,24 @@ class _NoDrift(RequestError, AttributeError):
     pass
 
 
-def compare(base: Model, tuned: Model, texts: Iterable[PromptLike], *, progress: bool = True) -> Comparison:
+def compare(
+    base: Model,
+    tuned: Model,
+    texts: Iterable[PromptLike],
+    *,
+    adapter: AdapterLike = None,
+    base_adapter: AdapterLike = None,
+    progress: bool = True,
+) -> Comparison:
     """Run `texts` through both models, and measure where they differ.
 
     Both get the ids that `base` makes of a text, so they need the same vocabulary. If their depths or widths
     differ, there is only the KL divergence. `texts` may be any iterable: only a few are in memory at once.
+
+    Args:
+        adapter: That of `tuned`, as for `Model.generate`. So `compare(model, model, texts, adapter="pirate")`
+            measures what one adapter changes.
+        base_adapter: That of `base`.
     """
     for name, model in ("base", base), ("tuned", tuned):
         if not isinstance(model, Model):
@@ -79,13 +93,19 @@ def compare(base: Model, tuned: Model, texts: Iterable[PromptLike], *, progress:
             f"texts must be a list of texts, not {type(texts).__name__}. For one, pass [text]."
         )
     pair = _Pair(inner(base), inner(tuned))
+    choices = adapter_choice(base_adapter, "base_adapter"), adapter_choice(adapter)
+    adapters = [
+        found.name if (found := m.adapter(c)) else "" for m, c in zip(pair.models, choices, strict=True)
+    ]
     batches = [
         Batch(model, "texts", len(texts) if isinstance(texts, Sized) else None) for model in pair.models
     ]
     kl, tokens, distances = [], [], np.zeros(base.n_layers)
     with batches[0].running(progress), batches[1].running(False):
-        sources = zip(batches, pair.models, itertools.tee(pair.tokenized(texts)), strict=True)
-        traces = [batch.in_order(pair.calls(model, ids), pair.nbytes) for batch, model, ids in sources]
+        sources = zip(batches, pair.models, adapters, itertools.tee(pair.tokenized(texts)), strict=True)
+        traces = [
+            batch.in_order(pair.calls(model, its, ids), pair.nbytes) for batch, model, its, ids in sources
+        ]
         for first, second in zip(*traces, strict=True):
             kl.append(_divergence(first.logits, second.logits))
             tokens.append(np.array(first.tokens, np.int32))
@@ -95,7 +115,12 @@ def compare(base: Model, tuned: Model, texts: Iterable[PromptLike], *, progress:
         raise RequestError("texts is empty. Pass at least one.")
     drift = None if pair.no_drift else (distances / batches[0].tokens).astype(np.float32)
     spelling = {token: pair.spelling[token] for each in tokens for token in each.tolist()}
-    return Comparison(ComparedModels((base.name, tuned.name), drift, pair.no_drift, spelling), kl, tokens)
+    names = _named(base, adapters[0]), _named(tuned, adapters[1])
+    return Comparison(ComparedModels(names, drift, pair.no_drift, spelling), kl, tokens)
+
+
+def _named(model: Model, adapter: str) -> str:
+    return model.name if adapter in ("", model.name) else f"{model.name} + {adapter}"
 
 
 class _Pair:
@@ -129,8 +154,9 @@ class _Pair:
                 )
             yield ids
 
-    def calls(self, model: ModelProxy, prompts: Iterable[list[int]]) -> Iterator[TraceCall]:
-        return (trace_call(model, ids, capture=[] if self.no_drift else ["residual"]) for ids in prompts)
+    def calls(self, model: ModelProxy, adapter: str, prompts: Iterable[list[int]]) -> Iterator[TraceCall]:
+        capture = [] if self.no_drift else ["residual"]
+        return (trace_call(model, ids, capture=capture, adapter=adapter or False) for ids in prompts)
 
     def nbytes(self, call: TraceCall) -> int:
         assert isinstance(call.work.prompt, TokenIds)

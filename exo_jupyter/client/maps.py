@@ -14,7 +14,7 @@ from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.client.stream import PendingReply
-from exo_jupyter.config.validation import prompt_of
+from exo_jupyter.config.validation import adapter_choice, prompt_of
 from exo_jupyter.protocol.arrays import Floats, from_framework
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
@@ -65,9 +65,10 @@ class _ReplyCall:
 
 class _ScoreCall:
     def __init__(self, model: ModelProxy, prompt: object, /, **options: Any) -> None:
-        _check.known_options(options, ("edits",))
+        _check.known_options(options, ("adapter", "edits"))
         edits, self.hooks = packed(options.get("edits"))
-        self.work, self._rows = Score(prompt_of(prompt), edits), RowCollector()
+        self.work = Score(prompt_of(prompt), edits, adapter=adapter_choice(options.get("adapter")))
+        self._rows = RowCollector()
 
     def collect(self, part: Response) -> None:
         self._rows(part)
@@ -168,7 +169,9 @@ def _listed(given: object, for_one: str) -> list[Any]:
 def _by_prompt(options: Mapping[str, Any], count: int) -> dict[str, Sequence[Any]]:
     """The options that have a value for each prompt: `edits` as a list of lists, the others as a list."""
     lists = {
-        name: each for name in ("edits", "gradient") if isinstance(each := options.get(name), list | tuple)
+        name: each
+        for name in ("adapter", "edits", "gradient")
+        if isinstance(each := options.get(name), list | tuple)
     }
     if isinstance(seeds := options.get("seed"), list | tuple | range) or np.ndim(from_framework(seeds)):
         lists["seed"] = _check.items(

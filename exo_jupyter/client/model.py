@@ -10,7 +10,15 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from exo_jupyter.client.arguments import OPTIONS, Ids, PromptLike, SchemaLike, ToolLike, generate_request
+from exo_jupyter.client.arguments import (
+    OPTIONS,
+    AdapterLike,
+    Ids,
+    PromptLike,
+    SchemaLike,
+    ToolLike,
+    generate_request,
+)
 from exo_jupyter.client.chat.chat import Chat, reopened
 from exo_jupyter.client.compression import Budget
 from exo_jupyter.client.facade import Facade, inner
@@ -32,7 +40,7 @@ from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.client.weights import Weights, WeightsProxy
-from exo_jupyter.config.validation import integers, prompt_of
+from exo_jupyter.config.validation import adapter_choice, integers, prompt_of
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
@@ -168,6 +176,7 @@ class Model(Facade[ModelProxy], Displayed):
         thinking: bool | None = None,
         tools: Sequence[ToolLike] | None = None,
         schema: SchemaLike | None = None,
+        adapter: AdapterLike = None,
         edits: Sequence[Edit] | None = None,
         budget: Budget | None = None,
         reuse: bool = True,
@@ -192,6 +201,8 @@ class Model(Facade[ModelProxy], Displayed):
             thinking: Whether a model that can reason before it answers does so. Needs messages.
             tools: Functions or OpenAI tool schemas that the model may ask for. Only a Chat runs them.
             schema: A JSON Schema, a dataclass or a pydantic model that the answer must follow.
+            adapter: One of `adapters`, or False for the base model. Default: the base, unless the model was
+                loaded from an adapter.
             edits: Steer, Patch, Ablate and the like, for this request alone.
             budget: Compresses its KV cache as it grows, so that it may run on past the context.
             reuse: Whether it may start from a cached prefix, and leave one. Not with edits, captures or a
@@ -248,20 +259,27 @@ class Model(Facade[ModelProxy], Displayed):
         return reopened(self, path, tools, options)
 
     def logits(
-        self, prompt: PromptLike, *, positions: Ids | None = None, edits: Sequence[Edit] | None = None
+        self,
+        prompt: PromptLike,
+        *,
+        positions: Ids | None = None,
+        adapter: AdapterLike = None,
+        edits: Sequence[Edit] | None = None,
     ) -> Floats:
         """The logits after each token, [tokens, vocab], or only at `positions` (-1 is the last)."""
         wanted = None if positions is None else integers("positions", positions)
         wire, hooks = packed(edits)
-        work = Logits(prompt_of(prompt), wanted, wire)
+        work = Logits(prompt_of(prompt), wanted, wire, adapter=adapter_choice(adapter))
         if wanted == ():
             return np.empty((0, self.vocab_size), np.float32)
         return self._inner.rows(work, hooks)
 
-    def score(self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None) -> Floats:
+    def score(
+        self, prompt: PromptLike, *, adapter: AdapterLike = None, edits: Sequence[Edit] | None = None
+    ) -> Floats:
         """The logprob of each token after the first, [tokens - 1]. The logits never leave the ranks."""
         wire, hooks = packed(edits)
-        return self._inner.rows(Score(prompt_of(prompt), wire), hooks)
+        return self._inner.rows(Score(prompt_of(prompt), wire, adapter=adapter_choice(adapter)), hooks)
 
     def trace(
         self,
@@ -270,6 +288,7 @@ class Model(Facade[ModelProxy], Displayed):
         capture: Sequence[Site] | Site | None = None,
         layers: Indices = None,
         positions: Positions = None,
+        adapter: AdapterLike = None,
         edits: Sequence[Edit] | None = None,
         logits: bool = True,
         gradient: Metric | None = None,
@@ -281,13 +300,16 @@ class Model(Facade[ModelProxy], Displayed):
                 and "attention", where the model has them.
             layers: Default: all that have what is captured.
             positions: The tokens whose logits and activations are kept: a list or a slice. Default: all.
+            adapter: As for `generate`. The trace's lens and attribution use it too.
             edits: Steer, Patch, Ablate and the like. A capture shows its site after the edits there.
             logits: False leaves them out, and stops after the last layer that is needed.
             gradient: LogitDiff, LogProb, Loss or Direction. The trace then has its value as `metric`, and
                 its `gradients` by every capture. It needs the mlx engine.
         """
         options = {"capture": capture, "layers": layers, "positions": positions, "edits": edits}
-        return trace_call(self._inner, prompt, logits=logits, gradient=gradient, **options).run()
+        return trace_call(
+            self._inner, prompt, logits=logits, gradient=gradient, adapter=adapter, **options
+        ).run()
 
     def map_trace(
         self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any
@@ -314,6 +336,7 @@ class Model(Facade[ModelProxy], Displayed):
         site: Site = "residual",
         positions: Positions = None,
         max_tokens: int | None = None,
+        adapter: AdapterLike = None,
         edits: Sequence[Edit] | None = None,
         progress: bool = True,
     ) -> Harvest:
@@ -328,6 +351,7 @@ class Model(Facade[ModelProxy], Displayed):
             site: Any that `trace` captures, but "attention" and "scores".
             positions: The tokens of each text that get a row: a list or a slice. Default: all.
             max_tokens: Longer texts are cut to this. Without it, one beyond the context is an error.
+            adapter: As for `generate`.
             edits: They apply to every text.
         """
         return run_harvest(
@@ -338,26 +362,43 @@ class Model(Facade[ModelProxy], Displayed):
             site=site,
             positions=positions,
             max_tokens=max_tokens,
+            adapter=adapter,
             edits=edits,
             progress=progress,
         )
 
     def unembed(
-        self, vectors: ArrayLike, top_k: int = 10, *, tokens: Sequence[int | str] | None = None
+        self,
+        vectors: ArrayLike,
+        top_k: int = 10,
+        *,
+        tokens: Sequence[int | str] | None = None,
+        adapter: AdapterLike = None,
     ) -> Predictions:
         """The logit lens for your own vectors, [n, hidden] or [hidden]: the final norm, and then the head.
 
         Args:
             top_k: How many of the likeliest tokens to report.
             tokens: Report these in place of the likeliest: ids, or strings that are one token each.
+            adapter: As for `generate`. It matters only if it changes the head.
         """
-        return unembed(self._inner, vectors, LensChoice.of(self._inner, top_k, tokens))
+        choice = LensChoice.of(self._inner, top_k, tokens)
+        return unembed(self._inner, vectors, choice, adapter_choice(adapter))
 
     def prefill(
-        self, prompt: PromptLike, *, edits: Sequence[Edit] | None = None, reuse: bool = True
+        self,
+        prompt: PromptLike,
+        *,
+        adapter: AdapterLike = None,
+        edits: Sequence[Edit] | None = None,
+        reuse: bool = True,
     ) -> KVCache:
-        """Run `prompt`, and keep its cache on the ranks. The options are as for `generate`."""
-        return prefill(self._inner, prompt, packed(edits), Checks(RequestError).flag("reuse", reuse))
+        """Run `prompt`, and keep its cache on the ranks. The options are as for `generate`.
+
+        All that the cache reads later runs with the same adapter.
+        """
+        reuse = Checks(RequestError).flag("reuse", reuse)
+        return prefill(self._inner, prompt, adapter_choice(adapter), packed(edits), reuse)
 
     def restore(self, path: PathLike) -> KVCache:
         """Read what `KVCache.save` wrote, on any split and engine. Another model's file is refused."""

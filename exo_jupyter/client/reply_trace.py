@@ -38,7 +38,9 @@ def with_captures(
         captures.place(part)
     again = None
     if request.cache is None and not request.budget:
-        again = TraceRequest(TokenIds(header.tokens), request.capture, request.edits, reply_from=prompt)
+        again = TraceRequest(
+            TokenIds(header.tokens), request.capture, request.edits, reply_from=prompt, adapter=header.adapter
+        )
     record = TraceRecord(
         header, dict(captures.arrays), reads, len(request.edits), TraceOrigin(model, again, hooks)
     )

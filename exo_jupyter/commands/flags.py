@@ -68,7 +68,10 @@ class Syntax:
             self.refuse(f"There is no flag {unknown[0]}.{guess}")
         if extra:
             self.refuse(f"{extra[0]!r} is one word too many. {self.surplus}")
-        return {option: value for option, value in vars(given).items() if value is not None}
+        options = {option: value for option, value in vars(given).items() if value is not None}
+        if both := next((option for option in options if f"no_{option}" in options), None):
+            self.refuse(f"--{both} and --no-{both} contradict each other. Leave one out.")
+        return options
 
     def refuse(self, problem: str) -> NoReturn:
         raise UsageError(f"{problem}\nExample: {self._example}\nSee: {self.name} --help")
@@ -262,6 +265,8 @@ SAMPLING = (
         repeats=True,
     ),
     Flag("--ignore-eos", "go on past end tokens"),
+    Flag("--adapter", "answer with this one of the model's adapters", "NAME"),
+    Flag("--no-adapter", "answer with the base of a model that was loaded from an adapter"),
     Flag("--budget", "compress the KV cache as it grows, such as sinks:256", "POLICY:ROWS", _budget),
     Flag("--no-speculate", "do not guess several tokens at a time, from the text so far or with a draft"),
     Flag("--no-reuse", "neither start from a cached prefix nor leave one"),

@@ -11,7 +11,7 @@ from exo_jupyter.protocol.arrays import Floats, array_of, from_framework
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import ENDLESS, PositionSlice, Selection
-from exo_jupyter.protocol.llm.requests import Generate, Prompt, Text, TokenIds
+from exo_jupyter.protocol.llm.requests import AdapterChoice, Generate, Prompt, Text, TokenIds
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS, Sampling
 
 _MAX_TOKENS = 2**21
@@ -27,6 +27,7 @@ GENERATE_OPTIONS = (
     "schema",
     "reuse",
     "speculate",
+    "adapter",
 )
 
 _check = Checks(RequestError)
@@ -53,6 +54,15 @@ def _raw_prompt(value: object) -> Prompt:
     if items and isinstance(items[0], str):
         raise RequestError("The prompt is a list of strings. Pass one string, or make one call for each.")
     return TokenIds(integers("The prompt", items))
+
+
+def adapter_choice(value: object, name: str = "adapter") -> AdapterChoice:
+    """An adapter's name, False for the base model, or None for the default. Rank 0 knows the names."""
+    if value is None or value is False:
+        return None if value is None else ""
+    if not (isinstance(value, str) and value):
+        _check.refuse(name, "one of the names in model.adapters, or False for the base model", value)
+    return _check.label(name, value, 255)
 
 
 def integers(name: str, value: object) -> tuple[int, ...]:
@@ -139,6 +149,7 @@ def checked_generate(prompt: object, /, **given: Any) -> Generate:
         schema_text(given["schema"]) if "schema" in given else "",
         reuse=_check.flag("reuse", given.get("reuse", True)),
         speculate=_check.flag("speculate", given.get("speculate", True)),
+        adapter=adapter_choice(given.get("adapter")),
     )
 
 

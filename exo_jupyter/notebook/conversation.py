@@ -210,8 +210,6 @@ def _check_flags(syntax: Syntax, given: dict[str, Any]) -> None:
     for flag in ("to", "chat"):
         if flag in given and not variables.is_name(given[flag]):
             syntax.refuse(f"--{flag} takes the name of a variable, not {given[flag]!r}.")
-    if "thinking" in given and "no_thinking" in given:
-        syntax.refuse("--thinking and --no-thinking contradict each other. Leave one out.")
 
 
 def _check(given: dict[str, Any], text: str) -> None:

@@ -1,6 +1,7 @@
 """The errors that users see, and their form on the wire."""
 
 import traceback
+from collections.abc import Collection
 from typing import Any, Literal
 
 from exo_jupyter.protocol.wire import Message
@@ -66,6 +67,14 @@ class RestartWarning(RuntimeWarning):
 
 class ChatWarning(RuntimeWarning):
     """A chat has left something out: old turns from its prompt, a tool call, or an option from its file."""
+
+
+def no_such_adapter(name: str, known: Collection[str]) -> RequestError:
+    listed = f"Its adapters are {', '.join(map(repr, known))}." if known else "It was loaded with none."
+    return RequestError(
+        f"The model has no adapter {name!r}. {listed} To add one, load the model again with "
+        f"adapters={{{name!r}: FOLDER}}."
+    )
 
 
 def unusable_draft(source: str, cause: Exception) -> LoadError:

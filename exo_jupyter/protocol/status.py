@@ -72,6 +72,16 @@ class RequestInfo(Record, frozen=True, kw_only=True):
     total: int = 0
 
 
+class AdapterInfo(Record, frozen=True, kw_only=True):
+    name: str
+    source: str  # a Hub id, or an absolute path
+    revision: str | None
+    digest: str  # of its weights and of how they apply: the same under any name, and from any folder
+    rank: int  # the largest, of all its matrices
+    nbytes: int  # in memory, on all ranks together
+    is_default: bool = False  # it is the model's source, and so applies unless a call says otherwise
+
+
 class ModelInfo(Record, frozen=True, kw_only=True):
     """A snapshot of one model. While it loads, what is not known yet is 0, empty or None."""
 
@@ -110,6 +120,13 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
     replaces: str | None = None  # while it loads, the id of the load whose name it will take
     action: Action = ""  # from the moment that it was asked for
+    adapters: tuple[AdapterInfo, ...] = ()
+
+    def adapter(self, choice: str | None) -> AdapterInfo | None:
+        """The one that a request's `AdapterChoice` means; None for the base model."""
+        return next(
+            (a for a in self.adapters if (a.is_default if choice is None else a.name == choice)), None
+        )
 
 
 class HostInfo(Record, frozen=True, kw_only=True):

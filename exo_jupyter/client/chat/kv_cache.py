@@ -14,6 +14,7 @@ from exo_jupyter.client.kv_cache.cache import KVCache, prefill
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.kv_cache import Compress, Compression
+from exo_jupyter.protocol.llm.requests import AdapterChoice
 
 
 class Passage(NamedTuple):
@@ -33,26 +34,29 @@ class ChatCache:
 def snapshot(model: ModelProxy, passage: Passage, settings: TurnOptions, last: ChatCache | None) -> ChatCache:
     """A cache of `passage`. It is `last` while that holds, so changes to `chat.cache` can be read back."""
     budget, reuse = settings.budget, settings.generation.get("reuse", True)
-    recipe = model.known.name, model.settled().identity, passage, settings.edits, budget
+    recipe = model.known.name, model.settled().identity, passage, settings.adapter, settings.edits, budget
     if last and last.recipe == recipe:
         with contextlib.suppress(ExoError):  # it was freed, or lost with a rank or with its load
             inner(last.cache).examine()
             return last
     edits = packed(settings.edits, passage.seed)
     if budget:
-        cache = _within_budget(model, passage, edits, budget)
+        cache = _within_budget(model, passage, settings.adapter, edits, budget)
     else:
-        cache = prefill(model, passage.tokens, edits, reuse, passage.reply_from or len(passage.tokens))
+        reply_from = passage.reply_from or len(passage.tokens)
+        cache = prefill(model, passage.tokens, settings.adapter, edits, reuse, reply_from)
     inner(cache).copied_at = inner(cache).examine().revision
     return ChatCache(recipe, cache)
 
 
-def _within_budget(model: ModelProxy, passage: Passage, edits: Packed, budget: Compression) -> KVCache:
+def _within_budget(
+    model: ModelProxy, passage: Passage, adapter: AdapterChoice, edits: Packed, budget: Compression
+) -> KVCache:
     """Reads `passage`, and compresses it wherever rank/llm/generate.py does, so the same rows stay."""
     tokens, context, keep = passage.tokens, model.info().context, max(budget.keep)
     prompt = passage.reply_from or len(tokens)
     length = rows = min(prompt, context)  # read so far, and held by the fullest head
-    cache = prefill(model, tokens[:length], edits, False, prompt)
+    cache = prefill(model, tokens[:length], adapter, edits, False, prompt)
     try:
         while length < len(tokens) or length == prompt:
             inner(cache).change(Compress(inner(cache).key, budget, None))

@@ -22,7 +22,7 @@ from exo_jupyter.client.interventions.trace import TraceCall, trace_bytes, trace
 from exo_jupyter.client.journal import digest_of, digested
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.user_files import located
-from exo_jupyter.config.validation import indices, selection
+from exo_jupyter.config.validation import adapter_choice, indices, selection
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.interventions import ENDLESS, EditSpec, PositionSlice
@@ -36,6 +36,7 @@ from exo_jupyter.protocol.llm.requests import (
 )
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import PAIR_SITES, SITES, Site, layer_index
+from exo_jupyter.protocol.status import AdapterInfo
 from exo_jupyter.protocol.units import counted
 
 _ROW_SITES = tuple(site for site in SITES if site not in PAIR_SITES)
@@ -52,6 +53,7 @@ def run_harvest(
     site: object,
     positions: object,
     max_tokens: object,
+    adapter: object,
     edits: object,
     progress: object,
 ) -> Harvest:
@@ -61,7 +63,7 @@ def run_harvest(
         _check.refuse("to", "the name of a folder", to)
     folder, outline, is_shown = located(to), model.outline(), _check.flag("progress", progress)
     manifest = _manifest(model, outline, _site(site), layers, max_tokens)
-    plan = _Plan(model, manifest, _positions(positions), edits)
+    plan = _Plan(model, manifest, _positions(positions), model.adapter(adapter_choice(adapter)), edits)
     writer = HarvestWriter(folder, manifest, plan.settings(outline))
     total = operator.length_hint(texts) or None
     readings = (_TokenizeCall(number, text) for number, text in enumerate(texts))
@@ -132,18 +134,22 @@ class _Plan:
     model: ModelProxy
     manifest: Manifest
     positions: tuple[int, ...] | slice
+    adapter: AdapterInfo | None
     edits: object
 
     def settings(self, outline: Outlined) -> dict[str, str]:
         """All that decides the rows. The split and the engine do not."""
         info, positions = self.model.settled(), self.positions
+        adapter = [self.adapter.digest] if self.adapter else []
         return {
-            "weights": digested(" ".join(layer.digest for layer in outline.layers).encode()),
+            # With the adapter, since a journal that names none is taken to agree with any.
+            "weights": digested(" ".join([*(layer.digest for layer in outline.layers), *adapter]).encode()),
             "the tokenizer or its template": digested(outline.tokenizer.encode()),
             "site": self.manifest.site,
             "layers": str(list(self.manifest.row_shapes)),
             "positions": str(positions if isinstance(positions, slice) else list(positions)),
             "edits": _edits_setting(self.edits),
+            "adapter": digested(adapter[0].encode()) if adapter else "none",
             "dtype": info.dtype,
             "cache_bits": str(info.cache_bits),
             **{f"the model's {name}": digested(each.encode()) for name, each in outline.settings.items()},
@@ -161,7 +167,8 @@ class _Plan:
         if not (len(ids) and positions):
             return _TextCall(text, None, site, 0)
         options = {"layers": list(shapes), "positions": self.positions, "edits": self.edits}
-        trace = trace_call(self.model, ids, capture=site, logits=False, **options)
+        adapter = self.adapter.name if self.adapter else False
+        trace = trace_call(self.model, ids, capture=site, logits=False, adapter=adapter, **options)
         return _TextCall(text, trace, site, 4 * len(positions) * sum(map(math.prod, shapes.values())))
 
 

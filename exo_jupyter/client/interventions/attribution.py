@@ -108,8 +108,9 @@ class _Shares:
 class Attributor:
     """Splits one model's logits. Making it refuses a model that lacks the sites."""
 
-    def __init__(self, model: ModelProxy, trace: Callable[..., Arrays]) -> None:
-        """`trace` takes the arguments of `Model.trace`."""
+    def __init__(self, model: ModelProxy, adapter: str, trace: Callable[..., Arrays]) -> None:
+        """`trace` takes the arguments of `Model.trace`, and runs with `adapter`."""
+        self._unembed = partial(_logits, model, adapter)
         self._model, self._trace, self._info = model, trace, model.settled()
         outline = model.outline()
         self._layers = [layer.facts for layer in outline.layers]
@@ -143,7 +144,8 @@ class Attributor:
         if not np.ptp(seen.stream(len(self._layers))):
             raise RequestError("The edits leave nothing in the last residual, so no logit is written there.")
         self._require_additive(self._unedited() if is_edited else seen)
-        meter = _LogitMeter(self._model, tokens, seen.stream(len(self._layers)), self._cap)
+        residual = seen.stream(len(self._layers))
+        meter = _LogitMeter(self._unembed, self._info.vocab_size, tokens, residual, self._cap)
         shares = self._shares(seen, meter, is_edited=is_edited)
         shares.rest["biases"] += meter.bias
         shares.rest["cap"] = meter.logit - meter.uncapped
@@ -267,11 +269,18 @@ class _LogitMeter:
         bias: What it makes of zeros, before any soft cap.
     """
 
-    def __init__(self, model: ModelProxy, tokens: Sequence[int], residual: Doubles, cap: float) -> None:
+    def __init__(
+        self,
+        unembed: Callable[[Sequence[int], Doubles], Doubles],
+        vocab_size: int,
+        tokens: Sequence[int],
+        residual: Doubles,
+        cap: float,
+    ) -> None:
         self._signs = np.array([1.0, -1.0][: len(tokens)])
-        witnesses = np.linspace(0, model.settled().vocab_size - 1, _WITNESSES, dtype=int).tolist()
-        trials = _logits(model, [*tokens, *witnesses], centring_trials(residual))
-        self._head = FrozenHead(partial(_logits, model, tokens), cap, is_centred(trials), residual)
+        witnesses = np.linspace(0, vocab_size - 1, _WITNESSES, dtype=int).tolist()
+        trials = unembed([*tokens, *witnesses], centring_trials(residual))
+        self._head = FrozenHead(partial(unembed, tokens), cap, is_centred(trials), residual)
         self._typical, self._squares = float(np.sqrt(np.mean(trials[1] ** 2))), 0.0
         self.logit, self.bias = self.combined(trials[1, : len(tokens)]), self.combined(self._head.bias)
         whole = float(self.measure(residual)[0])
@@ -292,6 +301,7 @@ class _LogitMeter:
         return float(np.sqrt(self._squares))
 
 
-def _logits(model: ModelProxy, tokens: Sequence[int], vectors: Doubles) -> Doubles:
-    logits: Floats = read_head(model, vectors.astype(np.float32), LensChoice(0, tuple(tokens)))["logits"]
+def _logits(model: ModelProxy, adapter: str, tokens: Sequence[int], vectors: Doubles) -> Doubles:
+    choice = LensChoice(0, tuple(tokens))
+    logits: Floats = read_head(model, vectors.astype(np.float32), choice, adapter)["logits"]
     return logits.astype(np.float64)

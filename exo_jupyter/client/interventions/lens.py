@@ -16,6 +16,7 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.llm.requests import (
+    AdapterChoice,
     Converted,
     Finished,
     LensRequest,
@@ -105,7 +106,9 @@ def lens_bytes(predictions: Predictions) -> LensBytes:
     return predictions._bytes  # noqa: SLF001 (a public field would be part of the interface)
 
 
-def read_head(model: ModelProxy, vectors: Floats, choice: LensChoice) -> dict[str, NDArray[Any]]:
+def read_head(
+    model: ModelProxy, vectors: Floats, choice: LensChoice, adapter: AdapterChoice
+) -> dict[str, NDArray[Any]]:
     """The arrays of a `Predictions`, but its pieces, for `vectors` [rows, hidden]."""
     shape = len(vectors), len(choice.followed) or choice.top_k
     arrays: dict[str, NDArray[Any]] = {name: np.empty(shape, kind) for name, kind in _TYPES.items()}
@@ -116,11 +119,12 @@ def read_head(model: ModelProxy, vectors: Floats, choice: LensChoice) -> dict[st
             if isinstance(part, Found):
                 arrays[part.name][start + np.array(part.positions)] = part.values.raw()
 
-        model.ask(LensRequest(Tensor.of(vectors[start : start + step]), *choice), Finished, place)
+        part = Tensor.of(vectors[start : start + step])
+        model.ask(LensRequest(part, choice.top_k, choice.followed, adapter), Finished, place)
     return arrays
 
 
-def unembed(model: ModelProxy, vectors: object, choice: LensChoice) -> Predictions:
+def unembed(model: ModelProxy, vectors: object, choice: LensChoice, adapter: AdapterChoice) -> Predictions:
     """`Model.unembed`."""
     given, last = floats_of("vectors", vectors), model.outline().layers[-1].facts
     if why := last.unserved.get("residual"):
@@ -133,7 +137,7 @@ def unembed(model: ModelProxy, vectors: object, choice: LensChoice) -> Predictio
         )
     if not np.isfinite(given).all():
         raise RequestError("vectors has a value that is NaN or infinite. Leave out those rows.")
-    found = read_head(model, given.reshape(-1, hidden), choice)
+    found = read_head(model, given.reshape(-1, hidden), choice, adapter)
     arrays = {name: each.reshape(*given.shape[:-1], -1) for name, each in found.items()}
     pieces, predicted = _spelt(model, arrays["tokens"])
     return Predictions(**arrays, pieces=pieces, _bytes=LensBytes(predicted, bool(choice.followed)))
@@ -143,11 +147,12 @@ def lens_over(
     model: ModelProxy,
     residuals: Mapping[int, Floats],
     choice: LensChoice,
+    adapter: str,
     inputs: Sequence[bytes],
     positions: Sequence[int],
 ) -> Lens:
     """The lens of `residuals`, each [tokens, hidden]. `inputs` and `positions` are those of their rows."""
-    found = [read_head(model, each, choice) for each in residuals.values()]
+    found = [read_head(model, each, choice, adapter) for each in residuals.values()]
     arrays = {name: np.stack([each[name] for each in found]) for name in _TYPES}
     pieces, predicted = _spelt(model, arrays["tokens"])
     return Lens(

@@ -25,7 +25,7 @@ from exo_jupyter.client.interventions.routing import RoutedTokens, Routing
 from exo_jupyter.client.interventions.tokens import token_id
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
-from exo_jupyter.config.validation import integer, prompt_of
+from exo_jupyter.config.validation import adapter_choice, integer, prompt_of
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import CACHE_CHANGED, CACHE_FREED, RequestError
 from exo_jupyter.protocol.llm.interventions import READ_PREFIX, Found, HookCode
@@ -33,7 +33,7 @@ from exo_jupyter.protocol.llm.requests import Finished, TraceRequest, Tracing, t
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import Site
 
-_OPTIONS = ("capture", "layers", "positions", "edits", "logits", "gradient")
+_OPTIONS = ("capture", "layers", "positions", "adapter", "edits", "logits", "gradient")
 
 _check = Checks(RequestError)
 
@@ -76,6 +76,11 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
         self.pieces = list(record.header.pieces)
         self.positions = list(record.header.positions)
         self.reads = record.reads
+
+    @property
+    def adapter(self) -> str | None:
+        """The name of the adapter that it ran with; None for the base model."""
+        return self._inner.header.adapter or None
 
     @property
     def gradients(self) -> Gradients:
@@ -181,7 +186,9 @@ def trace_call(model: ModelProxy, prompt: object, /, **options: Any) -> TraceCal
         capture, logits = replace(capture, sites=tuple(s for s in capture.sites if s != "logits")), True
     edits, hooks = packed(options.get("edits"))
     gradient = metric_spec(model, options.get("gradient"))
-    return TraceCall(model, TraceRequest(prompt_of(prompt), capture, edits, logits, gradient=gradient), hooks)
+    adapter = adapter_choice(options.get("adapter"))
+    work = TraceRequest(prompt_of(prompt), capture, edits, logits, gradient=gradient, adapter=adapter)
+    return TraceCall(model, work, hooks)
 
 
 def origin_of(trace: Trace, method: str) -> TraceOrigin:
@@ -208,9 +215,7 @@ def retraced(
     engine_sites = tuple(site for site in sites if site != "logits")
     capture = replace(work.capture, sites=engine_sites, layers=layers, positions=tuple(positions))
     edits = tuple(edit for edit in work.edits if edit.kind != "Read")
-    work = TraceRequest(
-        work.prompt, capture, edits, "logits" in sites, work.reply_from, work.cache, work.revision
-    )
+    work = replace(work, capture=capture, edits=edits, logits="logits" in sites, gradient=None)
     try:
         return TraceCall(model, work, hooks).run()
     except RequestError as error:
@@ -233,8 +238,8 @@ def lens_of(trace: Trace, choice: LensChoice, rows: slice) -> Lens:
     if "residual" not in inner(trace).arrays:
         trace, rows = retraced(trace, "lens", ["residual"], positions), slice(None)
     residuals = {layer: each[rows] for layer, each in inner(trace).arrays["residual"].items()}
-    prompt = trace_bytes(trace)
-    return lens_over(model, residuals, choice, [prompt[position] for position in positions], positions)
+    prompt, adapter = trace_bytes(trace), inner(trace).header.adapter
+    return lens_over(model, residuals, choice, adapter, [prompt[at] for at in positions], positions)
 
 
 def _attribution_of(trace: Trace, targets: Mapping[str, object], position: int) -> Attribution:
@@ -242,9 +247,12 @@ def _attribution_of(trace: Trace, targets: Mapping[str, object], position: int) 
     model, length = origin_of(trace, "attribute").model, len(trace.tokens)
     at = _check.whole("position", position, -length, length - 1) % length
     tokens = [token_id(model, name, each) for name, each in targets.items()]
-    attributor = Attributor(
-        model, lambda *given, **options: inner(trace_call(model, *given, **options).run()).arrays
-    )
+    adapter = inner(trace).header.adapter
+
+    def traced(prompt: object, **options: Any) -> Arrays:
+        return inner(trace_call(model, prompt, adapter=adapter or False, **options).run()).arrays
+
+    attributor = Attributor(model, adapter, traced)
     is_edited, arrays = inner(trace).edit_count > 0 or inner(trace).header.is_edited, inner(trace).arrays
     needed = attributor.points(is_edited=is_edited)
     if at not in trace.positions or any(

@@ -32,7 +32,7 @@ from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm import kv_cache
 from exo_jupyter.protocol.llm.kv_cache import Examined, Policy
-from exo_jupyter.protocol.llm.requests import Finished, Prefill
+from exo_jupyter.protocol.llm.requests import AdapterChoice, Finished, Prefill
 from exo_jupyter.protocol.model_spec import LayerFacts, layer_index
 
 Metric = Literal["keys", "values", "attention"]
@@ -219,6 +219,11 @@ class KVCache(Facade[CacheProxy], Displayed):
     @property
     def next_position(self) -> int:
         return self._inner.examine().length
+
+    @property
+    def adapter(self) -> str | None:
+        """The name of the adapter that made its rows, and makes all later ones. None for the base model."""
+        return self._inner.examine().adapter or None
 
     @property
     def pieces(self) -> list[str]:
@@ -474,7 +479,8 @@ class KVCache(Facade[CacheProxy], Displayed):
         except ExoError:
             return f"<KVCache of {name!r}, {'gone' if self._inner.release.alive else 'freed'}>"
         evicted = f" of {state.length:,}" * (len(state.tokens) < state.length)
-        return f"<KVCache of {name!r}, {len(state.tokens):,}{evicted} tokens{by_head}>"
+        adapter = f" with {state.adapter!r}" * bool(state.adapter)
+        return f"<KVCache of {name!r}{adapter}, {len(state.tokens):,}{evicted} tokens{by_head}>"
 
     def _with_keys(self, layer: int, name: str) -> int:
         if (facts := self._inner.layers[index := self._inner.index(layer)]).rows != "keys":
@@ -486,10 +492,15 @@ class KVCache(Facade[CacheProxy], Displayed):
 
 
 def prefill(
-    model: ModelProxy, prompt: object, edits: Packed, reuse: bool, reply_from: int | None = None
+    model: ModelProxy,
+    prompt: object,
+    adapter: AdapterChoice,
+    edits: Packed,
+    reuse: bool,
+    reply_from: int | None = None,
 ) -> KVCache:
     with making(model) as cache:
-        work = Prefill(inner(cache).key, prompt_of(prompt), edits.edits, reuse, reply_from)
+        work = Prefill(inner(cache).key, prompt_of(prompt), edits.edits, reuse, reply_from, adapter=adapter)
         model.ask(work, Finished, hooks=edits.hooks)
     return cache
 

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from exo_jupyter.client.rpc.connection import Call, Connection
 from exo_jupyter.protocol.arrays import Floats
-from exo_jupyter.protocol.errors import CACHE_FREED, ExoError, Failure, RequestError
+from exo_jupyter.protocol.errors import CACHE_FREED, ExoError, Failure, RequestError, no_such_adapter
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.kv_cache import Decide, Revocable
 from exo_jupyter.protocol.llm.requests import (
+    AdapterChoice,
     Converted,
     Detokenize,
     Finished,
@@ -37,7 +38,7 @@ from exo_jupyter.protocol.messages.client import (
     Unload,
     Watch,
 )
-from exo_jupyter.protocol.status import ModelInfo
+from exo_jupyter.protocol.status import AdapterInfo, ModelInfo
 
 Expected = TypeVar("Expected")
 
@@ -108,6 +109,15 @@ class ModelProxy:
     def outline(self) -> Outlined:
         """Its layers and settings, as rank 0 knows them."""
         return self.ask(Outline(), Outlined)
+
+    def adapter(self, choice: AdapterChoice) -> AdapterInfo | None:
+        """The adapter that a request would run with; None for the base model. It waits for a load."""
+        if self.settled().status == "loading":
+            self.outline()
+        info = self.settled()
+        if not (found := info.adapter(choice)) and choice:
+            raise no_such_adapter(choice, [each.name for each in info.adapters])
+        return found
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         ids = self.ask(Tokenize(prompt), Converted).ids

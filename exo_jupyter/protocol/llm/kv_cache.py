@@ -233,6 +233,7 @@ class Examined(Message, frozen=True):
     rank_bytes: tuple[int, ...]
     revision: int  # differs after every change, and only then: it outlasts the ranks
     heads: Tensor | None = None  # a packed HeadMask of those that hold each row; None if all hold all
+    adapter: str = ""  # that made its rows; empty for the base model
 
 
 class ListedCache(Record, frozen=True):

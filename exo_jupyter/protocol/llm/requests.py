@@ -13,6 +13,8 @@ from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+# An adapter's name, or "" for the base model. None: that of the held cache, or else the model's default.
+AdapterChoice = str | None
 RowShapes = tuple[tuple[Site, int, tuple[int, ...]], ...]  # by site and layer; for pairs, only the heads
 
 
@@ -51,6 +53,7 @@ class Generate(Message, frozen=True):
     confirm: bool = False  # rank 0 sends Accepted as soon as it has checked the request
     leave_room: bool = False  # a prompt beyond `prompt_budget` is refused as too long
     capture: CaptureSpec | None = None  # answered by a Tracing, and by Founds as the tokens run
+    adapter: AdapterChoice = None
 
 
 def prompt_budget(context: int, max_tokens: int | None) -> int:
@@ -64,6 +67,7 @@ class Prefill(Message, frozen=True):
     edits: tuple[EditSpec, ...] = ()
     reuse: bool = True
     reply_from: int | None = None  # the tokens from this position on are a reply, and are edited as one
+    adapter: AdapterChoice = None
 
 
 class TraceRequest(Message, frozen=True):
@@ -75,6 +79,7 @@ class TraceRequest(Message, frozen=True):
     cache: int | None = None  # a held cache that the prompt goes on from, and that stays as it is
     revision: int | None = None  # refuse if that cache has changed since
     gradient: MetricSpec | None = None  # adds Founds for the captures' gradients, and at last "metric"
+    adapter: AdapterChoice = None
 
 
 class LensRequest(Message, frozen=True):
@@ -83,17 +88,20 @@ class LensRequest(Message, frozen=True):
     residuals: Tensor  # [rows, hidden]
     top_k: int  # the columns of each: the likeliest tokens, in order
     followed: tuple[int, ...] = ()  # or else these
+    adapter: AdapterChoice = None
 
 
 class Logits(Message, frozen=True):
     prompt: Prompt
     positions: tuple[int, ...] | None = None
     edits: tuple[EditSpec, ...] = ()
+    adapter: AdapterChoice = None
 
 
 class Score(Message, frozen=True):
     prompt: Prompt
     edits: tuple[EditSpec, ...] = ()
+    adapter: AdapterChoice = None
 
 
 class Tokenize(Message, frozen=True):
@@ -213,6 +221,7 @@ class Tracing(Message, frozen=True):
     nbytes: int = 0  # of the arrays for `positions`
     shapes: RowShapes = ()  # of a reply's captures, for which no row may come
     is_edited: bool = False  # whether the first row has edits that a held cache remembers
+    adapter: str = ""  # that it runs with; empty for the base model
 
 
 class Notice(Message, frozen=True):
