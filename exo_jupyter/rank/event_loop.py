@@ -77,8 +77,8 @@ class EventLoop:
         match message:
             case Start():
                 self._ready.append(self._serve(message))
-            case Adopt(cache, history, revision):
-                self.handlers.handles.adopt(cache, history, revision)
+            case Adopt(cache, history, revision, adapter):
+                self.handlers.handles.adopt(cache, history, revision, adapter)
             case Rebudget(rooms):
                 self.commands.memory.set_rooms(rooms)
             case Pause(request, paused) if request in self._requests:

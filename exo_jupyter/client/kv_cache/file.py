@@ -36,6 +36,7 @@ from exo_jupyter.protocol.status import ModelInfo
 _FORMAT, _VERSION = "exo-jupyter-kv-cache", "2"
 _REMEDY = "model.prefill(cache.tokens) makes them anew."
 _BY_HEAD = "rows_by_head"  # a feature, and the tensor that says which heads hold each row
+_ADAPTER = "adapter"  # a feature, and the key of its digest in the metadata
 _EDITS = "edits."  # begins the names of the tensors of edits
 
 
@@ -59,7 +60,7 @@ def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
     """Write a cache to `path`. The caller holds off new changes; for one on its way, this starts again."""
     model, outline = remote.info(), remote.outline()
     origin = {"model": model.source, "revision": model.revision or "", "model_type": model.model_type}
-    metadata = {"format": _FORMAT, "version": _VERSION, "requires": "[]"} | origin | _identity(outline)
+    metadata = {"format": _FORMAT, "version": _VERSION} | origin | _identity(outline)
     try:
         place = located(path)
         while True:
@@ -69,8 +70,8 @@ def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
                 tempfile.TemporaryFile(dir=place.parent) as spool,
             ):
                 writer = TensorWriter(spool)
-                edits = _add_contents(writer, remote, cache, len(outline.layers))
-                writer.finish(file, metadata | edits)
+                contents = _add_contents(writer, remote, cache, len(outline.layers))
+                writer.finish(file, metadata | contents)
                 return
     except (OSError, ValueError) as error:
         raise RequestError(
@@ -84,12 +85,13 @@ def restore(remote: ModelProxy, cache: int, path: PathLike) -> None:
         reader.verify()
         _check_features(reader, path)
         _check_identity(reader, outline, model, path)
+        adapter = _own_adapter(reader, remote.settled(), path)
         names = _layer_names(reader, len(outline.layers))
         tokens, positions = _sequence(reader)
         missed = _missed_windows(reader, outline, len(tokens), path)
         logits = reader.read("logits") if "logits" in reader.entries else None
         edits, heads = tuple(_read_edits(reader)), _read_heads(reader)
-        remote.ask(Import(cache, tokens, positions, logits, edits, heads=heads), Finished)
+        remote.ask(Import(cache, tokens, positions, logits, edits, heads=heads, adapter=adapter), Finished)
         for layer in range(len(outline.layers)):
             tensors = {name: reader.read(f"layers.{layer}.{name}") for name in names[layer]}
             if sum(tensor.data.nbytes for tensor in tensors.values()) > MAX_READ_BYTES:
@@ -140,8 +142,10 @@ def _add_contents(writer: TensorWriter, remote: ModelProxy, cache: int, n_layers
     metadata = _write_edits(writer, next(each.edits for each in parts if isinstance(each, RowEdits)))
     if state.heads:
         writer.add(_BY_HEAD, state.heads)
-        metadata["requires"] = json.dumps([_BY_HEAD])
-    return metadata
+    if adapter := remote.adapter(state.adapter):
+        metadata |= {_ADAPTER: adapter.digest, "adapter_source": adapter.source}
+    features = {_BY_HEAD: state.heads, _ADAPTER: adapter}
+    return metadata | {"requires": json.dumps([name for name, is_used in features.items() if is_used])}
 
 
 def _identity(outline: Outlined) -> dict[str, str]:
@@ -176,7 +180,7 @@ def _opened(path: PathLike) -> Iterator[TensorReader]:
 def _check_features(reader: TensorReader, path: PathLike) -> None:
     """Refuse a file of a later release that lists something which would give wrong numbers if passed over."""
     required = msgspec.json.decode(reader.metadata.get("requires", "[]"), type=list[str])
-    if features := [feature for feature in required if feature != _BY_HEAD]:
+    if features := [feature for feature in required if feature not in (_BY_HEAD, _ADAPTER)]:
         raise RequestError(
             f"{path} needs what this exo-jupyter lacks: {', '.join(features)[:200]}. Upgrade exo-jupyter."
         )
@@ -227,6 +231,21 @@ def _check_identity(reader: TensorReader, outline: Outlined, model: ModelInfo, p
             f"{path} is a cache of another model: its {' and '.join(differing)} differ from those of "
             f"{model.source}. Load {metadata.get('model', '')[:1000]}{revision} to restore it."
         )
+
+
+def _own_adapter(reader: TensorReader, model: ModelInfo, path: PathLike) -> str:
+    """The name that this model has for the adapter which made a file's rows; "" if its base did."""
+    digest = reader.metadata.get(_ADAPTER)
+    if (_ADAPTER in reader.metadata.get("requires", "")) != bool(digest):
+        raise ValueError("its record of an adapter is incomplete")
+    names = [each.name for each in model.adapters if each.digest == digest]
+    if digest and not names:
+        source = reader.metadata.get("adapter_source", "")[:1000]
+        raise RequestError(
+            f"{path} was made with the adapter {source}, and {model.name!r} has none with the same weights. "
+            f"Load the model with adapters={{'NAME': {source!r}}}, as it was then, to restore it."
+        )
+    return names[0] if names else ""
 
 
 def _layer_names(reader: TensorReader, n_layers: int) -> dict[int, list[str]]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.protocol.llm.cache_history import CacheHistory, Untraceable
 from exo_jupyter.protocol.llm.kv_cache import (
@@ -68,14 +70,14 @@ class CacheLog:
         if change_id is not None and output.cache in self._made:
             self._undecided[output.cache] = _Undecided(change_id, self._made[output.cache])
         match output:
-            case Changed(cache, changes, revision):
-                before = self._made[cache].history if cache in self._made else CacheHistory()
-                self._made[cache] = Adopt(cache, before.after(*changes), revision)
+            case Changed(cache, changes, revision, adapter):
+                made = self._made.get(cache) or Adopt(cache, CacheHistory(), 0, adapter)
+                self._made[cache] = replace(made, history=made.history.after(*changes), revision=revision)
             case Copied(cache, source):  # they share one history, here too
                 made = self._made.get(source) or Adopt(source, _FREED_MEANWHILE, 0)
-                self._made[cache] = Adopt(cache, made.history, made.revision)
+                self._made[cache] = replace(made, cache=cache)
             case Reverted(cache, history, revision):
-                self._made[cache] = Adopt(cache, history, revision)
+                self._made[cache] = replace(self._made[cache], history=history, revision=revision)
 
     def owner_of(self, cache: int) -> Owner | None:
         return self._owners.get(cache)
@@ -99,4 +101,4 @@ class CacheLog:
 
     def give_up(self, cache: int, why: str) -> None:
         if made := self._made.get(cache):
-            self._made[cache] = Adopt(cache, CacheHistory((Untraceable(why),)), made.revision)
+            self._made[cache] = replace(made, history=CacheHistory((Untraceable(why),)))

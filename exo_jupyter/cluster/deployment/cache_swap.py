@@ -91,7 +91,14 @@ class CacheSwap:
         edits = next(part.edits for part in parts if isinstance(part, RowEdits))
         tokens = tuple(arrays["all_tokens"].raw().tolist())
         beginning = Import(
-            cache, tokens, state.positions, arrays.get("logits"), edits, state.revision, state.heads
+            cache,
+            tokens,
+            state.positions,
+            arrays.get("logits"),
+            edits,
+            state.revision,
+            state.heads,
+            state.adapter,
         )
         offsets = [await asyncio.to_thread(file.append, beginning)]
         for layer in range(len(outline.layers)):

@@ -160,6 +160,7 @@ class Import(OnCache, frozen=True):
     edits: tuple[EditSpec, ...] = ()  # as in RowEdits
     revision: int | None = None  # of a cache that was only set aside
     heads: Tensor | None = None  # as in Examined
+    adapter: str = ""  # likewise
 
 
 class WriteLayer(OnCache, frozen=True):
@@ -204,6 +205,7 @@ class Changed(Message, frozen=True):
     cache: int
     changes: tuple[Change, ...]
     revision: int  # that the cache has now
+    adapter: str = ""  # counts in a cache's first news, since it never changes
 
 
 class Copied(Message, frozen=True):

@@ -85,6 +85,7 @@ class Adopt(Message, frozen=True):
     cache: int
     history: CacheHistory
     revision: int
+    adapter: str = ""
 
 
 class Start(Message, frozen=True):

@@ -43,6 +43,7 @@ class Begin(Message, frozen=True):
     prompt: tuple[int, ...] = ()  # empty unless a repetition penalty or a filter needs it
     filters: Filters | None = None
     keep_at: int | None = None  # a held cache's length: the request's hooks stay with the rows from there on
+    adapter: str = ""  # empty for the base model
 
 
 class Step(Message, frozen=True):

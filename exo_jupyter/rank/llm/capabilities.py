@@ -4,16 +4,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.errors import RequestError, no_such_adapter
 from exo_jupyter.protocol.llm.held_rows import HeadMask
+from exo_jupyter.protocol.llm.requests import AdapterChoice
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts, Site, layer_index
 
 
 class ModelCapabilities:
     """Tells rank 0 whether the model can serve a request, and if not, why."""
 
-    def __init__(self, layers: Sequence[LayerFacts], vocab_size: int) -> None:
+    def __init__(
+        self,
+        layers: Sequence[LayerFacts],
+        vocab_size: int,
+        adapters: Sequence[str] = (),
+        default_adapter: str = "",
+    ) -> None:
         self.layers, self.vocab_size = layers, vocab_size
+        self._adapters, self._default_adapter = adapters, default_adapter
         windows = [(facts.window, layer) for layer, facts in enumerate(layers) if facts.window]
         self._narrowest = min(windows, default=None)
         kv_heads = np.array([facts.kv_heads for facts in layers])
@@ -24,6 +32,18 @@ class ModelCapabilities:
 
     def index(self, layer: int) -> int:
         return layer_index(layer, len(self.layers))
+
+    def adapter(self, choice: AdapterChoice, held: str | None = None) -> str:
+        """The adapter that a request runs with; "" for the base model. `held` is that of its cache."""
+        if choice and choice not in self._adapters:
+            raise no_such_adapter(choice, self._adapters)
+        if held is not None and choice not in (None, held):
+            made, asked = (f"the adapter {name!r}" if name else "the base model" for name in (held, choice))
+            raise RequestError(
+                f"This cache was made by {made}, so {asked} cannot go on from its rows. Leave out adapter, "
+                f"or read its tokens anew: model.prefill(cache.tokens, adapter={choice or False!r})."
+            )
+        return next(each for each in (choice, held, self._default_adapter) if each is not None)
 
     def why_not(self, ability: Ability) -> str:
         """Why the model lacks this ability, as a clause, or "" if it has it."""

@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
+from msgspec import structs
+
 from exo_jupyter.protocol.errors import OUT_OF_ROOM, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import Found, Probes
 from exo_jupyter.protocol.llm.requests import Prefilled
@@ -135,6 +137,7 @@ class CommandStream:
         task: Task,
         consume: Consumer,
         probes: Probes,
+        adapter: str,
         fork: Claim | None = None,
         then: Callable[[int], Awaitable[None]] | None = None,
     ) -> Result:
@@ -144,7 +147,7 @@ class CommandStream:
         """
         before = fork or Claim()
         claim = replace(before, length=before.length + len(task.prompt))
-        entry = Entry(request, self.new_sequence(), claim, least=claim.length)
+        entry = Entry(request, self.new_sequence(), claim, least=claim.length, adapter=adapter)
         begin = Begin(entry.sequence, request.number, probes)
         try:
             async with self.admitted(request, entry):
@@ -245,7 +248,7 @@ class SequenceRun:
         self._conclusion: Future[Result] | None = None
         self.entry = entry
         self._length = length  # before the task in progress
-        commands.broadcast(begin)
+        commands.broadcast(structs.replace(begin, adapter=entry.adapter))
 
     @property
     def length(self) -> int:

@@ -55,9 +55,11 @@ class Generator:
             # A cancel keeps the tokens that a held cache's reply had before the ranks were lost.
             with request.shielded(work.cache is not None and bool(resumed)):
                 if work.cache is None:
-                    held, cache = None, CacheHandle(0, self.commands.new_sequence(), history=UNRECORDED)
+                    held, adapter = None, self.capabilities.adapter(work.adapter)
+                    cache = CacheHandle(0, self.commands.new_sequence(), adapter, history=UNRECORDED)
                 else:
                     held = await stack.enter_async_context(self.handles.use(request, work.cache))
+                    self.capabilities.adapter(work.adapter, held.adapter)
                     cache, work = replace(held), structs.replace(work, prompt=TokenIds(held.contents.prompt))
                     held.show(lambda: (cache.contents, False))  # it can be read while the reply waits
                 longest = self._longest(work, held)
@@ -119,7 +121,8 @@ class Generator:
         tokens = np.array([*prompt, *reply.sampled][: run.length], np.int32)
         if len(tokens) < run.length:  # it ended within a draft
             run.rewind(len(tokens))
-        memory.keep(Prefix(entry.sequence, tokens, not self.capabilities.why_fixed(run.length)))
+        can_rewind = not self.capabilities.why_fixed(run.length)
+        memory.keep(Prefix(entry.sequence, tokens, can_rewind, entry.adapter))
         try:
             await run.conclude()
         except Failed:
@@ -227,7 +230,8 @@ class _Decoding:
         """Tell the client what its captures will hold. `is_edited`: the first row has a cache's edits."""
         if self._plan:
             header = self._plan.header(prompt, self.generator.inputs.vocabulary)
-            self.request.send(structs.replace(header, is_edited=is_edited, shapes=self._plan.shapes))
+            adapter, shapes = self.cache.adapter, self._plan.shapes
+            self.request.send(structs.replace(header, is_edited=is_edited, shapes=shapes, adapter=adapter))
 
     def entry(self, *, is_held: bool = False) -> Entry:
         """It is admitted for the tokens that it has, and refused if its reply could never fit."""
@@ -244,6 +248,7 @@ class _Decoding:
             least=min(least, most),
             promised=min(least, most) if self.work.max_tokens or not is_held else 0,
             most=most,
+            adapter=self.cache.adapter,
             is_held=is_held,
             is_short=self.generation.max_tokens <= SHORT_REPLY,
             on_preempt=self.reply.note_preemption,
@@ -365,4 +370,5 @@ class _Decoding:
         if memory.fits(sequence, claim, memory.prefixes.sequences):
             memory.grant(sequence, claim)
             can_rewind = not self.generator.capabilities.why_fixed(length)
-            memory.keep(Prefix(sequence, np.array(self.generation.prompt[:length], np.int32), can_rewind))
+            tokens = np.array(self.generation.prompt[:length], np.int32)
+            memory.keep(Prefix(sequence, tokens, can_rewind, self.cache.adapter))

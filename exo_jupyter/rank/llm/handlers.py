@@ -156,6 +156,7 @@ class PromptHandlers:
     commands: CommandStream
 
     async def logits(self, request: Request, work: Logits) -> None:
+        adapter = self.capabilities.adapter(work.adapter)
         prompt = await self.inputs.encode(request, work.prompt)
         order = row_order(work.positions, len(prompt))
         check_logits(len(order), self.inputs.vocabulary.size, "Choose some with positions=, or use score().")
@@ -163,15 +164,16 @@ class PromptHandlers:
         # A hook gets the whole prompt, as it does in a trace.
         tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
         consume = counting(request, len(prompt), RowSender(request, order))
-        await self.commands.run_once(request, Task(tokens, "logits", rows), consume, probes)
+        await self.commands.run_once(request, Task(tokens, "logits", rows), consume, probes, adapter)
 
     async def score(self, request: Request, work: Score) -> None:
+        adapter = self.capabilities.adapter(work.adapter)
         prompt = await self.inputs.encode(request, work.prompt)
         probes = await self._probes(request, work, len(prompt))
         if rows := range(len(prompt) - 1):
             task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
             consume = counting(request, len(prompt), RowSender(request, rows))
-            await self.commands.run_once(request, task, consume, probes)
+            await self.commands.run_once(request, task, consume, probes, adapter)
 
     async def _probes(self, request: Request, work: Logits | Score, length: int) -> Probes:
         edits = resolve(work.edits, self.capabilities, Extent(range(length)))

@@ -49,6 +49,7 @@ class Tracer:
     async def _run(
         self, request: Request, work: TraceRequest, tokens: Sequence[int], held: CacheHandle | None
     ) -> None:
+        adapter = self.capabilities.adapter(work.adapter, held.adapter if held else None)
         before = held.contents.tokens if held else ()
         extent = edited = Extent(range(len(before), len(before) + len(tokens)))
         if work.reply_from is not None:
@@ -82,9 +83,11 @@ class Tracer:
             probes = structs.replace(probes, gradient=gradient, depth=depth)
             then = partial(backpropagate, request, self.commands, gradient)
         header = plan.header([*before, *tokens], self.inputs.vocabulary, plan.order)
-        request.send(structs.replace(header, revision=held.contents.revision if held else None))
+        request.send(
+            structs.replace(header, revision=held.contents.revision if held else None, adapter=adapter)
+        )
         rows = sorted({position - len(before) for position in plan.order}) if work.logits else ()
         task = Task(tokens, "logits", rows, most_tokens=plan.most_tokens, reply_from=work.reply_from)
         fork = replace(held.claim(), source=held.sequence, shared=len(before)) if held and before else None
         consume = counting(request, len(tokens), RowSender(request, plan.order))
-        await self.commands.run_once(request, task, consume, probes, fork, then)
+        await self.commands.run_once(request, task, consume, probes, adapter, fork, then)

@@ -144,8 +144,8 @@ def rewritten(source, target, **changes):
 
 def test_what_a_later_release_adds_is_refused_by_name_if_it_matters(models, saved, tmp_path):
     assert len(models[0].restore(rewritten(saved, tmp_path / "later", remark="new"))) == 12
-    with pytest.raises(exo.RequestError, match=r"lacks: adapter. Upgrade"):
-        models[0].restore(rewritten(saved, tmp_path / "later", requires='["adapter"]'))
+    with pytest.raises(exo.RequestError, match=r"lacks: images. Upgrade"):
+        models[0].restore(rewritten(saved, tmp_path / "later", requires='["images"]'))
 
 
 def test_a_file_holds_nothing_of_an_evicted_token(models, tmp_path):

@@ -124,7 +124,7 @@ class CacheCompressor:
                 return (await run.conclude()).found
         if contents.plain > queries[-1]:
             task = Task(contents.tokens[: queries[-1] + 1], own_steps=_QUERIES)
-            return (await self.commands.run_once(request, task, lambda *_: None, probes)).found
+            return (await self.commands.run_once(request, task, lambda *_: None, probes, cache.adapter)).found
         raise RequestError(
             f"Attention cannot be recomputed from this cache ({why}), nor from its tokens, since it was "
             "edited, pruned or restored. Use model.trace()."

@@ -35,7 +35,9 @@ class CacheExtender:
     handles: CacheHandles
 
     async def prefill(self, request: Request, work: Prefill) -> None:
-        async with self.handles.create(request, work.cache) as handle:
+        async with self.handles.create(
+            request, work.cache, self.capabilities.adapter(work.adapter)
+        ) as handle:
             prompt = tuple(await self.inputs.encode(request, work.prompt))
             edits = await self.commands.paced(request, self._resolve(work, range(len(prompt))))
             known = np.array(prompt if work.reuse and not edits else (), np.int32)

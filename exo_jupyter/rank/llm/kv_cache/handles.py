@@ -58,6 +58,7 @@ class CacheHandle:
 
     key: int  # the client's name for it
     sequence: int
+    adapter: str  # that makes all its rows; empty for the base model
     contents: CacheContents = field(default_factory=CacheContents)
     history: CacheHistory = field(default_factory=CacheHistory)
     logits: Tensor | None = None  # [vocab], after the last token; None once a change has outdated them
@@ -83,7 +84,7 @@ class CacheHandle:
     def changed(self, *changes: Change) -> Changed:
         """What tells the Manager of changes that have been recorded."""
         told = self.history.changes if self.history.why_untraceable else changes
-        return Changed(self.key, told, self.contents.revision)
+        return Changed(self.key, told, self.contents.revision, self.adapter)
 
     def claim(self, more: int = 0) -> Claim:
         """The memory that it needs with this many more tokens."""
@@ -91,7 +92,7 @@ class CacheHandle:
 
     def entry(self, request: Request, claim: Claim | None = None) -> Entry:
         """A place in the scheduler for work on it."""
-        return Entry(request, self.sequence, claim or self.claim(), is_held=True)
+        return Entry(request, self.sequence, claim or self.claim(), adapter=self.adapter, is_held=True)
 
     def claim_after(self, change: Cut) -> Claim:
         """For a change that has been recorded. It ends the sharing of the rows that it touches, and moves."""
@@ -118,22 +119,22 @@ class CacheHandles:
     _commands: CommandStream
     by_key: dict[int, CacheHandle] = field(default_factory=dict)
 
-    def adopt(self, cache: int, history: CacheHistory, revision: int) -> None:
+    def adopt(self, cache: int, history: CacheHistory, revision: int, adapter: str) -> None:
         if earlier := self.by_key.get(cache):  # its last change, which lost ranks made, has been taken back
             self._discard(earlier)
         contents = replace(
             functools.reduce(CacheContents.after, history.changes, CacheContents()), revision=revision
         )
         self.by_key[cache] = CacheHandle(
-            cache, self._commands.new_sequence(), contents, history, missing=_RANK_LOST
+            cache, self._commands.new_sequence(), adapter, contents, history, missing=_RANK_LOST
         )
 
     @asynccontextmanager
-    async def create(self, request: Request, cache: int) -> AsyncIterator[CacheHandle]:
+    async def create(self, request: Request, cache: int, adapter: str) -> AsyncIterator[CacheHandle]:
         """Make an empty cache. Nothing is left of it if the block fails."""
         if len(self.by_key) >= MAX_CACHES:
             raise RequestError(f"The model holds {MAX_CACHES:,} caches, its limit. Free some.")
-        handle = self.by_key[cache] = CacheHandle(cache, self._commands.new_sequence())
+        handle = self.by_key[cache] = CacheHandle(cache, self._commands.new_sequence(), adapter)
         async with self._turn(request, handle):
             try:
                 yield handle
@@ -310,7 +311,7 @@ class CacheHandles:
             can_rewind = not self._capabilities.why_fixed(contents.length)
             if can_rewind or contents.plain == contents.length:
                 tokens = np.array(contents.tokens[: contents.plain], np.int32)
-                memory.prefixes.lend(Prefix(handle.sequence, tokens, can_rewind))
+                memory.prefixes.lend(Prefix(handle.sequence, tokens, can_rewind, handle.adapter))
 
     def _take_back(self, handle: CacheHandle, before: CacheHandle) -> None:
         reached = handle.contents.length
@@ -340,7 +341,7 @@ class CacheHandles:
 
     async def _rebuild(self, request: Request, handle: CacheHandle) -> None:
         context, why = self._commands.limits.context, handle.history.why_untraceable
-        copy = CacheHandle(handle.key, handle.sequence, history=UNRECORDED)
+        copy = CacheHandle(handle.key, handle.sequence, handle.adapter, history=UNRECORDED)
         try:
             for change in handle.history.changes:
                 if isinstance(change, Appended) and copy.contents.fullest + len(change.tokens) > context:

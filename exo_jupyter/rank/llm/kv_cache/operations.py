@@ -79,9 +79,10 @@ class CacheEditor:
 
     async def copy(self, request: Request, work: Copy) -> None:
         async with (
-            self.handles.create(request, work.target) as copy,
+            self.handles.create(request, work.target, "") as copy,
             self.handles.use(request, work.cache) as handle,
         ):
+            copy.adapter = handle.adapter
             if length := handle.contents.length:
                 claim = replace(handle.claim(), source=handle.sequence, shared=length)
                 async with self.commands.admitted(request, copy.entry(request, claim)):
@@ -95,7 +96,7 @@ class CacheEditor:
             request, resolve(work.edits, self.capabilities, Extent(range(length)))
         )
         async with (
-            self.handles.create(request, work.cache) as handle,
+            self.handles.create(request, work.cache, self.capabilities.adapter(work.adapter)) as handle,
             self.commands.admitted(request, handle.entry(request, Claim(rows, length))),
         ):
             self.commands.broadcast(Create(handle.sequence, length, work.positions, work.heads))
@@ -181,7 +182,8 @@ class CacheReader:
             found = tuple(_without_guesses(each, contents) for each in found)
         heads = pack_heads(contents.rows.by_head(contents.length))
         tokens, positions = contents.held_tokens, contents.positions
-        request.send(*found, Examined(tokens, positions, contents.length, sizes, contents.revision, heads))
+        state = Examined(tokens, positions, contents.length, sizes, contents.revision, heads, handle.adapter)
+        request.send(*found, state)
 
     async def read(self, request: Request, handle: CacheHandle, work: ReadLayer) -> None:
         await self.examine(request, handle, Read(handle.sequence, self.capabilities.index(work.layer)))

@@ -1,6 +1,6 @@
 """The prefix cache: finds the sequence that has already run the longest beginning of a prompt. Pure."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +17,7 @@ class Prefix:
     sequence: int
     tokens: Tokens  # the first that it ran, just as a cold run would
     can_rewind: bool  # if not, it has run no others, and serves only as a whole
+    adapter: str = ""  # that made its rows, which serve no other
 
 
 class Match(NamedTuple):
@@ -54,7 +55,8 @@ class PrefixCache:
     """
 
     def __init__(self) -> None:
-        self._roots = {can_rewind: _Node(np.zeros(0, np.int32)) for can_rewind in (True, False)}
+        # By adapter, and by whether its prefixes can rewind.
+        self._roots: dict[tuple[str, bool], _Node] = defaultdict(lambda: _Node(np.zeros(0, np.int32)))
         self._nodes: dict[int, _Node] = {}  # by sequence
         self._kept: OrderedDict[int, Prefix] = OrderedDict()
 
@@ -69,11 +71,11 @@ class PrefixCache:
         """Those that it keeps, the least recently used first."""
         return list(self._kept)
 
-    def match(self, prompt: Tokens) -> Match:
+    def match(self, prompt: Tokens, adapter: str = "") -> Match:
         """Find the longest usable prefix. The prompt's last token has to run in any case, for its logits."""
         best, usable, shared = None, _SHORTEST - 1, 0
-        for can_rewind, root in self._roots.items():
-            for node, depth, whole in root.descend(prompt[:-1]):
+        for can_rewind in (True, False):
+            for node, depth, whole in self._roots[adapter, can_rewind].descend(prompt[:-1]):
                 shared = max(shared, depth)
                 if depth > usable and (can_rewind or (whole and node.ending)):
                     best, usable = node, depth
@@ -89,7 +91,7 @@ class PrefixCache:
         """Offer a sequence that is another's, who withdraws it before changing those rows."""
         if len(tokens := prefix.tokens) < _SHORTEST:
             return
-        root = self._roots[prefix.can_rewind]
+        root = self._roots[prefix.adapter, prefix.can_rewind]
         *_, (node, depth, whole) = (root, 0, True), *root.descend(tokens)
         if not whole:
             assert node.parent
@@ -142,4 +144,4 @@ def _covers(prefix: Prefix, other: Prefix) -> bool:
     """Whether `prefix` can serve every prompt that `other` can."""
     count = len(other.tokens)
     serves = prefix.can_rewind or (len(prefix.tokens) == count and not other.can_rewind)
-    return serves and common_length(prefix.tokens, other.tokens) == count
+    return serves and prefix.adapter == other.adapter and common_length(prefix.tokens, other.tokens) == count

@@ -57,6 +57,7 @@ class Entry:
     promised: int = 0  # that it can count on, once it has started
     most: int = 0  # and that it may reach
     prompt: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))  # if it may start from a prefix
+    adapter: str = ""  # that its sequence runs with; empty for the base model
     is_held: bool = False  # its memory outlasts it, and it is never preempted
     is_short: bool = True
     lends: bool = False  # others may copy its prompt, once that is read, from any position
@@ -264,11 +265,15 @@ class Scheduler:
 
     def _awaits_leader(self, entry: Entry) -> bool:
         """Find its longest prefix. Of prompts that come together and begin alike, one prefills for all."""
-        entry.match = match = self._memory.prefixes.match(entry.prompt)
+        entry.match = match = self._memory.prefixes.match(entry.prompt, entry.adapter)
         if len(entry.prompt):
             entry.claim = replace(entry.claim, source=match.sequence, shared=match.usable)
         for leader in self.running:
-            if len(leader.prompt) and not (leader.samples or leader.is_held):
+            if (
+                len(leader.prompt)
+                and leader.adapter == entry.adapter
+                and not (leader.samples or leader.is_held)
+            ):
                 common = common_length(leader.prompt, entry.prompt)
                 if common - match.usable >= _WORTH_WAITING and 2 * common >= len(leader.prompt):
                     return True
@@ -376,7 +381,9 @@ class Scheduler:
         entry.samples += 1
         if entry.samples == 1 and len(entry.prompt):
             if entry.lends:
-                self._memory.prefixes.lend(Prefix(entry.sequence, entry.prompt, can_rewind=True))
+                self._memory.prefixes.lend(
+                    Prefix(entry.sequence, entry.prompt, can_rewind=True, adapter=entry.adapter)
+                )
             self.review()
 
     def _observe(self, step: Step, prompt_tokens: int, seconds: float) -> None:
