@@ -13,6 +13,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.checkpoint.adapter import Adapter
+from exo_jupyter.engines.checkpoint.weight_files import OnProgress as OnProgress
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import NO_GRADIENTS_AS_LOADED, RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
@@ -20,7 +22,6 @@ from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, Ability, Dtype, LayerFacts, Portion, Site
 
 DeviceArray = Any  # an array of the engine's `xp`
-OnProgress = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
 
 
 class PreparedSum(NamedTuple):
@@ -159,6 +160,8 @@ class Segment:
     for_gradient: bool = (
         False  # keep what `SupportsGradients` needs. It holds for all of a sequence's segments
     )
+    # The name of one that `SupportsAdapters` has loaded. It holds for all of a sequence's segments too.
+    adapter: str | None = None
 
 
 class Engine(ABC):
@@ -334,8 +337,11 @@ class SupportsProbes(Capability, ABC):
     abilities: ClassVar[tuple[Ability, ...]] = ("probe",)
 
     @abstractmethod
-    def unembed(self, residuals: Floats) -> DeviceArray:
-        """The logit lens, on the last shard: float32 logits [rows, vocab] from residuals [rows, hidden]."""
+    def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
+        """The logit lens, on the last shard: float32 logits [rows, vocab] from residuals [rows, hidden].
+
+        The head is that of `adapter`, which is as in a Segment.
+        """
 
 
 class SupportsWeights(Capability, ABC):
@@ -355,10 +361,13 @@ class SupportsWeights(Capability, ABC):
         """
 
     @abstractmethod
-    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+    def matrix(
+        self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
+    ) -> Floats:
         """A copy of consecutive `rows` among those that this rank holds, dequantised.
 
-        No norm, multiplier or bias is folded in. Time and memory are in proportion to `rows`.
+        No norm, multiplier or bias is folded in, but the update of `adapter` is, which is as in a Segment.
+        Time and memory are in proportion to `rows`.
         """
 
 
@@ -391,6 +400,19 @@ class SupportsGradients(Capability, ABC):
     @abstractmethod
     def backward_head(self, sequence: int, rows: Sequence[int], probe: GradientProbe) -> Pullback:
         """On the last shard: go back from the logits of these tokens, whose gradient the probe gives."""
+
+
+class SupportsAdapters(Capability, ABC):
+    """Each segment of a batch can run with a LoRA adapter of its own. No other engine is ever given one."""
+
+    title = "adapters"
+
+    @abstractmethod
+    def load_adapter(self, name: str, adapter: Adapter) -> None:
+        """Read this shard's part of an adapter, and add it to `weight_bytes`. Raises LoadError.
+
+        Every rank does so for itself, also in a tensor split, after the load and before any step.
+        """
 
 
 class SupportsTensorParallel(Capability, ABC):

@@ -10,12 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.config_reader import is_inert
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import HEAD, layer_of
 from exo_jupyter.engines.checkpoint.weight_digests import layer_digests
-from exo_jupyter.engines.checkpoint.weight_files import TensorInfo
+from exo_jupyter.engines.checkpoint.weight_files import OnProgress, TensorInfo
 from exo_jupyter.engines.checkpoint.weight_map import ends
 from exo_jupyter.protocol.description import Llama3Scaling
 from exo_jupyter.protocol.llm.requests import Outlined

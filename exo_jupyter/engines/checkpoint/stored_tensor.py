@@ -47,16 +47,29 @@ class StoredTensor(NamedTuple):
 
 def stored_tensor(checkpoint: Checkpoint, name: str) -> StoredTensor:
     """Raises RequestError if it cannot be read as it was at the load, or is packed in an unfamiliar way."""
+    return _unpacked(checkpoint, name, partial(_unchanged, checkpoint))
 
+
+def stored_shape(checkpoint: Checkpoint, name: str) -> tuple[int, ...] | None:
+    """`stored_tensor`'s shape, from headers alone. None if they are not here, or cannot tell."""
+    try:
+        return _unpacked(checkpoint, name, checkpoint.tensors.__getitem__).shape
+    except (KeyError, RequestError):
+        return None
+
+
+def plain_tensor(info: TensorInfo) -> StoredTensor:
+    return StoredTensor(info.shape, partial(_values, info))
+
+
+def _unpacked(checkpoint: Checkpoint, name: str, find: Callable[[str], TensorInfo]) -> StoredTensor:
     def beside(ending: str, other: str) -> TensorInfo | None:
         wanted = name.removesuffix(ending) + other
-        return (
-            _unchanged(checkpoint, wanted) if name.endswith(ending) and wanted in checkpoint.names else None
-        )
+        return find(wanted) if name.endswith(ending) and wanted in checkpoint.names else None
 
-    info = _unchanged(checkpoint, name)
+    info = find(name)
     if info.dtype in FLOAT_BYTES:
-        return StoredTensor(info.shape, partial(_values, info))
+        return plain_tensor(info)
     if (
         info.dtype == "U32"
         and (scales := beside(".weight", ".scales"))
@@ -73,7 +86,7 @@ def stored_tensor(checkpoint: Checkpoint, name: str) -> StoredTensor:
         return _mxfp4(info, scales) if info.dtype == "U8" else _int4(info, scales)
     if info.dtype not in _ITEMS or any(beside(".weight", each) or beside("", each) for each in _SCALES):
         raise _unfamiliar(info)
-    return StoredTensor(info.shape, partial(_values, info))
+    return plain_tensor(info)
 
 
 def _mlx(

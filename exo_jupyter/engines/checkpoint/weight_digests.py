@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of, name_in_layer
-from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES, Stamp, TensorInfo
+from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES, OnProgress, Stamp, TensorInfo
 from exo_jupyter.engines.checkpoint.weight_map import ends
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,6 +13,7 @@ from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.safetensors_header import header_length, read_header
 
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+OnProgress = Callable[[str, int, int], None]  # loading progress: what is being done, how much, of how much
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,11 @@ class WeightFiles:
         stamps: How each file stood at the time `read_at`, just before its header was read.
     """
 
-    def __init__(self, folder: Path, headers: Path | None = None) -> None:
-        """`headers` may hold the beginnings of weight files that `folder` lacks, under the same names."""
+    def __init__(self, folder: Path, headers: Path | None = None, *, only: str = "") -> None:
+        """`headers` may hold the beginnings of weight files that `folder` lacks, under the same names.
+
+        `only` names the one file to read, in the place of the model's.
+        """
         self.folder = folder
         self._headers = headers
         self.tensors: dict[str, TensorInfo] = {}
@@ -62,10 +67,8 @@ class WeightFiles:
         self.damaged: dict[Path, str] = {}
         self.stamps: dict[Path, Stamp] = {}
         self.read_at = time.time_ns()
-        names = {name for place in (folder, headers) if place for name in names_in(place)}
-        chosen = choose_weights(str(folder), names, lambda name: read_json(folder / name))
-        self.index = {tensor: folder / name for tensor, name in chosen.weight_map.items()}
-        for file in map(folder.joinpath, chosen.files):
+        self.index: dict[str, Path] = {}
+        for file in [folder / only] if only else self._choose():
             try:
                 self._read_header(file)
             except OSError as error:
@@ -99,6 +102,14 @@ class WeightFiles:
         """Raise LoadError for a file whose header cannot be read, since it may hold any tensor."""
         for file in sorted(self.damaged.keys() - {info.file for info in self.tensors.values()}):
             self._require_intact(file)
+
+    def _choose(self) -> list[Path]:
+        """Read the index, and return the model's files."""
+        folder = self.folder
+        names = {name for place in (folder, self._headers) if place for name in names_in(place)}
+        chosen = choose_weights(str(folder), names, lambda name: read_json(folder / name))
+        self.index = {tensor: folder / name for tensor, name in chosen.weight_map.items()}
+        return [folder / name for name in chosen.files]
 
     def _require_intact(self, file: Path | None) -> None:
         if file in self.damaged:

@@ -136,7 +136,7 @@ class CpuEngine(
             experts=experts,
         )
 
-    def unembed(self, residuals: Floats) -> DeviceArray:
+    def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
         if residuals.shape[1:] != (self._spec.hidden,):
             raise RequestError(f"Residuals must be [rows, {self._spec.hidden}], not {list(residuals.shape)}.")
         return self._interpreter.logits(residuals)
@@ -144,7 +144,9 @@ class CpuEngine(
     def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
         return self._matrices.slice_of(role, layer)
 
-    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+    def matrix(
+        self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
+    ) -> Floats:
         return self._matrices.read(role, layer, rows)
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:

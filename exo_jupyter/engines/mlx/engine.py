@@ -158,7 +158,7 @@ class MlxEngine(
     def layer_facts(self, layer: int) -> LayerFacts:
         return self._slice.whole(layer, self._facts[layer]) if self._slice else self._facts[layer]
 
-    def unembed(self, residuals: Floats) -> DeviceArray:
+    def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
         reason = self._facts[max(self._facts)].unserved.get("residual")
         if reason or self._unembedding is None:
             reason = reason or "its head may look at more than one position's residual"
@@ -171,7 +171,9 @@ class MlxEngine(
             return self._slice.matrix_slice(role, layer, self._facts[layer], held)
         return TensorSlice(0, held, range(held))
 
-    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+    def matrix(
+        self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
+    ) -> Floats:
         return self._matrices.read(role, layer, rows)
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:

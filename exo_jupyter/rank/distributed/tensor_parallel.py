@@ -228,14 +228,16 @@ class TensorParallelEngine(
     def layer_facts(self, layer: int) -> LayerFacts:
         return self._own.layer_facts(layer)
 
-    def unembed(self, residuals: Floats) -> DeviceArray:
+    def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
         return self._logits(self._ask(Unembed(Tensor.of(residuals), 0)))
 
     def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
         size = SupportsWeights.require(self._own).matrix_slice(role, layer).size
         return TensorSlice(0, size, range(size))
 
-    def matrix(self, role: MatrixRole, layer: int, rows: slice = slice(None)) -> Floats:
+    def matrix(
+        self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
+    ) -> Floats:
         span = range(self.matrix_slice(role, layer).size)[rows]
         whole = np.full((len(span), self.layer_facts(layer).hidden), np.nan, np.float32)
         for result in self._ask(MatrixRows(role, layer, span.start, span.stop)):
