@@ -14,6 +14,7 @@ from exo_jupyter.client.interventions.edits import Edit
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.config import validation
+from exo_jupyter.config.chat_messages import TEMPLATE_OPTIONS
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, HookCode
@@ -66,6 +67,11 @@ class TurnOptions:
         given = _TURN_DEFAULTS | {name: value for name, value in options.items() if value is not None}
         self.max_rounds = _check.whole("max_rounds", given.pop("max_rounds"), 0, 1000)
         self.may_drop = _check.choice("overflow", given.pop("overflow"), OVERFLOWS) == "drop"
+        if given.get("continue_final_message"):
+            raise RequestError(
+                "A chat's turn ends with a question, so there is no final message to continue. "
+                "Use model.generate(messages, continue_final_message=True)."
+            )
         self.toolbox = Toolbox(given.get("tools"))
         self.generation: dict[str, Any] = given | {"tools": self.toolbox.schemas}
         request, _ = self.request()
@@ -90,4 +96,9 @@ class TurnOptions:
     @property
     def template(self) -> dict[str, Any]:
         """The options that change the prompt."""
-        return {name: self.generation.get(name) for name in ("tools", "thinking")}
+        given = {name: self.generation[name] for name in TEMPLATE_OPTIONS if name in self.generation}
+        return {"thinking": None} | given
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(name in self.generation for name in validation.CONSTRAINTS)

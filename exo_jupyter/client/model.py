@@ -1,6 +1,7 @@
 """The user's handle to a running model."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import signature
@@ -40,12 +41,13 @@ from exo_jupyter.client.stream import Stream, awaited
 from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.client.weights import Weights, WeightsProxy
+from exo_jupyter.config.chat_messages import TEMPLATE_OPTIONS
 from exo_jupyter.config.validation import adapter_choice, integers, prompt_of
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
-from exo_jupyter.protocol.llm.requests import Finished, Logits, Score
+from exo_jupyter.protocol.llm.requests import Finished, Logits, ReasoningEffort, Score
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo, Placed, Status, held
 
@@ -170,12 +172,20 @@ class Model(Facade[ModelProxy], Displayed):
         min_p: float | None = None,
         seed: int | None = None,
         repetition_penalty: float | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[Any, float] | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         top_logprobs: int = 0,
         thinking: bool | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         tools: Sequence[ToolLike] | None = None,
         schema: SchemaLike | None = None,
+        regex: str | re.Pattern[str] | None = None,
+        choices: Sequence[str] | None = None,
         adapter: AdapterLike = None,
         edits: Sequence[Edit] | None = None,
         budget: Budget | None = None,
@@ -191,16 +201,24 @@ class Model(Facade[ModelProxy], Displayed):
             max_tokens: Without it, the reply runs to an end token, or to the model's or context's limit.
             temperature: 0 always takes the likeliest token, as does a model that states no default.
             top_p: Sample among the likeliest tokens that together have this probability.
-            top_k: Sample among this many of the likeliest tokens; 0 for all.
+            top_k: Sample among this many of the likeliest tokens; 0 or -1 for all.
             min_p: Sample among tokens with at least this share of the likeliest one's probability.
             seed: The same seed gives the same reply, whatever else the model is doing. Default: a new one.
             repetition_penalty: Above 1, lowers the logits of tokens in the prompt or the reply so far.
+            presence_penalty: Is taken from the logit of each token that the reply has so far.
+            frequency_penalty: Likewise, once for each time that it has it.
+            logit_bias: What to add to the logits of tokens: ids, or strings that are one token each.
             stop: The reply ends before the first of these strings.
             ignore_eos: Go on past end tokens.
             top_logprobs: How many alternatives to record for each token.
             thinking: Whether a model that can reason before it answers does so. Needs messages.
+            reasoning_effort: From "none" to "max". The model gets the nearest level that it has.
+            template_options: Variables of the chat template, such as a date or documents.
+            continue_final_message: Go on with the assistant's last message, instead of adding one.
             tools: Functions or OpenAI tool schemas that the model may ask for. Only a Chat runs them.
             schema: A JSON Schema, a dataclass or a pydantic model that the answer must follow.
+            regex: A regular expression that the whole answer must match.
+            choices: The answer is exactly one of these strings.
             adapter: One of `adapters`, or False for the base model. Default: the base, unless the model was
                 loaded from an adapter.
             edits: Steer, Patch, Ablate and the like, for this request alone.
@@ -416,13 +434,21 @@ class Model(Facade[ModelProxy], Displayed):
         self._inner.ask(ClearPrefixes(), Finished)
 
     def tokenize(
-        self, prompt: PromptLike, *, tools: Sequence[ToolLike] | None = None, thinking: bool | None = None
+        self,
+        prompt: PromptLike,
+        *,
+        tools: Sequence[ToolLike] | None = None,
+        thinking: bool | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Exactly the ids that `prompt` would run as, start token included.
 
         After an assistant's last message only `generate` and `stream` open a further turn.
         """
-        return self._inner.tokenize(prompt_of(prompt, Toolbox(tools).schemas, thinking))
+        given = locals() | {"tools": Toolbox(tools).schemas}
+        return self._inner.tokenize(prompt_of(prompt, **{name: given[name] for name in TEMPLATE_OPTIONS}))
 
     def detokenize(self, ids: Ids) -> str:
         """The text of `ids`, special tokens included."""

@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast, get_args
 
 from exo_jupyter.config.schema_limits import check_schema
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Conversation
+from exo_jupyter.protocol.llm.requests import Conversation, ReasoningEffort
 
 MAX_CHARACTERS = 2**23
+# Those of `conversation_of`.
+TEMPLATE_OPTIONS = ("tools", "thinking", "reasoning_effort", "template_options", "continue_final_message")
 _MAX_MESSAGES = 100_000
 _MAX_TOOLS, _LONGEST_NAME = 1024, 128
 _MAX_SCHEMA_CHARACTERS = 2**20
@@ -20,13 +22,37 @@ _CALL = 'like {"id": ..., "type": "function", "function": {"name": ..., "argumen
 _check = Checks(RequestError)
 
 
-def conversation_of(messages: object, tools: object = None, thinking: object = None) -> Conversation:
-    offered = checked_tools(tools)
+def conversation_of(
+    messages: object,
+    tools: object = None,
+    thinking: object = None,
+    reasoning_effort: object = None,
+    template_options: object = None,
+    continue_final_message: object = None,
+) -> Conversation:
+    offered, checked = checked_tools(tools), checked_messages(messages)
+    if continue_final_message is not None and _check.flag("continue_final_message", continue_final_message):
+        if checked[-1]["role"] != "assistant":
+            raise RequestError(
+                "continue_final_message needs the last message to be the assistant's, with the beginning of "
+                "its answer. Add one, or leave the option out."
+            )
+        checked[-1]["continue"] = True
+    if reasoning_effort is not None:
+        _check.choice("reasoning_effort", reasoning_effort, get_args(ReasoningEffort))
     return Conversation(
-        json_text("The conversation", checked_messages(messages), MAX_CHARACTERS),
+        json_text("The conversation", checked, MAX_CHARACTERS),
         _tools_text(offered) if offered else "",
         None if thinking is None else _check.flag("thinking", thinking),
+        reasoning_effort=cast(ReasoningEffort | None, reasoning_effort),
+        template_options="" if template_options is None else _variables_text(template_options),
     )
+
+
+def _variables_text(variables: object) -> str:
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        _check.refuse("template_options", 'like {"name": value}', variables)
+    return json_text("template_options", dict(variables), MAX_CHARACTERS) if variables else ""
 
 
 def schema_text(schema: object) -> str:

@@ -110,6 +110,7 @@ class Defaults:
             typical_p=config.typical_p,
             epsilon_cutoff=config.epsilon_cutoff,
             eta_cutoff=config.eta_cutoff,
+            reply_from=prompt_length,
         )
 
 
@@ -154,8 +155,6 @@ def _end_tokens(config: GenerationConfig) -> frozenset[int]:
 
 def _settings(file: str, config: GenerationConfig) -> dict[str, float]:
     stated = _stated({name: getattr(config, name) for name in MODEL_OPTIONS})
-    if stated.get("top_k") == -1:  # vLLM's way to say "no limit"
-        stated["top_k"] = 0
     check = Checks(LoadError)
     try:
         settings = {name: MODEL_OPTIONS[name].checked(check, name, value) for name, value in stated.items()}
@@ -173,6 +172,6 @@ def _settings(file: str, config: GenerationConfig) -> dict[str, float]:
 def _search(config: GenerationConfig) -> str:
     if config.num_beams > 1:
         return f"beam search (num_beams={config.num_beams})"
-    if config.penalty_alpha > 0 and not config.do_sample and config.top_k not in (0, 1):
+    if config.penalty_alpha > 0 and not config.do_sample and (config.top_k is None or config.top_k > 1):
         return "contrastive search (penalty_alpha)"
     return "DoLa (dola_layers)" if config.dola_layers else ""

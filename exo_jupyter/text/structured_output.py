@@ -1,4 +1,4 @@
-"""Says which tokens may come next, so that an answer follows a JSON Schema."""
+"""Says which tokens may come next, so that an answer follows a JSON Schema, a regex or a list of choices."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import Constraint
 from exo_jupyter.text.prompting.chat_format import PromptedTurn
 from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.vocabulary import Vocabulary
@@ -25,14 +26,35 @@ _ITEMS_IN_A_ROW, _ITEMS_IN_A_STEP = 20_000, 500_000
 _TOO_COMPLEX = re.compile(r"Current row has|[Tt]oo many (items|states|expressions)|fuel|too (big|large)")
 
 
-def grammar_of(schema: str, turn: PromptedTurn | None, specials: Mapping[str, int]) -> str:
-    """The grammar of a reply that follows `schema`. Reasoning is free, and a call may replace the answer.
+def grammar_of(constraint: Constraint, turn: PromptedTurn | None, specials: Mapping[str, int]) -> str:
+    """The grammar of a reply under `constraint`. Reasoning is free, and a call may replace the answer.
 
     `turn` is None for a raw prompt. `specials` are the tokens that a grammar can name only by their ids.
+    The first rule has the name of the constraint's option.
     """
-    rules = {"json": f"%json {json.dumps(json.loads(schema) | {'x-guidance': _OPTIONS})}"}
-    rules |= _turn_rules(turn, _Spelling(specials)) if turn else {"start": '" "? json'}
+    option: str = constraint.option
+    rules = {option: _rule(constraint)}
+    if turn:
+        rules |= _turn_rules(option, turn, _Spelling(specials))
+    else:
+        rules["start"] = '" "? schema' if option == "schema" else option
     return "\n".join(f"{name}: {body}" for name, body in rules.items())
+
+
+def _rule(constraint: Constraint) -> str:
+    from llguidance import regex_to_lark
+
+    match constraint.option:
+        case "schema":
+            return f"%json {json.dumps(json.loads(constraint.text) | {'x-guidance': _OPTIONS})}"
+        case "regex":
+            return f"/{regex_to_lark(constraint.text, use_ascii='')}/"
+        case "choices":  # as one lexeme, whose cost does not grow with their number
+            return f"/{'|'.join(map(_literal, json.loads(constraint.text)))}/"
+
+
+def _literal(text: str) -> str:
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 
 
 @dataclass(frozen=True)
@@ -48,13 +70,14 @@ class _Spelling:
         return [token for token in self.specials if token in marker]
 
 
-def _turn_rules(turn: PromptedTurn, spell: _Spelling) -> dict[str, str]:
-    if turn.place == "text" and turn.is_continued:
+def _turn_rules(option: str, turn: PromptedTurn, spell: _Spelling) -> dict[str, str]:
+    if option == "schema" and turn.place == "text" and turn.is_continued:
         raise RequestError("An answer that has begun cannot be held to a schema. Leave out one of the two.")
     tags = turn.reasoning_format
     lead = spell(tags.answer) if tags and turn.place != "text" else ""
-    calls = (f"{spell(opening)} /(?s:.*)/" for opening in _call_openings(turn))  # a token may reach beyond it
-    rules = {"answer": " | ".join([f"{lead} json", *calls])}
+    # A token may reach beyond a call's opening.
+    calls = (f"{spell(opening)} /(?s:.*)/" for opening in _call_openings(option, turn))
+    rules = {"answer": " | ".join([f"{lead} {option}", *calls])}
     if not tags or turn.place == "text" or (turn.place == "start" and not turn.may_think):
         return rules | {"start": "answer"}
     thought = f"thought {spell(tags.restart) or _BREAKS}"
@@ -75,7 +98,7 @@ def _thought_rules(tags: ReasoningFormat, spell: _Spelling) -> dict[str, str]:
     }
 
 
-def _call_openings(turn: PromptedTurn) -> list[str]:
+def _call_openings(option: str, turn: PromptedTurn) -> list[str]:
     if not (calls := turn.calls):
         return []
     if (
@@ -84,8 +107,8 @@ def _call_openings(turn: PromptedTurn) -> list[str]:
         or (not calls.open and turn.place == "text")
     ):
         raise RequestError(
-            f"With this model's format ({calls.name}), a call begins like an answer, so tools and a schema "
-            "cannot go together. Let it use the tools first, then ask again with the schema alone."
+            f"With this model's format ({calls.name}), a call begins like an answer, so tools and "
+            f"{option} cannot go together. Let it use the tools first, then ask again without them."
         )
     if calls.reasoning_format and calls.reasoning_format.call:
         return [calls.reasoning_format.call.format(name=tool["function"]["name"]) for tool in turn.tools]
@@ -99,8 +122,8 @@ class GrammarMatcher:
         allowed: A bit for each token that may come next, lowest first. Empty if any may.
     """
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: "LLMatcher", option: str) -> None:
+        self._matcher, self._option = matcher, option
         self._look_ahead()
 
     @property
@@ -116,13 +139,13 @@ class GrammarMatcher:
         if self._matcher.is_error():
             reason = _reason(self._matcher.get_error())
             if reason.startswith("NoExtension"):
-                reason = "no JSON value satisfies it."
+                reason = f"no {'JSON value' if self._option == 'schema' else 'text'} satisfies it."
             elif _TOO_COMPLEX.search(reason):
                 reason = (
                     "it leaves too many ways open at one place. Use fewer alternatives or optional "
                     f"properties there, or simpler patterns. ({reason.partition(';')[0]})"
                 )
-            raise RequestError(f"The schema cannot be followed: {reason}")
+            raise RequestError(f"The {self._option} cannot be followed: {reason}")
 
 
 class GrammarCompiler:
@@ -133,19 +156,20 @@ class GrammarCompiler:
         self._end_tokens = end_tokens
         self._indexing = threading.Lock()  # so that jobs that come together make one index
 
-    def grammar(self, schema: str, turn: PromptedTurn | None) -> str:
+    def grammar(self, constraint: Constraint, turn: PromptedTurn | None) -> str:
         with self._indexing:
             specials = self._specials
-        return grammar_of(schema, turn, specials)
+        return grammar_of(constraint, turn, specials)
 
     def matcher(self, grammar: str) -> GrammarMatcher:
-        """Starts a reply. Raises RequestError for a schema that is invalid or unsupported."""
+        """Starts a reply. Raises RequestError for a constraint that is invalid or unsupported."""
         from llguidance import LLMatcher, LLParserLimits
 
         with self._indexing:
             tokenizer = self._tokenizer
         limits = LLParserLimits(max_items_in_row=_ITEMS_IN_A_ROW, step_max_items=_ITEMS_IN_A_STEP)
-        return GrammarMatcher(LLMatcher(tokenizer, grammar, log_level=0, limits=limits))
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        return GrammarMatcher(matcher, option=grammar.partition(":")[0])
 
     @cached_property
     def _specials(self) -> dict[str, int]:
@@ -163,11 +187,13 @@ class GrammarCompiler:
             return from_tokenizer(tokenizer, n_vocab=size, eos_token=ends or None)
         except ValueError as error:
             raise RequestError(
-                f"A schema needs a tokenizer.json that can spell any byte, which this model lacks: {error}"
+                "A schema, a regex and choices need a tokenizer.json that can spell any byte, which this "
+                f"model lacks: {error}"
             ) from None
 
 
 def _reason(error: str) -> str:
     """The start of llguidance's error, which goes on to quote the whole grammar, and its own state."""
     reason = re.split(r"\n *\d+ \||\n<state>", error, maxsplit=1)[0]
-    return reason.rpartition("failed to compile JSON schema: ")[2].strip()[:_LONGEST_REASON]
+    reason = re.split(r"failed to compile JSON schema: | \(in regex\): ", reason)[-1]
+    return re.sub(r"(?s)^regex parse error:.*\nerror: ", "", reason).strip()[:_LONGEST_REASON]

@@ -43,7 +43,7 @@ def test_the_generation_config_corrects_the_end_tokens_of_the_config(config, gen
         ({"do_sample": True}, 1, 50),
         ({"do_sample": True, "top_k": None}, 1, 50),
         ({"do_sample": True, "top_k": 0}, 1, 0),
-        ({"do_sample": True, "top_k": -1}, 1, 0),
+        ({"do_sample": True, "top_k": -1}, 1, -1),
         ({"temperature": 0.6}, 0, None),
         ({"do_sample": False, "temperature": 0.6, "top_k": 5.0}, 0, 5),
         ({"do_sample": "true", "temperature": "0.01", "top_k": "1"}, 0.01, 1),

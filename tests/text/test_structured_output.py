@@ -9,6 +9,7 @@ import pytest
 
 from exo_jupyter.config.schema_limits import MAX_OPTIONAL_PROPERTIES
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import Constraint
 from exo_jupyter.text import structured_output
 from exo_jupyter.text.structured_output import GrammarCompiler
 from tests.support.checkpoints import END
@@ -31,7 +32,7 @@ FINAL = "<|channel|>final<|message|>"
 
 def matcher_of(vocabulary, schema, turn):
     compiler = GrammarCompiler(vocabulary, [END])
-    return compiler.matcher(compiler.grammar(json.dumps(schema), turn))
+    return compiler.matcher(compiler.grammar(Constraint("schema", json.dumps(schema)), turn))
 
 
 def allowed_by(matcher):
@@ -125,7 +126,7 @@ def test_a_token_inside_a_marker_is_allowed_as_that_token():
 
 def test_what_cannot_go_with_a_schema_is_refused():
     vocabulary = vocabulary_of(template(writing("Llama 3")))
-    with pytest.raises(RequestError, match="tools and a schema cannot go together"):
+    with pytest.raises(RequestError, match="tools and schema cannot go together"):
         accepts(vocabulary, turn_of(vocabulary, tools=TOOLS))
     with pytest.raises(RequestError, match="has begun"):
         accepts(

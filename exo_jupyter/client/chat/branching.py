@@ -19,11 +19,11 @@ _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # as one token, such as </thi
 _PARTS = {
     "model": "model",
     "system": "system prompt",
-    "template": "tools or thinking",
+    "template": "tools, thinking or template options",
     "edits": "edits",
     "budget": "budget",
 }
-SCHEMA_REFUSAL = "The answer has to follow a schema, so no other token can be chosen."
+SCHEMA_REFUSAL = "The answer has to follow a schema, a regex or choices, so no other token can be chosen."
 
 
 def check_origin(then: Origin, now: Origin) -> None:
@@ -33,7 +33,7 @@ def check_origin(then: Origin, now: Origin) -> None:
             f"The chat's {' and '.join(changed)} changed after this answer was written, so its alternatives "
             "no longer hold. Regenerate it, or edit its question, and choose then."
         )
-    if "schema" in then.settings.generation or "schema" in now.settings.generation:
+    if then.settings.is_constrained or now.settings.is_constrained:
         raise RequestError(SCHEMA_REFUSAL)
 
 

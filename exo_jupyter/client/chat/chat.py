@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from exo_jupyter.client.arguments import ToolLike, TurnOptions
+from exo_jupyter.client.arguments import ToolLike, TurnOptions, generate_request
 from exo_jupyter.client.chat import branching, file, kv_cache, probabilities
 from exo_jupyter.client.chat.history import (
     CutReason,
@@ -307,6 +307,8 @@ def _storable(options: Mapping[str, Any]) -> dict[str, Any]:
     stored = {}
     for name, value in options.items():
         data = answer_shape(value).schema if name == "schema" and value is not None else value
+        if name in ("logit_bias", "regex") and value is not None:  # in the forms that JSON keeps
+            data = getattr(generate_request([], **{name: value})[0], name)
         try:
             stored[name] = json.loads(json.dumps(data.item() if isinstance(data, np.generic) else data))
         except TypeError:

@@ -35,7 +35,7 @@ def record_of(entry: Entry) -> SavedAnswer:
         left_out=origin.left_out,
         edits=len(origin.edits),
         has_budget=bool(origin.budget),
-        has_schema="schema" in origin.settings.generation,
+        has_schema=origin.settings.is_constrained,
         thinking=origin.template["thinking"],
         stop=origin.settings.stops,
         seed=reply.seed,
@@ -78,11 +78,11 @@ def check_saved(saved: SavedAnswer, now: Origin, before: History) -> None:
             f"hold, so its alternatives cannot be computed. {_REMEDY}"
         )
     differences = {
-        "another system prompt or other tools": saved.prompt != _digest(now),
+        "another system prompt, other tools or other template options": saved.prompt != _digest(now),
         "other turns before it": saved.left_out >= max(len(before.starts), 1),
         "no edits": bool(now.edits),
         "no budget": bool(now.budget),
-        "another schema": saved.has_schema != ("schema" in now.settings.generation),
+        "another schema": saved.has_schema != now.settings.is_constrained,
     }
     if found := [words for words, differs in differences.items() if differs]:
         raise RequestError(

@@ -14,10 +14,10 @@ from exo_jupyter.client.interventions.captures import (
     CapturedSites,
     NotCaptured,
 )
-from exo_jupyter.client.interventions.tokens import checked_token, token_id
+from exo_jupyter.client.interventions.tokens import token_id
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.config.validation import floats_of, integer, selection
+from exo_jupyter.config.validation import checked_token, floats_of, integer, selection
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError

@@ -1,27 +1,11 @@
 """Turns what a user calls a token, an id or its text, into an id."""
 
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.config.validation import integer
-from exo_jupyter.protocol.checks import Checks
+from exo_jupyter.config.validation import checked_token
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Converted, Text, Tokenize
 
-_LONGEST = 1024  # characters
 _MOST_SHOWN = 8  # pieces
-
-_check = Checks(RequestError)
-
-
-def checked_token(name: str, token: object) -> int | str:
-    """What can be checked without a model. `name` is the argument's, for errors."""
-    if not isinstance(token, str):
-        try:
-            return integer(name, token)
-        except RequestError:
-            _check.refuse(name, "a token's id, or a string that is one token", token)
-    if not token:
-        raise RequestError(f"{name} is an empty string. Give the text of one token, or its id.")
-    return _check.text(name, token, _LONGEST)
 
 
 def token_id(model: ModelProxy, name: str, token: object) -> int:

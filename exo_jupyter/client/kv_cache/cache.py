@@ -26,7 +26,14 @@ from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import PendingReply, Stream, awaited
 from exo_jupyter.client.user_files import PathLike
-from exo_jupyter.config.validation import addition_of, floats_of, indices, integer, prompt_of
+from exo_jupyter.config.validation import (
+    addition_of,
+    floats_of,
+    indices,
+    integer,
+    needing_template,
+    prompt_of,
+)
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
@@ -328,12 +335,11 @@ class KVCache(Facade[CacheProxy], Displayed):
 
     def stream(self, **options: Any) -> Stream:
         """Like `generate`, but returns at once. The cache can be read while it grows."""
-        for name in ("tools", "thinking"):
-            if options.get(name) is not None:
-                raise RequestError(
-                    f"{name} works through the chat template, and a cache only continues its tokens. "
-                    "Pass the messages to model.generate(), which reuses what a cache holds of them."
-                )
+        if name := needing_template(options):
+            raise RequestError(
+                f"{name} works through the chat template, and a cache only continues its tokens. "
+                "Pass the messages to model.generate(), which reuses what a cache holds of them."
+            )
         request, hooks = generate_request([], **options)
         work = replace(request, cache=self._inner.key)
         self._inner.require_turn()

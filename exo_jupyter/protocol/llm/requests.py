@@ -1,5 +1,6 @@
 """The work that a client asks of rank 0, and what comes back. The Manager passes both on as they are."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -12,6 +13,7 @@ from exo_jupyter.protocol.llm.weights import WeightEnding, WeightWork
 from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 # An adapter's name, or "" for the base model. None: that of the held cache, or else the model's default.
 AdapterChoice = str | None
@@ -31,9 +33,18 @@ class Conversation(Message, frozen=True):
     tools: str = ""  # JSON: a list of OpenAI's tool schemas
     thinking: bool | None = None  # None: the model's default
     may_call: bool = True  # False: the model is told of the tools, but its reply is not read for calls
+    reasoning_effort: ReasoningEffort | None = None
+    template_options: str = ""  # JSON: an object of the template's variables
 
 
 Prompt = Text | TokenIds | Conversation
+
+
+class Constraint(Record, frozen=True):
+    """What an answer is held to."""
+
+    option: Literal["schema", "regex", "choices"]
+    text: str  # JSON, but for a regex
 
 
 class Generate(Message, frozen=True):
@@ -54,6 +65,17 @@ class Generate(Message, frozen=True):
     leave_room: bool = False  # a prompt beyond `prompt_budget` is refused as too long
     capture: CaptureSpec | None = None  # answered by a Tracing, and by Founds as the tokens run
     adapter: AdapterChoice = None
+    logit_bias: tuple[tuple[int | str, float], ...] = ()  # a string is the text of one token
+    regex: str = ""  # like `schema`, it holds the answer. A request has at most one of these three
+    choices: tuple[str, ...] = ()
+
+    @property
+    def constraint(self) -> Constraint | None:
+        if self.choices:
+            return Constraint("choices", json.dumps(self.choices))
+        if self.regex:
+            return Constraint("regex", self.regex)
+        return Constraint("schema", self.schema) if self.schema else None
 
 
 def prompt_budget(context: int, max_tokens: int | None) -> int:

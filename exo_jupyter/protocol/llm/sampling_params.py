@@ -46,7 +46,10 @@ class Sampling(Record, frozen=True):
         SamplingOption(float, 0, 1, "P", "sample among the likeliest tokens that add up to this probability"),
     ] = None
     top_k: Annotated[
-        int | None, SamplingOption(int, 0, 10**9, "K", "sample among this many of the likeliest tokens")
+        int | None,
+        SamplingOption(
+            int, -1, 10**9, "K", "sample among this many of the likeliest tokens; 0 or -1 for all"
+        ),
     ] = None
     min_p: Annotated[
         float | None,
@@ -56,6 +59,20 @@ class Sampling(Record, frozen=True):
         float | None, SamplingOption(float, 0.01, 100, "X", "above 1, discourages tokens that have occurred")
     ] = None
     top_logprobs: Annotated[int, SamplingOption(int, 0, 100, model_may_set=False)] = 0
+    presence_penalty: Annotated[
+        float,
+        SamplingOption(
+            float, -100, 100, "X", "taken from the logit of each token in the reply so far", False
+        ),
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float,
+        SamplingOption(float, -100, 100, "X", "likewise, for each time that the token has occurred", False),
+    ] = 0.0
+
+    @property
+    def counts_reply(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
 
 
 SAMPLING_OPTIONS: dict[str, SamplingOption] = {
@@ -65,7 +82,10 @@ MODEL_OPTIONS = {name: option for name, option in SAMPLING_OPTIONS.items() if op
 
 
 class Filters(Record, frozen=True):
-    """The tokens that a model's generation config rules out for one reply. None of them changes a logprob."""
+    """What else steers one reply's choices: its logit bias, and the model's generation config.
+
+    None of them changes a logprob.
+    """
 
     suppressed: tuple[int, ...] = ()
     delayed: tuple[tuple[tuple[int, ...], int], ...] = ()  # tokens, and the length that they must wait for
@@ -74,6 +94,8 @@ class Filters(Record, frozen=True):
     typical_p: float = 1.0
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
+    bias: tuple[tuple[int, float], ...] = ()  # tokens, and what is added to the logit of each
+    reply_from: int = 0  # the presence and frequency penalties count the tokens from this position on
 
     @property
     def looks_back(self) -> bool:

@@ -40,7 +40,7 @@ class Begin(Message, frozen=True):
     request: int
     probes: Probes = Probes()
     sampling: Sampling | None = None
-    prompt: tuple[int, ...] = ()  # empty unless a repetition penalty or a filter needs it
+    prompt: tuple[int, ...] = ()  # empty unless a penalty or a filter needs it
     filters: Filters | None = None
     keep_at: int | None = None  # a held cache's length: the request's hooks stay with the rows from there on
     adapter: str = ""  # empty for the base model

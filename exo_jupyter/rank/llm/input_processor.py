@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.requests import (
     Converted,
@@ -23,6 +25,8 @@ from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
 from exo_jupyter.text.decoding import TokenDecoder
 from exo_jupyter.text.generation_config import Defaults
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
+
+_ANY_LENGTH = 2**20  # tokens
 
 
 @dataclass(frozen=True)
@@ -78,16 +82,16 @@ class InputProcessor:
             asked + written,
             sampling=self.defaults.fill(work.sampling),
             max_tokens=min(room, max_tokens - len(resumed)),
-            filters=self.defaults.filters(len(asked), ends),
-            exact=bool(work.schema),
+            filters=replace(self.defaults.filters(len(asked), ends), bias=await self._bias(request, work)),
+            exact=bool(work.constraint),
         )
         reply = prepared.reply
         processor = OutputProcessor(
             generation,
             self.vocabulary,
-            reply.reader(stops, verbatim=bool(work.schema)) if reply else ReplyReader(stops),
+            reply.reader(stops, verbatim=bool(work.constraint)) if reply else ReplyReader(stops),
             self.worker,
-            RemoteMatcher(self.worker, prepared.grammar, self._grammar_ends) if work.schema else None,
+            RemoteMatcher(self.worker, prepared.grammar, self._grammar_ends) if work.constraint else None,
             written=len(written),
             continues_prompt=not reply or reply.is_continued,
             end_tokens=() if work.ignore_eos else ends,
@@ -97,16 +101,36 @@ class InputProcessor:
         return processor
 
     async def _prepare(self, request: Request, work: Generate, longest: int) -> Prepared:
-        if work.schema and (work.stop or work.ignore_eos):
-            option = "stop" if work.stop else "ignore_eos"
+        if work.constraint and (work.stop or work.ignore_eos):
             raise RequestError(
-                f"A schema decides where the answer ends, so it cannot go with {option}. Leave that out."
+                f"With {work.constraint.option}, it is settled where the answer ends, so that cannot go with "
+                f"{'stop' if work.stop else 'ignore_eos'}. Leave that out."
             )
         prompt = None if isinstance(work.prompt, TokenIds) else work.prompt
-        if prompt is None and not work.schema:
+        if prompt is None and not work.constraint:
             return Prepared([])
-        job = Prepare(prompt, longest, work.schema, self._grammar_ends, work.sampling.seed)
+        job = Prepare(prompt, longest, work.constraint, self._grammar_ends, work.sampling.seed)
         return await self.worker.run(request, job, Prepared)
+
+    async def _bias(self, request: Request, work: Generate) -> tuple[tuple[int, float], ...]:
+        """The request's logit bias, by ids. A string is read as it would be after other text."""
+        bias: dict[int, float] = {}
+        for token, amount in work.logit_bias:
+            ids = [token] if isinstance(token, int) else await self.continuation(request, token, _ANY_LENGTH)
+            if len(ids) != 1:
+                pieces = ", ".join(f"{self.vocabulary.piece(each)!r} ({each})" for each in ids[:8])
+                raise RequestError(
+                    f"Each key of logit_bias must be one token, but {token!r} is {len(ids)}: {pieces}. "
+                    "Give one of those, by its text or its id."
+                )
+            if not 0 <= ids[0] < self.vocabulary.size:
+                raise RequestError(
+                    f"logit_bias has the id {token}, but ids run from 0 to {self.vocabulary.size - 1}."
+                )
+            if ids[0] in bias:
+                raise RequestError(f"logit_bias has the token {token!r} ({ids[0]}) twice. Leave one out.")
+            bias[ids[0]] = amount
+        return tuple(bias.items())
 
     def _fitting(self, prompt: Prompt, ids: Sequence[int], longest: int) -> list[int]:
         if not ids or prompt == Text(""):
@@ -142,9 +166,9 @@ class InputProcessor:
             return self.defaults.end_tokens | prepared.end_tokens
         # A held cache or a string may be a conversation too, and then has turns that are closed.
         ends = self.answer_ends
-        return self.defaults.end_tokens | (ends if work.schema else ends.intersection(prompt))
+        return self.defaults.end_tokens | (ends if work.constraint else ends.intersection(prompt))
 
     def _stop_strings(self, work: Generate, prepared: Prepared) -> tuple[str, ...]:
-        if work.schema or work.ignore_eos:
+        if work.constraint or work.ignore_eos:
             return work.stop
         return (*(work.stop or self.defaults.stop_strings), *filter(None, [prepared.end_marker]))

@@ -52,7 +52,8 @@ class Generation:
     @property
     def looks_back(self) -> bool:
         """Whether its sampler has to know the tokens so far."""
-        return self.sampling.repetition_penalty not in (None, 1) or self.filters.looks_back
+        is_penalised = self.sampling.repetition_penalty not in (None, 1) or self.sampling.counts_reply
+        return is_penalised or self.filters.looks_back
 
     def begin(self, sequence: int, request: int, probes: Probes) -> Begin:
         prompt = tuple(self.prompt) if self.looks_back else ()
@@ -162,7 +163,7 @@ class OutputProcessor:
 
     def _read(self, token: int) -> Emitted:
         delta = self._reader.add(self._detokenizer.add(token))
-        if self._matcher and self._reader.is_calling:  # instead of answering, so the schema has no more say
+        if self._matcher and self._reader.is_calling:  # instead of answering, so the grammar has no more say
             self.release()
         return delta
 

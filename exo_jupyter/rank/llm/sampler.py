@@ -52,6 +52,9 @@ class Sampler:
         known = (-1 - at if token == UNKNOWN_TOKEN else token for at, token in enumerate(prompt))
         self._history = list(known) if self._filters.looks_back else []
         self._seen: DeviceArray = None  # [vocab] bool: the tokens of the prompt and the reply
+        self._begun = prompt[self._filters.reply_from :]  # the reply's tokens that it did not choose itself
+        self._counts: DeviceArray = None  # [vocab]: how often each token is in the reply
+        self._bias: DeviceArray = None  # [vocab]
         self.newest: DeviceArray = None  # [1]
         self._position = -1  # of the logits that it was chosen from
         cutoffs = (self._filters.typical_p, self._filters.epsilon_cutoff, self._filters.eta_cutoff)
@@ -70,7 +73,8 @@ class Sampler:
 
     def draw(self, logits: DeviceArray, position: int, allowed: bytes) -> "Draw":
         """The part of `sample` that is this sequence's own."""
-        candidates = self._penalised(self._without_banned(self._masked(logits, allowed), position + 1))
+        possible = self._without_banned(self._masked(logits, allowed), position + 1)
+        candidates = self._less_for_counts(self._penalised(self._biased(possible)))
         self._position = position
         digest = hashlib.blake2b(struct.pack("<QQ", self._sampling.seed, position), digest_size=12).digest()
         return Draw(self, logits, candidates, struct.unpack("<3I", digest))
@@ -132,6 +136,30 @@ class Sampler:
         # rarely changes when logits differ by rounding, as they do between engines.
         return tokens[(scaled + _gumbel(xp, tokens, keys)).argmax(**_BY_ROW)]
 
+    def _biased(self, logits: DeviceArray) -> DeviceArray:
+        if not self._filters.bias:
+            return logits
+        if self._bias is None:
+            tokens, amounts = zip(*self._filters.bias, strict=True)
+            self._bias = self._by_token(tokens, amounts, logits.shape[-1])
+        return logits + self._bias
+
+    def _less_for_counts(self, logits: DeviceArray) -> DeviceArray:
+        """Apply the presence and frequency penalties, as OpenAI defines them."""
+        sampling = self._sampling
+        if not sampling.counts_reply:
+            return logits
+        if self._counts is None:
+            self._counts = self._by_token(self._begun, None, logits.shape[-1])
+        else:
+            self._counts[self.newest] += 1
+        present = self._xp.minimum(self._counts, 1)
+        return logits - sampling.frequency_penalty * self._counts - sampling.presence_penalty * present
+
+    def _by_token(self, tokens: Sequence[int], amounts: Sequence[float] | None, width: int) -> DeviceArray:
+        """[width]: the sum of each token's amounts, or else its count. A draft may lack the last tokens."""
+        return self._xp.array(np.bincount(np.array(tokens, int), amounts, width)[:width].astype(np.float32))
+
     def _penalised(self, logits: DeviceArray) -> DeviceArray:
         xp, penalty = self._xp, self._sampling.repetition_penalty
         if not penalty or penalty == 1:
@@ -145,7 +173,7 @@ class Sampler:
         """Apply top-k, top-p and min-p, in that order, to logits whose largest is 0."""
         xp, top_k, top_p, min_p = self._xp, self._sampling.top_k, self._sampling.top_p, self._sampling.min_p
         kept = scaled
-        if top_k and top_k < scaled.shape[-1]:
+        if top_k and 0 < top_k < scaled.shape[-1]:
             kept = xp.partition(scaled, scaled.shape[-1] - top_k, axis=-1)[..., -top_k:]
             scaled = xp.where(scaled >= xp.min(kept, **_BY_ROW), scaled, _NEVER)
         if top_p is not None and top_p < 1:
@@ -205,7 +233,7 @@ class Draw(NamedTuple):
 
     sampler: Sampler
     logits: DeviceArray
-    candidates: DeviceArray  # the logits after masks and penalties
+    candidates: DeviceArray  # the logits after masks, the bias and penalties
     keys: tuple[int, ...]  # of the noise
 
 

@@ -105,7 +105,7 @@ class Jobs:
         vocabulary = self._vocabulary
         turn = vocabulary.open_turn(job.prompt) if isinstance(job.prompt, Conversation) else None
         ids = vocabulary.encode(turn or job.prompt, job.context) if job.prompt else []
-        grammar = self._compiler(job.end_tokens).grammar(job.schema, turn) if job.schema else ""
+        grammar = self._compiler(job.end_tokens).grammar(job.constraint, turn) if job.constraint else ""
         if not turn:
             return Prepared(ids, grammar)
         # The salt outlasts a relaunch, as a rendered prompt that tells the date does not.

@@ -3,7 +3,7 @@
 import msgspec
 
 from exo_jupyter.protocol.errors import Failure
-from exo_jupyter.protocol.llm.requests import Conversation, Detokenize, Spell, Text, Tokenize
+from exo_jupyter.protocol.llm.requests import Constraint, Conversation, Detokenize, Spell, Text, Tokenize
 from exo_jupyter.protocol.wire import Message, Record
 from exo_jupyter.text.decoding import DecodingTable
 from exo_jupyter.text.parsing.reply_format import ReplyFormat
@@ -46,7 +46,7 @@ class Prepare(Message, frozen=True):
 
     prompt: Text | Conversation | None  # None for token ids
     context: int
-    schema: str
+    constraint: Constraint | None
     end_tokens: frozenset[int]  # for the grammar
     seed: int | None
 

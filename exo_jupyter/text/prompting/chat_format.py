@@ -17,6 +17,7 @@ from exo_jupyter.text.prompting.dsml import Dsml
 from exo_jupyter.text.prompting.special_tokens import SpecialTokenEscaper, markers_of
 from exo_jupyter.text.prompting.template import Template
 from exo_jupyter.text.prompting.template_behavior import ANSWER, NEXT, QUESTION, TOOL, round_of_calls
+from exo_jupyter.text.prompting.template_options import TemplateOptions
 from exo_jupyter.text.reasoning_formats import ReasoningFormat
 from exo_jupyter.text.tools.formats import ToolFormat
 
@@ -35,11 +36,14 @@ class ChatFormat(Protocol):
     @property
     def thinks(self) -> bool: ...
 
+    def reads(self, variable: str) -> bool:
+        """Whether a template option of this name can change the prompt."""
+
     def render(
         self,
         messages: Sequence[Json],
         tools: Sequence[Json],
-        thinking: bool | None,
+        options: TemplateOptions,
         *,
         opens_turn: bool = True,
     ) -> str:
@@ -110,17 +114,19 @@ def transcript(chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversati
     history = ChatMessages.of(conversation)
     if history.unfinished or history.messages[-1]["role"] != "assistant":
         return open_turn(chat_format, escaper, conversation).prompt
-    return chat_format.render(*_quoted(history, escaper), conversation.thinking, opens_turn=False)
+    options = TemplateOptions.of(conversation, escaper, chat_format.reads)
+    return chat_format.render(*_quoted(history, escaper), options, opens_turn=False)
 
 
 def open_turn(
     chat_format: ChatFormat, escaper: SpecialTokenEscaper, conversation: Conversation
 ) -> PromptedTurn:
     history, tags = ChatMessages.of(conversation), chat_format.reasoning_format
-    prompt = chat_format.render(*_quoted(history, escaper), conversation.thinking)
+    options = TemplateOptions.of(conversation, escaper, chat_format.reads)
+    prompt = chat_format.render(*_quoted(history, escaper), options)
     place = _place(prompt, tags)
     closed = tags is not None and prompt.rstrip().endswith(tags.close)
-    may_think = chat_format.thinks and conversation.thinking is not False and not closed
+    may_think = chat_format.thinks and options.thinking is not False and not closed
     begun = ""
     if history.unfinished:
         begun, place = _begun(escaper.message(history.unfinished), tags, place, may_think)
@@ -203,6 +209,7 @@ def _turn_with_calls(chat_format: ChatFormat) -> tuple[str, str]:
 
 def _after_question(chat_format: ChatFormat, rest: Sequence[Json], tools: Sequence[Json]) -> str:
     try:
-        return chat_format.render([QUESTION, *rest], tools, None).rpartition(QUESTION["content"])[2]
+        prompt = chat_format.render([QUESTION, *rest], tools, TemplateOptions())
+        return prompt.rpartition(QUESTION["content"])[2]
     except RequestError:
         return ""

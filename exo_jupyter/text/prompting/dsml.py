@@ -9,6 +9,7 @@ from itertools import groupby
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.text.chat_messages import Json, calls_of, to_json
+from exo_jupyter.text.prompting.template_options import TemplateOptions
 from exo_jupyter.text.reasoning_formats import THINK
 from exo_jupyter.text.tools.formats import DSML
 
@@ -22,11 +23,14 @@ class Dsml:
     calls = DSML
     thinks = True
 
+    def reads(self, variable: str) -> bool:
+        return False
+
     def render(
         self,
         messages: Sequence[Json],
         tools: Sequence[Json],
-        thinking: bool | None,
+        options: TemplateOptions,
         *,
         opens_turn: bool = True,
     ) -> str:
@@ -41,7 +45,7 @@ class Dsml:
                 'The last message must be from a user or a tool, or else be marked "continue": true.'
             )
         opening = "\n\n".join([*system, _tools(tools)] if tools else system)
-        thinks = thinking is not False
+        thinks = options.thinking is not False
         begun = (THINK.think if thinks else _NO_THOUGHT) if opens_turn else ""
         return _START + opening + "".join(_turns(turns, thinks)) + begun
 

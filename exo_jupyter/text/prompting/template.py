@@ -5,7 +5,10 @@ from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import jinja2
+
 from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.requests import ReasoningEffort
 from exo_jupyter.text.chat_messages import Json, to_json
 from exo_jupyter.text.prompting import rewriting
 from exo_jupyter.text.prompting.template_behavior import (
@@ -14,6 +17,7 @@ from exo_jupyter.text.prompting.template_behavior import (
     find_behavior,
     roles_wanting_parts,
 )
+from exo_jupyter.text.prompting.template_options import EFFORTS, TemplateOptions, nearest_effort
 from exo_jupyter.text.reasoning_formats import HARMONY, choose_reasoning_format
 from exo_jupyter.text.tools.formats import SMOLLM2, ToolFormat
 
@@ -81,11 +85,14 @@ class Template:
         framed = tags and (tags.route or tags.think in self._source or tags.close in self._source)
         return bool(framed or self._switch)
 
+    def reads(self, variable: str) -> bool:
+        return variable in self._names or not self._source  # a tokenizer's own code may read any
+
     def render(
         self,
         messages: Sequence[Json],
         tools: Sequence[Json],
-        thinking: bool | None,
+        options: TemplateOptions,
         *,
         opens_turn: bool = True,
     ) -> str:
@@ -101,11 +108,8 @@ class Template:
             messages = rewriting.instructed(messages[1:], messages[0]["content"], has_system=False)
         if self.reasoning_format is HARMONY:
             messages = list(map(_for_harmony, messages))
-        switch = (
-            {} if thinking is None or not self._switch else {self._switch: _SWITCHES[self._switch][thinking]}
-        )
         listed = tools if tools and self._behavior.lists_tools else ()
-        variables = switch | {"add_generation_prompt": opens_turn}
+        variables = self._reasoning(options) | {**options.variables, "add_generation_prompt": opens_turn}
         try:
             prompt = self._apply(rewriting.with_parts(messages, self._wanting_parts), listed, **variables)
         except Exception as error:  # a template is a program, and may raise anything
@@ -113,9 +117,24 @@ class Template:
         _check_tools(tools, prompt)
         if tools or not (self._behavior.shows_plain_turns and _is_plain_and_shown(messages, prompt)):
             self._check_messages(messages, listed, variables)
-        if thinking is None or switch or not opens_turn:
+        if options.thinking is None or self._switch or not opens_turn:
             return prompt
-        return prompt + self._without_switch(prompt, thinking)
+        return prompt + self._without_switch(prompt, options.thinking)
+
+    def _reasoning(self, options: TemplateOptions) -> Json:
+        """The variables that switch thinking and set its effort, as far as the template has them."""
+        thinking, variables = options.thinking, dict[str, Any]()
+        if thinking is None and options.effort not in (None, "medium"):
+            thinking = True
+        if thinking is not None and self._switch:
+            variables[self._switch] = _SWITCHES[self._switch][thinking]
+        if (
+            options.effort
+            and thinking is not False
+            and (effort := nearest_effort(options.effort, self._efforts))
+        ):
+            variables["reasoning_effort"] = effort
+        return variables
 
     def _check_messages(self, messages: Sequence[Json], tools: Sequence[Json], variables: Json) -> None:
         """Refuses messages that the template leaves out, by rendering again with a label for each text.
@@ -149,7 +168,10 @@ class Template:
             return ""
         if tags is HARMONY or prompt.rstrip().endswith(tags.think):
             if not thinking:
-                raise RequestError("This model always thinks before it answers. Leave out thinking=False.")
+                raise RequestError(
+                    "This model always thinks before it answers. "
+                    'Leave out thinking=False or the effort "none".'
+                )
             return ""
         if prompt.rstrip().endswith(tags.close):
             if thinking:
@@ -184,6 +206,22 @@ class Template:
     @cached_property
     def _behavior(self) -> TemplateBehavior:
         return find_behavior(self._attempt, self.reasoning_format, self._source, self._vocabulary)
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        """All that its code mentions. Its literal text and its comments do not count."""
+        return frozenset(text for _, kind, text in jinja2.Environment().lex(self._source) if kind == "name")
+
+    @cached_property
+    def _efforts(self) -> Sequence[ReasoningEffort]:
+        """The levels of effort that it knows: those that it names, unless it takes any."""
+        if self.reasoning_format is HARMONY:
+            return ("low", "medium", "high")
+        if "reasoning_effort" not in self._names:
+            return ()
+        if "trial-effort" in self._attempt([QUESTION], (), reasoning_effort="trial-effort"):
+            return EFFORTS
+        return [each for each in EFFORTS if re.search(f"[\"']{each}[\"']", self._source)]
 
     @cached_property
     def _switch(self) -> str | None:

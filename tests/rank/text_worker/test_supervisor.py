@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from exo_jupyter.protocol.errors import LoadError, RequestError
-from exo_jupyter.protocol.llm.requests import Text
+from exo_jupyter.protocol.llm.requests import Constraint, Text
 from exo_jupyter.rank.runtime.futures import Cancelled, Request
 from exo_jupyter.rank.text_worker import jobs, supervisor
 from exo_jupyter.rank.text_worker.messages import Encode, Load, Prepare, Prepared
@@ -124,7 +124,7 @@ def test_a_clients_slow_jobs_hold_up_only_its_own_and_a_cancel_ends_their_wait(b
 def test_a_matcher_goes_on_in_the_next_worker_and_is_forgotten_with_its_reply(bench, monkeypatch):
     request, ends, workers = request_of(0), frozenset([END]), []
     monkeypatch.setattr(jobs, "Jobs", lambda load, kind=jobs.Jobs: workers.append(kind(load)) or workers[-1])
-    job = Prepare(None, 99, json.dumps({"const": "xyz"}), ends, 0)
+    job = Prepare(None, 99, Constraint("schema", json.dumps({"const": "xyz"})), ends, 0)
     (prepared,) = bench.run(bench.worker.run(request, job, Prepared))
     matcher = RemoteMatcher(bench.worker, prepared.grammar, ends)
     bench.run(matcher.consume(request, b'"x'))
