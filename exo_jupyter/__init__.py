@@ -44,6 +44,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.model import Model, Rank
     from exo_jupyter.client.plan import Plan, PlannedHost, PlannedRank, plan
     from exo_jupyter.client.reply import Alternative, Chunk, Reply, Stats, Usage
+    from exo_jupyter.client.servers import Server, connect
     from exo_jupyter.client.stream import Stream
     from exo_jupyter.client.tools.calls import ToolCall, ToolResult
     from exo_jupyter.client.weights import Weights
@@ -100,6 +101,7 @@ __all__ = [
     "Reply",
     "RequestError",
     "RestartWarning",
+    "Server",
     "Stats",
     "Steer",
     "Stream",
@@ -111,6 +113,7 @@ __all__ = [
     "api_key",
     "catalog",
     "compare",
+    "connect",
     "get",
     "load",
     "models",
@@ -122,6 +125,7 @@ _HOMES = (
     "protocol.errors",
     "protocol.hosts",
     "client.api_key",
+    "client.servers",
     "client.tools.calls",
     "client.reply",
     "client.stream",

@@ -30,6 +30,7 @@ from exo_jupyter.protocol.status import LogLine, ModelInfo
 
 _CANCEL_SECONDS = 1.0  # killing the ranks takes milliseconds; an interrupt waits no longer than this for it
 _REFRESH_SECONDS = 0.1
+_HUB_PATHS = ("HF_HOME", "HF_HUB_CACHE", "HF_XET_CACHE", "HF_TOKEN_PATH")
 
 _recent: list[str] = []  # the names that this process has loaded or asked for, the latest first
 
@@ -107,7 +108,7 @@ def load(
 
 
 def models() -> list[Model]:
-    """The models of this Jupyter server, or of this process, oldest first."""
+    """The models of this process's server, or else its own, oldest first."""
     return Models(Model(shared_connection(), info) for info in listing())
 
 
@@ -150,7 +151,11 @@ def start(options: LoadOptions, replace: Replace, on_progress: Callable[[ModelIn
 
 
 def hub_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+    """This process's HF_* variables, with whole paths, since the Manager has another working directory."""
+    settings = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+    for name in filter(settings.get, _HUB_PATHS):
+        settings[name] = os.path.abspath(os.path.expandvars(os.path.expanduser(settings[name])))
+    return settings
 
 
 def remember(name: str) -> None:

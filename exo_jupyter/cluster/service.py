@@ -4,10 +4,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import os
 import shutil
 import socket
-import stat
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
@@ -18,6 +16,7 @@ from exo_jupyter.agent.scratch import private_directory
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.session import Session
 from exo_jupyter.protocol.build import build
+from exo_jupyter.protocol.server_list import is_private
 
 Result = TypeVar("Result")
 _CHECK_SECONDS = 0.5  # less than a kernel takes to start
@@ -27,7 +26,7 @@ _logger = logging.getLogger(__name__)
 
 class StoppingError(Exception):
     def __init__(self) -> None:
-        super().__init__("The Jupyter server is stopping. Try again once it has been started again.")
+        super().__init__("The server is stopping. Try again once it has been started again.")
 
 
 class Service:
@@ -159,8 +158,7 @@ class ClientSocket:
     async def _reopen(self) -> None:
         folder = self._path.parent
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        found = folder.lstat()
-        if (found.st_uid, found.st_mode & ~stat.S_ISGID) != (os.getuid(), stat.S_IFDIR | 0o700):
+        if not is_private(folder):
             raise PermissionError(f"{folder} was deleted, and what has its name now is not private")
         self._server.close()  # its connections stay open
         self._server = await asyncio.start_unix_server(self._serve, self._path)

@@ -14,6 +14,7 @@ from exo_jupyter.client.plan import Plan
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import Findings, Subcommand, dispatch, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
+from exo_jupyter.commands.serve import SERVE
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.display.live.streaming import show_stream
 from exo_jupyter.display.markup.elements import printable
@@ -38,7 +39,7 @@ _GENERATE = Syntax(
 
 
 def _commands() -> dict[str, Subcommand]:
-    return {"generate": Subcommand(_GENERATE, _generate), **shared_commands(_PROGRAM)}
+    return {"generate": Subcommand(_GENERATE, _generate), "serve": SERVE, **shared_commands(_PROGRAM)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -18,6 +18,7 @@ from exo_jupyter.client.model import Model
 from exo_jupyter.client.plan import Plan
 from exo_jupyter.client.presenter import DisplayList, Item
 from exo_jupyter.client.reply import Reply
+from exo_jupyter.client.servers import Server
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult
 from exo_jupyter.client.weights import Weights
 from exo_jupyter.display.live.progress import Activity
@@ -36,6 +37,7 @@ from exo_jupyter.display.views.lens import lens_view, predictions_view
 from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
 from exo_jupyter.display.views.routing import routing_view
+from exo_jupyter.display.views.server import server_view
 from exo_jupyter.display.views.weights import weights_view
 from exo_jupyter.protocol.errors import ExoError
 
@@ -86,6 +88,8 @@ def view_of(value: object) -> View:
             return weights_view(inner(value).model.settled(), inner(value).layers, value.names)
         case Plan():
             return plan_view(*inner(value))
+        case Server():
+            return server_view(value)
         case Card():
             return card_view(inner(value))
         case Catalog():

@@ -12,6 +12,7 @@ from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.ipython import running_shell
 from exo_jupyter.client.kv_cache.cache import KVCache, live_handles
 from exo_jupyter.client.model import Model
+from exo_jupyter.client.servers import connect
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import Subcommand, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
@@ -183,6 +184,18 @@ COMMANDS = {
             (NAME, MODEL, Flag("--rank", "only this rank's lines", "N", flags.whole)),
         ),
         _logs,
+    ),
+    "connect": Subcommand(
+        Syntax(
+            "%exo connect",
+            "Use the models of `exo-jupyter serve`, or of another Jupyter server.",
+            "--port 8642",
+            (
+                Flag("--port", "of the server, if several are running", "N", flags.whole),
+                Flag("--pid", "or its process id", "N", flags.whole),
+            ),
+        ),
+        lambda given: show(connect(**given)),
     ),
     "chat": Subcommand(_CHAT, _open_chat),
     "kv": Subcommand(_KV, _open_inspector),

@@ -16,6 +16,7 @@ RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it ag
 REQUEST_CANCELLED = "request_cancelled"  # by its ticket, so not by its caller
 LOAD_CANCELLED = "load_cancelled"
 LOAD_SUPERSEDED = "load_superseded"  # a later load has taken the name before this one was ready
+NO_SERVER = "no_server"  # `connect` finds none, or the one that it found has stopped
 NO_SUCH_SOURCE = "no_such_source"  # it is no folder, and the Hub does not offer it
 
 

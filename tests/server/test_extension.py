@@ -1,6 +1,9 @@
 """A real Jupyter server with real kernels."""
 
+import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -32,6 +35,13 @@ def test_every_route_needs_the_token_and_changes_need_execute(server, shared, me
     assert server.request(method, MODELS + path, headers=reader).status_code == (
         200 if method == "GET" else 403
     )
+
+
+def test_a_script_that_the_server_did_not_start_connects_to_it(server, shared):
+    code = "import exo_jupyter as exo; print(exo.connect().url, exo.get('tiny').ranks[0].pid)"
+    environment = os.environ | {"XDG_CONFIG_HOME": str(server.root / "config")}
+    said = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert said.split() == [server.url, str(shared()["ranks"][0]["pid"])]
 
 
 def test_a_model_is_loaded_listed_and_unloaded(server, tiny_folder):

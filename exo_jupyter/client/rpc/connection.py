@@ -1,4 +1,4 @@
-"""This process's connection to a Manager: the Jupyter server's if there is one, else its own."""
+"""This process's connection to a Manager: its server's if it has one, else its own."""
 
 import atexit
 import contextlib
@@ -28,13 +28,15 @@ from exo_jupyter.protocol.messages.client import (
     Response,
     SetPaused,
 )
+from exo_jupyter.protocol.server_list import ServerEntry
 from exo_jupyter.protocol.wire import frame, read_frame
 
 _GREETING_SECONDS = 30
 _CLOSE_SECONDS = 10
 _MANAGER_GONE = Failure(
     "rank",
-    "The Manager is gone, and its models with it: the Jupyter server has stopped. Load the model again.",
+    "The Manager is gone, and its models with it: its server has stopped. Once that runs again, load the "
+    "model again.",
 )
 
 Expected = TypeVar("Expected")
@@ -72,10 +74,22 @@ class Connection:
     """Carries any number of calls to a Manager at once, and routes the answers to their callers.
 
     Only its own two threads touch the socket, so an interrupt can never cut a message in half.
+
+    Attributes:
+        is_embedded: Whether the Manager lives in this process.
+        server: The one that `connect` chose, if it made this connection.
+        reopen: Then makes the connection that takes this one's place, after a fork or a server's restart.
     """
 
-    def __init__(self, link: socket.socket, *, is_embedded: bool = False) -> None:
-        self.is_embedded = is_embedded  # whether the Manager lives in this process
+    def __init__(
+        self,
+        link: socket.socket,
+        *,
+        is_embedded: bool = False,
+        server: ServerEntry | None = None,
+        reopen: Callable[[], "Connection"] | None = None,
+    ) -> None:
+        self.is_embedded, self.server, self.reopen = is_embedded, server, reopen
         self._socket = link
         self._pid = os.getpid()
         self._ids = itertools.count()
@@ -149,21 +163,29 @@ class Connection:
             if cancel_seconds:
                 inbox.wait(timeout=cancel_seconds)
 
+    def close(self) -> None:
+        """Leave the Manager, which cancels this connection's requests and frees its caches."""
+        with contextlib.suppress(OSError):  # it has left first
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def _greet(self) -> BinaryIO:
         self._socket.settimeout(_GREETING_SECONDS)
-        incoming = self._socket.makefile("rb")
+        incoming, server = self._socket.makefile("rb"), self.server or "the server"
         try:
             version = msgspec.msgpack.decode(read_frame(incoming))
         except (OSError, EOFError):
-            raise ExoError("The Jupyter server's Manager does not answer. Restart the server.") from None
-        if version != build():
-            raise ExoError(
-                f"This kernel has exo-jupyter {build()}, but the Jupyter server runs {version}. "
-                "After an update, restart the server. If they have separate environments, install the same "
-                "version in both."
+            problem = f"The Manager of {server} does not answer. If it is not suspended, restart the server."
+        else:
+            if version == build():
+                self._socket.settimeout(None)
+                return incoming
+            problem = (
+                f"This process has exo-jupyter {build()}, but {server} runs {version}. After an update, "
+                "restart the server. If they have separate environments, install the same version in both."
             )
-        self._socket.settimeout(None)
-        return incoming
+        incoming.close()
+        self._socket.close()
+        raise ExoError(problem)
 
     def _read(self, incoming: BinaryIO) -> None:
         decoder = msgspec.msgpack.Decoder(ManagerReply)
@@ -218,9 +240,24 @@ def shared_connection() -> Connection:
     global _shared
     with _lock:
         if _shared is None or not _shared.is_open:
-            server = _reach_server()
-            _shared = Connection(server or _embed_manager(), is_embedded=server is None)
+            if _shared and _shared.reopen:
+                _shared = _shared.reopen()
+            else:
+                server = _reach_server()
+                _shared = Connection(server or _embed_manager(), is_embedded=server is None)
         return _shared
+
+
+def open_connection() -> Connection | None:
+    """The shared connection, if there is one already."""
+    return _shared if _shared and _shared.is_open else None
+
+
+def share(connection: Connection) -> None:
+    """Make this the shared connection. Handles that have the earlier one go on with it."""
+    global _shared
+    with _lock:
+        _shared = connection
 
 
 def _reach_server() -> socket.socket | None:
@@ -232,7 +269,7 @@ def _reach_server() -> socket.socket | None:
     except OSError as error:
         link.close()
         warnings.warn(
-            f"The Jupyter server's Manager cannot be reached at {path} ({error}). "
+            f"The server's Manager cannot be reached at {path} ({error}). "
             "Models will belong to this process, and end with it.",
             stacklevel=4,
         )

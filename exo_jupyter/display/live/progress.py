@@ -21,7 +21,8 @@ from exo_jupyter.protocol.status import ModelInfo, ProgressLine
 _REFRESH_SECONDS = 0.2
 _KERNELS_OWN = (
     "This model belongs to this kernel and ends with it. "
-    "To keep models, restart Jupyter after installing exo-jupyter."
+    "To keep models, restart Jupyter after installing exo-jupyter. In an editor, run `exo-jupyter serve` "
+    "in a terminal, and `%exo connect` before the load."
 )
 
 
