@@ -15,6 +15,7 @@ class HeldText:
     def __init__(self, outputs: Iterable[object] = ()) -> None:
         self._text = self._reasoning = ""
         self._unclosed: list[str] = []  # characters
+        self._is_reasoning = False
         for output in outputs:
             if isinstance(output, Emitted):
                 self.follow(output)
@@ -22,8 +23,10 @@ class HeldText:
     def follow(self, emitted: Emitted) -> None:
         self._text, self._reasoning = emitted.held, emitted.held_reasoning
         self._unclosed[emitted.unclosed_at :] = emitted.unclosed
+        self._is_reasoning = emitted.unclosed_is_reasoning
 
     def release(self) -> list[Emitted]:
         """The output that goes before the reply's ending, if anything is held."""
-        text = self._text + "".join(self._unclosed)
-        return [Emitted(text, reasoning=self._reasoning)] if text or self._reasoning else []
+        text, reasoning, unclosed = self._text, self._reasoning, "".join(self._unclosed)
+        text, reasoning = (text, unclosed + reasoning) if self._is_reasoning else (text + unclosed, reasoning)
+        return [Emitted(text, reasoning=reasoning)] if text or reasoning else []

@@ -215,6 +215,7 @@ class Emitted(Message, frozen=True):
     held_reasoning: str = ""
     unclosed: str = ""
     unclosed_at: int = 0
+    unclosed_is_reasoning: bool = False  # the call is in open reasoning, and may be only a draft
     # Since the previous Emitted.
     preemptions: int = 0
     drafted: int = 0  # guesses

@@ -8,6 +8,7 @@ from exo_jupyter.config.chat_messages import MAX_CHARACTERS, json_text
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import CalledTool, Emitted
 from exo_jupyter.protocol.wire import Record
+from exo_jupyter.text.parsing.drafted_calls import DraftedCalls
 from exo_jupyter.text.parsing.splitter import OutputPart, Splitter, SplitterState
 from exo_jupyter.text.parsing.stop_strings import StopStrings
 from exo_jupyter.text.tools.formats import ToolFormat
@@ -34,7 +35,7 @@ class CallReader:
         self, form: ToolFormat, tools: Sequence[OfferedTool], salt: bytes, meant: bool = False
     ) -> None:
         self._meant = meant
-        self._format = form
+        self.format = form
         self._signatures = {tool.name: Parameters(tool.parameters) for tool in tools}
         self.strict = {tool.name: tool.parameters for tool in tools if tool.strict}
         self._salt = salt
@@ -42,7 +43,7 @@ class CallReader:
 
     def read(self, raw: str) -> list[CalledTool]:
         try:
-            calls = self._format.read(raw, self._signatures)
+            calls = self.format.read(raw, self._signatures)
             if self._meant and not calls:
                 raise ValueError("it names no tool")
             # JSON can spell what no message can carry: NaN, half of a surrogate pair, endless nesting.
@@ -51,6 +52,12 @@ class CallReader:
             problem = str(error).rstrip(".").encode(errors="replace").decode()
             return [self._made(ParsedCall("", {}), raw, f"The call cannot be read: {problem}.")]
         return [self._made(call, raw, self._objection(call)) for call in calls]
+
+    def is_readable(self, raw: str) -> bool:
+        try:
+            return bool(self.format.read(raw, self._signatures))
+        except (ValueError, TypeError, RecursionError):
+            return False
 
     def _objection(self, call: ParsedCall) -> str:
         if call.name in self._signatures:
@@ -73,6 +80,7 @@ class ReplyReader:
         self._stops = StopStrings(stops)
         self._splitter = splitter or Splitter({"text": SplitterState("text")}, "text")
         self._calls = calls
+        self._drafts = DraftedCalls(calls.format) if calls and calls.format.openings else None
         self._unclosed = self._splitter.unclosed
         self._told = self._told_length = 0  # of the unclosed call: pieces, and their characters
 
@@ -95,7 +103,7 @@ class ReplyReader:
 
     def add(self, piece: str) -> Emitted:
         """What `piece` adds to the reply, and what is now held back."""
-        text, reasoning, calls = self._gather(self._splitter.add(piece))
+        text, reasoning, calls = self._gather(self._without_drafts(self._splitter.add(piece)))
         if self.stopped:
             return Emitted(text, reasoning=reasoning, calls=calls)
         kind, held = self._splitter.held()
@@ -108,17 +116,32 @@ class ReplyReader:
             held_reasoning="" if kind == "text" else held,
             unclosed=unclosed,
             unclosed_at=unclosed_at,
+            unclosed_is_reasoning=kind == "reasoning" and bool(unclosed or unclosed_at),
         )
 
     def finish(self, piece: str = "", *, cut: bool) -> Emitted:
         """Ends the reply. If the model was `cut` short, an open call is only text: it may lack arguments."""
-        parts = self._splitter.add(piece) + self._splitter.finish()
+        parts = self._without_drafts(self._splitter.add(piece) + self._splitter.finish())
+        if self._drafts and self._calls:
+            rest = self._drafts
+            parts += (
+                [OutputPart("reasoning", rest.release())] if cut else rest.end_turn(self._calls.is_readable)
+            )
         unclosed = "".join(self._splitter.unclosed)
         if unclosed and not cut:
             parts.append(OutputPart("call" if self._splitter.kind == "call" else "text", unclosed))
         text, reasoning, calls = self._gather(parts)
         text += self._stops.flush() + (unclosed if cut and not self.stopped else "")
         return Emitted(text, reasoning=reasoning, calls=calls)
+
+    def _without_drafts(self, parts: list[OutputPart]) -> list[OutputPart]:
+        """`parts` without the calls that open reasoning ends with."""
+        if not self._drafts:
+            return parts
+        reasoning = "".join(self._drafts.add(text) for kind, text in parts if kind == "reasoning")
+        if self._splitter.kind != "reasoning":
+            reasoning += self._drafts.release()
+        return [OutputPart("reasoning", reasoning), *(part for part in parts if part.kind != "reasoning")]
 
     def _gather(self, parts: Iterable[OutputPart]) -> tuple[str, str, tuple[CalledTool, ...]]:
         text, reasoning, calls = [], [], []
@@ -135,10 +158,14 @@ class ReplyReader:
 
     def _unclosed_news(self) -> tuple[str, int]:
         splitter = self._splitter
-        if splitter.kind not in ("call", "header"):
+        if splitter.kind in ("call", "header"):
+            pieces, pending = splitter.unclosed, splitter.pending
+        elif splitter.kind == "reasoning" and self._drafts:
+            pieces, pending = self._drafts.held, ""
+        else:
             return "", 0
-        if splitter.unclosed is not self._unclosed:
-            self._unclosed, self._told, self._told_length = splitter.unclosed, 0, 0
+        if pieces is not self._unclosed:
+            self._unclosed, self._told, self._told_length = pieces, 0, 0
         new, at = "".join(self._unclosed[self._told :]), self._told_length
         self._told, self._told_length = len(self._unclosed), at + len(new)
-        return new + splitter.pending, at
+        return new + pending, at

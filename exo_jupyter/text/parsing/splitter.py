@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from exo_jupyter.text.parsing.stop_strings import partial_match
 from exo_jupyter.text.reasoning_formats import HEADER_END, ReasoningFormat, Route
 from exo_jupyter.text.tools.formats import ToolFormat
-from exo_jupyter.text.tools.plain import read_json
+from exo_jupyter.text.tools.tagged import CallTags
 
 PADDING = 4  # up to this many line breaks on each side of a marker belong to the marker
 
@@ -30,12 +30,14 @@ class SplitterState:
 
     A "fork" looks only at what comes next, and otherwise gives way to `otherwise`. A "header" is read
     whole, and `route` names the state that it leads to; if that gives None, the header was only text.
+    A state that `lapses` gives way to that other state at anything but white space.
     """
 
     kind: Kind | Literal["fork", "header"]
     exits: Mapping[str, str] = field(default_factory=dict)
     otherwise: str = "text"
     route: Callable[[str], str | None] | None = None
+    lapses: str = ""
 
     @property
     def is_buffered(self) -> bool:
@@ -110,7 +112,9 @@ class Splitter:
             self._padding = 0 if at < len(text) else self._padding - (at - start)
             undecided = len(text) if final else state.undecided(text, at)
             found = (state.pattern.match if state.kind == "fork" else state.pattern.search)(text, at)
-            if found and found.start() < undecided:
+            if state.lapses and text[at : min(found.start() if found else undecided, undecided)].strip():
+                self._state = self._states[state.lapses]
+            elif found and found.start() < undecided:
                 yield self._take(text[at : found.start()])
                 yield self._cross(found[1], found[0])
                 at = found.end()
@@ -190,11 +194,33 @@ def states_of(
 
 
 def _call_states(calls: ToolFormat) -> dict[str, SplitterState]:
-    closing = {calls.close: "text" if calls.open else "start"} if calls.close else {}
-    if calls.reader is not read_json or not closing:  # in JSON, a string may hold the closing marker
-        return {"call": SplitterState("call", closing)}
-    string = SplitterState("call", {'"': "call", '\\"': "string", "\\\\": "string"})
-    return {"call": SplitterState("call", closing | {'"': "string"}), "string": string}
+    """The states inside a call, which tell its closing marker from the same characters in an argument."""
+    if not calls.close:
+        return {"call": SplitterState("call")}
+    closing = {calls.close: "text" if calls.open else "start"}
+    states = {
+        quote: SplitterState("call", {quote: "call", f"\\{quote}": quote, "\\\\": quote})
+        for quote in calls.quotes
+    }
+    if calls.raw_quote:
+        states[calls.raw_quote] = SplitterState("call", {calls.raw_quote: "call"})
+    exits = closing | {quote: quote for quote in states}
+    if calls.tags:
+        exits[calls.tags.argument_start] = "value"
+        states |= _value_states(calls, calls.tags, closing)
+    return states | {"call": SplitterState("call", exits)}
+
+
+def _value_states(calls: ToolFormat, tags: CallTags, closing: dict[str, str]) -> dict[str, SplitterState]:
+    """A value is over only if the call goes on after its closing tag. It may also quote a whole call."""
+    start, end = tags.argument_start, tags.argument_end
+    going_on = closing | {start: "value"} | ({tags.call_end: "call"} if tags.call_end else {})
+    return {
+        "value": SplitterState("call", {end: "after value"} | dict.fromkeys(calls.openings, "mention")),
+        "after value": SplitterState("call", going_on, lapses="value"),
+        "mention": SplitterState("call", {end: "after value", calls.close: "value", start: "quoted call"}),
+        "quoted call": SplitterState("call", {calls.close: "value"}),
+    }
 
 
 def _router(route: Route, calls: ToolFormat | None, answer: str) -> Route:

@@ -4,12 +4,13 @@ mlx-lm's readers are not used: most pass over what they cannot read.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from exo_jupyter.text.chat_messages import Json, to_json
 from exo_jupyter.text.reasoning_formats import HARMONY, MUSE, XTML, ReasoningFormat
 from exo_jupyter.text.tools.plain import GemmaReader, NamedJsonReader, read_bare_json, read_json, read_python
-from exo_jupyter.text.tools.tagged import TaggedReader, cdata, own_lines
+from exo_jupyter.text.tools.tagged import CallTags, cdata, own_lines, read_tagged
 from exo_jupyter.text.tools.values import ParsedCall, Reader, Signatures
 
 
@@ -27,6 +28,10 @@ class ToolFormat:
     ends: tuple[str, ...] = ()  # tokens that end a turn with calls
     write: Callable[[Sequence[Json]], str] | None = None  # for templates that cannot
     identify: Callable[[str, int], str] | None = None  # where the model reads ids: from a name and a count
+    # Inside a string or an argument's tags, `close` is only text.
+    quotes: tuple[str, ...] = ('"',)  # in which a backslash escapes
+    raw_quote: str = ""
+    tags: CallTags | None = None
 
     @property
     def openings(self) -> list[str]:
@@ -44,24 +49,33 @@ def _or_json(other: Reader) -> Reader:
     return read
 
 
-def _keys_and_values(prefix: str) -> Reader:
-    argument = rf"<{prefix}arg_key>([^<]*)</{prefix}arg_key>\s*<{prefix}arg_value>"
-    return _or_json(TaggedReader(r"([^\s<]+)", r"\Z", argument, f"</{prefix}arg_value>"))
+def _tagged(name: str, open: str, close: str, tags: CallTags, *, or_json: bool = False) -> ToolFormat:
+    reader = partial(read_tagged, tags, close)
+    if or_json:
+        return ToolFormat(name, open, close, _or_json(reader), tags=tags)
+    return ToolFormat(name, open, close, reader, quotes=(), tags=tags)
 
 
-def _invoke(prefix: str, around: str = "") -> TaggedReader:
-    call, end = rf'<{prefix}invoke name="([^"]*)">', f"</{prefix}invoke>"
+def _gemma(name: str, open: str, close: str, quote: str, end: str) -> ToolFormat:
+    return ToolFormat(name, open, close, GemmaReader(quote), ends=(end,), quotes=(), raw_quote=quote)
+
+
+def _keys_and_values(name: str, prefix: str) -> ToolFormat:
+    argument = rf"([^<]*)</{prefix}arg_key>\s*<{prefix}arg_value>"
+    tags = CallTags(r"([^\s<]+)", "", f"<{prefix}arg_key>", argument, f"</{prefix}arg_value>")
+    return _tagged(name, f"<{prefix}tool_call>", f"</{prefix}tool_call>", tags, or_json=True)
+
+
+def _invoke(prefix: str, around: str = "") -> CallTags:
+    call, trailer = rf'<{prefix}invoke name="([^"]*)">', ""
     if around:
-        call, end = (
-            rf"(?:[^>]*+>(?:assistant[^>]*+>)?\s*+<{around}>\s*+)?{call}",
-            rf"{end}(?:\s*</{around}>)?",
-        )
-    argument = rf'<{prefix}parameter name="([^"]*)"(?: string="(true|false)")?>'
-    return TaggedReader(call, end, argument, f"</{prefix}parameter>")
+        call, trailer = rf"(?:[^>]*+>(?:assistant[^>]*+>)?\s*+<{around}>\s*+)?{call}", rf"(?:\s*</{around}>)?"
+    start, argument = f'<{prefix}parameter name="', r'([^"]*)"(?: string="(true|false)")?>'
+    return CallTags(call, f"</{prefix}invoke>", start, argument, f"</{prefix}parameter>", trailer=trailer)
 
 
 def _dsml(prefix: str, block: str) -> ToolFormat:
-    return ToolFormat("DSML", f"<{prefix}{block}>", f"</{prefix}{block}>", _invoke(prefix))
+    return _tagged("DSML", f"<{prefix}{block}>", f"</{prefix}{block}>", _invoke(prefix))
 
 
 def _write_hermes(calls: Sequence[Json]) -> str:
@@ -83,17 +97,18 @@ def _write_python(calls: Sequence[Json]) -> str:
     return f"<|tool_call_start|>[{', '.join(map(one, calls))}]<|tool_call_end|>"
 
 
-_FUNCTION = TaggedReader(
-    "<function=([^<>]*)>", "</function>", "<parameter=([^<>]*)>", "</parameter>", own_lines
+_FUNCTION = CallTags(
+    "<function=([^<>]*)>", "</function>", "<parameter=", "([^<>]*)>", "</parameter>", own_lines
 )
-_XTML = TaggedReader(
+_XTML = CallTags(
     r'<\|open\|>call tool="([^"]*)"[^<]*<\|sep\|>',
-    r"<\|close\|>call<\|sep\|>",
-    r'<\|open\|>argument key="([^"]*)"(?: type="(\w+)")?<\|sep\|>',
+    "<|close|>call<|sep|>",
+    '<|open|>argument key="',
+    r'([^"]*)"(?: type="(\w+)")?<\|sep\|>',
     "<|close|>argument<|sep|>",
     whole=(r"<\|open\|>json[^<]*<\|sep\|>", "<|close|>json<|sep|>"),
 )
-_MINICPM = TaggedReader('"([^"]*)">', r"\Z", '<param name="([^"]*)">', "</param>", cdata)
+_MINICPM = CallTags('"([^"]*)">', "", '<param name="', '([^"]*)">', "</param>", cdata)
 _KIMI = NamedJsonReader(
     r"<\|tool_call_begin\|>\s*+(?:functions\.)?([^\s<:]+):\d+\s*<\|tool_call_argument_begin\|>",
     r"<\|tool_call_end\|>",
@@ -112,29 +127,36 @@ GRANITE = ToolFormat(
     "Granite 3", "<|tool_call|>", "", read_json, other_open="<tool_call>", write=_write_granite
 )
 PYTHONIC = ToolFormat(
-    "Pythonic", "<|tool_call_start|>", "<|tool_call_end|>", read_python, write=_write_python
+    "Pythonic",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+    read_python,
+    write=_write_python,
+    quotes=('"', "'"),
 )
 DSML = _dsml("｜DSML｜", "function_calls")
 
 # What a template may write. Of two that share their markers, the stricter comes first.
 FORMATS = (
     ToolFormat("Harmony", "", HARMONY.close, _HARMONY, reasoning_format=HARMONY),
-    ToolFormat("Muse", "", MUSE.close, _invoke("atem:", around="atem:function_calls"), reasoning_format=MUSE),
-    ToolFormat("Kimi K3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>", _XTML, reasoning_format=XTML),
+    replace(_tagged("Muse", "", MUSE.close, _invoke("atem:", "atem:function_calls")), reasoning_format=MUSE),
+    replace(
+        _tagged("Kimi K3", "<|open|>tools<|sep|>", "<|close|>tools<|sep|>", _XTML), reasoning_format=XTML
+    ),
     HERMES,
-    ToolFormat("Qwen3-Coder", "<tool_call>", "</tool_call>", _or_json(_FUNCTION)),
-    ToolFormat("GLM", "<tool_call>", "</tool_call>", _keys_and_values("")),
-    ToolFormat("Seed", "<seed:tool_call>", "</seed:tool_call>", _FUNCTION),
-    ToolFormat("LongCat", "<longcat_tool_call>", "</longcat_tool_call>", _keys_and_values("longcat_")),
-    ToolFormat("MiniMax M2", "<minimax:tool_call>", "</minimax:tool_call>", _invoke("")),
-    ToolFormat("MiniCPM5", "<function name=", "</function>", _MINICPM),
-    ToolFormat("Gemma 4", "<|tool_call>", "<tool_call|>", GemmaReader('<|"|>'), ends=("<|tool_response>",)),
-    ToolFormat(
+    _tagged("Qwen3-Coder", "<tool_call>", "</tool_call>", _FUNCTION, or_json=True),
+    _keys_and_values("GLM", ""),
+    _tagged("Seed", "<seed:tool_call>", "</seed:tool_call>", _FUNCTION),
+    _keys_and_values("LongCat", "longcat_"),
+    _tagged("MiniMax M2", "<minimax:tool_call>", "</minimax:tool_call>", _invoke("")),
+    _tagged("MiniCPM5", "<function name=", "</function>", _MINICPM),
+    _gemma("Gemma 4", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
+    _gemma(
         "FunctionGemma",
         "<start_function_call>",
         "<end_function_call>",
-        GemmaReader("<escape>"),
-        ends=("<start_function_response>",),
+        "<escape>",
+        "<start_function_response>",
     ),
     ToolFormat(
         "Kimi K2",

@@ -9,9 +9,15 @@ from typing import Any
 from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected, literal
 
 _BETWEEN = re.compile(r"[\s;,]*")
-_STRING = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""")
+_STRING = r"""(?:"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
+_PYTHON_PART = re.compile(
+    rf"""(?sx)
+    (?<=[(,]) \s*+ (?P<parameter> {_STRING} | [^=,(){{}}"']++ ) \s*+ (?==)
+    | (?:^|(?<=[\[,])) (?P<tool> [^=,()\[\]{{}}"']++ ) (?=\()
+    | {_STRING}"""
+)
 _LIKE_A_CALL = re.compile(r'"(?:parameters|arguments)"\s*:')
-_BARE_KEY = re.compile(r'(?<=[{,])\s*+([^\s{}\[\],:"][^{}\[\],:"]*+):')
+_BARE_KEY = re.compile(r'(?<=[{,])\s*+([^\s{}\[\],:"][^{}\[\],:"]*+(?:\[[\w-]*\]|:[^\W\d][\w.-]*+)*):')
 _NONE = re.compile(r"(?<=[:,\[])None(?=[,}\]])")  # what its templates make of null
 
 
@@ -71,21 +77,35 @@ def _bare(text: str) -> str:
 
 
 def read_python(text: str, signatures: Signatures) -> list[ParsedCall]:
-    """Reads [name(key=value), ...], whose strings may hold real line breaks."""
+    """Reads [name(key=value), ...], with real line breaks in strings, and names that Python would refuse."""
+    names: dict[str, str] = {}  # by the identifier that stands in
+
+    def as_python(part: re.Match[str]) -> str:
+        if not (name := (part["parameter"] or part["tool"] or "").strip()):
+            return part[0].replace("\n", "\\n") if part[0][0] in "\"'" else part[0]
+        stand_in = f"_{len(names)}"
+        names[stand_in] = literal(name) if name[0] in "\"'" else name
+        return stand_in
+
     try:
-        tree = ast.parse(
-            _STRING.sub(lambda found: found[0].replace("\n", "\\n"), text.strip()), mode="eval"
-        ).body
+        tree = ast.parse(_PYTHON_PART.sub(as_python, text.strip()), mode="eval").body
     except (SyntaxError, MemoryError) as error:
         raise ValueError(f"it is not a list of Python calls ({error})") from None
-    return [_python_call(node) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
+    return [_python_call(node, names) for node in (tree.elts if isinstance(tree, ast.List) else [tree])]
 
 
-def _python_call(node: ast.expr) -> ParsedCall:
-    if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
-        raise ValueError("expected name(key=value), with every argument named")
-    name = ast.unparse(node.func).replace(" - ", "-")  # a tool's name may have hyphens
-    return ParsedCall(name, {str(keyword.arg): literal(keyword.value) for keyword in node.keywords})
+def _python_call(node: ast.expr, names: dict[str, str]) -> ParsedCall:
+    problem = ValueError("expected name(key=value), with every argument named")
+    if not isinstance(node, ast.Call) or node.args or (tool := ast.unparse(node.func)) not in names:
+        raise problem
+    arguments: dict[str, Any] = {}
+    for keyword in node.keywords:
+        value = literal(keyword.value)
+        given = {names.get(keyword.arg): value} if keyword.arg else value  # or **{"from": 1}
+        if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+            raise problem
+        arguments |= given
+    return ParsedCall(names[tool], arguments)
 
 
 def _call(value: Any) -> ParsedCall:

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from exo_jupyter.config.chat_messages import checked_tools
+from exo_jupyter.protocol.llm.held_text import HeldText
+from exo_jupyter.protocol.llm.requests import Emitted
 from exo_jupyter.text.parsing.reply_reader import ReplyReader
 from exo_jupyter.text.parsing.splitter import Splitter, SplitterState, states_of
 from exo_jupyter.text.prompting.chat_format import PromptedTurn
@@ -115,13 +117,14 @@ def test_what_is_no_marker_ends_up_in_the_reply_once(case, cut):
 @given(outputs())
 def test_what_is_held_is_what_a_cut_would_release(case):
     turn, pieces = case
-    reader, unclosed, text, reasoning = turn.reply_format().reader(["ab!"]), "", "", ""
+    reader, held, text, reasoning = turn.reply_format().reader(["ab!"]), HeldText(), "", ""
     for count, piece in enumerate(pieces[:60], 1):
         delta = reader.add(piece)
         text, reasoning = text + delta.text, reasoning + delta.reasoning
-        unclosed = unclosed[: delta.unclosed_at] + delta.unclosed
+        held.follow(delta)
+        (rest,) = held.release() or [Emitted()]
         released = read(turn.reply_format().reader(["ab!"]), ["".join(pieces[:count])], cut=True)
-        assert (text + delta.held + unclosed, reasoning + delta.held_reasoning) == released[:2]
+        assert (text + rest.text, reasoning + rest.reasoning) == released[:2]
 
 
 @pytest.mark.parametrize("name", ["Hermes", "Harmony", "DSML", "Llama 3"])
@@ -133,7 +136,8 @@ def test_the_work_and_the_messages_grow_in_step_with_the_output(name, filler, mo
     def cost(count):
         seen.clear()
         reader = turn_in(name).reply_format().reader(["never"])
-        output = thought(name, filler * count) + SAMPLES[name].raw.replace("1010", filler * count)
+        call = SAMPLES[name].raw.replace("1010", filler * count)
+        output = thought(name, filler * count + call) + call
         deltas = [reader.add(output[at : at + 3]) for at in range(0, len(output), 3)]
         return sum(seen) + sum(len(d.held + d.held_reasoning + d.unclosed) for d in deltas)
 
