@@ -41,7 +41,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.interventions.trace import Trace
     from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
     from exo_jupyter.client.loading import get, load, models
-    from exo_jupyter.client.model import Model, Rank
+    from exo_jupyter.client.model import Adapter, Model, Rank
     from exo_jupyter.client.plan import Plan, PlannedHost, PlannedRank, plan
     from exo_jupyter.client.reply import Alternative, Chunk, Reply, Stats, Usage
     from exo_jupyter.client.servers import Server, connect
@@ -61,6 +61,7 @@ if _TYPE_CHECKING:
 __version__ = _VERSION
 __all__ = [
     "Ablate",
+    "Adapter",
     "Alternative",
     "Attribution",
     "Budget",

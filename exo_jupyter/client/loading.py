@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from exo_jupyter.client.model import Model
@@ -54,6 +54,8 @@ def load(
     bits: int | None = None,
     cache_bits: int | None = None,
     draft: str | os.PathLike[str] | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | Sequence[str | os.PathLike[str]] | None = None,
+    base: str | os.PathLike[str] | None = None,
     name: str | None = None,
     context: int | None = None,
     revision: str | None = None,
@@ -68,7 +70,7 @@ def load(
 
     Args:
         source: A Hugging Face Hub id, a short name from `catalog`, or a folder with config.json, a tokenizer
-            and safetensors weights.
+            and safetensors weights. A LoRA adapter is loaded with its base, and applies by default.
         ranks: How many processes share the layers. Default: one for each host that is worth using.
         hosts: Names for ssh, `Host`s, a hostfile, or "slurm" for the nodes of the current allocation.
             Default: this machine and the saved hosts.
@@ -88,6 +90,10 @@ def load(
         draft: A much smaller model with the same vocabulary, given as `source` is. It guesses tokens ahead,
             which makes replies faster and leaves them the same, but for rounding on mlx. It rests while it
             does not pay.
+        adapters: LoRA adapters from PEFT or mlx-lm, by name, which each call may choose among. Each is a
+            folder or a Hub id, which may end in "@revision". In a list, they are named as models are.
+        base: For a `source` that is an adapter, the model under it, given as an adapter is. Default: the one
+            in its folder, or else the one that it names.
         name: What notebooks call it. Default: the last part of the id or the folder.
         context: The most tokens in a prompt and its reply. Default: the model's, as far as memory allows.
         revision: A branch, tag or commit on the Hub. Default: the cached copy if there is one, else main.

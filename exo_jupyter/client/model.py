@@ -73,6 +73,27 @@ class Rank:
     heads: range | None = None  # its query heads in a tensor split, where `layers` are all of them
 
 
+@dataclass(frozen=True)
+class Adapter:
+    """One of a model's LoRA adapters.
+
+    Attributes:
+        source: Its Hub id, with the commit in `revision`, or else its folder.
+        digest: Of its weights and scales. It is the same under any name, and from any folder.
+        rank: The largest among its updates.
+        nbytes: The most memory that it takes on a pipeline's ranks together.
+        is_default: Whether the model was loaded from it, so that it applies unless a call says otherwise.
+    """
+
+    name: str
+    source: str
+    revision: str | None
+    digest: str
+    rank: int
+    nbytes: int
+    is_default: bool
+
+
 def rank_record(kind: type[Public], info: Placed) -> Public:
     """What the Manager says of a rank, as the public dataclass `kind`, which has its spans as ranges."""
     heads = range(*info.portion.heads) if info.portion else None
@@ -115,6 +136,11 @@ class Model(Facade[ModelProxy], Displayed):
     def revision(self) -> str | None:
         """The commit on the Hub that all ranks run; None for a folder."""
         return self._inner.settled().revision
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """Its LoRA adapters, by the names that `adapter=` takes."""
+        return {each.name: Adapter(**msgspec.structs.asdict(each)) for each in self._inner.settled().adapters}
 
     @property
     def transport(self) -> str | None:

@@ -10,14 +10,15 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.client.arguments import AdapterLike
 from exo_jupyter.client.facade import Facade
 from exo_jupyter.client.interventions.captures import room_for_arrays
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.config.validation import integer
+from exo_jupyter.config.validation import adapter_choice, integer
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Outlined
+from exo_jupyter.protocol.llm.requests import AdapterChoice, Outlined
 from exo_jupyter.protocol.llm.weights import (
     ListTensors,
     MatrixRole,
@@ -35,8 +36,8 @@ HeadSize = Literal["heads", "kv_heads", "head_dim"]
 class WeightsProxy:
     """What stands behind `Weights`, and behind a model's sizes. It keeps only what is small."""
 
-    def __init__(self, model: ModelProxy) -> None:
-        self.model = model
+    def __init__(self, model: ModelProxy, adapter: AdapterChoice = None) -> None:
+        self.model, self._adapter = model, adapter
 
     @cached_property
     def outline(self) -> Outlined:
@@ -65,7 +66,8 @@ class WeightsProxy:
 
     def matrix(self, role: MatrixRole, layer: int) -> Floats:
         """[rows, hidden]."""
-        return self.fetch(f"The {role} matrix", partial(ReadMatrix, role, self._index(layer)))
+        work = partial(ReadMatrix, role, self._index(layer), adapter=self._adapter)
+        return self.fetch(f"The {role} matrix", work)
 
     def by_head(self, role: MatrixRole, layer: int) -> Floats:
         """[heads or kv_heads, head_dim, hidden]."""
@@ -99,11 +101,17 @@ class Weights(Facade[WeightsProxy], Displayed):
     """A model's weights, in the same layout for every family. Get them as `model.weights`.
 
     Each use fetches a new float32 copy from the ranks, so keep it in a variable. The named matrices are
-    those that the model computes with, dequantised. No norm, multiplier or bias is folded into them.
+    those that the model computes with, dequantised. No norm, multiplier or bias is folded into them, but
+    an adapter that the model was loaded from is.
     """
 
     def __init__(self, proxy: WeightsProxy) -> None:
         self._inner = proxy
+
+    def with_adapter(self, adapter: AdapterLike) -> "Weights":
+        """Those of `generate(adapter=...)`: its updates are in the named matrices, but not in `[name]`."""
+        self._inner.model.adapter(choice := adapter_choice(adapter))
+        return Weights(WeightsProxy(self._inner.model, choice))
 
     @property
     def embedding(self) -> Floats:

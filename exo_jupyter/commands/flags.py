@@ -238,6 +238,13 @@ LOAD = (
         "--cache-bits", "16 or 8: store the KV cache in fewer bits", "N", whole, tuple(map(str, CACHE_BITS))
     ),
     Flag("--draft", "a small model with the same vocabulary, which guesses tokens ahead", "MODEL"),
+    Flag(
+        "--adapters",
+        "a LoRA adapter's folder or Hub id, by name; may be repeated",
+        "NAME=SOURCE",
+        repeats=True,
+    ),
+    Flag("--base", "if MODEL is an adapter, the model under it (default: the one that it names)", "MODEL"),
     Flag("--name", "what notebooks call it (default: the last part of MODEL)", "NAME"),
     Flag(
         "--context",

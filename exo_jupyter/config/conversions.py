@@ -6,10 +6,9 @@ import shlex
 from collections.abc import Collection
 from pathlib import Path
 
+from exo_jupyter.config.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER, adapter_files
 from exo_jupyter.protocol.errors import LoadError
 
-ADAPTER_CONFIG = "adapter_config.json"
-_PEFT, _MLX_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin"), "adapters.safetensors"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _LFS_POINTER = b"version https://git-lfs."
 _HUB_URL = re.compile(
@@ -23,10 +22,10 @@ _RESAVE = (
     "import sys, transformers as t; "
     "t.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[1])"
 )
-_MERGE = (
-    "import sys, transformers as t, peft; base, adapter = sys.argv[1:]; "
-    "model = peft.PeftModel.from_pretrained(t.AutoModelForCausalLM.from_pretrained(base), adapter); "
-    "model.merge_and_unload().save_pretrained(base)"
+_RESAVE_ADAPTER = (
+    "import sys, torch, safetensors.torch as s; old, new = sys.argv[1:]; "
+    "tensors = torch.load(old, 'cpu', weights_only=True); "
+    "s.save_file({name: each.contiguous().clone() for name, each in tensors.items()}, new)"
 )
 _FROM_GGUF = (
     "import sys, transformers as t; folder, file, out = sys.argv[1:]; "
@@ -41,38 +40,24 @@ def pickled(names: Collection[str]) -> str | None:
     return next((name for name in _PICKLES if name in names), None)
 
 
-def refuse_adapter(source: str, names: Collection[str], revision: str | None) -> None:
-    """Refuses a LoRA adapter.
-
-    Weights beside an adapter are its base: running them would give the model before its fine-tuning.
-    """
-    adapter = next((name for name in (*_PEFT, _MLX_ADAPTER) if name in names), None)
-    if not adapter or ADAPTER_CONFIG not in names:
+def refuse_unreadable_adapter(source: str, names: Collection[str], revision: str | None) -> None:
+    """Weights beside such an adapter are its base: running them would give the model before its tuning."""
+    if ADAPTER_CONFIG not in names or adapter_files(names):
         return
-    folder, steps = _at_hand(source, revision)
-    has_base = "config.json" in names and any(
-        re.fullmatch(r"(model.*|weights.*)\.safetensors|pytorch_model.*\.bin", name) for name in names
-    )
-    if adapter == _MLX_ADAPTER:
-        base = folder if has_base else "BASE"
-        steps += [f"mlx_lm.fuse --model {base} --adapter-path {folder} --save-path merged"]
-    else:
-        steps += ["pip install torch peft", "mkdir merged"]  # a second run must not merge twice
-        if has_base:
-            steps += [f"cp -RL {folder}/* merged", "rm merged/adapter_*"]
-        else:
-            steps += ["hf download BASE --local-dir merged"]
-            # A fine-tune may have its own tokens and template.
-            own = sorted(name for name in names if re.fullmatch(r"\w*(token|template)\w*\.\w+", name))
-            steps += [f"cp {' '.join(f'{folder}/{name}' for name in own)} merged"] if own else []
-        steps += [f'python -c "{_MERGE}" merged {folder}']
-    what = "base weights and an adapter" if has_base else "only an adapter"
-    where = "" if has_base else f" BASE is the model that its {ADAPTER_CONFIG} names."
-    alone = " For the weights as they are, or if it is merged already, load a copy without its files."
-    raise LoadError(
-        f"{source} holds {what} ({adapter}), and adapters are not applied. Merge it into the base, "
-        f"then load the folder 'merged'.{where}{alone * has_base}{_commands(steps)}"
-    )
+    if PICKLED_ADAPTER in names:
+        folder, steps = _at_hand(source, revision)
+        files = f"{folder}/{PICKLED_ADAPTER} {folder}/{ADAPTER_WEIGHTS[0]}"
+        steps += ["pip install torch", f'python -c "{_RESAVE_ADAPTER}" {files}']
+        raise LoadError(
+            f"{source} has its adapter only as a PyTorch pickle ({PICKLED_ADAPTER}), which can run code and "
+            f"is never opened here. If you trust it, add safetensors weights, then load {folder}."
+            + _commands(steps)
+        )
+    if "config.json" not in names:
+        raise LoadError(
+            f"{source} has an {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_WEIGHTS)}. Give the folder in "
+            "which the training saved both."
+        )
 
 
 def no_weights(source: str, names: Collection[str], revision: str | None) -> LoadError:

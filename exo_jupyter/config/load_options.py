@@ -9,9 +9,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
-from exo_jupyter.config.conversions import ADAPTER_CONFIG, gguf, refuse_hub_url
+from exo_jupyter.config.adapter_files import ADAPTER_CONFIG, adapter_files, has_base, named_base
+from exo_jupyter.config.conversions import gguf, refuse_hub_url
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import read_card_files
+from exo_jupyter.config.model_files import names_in
 from exo_jupyter.protocol.cards import HUB_ID, ModelCard
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
@@ -21,6 +23,7 @@ from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 
 MAX_RANKS = 256
+_MAX_ADAPTERS = 256
 # For the other options, None stands until the plan decides.
 DEFAULTS: dict[str, Any] = {
     "transport": "auto",
@@ -36,6 +39,12 @@ _check = Checks(LoadError)
 
 def default_name(source: str) -> str:
     return Path(source).name
+
+
+def split_revision(given: str) -> tuple[str, str | None]:
+    """The source and the revision of an adapter or a base, which are written "lab/lora@v2"."""
+    source, _, revision = given.partition("@")
+    return (source, revision) if revision and HUB_ID.fullmatch(source) else (given, None)
 
 
 def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)) -> LoadOptions:
@@ -69,6 +78,8 @@ def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)
         bits=_bits(given, "bits", BITS, "the weights as they are stored"),
         cache_bits=_bits(given, "cache_bits", CACHE_BITS, "a KV cache in the activations' dtype"),
         draft=_source_and_card("draft", given["draft"], folders)[0] if "draft" in given else None,
+        adapters=_adapters(given["adapters"], folders) if "adapters" in given else None,
+        base=_pinned("base", given["base"], folders) if "base" in given else _nearby_base(source, folders),
         context=whole("context", 8, 2**30),
         revision=_check.label("revision", given["revision"], 200) if "revision" in given else None,
         step_timeout=_check.real("step_timeout", given["step_timeout"], 1, 1_000_000),
@@ -102,8 +113,56 @@ def _as_code(value: object) -> str:
     return f"[{', '.join(map(_as_code, value))}]" if isinstance(value, tuple) else repr(value)
 
 
+def _adapters(value: object, folders: Sequence[str]) -> dict[str, str] | None:
+    """A mapping, or a list in which each is named as a model is, unless it is written "NAME=SOURCE"."""
+    if isinstance(value, Mapping):
+        named = _check.items("adapters", list(value.items()), "", _MAX_ADAPTERS)
+    else:
+        listed = [value] if isinstance(value, str | os.PathLike) else value
+        wanted = 'a mapping of names to folders or Hub ids, such as {"pirate": "./lora"}'
+        named = list(map(_name_and_source, _check.items("adapters", listed, wanted, _MAX_ADAPTERS)))
+    adapters = {}
+    for given, each in named:
+        source = _pinned("adapters" if given is None else f"adapters[{given!r:.60}]", each, folders)
+        name = default_name(split_revision(source)[0]) if given is None else given
+        if (name := _check.label("An adapter's name", name, 255)) in adapters:
+            raise LoadError(f"Two adapters have the name {name!r}. Give each its own, as NAME=SOURCE.")
+        if os.path.isabs(source) and not os.path.isfile(os.path.join(source, ADAPTER_CONFIG)):
+            raise LoadError(
+                f"{source} has no {ADAPTER_CONFIG}, so it is no adapter. Give the folder that PEFT or mlx-lm "
+                "saved."
+            )
+        adapters[name] = source
+    return adapters or None
+
+
+def _name_and_source(value: object) -> tuple[str | None, object]:
+    found = re.fullmatch("([^/=]+)=(.*)", value, re.DOTALL) if isinstance(value, str) else None
+    return (found[1], found[2]) if found else (None, value)
+
+
+def _pinned(option: str, value: object, folders: Sequence[str]) -> str:
+    """A source that may have a revision, as `split_revision` reads it."""
+    is_pinned = isinstance(value, str) and split_revision(value)[1] and not _nearby(value, folders)
+    return _check.label(option, value, 4096) if is_pinned else _source_and_card(option, value, folders)[0]
+
+
+def _nearby_base(source: str, folders: Sequence[str]) -> str | None:
+    """The folder that an adapter names by a relative path, which transformers reads from where it runs."""
+    names = names_in(Path(source)) if os.path.isabs(source) else set()
+    if not adapter_files(names) or has_base(names):
+        return None
+    name, _ = named_base(Path(source))
+    found = _nearby(name, folders) if name and not os.path.isabs(os.path.expanduser(name)) else None
+    return found if found and os.path.isfile(os.path.join(found, "config.json")) else None
+
+
+def _nearby(name: str, folders: Sequence[str]) -> str | None:
+    return next(filter(os.path.isdir, (os.path.abspath(os.path.join(each, name)) for each in folders)), None)
+
+
 def _source_and_card(option: str, value: object, folders: Sequence[str]) -> tuple[str, ModelCard | None]:
-    """Finds what `source` or `draft` names: a model's folder, else a card's short name, else a Hub id."""
+    """Finds what a source names: a model's folder, else a card's short name, else a Hub id."""
     source, card_files = _source(option, value, folders), read_card_files()
     card = card_files.named(source)
     card_files.warn()

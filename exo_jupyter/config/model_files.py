@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from exo_jupyter.config import conversions
+from exo_jupyter.config.adapter_files import adapter_files, has_base
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, read_json, stamp
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a model
-_SETTINGS = (
-    *("config.json", "generation_config.json", "hf_quant_config.json"),
+_SETTINGS = ("config.json", "generation_config.json", "hf_quant_config.json")
+_TOKENIZER = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json"),
     *("*.model", "*.tiktoken", "*.jinja", "chat_template.json"),
 )
@@ -45,7 +46,6 @@ def choose_weights(
 
     Raises LoadError for any other format, with a remedy that fetches `revision`.
     """
-    conversions.refuse_adapter(source, names, revision)
     if named := read("config.json").get("transformers_weights") if "config.json" in names else None:
         is_index = str(named).endswith(".safetensors.index.json")
         name = _file_name(source, "config.json", named, ".json" if is_index else ".safetensors")
@@ -80,9 +80,15 @@ def select(
     with_data: bool,
     revision: str | None = None,
 ) -> list[str]:
-    """Those of `names` that a host may need. `with_data` adds all JSON and text, which code may read."""
-    weights = choose_weights(source, names, read, revision)
-    patterns = (*_SETTINGS, *["*.py"] * with_code, *["*.json", "*.txt"] * with_data)
+    """Those of `names` that a host may need. `with_data` adds all JSON and text, which code may read.
+
+    An adapter is among them. Without its base, only its tokenizer comes with it, and never code.
+    """
+    conversions.refuse_unreadable_adapter(source, names, revision)
+    weights, patterns, adapter = WeightSelection(()), list(_TOKENIZER), adapter_files(names)
+    if not adapter or has_base(names):
+        weights = choose_weights(source, names, read, revision)
+        patterns += [*_SETTINGS, *["*.py"] * with_code, *["*.json", "*.txt"] * with_data]
 
     def is_wanted(name: str) -> bool:
         folder, _, base = name.rpartition("/")
@@ -91,7 +97,7 @@ def select(
         allowed = patterns if base == name else ("*.jinja",) if folder == _TEMPLATES else ()
         return not base.startswith(".") and any(fnmatchcase(base, pattern) for pattern in allowed)
 
-    return sorted(filter(is_wanted, names))
+    return sorted({*filter(is_wanted, names), *adapter})
 
 
 def names_in(folder: Path) -> set[str]:

@@ -64,13 +64,14 @@ class Costs:
         self._weights = self._spans([layer.nbytes for layer in facts.layers])
         self._weights += np.maximum(*ends) if facts.description.tied else np.add(*ends)
         self._weights *= weight_scale
+        self._adapters = self._spans(list(facts.adapter_bytes) or [0] * facts.structure.n_layers)
         self._work = self._spans([layer.nbytes for layer in facts.layers])
         self._work += _HEAD_SHARE * facts.head.read_bytes * self._last
         self._reads = self._spans([layer.read_bytes for layer in facts.layers])
         self._reads += facts.head.read_bytes * self._last
 
     def weights(self, slot: RankSlot) -> Table:
-        return self._weights * slot.weight_scale(self._facts)
+        return self._weights * slot.weight_scale(self._facts) + self._adapters
 
     def work(self) -> Table:
         """As a share of the whole, with many requests: they reach every expert, and embedding is free."""

@@ -70,6 +70,7 @@ class TensorCosts(Costs):
         weights = (attention + mlp) * sum(layer.nbytes for layer in facts.layers)
         weights += ends * (max(both) if facts.description.tied else sum(both))
         weights *= self._weight_scale * slot.weight_scale(facts)
+        weights += sum(facts.adapter_bytes)  # at most: of each update, a slice has one factor whole
         caches = self._caches_of(shard)
         cache = sum(cache_bytes(costs, context, self.chunk) for costs in caches)
         memory = weights + cache + self.overhead(slot, context, first=portion.heads[0] == 0)

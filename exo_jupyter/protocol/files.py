@@ -47,6 +47,10 @@ class Manifest(Message, frozen=True):
     files: tuple[File, ...]
     headers: str | None = None  # a folder with just the headers of the weights that `folder` lacks
 
+    @property
+    def names(self) -> set[str]:
+        return {file.name for file in self.files}
+
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """The text of a file that a user may have written: UTF-8 or UTF-16, with a byte order mark or without."""

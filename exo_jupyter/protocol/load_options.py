@@ -32,6 +32,8 @@ class LoadOptions(Record, frozen=True):
     bits: int | None  # to quantise to while loading
     cache_bits: int | None  # of stored keys and values; None: as the activations
     draft: str | None  # a model that guesses tokens, given as `source` is
+    adapters: dict[str, str] | None  # by name, each given as `source` is; a Hub id may end in @revision
+    base: str | None  # likewise, for a `source` that is an adapter. None: the one that it names or holds
     context: int | None
     revision: str | None
     restarts: int

@@ -217,6 +217,15 @@ class DraftSurvey(Record, frozen=True):
     model_type: str
 
 
+class AdapterFacts(Record, frozen=True):
+    rank: int  # the largest, of all its matrices
+    layer_bytes: tuple[int, ...]  # in memory; the first and the last layer count the model's ends too
+
+
+class SurveyedAdapters(Message, frozen=True):
+    facts: dict[str, AdapterFacts]  # by name
+
+
 class ModelFacts(Message, frozen=True):
     """The result of a survey: all that planning needs."""
 
@@ -231,6 +240,7 @@ class ModelFacts(Message, frozen=True):
     declined: dict[EngineName, str] = {}  # why an engine cannot run it
     quantisable: bool = False  # whether the checkpoint takes `bits`
     index_bytes: int = 0  # a rank's records of the checkpoint's tensors
+    adapter_bytes: tuple[int, ...] = ()  # of all adapters, for each layer; empty without any
 
     def covers(self, engine: EngineName) -> bool:
         """Whether the survey has asked this engine, which for `mlx` takes seconds and is often left out."""

@@ -56,3 +56,5 @@ class PlanInfo(Message, frozen=True, kw_only=True):
     warning: str = ""
     transport: TransportPlan = TransportPlan()
     draft: PlannedDraft | None = None
+    adapters: tuple[str, ...] = ()  # their names. The ranks' `weight_bytes` include them
+    base: str | None = None  # where `source` is an adapter alone, the model under it

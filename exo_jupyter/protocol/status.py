@@ -120,7 +120,9 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     exposure: str = ""  # what its transport lets others on the network do; empty if nothing
     replaces: str | None = None  # while it loads, the id of the load whose name it will take
     action: Action = ""  # from the moment that it was asked for
-    adapters: tuple[AdapterInfo, ...] = ()
+    adapters: tuple[AdapterInfo, ...] = ()  # their digests are empty until it has been ready
+    base: str | None = None  # where `source` is an adapter alone, the model under it
+    base_revision: str | None = None
 
     def adapter(self, choice: str | None) -> AdapterInfo | None:
         """The one that a request's `AdapterChoice` means; None for the base model."""

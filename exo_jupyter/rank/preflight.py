@@ -12,6 +12,7 @@ from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.messages.helper import serve, tell
 from exo_jupyter.protocol.messages.rank import Preflight, Progress
+from exo_jupyter.rank.adapters import read_from
 from exo_jupyter.rank.text_worker.jobs import load_vocabulary
 from exo_jupyter.rank.worker import defaults_of, tokenizer_of
 
@@ -19,8 +20,13 @@ from exo_jupyter.rank.worker import defaults_of, tokenizer_of
 def check(request: Preflight) -> Done:
     tell(Progress("reading the weights' headers and the tokenizer"))
     checkpoint = _whole(request.model, request.description)
-    vocabulary = load_vocabulary(tokenizer_of(checkpoint, request.vocab_size, request.trust_remote_code))
+    load = tokenizer_of(checkpoint, request.adapters, request.vocab_size, request.trust_remote_code)
+    vocabulary = load_vocabulary(load)
     defaults_of(checkpoint, vocabulary.tokenizer.eos_token_id)
+    for adapter in (read_from(each, checkpoint) for each in request.adapters):
+        for update in adapter.updates.values():
+            if update.a.file.exists():  # else only other hosts hold it
+                adapter.factors(update)
     if request.draft:
         try:
             _whole(request.draft)

@@ -12,8 +12,9 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import Failure, LoadError
 from exo_jupyter.protocol.files import read_json
-from exo_jupyter.protocol.messages.rank import Assign, Progress, Serve, ShardReady
+from exo_jupyter.protocol.messages.rank import AdapterFolder, Assign, Progress, Serve, ShardReady
 from exo_jupyter.protocol.messages.step import Exit
+from exo_jupyter.rank.adapters import default_tokenizer, load_adapters, read_from
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.executor import SingleRankExecutor
 from exo_jupyter.rank.distributed.pipeline_parallel import PipelineParallelExecutor
@@ -43,7 +44,7 @@ def serve(assign: Assign, link: ManagerLink, transport: Transport | None, vitals
     if transport and transport.rank:
         _serve_shard(assign, checkpoint, link, transport, vitals, None)
         return
-    load = tokenizer_of(checkpoint, assign.limits.vocab_size, assign.trust_remote_code)
+    load = tokenizer_of(checkpoint, assign.adapters, assign.limits.vocab_size, assign.trust_remote_code)
     with closing(TextWorker(load, spawn, assign.step_timeout)) as text:  # it loads while the weights do
         vitals.text_worker = lambda: text.pid
         _serve_shard(assign, checkpoint, link, transport, vitals, text)
@@ -70,7 +71,10 @@ def _serve_shard(
     with vitals.working():
         if text:
             defaults_of(checkpoint, None)  # nor need a faulty generation config
+        adapters = {each.name: read_from(each, checkpoint) for each in assign.adapters}
+        digests = {} if rank else {name: each.digest for name, each in adapters.items()}
         engine = _load_engine(checkpoint, assign, collectives, report)
+        load_adapters(engine, adapters, report)
         told = range(0) if collectives and rank else layers  # in a tensor split, rank 0 speaks for all
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)
         inputs = _load_inputs(checkpoint, assign, text, vitals, report) if text else None
@@ -80,7 +84,11 @@ def _serve_shard(
     gc.collect()
     gc.freeze()  # what is loaded stays, and looking through it again would hold up a step
     weight_bytes = engine.weight_bytes + (draft.weight_bytes if draft else 0)
-    link.send(ShardReady(weight_bytes=weight_bytes, has_chat_template=has_template, layers=outline))
+    link.send(
+        ShardReady(
+            weight_bytes=weight_bytes, has_chat_template=has_template, layers=outline, adapters=digests
+        )
+    )
 
     if collectives and rank:
         TensorParallelWorker(engine, collectives).follow(vitals)
@@ -93,7 +101,7 @@ def _serve_shard(
         assert isinstance(whole, Serve)
         facts, run_ahead = [layer.facts for layer in whole.layers], size == 1 and engine.asynchronous
         commands = CommandStream(assign.limits, facts, link.tell_of_attempt, run_ahead=run_ahead)
-        handlers = RequestHandlers(inputs, commands, checkpoint, whole.layers, draft)
+        handlers = RequestHandlers(inputs, commands, checkpoint, whole.layers, draft, assign.adapters)
         executor = pipeline or SingleRankExecutor(runner, run_ahead=run_ahead)
         EventLoop(link, executor, commands, handlers, vitals, text).run()
     elif pipeline:
@@ -141,8 +149,11 @@ def _load_inputs(
     )
 
 
-def tokenizer_of(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> Load:
-    return Load(str(checkpoint.folder), checkpoint.written["model_type"], size, trust_remote_code)
+def tokenizer_of(
+    checkpoint: Checkpoint, adapters: Sequence[AdapterFolder], size: int, trust_remote_code: bool
+) -> Load:
+    tuned, model_type = default_tokenizer(adapters, checkpoint), checkpoint.written["model_type"]
+    return Load(str(checkpoint.folder), model_type, size, trust_remote_code, str(tuned) if tuned else None)
 
 
 def defaults_of(checkpoint: Checkpoint, tokenizer_end: int | None) -> Defaults:

@@ -1,6 +1,5 @@
-"""The commands that a refusal prints, run as they stand. One needs PyTorch."""
+"""The commands that a refusal prints, run as they stand. They need PyTorch."""
 
-import json
 import os
 import subprocess
 import sys
@@ -8,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import exo_jupyter as exo
-from tests.support import checkpoints
+from tests.support import checkpoints, loras
 from tests.support.plain import Plain
 
 pytestmark = pytest.mark.exhaustive
@@ -44,13 +42,12 @@ def test_a_pickle_is_saved_again(tmp_path, tiny_folder):
     assert_gives_logits_of(folder, tiny_folder)
 
 
-def test_an_adapter_of_mlx_lm_is_fused(tmp_path):
-    config, weights = checkpoints.llama()
-    folder, matrix = checkpoints.write(tmp_path / "tuned", config, weights), "model.layers.3.self_attn.q_proj"
-    down, up = (np.random.default_rng(0).normal(0, 0.2, shape).astype("f") for shape in [(64, 2), (2, 64)])
-    save_file({f"{matrix}.lora_a": down, f"{matrix}.lora_b": up}, folder / "adapters.safetensors")
-    lora = {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": ["self_attn.q_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps({"num_layers": 1, "lora_parameters": lora}))
+def test_a_pickled_adapter_is_saved_again(tmp_path, tiny_folder):
+    folder = loras.write_peft(tmp_path / "my lora", tiny_folder, seed=1)
+    wanted = loras.merged(tmp_path / "wanted", tiny_folder, seed=1)
+    program = "import torch, safetensors.torch as s; "
+    program += "torch.save(s.load_file('adapter_model.safetensors'), 'adapter_model.bin')"
+    subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
+    (folder / "adapter_model.safetensors").unlink()
     follow_the_remedy(folder)
-    weights[f"{matrix}.weight"] += 2 * (down @ up).T
-    assert_gives_logits_of(tmp_path / "merged", checkpoints.write(tmp_path / "wanted", config, weights))
+    assert_gives_logits_of(folder, wanted)

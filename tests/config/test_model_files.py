@@ -112,14 +112,9 @@ def test_a_tensor_in_two_files_is_refused_by_name(tmp_path):
         (present("tiny.Q4_K_M.gguf"), r"tiny\.Q4_K_M\.gguf .* GGUF"),
         (present("consolidated.safetensors"), r"no model\.safetensors .*only consolidated\.safetensors"),
         (
-            present("model.safetensors", "adapter_config.json", "adapter_model.safetensors"),
-            "(?s)base weights and an adapter.*merge_and_unload",
+            present("model.safetensors", "adapter_config.json", "adapter_model.bin"),
+            r"(?s)adapter only as a PyTorch pickle.*weights_only=True",
         ),
-        (
-            present("model.safetensors", "adapter_config.json", "adapters.safetensors"),
-            r"(?s)base weights and an adapter.*mlx_lm\.fuse",
-        ),
-        (present("adapter_config.json", "adapter_model.bin"), "(?s)only an adapter.*merge_and_unload"),
         (
             {"model.safetensors": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"},
             r"(?s)model\.safetensors is a Git LFS pointer.*git lfs pull",
@@ -144,7 +139,7 @@ def test_what_is_no_checkpoint_is_named_with_a_remedy(files, message, tmp_path):
         ("hf.co/lab/tiny/blob/v2/config.json", r"Hub id: 'lab/tiny', with revision='v2'\.$"),
         ("https://huggingface.co/gpt2/tree/main", r"Hub id: 'gpt2'\.$"),
         ("runs/tiny.gguf", "GGUF"),
-        ("runs/lora", "only an adapter"),
+        ("runs/lora", "adapter only as a PyTorch pickle"),
     ],
 )
 def test_a_source_of_another_kind_is_named(source, message, tmp_path, monkeypatch):

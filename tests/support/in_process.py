@@ -48,6 +48,7 @@ _HELPERS = {
     "exo_jupyter.engines.survey": "survey",
     "exo_jupyter.rank.preflight": "check",
     "exo_jupyter.rank.draft_survey": "survey_draft",
+    "exo_jupyter.rank.adapter_survey": "survey_adapters",
 }
 _mlx = threading.Lock()  # the mlx engine patches MLX and mlx-lm while it builds or runs a model
 _markers = set()  # of the test that is running

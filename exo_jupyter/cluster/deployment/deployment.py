@@ -102,6 +102,7 @@ class Deployment:
         self._shares: Mapping[str, int] = {}  # of each host's spare memory
         self._prepared: Prepared | None = None  # of the last launch that became ready
         self._has_chat_template = False
+        self._adapter_digests: dict[str, str] = {}
         self._restarts = Restarts(options.name, options.restarts)
         self.planned_at = 0.0  # when its latest launch began
         self._final_status: asyncio.Future[Status] = asyncio.get_running_loop().create_future()
@@ -149,7 +150,7 @@ class Deployment:
             mine = msgspec.structs.replace(mine, ranks=options.ranks)
         if are_the_same(mine.hosts, options.hosts):
             mine = msgspec.structs.replace(mine, hosts=options.hosts)
-        changed = prepared and mine.is_folder and changed_files(prepared.manifest)
+        changed = prepared and any(changed_files(each) for each in prepared.manifests if not each.revision)
         differences = mine.differences(options) + ["files that have changed since"] * bool(changed)
         if prepared and mine.draft and mine.draft == options.draft:
             if not prepared.draft:
@@ -159,8 +160,9 @@ class Deployment:
         return differences
 
     def altered_files(self) -> list[File]:
-        """Its folder's changed files. While there are any, only the running ranks have this model."""
-        return altered_files(self._prepared.manifest) if self._prepared else []
+        """Its folders' changed files. While there are any, only the running ranks have this model."""
+        manifests = self._prepared.manifests if self._prepared else []
+        return [file for each in manifests for file in altered_files(each)]
 
     def submit(
         self,
@@ -293,7 +295,7 @@ class Deployment:
 
     def info(self) -> ModelInfo:
         prepared, job = self._planned or self._prepared, self._job
-        plan = prepared.info if prepared else None
+        plan, adapters = (prepared.info, prepared.adapters) if prepared else (None, ())
         running, more_running = self._request_log.running()
         return ModelInfo(
             name=self.options.name,
@@ -311,6 +313,9 @@ class Deployment:
             bits=self.options.bits,
             cache_bits=self.options.cache_bits,
             draft=self.options.draft if not plan or plan.draft else None,
+            adapters=tuple(each.info(self._adapter_digests.get(each.name, "")) for each in adapters),
+            base=plan.base if plan else None,
+            base_revision=prepared.manifest.revision if prepared and prepared.info.base else None,
             has_chat_template=self._has_chat_template,
             engine_note=plan.engine_note if plan else "",
             warning=plan.warning if plan else "",
@@ -414,7 +419,7 @@ class Deployment:
             )
         else:
             self._prepared, self._has_chat_template = prepared, job.has_chat_template
-            self.identity = prepared.identity(self.options)
+            self.identity, self._adapter_digests = prepared.identity(self.options), job.adapter_digests
             for cache in filter(problems.__getitem__, problems):
                 why = f"it was set aside and could not be put back ({problems[cache].rstrip('.')})"
                 requests.cache_log.give_up(cache, why)
@@ -431,7 +436,8 @@ class Deployment:
     async def _restart(self, job: Job | None) -> None:
         """Stop the ranks, but only after every step of a launch that needs no rank has worked."""
         assert self._prepared
-        require_unaltered(self._prepared.manifest)
+        for manifest in self._prepared.manifests:
+            require_unaltered(manifest)
         async with AgentPool(self.hub_settings) as pool:
             prepared = await self.preparation.plan_launch(pool)
             await self.preparation.supply(pool, prepared)

@@ -11,6 +11,7 @@ from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.weights.local_folder import altered_files
 from exo_jupyter.cluster.weights.supply import Needs, Supply
+from exo_jupyter.config.adapter_files import adapter_files
 from exo_jupyter.planning.draft import Draft, require_rewinding
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.errors import LoadError, unusable_draft
@@ -30,7 +31,7 @@ class DraftPreparation:
         assert options.draft
         self._options = replace(options, source=options.draft, revision=None)
         self._helper, self._progress = helper, progress
-        self._files = Supply(self._options, helper, progress, is_draft=True)
+        self._files = Supply(self._options, helper, progress, "draft")
         self._facts: ModelFacts | None = None
 
     @property
@@ -40,6 +41,8 @@ class DraftPreparation:
     async def list_files(self) -> None:
         with self._named():
             await self._files.list_files()
+            if adapter_files(self.manifest.names):
+                raise LoadError("It is an adapter. Give a whole model, such as that adapter's base.")
 
     async def survey(self, model: Manifest, facts: ModelFacts, slots: Sequence[RankSlot]) -> Draft:
         """The draft for this model."""
@@ -69,7 +72,7 @@ class DraftPreparation:
         return DraftShard(folders[host], self._facts.description, plan)
 
     def _needs(self, host: str) -> Needs:
-        return {host: {file.name for file in self.manifest.files}}
+        return {host: self.manifest.names}
 
     @contextmanager
     def _named(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from exo_jupyter.cluster import helper_process
+from exo_jupyter.cluster.deployment.adapters import AdapterPreparation, PreparedAdapter
 from exo_jupyter.cluster.deployment.draft import DraftPreparation
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
@@ -20,7 +21,6 @@ from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.ranks.transport_choice import choose_transport
 from exo_jupyter.cluster.tasks import all_of
-from exo_jupyter.cluster.weights.supply import Supply
 from exo_jupyter.cluster.weights.transfer_plan import needed_files
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
@@ -31,7 +31,7 @@ from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, Done, MeasureSpeed, Speed
-from exo_jupyter.protocol.messages.rank import DraftShard, Preflight, Progress
+from exo_jupyter.protocol.messages.rank import AdapterFolder, DraftShard, Preflight, Progress
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlanInfo
 
@@ -40,18 +40,32 @@ from exo_jupyter.protocol.plans import PlanInfo
 class Prepared:
     """All that a launch needs to know: the model's files and facts, and its plan."""
 
-    manifest: Manifest
+    manifest: Manifest  # of its own weights, which are the base's if its source is an adapter
     facts: ModelFacts
     plan: LoadPlan
     info: PlanInfo
     draft: Manifest | None
+    adapters: tuple[PreparedAdapter, ...]
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        """Of all the files that decide its results."""
+        return [self.manifest, *(each.manifest for each in self.adapters)]
 
     def identity(self, options: LoadOptions) -> str:
         """A digest of all that decides the model's results. Its split and its draft do not."""
-        manifest = self.manifest
-        files = manifest.revision or {file.name: (file.size, file.modified) for file in manifest.files}
+
+        def state(manifest: Manifest) -> object:
+            return manifest.revision or {file.name: (file.size, file.modified) for file in manifest.files}
+
         numerics = options.dtype, options.bits, options.cache_bits, options.trust_remote_code
-        facts = msgspec.json.encode([options.source, files, numerics, options.sampling], order="sorted")
+        parts = [options.source, state(self.manifest), numerics, options.sampling]
+        if self.adapters:
+            parts += [
+                self.manifest.source,
+                {a.name: (a.manifest.source, state(a.manifest)) for a in self.adapters},
+            ]
+        facts = msgspec.json.encode(parts, order="sorted")
         return hashlib.sha256(facts).hexdigest()[:32]
 
 
@@ -60,6 +74,7 @@ class Supplied(NamedTuple):
 
     folders: dict[str, str]  # the model's, on each host
     draft: DraftShard | None
+    adapters: dict[str, tuple[AdapterFolder, ...]]  # on each host
 
 
 class Preparation:
@@ -78,7 +93,7 @@ class Preparation:
         environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self._helper = partial(helper_process.run_helper, environment=environment, log=progress.log)
         self._hosts: list[Host] = []
-        self._files = Supply(options, self._helper, progress)
+        self._adapters = AdapterPreparation(options, self._helper, progress)
         self._draft = DraftPreparation(options, self._helper, progress) if options.draft else None
         self._facts: ModelFacts | None = None
         self._first: LoadPlan | None = None
@@ -110,9 +125,9 @@ class Preparation:
         again = partial(self.plan, pool, shunned=shunned, estimate=estimate, with_draft=with_draft)
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
-        listing = [each.list_files() for each in (self._files, self._draft) if each]
+        listing = [each.list_files() for each in (self._adapters, self._draft) if each]
         await all_of([self._gather(pool, hosts), *listing])
-        manifest = self._files.manifest
+        manifest = self._adapters.base.manifest
         present = [host.address for host in hosts if host.address in pool.members]
         latencies, link_note = await time_hosts(pool, present, self._options.interface)
         if any(host in pool.absent for host in present):
@@ -127,6 +142,9 @@ class Preparation:
             options = narrowed(options, self._first.ranks, [machine.host for machine in machines])
 
         facts = await self._survey("mlx" in options.engine or any(each.prefers_mlx for each in machines))
+        adapters = await self._adapters.survey(facts)
+        by_layer = zip(*(each.facts.layer_bytes for each in adapters), strict=True)
+        facts = msgspec.structs.replace(facts, adapter_bytes=tuple(map(sum, by_layer)))
         slots, engine_note = arrange(options, machines, facts)
         draft = await self._draft.survey(manifest, facts, slots) if self._draft and with_draft else None
         if estimate or len(machines) > 1:
@@ -138,32 +156,43 @@ class Preparation:
         absent = dict.fromkeys(shunned, "it was lost") | {
             host: f"{error.problem}. {error.fix}" for host, error in pool.absent.items()
         }
-        info = summarise(manifest, facts, plan, machines, absent, [engine_note, link_note])
+        source = next((each.manifest for each in adapters if each.is_default), manifest)
+        info = summarise(source, facts, plan, machines, absent, [engine_note, link_note])
         platforms = {host: member.report.platform for host, member in pool.members.items()}
         transport = await choose_transport(options.transport, [rank.host for rank in plan.ranks], platforms)
-        info = msgspec.structs.replace(info, transport=transport)
+        info = msgspec.structs.replace(
+            info,
+            transport=transport,
+            adapters=tuple(each.name for each in adapters),
+            base=None if source is manifest else manifest.source,
+        )
         self._progress.finish("plan", f"{info.model_type}, {len(facts.layers)} layers")
-        return Prepared(manifest, facts, plan, info, self._draft.manifest if self._draft and draft else None)
+        drafted = self._draft.manifest if self._draft and draft else None
+        return Prepared(manifest, facts, plan, info, drafted, adapters)
 
     async def take_stock(self, pool: AgentPool, prepared: Prepared) -> None:
         """Raises LoadError if a host's disk is too small for the files that it lacks."""
-        await self._files.take_stock(
+        await self._adapters.base.take_stock(
             pool, needed_files(prepared.manifest, prepared.facts, prepared.plan.ranks)
         )
+        await self._adapters.take_stock(pool, {rank.host for rank in prepared.plan.ranks})
         if self._draft and prepared.draft:
             await self._draft.take_stock(pool, prepared.plan.ranks[0].host)
 
     async def supply(self, pool: AgentPool, prepared: Prepared) -> Supplied:
         """Bring every host the files that its ranks need."""
         plan = prepared.plan
-        folders = await self._files.deliver(pool, needed_files(prepared.manifest, prepared.facts, plan.ranks))
-        return Supplied(folders, await self._deliver_draft(pool, plan))
+        needs = needed_files(prepared.manifest, prepared.facts, plan.ranks)
+        adapters = await self._adapters.deliver(pool, needs)
+        folders = await self._adapters.base.deliver(pool, needs)
+        return Supplied(folders, await self._deliver_draft(pool, plan), adapters)
 
     async def preflight(self, prepared: Prepared) -> None:
         """Raises the LoadError that ranks would meet in the files, without taking memory for weights."""
         request = Preflight(
             model=prepared.manifest,
             draft=prepared.draft,
+            adapters=tuple(each.folder_here() for each in prepared.adapters),
             description=prepared.facts.description,
             vocab_size=prepared.facts.structure.vocab_size,
             trust_remote_code=self._options.trust_remote_code,
@@ -205,7 +234,7 @@ class Preparation:
         if self._facts is None or (wants_mlx and not self._facts.covers("mlx")):
             on_progress = partial(self._progress.advance, "plan")
             on_progress(Progress("reading the model's structure"))
-            options, manifest = self._options, self._files.manifest
+            options, manifest = self._options, self._adapters.base.manifest
             request = Survey(
                 folder=manifest.folder,
                 headers=manifest.headers,

@@ -71,7 +71,7 @@ class Job:
         self._on_loss = on_loss
         self._began = time.time()
         self._step_timeout = options.step_timeout
-        self._supplied = Supplied({}, None)
+        self._supplied = Supplied({}, None, {})
         self._hellos: dict[int, messages.Hello] = {}
         self._shards: dict[int, messages.ShardReady] = {}
         self._loaded = asyncio.Event()
@@ -91,6 +91,11 @@ class Job:
     @property
     def has_chat_template(self) -> bool:
         return 0 in self._shards and self._shards[0].has_chat_template
+
+    @property
+    def adapter_digests(self) -> dict[str, str]:
+        """By name, once it has started."""
+        return self._shards[0].adapters
 
     async def start(self, supplied: Supplied) -> None:
         """Return once the ranks have loaded the model from the `supplied` files, and have run a prompt.
@@ -243,6 +248,7 @@ class Job:
             portion=rank.portion,
             endpoints=endpoints,
             draft=None if rank.rank else self._supplied.draft,
+            adapters=self._supplied.adapters[rank.host],
         )
 
     def _note_shard(self, rank: PlannedRankInfo, shard: messages.ShardReady) -> None:

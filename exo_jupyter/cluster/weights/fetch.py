@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from exo_jupyter.agent.model_store import repository_cache
 from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, header_folder, known_commits
-from exo_jupyter.config.conversions import ADAPTER_CONFIG
+from exo_jupyter.config.adapter_files import ADAPTER_CONFIG, adapter_files, has_base
 from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, read_json
@@ -41,9 +41,12 @@ def _cached(options: LoadOptions) -> Manifest | None:
     repository = repository_cache(options.source)
     for commit in known_commits(options.source, repository, options.revision or "main"):
         folder, headers = repository / "snapshots" / commit, header_folder(options.source, commit)
-        if not (headers / LISTING).exists() and (folder / ADAPTER_CONFIG).exists():
-            continue  # only the Hub can tell whether the adapter's weights are there too
         listing = next(filter(Path.exists, (headers / LISTING, headers / FIRST_LISTING)), None)
+        if listing != headers / LISTING and (folder / ADAPTER_CONFIG).exists():
+            # Only the Hub can tell whether the adapter's weights and tokenizer were left out.
+            if not (constants.HF_HUB_OFFLINE and adapter_files(names_in(folder))):
+                continue
+            listing = None
         with contextlib.suppress(OSError, ValueError, LoadError):
             if manifest := _listed(options, folder, listing) if listing else _unlisted(options, folder):
                 return manifest
@@ -61,15 +64,20 @@ def _listed(options: LoadOptions, snapshot: Path, listing: Path) -> Manifest | N
 def _unlisted(options: LoadOptions, snapshot: Path) -> Manifest | None:
     """List a snapshot that another tool made, where only the files can tell whether it is whole."""
     names = names_in(snapshot)
-    weights = choose_weights(options.source, names, lambda name: read_json(snapshot / name))
-    has_weights = weights.files == (SINGLE,) or (weights.index and names.issuperset(weights.files))
-    has_others = "config.json" in names and any(name.startswith("tokenizer") for name in names)
-    has_code = not options.trust_remote_code or any(snapshot.glob("*.py")) or constants.HF_HUB_OFFLINE
-    if not (has_weights and has_others and has_code):
+    is_adapter_alone = adapter_files(names) and not has_base(names)
+    if not (is_adapter_alone or _has_whole_model(options, snapshot, names)):
         return None
     files = files_in(snapshot, with_code=options.trust_remote_code, with_data=True)
     hashed = tuple(File(file.name, file.size, _sha256(snapshot / file.name)) for file in files)
     return Manifest(options.source, snapshot.name, str(snapshot), hashed)
+
+
+def _has_whole_model(options: LoadOptions, snapshot: Path, names: set[str]) -> bool:
+    weights = choose_weights(options.source, names, lambda name: read_json(snapshot / name))
+    has_weights = weights.files == (SINGLE,) or (weights.index and names.issuperset(weights.files))
+    has_others = "config.json" in names and any(name.startswith("tokenizer") for name in names)
+    has_code = not options.trust_remote_code or any(snapshot.glob("*.py")) or constants.HF_HUB_OFFLINE
+    return bool(has_weights and has_others and has_code)
 
 
 def _sha256(path: Path) -> str:

@@ -23,19 +23,18 @@ Needs = Mapping[str, set[str]]  # the names of the files that each host reads
 
 
 class Supply:
-    """Supplies a model's files, or its draft's. It lists them once, so that every launch runs the same."""
+    """Supplies one source's files. It lists them once, so that every launch runs the same."""
 
     def __init__(
         self,
         options: LoadOptions,
         helper: Callable[..., Awaitable[Any]],
         progress: LoadProgress,
-        *,
-        is_draft: bool = False,
+        role: str = "",
     ) -> None:
-        """`helper` is `run_helper`, with its environment and its log."""
+        """`helper` is `run_helper`, with its environment and its log. `role` is such as "draft"."""
         self._options, self._helper, self._progress = options, helper, progress
-        self._label, self._what = ("draft", " draft") if is_draft else ("model", "")
+        self._label, self._what = (role, f" {role}") if role else ("model", "")
         self._manifest: Manifest | None = None
 
     @property

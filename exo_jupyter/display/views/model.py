@@ -29,6 +29,7 @@ from exo_jupyter.display.markup.elements import (
     text_table,
 )
 from exo_jupyter.display.views.placement import (
+    adapter_facts,
     draft_fact,
     held_span,
     left_out_view,
@@ -78,6 +79,7 @@ def _heading(info: ModelInfo, aside: str) -> View:
             f"{info.bits} bits" if info.bits else "",
             f"{info.cache_bits}-bit cache" if info.cache_bits else "",
             draft_fact(info.draft),
+            *adapter_facts([each.name for each in info.adapters], info.base),
             f"context {info.context:,}",
             f"revision {info.revision[:8]}" if info.revision else "",
         ]

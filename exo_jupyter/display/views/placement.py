@@ -70,6 +70,13 @@ def draft_fact(source: str | None) -> str:
     return f"draft {source.rpartition('/')[2]}" if source else ""
 
 
+def adapter_facts(names: Sequence[str], base: str | None) -> list[str]:
+    """With a `base`, the first name is that of the model's source."""
+    others = names[bool(base) :]
+    listed = ", ".join(others[:4]) + (f" and {len(others) - 4} more" if len(others) > 4 else "")
+    return [f"adapter of {base}" if base else "", listed and f"adapter{'s' * (len(others) > 1)} {listed}"]
+
+
 def transport_fact(ranks: int, name: str | None, exposure: str) -> str:
     """The transport, for a heading; empty for a single rank, which sends nothing."""
     return f"{name} transport{', open to the network' if exposure else ''}" if name and ranks > 1 else ""

@@ -21,6 +21,7 @@ from exo_jupyter.display.markup.elements import (
     tooltip,
 )
 from exo_jupyter.display.views.placement import (
+    adapter_facts,
     draft_fact,
     held_span,
     left_out_view,
@@ -154,6 +155,7 @@ def _heading(name: str, info: PlanInfo) -> View:
         "tensor split" if info.ranks[0].portion else "",
         transport_fact(len(info.ranks), info.transport.name, info.transport.exposure),
         draft_fact(info.draft.source if info.draft else None),
+        *adapter_facts(info.adapters, info.base),
         f"context {info.context:,}",
         f"about {speed:,.{0 if speed >= 10 else 1 if speed >= 0.1 else 3}f} tokens/s" if speed else "",
         f"revision {info.revision[:8]}" if info.revision else "",

@@ -114,16 +114,16 @@ class Adapter:
         return _refusal(self.folder, reason, remedy or self.config.merge)
 
 
-def read_adapter(folder: Path, base: Checkpoint) -> Adapter:
+def read_adapter(folder: Path, base: Checkpoint, headers: Path | None = None) -> Adapter:
     """Read PEFT's or mlx-lm's files, and check them against as much of `base` as is on this host.
 
-    Raises LoadError for any setting or tensor that would not be applied.
+    Raises LoadError for any setting or tensor that would not be applied. `headers` is as for a Checkpoint.
     """
     if not (written := read_json(folder / "adapter_config.json")):
         raise _refusal(folder, "it has no adapter_config.json", "Give the folder that PEFT or mlx-lm saved")
     try:
         file = folder / config_class(written).weights
-        files = WeightFiles(folder, only=file.name)
+        files = WeightFiles(folder, headers, only=file.name)
         config = read_config(written, files.tensors)
         _require_weights(file, files)
         updates = dict(_updates(config, files.tensors, base))
@@ -158,7 +158,7 @@ def _require_weights(file: Path, files: WeightFiles) -> None:
             f"its weights are in {file.stem}.bin, a pickle, which could run code and is never opened",
             "If you trust it, load it with PEFT and save it with save_pretrained(safe_serialization=True)",
         )
-    if file in files.damaged:
+    if file in files.damaged and (file.exists() or not files.tensors):  # else only its header is here
         raise Unsupported(f"its {file.name} {files.damaged[file]}")
 
 
@@ -239,11 +239,11 @@ def _check_shape(update: Update, place: Place, base: Checkpoint, name: str) -> N
 def _is_copy(copy: TensorInfo, base: Checkpoint, name: str) -> bool:
     """Whether it is the base's matrix, but for rounding. PEFT saves an embedding or a head that it adapts.
 
-    A host that lacks the base's file leaves the values to the one that has it.
+    A host that lacks either file leaves the values to the one that has both.
     """
     if stored_shape(base, name) not in (None, copy.shape):
         return False
-    if base.file_of(name) not in base.files or not base.file_of(name).exists():
+    if base.file_of(name) not in base.files or not (base.file_of(name).exists() and copy.file.exists()):
         return True
     try:
         theirs, ours = plain_tensor(copy), stored_tensor(base, name)

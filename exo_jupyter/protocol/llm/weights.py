@@ -27,6 +27,7 @@ class ReadMatrix(Message, frozen=True):
     role: MatrixRole
     layer: int
     start: int
+    adapter: str | None = None  # whose update is added: an AdapterChoice, which rank 0 resolves
 
 
 class ReadTensor(Message, frozen=True):

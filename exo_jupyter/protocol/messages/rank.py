@@ -15,6 +15,7 @@ from exo_jupyter.protocol.model_spec import (
     ModelFacts,
     Portion,
     Strategy,
+    SurveyedAdapters,
 )
 from exo_jupyter.protocol.plans import PlannedDraft
 from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
@@ -52,6 +53,15 @@ class DraftShard(Record, frozen=True):
     plan: PlannedDraft
 
 
+class AdapterFolder(Record, frozen=True):
+    """An adapter, on the host that is to read it."""
+
+    name: str
+    folder: str
+    is_default: bool  # the model was loaded from it
+    headers: str | None = None  # as in a Manifest
+
+
 class Assign(Message, frozen=True, kw_only=True):
     """Tells a rank which shard to load, and how to reach its peers."""
 
@@ -71,6 +81,7 @@ class Assign(Message, frozen=True, kw_only=True):
     portion: Portion | None = None  # in a tensor split
     endpoints: tuple[Endpoint, ...] = ()  # of each rank
     draft: DraftShard | None = None
+    adapters: tuple[AdapterFolder, ...] = ()
 
 
 class Serve(Message, frozen=True):
@@ -159,6 +170,7 @@ class ShardReady(Message, frozen=True):
     weight_bytes: int
     has_chat_template: bool  # known to rank 0 only
     layers: tuple[Layer, ...]
+    adapters: dict[str, str] = {}  # the digest of each, from rank 0 only
 
 
 class Heartbeat(Message, frozen=True, kw_only=True):
@@ -209,9 +221,20 @@ class Preflight(Record, frozen=True, kw_only=True):
 
     model: Manifest
     draft: Manifest | None
+    adapters: tuple[AdapterFolder, ...]
     description: Description
     vocab_size: int
     trust_remote_code: bool
 
 
-HelperReport = Progress | Copying | Manifest | ModelFacts | Done | Failure
+class AdapterSurvey(Record, frozen=True, kw_only=True):
+    """Asks a helper to check adapters against their base. Answered by SurveyedAdapters."""
+
+    model: Manifest
+    description: Description
+    n_layers: int
+    adapters: tuple[AdapterFolder, ...]
+    trust_remote_code: bool
+
+
+HelperReport = Progress | Copying | Manifest | ModelFacts | SurveyedAdapters | Done | Failure

@@ -136,6 +136,7 @@ class Norms(Message, frozen=True):
 class Unembed(Message, frozen=True):
     residuals: Tensor
     top_k: int
+    adapter: str | None = None  # whose head it is
 
 
 class CheckGradient(Message, frozen=True):

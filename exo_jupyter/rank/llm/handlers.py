@@ -15,8 +15,10 @@ from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import Logits, Score, Work
 from exo_jupyter.protocol.llm.weights import WeightWork
+from exo_jupyter.protocol.messages.rank import AdapterFolder
 from exo_jupyter.protocol.messages.step import Unembed
 from exo_jupyter.protocol.model_spec import Layer
+from exo_jupyter.rank.adapters import default_tokenizer
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, counting
 from exo_jupyter.rank.llm.draft_model import DraftModel
@@ -47,13 +49,17 @@ class RequestHandlers:
         checkpoint: Checkpoint,
         layers: tuple[Layer, ...],
         draft: DraftModel | None,
+        adapters: Sequence[AdapterFolder],
     ) -> None:
-        capabilities = ModelCapabilities([layer.facts for layer in layers], inputs.vocabulary.size)
+        facts, names = [layer.facts for layer in layers], [each.name for each in adapters]
+        default = next((each.name for each in adapters if each.is_default), "")
+        self._capabilities = capabilities = ModelCapabilities(facts, inputs.vocabulary.size, names, default)
         compressor = CacheCompressor(capabilities, commands)
         self._inputs = inputs
         self._commands = commands
-        self._outline = replace(outline(checkpoint, layers), tokenizer=tokenizer_digest(checkpoint.folder))
-        self._weights = WeightHandler(commands, checkpoint.names)
+        folders = filter(None, (checkpoint.folder, default_tokenizer(adapters, checkpoint)))
+        self._outline = replace(outline(checkpoint, layers), tokenizer=tokenizer_digest(*folders))
+        self._weights = WeightHandler(capabilities, commands, checkpoint.names)
         self.handles = handles = CacheHandles(capabilities, commands)
         self._prompts = PromptHandlers(inputs, capabilities, commands)
         self._extender = CacheExtender(inputs, capabilities, commands, handles)
@@ -132,10 +138,10 @@ class RequestHandlers:
 
     async def _lens(self, request: Request, work: requests.LensRequest) -> None:
         residuals, most = work.residuals.raw(), max(1, MAX_LOGITS_PER_STEP // self._inputs.vocabulary.size)
+        top_k = work.top_k or self._inputs.vocabulary.size
+        adapter = self._capabilities.adapter(work.adapter) or None
         for start in range(0, len(residuals), most):
-            query = Unembed(
-                Tensor.of(residuals[start : start + most]), work.top_k or self._inputs.vocabulary.size
-            )
+            query = Unembed(Tensor.of(residuals[start : start + most]), top_k, adapter)
             _, found = await request.wait(self._commands.gather(request, query))
             if work.followed:
                 columns = found[0].values.raw().argsort()[:, list(work.followed)]

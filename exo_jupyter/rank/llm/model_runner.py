@@ -102,6 +102,7 @@ class _Run:
     """One request's steps on a sequence."""
 
     request: int
+    adapter: str | None
     probes: ShardProbes | None = None
     gradient: ShardGradient | None = None
     sampler: Sampler | None = None
@@ -155,7 +156,9 @@ class ModelRunner:
     def _begin(self, begin: Begin) -> None:
         outer = self._runs.get(begin.sequence)
         failure = (outer and outer.failure) or self._damaged.get(begin.sequence)
-        run = self._runs[begin.sequence] = _Run(begin.request, failure=failure, outer=outer)
+        run = self._runs[begin.sequence] = _Run(
+            begin.request, begin.adapter or None, failure=failure, outer=outer
+        )
         try:
             with self._vitals.working((begin.request,)):
                 hook_of = self._hooks.begin(begin)
@@ -328,6 +331,7 @@ class ModelRunner:
                 segment.spare,
                 depth if depth and depth <= layers.stop else None,
                 run.gradient is not None,
+                run.adapter,
             )
         return None
 

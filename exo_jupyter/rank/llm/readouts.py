@@ -88,7 +88,7 @@ def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
 def likeliest(engine: Engine, command: Unembed) -> list[Found]:
     """The logit lens, as `LensRequest` describes it."""
     xp, count = engine.xp, command.top_k
-    logits = SupportsProbes.require(engine).unembed(command.residuals.floats())
+    logits = SupportsProbes.require(engine).unembed(command.residuals.floats(), command.adapter)
     chosen = xp.argpartition(logits, logits.shape[-1] - count, axis=-1)[:, -count:]
     own = engine.fetch(xp.take_along_axis(logits, chosen, axis=-1))
     logprobs = engine.fetch(xp.take_along_axis(log_softmax(xp, logits), chosen, axis=-1))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from exo_jupyter.engines.base import Engine, SupportsWeights
@@ -24,6 +25,7 @@ from exo_jupyter.protocol.llm.weights import (
     WeightRows,
     WeightWork,
 )
+from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream
 from exo_jupyter.rank.runtime.futures import Request
 
@@ -34,6 +36,7 @@ PART_VALUES = 2**20  # 4 MB, which take some milliseconds to unpack
 class WeightHandler:
     """Rank 0's side."""
 
+    capabilities: ModelCapabilities
     commands: CommandStream
     names: Sequence[str]  # of the checkpoint's tensors
 
@@ -41,6 +44,8 @@ class WeightHandler:
         if isinstance(work, ListTensors):
             request.send(TensorList(tuple(self.names)))
             return
+        if isinstance(work, ReadMatrix):
+            work = replace(work, adapter=self.capabilities.adapter(work.adapter))
         _, found = await request.wait(self.commands.gather(request, work))
         if not found:
             raise RequestError("No rank holds those weights. See model.weights.names.")
@@ -53,7 +58,7 @@ def matrix_part(engine: Engine, query: ReadMatrix) -> list[Found]:
     weights, hidden = SupportsWeights.require(engine), engine.layer_facts(query.layer).hidden
     size = weights.matrix_slice(query.role, query.layer).size
     rows = _part(query.start, size, hidden)
-    values = weights.matrix(query.role, query.layer, slice(rows.start, rows.stop))
+    values = weights.matrix(query.role, query.layer, slice(rows.start, rows.stop), query.adapter or None)
     return _found((size, values.shape[1]), values)
 
 

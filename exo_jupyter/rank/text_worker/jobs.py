@@ -14,6 +14,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import ExoError, Failure, request_failure
 from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokenize, Spell, Text, Tokenize
 from exo_jupyter.protocol.wire import encode, frame, read_frame
+from exo_jupyter.rank.text_worker.adapter_tokenizer import tuned_tokenizer
 from exo_jupyter.rank.text_worker.messages import (
     Answer,
     CheckCall,
@@ -29,14 +30,14 @@ from exo_jupyter.rank.text_worker.messages import (
     Prepared,
     Submit,
 )
-from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
 from exo_jupyter.text.structured_output import GrammarCompiler, GrammarMatcher
 from exo_jupyter.text.tools.strict import objection_to
 from exo_jupyter.text.vocabulary import Vocabulary
 
 
 def load_vocabulary(load: Load) -> Vocabulary:
-    tokenizer = load_tokenizer(Path(load.folder), load.model_type, load.trust_remote_code)
+    adapter = Path(load.adapter) if load.adapter else None
+    tokenizer = tuned_tokenizer(Path(load.folder), adapter, load.model_type, load.trust_remote_code)
     return Vocabulary(tokenizer, load.vocab_size, load.model_type)
 
 

@@ -16,6 +16,7 @@ class Load(Record, frozen=True):
     model_type: str
     vocab_size: int
     trust_remote_code: bool
+    adapter: str | None = None  # a folder whose tokenizer and templates come before those of `folder`
 
 
 class Loaded(Record, frozen=True):

@@ -29,10 +29,10 @@ class _NamedTemplate(msgspec.Struct):
 def load_tokenizer(folder: Path, model_type: str, trust_remote_code: bool = False) -> Any:
     """The model's transformers tokenizer."""
     # Without its files, transformers would build an empty tokenizer and raise nothing.
-    if not any(file for pattern in _VOCABULARIES for file in folder.glob(pattern)):
+    if not has_vocabulary(folder):
         raise LoadError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and its config there.")
     settings, *_ = (read_json(folder / name) for name in _SETTINGS)  # transformers would not name a bad one
-    templates = _chat_templates(folder)
+    templates = chat_templates(folder)
     has_own_code = trust_remote_code and "auto_map" in settings
     import_transformers()
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -61,17 +61,25 @@ def load_tokenizer(folder: Path, model_type: str, trust_remote_code: bool = Fals
     return tokenizer
 
 
-def tokenizer_digest(folder: Path) -> str:
+def has_vocabulary(folder: Path) -> bool:
+    return any(file for pattern in _VOCABULARIES for file in folder.glob(pattern))
+
+
+def tokenizer_digest(*folders: Path) -> str:
     """It differs between folders that may make other ids of a text or of messages."""
-    # Only files that may be read count: a folder often has others, and not every host is sent those.
+    digest = hashlib.sha256()
+    for file in chain(*map(tokenizer_files, folders)):
+        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """Only those that may be read: a folder often has others, and not every host is sent those."""
     is_whole = (folder / "tokenizer.json").exists() and "auto_map" not in read_json(folder / _SETTINGS[0])
     vocabularies = ("tokenizer.json",) if is_whole else (*_VOCABULARIES, "merges.txt", "tekken.json")
     templates = ("chat_template.jinja", "chat_template.json", f"{_MORE_TEMPLATES}/*.jinja")
     patterns = (*vocabularies, *_SETTINGS, *templates)
-    digest = hashlib.sha256()
-    for file in sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}):
-        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
-    return digest.hexdigest()
+    return sorted({file for pattern in patterns for file in folder.glob(pattern) if file.is_file()})
 
 
 def _name_special_tokens(tokenizer: Any, class_name: object, model_type: str) -> None:
@@ -87,7 +95,7 @@ def _name_special_tokens(tokenizer: Any, class_name: object, model_type: str) ->
                 setattr(tokenizer, name, parameter.default)
 
 
-def _chat_templates(folder: Path) -> str | dict[str, str] | None:
+def chat_templates(folder: Path) -> str | dict[str, str] | None:
     """One template, or several by name. As in transformers, chat_template.jinja outdates those in JSON."""
     if (main := folder / "chat_template.jinja").exists():
         templates = {"default": _template_in(main)}
@@ -130,7 +138,7 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
         for file in folder.iterdir():
             if file in marked:
                 Path(scratch, file.name).write_bytes(marked[file].encode())
-            elif file.name != _MORE_TEMPLATES:  # `_chat_templates` has read those
+            elif file.name != _MORE_TEMPLATES:  # `chat_templates` has read those
                 Path(scratch, file.name).symlink_to(file.absolute())
         yield Path(scratch)
 
