@@ -30,6 +30,7 @@ export function ModelCard({ model, actions }: ModelProps) {
     model.bits && `${model.bits}-bit`,
     model.cache_bits && `${model.cache_bits}-bit cache`,
     model.draft && `draft ${model.draft.split("/").pop()}`,
+    model.adapters.length && counted(model.adapters.length, "adapter"),
   );
   return (
     <article

@@ -71,6 +71,7 @@ export interface Model {
   cache_bits: number | null;
   /** The source of its draft model. */
   draft: string | null;
+  adapters: { name: string }[];
   /** While it loads, the id of the load whose name it will take. */
   replaces: string | null;
   action: "" | "restarting" | "unloading";

@@ -20,6 +20,7 @@ _PARTS = {
     "model": "model",
     "system": "system prompt",
     "template": "tools, thinking or template options",
+    "adapter": "adapter",
     "edits": "edits",
     "budget": "budget",
 }

@@ -39,6 +39,10 @@ class Origin:
         return self.settings.template
 
     @property
+    def adapter(self) -> str | None:
+        return self.settings.adapter
+
+    @property
     def edits(self) -> tuple[object, ...]:
         return self.settings.edits
 

@@ -78,7 +78,8 @@ def check_saved(saved: SavedAnswer, now: Origin, before: History) -> None:
             f"hold, so its alternatives cannot be computed. {_REMEDY}"
         )
     differences = {
-        "another system prompt, other tools or other template options": saved.prompt != _digest(now),
+        "another system prompt, other tools, other template options or another adapter": saved.prompt
+        != _digest(now),
         "other turns before it": saved.left_out >= max(len(before.starts), 1),
         "no edits": bool(now.edits),
         "no budget": bool(now.budget),
@@ -137,5 +138,6 @@ def _check_model(model: ModelProxy, identity: str) -> None:
 
 
 def _digest(origin: Origin) -> str:
-    facts = json.dumps([origin.system, origin.template], sort_keys=True)
+    adapter = [] if origin.adapter is None else [origin.adapter]  # so that earlier files' digests hold
+    facts = json.dumps([origin.system, origin.template, *adapter], sort_keys=True)
     return hashlib.sha256(facts.encode()).hexdigest()[:16]

@@ -3,24 +3,25 @@
 import asyncio
 import functools
 import secrets
+from dataclasses import replace
 from http.client import responses
 from typing import Any
 
 from jupyter_server.auth import IdentityProvider, User
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import JupyterHandler
+from msgspec import structs
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.protocol.api_key import PREFIX, read_key
 from exo_jupyter.protocol.errors import ExoError
-from exo_jupyter.protocol.messages.client import ModelRef
 from exo_jupyter.server.base import PATIENCE_SECONDS, Handler, RouteError
 from exo_jupyter.server.v1 import openai_json
 from exo_jupyter.server.v1.output_queue import OutputQueue
 from exo_jupyter.server.v1.responses import ResponseBuilder
+from exo_jupyter.server.v1.served_models import find_served, served_models
 
 _MOST_OPEN = 256
 _LONGEST_NAME = 60  # characters of what a client says of itself
@@ -79,17 +80,16 @@ class ServedModelsHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        usable = [info for info in await self.ask(Manager.models) if info.status not in ("failed", "stopped")]
-        self.reply(200, {"object": "list", "data": [openai_json.model(info) for info in usable]})
+        self.reply(
+            200, {"object": "list", "data": list(map(openai_json.model, await self.ask(served_models)))}
+        )
 
 
 class ServedModelHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
-        self.reply(
-            200, openai_json.model(await self.ask(lambda manager: manager.find(ModelRef(name)).info()))
-        )
+        self.reply(200, openai_json.model(await self.ask(lambda manager: find_served(manager, name))))
 
 
 class UnknownHandler(_Handler):
@@ -137,15 +137,17 @@ class GenerationHandler(_Handler):
         # A long prompt takes a while to check.
         completion = await asyncio.to_thread(self._route_format.read, self.body)
         self.body = bytearray()
-        deployment = await self.ask(lambda manager: manager.find(ModelRef(completion.model)))
-        response = ResponseBuilder(self._route_format, completion, deployment.options.name)
+        served = await self.ask(lambda manager: find_served(manager, completion.model))
+        adapted = tuple(structs.replace(each, adapter=served.adapter) for each in completion.generations)
+        completion = replace(completion, generations=adapted)
+        response = ResponseBuilder(self._route_format, completion, served.id)
         self.set_header("Cache-Control", "no-cache")
         self.set_header("X-Accel-Buffering", "no")  # nginx would hold a stream back
         self.set_header(
             "Content-Type", "text/event-stream; charset=utf-8" if completion.stream else "application/json"
         )
         address, owner = self.request.remote_ip or "", self._owner(completion.user)
-        with OutputQueue(self.service, deployment, completion, address, owner) as outputs:
+        with OutputQueue(self.service, served.deployment, completion, address, owner) as outputs:
             if completion.stream:
                 async for events in response.events(outputs):
                     await self._send(events)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from exo_jupyter.protocol.llm.requests import CalledTool, Token
-from exo_jupyter.protocol.status import ModelInfo
 from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.choices import Choice, ChoiceDelta
 from exo_jupyter.server.v1.completion_request import (
@@ -12,6 +11,7 @@ from exo_jupyter.server.v1.completion_request import (
     read_chat_request,
     read_completion_request,
 )
+from exo_jupyter.server.v1.served_models import Served
 
 Json = dict[str, Any]
 
@@ -44,10 +44,14 @@ def usage(choices: Sequence[Choice], n: int) -> Json:
     }
 
 
-def model(info: ModelInfo) -> Json:
+def model(served: Served) -> Json:
     """Describes a model. No model's files say when it was created, but clients insist on a number."""
+    info = served.info
     ours = {"source": info.source, "status": info.status, "context_length": info.context or None}
-    return {"id": info.name, "object": "model", "created": 0, "owned_by": "exo-jupyter", **ours}
+    if served.adapter is not None:  # `parent` is vLLM's
+        own = (served.deployment.options.adapters or {}).get(served.adapter)
+        ours |= {"source": own or info.base or info.source, "parent": info.name}
+    return {"id": served.id, "object": "model", "created": 0, "owned_by": "exo-jupyter", **ours}
 
 
 def error(refusal: RouteError) -> Json:
