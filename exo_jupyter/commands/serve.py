@@ -43,7 +43,7 @@ def _serve(given: dict[str, Any]) -> None:
     with _until_signalled(), _listen(port) as listener:
         from exo_jupyter.server.standalone import serving  # no other command needs Jupyter's server
 
-        with serving(listener, lambda: os.kill(os.getpid(), signal.SIGTERM)) as url:
+        with serving(listener) as url:
             print(_directions(url, listener.getsockname()[1]), flush=True)
             if options:
                 model = loading.start_and_show(options, "never")

@@ -6,12 +6,15 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jupyter_server.base.handlers import JupyterHandler
 from jupyter_server.serverapp import ServerApp
+from tornado import web
 from tornado.httpserver import HTTPServer
 from traitlets.config import Config
 
@@ -19,7 +22,7 @@ from traitlets.config import Config
 class _App(ServerApp):
     """It has no kernels, terminals or files, and reads no Jupyter config, which could expose it."""
 
-    default_services = ("api", "shutdown")  # type: ignore[assignment]  # `jupyter server stop` asks the second
+    default_services = ("api",)  # type: ignore[assignment]
 
     def load_config_file(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -30,23 +33,26 @@ class _App(ServerApp):
     def init_signal(self) -> None:
         """Signals go to the main thread."""
 
-    def stop(self, from_signal: bool = False) -> None:
-        self.web_app.settings["exo_stop"]()
+
+class _ShutdownHandler(JupyterHandler):
+    """Serves `jupyter server stop`. Jupyter's own handler would stop the loop behind `serving`'s back."""
+
+    @web.authenticated
+    def post(self) -> None:
+        self.finish()
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def serving(listener: socket.socket, on_shutdown: Callable[[], None]) -> Iterator[str]:
-    """Serve on a thread while the block runs, and give it the URL. Its models end with the block.
-
-    `on_shutdown` is called, on that thread, if `jupyter server stop` asks for the end.
-    """
+def serving(listener: socket.socket) -> Iterator[str]:
+    """Serve on a thread while the block runs, and give it the URL. Its models end with the block."""
     loop = asyncio.SelectorEventLoop()
     started: concurrent.futures.Future[str] = concurrent.futures.Future()
     ending = asyncio.Event()
 
     def run() -> None:
         try:
-            loop.run_until_complete(_serve(listener, on_shutdown, started.set_result, ending))
+            loop.run_until_complete(_serve(listener, started.set_result, ending))
         except BaseException as error:
             if started.done():
                 raise
@@ -62,12 +68,7 @@ def serving(listener: socket.socket, on_shutdown: Callable[[], None]) -> Iterato
         loop.close()
 
 
-async def _serve(
-    listener: socket.socket,
-    on_shutdown: Callable[[], None],
-    on_start: Callable[[str], None],
-    ending: asyncio.Event,
-) -> None:
+async def _serve(listener: socket.socket, on_start: Callable[[str], None], ending: asyncio.Event) -> None:
     address, port = listener.getsockname()
     settings = {
         "ip": address,
@@ -78,11 +79,12 @@ async def _serve(
         "jpserver_extensions": {"exo_jupyter": True},
         "reraise_server_extension_failures": True,
         "log_level": logging.WARNING,
-        "tornado_settings": {"exo_kind": "serve", "exo_stop": on_shutdown},
+        "tornado_settings": {"exo_kind": "serve"},
     }
     token = os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)
     app = _App(config=Config({"ServerApp": settings, "IdentityProvider": {"token": token}}))
     app.initialize([], find_extensions=False, new_httpserver=False)
+    app.web_app.add_handlers(".*", [("/api/shutdown", _ShutdownHandler)])
     http = HTTPServer(app.web_app)
     try:
         await app.extension_manager.start_all_extensions()
