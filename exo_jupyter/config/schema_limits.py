@@ -27,7 +27,7 @@ def check_schema(name: str, schema: Schema, *, is_compiled: bool) -> None:
     A tool's parameters are not compiled to a grammar, so they may have any number of properties.
     """
     properties = alternatives = 0
-    for part in _reachable(name, schema):
+    for part, _ in parts_of(schema, name):
         alternatives += sum(len(_listed(part.get(keyword))) for keyword in _COMBINING)
         if is_compiled and isinstance(named := part.get("properties"), dict):
             properties += len(named)
@@ -50,11 +50,14 @@ def check_schema(name: str, schema: Schema, *, is_compiled: bool) -> None:
         )
 
 
-def _reachable(name: str, schema: Schema) -> Iterator[Schema]:
-    """Each part once, depth first and without recursion. A reference back to an open part adds no depth."""
+def parts_of(schema: Schema, name: str = "The schema") -> Iterator[tuple[Schema, Schema]]:
+    """Each part that can be reached, once, with the root of its references.
+
+    It goes depth first and without recursion. A reference back to an open part adds no depth.
+    """
     depths = {id(schema): 0}  # the most references that follow one another from each part on
     path = [(schema, _links(schema, schema), False)]  # with whether a reference led there
-    yield schema
+    yield schema, schema
     while path:
         part, links, is_referred = path[-1]
         if link := next(links, None):
@@ -62,7 +65,7 @@ def _reachable(name: str, schema: Schema) -> Iterator[Schema]:
             if id(below) not in depths:
                 depths[id(below)] = 0
                 path.append((below, _links(below, root), is_referred))
-                yield below
+                yield below, below if "$id" in below else root
                 continue
         else:
             below = path.pop()[0]
@@ -80,7 +83,7 @@ def _links(part: Schema, root: Schema) -> Iterator[tuple[Schema, Schema, bool]]:
     root = part if "$id" in part else root
     for keyword, value in part.items():
         if keyword == "$ref":
-            below = [_referred(value, root)]
+            below = [referred(value, root)]
         elif keyword in _BY_NAME and isinstance(value, dict):
             below = list(value.values())
         else:
@@ -88,7 +91,7 @@ def _links(part: Schema, root: Schema) -> Iterator[tuple[Schema, Schema, bool]]:
         yield from ((each, root, keyword == "$ref") for each in below if isinstance(each, dict))
 
 
-def _referred(reference: object, root: Schema) -> Any:
+def referred(reference: object, root: Schema) -> Any:
     if not isinstance(reference, str) or not reference.startswith("#/"):
         return None
     found: Any = root

@@ -12,6 +12,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Constraint
 from exo_jupyter.text.prompting.chat_format import PromptedTurn
 from exo_jupyter.text.reasoning_formats import ReasoningFormat
+from exo_jupyter.text.schema_rewriting import followable
 from exo_jupyter.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _rule(constraint: Constraint) -> str:
 
     match constraint.option:
         case "schema":
-            return f"%json {json.dumps(json.loads(constraint.text) | {'x-guidance': _OPTIONS})}"
+            return f"%json {json.dumps(followable(constraint.text) | {'x-guidance': _OPTIONS})}"
         case "regex":
             return f"/{regex_to_lark(constraint.text, use_ascii='')}/"
         case "choices":  # as one lexeme, whose cost does not grow with their number

@@ -1,5 +1,6 @@
 """Makes a value of a Python type from the JSON data that a model has written."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,9 +22,13 @@ def convert(adapter: "TypeAdapter[Any]", schema: Schema, data: Any) -> Any:
     """Validate `data` as the type of `adapter`, whose JSON Schema is `schema`."""
     from pydantic import ValidationError
 
+    mended = _mended(data, [schema], schema, "$")
     try:
-        return adapter.validate_json(json.dumps(_mended(data, [schema], schema, "$"), allow_nan=False))
+        return adapter.validate_json(json.dumps(mended, allow_nan=False))
     except ValidationError as error:
+        if any(each["type"] == "enum" and each["loc"][-1:] == ("[key]",) for each in error.errors()):
+            with contextlib.suppress(ValidationError):  # in JSON, pydantic finds no Enum's number in a key
+                return adapter.validate_python(mended)
         raise ValueError("; ".join(map(_complaint, error.errors()[:_MOST_COMPLAINTS]))) from None
 
 
@@ -31,7 +36,11 @@ def _mended(data: Any, schemas: Iterable[Any], root: Schema, path: str) -> Any:
     """`data` with each plain value checked against the `schemas` that may apply at its place."""
     branches = list({id(each): each for each in _branches(schemas, root)}.values())
     if isinstance(data, dict):
-        return {k: _mended(v, _inside(branches, k), root, f"{path}.{k}") for k, v in data.items()}
+        names = _branches((each["propertyNames"] for each in branches if "propertyNames" in each), root)
+        listed = {str(each["const"]): each["const"] for each in names if "const" in each}
+        return {
+            listed.get(k, k): _mended(v, _inside(branches, k), root, f"{path}.{k}") for k, v in data.items()
+        }
     if isinstance(data, list | tuple):
         return [_mended(v, _inside(branches, i), root, f"{path}[{i}]") for i, v in enumerate(data)]
     return _scalar(data, branches, "" if path == "$" else f" - at `{path}`")

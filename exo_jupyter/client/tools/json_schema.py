@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from exo_jupyter.client.tools.conversion import DATETIME, JSON_TYPES, TIME, convert
+from exo_jupyter.client.tools.conversion import JSON_TYPES, convert
+from exo_jupyter.config import string_formats
 from exo_jupyter.protocol.errors import RequestError
 
 if TYPE_CHECKING:
@@ -37,49 +38,46 @@ def answer_shape(schema: object) -> Shape:
             "schema must be a JSON Schema as a dict, or a class such as a dataclass or a pydantic model, "
             f"not an instance of {type(schema).__name__}."
         )
-    return shape_of(schema, "schema")
+    return shape_of(schema, "schema", is_answer=True)
 
 
-def shape_of(kind: Any, name: str) -> Shape:
-    """The schema and the conversion for a type. `name` says in an error where `kind` was met."""
+def shape_of(kind: Any, name: str, *, is_answer: bool = False) -> Shape:
+    """The schema and the conversion for a type. `name` says in an error where `kind` was met.
+
+    A model reads the schema of a tool's argument, but is only held to that of an answer.
+    """
+    # Only now, since a chat without typed tools has no need of pydantic.
+    from exo_jupyter.client.tools.pydantic_schemas import AnswerSchema, ToolSchema
+
     try:
-        adapter, schema = _described(kind)
+        adapter = _adapter_of(kind)
+        schema = adapter.json_schema(schema_generator=ToolSchema)
+        used = adapter.json_schema(schema_generator=AnswerSchema) if is_answer else schema
     except Exception as error:  # annotations are code, and may raise anything
         raise RequestError(
             f"{name} has the type {getattr(kind, '__name__', kind)}, which JSON cannot describe "
             f"({str(error).partition('. ')[0]}). Use strings, numbers, lists, dicts, Literals, Enums, "
             "dataclasses or pydantic models."
         ) from None
-    return Shape(_Simplifier(schema).simplified(), partial(convert, adapter, schema))
+    return Shape(_Simplifier(used, is_answer).simplified(), partial(convert, adapter, schema))
 
 
-def _described(kind: Any) -> tuple["TypeAdapter[Any]", dict[str, Any]]:
-    from pydantic import TypeAdapter  # only now, since a chat without typed tools has no need of it
-    from pydantic.json_schema import GenerateJsonSchema
-
-    class ZoneOptional(GenerateJsonSchema):
-        """The formats date-time and time demand a time zone, which a model would have to make up."""
-
-        def time_schema(self, schema: Any) -> dict[str, Any]:
-            return {"type": "string", "pattern": TIME}
-
-        def datetime_schema(self, schema: Any) -> dict[str, Any]:
-            is_aware = schema.get("tz_constraint") == "aware"
-            return super().datetime_schema(schema) if is_aware else {"type": "string", "pattern": DATETIME}
+def _adapter_of(kind: Any) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter
 
     if sys.version_info < (3, 12):
         from pydantic._internal import _generate_schema
 
         # Else it refuses typing's TypedDict, for lack of a way to find the pydantic settings of its bases.
         _generate_schema._SUPPORTS_TYPEDDICT = True  # noqa: SLF001
-    adapter = TypeAdapter(kind)
-    return adapter, adapter.json_schema(schema_generator=ZoneOptional)
+    return TypeAdapter(kind)
 
 
 class _Simplifier:
     """Inlines references, which templates and small models do not follow, and puts a `type` on everything."""
 
-    def __init__(self, schema: Mapping[str, Any]) -> None:
+    def __init__(self, schema: Mapping[str, Any], is_answer: bool) -> None:
+        self._is_answer = is_answer
         self._root = {key: value for key, value in schema.items() if key != "$defs"}
         self._definitions = schema.get("$defs", {})
         self._inlined = 0
@@ -101,7 +99,12 @@ class _Simplifier:
                 beside = {key: value for key, value in node.items() if key != "$ref"}
                 return self._node(self._definitions[name] | beside, (*within, name))
             self._needs_definitions = True
-        node = {key: value for key, value in node.items() if key not in ("title", "discriminator")}
+        tag = {}
+        if self._is_answer:
+            node = _without_unknown_format(node)
+            if isinstance(chosen_by := node.get("discriminator"), dict):
+                tag = {"discriminator": {"propertyName": chosen_by.get("propertyName")}}
+        node = {key: value for key, value in node.items() if key not in ("title", "discriminator")} | tag
         node |= {key: self._node(node[key], within) for key in _ONE_SCHEMA if key in node}
         node |= {
             key: [self._node(each, within) for each in node[key]] for key in _SCHEMA_LISTS if key in node
@@ -111,6 +114,14 @@ class _Simplifier:
             node.setdefault("required", [])
             node.setdefault("additionalProperties", False)  # or a model may invent fields without end
         return _plain(node)
+
+
+def _without_unknown_format(node: dict[str, Any]) -> dict[str, Any]:
+    """The type itself checks what a grammar cannot."""
+    known = (*string_formats.STANDARD, *string_formats.PYDANTIC)
+    if (names := node.get("propertyNames")) and names.get("format", "path") not in string_formats.OF_NAMES:
+        node = {key: value for key, value in node.items() if key != "propertyNames"}
+    return {key: value for key, value in node.items() if key != "format" or value in known}
 
 
 def _plain(node: dict[str, Any]) -> dict[str, Any]:

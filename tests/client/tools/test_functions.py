@@ -19,7 +19,7 @@ from exo_jupyter.client.arguments import generate_request
 from exo_jupyter.client.reply import assemble, with_parsed
 from exo_jupyter.client.tools import docstrings
 from exo_jupyter.client.tools.functions import Function
-from exo_jupyter.client.tools.json_schema import answer_shape
+from exo_jupyter.client.tools.json_schema import answer_shape, shape_of
 from exo_jupyter.protocol.llm.requests import Emitted, Finished
 
 INTEGER = {"type": "integer"}
@@ -283,7 +283,7 @@ class Size(TypedDict):
     ],
 )
 def test_each_kind_of_type_has_its_schema_and_its_conversion(kind, schema, written, value):
-    shape = answer_shape(kind)
+    shape = shape_of(kind, "it")
     assert json.dumps(shape.schema) == json.dumps(schema)  # the order of the keys shows in a prompt
     assert shape.convert(written) == value
 
