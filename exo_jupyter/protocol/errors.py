@@ -13,6 +13,7 @@ CACHE_CHANGED = "cache_changed"  # since the trace that was to run on it again
 NO_GRADIENTS_AS_LOADED = "no_gradients_as_loaded"  # the model would have them with other options
 QUEUE_FULL = "queue_full"  # the client has as many unfinished requests as it may
 RANK_CRASHED = "rank_crashed"  # the request itself ends ranks, so sending it again would not help
+REPLY_TOO_LARGE = "reply_too_large"
 REQUEST_CANCELLED = "request_cancelled"  # by its ticket, so not by its caller
 LOAD_CANCELLED = "load_cancelled"
 LOAD_SUPERSEDED = "load_superseded"  # a later load has taken the name before this one was ready

@@ -14,6 +14,8 @@ from exo_jupyter.protocol.model_spec import Layer, Site
 from exo_jupyter.protocol.wire import Message, Record
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MOST_IN_ONE_BODY = 500_000  # tokens of an HTTP response, where each of top_logprobs counts as one
+
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 # An adapter's name, or "" for the base model. None: that of the held cache, or else the model's default.
 AdapterChoice = str | None
@@ -68,6 +70,7 @@ class Generate(Message, frozen=True):
     logit_bias: tuple[tuple[int | str, float], ...] = ()  # a string is the text of one token
     regex: str = ""  # like `schema`, it holds the answer. A request has at most one of these three
     choices: tuple[str, ...] = ()
+    reports_end: bool = False  # an end token is emitted too, as a Token that `ends`
 
     @property
     def constraint(self) -> Constraint | None:
@@ -124,6 +127,16 @@ class Score(Message, frozen=True):
     prompt: Prompt
     edits: tuple[EditSpec, ...] = ()
     adapter: AdapterChoice = None
+    continuation: str | tuple[int, ...] | None = None  # it follows the prompt, and only its tokens are scored
+    reuse: bool = False  # as in Generate, for the prompt before a continuation
+
+
+class Echo(Message, frozen=True):
+    """Asks for a prompt as OpenAI's `echo` shows it. It leaves a prefix for the reply that may follow."""
+
+    prompt: Text | TokenIds
+    top_logprobs: int | None  # None: the model does not run, and there are no logprobs
+    adapter: AdapterChoice = None
 
 
 class Tokenize(Message, frozen=True):
@@ -150,6 +163,7 @@ Work = (
     | Prefill
     | Logits
     | Score
+    | Echo
     | TraceRequest
     | LensRequest
     | Tokenize
@@ -178,7 +192,7 @@ class Token(Record, frozen=True):
     piece: str
     logprob: float
     alternatives: tuple["Token", ...] = ()
-    ends: bool = False  # of an alternative: it would have ended the reply
+    ends: bool = False  # it ends the reply or, as an alternative, would have
     fragment: bytes = b""  # its bytes, if it holds part of a character, which `piece` has as U+FFFD
 
     @property
@@ -260,6 +274,17 @@ class Converted(Message, frozen=True):
     fragments: dict[int, bytes] = {}  # by id, as in a Token
 
 
+class Echoed(Message, frozen=True):
+    ids: tuple[int, ...]
+    text: str
+    cached: int = 0  # as in Prefilled
+    # The rest is for logprobs. There is a row for each token but the first.
+    logprobs: Tensor | None = None  # [rows, 1 + top_logprobs]: the token's, then its alternatives'
+    alternatives: Tensor | None = None  # [rows, top_logprobs]: ids, the likeliest first
+    pieces: dict[int, str] = {}  # by id
+    fragments: dict[int, bytes] = {}  # by id, as in a Token
+
+
 class Outlined(Message, frozen=True):
     layers: tuple[Layer, ...]
     settings: dict[str, str]  # a digest of each
@@ -275,6 +300,6 @@ class Finished(Message, frozen=True):
 
 
 Ending = (
-    Finished | Converted | Outlined | CacheEnding | WeightEnding | Failure
+    Finished | Converted | Echoed | Outlined | CacheEnding | WeightEnding | Failure
 )  # every request has exactly one
 Output = Accepted | Prefilled | Emitted | Rows | Tracing | Found | RowEdits | CacheNews | Notice | Ending

@@ -31,6 +31,7 @@ class StepSegment(Record, frozen=True):
     spare: int = 0  # as in `engines.base.Segment`
     depth: int | None = None  # likewise, in a Forward. A Step's follows from its Begin
     for_gradient: bool = False  # likewise
+    alternatives: int = 0  # for "score": how many of the likeliest tokens to report for each row
 
 
 class Begin(Message, frozen=True):
@@ -230,6 +231,8 @@ class Sampled(Message, frozen=True):
 
 class Values(Message, frozen=True):
     values: Tensor  # logits [rows, vocab], or logprobs [rows]
+    # With alternatives: their ids [rows, count], the likeliest first. `values` is then [rows, 1 + count].
+    alternatives: Tensor | None = None
 
 
 Outcome = Sampled | Values | Failure | None

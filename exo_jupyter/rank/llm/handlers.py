@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
-from exo_jupyter.protocol.llm.requests import Logits, Score, Work
+from exo_jupyter.protocol.llm.requests import Logits, Work
 from exo_jupyter.protocol.llm.weights import WeightWork
 from exo_jupyter.protocol.messages.rank import AdapterFolder
 from exo_jupyter.protocol.messages.step import Unembed
@@ -31,6 +30,7 @@ from exo_jupyter.rank.llm.kv_cache.operations import CacheEditor, CacheReader
 from exo_jupyter.rank.llm.output_processor import RowSender, check_logits, row_order
 from exo_jupyter.rank.llm.scheduling.scheduler import MAX_LOGITS_PER_STEP
 from exo_jupyter.rank.llm.scheduling.task import Task
+from exo_jupyter.rank.llm.score import Scorer
 from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.trace import Tracer
 from exo_jupyter.rank.llm.validate_edits import resolve
@@ -61,7 +61,7 @@ class RequestHandlers:
         self._outline = replace(outline(checkpoint, layers), tokenizer=tokenizer_digest(*folders))
         self._weights = WeightHandler(capabilities, commands, checkpoint.names)
         self.handles = handles = CacheHandles(capabilities, commands)
-        self._prompts = PromptHandlers(inputs, capabilities, commands)
+        self._scorer = Scorer(inputs, capabilities, commands)
         self._extender = CacheExtender(inputs, capabilities, commands, handles)
         self._tracer = Tracer(inputs, capabilities, commands, handles, self._extender)
         self._generator = Generator(
@@ -80,9 +80,11 @@ class RequestHandlers:
             case requests.Generate():
                 await self._generator.generate(request, work, resumed)
             case requests.Logits():
-                await self._prompts.logits(request, work)
+                await self._logits(request, work)
             case requests.Score():
-                await self._prompts.score(request, work)
+                await self._scorer.score(request, work)
+            case requests.Echo():
+                await self._scorer.echo(request, work)
             case requests.TraceRequest():
                 await self._tracer.trace(request, work)
             case requests.LensRequest():
@@ -100,6 +102,7 @@ class RequestHandlers:
             case kv_cache.ListCaches():
                 await self._reader.list_all(request)
             case kv_cache.ClearPrefixes():
+                self._scorer.cache.clear()
                 for sequence in self._commands.memory.prefixes.sequences:
                     self._commands.memory.free(sequence)
             case kv_cache.Decide():
@@ -136,6 +139,18 @@ class RequestHandlers:
                         await self._extender.next_logits(request, handle)
                 await self._reader.export(request, handle, work)
 
+    async def _logits(self, request: Request, work: Logits) -> None:
+        adapter = self._capabilities.adapter(work.adapter)
+        prompt = await self._inputs.encode(request, work.prompt)
+        order = row_order(work.positions, len(prompt))
+        check_logits(len(order), self._inputs.vocabulary.size, "Choose some with positions=, or use score().")
+        edits = resolve(work.edits, self._capabilities, Extent(range(len(prompt))))
+        rows, probes = sorted(set(order)), Probes(await self._commands.paced(request, edits))
+        # A hook gets the whole prompt, as it does in a trace.
+        tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
+        consume = counting(request, len(prompt), RowSender(request, order))
+        await self._commands.run_once(request, Task(tokens, "logits", rows), consume, probes, adapter)
+
     async def _lens(self, request: Request, work: requests.LensRequest) -> None:
         residuals, most = work.residuals.raw(), max(1, MAX_LOGITS_PER_STEP // self._inputs.vocabulary.size)
         top_k = work.top_k or self._inputs.vocabulary.size
@@ -151,36 +166,3 @@ class RequestHandlers:
                 )
             rows = tuple(range(start, start + query.residuals.shape[0]))
             request.send(*(replace(each, positions=rows) for each in found))
-
-
-@dataclass(frozen=True)
-class PromptHandlers:
-    """Runs a prompt on a sequence of its own, to score it or read its logits."""
-
-    inputs: InputProcessor
-    capabilities: ModelCapabilities
-    commands: CommandStream
-
-    async def logits(self, request: Request, work: Logits) -> None:
-        adapter = self.capabilities.adapter(work.adapter)
-        prompt = await self.inputs.encode(request, work.prompt)
-        order = row_order(work.positions, len(prompt))
-        check_logits(len(order), self.inputs.vocabulary.size, "Choose some with positions=, or use score().")
-        rows, probes = sorted(set(order)), await self._probes(request, work, len(prompt))
-        # A hook gets the whole prompt, as it does in a trace.
-        tokens = prompt if probes.has_hook else prompt[: rows[-1] + 1]
-        consume = counting(request, len(prompt), RowSender(request, order))
-        await self.commands.run_once(request, Task(tokens, "logits", rows), consume, probes, adapter)
-
-    async def score(self, request: Request, work: Score) -> None:
-        adapter = self.capabilities.adapter(work.adapter)
-        prompt = await self.inputs.encode(request, work.prompt)
-        probes = await self._probes(request, work, len(prompt))
-        if rows := range(len(prompt) - 1):
-            task = Task(prompt if probes.has_hook else prompt[:-1], "score", rows, prompt[1:])
-            consume = counting(request, len(prompt), RowSender(request, rows))
-            await self.commands.run_once(request, task, consume, probes, adapter)
-
-    async def _probes(self, request: Request, work: Logits | Score, length: int) -> Probes:
-        edits = resolve(work.edits, self.capabilities, Extent(range(length)))
-        return Probes(await self.commands.paced(request, edits))

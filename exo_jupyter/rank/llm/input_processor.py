@@ -53,6 +53,19 @@ class InputProcessor:
         """The ids of text that follows other text. Raises RequestError if there are more than `most`."""
         return await self.worker.run(request, EncodeContinuation(text, most), list[int])
 
+    async def continued(self, request: Request, prompt: list[int], more: str | tuple[int, ...]) -> list[int]:
+        """`prompt` and a continuation, which is tokenised apart, so that no token belongs to both."""
+        ids = await self.continuation(request, more, self.context) if isinstance(more, str) else more
+        if not ids:
+            raise RequestError("The continuation is empty: it has 0 tokens. Pass at least 1.")
+        if len(prompt) + len(ids) > self.context:
+            raise RequestError(
+                f"The prompt has {len(prompt):,} tokens and its continuation {len(ids):,}, but the context "
+                f"holds {self.context:,}. Shorten one.",
+                code=CONTEXT_LENGTH_EXCEEDED,
+            )
+        return prompt + self.vocabulary.checked(ids)
+
     async def convert(self, request: Request, work: Tokenize | Detokenize | Spell) -> Converted:
         return await self.worker.run(request, work, Converted)
 
@@ -96,6 +109,7 @@ class InputProcessor:
             continues_prompt=not reply or reply.is_continued,
             end_tokens=() if work.ignore_eos else ends,
             arrived=arrived,
+            reports_end=work.reports_end,
         )
         await processor.catch_up(request, is_delivered=bool(resumed))
         return processor

@@ -75,6 +75,7 @@ class OutputProcessor:
         continues_prompt: bool,
         end_tokens: Collection[int],
         arrived: float,
+        reports_end: bool = False,
     ) -> None:
         """The last `written` tokens of the prompt are the reply so far. Call `catch_up` to read them."""
         self.generation = generation
@@ -88,6 +89,7 @@ class OutputProcessor:
         self._held = HeldText()
         self._owed: Emitted | None = None  # what the reply so far says, until it is emitted
         self._end_tokens = end_tokens
+        self._reports_end = reports_end
         self._remaining = generation.max_tokens
         self._previous = arrived
         self._is_matched = False  # the grammar is a token ahead of the reader
@@ -130,17 +132,12 @@ class OutputProcessor:
     def advance(self, outcome: Sampled) -> list[Output]:
         """The outputs for one more token. The last is Finished if the reply is complete."""
         is_matched, self._is_matched = self._is_matched, False
-        if outcome.token in self._end_tokens or (self._is_over and not is_matched):  # given tokens may end it
-            return [self._emit(self._flush(cut=False), None), self._finished()]
+        is_end = outcome.token in self._end_tokens
+        if is_end or (self._is_over and not is_matched):  # given tokens may end it
+            token = self._token(outcome) if is_end and self._reports_end else None
+            return [self._emit(self._flush(cut=False), token), self._finished()]
         self._remaining -= 1
-        piece, fragment = self._vocabulary.piece, self._vocabulary.fragment
-        alternatives = tuple(
-            Token(other, piece(other), logprob, ends=other in self._end_tokens, fragment=fragment(other))
-            for other, logprob in outcome.alternatives
-        )
-        chosen = outcome.token
-        token = Token(chosen, piece(chosen), outcome.logprob, alternatives, fragment=fragment(chosen))
-        emitted = self._emit(self._read(chosen), token)
+        emitted = self._emit(self._read(outcome.token), self._token(outcome))
         if self._is_over:
             return [emitted, *self.finish(), self._finished()]
         if self._remaining:
@@ -152,6 +149,13 @@ class OutputProcessor:
         rest = self._flush(cut=True)
         # Even with nothing to add, it withdraws held text that has turned out to be a stop string.
         return [self._emit(rest, None)] if rest != Emitted() or self._owed or self._held.release() else []
+
+    def _token(self, outcome: Sampled) -> Token:
+        def spelt(token: int, logprob: float, alternatives: tuple[Token, ...] = ()) -> Token:
+            piece, fragment = self._vocabulary.piece(token), self._vocabulary.fragment(token)
+            return Token(token, piece, logprob, alternatives, token in self._end_tokens, fragment)
+
+        return spelt(outcome.token, outcome.logprob, tuple(spelt(*other) for other in outcome.alternatives))
 
     def _flush(self, cut: bool) -> Emitted:
         """Ends the reader's input: what it held back is settled, and half a character is given up on."""
@@ -282,7 +286,8 @@ class ReplySender:
             self.sampled.append(each.token)
             if isinstance(outputs[-1], Finished):
                 break
-        self.emitted += [each.token.id for each in outputs if isinstance(each, Emitted) and each.token]
+        tokens = (each.token for each in outputs if isinstance(each, Emitted))
+        self.emitted += [token.id for token in tokens if token and not token.ends]
         if isinstance(outputs[-1], Finished):
             self._last = outputs
             self._outlet.check(outputs)

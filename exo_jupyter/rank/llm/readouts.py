@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,19 @@ from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import Found
 from exo_jupyter.protocol.messages.step import Sampled, StepSegment, Unembed, Values
-from exo_jupyter.rank.llm.sampler import Draw, Sampler, choose_together, log_softmax
+from exo_jupyter.rank.llm.sampler import (
+    Draw,
+    Sampler,
+    choose_together,
+    likeliest_tokens,
+    log_softmax,
+    log_total,
+)
+
+NOT_FINITE = (
+    "The model's logits are not finite. If 16-bit activations overflowed, load it with dtype='float32'; "
+    "otherwise an edit is too large, or its weights are damaged."
+)
 
 
 class PendingReadout(NamedTuple):
@@ -21,6 +34,7 @@ class PendingReadout(NamedTuple):
 
     values: DeviceArray
     tokens: DeviceArray = None  # for a sample
+    alternatives: DeviceArray = None  # for scores: [rows, count], in any order
 
 
 def read(
@@ -36,9 +50,19 @@ def read(
             return sample(engine, sampler, logits[0], position, segment.allowed)
         return sampler.draw(logits, position, segment.allowed)
     if segment.readout == "score":
-        targets = xp.array(segment.targets)[:, None]
-        return PendingReadout(xp.take_along_axis(log_softmax(xp, logits), targets, axis=-1)[:, 0])
+        return _scores(xp, logits, segment)
     return PendingReadout(logits)
+
+
+def _scores(xp: ModuleType, logits: DeviceArray, segment: StepSegment) -> PendingReadout:
+    tokens, others = xp.array(segment.targets)[:, None], None
+    if count := min(segment.alternatives, logits.shape[-1]):
+        others = likeliest_tokens(xp, logits, count).astype(tokens.dtype)
+        tokens = xp.concatenate([tokens, others], axis=-1)
+    # One row stays in the processor's cache through all passes.
+    totals = np.array([log_total(np, row) for row in logits])[:, None] if xp is np else log_total(xp, logits)
+    logprobs = xp.take_along_axis(logits, tokens, axis=-1) - totals
+    return PendingReadout(logprobs if count else logprobs[:, 0], alternatives=others)
 
 
 def sample(
@@ -57,9 +81,15 @@ def sample_together(engine: Engine, draws: Sequence[Draw]) -> list[PendingReadou
 
 
 def fetch(engine: Engine, readout: PendingReadout) -> Sampled | Values:
-    if readout.tokens is None:
-        return Values(Tensor.of(engine.fetch(readout.values)))
-    return _sampled(engine, readout)
+    if readout.tokens is not None:
+        return _sampled(engine, readout)
+    values = engine.fetch(readout.values)
+    if readout.alternatives is None:
+        return Values(Tensor.of(values))
+    tokens = engine.fetch(readout.alternatives).astype(np.int32)
+    order = np.lexsort((tokens, -values[:, 1:]))
+    values = np.hstack([values[:, :1], np.take_along_axis(values[:, 1:], order, -1)])
+    return Values(Tensor.of(values), Tensor.of(np.take_along_axis(tokens, order, -1)))
 
 
 def _verified(engine: Engine, segment: StepSegment, logits: DeviceArray, sampler: Sampler | None) -> Sampled:
@@ -78,10 +108,7 @@ def _sampled(engine: Engine, readout: PendingReadout) -> Sampled:
         engine.fetch(readout.tokens).tolist(), engine.fetch(readout.values).tolist(), strict=True
     )
     if math.isnan(chosen[1]):
-        raise RequestError(
-            "The model's logits are not finite. If 16-bit activations overflowed, load it with "
-            "dtype='float32'; otherwise an edit is too large, or its weights are damaged."
-        )
+        raise RequestError(NOT_FINITE)
     return Sampled(*chosen, alternatives=tuple(sorted(others, key=lambda other: (-other[1], other[0]))))
 
 

@@ -29,13 +29,20 @@ def log_softmax(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
 
 
-def _log_total(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
+def log_total(xp: ModuleType, logits: DeviceArray) -> DeviceArray:
     """What `log_softmax` takes from every logit, in fewer passes: it is done for each token."""
     if xp is not np:
         return xp.logsumexp(logits, axis=-1, keepdims=True)
     largest = logits.max()
     weights = logits - largest
     return largest + np.log(np.exp(weights, out=weights).sum())
+
+
+def likeliest_tokens(xp: ModuleType, logits: DeviceArray, count: int) -> DeviceArray:
+    """[..., count], in any order."""
+    if count == 1:  # what harnesses ask for, and many times faster
+        return logits.argmax(**_BY_ROW)
+    return xp.argpartition(-logits, count - 1, axis=-1)[..., :count]
 
 
 class Sampler:
@@ -86,10 +93,9 @@ class Sampler:
         xp = self._xp
         tokens = chosen = self._likeliest_with_noise(candidates, keys)
         if count := min(self._sampling.top_logprobs, logits.shape[-1]):
-            likeliest = xp.argpartition(-logits, count - 1, axis=-1)[..., :count]
-            tokens = xp.concatenate([tokens, likeliest], axis=-1)
+            tokens = xp.concatenate([tokens, likeliest_tokens(xp, logits, count)], axis=-1)
         theirs = logits[tokens] if xp is np else xp.take_along_axis(logits, tokens, axis=-1)
-        return chosen, tokens, theirs - _log_total(xp, logits)
+        return chosen, tokens, theirs - log_total(xp, logits)
 
     def has_chosen(self, token: int, position: int) -> bool:
         """Whether its last choice was this token, to stand at this position."""

@@ -1,9 +1,22 @@
 """Works out what a choice's outputs amount to, before either route gives it a shape."""
 
-from collections.abc import Iterable, Sequence
+import codecs
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
-from exo_jupyter.protocol.llm.requests import CalledTool, Emitted, Finished, Output, Prefilled, Text, Token
+from exo_jupyter.protocol.llm.requests import (
+    CalledTool,
+    Echoed,
+    Emitted,
+    Finished,
+    Output,
+    Prefilled,
+    Text,
+    Token,
+    token_bytes,
+)
 from exo_jupyter.server.v1.completion_request import CompletionRequest
 from exo_jupyter.server.v1.tools import demanded_call
 
@@ -40,15 +53,26 @@ class Choice:
         prompt = completion.generations[index].prompt
         self._released = len(prompt.text) if isinstance(prompt, Text) else 0  # characters
         self._held = 0
+        self._is_counted = False  # its prompt. A later count, as after a restart, may tell of another cache
         self._calls = 0
         self._demanded: list[str] = []
 
     def advance(self, output: Output) -> list[ChoiceDelta]:
         parts = []
         match output:
-            case Prefilled() if not self.completion_tokens:  # after a restart, it may tell of another cache
+            case Prefilled() if not self._is_counted:
                 self.prompt_tokens, self.cached_tokens = output.total, output.cached
+            case Echoed():
+                self.prompt_tokens, self.cached_tokens, self._is_counted = (
+                    len(output.ids),
+                    output.cached,
+                    True,
+                )
+                if self._completion.echo:
+                    self._released = len(output.text)
+                    parts = [ChoiceDelta(output.text, tokens=list(_echoed_tokens(output)))]
             case Emitted():
+                self._is_counted = True
                 parts = [self._emitted(output)]
             case Finished(reason):
                 if text := "".join(self._demanded):
@@ -60,7 +84,7 @@ class Choice:
     def _emitted(self, emitted: Emitted) -> ChoiceDelta:
         token, offset = emitted.token, self._released + self._held
         self._released, self._held = self._released + len(emitted.text), len(emitted.held)
-        self.completion_tokens += bool(token)
+        self.completion_tokens += bool(token and not token.ends)
         part = ChoiceDelta(
             emitted.text, emitted.reasoning, [(token, offset)] if token and self._completion.logprobs else ()
         )
@@ -79,3 +103,23 @@ class Choice:
                 self._calls += 1
         text = part.text + "".join(call.raw for call in broken)
         return replace(part, text=text, calls=tuple(good), broken=tuple(broken))
+
+
+def _echoed_tokens(echoed: Echoed) -> Iterator[tuple[Token, int]]:
+    """A prompt's tokens, each with its offset in the text. Nothing precedes the first, so it has a NaN."""
+    if not (echoed.logprobs and echoed.alternatives):
+        return
+    ids, pieces, decode = echoed.ids, echoed.pieces, codecs.getincrementaldecoder("utf-8")("replace").decode
+    spelt = token_bytes(ids, map(pieces.__getitem__, ids), echoed.fragments)
+    *starts, end = accumulate((len(decode(each)) for each in spelt), initial=0)
+    # The text lacks a start token that was added to it, and the space that SentencePiece puts first.
+    offsets = (max(0, start - max(0, end - len(echoed.text))) for start in starts)
+    rows: list[tuple[list[float], list[int]]] = [
+        ([math.nan], []),
+        *zip(echoed.logprobs.raw().tolist(), echoed.alternatives.raw().tolist(), strict=True),
+    ]
+    for token, offset, ((own, *theirs), others) in zip(ids, offsets, rows, strict=True):
+        alternatives = (
+            Token(each, pieces[each], logprob) for each, logprob in zip(others, theirs, strict=True)
+        )
+        yield Token(token, pieces[token], own, tuple(alternatives)), offset

@@ -1,6 +1,7 @@
 """Turns the body of a POST into the work for a model."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +10,10 @@ import msgspec
 
 from exo_jupyter.config.validation import checked_generate
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.llm.requests import Conversation, Generate
+from exo_jupyter.protocol.llm.requests import Conversation, Echo, Generate
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.server.base import RouteError
-from exo_jupyter.server.v1.parameters import check, read_parameters, required, unsupported
+from exo_jupyter.server.v1.parameters import check, in_route_words, read_parameters, required, unsupported
 from exo_jupyter.server.v1.tools import read_tool_choice
 
 _MOST_CHOICES = 128
@@ -20,11 +21,20 @@ _MOST_COPIED_BYTES = 64 * 2**20  # each of the n choices takes its own copy of t
 _COMPLETION_TOKENS = 16  # OpenAI's default, on the completions route only
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OWN_RULES = ("seed", "top_logprobs")  # where OpenAI's options differ from ours
-_AS_THEY_ARE = (*(name for name in SAMPLING_OPTIONS if name not in _OWN_RULES), "stop", "ignore_eos")
-_COMMON = ("model", "user", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", *_AS_THEY_ARE)
+_AS_THEY_ARE = (
+    *(name for name in SAMPLING_OPTIONS if name not in _OWN_RULES),
+    "stop",
+    "ignore_eos",
+    "regex",
+    "choices",
+)
+_COMMON = (
+    *("model", "user", "stream", "stream_options", "n", "seed", "max_tokens", "logprobs", "logit_bias"),
+    *("reasoning_effort", "chat_template_kwargs", "continue_final_message", *_AS_THEY_ARE),
+)
 _CHAT = (
     *("messages", *_COMMON, "max_completion_tokens", "top_logprobs", "response_format"),
-    *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "thinking"),
+    *("tools", "tool_choice", "parallel_tool_calls", "thinking", "add_generation_prompt"),
 )
 
 Given = Mapping[str, Any]
@@ -41,6 +51,16 @@ class CompletionRequest:
     logprobs: bool = False
     demands_call: bool = False
     one_call: bool = False  # at most
+    echo: bool = False
+    generates: bool = True  # false with max_tokens=0, and `generations` then only say what to read
+
+    def echo_of(self, choice: int) -> Echo | None:
+        """What has to run before a choice's generation, or in its place."""
+        work = self.generations[choice]
+        if isinstance(work.prompt, Conversation) or (self.generates and not self.echo):
+            return None
+        count = work.sampling.top_logprobs if self.echo and self.logprobs else None
+        return Echo(work.prompt, count, work.adapter)
 
 
 def read_chat_request(body: bytearray) -> CompletionRequest:
@@ -50,6 +70,7 @@ def read_chat_request(body: bytearray) -> CompletionRequest:
         logprobs = check.flag("logprobs", given.get("logprobs", False))
         if given.get("top_logprobs") and not logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.")
+        _check_generation_prompt(given)
         work = _work(
             _messages(required(given, "messages")),
             given,
@@ -57,7 +78,7 @@ def read_chat_request(body: bytearray) -> CompletionRequest:
             top_logprobs=given.get("top_logprobs"),
             tools=tool_choice.tools,
             schema=tool_choice.call_schema() if tool_choice.demanded else schema,
-            thinking=_thinking(given),
+            thinking=given.get("thinking"),
         )
         if tool_choice.demanded and isinstance(work.prompt, Conversation):  # the schema's JSON is the call
             work = msgspec.structs.replace(work, prompt=msgspec.structs.replace(work.prompt, may_call=False))
@@ -67,13 +88,17 @@ def read_chat_request(body: bytearray) -> CompletionRequest:
 
 
 def read_completion_request(body: bytearray) -> CompletionRequest:
-    given = read_parameters(body, ("prompt", *_COMMON))
+    given = read_parameters(body, ("prompt", "echo", *_COMMON))
     with _refusing(given):
         alternatives = SAMPLING_OPTIONS["top_logprobs"].checked(check, "logprobs", given.get("logprobs", 0))
-        longest = given.get("max_tokens", _COMPLETION_TOKENS)
+        longest = check.whole("max_tokens", given.get("max_tokens", _COMPLETION_TOKENS), 0, 10**12)
+        echo, logprobs = check.flag("echo", given.get("echo", False)), "logprobs" in given
         prompts = _prompts(required(given, "prompt"))
-        generations = [_work(each, given, max_tokens=longest, top_logprobs=alternatives) for each in prompts]
-        return replace(_completion_request(generations, given, len(body)), logprobs="logprobs" in given)
+        works = (_work(each, given, max_tokens=longest or 1, top_logprobs=alternatives) for each in prompts)
+        # A harness takes the last of an echo's logprobs for the reply's, so an end token must have one too.
+        generations = [msgspec.structs.replace(work, reports_end=echo and logprobs) for work in works]
+        completion = _completion_request(generations, given, len(body))
+        return replace(completion, logprobs=logprobs, echo=echo, generates=longest > 0)
 
 
 @contextlib.contextmanager
@@ -82,14 +107,36 @@ def _refusing(given: Given) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        subject = str(error).split()[0]
-        raise RouteError(400, error, subject if subject in given else None, "invalid_value") from None
+        message = in_route_words(str(error))
+        subject = message.split()[0]
+        raise RouteError(400, message, subject if subject in given else None, "invalid_value") from None
 
 
 def _work(prompt: object, given: Given, **options: object) -> Generate:
     if "seed" in given:  # OpenAI's is signed
         options["seed"] = check.whole("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64
-    return checked_generate(prompt, **options, **{name: given.get(name) for name in _AS_THEY_ARE})
+    options |= {
+        name: given.get(name) for name in (*_AS_THEY_ARE, "reasoning_effort", "continue_final_message")
+    }
+    options["template_options"] = given.get("chat_template_kwargs")
+    return checked_generate(prompt, logit_bias=_logit_bias(given.get("logit_bias", {})), **options)
+
+
+def _logit_bias(bias: object) -> list[tuple[int, object]]:
+    """JSON has the ids as strings."""
+    if not isinstance(bias, dict) or not all(re.fullmatch("[0-9]{1,10}", key) for key in bias):
+        check.refuse("logit_bias", 'like {"50256": -100}, whose keys are the ids of tokens', bias)
+    return [(int(token), amount) for token, amount in bias.items()]
+
+
+def _check_generation_prompt(given: Given) -> None:
+    """vLLM wants add_generation_prompt to be false beside continue_final_message, so its clients send it."""
+    continues = bool(given.get("continue_final_message"))
+    if check.flag("add_generation_prompt", given.get("add_generation_prompt", not continues)) == continues:
+        raise unsupported(
+            "add_generation_prompt",
+            "add_generation_prompt is false with continue_final_message, and true without. Leave it out.",
+        )
 
 
 def _completion_request(generations: list[Generate], given: Given, size: int) -> CompletionRequest:
@@ -148,16 +195,3 @@ def _schema(response_format: object) -> object:
             return schema
     wanted = 'of type "text" or "json_object", or {"type": "json_schema", "json_schema": {"schema": {...}}}'
     return check.refuse("response_format", wanted, response_format)
-
-
-def _thinking(given: Given) -> object:
-    effort = given.get("reasoning_effort", "medium")
-    if effort not in ("none", "medium"):
-        raise unsupported(
-            "reasoning_effort",
-            'reasoning_effort can only be "none", or "medium" for the model\'s default. '
-            "To switch thinking on, set thinking to true.",
-        )
-    if effort == "none" and given.get("thinking"):
-        raise RequestError('reasoning_effort is "none", but thinking is switched on. Leave one out.')
-    return given.get("thinking", False if effort == "none" else None)

@@ -1,5 +1,6 @@
 """Writes replies, models and errors as OpenAI's JSON."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -101,8 +102,10 @@ def _text(part: ChoiceDelta) -> Json:
 
 
 def _text_logprobs(part: ChoiceDelta) -> Json:
-    def likeliest(token: Token) -> dict[str, float]:
-        found: dict[str, float] = {}
+    def likeliest(token: Token) -> dict[str, float | None] | None:
+        if _logprob(token) is None:
+            return None
+        found: dict[str, float | None] = {}
         for each in (*token.alternatives, token):
             found.setdefault(each.piece, _logprob(each))  # parts of characters look alike
         return found
@@ -115,8 +118,8 @@ def _text_logprobs(part: ChoiceDelta) -> Json:
     }
 
 
-def _logprob(token: Token) -> float:
-    return max(_IMPOSSIBLE, token.logprob)
+def _logprob(token: Token) -> float | None:
+    return None if math.isnan(token.logprob) else max(_IMPOSSIBLE, token.logprob)
 
 
 _OPENING = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}

@@ -9,14 +9,28 @@ from typing import Self
 from exo_jupyter.cluster.deployment.deployment import Deployment, Submission
 from exo_jupyter.cluster.owners import Owner
 from exo_jupyter.cluster.service import Service
-from exo_jupyter.protocol.errors import RANK_CRASHED, REQUEST_CANCELLED, ExoError, Failure
-from exo_jupyter.protocol.llm.requests import Emitted, Finished, Notice, Output
+from exo_jupyter.protocol.errors import (
+    CONTEXT_LENGTH_EXCEEDED,
+    RANK_CRASHED,
+    REPLY_TOO_LARGE,
+    REQUEST_CANCELLED,
+    ExoError,
+    Failure,
+)
+from exo_jupyter.protocol.llm.requests import (
+    MOST_IN_ONE_BODY,
+    Echoed,
+    Emitted,
+    Finished,
+    Notice,
+    Output,
+    Work,
+)
 from exo_jupyter.server.base import RouteError
 from exo_jupyter.server.v1.completion_request import CompletionRequest
+from exo_jupyter.server.v1.parameters import in_route_words
 
-# In tokens, where each of top_logprobs counts as one.
-_MOST_UNSENT = 10_000
-_MOST_IN_ONE_BODY = 500_000
+_MOST_UNSENT = 10_000  # tokens, where each of top_logprobs counts as one
 
 Batch = list[tuple[int, Output]]  # with the index of the choice
 
@@ -48,7 +62,7 @@ class OutputQueue:
         self._taken = 0
         # Only the Manager's loop writes these.
         self._given = 0
-        self._submissions: list[Submission] = []
+        self._submissions: dict[int, Submission] = {}  # each choice's latest
         self._paused: set[int] = set()  # choices
         self._unaccepted = set(range(len(completion.generations)))
         self._under_way = False
@@ -81,18 +95,25 @@ class OutputQueue:
     async def _run(self) -> None:
         try:
             for index, work in enumerate(self._completion.generations):
-                deliver = partial(self._deliver, index)
-                submission = self._deployment.submit(work, deliver, user=self._owner, client=self._client)
-                self._submissions.append(submission)
+                self._submit(index, self._completion.echo_of(index) or work)
             await self._over.wait()
+        finally:
+            self._end(RouteError(500, "The request was dropped. The server's log may say why."))
+            for submission in self._submissions.values():
+                submission.cancel()
+
+    def _submit(self, index: int, work: Work) -> None:
+        if self._over.is_set():
+            return
+        deliver = partial(self._deliver, index)
+        try:
+            self._submissions[index] = self._deployment.submit(
+                work, deliver, user=self._owner, client=self._client
+            )
         except ExoError as error:
             self._end(
                 _unavailable(error) if self._deployment.ending else RouteError(429, error, code=error.code)
             )
-        finally:
-            self._end(RouteError(500, "The request was dropped. The server's log may say why."))
-            for submission in self._submissions:
-                submission.cancel()
 
     async def _resume(self) -> None:
         while self._paused:
@@ -105,6 +126,12 @@ class OutputQueue:
         if refusal := self._objection(output):
             self._end(refusal)
             return
+        if isinstance(output, Echoed):  # the choice is not accepted yet, since its reply may be refused
+            self._queue.append((index, output))
+            if self._completion.generates:
+                self._submit(index, self._completion.generations[index])
+                return
+            output = Finished("length")
         if self._completion.stream and _weight(output) and self._given - self._taken > _MOST_UNSENT:
             self._paused.add(index)  # before the output is queued, so that whoever takes it sees this
             self._submissions[index].set_paused(True)
@@ -119,13 +146,19 @@ class OutputQueue:
 
     def _objection(self, output: Output) -> RouteError | None:
         if isinstance(output, Failure):
+            if output.code == CONTEXT_LENGTH_EXCEEDED:  # OpenAI's words, by which LiteLLM knows this error
+                limit = f"This model's maximum context length is {self._deployment.info().context} tokens."
+                return RouteError(400, f"{limit} {output.message}", code=output.code)
             return _unavailable(output.message) if self._deployment.ending else _failed(output)
         if output == Finished("cancelled"):
             message = "This request was cancelled from the Exo sidebar, or over HTTP."
             return RouteError(400, message, code=REQUEST_CANCELLED)  # clients would retry a 409 or a 5xx
-        if not self._completion.stream and self._given > _MOST_IN_ONE_BODY:
-            message = f"The reply outgrew {_MOST_IN_ONE_BODY:,} tokens, counting n and top_logprobs."
-            return RouteError(400, f"{message} Stream it, or set max_tokens.", code="reply_too_large")
+        if isinstance(output, Echoed) and self._given > MOST_IN_ONE_BODY:
+            message = f"The echoes outgrew {MOST_IN_ONE_BODY:,} tokens, counting n and logprobs."
+            return RouteError(400, f"{message} Send fewer prompts at once.", code=REPLY_TOO_LARGE)
+        if not self._completion.stream and self._given > MOST_IN_ONE_BODY:
+            message = f"The reply outgrew {MOST_IN_ONE_BODY:,} tokens, counting n and top_logprobs."
+            return RouteError(400, f"{message} Stream it, or set max_tokens.", code=REPLY_TOO_LARGE)
         return None
 
     def _end(self, refusal: RouteError | None) -> None:
@@ -136,6 +169,8 @@ class OutputQueue:
 
 
 def _weight(output: Output) -> int:
+    if isinstance(output, Echoed):
+        return len(output.ids) * (output.logprobs.shape[1] if output.logprobs else 1)
     return 1 + len(output.token.alternatives) if isinstance(output, Emitted) and output.token else 0
 
 
@@ -150,4 +185,4 @@ def _failed(failure: Failure) -> RouteError:
         return _unavailable(failure.message)
     if failure.rank is not None:  # an exception on a rank, rather than a refusal
         return RouteError(500, failure.message)
-    return RouteError(400, failure.message, code=failure.code)
+    return RouteError(400, in_route_words(failure.message), code=failure.code)

@@ -12,7 +12,6 @@ from exo_jupyter.server.base import RouteError
 
 check = Checks(RequestError)
 
-_PENALTY = "Use repetition_penalty."
 # They are about OpenAI's accounts, storage and speed, and cannot change a reply.
 _HARMLESS = (
     *("safety_identifier", "metadata", "store", "service_tier", "prediction"),
@@ -20,9 +19,6 @@ _HARMLESS = (
 )
 # For each that is lacking: the values that ask for nothing, and what to do about others.
 _LACKING: Mapping[str, tuple[tuple[object, ...], str]] = {
-    "frequency_penalty": ((0,), _PENALTY),
-    "presence_penalty": ((0,), _PENALTY),
-    "logit_bias": (({},), "To restrict a reply, use response_format."),
     "functions": (([],), "Use tools."),
     "function_call": (("none", "auto"), "Use tool_choice."),
     "modalities": ((["text"],), "Replies are text."),
@@ -31,7 +27,7 @@ _LACKING: Mapping[str, tuple[tuple[object, ...], str]] = {
     "moderation": ((), "Leave it out."),
     "web_search_options": ((), "Offer a search as one of tools."),
     "best_of": ((1,), "Use n with logprobs, and choose among the replies."),
-    "echo": ((False,), "For a prompt's logprobs, use model.score in Python."),
+    "echo": ((False,), "Only the route completions can echo its prompt."),
     "suffix": (("",), "Write the model's own fill-in-the-middle tokens in the prompt."),
 }
 
@@ -46,6 +42,8 @@ def read_parameters(body: bytearray, honoured: Collection[str]) -> dict[str, Any
         raise RouteError(400, f"The body must be a JSON object ({error}).") from None
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
+        if name in honoured:
+            continue
         if name in _LACKING and value not in _LACKING[name][0]:
             raise unsupported(name, f"{name}={reprlib.repr(value)} is not supported. {_LACKING[name][1]}")
         if name not in _LACKING and name not in _HARMLESS:
@@ -60,6 +58,11 @@ def required(given: Mapping[str, Any], name: str) -> Any:
     if name not in given:
         raise RouteError(400, f"The parameter {name} is missing.", name, "missing_required_parameter")
     return given[name]
+
+
+def in_route_words(message: str) -> str:
+    """A refusal, with the routes' name for the one option that Python calls otherwise."""
+    return message.replace("template_options", "chat_template_kwargs")
 
 
 def unsupported(name: str, message: str) -> RouteError:

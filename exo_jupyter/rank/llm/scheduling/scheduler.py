@@ -29,6 +29,7 @@ SHORT_REPLY = 16  # tokens: requests for no more than these do not queue behind 
 TURN_STEPS = 128  # for which one queue has the first call on memory
 _CLAIM_AHEAD = 32  # tokens, so that few steps have to ask for memory
 _WORTH_WAITING = 32  # tokens that need not be run, if a request waits for another to read them
+_WORTH_FORKING = 5  # likewise, for several replies to one prompt
 _SUSPECT_TOKENS = 4
 
 
@@ -62,6 +63,7 @@ class Entry:
     is_short: bool = True
     lends: bool = False  # others may copy its prompt, once that is read, from any position
     on_preempt: Callable[[], None] = lambda: None
+    reusable: Callable[[], int] = lambda: 2**31  # the most tokens that a prefix may now stand in for
     # The rest is the scheduler's.
     started: bool = False
     match: Match = field(default_factory=Match)
@@ -265,7 +267,7 @@ class Scheduler:
 
     def _awaits_leader(self, entry: Entry) -> bool:
         """Find its longest prefix. Of prompts that come together and begin alike, one prefills for all."""
-        entry.match = match = self._memory.prefixes.match(entry.prompt, entry.adapter)
+        entry.match = match = self._memory.prefixes.match(entry.prompt[: entry.reusable() + 1], entry.adapter)
         if len(entry.prompt):
             entry.claim = replace(entry.claim, source=match.sequence, shared=match.usable)
         for leader in self.running:
@@ -275,7 +277,10 @@ class Scheduler:
                 and not (leader.samples or leader.is_held)
             ):
                 common = common_length(leader.prompt, entry.prompt)
-                if common - match.usable >= _WORTH_WAITING and 2 * common >= len(leader.prompt):
+                is_same = common == len(leader.prompt) == len(entry.prompt)
+                if common - match.usable >= (
+                    _WORTH_FORKING if is_same else _WORTH_WAITING
+                ) and 2 * common >= len(leader.prompt):
                     return True
         return False
 

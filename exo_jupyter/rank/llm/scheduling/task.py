@@ -28,6 +28,7 @@ class Task:
     own_steps: int = 0
     # With steps of its own, tokens from this position on run one at a time, as a reply's do.
     reply_from: int | None = None
+    alternatives: int = 0  # as in StepSegment
 
 
 @dataclass(eq=False)
@@ -102,6 +103,7 @@ class TaskProgress:
             targets=tuple(task.targets[row] for row in rows) if task.targets else (),
             reread=task.reread,
             allowed=task.allowed if rows else b"",
+            alternatives=task.alternatives,
         )
 
     def next_token(self, sequence: int, draft_cost: float, room: int) -> StepSegment:
