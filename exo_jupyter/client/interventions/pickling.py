@@ -31,6 +31,7 @@ from exo_jupyter.protocol.llm.interventions import HookCode
 _MAX_BYTES = 2**30
 _INSTALLED = {"site-packages", "dist-packages"}
 _GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
+_WITH_GLOBAL_GENERATOR = {"torch": "torch", "mlx": "mlx.core"}  # the module that has it, by package
 _CACHED_FUNCTION = type(functools.cache(int))
 _LOOKING_UP = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller"}  # by a name that may be any
 _registry_lock = threading.Lock()  # cloudpickle's list of modules to pickle by value is global
@@ -105,7 +106,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._copies: dict[ModuleType, _Call] = {}
         self._generators: dict[int, object] = {}
         self._names: set[str] = set()
-        self._imports_torch = False
+        self._libraries: set[str] = set()
 
     @property
     def own_packages(self) -> tuple[str, ...]:
@@ -118,9 +119,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             sent.update(unsent)
             for module, name in unsent:
                 self._dump_attribute(module, name, (module, name) in left_out)
-        # PyTorch's global generator can only be seeded once it is imported, which a first call would precede.
-        torch = _Call(importlib.import_module, "torch") if self._imports_torch else None
-        self.dump([list(self._modules.values()), list(self._generators.values()), torch])
+        # A library's global generator can only be seeded once it is imported, which a first call would precede.
+        imports = [_Call(importlib.import_module, name) for name in sorted(self._libraries)] or [None]
+        self.dump([list(self._modules.values()), list(self._generators.values()), *imports])
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and self._is_own(value.__name__):
@@ -183,8 +184,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 __import__(name, fromlist=members.argval or ())
                 while name:
                     self._modules[name], name = sys.modules[name], name.rpartition(".")[0]
-            elif name.partition(".")[0] == "torch" and importlib.util.find_spec("torch"):
-                self._imports_torch = True
+            elif (top := name.partition(".")[0]) in _WITH_GLOBAL_GENERATOR and importlib.util.find_spec(top):
+                self._libraries.add(_WITH_GLOBAL_GENERATOR[top])
 
     def _by_value(self, name: object) -> None:
         module = sys.modules.get(str(name))

@@ -29,7 +29,7 @@ class ToolSchema(GenerateJsonSchema):
 
 
 class AnswerSchema(GenerateJsonSchema):
-    """No model reads this one, so it may be long. It allows as little as it can that the type would refuse."""
+    """No model reads this one, so it may be long. It allows little that the type would refuse."""
 
     def time_schema(self, schema: Any) -> Schema:
         return _timed("", schema) or super().time_schema(schema)

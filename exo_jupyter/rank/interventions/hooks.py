@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import linecache
+import os
 import pickle
 import random
 import sys
@@ -32,6 +33,9 @@ _MAX_KEPT_BYTES = 2**28  # of what one request's hooks were given and returned
 _MAX_READ_BYTES = 10**9  # of what a Read returns from one call
 _ROUNDING, _ROUNDING_16_BITS = 1e-4, 3e-2  # relative to the length of a row
 _REMEDY = "To predict the next token, extend the cache first. For attention, use model.trace()."
+_SEED_RANDOM = random.Random.seed
+_new_seeds = random.Random()  # for each `random.Random()` that a hook makes
+os.register_at_fork(after_in_child=lambda: _SEED_RANDOM(_new_seeds))
 
 
 class _Call(NamedTuple):
@@ -144,7 +148,7 @@ class UserHook:
         raise RequestError(
             f"{self._name} made the row at position {call.positions[places[0]]:,}, whose token must now run "
             "again with other inputs. But it does not repeat its results: it keeps a state, or draws "
-            f"from a generator that no seed reaches, such as a `random.Random()` that it makes. {_REMEDY}"
+            f"from a generator that no seed reaches, such as `secrets` or `os.urandom`. {_REMEDY}"
         )
 
     def _run(self, values: Floats, positions: Positions) -> Floats:
@@ -239,7 +243,7 @@ class _Unpickler(pickle.Unpickler):
         function = self.load()
         while isinstance(item := self.load(), tuple):
             setattr(*item)
-        modules, generators, _ = item
+        modules, generators, *_ = item
         return function, modules, generators
 
     def find_class(self, module: str, name: str) -> Any:
@@ -267,15 +271,21 @@ def _reseed(generators: Sequence[Any], entropy: tuple[int, ...]) -> None:
     # NumPy seeds a new generator, such as a `default_rng()` inside a hook, with the system's `randbits`.
     # Python's global generator stands in, since a forked process seeds that one anew.
     vars(np.random.bit_generator)["randbits"] = random.getrandbits
-    every = [np.random, random, *generators, *([torch] if torch else [])]
+    random.Random.seed = _seed_random  # type: ignore[method-assign]
+    # One that is not imported keeps its place, so that the others' seeds do not depend on the engine.
+    every = [np.random, random, *generators, torch, sys.modules.get("mlx.core.random"), _new_seeds]
     seeds = np.random.SeedSequence(entropy).generate_state(len(every), np.uint64).tolist()
     for generator, seed in zip(every, seeds, strict=True):
         if isinstance(generator, np.random.BitGenerator):
             generator.state = type(generator)(seed).state
         elif hasattr(generator, "manual_seed"):
             generator.manual_seed(seed)
-        else:
+        elif generator is not None:
             generator.seed(seed % 2**32)
+
+
+def _seed_random(self: random.Random, a: Any = None, version: int = 2) -> None:
+    _SEED_RANDOM(self, _new_seeds.getrandbits(128) if a is None else a, version)
 
 
 def _is_near(values: Floats, others: Floats, tolerance: float) -> bool:

@@ -2,8 +2,10 @@
 
 import importlib.util
 import random
+import subprocess
 import sys
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -139,8 +141,9 @@ def test_a_hook_that_uses_what_cannot_be_copied_is_refused(model, write_lab):
         lambda: random.gauss(),
         random.Random().gauss,
         lambda: np.random.default_rng().normal(),
+        lambda: random.Random().gauss(),
     ],
-    ids=["generator", "legacy", "numpy", "python", "python's own", "made in the hook"],
+    ids=["generator", "legacy", "numpy", "python", "python's own", "made in the hook", "python's made there"],
 )
 def test_each_request_has_other_noise_and_a_seed_repeats_it(model, draw):
     def noisy(x):
@@ -194,9 +197,18 @@ def test_a_hook_keeps_its_newest_calls_and_allows_for_rounding_in_16_bits():
         hook.reread(rows, np.array([0]))
 
 
-def test_a_coin_that_a_hook_makes_for_itself_falls_the_same_way_when_its_token_runs_again():
+@pytest.mark.parametrize(
+    "coin",
+    [
+        lambda: np.random.default_rng().integers(2),
+        lambda: random.Random().randrange(2),
+        lambda: mx.random.bernoulli().item(),
+    ],
+    ids=["numpy", "python", "mlx"],
+)
+def test_a_hooks_coin_falls_the_same_way_when_its_token_runs_again(coin):
     rows, positions = np.ones((1, 8), np.float32), np.arange(40)[:, None]
-    code = hook_code(lambda x: x * np.random.default_rng().integers(2))
+    code = hook_code(lambda x: x * coin())
     hook = UserHook(code, EditSpec("Hook", 0, "residual"), rank=0, room=2**20)
     first = np.concatenate([hook(rows, each) for each in positions])
     assert set(first.flat) == {0, 1}
@@ -205,14 +217,39 @@ def test_a_coin_that_a_hook_makes_for_itself_falls_the_same_way_when_its_token_r
     )
 
 
-def test_generators_that_a_hook_makes_differ_unless_it_gives_them_one_seed(model):
+@pytest.mark.parametrize("kind", [np.random.default_rng, random.Random])
+def test_generators_that_a_hook_makes_differ_unless_it_gives_them_one_seed(model, kind):
     def drawing(x):
-        draws = [np.random.default_rng(seed).random() for seed in (None, None, 5, 5)]
-        return np.resize(draws, x.shape)
+        return np.resize([kind(seed).random() for seed in (None, None, 0, 0)], x.shape)
 
     one, other, *seeded = result_of(model, drawing, seed=0)[0, :4]
     assert one != other
-    assert seeded == [np.float32(np.random.default_rng(5).random())] * 2
+    assert seeded == [np.float32(kind(0).random())] * 2
+
+
+_ON_A_NEW_RANK = """
+import sys, numpy as np
+from exo_jupyter.client.interventions.pickling import hook_code
+from exo_jupyter.protocol.llm.interventions import EditSpec
+from exo_jupyter.rank.interventions.hooks import UserHook
+
+def noisy(x):
+    import mlx.core as mx
+    return np.array(mx.random.normal(x.shape))
+
+def run(function, position):
+    hook = UserHook(hook_code(function), EditSpec("Hook", 0, "residual"), rank=0, room=0)
+    return hook(np.ones((1, 1), np.float32), np.array([position])).item()
+
+run(lambda x: x, 0)
+print("mlx.core" in sys.modules, run(noisy, 0), run(noisy, 0), run(noisy, 1))
+"""
+
+
+def test_mlx_is_imported_only_for_a_hook_that_uses_it_and_is_seeded_from_the_first_call():
+    imported, first, again, other = subprocess.check_output([sys.executable, "-c", _ON_A_NEW_RANK]).split()
+    assert imported == b"False"
+    assert first == again != other
 
 
 def test_no_two_seeds_layers_or_sites_share_their_noise(model):
@@ -228,14 +265,15 @@ def test_no_two_seeds_layers_or_sites_share_their_noise(model):
     assert draws(0, [1], "residual") == [every[1]]
 
 
-def test_processes_that_a_hook_forks_do_not_share_their_noise(model):
+@pytest.mark.parametrize("kind", [np.random.default_rng, random.Random])
+def test_processes_that_a_hook_forks_do_not_share_their_noise(model, kind):
     def forking(x):
         import os
 
         reading, writing = os.pipe()
         for _ in range(2):
             if not (child := os.fork()):
-                os.write(writing, np.random.default_rng().bytes(8))
+                os.write(writing, np.float64(kind().random()).tobytes())
                 os._exit(0)
             os.waitpid(child, 0)
         os.close(writing)
