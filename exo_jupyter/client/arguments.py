@@ -18,7 +18,7 @@ from exo_jupyter.config.chat_messages import TEMPLATE_OPTIONS
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, HookCode
-from exo_jupyter.protocol.llm.requests import Generate, Prompt
+from exo_jupyter.protocol.llm.requests import Generate, Prompt, Score
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 PromptLike = str | Ids | Sequence[Mapping[str, Any]]
@@ -29,6 +29,7 @@ AdapterLike = str | Literal[False] | None
 _CAPTURE_OPTIONS = ("capture", "layers", "positions")
 OPTIONS = (*validation.GENERATE_OPTIONS, "edits", "budget", *_CAPTURE_OPTIONS)
 OVERFLOWS = ("drop", "error")
+_MOST_SAMPLES = 100_000
 _TURN_DEFAULTS = {"max_rounds": 8, "overflow": "drop"}
 _check = Checks(RequestError)
 
@@ -46,6 +47,26 @@ def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple
     edits, hooks = packed(given, request.sampling.seed)
     compression = None if budget is None else budget_of(budget)
     return replace(request, edits=edits, budget=compression, capture=capture), hooks
+
+
+def score_request(prompt: object, /, **options: Any) -> tuple[Score, tuple[HookCode, ...]]:
+    """Likewise, with the options of `Model.score`."""
+    _check.known_options(options, ("continuation", "adapter", "edits", "reuse"))
+    given, (edits, hooks) = options.get("continuation"), packed(options.get("edits"))
+    work = Score(
+        validation.prompt_of(prompt),
+        edits,
+        adapter=validation.adapter_choice(options.get("adapter")),
+        continuation=None if given is None else validation.addition_of(given, "continuation"),
+        reuse=_check.flag("reuse", options.get("reuse", True)),
+    )
+    return work, hooks
+
+
+def sample_seeds(count: object, first: object) -> list[int]:
+    """`count` seeds in a row. Without a `first`, they begin at a new one."""
+    start = validation.checked_generate([], seed=first).sampling.seed
+    return [(start + step) % 2**64 for step in range(_check.whole("n", count, 1, _MOST_SAMPLES))]
 
 
 def _capture_of(capture: object, layers: object, positions: object) -> CaptureSpec | None:

@@ -6,20 +6,18 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from exo_jupyter.client.arguments import generate_request
+from exo_jupyter.client.arguments import generate_request, score_request
 from exo_jupyter.client.batch import Batch, BatchedCall, numbered_prompt
 from exo_jupyter.client.interventions.captures import room_for_arrays
-from exo_jupyter.client.interventions.edit_specs import packed
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
 from exo_jupyter.client.stream import PendingReply
-from exo_jupyter.config.validation import adapter_choice, prompt_of
 from exo_jupyter.protocol.arrays import Floats, from_framework
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.interventions import Found
-from exo_jupyter.protocol.llm.requests import Finished, Rows, Score, Tracing
+from exo_jupyter.protocol.llm.requests import Finished, Rows, Tracing
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.units import counted, size
 
@@ -65,9 +63,7 @@ class _ReplyCall:
 
 class _ScoreCall:
     def __init__(self, model: ModelProxy, prompt: object, /, **options: Any) -> None:
-        _check.known_options(options, ("adapter", "edits"))
-        edits, self.hooks = packed(options.get("edits"))
-        self.work = Score(prompt_of(prompt), edits, adapter=adapter_choice(options.get("adapter")))
+        self.work, self.hooks = score_request(prompt, **options)
         self._rows = RowCollector()
 
     def collect(self, part: Response) -> None:
@@ -173,6 +169,9 @@ def _by_prompt(options: Mapping[str, Any], count: int) -> dict[str, Sequence[Any
         for name in ("adapter", "edits", "gradient")
         if isinstance(each := options.get(name), list | tuple)
     }
+    texts = options.get("continuation")
+    if isinstance(texts, list | tuple) and any(isinstance(each, str) or np.ndim(each) for each in texts):
+        lists["continuation"] = texts  # and not the ids of one for all
     if isinstance(seeds := options.get("seed"), list | tuple | range) or np.ndim(from_framework(seeds)):
         lists["seed"] = _check.items(
             "seed", from_framework(seeds), "a number or a list of them", _MAX_PROMPTS

@@ -19,6 +19,8 @@ from exo_jupyter.client.arguments import (
     SchemaLike,
     ToolLike,
     generate_request,
+    sample_seeds,
+    score_request,
 )
 from exo_jupyter.client.chat.chat import Chat, reopened
 from exo_jupyter.client.compression import Budget
@@ -47,7 +49,7 @@ from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.kv_cache import CacheList, ClearPrefixes, ListCaches
-from exo_jupyter.protocol.llm.requests import Finished, Logits, ReasoningEffort, Score
+from exo_jupyter.protocol.llm.requests import Finished, Logits, ReasoningEffort
 from exo_jupyter.protocol.model_spec import Site
 from exo_jupyter.protocol.status import ModelInfo, Placed, Status, held
 
@@ -277,6 +279,18 @@ class Model(Facade[ModelProxy], Displayed):
         """
         return map_replies(self._inner, prompts, progress, options)
 
+    def sample(
+        self, prompt: PromptLike, *, n: int, seed: int | None = None, progress: bool = True, **options: Any
+    ) -> list[Reply]:
+        """`n` replies to one prompt, which is read once. They have the seeds `seed`, `seed + 1` and so on.
+
+        Each is what `generate` gives with its seed, so pass a `temperature` if the model is greedy by
+        default. The other options, and an interrupt's `partial`, are those of `map`.
+        """
+        seeds = sample_seeds(n, seed)
+        prompt_of(prompt)  # so that a refusal speaks of no list of prompts
+        return self.map([prompt] * len(seeds), seed=seeds, progress=progress, **options)
+
     def chat(
         self,
         system: str | None = None,
@@ -319,11 +333,25 @@ class Model(Facade[ModelProxy], Displayed):
         return self._inner.rows(work, hooks)
 
     def score(
-        self, prompt: PromptLike, *, adapter: AdapterLike = None, edits: Sequence[Edit] | None = None
+        self,
+        prompt: PromptLike,
+        *,
+        continuation: str | Ids | None = None,
+        adapter: AdapterLike = None,
+        edits: Sequence[Edit] | None = None,
+        reuse: bool = True,
     ) -> Floats:
-        """The logprob of each token after the first, [tokens - 1]. The logits never leave the ranks."""
-        wire, hooks = packed(edits)
-        return self._inner.rows(Score(prompt_of(prompt), wire, adapter=adapter_choice(adapter)), hooks)
+        """The logprob of each token after the first, [tokens - 1]. The logits never leave the ranks.
+
+        Args:
+            continuation: Text or ids that follow the prompt. The result then has a logprob for each of their
+                tokens instead. Text is tokenised apart from the prompt, so give it its leading space.
+            adapter: As for `generate`.
+            edits: For them, a continuation is the "reply".
+            reuse: Whether the prompt before a continuation may come from the prefix cache, and leave a prefix.
+        """
+        options = {"continuation": continuation, "adapter": adapter, "edits": edits, "reuse": reuse}
+        return self._inner.rows(*score_request(prompt, **options))
 
     def trace(
         self,
@@ -368,7 +396,10 @@ class Model(Facade[ModelProxy], Displayed):
     def map_score(
         self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any
     ) -> list[Floats]:
-        """The scores of each prompt, with the options of `score`. They run together, as in `map`."""
+        """The scores of each prompt, with the options of `score`. They run together, as in `map`.
+
+        `continuation` may be a list with a text, or a list of ids, for each prompt.
+        """
         return map_scores(self._inner, prompts, progress, options)
 
     def harvest(

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import itertools
+import json
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NoReturn, cast, get_args
 from exo_jupyter.client.compression import Budget
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.kv_cache import Policy
+from exo_jupyter.protocol.llm.requests import ReasoningEffort
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
 from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, EngineChoice
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
@@ -168,6 +170,14 @@ def _unescaped(text: str) -> str:
     return "\\".join(part.replace(r"\n", "\n").replace(r"\t", "\t") for part in text.split("\\\\"))
 
 
+def _token_and_amount(text: str) -> tuple[int | str, float]:
+    token, _, amount = text.rpartition("=")
+    return int(token) if token.isascii() and token.isdecimal() else _unescaped(token), float(amount)
+
+
+_bias = _converter(_token_and_amount, 'a token and a number, such as 198=-5 or " Paris"=2')
+
+
 def _budget(text: str) -> Budget:
     policy, _, rows = text.partition(":")
     try:
@@ -182,6 +192,21 @@ SOURCE = Flag(
 )
 RAW = Flag("--raw", "continue the text as it is, without the chat template")
 SYSTEM = Flag("--system", "the system prompt", "TEXT")
+TEMPLATE = (
+    Flag(
+        "--reasoning-effort",
+        "how long a model that reasons does so, from none to max",
+        "EFFORT",
+        str,
+        get_args(ReasoningEffort),
+    ),
+    Flag(
+        "--template-options",
+        "variables for the chat template",
+        "JSON",
+        _converter(json.loads, """JSON such as '{"name": 1}'"""),
+    ),
+)
 REPLACE = Flag("--replace", "replace a model of this name, whatever is lost with it")
 HOSTS = Flag(
     "--hosts", "names for ssh, a hostfile, or slurm (default: this machine and the saved hosts)", "HOST,HOST"
@@ -271,6 +296,15 @@ SAMPLING = (
         _unescaped,
         repeats=True,
     ),
+    Flag(
+        "--logit-bias",
+        "add X to the logit of a token's id or text; may be repeated",
+        "TOKEN=X",
+        _bias,
+        repeats=True,
+    ),
+    Flag("--choices", "answer with exactly one of these", "TEXT,TEXT", lambda text: text.split(",")),
+    Flag("--regex", "answer with a match of this regular expression", "REGEX"),
     Flag("--ignore-eos", "go on past end tokens"),
     Flag("--adapter", "answer with this one of the model's adapters", "NAME"),
     Flag("--no-adapter", "answer with the base of a model that was loaded from an adapter"),

@@ -138,12 +138,12 @@ def floats_of(name: str, value: object) -> Floats:
         return array.astype(np.float32)
 
 
-def addition_of(value: object) -> str | tuple[int, ...]:
-    """What is appended to a cache."""
+def addition_of(value: object, name: str = "tokens") -> str | tuple[int, ...]:
+    """What is appended to a cache, or to a prompt."""
     if isinstance(value, str):
         return _check.text("The text", value, MAX_CHARACTERS)
     value = _unbatched(value)
-    return integers("tokens", [value] if _is_whole(value) else value)
+    return integers(name, [value] if _is_whole(value) else value)
 
 
 def _is_whole(value: object) -> bool:

@@ -12,6 +12,7 @@ from exo_jupyter.client.model import Model
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
+from exo_jupyter.config.chat_messages import TEMPLATE_OPTIONS
 from exo_jupyter.display.live.streaming import show_stream
 from exo_jupyter.display.live.surfaces import mark_shown
 from exo_jupyter.display.markup.elements import joined
@@ -27,6 +28,7 @@ GENERATION_FLAGS = (
 _TURN = (
     Flag("--thinking", "reason before answering, if the model can (default: the model's choice)"),
     Flag("--no-thinking", "answer without reasoning first"),
+    *flags.TEMPLATE,
     Flag("--max-rounds", "how often tools are run for one question (default: 8)", "N", flags.whole),
     Flag(
         "--overflow", "when the context is full: drop old turns (default), or error", "WHAT", str, OVERFLOWS
@@ -139,7 +141,7 @@ class Conversations:
         return chat
 
     def _continue(self, model: Model, given: dict[str, Any], text: str) -> Reply:
-        if unserved := [name for name in ("system", "tools", "thinking") if name in given]:
+        if unserved := [name.replace("_", "-") for name in ("system", *TEMPLATE_OPTIONS) if name in given]:
             raise RequestError(
                 f"{model.name!r} has no chat template, which --{unserved[0]} needs. Leave it out."
             )
