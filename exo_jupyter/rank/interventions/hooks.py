@@ -273,7 +273,7 @@ def _reseed(generators: Sequence[Any], entropy: tuple[int, ...]) -> None:
     vars(np.random.bit_generator)["randbits"] = random.getrandbits
     random.Random.seed = _seed_random  # type: ignore[method-assign]
     # One that is not imported keeps its place, so that the others' seeds do not depend on the engine.
-    every = [np.random, random, *generators, torch, sys.modules.get("mlx.core.random"), _new_seeds]
+    every: list[Any] = [np.random, random, *generators, torch, sys.modules.get("mlx.core.random"), _new_seeds]
     seeds = np.random.SeedSequence(entropy).generate_state(len(every), np.uint64).tolist()
     for generator, seed in zip(every, seeds, strict=True):
         if isinstance(generator, np.random.BitGenerator):
