@@ -120,8 +120,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for module, name in unsent:
                 self._dump_attribute(module, name, (module, name) in left_out)
         # A library's global generator can only be seeded once it is imported, so before the first call.
-        imports = [_Call(importlib.import_module, name) for name in sorted(self._libraries)]
-        self.dump([list(self._modules.values()), list(self._generators.values()), *(imports or [None])])
+        imports: list[Any] = [_Call(importlib.import_module, name) for name in sorted(self._libraries)]
+        imports = imports or [None]  # as in the digests that cache files hold
+        self.dump([list(self._modules.values()), list(self._generators.values()), *imports])
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ModuleType) and self._is_own(value.__name__):
