@@ -38,7 +38,7 @@ if _TYPE_CHECKING:
     )
     from exo_jupyter.client.interventions.gradients import Direction, Gradients, LogitDiff, LogProb, Loss
     from exo_jupyter.client.interventions.lens import Lens, Predictions
-    from exo_jupyter.client.interventions.trace import Trace
+    from exo_jupyter.client.interventions.trace import Trace, open_trace
     from exo_jupyter.client.kv_cache.cache import CacheLayer, HeldCache, KVCache
     from exo_jupyter.client.loading import get, load, models
     from exo_jupyter.client.model import Adapter, Model, Rank
@@ -53,6 +53,7 @@ if _TYPE_CHECKING:
         ExoError,
         LoadError,
         RankError,
+        ReplayWarning,
         RequestError,
         RestartWarning,
     )
@@ -99,6 +100,7 @@ __all__ = [
     "Rank",
     "RankError",
     "Read",
+    "ReplayWarning",
     "Reply",
     "RequestError",
     "RestartWarning",
@@ -119,6 +121,7 @@ __all__ = [
     "load",
     "models",
     "open_harvest",
+    "open_trace",
     "plan",
 ]
 

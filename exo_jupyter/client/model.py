@@ -36,6 +36,7 @@ from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
 from exo_jupyter.client.maps import map_replies, map_scores, map_traces
 from exo_jupyter.client.presenter import Displayed
+from exo_jupyter.client.replay import replay
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
@@ -290,6 +291,23 @@ class Model(Facade[ModelProxy], Displayed):
         seeds = sample_seeds(n, seed)
         prompt_of(prompt)  # so that a refusal speaks of no list of prompts
         return self.map([prompt] * len(seeds), seed=seeds, progress=progress, **options)
+
+    def replay(
+        self,
+        record: Mapping[str, Any],
+        *,
+        edits: Sequence[Edit] | None = None,
+        schema: SchemaLike | None = None,
+    ) -> Any:
+        """Make a Reply or a Trace again from its `record`, on any split and engine.
+
+        A ReplayWarning names what differs from the record: the model, its set-up, or what came out.
+
+        Args:
+            edits: A record holds no code, so pass its Hooks and Reads again, or all the edits that it had.
+            schema: Likewise the class that `parsed` was an instance of.
+        """
+        return replay(self._inner, record, edits, schema)
 
     def chat(
         self,

@@ -9,6 +9,7 @@ import numpy as np
 
 from exo_jupyter.client.interventions.trace import Trace
 from exo_jupyter.client.presenter import DisplayedAsHtml
+from exo_jupyter.client.record import Recording, unreplayable
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult, tool_call
 from exo_jupyter.client.tools.json_schema import answer_shape
 from exo_jupyter.protocol.arrays import Floats
@@ -109,6 +110,14 @@ class Reply(DisplayedAsHtml):
     reads: dict[str, Any] = field(default_factory=dict)
     _end_tokens: frozenset[int] = frozenset()  # among the alternatives
     _fragments: dict[int, bytes] = field(default_factory=dict)  # of its tokens and their alternatives
+    _recording: Recording | None = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """How it was made, as data for JSON. `Model.replay` makes the reply again from that."""
+        if self._recording:
+            return self._recording.record()
+        return unreplayable("reply", self.seed, "no request of its own has made this reply")
 
     def __str__(self) -> str:
         return self.text

@@ -6,7 +6,9 @@ from dataclasses import replace
 from msgspec import structs
 
 from exo_jupyter.client.interventions.captures import CaptureCollector, in_order, reads_of
-from exo_jupyter.client.interventions.trace import Trace, TraceOrigin, TraceRecord
+from exo_jupyter.client.interventions.trace import Trace
+from exo_jupyter.client.interventions.trace_contents import TraceContents, TraceOrigin
+from exo_jupyter.client.record import Recording
 from exo_jupyter.client.reply import Reply, fragments
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.protocol.llm.interventions import READ_PREFIX, Found, HookCode
@@ -41,7 +43,7 @@ def with_captures(
         again = TraceRequest(
             TokenIds(header.tokens), request.capture, request.edits, reply_from=prompt, adapter=header.adapter
         )
-    record = TraceRecord(
-        header, dict(captures.arrays), reads, len(request.edits), TraceOrigin(model, again, hooks)
-    )
-    return replace(reply, reads=reads, trace=Trace(record))
+    recording = Recording(lambda: reply.record | {"kind": "reply.trace"})
+    origin = TraceOrigin(model, again, hooks)
+    contents = TraceContents(header, dict(captures.arrays), reads, len(request.edits), recording, origin)
+    return replace(reply, reads=reads, trace=Trace(contents))

@@ -13,6 +13,7 @@ from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.ipython import note_iteration
 from exo_jupyter.client.presenter import presenter
 from exo_jupyter.client.reply import Chunk, Reply, assemble, with_parsed
+from exo_jupyter.client.reply_record import with_record
 from exo_jupyter.client.reply_trace import with_captures
 from exo_jupyter.client.rpc.connection import Call, Receiver, warn_of
 from exo_jupyter.client.rpc.inbox import Inbox
@@ -123,7 +124,8 @@ class PendingReply(Interruptible):
             if not verdict.closed:
                 verdict.put(response, last or isinstance(response, Accepted))
 
-        if self._start(replace(self._request, prompt=prompt, confirm=True, leave_room=leave_room), receive):
+        self._request = replace(self._request, prompt=prompt)
+        if self._start(replace(self._request, confirm=True, leave_room=leave_room), receive):
             for response in verdict.follow():
                 warn_of(response)
                 if isinstance(response, Failure):
@@ -175,6 +177,7 @@ class PendingReply(Interruptible):
         has_ended = self.has_ended
         outputs, request = list(self.inbox.items), self._request
         reply = assemble(outputs, request.sampling.seed, None if has_ended else unfinished)
+        reply = with_record(reply, outputs, request, self._hooks, self.schema)
         if (request.capture or request.edits) and (has_ended or unfinished):
             reply = with_captures(reply, outputs, self._model, request, self._hooks)
         if self.schema is not None and (has_ended or unfinished):

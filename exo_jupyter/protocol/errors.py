@@ -67,6 +67,21 @@ class RestartWarning(RuntimeWarning):
     """A rank was lost. The model is being relaunched, and the request will carry on."""
 
 
+class ReplayWarning(RuntimeWarning):
+    """A replay differs from its record.
+
+    Attributes:
+        differences: Each in words: of the model, of its set-up, or of what came out.
+    """
+
+    def __init__(self, differences: list[str]) -> None:
+        super().__init__(differences)
+        self.differences = differences
+
+    def __str__(self) -> str:
+        return f"The replay differs from its record in: {'; '.join(self.differences)}."
+
+
 class ChatWarning(RuntimeWarning):
     """A chat has left something out: old turns from its prompt, a tool call, or an option from its file."""
 

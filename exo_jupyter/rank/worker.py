@@ -101,7 +101,9 @@ def _serve_shard(
         assert isinstance(whole, Serve)
         facts, run_ahead = [layer.facts for layer in whole.layers], size == 1 and engine.asynchronous
         commands = CommandStream(assign.limits, facts, link.tell_of_attempt, run_ahead=run_ahead)
-        handlers = RequestHandlers(inputs, commands, checkpoint, whole.layers, draft, assign.adapters)
+        handlers = RequestHandlers(
+            inputs, commands, checkpoint, whole.layers, whole.provenance, draft, assign.adapters
+        )
         executor = pipeline or SingleRankExecutor(runner, run_ahead=run_ahead)
         EventLoop(link, executor, commands, handlers, vitals, text).run()
     elif pipeline:

@@ -1,5 +1,6 @@
 """Reads a model's defaults for generating from its generation_config.json, as transformers does."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -75,6 +76,14 @@ class Defaults:
     def with_card(self, settings: Mapping[str, float]) -> "Defaults":
         """Adds the settings of a model card, which come before the model's own."""
         return Defaults(self.end_tokens, {**self.settings, **settings}, self.config)
+
+    @property
+    def digest(self) -> str:
+        """Only what is stated counts, so that a setting which a later release adds changes no digest."""
+        fields = msgspec.structs.fields(self.config)
+        stated = {f.name: value for f in fields if (value := getattr(self.config, f.name)) != f.default}
+        facts = msgspec.json.encode([sorted(self.end_tokens), dict(self.settings), stated], order="sorted")
+        return hashlib.sha256(facts).hexdigest()[:16]
 
     def fill(self, sampling: Sampling) -> Sampling:
         unset = {name: value for name, value in self.settings.items() if getattr(sampling, name) is None}

@@ -33,7 +33,7 @@ from exo_jupyter.protocol.llm.interventions import (
     HookCode,
 )
 
-_KINDS = (Steer, Patch, Ablate, Project, Clamp, Noise, Mask, Hook, Read)
+EDIT_CLASSES = (Steer, Patch, Ablate, Project, Clamp, Noise, Mask, Hook, Read)
 _WANTED = "a list of edits, such as exo.Steer, exo.Patch, exo.Ablate and exo.Hook"
 
 _check = Checks(RequestError)
@@ -68,7 +68,7 @@ def packed(given: object, seed: int | None = None) -> Packed:
 
 
 def _spec_of(edit: Edit) -> EditSpec:
-    if (kind := next((each.__name__ for each in _KINDS if isinstance(edit, each)), None)) is None:
+    if (kind := next((each.__name__ for each in EDIT_CLASSES if isinstance(edit, each)), None)) is None:
         _check.refuse("edits", _WANTED, edit)
     units, positions = edit.heads or edit.neurons or edit.experts, selection("positions", edit.positions)
     spec = EditSpec(cast(EditKind, kind), 0, edit.site, positions, units)

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from exo_jupyter.client.facade import Facade, inner
+from exo_jupyter.client.interventions import trace_file
 from exo_jupyter.client.interventions.attribution import Attribution, Attributor
 from exo_jupyter.client.interventions.captures import (
     Arrays,
@@ -23,13 +23,16 @@ from exo_jupyter.client.interventions.gradients import GradientCollector, Gradie
 from exo_jupyter.client.interventions.lens import Lens, LensChoice, lens_over
 from exo_jupyter.client.interventions.routing import RoutedTokens, Routing
 from exo_jupyter.client.interventions.tokens import token_id
+from exo_jupyter.client.interventions.trace_contents import TraceContents, TraceOrigin
 from exo_jupyter.client.presenter import Displayed
+from exo_jupyter.client.record import recording
 from exo_jupyter.client.rpc.model_proxy import ModelProxy, RowCollector
+from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.config.validation import adapter_choice, integer, prompt_of
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import CACHE_CHANGED, CACHE_FREED, RequestError
 from exo_jupyter.protocol.llm.interventions import READ_PREFIX, Found, HookCode
-from exo_jupyter.protocol.llm.requests import Finished, TraceRequest, Tracing, token_bytes
+from exo_jupyter.protocol.llm.requests import Finished, Resolved, TraceRequest, Tracing, token_bytes
 from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.model_spec import Site
 
@@ -38,27 +41,7 @@ _OPTIONS = ("capture", "layers", "positions", "adapter", "edits", "logits", "gra
 _check = Checks(RequestError)
 
 
-class TraceOrigin(NamedTuple):
-    """Where a trace came from."""
-
-    model: ModelProxy
-    work: TraceRequest | None  # that runs it again; None if nothing can
-    hooks: Sequence[HookCode]
-
-
-@dataclass(frozen=True)
-class TraceRecord:
-    """What is behind a `Trace`."""
-
-    header: Tracing
-    arrays: Arrays
-    reads: dict[str, Any]
-    edit_count: int
-    origin: TraceOrigin | None  # None in a copy
-    gradients: Gradients | None = None
-
-
-class Trace(Facade[TraceRecord], CapturedSites, Displayed):
+class Trace(Facade[TraceContents], CapturedSites, Displayed):
     """The activations of one pass. Its arrays are in this process, and outlast the model.
 
     It can be pickled, and so be used in a Hook. Such a copy has all but what runs on the ranks.
@@ -70,12 +53,12 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
         reads: What each Read has returned, by its name.
     """
 
-    def __init__(self, record: TraceRecord) -> None:
-        self._inner = record
-        self.tokens = list(record.header.tokens)
-        self.pieces = list(record.header.pieces)
-        self.positions = list(record.header.positions)
-        self.reads = record.reads
+    def __init__(self, contents: TraceContents) -> None:
+        self._inner = contents
+        self.tokens = list(contents.header.tokens)
+        self.pieces = list(contents.header.pieces)
+        self.positions = list(contents.header.positions)
+        self.reads = contents.reads
 
     @property
     def adapter(self) -> str | None:
@@ -93,6 +76,15 @@ class Trace(Facade[TraceRecord], CapturedSites, Displayed):
     def metric(self) -> float:
         """The value of what was given as `gradient`."""
         return self.gradients.metric
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """How it was made, as data for JSON. `Model.replay` makes the trace again from that."""
+        return self._inner.recording.record()
+
+    def save(self, path: PathLike) -> None:
+        """Write its tokens, arrays, reads and record to a safetensors file, for `open_trace`."""
+        trace_file.write(path, self._inner)
 
     def lens(self, top_k: int = 5, *, tokens: Sequence[int | str] | None = None) -> Lens:
         """Put each traced layer's output through the model's own final norm and head, on the ranks.
@@ -157,7 +149,9 @@ class TraceCall:
 
     def collect(self, part: Response) -> None:
         self._logits(part)
-        if isinstance(part, Tracing):
+        if isinstance(part, Resolved):
+            self._resolved = part
+        elif isinstance(part, Tracing):
             self._header, self._captures = part, CaptureCollector(part)
             self._gradients = GradientCollector(part)
         elif isinstance(part, Found) and self._gradients.takes(part):
@@ -174,7 +168,13 @@ class TraceCall:
         origin = TraceOrigin(self._model, replace(self.work, revision=header.revision), self.hooks)
         reads = reads_of(edits, self._reads, self.work.reply_from or len(header.tokens), len(header.tokens))
         gradients = self._gradients.result(arrays) if self.work.gradient else None
-        return Trace(TraceRecord(header, arrays, reads, len(edits), origin, gradients))
+        recorded = recording("trace", self.work, self.hooks, self._resolved)
+        return Trace(TraceContents(header, arrays, reads, len(edits), recorded, origin, gradients))
+
+
+def open_trace(path: PathLike) -> Trace:
+    """Read what `Trace.save` wrote. That needs no model, but `lens` and `attribute` do."""
+    return Trace(trace_file.read(path))
 
 
 def trace_call(model: ModelProxy, prompt: object, /, **options: Any) -> TraceCall:
@@ -196,8 +196,8 @@ def origin_of(trace: Trace, method: str) -> TraceOrigin:
     if origin := inner(trace).origin:
         return origin
     raise RequestError(
-        f"{method}() runs on the ranks, and a copied or unpickled trace has none. "
-        "Call it on the original: its result can be pickled too."
+        f"{method}() runs on the ranks, and a copied or unpickled trace has none, nor has one from a file. "
+        "Call it on the original, whose result can be pickled too, or on model.replay(trace.record)."
     )
 
 

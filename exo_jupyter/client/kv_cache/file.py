@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
+from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.client.user_files import PathLike, file_size, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing

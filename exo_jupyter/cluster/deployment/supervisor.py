@@ -19,8 +19,10 @@ from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.cluster.ranks.credentials import new_credentials
 from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE
 from exo_jupyter.cluster.ranks.watchdog import Verdict, Watchdog
+from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import Failure, LoadError, RankError
 from exo_jupyter.protocol.hosts import LOCALHOST
+from exo_jupyter.protocol.llm.provenance import Provenance
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Prompt, Text
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.load_options import LoadOptions
@@ -66,6 +68,7 @@ class Job:
         self._options = options
         self._prepared = prepared
         self._ranks = prepared.plan.ranks
+        self._first_host = pool.members[self._ranks[0].host].report
         self._places = places_of(self._ranks, wiring)
         self._progress, self._log = progress, progress.log
         self._on_loss = on_loss
@@ -257,8 +260,25 @@ class Job:
         self._progress.finish(_label(rank), f"{span} on {rank.engine}", rank.rank)
         if len(self._shards) == len(self._ranks):
             shards = (each for _, each in sorted(self._shards.items()))
-            self._send(messages.Serve(tuple(layer for each in shards for layer in each.layers)))
+            layers = tuple(layer for each in shards for layer in each.layers)
+            self._send(messages.Serve(layers, self._provenance()))
             self._loaded.set()
+
+    def _provenance(self) -> Provenance:
+        options, plan, host = self._options, self._prepared.info, self._first_host
+        packages = {"exo-jupyter": build(), "python": host.python_version} | host.packages
+        return Provenance(
+            source=options.source,
+            revision=plan.revision,
+            adapters=tuple(each.info(self.adapter_digests[each.name]) for each in self._prepared.adapters),
+            engines=tuple(rank.engine for rank in self._ranks),
+            strategy=self._prepared.plan.limits.strategy,
+            context=plan.context,
+            dtype=options.dtype,
+            bits=options.bits,
+            cache_bits=options.cache_bits,
+            versions=tuple((name, version) for name, version in packages.items() if "mpi" not in name),
+        )
 
     def _note_disconnect(self, rank: int) -> None:
         self._disconnected[rank].set()

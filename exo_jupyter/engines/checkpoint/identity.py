@@ -53,6 +53,13 @@ def outline(checkpoint: Checkpoint, layers: tuple[Layer, ...]) -> Outlined:
     )
 
 
+def config_digest(checkpoint: Checkpoint) -> str:
+    """Of config.json as it is written, so that no upgrade of transformers changes it."""
+    return _json_digest(
+        {name: value for name, value in checkpoint.written.items() if name not in _INCIDENTAL}
+    )
+
+
 def _setting_digests(checkpoint: Checkpoint) -> dict[str, str]:
     """A digest for each setting, as a later transformers may declare more. Those that it lacks share one."""
     description = checkpoint.description

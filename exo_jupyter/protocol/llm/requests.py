@@ -8,6 +8,7 @@ from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Found, MetricSpec
 from exo_jupyter.protocol.llm.kv_cache import CacheEnding, CacheNews, CacheWork, Compression, RowEdits
+from exo_jupyter.protocol.llm.provenance import Provenance
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.llm.weights import WeightEnding, WeightWork
 from exo_jupyter.protocol.model_spec import Layer, Site
@@ -71,6 +72,7 @@ class Generate(Message, frozen=True):
     regex: str = ""  # like `schema`, it holds the answer. A request has at most one of these three
     choices: tuple[str, ...] = ()
     reports_end: bool = False  # an end token is emitted too, as a Token that `ends`
+    prompt_ids: tuple[int, ...] = ()  # of a replay: they run, whatever the template makes of `prompt` today
 
     @property
     def constraint(self) -> Constraint | None:
@@ -144,6 +146,14 @@ class Tokenize(Message, frozen=True):
     continues: bool = False  # a Text is read as it would be after other text
 
 
+class CheckPrompts(Message, frozen=True):
+    """Asks which prompts could not run, since they are empty or too long, say. Answered by Checked."""
+
+    prompts: tuple[Prompt, ...]
+    for_replies: bool  # each then opens a turn, and needs room for a token after it
+    has_budget: bool
+
+
 class Detokenize(Message, frozen=True):
     ids: tuple[int, ...]
 
@@ -167,6 +177,7 @@ Work = (
     | TraceRequest
     | LensRequest
     | Tokenize
+    | CheckPrompts
     | Detokenize
     | Spell
     | Outline
@@ -177,6 +188,21 @@ Work = (
 
 class Accepted(Message, frozen=True):
     """The first output of a Generate with `confirm`: its prompt fits, and its options are valid."""
+
+
+class Resolved(Message, frozen=True):
+    """What rank 0 has made of a request for a reply or a trace: with the request, all that a record needs."""
+
+    provenance: Provenance
+    ids: Tensor  # of the prompt, after those of a held cache
+    adapter: str
+    cache_length: int = 0
+    cache_flaw: str = ""  # why the cache's tokens would not make that cache again, as a clause
+    # A reply's options, with the model's defaults filled in.
+    sampling: Sampling | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    budget: Compression | None = None
 
 
 class Prefilled(Message, frozen=True):
@@ -285,6 +311,10 @@ class Echoed(Message, frozen=True):
     fragments: dict[int, bytes] = {}  # by id, as in a Token
 
 
+class Checked(Message, frozen=True):
+    refusals: dict[int, Failure]  # by the index of the prompt
+
+
 class Outlined(Message, frozen=True):
     layers: tuple[Layer, ...]
     settings: dict[str, str]  # a digest of each
@@ -293,6 +323,7 @@ class Outlined(Message, frozen=True):
     config: str = "{}"  # JSON, as in `Description.config`
     logit_cap: float = 0.0  # the soft cap on the logits that its config states; 0 for none
     tokenizer: str = ""  # a digest of its files, and of the chat templates
+    generation: str = ""  # and one of its defaults for generating
 
 
 class Finished(Message, frozen=True):
@@ -300,6 +331,18 @@ class Finished(Message, frozen=True):
 
 
 Ending = (
-    Finished | Converted | Echoed | Outlined | CacheEnding | WeightEnding | Failure
+    Finished | Converted | Checked | Echoed | Outlined | CacheEnding | WeightEnding | Failure
 )  # every request has exactly one
-Output = Accepted | Prefilled | Emitted | Rows | Tracing | Found | RowEdits | CacheNews | Notice | Ending
+Output = (
+    Accepted
+    | Resolved
+    | Prefilled
+    | Emitted
+    | Rows
+    | Tracing
+    | Found
+    | RowEdits
+    | CacheNews
+    | Notice
+    | Ending
+)

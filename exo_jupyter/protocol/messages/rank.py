@@ -5,6 +5,7 @@ from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.llm.cache_history import CacheHistory
 from exo_jupyter.protocol.llm.interventions import HookCode
+from exo_jupyter.protocol.llm.provenance import Provenance
 from exo_jupyter.protocol.llm.requests import Output, Work
 from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.model_spec import (
@@ -88,6 +89,7 @@ class Serve(Message, frozen=True):
     """Tells rank 0 to begin serving, once every rank has loaded its shard."""
 
     layers: tuple[Layer, ...]
+    provenance: Provenance
 
 
 class Adopt(Message, frozen=True):

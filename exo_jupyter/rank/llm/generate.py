@@ -14,7 +14,8 @@ from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from exo_jupyter.protocol.llm.cache_history import Appended, Change
 from exo_jupyter.protocol.llm.interventions import Probes, positions_of
 from exo_jupyter.protocol.llm.kv_cache import Compression
-from exo_jupyter.protocol.llm.requests import Accepted, Finished, Generate, TokenIds
+from exo_jupyter.protocol.llm.provenance import Provenance
+from exo_jupyter.protocol.llm.requests import Accepted, Finished, Generate, Resolved, TokenIds
 from exo_jupyter.protocol.messages.step import Choose, Sampled
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, OutOfRoom, SequenceRun
@@ -49,6 +50,7 @@ class Generator:
     extender: CacheExtender
     compressor: CacheCompressor
     draft: DraftModel | None
+    provenance: Provenance
 
     async def generate(self, request: Request, work: Generate, resumed: Sequence[int]) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -227,7 +229,20 @@ class _Decoding:
             self.probes = self._plan.probes
 
     def announce(self, prompt: Sequence[int], *, is_edited: bool = False) -> None:
-        """Tell the client what its captures will hold. `is_edited`: the first row has a cache's edits."""
+        """Tell the client what runs, and what it captures. `is_edited`: the first row has a cache's edits."""
+        generation = self.generation
+        resolved = Resolved(
+            self.generator.provenance,
+            Tensor.of(np.array(prompt[: self.reply.prompt_tokens], np.int32)),
+            self.cache.adapter,
+            self._start,
+            self.cache.contents.flaw,
+            generation.sampling,
+            generation.limit,
+            generation.stop,
+            self.budget,
+        )
+        self.request.send(resolved)
         if self._plan:
             header = self._plan.header(prompt, self.generator.inputs.vocabulary)
             adapter, shapes = self.cache.adapter, self._plan.shapes

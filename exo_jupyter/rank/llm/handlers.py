@@ -1,17 +1,19 @@
 """What rank 0 does for each kind of request."""
 
 import contextlib
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.identity import outline
+from exo_jupyter.engines.checkpoint.identity import config_digest, outline
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm import kv_cache, requests
 from exo_jupyter.protocol.llm.interventions import Probes
+from exo_jupyter.protocol.llm.provenance import Provenance
 from exo_jupyter.protocol.llm.requests import Logits, Work
 from exo_jupyter.protocol.llm.weights import WeightWork
 from exo_jupyter.protocol.messages.rank import AdapterFolder
@@ -48,6 +50,7 @@ class RequestHandlers:
         commands: CommandStream,
         checkpoint: Checkpoint,
         layers: tuple[Layer, ...],
+        provenance: Provenance,
         draft: DraftModel | None,
         adapters: Sequence[AdapterFolder],
     ) -> None:
@@ -58,14 +61,17 @@ class RequestHandlers:
         self._inputs = inputs
         self._commands = commands
         folders = filter(None, (checkpoint.folder, default_tokenizer(adapters, checkpoint)))
-        self._outline = replace(outline(checkpoint, layers), tokenizer=tokenizer_digest(*folders))
+        digests = {"tokenizer": tokenizer_digest(*folders), "generation": inputs.defaults.digest}
+        self._outline = replace(outline(checkpoint, layers), **digests)
+        weights = hashlib.sha256(" ".join(layer.digest for layer in layers).encode()).hexdigest()
+        provenance = replace(provenance, weights=weights, config=config_digest(checkpoint), **digests)
         self._weights = WeightHandler(capabilities, commands, checkpoint.names)
         self.handles = handles = CacheHandles(capabilities, commands)
         self._scorer = Scorer(inputs, capabilities, commands)
         self._extender = CacheExtender(inputs, capabilities, commands, handles)
-        self._tracer = Tracer(inputs, capabilities, commands, handles, self._extender)
+        self._tracer = Tracer(inputs, capabilities, commands, handles, self._extender, provenance)
         self._generator = Generator(
-            inputs, capabilities, commands, handles, self._extender, compressor, draft
+            inputs, capabilities, commands, handles, self._extender, compressor, draft, provenance
         )
         self._editor = CacheEditor(inputs, capabilities, commands, handles, compressor)
         self._reader = CacheReader(capabilities, commands, handles, compressor)
@@ -75,6 +81,10 @@ class RequestHandlers:
         match work:
             case requests.Tokenize() | requests.Detokenize() | requests.Spell():
                 request.send(await self._inputs.convert(request, work))
+            case requests.CheckPrompts():
+                limits = self._commands.limits
+                longest = limits.positions if work.has_budget else limits.context
+                request.send(await self._inputs.check(request, work, longest))
             case requests.Outline():
                 request.send(self._outline)
             case requests.Generate():

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
+from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, Failure, RequestError
 from exo_jupyter.protocol.llm.requests import (
+    Checked,
+    CheckPrompts,
     Converted,
     Detokenize,
     Generate,
@@ -20,7 +22,7 @@ from exo_jupyter.protocol.llm.requests import (
 )
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
 from exo_jupyter.rank.runtime.futures import Request
-from exo_jupyter.rank.text_worker.messages import Encode, EncodeContinuation, Prepare, Prepared
+from exo_jupyter.rank.text_worker.messages import CountTokens, Encode, EncodeContinuation, Prepare, Prepared
 from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
 from exo_jupyter.text.decoding import TokenDecoder
 from exo_jupyter.text.generation_config import Defaults
@@ -69,6 +71,25 @@ class InputProcessor:
     async def convert(self, request: Request, work: Tokenize | Detokenize | Spell) -> Converted:
         return await self.worker.run(request, work, Converted)
 
+    async def check(self, request: Request, work: CheckPrompts, longest: int) -> Checked:
+        """The refusals that these prompts would meet."""
+        texts = tuple(each for each in work.prompts if not isinstance(each, TokenIds))
+        job, refusals = CountTokens(texts, longest, work.for_replies), {}
+        counts = iter(await self.worker.run(request, job, list[int | Failure]) if texts else ())
+        for index, prompt in enumerate(work.prompts):
+            try:
+                count = (
+                    len(self.vocabulary.checked(prompt.ids)) if isinstance(prompt, TokenIds) else next(counts)
+                )
+                if isinstance(count, Failure):
+                    raise count.error()
+                _check_length(prompt, count, longest)
+                if work.for_replies:
+                    _check_room(count, longest)
+            except RequestError as error:
+                refusals[index] = Failure.of(error)
+        return Checked(refusals)
+
     async def generate(
         self,
         request: Request,
@@ -83,8 +104,8 @@ class InputProcessor:
         """
         arrived = time.perf_counter()
         prepared = await self._prepare(request, work, longest)
-        given = work.prompt.ids if isinstance(work.prompt, TokenIds) else prepared.ids
-        asked = self._fitting(work.prompt, given, longest)
+        source = TokenIds(work.prompt_ids) if work.prompt_ids else work.prompt
+        asked = self._fitting(source, source.ids if isinstance(source, TokenIds) else prepared.ids, longest)
         room = self._room(work, len(asked) + len(work.begun) + len(resumed), longest, bool(resumed))
         written = [*self.vocabulary.checked(work.begun), *resumed]
         if not (max_tokens := work.max_tokens):  # these limits cover the tokens that are given too
@@ -97,6 +118,8 @@ class InputProcessor:
             max_tokens=min(room, max_tokens - len(resumed)),
             filters=replace(self.defaults.filters(len(asked), ends), bias=await self._bias(request, work)),
             exact=bool(work.constraint),
+            limit=max_tokens if work.max_tokens or self.defaults.max_tokens(len(asked)) else None,
+            stop=work.stop or tuple(each for each in self.defaults.stop_strings if each in stops),
         )
         reply = prepared.reply
         processor = OutputProcessor(
@@ -147,22 +170,11 @@ class InputProcessor:
         return tuple(bias.items())
 
     def _fitting(self, prompt: Prompt, ids: Sequence[int], longest: int) -> list[int]:
-        if not ids or prompt == Text(""):
-            raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
-        if len(ids) > longest:
-            raise RequestError(
-                f"The prompt has {len(ids):,} tokens, but the context holds {longest:,}. Shorten it.",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
+        _check_length(prompt, len(ids), longest)
         return self.vocabulary.checked(ids) if isinstance(prompt, TokenIds) else list(ids)
 
     def _room(self, work: Generate, length: int, longest: int, is_resumed: bool) -> int:
-        if length >= longest:
-            raise RequestError(
-                f"The prompt's {length:,} tokens fill the context of {longest:,}, which leaves no "
-                "room for a reply. Shorten it.",
-                code=CONTEXT_LENGTH_EXCEEDED,
-            )
+        _check_room(length, longest)
         if work.leave_room and not is_resumed and length > prompt_budget(self.context, work.max_tokens):
             raise RequestError(
                 f"The prompt's {length:,} tokens leave too little of the context of {self.context:,} "
@@ -186,3 +198,22 @@ class InputProcessor:
         if work.constraint or work.ignore_eos:
             return work.stop
         return (*(work.stop or self.defaults.stop_strings), *filter(None, [prepared.end_marker]))
+
+
+def _check_length(prompt: Prompt, length: int, longest: int) -> None:
+    if not length or prompt == Text(""):
+        raise RequestError("The prompt is empty: it has 0 tokens, and the model needs at least 1.")
+    if length > longest:
+        raise RequestError(
+            f"The prompt has {length:,} tokens, but the context holds {longest:,}. Shorten it.",
+            code=CONTEXT_LENGTH_EXCEEDED,
+        )
+
+
+def _check_room(length: int, longest: int) -> None:
+    if length >= longest:
+        raise RequestError(
+            f"The prompt's {length:,} tokens fill the context of {longest:,}, which leaves no "
+            "room for a reply. Shorten it.",
+            code=CONTEXT_LENGTH_EXCEEDED,
+        )

@@ -48,6 +48,9 @@ class Generation:
     max_tokens: int  # that are still to come
     filters: Filters
     exact: bool = False  # it has a grammar, so rank 0 has to know each token before the next is chosen
+    # The request's max_tokens and stop strings, or else the model's, for its record.
+    limit: int | None = None
+    stop: tuple[str, ...] = ()
 
     @property
     def looks_back(self) -> bool:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from msgspec import structs
 
+from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import CACHE_CHANGED, RequestError
-from exo_jupyter.protocol.llm.requests import Conversation, Text, TraceRequest
+from exo_jupyter.protocol.llm.provenance import Provenance
+from exo_jupyter.protocol.llm.requests import Conversation, Resolved, Text, TraceRequest
 from exo_jupyter.protocol.messages.step import CheckGradient
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
 from exo_jupyter.rank.llm.command_stream import CommandStream, counting
@@ -32,6 +35,7 @@ class Tracer:
     commands: CommandStream
     handles: CacheHandles
     extender: CacheExtender
+    provenance: Provenance
 
     async def trace(self, request: Request, work: TraceRequest) -> None:
         if work.cache is None:
@@ -83,8 +87,10 @@ class Tracer:
             probes = structs.replace(probes, gradient=gradient, depth=depth)
             then = partial(backpropagate, request, self.commands, gradient)
         header = plan.header([*before, *tokens], self.inputs.vocabulary, plan.order)
+        ids, flaw = Tensor.of(np.array(header.tokens, np.int32)), held.contents.flaw if held else ""
         request.send(
-            structs.replace(header, revision=held.contents.revision if held else None, adapter=adapter)
+            Resolved(self.provenance, ids, adapter, len(before), flaw),
+            structs.replace(header, revision=held.contents.revision if held else None, adapter=adapter),
         )
         rows = sorted({position - len(before) for position in plan.order}) if work.logits else ()
         task = Task(tokens, "logits", rows, most_tokens=plan.most_tokens, reply_from=work.reply_from)

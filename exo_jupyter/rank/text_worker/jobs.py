@@ -1,5 +1,6 @@
 """What the text worker does. Each job has a thread, so that its delay is its own."""
 
+import json
 import socket
 import threading
 from collections.abc import Callable
@@ -11,13 +12,14 @@ import msgspec
 import numpy as np
 
 from exo_jupyter.protocol.arrays import Tensor
-from exo_jupyter.protocol.errors import ExoError, Failure, request_failure
+from exo_jupyter.protocol.errors import ExoError, Failure, RequestError, request_failure
 from exo_jupyter.protocol.llm.requests import Conversation, Converted, Detokenize, Spell, Text, Tokenize
 from exo_jupyter.protocol.wire import encode, frame, read_frame
 from exo_jupyter.rank.text_worker.adapter_tokenizer import tuned_tokenizer
 from exo_jupyter.rank.text_worker.messages import (
     Answer,
     CheckCall,
+    CountTokens,
     Encode,
     EncodeContinuation,
     Forget,
@@ -86,6 +88,8 @@ class Jobs:
                 return vocabulary.encode(prompt, context)
             case EncodeContinuation(text, most):
                 return vocabulary.encode_continuation(text, most)
+            case CountTokens():
+                return [self._count(prompt, job) for prompt in job.prompts]
             case Prepare():
                 return self._prepare(job)
             case Match():
@@ -102,15 +106,26 @@ class Jobs:
                 pieces = tuple(map(cache(vocabulary.piece), vocabulary.checked(ids)))
                 return Converted(pieces=pieces, fragments=vocabulary.fragments(ids))
 
+    def _count(self, prompt: Text | Conversation, job: CountTokens) -> int | Failure:
+        vocabulary = self._vocabulary
+        try:
+            turn = (
+                vocabulary.open_turn(prompt) if job.opens_turn and isinstance(prompt, Conversation) else None
+            )
+            return len(vocabulary.encode_compactly(turn or prompt, job.context))
+        except RequestError as error:
+            return Failure.of(error)
+
     def _prepare(self, job: Prepare) -> Prepared:
         vocabulary = self._vocabulary
         turn = vocabulary.open_turn(job.prompt) if isinstance(job.prompt, Conversation) else None
         ids = vocabulary.encode(turn or job.prompt, job.context) if job.prompt else []
         grammar = self._compiler(job.end_tokens).grammar(job.constraint, turn) if job.constraint else ""
-        if not turn:
+        if not (turn and isinstance(job.prompt, Conversation)):
             return Prepared(ids, grammar)
-        # The salt outlasts a relaunch, as a rendered prompt that tells the date does not.
-        reply = turn.reply_format(salt=f"{job.seed}{job.prompt}")
+        # The salt outlasts a relaunch and a record, as a rendered date and the order of keys do not.
+        messages = json.dumps(json.loads(job.prompt.messages), sort_keys=True)
+        reply = turn.reply_format(salt=f"{job.seed}{messages}")
         return Prepared(ids, grammar, reply, vocabulary.ends_of(turn), vocabulary.end_markers.spelt)
 
     def _match(self, job: Match) -> Mask:

@@ -35,6 +35,14 @@ class Encode(Message, frozen=True):
     context: int
 
 
+class CountTokens(Message, frozen=True):
+    """Asks for the length of many prompts. Answered by a list, with a Failure for each that is refused."""
+
+    prompts: tuple[Text | Conversation, ...]
+    context: int
+    opens_turn: bool  # as for a reply
+
+
 class EncodeContinuation(Message, frozen=True):
     """Asks for the ids of text that follows other text. Answered by a list."""
 
@@ -82,7 +90,7 @@ class CheckCall(Message, frozen=True):
     parameters: str
 
 
-Job = CheckCall | Encode | EncodeContinuation | Prepare | Match | Tokenize | Detokenize | Spell
+Job = CheckCall | CountTokens | Encode | EncodeContinuation | Prepare | Match | Tokenize | Detokenize | Spell
 
 
 class Submit(Message, frozen=True):

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
-from exo_jupyter.client.kv_cache.tensor_file import TensorReader, TensorWriter
+from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
 from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import needs_cpu

@@ -5,7 +5,7 @@ import io
 import pytest
 from safetensors.numpy import load
 
-from exo_jupyter.client.kv_cache.tensor_file import TensorReader
+from exo_jupyter.client.tensor_file import TensorReader
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
 from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 

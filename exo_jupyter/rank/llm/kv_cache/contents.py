@@ -68,6 +68,19 @@ class CacheContents:
         known = next((token for token in self.tokens if token != UNKNOWN_TOKEN), 0)
         return tuple(known if token == UNKNOWN_TOKEN else token for token in self.tokens)
 
+    @property
+    def flaw(self) -> str:
+        """Why a prefill of its tokens would not give these rows, as a clause. Empty if it would."""
+        if self.plain == self.length:
+            return ""
+        if self.rows.unbroken:
+            return "it went on from a cache that had rows evicted"
+        if any(span.edits for span in self.edited):
+            return "it went on from a cache whose rows were made with edits"
+        return (
+            "it went on from a cache whose rows were written, restored from a file, or made after an eviction"
+        )
+
     def after(self, change: Change) -> "CacheContents":
         match change:
             case Appended(tokens, edits):
