@@ -5,18 +5,22 @@ import re
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.notebook.cells import outputs, succeed
+from tests.support import loras
 from tests.support.agent import call
 from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.jupyter import Server
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # What each page's examples print or show only if they work. Those of clusters.md need other machines.
 EXPECTED = {
     "README.md": ["The sky", "(9, 5, 5)", "' Paris'"],
+    "docs/adapters.md": ["'crew + pirate' with", "is_default=True"],
     "docs/api.md": ["The sky", " Paris"],
     "docs/attribution.md": ["[(9, 6, ", "(10, 7, -"],
     "docs/gradients.md": ["The metric is -", "Head 8.10"],
@@ -48,6 +52,12 @@ def write_stand_in(folder):
     write_scripted(folder, SCRIPTS, context=2048)
     write_tokenizer(folder, [piece for script in SCRIPTS.values() for piece in script], TEMPLATE)
     return folder
+
+
+def write_pirate(folder):
+    """The reader's own adapter."""
+    base = Path(hf_hub_download(SMALL, "model.safetensors")).parent
+    loras.write_peft(folder, base, seed=0, base_model_name_or_path=SMALL)
 
 
 def examples(page):
@@ -88,6 +98,8 @@ def test_the_examples_run(name, server, kernel):
     if LARGE in "".join(examples(ROOT / name)) and not os.environ.get("EXO_JUPYTER_TEST_LARGE"):
         stand_ins[LARGE] = str(write_stand_in(server.root / "stand-in"))
         stand_ins['draft="HuggingFaceTB/SmolLM2-135M-Instruct"'] = f"draft={stand_ins[LARGE]!r}"
+    if name == "docs/adapters.md":
+        write_pirate(server.root / "pirate")
     shown = ""
     for example in examples(ROOT / name):
         for written, used in stand_ins.items():

@@ -220,6 +220,7 @@ class DraftSurvey(Record, frozen=True):
 class AdapterFacts(Record, frozen=True):
     rank: int  # the largest, of all its matrices
     layer_bytes: tuple[int, ...]  # in memory; the first and the last layer count the model's ends too
+    warning: str = ""
 
 
 class SurveyedAdapters(Message, frozen=True):

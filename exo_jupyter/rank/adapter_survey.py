@@ -7,40 +7,51 @@ from typing import Any
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.helper import serve
-from exo_jupyter.protocol.messages.rank import AdapterSurvey
+from exo_jupyter.protocol.messages.rank import AdapterFolder, AdapterSurvey
 from exo_jupyter.protocol.model_spec import AdapterFacts, SurveyedAdapters
 from exo_jupyter.rank.adapters import default_tokenizer, read_from
-from exo_jupyter.rank.text_worker.adapter_tokenizer import difference, own_tokenizer, tuned_tokenizer
+from exo_jupyter.rank.text_worker.adapter_tokenizer import (
+    difference,
+    own_tokenizer,
+    splits_alike,
+    tuned_tokenizer,
+)
 
 
 def survey_adapters(request: AdapterSurvey) -> SurveyedAdapters:
     model = request.model
     headers = Path(model.headers) if model.headers else None
-    base, facts = Checkpoint(Path(model.folder), headers, description=request.description), {}
+    base = Checkpoint(Path(model.folder), headers, description=request.description)
+    used, facts = default_tokenizer(request.adapters, base), {}
+
+    @cache
+    def tokenizer(tuned: Path | None) -> Any:
+        return tuned_tokenizer(base.folder, tuned, base.written["model_type"], request.trust_remote_code)
+
     for each in request.adapters:
-        adapter = read_from(each, base)
+        adapter, own = read_from(each, base), own_tokenizer(Path(each.folder), base.folder)
+        warning = "" if own == used else _compare(each, tokenizer(own), tokenizer(used), has_own=bool(own))
         rank = max(update.rank for update in adapter.updates.values())
-        facts[each.name] = AdapterFacts(rank, adapter.layer_bytes(request.n_layers))
-    _require_one_tokenizer(request, base)
+        facts[each.name] = AdapterFacts(rank, adapter.layer_bytes(request.n_layers), warning)
     return SurveyedAdapters(facts)
 
 
-def _require_one_tokenizer(request: AdapterSurvey, base: Checkpoint) -> None:
-    """A model has one tokenizer and one template for all its requests."""
+def _compare(adapter: AdapterFolder, own: Any, used: Any, *, has_own: bool) -> str:
+    """Refuses an adapter that needs another tokenizer than the one that all requests use, or may warn.
 
-    @cache
-    def loaded(tuned: Path | None) -> Any:
-        return tuned_tokenizer(base.folder, tuned, base.written["model_type"], request.trust_remote_code)
-
-    used = default_tokenizer(request.adapters, base)
-    for each in request.adapters:
-        own = own_tokenizer(Path(each.folder), base.folder)
-        if own != used and (found := difference(loaded(own), loaded(used))):
-            anyway = " To run it with this model's, give a copy without the tokenizer's files."
-            raise LoadError(
-                f"The adapter {each.name!r} in {each.folder} was trained with {found} than this model uses. "
-                f"Load it as a model of its own, with the adapter as the source.{anyway * bool(own)}"
-            )
+    Other rules for splitting text are no reason to refuse: transformers changes those of some whenever it
+    saves them, and either way the ids spell the same text.
+    """
+    remedy = "To use that, load the adapter as the source of a model of its own."
+    if found := difference(own, used):
+        anyway = " To use this model's, give a copy without the tokenizer's files." * has_own
+        raise LoadError(
+            f"The adapter {adapter.name!r} in {adapter.folder} was trained with {found} than this model "
+            f"has. {remedy}{anyway}"
+        )
+    if splits_alike(own, used):
+        return ""
+    return f"The adapter {adapter.name!r} has a tokenizer that splits some texts otherwise. {remedy}"
 
 
 if __name__ == "__main__":

@@ -11,9 +11,10 @@ from exo_jupyter.client import loading
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from tests.campaign.faults import job_processes
-from tests.support import checkpoints
+from tests.support import checkpoints, loras
 from tests.support.engines import stock_logits
 from tests.support.hub import REPOSITORY, Hub, header_bytes
+from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 PROMPT = list(range(30))
@@ -92,6 +93,18 @@ def test_a_draft_goes_whole_to_the_host_of_rank_0_alone(lab, hub, tmp_path):
         assert len(model.generate(PROMPT, max_tokens=8, ignore_eos=True).tokens) == 8
     assert (weights_on(lab.studio), weights_on(lab.attic)) == ([1, 2, 3], [])
     assert "copy draft to me@studio" in {stage.label for info in seen for stage in info.stages}
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_and_its_template_go_to_every_host(lab, tiny_folder, tmp_path):
+    lora = loras.write_peft(tmp_path / "lora", tiny_folder, seed=1)
+    (lora / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
+    expected = Plain(loras.merged(tmp_path / "merged", tiny_folder, seed=1)).extend(PROMPT)
+    with exo.load(lora, **PAIR) as model:
+        np.testing.assert_allclose(model.logits(PROMPT), expected, atol=1e-3)
+        assert model.tokenize([{"role": "user", "content": "Hi"}]) == list(b"<Hi>")
+    for host in (lab.studio, lab.attic):
+        assert len(list(host.home.glob(".cache/exo-jupyter/folders/lora-*/adapter_model.safetensors"))) == 1
 
 
 @pytest.mark.exhaustive

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 RANK, SCALE = 4, 2.0
@@ -39,10 +40,12 @@ def merged(folder, base, seed):
 
 def _factors(base, seed):
     random, factors = np.random.default_rng(seed), {}
-    for name, weight in sorted(load_file(base / "model.safetensors").items()):
-        if (module := name.removesuffix(".weight")).endswith(TARGETS):
-            shapes = (RANK, weight.shape[1]), (weight.shape[0], RANK)
-            factors[module] = [random.normal(0, 0.15, shape).astype(np.float32) for shape in shapes]
+    with safe_open(base / "model.safetensors", "numpy") as file:
+        for name in sorted(file.keys()):
+            if (module := name.removesuffix(".weight")).endswith(TARGETS):
+                outputs, inputs = file.get_slice(name).get_shape()
+                shapes = (RANK, inputs), (outputs, RANK)
+                factors[module] = [random.normal(0, 0.15, shape).astype(np.float32) for shape in shapes]
     return factors
 
 

@@ -163,6 +163,7 @@ class Preparation:
         info = msgspec.structs.replace(
             info,
             transport=transport,
+            warning=" ".join(filter(None, [info.warning, *(each.facts.warning for each in adapters)])),
             adapters=tuple(each.name for each in adapters),
             base=None if source is manifest else manifest.source,
         )

@@ -13,7 +13,7 @@ from exo_jupyter.rank.text_worker.tokenizer import (
 )
 
 # Text on which tokenizers with one vocabulary can differ, by their rules.
-_SAMPLE = " Hello,  wörld!\n\n\tIt's 12345.67 cafe\u0301 naïve ｆull 你好 🙂 x_1 = f(y) \n"
+_SAMPLE = " Hello,  wörld!\n\n\tIt's 12345.67 cafe\u0301 naïve ｆull 你好 🙂 x_1 = f(y)  2\n\n3 \n"
 
 
 def own_tokenizer(adapter: Path, base: Path) -> Path | None:
@@ -46,7 +46,15 @@ def difference(own: Any, used: Any) -> str:
         "another chat template": own.chat_template != used.chat_template,
         # Trainers add a token for padding, which no prompt has.
         "another vocabulary": any(token not in (own.pad_token, used.pad_token) for token, _ in entries),
-        "another start or end token": (own.bos_token, own.eos_token) != (used.bos_token, used.eos_token),
-        "other rules for splitting text": own.encode(_SAMPLE) != used.encode(_SAMPLE),
+        "another start or end token": _ends(own) != _ends(used),
     }
     return next((words for words, differs in differences.items() if differs), "")
+
+
+def splits_alike(own: Any, used: Any) -> bool:
+    return bool(own.encode(_SAMPLE) == used.encode(_SAMPLE))
+
+
+def _ends(tokenizer: Any) -> tuple[object, ...]:
+    """The tokens that it names, and those that it puts around a text."""
+    return tokenizer.bos_token, tokenizer.eos_token, tokenizer.encode("")
