@@ -45,6 +45,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.plan import Plan, PlannedHost, PlannedRank, plan
     from exo_jupyter.client.reply import Alternative, Chunk, Reply, Stats, Usage
     from exo_jupyter.client.servers import Server, connect
+    from exo_jupyter.client.storage import StoredModel, remove_stored, storage
     from exo_jupyter.client.stream import Stream
     from exo_jupyter.client.tools.calls import ToolCall, ToolResult
     from exo_jupyter.client.weights import Weights
@@ -107,6 +108,7 @@ __all__ = [
     "Server",
     "Stats",
     "Steer",
+    "StoredModel",
     "Stream",
     "ToolCall",
     "ToolResult",
@@ -123,6 +125,8 @@ __all__ = [
     "open_harvest",
     "open_trace",
     "plan",
+    "remove_stored",
+    "storage",
 ]
 
 _HOMES = (
@@ -149,6 +153,7 @@ _HOMES = (
     "client.loading",
     "client.plan",
     "client.catalog",
+    "client.storage",
 )
 
 

@@ -7,11 +7,12 @@ import traceback
 
 import msgspec
 
-from exo_jupyter.agent import host_report, link_benchmark, remote_job
+from exo_jupyter.agent import host_report, link_benchmark, remote_job, storage
 from exo_jupyter.agent.awake import awake
 from exo_jupyter.agent.engine_speed import speed
+from exo_jupyter.agent.leases import Leases
 from exo_jupyter.agent.lifeline import Lifeline
-from exo_jupyter.agent.model_store import ModelStore
+from exo_jupyter.agent.model_store import ModelStore, hub_cache
 from exo_jupyter.agent.mpi_check import try_mpi
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure
@@ -24,6 +25,7 @@ class Agent:
     def __init__(self, lifeline: Lifeline) -> None:
         self._lifeline = lifeline
         self._store: ModelStore
+        self._leases = Leases(hub_cache())  # until it exits, and so for as long as its ranks run
 
     def answer(self, request: AgentRequest) -> AgentReply:
         match request:
@@ -40,6 +42,7 @@ class Agent:
             case messages.Tether():
                 return self._lifeline.tether(request)
             case messages.TakeStock(manifest, prune):
+                self._leases.take(manifest.source, wait=True)
                 self._store = ModelStore(manifest, self._lifeline.remote)
                 return self._store.stock(prune=prune)
             case messages.ReadFile(file, offset, length):
@@ -52,6 +55,12 @@ class Agent:
                 return Digest(self._store.verify(file, sha256))
             case messages.Commit(file, sha256):
                 return Digest(self._store.commit(file, sha256))
+            case messages.ListStored():
+                return storage.list_stored()
+            case messages.RemoveStored(name):
+                return storage.remove_stored(name)
+            case messages.FindDownloads(sources):
+                return storage.find_downloads(sources)
             case messages.RunJob():
                 return remote_job.run(request, self._lifeline)
         return Done()

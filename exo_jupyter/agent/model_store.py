@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import hashlib
 import os
 import shutil
 import tempfile
@@ -13,10 +12,12 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from exo_jupyter.agent import checksums
+from exo_jupyter.agent.leases import copies_folder, repository_name
 from exo_jupyter.config.model_files import files_in
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import File, Manifest, own_cache
 from exo_jupyter.protocol.messages.agent import Stock
+from exo_jupyter.protocol.storage import own_name
 
 
 def hub_cache() -> Path:
@@ -24,7 +25,7 @@ def hub_cache() -> Path:
 
 
 def repository_cache(source: str) -> Path:
-    return hub_cache() / "--".join(["models", *source.split("/")])
+    return hub_cache() / repository_name(source)
 
 
 def free_disk(path: Path) -> int:
@@ -52,7 +53,7 @@ class ModelStore:
             if is_here and self._has_further_files():
                 self._folder = self._linked_view()
             elif remote and not is_here:
-                self._folder, self._is_copy = self._own_folder("folders", manifest.source), True
+                self._folder, self._is_copy = copies_folder() / own_name(manifest.source), True
 
     def stock(self, *, prune: bool = False) -> Stock:
         """Which files this host lacks. Outdated copies count as free space, since a load prunes them."""
@@ -155,16 +156,12 @@ class ModelStore:
     def _linked_view(self) -> Path:
         """A folder of links to the model's own files, and to no others."""
         names = [file.name for file in self._manifest.files]
-        view = self._own_folder("views", "\0".join([self._manifest.source, *names]))
+        view = own_cache() / "views" / own_name(self._manifest.source, *names)
         for file in self._manifest.files:
             with self._explained(file), contextlib.suppress(FileExistsError):
                 (view / file.name).parent.mkdir(parents=True, exist_ok=True)
                 (view / file.name).symlink_to(self._folder / file.name)
         return view
-
-    def _own_folder(self, kind: str, key: str) -> Path:
-        digest = hashlib.sha256(key.encode()).hexdigest()[:12]
-        return own_cache() / kind / f"{Path(self._manifest.source).name[:100]}-{digest}"
 
     def _has(self, file: File) -> bool:
         return file.is_at(self._folder / file.name, remote=self._remote)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from exo_jupyter.client.facade import Facade
+from exo_jupyter.client.loading import hub_settings
 from exo_jupyter.client.presenter import DisplayedAsHtml, DisplayList, presenter
 from exo_jupyter.client.rpc.connection import shared_connection
 from exo_jupyter.config.hostfile import read_hosts
@@ -33,11 +34,12 @@ class Card(Facade[Fit], DisplayedAsHtml):
     fits: bool | None  # None if its size is not stated
     hosts: tuple[str, ...]  # the fewest that would hold it
     shortfall: int  # bytes
+    downloaded: bool  # whether this machine and the hosts together have all its files
     _inner: Fit = field(compare=False)
 
     def __repr__(self) -> str:
         verdict = {True: "fits", False: "does not fit", None: "size unknown"}[self.fits]
-        return f"<Card {self.name!r}: {self.id}, {verdict}>"
+        return f"<Card {self.name!r}: {self.id}, {verdict}{', downloaded' * self.downloaded}>"
 
 
 class Catalog(DisplayList[Card], Facade[CatalogInfo]):
@@ -58,7 +60,7 @@ def catalog(*, hosts: Sequence[str | Host] | str | os.PathLike[str] | None = Non
     Args:
         hosts: As for `load`. Those that cannot be reached are left out.
     """
-    question = catalog_request(None if hosts is None else read_hosts(hosts))
+    question = catalog_request(None if hosts is None else read_hosts(hosts), hub_settings())
     doing = "asking the hosts for their free memory"
     return presenter().show_wait(
         "Catalog", doing, lambda: Catalog(shared_connection().ask(question, CatalogInfo))

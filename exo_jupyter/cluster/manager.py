@@ -5,6 +5,7 @@ A Job's Launcher starts its ranks, as ProcessTrees here and through the agents e
 """
 
 import asyncio
+import contextlib
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,6 +21,7 @@ from exo_jupyter.cluster.hosts.monitor import HostMonitor
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.owners import Owner
+from exo_jupyter.cluster.storage import downloaded
 from exo_jupyter.cluster.succession import Succession
 from exo_jupyter.config.load_options import default_name
 from exo_jupyter.planning.estimates import estimate
@@ -77,20 +79,22 @@ class Manager:
         preparation = Preparation(
             request.options, request.hub_settings, LoadProgress(ModelLog()), self._tenants
         )
-        async with AgentPool(request.hub_settings) as pool:
-            prepared = await preparation.plan(pool, estimate=True)
-            if not prepared.plan.problem:
-                try:
-                    await preparation.take_stock(pool, prepared)
-                except LoadError as error:  # a disk is too small
-                    return msgspec.structs.replace(prepared.info, problem=str(error))
-            return prepared.info
+        with contextlib.closing(preparation):
+            async with AgentPool(request.hub_settings) as pool:
+                prepared = await preparation.plan(pool, estimate=True)
+                if not prepared.plan.problem:
+                    try:
+                        await preparation.take_stock(pool, prepared)
+                    except LoadError as error:  # a disk is too small
+                        return msgspec.structs.replace(prepared.info, problem=str(error))
+                return prepared.info
 
     async def catalog(self, request: FitCards) -> CatalogInfo:
-        """Which of the cards' models fit the hosts as they are now."""
-        async with self._catalogs, AgentPool({}) as pool:
+        """Which of the cards' models fit the hosts as they are now, and which are downloaded."""
+        async with self._catalogs, AgentPool(request.hub_settings) as pool:
             hosts = await asyncio.to_thread(resolve, request.hosts)
             await pool.gather(hosts)
+            at_hand = await downloaded(pool, [card.id for card in request.cards])
         reports = {host: pool.members[host.address].report for host in hosts if host.address in pool.members}
         present = self._tenants()
 
@@ -109,7 +113,8 @@ class Manager:
         absent = [
             PlannedHostInfo(host=host, left_out=f"{e.problem}. {e.fix}") for host, e in pool.absent.items()
         ]
-        fits = tuple(estimate(card, usable(default_name(card.id))) for card in cards)
+        estimates = (estimate(card, usable(default_name(card.id))) for card in cards)
+        fits = tuple(msgspec.structs.replace(fit, downloaded=fit.card.id in at_hand) for fit in estimates)
         return CatalogInfo(fits, (*reached, *absent), request.problems)
 
     async def unload(

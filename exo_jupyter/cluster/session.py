@@ -26,6 +26,7 @@ from exo_jupyter.cluster.hosts.saved_hosts import add_saved, canonical, read_sav
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.model_log import ModelLog
 from exo_jupyter.cluster.owners import Owner
+from exo_jupyter.cluster.storage import list_storage, remove_storage
 from exo_jupyter.cluster.succession import watch
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import ExoError, Failure, LoadError
@@ -204,6 +205,10 @@ async def _about_hosts(
             return client.Discovered(tuple(await discover()))
         case client.Diagnose(hosts):
             return await diagnose(await asyncio.to_thread(resolve, hosts), question, on_progress)
+        case client.ListStorage():
+            return await list_storage(question)
+        case client.RemoveStorage():
+            return await remove_storage(question)
         case client.SetUp(host):
             return client.Installed(await _set_up(host, on_progress))
 

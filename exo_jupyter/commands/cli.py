@@ -11,6 +11,7 @@ from exo_jupyter.client import loading
 from exo_jupyter.client.arguments import PromptLike, generate_request
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.plan import Plan
+from exo_jupyter.client.storage import Removal
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.commands import Findings, Subcommand, dispatch, shared_commands
 from exo_jupyter.commands.flags import Flag, Syntax, UsageError
@@ -73,6 +74,8 @@ def _dispatch(words: Sequence[str]) -> object:
 
 
 def _is_bad_news(result: object) -> bool:
+    if isinstance(result, Removal):
+        return bool(result.problems)
     return (isinstance(result, Plan) and not result.fits) or (isinstance(result, Findings) and not result.ok)
 
 

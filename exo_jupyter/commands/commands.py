@@ -9,6 +9,7 @@ from exo_jupyter.client.api_key import api_key, masked
 from exo_jupyter.client.catalog import catalog
 from exo_jupyter.client.plan import plan
 from exo_jupyter.client.presenter import Item
+from exo_jupyter.client.storage import remove_stored, storage
 from exo_jupyter.commands import flags
 from exo_jupyter.commands.flags import Flag, Syntax
 from exo_jupyter.display.live.progress import Activity
@@ -21,6 +22,7 @@ from exo_jupyter.protocol.hosts import Advertised, Host
 
 Given = dict[str, Any]
 
+STORED = Flag("name", "one that is listed, a short name, or a folder whose copies go", "NAME", required=True)
 _HIDDEN = (
     "The rest is hidden, since outputs are saved with the notebook. In code, pass `exo.api_key()`. "
     "To copy it, run `exo-jupyter key` in a terminal."
@@ -82,6 +84,21 @@ def shared_commands(program: str) -> dict[str, Subcommand]:
         "List the models that have cards, and which of them fit the hosts.",
         "--hosts localhost,me@studio",
         lambda given: show(catalog(**given)),
+        flags.HOSTS,
+    )
+    add(
+        "storage",
+        "List the models on each host's disk.",
+        "--hosts localhost,me@studio",
+        lambda given: show(storage(**given)),
+        flags.HOSTS,
+    )
+    add(
+        "storage remove",
+        "Delete a model that is not in use from the hosts' disks.",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct --hosts me@studio",
+        lambda given: show(remove_stored(**given)),
+        STORED,
         flags.HOSTS,
     )
     add(

@@ -71,9 +71,9 @@ def read_card_files() -> CardFiles:
     return card_files
 
 
-def catalog_request(hosts: Hosts | None) -> FitCards:
+def catalog_request(hosts: Hosts | None, hub_settings: dict[str, str]) -> FitCards:
     card_files = read_card_files()
-    return FitCards(tuple(card_files.cards), tuple(map(str, card_files.problems)), hosts)
+    return FitCards(tuple(card_files.cards), tuple(map(str, card_files.problems)), hosts, hub_settings)
 
 
 def _files_in(folder: Path) -> list[Path]:

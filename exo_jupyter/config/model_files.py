@@ -105,6 +105,17 @@ def names_in(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
+def lacking_weights(folder: Path, names: Collection[str]) -> tuple[str, ...] | None:
+    """The weight files that a download lacks. None if it lacks more, or if nothing says which it should have.
+
+    Raises LoadError if it has no weights that we read.
+    """
+    weights = choose_weights(str(folder), names, lambda name: read_json(folder / name))
+    is_listed = weights.index or weights.files == (SINGLE,)
+    has_others = "config.json" in names and any(name.startswith("tokenizer") for name in names)
+    return tuple(name for name in weights.files if name not in names) if is_listed and has_others else None
+
+
 def files_in(folder: Path, *, with_code: bool = False, with_data: bool = False) -> list[File]:
     """The model's files in a user's folder. Its notes, data and secrets stay out, unless asked for."""
     names = select(

@@ -19,6 +19,7 @@ from exo_jupyter.client.plan import Plan
 from exo_jupyter.client.presenter import DisplayList, Item
 from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.servers import Server
+from exo_jupyter.client.storage import Removal, Storage, StoredModel
 from exo_jupyter.client.tools.calls import ToolCall, ToolResult
 from exo_jupyter.client.weights import Weights
 from exo_jupyter.display.live.progress import Activity
@@ -38,6 +39,7 @@ from exo_jupyter.display.views.model import model_view, models_view
 from exo_jupyter.display.views.plan import plan_view
 from exo_jupyter.display.views.routing import routing_view
 from exo_jupyter.display.views.server import server_view
+from exo_jupyter.display.views.storage import removal_view, storage_view, stored_view
 from exo_jupyter.display.views.weights import weights_view
 from exo_jupyter.protocol.errors import ExoError
 
@@ -90,6 +92,12 @@ def view_of(value: object) -> View:
             return plan_view(*inner(value))
         case Server():
             return server_view(value)
+        case StoredModel():
+            return stored_view(value)
+        case Removal():
+            return removal_view(value, inner(value))
+        case Storage():
+            return storage_view(value, inner(value))
         case Card():
             return card_view(inner(value))
         case Catalog():

@@ -10,7 +10,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMa
 
 from exo_jupyter.client import hosts, loading
 from exo_jupyter.commands import flags
-from exo_jupyter.commands.commands import find
+from exo_jupyter.commands.commands import STORED, find
 from exo_jupyter.commands.flags import Flag, Syntax
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.notebook.commands import CACHE, COMMANDS, NAME, inspectable_names
@@ -71,6 +71,8 @@ def _arguments(syntax: Syntax, words: list[str], prefix: str) -> Iterable[str]:
 def _values(flag: Flag, prefix: str) -> Iterable[str]:
     if flag is flags.SOURCE:
         return [*_card_names(), *_cached_ids(), *_paths(prefix, files=False)]
+    if flag is STORED:
+        return _cached_ids()
     if flag is CACHE:
         return inspectable_names()
     if flag is flags.HOST:

@@ -58,6 +58,7 @@ class Fit(Record, frozen=True):
     fits: bool | None  # None if the card does not state its size
     hosts: tuple[str, ...] = ()  # the fewest that would hold it
     shortfall: int = 0  # bytes
+    downloaded: bool = False
 
     def fields(self) -> dict[str, Any]:
         """Its fields side by side with the card's, as users see them."""

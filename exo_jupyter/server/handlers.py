@@ -178,7 +178,7 @@ class CatalogHandler(Handler):
     @authorized
     async def get(self) -> None:
         """Fits the cards to the saved hosts. To name others would be to run ssh with the caller's options."""
-        request = await asyncio.to_thread(catalog_request, None)
+        request = await asyncio.to_thread(catalog_request, None, {})
         info = await self.ask(lambda manager: manager.catalog(request))
         cards = [fit.fields() for fit in info.cards]
         self.reply(200, {"cards": cards, "hosts": info.hosts, "problems": info.problems})

@@ -85,7 +85,9 @@ export function Picker({ cards, text, isChosen, onType, onChoose }: Props) {
             onClick={once(() => onChoose(card.name))}
           >
             <span className="exo-grow">{card.name}</span>
-            <span className="exo-note">{card.fits === false && "too large"}</span>
+            <span className="exo-note">
+              {[card.downloaded && "downloaded", card.fits === false && "too large"].filter(Boolean).join(", ")}
+            </span>
             <span className="exo-size exo-muted">{card.bytes && bytes(card.bytes)}</span>
           </li>
         ))}

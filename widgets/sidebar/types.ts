@@ -133,6 +133,7 @@ export interface Card {
   bytes: number | null;
   fits: boolean | null;
   shortfall: number;
+  downloaded: boolean;
 }
 
 export interface Cache {

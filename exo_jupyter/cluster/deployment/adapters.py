@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from exo_jupyter.agent.leases import Leases
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.tasks import all_of
@@ -57,10 +58,14 @@ class AdapterPreparation:
     """The adapters' part in each launch of a model. Only its files show whether the source is one too."""
 
     def __init__(
-        self, options: LoadOptions, helper: Callable[..., Awaitable[Any]], progress: LoadProgress
+        self,
+        options: LoadOptions,
+        helper: Callable[..., Awaitable[Any]],
+        progress: LoadProgress,
+        leases: Leases,
     ) -> None:
-        self._options, self._helper, self._progress = options, helper, progress
-        self._source = Supply(options, helper, progress)
+        self._options, self._helper, self._progress, self._leases = options, helper, progress, leases
+        self._source = Supply(options, helper, progress, leases)
         self._base: Supply | None = None
         self._adapters = {
             name: self._supply(*split_revision(given), f"adapter {name}", is_trusted=False)
@@ -146,7 +151,7 @@ class AdapterPreparation:
 
     def _supply(self, source: str, revision: str | None, role: str, *, is_trusted: bool) -> Supply:
         options = replace(self._options, source=source, revision=revision, trust_remote_code=is_trusted)
-        return Supply(options, self._helper, self._progress, role)
+        return Supply(options, self._helper, self._progress, self._leases, role)
 
 
 def _own_base(adapter: Manifest) -> tuple[str, str | None]:

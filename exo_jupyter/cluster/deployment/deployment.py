@@ -349,6 +349,7 @@ class Deployment:
         assert self.ending
         self._pool = self._planned = self._job = None
         self.status = self._final_status.result()
+        self.preparation.close()
         self._request_log.fail(self.ending)
         self._swap.clear()
         self.settled.set()

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from exo_jupyter.agent.leases import Leases
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.weights.local_folder import altered_files
@@ -26,12 +27,16 @@ class DraftPreparation:
     """The draft's part in each launch of a model. Its errors say that they are the draft's."""
 
     def __init__(
-        self, options: LoadOptions, helper: Callable[..., Awaitable[Any]], progress: LoadProgress
+        self,
+        options: LoadOptions,
+        helper: Callable[..., Awaitable[Any]],
+        progress: LoadProgress,
+        leases: Leases,
     ) -> None:
         assert options.draft
         self._options = replace(options, source=options.draft, revision=None)
         self._helper, self._progress = helper, progress
-        self._files = Supply(self._options, helper, progress, "draft")
+        self._files = Supply(self._options, helper, progress, leases, "draft")
         self._facts: ModelFacts | None = None
 
     @property

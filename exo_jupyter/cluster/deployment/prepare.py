@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from exo_jupyter.agent.leases import Leases, hub_cache_in
 from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.adapters import AdapterPreparation, PreparedAdapter
 from exo_jupyter.cluster.deployment.draft import DraftPreparation
@@ -93,10 +94,15 @@ class Preparation:
         environment = {**os.environ, **hub_settings, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self._helper = partial(helper_process.run_helper, environment=environment, log=progress.log)
         self._hosts: list[Host] = []
-        self._adapters = AdapterPreparation(options, self._helper, progress)
-        self._draft = DraftPreparation(options, self._helper, progress) if options.draft else None
+        leases = self._leases = Leases(hub_cache_in(environment))
+        self._adapters = AdapterPreparation(options, self._helper, progress, leases)
+        self._draft = DraftPreparation(options, self._helper, progress, leases) if options.draft else None
         self._facts: ModelFacts | None = None
         self._first: LoadPlan | None = None
+
+    def close(self) -> None:
+        """Let its files be removed from the disk again."""
+        self._leases.release()
 
     async def plan_launch(self, pool: AgentPool, suspect: str | None = None) -> Prepared:
         """A plan that fits, or else LoadError. A relaunch does without a draft that it cannot have."""

@@ -10,9 +10,9 @@ from huggingface_hub import constants
 from exo_jupyter.agent.model_store import repository_cache
 from exo_jupyter.cluster.weights.header_cache import FIRST_LISTING, LISTING, header_folder, known_commits
 from exo_jupyter.config.adapter_files import ADAPTER_CONFIG, adapter_files, has_base
-from exo_jupyter.config.model_files import SINGLE, choose_weights, files_in, names_in
+from exo_jupyter.config.model_files import files_in, lacking_weights, names_in
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.files import File, Manifest, read_json
+from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.helper import serve
 
@@ -73,11 +73,8 @@ def _unlisted(options: LoadOptions, snapshot: Path) -> Manifest | None:
 
 
 def _has_whole_model(options: LoadOptions, snapshot: Path, names: set[str]) -> bool:
-    weights = choose_weights(options.source, names, lambda name: read_json(snapshot / name))
-    has_weights = weights.files == (SINGLE,) or (weights.index and names.issuperset(weights.files))
-    has_others = "config.json" in names and any(name.startswith("tokenizer") for name in names)
     has_code = not options.trust_remote_code or any(snapshot.glob("*.py")) or constants.HF_HUB_OFFLINE
-    return bool(has_weights and has_others and has_code)
+    return lacking_weights(snapshot, names) == () and bool(has_code)
 
 
 def _sha256(path: Path) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
+from exo_jupyter.agent.leases import Leases
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.tasks import all_of
@@ -20,6 +21,7 @@ from exo_jupyter.protocol.messages.rank import Copying, Progress
 from exo_jupyter.protocol.units import size
 
 Needs = Mapping[str, set[str]]  # the names of the files that each host reads
+_RETRY_SECONDS = 0.1
 
 
 class Supply:
@@ -30,10 +32,11 @@ class Supply:
         options: LoadOptions,
         helper: Callable[..., Awaitable[Any]],
         progress: LoadProgress,
+        leases: Leases,
         role: str = "",
     ) -> None:
         """`helper` is `run_helper`, with its environment and its log. `role` is such as "draft"."""
-        self._options, self._helper, self._progress = options, helper, progress
+        self._options, self._helper, self._progress, self._leases = options, helper, progress, leases
         self._label, self._what = (role, f" {role}") if role else ("model", "")
         self._manifest: Manifest | None = None
 
@@ -46,6 +49,9 @@ class Supply:
     async def list_files(self) -> None:
         if self._manifest is None:
             on_progress = partial(self._progress.advance, self._label)
+            while not self._leases.take(self._options.source, wait=False):
+                on_progress(Progress("waiting for its removal from the disk to end"))
+                await asyncio.sleep(_RETRY_SECONDS)
             on_progress(Progress("looking for its files"))
             if self._options.is_folder:
                 self._manifest = await asyncio.to_thread(folder_manifest, self._options)

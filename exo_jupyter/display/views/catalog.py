@@ -21,7 +21,7 @@ from exo_jupyter.protocol.cards import Fit, ModelCard
 from exo_jupyter.protocol.plans import PlannedHostInfo
 from exo_jupyter.protocol.units import counted, size
 
-_HEADINGS = ("Name", "Fits", "Weights", "Context", "Thinking", "Model")
+_HEADINGS = ("Name", "Fits", "Weights", "Downloaded", "Context", "Thinking", "Model")
 
 
 def catalog_view(fits: Sequence[Fit], hosts: Sequence[PlannedHostInfo], problems: Sequence[str]) -> View:
@@ -55,6 +55,7 @@ def _row(fit: Fit) -> list[View]:
         View(f"<span {tooltip(_details(card))}>{escape(card.name)}</span>", card.name),
         _verdict(fit),
         plain(size(card.bytes) if card.bytes else "–"),
+        plain("yes", GOOD) if fit.downloaded else View(muted("–"), "–"),
         plain(f"{card.context:,}" if card.context else "–"),
         plain(_thinking(card)),
         View(muted(model), model),

@@ -7,6 +7,7 @@ It then answers each request once, in order. An empty frame only shows that the 
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.model_spec import EngineName
+from exo_jupyter.protocol.storage import HostStorage
 from exo_jupyter.protocol.wire import Message, Record
 
 GREETING = "exo-jupyter agent "
@@ -172,6 +173,25 @@ class Commit(Message, frozen=True):
     sha256: str  # empty if nobody states one
 
 
+class ListStored(Message, frozen=True):
+    """Answered by HostStorage."""
+
+
+class RemoveStored(Message, frozen=True):
+    """Answered by a HostStorage of what is gone."""
+
+    name: str  # as it was listed
+
+
+class FindDownloads(Message, frozen=True):
+    sources: tuple[str, ...]
+
+
+class Downloads(Message, frozen=True):
+    # By source and revision, the weight files that it lacks. A revision that lacks more is not there.
+    lacking: dict[str, dict[str, tuple[str, ...]]]
+
+
 class RunJob(Message, frozen=True, kw_only=True):
     """The last request. It is answered when the command's whole process tree is gone: by itself, or killed
     because the agent's input closed or its tether broke."""
@@ -205,6 +225,9 @@ AgentRequest = (
     | Hash
     | Verify
     | Commit
+    | ListStored
+    | RemoveStored
+    | FindDownloads
     | RunJob
 )
 AgentReply = (
@@ -217,6 +240,8 @@ AgentReply = (
     | Stock
     | Data
     | Digest
+    | HostStorage
+    | Downloads
     | Exited
     | Done
     | Failure

@@ -14,6 +14,7 @@ from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.rank import Progress
 from exo_jupyter.protocol.plans import PlanInfo
 from exo_jupyter.protocol.status import LogLine, ModelInfo
+from exo_jupyter.protocol.storage import StorageInfo
 from exo_jupyter.protocol.wire import Message, Record
 
 SOCKET_VARIABLE = "EXO_JUPYTER_SOCKET"
@@ -53,6 +54,7 @@ class FitCards(Message, frozen=True):
     cards: tuple[ModelCard, ...]
     problems: tuple[str, ...]
     hosts: Hosts | None  # None: this machine and the saved ones
+    hub_settings: dict[str, str]
 
 
 class Unload(Message, frozen=True):
@@ -135,7 +137,18 @@ class SetUp(Message, frozen=True):
     host: Host
 
 
-HostQuestion = ListHosts | AddHost | RemoveHost | Discover | Diagnose | SetUp
+class ListStorage(Message, frozen=True):
+    hosts: Hosts | None  # None: this machine and the saved ones
+    hub_settings: dict[str, str]
+
+
+class RemoveStorage(Message, frozen=True):
+    names: tuple[str, ...]  # what was typed, and what it may stand for. The first that is stored goes
+    hosts: Hosts | None
+    hub_settings: dict[str, str]
+
+
+HostQuestion = ListHosts | AddHost | RemoveHost | Discover | Diagnose | SetUp | ListStorage | RemoveStorage
 Question = (
     Introduce
     | Load
@@ -195,7 +208,7 @@ class Installed(Message, frozen=True):
     python: str  # its path on the host
 
 
-HostResponse = SavedHosts | Discovered | Diagnosis | Progress | Installed
+HostResponse = SavedHosts | Discovered | Diagnosis | Progress | Installed | StorageInfo
 Response = Described | Availability | Listing | Logs | PlanInfo | CatalogInfo | Output | HostResponse
 
 
