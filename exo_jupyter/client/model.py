@@ -366,7 +366,7 @@ class Model(Facade[ModelProxy], Displayed):
                 tokens instead. Text is tokenised apart from the prompt, so give it its leading space.
             adapter: As for `generate`.
             edits: For them, a continuation is the "reply".
-            reuse: Whether the prompt before a continuation may come from the prefix cache, and leave a prefix.
+            reuse: Whether a continuation's prompt may start from a cached prefix, and leave one.
         """
         options = {"continuation": continuation, "adapter": adapter, "edits": edits, "reuse": reuse}
         return self._inner.rows(*score_request(prompt, **options))

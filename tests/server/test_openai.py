@@ -14,6 +14,8 @@ import openai
 import pytest
 
 from tests.support import checkpoints
+from tests.support.engines import log_softmax
+from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 CHAT, TEXT = "exo/v1/chat/completions", "exo/v1/completions"
@@ -171,6 +173,71 @@ def test_completions_take_several_prompts_and_give_logprobs(client):
     assert len(logprobs.top_logprobs[0]) == 2
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_an_echo_has_the_logprobs_of_each_prompt_as_a_harness_reads_them(server, tiny_folder, max_tokens):
+    question = [
+        checkpoints.START,
+        *f"Question {max_tokens}: what does the quick brown fox jump over?".encode(),
+    ]
+    prompts = [[*question, *answer] for answer in (b" A dog", b" A log", b" Nothing")] + [[97]]
+    body = {"model": "tiny", "prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    reply = server.request("POST", TEXT, json=body).json()
+    for ids, choice in zip(prompts, reply["choices"], strict=True):
+        rows, found = log_softmax(Plain(tiny_folder).extend(ids)), choice["logprobs"]
+        written = [*ids, rows[-1].argmax()][: len(ids) + max_tokens]
+        expected = rows[np.arange(len(written) - 1), written[1:]]
+        assert (found["token_logprobs"][0], found["top_logprobs"][0]) == (None, None)
+        np.testing.assert_allclose(found["token_logprobs"][1:], expected, atol=1e-3)
+        likeliest = [max(top.values()) for top in found["top_logprobs"][1:]]
+        np.testing.assert_allclose(likeliest, rows.max(axis=1)[: len(expected)], atol=1e-3)
+    assert reply["choices"][0]["text"].startswith(f"<s>Question {max_tokens}: what")
+    assert reply["usage"]["prompt_tokens"] == sum(map(len, prompts))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_echo_comes_before_the_reply_and_lists_its_end_token(server, stream):
+    body = {"model": "scripted", "prompt": "aö]", "echo": True, "logprobs": 0, "stream": stream}
+    with posted(server, body, TEXT) as connection:
+        response = connection.getresponse()
+        bodies = events(response) if stream else [json.load(response)]
+    choices = [choice for each in bodies for choice in each["choices"]]
+    tokens, offsets = (
+        [value for choice in choices if choice["logprobs"] for value in choice["logprobs"][field]]
+        for field in ("tokens", "text_offset")
+    )
+    assert "".join(choice["text"] for choice in choices) == f"aö]{GREETING}"
+    assert tokens[:7] + tokens[-1:] == ["<s>", "a", "\ufffd", "\ufffd", "]", "Hello", ", w", "</s>"]
+    assert offsets == [0, 0, 1, 1, 2, 3, 8, 11, 11, 15, 17]
+    assert stream or bodies[0]["usage"]["completion_tokens"] == 5
+
+
+@pytest.mark.parametrize(("echo", "text"), [(True, "x" * 511), (False, "")], ids=["echo", "none"])
+def test_a_prompt_may_fill_the_context_if_no_token_is_asked_for(client, echo, text):
+    reply = client.completions.create(model="scripted", prompt="x" * 511, max_tokens=0, echo=echo)
+    assert [(each.text, each.finish_reason, each.logprobs) for each in reply.choices] == [
+        (text, "length", None)
+    ]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (512, 0)
+
+
+def test_both_routes_take_a_bias_and_penalties(client):
+    options = {"model": "tiny", "max_tokens": 5, "temperature": 0, "extra_body": {"top_k": -1}}
+    options |= {"logit_bias": {"97": 100, "98": 75}, "presence_penalty": 10, "frequency_penalty": 30}
+    # a leads by 25, and then lags by 15. The model's own logits differ by less.
+    assert client.completions.create(prompt="Hi", **options).choices[0].text[:2] == "ab"
+    assert client.chat.completions.create(messages=HI, **options).choices[0].message.content[:2] == "ab"
+
+
+def test_a_chat_takes_an_effort_template_options_and_a_message_to_continue(client):
+    begun = [*HI, {"role": "assistant", "content": "So]"}]
+    own = {"chat_template_kwargs": {"enable_thinking": False}, "continue_final_message": True}
+    for more in ({}, {"add_generation_prompt": False}):
+        reply = client.chat.completions.create(model="scripted", messages=begun, extra_body=own | more)
+        assert reply.usage.prompt_tokens == len("^[user]Hi[assistant]So]")
+    reply = client.chat.completions.create(model="scripted", messages=HI, reasoning_effort="high")
+    assert reply.choices[0].message.content == GREETING
+
+
 def test_completions_stop_after_16_tokens_by_default(client):
     reply = client.completions.create(model="tiny", prompt="Hi", seed=-1, extra_body={"ignore_eos": True})
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (16, "length")
@@ -188,10 +255,14 @@ def test_completions_stop_after_16_tokens_by_default(client):
         (CHAT, {"temperature": -1}, "temperature", "must be a number"),
         (CHAT, {"temprature": 1}, "temprature", "Did you mean 'temperature'?"),
         (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens", "whole number"),
-        (CHAT, {"presence_penalty": 0.5}, "presence_penalty", "not supported"),
-        (CHAT, {"logit_bias": {"1": 5}}, "logit_bias", "not supported"),
+        (CHAT, {"presence_penalty": "high"}, "presence_penalty", "must be a number"),
+        (CHAT, {"logit_bias": {"a": 5}}, "logit_bias", "the ids of tokens"),
+        (CHAT, {"chat_template_kwargs": 1}, "chat_template_kwargs", "must be like"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": ""}}, None, "chat_template_kwargs cannot set"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt", "Leave it out"),
+        (CHAT, {"echo": True}, "echo", "Only the route completions"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions", "Use tools"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "can only be"),
+        (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort", "must be one of"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"n": 129}, "n", "from 1 to 128"),
         (CHAT, {"n": 128, "user": "x" * 2**20}, "n", "times the body's size"),
@@ -205,7 +276,8 @@ def test_completions_stop_after_16_tokens_by_default(client):
         (TEXT, {"prompt": None}, "prompt", "is missing"),
         (TEXT, {"prompt": HI}, "prompt", "must be a string"),
         (TEXT, {"prompt": ["fine", [99_999]]}, None, "outside the model's vocabulary"),
-        (TEXT, {"echo": True}, "echo", "not supported"),
+        (TEXT, {"echo": True, "logit_bias": {"9999": 1}}, None, "has the id 9999"),
+        (TEXT, {"max_tokens": -1}, "max_tokens", "from 0 to"),
         (TEXT, {"best_of": 3}, "best_of", "not supported"),
     ],
 )
@@ -218,10 +290,11 @@ def test_what_cannot_be_done_is_refused_before_a_stream_begins(server, path, cha
 
 
 @pytest.mark.parametrize("length", [491 + 3, 600, 100_000])
-def test_a_prompt_that_is_too_long_has_openais_code(client, length):
+def test_a_prompt_that_is_too_long_has_openais_code_and_words(client, length):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="scripted", messages=[{"role": "user", "content": "x" * length}])
     assert caught.value.code == "context_length_exceeded"
+    assert "This model's maximum context length is 512 tokens." in caught.value.message
 
 
 @pytest.mark.parametrize(
