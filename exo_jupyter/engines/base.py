@@ -4,7 +4,7 @@ An engine subclasses `Engine`, and each `Capability` that it has. Whatever it la
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
@@ -413,6 +413,11 @@ class SupportsAdapters(Capability, ABC):
 
         Every rank does so for itself, also in a tensor split, after the load and before any step.
         """
+
+    @staticmethod
+    def check_adapter(name: str | None, loaded: Collection[str]) -> None:
+        if name is not None and name not in loaded:
+            raise RequestError(f"The adapter {name!r} is not loaded on this rank.")
 
 
 class SupportsTensorParallel(Capability, ABC):

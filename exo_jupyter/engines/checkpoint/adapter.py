@@ -48,6 +48,7 @@ class Update:
     """
 
     module: str  # as the adapter's file names it
+    matrix: str  # the checkpoint's tensor
     scale: float
     a: TensorInfo
     b: TensorInfo
@@ -112,6 +113,10 @@ class Adapter:
     def refusal(self, reason: str, remedy: str = "") -> LoadError:
         """`reason` is a clause. Without another remedy, it is to merge the adapter."""
         return _refusal(self.folder, reason, remedy or self.config.merge)
+
+    def misfit(self, update: Update, shape: tuple[int, ...]) -> LoadError:
+        """For an update whose matrix has these outputs and inputs."""
+        return self.refusal(_misfit(update, shape), _RIGHT_BASE)
 
 
 def read_adapter(folder: Path, base: Checkpoint, headers: Path | None = None) -> Adapter:
@@ -187,11 +192,13 @@ def _updates(
             raise Unsupported(f"it does not have exactly one A and one B for {module}")
         seen.add(place)
         rank, scale = config.rank_and_scale(module)
-        update = Update(module, scale, parts["a"], parts["b"], flipped=config.library == "mlx-lm")
+        update = Update(
+            module, matrices[place], scale, parts["a"], parts["b"], flipped=config.library == "mlx-lm"
+        )
         if {update.rank, update.b.shape[not update.flipped]} != {rank}:
             shapes = f"{list(update.a.shape)} and {list(update.b.shape)}"
             raise Unsupported(f"its config gives {module} the rank {rank}, but its tensors are {shapes}")
-        _check_shape(update, place, base, matrices[place])
+        _check_shape(update, place, base)
         yield place, update
     if not seen:
         raise Unsupported("it has no tensors for the text model")
@@ -222,18 +229,18 @@ def _matrices(base: Checkpoint) -> dict[Place, str]:
     return {place: names[0] for place, names in found.items() if place and len(names) == 1}
 
 
-def _check_shape(update: Update, place: Place, base: Checkpoint, name: str) -> None:
+def _check_shape(update: Update, place: Place, base: Checkpoint) -> None:
     """Each engine checks again, against the matrix as it holds it."""
-    if (stored := stored_shape(base, name)) is None:
+    if (stored := stored_shape(base, update.matrix)) is None:
         return
     # Embeddings, AWQ and GPT-2 as it is published have the inputs first.
-    shape = stored[::-1] if place == "embedding" or name.endswith(".qweight") else stored
+    shape = stored[::-1] if place == "embedding" or update.matrix.endswith(".qweight") else stored
     if update.shape != shape and not (base.model_type == "gpt2" and update.shape == shape[::-1]):
-        raise Refused(
-            "its {} has {} outputs and {} inputs".format(update.module, *update.shape)
-            + f", but {name} in {base.folder} is {list(stored)}",
-            _RIGHT_BASE,
-        )
+        raise Refused(_misfit(update, shape), _RIGHT_BASE)
+
+
+def _misfit(update: Update, shape: tuple[int, ...]) -> str:
+    return f"its {update.module} is for a matrix of {list(update.shape)}, but the model's is {list(shape)}"
 
 
 def _is_copy(copy: TensorInfo, base: Checkpoint, name: str) -> bool:

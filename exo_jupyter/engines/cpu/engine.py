@@ -10,6 +10,7 @@ from exo_jupyter.engines.base import (
     OnProgress,
     Segment,
     Shard,
+    SupportsAdapters,
     SupportsCacheAccess,
     SupportsProbes,
     SupportsSwap,
@@ -17,8 +18,10 @@ from exo_jupyter.engines.base import (
     SupportsWeights,
     TensorSlice,
 )
+from exo_jupyter.engines.checkpoint.adapter import Adapter
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cpu.adapter import CpuAdapter, ShardLayout
 from exo_jupyter.engines.cpu.cache_access import CacheAccess
 from exo_jupyter.engines.cpu.experts import ExpertMlp
 from exo_jupyter.engines.cpu.forward import run_layers
@@ -44,7 +47,13 @@ from exo_jupyter.protocol.model_spec import LayerFacts, Site
 
 
 class CpuEngine(
-    Engine, SupportsCacheAccess, SupportsProbes, SupportsSwap, SupportsTensorParallel, SupportsWeights
+    Engine,
+    SupportsAdapters,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsSwap,
+    SupportsTensorParallel,
+    SupportsWeights,
 ):
     """Runs a decoder as compiled kernels. It checks all that it is asked: they check no bounds."""
 
@@ -82,6 +91,12 @@ class CpuEngine(
         self.weight_bytes = weights.nbytes
         self._matrices = CpuMatrices(spec, portion, weights.matrices)
         self._caches: dict[int, SequenceCache] = {}
+        self._adapters: dict[str, CpuAdapter] = {}
+        self._layout = ShardLayout(spec, shard, slices, weights.matrices)
+
+    def load_adapter(self, name: str, adapter: Adapter) -> None:
+        self._adapters[name] = CpuAdapter(adapter, self._layout)
+        self.weight_bytes += self._adapters[name].nbytes
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
         if len({segment.sequence for segment in segments}) < len(segments):
@@ -139,7 +154,7 @@ class CpuEngine(
     def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
         if residuals.shape[1:] != (self._spec.hidden,):
             raise RequestError(f"Residuals must be [rows, {self._spec.hidden}], not {list(residuals.shape)}.")
-        return self._interpreter.logits(residuals)
+        return self._interpreter.logits(residuals, [self._adapter(adapter)] * len(residuals))
 
     def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
         return self._matrices.slice_of(role, layer)
@@ -147,7 +162,7 @@ class CpuEngine(
     def matrix(
         self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
     ) -> Floats:
-        return self._matrices.read(role, layer, rows)
+        return self._matrices.read(role, layer, rows, self._adapter(adapter))
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return dict.fromkeys(("keys", "values"), self._slice) if self._slice else {}
@@ -203,6 +218,10 @@ class CpuEngine(
             raise RequestError(f"The cache of sequence {sequence} is swapped out.")
         return self._caches[sequence]
 
+    def _adapter(self, name: str | None) -> CpuAdapter | None:
+        self.check_adapter(name, self._adapters)
+        return None if name is None else self._adapters[name]
+
     def _access(self, sequence: int) -> CacheAccess:
         return CacheAccess(self._interpreter, self._cache(sequence))
 
@@ -214,7 +233,8 @@ class CpuEngine(
         return layer - self._layers.start
 
     def _prepare(self, segment: Segment) -> SegmentState:
-        inputs = self._inputs(segment)
+        adapter = self._adapter(segment.adapter)
+        inputs = self._inputs(segment, adapter)
         if not all(0 <= row < len(inputs) for row in segment.rows):
             raise RequestError(f"Logits were asked for outside a segment of {len(inputs)} tokens.")
         if segment.depth is not None and (segment.rows or segment.depth <= self._layers.start):
@@ -234,9 +254,9 @@ class CpuEngine(
                 f"its cache holds {length} tokens."
             )
         depth = min(segment.depth or self._layers.stop, self._layers.stop)
-        return SegmentState(self._interpreter, segment, cache, inputs, depth)
+        return SegmentState(self._interpreter, segment, cache, inputs, depth, adapter)
 
-    def _inputs(self, segment: Segment) -> Floats:
+    def _inputs(self, segment: Segment, adapter: CpuAdapter | None) -> Floats:
         spec, count = self._spec, len(segment.tokens)
         if count == 0:
             raise RequestError("A segment needs at least one token.")
@@ -249,7 +269,7 @@ class CpuEngine(
             tokens = [int(token) for token in segment.tokens]
             if outside := [token for token in tokens if not 0 <= token < spec.vocab]:
                 raise RequestError(f"Token id {outside[0]} is outside the vocabulary of {spec.vocab} tokens.")
-            return self._embedded(self._program.embedding, tokens, segment.start)
+            return self._embedded(self._program.embedding, tokens, segment.start, adapter)
         tensors = segment.hidden.tensors if segment.hidden else ()
         if (shapes := [tuple(tensor.shape) for tensor in tensors]) != [(1, count, spec.hidden)]:
             raise RequestError(
@@ -258,10 +278,15 @@ class CpuEngine(
             )
         return tensors[0].floats().reshape(count, spec.hidden)
 
-    def _embedded(self, embedding: Matrix, tokens: Sequence[int], start: int) -> Floats:
+    def _embedded(
+        self, embedding: Matrix, tokens: Sequence[int], start: int, adapter: CpuAdapter | None
+    ) -> Floats:
         """In a tensor split, one term of a sum: zeros for tokens that other ranks hold."""
         held = self._vocabulary
-        inputs = embedding.rows([token - held.start if token in held else 0 for token in tokens])
+        indices = [token - held.start if token in held else 0 for token in tokens]
+        inputs = embedding.rows(indices)
+        if adapter and (update := adapter.factors.get("embedding")):
+            inputs += update.rows(indices)
         for row, token in enumerate(tokens):
             if token not in held:
                 inputs[row] = 0
@@ -283,6 +308,9 @@ class CpuEngine(
     def _outputs(self, batch: list[SegmentState]) -> Sequence[Boundary | Floats]:
         if self._program.head is None:
             return [Boundary((Tensor.of(work.state[None].copy()),)) for work in batch]
-        logits = self._interpreter.logits([work.state[row] for work in batch for row in work.segment.rows])
+        residuals = [work.state[row] for work in batch for row in work.segment.rows]
+        logits = self._interpreter.logits(
+            residuals, [work.adapter for work in batch for _ in work.segment.rows]
+        )
         edges = accumulate((len(work.segment.rows) for work in batch), initial=0)
         return [logits[begin:end] for begin, end in pairwise(edges)]

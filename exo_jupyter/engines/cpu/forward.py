@@ -17,8 +17,9 @@ from exo_jupyter.protocol.errors import RequestError
 def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: Peers | None) -> None:
     """Run a batch, leaving a state or an error in each. Caches get the new rows, but not the new length."""
     spec, program = interpreter.spec, interpreter.program
-    # The deepest come first, so that those which go on are always the top of the table.
-    batch = sorted(batch, key=attrgetter("depth"), reverse=True)
+    # The deepest come first, so that those which go on are always the top of the table. Rows that have one
+    # adapter then lie together, so that it is read once.
+    batch = sorted(batch, key=lambda work: (-work.depth, work.segment.adapter or ""))
     table = interpreter.table(sum(len(work.tokens) for work in batch))
     # A slice makes only one term of the embedding, and so begins with a sum, as for each update.
     first = program.columns.update if peers else 0
@@ -41,7 +42,8 @@ def run_layers(interpreter: Interpreter, batch: Sequence[SegmentState], peers: P
         stop, longest = program.points["residual", depth - 1].operations, max(work.longest for work in batch)
         sums = AllReduces(peers, table[:, first : first + padded(spec.hidden)]) if peers else None
         tokens = [work.tokens for work in batch]
-        run = interpreter.bind(program.layers[done:stop], table, tokens, longest, batch, sums)
+        adapters = [work.adapter for work in batch for _ in work.tokens]
+        run = interpreter.bind(program.layers[done:stop], table, tokens, longest, batch, sums, adapters)
         while ahead and ahead[0].operations <= stop:
             _, operations, work, show, layer = ahead.popleft()
             if work.error is not None:

@@ -1,18 +1,22 @@
 """Runs a shard's operations on a table of tokens."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.cpu.adapter import CpuAdapter
 from exo_jupyter.engines.cpu.experts import ExpertMlp, ExpertTable
 from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.records import (
+    ADAPTED_OUTPUTS,
+    ADAPTED_ROWS,
     BLOCK,
     LIST_FLOATS,
     PANEL,
+    AdaptedSpan,
     KernelStep,
     KernelToken,
     Span,
@@ -39,6 +43,7 @@ class Interpreter:
         self.blocks = BlockPool(*program.block_bytes)
         self._table = aligned_zeros(0, program.columns.stride)
         self._scratch = aligned_zeros(0)
+        self._adapting = aligned_zeros(pool.size, ADAPTED_ROWS, 0)
         self._geometry = address(program.geometry)
         self._experts = next((mlp for mlp in spec.mlps if isinstance(mlp, ExpertMlp)), None)
         self._expert_table = self._experts and ExpertTable(self._experts, _KEPT_ROWS, pool.size)
@@ -60,10 +65,12 @@ class Interpreter:
         longest: int,
         owners: object,
         sums: AllReduces | None = None,
+        adapters: Sequence[CpuAdapter | None] = (),
     ) -> Run:
         """Prepare a run on `table`, which has a row for each token. No block may be taken until it ends.
 
         `longest` bounds the slots that any token attends to. `owners` holds all that the tokens point to.
+        `adapters` has each row's, or is empty.
         """
         spec = self.spec
         group = spec.heads // spec.kv_heads
@@ -85,7 +92,8 @@ class Interpreter:
         experts = self._expert_table
         if self._experts and len(table) > _KEPT_ROWS:
             experts = ExpertTable(self._experts, len(table), threads)
-        step = self._step(table)._replace(
+        step, adapted = self._adapted_step(table, adapters)
+        step = step._replace(
             tokens=address(token_records),
             keys=self.blocks.keys.address,
             values=self.blocks.values.address,
@@ -99,7 +107,7 @@ class Interpreter:
             mixture=experts.address if experts else 0,
         )
         owned = (self.program, self.blocks, owners, table, token_records, span_records, scratch, experts)
-        return Run(self._pool, operations, step, owned, sums)
+        return Run(self._pool, operations, step, (owned, adapted), sums)
 
     def run_experts(self, operations: NDArray[np.void], rows: Floats, shares: Floats) -> None:
         """Take rows of a table through a layer's experts, with `shares` [rows, experts] for the router's.
@@ -116,19 +124,45 @@ class Interpreter:
                 Run(self._pool, operations, step, (self.program, table, experts)).finish()
                 rows[some] = table
 
-    def logits(self, residuals: Floats | Sequence[Floats]) -> Floats:
-        """On the last shard: [rows, vocab] from [rows, hidden]."""
+    def logits(
+        self, residuals: Floats | Sequence[Floats], adapters: Sequence[CpuAdapter | None] = ()
+    ) -> Floats:
+        """On the last shard: [rows, vocab] from [rows, hidden]. `adapters` are as in `bind`."""
         program = self.program
         if program.head is None:
             raise ValueError("Only the last shard makes logits.")
         table = aligned_zeros(len(residuals), program.columns.head_stride)
         if len(table):
             table[:, : self.spec.hidden] = residuals
-            Run(self._pool, program.head, self._step(table), (program, table)).finish()
+            step, adapted = self._adapted_step(table, adapters)
+            Run(self._pool, program.head, step, (program, table, adapted)).finish()
         return table[:, program.columns.logits : program.columns.logits + self.spec.vocab]
 
     def _step(self, table: Floats) -> KernelStep:
         return KernelStep(address(table), table.shape[0], table.shape[1], self._geometry)
+
+    def _adapted_step(
+        self, table: Floats, adapters: Sequence[CpuAdapter | None]
+    ) -> tuple[KernelStep, object]:
+        """A step whose rows have these adapters, and the owners of what it points to for them."""
+        if not any(adapters):
+            return self._step(table), None
+        spans, end, rank = [], 0, 0
+        for adapter, rows in groupby(adapters):
+            begin, end = end, end + len([*rows])
+            if adapter:
+                firsts, rank = range(begin, end, ADAPTED_ROWS), max(rank, adapter.rank)
+                spans += [AdaptedSpan(row, min(ADAPTED_ROWS, end - row), adapter.address) for row in firsts]
+        if (stride := (ADAPTED_OUTPUTS + padded(rank)) | PANEL) > self._adapting.shape[2]:
+            self._adapting = aligned_zeros(self._pool.size, ADAPTED_ROWS, stride)
+        records, scratch = words(spans), self._adapting
+        step = self._step(table)._replace(
+            adapted=address(records),
+            n_adapted=len(spans),
+            adapting=address(scratch),
+            adapting_stride=scratch.shape[2],
+        )
+        return step, (adapters, records, scratch)
 
     def _scratch_of(self, rows: int, floats: int) -> Floats:
         if rows * floats > len(self._scratch):

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from exo_jupyter.engines.base import TensorSlice
+from exo_jupyter.engines.checkpoint.adapter import Place
+from exo_jupyter.engines.cpu.adapter import CpuAdapter, Factors
 from exo_jupyter.engines.cpu.loading.weights import Matrix
 from exo_jupyter.engines.cpu.mlp import DenseMlp
 from exo_jupyter.engines.cpu.spec import Spec
@@ -38,28 +40,36 @@ class CpuMatrices:
                 units, count, unit = range(*portion.mlp), spec.mlp_units, mlp.inner // spec.mlp_units
         return TensorSlice(0, count * unit, range(units.start * unit, units.stop * unit))
 
-    def read(self, role: MatrixRole, layer: int, rows: slice) -> Floats:
-        spec, layout, span = self._spec, self._spec.layout, range(self._count(role, layer))[rows]
+    def read(self, role: MatrixRole, layer: int, rows: slice, adapter: CpuAdapter | None) -> Floats:
+        hidden, span = self._spec.hidden, range(self._count(role, layer))[rows]
         if not span:
-            return np.empty((0, spec.hidden), np.float32)
+            return np.empty((0, hidden), np.float32)
+        place, first = self._place(role, layer)
+        span = range(first + span.start, first + span.stop)
+
+        def part(matrix: Matrix | Factors) -> Floats:
+            return matrix.columns(span, hidden) if role in ("output", "mlp_output") else matrix.rows(span)
+
+        values = part(self._held[self._spec.matrix_at(place)])
+        return values + part(adapter.factors[place]) if adapter and place in adapter.factors else values
+
+    def _place(self, role: MatrixRole, layer: int) -> tuple[Place, int]:
+        """The matrix that has a role's rows, and the first of them."""
+        layout = self._spec.layout
         match role:
             case "embedding":
-                return self._held[layout.embedding].rows(span)
+                return "embedding", 0
             case "unembedding":
-                return self._held[spec.head].rows(span)
+                return "head", 0
             case "output":
-                return self._matrix(layer, layout.output).columns(span, spec.hidden)
+                return (layer, layout.output), 0
             case "mlp_output":
-                return self._matrix(layer, spec.mlps[layer].down).columns(span, spec.hidden)
+                return (layer, self._spec.mlps[layer].down), 0
         part = _QKV.index(role)
         if len(layout.qkv) > 1:
-            return self._matrix(layer, layout.qkv[part]).rows(span)
+            return (layer, layout.qkv[part]), 0
         # Whatever its order in the checkpoint, a fused one is held as all queries, then keys, then values.
-        before = sum(self._count(each, layer) for each in _QKV[:part])
-        return self._matrix(layer, layout.qkv[0]).rows(range(before + span.start, before + span.stop))
+        return (layer, layout.qkv[0]), sum(self._count(each, layer) for each in _QKV[:part])
 
     def _count(self, role: MatrixRole, layer: int) -> int:
         return len(self.slice_of(role, layer).indices)
-
-    def _matrix(self, layer: int, module: str) -> Matrix:
-        return self._held[f"{self._spec.layout.layers}.{layer}.{module}.weight"]

@@ -190,6 +190,9 @@ class Program:
         head = self.embedding if spec.tied and self.embedding else self._weights.matrix([spec.head])
         yield self._norm(spec.layout.final_norm, 0, columns.normed)
         yield from projection(head.as_head(), columns.normed, columns.head_rounded, logits)
+        yield Operation(
+            Kind.ADAPT, columns.normed, logits, 1, first=[*self._weights.matrices].index(spec.head)
+        )
         if spec.logit_scale != 1:
             yield Operation(Kind.SCALE, logits, logits, spec.vocab, factor=spec.logit_scale)
         if spec.logit_cap:

@@ -19,6 +19,7 @@ def projections(
     weights: ShardWeights, modules: Sequence[str], source: int, rounded: int, target: int, transposed: bool
 ) -> Iterator[Operation]:
     """Of one input to adjacent columns. Neighbours of one storage become one matrix."""
+    adapt = Operation(Kind.ADAPT, source, target, len(modules), first=len(weights.matrices))
     for _, neighbours in groupby(modules, lambda module: weights.storage(f"{module}.weight", transposed)):
         fused = list(neighbours)
         matrix = weights.matrix([f"{module}.weight" for module in fused], transposed)
@@ -27,6 +28,7 @@ def projections(
             bias = address(weights.vector([f"{module}.bias" for module in fused]))
         yield from projection(matrix, source, rounded, target, bias)
         target += len(matrix.panels) * PANEL
+    yield adapt
 
 
 def rounded_width(depth: int) -> int:

@@ -22,6 +22,8 @@ PANEL = 16  # outputs whose weights are stored side by side: a matrix is [panels
 BLOCK = 32  # slots of one head in a block of the cache
 LIST_FLOATS = 32  # in a thread's scratch, the room for a list of blocks or for one number of each slot
 GROUP_ROWS = 72  # the most tokens that one pass over an expert's weights serves
+ADAPTED_ROWS = 24  # the most tokens that one pass over an adapter's factors serves
+ADAPTED_OUTPUTS = 512  # of each, that are made before they are added to the table
 LINE_BYTES = 64
 COUNTERS = LINE_BYTES // 8  # int64s that each operation has for its progress
 # The int64s of a run's progress: how many operations thread 0 had done when it last returned; how many it
@@ -64,6 +66,8 @@ class Kind(IntEnum):
     EXPERTS_DOWN = 24  # from there to their outputs
     MIX = 25  # target = the sum of those outputs, each times its share
     SCORE = 26  # like WEIGH, before the softmax. Masked places are not written
+    # target += what each row's adapter makes of source, for `width` adjacent matrices from the `first` on
+    ADAPT = 27
 
 
 class Operation(NamedTuple):
@@ -178,6 +182,27 @@ class Mixture(NamedTuple):
     inputs: Address  # float32 [threads, GROUP_ROWS, input_stride]: a group's, side by side
 
 
+class LowRank(NamedTuple):
+    """What an adapter adds to the outputs of one matrix: scale * inputs @ a.T @ b.T. Both are in panels."""
+
+    width: int  # the matrix's columns in the table
+    rank: int = 0  # 0 if it adds nothing
+    depth: int = 0  # inputs
+    a: Address = 0
+    b: Address = 0
+    output_bytes: int = 0  # of b, for each output
+    stored: int = 0  # FIXED, or the code of float32
+    scale: float = 1.0
+
+
+class AdaptedSpan(NamedTuple):
+    """Adjacent rows that have one adapter: at most ADAPTED_ROWS."""
+
+    first: int
+    length: int
+    updates: Address  # a LowRank for each of the shard's matrices
+
+
 class KernelStep(NamedTuple):
     table: Address  # float32 [rows, stride]
     rows: int
@@ -194,6 +219,10 @@ class KernelStep(NamedTuple):
     shared: Address = 0  # if several, their scores: float32 [n_spans * kv_heads, scratch_stride]
     exchange: Address = 0
     mixture: Address = 0
+    adapted: Address = 0  # AdaptedSpans
+    n_adapted: int = 0
+    adapting: Address = 0  # float32 [threads, ADAPTED_ROWS, adapting_stride]: ADAPTED_OUTPUTS, then the rank
+    adapting_stride: int = 0
     progress: Address = 0  # int64s: DONE, RELEASED and NUMBER
     begun: Address = 0  # int64: the NUMBER of the last stretch that thread 0 began, having let go of the GIL
 

@@ -1,6 +1,7 @@
 """A segment during one pass through a shard."""
 
 from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.cpu.adapter import CpuAdapter
 from exo_jupyter.engines.cpu.interpreter import Interpreter
 from exo_jupyter.engines.cpu.kv_cache.sequence_cache import SequenceCache
 from exo_jupyter.engines.cpu.records import BLOCK, KernelToken, address, aligned_zeros
@@ -19,9 +20,16 @@ class SegmentState:
     """
 
     def __init__(
-        self, interpreter: Interpreter, segment: Segment, cache: SequenceCache, state: Floats, depth: int
+        self,
+        interpreter: Interpreter,
+        segment: Segment,
+        cache: SequenceCache,
+        state: Floats,
+        depth: int,
+        adapter: CpuAdapter | None,
     ) -> None:
         self.segment, self.cache, self.state, self.depth = segment, cache, state, depth
+        self.adapter = adapter
         self.error: Exception | None = None
         self.points = segment.probe.points if segment.probe else frozenset()
         if unknown := [

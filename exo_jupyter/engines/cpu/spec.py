@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.checkpoint.adapter import Place
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.loading.packing import Packing, packings
 from exo_jupyter.engines.cpu.loading.shapes import Kept, Shapes
@@ -178,6 +179,12 @@ class Spec:
     @property
     def query_scale(self) -> float:
         return self.score_scale or 1 / math.sqrt(self.head_dim)
+
+    def matrix_at(self, place: Place) -> str:
+        """The name of its tensor."""
+        if isinstance(place, str):
+            return self.head if place == "head" else self.layout.embedding
+        return "{}.{}.{}.weight".format(self.layout.layers, *place)
 
     def shapes(self, layers: range) -> Shapes:
         """The tensors of a shard, as they are stored."""

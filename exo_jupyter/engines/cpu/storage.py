@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 FORMAT_MASK, BITS_MASK, NARROW, GROUP_SHIFT = 3, 12, 16, 5  # the parts of a Storage's code
+FIXED = FORMAT_MASK | NARROW  # in place of a code: int16, which meet float32 inputs. Adapters have them
 # A rounded group of inputs begins with these. See `kernels.rounding`.
 SHORTS_HEADER_BYTES, BYTES_HEADER_BYTES = 8, 16
 # 8-bit inputs share a unit for at most so many words of weights. With 64 of them to a unit, their rounding

@@ -11,6 +11,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
+from exo_jupyter.engines.cpu.kernels.adapters import adapt
 from exo_jupyter.engines.cpu.kernels.all_reduce import add_up, yield_core
 from exo_jupyter.engines.cpu.kernels.attention import attend
 from exo_jupyter.engines.cpu.kernels.caching import access, compact, store_token
@@ -152,6 +153,8 @@ def _parts(operation: Operation, step: KernelStep, threads: int) -> int:
     kv_heads = geometry_at(step.geometry, 0).kv_heads
     if operation.kind == Kind.PROJECT:
         return project_parts(operation, step, threads)
+    if operation.kind == Kind.ADAPT:
+        return step.n_adapted * operation.width
     if _is_grouped(operation):
         return expert_parts(operation, step, threads)
     if _attends(operation):
@@ -178,6 +181,8 @@ def _walk(
             _wait(completed + 8, 1)
             continue
         parts = _parts(operation, step, threads)
+        if parts == 0:  # as for ADAPT in a step without adapters, which then touches no counter
+            continue
         for stage in range(2 if _attends(operation) and step.pieces > 1 else 1):
             claimed = counters + 8 * (COUNTERS * index + 2 * stage)
             finished = claimed + 8
@@ -185,6 +190,8 @@ def _walk(
             while part < parts:
                 if operation.kind == Kind.PROJECT:
                     project(operation, step, part, parts, threads)
+                elif operation.kind == Kind.ADAPT:
+                    adapt(operation, step, part, thread)
                 elif _is_grouped(operation):
                     run_experts(operation, step, part, thread, threads)
                 elif operation.kind == Kind.COMPACT:

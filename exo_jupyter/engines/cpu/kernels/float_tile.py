@@ -10,7 +10,7 @@ from exo_jupyter.engines.cpu.kernels.language import F32, I16, I32, I64
 from exo_jupyter.engines.cpu.kernels.vector import constant, emit_fma, shuffle
 from exo_jupyter.engines.cpu.kernels.widening import from_half, split_bfloats
 from exo_jupyter.engines.cpu.records import BLOCK, PANEL
-from exo_jupyter.engines.cpu.storage import FloatFormat, Storage
+from exo_jupyter.engines.cpu.storage import FIXED, FloatFormat, Storage
 
 # In place of a format: float32 in the cache's blocks, with chains that go on from what the outputs hold.
 # `blocks` lists two addresses for each BLOCK lines: `weights` counts from one, and `ahead` from the other.
@@ -54,7 +54,7 @@ def _paged_sums(tile: Tile) -> Sums:
 
 
 def _sums(tile: Tile, stored: int, given: Operands, initial: Sums, ahead_gap: Any = None) -> Sums:
-    size = 2 if stored in (FloatFormat.BF16, FloatFormat.F16) else 4
+    size = 2 if stored in (FloatFormat.BF16, FloatFormat.F16, FIXED) else 4
     kind = I32 if stored == PAIRED else F32
     with tile.loop(given.depth, initial) as loop:
         tile.prefetch(given, loop.index, ahead_gap)
@@ -87,6 +87,8 @@ def _widen(tile: Tile, stored: int, line: Any) -> list[Any]:
         return split_bfloats(builder, tile.load(line, tile.integers))
     kind, size = (tile.floats, 4) if stored == FloatFormat.F32 else (ir.VectorType(I16, lanes), 2)
     parts = [tile.load(tile.offset(line, part, size * lanes), kind) for part in range(tile.per_panel)]
+    if stored == FIXED:
+        return [builder.sitofp(numbers, tile.floats) for numbers in parts]
     if stored == FloatFormat.BF16:
         return [split_bfloats(builder, builder.zext(bits, tile.integers))[0] for bits in parts]
     return parts if stored == FloatFormat.F32 else [from_half(builder, bits, tile.target) for bits in parts]

@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from exo_jupyter.engines.cpu.records import (
+    AdaptedSpan,
     Exchange,
     ExpertGroup,
     ExpertMatrix,
@@ -17,6 +18,7 @@ from exo_jupyter.engines.cpu.records import (
     HeadCache,
     KernelStep,
     KernelToken,
+    LowRank,
     Mixture,
     Operation,
     Span,
@@ -113,11 +115,13 @@ def _element_of(record: type) -> Callable[..., Any]:
     return primitive(_numba_type(record), types.int64, types.int64)(emit)
 
 
+adapted_span_at: Callable[[int, int], AdaptedSpan] = _element_of(AdaptedSpan)
 exchange_at: Callable[[int, int], Exchange] = _element_of(Exchange)
 expert_group_at: Callable[[int, int], ExpertGroup] = _element_of(ExpertGroup)
 expert_matrix_at: Callable[[int, int], ExpertMatrix] = _element_of(ExpertMatrix)
 geometry_at: Callable[[int, int], Geometry] = _element_of(Geometry)
 head_cache_at: Callable[[int, int], HeadCache] = _element_of(HeadCache)
+low_rank_at: Callable[[int, int], LowRank] = _element_of(LowRank)
 mixture_at: Callable[[int, int], Mixture] = _element_of(Mixture)
 operation_at: Callable[[int, int], Operation] = _element_of(Operation)
 span_at: Callable[[int, int], Span] = _element_of(Span)

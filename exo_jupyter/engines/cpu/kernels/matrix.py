@@ -6,7 +6,7 @@ from exo_jupyter.engines.cpu.kernels.language import at, kernel
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate
 from exo_jupyter.engines.cpu.kernels.tile import MAX_ROWS, most_panels, most_rows, tile
 from exo_jupyter.engines.cpu.records import BLOCK, PANEL, KernelStep, Operation
-from exo_jupyter.engines.cpu.storage import FloatFormat
+from exo_jupyter.engines.cpu.storage import FIXED, FloatFormat
 
 _BF16, _F16 = int(FloatFormat.BF16), int(FloatFormat.F16)
 PREFETCH_BYTES = 512
@@ -17,7 +17,7 @@ _PART_LINES = 64 * 1024  # lines of weights times rows: less work is not worth c
 
 @kernel
 def _line_bytes(stored: int) -> int:
-    return PANEL * (2 if stored in (_BF16, _F16) else 4)
+    return PANEL * (2 if stored in (_BF16, _F16, FIXED) else 4)
 
 
 @kernel

@@ -13,7 +13,7 @@ from exo_jupyter.engines.cpu.kernels.language import I16, I64, call, emit_prefet
 from exo_jupyter.engines.cpu.kernels.packed_tile import emit_packed_tile
 from exo_jupyter.engines.cpu.kernels.widening import from_half
 from exo_jupyter.engines.cpu.records import PANEL
-from exo_jupyter.engines.cpu.storage import BITS_MASK, FORMAT_MASK, NARROW, FloatFormat, Storage
+from exo_jupyter.engines.cpu.storage import BITS_MASK, FIXED, FORMAT_MASK, NARROW, FloatFormat, Storage
 from exo_jupyter.engines.cpu.target import CompileTarget
 
 MAX_ROWS = 6
@@ -69,7 +69,7 @@ def _modes(target: CompileTarget) -> list[int]:
     """Those that have loops. A mode is a Storage's format, or its bits if it has any, and perhaps NARROW."""
     narrow = [PAIRED] * target.narrows(Storage(FloatFormat.BF16))
     narrow += [bits | NARROW for bits in (4, 8) if target.narrows(Storage(FloatFormat.BF16, bits))]
-    return [*map(int, FloatFormat), PAGED, 4, 8, *narrow]
+    return [*map(int, FloatFormat), PAGED, FIXED, 4, 8, *narrow]
 
 
 def tile_shapes(target: CompileTarget, storage: Storage) -> list[tuple[int, int]]:

@@ -54,7 +54,8 @@ class ShardWeights:
     """The memory of a shard's weights.
 
     Attributes:
-        matrices: Those that have been read, by their tensors' names. Of a stack, only the last.
+        matrices: Those that have been read, by their tensors' names. Of a stack, only the last. An ADAPT
+            names them by their places in this order.
     """
 
     def __init__(self, reader: WeightReader) -> None:
@@ -92,7 +93,8 @@ class ShardWeights:
         for name, share in zip(names, np.split(panels, np.cumsum(counts)[:-1]), strict=True):
             self.matrices[name], done = Matrix(share, storage, depth), 0
             for piece in self._reader.matrix(name, transposed, index):
-                _fill(share[:, done : done + piece.shape[1]] if transposed else share[done // PANEL :], piece)
+                rest = share[:, done : done + piece.shape[1]] if transposed else share[done // PANEL :]
+                fill_panels(rest, piece)
                 done += piece.shape[transposed]
         return Matrix(panels, storage, depth)
 
@@ -132,7 +134,7 @@ def _item(storage: Storage) -> type[np.generic]:
     return ITEMS["U32" if storage.rounds else storage.format.name]
 
 
-def _fill(panels: NDArray[Any], rows: NDArray[Any]) -> None:
+def fill_panels(panels: NDArray[Any], rows: NDArray[Any]) -> None:
     """Put `rows`, [outputs, lines], into the first panels."""
     whole, rest = divmod(len(rows), PANEL)
     panels[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, rows.shape[1]).transpose(0, 2, 1)
