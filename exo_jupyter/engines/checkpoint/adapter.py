@@ -14,7 +14,12 @@ import numpy as np
 from exo_jupyter.engines.checkpoint.adapter_config import AdapterConfig, Refused, config_class, read_config
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_count
 from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
-from exo_jupyter.engines.checkpoint.stored_tensor import plain_tensor, stored_shape, stored_tensor
+from exo_jupyter.engines.checkpoint.stored_tensor import (
+    plain_tensor,
+    rounding_bound,
+    stored_shape,
+    stored_tensor,
+)
 from exo_jupyter.engines.checkpoint.tensor_names import (
     EMBEDDING,
     HEAD,
@@ -261,8 +266,7 @@ def _is_copy(copy: TensorInfo, base: Checkpoint, name: str) -> bool:
     for start in range(0, copy.shape[0], _COMPARED_ROWS):
         rows = range(start, min(start + _COMPARED_ROWS, copy.shape[0]))
         given, held = theirs.read(rows), ours.read(rows)
-        # One step of the quantisation, or the last place of a bfloat16.
-        sizes = np.abs(held).max(1, keepdims=True) * 2 / (2**bits - 1) if is_packed else np.abs(held) / 2**8
-        if not (np.abs(given - held) <= sizes + 1e-7).all():
+        sizes = np.abs(held).max(1, keepdims=True) if is_packed else np.abs(held)
+        if not (np.abs(given - held) <= rounding_bound(sizes, bits if is_packed else None)).all():
             return False
     return True

@@ -58,6 +58,12 @@ def stored_shape(checkpoint: Checkpoint, name: str) -> tuple[int, ...] | None:
         return None
 
 
+def rounding_bound(sizes: Array, bits: int | None) -> Array:
+    """How far a copy may be from numbers of at most these sizes, if it is quantised or else has 16 bits."""
+    bound: Array = sizes * (2.2 / (2**bits - 1) if bits else 2**-8) + 1e-7  # a step, and its scale's rounding
+    return bound
+
+
 def plain_tensor(info: TensorInfo) -> StoredTensor:
     return StoredTensor(info.shape, partial(_values, info))
 

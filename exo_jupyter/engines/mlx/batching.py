@@ -5,7 +5,7 @@ greenlet. When all of them have come to a matrix, their rows are joined, so that
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from greenlet import getcurrent, greenlet
 
+from exo_jupyter.engines.mlx.adapter_rows import RowAdapters, adapted, each_row, row_adapters
 from exo_jupyter.engines.mlx.intercept import Model, has_method_of
 
 Result = TypeVar("Result")
@@ -31,6 +32,7 @@ class _Product(NamedTuple):
     method: Callable[[nn.Module, mx.array], mx.array]
     module: nn.Module
     x: mx.array  # [..., inputs]
+    adapters: RowAdapters
 
 
 class _Pass(greenlet):
@@ -69,7 +71,7 @@ class BatchedPasses:
             while waiting := [each for each in waiting if not each.dead]:
                 groups: dict[tuple[Any, ...], list[_Pass]] = {}
                 for each in waiting:
-                    method, module, x = each.awaited
+                    method, module, x, _ = each.awaited
                     groups.setdefault((method, id(module), x.dtype, x.shape[-1]), []).append(each)
                 for group in groups.values():
                     _serve(group, join)
@@ -96,7 +98,7 @@ def shared(method: Any) -> Callable[..., Any]:
         current = getcurrent()
         if not isinstance(current, _Pass) or kwargs or len(args) != 1:
             return method(module, *args, **kwargs)
-        current.awaited = _Product(method, module, *args)
+        current.awaited = _Product(method, module, args[0], row_adapters())
         assert current.parent is not None
         return current.parent.switch()
 
@@ -104,10 +106,11 @@ def shared(method: Any) -> Callable[..., Any]:
 
 
 def _serve(group: list[_Pass], join: _Join) -> None:
-    method, module, _ = group[0].awaited
+    method, module, *_ = group[0].awaited
     inputs = [each.awaited.x for each in group]
     try:
-        joined = method(module, join(inputs))
+        with _adapted_as([each.awaited for each in group]):
+            joined = method(module, join(inputs))
     except Exception as error:
         for each in group:
             each.throw(error)
@@ -116,6 +119,13 @@ def _serve(group: list[_Pass], join: _Join) -> None:
     parts = split(joined, edges, axis=1)
     for each, x, part in zip(group, inputs, parts, strict=True):
         each.switch(part if _is_rows(x) else part.reshape(*x.shape[:-1], part.shape[-1]))
+
+
+def _adapted_as(products: list[_Product]) -> AbstractContextManager[None]:
+    """Give the joined rows the adapters that they have in their passes."""
+    if not any(each.adapters for each in products):
+        return nullcontext()
+    return adapted([name for each in products for name in each_row(each.adapters, prod(each.x.shape[:-1]))])
 
 
 def split(array: mx.array, edges: list[int], axis: int) -> list[mx.array]:

@@ -19,6 +19,7 @@ from exo_jupyter.engines.base import (
     Pullback,
     Segment,
     Shard,
+    SupportsAdapters,
     SupportsCacheAccess,
     SupportsGradients,
     SupportsProbes,
@@ -27,7 +28,10 @@ from exo_jupyter.engines.base import (
     SupportsWeights,
     TensorSlice,
 )
+from exo_jupyter.engines.checkpoint.adapter import Adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.mlx.adapter_rows import adapted
+from exo_jupyter.engines.mlx.adapters import MlxAdapters
 from exo_jupyter.engines.mlx.batching import BatchedPasses, split
 from exo_jupyter.engines.mlx.blas import use_blas, widen_on_cpu
 from exo_jupyter.engines.mlx.boundary import to_host
@@ -68,6 +72,7 @@ Result = Boundary | DeviceArray | Exception
 
 class MlxEngine(
     Engine,
+    SupportsAdapters,
     SupportsCacheAccess,
     SupportsGradients,
     SupportsProbes,
@@ -113,7 +118,12 @@ class MlxEngine(
         cost_of = cache(lambda n, routed: LayerCost.of(lazy.model.layers[n], n, self._facts[n], flow, routed))
         self._gradients = Backpropagator(flow, shard, cost_of, self._stage, self._prober, own_code=own_code)
         finder = ProjectionFinder(lazy.model, flow, self._stage, self._prober, self._store.new_caches)
-        self._matrices = MlxMatrices(finder, sites_by_layer, self._facts, checkpoint.model_type)
+        self._adapters = MlxAdapters(
+            lazy.model, checkpoint, flow, shard.layers, self._stage, self._slice, self._store.new_caches
+        )
+        self._matrices = MlxMatrices(
+            finder, sites_by_layer, self._facts, checkpoint.model_type, self._adapters
+        )
         if self._stage.is_last:
             lazy.require_known_head()
         maybe_set_recommended_wired_limit()  # or macOS may page the weights out between steps
@@ -123,6 +133,9 @@ class MlxEngine(
         use_blas(lazy.model, self._stage.weights)
         if self._slice:
             self._slice.add_sums()
+
+    def load_adapter(self, name: str, adapter: Adapter) -> None:
+        self.weight_bytes += self._adapters.load(name, adapter)
 
     def forward(self, segments: Sequence[Segment]) -> list[Result]:
         with self._joined():
@@ -163,7 +176,8 @@ class MlxEngine(
         if reason or self._unembedding is None:
             reason = reason or "its head may look at more than one position's residual"
             raise RequestError(f"This model has no logit lens: {reason}.")
-        return self._columns(self._unembedding.logits(residuals))
+        with self._adapted(adapter):
+            return self._columns(self._unembedding.logits(residuals))
 
     def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
         held = self._matrices.count(role, layer)
@@ -174,7 +188,8 @@ class MlxEngine(
     def matrix(
         self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
     ) -> Floats:
-        return self._matrices.read(role, layer, rows)
+        self.check_adapter(adapter, self._adapters.names)
+        return self._matrices.read(role, layer, rows, adapter)
 
     def cache_slices(self, layer: int) -> Mapping[str, TensorSlice]:
         return self._slice.cache_slices(self._contents[layer]) if self._slice else {}
@@ -232,6 +247,12 @@ class MlxEngine(
     def _joined(self) -> AbstractContextManager[None]:
         return self._slice.joined() if self._slice else nullcontext()
 
+    def _adapted(self, *adapters: str | None) -> AbstractContextManager[None]:
+        """For a call of the model whose sequences have these."""
+        for name in adapters:
+            self.check_adapter(name, self._adapters.names)
+        return adapted(adapters)
+
     def _columns(self, logits: mx.array) -> mx.array:
         return self._slice.columns(logits) if self._slice else logits
 
@@ -272,6 +293,7 @@ class MlxEngine(
         return (
             segment.probe is None
             and segment.depth is None
+            and (segment.adapter is None or segment.adapter in self._adapters.names)
             and not (segment.reread or segment.for_gradient)
             and _is_one_token(segment.tokens)
             and 0 < segment.start == self._store.length(segment.sequence)
@@ -284,7 +306,8 @@ class MlxEngine(
         """One call of the model: for the members of `lanes`, or else for one segment."""
         results: Sequence[Result]
         try:
-            results = self._decode(segments, lanes) if lanes else [self._run(*segments)]
+            with self._adapted(*(each.adapter for each in segments)):
+                results = self._decode(segments, lanes) if lanes else [self._run(*segments)]
         except Exception as error:
             if self._slice and not isinstance(error, RequestError):
                 raise
@@ -314,7 +337,9 @@ class MlxEngine(
         tokens = segment.tokens
         if not isinstance(tokens, mx.array):
             tokens = mx.array(np.asarray(tokens, np.int32))
-        keep = self._gradients.keeper(segment.sequence, segment.tokens) if segment.for_gradient else None
+        keep = None
+        if segment.for_gradient:
+            keep = self._gradients.keeper(segment.sequence, segment.tokens, segment.adapter)
         result: Boundary | DeviceArray
         if segment.depth is not None and segment.depth <= self._layers.stop:
             self._stage.run_to(segment.depth, tokens, caches, segment.hidden, keep)

@@ -17,6 +17,7 @@ import numpy as np
 from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.base import GradientProbe, Pullback, Shard
 from exo_jupyter.engines.mlx import boundary
+from exo_jupyter.engines.mlx.adapter_rows import adapted
 from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, to_host
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, ties_of
 from exo_jupyter.engines.mlx.gradient_limit import LayerCost, longest_prompt
@@ -34,6 +35,7 @@ from exo_jupyter.protocol.model_spec import Site
 class _Kept:
     """What the forward pass of one sequence has left."""
 
+    adapter: str | None
     tokens: list[int] = field(default_factory=list)
     inputs: dict[int, list[Boundary]] = field(default_factory=dict)  # by a block's first layer: each chunk's
 
@@ -86,9 +88,9 @@ class Backpropagator:
                 f"requests for long. Shorten it{or_else}."
             )
 
-    def keeper(self, sequence: int, tokens: Sequence[int]) -> Keeper:
+    def keeper(self, sequence: int, tokens: Sequence[int], adapter: str | None) -> Keeper:
         """For the next chunk of a sequence. It is to be given each layer's result, with its depth."""
-        kept = self._kept.setdefault(sequence, _Kept())
+        kept = self._kept.setdefault(sequence, _Kept(adapter))
         kept.tokens += tokens
 
         def keep(depth: int, result: object) -> None:
@@ -147,7 +149,8 @@ class Backpropagator:
 
         def run_on(arrays: list[mx.array]) -> list[mx.array]:
             by_place = dict(zip(inputs, arrays, strict=True))
-            return run(map_arrays(by_place.get, received))
+            with adapted([self._kept[sequence].adapter]):
+                return run(map_arrays(by_place.get, received))
 
         try:
             found = pull_back(run_on, list(inputs.values()), list(map(mx.array, gradients)))

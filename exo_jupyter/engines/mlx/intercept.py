@@ -30,16 +30,16 @@ def restore(target: Any) -> None:
     object.__setattr__(target, "__class__", type(target).__base__)
 
 
-def wrap(module: Any, function: Callable[..., Any]) -> None:
+def wrap(module: Any, function: Callable[..., Any], method: str = "__call__") -> None:
     """Sends calls of `module` to `function`, which is first given the original method and the module."""
-    original = type(module).__call__
-    override(module, "__call__", lambda *args, **kwargs: function(original, *args, **kwargs))
+    original = getattr(type(module), method)
+    override(module, method, lambda *args, **kwargs: function(original, *args, **kwargs))
 
 
 @contextmanager
-def overridden(module: Any, function: Callable[..., Any]) -> Iterator[None]:
+def overridden(module: Any, function: Callable[..., Any], method: str = "__call__") -> Iterator[None]:
     """`wrap`, for the time of a `with` block."""
-    wrap(module, function)
+    wrap(module, function, method)
     try:
         yield
     finally:

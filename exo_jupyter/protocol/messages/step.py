@@ -182,6 +182,7 @@ class Forward(Message, frozen=True):
 
     segments: tuple[StepSegment, ...]
     probes: tuple[ProbePoints | None, ...]  # for each segment
+    adapters: tuple[str | None, ...]  # likewise
     requests: tuple[int, ...]
     timed: bool  # false during the warm-up
 
@@ -193,6 +194,7 @@ class MatrixRows(Message, frozen=True):
     layer: int
     start: int
     stop: int
+    adapter: str | None = None  # whose update is added
 
 
 # In a tensor split, rank 0 passes on the commands that reach its engine.

@@ -104,10 +104,8 @@ class TensorParallelWorker:
     def forward(self, command: Forward, probes: Sequence[Probe | None]) -> list[WorkerResult]:
         """This rank's columns of each segment's logits. An error that the others do not share raises."""
         segments = [
-            Segment(
-                s.sequence, s.start, s.tokens, s.rows, None, probe, s.reread, s.spare, s.depth, s.for_gradient
-            )
-            for s, probe in zip(command.segments, probes, strict=True)
+            Segment(s.sequence, s.start, s.tokens, s.rows, None, probe, **_options(s), adapter=adapter)
+            for s, probe, adapter in zip(command.segments, probes, command.adapters, strict=True)
         ]
         outputs = zip(segments, self._engine.forward(segments), strict=True)
         return [self._result(output, has_logits=each.depth is None) for each, output in outputs]
@@ -153,13 +151,13 @@ class TensorParallelWorker:
                 SupportsGradients.require(engine).check_gradient(tokens, routed=routed)
             case Measure(sequences):
                 return WorkerResult(tensors={"bytes": Tensor.of(engine.measure(sequences))})
-            case Unembed(residuals):
-                return self._result(SupportsProbes.require(engine).unembed(residuals.floats()))
-            case MatrixRows(role, layer, start, stop):
+            case Unembed(residuals, _, adapter):
+                return self._result(SupportsProbes.require(engine).unembed(residuals.floats(), adapter))
+            case MatrixRows(role, layer, start, stop, adapter):
                 weights = SupportsWeights.require(engine)
                 held = weights.matrix_slice(role, layer).indices
                 rows = slice(bisect_left(held, start), bisect_left(held, stop))
-                values = Tensor.of(weights.matrix(role, layer, rows))
+                values = Tensor.of(weights.matrix(role, layer, rows, adapter))
                 return WorkerResult(None, {"rows": values}, {"rows": tuple(held[rows])})
         return WorkerResult()
 
@@ -196,7 +194,8 @@ class TensorParallelEngine(
         given = [each.probe for each in segments]
         points = tuple(ProbePoints(each.points, tuple(each.queries)) if each else None for each in given)
         probes = [each and LeaderProbe(each, self._collectives, self.layer_facts) for each in given]
-        command = Forward(tuple(map(_on_wire, segments)), points, self._vitals.requests, self._vitals.warm)
+        adapters, vitals = tuple(each.adapter for each in segments), self._vitals
+        command = Forward(tuple(map(_on_wire, segments)), points, adapters, vitals.requests, vitals.warm)
         with self._in_step(command):
             results = [self._worker.forward(command, probes), *self._collectives.gather(_RESULTS)]
         return [self._outcome(each) for each in zip(*results, strict=True)]
@@ -229,7 +228,7 @@ class TensorParallelEngine(
         return self._own.layer_facts(layer)
 
     def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
-        return self._logits(self._ask(Unembed(Tensor.of(residuals), 0)))
+        return self._logits(self._ask(Unembed(Tensor.of(residuals), 0, adapter)))
 
     def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
         size = SupportsWeights.require(self._own).matrix_slice(role, layer).size
@@ -240,7 +239,7 @@ class TensorParallelEngine(
     ) -> Floats:
         span = range(self.matrix_slice(role, layer).size)[rows]
         whole = np.full((len(span), self.layer_facts(layer).hidden), np.nan, np.float32)
-        for result in self._ask(MatrixRows(role, layer, span.start, span.stop)):
+        for result in self._ask(MatrixRows(role, layer, span.start, span.stop, adapter)):
             whole[np.array(result.places["rows"], int) - span.start] = result.tensors["rows"].raw()
         return whole
 
@@ -337,10 +336,11 @@ def _shared_error(results: Sequence[WorkerResult]) -> RequestError | None:
 
 def _on_wire(segment: Segment) -> StepSegment:
     tokens, rows = tuple(segment.tokens), tuple(segment.rows)
-    options: dict[str, Any] = {
-        name: getattr(segment, name) for name in ("reread", "spare", "depth", "for_gradient")
-    }
-    return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, **options)
+    return StepSegment(segment.sequence, segment.start, tokens, "logits", rows, **_options(segment))
+
+
+def _options(segment: Segment | StepSegment) -> dict[str, Any]:
+    return {name: getattr(segment, name) for name in ("reread", "spare", "depth", "for_gradient")}
 
 
 def _slice_of(whole: Tensor, where: TensorSlice | None, name: str, layer: int) -> Tensor:

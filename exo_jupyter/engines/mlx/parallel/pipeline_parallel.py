@@ -114,6 +114,11 @@ class PipelineStage:
         """`logits`, from the result of the last layer."""
         return self._logits(tokens, caches, _Pass.between(self._layers.stop, None, received), rows)
 
+    def try_out(self, tokens: mx.array, caches: SequenceCaches, received: Any) -> None:
+        """Call all of this shard's code, given the result of the layer before it."""
+        depth = None if self.is_last else self._layers.stop
+        self._run(tokens, caches, _Pass.between(self._layers.start, depth, received))
+
     def can_join(self, incoming: Boundary | None) -> bool:
         """Whether it is what one token needs of the previous shard."""
         shapes = incoming and [tuple(tensor.shape) for tensor in incoming.tensors]

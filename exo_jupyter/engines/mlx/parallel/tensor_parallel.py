@@ -1,7 +1,7 @@
 """One rank's slice of a model: making it, and where it lies in the whole."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,9 +14,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from msgspec.structs import replace
 
 from exo_jupyter.engines.base import TensorShare, TensorSlice
+from exo_jupyter.engines.checkpoint.adapter import Place
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, contents_of
 from exo_jupyter.engines.mlx.dataflow import PASSES, trace, unevaluated
-from exo_jupyter.engines.mlx.intercept import Model, wrap
+from exo_jupyter.engines.mlx.intercept import Model, restore, wrap
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.parallel import dense_slices
@@ -46,7 +47,8 @@ class ModelSlice:
         self._portion, self._vocab_size = portion, flow.vocab_size
         self._segments = [_convolved(layer) for layer in model.layers]
         self._before = Fraction(self._peers.rank, self._peers.size)  # the share of the heads
-        if dense_slices.is_dense(model):
+        self._is_dense = dense_slices.is_dense(model)
+        if self._is_dense:
             self._before = Fraction(portion.heads[0], model.layers[0].self_attn.n_heads)
         self._repeats = self._peers.rank > 0 and not (plain_head and dense_slices.ends_of(model))
         self._group = TensorParallelGroup(self._peers.rank, self._peers.size)
@@ -57,6 +59,16 @@ class ModelSlice:
         """Add the all-reduces. Call it last, once the matrices have their ways to compute a product."""
         for matrix in self._partial:
             wrap(matrix, lambda product, this, x: self._group.all_sum(product(this, x)))
+
+    @contextmanager
+    def beneath_sums(self) -> Iterator[None]:
+        """Within this, what a matrix is made to add to its product becomes part of its term of the sum."""
+        for matrix in self._partial:
+            restore(matrix)
+        try:
+            yield
+        finally:
+            self.add_sums()
 
     def joined(self) -> AbstractContextManager[None]:
         """Within this, calls of the model exchange their sums."""
@@ -101,6 +113,20 @@ class ModelSlice:
                 heads, own = (facts.kv_heads if is_shared else facts.heads for facts in (whole, ours))
                 size, first = heads * (held // own), int(self._before * heads) * (held // own)
         return TensorSlice(0, size, range(size) if held == size else range(first, first + held))
+
+    def axis_indices(self, place: Place, held: int, size: int) -> Sequence[int]:
+        """Where this rank's `held` outputs or inputs of a matrix should lie, if its family is like others."""
+        if held == size:
+            return range(size)
+        if isinstance(place, str):
+            first = self._portion.vocabulary[0]
+        elif self._is_dense:
+            first = self._portion.mlp[0] if place[1].startswith("mlp.") else int(self._before * size)
+        elif sum(self._segments[place[0]]) == size:
+            return list(self._indices(place[0], held, size))
+        else:
+            first = int(self._before * size) // held * held  # ranks may share a key-value head
+        return range(first, first + held)
 
     def _indices(self, layer: int, held: int, size: int) -> Iterator[int]:
         """Ranks that outnumber the key-value heads share them."""
