@@ -20,6 +20,8 @@ from exo_jupyter.protocol.arrays import Floats
 # The largest number of a factor that is held as int16, over the mean size of its numbers. Rounding then
 # changes it by at most 1 part in 10,000, which is half of what float16 does. A normal sample has about 6.
 _MOST_PEAK = 14
+_LEAST_PEAK = 1e-20  # so that its unit is an ordinary float32
+_FULL = 2**15 - 1
 
 
 @dataclass(frozen=True)
@@ -100,18 +102,17 @@ class CpuAdapter:
 
     def _read(self, place: Place, update: Update) -> Factors:
         a, b = self._adapter.factors(update)
-        scale = update.scale
+        unit = 1.0
         # Before it is divided, so that every split has the same numbers.
-        if self._layout.shard.dtype != "float32" and _is_even(a) and _is_even(b):
-            (a, a_unit), (b, b_unit) = _fixed(a), _fixed(b)
-            scale *= a_unit * b_unit
+        if self._layout.shard.dtype != "float32" and (fixed := _as_int16(a, b)):
+            a, b, unit = fixed
         if kept := self._layout.kept.get(self._layout.spec.matrix_at(place)):
             # With some of the inputs, a slice makes one term of the update, as it does of the projection.
             indices = np.concatenate(kept.spans)
             a, b = (a, b[indices]) if kept.axis == self._has_inputs_first(place) else (a[:, indices], b)
         if place == "embedding":
             a, b = b.T, a.T
-        return Factors(self._panels(a), self._panels(b), scale)
+        return Factors(self._panels(a), self._panels(b), update.scale * unit)
 
     def _panels(self, values: NDArray[Any]) -> NDArray[Any]:
         shape = (padded(len(values)) // PANEL, values.shape[1], PANEL)
@@ -128,15 +129,23 @@ def _projections(spec: Spec, layer: int) -> Iterator[str]:
         yield from (*mlp.up, mlp.down)
 
 
-def _is_even(factor: Floats) -> bool:
-    sizes = np.abs(factor)
-    return bool(1e-12 < sizes.max() < _MOST_PEAK * sizes.mean())  # or the units' product might underflow
-
-
-def _fixed(factor: Floats) -> tuple[NDArray[Any], float]:
-    """As int16, and what 1 stands for."""
-    unit = float(np.abs(factor).max()) / np.iinfo(np.int16).max
-    return np.rint(factor / unit).astype(np.int16), unit
+def _as_int16(a: Floats, b: Floats) -> tuple[NDArray[Any], NDArray[Any], float] | None:
+    """The factors, and the unit of their product. None if some numbers are far above the others."""
+    # Each row of A gets the whole range. Its unit goes to B, whose columns then show what each adds.
+    peaks = np.abs(a).max(axis=1)
+    weighed = b * peaks
+    peak = float(np.abs(weighed).max())
+    is_even = (peaks <= _MOST_PEAK * np.abs(a).mean(axis=1)).all() and peak <= _MOST_PEAK * np.abs(
+        weighed
+    ).mean()
+    if not (is_even and _LEAST_PEAK < peak < np.inf):
+        return None
+    even = a / np.where(peaks, peaks, 1)[:, None]
+    return (
+        np.rint(even * _FULL).astype(np.int16),
+        np.rint(weighed / peak * _FULL).astype(np.int16),
+        peak / _FULL**2,
+    )
 
 
 def _rows(panels: NDArray[Any], indices: Sequence[int]) -> Floats:

@@ -1,0 +1,73 @@
+"""Seeded LoRA adapters for any checkpoint, as PEFT and mlx-lm save them, and their merged models."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+EVERY_MATRIX = r"(_proj|lm_head|embed_tokens)$"  # of a Llama
+
+
+class LowRank:
+    """`factors` has A and B for each module, whose weight has the inputs first only if it is an embedding."""
+
+    def __init__(self, shapes, seed, rank=4, scale=2.0, modules=EVERY_MATRIX):
+        """`shapes` are those of a checkpoint's tensors, unquantised."""
+        random, self.rank, self.scale, self.factors = np.random.default_rng(seed), rank, scale, {}
+        for name, shape in sorted(shapes.items()):
+            module, _, kind = name.rpartition(".")
+            if kind == "weight" and len(shape) == 2 and re.search(modules, module):
+                outputs, inputs = shape[::-1] if _is_table(module) else shape
+                a, b = random.normal(0, inputs**-0.5, (rank, inputs)), random.normal(0, 0.2, (outputs, rank))
+                self.factors[module] = a.astype(np.float32), (b / rank**0.5).astype(np.float32)
+
+    @classmethod
+    def of(cls, base, seed, **options):
+        return cls({name: each.shape for name, each in _weights(base).items()}, seed, **options)
+
+    def peft_tensors(self):
+        tensors = {}
+        for module, factors in self.factors.items():
+            name = f"base_model.model.{module}." + (
+                "lora_embedding_{}" if _is_table(module) else "lora_{}.weight"
+            )
+            tensors |= {name.format(letter): each for letter, each in zip("AB", factors, strict=True)}
+        return tensors
+
+    def write_peft(self, folder, tensors=None, **settings):
+        targets = sorted({module.rpartition(".")[2] for module in self.factors})
+        config = {"peft_type": "LORA", "r": self.rank, "lora_alpha": self.rank * self.scale}
+        config |= {"target_modules": targets} | settings
+        return _write(folder, config, "adapter_model.safetensors", tensors or self.peft_tensors())
+
+    def write_mlx(self, folder, **settings):
+        tensors = {}
+        for module, (a, b) in self.factors.items():
+            tensors |= {f"{module}.lora_a": a.T.copy(), f"{module}.lora_b": b.T.copy()}
+        config = {"fine_tune_type": "lora", "lora_parameters": {"rank": self.rank, "scale": self.scale}}
+        return _write(folder, config | settings, "adapters.safetensors", tensors)
+
+    def merged(self, folder, base):
+        """A copy of `base` with the updates in its weights."""
+        weights = _weights(shutil.copytree(base, folder))
+        for module, (a, b) in self.factors.items():
+            weights[f"{module}.weight"] += self.scale * ((b @ a).T if _is_table(module) else b @ a)
+        save_file(weights, folder / "model.safetensors")
+        return folder
+
+
+def _is_table(module):
+    return module.endswith(("embed_tokens", "wte", "embed_in"))
+
+
+def _weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def _write(folder, config, name, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / name)
+    return folder
