@@ -1,6 +1,7 @@
 """Runs many requests as one piece of work, with only as many submitted as keep the ranks busy."""
 
 import contextlib
+import itertools
 import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from exo_jupyter.client.rpc.connection import Call, warn_of
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.config.validation import prompt_of
 from exo_jupyter.protocol.checks import Checks
-from exo_jupyter.protocol.errors import QUEUE_FULL, REQUEST_CANCELLED, Failure, RequestError
+from exo_jupyter.protocol.errors import QUEUE_FULL, REQUEST_CANCELLED, ExoError, Failure, RequestError
 from exo_jupyter.protocol.llm.interventions import HookCode
 from exo_jupyter.protocol.llm.requests import Notice, Prompt, Work
 from exo_jupyter.protocol.messages.client import BeginMap, Response, Submit
@@ -41,6 +42,14 @@ class BatchedCall(Protocol[Result]):
     def result(self) -> Result: ...
 
 
+def check_not_table(noun: str, given: object) -> None:
+    """Iterating over a data frame gives its columns, or their names, and not its rows."""
+    if hasattr(given, "columns"):
+        raise RequestError(
+            f'{noun} is a whole {type(given).__name__}. Pass the column that has them, such as table["text"].'
+        )
+
+
 def numbered_prompt(noun: str, number: int, given: object) -> Prompt:
     """One of many prompts, checked. A refusal says which it was."""
     try:
@@ -55,7 +64,7 @@ class Batch:
     Attributes:
         noun: The argument that holds their inputs, such as "prompts".
         total: How many inputs there are, if that is known.
-        first: The number of the first that is to run. An earlier batch has done those before it.
+        first: How many an earlier batch has done. Unless they are numbered, those that run follow these.
         done: How many of them all are finished.
         tokens: Of those that this batch has finished.
     """
@@ -83,9 +92,11 @@ class Batch:
                 window.cancel()
             row.cancel()
 
-    def as_finished(self, calls: Iterable[BatchedCall[Result]]) -> Iterator[tuple[int, Result]]:
-        """Each call's number and result, as soon as it has one. The first failure is raised."""
-        self._windows.append(window := _Window(self, calls, lambda _: 0, is_ordered=False))
+    def as_finished(
+        self, numbers: Iterable[int], calls: Iterable[BatchedCall[Result]]
+    ) -> Iterator[tuple[int, Result | ExoError]]:
+        """Each call's number and its result or error, as soon as it has one."""
+        self._windows.append(window := _Window(self, numbers, calls, lambda _: 0, is_ordered=False))
         return iter(window)
 
     def in_order(
@@ -95,8 +106,13 @@ class Batch:
 
         A failure is raised in its turn, and so is one of `calls` itself: all before it are delivered.
         """
-        self._windows.append(window := _Window(self, calls, nbytes, is_ordered=True))
-        return (result for _, result in window)
+        self._windows.append(
+            window := _Window(self, itertools.count(self.first), calls, nbytes, is_ordered=True)
+        )
+        for _, result in window:
+            if isinstance(result, ExoError):
+                raise result
+            yield result
 
     def count(self, tokens: int) -> None:
         """Note that one more input is finished."""
@@ -121,6 +137,7 @@ class _Window(Generic[Result]):
     def __init__(
         self,
         batch: Batch,
+        numbers: Iterable[int],
         source: Iterable[BatchedCall[Result]],
         nbytes: Callable[[Any], int],
         *,
@@ -128,7 +145,7 @@ class _Window(Generic[Result]):
     ) -> None:
         self._batch, self._nbytes, self._is_ordered = batch, nbytes, is_ordered
         self._source: Iterator[BatchedCall[Result]] | None = iter(source)  # None once it has ended
-        self._next = batch.first
+        self._numbers = iter(numbers)
         self._most = _SUBMITTED
         self._answers: queue.SimpleQueue[tuple[int, Response, bool]] = queue.SimpleQueue()
         # All by number. A call is refused, submitted or ended.
@@ -137,15 +154,20 @@ class _Window(Generic[Result]):
         self._submitted: dict[int, Call] = {}
         self._ended: dict[int, Exception | None] = {}
 
-    def __iter__(self) -> Iterator[tuple[int, Result]]:
+    def __iter__(self) -> Iterator[tuple[int, Result | ExoError]]:
         while self._source or self._calls or self._ended:
             # One at a time, so that a slow source holds up no result.
             has_added = self._add()
             self._receive(wait=not has_added and self._due() is None)
             if (number := self._due()) is not None:
-                if error := self._ended.pop(number):
+                error, call = self._ended.pop(number), self._calls.pop(number, None)
+                if call and not error:
+                    yield number, call.result()
+                elif call and isinstance(error, ExoError):
+                    yield number, error
+                elif error:  # of the source
                     raise error
-                yield number, self._calls.pop(number).result()
+                del call  # or its arrays would wait for the next result
             self._batch.redraw()
 
     def cancel(self) -> None:
@@ -171,7 +193,7 @@ class _Window(Generic[Result]):
         )
         if is_full or not self._source:
             return False
-        number, self._next = self._next, self._next + 1
+        number = next(self._numbers, -1)  # they end with the source
         try:
             self._calls[number] = next(self._source)
         except StopIteration:

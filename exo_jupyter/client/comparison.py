@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exo_jupyter.client.arguments import AdapterLike, PromptLike
-from exo_jupyter.client.batch import Batch, numbered_prompt
+from exo_jupyter.client.batch import Batch, check_not_table, numbered_prompt
 from exo_jupyter.client.facade import Facade, inner
 from exo_jupyter.client.interventions.captures import room_for_arrays
 from exo_jupyter.client.interventions.trace import Trace, TraceCall, trace_call
@@ -88,6 +88,7 @@ def compare(
     for name, model in ("base", base), ("tuned", tuned):
         if not isinstance(model, Model):
             Checks(RequestError).refuse(name, "a Model, as exo.load returns it", model)
+    check_not_table("texts", texts)
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise RequestError(
             f"texts must be a list of texts, not {type(texts).__name__}. For one, pass [text]."

@@ -95,8 +95,9 @@ def integers(name: str, value: object) -> tuple[int, ...]:
 
 def _unbatched(value: object) -> object:
     """Whole numbers from any array library. Tokenizers give one text's ids as a batch, [1, tokens]."""
-    if isinstance(value := from_framework(value), np.ndarray):
-        return value[0] if value.ndim == 2 and len(value) == 1 else value[()]
+    if hasattr(value := from_framework(value), "__array__"):  # as a pandas Series has too
+        array = np.asarray(value)
+        return array[0] if array.ndim == 2 and len(array) == 1 else array[()]
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         return [each[()] if isinstance(each, np.ndarray) else each for each in value]
     return value

@@ -77,10 +77,8 @@ def test_map_names_the_prompt_that_it_cannot_answer(model):
         model.map(["a", "b", None])
     with pytest.raises(exo.RequestError, match="For one, use generate"):
         model.map("Hello")
-    with pytest.raises(
-        exo.RequestError, match=r"(?s)outside the model's vocabulary.*prompts\[200\]"
-    ) as caught:
-        model.map([[1]] * 200 + [[999]], **OPTIONS)
+    with pytest.raises(exo.RequestError, match=r"(?s)no layer 9.*prompts\[100\]") as caught:
+        model.map([[1]] * 101, edits=[[]] * 100 + [[exo.Ablate(9)]], **OPTIONS)
     assert caught.value.partial[0].finish_reason == "length"
 
 

@@ -9,27 +9,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import msgspec
 import numpy as np
 
-from exo_jupyter.client.batch import Batch, numbered_prompt
+from exo_jupyter.client.batch import Batch, check_not_table, numbered_prompt
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest.layout import Manifest
 from exo_jupyter.client.harvest.reader import Harvest, open_harvest
 from exo_jupyter.client.harvest.writer import Harvested, HarvestWriter
 from exo_jupyter.client.interventions.edit_specs import packed
 from exo_jupyter.client.interventions.trace import TraceCall, trace_bytes, trace_call
-from exo_jupyter.client.journal import digest_of, digested
+from exo_jupyter.client.journal import digest_of
+from exo_jupyter.client.journal_settings import edits_setting, model_settings, prompt_bytes
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.user_files import located
 from exo_jupyter.config.validation import adapter_choice, indices, selection
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
-from exo_jupyter.protocol.llm.interventions import ENDLESS, EditSpec, PositionSlice
+from exo_jupyter.protocol.llm.interventions import ENDLESS, PositionSlice
 from exo_jupyter.protocol.llm.requests import (
     Converted,
     Outlined,
-    Prompt,
     Text,
     TokenIds,
     Tokenize,
@@ -59,6 +58,7 @@ def run_harvest(
 ) -> Harvest:
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise RequestError(f"texts must be a list or a generator of texts, not {type(texts).__name__}.")
+    check_not_table("texts", texts)
     if not (isinstance(to, str | os.PathLike) and to):
         _check.refuse("to", "the name of a folder", to)
     folder, outline, is_shown = located(to), model.outline(), _check.flag("progress", progress)
@@ -91,7 +91,7 @@ class _TokenizeCall:
 
     def __init__(self, number: int, text: object) -> None:
         prompt = numbered_prompt("texts", number, text)
-        data = _bytes_of(prompt)
+        data = prompt_bytes(prompt)
         self.number, self.digest, self.nbytes = number, digest_of(data), len(data)
         self.ids = np.array(prompt.ids if isinstance(prompt, TokenIds) else (), np.int64)
         self.work = None if isinstance(prompt, TokenIds) or prompt == Text("") else Tokenize(prompt)
@@ -139,21 +139,15 @@ class _Plan:
 
     def settings(self, outline: Outlined) -> dict[str, str]:
         """All that decides the rows. The split and the engine do not."""
-        info, positions = self.model.settled(), self.positions
-        adapter = [self.adapter.digest] if self.adapter else []
+        if any(edit.kind == "Read" for edit in packed(self.edits).edits):
+            raise RequestError("A harvest has no place for what a Read returns. Use map_trace for that.")
+        positions = self.positions
         return {
-            # With the adapter, since a journal that names none is taken to agree with any.
-            "weights": digested(" ".join([*(layer.digest for layer in outline.layers), *adapter]).encode()),
-            "the tokenizer or its template": digested(outline.tokenizer.encode()),
             "site": self.manifest.site,
             "layers": str(list(self.manifest.row_shapes)),
             "positions": str(positions if isinstance(positions, slice) else list(positions)),
-            "edits": _edits_setting(self.edits),
-            "adapter": digested(adapter[0].encode()) if adapter else "none",
-            "dtype": info.dtype,
-            "cache_bits": str(info.cache_bits),
-            **{f"the model's {name}": digested(each.encode()) for name, each in outline.settings.items()},
-        }
+            "edits": edits_setting(self.edits),
+        } | model_settings(self.model.settled(), outline, self.adapter)
 
     def call_for(self, text: _TokenizeCall) -> _TextCall:
         site, shapes, ids = self.manifest.site, self.manifest.row_shapes, text.ids[: self.manifest.max_tokens]
@@ -234,25 +228,3 @@ def _positions(given: object) -> tuple[int, ...] | slice:
         case tuple() if chosen:
             return chosen
     raise RequestError(f"positions={given!r} chooses no token of a text. Leave it out for all.")
-
-
-def _edits_setting(given: object) -> str:
-    edits, hooks = packed(given, seed=0)  # so that only seeds of their own tell edits apart
-    if any(edit.kind == "Read" for edit in edits):
-        raise RequestError("A harvest has no place for what a Read returns. Use map_trace for that.")
-    # Without the defaults, a field that a later release adds changes no digest.
-    fields = msgspec.structs.fields(EditSpec)
-    stated = [
-        {f.name: value for f in fields if (value := getattr(edit, f.name)) != f.default} for edit in edits
-    ]
-    return digested(msgspec.msgpack.encode([stated, [hook.seed for hook in hooks]])) if edits else "none"
-
-
-def _bytes_of(prompt: Prompt) -> bytes:
-    if isinstance(prompt, TokenIds):
-        return b"ids " + np.array(prompt.ids, "<i8").tobytes()
-    return (
-        b"text " + prompt.text.encode()
-        if isinstance(prompt, Text)
-        else b"messages " + prompt.messages.encode()
-    )

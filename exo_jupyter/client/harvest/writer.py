@@ -28,14 +28,13 @@ from exo_jupyter.client.harvest.layout import (
     mapped_arrays,
     reading,
 )
-from exo_jupyter.client.journal import Journal, Recorded, digests_beside
+from exo_jupyter.client.journal import Journal, Recorded, digests_beside, named
 from exo_jupyter.client.user_files import write_at
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError, cause_of
 
 _COMMIT_SECONDS = 1.0  # the most work that a killed kernel loses
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NAMED_DIFFERENCES = 3
 
 
 class Harvested(NamedTuple):
@@ -161,7 +160,7 @@ class HarvestWriter:
         if differences:
             raise RequestError(
                 f"{self._folder} holds a harvest of {then.model[:200]} that differs from this one in: "
-                f"{'; '.join(differences[:_NAMED_DIFFERENCES])}. Repeat its call to go on with it, or "
+                f"{named(differences)}. Repeat its call to go on with it, or "
                 "harvest into another folder."
             )
         with reading(self._folder):

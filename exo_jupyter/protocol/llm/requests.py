@@ -41,6 +41,7 @@ class Conversation(Message, frozen=True):
 
 
 Prompt = Text | TokenIds | Conversation
+Continuation = str | tuple[int, ...] | None
 
 
 class Constraint(Record, frozen=True):
@@ -129,7 +130,7 @@ class Score(Message, frozen=True):
     prompt: Prompt
     edits: tuple[EditSpec, ...] = ()
     adapter: AdapterChoice = None
-    continuation: str | tuple[int, ...] | None = None  # it follows the prompt, and only its tokens are scored
+    continuation: Continuation = None  # it follows the prompt, and only its tokens are scored
     reuse: bool = False  # as in Generate, for the prompt before a continuation
 
 
@@ -149,7 +150,7 @@ class Tokenize(Message, frozen=True):
 class CheckPrompts(Message, frozen=True):
     """Asks which prompts could not run, since they are empty or too long, say. Answered by Checked."""
 
-    prompts: tuple[Prompt, ...]
+    prompts: tuple[tuple[Prompt, Continuation], ...]
     for_replies: bool  # each then opens a turn, and needs room for a token after it
     has_budget: bool
 

@@ -21,7 +21,7 @@ from exo_jupyter.protocol.llm.requests import (
     prompt_budget,
 )
 from exo_jupyter.rank.llm.output_processor import Generation, OutputProcessor
-from exo_jupyter.rank.runtime.futures import Request
+from exo_jupyter.rank.runtime.futures import Failed, Request
 from exo_jupyter.rank.text_worker.messages import CountTokens, Encode, EncodeContinuation, Prepare, Prepared
 from exo_jupyter.rank.text_worker.supervisor import RemoteMatcher, TextWorker
 from exo_jupyter.text.decoding import TokenDecoder
@@ -57,26 +57,29 @@ class InputProcessor:
 
     async def continued(self, request: Request, prompt: list[int], more: str | tuple[int, ...]) -> list[int]:
         """`prompt` and a continuation, which is tokenised apart, so that no token belongs to both."""
+        return prompt + await self._continuing(request, len(prompt), more)
+
+    async def _continuing(self, request: Request, length: int, more: str | tuple[int, ...]) -> list[int]:
         ids = await self.continuation(request, more, self.context) if isinstance(more, str) else more
         if not ids:
             raise RequestError("The continuation is empty: it has 0 tokens. Pass at least 1.")
-        if len(prompt) + len(ids) > self.context:
+        if length + len(ids) > self.context:
             raise RequestError(
-                f"The prompt has {len(prompt):,} tokens and its continuation {len(ids):,}, but the context "
+                f"The prompt has {length:,} tokens and its continuation {len(ids):,}, but the context "
                 f"holds {self.context:,}. Shorten one.",
                 code=CONTEXT_LENGTH_EXCEEDED,
             )
-        return prompt + self.vocabulary.checked(ids)
+        return self.vocabulary.checked(ids)
 
     async def convert(self, request: Request, work: Tokenize | Detokenize | Spell) -> Converted:
         return await self.worker.run(request, work, Converted)
 
     async def check(self, request: Request, work: CheckPrompts, longest: int) -> Checked:
         """The refusals that these prompts would meet."""
-        texts = tuple(each for each in work.prompts if not isinstance(each, TokenIds))
+        texts = tuple(each for each, _ in work.prompts if not isinstance(each, TokenIds))
         job, refusals = CountTokens(texts, longest, work.for_replies), {}
         counts = iter(await self.worker.run(request, job, list[int | Failure]) if texts else ())
-        for index, prompt in enumerate(work.prompts):
+        for index, (prompt, more) in enumerate(work.prompts):
             try:
                 count = (
                     len(self.vocabulary.checked(prompt.ids)) if isinstance(prompt, TokenIds) else next(counts)
@@ -86,8 +89,12 @@ class InputProcessor:
                 _check_length(prompt, count, longest)
                 if work.for_replies:
                     _check_room(count, longest)
+                if more is not None:
+                    await self._continuing(request, count, more)
             except RequestError as error:
                 refusals[index] = Failure.of(error)
+            except Failed as failed:  # in the text worker
+                refusals[index] = failed.failure
         return Checked(refusals)
 
     async def generate(
