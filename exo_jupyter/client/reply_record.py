@@ -21,7 +21,7 @@ def with_record(
         elif isinstance(output, Resolved) and first and output.ids != first.ids:
             why = "a rank was lost in the middle of it, and its template then gave another prompt"
     if request.begun:
-        why = "its first tokens were chosen by hand, and not sampled"
+        why = "its first tokens were chosen, and not sampled"
     elif not reply.tokens and reply.finish_reason in (None, "cancelled"):
         why = "it was stopped before its first token"
 

@@ -14,15 +14,17 @@ from hypothesis import strategies as st
 import exo_jupyter as exo
 from exo_jupyter.client import record as records
 from exo_jupyter.client.arguments import OPTIONS, generate_request
+from exo_jupyter.client.chat.chat import branch
 from exo_jupyter.client.interventions.trace import _OPTIONS as TRACE_OPTIONS
 from exo_jupyter.protocol.llm.interventions import EditSpec
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Text, TokenIds, TraceRequest
 from exo_jupyter.protocol.llm.sampling_params import Sampling
-from tests.support import checkpoints
+from tests.support import checkpoints, loras
 from tests.support.agent import write_agent
 from tests.support.caches import assert_close, greedy, ids
 from tests.support.delays import steps_slowed
 from tests.support.engines import needs_cpu
+from tests.support.losses import kill_rank
 from tests.support.plain import Plain
 
 pytestmark = [
@@ -179,6 +181,44 @@ def test_another_model_is_named_with_the_first_token_that_differs(model, tmp_pat
     assert caught[0].filename == __file__
 
 
+def test_an_adapter_is_known_by_its_digest_under_any_name(model, tiny_folder, tmp_path):
+    first, second = (loras.write_peft(tmp_path / str(seed), tiny_folder, seed) for seed in (1, 2))
+    path, options = tmp_path / "run.jsonl", SAMPLED | {"seed": 1}
+    with exo.load(tiny_folder, name="tuned", engine="mlx", adapters={"a": first}) as tuned:
+        (reply,) = tuned.map(["Hi"], adapter="a", checkpoint=path, **options)
+        with tuned.prefill("Hi", adapter="a") as cache:
+            assert_replays(tuned, cache.generate(**options))
+    assert reply.record["adapter"]["source"] == str(first)
+    with exo.load(tiny_folder, name="tuned", engine="mlx", adapters={"a": second, "b": first}) as tuned:
+        assert_replays(tuned, reply)
+        assert tuned.map(["Hi"], adapter="b", checkpoint=path, **options)[0].stats == reply.stats
+        for adapter in "a", None, ["a"]:
+            with pytest.raises(exo.RequestError, match="differ from this map's in: adapter"):
+                tuned.map(["Hi"], adapter=adapter, checkpoint=path, **options)
+        record = reply.record | {"adapter": {"digest": "0"}}
+        assert replayed(tuned, record)[1][0].startswith("the adapter")
+    with pytest.raises(exo.RequestError, match="no adapter 'a'"):
+        model.replay(reply.record)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("date", ["", "{{ strftime_now('%f') }}"])
+def test_a_reply_that_outlived_a_rank_replays_unless_its_prompt_changed_on_the_way(tmp_path, date):
+    folder = checkpoints.write_random(tmp_path / "dated", layers=1)
+    checkpoints.write_tokenizer(folder, template=date + checkpoints.TEMPLATE)
+    with exo.load(folder) as model:
+        with steps_slowed():
+            stream = model.stream(QUESTION, **SAMPLED | {"max_tokens": 200, "speculate": False})
+            next(stream)
+            kill_rank(model)
+        with pytest.warns(exo.RestartWarning):
+            reply = stream.result()
+        if date:
+            assert "its template then gave another prompt" in reply.record["unreplayable"]
+        else:
+            assert_replays(model, reply)
+
+
 def test_the_ids_that_ran_run_again_though_the_template_tells_the_time(tmp_path):
     folder = checkpoints.write_random(tmp_path / "dated", layers=1)
     checkpoints.write_tokenizer(folder, template="{{ strftime_now('%S.%f') }}" + checkpoints.TEMPLATE)
@@ -205,6 +245,14 @@ def test_reasoning_calls_and_stop_strings_are_read_as_they_were(agent):
         for name in ("text", "reasoning", "tool_calls", "finish_reason", "tokens"):
             assert getattr(again, name) == getattr(reply, name)
     assert [each["role"] for each in answer.record["prompt"]][-3:] == ["user", "assistant", "tool"]
+
+
+def test_an_answer_with_a_chosen_token_says_why_it_cannot_be_replayed(model):
+    chat = model.chat(max_tokens=4, top_logprobs=2, logit_bias={"a": 50})
+    branched = branch(chat, 1, 1, exo.Alternative(98, "b", -1.0), chat.send("Hi")).result()
+    assert branched.text == "abaa"
+    with pytest.raises(exo.RequestError, match="cannot be replayed, since its first tokens were chosen"):
+        model.replay(branched.record)
 
 
 def test_a_schemas_class_must_be_passed_again(agent):

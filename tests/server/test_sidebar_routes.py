@@ -115,7 +115,8 @@ def test_other_work_has_a_count_and_if_cancelled_raises_rather_than_returns_a_pa
 
 
 def test_a_map_is_one_row_whose_cancel_also_stops_what_it_has_not_sent(server, kernel, info):
-    cell = kernel.start("model.map([[n % 90 + 5] for n in range(50_000)], max_tokens=2, progress=False)")
+    prompts = "[[n % 90 + 5] for n in range(50_000)]"
+    cell = kernel.start(f"model.map({prompts}, max_tokens=2, errors='return', progress=False)")
     eventually(lambda: any(each["done"] for each in info()["running"]))
     [row], more = info()["running"], info()["more_running"]
     assert (row["kind"], row["total"], row["owner"], more) == ("map", 50_000, "Untitled.ipynb", 0)

@@ -42,8 +42,7 @@ class Saved(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 def write(path: PathLike, history: History, model: str, tools: list[Any], options: dict[str, Any]) -> None:
     endings = {index: entry.ending for index, entry in enumerate(history.entries) if entry.ending}
-    records = {at: record_of(each) for at, each in enumerate(history.entries) if each.reply or each.saved}
-    answers = {at: each for at, each in records.items() if all(map(math.isfinite, each.logprobs))}
+    answers = {at: _storable(record_of(e)) for at, e in enumerate(history.entries) if e.reply or e.saved}
     saved = Saved(
         format=_FORMAT,
         version=_VERSION if answers else 1,
@@ -64,6 +63,12 @@ def write(path: PathLike, history: History, model: str, tools: list[Any], option
         raise ExoError(
             f"The chat cannot be saved as {path} ({cause_of(error)}). Choose another path."
         ) from None
+
+
+def _storable(answer: SavedAnswer) -> SavedAnswer:
+    """JSON has no number for NaN. Such an answer loses its tokens, and keeps its seed."""
+    is_finite = all(map(math.isfinite, answer.logprobs))
+    return answer if is_finite else msgspec.structs.replace(answer, tokens=[], logprobs=[])
 
 
 def read(path: PathLike) -> Saved:

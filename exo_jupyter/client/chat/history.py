@@ -33,6 +33,8 @@ class Origin:
     system: str | None
     settings: TurnOptions
     left_out: int
+    source: str  # of the model
+    revision: str | None
 
     @property
     def template(self) -> dict[str, Any]:
@@ -51,10 +53,12 @@ class Origin:
         return self.settings.budget
 
 
-class SavedAnswer(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SavedAnswer(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """What a file keeps of a generated answer, so that its tokens can be inspected again."""
 
     model: str  # its identity
+    source: str = ""
+    revision: str | None = None
     prompt: str  # a digest of the system prompt, the tools and `thinking`
     prompt_tokens: Annotated[int, msgspec.Meta(ge=0)]
     left_out: Annotated[int, msgspec.Meta(ge=0)]

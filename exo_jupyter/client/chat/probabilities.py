@@ -30,6 +30,8 @@ def record_of(entry: Entry) -> SavedAnswer:
     reply, origin = entry.reply, entry.origin
     return SavedAnswer(
         model=origin.model,
+        source=origin.source,
+        revision=origin.revision,
         prompt=_digest(origin),
         prompt_tokens=reply.usage.prompt_tokens,
         left_out=origin.left_out,

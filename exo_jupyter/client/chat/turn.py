@@ -345,7 +345,8 @@ def _is_in_event_loop() -> bool:
 
 def origin_of(model: ModelProxy, history: History, settings: TurnOptions) -> Origin:
     """The origin that an answer to `history` has."""
-    return Origin(model.settled().identity, history.system, settings, history.left_out)
+    info = model.settled()
+    return Origin(info.identity, history.system, settings, history.left_out, info.source, info.revision)
 
 
 class ChatStream(Chunks[Turn]):

@@ -48,7 +48,8 @@ def write(path: PathLike, trace: TraceContents) -> None:
             writer = TensorWriter(spool)
             for name, array in _tensors(trace):
                 writer.add(name, Tensor.of(array))
-            writer.finish(file, {"format": _FORMAT, "version": _VERSION})
+            metric = {"metric": repr(trace.gradients.metric)} if trace.gradients else {}
+            writer.finish(file, {"format": _FORMAT, "version": _VERSION} | metric)
     except (OSError, ValueError) as error:
         raise RequestError(
             f"The trace cannot be saved as {path} ({cause_of(error)}). Choose another path."
@@ -68,7 +69,8 @@ def read(path: PathLike) -> TraceContents:
                     f"{_VERSION}. Upgrade exo-jupyter."
                 )
             reader.verify()
-            return _contents({name: reader.read(name).raw().copy() for name in reader.entries})
+            tensors = {name: reader.read(name).raw().copy() for name in reader.entries}
+            return _contents(tensors, reader.metadata.get("metric"))
     except OSError as error:
         raise RequestError(f"The trace {path} cannot be read ({cause_of(error)}).") from None
     except (ValueError, RecursionError) as error:
@@ -98,8 +100,6 @@ def _tensors(trace: TraceContents) -> Iterator[tuple[str, NDArray[Any]]]:
     for prefix, arrays in ("", trace.arrays), (_GRADIENTS, inner(trace.gradients) if trace.gradients else {}):
         for site, by_layer in arrays.items():
             yield from ((f"{prefix}{site}.{layer}", array) for layer, array in by_layer.items())
-    if trace.gradients:
-        yield "metric", np.array([trace.gradients.metric], np.float32)
     for number, read in enumerate(trace.reads.values()):
         if isinstance(read, dict):
             yield from ((f"reads.{number}.{layer}", array) for layer, array in read.items())
@@ -107,7 +107,7 @@ def _tensors(trace: TraceContents) -> Iterator[tuple[str, NDArray[Any]]]:
             yield f"reads.{number}", read
 
 
-def _contents(unread: dict[str, NDArray[Any]]) -> TraceContents:
+def _contents(unread: dict[str, NDArray[Any]], metric: str | None) -> TraceContents:
     """Raises ValueError if the tensors are not those of a trace."""
 
     def take(name: str, dtype: str | None = None) -> NDArray[Any]:
@@ -131,10 +131,10 @@ def _contents(unread: dict[str, NDArray[Any]]) -> TraceContents:
         for number, (name, layers) in enumerate(told.reads.items())
     }
     gradients = None
-    if "metric" in unread:
+    if metric is not None:
         by_capture = {name: take(name) for name in list(unread) if name.startswith(_GRADIENTS)}
         gradients = Gradients(
-            take("metric", "float32").item(), _by_site(by_capture, _GRADIENTS, header), header
+            float(metric), _by_site(by_capture, _GRADIENTS, header), header
         )
     arrays = _by_site(unread, "", header)
     return TraceContents(header, arrays, reads, told.edit_count, Recording.of(record), None, gradients)

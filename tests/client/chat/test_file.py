@@ -40,6 +40,16 @@ def test_version_2_opens_and_is_written_back_with_its_answers_tokens(model, tmp_
     assert json.loads((tmp_path / "chat.json").read_bytes()) == saved | {"model": model.name}
 
 
+def test_each_answer_keeps_its_seed_and_its_models_source(model, tmp_path):
+    chat, path = model.open_chat(FIXTURE.with_name("chat-v2.json")), tmp_path / "chat.json"
+    seeds = [7, chat.send("Hi").seed, chat.send("Hi", seed=5).seed]
+    chat.save(path)
+    model.open_chat(path).save(path)
+    answers = json.loads(path.read_bytes())["answers"].values()
+    assert [answer["seed"] for answer in answers] == seeds
+    assert [Path(answer.get("source", "")).name for answer in answers] == ["", "agent", "agent"]
+
+
 def test_a_reopened_chat_has_its_options_and_runs_only_functions_that_are_given_again(model, add):
     chat = model.open_chat(FIXTURE)
     assert chat.send("Hi").text == "An"
