@@ -253,6 +253,8 @@ def _listed(given: object, for_one: str) -> list[Any]:
 
 def _by_prompt(options: Mapping[str, Any], count: int) -> dict[str, Sequence[Any]]:
     """The options that have a value for each prompt: `edits` as a list of lists, the others as a list."""
+    columns = {name: list(each) for name, each in options.items() if hasattr(each, "iloc")}  # of pandas
+    options = {**options, **columns}
     lists = {
         name: each
         for name in ("adapter", "edits", "gradient")
@@ -262,8 +264,7 @@ def _by_prompt(options: Mapping[str, Any], count: int) -> dict[str, Sequence[Any
     if isinstance(texts, list | tuple) and any(isinstance(each, str) or np.ndim(each) for each in texts):
         lists["continuation"] = texts  # and not the ids of one for all
     if isinstance(seeds := from_framework(options.get("seed")), list | tuple | range) or np.ndim(seeds):
-        listed = np.asarray(seeds) if hasattr(seeds, "__array__") else seeds  # a pandas Series, say
-        lists["seed"] = _check.items("seed", listed, "a number or a list of them", _MAX_PROMPTS)
+        lists["seed"] = _check.items("seed", seeds, "a number or a list of them", _MAX_PROMPTS)
     if not any(each is None or isinstance(each, list | tuple) for each in lists.get("edits", ())):
         lists.pop("edits", None)
     elif not all(each is None or isinstance(each, list | tuple) for each in lists["edits"]):

@@ -7,11 +7,15 @@ import hashlib
 import json
 import math
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import BinaryIO
 
 import msgspec
 
+from exo_jupyter.client.user_files import PathLike, file_size, located
 from exo_jupyter.protocol.arrays import Tensor
+from exo_jupyter.protocol.errors import RequestError, cause_of
 from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header, header_length, read_header
 
 _MAX_HEADER_BYTES = 2**24
@@ -83,6 +87,30 @@ class TensorReader:
         start, stop = entry.data_offsets
         self._file.seek(self._start + start)
         return Tensor(_TYPES[entry.dtype][0], entry.shape, memoryview(self._file.read(stop - start)))
+
+
+@contextmanager
+def opened(path: PathLike, noun: str, form: str, versions: Sequence[str]) -> Iterator[TensorReader]:
+    """A reader of what the `save` of a cache or a trace wrote. A ValueError in the block means damage."""
+    try:
+        size = file_size(place := located(path))
+        with place.open("rb") as file:
+            reader = TensorReader(file, size)
+            if reader.metadata.get("format") != form:
+                raise RequestError(f"{path} is a safetensors file, but was not written by {noun}.save().")
+            if (version := reader.metadata.get("version", "")) not in versions:
+                raise RequestError(
+                    f"{path} has version {version[:20]} of the format, and this exo-jupyter reads up to "
+                    f"{versions[-1]}. Upgrade exo-jupyter."
+                )
+            reader.verify()
+            yield reader
+    except OSError as error:
+        raise RequestError(f"The {noun} {path} cannot be read ({cause_of(error)}).") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(
+            f"The {noun} {path} is damaged: {error}. Use another copy, or make it again."
+        ) from None
 
 
 def _digest(metadata: dict[str, str], entries: dict[str, TensorEntry], digests: dict[str, str]) -> str:

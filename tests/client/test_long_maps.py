@@ -111,6 +111,7 @@ def test_a_data_frame_is_refused_and_its_columns_are_taken(model, tiny_folder, t
     for prompts in table["ids"], [pd.Series(prompt) for prompt in PROMPTS[:2]]:
         assert [reply.tokens for reply in model.map(prompts, **OPTIONS)] == expected
     assert [reply.seed for reply in model.map(table["text"], seed=table["seed"], **OPTIONS)] == [4, 5]
+    assert [len(each) for each in model.map_score(table["text"], continuation=table["ids"])] == [2, 3]
 
 
 @pytest.mark.parametrize("method", ["map", "map_trace", "map_score"])
@@ -228,6 +229,7 @@ def test_results_of_other_options_or_prompts_are_not_mixed_in(model, path, sent,
     assert (path.read_bytes(), len(sent), any(getattr(caught.value, "partial", ()))) == (written, 2, False)
 
 
+@pytest.mark.slow
 def test_results_of_another_model_are_not_mixed_in_and_another_split_goes_on(model, tiny_folder, path, sent):
     model.map(PROMPTS[:1], checkpoint=path, **OPTIONS)
     copy = shutil.copytree(tiny_folder, path.with_name("copy"))

@@ -1,7 +1,10 @@
 """Records of replies and traces, and their replay."""
 
 import json
+import os
 import pickle
+import subprocess
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -319,6 +322,23 @@ def test_hooks_and_reads_must_be_passed_again_and_keep_their_noise(model):
     assert_close(model.replay(record, edits=exo.Hook(1, lambda x: x)).logits, model.logits(ids(5)))
     with pytest.raises(exo.RequestError, match="needs no Hook or Read"):
         model.replay(model.trace(ids(5)).record, edits=[hook])
+
+
+@pytest.mark.exhaustive
+def test_a_hook_is_known_again_in_another_process():
+    pytest.importorskip("torch")
+    program = (
+        "import sys, torch; from exo_jupyter.client.interventions.pickling import hook_digest\n"
+        "torch.manual_seed(int(sys.argv[1])); sae = torch.nn.Linear(2, 2).bfloat16(); names = set('abcdef')\n"
+        "print(hook_digest(lambda x: sae(x) if names and x in {'a', 'b', 'c', 'd'} else x))"
+    )
+    first, again, other = (
+        subprocess.check_output(
+            [sys.executable, "-c", program, seed], env=os.environ | {"PYTHONHASHSEED": order}
+        )
+        for seed, order in ("01", "02", "11")
+    )
+    assert first == again != other
 
 
 @pytest.mark.parametrize(

@@ -205,6 +205,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _DigestPickler(_Pickler):
     """Pickles for a digest: without line numbers, or the state of generators, which a rank seeds anew."""
 
+    def persistent_id(self, value: Any) -> object:
+        """Stands in for what each process pickles otherwise: in its hashes' order, or with an address."""
+        if type(value) in (set, frozenset) and value and all(type(each) is str for each in value):
+            return sorted(value)
+        torch = sys.modules.get("torch")
+        if not (torch and type(value) in (torch.Tensor, torch.nn.Parameter)):
+            return None
+        try:
+            data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        except (RuntimeError, TypeError):  # it is sparse, say
+            return None
+        return f"{value.dtype} {list(value.shape)} {hashlib.sha256(data).hexdigest()}"
+
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         if isinstance(value, CodeType):

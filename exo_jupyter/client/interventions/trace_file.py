@@ -14,8 +14,8 @@ from exo_jupyter.client.interventions.captures import Arrays
 from exo_jupyter.client.interventions.gradients import Gradients
 from exo_jupyter.client.interventions.trace_contents import TraceContents
 from exo_jupyter.client.record import Recording
-from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
-from exo_jupyter.client.user_files import PathLike, file_size, located
+from exo_jupyter.client.tensor_file import TensorWriter, opened
+from exo_jupyter.client.user_files import PathLike, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import RequestError, cause_of
@@ -57,26 +57,9 @@ def write(path: PathLike, trace: TraceContents) -> None:
 
 
 def read(path: PathLike) -> TraceContents:
-    try:
-        size = file_size(place := located(path))
-        with place.open("rb") as file:
-            reader = TensorReader(file, size)
-            if reader.metadata.get("format") != _FORMAT:
-                raise RequestError(f"{path} is a safetensors file, but was not written by trace.save().")
-            if (version := reader.metadata.get("version", "")) != _VERSION:
-                raise RequestError(
-                    f"{path} has version {version[:20]} of the format, and this exo-jupyter reads up to "
-                    f"{_VERSION}. Upgrade exo-jupyter."
-                )
-            reader.verify()
-            tensors = {name: reader.read(name).raw().copy() for name in reader.entries}
-            return _contents(tensors, reader.metadata.get("metric"))
-    except OSError as error:
-        raise RequestError(f"The trace {path} cannot be read ({cause_of(error)}).") from None
-    except (ValueError, RecursionError) as error:
-        raise RequestError(
-            f"The trace {path} is damaged: {error}. Use another copy, or make it again."
-        ) from None
+    with opened(path, "trace", _FORMAT, [_VERSION]) as reader:
+        tensors = {name: reader.read(name).raw().copy() for name in reader.entries}
+        return _contents(tensors, reader.metadata.get("metric"))
 
 
 def _tensors(trace: TraceContents) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -133,9 +116,7 @@ def _contents(unread: dict[str, NDArray[Any]], metric: str | None) -> TraceConte
     gradients = None
     if metric is not None:
         by_capture = {name: take(name) for name in list(unread) if name.startswith(_GRADIENTS)}
-        gradients = Gradients(
-            float(metric), _by_site(by_capture, _GRADIENTS, header), header
-        )
+        gradients = Gradients(float(metric), _by_site(by_capture, _GRADIENTS, header), header)
     arrays = _by_site(unread, "", header)
     return TraceContents(header, arrays, reads, told.edit_count, Recording.of(record), None, gradients)
 

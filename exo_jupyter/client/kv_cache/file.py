@@ -6,15 +6,15 @@ import warnings
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
-from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
-from exo_jupyter.client.user_files import PathLike, file_size, located
+from exo_jupyter.client.tensor_file import TensorReader, TensorWriter, opened
+from exo_jupyter.client.user_files import PathLike, located
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.atomic_write import replacing
 from exo_jupyter.protocol.errors import RequestError, cause_of
@@ -81,8 +81,7 @@ def save(remote: ModelProxy, cache: int, path: PathLike) -> None:
 
 def restore(remote: ModelProxy, cache: int, path: PathLike) -> None:
     model, outline = remote.settled(), remote.outline()
-    with _opened(path) as reader:
-        reader.verify()
+    with opened(path, "cache", _FORMAT, ("1", _VERSION)) as reader:
         _check_features(reader, path)
         _check_identity(reader, outline, model, path)
         adapter = _own_adapter(reader, remote.settled(), path)
@@ -153,28 +152,6 @@ def _identity(outline: Outlined) -> dict[str, str]:
         "settings": json.dumps(outline.settings),
         "all_weights": " ".join(layer.digest for layer in outline.layers),
     }
-
-
-@contextmanager
-def _opened(path: PathLike) -> Iterator[TensorReader]:
-    try:
-        size = file_size(place := located(path))
-        with place.open("rb") as file:
-            reader = TensorReader(file, size)
-            if reader.metadata.get("format") != _FORMAT:
-                raise RequestError(f"{path} is a safetensors file, but was not written by cache.save().")
-            if (version := reader.metadata.get("version", "")) not in ("1", _VERSION):
-                raise RequestError(
-                    f"{path} has version {version[:20]} of the format, and this exo-jupyter reads up to "
-                    f"{_VERSION}. Upgrade exo-jupyter."
-                )
-            yield reader
-    except OSError as error:
-        raise RequestError(f"The cache {path} cannot be read ({cause_of(error)}).") from None
-    except ValueError as error:
-        raise RequestError(
-            f"The cache {path} is damaged: {error}. Use another copy, or make it again."
-        ) from None
 
 
 def _check_features(reader: TensorReader, path: PathLike) -> None:
