@@ -7,6 +7,8 @@ import sys
 from typing import Any, cast
 from unittest import mock
 
+from exo_jupyter.engines.transformers_index import index_from_disk
+
 
 def import_transformers() -> None:
     """Call this before anything else imports transformers, as mlx-lm does.
@@ -19,7 +21,8 @@ def import_transformers() -> None:
     sys.modules["torch"] = cast(Any, None)  # Python's own way to say that a module cannot be imported
     gc.disable()  # or a fifth of the import's time goes to looking through objects that all stay
     try:
-        with mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):  # "PyTorch was not found"
+        quiet = mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1")  # "PyTorch was not found"
+        with quiet, index_from_disk():
             importlib.import_module("transformers.models.auto.tokenization_auto")  # with the configs
     finally:
         gc.freeze()

@@ -29,7 +29,6 @@ from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.runtime.confinement import network_remedy
 from exo_jupyter.rank.runtime.manager_link import ManagerLink
 from exo_jupyter.rank.runtime.vitals import Vitals
-from exo_jupyter.rank.text_worker.jobs import load_vocabulary
 from exo_jupyter.rank.text_worker.messages import Load
 from exo_jupyter.rank.text_worker.process import spawn
 from exo_jupyter.rank.text_worker.supervisor import TextWorker
@@ -142,9 +141,12 @@ def _load_inputs(
 ) -> InputProcessor:
     report("loading the tokenizer", 0, 0)
     loaded, size = text.wait_until_loaded(), assign.limits.vocab_size
-    decoder = (
-        TokenDecoder.of(loaded.table, size) if loaded.table else _watched(load_vocabulary(text.load), vitals)
-    )
+    if loaded.table:
+        decoder = TokenDecoder.of(loaded.table, size)
+    else:
+        from exo_jupyter.rank.text_worker.jobs import load_vocabulary  # with all that renders templates
+
+        decoder = _watched(load_vocabulary(text.load), vitals)
     defaults = defaults_of(checkpoint, loaded.end_token).with_card(assign.sampling)
     return InputProcessor(
         text, decoder, defaults, assign.limits.context, loaded.answer_ends, loaded.has_chat_template

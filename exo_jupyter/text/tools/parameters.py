@@ -5,10 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
 from typing import Any
 
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
-
 from exo_jupyter.text.chat_messages import Json
 
 Types = frozenset[str]  # empty if the schema does not say
@@ -37,6 +33,9 @@ class Parameters:
 
     @cached_property
     def _resolver(self) -> Any:
+        from referencing import Registry  # only now, or every rank would
+        from referencing.jsonschema import DRAFT202012
+
         # With a registry of its own, no reference is fetched.
         return Registry().with_resource("", DRAFT202012.create_resource(self._schema)).resolver()
 
@@ -60,8 +59,12 @@ class Parameters:
         return self._known[key]
 
     def _referred(self, schema: Json) -> Any:
+        if "$ref" not in schema:
+            return None
+        from referencing.exceptions import Unresolvable
+
         try:
-            return self._resolver.lookup(schema["$ref"]).contents if "$ref" in schema else None
+            return self._resolver.lookup(schema["$ref"]).contents
         except (Unresolvable, AttributeError, TypeError, ValueError):  # nobody has checked the schema
             return None
 
