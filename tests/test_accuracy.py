@@ -37,12 +37,12 @@ def reference_for(source):
         pytest.param(SMOL, "cpu cpu", marks=needs_cpu),
         pytest.param(SMOL, "cpu cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(SMOL, "mlx", marks=exhaustive),
-        pytest.param(SMOL, "mlx mlx", marks=slow),
+        pytest.param(SMOL, "mlx mlx", marks=exhaustive),
         pytest.param(SMOL, "mlx mlx mlx", marks=exhaustive),
         pytest.param(SMOL, "cpu mlx cpu", marks=[needs_cpu, slow]),
         pytest.param(GPT2, "cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "cpu cpu", marks=[needs_cpu, exhaustive]),
-        pytest.param(GPT2, "cpu cpu cpu", marks=[needs_cpu, slow]),
+        pytest.param(GPT2, "cpu cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "mlx cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "mlx", marks=exhaustive),
         pytest.param(GPT2, "mlx mlx", marks=exhaustive),
@@ -108,7 +108,7 @@ def test_they_answer_with_default_options(source):
 
 @slow
 @needs_cpu
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, pytest.param(8, marks=exhaustive)])
 def test_the_engines_agree_on_quantised_weights(bits):
     """In float32, because bfloat16 activations alone take MLX about 0.005 away from itself."""
     reference, logprobs = reference_for(SMOL), []

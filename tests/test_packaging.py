@@ -1,5 +1,6 @@
 """The package as users get it: in a fresh environment, away from the checkout, with neither MPI nor Node."""
 
+import importlib.util
 import json
 import os
 import re
@@ -61,6 +62,23 @@ def wheel(pip, folder, environment):
     return next(folder.glob("exo_jupyter-*.whl"))
 
 
+def share(source, target, prefix):
+    """A script is rewritten for its new environment. Other files are linked, and bring their bytecode."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists():
+        return
+    if target.parent == prefix / "bin" and (script := source.read_bytes()).startswith(b"#!"):
+        target.write_bytes(script.replace(os.fsencode(sys.prefix), os.fsencode(prefix)))
+        shutil.copymode(source, target)
+        return
+    try:
+        os.link(source, target)
+    except OSError:  # they are on different file systems
+        shutil.copy2(source, target)
+    if source.suffix == ".py" and (compiled := Path(importlib.util.cache_from_source(source))).is_file():
+        share(compiled, Path(importlib.util.cache_from_source(target)), prefix)
+
+
 def copy_dependencies(requirements, extra, prefix, seen):
     """Those that are declared and no others, from this environment. pip would fetch them for a minute."""
     for need in map(Requirement, requirements or ()):
@@ -70,11 +88,7 @@ def copy_dependencies(requirements, extra, prefix, seen):
         for file in () if (package.name, "") in seen else package.files:
             source = Path(os.path.normpath(file.locate()))
             if source.is_file():  # a RECORD may name bytecode that was never written
-                target = prefix / source.relative_to(sys.prefix)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(source, target)
-                if target.parent == prefix / "bin" and (script := target.read_bytes()).startswith(b"#!"):
-                    target.write_bytes(script.replace(os.fsencode(sys.prefix), os.fsencode(prefix)))
+                share(source, prefix / source.relative_to(sys.prefix), prefix)
         for each in {"", *need.extras}:
             if (package.name, each) not in seen:
                 seen.add((package.name, each))

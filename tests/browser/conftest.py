@@ -18,7 +18,9 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="package")
 def context():
     permissions = ["clipboard-read", "clipboard-write"]
-    with running_browser(viewport={"width": 1100, "height": 2400}, permissions=permissions) as context:
+    # Without a GPU, each frame of a spinner costs the processor a whole window.
+    page = {"viewport": {"width": 1100, "height": 2400}, "reduced_motion": "reduce"}
+    with running_browser(**page, permissions=permissions) as context:
         yield context
 
 

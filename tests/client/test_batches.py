@@ -97,7 +97,7 @@ def test_requests_at_the_same_instant_get_the_answers_that_they_get_alone(model)
     [
         ("mlx", "pipeline"),
         pytest.param("cpu mlx", "pipeline", marks=[needs_cpu, pytest.mark.slow]),
-        pytest.param("cpu cpu", "tensor", marks=[needs_cpu, pytest.mark.slow]),
+        pytest.param("cpu cpu", "tensor", marks=[needs_cpu, pytest.mark.exhaustive]),
     ],
 )
 def test_speculation_changes_only_the_number_of_steps(engines, strategy, tmp_path):

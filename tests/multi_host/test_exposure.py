@@ -124,7 +124,7 @@ def test_by_default_strangers_get_nowhere_and_read_nothing(lab, manager, folder,
         assert_close(model.logits(PROMPT), Plain(folder).extend(PROMPT))
 
 
-@pytest.mark.parametrize("transport", ["mpi", "ucx"])
+@pytest.mark.parametrize("transport", ["mpi", pytest.param("ucx", marks=pytest.mark.exhaustive)])
 def test_an_open_transport_says_once_what_it_exposes_and_that_is_so(lab, folder, transport):
     """It also proves that the capture and the list of ports can find what the default must not have."""
     options = {"hosts": hosts_of(lab), "ranks": 3, "threads": 1, "transport": transport}

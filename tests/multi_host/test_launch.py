@@ -12,7 +12,9 @@ from huggingface_hub import snapshot_download
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from tests.campaign.faults import job_processes
+from tests.support.caches import GREEDY, greedy
 from tests.support.engines import stock_logits
+from tests.support.plain import Plain
 from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 PROMPT = list(range(100))
@@ -38,14 +40,26 @@ def hasty_manager(lab):
         assert exo.models() == []
 
 
+@pytest.mark.exhaustive
 def test_a_real_model_on_three_hosts_equals_the_local_run_and_transformers(lab):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     reference = np.load(Path(__file__).parents[1] / "references/SmolLM2-135M-Instruct.npz")
     snapshot_download(
         source, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"]
     )
+    reply = check_on_three_hosts(lab, source, reference["prompt"])
+    assert reply.tokens == reference["greedy"].tolist()
+
+
+def test_a_model_on_three_hosts_equals_the_local_run_and_the_reference(lab, tiny_folder):
+    reply, plain = check_on_three_hosts(lab, tiny_folder, PROMPT, **GREEDY), Plain(tiny_folder)
+    assert reply.tokens == greedy(plain, 16, plain.extend(PROMPT)[-1])
+
+
+def check_on_three_hosts(lab, source, prompt, **options):
+    """Each rank runs under its host's own Python. Returns a reply of 16 tokens."""
     with exo.load(source) as local:
-        expected = local.logits(reference["prompt"])
+        expected = local.logits(prompt)
     hosts = ["me@studio", exo.Host("lab", python=lab.lab.python), "attic"]
 
     with exo.load(source, hosts=hosts, ranks=3, threads=1) as model:
@@ -53,9 +67,10 @@ def test_a_real_model_on_three_hosts_equals_the_local_run_and_transformers(lab):
         for rank, machine in zip(model.ranks, lab.workers, strict=True):
             assert psutil.Process(rank.pid) in machine.processes()
             assert psutil.Process(rank.pid).cmdline()[0].startswith(machine.python)
-        np.testing.assert_array_equal(model.logits(reference["prompt"]), expected)
-        assert model.generate(reference["prompt"], max_tokens=16).tokens == reference["greedy"].tolist()
+        np.testing.assert_array_equal(model.logits(prompt), expected)
+        reply = model.generate(prompt, max_tokens=16, **options)
     assert job_processes(lab) == []
+    return reply
 
 
 def test_a_hostfile_with_slots_and_mixed_engines(lab, tiny_folder, tmp_path):

@@ -186,7 +186,7 @@ def test_usage_tells_what_was_reused(complete, request):
     assert 256 <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_model_answers_a_demanded_call(server, client):
     server.request("POST", "exo/api/models", json={"source": "smollm2-360m", "ranks": 2}).raise_for_status()
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

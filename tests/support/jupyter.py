@@ -24,6 +24,8 @@ sys.modules["rfc3987_syntax"] = None
 {}
 runpy.run_module({!r}, run_name="__main__", alter_sys=True)
 """
+# A server that no browser visits would spend a second on loading these, and another on JupyterLab's yarn.
+_FRONT_ENDS = ("jupyterlab", "notebook", "notebook_shim", "jupyter_lsp", "jupyter_server_terminals")
 
 
 @dataclass
@@ -130,6 +132,8 @@ class Server:
             "--allow-root",
             "--LanguageServerManager.autodetect=False",  # the search takes a second
         ]
+        if application == "jupyter_server":
+            options.append(f"--ServerApp.jpserver_extensions={dict.fromkeys(_FRONT_ENDS, False)}")
         self._command = [
             sys.executable,
             "-c",

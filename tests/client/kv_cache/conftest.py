@@ -11,7 +11,7 @@ from tests.support.engines import needs_cpu
     params=[
         pytest.param("mlx", marks=pytest.mark.slow),
         pytest.param("cpu mlx cpu", marks=needs_cpu),
-        pytest.param("cpu", marks=[needs_cpu, pytest.mark.slow]),
+        pytest.param("cpu", marks=[needs_cpu, pytest.mark.exhaustive]),
     ],
 )
 def layout(request, tiny_folder):

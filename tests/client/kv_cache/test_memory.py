@@ -100,7 +100,7 @@ def noisy(x):
         pytest.param({}, {"engine": "cpu"}, marks=needs_cpu),
         pytest.param(WINDOWED, {"engine": "cpu", "ranks": 2, "cache_bits": 8}, marks=needs_cpu),
         pytest.param(
-            {}, {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.slow]
+            {}, {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.exhaustive]
         ),
         pytest.param({}, {"engine": "mlx"}, marks=pytest.mark.slow),
     ],

@@ -21,23 +21,29 @@ lengths = st.sampled_from([1, 1, 2, 5, 17, 70, 130])
 some = st.none() | st.sets(st.integers(0, 1), min_size=1).map(sorted)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param({"engine": "cpu"}, marks=needs_cpu),
-        pytest.param({"engine": ["cpu", "mlx", "cpu"]}, marks=[needs_cpu, pytest.mark.slow]),
-        pytest.param(
-            {"engine": "cpu", "ranks": 2, "strategy": "tensor"}, marks=[needs_cpu, pytest.mark.exhaustive]
-        ),
-        pytest.param({"engine": "mlx"}, marks=pytest.mark.exhaustive),
-    ],
-    ids=["cpu", "pipeline", "tensor", "mlx"],
-)
+PIPELINE = {"engine": ["cpu", "mlx", "cpu"]}
+exhaustive = pytest.mark.exhaustive
+
+
+@pytest.fixture
 def model(request, tiny_folder):
     with cramped(tiny_folder, 3072, spare=2000, **request.param) as model:
         yield model
 
 
-def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "examples"),
+    [
+        pytest.param({"engine": "cpu"}, 12, marks=needs_cpu),
+        pytest.param(PIPELINE, 4, marks=[needs_cpu, pytest.mark.slow]),
+        pytest.param(PIPELINE, 12, marks=[needs_cpu, exhaustive]),
+        pytest.param({"engine": "cpu", "ranks": 2, "strategy": "tensor"}, 12, marks=[needs_cpu, exhaustive]),
+        pytest.param({"engine": "mlx"}, 12, marks=exhaustive),
+    ],
+    ids=["cpu", "pipeline, briefly", "pipeline", "tensor", "mlx"],
+    indirect=["model"],
+)
+def test_any_sequence_of_changes_equals_a_plain_reference(model, examples, tiny_folder, tmp_path):
     preemptions = []
 
     class Caches(RuleBasedStateMachine):
@@ -176,4 +182,4 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, tiny_folder, tm
     caches.preempt_a_reply_that_shares_a_caches_rows(choice=1)
     caches.teardown()
     assert preemptions == [1]
-    run_state_machine_as_test(Caches, settings=settings(max_examples=12, stateful_step_count=14))
+    run_state_machine_as_test(Caches, settings=settings(max_examples=examples, stateful_step_count=14))

@@ -53,7 +53,12 @@ def lose(model, fault):
         (3, 1, "encrypted"),
         pytest.param(3, 1, "mpi", marks=pytest.mark.exhaustive),
         pytest.param(2, 0, "encrypted", marks=pytest.mark.exhaustive),
-        pytest.param(2, 1, "ucx", marks=pytest.mark.skipif(sys.platform != "linux", reason="no UCX")),
+        pytest.param(
+            2,
+            1,
+            "ucx",
+            marks=[pytest.mark.exhaustive, pytest.mark.skipif(sys.platform != "linux", reason="no UCX")],
+        ),
     ],
 )
 def test_a_killed_rank_is_named(tiny_folder, ranks, victim, transport):

@@ -129,7 +129,7 @@ def test_every_tile_is_right_and_its_shape_changes_no_bit(name, rounded, tmp_pat
     [
         ("AVX-VNNI", ["{vex}\tvpdpbusd"]),
         pytest.param("AVX-512", ["vpmaddubsw", "zmm"], marks=pytest.mark.exhaustive),
-        ("AVX-512 VNNI BF16", ["vpdpbusd", "vdpbf16ps", "zmm"]),
+        pytest.param("AVX-512 VNNI BF16", ["vpdpbusd", "vdpbf16ps", "zmm"], marks=pytest.mark.exhaustive),
         pytest.param("ARM dotprod BF16", ["sdot", "bfdot"], marks=pytest.mark.exhaustive),
     ],
 )

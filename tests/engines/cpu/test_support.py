@@ -106,7 +106,16 @@ def test_every_cut_is_legal(tmp_path):
     assert structure == Structure(n_layers=4, vocab_size=37, cuts=(1, 2, 3))
 
 
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
+# The unusual settings. `reference/test_stored.py` has the families as they are published.
+_UNUSUAL = {"rope-parameters", "yarn-tuned", "yarn-mscale", "yarn-amplitude", "llama3", "interleaved"}
+_UNUSUAL |= {"mistral-window", "mistral-alternating", "qwen2-window", "qwen3-window", "smollm3-window"}
+_UNUSUAL |= {"gpt2-prefixed", "gpt2-untied", "neox-serial", "qwen3-moe-alternating", "mixed"}
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(name, marks=() if name in _UNUSUAL else pytest.mark.exhaustive) for name in tiny.VARIANTS],
+)
 def test_the_mlx_engine_also_gives_transformers_logits(tmp_path, variant):
     from tests.engines.cpu import driver
     from tests.engines.mlx.pipeline import load_shards, split_logits

@@ -25,11 +25,26 @@ from tests.engines.mlx.pipeline import (
 _VARIED = {"deepseek_v32", "gemma3n", "gpt2", "gpt_oss", "nemotron_h"}
 _QUICK = {*_VARIED, *RESTRICTED_CUTS}
 _QUICK.update(
-    ["baichuan_m1", "bailing_moe_linear", "cohere2", "dbrx", "deepseek_v3", "exaone4", "falcon_h1", "gemma2"],
-    ["gemma3_text", "gemma4_text", "glm4_moe", "gpt_neox", "hunyuan+shared", "jamba", "kimi_k3+residuals"],
-    ["lfm2", "llama", "llama+sliding", "llama4", "longcat_flash_ngram", "mamba", "mamba2", "minimax"],
-    ["ministral3", "mixtral", "nemotron-nas", "olmo3", "openelm", "phi3", "qwen2", "qwen3", "qwen3_5"],
-    ["qwen3_moe", "qwen3_next", "recurrent_gemma", "rwkv7", "smollm3", "talkie"],
+    [
+        "baichuan_m1",
+        "bailing_moe_linear",
+        "deepseek_v3",
+        "falcon_h1",
+        "gemma3_text",
+        "hunyuan+shared",
+        "jamba",
+    ],
+    [
+        "kimi_k3+residuals",
+        "lfm2",
+        "llama",
+        "llama+sliding",
+        "llama4",
+        "longcat_flash_ngram",
+        "mamba2",
+        "minimax",
+    ],
+    ["nemotron-nas", "openelm", "qwen3_5", "qwen3_moe", "recurrent_gemma", "rwkv7", "talkie"],
 )
 # Two sequences that prefill together, and then decode at different positions, each beside the other's chunk.
 _RAGGED = [

@@ -68,7 +68,7 @@ def tensor_split_in_memory(folder, ranks):
     return run
 
 
-@pytest.mark.parametrize("strategy", ["pipeline", "tensor"])
+@pytest.mark.parametrize("strategy", [pytest.param("pipeline", marks=pytest.mark.exhaustive), "tensor"])
 @pytest.mark.slow
 def test_every_transport_gives_the_same_bits(tiny_folder, strategy):
     options = {"strategy": strategy, "ranks": 2, "threads": 1}
