@@ -24,6 +24,7 @@ test-slow: .venv/dev.stamp
 	$(PYTEST) -n 3 -m "slow and not exhaustive" $(ARGS)
 
 test-exhaustive: .venv/reference.stamp
+	sh scripts/install_peers.sh
 	$(PYTEST) -n 2 -m exhaustive $(ARGS)
 
 check: .venv/dev.stamp

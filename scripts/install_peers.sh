@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs OpenVINO GenAI, PyTorch and TransformerLens into an environment of their own, where benchmarks/peers looks for them.
+# Installs OpenVINO GenAI, PyTorch, TransformerLens and the clients of docs/clients.md into an environment of their own,
+# where the benchmarks and the exhaustive tests look for them.
 set -eu
 cd "$(dirname "$0")/.."
 environment=$(.venv/bin/python -c 'from benchmarks.peers.folders import ENVIRONMENT; print(ENVIRONMENT)')

@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# What each page's examples print or show only if they work. Those of clusters.md need other machines.
+# What each page's examples print or show only if they work. Those of clusters.md need other machines,
+# and test_clients.py runs those of clients.md.
 EXPECTED = {
     "README.md": ["The sky", "(9, 5, 5)", "' Paris'"],
     "docs/adapters.md": ["'crew + pirate' with", "is_default=True"],
@@ -66,7 +67,7 @@ def examples(page):
 
 def test_no_page_with_examples_is_left_out():
     pages = {str(page.relative_to(ROOT)) for page in PAGES if examples(page)}
-    assert pages == {*EXPECTED, "docs/clusters.md"}
+    assert pages == {*EXPECTED, "docs/clusters.md", "docs/clients.md"}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

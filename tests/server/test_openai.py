@@ -317,6 +317,7 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
         ("GET", CHAT, 405),
         ("POST", "exo/v1/embeddings", 404),
         ("GET", "exo/v1", 404),
+        ("GET", "exo/tokenizer_info", 404),
     ],
 )
 def test_every_route_needs_the_key_and_generating_needs_execute(server, method, path, status):

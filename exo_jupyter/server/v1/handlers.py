@@ -178,4 +178,6 @@ def routes() -> list[tuple[Any, ...]]:
         ),
         (r"/exo/v1/completions/?", GenerationHandler, {"route_format": openai_json.TEXT, "serving": serving}),
         (r"/exo/v1(?:/.*)?", UnknownHandler),
+        # lm-evaluation-harness looks for this route of vLLM's, and would take Jupyter's login page for it.
+        (r"/exo/tokenizer_info", UnknownHandler),
     ]

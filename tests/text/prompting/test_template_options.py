@@ -11,7 +11,8 @@ SWITCH = "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
 OTHER_SWITCH = SWITCH.replace("enable_thinking", "thinking")
 PRINTS = "({{ reasoning_effort | default('medium') }})"
 TWO_LEVELS = (
-    "{% if reasoning_effort | default('none') not in ['none', 'high'] %}{{ raise_exception('no') }}{% endif %}"
+    "{% if reasoning_effort | default('none') not in ['none', 'high'] %}"
+    "{{ raise_exception('no') }}{% endif %}"
     "{% if reasoning_effort == 'high' %}(long){% endif %}"
 )
 
