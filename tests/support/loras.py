@@ -45,7 +45,7 @@ def _factors(base, seed):
             if (module := name.removesuffix(".weight")).endswith(TARGETS):
                 outputs, inputs = file.get_slice(name).get_shape()
                 shapes = (RANK, inputs), (outputs, RANK)
-                factors[module] = [random.normal(0, 0.15, shape).astype(np.float32) for shape in shapes]
+                factors[module] = [random.normal(0, 0.07, shape).astype(np.float32) for shape in shapes]
     return factors
 
 

@@ -119,6 +119,7 @@ class Trace(Facade[TraceContents], CapturedSites, Displayed):
     def __repr__(self) -> str:
         names = [site for site, arrays in self._inner.arrays.items() if arrays and site != "logits"]
         held = ", ".join([*names, *(f"reads[{name!r}]" for name in self.reads)]) or "logits only"
+        held += f", with the adapter {self.adapter!r}" * bool(self.adapter)
         held += ", with gradients" * (self._inner.gradients is not None)
         return f"<Trace of {len(self.tokens)} tokens and {len(self._inner.header.layers)} layers: {held}>"
 

@@ -70,13 +70,17 @@ class ManagerLink:
         a ZeroMQ socket belongs to one thread.
         """
         socket = self._open(zmq.Context())
-        socket.linger = 0  # or the garbage collector would wait for ever on an unsent heartbeat
         manager_gone = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-        socket.connect(self._rendezvous.address)
-        while is_owned():
-            socket.send(encode(Report(self._rank, vitals.heartbeat())))
-            if manager_gone.poll(int(timeouts().heartbeat * 1000)):
-                return
+        try:
+            socket.connect(self._rendezvous.address)
+            while is_owned():
+                socket.send(encode(Report(self._rank, vitals.heartbeat())))
+                if manager_gone.poll(int(timeouts().heartbeat * 1000)):
+                    return
+        finally:  # or the garbage collector may end their context first, and wait for them for ever
+            socket.disable_monitor()
+            for each in (manager_gone, socket):
+                each.close(linger=0)
 
     def close(self) -> None:
         """Wait until what was sent has left."""

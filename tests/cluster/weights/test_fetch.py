@@ -8,6 +8,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import exo_jupyter as exo
@@ -18,8 +19,9 @@ from exo_jupyter.cluster.weights.transfer_plan import TransferPlan
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.messages.agent import Digest
-from tests.support import checkpoints
+from tests.support import checkpoints, loras
 from tests.support.hub import REPOSITORY, Hub, header_bytes
+from tests.support.plain import Plain
 from tests.support.processes import descendants, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks_in_threads]
@@ -262,3 +264,37 @@ def test_a_relaunch_leaves_out_a_draft_that_cannot_be_fetched_again(hub, tmp_pat
         os.kill(model.ranks[0].pid, signal.SIGKILL)
         eventually(lambda: any("draft: left out" in line.text for line in loading.logs(model.name)))
         assert model.generate("Hi", max_tokens=3, temperature=0).tokens == expected
+
+
+def assert_is_tuned(logits, base):
+    np.testing.assert_allclose(
+        logits, Plain(loras.merged(base.parent / "m", base, 1)).extend([5, 6]), atol=1e-3
+    )
+
+
+def test_an_adapter_is_fetched_once_and_a_plan_reads_only_its_header(hub, tmp_path):
+    base, weights = tmp_path / "source", "adapter_model.safetensors"
+    hub.files = {file.name: file.read_bytes() for file in loras.write_peft(tmp_path / "a", base, 1).iterdir()}
+    hub.files["training_args.bin"] = hub.files["trainer_state.json"] = b"unwanted"
+    assert exo.plan(base, adapters={"pirate": f"{REPOSITORY}@main"}).fits
+    assert hub.sent[weights] <= header_bytes(weights, hub.files[weights]) + 8
+    with exo.load(REPOSITORY) as model:
+        assert_is_tuned(model.logits([5, 6]), base)
+        assert model.revision == model.adapters["tiny"].revision == hub.commit
+    assert set(hub.sent) == {"adapter_config.json", weights}
+    asked = hub.requests
+    exo.load(base, adapters=[REPOSITORY]).unload()
+    assert hub.requests == asked
+
+
+@pytest.mark.exhaustive
+def test_an_adapters_base_is_fetched_at_the_revision_that_it_names(hub, tmp_path):
+    def naming(revision):
+        settings = {"base_model_name_or_path": REPOSITORY, "revision": revision}
+        return loras.write_peft(tmp_path / "lora", tmp_path / "source", seed=1, **settings)
+
+    with pytest.raises(exo.LoadError, match=r"(?s)base of .* has no revision 'v9'.* as base="):
+        exo.load(naming("v9"))
+    with exo.load(naming(hub.commit)) as model:
+        assert_is_tuned(model.logits([5, 6]), tmp_path / "source")
+        assert f"adapter of {REPOSITORY}" in model._repr_mimebundle_()["text/plain"]
