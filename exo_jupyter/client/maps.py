@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 import numpy as np
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ from exo_jupyter.protocol.messages.client import Response
 from exo_jupyter.protocol.units import counted, size
 
 Result = TypeVar("Result")
+Errors = Literal["raise", "return"]
 
 _MAX_PROMPTS = 1_000_000
 _ANY_PROMPT = ({"role": "assistant", "content": ""},)  # that goes with every option
@@ -129,7 +130,7 @@ class _Map(Generic[Result]):
         self._model, self._kind, self._prompts = model, kind, _listed(prompts, kind.for_one)
         self._by_prompt = _by_prompt(options, len(self._prompts))
         self._shared = {name: value for name, value in options.items() if name not in self._by_prompt}
-        errors = _check.choice("errors", self._shared.pop("errors", "raise"), ("raise", "return"))
+        errors = _check.choice("errors", self._shared.pop("errors"), get_args(Errors))
         self._keeps_errors, self._path = errors == "return", self._shared.pop("checkpoint", None)
         # A mistake in the options that they share is no prompt's, and is raised in any case.
         self._like = self._work(_ANY_PROMPT, self._shared)

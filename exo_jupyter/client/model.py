@@ -34,7 +34,7 @@ from exo_jupyter.client.interventions.lens import LensChoice, Predictions, unemb
 from exo_jupyter.client.interventions.trace import Trace, trace_call
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.client.kv_cache.cache import HeldCache, KVCache, making, prefill
-from exo_jupyter.client.maps import map_replies, map_scores, map_traces
+from exo_jupyter.client.maps import Errors, map_replies, map_scores, map_traces
 from exo_jupyter.client.presenter import Displayed
 from exo_jupyter.client.replay import replay
 from exo_jupyter.client.reply import Reply
@@ -271,14 +271,29 @@ class Model(Facade[ModelProxy], Displayed):
         """Like `generate`, with the same options, but returns at once."""
         return Stream(self._inner, *generate_request(prompt, **options), options.get("schema"))
 
-    def map(self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any) -> list[Reply]:
+    def map(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        errors: Errors = "raise",
+        checkpoint: PathLike | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Reply]:
         """The reply to each prompt, in order, as `generate` would give it with these options.
 
-        They run together, and a beginning that they share is read once. An interrupt or an error has the
-        replies that were finished in its `partial`, with None for the others. Cancelling it from the sidebar
-        raises RequestError. `edits` is one list for all prompts, or has a list for each.
+        All are checked first. They then run together, and a beginning that they share is read once. An
+        interrupt or an error has the replies that were finished in its `partial`, with None for the others.
+        Cancelling it from the sidebar raises RequestError.
+
+        Args:
+            errors: With "return", a failed prompt's place holds its error, and the others go on.
+            checkpoint: A JSON Lines file for the replies. The same call again runs only those that it lacks.
+            **options: `seed`, `adapter` and `edits` may be lists, with a value for each prompt.
         """
-        return map_replies(self._inner, prompts, progress, options)
+        return map_replies(
+            self._inner, prompts, progress, options | {"errors": errors, "checkpoint": checkpoint}
+        )
 
     def sample(
         self, prompt: PromptLike, *, n: int, seed: int | None = None, progress: bool = True, **options: Any
@@ -402,23 +417,36 @@ class Model(Facade[ModelProxy], Displayed):
         ).run()
 
     def map_trace(
-        self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        errors: Errors = "raise",
+        progress: bool = True,
+        **options: Any,
     ) -> list[Trace]:
         """The trace of each prompt, with the options of `trace`. They run together, as in `map`.
 
         `edits` may have a list for each prompt, and `gradient` a metric for each. The traces together may
         take half of the memory that is free.
         """
-        return map_traces(self._inner, prompts, progress, options)
+        return map_traces(self._inner, prompts, progress, options | {"errors": errors})
 
     def map_score(
-        self, prompts: Iterable[PromptLike], *, progress: bool = True, **options: Any
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        errors: Errors = "raise",
+        checkpoint: PathLike | None = None,
+        progress: bool = True,
+        **options: Any,
     ) -> list[Floats]:
         """The scores of each prompt, with the options of `score`. They run together, as in `map`.
 
         `continuation` may be a list with a text, or a list of ids, for each prompt.
         """
-        return map_scores(self._inner, prompts, progress, options)
+        return map_scores(
+            self._inner, prompts, progress, options | {"errors": errors, "checkpoint": checkpoint}
+        )
 
     def harvest(
         self,

@@ -23,6 +23,7 @@ from tests.support.agent import write_agent
 from tests.support.caches import assert_close, greedy, ids
 from tests.support.engines import log_softmax
 from tests.support.plain import Plain
+from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -131,15 +132,25 @@ def test_a_mistake_in_shared_options_is_raised_though_errors_are_returned(model)
         model.map(PROMPTS, errors="ignore")
 
 
-def test_an_interrupt_or_a_lost_model_is_raised_though_errors_are_returned(tiny_folder, monkeypatch):
-    with exo.load(tiny_folder, name="doomed") as model:
-        for then, raised in (None, KeyboardInterrupt), (lambda _: model.unload(), exo.ExoError):
-            interrupt_after(monkeypatch, 2, then)
-            with pytest.raises(raised) as caught:
-                model.map(["", *PROMPTS * 40], errors="return", **OPTIONS)
-            refusal, *others = caught.value.partial
-            assert {type(each) for each in others} == {exo.Reply, type(None)}
-            assert "is empty" in str(refusal)
+@pytest.mark.parametrize("fate", ["interrupted", "unloaded", "killed"])
+def test_an_interrupt_or_a_lost_model_is_raised_though_errors_are_returned(tiny_folder, monkeypatch, fate):
+    with exo.load(tiny_folder, name="doomed", restarts=0) as model:
+
+        def kill(batch):
+            os.kill(model.ranks[0].pid, signal.SIGKILL)
+            eventually(lambda: model.status == "failed")
+
+        then, raised = {
+            "interrupted": (None, KeyboardInterrupt),
+            "unloaded": (lambda batch: model.unload(), exo.RequestError),
+            "killed": (kill, exo.RankError),
+        }[fate]
+        interrupt_after(monkeypatch, 2, then)
+        with pytest.raises(raised) as caught:
+            model.map(["", *PROMPTS * 40], errors="return", **OPTIONS)
+    refusal, *others = caught.value.partial
+    assert {type(each) for each in others} == {exo.Reply, type(None)}
+    assert "is empty" in str(refusal)
 
 
 def test_a_second_run_does_only_what_is_missing_and_what_failed(model, tiny_folder, path, sent):

@@ -184,6 +184,7 @@ def test_another_model_is_named_with_the_first_token_that_differs(model, tmp_pat
     assert caught[0].filename == __file__
 
 
+@pytest.mark.slow
 def test_an_adapter_is_known_by_its_digest_under_any_name(model, tiny_folder, tmp_path):
     first, second = (loras.write_peft(tmp_path / str(seed), tiny_folder, seed) for seed in (1, 2))
     path, options = tmp_path / "run.jsonl", SAMPLED | {"seed": 1}

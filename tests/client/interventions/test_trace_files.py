@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import exo_jupyter as exo
 from exo_jupyter.client.tensor_file import TensorWriter
+from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from exo_jupyter.protocol.arrays import Tensor
 from tests.support import checkpoints
 from tests.support.caches import assert_close
@@ -84,6 +85,11 @@ def test_version_1_opens_with_the_references_activations(tiny_folder):
     assert (trace.record["prompt"], trace.positions, trace.attention[1].shape) == ("Grüß", [0, 6], (4, 2, 7))
     assert_close(trace.residual[1], seen["residual", 1][[0, 6]])
     assert trace.reads["top"].tolist() == seen["residual", 2].argmax(-1).tolist()
+
+
+def test_the_inspector_shows_a_saved_traces_attention():
+    overview = TraceInspector(exo.open_trace(FIXTURE)).overview
+    assert (overview["layers"], overview["heads"], overview["positions"]) == ([1], [4], [0, 6])
 
 
 def rewrite(path, version="1", **changes):
