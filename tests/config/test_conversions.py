@@ -28,7 +28,7 @@ def follow_the_remedy(folder):
 
 
 def assert_gives_logits_of(folder, wanted):
-    with exo.load(folder) as model:
+    with exo.load(folder, dtype="float32") as model:
         np.testing.assert_allclose(model.logits(TOKENS), Plain(wanted).extend(TOKENS), atol=1e-4)
 
 
