@@ -35,6 +35,8 @@ EXPECTED = {
     "docs/magics.md": ["scatter", "assistant: The sky"],
     "docs/prompts.md": ["The Nile.<|im_end|>"],
     "docs/routes.md": ["Rome"],
+    "docs/scripts.md": ["<Server 'jupyter' at ", " Paris"],
+    "docs/storage.md": ["localhost · ", "B free"],
     "docs/widgets.md": ["Madrid", "30 layers", "Trace"],
 }
 # In place of LARGE, a scripted model whose reply follows from the last character.

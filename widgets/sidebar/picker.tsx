@@ -86,7 +86,9 @@ export function Picker({ cards, text, isChosen, onType, onChoose }: Props) {
           >
             <span className="exo-grow">{card.name}</span>
             <span className="exo-note">
-              {[card.downloaded && "downloaded", card.fits === false && "too large"].filter(Boolean).join(", ")}
+              {[card.downloaded && "downloaded", card.fits === false && "too large"]
+                .filter(Boolean)
+                .join(", ")}
             </span>
             <span className="exo-size exo-muted">{card.bytes && bytes(card.bytes)}</span>
           </li>
