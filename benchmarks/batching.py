@@ -1,7 +1,7 @@
 """What concurrent requests, more ranks and speculation gain."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -134,14 +134,18 @@ def _load(stack: ExitStack, source: str, name: str, ranks: int, transport: str =
 
 
 def _steady_rate(prompt: exo.KVCache, streams: int, new: int) -> float:
+    return steady_rate([prompt] * streams, new)
+
+
+def steady_rate(prompts: Sequence[exo.KVCache], new: int) -> float:
     """From each reply's second token to its last, which is while the pipeline is full."""
-    replies = [cache.stream(max_tokens=new, **PLAIN) for cache in [prompt.fork() for _ in range(streams)]]
+    replies = [cache.stream(max_tokens=new, **PLAIN) for cache in [prompt.fork() for prompt in prompts]]
     seconds = []
     for reply in replies:
         reply.result()
         gaps = [each.seconds for each in inner(reply).inbox.items if isinstance(each, Emitted) and each.token]
         seconds.append(mean(gaps[2:]))
-    return streams / median(seconds)  # the first few to arrive have some steps to themselves
+    return len(prompts) / median(seconds)  # the first few to arrive have some steps to themselves
 
 
 def _rewriting_rate(model: exo.Model, new: int = 128) -> float:

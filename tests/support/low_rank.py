@@ -13,19 +13,32 @@ EVERY_MATRIX = r"(_proj|lm_head|embed_tokens)$"  # of a Llama
 class LowRank:
     """`factors` has A and B for each module, whose weight has the inputs first only if it is an embedding."""
 
-    def __init__(self, shapes, seed, rank=4, scale=2.0, modules=EVERY_MATRIX):
+    def __init__(self, factors, scale):
+        self.factors, self.scale = factors, scale
+        self.rank = len(next(iter(factors.values()))[0])
+
+    @classmethod
+    def seeded(cls, shapes, seed, rank=4, scale=2.0, modules=EVERY_MATRIX):
         """`shapes` are those of a checkpoint's tensors, unquantised."""
-        random, self.rank, self.scale, self.factors = np.random.default_rng(seed), rank, scale, {}
+        random, factors = np.random.default_rng(seed), {}
         for name, shape in sorted(shapes.items()):
             module, _, kind = name.rpartition(".")
             if kind == "weight" and len(shape) == 2 and re.search(modules, module):
                 outputs, inputs = shape[::-1] if _is_table(module) else shape
                 a, b = random.normal(0, inputs**-0.5, (rank, inputs)), random.normal(0, 0.2, (outputs, rank))
-                self.factors[module] = a.astype(np.float32), (b / rank**0.5).astype(np.float32)
+                factors[module] = a.astype(np.float32), (b / rank**0.5).astype(np.float32)
+        return cls(factors, scale)
 
     @classmethod
     def of(cls, base, seed, **options):
-        return cls({name: each.shape for name, each in _weights(base).items()}, seed, **options)
+        return cls.seeded({name: each.shape for name, each in _weights(base).items()}, seed, **options)
+
+    def updates(self):
+        """What it adds to each tensor."""
+        products = {module: self.scale * b @ a for module, (a, b) in self.factors.items()}
+        return {
+            f"{module}.weight": each.T if _is_table(module) else each for module, each in products.items()
+        }
 
     def peft_tensors(self):
         tensors = {}
@@ -52,8 +65,8 @@ class LowRank:
     def merged(self, folder, base):
         """A copy of `base` with the updates in its weights."""
         weights = _weights(shutil.copytree(base, folder))
-        for module, (a, b) in self.factors.items():
-            weights[f"{module}.weight"] += self.scale * ((b @ a).T if _is_table(module) else b @ a)
+        for name, update in self.updates().items():
+            weights[name] += update
         save_file(weights, folder / "model.safetensors")
         return folder
 

@@ -1,6 +1,7 @@
 """A LoRA adapter's folder, as every engine sees it: low-rank updates to the matrices of a checkpoint."""
 
 import hashlib
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from exo_jupyter.engines.checkpoint.stored_tensor import (
 from exo_jupyter.engines.checkpoint.tensor_names import (
     EMBEDDING,
     HEAD,
+    ROUTED,
     ROUTER,
     is_spare,
     layer_of,
@@ -38,7 +40,6 @@ from exo_jupyter.protocol.files import read_json
 Place = tuple[int, str] | Literal["embedding", "head"]
 
 _MATRIX = re.compile(r"\.(weight|qweight|weight_packed)$")
-_EXPERTS = re.compile(r"\.(experts|switch_mlp|block_sparse_moe)\.")
 _PADDING = 16  # an engine may fill a factor up to multiples of this
 _COMPARED_ROWS = 1024  # at a time
 _SAVE_AGAIN = "Save or download it again"
@@ -178,7 +179,7 @@ def _updates(
     matrices, seen = _matrices(base), set[Place]()
     for module, parts in _by_module(config, tensors).items():
         place = place_of(module)
-        if _EXPERTS.search(f"{module}.") or ROUTER.search(f"{module}.weight"):
+        if ROUTED.search(f"{module}.") or ROUTER.search(f"{module}.weight"):
             raise Refused(f"it adapts {module}, and experts and their routers are not adapted", config.merge)
         if place is None:
             raise Refused(f"it changes {module}, which is no layer's, embedding or head", config.merge)
@@ -187,10 +188,12 @@ def _updates(
                 f"it adapts {module}, and the model in {base.folder} has no matrix of that name",
                 f"{_RIGHT_BASE}. If this is that model: {config.merge}",
             )
-        copy = parts.pop("copy", None)
-        if copy and (isinstance(place, tuple) or not _is_copy(copy, base, matrices[place])):
-            reason = f"it holds {copy.name}, which differs from the weights in {base.folder}"
-            raise Refused(reason, f"{_RIGHT_BASE}. If this is that model: {config.merge}")
+        stem = matrices[place].rpartition(".")[0]
+        for kind, original in [("weight", matrices[place]), ("bias", f"{stem}.bias")]:
+            copy = parts.pop(kind, None)
+            if copy and (isinstance(place, tuple) or not _is_copy(copy, base, original)):
+                reason = f"it holds {copy.name}, which differs from the weights in {base.folder}"
+                raise Refused(reason, f"{_RIGHT_BASE}. If this is that model: {config.merge}")
         if not parts:
             continue
         if len(parts) < 2 or place in seen:
@@ -217,7 +220,7 @@ def _by_module(config: AdapterConfig, tensors: Mapping[str, TensorInfo]) -> dict
             continue
         if not (factor := config.factor(name)) or factor.kind in modules[factor.module]:
             raise Refused(f"it has the tensor {name:.200}, which plain LoRA has not", config.merge)
-        if len(info.shape) != 2 or info.dtype not in FLOAT_BYTES:
+        if len(info.shape) != (1 if factor.kind == "bias" else 2) or info.dtype not in FLOAT_BYTES:
             reason = f"its tensor {name:.200} is {info.dtype} {list(info.shape)}, and no matrix of floats"
             raise Refused(reason, config.merge)
         modules[factor.module][factor.kind] = info
@@ -249,11 +252,11 @@ def _misfit(update: Update, shape: tuple[int, ...]) -> str:
 
 
 def _is_copy(copy: TensorInfo, base: Checkpoint, name: str) -> bool:
-    """Whether it is the base's matrix, but for rounding. PEFT saves an embedding or a head that it adapts.
+    """Whether it is the base's tensor, but for rounding. PEFT saves an embedding or a head that it adapts.
 
     A host that lacks either file leaves the values to the one that has both.
     """
-    if stored_shape(base, name) not in (None, copy.shape):
+    if name not in base.names or stored_shape(base, name) not in (None, copy.shape):
         return False
     if base.file_of(name) not in base.files or not (base.file_of(name).exists() and copy.file.exists()):
         return True
@@ -263,8 +266,8 @@ def _is_copy(copy: TensorInfo, base: Checkpoint, name: str) -> bool:
         return False
     is_packed = base.tensors[name].dtype not in FLOAT_BYTES
     bits = first_count(quantization_of(base.config) or {}, "bits") or 4
-    for start in range(0, copy.shape[0], _COMPARED_ROWS):
-        rows = range(start, min(start + _COMPARED_ROWS, copy.shape[0]))
+    every = range(math.prod(copy.shape[:-1]))
+    for rows in (every[start:][:_COMPARED_ROWS] for start in every[::_COMPARED_ROWS]):
         given, held = theirs.read(rows), ours.read(rows)
         sizes = np.abs(held).max(1, keepdims=True) if is_packed else np.abs(held)
         if not (np.abs(given - held) <= rounding_bound(sizes, bits if is_packed else None)).all():

@@ -53,10 +53,10 @@ class Refused(Unsupported):
 
 
 class Factor(NamedTuple):
-    """What a tensor of an adapter is: one of a module's two factors, or a copy of its own weights."""
+    """What a tensor of an adapter is: one of a module's two factors, or a copy of its own weight or bias."""
 
     module: str
-    kind: Literal["a", "b", "copy"]
+    kind: Literal["a", "b", "weight", "bias"]
 
 
 class AdapterConfig(ABC):
@@ -108,7 +108,8 @@ class _Peft(AdapterConfig):
     library, weights, merge = "peft", "adapter_model.safetensors", _MERGE
     _TENSOR = re.compile(
         r"(?:base_model\.model\.)?(?P<module>.+?)\."
-        r"(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<table>[AB])|(?:base_layer\.)?weight)"
+        r"(?:lora_(?P<linear>[AB])\.weight|lora_embedding_(?P<table>[AB])"
+        r"|(?:base_layer\.)?(?P<copy>weight|bias))"
     )
 
     def __init__(self, written: Mapping[str, Any], tensors: Collection[str]) -> None:
@@ -134,8 +135,8 @@ class _Peft(AdapterConfig):
     def factor(self, tensor: str) -> Factor | None:
         if not (found := self._TENSOR.fullmatch(tensor)):
             return None
-        letter = found["linear"] or found["table"]
-        return Factor(found["module"], "copy" if not letter else "a" if letter == "A" else "b")
+        kind: Any = found["copy"] or (found["linear"] or found["table"]).lower()
+        return Factor(found["module"], kind)
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         settings = self._settings

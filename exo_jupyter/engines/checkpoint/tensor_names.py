@@ -6,6 +6,7 @@ HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|head)\.")
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|tok_embeddings|word_embeddings|embed_in|embeddings?)\.")
 FINAL_NORM = re.compile(r"(^|\.)(norm|ln_f|norm_f|final_layernorm|final_layer_norm)\.")
 ROUTER = re.compile(r"\.(gate|router|router\.layer)\.weight$")  # it chooses among experts
+ROUTED = re.compile(r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.")  # an expert's
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 # The only kinds that are passed over. None can change the text.

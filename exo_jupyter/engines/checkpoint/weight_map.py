@@ -1,15 +1,12 @@
 """Sorts a checkpoint's tensors, by their names, into the embedding, the layers and the head."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD, layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD, ROUTED, layer_of
 from exo_jupyter.protocol.model_spec import TensorGroup
-
-_ROUTED = re.compile(r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.")
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Weight
     )
 
     def part(names: list[str]) -> TensorGroup:
-        read = sum(sizes[name] * (active_share if _ROUTED.search(name) else 1) for name in names)
+        read = sum(sizes[name] * (active_share if ROUTED.search(name) else 1) for name in names)
         files = {checkpoint.file_of(name).name for name in names}
         return TensorGroup(sum(sizes[name] for name in names), int(read), tuple(sorted(files)))
 

@@ -69,9 +69,8 @@ class MlxAdapters:
         updates = {place: updates[place] for place, (a, b) in factors.items() if a.any() and b.any()}
         targets = {place: self._target(adapter, place, updates[place], modules) for place in updates}
         if new := {place: each for place, each in targets.items() if place not in self._attached}:
-            for place in new.keys() - self._called(new):
-                reason = f"mlx-lm's code does not always apply {updates[place].module} as a plain matrix"
-                raise adapter.refusal(reason)
+            if missed := sorted(updates[place].module for place in new.keys() - self._called(new)):
+                raise adapter.refusal(f"mlx-lm's code does not always apply {missed[0]} as a plain matrix")
             self._attach(new, updates)
         nbytes = 0
         for place, update in updates.items():
@@ -123,8 +122,8 @@ class MlxAdapters:
         found = [module for _, module in modules[place]]
         if len(found) != 1 or (isinstance(place, tuple) and not is_linear(found[0])):
             raise adapter.refusal(f"it adapts {update.module}, which is no plain matrix in mlx-lm's code")
-        if self.checkpoint.model_type in FOLDED and adapter.config.library != "mlx-lm":
-            raise adapter.refusal("mlx-lm scales or reorders this family's matrices")
+        if adapter.config.library == "peft" and (reason := self._unlike_transformers(place, update)):
+            raise adapter.refusal(reason)
         (module,) = found
         held = (len(module.weight), inputs_of(module))
         whole = update.shape[:: -1 if place == "embedding" else 1]
@@ -140,6 +139,16 @@ class MlxAdapters:
             return _Target(module, "__call__", columns, rows)
         return _Target(module, "__call__" if is_linear(module) else "as_linear", rows, columns)
 
+    def _unlike_transformers(self, place: Place, update: Update) -> str | None:
+        """Why PEFT's update would mean something else here. The sweep against PEFT finds these."""
+        if self.checkpoint.model_type in FOLDED:
+            return "mlx-lm folds this family's multipliers into its matrices"
+        if update.module.endswith((".dt_proj", ".router.classifier")):
+            return f"it adapts {update.module}, whose update transformers passes over"
+        if place == "embedding" and self.checkpoint.model_type.startswith("muse_glimmer"):
+            return f"it adapts {update.module}, whose update transformers adds after a norm"
+        return None
+
     def _indices(self, place: Place, held: int, size: int) -> _Indices:
         return np.array(self.part.axis_indices(place, held, size) if self.part else range(size))
 
@@ -153,8 +162,9 @@ class MlxAdapters:
             return False
         some_rows, some_columns = _sample(len(rows)), _sample(len(columns))
         held = rows_of(module, some_rows)
-        is_rounded = self.checkpoint.bits and "scales" in module
-        bound = rounding_bound(np.abs(held).max(1, keepdims=True), module.bits if is_rounded else None)
+        # A cast of scales and offsets to 16 bits errs less than 8-bit weights do.
+        bits = module.bits if self.checkpoint.bits and "scales" in module else 8
+        bound = rounding_bound(np.abs(held).max(1, keepdims=True), bits)
 
         def differences(down: _Indices, across: _Indices, ours: Any) -> Any:
             if down.max() >= stored.shape[0] or across.max() >= stored.shape[1]:

@@ -29,6 +29,15 @@ def test_it_gives_transformers_logits_or_is_refused(check, part):
     assert run.returncode == 0, run.stdout + run.stderr[-3000:]
 
 
+@pytest.mark.parametrize("part", [*range(4), "settings", "real"])
+def test_adapters_give_pefts_logits_or_are_refused(part):
+    right = [name for name, verdict in stored.verdicts().items() if verdict.outcome == "right"]
+    names = [part] if isinstance(part, str) else right[part::4]
+    command = [sys.executable, "-m", "tests.engines.reference.adapters", *names]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr[-3000:]
+
+
 def test_the_sites_of_the_mlx_engine_hold_transformers_activations():
     right = [name for name, verdict in stored.verdicts().items() if verdict.outcome == "right"]
     command = [sys.executable, "-m", "tests.engines.reference.sites", *right]

@@ -56,20 +56,22 @@ def chunked(context, sizes=CHUNKS):
     return list(filter(None, (tokens[a:b] for a, b in pairwise(accumulate(sizes, initial=0)))))
 
 
-def logits_of(folder, facts, engine, sizes=CHUNKS):
+def logits_of(folder, facts, engine, sizes=CHUNKS, *, adapter=None, dtype="float32"):
     """On two shards if the model can be cut."""
     cuts, n_layers = facts.structure.cuts, facts.structure.n_layers
     cut = cuts[len(cuts) // 2] if cuts else n_layers
     checkpoint = Checkpoint(folder, description=facts.description)
     shards = [
-        make_engine(engine, checkpoint, Shard(layers, "float32", 1), lambda *_: None)
+        make_engine(engine, checkpoint, Shard(layers, dtype, 1), lambda *_: None)
         for layers in filter(None, [range(cut), range(cut, n_layers)])
     ]
-    start, rows = 0, []
+    for shard in shards if adapter else ():
+        shard.load_adapter("tuned", adapter)
+    start, rows, name = 0, [], adapter and "tuned"
     for chunk in chunked(facts.description.context, sizes):
         result = None
         for shard in shards:
-            (result,) = shard.forward([Segment(0, start, chunk, range(len(chunk)), result)])
+            (result,) = shard.forward([Segment(0, start, chunk, range(len(chunk)), result, adapter=name)])
             if isinstance(result, Exception):
                 raise result
         rows.append(shards[-1].fetch(result))

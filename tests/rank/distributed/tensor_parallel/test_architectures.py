@@ -9,6 +9,8 @@ import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.stored_tensor import stored_shape
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.planner import make_plan
 from exo_jupyter.planning.slots import HostOffer, arrange
@@ -16,8 +18,9 @@ from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import whole_logits
-from tests.rank.distributed.tensor_parallel.tour import TOKENS, Case, tour
+from tests.rank.distributed.tensor_parallel.tour import TOKENS, Case, adapted_tour, tour
 from tests.support.engines import HAS_CPU
+from tests.support.low_rank import LowRank
 from tests.support.ranks import under_mpirun
 
 ODD = {"num_attention_heads": 6, "num_key_value_heads": 3}
@@ -99,7 +102,19 @@ if HAS_CPU:
         "cpu phi3 in 4 bits": (2, "cpu", packed(stored("phi3", **PHI3), 4), None),
     }
 
+ADAPTED = r"""(?x) ^(?!.*\.(experts|switch_mlp|indexer)\.) .*
+    (\.(q|k|v|o|gate|up|down|qkv|gate_up|q_b|out|c)_proj | in_proj_(qkv|z) | c_attn | c_fc | query_key_value
+    | \.dense\w* | lm_head | embed_(tokens|in|out) | wte)$"""
+
 pytestmark = pytest.mark.slow
+
+
+def write_adapter(folder):
+    base = Checkpoint(folder)
+    shapes = {name: stored_shape(base, name) for name in base.names}
+    if "h.0.attn.c_attn.weight" in shapes:  # GPT-2 as it is published
+        shapes = {name: shape[::-1] if name.startswith("h.") else shape for name, shape in shapes.items()}
+    LowRank.seeded(shapes, 0, modules=ADAPTED).write_mlx(folder / "adapter")
 
 
 def planned(folder, ranks, engine, bits):
@@ -119,6 +134,7 @@ def toured(request, tmp_path_factory):
     for name in (item.callspec.id for item in request.session.items if item.module is request.module):
         ranks, engine, write, bits = CASES[name]
         write(root / name)
+        write_adapter(root / name)
         cases[name] = planned(root / name, ranks, engine, bits)
     for ranks in {len(case.portions) for case, _ in cases.values()}:
         listed = root / f"{ranks}.json"
@@ -140,7 +156,8 @@ def toured(request, tmp_path_factory):
 def test_slices_together_equal_the_whole(toured, name):
     case, planned_bytes = toured[name]
     whole, seen = case.load(), dict(np.load(Path(case.folder, "seen.npz")))
-    expected = tour(whole, case.n_layers)
+    whole_bytes = case.adapt(whole)
+    expected = tour(whole, case.n_layers) | adapted_tour(whole, case.n_layers)
     # The cpu engine rounds the inputs of quantised matrices to 16 bits.
     tolerance = 1e-3 if case.engine == "cpu" and "bits" in name else 2e-5
 
@@ -149,7 +166,7 @@ def test_slices_together_equal_the_whole(toured, name):
         np.testing.assert_allclose(seen[key], wanted, rtol=0, atol=bound, strict=True, err_msg=key)
 
     held = seen.pop("weight_bytes")
-    assert held < 0.85 * whole.weight_bytes
+    assert held < 0.85 * whole_bytes
     if case.engine == "cpu":  # it pads each matrix, which shows most in the narrow, unquantised ones
         assert 1 <= held / planned_bytes <= (1.1 if "bits" in name else 1.25)
     else:

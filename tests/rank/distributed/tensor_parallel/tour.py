@@ -4,14 +4,19 @@ mpirun -n N python -m tests.rank.distributed.tensor_parallel.tour CASES_FILE
 """
 
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 import numpy as np
 
 from exo_jupyter.engines.base import Segment, Shard, TensorShare
+from exo_jupyter.engines.checkpoint.adapter import read_adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
+from exo_jupyter.protocol.errors import RequestError
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.messages.step import Exit
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, PAIR_SITES, Portion
 from exo_jupyter.protocol.wire import encode
@@ -32,6 +37,12 @@ class Case(msgspec.Struct):
     def load(self, share=None):
         shard = Shard(range(self.n_layers), "float32", share=share)
         return make_engine(self.engine, Checkpoint(Path(self.folder), bits=self.bits), shard, lambda *_: None)
+
+    def adapt(self, engine):
+        """Returns the bytes of its weights without the adapter."""
+        held, folder = engine.weight_bytes, Path(self.folder)
+        engine.load_adapter("tuned", read_adapter(folder / "adapter", Checkpoint(folder)))
+        return held
 
 
 class Meddler:
@@ -97,6 +108,24 @@ def tour(engine, n_layers):
     return seen
 
 
+def adapted_tour(engine, n_layers):
+    seen = {}
+    names = dict(enumerate(["tuned", None, "tuned"], 4))
+    for start, tokens in [(0, TOKENS), (len(TOKENS), [7])]:
+        results = engine.forward(
+            [Segment(n, start, tokens, [len(tokens) - 1], adapter=names[n]) for n in names]
+        )
+        seen[f"adapted {start}"] = np.concatenate([engine.fetch(each) for each in results])
+    for role in get_args(MatrixRole):
+        with suppress(RequestError):  # not every family has them all
+            layer = n_layers - 1 if role == "unembedding" else 0
+            seen[f"adapted {role}"] = engine.matrix(role, layer, adapter="tuned")
+    with suppress(RequestError):  # nor a lens
+        residuals = np.random.default_rng(0).standard_normal((2, engine.layer_facts(0).hidden), np.float32)
+        seen["adapted lens"] = engine.fetch(engine.unembed(residuals, "tuned"))
+    return seen
+
+
 def main(cases):
     from exo_jupyter.rank.distributed.transports.mpi import MpiTransport
 
@@ -104,11 +133,13 @@ def main(cases):
     collectives = Collectives(transport, vitals)
     for case in cases:
         own = case.load(TensorShare(case.portions[collectives.rank], collectives))
+        held = case.adapt(own)
         if collectives.rank:
             TensorParallelWorker(own, collectives).follow(vitals)
         else:
-            seen = tour(TensorParallelEngine(own, collectives, vitals), case.n_layers)
-            np.savez(Path(case.folder, "seen.npz"), weight_bytes=own.weight_bytes, **seen)
+            engine = TensorParallelEngine(own, collectives, vitals)
+            seen = tour(engine, case.n_layers) | adapted_tour(engine, case.n_layers)
+            np.savez(Path(case.folder, "seen.npz"), weight_bytes=held, **seen)
             collectives.broadcast(Exit())
     transport.close()
 
