@@ -7,6 +7,7 @@ import platform
 import tempfile
 
 from benchmarks import (
+    adapters,
     bandwidth,
     batching,
     chat,
@@ -41,6 +42,7 @@ SECTIONS = {
     "loading": speed.loading,
     "script": scripts.second_run,
     "concurrency": batching.concurrency,
+    "adapters": adapters.mixed_batch,
     "pipeline": batching.pipeline,
     "pipeline-small": batching.small_pipeline,
     "tensor": tensor.one_request,
