@@ -29,6 +29,7 @@ EXPECTED = {
     "docs/caches.md": ["(12, 14, 64) (12, 12, 14)", "[' Qu', 'ill', 'fe', 'ather']", "[0, 1, 2, 7, "],
     "docs/catalog.md": ["smollm2-1.7b", "SmolLM2-135M-Instruct"],
     "docs/chat.md": ["4817", "City(name='Paris', population="],
+    "docs/controls.md": ["Chosen: Rome", "Matched:  4", "Seed 3", "Likelier:  Madrid", "assistant\nIn one word"],
     "docs/formats.md": ["<|im_start|>system", "<tool_call>"],
     "docs/harvest.md": ["(10, 0)", "(18, 768)", "[' Rome', ' Tokyo']", "Strongest examples"],
     "docs/inspecting.md": ["' Mary']", "Mary minus Anna: -3.7", "Mary minus Anna: -0.1"],
