@@ -35,6 +35,7 @@ EXPECTED = {
     "docs/inspecting.md": ["' Mary']", "Mary minus Anna: -3.7", "Mary minus Anna: -0.1"],
     "docs/magics.md": ["scatter", "assistant: The sky"],
     "docs/prompts.md": ["The Nile.<|im_end|>"],
+    "docs/reproducing.md": ["tokens: True", "(5, 576)", "['Reply', 'RequestError', 'Reply']", "' Tokyo']"],
     "docs/routes.md": ["Rome"],
     "docs/scripts.md": ["<Server 'jupyter' at ", " Paris"],
     "docs/storage.md": ["localhost · ", "B free"],
