@@ -187,10 +187,10 @@ class LineJournal(_Held):
         with open(self._descriptor, "rb", closefd=False) as file:
             first = file.readline(_LARGEST)
         opening = self._lead[: self._lead.index(b",")]
-        if not first.endswith(b"\n") and first[: len(opening)] == opening[: len(first)]:
+        if not set(first) & set(b"\r\n") and first[: len(opening)] == opening[: len(first)]:
             return None  # or the first write was cut short
         heading = self._form.decode(self._path, first.removeprefix(codecs.BOM_UTF8))
-        self._end, self._lead = len(first), b""
+        self._pass(first)
         return heading
 
     def lines(self, kind: type[Entry]) -> Iterator[Entry]:
@@ -199,21 +199,20 @@ class LineJournal(_Held):
         with open(self._descriptor, "rb", closefd=False) as file:
             file.seek(self._end)
             for number, data in enumerate(file if self._end else (), 2):
-                is_closed = data.endswith(b"\n")
                 try:
                     yield from () if data.isspace() else [decoder.decode(data)]
                 except (ValueError, RecursionError) as error:
-                    if is_closed:
+                    if data.endswith(b"\n"):
                         raise ValueError(f"its line {number:,} cannot be read ({error})") from None
                     return  # its writer was stopped in the middle of it
-                self._end, self._lead = self._end + len(data), b"" if is_closed else b"\n"
+                self._pass(data)
 
     def append(self, line: Line) -> None:
         """When this returns, the line outlasts the process."""
         data = self._lead + msgspec.json.encode(line) + b"\n"
         os.ftruncate(self._descriptor, self._end)
         write_at(self._descriptor, data, self._end)
-        self._end, self._lead = self._end + len(data), b""
+        self._pass(data)
         if time.monotonic() >= self._due:
             os.fsync(self._descriptor)
             self._due = time.monotonic() + _SYNC_SECONDS
@@ -222,3 +221,7 @@ class LineJournal(_Held):
         with contextlib.suppress(OSError):
             os.fsync(self._descriptor)
         super().close()
+
+    def _pass(self, data: bytes) -> None:
+        """Go on after these lines. An editor may have left the last one without its end."""
+        self._end, self._lead = self._end + len(data), b"" if data.endswith(b"\n") else b"\n"

@@ -322,6 +322,7 @@ def test_version_1_goes_on_also_from_an_editor_and_a_damaged_line_is_named(model
     assert (len(sent), replies[0].record["prompt"]) == (1, "Grüß dich")
     for old, new, complaint in [
         (b'"pieces"', b'"peaces"', "line 2 cannot be read.*Delete that line"),
+        (written, written.replace(b"\n", b"\r"), "is not the checkpoint of a map"),
         (b'"version":1', b'"version":2', "version 2 .* Upgrade"),
     ]:
         path.write_bytes(written.replace(old, new, 1))
