@@ -73,7 +73,7 @@ class Leases:
             paths = [own]
         copies = Path(os.path.realpath(copies_folder()))
         passed = {each for path in paths for hop in _hops(path) for each in (hop, *hop.parents)}
-        return {own, *(each for each in passed if each.name.startswith(HUB_PREFIX) or each.parent == copies)}
+        return {own, *(each for each in passed if _is_repository(each) or each.parent == copies)}
 
 
 def is_leased(place: Path) -> bool:
@@ -100,6 +100,10 @@ def exclusively(place: Path) -> Iterator[None]:
         except BlockingIOError:
             raise InUseError from None
         yield
+
+
+def _is_repository(folder: Path) -> bool:
+    return folder.name.startswith(HUB_PREFIX) and os.path.isdir(folder / "snapshots")
 
 
 def _hops(path: Path) -> Iterator[Path]:

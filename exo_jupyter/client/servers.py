@@ -63,7 +63,10 @@ def connect(*, port: int | None = None, pid: int | None = None) -> Server:
     current = open_connection()
     if current and current.is_embedded:
         _refuse_own_models(current)
-    if not (current and current.server == entry):
+    if current and not current.is_embedded and os.environ.get(SOCKET_VARIABLE) == entry.socket:
+        # A second connection would count as another kernel that uses this one's models.
+        current.reopen = partial(_attach_again, entry)
+    else:
         share(_attach(entry))
     return Server(entry.kind, entry.url, entry.port, entry.pid)
 
@@ -115,7 +118,7 @@ def _attach(entry: ServerEntry) -> Connection:
     except OSError as error:
         message = f"The socket of {entry} cannot be reached ({cause_of(error)}). Start that server again."
         raise ExoError(message, code=NO_SERVER) from None
-    connection = Connection(link, server=entry, reopen=partial(_attach_again, entry))
+    connection = Connection(link, server=str(entry), reopen=partial(_attach_again, entry))
     # As in a server's own kernels: `api_key` reads the second, and child processes inherit both.
     os.environ.update({SOCKET_VARIABLE: entry.socket, KEY_FILE_VARIABLE: entry.key_file})
     return connection

@@ -58,7 +58,9 @@ def dispatch(program: str, commands: Mapping[str, Subcommand], words: Sequence[s
         raise flags.unknown_command(program, name, family or commands)
     if name == words[0] and len(family) > 1 and flags.asks_for_help(rest):
         print(flags.overview(program, family))
-        return None
+        if not commands[name].syntax.flags:
+            return None
+        print()
     given = commands[name].syntax.parse(rest)
     return None if given is None else commands[name].run(given)
 

@@ -85,7 +85,8 @@ def test_servers_that_share_a_port_are_told_apart_by_their_processes():
 def test_a_kernel_never_leaves_its_own_server_unasked_even_if_that_is_not_listed():
     with running(8000), running(8888) as own:
         os.environ["EXO_JUPYTER_SOCKET"] = str(own.path)
-        assert exo.connect().port == 8888
+        first = connection.shared_connection()
+        assert (exo.connect().port, connection.shared_connection()) == (8888, first)
         own.file.unlink()
         assert "already uses the server that started it" in refusal()
 

@@ -243,6 +243,12 @@ def test_a_lease_is_taken_in_the_cache_that_the_hubs_client_would_use(settings, 
     assert leases.hub_cache_in(os.environ) == Path(theirs)
 
 
+def test_its_help_has_its_flags_and_the_way_to_remove(capsys):
+    assert main(["storage", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert ("storage remove" in shown, "--hosts HOST" in shown) == (True, True)
+
+
 def test_the_catalog_calls_only_a_whole_model_downloaded():
     download("HuggingFaceTB/SmolLM2-135M-Instruct", WHOLE)
     download("HuggingFaceTB/SmolLM2-360M-Instruct", HALF)

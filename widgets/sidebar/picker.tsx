@@ -86,9 +86,7 @@ export function Picker({ cards, text, isChosen, onType, onChoose }: Props) {
           >
             <span className="exo-grow">{card.name}</span>
             <span className="exo-note">
-              {[card.downloaded && "downloaded", card.fits === false && "too large"]
-                .filter(Boolean)
-                .join(", ")}
+              {card.fits === false ? "too large" : card.downloaded && "on disk"}
             </span>
             <span className="exo-size exo-muted">{card.bytes && bytes(card.bytes)}</span>
           </li>

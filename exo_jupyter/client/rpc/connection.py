@@ -28,7 +28,6 @@ from exo_jupyter.protocol.messages.client import (
     Response,
     SetPaused,
 )
-from exo_jupyter.protocol.server_list import ServerEntry
 from exo_jupyter.protocol.wire import frame, read_frame
 
 _GREETING_SECONDS = 30
@@ -77,8 +76,7 @@ class Connection:
 
     Attributes:
         is_embedded: Whether the Manager lives in this process.
-        server: The one that `connect` chose, if it made this connection.
-        reopen: Then makes the connection that takes this one's place, after a fork or a server's restart.
+        reopen: After `connect`, makes the one that takes its place after a fork or a server's restart.
     """
 
     def __init__(
@@ -86,17 +84,17 @@ class Connection:
         link: socket.socket,
         *,
         is_embedded: bool = False,
-        server: ServerEntry | None = None,
+        server: str = "the server",
         reopen: Callable[[], "Connection"] | None = None,
     ) -> None:
-        self.is_embedded, self.server, self.reopen = is_embedded, server, reopen
+        self.is_embedded, self.reopen = is_embedded, reopen
         self._socket = link
         self._pid = os.getpid()
         self._ids = itertools.count()
         self._receivers: dict[int, Receiver] = {}
         self._outbox = Outbox()
         self._closed = False
-        incoming = self._greet()
+        incoming = self._greet(server)
         threading.Thread(target=self._read, args=(incoming,), name="exo-reader", daemon=True).start()
         threading.Thread(target=self._write, name="exo-writer", daemon=True).start()
         self.start(introduction(), lambda *_: None)
@@ -168,9 +166,9 @@ class Connection:
         with contextlib.suppress(OSError):  # it has left first
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _greet(self) -> BinaryIO:
+    def _greet(self, server: str) -> BinaryIO:
         self._socket.settimeout(_GREETING_SECONDS)
-        incoming, server = self._socket.makefile("rb"), self.server or "the server"
+        incoming = self._socket.makefile("rb")
         try:
             version = msgspec.msgpack.decode(read_frame(incoming))
         except (OSError, EOFError):
