@@ -34,7 +34,7 @@ def reference_for(source):
     ("source", "engines"),
     [
         pytest.param(SMOL, "cpu", marks=[needs_cpu, exhaustive]),
-        pytest.param(SMOL, "cpu cpu", marks=needs_cpu),
+        pytest.param(SMOL, "cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(SMOL, "cpu cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(SMOL, "mlx", marks=exhaustive),
         pytest.param(SMOL, "mlx mlx", marks=exhaustive),

@@ -21,8 +21,8 @@ def followable(text: str) -> Schema:
     names = _spelt(name for part, _ in parts for name in _named(part))
     for part, root in parts:
         _require_tag(part, root)
-        _spell_out_patterns(part, names)
         _names_as_pattern(part, root)
+        _spell_out_patterns(part, names)
     for part, _ in parts:
         _restate_format(part)
     return schema

@@ -95,7 +95,7 @@ def test_requests_at_the_same_instant_get_the_answers_that_they_get_alone(model)
 @pytest.mark.parametrize(
     ("engines", "strategy"),
     [
-        ("mlx", "pipeline"),
+        pytest.param("mlx", "pipeline", marks=pytest.mark.exhaustive),
         pytest.param("cpu mlx", "pipeline", marks=[needs_cpu, pytest.mark.slow]),
         pytest.param("cpu cpu", "tensor", marks=[needs_cpu, pytest.mark.exhaustive]),
     ],

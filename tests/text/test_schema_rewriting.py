@@ -162,6 +162,7 @@ def test_a_url_keeps_to_the_schemes_of_its_type(answers):
         ({"patternProperties": {"^a$": STARS}, "allOf": [{"required": ["a"]}]}, {"a"}),
         ({"properties": {"a": STARS}, "patternProperties": {"^a$": STARS}, "maxProperties": 1}, {"a"}),
         ({"properties": {"a": STARS}, "patternProperties": {"^[ab]$": STARS}}, {"a", "b"}),
+        ({"required": ["a"], "propertyNames": {"enum": ["a"]}, "additionalProperties": STARS}, {"a"}),
     ],
 )
 def test_a_pattern_may_match_a_property_that_is_declared(answers, schema, keys):
