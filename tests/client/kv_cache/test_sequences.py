@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import exo_jupyter as exo
+from exo_jupyter.protocol.llm.requests import Prefilled
 from tests.support.caches import GREEDY, assert_close, assert_holds_the_same, cramped, greedy, ids
 from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax, needs_cpu
@@ -148,7 +149,8 @@ def test_any_sequence_of_changes_equals_a_plain_reference(model, examples, tiny_
                 stream = model.stream(prompt, max_tokens=40, **GREEDY)
                 stream.pause() if choice % 4 == 0 else (next(stream), stream.pause())
                 with model.stream([2] * (room - 1), max_tokens=1, reuse=False) as crowding:
-                    crowding._inner.inbox.wait(2)  # its prompt is being read, so it has its memory
+                    outputs = crowding._inner.inbox.follow()  # once its prompt is being read, it has memory
+                    next(each for each in outputs if isinstance(each, Prefilled) and each.done)
             with stream:
                 stream.resume()
                 reply, plain = stream.result(), Plain(tiny_folder)
