@@ -35,6 +35,7 @@ CHOOSING = {
 }
 WRITING = {
     "output_type": "generate_until",
+    "doc_to_text": "The capital of {{country}} is",
     "generation_kwargs": {"until": [".", ","], "max_gen_toks": 4},
     "filter_list": [
         {"name": "bare", "filter": [{"function": "remove_whitespace"}, {"function": "take_first"}]}
