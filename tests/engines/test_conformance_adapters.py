@@ -72,7 +72,7 @@ def model(made, engine_name):
 def test_each_sequence_of_a_batch_has_its_own_adapter_in_prefill_decode_and_rereads(made, model):
     names = ["every", None, "layers", "few", "every", None]
     plains = {new_sequence(): (Plain(made.merged[name]), name) for name in names}
-    # Lanes then share products with a chunk, and the last step leaves out the middle of the stack.
+    # Lanes then share products with a chunk, and the last steps have other mixes of adapters.
     for sizes in ([30, 5, 7, 2, 3, 1], [1] * 6, [1, 1, 3, 1, 1, 1], [0, 1, 1, 1, 0, 0], [1, 0, 0, 0, 1, 0]):
         jobs = [
             (sequence, plain.length, TOKENS[sequence + plain.length :][:size], name)

@@ -71,7 +71,7 @@ class MlxAdapters:
         if new := {place: each for place, each in targets.items() if place not in self._attached}:
             if missed := sorted(updates[place].module for place in new.keys() - self._called(new)):
                 raise adapter.refusal(f"mlx-lm's code does not always apply {missed[0]} as a plain matrix")
-            self._attach(new, updates)
+            self._attach(new)
         nbytes = 0
         for place, update in updates.items():
             (a, b), (target, lora) = factors.pop(place), self._attached[place]
@@ -85,7 +85,7 @@ class MlxAdapters:
 
     def update(
         self,
-        name: str | None,
+        name: str,
         module: nn.Module,
         *,
         is_embedding: bool,
@@ -96,7 +96,7 @@ class MlxAdapters:
         for place, (target, lora) in self._attached.items():
             if target.module is module and (place == "embedding") == is_embedding:
                 if is_embedding:
-                    return lora.update(name, columns, target.inputs[rows]).T
+                    return np.transpose(lora.update(name, columns, target.inputs[rows]))
                 return lora.update(name, rows, columns)
         return 0
 
@@ -209,11 +209,10 @@ class MlxAdapters:
                 self.stage.try_out(mx.zeros(count, mx.int32), caches, zeros)
                 yield
 
-    def _attach(self, targets: dict[Place, _Target], updates: dict[Place, Update]) -> None:
+    def _attach(self, targets: dict[Place, _Target]) -> None:
         with self.part.beneath_sums() if self.part else nullcontext():
             for place, target in targets.items():
-                inputs = updates[place].shape[1] if place == "embedding" else len(target.inputs)
-                lora = Lora(len(target.outputs), inputs)
+                lora = Lora()
                 wrap(target.module, lora.look_up if place == "embedding" else lora.project, target.method)
                 self._attached[place] = target, lora
 

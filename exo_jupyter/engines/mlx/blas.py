@@ -29,7 +29,7 @@ _MOST_TRANSPOSED = 32  # rows for which OpenBLAS is up to twice as fast with the
 
 def use_blas(model: Model, held: Collection[str]) -> None:
     """Send large products to OpenBLAS. They run at once, so it touches only the `held` weights, as read."""
-    if sys.platform != "linux" or mx.default_device() != mx.cpu:
+    if not _lacks_blas():
         return
     for name, module in model.named_modules():
         if f"{name}.weight" not in held or module.get("global_scale") is not None:
@@ -39,6 +39,23 @@ def use_blas(model: Model, held: Collection[str]) -> None:
                 override(module, method, _unless_compiling(product, getattr(type(module), method)))
         if type(module).__call__ is _widened_experts and _Matrix.of(module).size >= _SMALLEST:
             override(module, "__call__", _unless_compiling(_experts, _widened_experts))
+
+
+def matmul(x: mx.array, weights: mx.array) -> mx.array:
+    """`x @ weights`, for a float32 matrix that is in no module. It is not for compiled code."""
+    if x.size * weights.shape[1] < _SMALLEST or not _lacks_blas():
+        return mx.matmul(x, weights)
+    held = _viewed(weights)
+
+    def times(matrix: Floats, rows: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            return rows @ matrix
+
+    return on_host(x, partial(_by_rows, partial(times, held)), partial(_by_rows, partial(times, held.T)))
+
+
+def _lacks_blas() -> bool:
+    return sys.platform == "linux" and bool(mx.default_device() == mx.cpu)
 
 
 def _unless_compiling(product: Callable[..., mx.array], original: Any) -> Callable[..., mx.array]:

@@ -48,9 +48,9 @@ class MlxMatrices:
         module, outputs = self._place(role, layer)
         if not (span := range(self.count(role, layer))[rows]):
             return np.empty((0, self._facts[layer].hidden), np.float32)
-        update = partial(self._adapters.update, adapter, module, is_embedding=role == "embedding")
         values = columns_of(module, span) if outputs is None else rows_of(module, outputs[rows])
         if adapter is not None:
+            update = partial(self._adapters.update, adapter, module, is_embedding=role == "embedding")
             values += np.transpose(update(columns=rows)) if outputs is None else update(rows=outputs[rows])
         return values
 

@@ -5,7 +5,7 @@ from exo_jupyter.engines.cpu.kernels.matrix import multiply
 from exo_jupyter.engines.cpu.kernels.row_math import accumulate, rescale
 from exo_jupyter.engines.cpu.records import ADAPTED_OUTPUTS, ADAPTED_ROWS, PANEL, KernelStep, Operation
 
-_AHEAD_BYTES = 2048  # the factors are too small to be read as several streams, and lie end to end
+_AHEAD_BYTES = 16 * 1024  # the factors are too small to be read as several streams, and lie end to end
 
 
 @kernel
