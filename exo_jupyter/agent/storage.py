@@ -23,6 +23,7 @@ from exo_jupyter.protocol.messages.agent import Downloads
 from exo_jupyter.protocol.storage import Contents, HostStorage, Stored, StoredKind
 
 _COPY = re.compile(r".*-[0-9a-f]{12}")
+_HUB_FOLDERS = ("blobs", "refs", "trees", ".no_exist")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
@@ -140,12 +141,16 @@ def _files(folder: Path) -> dict[Path, int]:
 
 
 def _saved_there(repository: Path) -> Path | None:
-    """Weights that are no link to a blob, though the cache has links: someone has saved their work there."""
-    files = [path for path in _walk(repository) if path.relative_to(repository).parts[0] != "blobs"]
-    if not any(path.is_symlink() for path in files):
-        return None
-    own = (path for path in files if path.name.endswith(_WEIGHTS) and not path.is_symlink())
-    return next((path for path in own if path.stat().st_size), None)  # empty ones mark what the Hub lacks
+    """A file that no download has put there, and so is someone's work.
+
+    A download's are blobs, refs, the empty marks of what the Hub lacks, and snapshots' links. Where links
+    cannot be made, a snapshot has the files themselves.
+    """
+    files = {path: path.relative_to(repository).parts[0] for path in _walk(repository)}
+    has_links = any(path.is_symlink() for path in files)
+    downloaded = (*_HUB_FOLDERS, *(() if has_links else ("snapshots",)))
+    own = (path for path, top in files.items() if top not in downloaded and not path.is_symlink())
+    return next((path for path in sorted(own) if path.name != ".DS_Store" and path.stat().st_size), None)
 
 
 def _snapshots(repository: Path) -> list[Path]:

@@ -51,16 +51,22 @@ def generate_request(prompt: object, /, **options: Any) -> tuple[Generate, tuple
 
 def score_request(prompt: object, /, **options: Any) -> tuple[Score, tuple[HookCode, ...]]:
     """Likewise, with the options of `Model.score`."""
-    _check.known_options(options, ("continuation", "adapter", "edits", "reuse"))
+    _check.known_options(options, ("continuation", "adapter", "edits", "reuse", *TEMPLATE_OPTIONS))
     given, (edits, hooks) = options.get("continuation"), packed(options.get("edits"))
     work = Score(
-        validation.prompt_of(prompt),
+        templated(prompt, options),
         edits,
         adapter=validation.adapter_choice(options.get("adapter")),
         continuation=None if given is None else validation.addition_of(given, "continuation"),
         reuse=_check.flag("reuse", options.get("reuse", True)),
     )
     return work, hooks
+
+
+def templated(prompt: object, options: Mapping[str, Any]) -> Prompt:
+    """`prompt` with those of the `options` that are for the chat template."""
+    template = {name: options.get(name) for name in TEMPLATE_OPTIONS}
+    return validation.prompt_of(prompt, **template | {"tools": Toolbox(template["tools"]).schemas})
 
 
 def sample_seeds(count: object, first: object) -> list[int]:

@@ -121,6 +121,8 @@ class Checkpoint(Generic[Result]):
         names = [name for name, value in self._options.items() if value is not None and name != "adapter"]
         settings = {"results": "replies" if is_reply else "scores"} | self._stated(like, self._options, names)
         settings |= model_settings(self._model.settled(), outline, self._model.adapter(like.adapter))
+        if isinstance(like, Generate) and not like.max_tokens:  # then that is where a long reply ends
+            settings["context"] = str(self._model.info().context)
         return settings | {"the defaults for generating": digested(outline.generation.encode() * is_reply)}
 
     def _stated(
@@ -129,7 +131,7 @@ class Checkpoint(Generic[Result]):
         """These options as text, but for those that are at their defaults, or change no result."""
         usual = Generate(work.prompt, Sampling(0)) if isinstance(work, Generate) else Score(work.prompt)
         defaults = options_of(usual) | options_of(Conversation(""))
-        options = options_of(work)
+        options = options_of(work) | options_of(work.prompt)
         stated = {}
         for name in names:
             if name == "edits":

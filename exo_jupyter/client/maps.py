@@ -262,8 +262,12 @@ def _by_prompt(options: Mapping[str, Any], count: int) -> dict[str, Sequence[Any
         if isinstance(each := options.get(name), list | tuple)
     }
     texts = options.get("continuation")
-    if isinstance(texts, list | tuple) and any(isinstance(each, str) or np.ndim(each) for each in texts):
-        lists["continuation"] = texts  # and not the ids of one for all
+    texts = texts.tolist() if isinstance(texts, np.ndarray) and texts.dtype.kind in "OU" else texts
+    is_several = isinstance(texts, list | tuple) and any(isinstance(t, str) or np.ndim(t) for t in texts)
+    if "continuation" in columns or is_several:  # and not the ids of one for all
+        lists["continuation"] = texts = list(texts or ())
+        if (lacking := next((at for at, each in enumerate(texts) if each is None), None)) is not None:
+            raise RequestError(f"continuation[{lacking}] is None. Give each prompt one, or leave it out.")
     if isinstance(seeds := from_framework(options.get("seed")), list | tuple | range) or np.ndim(seeds):
         lists["seed"] = _check.items("seed", seeds, "a number or a list of them", _MAX_PROMPTS)
     if not any(each is None or isinstance(each, list | tuple) for each in lists.get("edits", ())):

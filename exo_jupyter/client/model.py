@@ -21,6 +21,7 @@ from exo_jupyter.client.arguments import (
     generate_request,
     sample_seeds,
     score_request,
+    templated,
 )
 from exo_jupyter.client.chat.chat import Chat, reopened
 from exo_jupyter.client.compression import Budget
@@ -41,10 +42,8 @@ from exo_jupyter.client.reply import Reply
 from exo_jupyter.client.rpc.connection import Connection
 from exo_jupyter.client.rpc.model_proxy import ModelProxy
 from exo_jupyter.client.stream import Stream, awaited
-from exo_jupyter.client.tools.functions import Toolbox
 from exo_jupyter.client.user_files import PathLike
 from exo_jupyter.client.weights import Weights, WeightsProxy
-from exo_jupyter.config.chat_messages import TEMPLATE_OPTIONS
 from exo_jupyter.config.validation import adapter_choice, integers, prompt_of
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.checks import Checks
@@ -303,6 +302,8 @@ class Model(Facade[ModelProxy], Displayed):
         Each is what `generate` gives with its seed, so pass a `temperature` if the model is greedy by
         default. The other options, and an interrupt's `partial`, are those of `map`.
         """
+        if seed is None and options.get("checkpoint") is not None:
+            raise RequestError("With a checkpoint, pass a seed: a second run has to draw the same samples.")
         seeds = sample_seeds(n, seed)
         prompt_of(prompt)  # so that a refusal speaks of no list of prompts
         return self.map([prompt] * len(seeds), seed=seeds, progress=progress, **options)
@@ -373,6 +374,7 @@ class Model(Facade[ModelProxy], Displayed):
         adapter: AdapterLike = None,
         edits: Sequence[Edit] | None = None,
         reuse: bool = True,
+        **template: Any,
     ) -> Floats:
         """The logprob of each token after the first, [tokens - 1]. The logits never leave the ranks.
 
@@ -382,9 +384,10 @@ class Model(Facade[ModelProxy], Displayed):
             adapter: As for `generate`.
             edits: For them, a continuation is the "reply".
             reuse: Whether a continuation's prompt may start from a cached prefix, and leave one.
+            **template: For messages, the options of `tokenize`, such as `thinking`.
         """
         options = {"continuation": continuation, "adapter": adapter, "edits": edits, "reuse": reuse}
-        return self._inner.rows(*score_request(prompt, **options))
+        return self._inner.rows(*score_request(prompt, **options, **template))
 
     def trace(
         self,
@@ -550,8 +553,7 @@ class Model(Facade[ModelProxy], Displayed):
 
         After an assistant's last message only `generate` and `stream` open a further turn.
         """
-        given = locals() | {"tools": Toolbox(tools).schemas}
-        return self._inner.tokenize(prompt_of(prompt, **{name: given[name] for name in TEMPLATE_OPTIONS}))
+        return self._inner.tokenize(templated(prompt, locals()))
 
     def detokenize(self, ids: Ids) -> str:
         """The text of `ids`, special tokens included."""

@@ -303,7 +303,9 @@ SAMPLING = (
         _bias,
         repeats=True,
     ),
-    Flag("--choices", "answer with exactly one of these", "TEXT,TEXT", lambda text: text.split(",")),
+    Flag(
+        "--choices", "answer with exactly one of these", "TEXT,TEXT", lambda text: _unescaped(text).split(",")
+    ),
     Flag("--regex", "answer with a match of this regular expression", "REGEX"),
     Flag("--ignore-eos", "go on past end tokens"),
     Flag("--adapter", "answer with this one of the model's adapters", "NAME"),

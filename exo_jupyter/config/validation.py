@@ -203,7 +203,7 @@ def _logit_bias(given: object) -> tuple[tuple[int | str, float], ...]:
         if isinstance(token, str) and token.isascii() and token.isdecimal():  # OpenAI's way to write an id
             raise RequestError(
                 f"logit_bias has the key {token!r}, which could be an id or a text. Pass an id as an int: "
-                f"{token} itself or, for the text, model.tokenize({token!r})[-1]."
+                f"{token} itself, or one of those that model.tokenize({token!r}) gives for the text."
             )
         bias.append((token, _check.real("Each value of logit_bias", pair[1], -_LARGEST_BIAS, _LARGEST_BIAS)))
     if sum(isinstance(token, str) for token, _ in bias) > _MAX_BIASED_TEXTS:

@@ -24,6 +24,7 @@ from exo_jupyter.protocol.errors import ExoError
 _CELL_MAGIC = re.compile(r"\s*%%exo(?:\s+(.*?))?\s*")
 _QUESTION = re.compile(r"\s*(?:[^=%#]+=\s*)?%exo\s+\S.*\?\s*")
 # Everything up to a `#` that starts a word.
+_BARE_BACKSLASH = re.compile(r"""(?:^|\s)--regex[=\s]\s*(?:[^\s'"\\]|'[^']*'|"[^"]*")*\\""")
 _BEFORE_COMMENT = re.compile(r"""(?:\s*+(?!#)(?:"(?:\\.|[^"\\])*+"|'[^']*+'|\\.|\S)++)*+""")
 _VARIABLE = re.compile(r"\$?\{([A-Za-z_][^{}]*)\}|\$([A-Za-z_]\w*)")
 
@@ -101,6 +102,8 @@ def split(line: str, advice: str = "") -> list[str]:
     """Split a line as a shell does, but with no expansion. `advice` opens the remedy for an open quote."""
     code = _BEFORE_COMMENT.match(line)
     assert code  # it matches the empty string
+    if _BARE_BACKSLASH.search(code[0]):
+        raise UsageError("A backslash outside quotes is dropped. Put the value of --regex in single quotes.")
     try:
         return shlex.split(code[0])
     except ValueError as error:

@@ -27,19 +27,36 @@ _ITEMS_IN_A_ROW, _ITEMS_IN_A_STEP = 20_000, 500_000
 _TOO_COMPLEX = re.compile(r"Current row has|[Tt]oo many (items|states|expressions)|fuel|too (big|large)")
 
 
-def grammar_of(constraint: Constraint, turn: PromptedTurn | None, specials: Mapping[str, int]) -> str:
+def grammar_of(
+    constraint: Constraint, turn: PromptedTurn | None, specials: Mapping[str, int], *, drops_space: bool
+) -> str:
     """The grammar of a reply under `constraint`. Reasoning is free, and a call may replace the answer.
 
     `turn` is None for a raw prompt. `specials` are the tokens that a grammar can name only by their ids.
-    The first rule has the name of the constraint's option.
+    `drops_space`: a space that begins a reply is not in its text. The first rule has the option's name.
     """
     option: str = constraint.option
     rules = {option: _rule(constraint)}
     if turn:
+        rules["first"] = _after_dropped_space(constraint) if drops_space and not turn.is_continued else option
         rules |= _turn_rules(option, turn, _Spelling(specials))
     else:
         rules["start"] = '" "? schema' if option == "schema" else option
-    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+    # Where only one text can follow, llguidance tokenises it, and would make a special token of its spelling.
+    text = constraint.text.replace("\\", "") if option == "regex" else _unescaped(constraint.text)
+    options = '\n%llguidance {"no_forcing": true}' if any(token in text for token in specials) else ""
+    return "\n".join(f"{name}: {body}" for name, body in rules.items()) + options
+
+
+def _unescaped(data: str) -> str:
+    return json.dumps(json.loads(data), ensure_ascii=False)
+
+
+def _after_dropped_space(constraint: Constraint) -> str:
+    """The answer as a reply's first tokens spell it, where SentencePiece's usual ones begin with a space."""
+    if constraint.option == "schema":
+        return '" "? schema'
+    return f'FIRST\nFIRST: " " {_rule(constraint)} | ({_rule(constraint)} & /([^ ](?s:.*))?/)'
 
 
 def _rule(constraint: Constraint) -> str:
@@ -77,13 +94,13 @@ def _turn_rules(option: str, turn: PromptedTurn, spell: _Spelling) -> dict[str, 
     tags = turn.reasoning_format
     lead = spell(tags.answer) if tags and turn.place != "text" else ""
     # A token may reach beyond a call's opening.
-    calls = (f"{spell(opening)} /(?s:.*)/" for opening in _call_openings(option, turn))
-    rules = {"answer": " | ".join([f"{lead} {option}", *calls])}
+    calls = [f"{spell(opening)} /(?s:.*)/" for opening in _call_openings(option, turn)]
+    opening = " | ".join([f"{lead} {option}" if lead else "first", *calls])  # of a reply without reasoning
     if not tags or turn.place == "text" or (turn.place == "start" and not turn.may_think):
-        return rules | {"start": "answer"}
-    thought = f"thought {spell(tags.restart) or _BREAKS}"
-    start = thought if turn.place == "reasoning" else f"({spell(tags.think)} {thought})?"
-    return rules | _thought_rules(tags, spell) | {"start": f"{start} answer"}
+        return {"start": opening}
+    thought = f"thought {spell(tags.restart) or _BREAKS} answer"
+    start = thought if turn.place == "reasoning" else f"{spell(tags.think)} {thought} | {opening}"
+    return _thought_rules(tags, spell) | {"answer": " | ".join([f"{lead} {option}", *calls]), "start": start}
 
 
 def _thought_rules(tags: ReasoningFormat, spell: _Spelling) -> dict[str, str]:
@@ -123,8 +140,8 @@ class GrammarMatcher:
         allowed: A bit for each token that may come next, lowest first. Empty if any may.
     """
 
-    def __init__(self, matcher: "LLMatcher", option: str) -> None:
-        self._matcher, self._option = matcher, option
+    def __init__(self, matcher: "LLMatcher", option: str, end_tokens: Collection[int]) -> None:
+        self._matcher, self._option, self._end_tokens = matcher, option, end_tokens
         self._look_ahead()
 
     @property
@@ -147,6 +164,13 @@ class GrammarMatcher:
                     f"properties there, or simpler patterns. ({reason.partition(';')[0]})"
                 )
             raise RequestError(f"The {self._option} cannot be followed: {reason}")
+        if self.allowed and not self._matcher.is_accepting() and self._must_end:  # it would look finished
+            raise RequestError(f"The {self._option} cannot be followed: it spells the model's end token.")
+
+    @property
+    def _must_end(self) -> bool:
+        bits = int.from_bytes(self.allowed, "little")
+        return bits.bit_count() == 1 and bits.bit_length() - 1 in self._end_tokens
 
 
 class GrammarCompiler:
@@ -160,7 +184,7 @@ class GrammarCompiler:
     def grammar(self, constraint: Constraint, turn: PromptedTurn | None) -> str:
         with self._indexing:
             specials = self._specials
-        return grammar_of(constraint, turn, specials)
+        return grammar_of(constraint, turn, specials, drops_space=self._vocabulary.drops_first_space)
 
     def matcher(self, grammar: str) -> GrammarMatcher:
         """Starts a reply. Raises RequestError for a constraint that is invalid or unsupported."""
@@ -170,7 +194,7 @@ class GrammarCompiler:
             tokenizer = self._tokenizer
         limits = LLParserLimits(max_items_in_row=_ITEMS_IN_A_ROW, step_max_items=_ITEMS_IN_A_STEP)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-        return GrammarMatcher(matcher, option=grammar.partition(":")[0])
+        return GrammarMatcher(matcher, grammar.partition(":")[0], self._end_tokens)
 
     @cached_property
     def _specials(self) -> dict[str, int]:

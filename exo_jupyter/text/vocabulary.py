@@ -145,6 +145,22 @@ class Vocabulary(TokenDecoder):
         plain, whole = self._plain("a"), list(self.tokenizer.encode("a"))
         return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(plain)] == plain), [])
 
+    @cached_property
+    def drops_first_space(self) -> bool:
+        """Whether a text is decoded without the space that its first token has, as by SentencePiece."""
+        return self.decode([token for part in self._continuing(" a") for token in part]) == "a"
+
+    def encode_for_continuation(self, conversation: Conversation, context: int) -> list[int]:
+        """The ids that a reply would follow. Refuses where that reply would unexpectedly be reasoning."""
+        turn = self.open_turn(conversation)
+        may_reason = turn.place == "reasoning" or (turn.place == "start" and turn.may_think)
+        if may_reason and not turn.is_continued and conversation.thinking is None:
+            raise RequestError(
+                "This model's reply begins with its reasoning. Pass thinking=False to score the continuation "
+                "as its answer, or thinking=True to score it as the start of the reply, with any markers."
+            )
+        return self.encode(turn, context)
+
     def open_turn(self, conversation: Conversation) -> PromptedTurn:
         return open_turn(*self._conversing, conversation)
 

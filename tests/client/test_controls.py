@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import exo_jupyter as exo
@@ -13,6 +14,7 @@ from tests.support.checkpoints import START
 from tests.support.engines import log_softmax, needs_cpu
 from tests.support.losses import lose_rank
 from tests.support.plain import Plain
+from tests.text.chat_formats import template
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -87,9 +89,9 @@ def test_a_top_k_of_minus_one_is_no_limit(model):
 
 @pytest.mark.parametrize("prompt", [PROMPT, HI], ids=["raw", "chat"])
 def test_the_answer_is_exactly_one_of_the_choices(model, prompt):
-    choices = ["yes", " no", '"so"', "a/b|c\\", "\nü.*", "<think>"]
+    choices = ["yes", " no", '"so"', "a/b|c\\", "\nü.*", "<think>", "x </s> y"]
     first_bytes = {each.encode()[0]: 30 for each in choices}  # so that a few samples find them all
-    replies = model.sample(prompt, n=40, seed=0, temperature=20, choices=choices, logit_bias=first_bytes)
+    replies = model.sample(prompt, n=60, seed=0, temperature=20, choices=choices, logit_bias=first_bytes)
     assert {(reply.text, reply.finish_reason) for reply in replies} == {(each, "stop") for each in choices}
 
 
@@ -166,6 +168,44 @@ def test_a_continuation_has_the_logprobs_of_its_own_tokens(model, tiny_folder):
     )
     with pytest.raises(exo.RequestError, match="continuation is empty"):
         model.score(PROMPT, continuation="")
+
+
+def test_a_column_has_a_continuation_for_each_prompt(model):
+    table = pd.DataFrame({"prompt": ["One", "Two"], "label": [97, 98]})
+    expected = [model.score(prompt, continuation=[label]) for prompt, label in table.itertuples(index=False)]
+    np.testing.assert_allclose(model.map_score(table.prompt, continuation=table.label), expected, atol=1e-4)
+    with pytest.raises(exo.RequestError, match=r"continuation\[1\] is None"):
+        model.map_score(table.prompt, continuation=["a", None])
+
+
+def test_after_messages_a_continuation_stands_where_the_reply_would(tmp_path):
+    folder = checkpoints.write_random(tmp_path / "thinker")
+    switch = "{% if enable_thinking is false %}<think></think>{% else %}<think>{% endif %}"
+    checkpoints.write_tokenizer(folder, template=template(opening=switch))
+    answered = [*HI, {"role": "assistant", "content": "Hello"}]
+    with exo.load(folder, engine="mlx") as model:
+        with pytest.raises(exo.RequestError, match="Pass thinking=False"):
+            model.score(HI, continuation="Yes")
+        for messages, thinking in ((HI, False), (HI, True), (answered, False)):
+            ids = model.generate(messages, max_tokens=1, thinking=thinking).record["prompt_ids"]
+            expected = scores_of(folder, [*ids, *b"Yes"])[1][-3:]
+            found = model.score(messages, continuation="Yes", thinking=thinking)
+            np.testing.assert_allclose(found, expected, atol=1e-3)
+        model.map_score([HI], continuation="Yes", thinking=False, checkpoint=tmp_path / "scores")
+        with pytest.raises(exo.RequestError, match="differ from this map's in: thinking"):
+            model.map_score([HI], continuation="Yes", thinking=True, checkpoint=tmp_path / "scores")
+
+
+def test_a_checkpoint_takes_only_what_a_second_run_can_match(model, tiny_folder, tmp_path):
+    with pytest.raises(exo.RequestError, match="pass a seed"):
+        model.sample(PROMPT, n=2, max_tokens=1, checkpoint=tmp_path / "run")
+    model.map([PROMPT], choices=["a"], checkpoint=tmp_path / "run")
+    engines = [rank.engine for rank in model.ranks]
+    with (
+        exo.load(tiny_folder, engine=engines, context=100) as short,
+        pytest.raises(exo.RequestError, match="context"),
+    ):
+        short.map([PROMPT], choices=["a"], checkpoint=tmp_path / "run")
 
 
 def test_a_continuation_is_the_reply_for_edits(model):

@@ -145,8 +145,20 @@ def test_no_name_or_link_leads_out_of_the_caches(tmp_path, cache):
 
 def test_a_model_stays_if_someone_has_saved_weights_into_its_cache():
     write(download("lab/tiny", WHOLE) / "tuned", WHOLE)
-    with pytest.raises(exo.ExoError, match=r"was not removed.\n.*tuned/model.safetensors was saved there"):
+    with pytest.raises(exo.ExoError, match=r"was not removed.\n.*tuned/config.json was saved there"):
         exo.remove_stored("lab/tiny")
+
+
+@pytest.mark.parametrize("place", ["final/model.safetensors", "snapshots/*/adapters.npz"])
+def test_a_model_stays_whatever_was_saved_there(cache, place):
+    if "*" in place:
+        place = place.replace("*", download("lab/tiny", WHOLE).name)
+    file = cache / "models--lab--tiny" / place
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(b"a week of training")
+    with pytest.raises(exo.ExoError, match=f"{file.name} was saved there"):
+        exo.remove_stored("lab/tiny")
+    assert file.exists()
 
 
 def test_a_blob_that_two_models_share_is_freed_with_the_second(cache):

@@ -47,6 +47,23 @@ def test_reasoning_is_folded_above_the_answer_and_can_be_switched_off(kernel):
         assert kernel.value("reply.usage.prompt_tokens") == 1 + len(f"[user]Hi[assistant]{opening}")
 
 
+def test_the_flags_that_steer_an_answer_reach_the_model(kernel):
+    def record(flags):
+        succeed(kernel, f"%%exo --new --to reply {flags}\nHi")
+        return kernel.value("reply.record")
+
+    assert record(r"--regex '\d\.' --logit-bias 55=500 --logit-bias .=1")["result"]["text"] == "7."
+    assert record(r"--choices 'a\nb,c' --logit-bias a=500")["result"]["text"] == "a\nb"
+    given = """--presence-penalty 1 --reasoning-effort high --template-options '{"enable_thinking": true}'"""
+    options = {
+        "presence_penalty": 1,
+        "reasoning_effort": "high",
+        "template_options": {"enable_thinking": True},
+    }
+    assert options.items() <= record(f"{given} --max-tokens 1")["options"].items()
+    assert "single quotes" in shown_error(kernel.run("%%exo --regex \\d\nHi"))
+
+
 def test_reuse_can_be_switched_off(kernel):
     cached = []
     for flags in ("", "", "--no-reuse --no-speculate"):

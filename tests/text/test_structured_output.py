@@ -1,17 +1,21 @@
 """Which replies a schema lets through."""
 
 import json
+import re
 import socket
 
 import jsonschema
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from exo_jupyter.config.schema_limits import MAX_OPTIONAL_PROPERTIES
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Constraint
 from exo_jupyter.text import structured_output
 from exo_jupyter.text.structured_output import GrammarCompiler
+from exo_jupyter.text.vocabulary import Vocabulary
 from tests.support.checkpoints import END
 from tests.support.schemas import optional
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, read, template, turn_of, vocabulary_of, writing
@@ -48,6 +52,58 @@ def accepts(vocabulary, turn, *pieces):
                 return False
             matcher.consume(token)
     return "whole" if matcher.is_complete else "so far"
+
+
+@pytest.mark.parametrize("opening", ["", "{# <think> #}"], ids=["plain", "thinking"])
+@pytest.mark.parametrize(
+    ("option", "text", "answers"),
+    [
+        ("choices", '["yes", "no", " so"]', {"yes", "no", " so"}),
+        ("regex", " ?yes", {"yes", " yes"}),
+        ("schema", '{"type": "boolean"}', {"true", "false"}),
+    ],
+)
+def test_with_sentencepiece_an_answer_may_begin_with_its_usual_token(opening, option, text, answers):
+    symbols = ["</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "\n", "▁yes", "▁true"]
+    backend = Tokenizer(models.BPE({each: n for n, each in enumerate(symbols)}, [], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    source = template(opening=opening)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=source)
+    vocabulary = Vocabulary(tokenizer, len(symbols))
+    compiler, chance, found = GrammarCompiler(vocabulary, [0]), np.random.default_rng(0), set()
+    grammar = compiler.grammar(Constraint(option, text), turn_of(vocabulary))
+    assert {symbols.index("▁yes"), symbols.index("▁true")} & set(allowed_by(compiler.matcher(grammar)))
+    for _ in range(80):
+        matcher, tokens = compiler.matcher(grammar), []
+        while not matcher.is_complete:
+            tokens.append(int(chance.choice([t for t in allowed_by(matcher) if symbols[t] != "<0x3C>"])))
+            matcher.consume(tokens[-1])
+        found.add(vocabulary.decode(tokens))
+    assert found == answers
+
+
+@pytest.mark.parametrize("said", ["a </s> b", "the <|tag|> tag"])
+def test_an_answer_may_spell_a_special_token(said):
+    vocabulary = vocabulary_of(template(), ["<|tag|>"])
+    compiler = GrammarCompiler(vocabulary, [END])
+    for constraint, text in (
+        (Constraint("choices", json.dumps([said])), said),
+        (Constraint("regex", re.escape(said).replace("\\ ", " ")), said),
+        (Constraint("schema", json.dumps({"const": said})), json.dumps(said)),
+    ):
+        matcher = compiler.matcher(compiler.grammar(constraint, turn_of(vocabulary)))
+        for byte in text.encode():
+            assert allowed_by(matcher).tolist() == [byte]
+            matcher.consume(byte)
+        assert matcher.is_complete
+
+
+def test_an_end_token_that_a_pattern_spells_in_disguise_is_no_end():
+    compiler = GrammarCompiler(vocabulary_of(template()), [END])
+    with pytest.raises(RequestError, match="cannot be followed"):
+        compiler.matcher(compiler.grammar(Constraint("regex", "[<]/s[>]!"), None))
 
 
 def test_any_walk_through_the_allowed_tokens_is_valid():

@@ -45,10 +45,10 @@ class InputProcessor:
     answer_ends: frozenset[int]  # the token with which the template closes an answer, if it has one
     has_chat_template: bool
 
-    async def encode(self, request: Request, prompt: Prompt) -> list[int]:
+    async def encode(self, request: Request, prompt: Prompt, *, is_continued: bool = False) -> list[int]:
         if isinstance(prompt, TokenIds):
             return self._fitting(prompt, prompt.ids, self.context)
-        ids = await self.worker.run(request, Encode(prompt, self.context), list[int])
+        ids = await self.worker.run(request, Encode(prompt, self.context, is_continued), list[int])
         return self._fitting(prompt, ids, self.context)
 
     async def continuation(self, request: Request, text: str, most: int) -> list[int]:

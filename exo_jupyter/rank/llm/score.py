@@ -37,7 +37,8 @@ class Scorer:
 
     async def score(self, request: Request, work: Score) -> None:
         adapter = self.capabilities.adapter(work.adapter)
-        tokens = prompt = await self.inputs.encode(request, work.prompt)
+        is_continued = work.continuation is not None
+        tokens = prompt = await self.inputs.encode(request, work.prompt, is_continued=is_continued)
         extent, first = Extent(range(len(prompt))), 0
         if work.continuation is not None:  # for edits, it is the reply
             tokens = await self.inputs.continued(request, prompt, work.continuation)
@@ -46,7 +47,7 @@ class Scorer:
         if not (rows := range(first, len(tokens) - 1)):
             return
         sender = RowSender(request, rows)
-        if work.continuation is not None and work.reuse and not work.edits:
+        if is_continued and work.reuse and not (work.edits or self.capabilities.why_fixed(rows.stop)):
             await self._from_prefix(request, tokens, adapter, sender, lambda: first, first_row=first)
             return
         task = Task(tokens if probes.has_hook else tokens[:-1], "score", rows, tokens[1:])
@@ -131,7 +132,9 @@ class Scorer:
         commands, length = self.commands, len(tokens) - 1  # the last token is only a target
         shared = np.array(tokens[: first_row + 1] if first_row else tokens, np.int32)
         entry = Entry(request, commands.new_sequence(), Claim(length=length), least=length, adapter=adapter)
-        entry.prompt, entry.reusable = shared, reusable
+        # Otherwise only a whole prefix would serve, and it would wait in vain for others that begin alike.
+        if can_rewind := not self.capabilities.why_fixed(length):
+            entry.prompt, entry.reusable = shared, reusable
         try:
             async with commands.admitted(request, entry):
                 cached = entry.match.usable
@@ -148,7 +151,6 @@ class Scorer:
         if commands.memory.is_swapped(entry.sequence):
             commands.memory.free(entry.sequence)
         else:
-            can_rewind = not self.capabilities.why_fixed(length)
             commands.memory.keep(Prefix(entry.sequence, np.array(tokens[:-1], np.int32), can_rewind, adapter))
         try:
             await run.conclude()

@@ -84,6 +84,8 @@ class Jobs:
     def do(self, job: Job) -> object:
         vocabulary = self._vocabulary
         match job:
+            case Encode(Conversation() as prompt, context, is_continued=True):
+                return vocabulary.encode_for_continuation(prompt, context)
             case Encode(prompt, context):
                 return vocabulary.encode(prompt, context)
             case EncodeContinuation(text, most):

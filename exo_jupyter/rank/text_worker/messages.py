@@ -33,6 +33,7 @@ class Encode(Message, frozen=True):
 
     prompt: Text | Conversation
     context: int
+    is_continued: bool = False  # by tokens that stand for the reply
 
 
 class CountTokens(Message, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import jinja2
+import jinja2.meta
 
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import ReasoningEffort
@@ -209,8 +209,13 @@ class Template:
 
     @cached_property
     def _names(self) -> frozenset[str]:
-        """All that its code mentions. Its literal text and its comments do not count."""
-        return frozenset(text for _, kind, text in jinja2.Environment().lex(self._source) if kind == "name")
+        """The variables that it takes from outside."""
+        source = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", self._source)  # a tag of transformers' own
+        try:
+            tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+            return frozenset(jinja2.meta.find_undeclared_variables(tree))
+        except jinja2.TemplateError as error:
+            raise RequestError(f"The model's chat template cannot be read: {error}") from None
 
     @cached_property
     def _efforts(self) -> Sequence[ReasoningEffort]:

@@ -47,7 +47,10 @@ def test_an_effort_of_none_switches_thinking_off_where_that_can_be_done():
 
 
 def test_variables_reach_the_template_and_their_markers_stay_text():
-    source = "{{ date }}{% for each in documents %}{{ each.text }}{% endfor %}"
+    source = (
+        "{% if date is not defined %}{% set date = 'today' %}{% endif %}{% generation %}{{ date }}"
+        "{% endgeneration %}{% for each in documents %}{{ each.text }}{% break %}{% endfor %}"
+    )
     options = {"date": "1 May", "documents": [{"text": ", <|end|>"}]}
     vocabulary = vocabulary_of(template(opening=source), ["<|end|>"])
     ids = vocabulary.encode(conversation_of([QUESTION], template_options=options))
@@ -69,6 +72,7 @@ def test_a_model_that_never_thinks_takes_enable_thinking_false():
     [
         ({"template_options": {"enable_thinkng": True}}, "no variable 'enable_thinkng'"),
         ({"template_options": {"assistant": 1}}, "no variable 'assistant'"),  # only its literal text has that
+        ({"template_options": {"message": 1}}, "no variable 'message'"),  # that is its loop's
         ({"template_options": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
         ({"template_options": {"messages": []}}, "cannot set 'messages'"),
         ({"template_options": {"enable_thinking": False}, "thinking": True}, "thinking switches thinking on"),
