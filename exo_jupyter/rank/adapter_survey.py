@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from exo_jupyter.config.adapter_files import named_base
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.helper import serve
@@ -31,8 +32,13 @@ def survey_adapters(request: AdapterSurvey) -> SurveyedAdapters:
     for each in request.adapters:
         adapter, own = read_from(each, base), own_tokenizer(Path(each.folder), base.folder)
         warning = "" if own == used else _compare(each, tokenizer(own), tokenizer(used), has_own=bool(own))
+        if Path(each.folder) == base.folder and (name := named_base(base.folder)[0]) != model.source and name:
+            warning += (
+                f" The adapter {each.name!r} is applied to the weights beside it, though it names the base "
+                f"{name!r:.200}. If it was merged into those, pass adapter=False, or it counts twice."
+            )
         rank = max(update.rank for update in adapter.updates.values())
-        facts[each.name] = AdapterFacts(rank, adapter.layer_bytes(request.n_layers), warning)
+        facts[each.name] = AdapterFacts(rank, adapter.layer_bytes(request.n_layers), warning.strip())
     return SurveyedAdapters(facts)
 
 

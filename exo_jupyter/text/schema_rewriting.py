@@ -84,6 +84,8 @@ def _names_as_pattern(part: Schema, root: Schema) -> None:
     given = part.get("propertyNames")
     if not isinstance(given, dict) or part.keys() & {"properties", "patternProperties"}:
         return
+    if part.get("minProperties") not in (None, 0, 1):  # llguidance would count a key that comes twice
+        return
     names = _resolved(given, root) if given.keys() - _ANNOTATIONS == {"$ref"} else given
     limits = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
     if names.get("type", "string") != "string" or (pattern := _pattern_of(limits)) is None:

@@ -1,5 +1,6 @@
 """Requests with adapters, against plain models that have the updates merged into their weights."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -244,7 +245,7 @@ def test_an_answer_is_not_branched_with_another_adapter(model):
         check_branch(chat, 1)
 
 
-def test_a_chat_that_changes_its_adapter_reads_its_history_again(model, merged):
+def test_a_chat_that_changes_its_adapter_reads_its_history_again(model, merged, tmp_path):
     model.clear_prefixes()
     chat = model.chat(adapter="pirate", **GREEDY)
     chat.send("Tell me of the sea.")
@@ -254,6 +255,11 @@ def test_a_chat_that_changes_its_adapter_reads_its_history_again(model, merged):
     assert reply.tokens == greedy(merged["poet"], chat.cache.tokens[: reply.usage.prompt_tokens])
     assert chat.cache.adapter == "poet"
     assert chat.send("Once more.").usage.cached_tokens > len("Tell me of the sea.")
+    chat.save(tmp_path / "chat")
+    digests = [
+        each["adapter_digest"] for each in json.loads((tmp_path / "chat").read_text())["answers"].values()
+    ]
+    assert digests == [model.adapters[name].digest for name in ("pirate", "poet", "pirate")]
 
 
 def test_a_trace_runs_again_with_its_adapter(model, merged):

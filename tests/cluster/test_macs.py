@@ -72,7 +72,8 @@ def pool_of(reports, fault=None):
 def plan(pool, tenants=(), **given):
     given = options(**{"hosts": list(pool.members)} | given)
     preparation = Preparation(given, {}, LoadProgress(ModelLog()), lambda: list(tenants))
-    preparation._files._manifest, preparation._facts = Manifest("lab/toy", "abc", "", ()), dense(kv_heads=4)
+    preparation._adapters.base._manifest = Manifest("lab/toy", "abc", "", ())
+    preparation._facts = dense(kv_heads=4)
     return asyncio.run(preparation.plan(pool, estimate=True)).info
 
 

@@ -35,6 +35,7 @@ class Origin:
     left_out: int
     source: str  # of the model
     revision: str | None
+    adapter_digest: str  # empty for the base model
 
     @property
     def template(self) -> dict[str, Any]:
@@ -59,6 +60,7 @@ class SavedAnswer(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     model: str  # its identity
     source: str = ""
     revision: str | None = None
+    adapter_digest: str = ""
     prompt: str  # a digest of the system prompt, the tools and `thinking`
     prompt_tokens: Annotated[int, msgspec.Meta(ge=0)]
     left_out: Annotated[int, msgspec.Meta(ge=0)]

@@ -32,6 +32,7 @@ def record_of(entry: Entry) -> SavedAnswer:
         model=origin.model,
         source=origin.source,
         revision=origin.revision,
+        adapter_digest=origin.adapter_digest,
         prompt=_digest(origin),
         prompt_tokens=reply.usage.prompt_tokens,
         left_out=origin.left_out,

@@ -346,7 +346,10 @@ def _is_in_event_loop() -> bool:
 def origin_of(model: ModelProxy, history: History, settings: TurnOptions) -> Origin:
     """The origin that an answer to `history` has."""
     info = model.settled()
-    return Origin(info.identity, history.system, settings, history.left_out, info.source, info.revision)
+    digest = adapter.digest if (adapter := info.adapter(settings.adapter)) else ""
+    return Origin(
+        info.identity, history.system, settings, history.left_out, info.source, info.revision, digest
+    )
 
 
 class ChatStream(Chunks[Turn]):

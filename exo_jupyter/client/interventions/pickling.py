@@ -209,9 +209,10 @@ class _DigestPickler(_Pickler):
         """Stands in for what each process pickles otherwise: in its hashes' order, or with an address."""
         if type(value) in (set, frozenset) and value and all(type(each) is str for each in value):
             return sorted(value)
-        torch = sys.modules.get("torch")
-        if not (torch and type(value) in (torch.Tensor, torch.nn.Parameter)):
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        if kind not in ("torch.Tensor", "torch.nn.parameter.Parameter"):
             return None
+        torch = sys.modules["torch"]
         try:
             data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         except (RuntimeError, TypeError):  # it is sparse, say

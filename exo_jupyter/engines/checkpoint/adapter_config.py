@@ -24,7 +24,7 @@ _INERT = re.compile(
     re.VERBOSE,
 )
 _KEEPING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # initialisations
-_MERGE = "Merge it into its base with PEFT's merge_and_unload(), and load the model that you save from that"
+_MERGE = "Merge it into its base with PEFT's merge_and_unload(), save that to a new folder, and load it"
 _RETRAIN = "Run it with PEFT, or train a plain LoRA adapter"
 _CONVERT = (
     "Save it as a plain LoRA adapter, with PEFT's save_pretrained(path_initial_model_for_weight_conversion=)"
@@ -32,7 +32,7 @@ _CONVERT = (
 # The kinds that have a name of their own, and whether PEFT can merge them.
 _KINDS = {
     "use_dora": ("DoRA", _MERGE),
-    "lora_bias": ("a bias for each update", _MERGE),
+    "lora_bias": ("a bias for each update", _RETRAIN),
     "modules_to_save": ("whole modules that were trained", _MERGE),
     "trainable_token_indices": ("trained tokens", _MERGE),
     "target_parameters": ("LoRA on bare parameters, such as experts", _MERGE),
@@ -130,7 +130,8 @@ class _Peft(AdapterConfig):
         if settings.bias != "none" and any(name.endswith(".bias") for name in tensors):
             raise Refused(f"it sets bias to {settings.bias!r:.60} (trained biases)", _MERGE)
         if settings.ensure_weight_tying and any(".lora_embedding_" in name for name in tensors):
-            raise Refused("it sets ensure_weight_tying (one update for the embedding and the head)", _MERGE)
+            # PEFT's merge would add the update twice.
+            raise Refused("it sets ensure_weight_tying (one update for the embedding and the head)", _RETRAIN)
 
     def factor(self, tensor: str) -> Factor | None:
         if not (found := self._TENSOR.fullmatch(tensor)):

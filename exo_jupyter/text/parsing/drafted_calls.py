@@ -22,6 +22,7 @@ class DraftedCalls:
 
     def __init__(self, form: ToolFormat) -> None:
         self._states = states_of(None, form)
+        self._is_closed = bool(form.close)
         self._opening = re.compile("|".join(map(re.escape, form.openings)))
         self._splitter = Splitter(self._states, "text")
         self._parts: list[OutputPart] = []  # that are in `held`
@@ -53,9 +54,9 @@ class DraftedCalls:
         for opening in islice(self._opening.finditer(text), _MOST_MENTIONS + 1):
             splitter = Splitter(self._states, "text")
             parts = splitter.add(text[opening.start() :]) + splitter.finish()
-            parts = [
-                each for each in (*parts, OutputPart("call", "".join(splitter.unclosed))) if each.text.strip()
-            ]
+            # Without its closing marker, a call may be only a mention. Some formats have none.
+            rest = OutputPart("text" if self._is_closed else "call", "".join(splitter.unclosed))
+            parts = [each for each in (*parts, rest) if each.text.strip()]
             if all(kind == "call" and is_readable(raw) for kind, raw in parts):
                 before = text[: opening.start()]
                 end = max(len(before.rstrip("\n")), len(before) - PADDING)

@@ -9,7 +9,8 @@ from typing import Any
 from exo_jupyter.text.tools.values import JSON, ParsedCall, Signatures, expected, literal
 
 _BETWEEN = re.compile(r"[\s;,]*")
-_STRING = r"""(?:"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
+_TRIPLED = "|".join(rf"{quote * 3}(?:\\.|(?!{quote * 3}).)*+(?:{quote * 3})?" for quote in "\"'")
+_STRING = rf"""(?:{_TRIPLED}|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
 _PYTHON_PART = re.compile(
     rf"""(?sx)
     (?<=[(,]) \s*+ (?P<parameter> {_STRING} | [^=,(){{}}"']++ ) \s*+ (?==)
@@ -82,7 +83,8 @@ def read_python(text: str, signatures: Signatures) -> list[ParsedCall]:
 
     def as_python(part: re.Match[str]) -> str:
         if not (name := (part["parameter"] or part["tool"] or "").strip()):
-            return part[0].replace("\n", "\\n") if part[0][0] in "\"'" else part[0]
+            is_one_line = part[0][0] in "\"'" and part[0][:3] != part[0][0] * 3
+            return part[0].replace("\n", "\\n") if is_one_line else part[0]
         stand_in = f"_{len(names)}"
         names[stand_in] = literal(name) if name[0] in "\"'" else name
         return stand_in

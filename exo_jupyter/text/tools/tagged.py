@@ -69,8 +69,19 @@ class _Reading:
         while tag := self._take(tags.opening):
             name, stated = tag[1].strip(), tag[2] if tag.lastindex == 2 else None
             value = tags.unwrap(self._up_to(tags.argument_end, self._nested_end()))
+            if lost := next(
+                (each for each in self._unclosed(value) if each != name and parameters.types_of(each)), None
+            ):
+                raise ValueError(f"{name!r} lacks its {tags.argument_end} before {lost!r}")
             arguments[name] = _value(value, stated, parameters.types_of(name))
         return arguments
+
+    def _unclosed(self, value: str) -> list[str]:
+        """The names in the tags that `value` opens, and does not close."""
+        names: list[str] = []
+        for tag in re.finditer(f"{self._tags.opening}|{re.escape(self._tags.argument_end)}", value):
+            names[-1:] = [] if tag[1] is None else [*names[-1:], tag[1].strip()]
+        return names
 
     def _nested_end(self) -> int | None:
         """The first closing tag that closes no tag inside the value, and after which the call goes on."""

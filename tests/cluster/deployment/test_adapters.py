@@ -52,7 +52,7 @@ def by_mlx_lm_with_a_relative_path(lora, base):
 
 
 def beside_its_base(lora, base):
-    loras.write_peft(lora, base, seed=1, base_model_name_or_path="/gone")
+    loras.write_peft(lora, base, seed=1, base_model_name_or_path=str(lora))
     return {"source": shutil.copytree(base, lora, dirs_exist_ok=True)}
 
 
@@ -156,6 +156,13 @@ def test_other_rules_for_splitting_text_are_warned_of(lora, tiny_folder):
     (lora / "tokenizer.json").write_text(json.dumps(rules))
     with pytest.warns(UserWarning, match="'lora' has a tokenizer that splits some texts otherwise"):
         exo.load(tiny_folder, adapters=[lora]).unload()
+
+
+def test_weights_beside_an_adapter_come_before_its_base_with_a_warning(lora, tiny_folder, tuned):
+    loras.write_peft(lora, tiny_folder, seed=1, base_model_name_or_path="/gone")
+    shutil.copytree(tiny_folder, lora, dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match="names the base '/gone'. If it was merged"), exo.load(lora) as model:
+        assert_close(model.logits(PROMPT), tuned)
 
 
 def test_an_adapters_code_never_runs(lora, tmp_path):

@@ -175,13 +175,13 @@ def test_no_client_can_use_up_the_queue(monkeypatch):
 
 
 def test_a_clients_bytes_are_bounded_but_for_its_largest_request(monkeypatch):
-    monkeypatch.setattr(quotas, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(quotas, "MAX_BYTES", 100_000)
     request_log, _ = attached()
-    hooks = [HookCode(bytes(4000), (), (3, 12), "", "")]
-    first = submit(request_log, "x" * 4000)
+    hooks = [HookCode(bytes(40_000), (), (3, 12), "", "")]
+    first = submit(request_log, "x" * 40_000)
     submit(request_log, hooks=hooks)
-    submit(request_log, "x" * 11_000)
-    with pytest.raises(RequestError, match="at most 10,000 bytes"):
+    submit(request_log, "x" * 110_000)
+    with pytest.raises(RequestError, match="at most 100,000 bytes"):
         submit(request_log, hooks=hooks)
     request_log.record(Produced(first, (Finished("stop"),)))
     submit(request_log, hooks=hooks)

@@ -84,6 +84,20 @@ def test_a_broken_call_never_swallows_what_follows_into_a_value(name):
         assert first.startswith("The call cannot be read")
 
 
+@pytest.mark.parametrize("name", TAGGED)
+def test_an_argument_that_is_not_closed_never_swallows_the_next(name):
+    broken = SAMPLES[name].raw.replace(format_named(name).tags.argument_end, "", 1)
+    (found,) = read_both_ways(turn_in(name), broken)[2]
+    assert found.startswith("The call cannot be read")
+
+
+@pytest.mark.parametrize("quotes", ['"""', "'''"])
+def test_a_pythonic_string_in_triple_quotes_is_left_as_it_is(quotes):
+    code = 'print("total, n=3")\nprint("a, len(b)", \'c, d=(\', 1)'
+    call = f"<|tool_call_start|>[weather(city={quotes}{code}{quotes}, days=3)]<|tool_call_end|>"
+    assert read_both_ways(turn_in("Pythonic"), call) == ("", "", [{"city": code, "days": 3}])
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_parameter_may_have_any_name(name):
     for key in ("from", "max-age", "2fa", "$top", "a.b", "dc:title", "ids[]", "first name", "µ", "None"):
@@ -114,7 +128,8 @@ def test_calls_that_end_the_turn_count_although_the_reasoning_was_not_closed(nam
 def test_any_other_call_in_reasoning_is_reasoning(name):
     turn, raw = turn_in(name, "reasoning"), SAMPLES[name].raw
     assert read_both_ways(turn, f"a\n{raw}{turn.reasoning_format.close}b") == ("b", f"a\n{raw}", [])
-    for output in (f"a\n{raw}\nNo.", f"a\n{raw[: raw.index('1010')]}"):
+    unclosed = [f"I could write {raw.removesuffix(turn.calls.close)}"] * bool(turn.calls.close)
+    for output in (f"a\n{raw}\nNo.", f"a\n{raw[: raw.index('1010')]}", *unclosed):
         assert read_both_ways(turn, output) == ("", output, [])
     assert read(turn.reply_format().reader(), f"a\n{raw}", cut=True) == ("", f"a\n{raw}", [])
 
