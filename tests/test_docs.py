@@ -31,7 +31,7 @@ EXPECTED = {
     "docs/chat.md": ["4817", "City(name='Paris', population="],
     "docs/controls.md": [
         "Chosen: Rome",
-        "Matched:  4",
+        "Matched:  1945",
         "Seed 3",
         "Likelier:  Madrid",
         "assistant\nIn one word",

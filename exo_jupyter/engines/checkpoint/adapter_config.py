@@ -113,7 +113,7 @@ class _Peft(AdapterConfig):
     )
 
     def __init__(self, written: Mapping[str, Any], tensors: Collection[str]) -> None:
-        if (kind := written["peft_type"]) != "LORA":
+        if str(kind := written["peft_type"]).strip().upper() != "LORA":
             remedy = f"{_MERGE}. A kind that PEFT cannot merge, such as prompt tuning, runs only there"
             raise Refused(f"its peft_type is {kind!r:.60}, and only 'LORA' is applied", remedy)
         self._settings = settings = _converted(written, _PeftSettings)

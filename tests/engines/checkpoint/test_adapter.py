@@ -82,7 +82,13 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(base, lora, setting, 
 
 
 def test_settings_that_change_nothing_are_accepted(base, lora, tmp_path):
-    inert = {"use_dora": False, "modules_to_save": [], "of_a_later_version": None, "lora_dropout": 0.1}
+    inert = {
+        "peft_type": " lora",
+        "use_dora": False,
+        "modules_to_save": [],
+        "of_a_later_version": None,
+        "lora_dropout": 0.1,
+    }
     inert |= {"bias": "all", "fan_in_fan_out": True, "init_lora_weights": "gaussian", "qalora_group_size": 16}
     folders = lora.write_peft(tmp_path / "plain"), lora.write_peft(tmp_path / "inert", **inert)
     config = folders[1] / "adapter_config.json"
