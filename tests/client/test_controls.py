@@ -11,8 +11,9 @@ from exo_jupyter.client.facade import inner
 from exo_jupyter.protocol.llm.requests import Echo, Echoed, TokenIds
 from tests.support import checkpoints
 from tests.support.checkpoints import START
+from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax, needs_cpu
-from tests.support.losses import lose_rank
+from tests.support.losses import kill_rank
 from tests.support.plain import Plain
 from tests.text.chat_formats import template
 
@@ -62,15 +63,14 @@ def test_penalties_count_the_reply_alone_and_change_no_logprob(model, tiny_folde
 
 def test_penalties_go_on_counting_after_a_rank_is_lost(tiny_folder):
     with exo.load(tiny_folder, engine="mlx", name="lost") as model:
-        stream = model.stream(PROMPT, max_tokens=100_000, **PENALISED)
-        before = next(stream).tokens + next(stream).tokens
-        stream.pause()
-        lose_rank(model)
-        count = len(inner(stream).so_far().tokens) + 30
-        stream.resume()
-        with pytest.warns(exo.RestartWarning), stream:
-            after = [next(stream).tokens[0] for _ in range(count - 2)]
-    assert before + after == penalised(tiny_folder, count)[0]
+        with steps_slowed():
+            stream = model.stream(PROMPT, max_tokens=150, speculate=False, **PENALISED)
+            for _ in range(3):
+                next(stream)
+            kill_rank(model)
+        with pytest.warns(exo.RestartWarning):
+            reply = stream.result()
+    assert reply.tokens == penalised(tiny_folder, 150)[0]
 
 
 def test_a_bias_names_tokens_by_id_or_by_text(model):
