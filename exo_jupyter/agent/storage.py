@@ -23,6 +23,7 @@ from exo_jupyter.protocol.messages.agent import Downloads
 from exo_jupyter.protocol.storage import Contents, HostStorage, Stored, StoredKind
 
 _COPY = re.compile(r".*-[0-9a-f]{12}")
+_SENT = re.compile(r".*\.(json|txt|jinja|model|tiktoken|py)|tokenizer.*|vocab\..*")
 _HUB_FOLDERS = ("blobs", "refs", "trees", ".no_exist")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
 
@@ -144,12 +145,13 @@ def _saved_there(repository: Path) -> Path | None:
     """A file that no download has put there, and so is someone's work.
 
     A download's are blobs, refs, the empty marks of what the Hub lacks, and snapshots' links. Where links
-    cannot be made, a snapshot has the files themselves.
+    cannot be made, a snapshot has the files themselves. So it has the settings that we have sent to a host.
     """
     files = {path: path.relative_to(repository).parts[0] for path in _walk(repository)}
     has_links = any(path.is_symlink() for path in files)
     downloaded = (*_HUB_FOLDERS, *(() if has_links else ("snapshots",)))
-    own = (path for path, top in files.items() if top not in downloaded and not path.is_symlink())
+    others = {path: top for path, top in files.items() if top not in downloaded and not path.is_symlink()}
+    own = (path for path, top in others.items() if top != "snapshots" or not _SENT.fullmatch(path.name))
     return next((path for path in sorted(own) if path.name != ".DS_Store" and path.stat().st_size), None)
 
 

@@ -145,7 +145,7 @@ def test_no_name_or_link_leads_out_of_the_caches(tmp_path, cache):
 
 def test_a_model_stays_if_someone_has_saved_weights_into_its_cache():
     write(download("lab/tiny", WHOLE) / "tuned", WHOLE)
-    with pytest.raises(exo.ExoError, match=r"was not removed.\n.*tuned/config.json was saved there"):
+    with pytest.raises(exo.ExoError, match=r"was not removed.\n.*tuned/model.safetensors was saved there"):
         exo.remove_stored("lab/tiny")
 
 
@@ -159,6 +159,13 @@ def test_a_model_stays_whatever_was_saved_there(cache, place):
     with pytest.raises(exo.ExoError, match=f"{file.name} was saved there"):
         exo.remove_stored("lab/tiny")
     assert file.exists()
+
+
+def test_the_settings_that_a_host_was_sent_are_nobodys_work():
+    snapshot = download("lab/tiny", WHOLE)
+    (snapshot / "generation_config.json").write_text("{}")  # the Hub gives no digest to name a blob by
+    exo.remove_stored("lab/tiny")
+    assert not snapshot.exists()
 
 
 def test_a_blob_that_two_models_share_is_freed_with_the_second(cache):
