@@ -69,7 +69,7 @@ def _describe(written: Config) -> Description:
             "transformers would take its rope_scaling in the place of its rope_parameters, and lose "
             "rope_theta. The entries of rope_scaling belong in rope_parameters"
         )
-    parsed = _parse(written)
+    parsed = parse(written)
     description = _as_written(written) if parsed is None else _as_parsed(written, parsed)
     try:
         return msgspec.msgpack.decode(encode(description), type=Description)  # as the ranks will have it
@@ -165,7 +165,7 @@ def _with_context(description: Description, stated: int | None, ropes: set[Rope]
     return replace(description, context=limit, context_reason=reason)
 
 
-def _parse(written: Config) -> Any:
+def parse(written: Config) -> Any:
     """transformers' config object; None if it has none for this model, or the model brings its own code."""
     import_transformers()
     from transformers import CONFIG_MAPPING, PreTrainedConfig
