@@ -14,13 +14,13 @@ import numpy as np
 import exo_jupyter as exo
 from benchmarks.figures import PROMPT_TOKENS, Figure, medians, random_tokens
 from benchmarks.speed import time_a_stream
+from exo_jupyter.conformance.checkpoints import write_tokenizer
 from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.checkpoint.folder import GROUP
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing
 from exo_jupyter.engines.speed import bfloat_header
 from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
-from tests.support.checkpoints import write_tokenizer
 
 THREADS = 2
 TARGETS = {"prefill": 0.6, "decode": 0.8}

@@ -9,8 +9,8 @@ import exo_jupyter as exo
 from benchmarks.batching import decode_rate
 from benchmarks.figures import NEW_TOKENS, PROMPT_TOKENS, SMALL, Figure, medians, random_tokens
 from benchmarks.speed import time_a_stream, time_stock
+from exo_jupyter.conformance.checkpoints import write_random
 from exo_jupyter.protocol.llm.sampling_params import Sampling
-from tests.support.checkpoints import write_random
 
 _STEP_SECONDS = 0.005  # as a small model's on a Mac
 _LAYERS = 28  # as in a model of 3B

@@ -15,7 +15,7 @@ from ipywidgets import Widget
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.client.rpc import connection
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 
 pytest_plugins = ["tests.support.in_process", "tests.support.seeds"]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from exo_jupyter.conformance.checkpoints import write_scripted, write_tokenizer
 from tests.notebook.cells import outputs, succeed
 from tests.support import loras
 from tests.support.agent import call
-from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.jupyter import Server
 
 ROOT = Path(__file__).parents[1]

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,9 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from exo_jupyter.conformance.checkpoints import write_scripted
 from tests.browser.chat_page import Chat, contents, in_kernel, start, value
 from tests.support.agent import write_agent
-from tests.support.checkpoints import write_scripted
 from tests.support.processes import eventually
 from tests.support.talker import write_talker
 

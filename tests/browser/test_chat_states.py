@@ -3,8 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from exo_jupyter.conformance.checkpoints import write_scripted
 from tests.browser.chat_page import Chat, contents, in_kernel, start, value
-from tests.support.checkpoints import write_scripted
 from tests.support.talker import write_talker
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]

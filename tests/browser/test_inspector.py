@@ -7,9 +7,9 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from exo_jupyter.conformance import checkpoints
 from tests.browser.inspector_page import InspectorPage
 from tests.engines.mlx import architectures
-from tests.support import checkpoints
 
 pytestmark = pytest.mark.slow
 

@@ -5,9 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from exo_jupyter.conformance import checkpoints
 from tests.browser.lab import lab_server
 from tests.browser.sidebar import button, card_of, cells, dialog, fill_form
-from tests.support import checkpoints
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 

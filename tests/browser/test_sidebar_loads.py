@@ -7,6 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from exo_jupyter.conformance import checkpoints
 from tests.browser.lab import lab_server
 from tests.browser.sidebar import (
     button,
@@ -20,7 +21,6 @@ from tests.browser.sidebar import (
     load,
     opened,
 )
-from tests.support import checkpoints
 from tests.support.hub import REPOSITORY, Hub
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]

@@ -12,9 +12,9 @@ from random import Random
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.client.facade import inner
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.protocol.llm.requests import Prefilled
 from tests.campaign.faults import faults_of, job_processes
-from tests.support import checkpoints
 from tests.support.lab import UCX_OVER_TCP, Lab
 from tests.support.processes import alive, eventually
 

@@ -10,11 +10,11 @@ from safetensors.numpy import load_file
 import exo_jupyter as exo
 from exo_jupyter.client.chat.chat import check_branch
 from exo_jupyter.client.facade import inner
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost, Pace
 from tests.support import loras
 from tests.support.engines import needs_cpu
 from tests.support.losses import lose_rank
-from tests.support.plain import Plain
 
 pytestmark = [
     pytest.mark.ranks_in_threads,

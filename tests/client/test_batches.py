@@ -10,10 +10,10 @@ import exo_jupyter as exo
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.facade import inner
 from exo_jupyter.cluster.deployment import quotas
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, WINDOWED, ids
 from tests.support.engines import log_softmax, needs_cpu
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -7,9 +7,9 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.commands import cli
 from exo_jupyter.config.model_cards import cards_folder
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.planning.estimates import estimate
 from exo_jupyter.protocol.cards import ModelCard
-from tests.support import checkpoints
 
 pytestmark = pytest.mark.ranks_in_threads
 

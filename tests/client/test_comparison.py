@@ -5,11 +5,11 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import batch, comparison
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.display.presenter import view_of
-from tests.support import checkpoints
 from tests.support.caches import ids
 from tests.support.engines import log_softmax
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -8,13 +8,13 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.checkpoints import START
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.llm.requests import Echo, Echoed, TokenIds
-from tests.support import checkpoints
-from tests.support.checkpoints import START
 from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax, needs_cpu
 from tests.support.losses import kill_rank
-from tests.support.plain import Plain
 from tests.text.chat_formats import template
 
 pytestmark = pytest.mark.ranks_in_threads

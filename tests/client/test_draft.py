@@ -10,9 +10,9 @@ import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.cluster.deployment import prepare
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.rank.llm.draft_model import DraftModel
 from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost, Pace
-from tests.support import checkpoints
 from tests.support.caches import cramped, ids
 from tests.support.delays import started_together
 from tests.support.engines import needs_cpu

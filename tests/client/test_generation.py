@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from tests.support.checkpoints import START
+from exo_jupyter.conformance.checkpoints import START
 from tests.support.engines import log_softmax, needs_cpu, stock_logits
 from tests.support.processes import eventually
 

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.llm.kv_cache import ReadLayer
 from exo_jupyter.protocol.messages.rank import Cancel, Pause
 from exo_jupyter.rank.event_loop import EventLoop
 from exo_jupyter.rank.llm.model_runner import ModelRunner
 from exo_jupyter.rank.llm.scheduling.draft_cost import DraftCost
 from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
-from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, cramped, ids
 from tests.support.engines import log_softmax, needs_cpu
 from tests.support.losses import kill_rank
-from tests.support.plain import Plain
 
 pytestmark = [pytest.mark.ranks_in_threads, needs_cpu]
 

@@ -18,11 +18,11 @@ import exo_jupyter as exo
 from exo_jupyter.client import prompt_check
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.reply import end_tokens, fragments
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.support.agent import write_agent
 from tests.support.caches import assert_close, greedy, ids
 from tests.support.engines import log_softmax
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -7,12 +7,12 @@ import exo_jupyter as exo
 from exo_jupyter.client import maps
 from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.facade import inner
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.display.live.progress import _batch_view
 from exo_jupyter.rank.llm.model_runner import ModelRunner
 from tests.support.caches import assert_close, ids
 from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

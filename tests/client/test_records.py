@@ -19,16 +19,17 @@ from exo_jupyter.client import record as records
 from exo_jupyter.client.arguments import OPTIONS, generate_request
 from exo_jupyter.client.chat.chat import branch
 from exo_jupyter.client.interventions.trace import _OPTIONS as TRACE_OPTIONS
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.llm.interventions import EditSpec
 from exo_jupyter.protocol.llm.requests import Conversation, Generate, Text, TokenIds, TraceRequest
 from exo_jupyter.protocol.llm.sampling_params import Sampling
-from tests.support import checkpoints, loras
+from tests.support import loras
 from tests.support.agent import write_agent
 from tests.support.caches import assert_close, greedy, ids
 from tests.support.delays import steps_slowed
 from tests.support.engines import needs_cpu
 from tests.support.losses import kill_rank
-from tests.support.plain import Plain
 
 pytestmark = [
     pytest.mark.ranks_in_threads,

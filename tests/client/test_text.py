@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from tests.support.checkpoints import END, OTHER_END, START, THIRD_END, write_scripted
+from exo_jupyter.conformance.checkpoints import END, OTHER_END, START, THIRD_END, write_scripted
 
 pytestmark = pytest.mark.ranks_in_threads
 

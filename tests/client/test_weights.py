@@ -5,10 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.rank.llm import model_runner
 from exo_jupyter.rank.llm import weights as served
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.support import checkpoints
 from tests.support.engines import needs_cpu
 from tests.support.losses import kill_in_next_call
 

@@ -9,7 +9,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

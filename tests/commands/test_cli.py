@@ -10,7 +10,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.commands.cli import main
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 from tests.support.processes import alive, descendants
 
 pytestmark = pytest.mark.ranks_in_threads

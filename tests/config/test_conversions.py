@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from tests.support import checkpoints, loras
-from tests.support.plain import Plain
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
+from tests.support import loras
 
 pytestmark = pytest.mark.exhaustive
 

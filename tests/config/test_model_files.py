@@ -19,8 +19,8 @@ from exo_jupyter.cluster.weights.local_folder import altered_files, changed_file
 from exo_jupyter.cluster.weights.transfer_plan import plan_transfers
 from exo_jupyter.config.load_options import load_options
 from exo_jupyter.config.model_files import names_in, select
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
-from tests.support import checkpoints
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -8,13 +8,13 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.reply import alternative_bytes, reply_bytes
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.display.markup.direction import direction_of
 from exo_jupyter.display.markup.elements import text_table
 from exo_jupyter.display.markup.markdown import render
 from exo_jupyter.display.presenter import view_of
 from exo_jupyter.display.views.answer import Presentation, ShownAnswer, answer_view, thinking_line, verbatim
 from exo_jupyter.display.views.tokens import token_strip
-from tests.support import checkpoints
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -1,9 +1,9 @@
 import pytest
 
+from exo_jupyter.conformance.checkpoints import write_random
+from exo_jupyter.conformance.plain import Plain
 from tests.engines.conformance import WINDOW, Twin, pipeline
-from tests.support.checkpoints import write_random
 from tests.support.engines import ENGINES
-from tests.support.plain import Plain
 
 
 @pytest.fixture(scope="session")

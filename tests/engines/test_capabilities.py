@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines import registry
 from exo_jupyter.engines.base import Capability, Engine, Shard, SupportsTensorParallel, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
@@ -24,7 +25,6 @@ from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import LAYERS, TOKENS, close
 from tests.support.memory_transport import MemoryTransport
-from tests.support.plain import Plain
 from tests.support.ranks import in_thread, in_threads
 
 NO_PROBES = "the plain engine has no probes (engine='mlx' has)"

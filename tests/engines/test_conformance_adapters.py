@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from exo_jupyter.conformance.checkpoints import llama, write, write_random
+from exo_jupyter.conformance.low_rank import LowRank
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.adapter import read_adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from exo_jupyter.protocol.errors import RequestError
 from tests.engines.conformance import TOKENS, Recorder, close, new_sequence
-from tests.support.checkpoints import llama, write, write_random
-from tests.support.low_rank import LowRank
-from tests.support.plain import Plain
 
 VOCAB = 600  # more outputs than the cpu engine adds at a time
 

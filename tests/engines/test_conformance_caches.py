@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from exo_jupyter.conformance.plain import rounded
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from tests.engines.conformance import TOKENS, WINDOW, Recorder, close, new_sequence, pipeline, some_heads
 from tests.support.engines import ENGINES
-from tests.support.plain import rounded
 
 only_full = pytest.mark.parametrize("attention_kind", ["full"])
 at_fewer_bits = pytest.mark.parametrize("cache_bits", [16, 8])

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.protocol.model_spec import PAIR_SITES
 from tests.engines.conformance import POINTS, TOKENS, Recorder, Twin, close, new_sequence, some_heads
-from tests.support.plain import Plain
 
 EDITABLE = [point for point in POINTS if point[0] not in PAIR_SITES and point[1] in (0, 3)]
 NARROW = [16, 8]

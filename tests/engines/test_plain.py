@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.support.checkpoints import write_random
+from exo_jupyter.conformance.checkpoints import write_random
+from exo_jupyter.conformance.plain import Plain
 from tests.support.engines import stock_logits
-from tests.support.plain import Plain
 
 TOKENS = np.random.default_rng(2).integers(0, 320, 30).tolist()
 WINDOWED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 from tests.support.lab.disks import CHECKOUT, Mount
 from tests.support.lab.namespaces import Namespaces
 

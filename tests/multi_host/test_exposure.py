@@ -11,13 +11,13 @@ import pytest
 import zmq
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.wire import encode
 from tests.campaign.faults import job_processes
-from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.lab import UCX_OVER_TCP
 from tests.support.listening import listening
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 PROMPT = ids(60)

@@ -11,10 +11,10 @@ from huggingface_hub import snapshot_download
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.conformance.plain import Plain
 from tests.campaign.faults import job_processes
 from tests.support.caches import GREEDY, greedy
 from tests.support.engines import stock_logits
-from tests.support.plain import Plain
 from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 PROMPT = list(range(100))

@@ -5,8 +5,8 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.conformance import checkpoints
 from tests.campaign.faults import job_processes
-from tests.support import checkpoints
 from tests.support.lab import UCX_OVER_TCP
 from tests.support.processes import SHORT_TIMEOUTS, eventually
 

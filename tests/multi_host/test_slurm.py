@@ -15,9 +15,9 @@ from zmq.utils.monitor import recv_monitor_message
 import exo_jupyter as exo
 from exo_jupyter.agent.tunnel import MARK
 from exo_jupyter.client import hosts, loading
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.protocol.messages.agent import GREETING, RENDEZVOUS_VARIABLE
 from tests.campaign.faults import job_processes
-from tests.support import checkpoints
 from tests.support.engines import stock_logits
 from tests.support.lab import UCX_OVER_TCP
 from tests.support.processes import eventually

@@ -5,11 +5,11 @@ import signal
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.campaign.faults import job_processes
 from tests.rank.distributed.tensor_parallel.test_faults import LONG, while_others_wait
-from tests.support import checkpoints
 from tests.support.caches import assert_close, ids
-from tests.support.plain import Plain
 from tests.support.processes import SHORT_TIMEOUTS, eventually
 
 

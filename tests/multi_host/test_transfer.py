@@ -9,12 +9,14 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from tests.campaign.faults import job_processes
-from tests.support import checkpoints, loras
+from tests.support import loras
+from tests.support.damage import damage
 from tests.support.engines import stock_logits
 from tests.support.hub import REPOSITORY, Hub, header_bytes
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 PROMPT = list(range(30))
@@ -163,7 +165,7 @@ def test_a_damaged_file_of_the_right_size_is_sent_again(lab, hub, tmp_path, from
     source = REPOSITORY if from_hub else tmp_path / "source"
     exo.load(source, hosts=["attic"]).unload()
     (file,) = (lab.attic.home / ".cache").rglob("model-00003.safetensors")
-    checkpoints.damage(file)
+    damage(file)
     with exo.load(source, hosts=["attic"]) as model:
         np.testing.assert_allclose(model.logits(PROMPT), stock_logits(tmp_path / "source", PROMPT), atol=1e-3)
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
+from exo_jupyter.conformance import checkpoints
 from tests.notebook.cells import outputs, plain, shown_error, succeed
-from tests.support import checkpoints
 from tests.support.jupyter import Cell, Server
 from tests.support.processes import alive, descendants, eventually
 

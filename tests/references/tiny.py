@@ -1,7 +1,7 @@
 """Tiny models of each kind of layer, which can be loaded on up to three ranks of either split."""
 
+from exo_jupyter.conformance.checkpoints import write_tokenizer
 from tests.engines.cpu import tiny
-from tests.support.checkpoints import write_tokenizer
 
 TOKENS = tiny.TOKENS[:28]  # more than a window holds
 _SIZES = {"num_key_value_heads": 3, "intermediate_size": 96}

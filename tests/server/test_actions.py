@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.protocol.files import own_cache
-from tests.support import checkpoints
 from tests.support.hub import REPOSITORY, Hub
 from tests.support.jupyter import Server
 from tests.support.processes import eventually

@@ -13,9 +13,9 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.support.engines import log_softmax
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 CHAT, TEXT = "exo/v1/chat/completions", "exo/v1/completions"

@@ -4,9 +4,9 @@ import numpy as np
 import openai
 import pytest
 
+from exo_jupyter.conformance.plain import Plain
 from tests.notebook.cells import shown_error, succeed
 from tests.support import loras
-from tests.support.plain import Plain
 
 PROMPT = list(range(40, 60))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.support.checkpoints import write_random
+from exo_jupyter.conformance.checkpoints import write_random
 from tests.support.jupyter import Server
 
 _ROOT = Path(__file__).parents[2]

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.checkpoints import write_scripted, write_tokenizer
+from exo_jupyter.conformance.checkpoints import write_scripted, write_tokenizer
 
 # The prompt's last character picks the script. The cue L holds for the whole conversation.
 _TEMPLATE = (

@@ -3,8 +3,8 @@
 import numpy as np
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
 from tests.engines.mlx import architectures
-from tests.support import checkpoints
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 WINDOWED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 2}

@@ -1,6 +1,6 @@
 """A model that misbehaves on cue, through code of its own, as a researcher's modified model might."""
 
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 
 RAISES, HANGS, CRASHES, OVERFLOWS = 300, 301, 302, 303  # token ids
 DELAYS = {304: 0.05, 305: 6.0}  # seconds in every step from then on

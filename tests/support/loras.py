@@ -3,7 +3,7 @@
 import numpy as np
 from safetensors import safe_open
 
-from tests.support.low_rank import LowRank
+from exo_jupyter.conformance.low_rank import LowRank
 
 RANK, SCALE = 4, 2.0
 TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.checkpoints import llama, write, write_tokenizer
+from exo_jupyter.conformance.checkpoints import llama, write, write_tokenizer
 
 WORDS = [f" {first}{last}" for first in ("ba", "ko", "mi", "tu") for last in ("lo", "ne", "ra", "shi")]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerFast
 
 from exo_jupyter.config.chat_messages import checked_tools, conversation_of
+from exo_jupyter.conformance.checkpoints import byte_tokenizer
 from exo_jupyter.text.prompting.chat_format import PromptedTurn
 from exo_jupyter.text.reasoning_formats import THINK
 from exo_jupyter.text.tools.formats import FORMATS
 from exo_jupyter.text.vocabulary import Vocabulary
-from tests.support.checkpoints import byte_tokenizer
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "more": {"type": "object"}}
 TOOLS = checked_tools(

@@ -3,8 +3,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from exo_jupyter.conformance.checkpoints import byte_tokenizer
 from exo_jupyter.text.detokenizer import Detokenizer
-from tests.support.checkpoints import byte_tokenizer
 
 
 def sentencepiece_style():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from transformers import GenerationConfig as TheirConfig
 
+from exo_jupyter.conformance.checkpoints import END
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.interventions import Probes
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate, TokenIds
@@ -11,7 +12,6 @@ from exo_jupyter.protocol.llm.sampling_params import MODEL_OPTIONS, Sampling
 from exo_jupyter.protocol.messages.step import Sampled
 from exo_jupyter.rank.llm.sampler import Sampler
 from exo_jupyter.text.generation_config import GenerationConfig, read_defaults
-from tests.support.checkpoints import END
 from tests.support.text_worker import Inputs
 from tests.text.chat_formats import vocabulary_of
 

@@ -10,8 +10,8 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.conformance.checkpoints import write_scripted, write_tokenizer
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.support.checkpoints import write_scripted, write_tokenizer
 from tests.support.engines import log_softmax
 from tests.text.chat_formats import QUESTION, TOOLS, round_of, template
 from tests.text.test_structured_output import SCHEMA

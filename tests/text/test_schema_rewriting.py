@@ -18,9 +18,9 @@ import pytest
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from exo_jupyter.client.tools.json_schema import answer_shape
+from exo_jupyter.conformance.checkpoints import END
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.text.structured_output import Constraint, GrammarCompiler
-from tests.support.checkpoints import END
 from tests.text.chat_formats import template, vocabulary_of
 
 STARS = {"type": "integer", "minimum": 1, "maximum": 5}

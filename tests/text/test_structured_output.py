@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from exo_jupyter.config.schema_limits import MAX_OPTIONAL_PROPERTIES
+from exo_jupyter.conformance.checkpoints import END
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.llm.requests import Constraint
 from exo_jupyter.text import structured_output
 from exo_jupyter.text.structured_output import GrammarCompiler
 from exo_jupyter.text.vocabulary import Vocabulary
-from tests.support.checkpoints import END
 from tests.support.schemas import optional
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, read, template, turn_of, vocabulary_of, writing
 

@@ -7,7 +7,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.chat.chat import branch
-from tests.support.checkpoints import write_random, write_tokenizer
+from exo_jupyter.conformance.checkpoints import write_random, write_tokenizer
 from tests.support.talker import write_talker
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -15,9 +15,9 @@ import exo_jupyter as exo
 from exo_jupyter.client.harvest import reader
 from exo_jupyter.client.harvest.layout import Manifest
 from exo_jupyter.client.harvest.writer import Harvested, HarvestWriter
+from exo_jupyter.conformance.checkpoints import START
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import assert_close
-from tests.support.checkpoints import START
-from tests.support.plain import Plain
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "harvest-v1"
 # How the fixture was made, with the tiny model.

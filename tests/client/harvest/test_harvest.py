@@ -20,13 +20,13 @@ from exo_jupyter.client.batch import Batch
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest import writer
 from exo_jupyter.cluster.deployment.request_log import RequestLog
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.checkpoints import START
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.llm.requests import TraceRequest
 from exo_jupyter.rank.llm.model_runner import ModelRunner
-from tests.support import checkpoints
 from tests.support.caches import assert_close, ids
-from tests.support.checkpoints import START
 from tests.support.losses import kill_in_next_call
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -8,12 +8,12 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.interventions import attribution
 from exo_jupyter.client.interventions.frozen_norms import FrozenHead, NotLinear, head_trials, split_heads
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.checkpoint import identity
 from tests.engines.cpu import tiny
-from tests.support import checkpoints
 from tests.support.caches import ids
 from tests.support.engines import ENGINES, needs_cpu
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import needs_cpu
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.mlx.gradients import Backpropagator
 from exo_jupyter.rank.interventions.gradients import ShardGradient
 from exo_jupyter.rank.llm import gradients as rank_gradients
-from tests.support import checkpoints
 from tests.support.caches import WINDOWED, assert_close, ids, write_architecture
 from tests.support.engines import log_softmax, needs_cpu
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

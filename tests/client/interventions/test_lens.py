@@ -3,9 +3,9 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.interventions import lens as lens_module
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import assert_close, ids
 from tests.support.engines import log_softmax
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

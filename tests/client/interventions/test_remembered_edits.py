@@ -6,9 +6,9 @@ from safetensors import safe_open
 
 import exo_jupyter as exo
 from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax, needs_cpu
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -9,12 +9,12 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.interventions import captures
+from exo_jupyter.conformance.checkpoints import END
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from tests.client.interventions.test_traces import reference
 from tests.support.caches import GREEDY, assert_close, ids
-from tests.support.checkpoints import END
 from tests.support.delays import steps_slowed
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -9,11 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 import exo_jupyter as exo
 from exo_jupyter.client.tensor_file import TensorWriter
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.notebook.widgets.inspector.trace import TraceInspector
 from exo_jupyter.protocol.arrays import Tensor
-from tests.support import checkpoints
 from tests.support.caches import assert_close
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

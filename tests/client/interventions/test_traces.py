@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 import exo_jupyter as exo
 from exo_jupyter.client.interventions import edit_specs
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.model_spec import SITES
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import log_softmax
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -3,14 +3,14 @@
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.messages.step import EvictRows
 from exo_jupyter.rank.llm import model_runner
-from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, cramped, greedy, ids
 from tests.support.delays import steps_slowed
 from tests.support.engines import ENGINES, log_softmax, needs_cpu
 from tests.support.losses import lose_rank
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.rank.llm.scheduling.speculative import NgramDrafter
 from tests.support.caches import GREEDY, assert_close, greedy, ids
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.rank.llm.command_stream import SequenceRun
-from tests.support import checkpoints
 from tests.support.caches import GREEDY, WINDOWED, assert_close, assert_holds_the_same, greedy, ids
 from tests.support.engines import ENGINES, needs_cpu
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

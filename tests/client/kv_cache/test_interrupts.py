@@ -10,10 +10,10 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.kv_cache import file
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.llm.kv_cache import Rewind
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.losses import lose_rank
-from tests.support.plain import Plain
 
 CHANGES = {
     "extend": lambda cache: cache.extend([1, 2]),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids, write_architecture
 from tests.support.engines import log_softmax, stock_logits
 

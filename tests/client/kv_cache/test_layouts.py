@@ -15,10 +15,10 @@ from safetensors.numpy import save_file
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.engines import needs_cpu
-from tests.support.plain import Plain
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "cache-v1.safetensors"
 SITES = ["embedding", "heads", "attention_output", "mlp_output", "residual"]

@@ -11,9 +11,9 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client.kv_cache import file
 from exo_jupyter.cluster.service import Service
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, assert_close, greedy, ids
 from tests.support.delays import steps_slowed
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.ranks_in_threads, pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")]

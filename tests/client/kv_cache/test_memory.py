@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, WINDOWED, assert_close, cramped, ids
 from tests.support.delays import started_together
 from tests.support.engines import needs_cpu
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

@@ -1,10 +1,10 @@
 import pytest
 
 import exo_jupyter as exo
-from tests.support import checkpoints
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, WINDOWED, assert_close, greedy, ids
 from tests.support.engines import ENGINES, log_softmax
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

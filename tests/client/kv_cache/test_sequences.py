@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import exo_jupyter as exo
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.llm.requests import Prefilled
 from tests.support.caches import GREEDY, assert_close, assert_holds_the_same, cramped, greedy, ids
 from tests.support.delays import steps_slowed
 from tests.support.engines import log_softmax, needs_cpu
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

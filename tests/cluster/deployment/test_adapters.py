@@ -13,10 +13,11 @@ from exo_jupyter.client.rpc import connection
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.commands import flags
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.messages.client import ModelRef
-from tests.support import checkpoints, loras
+from tests.support import loras
 from tests.support.losses import kill_rank
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.ranks_in_threads

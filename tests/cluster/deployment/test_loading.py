@@ -12,8 +12,8 @@ import pytest
 import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.cluster.deployment.supervisor import Job
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
-from tests.support import checkpoints
 from tests.support.delays import launches_held
 from tests.support.engines import ENGINES, needs_cpu, stock_logits
 from tests.support.processes import alive, descendants, eventually

@@ -9,7 +9,8 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
-from tests.support import checkpoints, faulty
+from exo_jupyter.conformance import checkpoints
+from tests.support import faulty
 from tests.support.delays import launches_held, steps_slowed
 from tests.support.losses import kill_rank, lose_rank
 from tests.support.processes import eventually, shorten_timeouts

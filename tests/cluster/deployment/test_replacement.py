@@ -18,12 +18,12 @@ from exo_jupyter.client.rpc import connection
 from exo_jupyter.cluster.deployment import cache_swap
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.notebook.commands import COMMANDS
 from exo_jupyter.protocol.messages.client import ModelRef
-from tests.support import checkpoints
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.losses import kill_rank
-from tests.support.plain import Plain
 from tests.support.processes import alive, eventually
 
 pytestmark = [pytest.mark.ranks_in_threads, pytest.mark.filterwarnings("ignore::exo_jupyter.RestartWarning")]

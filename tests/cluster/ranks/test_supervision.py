@@ -12,8 +12,8 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client import loading
+from exo_jupyter.conformance.checkpoints import write_scripted
 from tests.support import faulty
-from tests.support.checkpoints import write_scripted
 from tests.support.processes import alive, descendants, eventually, shorten_timeouts
 
 PROMPT = list(range(20))

@@ -17,11 +17,12 @@ from exo_jupyter.cluster.weights import transfer
 from exo_jupyter.cluster.weights.header_cache import header_folder
 from exo_jupyter.cluster.weights.transfer_plan import TransferPlan
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.protocol.files import File, Manifest
 from exo_jupyter.protocol.messages.agent import Digest
-from tests.support import checkpoints, loras
+from tests.support import loras
 from tests.support.hub import REPOSITORY, Hub, header_bytes
-from tests.support.plain import Plain
 from tests.support.processes import descendants, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks_in_threads]

@@ -17,8 +17,9 @@ from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.weights.local_folder import folder_manifest
 from exo_jupyter.cluster.weights.verify import verify_copies
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.protocol.files import File, Manifest
-from tests.support import checkpoints
+from tests.support.damage import damage
 
 WEIGHTS = "model.safetensors"
 
@@ -48,7 +49,7 @@ def test_a_copy_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
     original = checksums.read_sha256
     monkeypatch.setattr(checksums, "read_sha256", lambda path: read.append(path) or original(path))
     assert (store.verify(file, right), read, store.stock().held) == (right, [], {})
-    checkpoints.damage(Path(store.stock().folder, WEIGHTS))
+    damage(Path(store.stock().folder, WEIGHTS))
     assert store.verify(file, right) != right
     assert store.stock().held == {WEIGHTS: 0}
 
@@ -57,7 +58,7 @@ def test_a_hosts_own_folder_that_differs_is_named_and_left_alone(tmp_path):
     folder = checkpoints.write_random(tmp_path / "model", layers=1)
     manifest, right = folder_manifest(load_options({"source": folder})), checksums.sha256(folder / WEIGHTS)
     (file,) = (file for file in manifest.files if file.is_weights)
-    checkpoints.damage(folder / WEIGHTS)
+    damage(folder / WEIGHTS)
     with pytest.raises(exo.LoadError, match=r"model\.safetensors differs from the Jupyter machine's"):
         ModelStore(manifest, remote=True).verify(file, right)
     assert (folder / WEIGHTS).exists()
@@ -91,7 +92,7 @@ def test_a_launch_discards_a_damaged_blob_but_not_a_file_that_someone_saved_ther
 
             await launch()
             assert link.read_bytes() == data
-            checkpoints.damage(blob)
+            damage(blob)
             shutil.copy(blob, tmp_path / "other")
             await launch()
             assert (blob.exists(), link.is_symlink()) == (False, False)

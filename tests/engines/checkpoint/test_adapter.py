@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
+from exo_jupyter.conformance.checkpoints import write_random
+from exo_jupyter.conformance.low_rank import LowRank
 from exo_jupyter.engines.checkpoint.adapter import read_adapter
 from exo_jupyter.engines.checkpoint.adapter_config import read_config
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.errors import LoadError
-from tests.support.checkpoints import write_random
-from tests.support.low_rank import LowRank
 
 QUERY = "base_model.model.model.layers.1.self_attn.q_proj"
 COPY = "base_model.model.lm_head.base_layer.weight"

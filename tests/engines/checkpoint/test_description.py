@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.reference import stored, tiny
 from tests.engines.reference.conftest import _no_kernel_compiler  # noqa: F401
-from tests.support import checkpoints
-from tests.support.plain import Plain
 
 pytestmark = pytest.mark.ranks_in_threads
 

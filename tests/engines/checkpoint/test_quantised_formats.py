@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
@@ -16,7 +17,6 @@ from exo_jupyter.protocol.model_spec import Survey
 from tests.engines import packing
 from tests.engines.mlx.architectures import CONFIGS, config_of, random_weights
 from tests.engines.mlx.pipeline import load_shard, split_logits
-from tests.support import checkpoints
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

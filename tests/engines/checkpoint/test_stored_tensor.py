@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.stored_tensor import stored_tensor
 from exo_jupyter.protocol.errors import RequestError
 from tests.engines import packing
-from tests.support import checkpoints
 
 NAME = "model.layers.0.mlp.up_proj.weight"
 

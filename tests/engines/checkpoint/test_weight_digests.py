@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from exo_jupyter import LoadError
+from exo_jupyter.conformance import checkpoints
 from exo_jupyter.engines.checkpoint import identity, weight_digests
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from tests.support import checkpoints
 
 
 @pytest.fixture(autouse=True)

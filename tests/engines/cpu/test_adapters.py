@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance.low_rank import LowRank
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.adapter import read_adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from tests.engines.cpu import tiny
 from tests.engines.cpu.driver import TOLERANCE, load, logits
-from tests.support.low_rank import LowRank
 
 MATRICES = r"_proj|c_attn|c_fc|query_key_value|dense|embed_|lm_head"
 

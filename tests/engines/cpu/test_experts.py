@@ -8,6 +8,7 @@ import pytest
 from mlx_lm import convert
 from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.conformance.checkpoints import write_tokenizer
 from exo_jupyter.engines.base import Segment, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
@@ -22,7 +23,6 @@ from tests.engines.cpu.test_quantised import TOKENS, TOLERANCE, converted, plain
 from tests.engines.cpu.tiny import decline_reason
 from tests.engines.mlx.conftest import _no_kernel_compiler  # noqa: F401
 from tests.rank.distributed.tensor_parallel.tour import Case
-from tests.support.checkpoints import write_tokenizer
 from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import in_threads
 

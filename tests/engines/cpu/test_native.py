@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from exo_jupyter.conformance.plain import rounded
 from exo_jupyter.protocol.arrays import Tensor
 from tests.engines.cpu import driver, tiny
-from tests.support.plain import rounded
 
 native = pytest.importorskip("exo_jupyter.engines.cpu.native")
 

@@ -9,13 +9,13 @@ from mlx_lm import convert
 from mlx_lm.utils import load_model
 from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.conformance.checkpoints import write_tokenizer
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.tiny import decline_reason
-from tests.support.checkpoints import write_tokenizer
 
 TOKENS = tiny.TOKENS[:40]
 TOLERANCE = 1e-3  # on logits of about 1; a product's inputs are rounded to 16 bits

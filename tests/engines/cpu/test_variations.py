@@ -6,6 +6,7 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 from numpy.testing import assert_allclose, assert_array_equal
 
 import exo_jupyter as exo
+from exo_jupyter.conformance.checkpoints import write_tokenizer
 from exo_jupyter.engines.base import Segment, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.model_spec import Portion
@@ -15,7 +16,6 @@ from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.tiny import decline_reason
 from tests.engines.mlx.conftest import _no_kernel_compiler  # noqa: F401
 from tests.rank.distributed.tensor_parallel.tour import Case, tour
-from tests.support.checkpoints import write_tokenizer
 from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import in_threads
 

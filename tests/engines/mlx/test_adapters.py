@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from mlx_lm.models import llama
 
+from exo_jupyter.conformance.checkpoints import write_random
+from exo_jupyter.conformance.low_rank import LowRank
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.adapter import read_adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx import blas, graph
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.mlx.pipeline import load_shard
-from tests.support.checkpoints import write_random
-from tests.support.low_rank import LowRank
 
 
 @pytest.fixture(scope="module")

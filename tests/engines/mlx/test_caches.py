@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import cache as stock_caches
 
+from exo_jupyter.conformance.plain import rounded
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.intercept import wrap
@@ -28,7 +29,6 @@ from tests.engines.mlx.pipeline import (
     whole_model,
 )
 from tests.engines.mlx.test_sweep import every_architecture, shape_of
-from tests.support.plain import rounded
 
 _QUICK = {"llama", "gpt2", "gpt_oss", "llama4", "deepseek_v32", "falcon_h1", "gemma3n", "longcat_flash_ngram"}
 _NO_CACHE_BITS = {

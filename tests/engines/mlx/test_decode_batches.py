@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.mlx.batching import split
 from exo_jupyter.engines.mlx.kv_cache.grouping import Claim, grouped
@@ -13,7 +14,6 @@ from tests.engines.conformance import TOKENS, WINDOW, Twin, pipeline, some_heads
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import assert_same, decode, load_shard, load_shards, step, whole_logits
 from tests.support.mlx_operations import pending_operations, step_operations
-from tests.support.plain import Plain
 
 _FAMILIES = (
     "qwen2 qwen3 gemma2 gemma3_text gemma4_text phi3 mixtral qwen3_moe granitemoe deepseek_v3 glm4_moe"

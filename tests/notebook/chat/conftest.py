@@ -1,8 +1,8 @@
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance.checkpoints import write_random
 from tests.notebook.chat.page import Page
-from tests.support.checkpoints import write_random
 from tests.support.talker import write_talker
 
 

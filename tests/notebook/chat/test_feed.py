@@ -7,12 +7,12 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.chat.history import History, entries_of
+from exo_jupyter.conformance.checkpoints import write_scripted
 from exo_jupyter.display.views.answer import transcript_view
 from exo_jupyter.notebook.widgets.chat import feed, saved_copy, tokens
 from exo_jupyter.notebook.widgets.chat.saved_copy import SavedTranscript
 from exo_jupyter.notebook.widgets.saved_widget import bundle
 from tests.notebook.inspector.page import is_idle
-from tests.support.checkpoints import write_scripted
 from tests.support.delays import steps_slowed
 from tests.support.processes import eventually
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance.checkpoints import write_scripted
 from tests.notebook.chat.page import RefusedError
-from tests.support.checkpoints import write_scripted
 
 pytestmark = pytest.mark.ranks_in_threads
 

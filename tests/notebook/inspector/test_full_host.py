@@ -3,8 +3,8 @@
 import pytest
 
 import exo_jupyter as exo
+from exo_jupyter.conformance import checkpoints
 from tests.notebook.inspector.page import inspect
-from tests.support import checkpoints
 
 pytestmark = pytest.mark.ranks_in_threads
 

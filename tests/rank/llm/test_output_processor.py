@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from exo_jupyter.config.chat_messages import conversation_of
+from exo_jupyter.conformance.checkpoints import END
 from exo_jupyter.protocol.llm.requests import Emitted, Finished, Generate
 from exo_jupyter.protocol.llm.sampling_params import Sampling
 from exo_jupyter.protocol.messages.step import Sampled
 from exo_jupyter.text.generation_config import Defaults
-from tests.support.checkpoints import END
 from tests.support.text_worker import Inputs
 from tests.text.chat_formats import QUESTION, SAMPLES, TOOLS, template, vocabulary_of, writing
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import exo_jupyter as exo
-from tests.support.checkpoints import START, write_random
+from exo_jupyter.conformance.checkpoints import START, write_random
 from tests.support.schemas import chain_of
 
 

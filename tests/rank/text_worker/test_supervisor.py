@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from exo_jupyter.conformance.checkpoints import END, START
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.requests import Constraint, Text
 from exo_jupyter.rank.runtime.futures import Cancelled, Request
 from exo_jupyter.rank.text_worker import jobs, supervisor
 from exo_jupyter.rank.text_worker.messages import Encode, Load, Prepare, Prepared
 from exo_jupyter.rank.text_worker.supervisor import JOB_BYTES, JOBS_PER_CLIENT, RemoteMatcher, TextWorker
-from tests.support.checkpoints import END, START
 from tests.support.text_worker import run_all, text_worker_in_thread
 from tests.text.chat_formats import vocabulary_of
 

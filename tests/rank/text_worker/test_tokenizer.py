@@ -10,11 +10,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from exo_jupyter.config.chat_messages import conversation_of
+from exo_jupyter.conformance.checkpoints import END, START, byte_tokenizer, write_tokenizer
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.llm.requests import Text
 from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
 from exo_jupyter.text.vocabulary import Vocabulary
-from tests.support.checkpoints import END, START, byte_tokenizer, write_tokenizer
 from tests.text.chat_formats import QUESTION, TOOLS
 
 TEXT = "Steps:\n\n1. Mix 1234 g.\n\n2. Bake it.\n    3 minutes, naïve 東京 😀\t'S  "

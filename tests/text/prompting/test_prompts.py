@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from exo_jupyter.config.chat_messages import conversation_of
+from exo_jupyter.conformance.checkpoints import TEMPLATE
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.text.reasoning_formats import XTML
-from tests.support.checkpoints import TEMPLATE
 from tests.text.chat_formats import (
     QUESTION,
     SAMPLES,

@@ -9,6 +9,7 @@ import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.conformance.low_rank import LowRank
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.stored_tensor import stored_shape
 from exo_jupyter.engines.survey import survey
@@ -20,7 +21,6 @@ from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import whole_logits
 from tests.rank.distributed.tensor_parallel.tour import TOKENS, Case, adapted_tour, tour
 from tests.support.engines import HAS_CPU
-from tests.support.low_rank import LowRank
 from tests.support.ranks import under_mpirun
 
 ODD = {"num_attention_heads": 6, "num_key_value_heads": 3}

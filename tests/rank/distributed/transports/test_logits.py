@@ -8,6 +8,7 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.client.facade import inner
+from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
@@ -19,7 +20,6 @@ from exo_jupyter.rank.llm.model_runner import ModelRunner, RankPosition
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.support.caches import GREEDY, assert_close, ids
 from tests.support.memory_transport import MemoryTransport
-from tests.support.plain import Plain
 from tests.support.processes import eventually
 from tests.support.ranks import in_threads
 

@@ -1,12 +1,18 @@
 """Tiny Llama checkpoints with a byte-level tokenizer: real model folders that load in no time."""
 
 import json
-import os
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+Piece = str | bytes  # the text of one token
+Weights = dict[str, NDArray[Any]]
 
 START, END, OTHER_END, THIRD_END = 256, 257, 258, 259
 SPECIALS = ["<s>", "</s>", "<end>", "<eot>"]
@@ -16,7 +22,7 @@ TEMPLATE = (
 )
 
 
-def byte_tokenizer(pieces=()):
+def byte_tokenizer(pieces: Sequence[Piece] = ()) -> tuple[Tokenizer, list[str]]:
     """Ids 0 to 255 are the bytes, then come SPECIALS, then `pieces`. It adds a start token to plain text."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = iter(range(256, 512))
@@ -33,7 +39,7 @@ def byte_tokenizer(pieces=()):
     return tokenizer, symbols
 
 
-def write_tokenizer(folder, pieces=(), template=TEMPLATE):
+def write_tokenizer(folder: Path, pieces: Sequence[Piece] = (), template: str = TEMPLATE) -> list[int]:
     """Returns the id of each piece."""
     tokenizer, symbols = byte_tokenizer(pieces)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -43,7 +49,9 @@ def write_tokenizer(folder, pieces=(), template=TEMPLATE):
     return [tokenizer.token_to_id("".join(symbols[byte] for byte in data)) for data in encoded]
 
 
-def llama(layers=4, hidden=64, vocab=320, context=512, **settings):
+def llama(
+    layers: int = 4, hidden: int = 64, vocab: int = 320, context: int = 512, **settings: Any
+) -> tuple[dict[str, Any], Weights]:
     """A config and seeded random float32 weights."""
     config = {
         "model_type": "llama",
@@ -83,7 +91,9 @@ def llama(layers=4, hidden=64, vocab=320, context=512, **settings):
     return config, weights
 
 
-def write(folder, config, weights, file_of=None):
+def write(
+    folder: Path, config: Mapping[str, Any], weights: Weights, file_of: Callable[[str], int] | None = None
+) -> Path:
     """`file_of` maps a tensor's name to the number of its file; by default there is one."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -98,20 +108,11 @@ def write(folder, config, weights, file_of=None):
     return folder
 
 
-def write_random(folder, **settings):
+def write_random(folder: Path, **settings: Any) -> Path:
     return write(folder, *llama(**settings))
 
 
-def damage(file):
-    """Zero the second half of a file, and leave its size and its date as they were."""
-    before = file.stat()
-    with file.open("r+b") as stream:
-        stream.seek(before.st_size // 2)
-        stream.write(bytes(before.st_size - before.st_size // 2))
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def write_scripted(folder, scripts, **settings):
+def write_scripted(folder: Path, scripts: Mapping[str, Sequence[Piece | int]], **settings: Any) -> Path:
     """A model whose next token depends on the last alone, so that it says what a test needs.
 
     `scripts` maps the last character of a prompt to the pieces (text, bytes or a token id) that follow
@@ -120,9 +121,9 @@ def write_scripted(folder, scripts, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     pieces = [piece for script in scripts.values() for piece in script if not isinstance(piece, int)]
     ids = dict(zip(pieces, write_tokenizer(folder, pieces), strict=True))
-    following = {}
+    following: dict[int, int] = {}
     for cue, script in scripts.items():
-        chain = [ord(cue), *(ids.get(piece, piece) for piece in script), END]
+        chain = [ord(cue), *(piece if isinstance(piece, int) else ids[piece] for piece in script), END]
         following |= dict(pairwise(chain))
     config, weights = llama(layers=2, hidden=128, vocab=260 + len(pieces), **settings)
     for name, weight in weights.items():

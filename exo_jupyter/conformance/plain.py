@@ -2,12 +2,21 @@
 
 import copy
 import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+from exo_jupyter.protocol.model_spec import Site
 
-def rounded(rows, cache_bits):
+Array = NDArray[Any]
+Edit = Callable[[Site, int, Array, Array], Array | None]  # of a site, its layer, its values, their positions
+
+
+def rounded(rows: Array, cache_bits: int | None) -> Array:
     """[..., width] in float64, as a cache of `cache_bits` gives them back."""
     if cache_bits is None:
         return np.asarray(rows, np.float64)
@@ -31,38 +40,39 @@ class Plain:
         history: Every token that has run, evicted or not.
     """
 
-    def __init__(self, folder, cache_bits=None):
+    def __init__(self, folder: Path, cache_bits: int | None = None) -> None:
         self._config = config = json.loads((folder / "config.json").read_text())
         files = [load_file(file) for file in folder.glob("*.safetensors")]
         self._weights = {name: file[name].astype(np.float64) for file in files for name in file}
         kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
         self._windows = [config["sliding_window"] if "sliding" in kind else np.inf for kind in kinds]
         self._size = config["hidden_size"] // config["num_attention_heads"]
-        self.history, self.cache_bits = [], cache_bits
+        self.history: list[int] = []
+        self.cache_bits = cache_bits
         # For each layer, keys and values of every position: [2, kv_heads, length, head_dim].
         self._rows = [np.zeros((2, config["num_key_value_heads"], 0, self._size)) for _ in kinds]
         self._held = np.zeros((len(kinds), config["num_key_value_heads"], 0), bool)  # by position
 
     @property
-    def length(self):
+    def length(self) -> int:
         return len(self.history)
 
     @property
-    def positions(self):
+    def positions(self) -> list[int]:
         """Those of the rows that any head holds."""
         return np.flatnonzero(self._held.any(axis=(0, 1))).tolist()
 
     @property
-    def heads(self):
+    def heads(self) -> Array:
         """Which heads hold each of `positions`: [layers, kv_heads, positions]. Windows play no part."""
         return self._held[..., self.positions]
 
     @property
-    def tokens(self):
+    def tokens(self) -> list[int]:
         """Those of the rows held."""
         return [self.history[position] for position in self.positions]
 
-    def extend(self, tokens, edit=None):
+    def extend(self, tokens: Sequence[int], edit: Edit | None = None) -> Array:
         """Logits [tokens, vocab].
 
         `edit(site, layer, values, positions)` sees every site, and returns the values to go on with, or None.
@@ -73,11 +83,11 @@ class Plain:
         self._held = np.pad(self._held, ((0, 0), (0, 0), (0, len(tokens))), constant_values=True)
         return self._run(len(tokens), edit)
 
-    def _run(self, count, edit):
+    def _run(self, count: int, edit: Edit | None) -> Array:
         """The last `count` tokens. Those that have no rows yet store them."""
         tokens, positions = self.history[-count:], np.arange(self.length - count, self.length)
 
-        def visit(site, layer, values):
+        def visit(site: Site, layer: int, values: Array) -> Array:
             edited = edit(site, layer, values.copy(), positions) if edit else None
             return values if edited is None else np.asarray(edited, np.float64)
 
@@ -95,64 +105,72 @@ class Plain:
             x = visit("residual", layer, x + visit("mlp_output", layer, update))
         return self.unembed(x)
 
-    def unembed(self, residuals):
+    def unembed(self, residuals: Array) -> Array:
         head = "model.embed_tokens" if self._config["tie_word_embeddings"] else "lm_head"
         return self._linear(self._norm(residuals, "model.norm"), head)
 
-    def reread(self, count, edit=None):
+    def reread(self, count: int, edit: Edit | None = None) -> Array:
         """[count, vocab] of the last tokens run again. Each sees the stored rows before it, and itself."""
         return self._run(count, edit)
 
-    def next_logits(self, edit=None):
+    def next_logits(self, edit: Edit | None = None) -> Array:
         """[vocab], from the last token run again. Nothing is stored."""
         return self.reread(1, edit)[0]
 
-    def keys(self, layer):
+    def keys(self, layer: int) -> Array:
         """[kv_heads, rows, head_dim] for `positions`, within the window. NaN where a head lacks one."""
         return self._read(layer)[0]
 
-    def values(self, layer):
+    def values(self, layer: int) -> Array:
         return self._read(layer)[1]
 
-    def write(self, layer, keys=None, values=None):
+    def write(self, layer: int, keys: Array | None = None, values: Array | None = None) -> None:
         """The inverse of `keys` and `values`. What stands where a head lacks a row is passed over."""
         rows, positions = self._rows[layer].copy(), self._within_window(layer)
         for half, given in zip(rows, (keys, values), strict=True):
             if given is not None:
                 given = np.where(self._held[layer][:, positions, None], given, 0)
                 half[:, positions] = rounded(given, self.cache_bits)
-        self._rows[layer] = rows
+        self._store(layer, rows)
 
-    def positions_in(self, layer, head=None):
+    def positions_in(self, layer: int, head: int | None = None) -> list[int]:
         """Those of the rows that one head of a layer holds, or that any of its heads does."""
         held = self._held[layer].any(axis=0) if head is None else self._held[layer, head]
         return [position for position in self._within_window(layer) if held[position]]
 
-    def rewind(self, count):
+    def rewind(self, count: int) -> None:
         """Drop the last `count` positions, held or not."""
         self.history = self.history[: self.length - count]
         self._held = self._held[..., : self.length]
         self._rows = [rows[:, :, : self.length] for rows in self._rows]
 
-    def evict(self, positions, layers=None, heads=None):
+    def evict(
+        self,
+        positions: Iterable[int],
+        layers: Iterable[int] | None = None,
+        heads: Iterable[int] | None = None,
+    ) -> None:
         """From these key-value heads of these layers. None stands for all."""
         chosen = zip((layers, heads, positions), self._held.shape, strict=True)
         self._held = self._held.copy()
         self._held[np.ix_(*(range(size) if each is None else list(each) for each, size in chosen))] = False
 
-    def fork(self):
-        other = copy.copy(self)
-        other._rows = list(self._rows)  # the arrays themselves are never changed
-        return other
+    def fork(self) -> Self:
+        return copy.copy(self)  # no list or array is ever changed in place
 
-    def _within_window(self, layer):
+    def _store(self, layer: int, rows: Array) -> None:
+        self._rows = [*self._rows[:layer], rows, *self._rows[layer + 1 :]]
+
+    def _within_window(self, layer: int) -> list[int]:
         return [position for position in self.positions if position >= self.length - self._windows[layer]]
 
-    def _read(self, layer):
+    def _read(self, layer: int) -> Array:
         positions = self._within_window(layer)
         return np.where(self._held[layer][:, positions, None], self._rows[layer][:, :, positions], np.nan)
 
-    def _attend(self, layer, x, positions, visit):
+    def _attend(
+        self, layer: int, x: Array, positions: Array, visit: Callable[[Site, int, Array], Array]
+    ) -> Array:
         name = f"model.layers.{layer}.self_attn"
         queries, keys, values = (
             self._linear(x, f"{name}.{part}_proj").reshape(len(x), -1, self._size) for part in "qkv"
@@ -162,7 +180,7 @@ class Plain:
         values = visit("values", layer, values).transpose(1, 0, 2)
         new = rounded(np.stack([keys, values]), self.cache_bits)
         if self._rows[layer].shape[2] < self.length:
-            self._rows[layer] = np.concatenate([self._rows[layer], new], axis=2)
+            self._store(layer, np.concatenate([self._rows[layer], new], axis=2))
         group, columns = len(queries) // len(keys), sorted({*self.positions, *positions.tolist()})
         keys, values = self._rows[layer][:, :, columns].repeat(group, axis=1)
         own_keys, own_values = new.repeat(group, axis=1)
@@ -179,15 +197,15 @@ class Plain:
         mixed = (weights * is_seen) @ values + weights[:, distance == 0, None] * own_values
         return mixed.transpose(1, 0, 2)
 
-    def _rotate(self, heads, positions):
+    def _rotate(self, heads: Array, positions: Array) -> Array:
         half = self._size // 2
         angles = positions[:, None, None] * self._config["rope_theta"] ** (-np.arange(half) / half)
         turned = (heads[..., :half] + 1j * heads[..., half:]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
-    def _norm(self, x, name):
+    def _norm(self, x: Array, name: str) -> Array:
         squares = np.mean(np.square(x, dtype=np.float64), axis=-1, keepdims=True)
         return x / np.sqrt(squares + self._config["rms_norm_eps"]) * self._weights[f"{name}.weight"]
 
-    def _linear(self, x, name):
+    def _linear(self, x: Array, name: str) -> Array:
         return x @ self._weights[f"{name}.weight"].T + self._weights.get(f"{name}.bias", 0)

@@ -1,0 +1,1 @@
+"""The conformance suite for engines, with its tiny checkpoints and its reference."""
