@@ -50,8 +50,7 @@ from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, caches_of, check_range
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
-from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding
-from exo_jupyter.engines.mlx.probes.visitor import HostVisitor
+from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding, host_visitor
 from exo_jupyter.engines.mlx.projections import ProjectionFinder
 from exo_jupyter.engines.mlx.trials import batch_edges, check_cache_bits, maskable_by_head
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
@@ -330,7 +329,7 @@ class MlxEngine(
         if segment.probe is None:
             return self._compute(segment, caches)
         undone = nullcontext() if segment.reread else caches.undone_on_failure()
-        with undone, self._prober.attached(HostVisitor(segment.probe), caches, len(segment.tokens)):
+        with undone, self._prober.attached(host_visitor(segment.probe), caches, len(segment.tokens)):
             return self._compute(segment, caches)
 
     def _compute(self, segment: Segment, caches: SequenceCaches) -> Boundary | DeviceArray:

@@ -1,7 +1,7 @@
 """Where each site of a layer lies, found by watching the layer build its graph. Nothing is evaluated."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from copy import copy
 from dataclasses import dataclass, field
@@ -11,6 +11,20 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from exo_jupyter.engines.layer_sites import (
+    ATTENTION_SITES,
+    LATENT,
+    MLP_SITES,
+    NO_PROJECTION,
+    NOT_ADDED,
+    NOT_IN_ORDER,
+    NOT_ONE_VECTOR,
+    NOT_WEIGHED,
+    OUTPUT_SITES,
+    ROW_SITES,
+    SIDE_BY_SIDE,
+    LayerSites,
+)
 from exo_jupyter.engines.mlx.boundary import leaves
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
@@ -31,36 +45,18 @@ from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Ter
 from exo_jupyter.engines.mlx.probes.routing import Routing, count_experts, routing_intercepted
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, Site
 
-_ROWS: tuple[Site, ...] = ("keys", "values")
-_ATTENTION: tuple[Site, ...] = ("queries", *_ROWS, "scores", "attention", "heads")
-_OUTPUTS: tuple[Site, ...] = ("attention_output", "mlp_output")
-_MLP: tuple[Site, ...] = ("router", "neurons")
-_NOT_ONE_VECTOR = "the model passes more than one vector for each token from layer to layer"
 # Operations that change no number, and the mark of those that were fused.
 _REARRANGING = re.compile("Compiled|AsType|Broadcast|ExpandDims|Flatten|Unflatten|Reshape|Transpose")
 
 
 @dataclass
-class ProbeSites:
-    """One layer's sizes, and the places of its sites. Paths are from the layer."""
+class ProbeSites(LayerSites):
+    """The places of one layer's sites."""
 
-    hidden: int = 0
-    heads: int = 0
-    head_dim: int = 0
-    key_dim: int = 0
-    neurons: int = 0
-    experts: int = 0
     fused: bool = True  # whether its attention is MLX's kernel
-    key_layer: int | None = None  # whose cache its attention looks at
-    projection: str = ""  # the path of the module that takes the heads
-    down_projection: str = ""  # the path of the module that takes the neurons
     mixture: str = ""  # the path of the module that runs the routed experts
     terms: dict[Term, Site] = field(default_factory=dict)
     mid_state: int | None = None  # which of the residual stream's states the MLP reads
-    unserved: dict[Site, str] = field(default_factory=dict)
-
-    def refuse(self, sites: Sequence[Site], reason: str) -> None:
-        self.unserved = dict.fromkeys(sites, reason) | self.unserved
 
 
 def find_sites(
@@ -68,7 +64,7 @@ def find_sites(
 ) -> dict[int, ProbeSites]:
     """Find each layer's sites, before the model is split. A layer is judged alone, whatever `layers` is."""
     if not flow.in_order:
-        return _closed(layers, "the model's code does not call each of its layers once, in order")
+        return _closed(layers, NOT_IN_ORDER)
     try:
         caches = make_prompt_cache(model)
         prefill, decode = (_run(model, caches, tokens, contents, layers) for tokens in PASSES)
@@ -76,10 +72,10 @@ def find_sites(
         return _closed(layers, f"its code could not be followed ({type(error).__name__}: {error})")
     for layer, sites in prefill.items():
         if sites != decode[layer]:
-            inner = [*_ATTENTION, *_OUTPUTS, "residual_mid", *_MLP]
+            inner = [*ATTENTION_SITES, *OUTPUT_SITES, "residual_mid", *MLP_SITES]
             sites.refuse(inner, "it runs one token quite unlike it runs many")
         if not _head_reads_one_array(flow):
-            sites.refuse(["residual_mid", "residual"], _NOT_ONE_VECTOR)
+            sites.refuse(["residual_mid", "residual"], NOT_ONE_VECTOR)
     return prefill
 
 
@@ -129,7 +125,7 @@ class _Visit:
     def call(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         given, run = first_argument(partial(original, module), args, kwargs)
         if not self._is_stream(given):
-            self.sites.refuse(["embedding", "residual", *_OUTPUTS], _NOT_ONE_VECTOR)
+            self.sites.refuse(["embedding", "residual", *OUTPUT_SITES], NOT_ONE_VECTOR)
         start = mx.zeros_like(given)  # cuts the graph, which keeps the searches below short
         stream = ResidualStream(start, self._note_addend)
         with stream.followed(module), ExitStack() as stack:
@@ -185,27 +181,19 @@ class _Visit:
         sites.hidden = states[0].shape[-1]
         attentions: list[Attention] = [call for call in self._attentions if isinstance(call, FusedAttention)]
         attentions = attentions or self._attentions
-        if len(attentions) > 1:
-            sites.refuse(
-                _ATTENTION + _OUTPUTS, f"it attends {len(attentions)} times, so the site is ambiguous"
-            )
-        elif attentions:
+        if len(attentions) == 1:
             self._find_attention(attentions[0], result)
-        elif self._contents[self._layer].main:
-            sites.refuse(_ATTENTION + _OUTPUTS, "it computes attention by a kernel of its own")
         else:
-            sites.refuse(_ATTENTION, "it is recurrent" if self._is_recurrent() else "it has no attention")
+            has_keys = self._contents[self._layer].main is not None
+            sites.refuse_attention(len(attentions), has_keys=has_keys, is_recurrent=self._is_recurrent())
         if not self._is_stream(result):
-            sites.refuse(["residual", *_OUTPUTS], _NOT_ONE_VECTOR)
+            sites.refuse(["residual", *OUTPUT_SITES], NOT_ONE_VECTOR)
         elif dependencies([[result]], states) != [{len(states) - 1}] or len(states) == 1:
-            sites.refuse(_OUTPUTS, "it does not simply add the outputs of its parts to the residual stream")
+            sites.refuse(OUTPUT_SITES, NOT_ADDED)
         else:
             self._find_outputs(states, attentions)
-        if reason := sites.unserved.get("attention_output"):
-            sites.refuse(["residual_mid"], reason)
-        if reason := sites.unserved.get("mlp_output"):
-            sites.refuse(["residual_mid", *_MLP], reason)
-        else:
+        sites.refuse_without(list(sites.terms.values()))
+        if "mlp_output" not in sites.unserved:
             self._find_mlp(states)
 
     def _is_recurrent(self) -> bool:
@@ -216,17 +204,16 @@ class _Visit:
         sites.heads, sites.fused = attention.heads, isinstance(attention, FusedAttention)
         sites.key_layer = self._layer if self._contents[self._layer].main else self._donor(attention)
         if sites.key_layer is None:
-            sites.refuse(_ATTENTION, "its attention is of the model's own kind")
+            sites.refuse(ATTENTION_SITES, "its attention is of the model's own kind")
             return
         reached = dependencies([[each.input] for each in self._products], [attention.output])
         first = next((each for each, found in zip(self._products, reached, strict=True) if found), None)
         if first is None or first.input.shape[-1] % attention.heads:
-            sites.refuse(["values", "heads"], "no single projection takes the outputs of its heads")
+            sites.refuse(["values", "heads"], NO_PROJECTION)
         else:
             sites.projection, sites.head_dim = first.path, first.input.shape[-1] // attention.heads
         if self._contents[sites.key_layer].latent:
-            reason = "it attends to a compressed latent, and stores no keys or values for each head"
-            sites.refuse(["queries", *_ROWS], reason)
+            sites.refuse(["queries", *ROW_SITES], LATENT)
         else:
             self._find_queries(attention)
             self._find_rows(attention, result)
@@ -252,12 +239,14 @@ class _Visit:
         """What the cache is given must be what attention uses."""
         sites = self.sites
         if sites.key_layer != self._layer:
-            sites.refuse(_ROWS, f"it reads the keys and values of layer {sites.key_layer}")
+            sites.refuse(ROW_SITES, f"it reads the keys and values of layer {sites.key_layer}")
             return
         if len(self._fetched) != 1:
-            sites.refuse(_ROWS, "it fills its cache in a way of its own")
+            sites.refuse(ROW_SITES, "it fills its cache in a way of its own")
             return
-        for site, rows, width in zip(_ROWS, self._fetched[0], (sites.key_dim, sites.head_dim), strict=True):
+        for site, rows, width in zip(
+            ROW_SITES, self._fetched[0], (sites.key_dim, sites.head_dim), strict=True
+        ):
             if isinstance(attention, FusedAttention):
                 used = attention.keys if site == "keys" else attention.values
                 is_unchanged = used is rows or not _arithmetic(rows, used)
@@ -272,13 +261,10 @@ class _Visit:
         if attentions:
             found = self._around_attention(terms, states, attentions[0])
         elif self._is_recurrent():
-            found = dict(zip(_OUTPUTS, terms, strict=False))
+            found = dict(zip(OUTPUT_SITES, terms, strict=False))
         elif len(terms) == 1:
             found = {"mlp_output": terms[0]}
         self.sites.terms = {term: site for site, term in found.items()}
-        for site, part in zip(_OUTPUTS, ("attention", "MLP"), strict=True):
-            if site not in found:
-                self.sites.refuse([site], f"it has no {part} whose output is added to the residual stream")
 
     def _around_attention(
         self, terms: list[Term], states: list[mx.array], attention: Attention
@@ -289,7 +275,7 @@ class _Visit:
         if len(terms) == 1 and (0, 0) in attended and (0, 1) not in attended:  # side by side, as in GPT-J
             terms = [(0, 0), (0, 1)]
         first = next((order for order, term in enumerate(terms) if term in attended), len(terms))
-        return dict(zip(_OUTPUTS, terms[first:], strict=False))
+        return dict(zip(OUTPUT_SITES, terms[first:], strict=False))
 
     def _find_mlp(self, states: list[mx.array]) -> None:
         sites = self.sites
@@ -298,7 +284,7 @@ class _Visit:
         if term[0] > 0 and dependencies([[output]], states) == [{term[0]}]:
             sites.mid_state = term[0]
         else:
-            sites.refuse(["residual_mid"], "its attention and its MLP run side by side")
+            sites.refuse(["residual_mid"], SIDE_BY_SIDE)
         if self._mixtures:
             sites.refuse(["neurons"], "its MLP is a mixture of experts")
             self._find_router(output)
@@ -309,13 +295,13 @@ class _Visit:
             sites.down_projection, sites.neurons = last.path, last.input.shape[-1]
             sites.refuse(["router"], "its MLP has no experts")
         else:
-            sites.refuse(_MLP, "its MLP is of the model's own kind")
+            sites.refuse(MLP_SITES, "its MLP is of the model's own kind")
 
     def _find_router(self, output: mx.array) -> None:
         sites = self.sites
         sites.mixture, sites.experts = next(iter(self._mixtures.items()))
         if len(self._mixtures) > 1 or len(self._routings) != 1 or not _is_summed(self._routings[0], output):
-            sites.refuse(["router"], "it does not simply weigh the outputs of its experts and add them up")
+            sites.refuse(["router"], NOT_WEIGHED)
 
 
 def _is_matrix(module: Any) -> bool:

@@ -10,6 +10,8 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.attention_weights import KeyColumns
+from exo_jupyter.engines.base import Probe
+from exo_jupyter.engines.layer_sites import LayerVisit
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import Dataflow
@@ -29,10 +31,14 @@ from exo_jupyter.engines.mlx.probes.attention import (
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
 from exo_jupyter.engines.mlx.probes.residual_tracking import ResidualStream, Term
 from exo_jupyter.engines.mlx.probes.routing import Routing, routing_intercepted
-from exo_jupyter.engines.mlx.probes.visitor import Visitor
+from exo_jupyter.engines.visitor import HostVisitor, Visitor
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import PAIR_SITES, Site
+
+
+def host_visitor(probe: Probe) -> HostVisitor[mx.array]:
+    return HostVisitor(probe, lambda values: to_host(values.astype(mx.float32)), mx.array)
 
 
 class Prober:
@@ -48,7 +54,7 @@ class Prober:
             wrap(model.layers[layer], partial(self._call_layer, layer))
 
     @contextmanager
-    def attached(self, visitor: Visitor, caches: SequenceCaches, tokens: int) -> Iterator[None]:
+    def attached(self, visitor: Visitor[mx.array], caches: SequenceCaches, tokens: int) -> Iterator[None]:
         """For one call of the model."""
         layers = {layer for _, layer in visitor.points}
         visits = {layer: self._prepare(visitor, layer, caches, tokens) for layer in layers}
@@ -57,17 +63,15 @@ class Prober:
             yield
         finally:
             self._visits = {}
-        for layer, visit in visits.items():
-            if visit.pending:
-                raise RequestError(f"Layer {layer} took a path that skips the site {min(visit.pending)!r}.")
+        for visit in visits.values():
+            visit.check_finished()
 
-    def _prepare(self, visitor: Visitor, layer: int, caches: SequenceCaches, tokens: int) -> "_LayerProbe":
+    def _prepare(
+        self, visitor: Visitor[mx.array], layer: int, caches: SequenceCaches, tokens: int
+    ) -> "_LayerProbe":
         sites = self._sites_by_layer[layer]
         main = None if sites.key_layer is None else self._contents[sites.key_layer].main
-        visit = _LayerProbe(visitor, layer, sites, caches, main.index if main else None, tokens)
-        for site in sorted(visit.pending & sites.unserved.keys()):
-            raise RequestError(f"Layer {layer} cannot serve the site {site!r}: {sites.unserved[site]}.")
-        return visit
+        return _LayerProbe(visitor, layer, sites, caches, main.index if main else None, tokens)
 
     def _call_layer(self, layer: int, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if layer in self._visits:
@@ -75,24 +79,20 @@ class Prober:
         return original(*args, **kwargs)
 
 
-class _LayerProbe:
-    """Shows a visitor the sites of one layer, during one call of it.
-
-    Attributes:
-        pending: The sites that are still to be visited.
-    """
+class _LayerProbe(LayerVisit[mx.array]):
+    """Shows a visitor the sites of one layer, during one call of it."""
 
     def __init__(
         self,
-        visitor: Visitor,
+        visitor: Visitor[mx.array],
         layer: int,
         sites: ProbeSites,
         caches: SequenceCaches,
         key_cache: int | None,
         tokens: int,
     ) -> None:
-        self.pending = {site for site, at in visitor.points if at == layer}
-        self._visitor, self._layer, self._sites, self._key_cache = visitor, layer, sites, key_cache
+        super().__init__(visitor, layer, sites)
+        self._sites, self._key_cache = sites, key_cache
         self._caches, self._start, self._tokens = caches, caches.length, tokens
         self._has_stored = False  # its keys and values
 
@@ -130,12 +130,6 @@ class _LayerProbe:
     def _cache(self) -> rows.Cache:
         assert self._key_cache is not None
         return self._caches.single[self._key_cache]
-
-    def _is_due(self, site: Site) -> bool:
-        """Whether a site is still to be visited, which the caller must then do."""
-        is_due = site in self.pending
-        self.pending.discard(site)
-        return is_due
 
     def _visit(self, site: Site, array: mx.array, shape: tuple[int, ...] = (-1,)) -> mx.array:
         """`array` has one token's activations after another's, and those are shown in this `shape`."""
