@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -38,7 +38,6 @@ from exo_jupyter.engines.mlx.boundary import to_host
 from exo_jupyter.engines.mlx.cache_tensors import contents_of
 from exo_jupyter.engines.mlx.dataflow import trace
 from exo_jupyter.engines.mlx.describe import can_evict, describe
-from exo_jupyter.engines.mlx.gradient_limit import LayerCost
 from exo_jupyter.engines.mlx.gradients import Backpropagator
 from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, HeadPlace, SequenceCaches, arrays_of
@@ -114,8 +113,9 @@ class MlxEngine(
         self._prober = Prober(lazy.model, sites_by_layer, self._contents)
         self._unembedding = Unembedding(lazy.model, flow) if rowwise_head and not flow.head.tokens else None
         self._stage = PipelineStage(lazy.model, flow, shard.layers, rowwise_head=rowwise_head)
-        cost_of = cache(lambda n, routed: LayerCost.of(lazy.model.layers[n], n, self._facts[n], flow, routed))
-        self._gradients = Backpropagator(flow, shard, cost_of, self._stage, self._prober, own_code=own_code)
+        self._gradients = Backpropagator(
+            lazy.model, flow, shard, self._facts, self._stage, self._prober, own_code=own_code
+        )
         finder = ProjectionFinder(lazy.model, flow, self._stage, self._prober, self._store.new_caches)
         self._adapters = MlxAdapters(
             lazy.model, checkpoint, flow, shard.layers, self._stage, self._slice, self._store.new_caches

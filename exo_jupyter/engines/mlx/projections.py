@@ -1,22 +1,15 @@
-"""Finds which outputs of which matrix become a layer's queries, keys and values, in any family's code.
-
-The layer is run on one token at position 0, where RoPE turns nothing, and without its norms. Its input is
-NaN, and its matrices give made-up outputs: random numbers in one pass, and in a second the same numbers,
-each times a label of its own. What attention then gets has whole labels as its ratios only if each entry is
-one output, at most scaled. No weight is computed with, and no other rank takes part.
-"""
+"""Runs a layer on made-up outputs of its matrices, as `engines/projections.py` asks. Its input is NaN."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from numpy.typing import NDArray
 
 from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.mlx.boundary import new_handles, to_host
@@ -26,18 +19,9 @@ from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_ar
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage
 from exo_jupyter.engines.mlx.probes.prober import Prober
+from exo_jupyter.engines.projections import MadeUpOutputs, Projection, find_projection
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.model_spec import Site
-
-_LABEL_UNIT = 2.0**-17  # keeps the outputs below any bound that a model clips them to
-_LABEL_ERROR = 0.1  # rounding leaves about a tenth of this
-
-
-class Projection(NamedTuple):
-    """Some outputs of a matrix, in the order in which they are used."""
-
-    matrix: nn.Module
-    outputs: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -50,24 +34,11 @@ class ProjectionFinder:
     prober: Prober
     new_caches: Callable[[], SequenceCaches]
 
-    def find(self, site: Site, layer: int) -> Projection | None:
+    def find(self, site: Site, layer: int) -> Projection[nn.Module] | None:
         """None if the site is not simply some outputs of one matrix that reads the layer's input."""
-        plain, labelled = _MadeUp(is_labelled=False), _MadeUp(is_labelled=True)
-        try:
-            seen = [self._seen(site, layer, each) for each in (labelled, plain)]
-        except Exception:  # its code cannot do without the earlier layers, such as for their keys
-            return None
-        with np.errstate(all="ignore"):
-            labels = seen[0] / seen[1] / _LABEL_UNIT
-            if not (np.abs(labels - labels.round()) < _LABEL_ERROR).all():
-                return None
-        whole = labels.round().astype(np.int64)
-        for matrix, span in labelled.labels:
-            if span.start <= whole.min() and whole.max() < span.stop:
-                return Projection(matrix, whole - span.start)
-        return None
+        return find_projection(partial(self._seen, site, layer))
 
-    def _seen(self, site: Site, layer: int, made_up: "_MadeUp") -> Floats:
+    def _seen(self, site: Site, layer: int, made_up: MadeUpOutputs[nn.Module]) -> Floats:
         module, caches, witness = self.model.layers[layer], self.new_caches(), _Witness(site, layer)
         parts = module.modules()
         norms = [part for part in parts if "Norm" in type(part).__name__ and len(part.modules()) == 1]
@@ -77,7 +48,7 @@ class ProjectionFinder:
             _compiling_off(),
             mock.patch.multiple(mx.fast, rms_norm=_unchanged, layer_norm=_unchanged),
             calls_intercepted(norms, lambda _, __, x, *args, **kwargs: x),
-            calls_intercepted(list(filter(is_linear, parts)), made_up.product),
+            calls_intercepted(list(filter(is_linear, parts)), _Products(made_up).product),
             overridden(module, _on_nan),
             self.prober.attached(witness, caches, 1),
         ):
@@ -92,23 +63,16 @@ def is_linear(module: nn.Module) -> bool:
 
 
 @dataclass
-class _MadeUp:
-    """Stands in for a layer's matrices during one pass."""
+class _Products:
+    """Gives the made-up outputs to the model's code."""
 
-    is_labelled: bool
-    labels: list[tuple[nn.Module, range]] = field(default_factory=list)
+    made_up: MadeUpOutputs[nn.Module]
     _outputs: list[mx.array] = field(default_factory=list)
 
     def product(self, _: Any, matrix: nn.Module, x: mx.array) -> mx.array:
-        first = self.labels[-1][1].stop if self.labels else 1
-        span = range(first, first + len(matrix.weight))
-        values = np.random.default_rng(first).uniform(1, 2, len(span))
-        if self._outputs and dependencies([[x]], self._outputs) != [set()]:  # it reads another matrix
-            values[:] = np.nan
-        elif self.is_labelled:
-            values *= np.array(span) * _LABEL_UNIT
-        self.labels.append((matrix, span))
-        self._outputs.append(mx.broadcast_to(mx.array(values.astype(np.float32)), (*x.shape[:-1], len(span))))
+        reads_another = self._outputs and dependencies([[x]], self._outputs) != [set()]
+        values = self.made_up.of(matrix, len(matrix.weight), reads_input=not reads_another)
+        self._outputs.append(mx.broadcast_to(mx.array(values), (*x.shape[:-1], len(values))))
         return mx.array(self._outputs[-1])
 
 
@@ -127,7 +91,7 @@ class _Witness:
         self.values: Floats = np.array([np.nan], np.float32)
 
     def visit(self, site: Site, layer: int, values: mx.array) -> mx.array:
-        self.values = to_host(values.astype(mx.float32)).ravel()
+        self.values = to_host(values.astype(mx.float32))
         raise _Seen
 
     def score(self, layer: int, scores: mx.array, columns: KeyColumns) -> mx.array:

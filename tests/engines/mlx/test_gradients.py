@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from exo_jupyter.engines.base import Segment
-from exo_jupyter.engines.mlx import blas, gradient_limit
+from exo_jupyter.engines.gradient_limit import Room
+from exo_jupyter.engines.mlx import blas, gradients
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import ENGINE_SITES
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
@@ -141,7 +142,7 @@ def test_gradients_pass_matrices_of_any_size_and_kind(name, bits, is_large, tmp_
 
 
 def test_the_limit_counts_every_expert_where_the_router_is_probed(tmp_path, monkeypatch):
-    monkeypatch.setattr(gradient_limit, "_free_bytes", lambda: 20_000_000)
+    monkeypatch.setattr(gradients, "_room", lambda: Room(20_000_000, is_cpu=True))
     engine = load_shard(write_checkpoint("mixtral", tmp_path, num_experts=64, num_local_experts=64), range(4))
     engine.check_gradient(60)
     with pytest.raises(RequestError, match="or leave out the router"):
