@@ -78,7 +78,7 @@ def scale(rounds: int) -> Iterator[Figure]:
 
 
 def survey_outline(folder: Path) -> ModelFacts:
-    return survey(Survey(str(folder), str(folder / "headers"), "auto", False, wants_mlx=True))
+    return survey(Survey(str(folder), str(folder / "headers"), orders=(("cpu",), ("mlx",))))
 
 
 def plan_on_many_hosts(facts: ModelFacts, **given: object) -> LoadPlan:

@@ -15,7 +15,7 @@ from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.kv_cache import Policy
 from exo_jupyter.protocol.llm.requests import ReasoningEffort
 from exo_jupyter.protocol.llm.sampling_params import SAMPLING_OPTIONS
-from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, EngineChoice
+from exo_jupyter.protocol.load_options import BITS, CACHE_BITS
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 
@@ -254,7 +254,7 @@ LOAD = (
         "auto, mlx or cpu; or one for each rank, such as cpu,mlx",
         "ENGINE",
         lambda text: text.split(","),
-        get_args(EngineChoice),
+        get_args(str),
     ),
     Flag("--threads", "for each rank; with mlx, only on Linux (default: a share of the cores)", "N", whole),
     Flag("--dtype", f"the precision: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)),

@@ -14,11 +14,12 @@ from exo_jupyter.config.conversions import gguf, refuse_hub_url
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import names_in
+from exo_jupyter.plugins.registry import engine_names
 from exo_jupyter.protocol.cards import HUB_ID, ModelCard
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import Host, SlurmAllocation
-from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, OPTIONS, EngineChoice, LoadOptions
+from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, OPTIONS, LoadOptions
 from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 
@@ -232,11 +233,11 @@ def _split(value: object) -> tuple[int, ...]:
     return tuple(_check.whole("Each entry of split", count, 1, 100_000) for count in counts)
 
 
-def _engines(value: object) -> tuple[EngineChoice, ...]:
+def _engines(value: object) -> tuple[str, ...]:
     names = (
         _check.items("engine", value, "", MAX_RANKS) if isinstance(value, list | tuple) and value else [value]
     )
-    return tuple(_check.choice("engine", name, get_args(EngineChoice)) for name in names)
+    return tuple(_check.choice("engine", name, ("auto", *engine_names())) for name in names)
 
 
 def _strategy(value: object, split: tuple[int, ...] | None, engines: tuple[str, ...]) -> Strategy:

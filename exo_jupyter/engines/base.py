@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.engines.checkpoint.adapter import Adapter
 from exo_jupyter.engines.checkpoint.weight_files import OnProgress as OnProgress
+from exo_jupyter.plugins.registry import engines_with
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import NO_GRADIENTS_AS_LOADED, RequestError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
@@ -246,8 +247,8 @@ class Engine(ABC):
 class Capability:
     """An optional part of the engine interface. Each direct subclass declares one, and nothing lists them."""
 
+    key: ClassVar[str]  # its `CapabilityName`, in an engine's declaration
     title: ClassVar[str]  # what users are told is lacking
-    offered_by: ClassVar[str] = "mlx"  # an engine that has it
     code: ClassVar[str | None] = None  # of the refusal
     # What the layers of an engine without it cannot serve, and cannot do.
     sites: ClassVar[tuple[Site, ...]] = ()
@@ -263,12 +264,14 @@ class Capability:
     @classmethod
     def lacking_in(cls, engine: str) -> str:
         """The reason for a refusal, as a clause for users."""
-        return f"the {engine} engine has no {cls.title} (engine={cls.offered_by!r} has)"
+        others = " or ".join(repr(name) for name in engines_with(cls.key) if name != engine)
+        return f"the {engine} engine has no {cls.title}" + (f" (engine={others} has)" if others else "")
 
 
 class SupportsCacheAccess(Capability, ABC):
     """The rows of a KV cache can be read, written and evicted."""
 
+    key = "cache_access"
     title = "cache access"
     abilities: ClassVar[tuple[Ability, ...]] = ("evict", "evict_heads", "save")
 
@@ -313,6 +316,7 @@ class SupportsCacheAccess(Capability, ABC):
 class SupportsSwap(Capability, ABC):
     """A sequence can leave the memory for a `SwapFile`, and come back the same to the bit."""
 
+    key = "swap"
     title = "swapping"
     abilities: ClassVar[tuple[Ability, ...]] = ("swap",)
 
@@ -332,6 +336,7 @@ class SupportsSwap(Capability, ABC):
 class SupportsProbes(Capability, ABC):
     """`forward` shows each segment's probe its points. No other engine is ever given a probe."""
 
+    key = "probes"
     title = "probes"
     sites = ENGINE_SITES
     abilities: ClassVar[tuple[Ability, ...]] = ("probe",)
@@ -351,6 +356,7 @@ class SupportsWeights(Capability, ABC):
     see them. The embedding belongs to the first layer, and the unembedding to the last.
     """
 
+    key = "weights"
     title = "access to weights"
 
     @abstractmethod
@@ -377,6 +383,7 @@ class SupportsGradients(Capability, ABC):
     In a tensor split, the gradient by a value that several ranks hold is the sum of theirs.
     """
 
+    key = "gradients"
     title = "gradients"
     code = NO_GRADIENTS_AS_LOADED
 
@@ -405,6 +412,7 @@ class SupportsGradients(Capability, ABC):
 class SupportsAdapters(Capability, ABC):
     """Each segment of a batch can run with a LoRA adapter of its own. No other engine is ever given one."""
 
+    key = "adapters"
     title = "adapters"
 
     @abstractmethod
@@ -428,6 +436,7 @@ class SupportsTensorParallel(Capability, ABC):
     other error it must reach no further all-reduce: it raises that, or yields it for every segment.
     """
 
+    key = "tensor_parallel"
     title = "tensor parallelism"
 
     @abstractmethod

@@ -7,10 +7,10 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_coun
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
 from exo_jupyter.engines.checkpoint.weight_map import divide
-from exo_jupyter.engines.cpu import support
+from exo_jupyter.engines.registry import engine_survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.helper import serve
-from exo_jupyter.protocol.model_spec import EngineFacts, EngineName, ModelFacts, Survey
+from exo_jupyter.protocol.model_spec import EngineFacts, ModelFacts, Survey
 
 _TENSOR_BYTES = 2000  # of Python's objects, as measured. It shows where each expert has tensors of its own
 
@@ -25,25 +25,21 @@ def survey(request: Survey) -> ModelFacts:
             f"of {GROUP}. Leave out bits."
         )
     config = checkpoint.config
-    engines: dict[EngineName, EngineFacts] = {}
-    declined: dict[EngineName, str] = {}
-    try:
-        structure, engines["cpu"] = support.survey(
-            checkpoint, request.dtype, request.strategy, request.cache_bits
-        )
-    except Unsupported as reason:
-        declined["cpu"] = str(reason)
-    if declined or request.wants_mlx:
-        from exo_jupyter.engines.mlx import survey as mlx  # takes seconds to import
-
-        try:
-            structure, engines["mlx"] = mlx.survey(
-                checkpoint, request.trust_remote_code, request.dtype, request.strategy, request.cache_bits
-            )
-        except LoadError as error:
-            if declined:
-                raise
-            declined["mlx"] = str(error)
+    engines: dict[str, EngineFacts] = {}
+    declined: dict[str, str] = {}
+    for order in request.orders:
+        for name in order:
+            if name not in engines | declined:
+                try:
+                    structure, engines[name] = engine_survey(name)(checkpoint, request)
+                except Unsupported as reason:
+                    declined[name] = str(reason)
+                except LoadError as error:
+                    if not engines:
+                        raise
+                    declined[name] = str(error)
+            if name in engines:
+                break
     parts = divide(checkpoint, structure.n_layers, _active_share(config))
     return ModelFacts(
         description=checkpoint.description,

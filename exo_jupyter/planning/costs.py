@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from exo_jupyter.planning.draft import Draft
 from exo_jupyter.planning.slots import RankSlot
-from exo_jupyter.protocol.model_spec import CacheCost, EngineName, ModelFacts, Portion, cache_bytes
+from exo_jupyter.protocol.model_spec import CacheCost, ModelFacts, Portion, cache_bytes
 
 Table = NDArray[np.float64]  # [edge, edge]: for the layers from the first edge up to the second
 
@@ -56,7 +56,7 @@ class Costs:
         self.edges = np.array([0, *facts.structure.cuts, facts.structure.n_layers])
         self.chunk = 2048 if all_gpus else 512
         self._facts, self._weight_scale = facts, weight_scale
-        self._caches: dict[tuple[EngineName, int], Table] = {}
+        self._caches: dict[tuple[str, int], Table] = {}
         self._first, self._last = np.zeros((2, len(self.edges), len(self.edges)))
         self._first[0, :] = self._last[:, -1] = 1
         embeds = 1 if facts.structure.all_embed else self._first

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec
 
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.load_options import EngineChoice, LoadOptions
-from exo_jupyter.protocol.model_spec import EngineName, ModelFacts
+from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.model_spec import ModelFacts
 from exo_jupyter.protocol.plans import PlannedRankInfo
 
 
@@ -34,7 +34,7 @@ class RankSlot:
     """A place where one rank could run."""
 
     machine: HostOffer
-    engine: EngineName
+    engine: str
     threads: int
     sharers: int = 1  # the slots on its machine
     speed: float = 0.0  # bytes of weights a second, while decoding; 0 if not measured
@@ -106,7 +106,7 @@ def _counts(options: LoadOptions, machines: Sequence[HostOffer]) -> list[int]:
     return counts
 
 
-def choose_engine(choice: EngineChoice, machine: HostOffer, facts: ModelFacts) -> EngineName:
+def choose_engine(choice: str, machine: HostOffer, facts: ModelFacts) -> str:
     if choice == "auto":
         mlx_first = machine.prefers_mlx and not ("mlx" in facts.declined and machine.has_cpu_engine)
         choice = "mlx" if mlx_first or "cpu" in facts.declined else "cpu"

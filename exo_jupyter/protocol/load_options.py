@@ -1,15 +1,12 @@
 """How a model is to be loaded."""
 
 import os
-from typing import Literal
 
 from exo_jupyter.protocol.cards import ModelCard
 from exo_jupyter.protocol.hosts import Host, Hosts, SlurmAllocation
-from exo_jupyter.protocol.model_spec import Dtype, EngineName, Strategy
+from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 from exo_jupyter.protocol.wire import Record
-
-EngineChoice = Literal["auto", EngineName]
 
 BITS = (4, 8)
 CACHE_BITS = (8, 16)
@@ -26,7 +23,7 @@ class LoadOptions(Record, frozen=True):
     transport: TransportChoice
     strategy: Strategy
     split: tuple[int, ...] | None
-    engine: tuple[EngineChoice, ...]  # one for all ranks, or one for each
+    engine: tuple[str, ...]  # a name or "auto": one for all ranks, or one for each
     threads: int | None
     dtype: Dtype
     bits: int | None  # to quantise to while loading

@@ -163,7 +163,6 @@ def layer_index(layer: int, count: int) -> int:
     return layer % count
 
 
-EngineName = Literal["mlx", "cpu"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -175,6 +174,9 @@ class Structure(Record, frozen=True):
     cuts: tuple[int, ...]  # a rank may start at layer c only if c is listed; ascending, within 1..n_layers-1
     cuts_reason: str = ""  # why the others are illegal, as a clause: "layers 3 to 5 share their keys"
     all_embed: bool = False  # whether layers after the first also read the embeddings or the head
+    # The cuts across which only the residual stream [1, tokens, hidden] passes, as transformers has it, in a
+    # Boundary without a layout. Only at these can another engine take over.
+    plain_cuts: tuple[int, ...] = ()
 
 
 class TensorGroup(Record, frozen=True):
@@ -196,13 +198,14 @@ class Survey(Record, frozen=True):
     """What the survey is asked."""
 
     folder: str
-    headers: str | None
-    dtype: Dtype
-    trust_remote_code: bool
-    wants_mlx: bool  # the mlx engine takes seconds to ask, so it is left out if `cpu` will do
+    headers: str | None = None
+    dtype: Dtype = "auto"
+    trust_remote_code: bool = False
     bits: int | None = None  # to quantise to while loading
     strategy: Strategy = "pipeline"
     cache_bits: int | None = None
+    # For the helper process: the engines of each list are asked in turn, until one of them accepts.
+    orders: tuple[tuple[str, ...], ...] = ()
 
 
 DRAFT_BITS = 8  # a draft cannot change a reply, so it is quantised if it can be
@@ -237,12 +240,12 @@ class ModelFacts(Message, frozen=True):
     head: TensorGroup  # held by the last
     bits: float  # for each weight
     work_bytes: int  # activations, for each token of a step
-    engines: dict[EngineName, EngineFacts]
-    declined: dict[EngineName, str] = {}  # why an engine cannot run it
+    engines: dict[str, EngineFacts]
+    declined: dict[str, str] = {}  # why an engine cannot run it
     quantisable: bool = False  # whether the checkpoint takes `bits`
     index_bytes: int = 0  # a rank's records of the checkpoint's tensors
     adapter_bytes: tuple[int, ...] = ()  # of all adapters, for each layer; empty without any
 
-    def covers(self, engine: EngineName) -> bool:
+    def covers(self, engine: str) -> bool:
         """Whether the survey has asked this engine, which for `mlx` takes seconds and is often left out."""
         return engine in self.engines or engine in self.declined

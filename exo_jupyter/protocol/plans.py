@@ -1,6 +1,6 @@
 """A plan, as clients see it. Sizes are in bytes."""
 
-from exo_jupyter.protocol.model_spec import EngineName, Portion
+from exo_jupyter.protocol.model_spec import Portion
 from exo_jupyter.protocol.transports import TransportPlan
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -10,7 +10,7 @@ class PlannedRankInfo(Record, frozen=True, kw_only=True):
     host: str
     start: int  # layers, half-open
     stop: int
-    engine: EngineName
+    engine: str
     threads: int
     weight_bytes: int
     cache_bytes: int  # of one sequence that fills the context
@@ -24,7 +24,7 @@ class PlannedDraft(Record, frozen=True, kw_only=True):
     source: str
     n_layers: int
     vocab_size: int
-    engine: EngineName
+    engine: str
     declined: str  # why rank 0's engine does not run it, if it does not
     bits: int | None  # to quantise to while loading
     context: int  # the most tokens in one of its caches

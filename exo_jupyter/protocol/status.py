@@ -3,7 +3,7 @@
 import secrets
 from typing import Any, Literal
 
-from exo_jupyter.protocol.model_spec import Dtype, EngineName, Portion
+from exo_jupyter.protocol.model_spec import Dtype, Portion
 from exo_jupyter.protocol.plans import PlannedHostInfo, PlannedRankInfo
 from exo_jupyter.protocol.transports import TransportName
 from exo_jupyter.protocol.wire import Record
@@ -34,7 +34,7 @@ class RankInfo(Record, frozen=True, kw_only=True):
     pid: int | None  # None until it has started
     start: int  # layers, half-open
     stop: int
-    engine: EngineName
+    engine: str
     threads: int
     weight_bytes: int = 0
     cache_bytes: int = 0

@@ -1,7 +1,5 @@
 """An engine that has only the core runs a model, and whatever else is asked of it is refused by name."""
 
-from pkgutil import resolve_name
-
 import numpy as np
 import pytest
 
@@ -9,6 +7,7 @@ from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines import registry
 from exo_jupyter.engines.base import Capability, Engine, Shard, SupportsTensorParallel, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.plugins.registry import declaration_of
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Probes
@@ -24,11 +23,12 @@ from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import LAYERS, TOKENS, close
+from tests.support.engines import ENGINES
 from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import in_thread, in_threads
 
-NO_PROBES = "the plain engine has no probes (engine='mlx' has)"
-NO_CACHE_ACCESS = "the plain engine has no cache access (engine='mlx' has)"
+NO_PROBES = "the plain engine has no probes (engine="
+NO_CACHE_ACCESS = "the plain engine has no cache access (engine="
 PROMPT = TOKENS[:9]
 
 
@@ -120,12 +120,13 @@ class Ranks:
 
 @pytest.fixture
 def load(folders, monkeypatch):
+    written_here, installed = {"plain": PlainEngine, "sliced": SlicedEngine}, registry.engine_class
+
     def load(name, layers=LAYERS, share=None):
         shard = Shard(layers, "float32", share=share)
         return registry.make_engine(name, Checkpoint(folders["full"]), shard, lambda *_: None)
 
-    monkeypatch.setitem(registry.ENGINES, "plain", f"{__name__}:PlainEngine")
-    monkeypatch.setitem(registry.ENGINES, "sliced", f"{__name__}:SlicedEngine")
+    monkeypatch.setattr(registry, "engine_class", lambda name: written_here.get(name) or installed(name))
     return load
 
 
@@ -206,12 +207,12 @@ def test_the_other_engine_of_a_pipeline_keeps_its_capabilities(load, folders):
 
 def test_a_tensor_split_is_refused_before_the_engine_loads(load, monkeypatch):
     monkeypatch.delattr(PlainEngine, "__init__")
-    with pytest.raises(LoadError, match=r"the plain engine has no tensor parallelism \(engine='mlx' has\)"):
+    with pytest.raises(LoadError, match=r"the plain engine has no tensor parallelism \(engine=.*'mlx' has\)"):
         load("plain", share=TensorShare(Portion((0, 2), (0, 64), (0, 100)), None))
 
 
-@pytest.mark.parametrize("capability", Capability.__subclasses__())
-def test_the_engine_that_a_refusal_names_has_the_capability(capability):
-    engine = resolve_name(registry.ENGINES[capability.offered_by])
-    assert issubclass(engine, capability)
-    assert engine.name == capability.offered_by
+@pytest.mark.parametrize("name", ENGINES)
+def test_an_engine_declares_the_capabilities_that_its_class_has(name):
+    engine = registry.engine_class(name)
+    having = {each.key for each in Capability.__subclasses__() if issubclass(engine, each)}
+    assert (engine.name, having) == (name, set(declaration_of(name).capabilities))

@@ -10,13 +10,12 @@ from msgspec.structs import replace
 import exo_jupyter as exo
 from exo_jupyter.commands.flags import LOAD, Syntax
 from exo_jupyter.engines.shard_constraints import dense_split
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.planning.slots import HostOffer, arrange, narrowed
-from exo_jupyter.protocol.model_spec import Survey
 from tests.cluster.weights.test_fetch import hub  # noqa: F401 - a fixture
 from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.planning.test_planner import GB, model, options, plan
+from tests.support.engines import surveyed
 from tests.support.hub import REPOSITORY
 
 
@@ -80,7 +79,7 @@ def test_the_mlp_follows_speed_unless_it_must_make_up_for_the_heads():
 def test_norms_across_heads_cost_a_third_all_reduce(tmp_path):
     def seconds(variant):
         folder = tiny.write(tmp_path / variant, *tiny.model(variant))
-        found = survey(Survey(str(folder), None, "auto", False, False, None, "tensor")).engines["cpu"]
+        found = surveyed(folder, strategy="tensor").engines["cpu"]
         facts = dense(all_reduces=found.tensor_split.all_reduces)
         return 1 / split(facts, {"a": (50, 10), "b": (50, 10)}, ranks=2).tokens_per_second
 
@@ -155,7 +154,7 @@ def test_the_flag_reaches_a_plan(tiny_folder):
 )
 def test_a_refusal_lists_the_counts_that_work(tmp_path, name, sizes, bits, message):
     folder = write_checkpoint(name, tmp_path, **sizes)
-    facts = survey(Survey(str(folder), None, "auto", False, True, bits, "tensor"))
+    facts = surveyed(folder, every=True, bits=bits, strategy="tensor")
     with pytest.raises(exo.LoadError, match=message):
         split(facts, ranks=3)
 

@@ -5,9 +5,19 @@ import importlib.util
 import numpy as np
 import pytest
 
+from exo_jupyter.protocol.model_spec import Survey
+
 HAS_CPU = importlib.util.find_spec("numba") is not None
 needs_cpu = pytest.mark.skipif(not HAS_CPU, reason="the cpu engine is installed on Linux only")
 ENGINES = ["mlx", pytest.param("cpu", marks=needs_cpu)]
+
+
+def surveyed(folder, dtype="auto", *, engines=("cpu", "mlx"), every=False, headers=None, **options):
+    """What the survey finds if it asks `engines` until one accepts, or else `every` one of them."""
+    from exo_jupyter.engines.survey import survey
+
+    orders = tuple((name,) for name in engines) if every else (tuple(engines),)
+    return survey(Survey(str(folder), headers and str(headers), dtype, orders=orders, **options))
 
 
 def stock_logits(folder, tokens):

@@ -59,7 +59,13 @@ class DraftPreparation:
             if known is None or (wants_mlx and not known.covers("mlx")):
                 on_progress = partial(self._progress.advance, "plan")
                 on_progress(Progress("reading the draft's structure and vocabulary"))
-                survey = Survey(own.folder, own.headers, "auto", self._options.trust_remote_code, wants_mlx)
+                survey = Survey(
+                    own.folder,
+                    own.headers,
+                    "auto",
+                    self._options.trust_remote_code,
+                    orders=(("cpu",), ("mlx",)) if wants_mlx else (("cpu", "mlx"),),
+                )
                 request = DraftSurvey(survey, model.folder, facts.description.model_type)
                 module = "exo_jupyter.rank.draft_survey"
                 known = self._facts = await self._helper(module, ModelFacts, request, on_progress=on_progress)

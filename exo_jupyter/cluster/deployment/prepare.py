@@ -247,7 +247,7 @@ class Preparation:
                 headers=manifest.headers,
                 dtype=options.dtype,
                 trust_remote_code=options.trust_remote_code,
-                wants_mlx=wants_mlx,
+                orders=(("cpu",), ("mlx",)) if wants_mlx else (("cpu", "mlx"),),
                 bits=options.bits,
                 cache_bits=options.cache_bits,
                 strategy=options.strategy,

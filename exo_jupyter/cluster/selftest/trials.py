@@ -20,7 +20,7 @@ from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.messages.agent import HostReport
 from exo_jupyter.protocol.messages.client import Load, ModelRef
 from exo_jupyter.protocol.messages.rank import Progress
-from exo_jupyter.protocol.model_spec import Dtype, EngineName, Strategy
+from exo_jupyter.protocol.model_spec import Dtype, Strategy
 from exo_jupyter.protocol.units import counted
 
 NAME = "self-test"
@@ -38,13 +38,13 @@ class Trial(NamedTuple):
 
     hosts: tuple[Host, ...]
     dtype: Dtype
-    engine: EngineName | None = None  # of a single rank
+    engine: str | None = None  # of a single rank
     strategy: Strategy | None = None  # of a split
 
 
 def host_trials(host: Host, report: HostReport) -> list[Trial]:
     """float32 shows a small error. bfloat16 has kernels of its own."""
-    engines: list[EngineName] = ["cpu", "mlx"] if report.has_cpu_engine else ["mlx"]
+    engines: list[str] = ["cpu", "mlx"] if report.has_cpu_engine else ["mlx"]
     return [Trial((host,), dtype, engine) for engine in engines for dtype in TOLERANCES]
 
 

@@ -35,7 +35,7 @@ from exo_jupyter.engines.cpu.matrices import CpuMatrices
 from exo_jupyter.engines.cpu.native import Kernels
 from exo_jupyter.engines.cpu.program import Program
 from exo_jupyter.engines.cpu.segment_state import SegmentState
-from exo_jupyter.engines.cpu.support import accept
+from exo_jupyter.engines.cpu.survey import accept
 from exo_jupyter.engines.cpu.target import CompileTarget
 from exo_jupyter.engines.cpu.tensor_parallel import kept, kv_heads, narrowed, reordered
 from exo_jupyter.engines.cpu.thread_pool import ThreadPool

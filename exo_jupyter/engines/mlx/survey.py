@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import mlx.core as mx
 from mlx.utils import tree_flatten
+from msgspec.structs import replace
 
 from exo_jupyter.engines.cache_format import row_bytes
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
@@ -23,12 +25,11 @@ from exo_jupyter.engines.mlx.trials import check_cache_bits
 from exo_jupyter.engines.shard_constraints import dense_split
 from exo_jupyter.protocol.model_spec import (
     CacheCost,
-    Dtype,
     EngineFacts,
     EqualSlice,
     Portion,
-    Strategy,
     Structure,
+    Survey,
     TensorSplit,
 )
 
@@ -38,14 +39,9 @@ _MOST_RANKS = 64  # each count takes a trial
 _USUAL_GROUP = 128  # for a format that does not state one
 
 
-def survey(
-    checkpoint: Checkpoint,
-    trust_remote_code: bool,
-    dtype: Dtype = "auto",
-    strategy: Strategy = "pipeline",
-    cache_bits: int | None = None,
-) -> tuple[Structure, EngineFacts]:
+def survey(checkpoint: Checkpoint, request: Survey) -> tuple[Structure, EngineFacts]:
     """The layers, vocabulary, legal cuts and caches of a model, from its config and its files' headers."""
+    trust_remote_code, cache_bits = request.trust_remote_code, request.cache_bits
     build = partial(skeleton, checkpoint, trust_remote_code)
     with as_load_error(checkpoint):
         with reads_recorded() as read:
@@ -55,15 +51,23 @@ def survey(
         check_tensors(checkpoint, trust_remote_code)
         check_cache_bits(model, flow, cache_bits)
     stored = main_dtype(checkpoint).size
-    width = {"auto": stored, "float32": 4}.get(resolved(checkpoint, dtype), 2)
+    width = {"auto": stored, "float32": 4}.get(resolved(checkpoint, request.dtype), 2)
     by_layer = partial(_caches, flow, width, cache_bits)
     with as_load_error(checkpoint):
-        tensor_split = _tensor_split(checkpoint, build, by_layer) if strategy == "tensor" else None
+        tensor_split = _tensor_split(checkpoint, build, by_layer) if request.strategy == "tensor" else None
     caches = by_layer([(use.cost, use.layout) for use in flow.caches])
     scale = _weight_scale(checkpoint, width / stored)
     # A CPU widens a matrix for each use. A quantised one has only its scales to widen, and holds them so.
     on_cpu = scale if checkpoint.bits or quantization_of(checkpoint.config) else min(scale, 1.0)
-    return structure_of(flow), EngineFacts(caches, on_cpu, tensor_split, gpu_weight_scale=scale)
+    return _structure(flow), EngineFacts(caches, on_cpu, tensor_split, gpu_weight_scale=scale)
+
+
+def _structure(flow: Dataflow) -> Structure:
+    def is_plain(cut: int) -> bool:
+        return all(isinstance(each, mx.array) and each.ndim == 3 for each in flow.results[cut - 1])
+
+    structure = structure_of(flow)
+    return replace(structure, plain_cuts=tuple(filter(is_plain, structure.cuts)))
 
 
 def _weight_scale(checkpoint: Checkpoint, widening: float) -> float:

@@ -6,7 +6,6 @@ It then answers each request once, in order. An empty frame only shows that the 
 
 from exo_jupyter.protocol.errors import Failure
 from exo_jupyter.protocol.files import File, Manifest
-from exo_jupyter.protocol.model_spec import EngineName
 from exo_jupyter.protocol.storage import HostStorage
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -54,7 +53,7 @@ class HostReport(Message, frozen=True, kw_only=True):
         return "numba" in self.packages and self.platform.startswith("Linux")
 
     @property
-    def default_engine(self) -> EngineName:
+    def default_engine(self) -> str:
         """For a model that both engines accept."""
         return "cpu" if self.has_cpu_engine and not self.gpu else "mlx"
 
@@ -68,7 +67,7 @@ class Ping(Message, frozen=True):
 
 
 class MeasureSpeed(Message, frozen=True):
-    engine: EngineName
+    engine: str
     threads: int
     fresh: bool = False  # even if a recent measurement is on file
     bits: int = 16  # of the weights: 4, 8 or 16

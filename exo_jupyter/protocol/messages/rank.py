@@ -11,7 +11,6 @@ from exo_jupyter.protocol.messages.agent import Done
 from exo_jupyter.protocol.model_spec import (
     CacheBudget,
     Dtype,
-    EngineName,
     Layer,
     ModelFacts,
     Portion,
@@ -70,7 +69,7 @@ class Assign(Message, frozen=True, kw_only=True):
     description: Description
     start: int  # layers, half-open
     stop: int
-    engine: EngineName
+    engine: str
     threads: int
     dtype: Dtype
     trust_remote_code: bool

@@ -12,11 +12,10 @@ import exo_jupyter as exo
 from exo_jupyter.conformance import checkpoints
 from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.survey import survey
-from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.reference import stored, tiny
 from tests.engines.reference.conftest import _no_kernel_compiler  # noqa: F401
+from tests.support.engines import surveyed
 
 pytestmark = pytest.mark.ranks_in_threads
 
@@ -36,7 +35,7 @@ def survey_before_the_download(folder, extra=()):
     data = (headers / file.name).read_bytes()
     (headers / file.name).write_bytes(data[: 8 + int.from_bytes(data[:8], "little")])
     file.unlink()
-    return survey(Survey(str(folder), str(headers), "auto", False, wants_mlx=True))
+    return surveyed(folder, every=True, headers=headers)
 
 
 @pytest.mark.parametrize(

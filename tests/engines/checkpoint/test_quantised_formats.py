@@ -11,12 +11,11 @@ from exo_jupyter.conformance import checkpoints
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
 from exo_jupyter.engines.checkpoint.weight_files import WeightFiles
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import Survey
 from tests.engines import packing
 from tests.engines.mlx.architectures import CONFIGS, config_of, random_weights
 from tests.engines.mlx.pipeline import load_shard, split_logits
+from tests.support.engines import surveyed
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -191,7 +190,7 @@ def test_awq_is_right_or_refused_in_every_architecture(name, tmp_path):
     config, weights = in_float16(config, {key: np.array(w) for key, w in random_weights(config).items()})
     packed, plain = twins(config, weights, AWQ, pack, r"\d\..*(_proj|dense|fc\d?)\.weight", tmp_path)
     try:
-        facts = survey(Survey(str(packed), None, "float32", False, True))
+        facts = surveyed(packed, "float32", every=True)
     except LoadError:
         return
     layers = range(facts.structure.n_layers)

@@ -10,12 +10,11 @@ from exo_jupyter.engines.base import Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of
 from exo_jupyter.engines.mlx.engine import MlxEngine
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.files import File, Manifest
-from exo_jupyter.protocol.model_spec import Survey
 from exo_jupyter.protocol.plans import PlannedRankInfo
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
 from tests.engines.mlx.test_sweep import every_architecture
+from tests.support.engines import surveyed
 
 QUICK = ("llama", "gpt2", "gemma3n", "deepseek_v32", "mamba")
 
@@ -40,7 +39,7 @@ def test_every_shard_loads_from_just_its_files(name, tmp_path):
     whole = tmp_path / "whole"
     write_checkpoint(name, whole)
     scatter(whole)
-    facts = survey(Survey(str(whole), None, "auto", False, wants_mlx=True))
+    facts = surveyed(whole, every=True)
     edges = [0, *facts.structure.cuts[:2], facts.structure.n_layers]
     ranks = [
         PlannedRankInfo(
@@ -80,6 +79,6 @@ def test_a_vision_towers_layers_do_not_count_as_the_decoders(tmp_path):
     for name, tensors in [("text", weights), ("whole", weights | tower | projector)]:
         folder = save_checkpoint(tmp_path / name, config, tensors)
         scatter(folder)
-        facts = survey(Survey(str(folder), None, "auto", False, wants_mlx=True))
+        facts = surveyed(folder, every=True)
         parts.append((facts.embedding, facts.layers, facts.head))
     assert parts[0] == parts[1]

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
-from exo_jupyter.engines.cpu.support import survey
+from exo_jupyter.engines.cpu.survey import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.model_spec import Portion, cache_bytes
+from exo_jupyter.protocol.model_spec import Portion, Survey, cache_bytes
 from tests.engines.conformance import Recorder, some_heads
 from tests.engines.cpu import driver, tiny
 
@@ -23,7 +23,7 @@ def load(folder, variant, threads=1, cache_bits=None):
 
 
 def costs_of(folder, cache_bits=None):
-    _, facts = survey(Checkpoint(folder), "auto", "pipeline", cache_bits)
+    _, facts = survey(Checkpoint(folder), Survey(str(folder), cache_bits=cache_bits))
     return [cost for layer in facts.caches for cost in layer]
 
 

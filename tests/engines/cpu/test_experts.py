@@ -12,9 +12,8 @@ from exo_jupyter.conformance.checkpoints import write_tokenizer
 from exo_jupyter.engines.base import Segment, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import Portion, Survey
+from exo_jupyter.protocol.model_spec import Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.runtime.vitals import Vitals
 from tests.engines.conformance import Recorder
@@ -23,6 +22,7 @@ from tests.engines.cpu.test_quantised import TOKENS, TOLERANCE, converted, plain
 from tests.engines.cpu.tiny import decline_reason
 from tests.engines.mlx.conftest import _no_kernel_compiler  # noqa: F401
 from tests.rank.distributed.tensor_parallel.tour import Case
+from tests.support.engines import surveyed
 from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import in_threads
 
@@ -30,7 +30,7 @@ _PACKABLE = {"hidden_size": 64, "head_dim": 16, "intermediate_size": 128, "num_k
 
 
 def facts_of(folder, bits=None):
-    return survey(Survey(str(folder), None, "auto", False, False, bits))
+    return surveyed(folder, bits=bits)
 
 
 def as_transformers_holds_them(tensors):
@@ -142,9 +142,7 @@ def test_a_tensor_split_gives_the_logits_of_the_whole(tmp_path, variant, setting
 
 def test_widths_without_a_common_divisor_have_no_tensor_split(tmp_path):
     folder = tiny.write(tmp_path, *tiny.model("qwen3-moe"))
-    split = (
-        survey(Survey(str(folder), None, "auto", False, False, None, "tensor")).engines["cpu"].tensor_split
-    )
+    split = surveyed(folder, strategy="tensor").engines["cpu"].tensor_split
     assert split.counts == [1]
     assert "common divisor of its MLPs' widths is only 1" in split.reason
 

@@ -6,12 +6,11 @@ from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.conformance import Pipeline, Recorder, shard_of
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.tiny import decline_reason
+from tests.support.engines import surveyed
 
 MASKS = {
     "h.0.attn.bias": ("F32", np.tri(150, dtype=np.float32)[None, None]),
@@ -30,7 +29,7 @@ def test_masks_and_old_settings_are_neither_read_nor_planned_for(tmp_path, folde
     config |= {"n_special": 0, "summary_type": "cls_index", "n_inner": None, "scale_attn_weights": True}
     masked = tiny.write(tmp_path / "masked", config, tensors | MASKS)
     assert driver.error_from_reference("gpt2", driver.logits([driver.load(masked)])) < driver.TOLERANCE
-    facts, expected = (survey(Survey(str(each), None, "auto", False, False)) for each in (masked, folder))
+    facts, expected = (surveyed(each) for each in (masked, folder))
     facts = replace(facts, description=replace(facts.description, settings=expected.description.settings))
     assert (facts, list(facts.engines), facts.description.context) == (expected, ["cpu"], 150)
 

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from exo_jupyter.engines.survey import survey
-from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.test_quantised import TOKENS, converted, mixed, plain, stock_logits
+from tests.support.engines import surveyed
 
 # isort: split
 from exo_jupyter.engines.cpu.storage import FloatFormat, Storage
@@ -67,6 +66,6 @@ def test_narrowing_neither_hides_nor_makes_a_nan(tmp_path, target, options, valu
 def test_bfloat16_halves_float32_weights_as_the_plan_expects(tmp_path):
     folder = plain(tmp_path, "float32")
     wide, narrow = (driver.load(folder, dtype=dtype).weight_bytes for dtype in ("auto", "bfloat16"))
-    planned = survey(Survey(str(folder), None, "bfloat16", False, False, None)).engines["cpu"].weight_scale
+    planned = surveyed(folder, "bfloat16").engines["cpu"].weight_scale
     assert narrow / wide == pytest.approx(planned, rel=0.01)
     assert planned < 0.51

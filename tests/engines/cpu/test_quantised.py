@@ -11,11 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.conformance.checkpoints import write_tokenizer
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.tiny import decline_reason
+from tests.support.engines import surveyed
 
 TOKENS = tiny.TOKENS[:40]
 TOLERANCE = 1e-3  # on logits of about 1; a product's inputs are rounded to 16 bits
@@ -78,7 +77,7 @@ def test_converted_weights_and_bits_both_give_stock_logits(tmp_path, variant, bi
     assert_array_equal(driver.logits(driver.pipeline(source, [1, 3], bits=bits), TOKENS), logits)
     assert np.abs(driver.logits([driver.load(source)], TOKENS) - logits).max() > 5 * TOLERANCE
 
-    facts = survey(Survey(str(source), None, "auto", False, False, bits))
+    facts = surveyed(source, bits=bits)
     planned = sum(layer.nbytes for layer in facts.layers[1:3])
     assert driver.load(source, range(1, 3), bits=bits).weight_bytes == pytest.approx(planned, rel=0.12)
 
@@ -128,4 +127,4 @@ def test_bits_that_cannot_be_honoured_are_refused(mixed_folder, tmp_path):
         Checkpoint(mixed_folder, bits=8)
     narrow = tiny.write(tmp_path, *tiny.model("llama"))
     with pytest.raises(LoadError, match="not multiples of 64"):
-        survey(Survey(str(narrow), None, "auto", False, False, 4))
+        surveyed(narrow, bits=4)

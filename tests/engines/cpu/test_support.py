@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.cpu import support
-from exo_jupyter.engines.survey import survey
+from exo_jupyter.engines.cpu.survey import survey
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Structure, Survey
 from tests.engines.cpu import tiny
 from tests.engines.cpu.tiny import decline_reason
+from tests.support.engines import surveyed
 
 _LINEAR = {"rope_type": "linear", "factor": 2.0}
 
@@ -102,8 +102,8 @@ def test_what_changes_no_arithmetic_is_accepted(tmp_path):
 
 
 def test_every_cut_is_legal(tmp_path):
-    structure, _ = support.survey(checkpoint(tmp_path), "auto", "pipeline")
-    assert structure == Structure(n_layers=4, vocab_size=37, cuts=(1, 2, 3))
+    structure, _ = survey(checkpoint(tmp_path), Survey(str(tmp_path)))
+    assert structure == Structure(n_layers=4, vocab_size=37, cuts=(1, 2, 3), plain_cuts=(1, 2, 3))
 
 
 # The unusual settings. `reference/test_stored.py` has the families as they are published.
@@ -121,14 +121,14 @@ def test_the_mlx_engine_also_gives_transformers_logits(tmp_path, variant):
     from tests.engines.mlx.pipeline import load_shards, split_logits
 
     folder = tiny.write(tmp_path, *tiny.model(variant))
-    assert survey(Survey(str(folder), None, "float32", False, wants_mlx=True)).declined == {}
+    assert surveyed(folder, "float32", every=True).declined == {}
     steps = [(tiny.TOKENS[a:b], list(range(b - a))) for a, b in [(0, 70), (70, 148), (148, 149), (149, 150)]]
     logits = split_logits(load_shards(folder, [0, 2, 4], dtype="float32"), steps)
     assert driver.error_from_reference(variant, logits) < 10 * driver.TOLERANCE
 
 
 def test_asking_imports_no_compiler_and_no_mlx():
-    script = "import sys, exo_jupyter.engines.cpu.support; print(*sys.modules)"
+    script = "import sys, exo_jupyter.engines.cpu.survey; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "exo_jupyter.engines.cpu.spec" in modules
     assert not {"numba", "llvmlite", "mlx"} & {*modules}

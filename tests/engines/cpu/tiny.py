@@ -6,7 +6,8 @@ import zlib
 import numpy as np
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
-from exo_jupyter.engines.cpu.support import survey
+from exo_jupyter.engines.cpu.survey import survey
+from exo_jupyter.protocol.model_spec import Survey
 
 TOKENS = np.random.default_rng(0).integers(0, 37, 150).tolist()
 ROWS = [0, 1, 7, 15, 16, 17, 31, 32, 40, 63, 64, 65, 100, 127, 148, 149]  # those in the reference
@@ -259,7 +260,7 @@ def _expert_shapes(config, index):
 
 def decline_reason(checkpoint, dtype):
     try:
-        survey(checkpoint, dtype, "pipeline")
+        survey(checkpoint, Survey(str(checkpoint.folder), dtype=dtype))
     except Unsupported as reason:
         return str(reason)
     return None

@@ -16,6 +16,7 @@ from exo_jupyter.engines.mlx.intercept import wrap
 from exo_jupyter.engines.mlx.survey import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
+from exo_jupyter.protocol.model_spec import Survey
 from exo_jupyter.protocol.wire import encode
 from tests.engines.mlx.architectures import WINDOW, write_checkpoint
 from tests.engines.mlx.pipeline import (
@@ -214,7 +215,7 @@ def test_8_bit_caches_equal_rounded_rows_or_are_refused(name, tmp_path, monkeypa
     folder = write_checkpoint(name, tmp_path)
     if name in _NO_CACHE_BITS:
         with pytest.raises(LoadError, match=f"cache_bits=8: .*{_NO_CACHE_BITS[name]}"):
-            survey(Checkpoint(folder), trust_remote_code=False, cache_bits=8)
+            survey(Checkpoint(folder), Survey(str(folder), cache_bits=8))
         return
     n_layers, cuts = shape_of(name)
     actual = split_logits(Pipeline(folder, [0, *cuts[:1], n_layers], cache_bits=8).engines)
@@ -230,7 +231,7 @@ def test_8_bit_caches_equal_rounded_rows_or_are_refused(name, tmp_path, monkeypa
 @pytest.mark.parametrize("cache_bits", [None, 16, 8])
 def test_a_cache_takes_no_more_than_the_survey_counts(cache_bits, tmp_path):
     folder = write_checkpoint("llama", tmp_path, num_key_value_heads=2)
-    costs = survey(Checkpoint(folder), trust_remote_code=False, cache_bits=cache_bits)[1].caches
+    costs = survey(Checkpoint(folder), Survey(str(folder), cache_bits=cache_bits))[1].caches
     row = sum(cost.per_token for layer in costs for cost in layer)
     engine = load_shard(folder, range(4), cache_bits=cache_bits)
     step([engine], 0, [1] * 300, [])

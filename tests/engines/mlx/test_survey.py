@@ -8,6 +8,7 @@ import pytest
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.survey import survey
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.mlx.architectures import config_of, random_weights, save_checkpoint, write_checkpoint
 from tests.engines.mlx.pipeline import assert_same, load_shard, load_shards, split_logits, whole_logits
 
@@ -56,7 +57,7 @@ def without_weights(folder, config):
 )
 def test_cuts_in_a_models_own_code(code, cuts, tmp_path):
     folder = with_own_code(tmp_path, **code)
-    assert survey(Checkpoint(folder), trust_remote_code=True)[0].cuts == cuts
+    assert survey(Checkpoint(folder), Survey(str(folder), trust_remote_code=True))[0].cuts == cuts
     expected = whole_logits(folder)
     for cut in cuts:
         assert_same(split_logits(load_shards(folder, [0, cut, 4], trust_remote_code=True)), expected)
@@ -66,7 +67,7 @@ def test_a_models_own_code_does_not_run_without_trust(tmp_path):
     folder = with_own_code(tmp_path)
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
     with pytest.raises(LoadError, match="trust_remote_code=True"):
-        survey(Checkpoint(folder), trust_remote_code=False)[0]
+        survey(Checkpoint(folder), Survey(str(folder)))[0]
     with pytest.raises(LoadError, match="trust_remote_code=True"):
         load_shard(folder, range(4))
     assert not (folder / "ran").exists()
@@ -97,7 +98,7 @@ def test_a_config_that_cannot_be_built_is_a_load_error(change, message, tmp_path
     config = config_of("llama")
     folder = save_checkpoint(tmp_path, config | change, random_weights(config))
     with pytest.raises(LoadError, match=message):
-        survey(Checkpoint(folder), trust_remote_code=False)[0]
+        survey(Checkpoint(folder), Survey(str(folder)))[0]
     with pytest.raises(LoadError, match=message):
         load_shard(folder, range(4))
 
@@ -106,7 +107,7 @@ def test_a_config_that_cannot_be_built_is_a_load_error(change, message, tmp_path
 def test_a_model_that_needs_metal_says_so(tmp_path):
     checkpoint = without_weights(tmp_path, config_of("llama") | {"model_type": "bitnet"})
     with pytest.raises(LoadError, match="'bitnet' needs Metal"):
-        survey(checkpoint, trust_remote_code=False)[0]
+        survey(checkpoint, Survey(str(checkpoint.folder)))[0]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,6 @@ def test_a_large_model_is_surveyed_from_its_config_and_nothing_is_computed(name,
     checkpoint = without_weights(tmp_path, config_of(name, 129280, num_hidden_layers=61, **sizes))
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    found = survey(checkpoint, trust_remote_code=False)[0]
+    found = survey(checkpoint, Survey(str(checkpoint.folder)))[0]
     assert (found.n_layers, found.vocab_size, found.cuts) == (61, 129280, tuple(range(1, 61)))
     assert mx.get_peak_memory() - before < 200e6  # pages of the many scalars in the graph

@@ -9,6 +9,7 @@ import pytest
 from exo_jupyter.engines.checkpoint.config_reader import first_count
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.mlx.survey import survey
+from exo_jupyter.protocol.model_spec import Survey
 from tests.engines.mlx.architectures import CONFIGS, N_LAYERS, RESTRICTED_CUTS, write_checkpoint
 from tests.engines.mlx.pipeline import (
     assert_same,
@@ -69,7 +70,7 @@ def test_all_legal_cuts_at_once_give_whole_logits_alone_and_in_a_batch(name, tmp
     folder = write_checkpoint(name, tmp_path)
     n_layers, cuts = shape_of(name)
     mx.enable_compile()  # as in real use: it changes the graph, and the survey evaluates none of it
-    found = survey(Checkpoint(folder), trust_remote_code=False)[0]
+    found = survey(Checkpoint(folder), Survey(str(folder)))[0]
     mx.disable_compile()
     assert (found.n_layers, found.vocab_size, found.cuts) == (n_layers, 64, cuts)
     assert bool(found.cuts_reason) == (name in RESTRICTED_CUTS)

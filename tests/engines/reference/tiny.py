@@ -13,9 +13,8 @@ from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu import families
 from exo_jupyter.engines.registry import make_engine
-from exo_jupyter.engines.survey import survey
 from exo_jupyter.protocol.errors import LoadError
-from exo_jupyter.protocol.model_spec import Survey
+from tests.support.engines import surveyed
 
 TOKENS = [(7 * place * place + 3 * place + 5) % 53 + 3 for place in range(160)]
 CHUNKS = (13, 19, 1, 1, 1, 1)  # well past the window and the original RoPE length of every tiny config
@@ -47,7 +46,7 @@ def write(folder, config, shapes, dtype=mx.float32):
 
 
 def facts_of(folder, dtype="float32"):
-    return survey(Survey(str(folder), None, dtype, trust_remote_code=False, wants_mlx=True))
+    return surveyed(folder, dtype, every=True)
 
 
 def chunked(context, sizes=CHUNKS):

@@ -8,19 +8,18 @@ from exo_jupyter.engines.cpu.records import BLOCK, block_bytes
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.engines.cpu.storage import FloatFormat
 from exo_jupyter.engines.shard_constraints import dense_split
-from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Strategy, Structure, TensorSplit
+from exo_jupyter.protocol.model_spec import CacheCost, Dtype, EngineFacts, Structure, Survey, TensorSplit
 
 
-def survey(
-    checkpoint: Checkpoint, dtype: Dtype, strategy: Strategy, cache_bits: int | None = None
-) -> tuple[Structure, EngineFacts]:
+def survey(checkpoint: Checkpoint, request: Survey) -> tuple[Structure, EngineFacts]:
     """The layers, vocabulary, legal cuts and caches of a model. Raises Unsupported to decline it."""
-    spec = accept(checkpoint, dtype)
-    structure = Structure(spec.n_layers, spec.vocab, cuts=tuple(range(1, spec.n_layers)))
-    per_token = spec.kv_heads * sum(block_bytes(spec.head_dim, cache_bits)) // BLOCK
+    spec = accept(checkpoint, request.dtype)
+    cuts = tuple(range(1, spec.n_layers))
+    structure = Structure(spec.n_layers, spec.vocab, cuts, plain_cuts=cuts)
+    per_token = spec.kv_heads * sum(block_bytes(spec.head_dim, request.cache_bits)) // BLOCK
     caches = tuple((CacheCost(per_token, window, block=BLOCK, is_shared=True),) for window in spec.windows)
-    tensor_split = _tensor_split(checkpoint, spec) if strategy == "tensor" else None
-    return structure, EngineFacts(caches, _weight_scale(checkpoint, dtype), tensor_split)
+    tensor_split = _tensor_split(checkpoint, spec) if request.strategy == "tensor" else None
+    return structure, EngineFacts(caches, _weight_scale(checkpoint, request.dtype), tensor_split)
 
 
 def _weight_scale(checkpoint: Checkpoint, dtype: Dtype) -> float:

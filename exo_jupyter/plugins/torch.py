@@ -1,0 +1,30 @@
+"""Declares the torch engine."""
+
+import os
+import platform
+
+from exo_jupyter.plugins.declaration import AutoOrder, EngineCosts, EngineDeclaration, Gpu, installed_version
+
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL
+
+
+def _gpu() -> Gpu | None:
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return Gpu("MPS", "import torch; print(*2 * [torch.mps.recommended_max_memory()])", unified=True)
+    if (installed_version("torch") or "").endswith("+cpu") or not any(map(os.path.exists, _DRIVERS)):
+        return None
+    advice = "Check that `nvidia-smi` works, and that this build of PyTorch suits the driver that it shows."
+    return Gpu("CUDA", "import torch; print(*torch.cuda.mem_get_info()[::-1])", advice=advice)
+
+
+ENGINE = EngineDeclaration(
+    summary="transformers' own model code, on CPUs, CUDA and MPS",
+    engine="exo_jupyter.engines.torch.engine:TorchEngine",
+    survey="exo_jupyter.engines.torch.survey:survey",
+    capabilities=("cache_access", "swap", "probes", "weights", "gradients"),
+    requires=("torch",),
+    extra="torch",
+    gpu=_gpu,
+    costs=EngineCosts(process_bytes=400e6),
+    auto=AutoOrder(on_cpu=30, on_gpu=30),
+)
