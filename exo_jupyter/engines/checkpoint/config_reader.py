@@ -20,6 +20,13 @@ _INERT = re.compile(
     """,
     re.VERBOSE,
 )
+# The description has turned these into its windows, its RoPEs and whether the head is tied.
+_DESCRIBED = {
+    *("model_type", "tie_word_embeddings", "rope_parameters"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
+}
+# These change no arithmetic either. Cache files have digests of them, so `is_inert` cannot take them in.
+_FOR_PIPELINES = {"custom_pipelines", "generation_config"}
 
 
 class Unsupported(Exception):
@@ -75,6 +82,13 @@ class ConfigReader:
             for name, value in self._values.items()
             if name not in self._read and value is not None and value is not False
         ]
+
+    def decline_unread(self) -> None:
+        """For an engine that has read all that it honours: decline if any other setting may matter."""
+        self.expect("is_causal", True)
+        for name in self.unread():
+            if not is_inert(name) and name not in _DESCRIBED | _FOR_PIPELINES:
+                raise Unsupported(f"its config has the unfamiliar setting {name}")
 
     def refusal(self, name: str) -> Unsupported:
         value = self._values.get(name)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported, is_inert
+from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.cpu.families import experts, gemma, gpt2, gpt_neox, granite, llama, olmo2, phi3
 from exo_jupyter.engines.cpu.spec import Spec
 from exo_jupyter.protocol.description import Description
@@ -11,13 +11,6 @@ from exo_jupyter.protocol.description import Description
 _MODULES = (llama, experts, gemma, gpt2, gpt_neox, granite, olmo2, phi3)
 _FAMILIES = {model_type: module for module in _MODULES for model_type in module.MODEL_TYPES}
 MODEL_TYPES = tuple(_FAMILIES)
-# The description has turned these into its windows, its RoPEs and whether the head is tied.
-_DESCRIBED = {
-    *("model_type", "tie_word_embeddings", "rope_parameters"),
-    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
-}
-# These change no arithmetic either. Cache files have digests of them, so `is_inert` cannot take them in.
-_FOR_PIPELINES = {"custom_pipelines", "generation_config"}
 # Phi-3's checkpoints still name the code that they came with, which has since become transformers' own.
 _ADOPTED = re.compile(r"(microsoft/[\w.-]+--)?(configuration|modeling)_phi3\.Phi3\w+")
 
@@ -33,11 +26,8 @@ def read_spec(description: Description, tensors: Collection[str]) -> Spec:
         raise Unsupported("its weights are quantised in another format than MLX's")
     if config.get("model_file") or _maps_to_own_code(config, family):
         raise Unsupported("it comes with its own model code")
-    config.expect("is_causal", True)
     spec: Spec = _FAMILIES[family].read(description, config, tensors)
-    for name in config.unread():
-        if not is_inert(name) and name not in _DESCRIBED | _FOR_PIPELINES:
-            raise Unsupported(f"its config has the unfamiliar setting {name}")
+    config.decline_unread()
     return spec
 
 
