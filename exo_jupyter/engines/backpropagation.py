@@ -7,19 +7,23 @@ with fresh caches, while its array library records it. So one block's activation
 import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
+from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.base import GradientProbe, Shard
 from exo_jupyter.engines.gradient_limit import LayerCost, Room, check_length
-from exo_jupyter.protocol.arrays import Boundary, Tensor
+from exo_jupyter.engines.visitor import Array
+from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import NO_GRADIENTS_AS_LOADED, RequestError
 from exo_jupyter.protocol.model_spec import Site
 
 Shapes = Sequence[tuple[int, ...]]
+Edit = Callable[[Floats], Floats | None]  # on the host. None leaves the values as they are
 
 
 class Crossing(NamedTuple):
@@ -119,9 +123,36 @@ class LayerBlocks:
         return Boundary(tuple(_joined(parts, axis) for axis, parts in by_array), chunks[0].layout)
 
 
-def points_in(probe: GradientProbe, layers: range) -> frozenset[tuple[Site, int]]:
-    """Those that a block's own code reaches."""
-    return frozenset(point for point in probe.points if point[1] in layers and point[0] != "logits")
+class GradientVisitor(Generic[Array]):
+    """A `Visitor` that shows a probe each of its sites in some layers, and later the site's gradient."""
+
+    differentiates = True
+
+    def __init__(
+        self, probe: GradientProbe, layers: range, tokens: int, detour: Callable[[Array, Edit, Edit], Array]
+    ) -> None:
+        """`detour` takes an array through one edit, and in the backward pass its gradient through another."""
+        self.points = frozenset(
+            point for point in probe.points if point[1] in layers and point[0] != "logits"
+        )
+        self.queries = range(tokens)
+        self._probe, self._detour = probe, detour
+
+    def visit(self, site: Site, layer: int, values: Array) -> Array:
+        probe = self._probe
+        return self._detour(values, partial(probe.visit, site, layer), partial(probe.backward, site, layer))
+
+    def score(self, layer: int, scores: Array, columns: KeyColumns) -> Array:
+        return self._visit_pairs("scores", layer, scores, columns)
+
+    def attend(self, layer: int, weights: Array, columns: KeyColumns) -> Array:
+        return self._visit_pairs("attention", layer, weights, columns)
+
+    def _visit_pairs(self, site: Site, layer: int, pairs: Any, columns: KeyColumns) -> Any:
+        if not np.array_equal(columns.positions, [self.queries]):
+            raise RequestError(f"Layer {layer} reorders its keys, so {site!r} has no gradient there.")
+        by_query: Any = self.visit(site, layer, pairs.swapaxes(0, 1))
+        return by_query.swapaxes(0, 1)
 
 
 def no_gradients(reason: str) -> RequestError:

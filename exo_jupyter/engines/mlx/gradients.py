@@ -8,8 +8,7 @@ import numpy as np
 import psutil
 from mlx.utils import tree_flatten
 
-from exo_jupyter.engines.attention_weights import KeyColumns
-from exo_jupyter.engines.backpropagation import Crossing, LayerBlocks, points_in
+from exo_jupyter.engines.backpropagation import Crossing, Edit, GradientVisitor, LayerBlocks
 from exo_jupyter.engines.base import GradientProbe, Pullback, Shard
 from exo_jupyter.engines.gradient_limit import LayerCost, Room
 from exo_jupyter.engines.mlx import boundary
@@ -24,7 +23,7 @@ from exo_jupyter.engines.mlx.probes.prober import Prober
 from exo_jupyter.engines.mlx.tape import on_host, pull_back
 from exo_jupyter.protocol.arrays import Boundary, Floats
 from exo_jupyter.protocol.errors import RequestError
-from exo_jupyter.protocol.model_spec import LayerFacts, Site
+from exo_jupyter.protocol.model_spec import LayerFacts
 
 
 class Backpropagator:
@@ -65,7 +64,7 @@ class Backpropagator:
     ) -> Pullback:
         """Through the block that has `layer`. `caches` are new."""
         block, tokens = self._blocks.block_of(layer), mx.array(self._blocks.kept[sequence].tokens)
-        visitor = _Recorder(probe, block, tokens.size)
+        visitor = GradientVisitor(probe, block, tokens.size, _detour)
 
         def run(received: object) -> list[mx.array]:
             with self._prober.attached(visitor, caches, tokens.size):
@@ -88,7 +87,7 @@ class Backpropagator:
 
         def run(received: object) -> list[mx.array]:
             logits = columns(self._stage.rerun_head(tokens, caches, received, rows))
-            return [_Recorder(probe, range(0), 0).visit("logits", depth - 1, logits)]
+            return [GradientVisitor(probe, range(0), 0, _detour).visit("logits", depth - 1, logits)]
 
         return self._pull_back(sequence, depth, run, ())
 
@@ -131,36 +130,12 @@ class Backpropagator:
         return {place: x for place, x in arrays if is_float(x.dtype) and place not in left_out}
 
 
-class _Recorder:
-    """A `Visitor` that shows a probe each of its sites in some layers, and later the site's gradient."""
+def _detour(values: mx.array, forward: Edit, backward: Edit) -> mx.array:
+    def through(edit: Edit, array: mx.array) -> mx.array:
+        result = edit(to_host(array))
+        return array if result is None else mx.array(np.ascontiguousarray(result))
 
-    differentiates = True
-
-    def __init__(self, probe: GradientProbe, layers: range, tokens: int) -> None:
-        self.points = points_in(probe, layers)
-        self.queries = range(tokens)
-        self._probe = probe
-
-    def visit(self, site: Site, layer: int, values: mx.array) -> mx.array:
-        def through(method: Callable[[Site, int, Floats], Floats | None], array: mx.array) -> mx.array:
-            result = method(site, layer, to_host(array))
-            return array if result is None else mx.array(np.ascontiguousarray(result))
-
-        probe = self._probe
-        return on_host(
-            values.astype(mx.float32), partial(through, probe.visit), partial(through, probe.backward)
-        )
-
-    def score(self, layer: int, scores: mx.array, columns: KeyColumns) -> mx.array:
-        return self._visit_pairs("scores", layer, scores, columns)
-
-    def attend(self, layer: int, weights: mx.array, columns: KeyColumns) -> mx.array:
-        return self._visit_pairs("attention", layer, weights, columns)
-
-    def _visit_pairs(self, site: Site, layer: int, pairs: mx.array, columns: KeyColumns) -> mx.array:
-        if not np.array_equal(columns.positions, [self.queries]):
-            raise RequestError(f"Layer {layer} reorders its keys, so {site!r} has no gradient there.")
-        return self.visit(site, layer, pairs.swapaxes(0, 1)).swapaxes(0, 1)
+    return on_host(values.astype(mx.float32), partial(through, forward), partial(through, backward))
 
 
 def _crossing(flow: Dataflow, cut: int) -> Crossing:
