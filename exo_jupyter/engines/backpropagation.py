@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import numpy as np
 
@@ -148,11 +148,11 @@ class GradientVisitor(Generic[Array]):
     def attend(self, layer: int, weights: Array, columns: KeyColumns) -> Array:
         return self._visit_pairs("attention", layer, weights, columns)
 
-    def _visit_pairs(self, site: Site, layer: int, pairs: Any, columns: KeyColumns) -> Any:
+    def _visit_pairs(self, site: Site, layer: int, pairs: Any, columns: KeyColumns) -> Array:
         if not np.array_equal(columns.positions, [self.queries]):
             raise RequestError(f"Layer {layer} reorders its keys, so {site!r} has no gradient there.")
         by_query: Any = self.visit(site, layer, pairs.swapaxes(0, 1))
-        return by_query.swapaxes(0, 1)
+        return cast(Array, by_query.swapaxes(0, 1))
 
 
 def no_gradients(reason: str) -> RequestError:
