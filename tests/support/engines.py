@@ -5,11 +5,18 @@ import importlib.util
 import numpy as np
 import pytest
 
+from exo_jupyter.plugins.registry import find_plugin
 from exo_jupyter.protocol.model_spec import Survey
 
 HAS_CPU = importlib.util.find_spec("numba") is not None
 needs_cpu = pytest.mark.skipif(not HAS_CPU, reason="the cpu engine is installed on Linux only")
 ENGINES = ["mlx", pytest.param("cpu", marks=needs_cpu)]
+
+
+def needs(*engines):
+    """A mark that skips a test unless all these engines can run here."""
+    lacks = [f"{name}: {lack.reason}" for name in engines if (lack := find_plugin(name).lack())]
+    return pytest.mark.skipif(bool(lacks), reason="; ".join(lacks))
 
 
 def surveyed(folder, dtype="auto", *, engines=("cpu", "mlx"), every=False, headers=None, **options):

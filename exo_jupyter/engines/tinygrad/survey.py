@@ -74,7 +74,8 @@ def survey(checkpoint: Checkpoint, request: Survey) -> tuple[Structure, EngineFa
     stored = [checkpoint.tensors[name] for name in checkpoint.names if name in checkpoint.tensors]
     held, on_disk = sum(4 * math.prod(info.shape) for info in stored), sum(info.nbytes for info in stored)
     caches = tuple((CacheCost(per_token, window),) for window in model.windows)
-    structure = Structure(n_layers, model.vocab, cuts=tuple(range(1, n_layers)))
+    cuts = tuple(range(1, n_layers))
+    structure = Structure(n_layers, model.vocab, cuts, plain_cuts=cuts)
     return structure, EngineFacts(caches, weight_scale=held / on_disk if stored else 1.0)
 
 

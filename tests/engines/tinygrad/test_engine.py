@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,12 +15,13 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.tinygrad.survey import MODEL_TYPES
 from exo_jupyter.protocol.errors import LoadError
 from tests.engines.cpu import tiny
+from tests.support.engines import needs
 
 REFERENCE = np.load(Path(tiny.__file__).with_name("reference.npz"))
 VARIANTS = [name for name, (family, _) in tiny.VARIANTS.items() if family in MODEL_TYPES]
 VARIANTS.remove("interleaved")
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-pytestmark = pytest.mark.skipif(not find_spec("tinygrad"), reason="it needs the extra tinygrad")
+pytestmark = needs("tinygrad")
 
 # Runs one token, and prints whatever reached beyond the process.
 WATCHED = """

@@ -13,7 +13,7 @@ NORM = "model.layers.1.input_layernorm.weight"
 
 
 def ask(folder, config, tensors, **options):
-    request = Survey(str(folder), None, options.pop("dtype", "auto"), False, False, **options)
+    request = Survey(str(folder), **options)
     return survey(Checkpoint(tiny.write(folder, config, tensors)), request)
 
 
