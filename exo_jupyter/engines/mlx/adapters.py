@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.checkpoint.adapter import Adapter, Place, Update, place_of
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.stored_tensor import rounding_bound, stored_tensor
+from exo_jupyter.engines.cuts import PASSES
+from exo_jupyter.engines.intercept import Model, overridden, wrap
 from exo_jupyter.engines.mlx.boundary import map_arrays
-from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow
-from exo_jupyter.engines.mlx.intercept import Model, overridden, wrap
+from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.lora import Lora
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage

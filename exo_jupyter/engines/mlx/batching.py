@@ -14,8 +14,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from greenlet import getcurrent, greenlet
 
+from exo_jupyter.engines.intercept import Model, has_method_of
 from exo_jupyter.engines.mlx.adapter_rows import RowAdapters, adapted, each_row, row_adapters
-from exo_jupyter.engines.mlx.intercept import Model, has_method_of
 
 Result = TypeVar("Result")
 _Join = Callable[[list[mx.array]], mx.array]

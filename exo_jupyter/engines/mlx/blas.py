@@ -16,7 +16,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from exo_jupyter.engines.mlx.intercept import Model, has_method_of, override
+from exo_jupyter.engines.intercept import Model, has_method_of, override
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
 from exo_jupyter.engines.mlx.tape import on_host
 from exo_jupyter.protocol.arrays import Floats

@@ -8,9 +8,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.cuts import LeafPath
 from exo_jupyter.protocol.arrays import Boundary, Tensor
-
-LeafPath = tuple[int | str, ...]  # the indices and field names that lead to one leaf
 
 
 def is_plain(leaf: Any) -> bool:

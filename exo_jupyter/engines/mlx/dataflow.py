@@ -2,9 +2,6 @@
 
 Each layer's result is swapped for fresh blank arrays. That cuts the graph at every layer, so whatever
 else a later layer still depends on has reached it by some other way.
-
-A cut before layer c is right if all that passes from one side to the other is what layer c - 1
-returns. Each rule of `structure_of` finds spans of layers that something else ties together.
 """
 
 from collections import defaultdict
@@ -21,25 +18,14 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from exo_jupyter.engines.mlx.boundary import LeafPath, is_plain, is_record, leaves, map_arrays, new_handles
+from exo_jupyter.engines import cuts
+from exo_jupyter.engines.cuts import PASSES, SHARE, UNSENDABLE, LayerInputs, LeafPath, Span
+from exo_jupyter.engines.intercept import Model, overridden, override, restore
+from exo_jupyter.engines.mlx.boundary import is_plain, is_record, leaves, map_arrays, new_handles
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import Model, overridden, override, restore
 from exo_jupyter.engines.mlx.kv_cache import sequence_caches
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.protocol.model_spec import CacheCost, Structure
-
-PASSES = (3, 1)  # tokens: a prefill and then a decode step, for which models often have separate code
-_Span = tuple[int, int, str]  # its first and last layer, and what they do
-_SHARE = "share keys or other state"
-
-
-@dataclass
-class LayerInputs:
-    """What one layer, or the head, is computed from, the loop's code just before it included."""
-
-    weights: set[str] = field(default_factory=set)
-    results: set[tuple[int, LeafPath]] = field(default_factory=set)  # arrays that layers returned
-    tokens: bool = False
 
 
 @dataclass
@@ -199,81 +185,54 @@ def _zeros_list(array: mx.array) -> Any:
 
 
 def structure_of(flow: Dataflow) -> Structure:
-    n_layers = len(flow.layers)
-    if not flow.in_order:
-        reason = "the model's code does not call each of its layers once, in order"
-        return Structure(n_layers, flow.vocab_size, (), reason)
-    illegal = {cut: what for cut, what in ties_of(flow).items() if cut < n_layers}
-    cuts = tuple(cut for cut in range(1, n_layers) if cut not in illegal)
     all_embed = any(stage.weights - flow.owners.keys() for stage in [*flow.layers[1:], flow.loop])
-    return Structure(n_layers, flow.vocab_size, cuts, _describe(illegal), all_embed)
+    return cuts.structure_with(
+        ties_of(flow), len(flow.layers), flow.vocab_size, in_order=flow.in_order, all_embed=all_embed
+    )
 
 
 def ties_of(flow: Dataflow) -> dict[int, str]:
     """What the layers around each illegal cut do. The last cut is that before the head."""
-    if not flow.in_order:
-        return dict.fromkeys(range(1, len(flow.layers) + 1), "are not each called once, in order")
-    ties: dict[int, str] = {}
-    for rule in (_shared_objects, _bypasses, _loop_reads, _awkward_results):
-        for first, last, what in rule(flow):
-            ties = dict.fromkeys(range(first + 1, last + 1), what) | ties
-    return ties
+    rules = (_shared_objects, _bypasses, _loop_reads, _awkward_results)
+    spans = (span for rule in rules for span in rule(flow))
+    return cuts.ties_within(spans, len(flow.layers), in_order=flow.in_order)
 
 
-def _shared_objects(flow: Dataflow) -> Iterator[_Span]:
+def _shared_objects(flow: Dataflow) -> Iterator[Span]:
     for layers in flow.sharers:
-        yield min(layers), max(layers), _SHARE
+        yield min(layers), max(layers), SHARE
 
 
-def _bypasses(flow: Dataflow) -> Iterator[_Span]:
-    """Arrays that reach a layer other than through the one before it."""
-    for index, stage in enumerate([*flow.layers, flow.head]):
-        for source, _ in stage.results:
-            yield (source + 1, index, _SHARE) if source < index else (index, source + 1, _SHARE)
-        for weight in stage.weights:
-            # A later layer's weight can simply be held twice (muse_spark applies the next layer's norm).
-            yield flow.owners.get(weight, index), index, _SHARE
+def _bypasses(flow: Dataflow) -> Iterator[Span]:
+    yield from cuts.bypasses([*flow.layers, flow.head], flow.owners)
     if flow.loop.results:
         yield 0, len(flow.layers), "feed a state that the model keeps outside them"
 
 
-def _loop_reads(flow: Dataflow) -> Iterator[_Span]:
+def _loop_reads(flow: Dataflow) -> Iterator[Span]:
     """A shadow tells the loop how long a cache was before the step, and no more."""
     for cache in flow.caches:
         if cache.layers and cache.loop_reads:
-            yield min(cache.layers), max(cache.loop_reads), _SHARE
+            yield min(cache.layers), max(cache.loop_reads), SHARE
             if not cache.can_shadow:
                 yield 0, len(flow.layers), "take their positions from a cache of the model's own kind"
 
 
-def _awkward_results(flow: Dataflow) -> Iterator[_Span]:
+def _awkward_results(flow: Dataflow) -> Iterator[Span]:
     read = {result for stage in flow.layers for result in stage.results}
     arities = set()
     for index, (prefill, decode) in enumerate(flow.results):
         # The stand-ins for all earlier layers return this one's result, so the loop must unpack them alike.
         arities.add(len(decode) if isinstance(decode, tuple | list) else None)
         if len(arities) > 1 or not all(is_plain(leaf) for _, leaf in leaves([prefill, decode])):
-            yield index, index + 1, "exchange values that cannot be sent between ranks"
+            yield index, index + 1, UNSENDABLE
         before = dict(leaves(prefill))
         for place, leaf in leaves(decode):
             earlier = before.get(place)
             # An array that grows with the context would have to be sent whole for every token.
             if (index, place) in read and isinstance(earlier, mx.array) and _grew(earlier, leaf):
-                yield index, index + 1, _SHARE
+                yield index, index + 1, SHARE
 
 
 def _grew(earlier: mx.array, later: mx.array) -> bool:
     return isinstance(later, mx.array) and later.size > earlier.size
-
-
-def _describe(illegal: dict[int, str]) -> str:
-    runs: dict[str, list[list[int]]] = defaultdict(list)
-    for cut, what in sorted(illegal.items()):
-        if illegal.get(cut - 1) == what:
-            runs[what][-1][1] = cut
-        else:
-            runs[what].append([cut - 1, cut])
-    return "; ".join(
-        f"layers {', '.join(f'{first} to {last}' for first, last in spans)} {what}"
-        for what, spans in runs.items()
-    )

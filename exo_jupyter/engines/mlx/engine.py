@@ -30,13 +30,14 @@ from exo_jupyter.engines.base import (
 )
 from exo_jupyter.engines.checkpoint.adapter import Adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cuts import check_range
 from exo_jupyter.engines.mlx.adapter_rows import adapted
 from exo_jupyter.engines.mlx.adapters import MlxAdapters
 from exo_jupyter.engines.mlx.batching import BatchedPasses, split
 from exo_jupyter.engines.mlx.blas import use_blas, widen_on_cpu
 from exo_jupyter.engines.mlx.boundary import to_host
 from exo_jupyter.engines.mlx.cache_tensors import contents_of
-from exo_jupyter.engines.mlx.dataflow import trace
+from exo_jupyter.engines.mlx.dataflow import structure_of, trace
 from exo_jupyter.engines.mlx.describe import can_evict, describe
 from exo_jupyter.engines.mlx.gradients import Backpropagator
 from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
@@ -46,7 +47,7 @@ from exo_jupyter.engines.mlx.loading.architecture import as_load_error
 from exo_jupyter.engines.mlx.loading.weights import LazyModel
 from exo_jupyter.engines.mlx.matrices import MlxMatrices
 from exo_jupyter.engines.mlx.parallel.dense_slices import is_dense
-from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, caches_of, check_range
+from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage, caches_of
 from exo_jupyter.engines.mlx.parallel.tensor_parallel import ModelSlice
 from exo_jupyter.engines.mlx.probes.probe_sites import find_sites
 from exo_jupyter.engines.mlx.probes.prober import Prober, Unembedding, host_visitor
@@ -94,7 +95,7 @@ class MlxEngine(
             self._slice = shard.share and ModelSlice(lazy.model, shard.share, plain_head=rowwise_head)
             widen_on_cpu(lazy.model)
             flow = trace(lazy.model)
-        check_range(flow, shard.layers)
+        check_range(structure_of(flow), shard.layers)
         check_cache_bits(lazy.model, flow, shard.cache_bits)
         self._contents = contents_of(flow, lazy.model.layers)
         sites_by_layer = find_sites(lazy.model, flow, self._contents, shard.layers)

@@ -10,12 +10,13 @@ from mlx.utils import tree_flatten
 
 from exo_jupyter.engines.backpropagation import Crossing, Edit, GradientVisitor, LayerBlocks
 from exo_jupyter.engines.base import GradientProbe, Pullback, Shard
+from exo_jupyter.engines.cuts import PASSES, LeafPath
 from exo_jupyter.engines.gradient_limit import LayerCost, Room
+from exo_jupyter.engines.intercept import Model
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.adapter_rows import adapted
-from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, to_host
-from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, ties_of
-from exo_jupyter.engines.mlx.intercept import Model
+from exo_jupyter.engines.mlx.boundary import leaves, map_arrays, to_host
+from exo_jupyter.engines.mlx.dataflow import Dataflow, ties_of
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.loading.dtypes import is_float
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import Keeper, PipelineStage, sent_shapes, unread

@@ -12,10 +12,10 @@ import mlx.nn as nn
 import numpy as np
 
 from exo_jupyter.engines.attention_weights import KeyColumns
+from exo_jupyter.engines.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.mlx.boundary import new_handles, to_host
 from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage
 from exo_jupyter.engines.mlx.probes.prober import Prober

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from exo_jupyter.engines.cache_format import row_bytes
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
+from exo_jupyter.engines.intercept import Model
 from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of, trace
-from exo_jupyter.engines.mlx.intercept import Model
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, cost_of
 from exo_jupyter.engines.mlx.loading.architecture import as_load_error, skeleton
 from exo_jupyter.engines.mlx.loading.dtypes import resolved

@@ -7,10 +7,11 @@ from unittest import mock
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from exo_jupyter.engines.cuts import PASSES
+from exo_jupyter.engines.intercept import Model, overridden
 from exo_jupyter.engines.mlx.boundary import leaves, map_arrays
-from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
+from exo_jupyter.engines.mlx.dataflow import Dataflow, unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies
-from exo_jupyter.engines.mlx.intercept import Model, overridden
 from exo_jupyter.engines.mlx.kv_cache.encoding import Formats
 from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.pruned import Mask

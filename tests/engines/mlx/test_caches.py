@@ -12,7 +12,7 @@ from mlx_lm.models import cache as stock_caches
 from exo_jupyter.conformance.plain import rounded
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.mlx.intercept import wrap
+from exo_jupyter.engines.intercept import wrap
 from exo_jupyter.engines.mlx.survey import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
-from exo_jupyter.engines.mlx.intercept import override
+from exo_jupyter.engines.intercept import override
 
 Config = dict[str, Any]  # the decoder's settings, under each of their names
 Weights = dict[str, mx.array]

@@ -11,11 +11,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.experts import EXPERT_SETTINGS, choose, weighted_sum
 from exo_jupyter.engines.mlx.corrections.hybrid import FULL, LINEAR, require_mixed
 from exo_jupyter.engines.mlx.corrections.latent import LATENT_EPS, latent_attention
-from exo_jupyter.engines.mlx.intercept import override
 
 _CONVOLUTION = re.compile(r"(.+)\.(q_)?conv1d\.weight")
 _QWEN_NORM = re.compile(r"(_layernorm|model\.norm|\.[qk]_norm)\.weight$")

@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.intercept import wrap
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,
@@ -21,7 +22,6 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     renamed,
     require_layers,
 )
-from exo_jupyter.engines.mlx.intercept import wrap
 
 
 def _slides(config: Config) -> list[bool]:

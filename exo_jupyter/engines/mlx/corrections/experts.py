@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,
@@ -18,7 +19,6 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     named,
     renamed,
 )
-from exo_jupyter.engines.mlx.intercept import override
 
 # mlx-lm reads these only for a kind of layer that the model may not have. Jitter is for training.
 EXPERT_SETTINGS = {

@@ -7,9 +7,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.intercept import wrap
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, assign
 from exo_jupyter.engines.mlx.corrections.experts import EXPERT_SETTINGS, GROUPED
-from exo_jupyter.engines.mlx.intercept import wrap
 
 LINEAR, FULL = "linear_attention", "full_attention"
 

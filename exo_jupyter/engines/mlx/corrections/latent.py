@@ -6,9 +6,9 @@ from typing import Any
 import mlx.nn as nn
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.experts import grouped_mixture, mixture, route_by_groups
-from exo_jupyter.engines.mlx.intercept import override
 
 LATENT_EPS = 1e-6  # whatever rms_norm_eps is
 _HEADS = "num_key_value_heads"  # every head has keys of its own

@@ -13,9 +13,9 @@ from mlx_lm.models.cache import ChunkedKVCache, KVCache
 from mlx_lm.models.llama4 import MoE
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, renamed
 from exo_jupyter.engines.mlx.corrections.wrappers import wrapped_in, wrapped_names
-from exo_jupyter.engines.mlx.intercept import override
 
 
 class _TurnedAndNormed(nn.Module):  # type: ignore[misc]

@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections import dense
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
 from exo_jupyter.engines.mlx.corrections.gemma import GEMMA3N, GEMMA4, GEMMA4_UNIFIED
 from exo_jupyter.engines.mlx.corrections.llama4 import LLAMA4
 from exo_jupyter.engines.mlx.corrections.wrappers import bare_names, unwrapped, wrapped_in, wrapped_names
-from exo_jupyter.engines.mlx.intercept import override
 
 
 def _around(*decoders: str) -> Correction:

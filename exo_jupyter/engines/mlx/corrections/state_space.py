@@ -9,6 +9,7 @@ import numpy as np
 from mlx_lm.models.activations import swiglu
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.experts import (
     EXPERT_SETTINGS,
@@ -18,7 +19,6 @@ from exo_jupyter.engines.mlx.corrections.experts import (
     weighted_sum,
 )
 from exo_jupyter.engines.mlx.corrections.hybrid import FULL, LINEAR, require_mixed, scale_parts
-from exo_jupyter.engines.mlx.intercept import override
 
 # These only start a training run, or choose among kernels and their precision.
 _NO_EFFECT = {

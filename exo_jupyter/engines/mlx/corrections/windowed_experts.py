@@ -8,6 +8,7 @@ from mlx_lm.models.activations import SwigluOAI
 from mlx_lm.models.base import scaled_dot_product_attention
 
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
+from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections.correction import (
     Config,
     Correction,
@@ -18,7 +19,6 @@ from exo_jupyter.engines.mlx.corrections.correction import (
     require_layers,
 )
 from exo_jupyter.engines.mlx.corrections.experts import grouped_mixture, mixture
-from exo_jupyter.engines.mlx.intercept import override
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 

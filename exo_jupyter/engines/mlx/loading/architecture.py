@@ -13,8 +13,8 @@ from mlx_lm.utils import _get_classes
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.intercept import Model
 from exo_jupyter.engines.mlx.corrections import corrections_for
-from exo_jupyter.engines.mlx.intercept import Model
 from exo_jupyter.engines.mlx.loading.model_args import arguments, check_requirements, settings_of
 from exo_jupyter.engines.mlx.loading.rope import install_ropes
 from exo_jupyter.engines.mlx.loading.windows import install_windows

@@ -9,8 +9,8 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.intercept import Model, override
 from exo_jupyter.engines.mlx.corrections import corrections_for
-from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.loading.lazy_tensors import main_dtype
 from exo_jupyter.protocol.model_spec import Dtype
 

@@ -9,9 +9,9 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD, layer_of
+from exo_jupyter.engines.intercept import Model, override
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.corrections.correction import Weights
-from exo_jupyter.engines.mlx.intercept import Model, override
 from exo_jupyter.engines.mlx.loading.model_args import BIASES, settings_of
 from exo_jupyter.protocol.description import Description
 

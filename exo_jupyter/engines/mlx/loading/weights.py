@@ -17,11 +17,11 @@ from mlx_lm.utils import load_model, quantize_model
 from exo_jupyter.engines.base import OnProgress
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import HEAD
+from exo_jupyter.engines.intercept import Model, override, restore
 from exo_jupyter.engines.mlx.corrections import corrections_for
 from exo_jupyter.engines.mlx.corrections.correction import Weights
 from exo_jupyter.engines.mlx.dataflow import unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies, unreached
-from exo_jupyter.engines.mlx.intercept import Model, override, restore
 from exo_jupyter.engines.mlx.loading import dtypes, lazy_tensors
 from exo_jupyter.engines.mlx.loading.architecture import mended, model_classes
 from exo_jupyter.engines.mlx.loading.dtypes import is_float

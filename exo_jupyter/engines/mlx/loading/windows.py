@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from exo_jupyter.engines.mlx.intercept import override, wrap
+from exo_jupyter.engines.intercept import override, wrap
 from exo_jupyter.engines.mlx.kv_cache.rows import window_of
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from exo_jupyter.engines.mlx.intercept import Model, wrap
+from exo_jupyter.engines.intercept import Model, wrap
 from exo_jupyter.engines.mlx.parallel.group import TensorParallelGroup
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Portion

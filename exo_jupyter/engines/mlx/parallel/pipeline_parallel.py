@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from exo_jupyter.engines.cuts import PASSES, LeafPath
+from exo_jupyter.engines.intercept import Model, wrap
 from exo_jupyter.engines.mlx import boundary
-from exo_jupyter.engines.mlx.boundary import LeafPath, leaves, map_arrays, new_handles
-from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, structure_of
-from exo_jupyter.engines.mlx.intercept import Model, wrap
+from exo_jupyter.engines.mlx.boundary import leaves, map_arrays, new_handles
+from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of
 from exo_jupyter.engines.mlx.kv_cache.lanes import Lanes
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.protocol.arrays import Boundary
-from exo_jupyter.protocol.errors import LoadError
 
 
 class _Stop(Exception):
@@ -200,18 +200,6 @@ def _exits(flow: Dataflow, layers: range) -> dict[int, list[int]]:
         if not any(use.loop_reads and use.layout.kind == "own" for use in left.values()):
             exits[depth] = [index for index, use in left.items() if use.layout.has_rows]
     return exits
-
-
-def check_range(flow: Dataflow, layers: range) -> None:
-    structure = structure_of(flow)
-    if not 0 <= layers.start < layers.stop <= structure.n_layers:
-        raise LoadError(
-            f"A rank cannot hold layers {layers.start} to {layers.stop - 1} of a model that has "
-            f"{structure.n_layers}."
-        )
-    for cut in sorted({layers.start, layers.stop} - {0, structure.n_layers, *structure.cuts}):
-        advice = f"Cut it before one of {list(structure.cuts)}." if structure.cuts else "Use one rank."
-        raise LoadError(f"This model cannot be cut before layer {cut}: {structure.cuts_reason}. {advice}")
 
 
 def _weights(flow: Dataflow, layers: range) -> set[str]:

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 
 from exo_jupyter.engines.base import TensorShare, TensorSlice
 from exo_jupyter.engines.checkpoint.adapter import Place
+from exo_jupyter.engines.cuts import PASSES
+from exo_jupyter.engines.intercept import Model, restore, wrap
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, contents_of
-from exo_jupyter.engines.mlx.dataflow import PASSES, trace, unevaluated
-from exo_jupyter.engines.mlx.intercept import Model, restore, wrap
+from exo_jupyter.engines.mlx.dataflow import trace, unevaluated
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.parallel import dense_slices

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from exo_jupyter.engines.cuts import PASSES
+from exo_jupyter.engines.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.layer_sites import (
     ATTENTION_SITES,
     LATENT,
@@ -27,9 +29,8 @@ from exo_jupyter.engines.layer_sites import (
 )
 from exo_jupyter.engines.mlx.boundary import leaves
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
-from exo_jupyter.engines.mlx.dataflow import PASSES, Dataflow, unevaluated
+from exo_jupyter.engines.mlx.dataflow import Dataflow, unevaluated
 from exo_jupyter.engines.mlx.graph import dependencies, operations_between
-from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import flatten
 from exo_jupyter.engines.mlx.probes.attention import (

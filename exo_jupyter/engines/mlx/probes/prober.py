@@ -11,11 +11,11 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.base import Probe
+from exo_jupyter.engines.intercept import Model, calls_intercepted, first_argument, overridden, wrap
 from exo_jupyter.engines.layer_sites import LayerVisit
 from exo_jupyter.engines.mlx.boundary import leaves, new_handles, to_host, with_first
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors
 from exo_jupyter.engines.mlx.dataflow import Dataflow
-from exo_jupyter.engines.mlx.intercept import Model, calls_intercepted, first_argument, overridden, wrap
 from exo_jupyter.engines.mlx.kv_cache import rows
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CachePlan, SequenceCaches
 from exo_jupyter.engines.mlx.probes.attention import (

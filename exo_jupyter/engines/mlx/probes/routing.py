@@ -11,8 +11,8 @@ import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.intercept import calls_intercepted
 from exo_jupyter.engines.mlx.boundary import to_host
-from exo_jupyter.engines.mlx.intercept import calls_intercepted
 from exo_jupyter.engines.mlx.probes.operators import operators_intercepted
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-Model = Any  # one of mlx-lm's `Model` classes, which share no base class beyond nn.Module
+Model = Any  # a whole model of mlx-lm's or of transformers'. mlx-lm's share no base class beyond nn.Module
 
 
 def override(target: Any, method: str, function: Callable[..., Any]) -> None:
