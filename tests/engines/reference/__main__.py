@@ -10,11 +10,12 @@ import torch  # noqa: F401  before the engines, which hide it from transformers
 
 import mlx.core as mx  # isort: skip
 
-from tests.engines.reference import recording, stored, sweep
-from tests.engines.reference.configs.shared import MODEL_TYPES
+from tests.engines.reference import on_torch, recording, stored, sweep
+from tests.engines.reference.configs import causal, shared
 
 parser = argparse.ArgumentParser("python -m tests.engines.reference", description=__doc__)
-parser.add_argument("types", nargs="*", default=MODEL_TYPES)
+parser.add_argument("types", nargs="*")
+parser.add_argument("--torch", action="store_true", help="check that engine, and not mlx and cpu")
 what = parser.add_mutually_exclusive_group()
 what.add_argument("--storings", action="store_true", help="the ways to store a model; the default")
 what.add_argument("--ranks", action="store_true", help="through exo.load, on two ranks")
@@ -26,12 +27,14 @@ mx.disable_compile()
 
 def checks(model_type, folder):
     if options.vary is not None:
-        return sweep.varied(model_type, folder, options.vary)
+        return (on_torch if options.torch else sweep).varied(model_type, folder, options.vary)
+    if options.torch:
+        return on_torch.checks(model_type, folder)
     return (sweep.on_ranks if options.ranks else sweep.storings)(model_type, folder)
 
 
 def passes(model_type, folder):
-    recorded = stored.verdicts().get(model_type) if stored.VERDICTS.exists() else None
+    recorded = stored.verdicts("torch" if options.torch else "mlx").get(model_type)
     count = faults = 0
     for check in checks(model_type, folder):
         count += 1
@@ -48,9 +51,9 @@ def passes(model_type, folder):
 
 with tempfile.TemporaryDirectory() as name:
     if options.record:
-        sys.exit(recording.record(Path(name) / "model"))
+        sys.exit((recording.record_torch if options.torch else recording.record)(Path(name) / "model"))
     failed = []
-    for model_type in options.types:
+    for model_type in options.types or (causal if options.torch else shared).MODEL_TYPES:
         try:
             failed += [] if passes(model_type, Path(name) / model_type) else [model_type]
         except Exception:

@@ -53,10 +53,9 @@ def load(folder):
 def reference(folder):
     """A function from a number of the tokens to their logits, in one pass."""
     model = load(folder)
+    return cache(lambda count: logits(model, tiny.TOKENS[:count]))
 
-    @cache
-    def logits(count):
-        with torch.no_grad():
-            return model(input_ids=torch.tensor([tiny.TOKENS[:count]]), use_cache=False).logits[0].numpy()
 
-    return logits
+def logits(model, tokens):
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()

@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 
-from tests.engines.reference import oracle, stored, sweep, tiny
+from tests.engines.reference import on_torch, oracle, stored, sweep, tiny
+from tests.engines.reference.configs import causal
 from tests.engines.reference.configs.published import PUBLISHED
 from tests.engines.reference.configs.shared import MODEL_TYPES, tiny_settings
 
@@ -60,6 +61,16 @@ def record(folder):
         reference = oracle.reference(tiny.write(folder, config, shapes))
         references |= stored.entries(name, config, shapes, reference, tiny.LONG_CHUNKS)
     np.savez_compressed(stored.REFERENCES, **references)
+    _write("mlx", verdicts)
+
+
+def record_torch(folder):
+    _write(
+        "torch", {kind: on_torch.verdict(folder, on_torch.make(kind, folder)) for kind in causal.MODEL_TYPES}
+    )
+
+
+def _write(engine, verdicts):
     lines = (f"  {json.dumps(name)}: {json.dumps(verdict)}" for name, verdict in verdicts.items())
-    stored.VERDICTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    stored.VERDICTS[engine].write_text("{\n" + ",\n".join(lines) + "\n}\n")
     stored.PAGE.write_text(stored.page_with_table())

@@ -12,7 +12,7 @@ from tests.engines.mlx.architectures import CONFIGS
 from tests.engines.reference import tiny
 
 REFERENCES = Path(__file__).with_name("logits.npz")
-VERDICTS = Path(__file__).with_name("verdicts.json")
+VERDICTS = {name: Path(__file__).with_name(f"verdicts_{name}.json") for name in ("mlx", "torch")}
 PAGE = Path(__file__).parents[3] / "docs/architectures.md"
 COLUMNS = slice(None, None, 8)
 
@@ -36,8 +36,8 @@ def checkpoint(name, folder, **options):
     return model["config"], model["chunks"], references[name]
 
 
-def verdicts():
-    return {name: tiny.Verdict(*verdict) for name, verdict in json.loads(VERDICTS.read_text()).items()}
+def verdicts(engine="mlx"):
+    return {name: tiny.Verdict(*each) for name, each in json.loads(VERDICTS[engine].read_text()).items()}
 
 
 def page_with_table():

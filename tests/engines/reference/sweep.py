@@ -24,7 +24,10 @@ def make(model_type, settings, folder, dtype=mx.float32, **options):
     """Writes the checkpoint. Returns its config, its tensors' shapes, and transformers' logits."""
     shutil.rmtree(folder, ignore_errors=True)
     config, shapes = oracle.save(model_type, settings, folder, **options)
-    tiny.write(folder, config, shapes, dtype)
+    saved = mx.load(str(folder / "model.safetensors"))
+    tables = {name: each for name, each in saved.items() if not mx.issubdtype(each.dtype, mx.floating)}
+    mx.eval(tables)  # before their file is written again
+    tiny.write(folder, config, shapes, dtype, tables)
     return config, shapes, oracle.reference(folder)
 
 
@@ -59,8 +62,12 @@ def on_ranks(model_type, folder):
 
 
 def varied(model_type, folder, chosen=""):
-    """Checks of the variations that transformers runs."""
-    settings = tiny_settings(model_type)
+    for label, reference in variants(model_type, tiny_settings(model_type), folder, chosen):
+        yield Check(label, tiny.verdicts(folder, reference), may_refuse=True)
+
+
+def variants(model_type, settings, folder, chosen):
+    """Writes each variation that transformers runs, and yields its label and its reference."""
     saved, _, base = make(model_type, settings, folder)
     for label, changed in variations(model_type, settings, saved):
         if chosen not in label:
@@ -72,4 +79,4 @@ def varied(model_type, folder, chosen=""):
             continue
         if np.isfinite(logits).all():
             moved = not np.array_equal(logits, base(sum(tiny.CHUNKS)))
-            yield Check(label + " (inert)" * (not moved), tiny.verdicts(folder, reference), may_refuse=True)
+            yield label + " (inert)" * (not moved), reference

@@ -37,11 +37,12 @@ def seeded(name, shape):
     return mx.array(np.asarray(values, np.float32)).astype(mx.bfloat16)
 
 
-def write(folder, config, shapes, dtype=mx.float32):
+def write(folder, config, shapes, dtype=mx.float32, tables=()):
+    """`tables` are tensors of integers, which stay as they are."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     weights = {name: seeded(name, shape).astype(dtype) for name, shape in shapes.items()}
-    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+    mx.save_safetensors(str(folder / "model.safetensors"), weights | dict(tables), {"format": "pt"})
     return folder
 
 
