@@ -9,7 +9,14 @@ The largest multiple is then always 127, and every product is exact in float32. 
 float32 and written again, on any engine, keep every bit.
 """
 
+from exo_jupyter.protocol.model_spec import CACHE_BLOCK
+
 LARGEST_MULTIPLE = 127
+
+
+def padded(rows: int) -> int:
+    """The rows that rank 0 counts for a head that holds this many."""
+    return -(-rows // CACHE_BLOCK) * CACHE_BLOCK
 
 
 def group_size(width: int) -> int:

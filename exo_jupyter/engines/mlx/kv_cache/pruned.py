@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.cache_format import padded
 from exo_jupyter.protocol.llm.held_rows import Positions
-from exo_jupyter.protocol.model_spec import CACHE_BLOCK
 
 Mask: TypeAlias = mx.array | str | None  # as MLX's attention takes it
 
@@ -159,11 +159,6 @@ def selected(values: Positions, stays: NDArray[np.bool_]) -> Positions:
     result = np.full((len(stays), counts.max()), -1, np.int64)
     result[np.arange(counts.max()) < counts[:, None]] = np.broadcast_to(values, stays.shape)[stays]
     return result
-
-
-def padded(rows: int) -> int:
-    """The rows that rank 0 counts for a head that holds this many."""
-    return -(-rows // CACHE_BLOCK) * CACHE_BLOCK
 
 
 def resized(array: mx.array, used: int, capacity: int) -> mx.array:

@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ChunkedKVCache, KVCache, RotatingKVCache
 
+from exo_jupyter.engines.cache_format import padded
 from exo_jupyter.engines.mlx.kv_cache.pruned import (
     HeadCache,
     PrunedCache,
-    padded,
     resized,
     selected,
     take_rows,

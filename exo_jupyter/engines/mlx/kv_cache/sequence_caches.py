@@ -18,9 +18,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.cache_format import padded
 from exo_jupyter.engines.mlx.kv_cache import rows, swap
 from exo_jupyter.engines.mlx.kv_cache.encoding import Formats, RowFormat
-from exo_jupyter.engines.mlx.kv_cache.pruned import padded, selected
+from exo_jupyter.engines.mlx.kv_cache.pruned import selected
 from exo_jupyter.engines.mlx.kv_cache.rows import Cache
 from exo_jupyter.engines.mlx.kv_cache.views import CacheView, replaced
 from exo_jupyter.engines.swap_file import SwapFile

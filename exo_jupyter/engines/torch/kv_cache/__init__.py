@@ -1,0 +1,1 @@
+"""The caches of sequences, and how a call of the model is given them."""

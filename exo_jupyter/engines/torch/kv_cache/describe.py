@@ -1,0 +1,64 @@
+"""What a layer holds and what can be done with it, in words for users."""
+
+from exo_jupyter.engines.torch.kv_cache.layout import OUTSIDE, OWN_KIND, CacheLayout, Slot
+from exo_jupyter.protocol.model_spec import Ability, LayerFacts
+
+
+def main_slot(layout: CacheLayout, layer: int) -> int | None:
+    """The slot whose rows a layer's attention looks at."""
+    return next((index for index, slot in layout.of_layer(layer).items() if slot.has_rows), None)
+
+
+def describe(layout: CacheLayout, layer: int) -> LayerFacts:
+    slots = [slot for slot in layout.slots.values() if layer in slot.writers or layer == slot.layer]
+    index = main_slot(layout, layer)
+    main = None if index is None else layout.slots[index]
+    return LayerFacts(
+        rows="none" if main is None else "latent" if main.is_latent else "keys",
+        holds=", and ".join(words for slot in slots for words in _words(slot, main)) or "nothing of its own",
+        hidden=0,
+        kv_heads=main.kv_heads if main else 0,
+        window=min((slot.window for slot in slots if slot.has_rows and slot.window), default=0),
+        unable=_unable(layout, slots),
+    )
+
+
+def _words(slot: Slot, main: Slot | None) -> list[str]:
+    words = ["a cache of the model's own kind"] if slot.is_own else []
+    if slot.recurrent:
+        words.append("a recurrent state of a fixed size")
+    if slot.has_rows:
+        span = f"the last {slot.window} tokens" if slot.window else "every token"
+        if slot is not main:
+            words.append(f"a further set of rows for {span}")
+        elif slot.is_latent:
+            words.append(f"a compressed latent for {span}, from which keys and values are made")
+        else:
+            words.append(f"keys and values of {span}")
+    return words
+
+
+def _unable(layout: CacheLayout, slots: list[Slot]) -> dict[Ability, str]:
+    unable: dict[Ability, str] = {}
+    if any(slot.is_own for slot in slots):
+        unable = dict.fromkeys(("rewind", "evict", "reread", "save"), OWN_KIND)
+    elif any(slot.recurrent for slot in slots):
+        reason = "its recurrent state sums up all tokens so far, and none can be taken out of it"
+        unable = dict.fromkeys(("rewind", "evict", "reread"), reason)
+    elif slots and not layout.by_position:
+        unable["evict"] = "transformers' code for it may take a row's place for its position"
+    if any(OUTSIDE in slot.writers for slot in slots):
+        unable.setdefault("save", "the model also keeps a state outside its layers")
+    if obstacle := unable.get("evict") or _obstacle_to_heads(layout, slots):
+        unable["evict_heads"] = obstacle
+    return unable
+
+
+def _obstacle_to_heads(layout: CacheLayout, slots: list[Slot]) -> str | None:
+    if any(slot.is_latent for slot in slots):
+        return "all of its heads share one latent"
+    if len(slots) > 1:
+        return "it holds more than one set of rows"
+    if slots and layout.by_position != "stored":
+        return "its attention is computed in a way that takes no mask for each head"
+    return None
