@@ -18,7 +18,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # What each page's examples print or show only if they work. Those of clusters.md need other machines,
-# and test_clients.py runs those of clients.md.
+# test_clients.py runs those of clients.md, and engines/tinygrad/test_manual.py that of writing-an-engine.md.
 EXPECTED = {
     "README.md": ["The sky", "(9, 5, 5)", "' Paris'"],
     "docs/adapters.md": ["'crew + pirate' with", "is_default=True"],
@@ -77,7 +77,7 @@ def examples(page):
 
 def test_no_page_with_examples_is_left_out():
     pages = {str(page.relative_to(ROOT)) for page in PAGES if examples(page)}
-    assert pages == {*EXPECTED, "docs/clusters.md", "docs/clients.md"}
+    assert pages == {*EXPECTED, "docs/clusters.md", "docs/clients.md", "docs/writing-an-engine.md"}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

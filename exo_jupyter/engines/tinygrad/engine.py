@@ -62,11 +62,10 @@ class TinygradEngine(Engine):
             layer: {name: weights[f"model.layers.{layer}.{name}"] for name in model.layer_shapes()}
             for layer in shard.layers
         }
-        is_first, is_last = shard.layers.start == 0, shard.layers.stop == len(model.windows)
-        self._embedding = weights[EMBEDDING].array if is_first else None
-        self._head = (
-            {"norm.weight": weights[FINAL_NORM], "head.weight": weights[model.head]} if is_last else {}
-        )
+        self._embedding = weights[EMBEDDING].array if shard.layers.start == 0 else None
+        self._head = {}
+        if shard.layers.stop == len(model.windows):
+            self._head = {"norm.weight": weights[FINAL_NORM], "head.weight": weights[model.head]}
         self._empty = LayerCache(0, np.empty((0, 2 * model.kv_heads, model.head_dim), np.float32))
         self._caches: dict[int, dict[int, LayerCache]] = {}  # by sequence, then by layer
         self._memory = CacheMemory()

@@ -66,17 +66,14 @@ def survey(checkpoint: Checkpoint, request: Survey) -> tuple[Structure, EngineFa
     """Raises Unsupported to decline the checkpoint or an option."""
     if request.dtype not in ("auto", "float32"):
         raise Unsupported(f"dtype is {request.dtype}, and the tinygrad engine computes in float32")
-    if request.bits or request.cache_bits:
-        raise Unsupported(f"{'bits' if request.bits else 'cache_bits'} is set, and it holds only float32")
+    if request.cache_bits:
+        raise Unsupported(f"cache_bits is {request.cache_bits}, and the tinygrad engine's caches are float32")
     model = read_architecture(checkpoint)
-    n_layers = len(model.windows)
-    per_token = 2 * model.kv_heads * model.head_dim * 4  # a key and a value for each head, in float32
-    stored = [checkpoint.tensors[name] for name in checkpoint.names if name in checkpoint.tensors]
-    held, on_disk = sum(4 * math.prod(info.shape) for info in stored), sum(info.nbytes for info in stored)
+    cuts = tuple(range(1, len(model.windows)))
+    structure = Structure(len(model.windows), model.vocab, cuts, plain_cuts=cuts)
+    per_token = 2 * model.kv_heads * model.head_dim * 4  # bytes of a key and a value for each head
     caches = tuple((CacheCost(per_token, window),) for window in model.windows)
-    cuts = tuple(range(1, n_layers))
-    structure = Structure(n_layers, model.vocab, cuts, plain_cuts=cuts)
-    return structure, EngineFacts(caches, weight_scale=held / on_disk if stored else 1.0)
+    return structure, EngineFacts(caches, weight_scale=_widening(checkpoint))
 
 
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
@@ -132,6 +129,13 @@ def _read_settings(checkpoint: Checkpoint) -> Architecture:
     )
     config.decline_unread()
     return model
+
+
+def _widening(checkpoint: Checkpoint) -> float:
+    """How many times larger the weights are in float32 than in their files."""
+    infos = [checkpoint.tensors[name] for name in checkpoint.names if name in checkpoint.tensors]
+    held, stored = sum(4 * math.prod(info.shape) for info in infos), sum(info.nbytes for info in infos)
+    return held / stored if stored else 1.0
 
 
 def _biased(config: ConfigReader, family: str) -> tuple[str, ...]:

@@ -64,7 +64,7 @@ def test_so_is_a_tensor(tmp_path, name, stored, reason):
     assert name in str(declined.value)
 
 
-@pytest.mark.parametrize(("option", "value"), [("dtype", "bfloat16"), ("bits", 8), ("cache_bits", 16)])
+@pytest.mark.parametrize(("option", "value"), [("dtype", "bfloat16"), ("cache_bits", 16)])
 def test_and_an_option(tmp_path, option, value):
     with pytest.raises(Unsupported, match=f"^{option} is"):
         ask(tmp_path, *tiny.model("llama"), **{option: value})
