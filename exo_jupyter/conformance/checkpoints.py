@@ -46,7 +46,8 @@ def write_tokenizer(folder: Path, pieces: Sequence[Piece] = (), template: str = 
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": template}))
     encoded = [piece if isinstance(piece, bytes) else piece.encode() for piece in pieces]
-    return [tokenizer.token_to_id("".join(symbols[byte] for byte in data)) for data in encoded]
+    ids = tokenizer.get_vocab()
+    return [ids["".join(symbols[byte] for byte in data)] for data in encoded]
 
 
 def llama(

@@ -54,7 +54,7 @@ class LowRank:
         }
 
     def peft_tensors(self) -> Weights:
-        tensors = {}
+        tensors: Weights = {}
         for module, factors in self.factors.items():
             name = f"base_model.model.{module}." + (
                 "lora_embedding_{}" if _is_table(module) else "lora_{}.weight"
@@ -69,7 +69,7 @@ class LowRank:
         return _write(folder, config, "adapter_model.safetensors", tensors or self.peft_tensors())
 
     def write_mlx(self, folder: Path, **settings: Any) -> Path:
-        tensors = {}
+        tensors: Weights = {}
         for module, (a, b) in self.factors.items():
             tensors |= {f"{module}.lora_a": a.T.copy(), f"{module}.lora_b": b.T.copy()}
         config = {"fine_tune_type": "lora", "lora_parameters": {"rank": self.rank, "scale": self.scale}}

@@ -83,6 +83,12 @@ class Plain:
         self._held = np.pad(self._held, ((0, 0), (0, 0), (0, len(tokens))), constant_values=True)
         return self._run(len(tokens), edit)
 
+    def activations(self, tokens: Sequence[int]) -> dict[tuple[Site, int], Array]:
+        """What `extend` shows at each site and layer."""
+        seen: dict[tuple[Site, int], Array] = {}
+        self.extend(tokens, lambda site, layer, values, _: seen.setdefault((site, layer), values))
+        return seen
+
     def _run(self, count: int, edit: Edit | None) -> Array:
         """The last `count` tokens. Those that have no rows yet store them."""
         tokens, positions = self.history[-count:], np.arange(self.length - count, self.length)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance.driver import close
+from exo_jupyter.conformance.models import LAYERS, TOKENS
 from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines import registry
 from exo_jupyter.engines.base import Capability, Engine, Shard, SupportsTensorParallel, TensorShare
@@ -22,7 +24,6 @@ from exo_jupyter.rank.llm.plan_captures import plan_captures
 from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
-from tests.engines.conformance import LAYERS, TOKENS, close
 from tests.support.engines import ENGINES
 from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import in_thread, in_threads

@@ -5,6 +5,8 @@ import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.conformance.driver import some_heads
+from exo_jupyter.conformance.recorder import Recorder
 from exo_jupyter.engines.base import Segment, Shard, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cpu.kv_cache.block_pool import BlockPool
@@ -12,7 +14,6 @@ from exo_jupyter.engines.cpu.survey import survey
 from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import Portion, Survey, cache_bytes
-from tests.engines.conformance import Recorder, some_heads
 from tests.engines.cpu import driver, tiny
 
 TOKENS = tiny.TOKENS

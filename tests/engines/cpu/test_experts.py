@@ -9,6 +9,7 @@ from mlx_lm import convert
 from numpy.testing import assert_allclose, assert_array_equal
 
 from exo_jupyter.conformance.checkpoints import write_tokenizer
+from exo_jupyter.conformance.recorder import Recorder
 from exo_jupyter.engines.base import Segment, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import ROUTER
@@ -16,7 +17,6 @@ from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.runtime.vitals import Vitals
-from tests.engines.conformance import Recorder
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.test_quantised import TOKENS, TOLERANCE, converted, plain, stock_logits
 from tests.engines.cpu.tiny import decline_reason

@@ -5,9 +5,10 @@ import pytest
 from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.conformance.driver import Pipeline, shard_of
+from exo_jupyter.conformance.recorder import Recorder
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.protocol.errors import RequestError
-from tests.engines.conformance import Pipeline, Recorder, shard_of
 from tests.engines.cpu import driver, tiny
 from tests.engines.cpu.tiny import decline_reason
 from tests.support.engines import surveyed

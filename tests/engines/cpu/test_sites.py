@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from exo_jupyter.conformance.recorder import Recorder
 from exo_jupyter.engines.base import Segment, TensorShare
 from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import ENGINE_SITES, PAIR_SITES, Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.runtime.vitals import Vitals
-from tests.engines.conformance import Recorder
 from tests.engines.cpu import driver, site_edits, tiny
 from tests.engines.cpu.site_edits import N_LAYERS, RECORDED, SITES, TOKENS, rerouted, rescored, scaled
 from tests.rank.distributed.tensor_parallel.tour import Case

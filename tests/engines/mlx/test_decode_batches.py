@@ -6,11 +6,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance.driver import Twin, pipeline, some_heads
+from exo_jupyter.conformance.models import TOKENS, WINDOW
 from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.mlx.batching import split
 from exo_jupyter.engines.mlx.kv_cache.grouping import Claim, grouped
-from tests.engines.conformance import TOKENS, WINDOW, Twin, pipeline, some_heads
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import assert_same, decode, load_shard, load_shards, step, whole_logits
 from tests.support.mlx_operations import pending_operations, step_operations

@@ -13,10 +13,10 @@ from unittest import mock
 import mlx.core as mx
 import torch
 
+from exo_jupyter.conformance.recorder import Recorder
 from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
-from tests.engines.conformance import Recorder
 from tests.engines.reference import oracle, tiny
 from tests.engines.reference.configs.shared import tiny_settings
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from exo_jupyter.conformance.driver import close, shard_of
 from exo_jupyter.engines.base import Segment
-from tests.engines.conformance import close, shard_of
 from tests.engines.cpu import tiny
 from tests.engines.reference.head_masks import FILE, ROWS, VARIANTS, evictions
 

@@ -7,8 +7,9 @@ import pytest
 
 import exo_jupyter as exo
 from exo_jupyter.conformance import checkpoints
+from exo_jupyter.conformance.driver import close
 from exo_jupyter.conformance.plain import Plain
-from tests.engines.conformance import DENSE_SITES, close
+from exo_jupyter.conformance.recorder import DENSE_SITES
 from tests.support.caches import GREEDY, WINDOWED, assert_close, greedy, ids
 from tests.support.engines import needs_cpu
 from tests.test_accuracy import PROMPTS, SMOL, TOLERANCE, check_inside, reference_for

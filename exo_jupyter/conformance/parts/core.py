@@ -1,0 +1,202 @@
+"""What every engine promises, tested through the core of the interface alone."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from exo_jupyter.conformance.driver import (
+    FLOAT_TYPES,
+    Pipeline,
+    Twin,
+    as_tensor,
+    close,
+    new_sequence,
+    pipeline,
+)
+from exo_jupyter.conformance.models import LAYERS, TOKENS, WINDOW
+from exo_jupyter.conformance.parts.part import Part, at_fewer_bits, only_full
+from exo_jupyter.conformance.plain import Plain
+from exo_jupyter.engines.base import Segment
+from exo_jupyter.protocol.arrays import Boundary, Tensor
+
+
+def off_the_wire(boundary: Boundary) -> Boundary:
+    """As a rank receives it: read-only, and at an odd address."""
+    tensors = (Tensor(t.dtype, t.shape, memoryview(b"\0" + bytes(t.data))[1:]) for t in boundary.tensors)
+    return Boundary(tuple(tensors), boundary.layout)
+
+
+class Core(Part):
+    def test_layers_describe_themselves(self, shards: Pipeline, attention_kind: str) -> None:
+        facts = [shards.owner(layer).describe(layer) for layer in LAYERS]
+        assert [each.window for each in facts] == [0, WINDOW * (attention_kind == "windowed")] * 2
+        assert {(each.rows, each.hidden) for each in facts} == {("keys", 64)}
+        assert {engine.name for engine in shards.shards.values()} == {self.engine}
+
+    def test_logits_are_the_references_however_the_tokens_are_chunked(self, twin: Twin) -> None:
+        for count in (1, WINDOW - 2, 1, 1, 30, 1, 260, 1):
+            twin.extend(TOKENS[twin.plain.length :][:count])
+
+    @at_fewer_bits
+    def test_a_narrow_cache_gives_nearly_the_same_logits(self, twin: Twin) -> None:
+        twin.extend(TOKENS[:30]).extend([1]).extend([2, 3]).fork(33).extend([4]).reread(1)
+
+    @only_full
+    @pytest.mark.parametrize("rows", [[], [0], [8], [1, 2, 7]], ids=str)
+    def test_only_the_rows_that_are_asked_for_have_logits(self, twin: Twin, rows: list[int]) -> None:
+        first, last = twin.model.shards.values()
+        (hidden,) = first.forward([Segment(twin.sequence, 0, TOKENS[:9])])
+        (logits,) = last.forward([Segment(twin.sequence, 0, TOKENS[:9], rows, hidden)])
+        assert last.fetch(logits).dtype == np.float32
+        close(last.fetch(logits), twin.plain.extend(TOKENS[:9])[rows])
+        twin.extend([5])
+
+    def test_it_runs_a_ragged_batch_before_and_after_any_engine(self, shards: Pipeline, other: str) -> None:
+        """Results are looked at only after later steps, through which they must stay valid."""
+        for one, another in {(shards, peer := pipeline(other, shards.folder, None)), (peer, shards)}:
+            head, tail = one.owner(0), another.last
+            plains = {new_sequence(): Plain(shards.folder) for _ in range(3)}
+            steps, expected = [], []
+            for counts in ([17, 1, 0], [1, 9, 29], [1, 1, 1], [1, 1, 1], [12, 12, 1], [0, 1, 1]):
+                spans = [
+                    (sequence, plain.length, TOKENS[50 * n + plain.length :][:count])
+                    for n, ((sequence, plain), count) in enumerate(zip(plains.items(), counts, strict=True))
+                    if count
+                ]
+                steps.append((spans, head.forward([Segment(*span) for span in spans])))
+                expected += [plains[sequence].extend(tokens) for sequence, _, tokens in spans]
+            results = []
+            for spans, hidden in steps:
+                given = zip(spans, map(off_the_wire, hidden), strict=True)
+                results += tail.forward([Segment(*span, range(len(span[2])), each) for span, each in given])
+            for result, logits in zip(results, expected, strict=True):
+                close(tail.fetch(result), logits)
+
+    @only_full
+    def test_it_hands_on_the_residual_stream(self, twin: Twin) -> None:
+        (boundary,) = twin.model.owner(0).forward([Segment(twin.sequence, 0, TOKENS[:9])])
+        assert boundary.layout is None
+        (hidden,) = boundary.tensors
+        close(hidden.floats(), twin.plain.activations(TOKENS[:9])["residual", 0][None])
+
+    @only_full
+    @pytest.mark.parametrize("dtype", FLOAT_TYPES)
+    def test_it_goes_on_from_a_residual_stream_of_any_float_type(self, twin: Twin, dtype: str) -> None:
+        hidden, last = as_tensor(np.random.default_rng(0).normal(size=(1, 9, 64)), dtype), twin.model.last
+        (logits,) = last.forward([Segment(twin.sequence, 0, TOKENS[:9], range(9), Boundary((hidden,)))])
+        given = {("residual", 0): hidden.floats()[0]}
+        expected = twin.plain.extend(TOKENS[:9], lambda site, layer, *_: given.get((site, layer)))
+        close(last.fetch(logits), expected)
+
+    def test_a_fork_is_independent(self, twin: Twin) -> None:
+        twin.extend(TOKENS[:15])
+        whole, part = twin.fork(15), twin.fork(7)
+        twin.rewind(3).extend(TOKENS[20:60])
+        part.extend(TOKENS[60:70])
+        late, later = twin.fork(43), twin.fork(43)
+        twin.extend([1])
+        later.extend([2])
+        twin.extend([3]).model.each("free", twin.sequence)
+        whole.extend(TOKENS[70:75])
+        late.extend(TOKENS[75:77])
+
+    @only_full
+    @pytest.mark.parametrize("length", [1, 33, 64, 69, 70])
+    def test_a_rewound_sequence_goes_on_from_there(self, twin: Twin, length: int) -> None:
+        twin.extend(TOKENS[:70]).rewind(length).extend([9]).extend(TOKENS[100:109])
+
+    def test_the_last_token_can_be_reread(self, twin: Twin) -> None:
+        for count in (1, WINDOW - 1, 1, 30):
+            twin.extend(TOKENS[twin.plain.length :][:count]).reread(1)
+        twin.extend([9])
+
+    @only_full
+    @pytest.mark.parametrize("count", [1, 9, 30])
+    def test_other_tokens_that_are_reread_see_the_stored_rows_and_leave_them(
+        self, twin: Twin, count: int
+    ) -> None:
+        """So an engine that rewinds a copy and runs the tokens again does not pass."""
+        nbytes, other = twin.extend(TOKENS[:30]).nbytes, twin.plain.fork()
+        other.history = [*TOKENS[: 30 - count], *TOKENS[-count:]]
+        close(twin.model.run(twin.sequence, 30 - count, TOKENS[-count:], reread=True), other.reread(count))
+        assert twin.nbytes == nbytes
+        twin.extend([9, 8])
+
+    @only_full
+    def test_a_batch_may_mix_rereads_and_depths_with_other_segments(self, shards: Pipeline) -> None:
+        whole, again = (Twin(shards, Plain(shards.folder)).extend(TOKENS[n : n + 9]) for n in (0, 9))
+        shards.require("reread")
+        (first, last), depths = shards.shards.values(), {new_sequence(): depth for depth in (1, 2, 4)}
+        for start, count in [(0, 7), (7, 1), (8, 3)]:
+            tokens, results = TOKENS[20 + start :][:count], [None] * 5
+            for engine, layer in [(first, 0), (last, 1)]:
+                shallow = [
+                    Segment(sequence, start, tokens, (), hidden, depth=depth)
+                    for (sequence, depth), hidden in zip(depths.items(), results[2:], strict=True)
+                    if depth > layer
+                ]
+                rows = [0] if engine is last else []
+                usual = Segment(whole.sequence, 9 + start, tokens, rows, results[0])
+                reread = Segment(again.sequence, 8, TOKENS[17:18], rows, results[1], reread=True)
+                results = engine.forward([usual, reread, *shallow])
+                assert not [each for each in results if isinstance(each, Exception)]
+            close(last.fetch(results[0]), whole.plain.extend(tokens)[:1])
+            close(last.fetch(results[1]), again.plain.reread(1))
+
+    @only_full
+    def test_freeing_releases_only_that_sequence(self, shards: Pipeline) -> None:
+        model = Pipeline(self.engine, shards.folder)  # which holds no other test's sequences
+        freed, kept = (Twin(model, Plain(model.folder)) for _ in range(2))
+        assert model.each("cache_bytes") == model.each("cache_bytes", freed.sequence) == [0, 0]
+        model.each("free", new_sequence())
+        assert freed.extend(TOKENS[:30]).nbytes + kept.extend(TOKENS[30:60]).nbytes == model.nbytes
+        for _ in range(2):
+            model.each("free", freed.sequence)
+        assert model.nbytes == kept.nbytes >= 30 * len(LAYERS) * 2 * 2 * 16 * 4
+        measured = model.last.measure([freed.sequence, kept.sequence])
+        assert measured.tolist() == [[0, model.last.cache_bytes(kept.sequence)]]
+        kept.extend([1]).fork(31).model.each("free", kept.sequence)
+        assert (freed.nbytes, kept.nbytes) == (0, 0)
+        Twin(model, Plain(model.folder), freed.sequence).extend(TOKENS[60:69])
+
+    @only_full
+    def test_a_long_rewind_releases_memory(self, twin: Twin) -> None:
+        whole = twin.extend(TOKENS).nbytes
+        assert whole >= 700 * len(LAYERS) * 2 * 2 * 16 * 4
+        assert 0 < twin.fork(10).extend([1]).nbytes < whole / 2
+        assert twin.nbytes == whole
+        assert 0 < twin.rewind(10).nbytes < whole / 2
+        twin.extend(TOKENS[300:309])
+
+    @pytest.mark.parametrize("start", [0, 5, 50])
+    @pytest.mark.parametrize("count", [1, 30])
+    def test_a_failed_segment_harms_no_other_and_can_be_rewound(
+        self, shards: Pipeline, start: int, count: int
+    ) -> None:
+        twins, tokens = [Twin(shards, Plain(shards.folder)) for _ in range(4)], TOKENS[100 : 100 + count]
+        for n, twin in enumerate(twins if start else []):
+            twin.extend(TOKENS[n : n + start])
+        hidden = shards.owner(0).forward([Segment(twin.sequence, start, tokens) for twin in twins])
+        hidden[1:3] = Boundary(()), Boundary((Tensor.of(np.ones((1, count, 48), np.float32)),))
+        given = zip(twins, hidden, strict=True)
+        results = shards.last.forward([Segment(twin.sequence, start, tokens, [0], h) for twin, h in given])
+        assert [isinstance(each, Exception) for each in results] == [False, True, True, False]
+        for n in (0, 3):
+            close(shards.last.fetch(results[n]), twins[n].plain.extend(tokens)[:1])
+        shards.each("free", twins.pop(1).sequence)
+        if start:
+            twins[1].rewind(start)
+        else:
+            shards.each("free", twins[1].sequence)
+        for twin in twins:
+            twin.extend([7])
+
+    @only_full
+    def test_the_logits_can_be_sampled_where_they_are(self, twin: Twin) -> None:
+        (first, last), expected = twin.model.shards.values(), twin.plain.extend(TOKENS[:9])[-1:]
+        (hidden,) = first.forward([Segment(twin.sequence, 0, TOKENS[:9])])
+        (logits,) = last.forward([Segment(twin.sequence, 0, TOKENS[:9], [8], hidden)])
+        best, token = last.xp.max(logits, axis=-1), last.xp.argmax(logits, axis=-1)
+        last.submit([best, token])
+        assert_allclose(last.fetch(best), expected.max(axis=-1), atol=3e-4)
+        assert last.fetch(token).tolist() == [expected.argmax()]
