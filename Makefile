@@ -20,7 +20,7 @@ test: .venv/dev.stamp
 	$(PYTEST) -n 2 -m "not slow and not exhaustive" $(ARGS)
 
 # Many of these wait on pages, hosts and time-outs, so three files keep two cores busy.
-test-slow: .venv/dev.stamp
+test-slow: .venv/engines.stamp
 	$(PYTEST) -n 3 -m "slow and not exhaustive" $(ARGS)
 
 test-exhaustive: .venv/reference.stamp
@@ -86,7 +86,11 @@ clean:
 	touch $@
 
 .venv/reference.stamp: $(SETUP)
-	sh scripts/install.sh lab,dev,reference
+	sh scripts/install.sh lab,dev,torch,tinygrad,reference
+	touch $@ .venv/engines.stamp .venv/dev.stamp .venv/lab.stamp
+
+.venv/engines.stamp: $(SETUP)
+	sh scripts/install.sh lab,dev,torch,tinygrad
 	touch $@ .venv/dev.stamp .venv/lab.stamp
 
 .venv/dev.stamp: $(SETUP)

@@ -19,6 +19,12 @@ if ! .venv/bin/python -c '' 2>/dev/null; then
     "$python" -m venv --clear .venv >/dev/null 2>&1 || "$python" -m venv --clear --without-pip .venv
 fi
 
+# PyTorch's usual build for Linux brings 3 GB of CUDA. pip's settings may offer one for the CPU, and uv
+# does not read them.
+if [ "$1" != "${1#*torch}" ] && python=$(find_python) && "$python" -m pip --version >/dev/null 2>&1; then
+    "$python" -m pip --python .venv/bin/python install --quiet --no-compile --constraint constraints.txt torch
+fi
+
 set -- --constraint constraints.txt --editable ".[$1]"
 if command -v uv >/dev/null 2>&1; then
     # Unless told to reinstall, uv would miss a change to the front end.
@@ -36,4 +42,5 @@ fi
 # code that is never imported, such as the packages' tests, and on collections of which one module is wanted.
 unused='/tests?/|/mypyc?/|/numba/cuda/|/playwright/async_api/|/setuptools/|/pkg_resources/'
 unused="$unused|/transformers/models/(?!auto/)\w+/|/openai/resources/|/pygments/lexers/(?!_|python)"
+unused="$unused|/torch/|/torchgen/|/sympy/|/networkx/|/tinygrad/" # most of these is never imported either
 .venv/bin/python -W ignore -m compileall -qq -j 0 -x "$unused" .venv/lib || true # some files are only templates

@@ -123,7 +123,7 @@ def _edges(structure):
 
 
 def _batched(pipeline, model, length):
-    """Three sequences of different lengths decode together. Of their prompts, only the last rows are wanted."""
+    """Three sequences of different lengths decode together. Of a prompt, only the last row is wanted."""
     sequences = [tiny.TOKENS[:length], _OTHER_TOKENS[: length // 2], _OTHER_TOKENS[3:9]]
     steps = [pipeline.step(*((n, 0, each[:-4]) for n, each in enumerate(sequences)), last_only=True)]
     for back in (4, 3, 2, 1):
