@@ -1,0 +1,68 @@
+"""The `torch` engine: one shard of transformers' own model, and its sequences."""
+
+from collections.abc import Sequence
+
+import torch
+
+from exo_jupyter.engines.base import DeviceArray, Engine, OnProgress, Segment, Shard
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.cuts import check_range
+from exo_jupyter.engines.torch.absent_weights import mark_absent
+from exo_jupyter.engines.torch.dataflow import structure_of
+from exo_jupyter.engines.torch.dry_run import as_refusal, dry_run
+from exo_jupyter.engines.torch.kv_cache.store import CacheStore
+from exo_jupyter.engines.torch.loading.devices import default_device
+from exo_jupyter.engines.torch.loading.skeleton import decoder_layers, skeleton
+from exo_jupyter.engines.torch.loading.weights import read_parameters
+from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage, weights_of
+from exo_jupyter.engines.torch.runner import ShardRunner
+from exo_jupyter.protocol.arrays import Boundary
+from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.model_spec import LayerFacts
+
+
+class TorchEngine(Engine):
+    """Runs transformers' model code on the CPU, CUDA or MPS. Logits come to the host to be sampled."""
+
+    name = "torch"
+
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, report: OnProgress) -> None:
+        torch.set_num_threads(shard.threads)
+        device = default_device()
+        try:
+            with as_refusal():
+                found = dry_run(checkpoint, shard.dtype, shard.trust_remote_code, shard.layers)
+                model = skeleton(checkpoint, shard.dtype, shard.trust_remote_code)
+            check_range(structure_of(found.flow), shard.layers)
+            self._store = CacheStore(
+                found.layout, decoder_layers(model), shard.layers, device, shard.cache_bits
+            )
+            names = weights_of(found.flow, shard.layers)
+            self.weight_bytes = read_parameters(model, checkpoint, names, device, report)
+        except Unsupported as reason:
+            raise LoadError(
+                f"The torch engine cannot run the model in {checkpoint.folder}: {reason}."
+            ) from None
+        mark_absent(model, device)
+        self._stage = PipelineStage(model, found.flow)
+        self._runner = ShardRunner(self._stage, found.flow, self._store, shard.layers, device, found.manner)
+
+    def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
+        with torch.no_grad():
+            return self._runner.forward(segments)
+
+    def free(self, sequence: int) -> None:
+        self._store.free(sequence)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        self._store.fork(source, target, length)
+
+    def rewind(self, sequence: int, length: int) -> None:
+        self._store.rewind(sequence, length)
+
+    def layer_facts(self, layer: int) -> LayerFacts:
+        return self._store.facts(layer)
+
+    def cache_bytes(self, sequence: int | None = None) -> int:
+        return self._store.nbytes(sequence)

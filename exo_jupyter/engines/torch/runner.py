@@ -1,0 +1,119 @@
+"""Runs segments through one range of layers: from tokens and boundaries to boundaries or logits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from exo_jupyter.engines.base import Segment
+from exo_jupyter.engines.torch.boundary import leaves, map_tensors
+from exo_jupyter.engines.torch.dataflow import Dataflow, structure_of
+from exo_jupyter.engines.torch.kv_cache.store import CacheStore
+from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage
+from exo_jupyter.protocol.arrays import Boundary, Floats
+
+Result = Boundary | Floats
+
+
+class Manner(NamedTuple):
+    """What a model's code needs in order to go on rightly from a cache. `trials` finds that out."""
+
+    positions: bool = False  # to be told them, as `generate` does: by itself it begins each chunk at 0
+    stepwise: bool = False  # to be given one token at a time: it drops its recurrent state for any more
+
+
+class ShardRunner:
+    """Makes the calls of the model for one shard, and extends the caches in its store."""
+
+    def __init__(
+        self,
+        stage: PipelineStage,
+        flow: Dataflow,
+        store: CacheStore,
+        layers: range,
+        device: torch.device,
+        manner: Manner,
+    ) -> None:
+        self._stage, self._flow, self._store = stage, flow, store
+        self._layers, self._device, self._manner = layers, device, manner
+        self._incoming = flow.format_at(layers.start) if layers.start else None
+        self._outgoing = flow.format_at(layers.stop) if layers.stop < len(flow.layers) else None
+        self._exits = [cut for cut in structure_of(flow).cuts if cut in layers[1:]] + [layers.stop]
+
+    def forward(self, segments: Sequence[Segment]) -> list[Result | Exception]:
+        """As `Engine.forward`."""
+        can_batch = all(each.is_batched for each in (self._incoming, self._outgoing) if each)
+        results: dict[int, Result | Exception] = {}
+        for group in self._store.batches(segments) if can_batch else [[each] for each in segments]:
+            results |= zip([each.sequence for each in group], self._attempt(group), strict=True)
+        return [results[each.sequence] for each in segments]
+
+    def _attempt(self, group: Sequence[Segment]) -> Sequence[Result | Exception]:
+        """The store undoes a batch that fails, so its members can show one by one whose failure it is."""
+        try:
+            return self._run(group)
+        except Exception as error:
+            if len(group) == 1:
+                return [error]
+        return [result for each in group for result in self._attempt([each])]
+
+    def _run(self, group: Sequence[Segment]) -> Sequence[Result]:
+        first = group[0]
+        tokens = self._tokens(group)
+        hidden = [each.hidden for each in group]
+        received = self._incoming.unpack(hidden, tokens.shape[1], self._device) if self._incoming else None
+        rows = [] if self._outgoing else sorted({int(row) for each in group for row in each.rows})
+        if rows and not 0 <= rows[0] <= rows[-1] < len(first.tokens):
+            raise ValueError(
+                f"Rows {rows[0]} to {rows[-1]} are not within a segment of {len(first.tokens)} tokens."
+            )
+        is_stepped = self._manner.stepwise and len(first.tokens) > 1 and any(each.start for each in group)
+        result = (self._step_through if is_stepped else self._call)(group, tokens, received, rows)
+        if self._outgoing:
+            is_cut_short = first.depth is not None and first.depth <= self._layers.stop
+            return [Boundary(())] * len(group) if is_cut_short else self._outgoing.pack(result, len(group))
+        if not rows:
+            return [np.zeros((0, self._flow.vocab_size), np.float32)] * len(group)
+        return [
+            logits if len(each.rows) == len(rows) else logits[np.searchsorted(rows, each.rows)]
+            for each, logits in zip(group, result.numpy(force=True), strict=True)
+        ]
+
+    def _call(
+        self, group: Sequence[Segment], tokens: torch.Tensor, received: Any, rows: Sequence[int]
+    ) -> Any:
+        """One call of the model. It yields the logits of `rows`, or without any the last layer's result."""
+        start, depth = self._layers.start, group[0].depth or self._layers.stop
+        with self._store.extended(group) as cache:
+            if self._manner.positions:
+                starts = torch.tensor([[each.start] for each in group], device=self._device)
+                cache["position_ids"] = starts + torch.arange(tokens.shape[1], device=self._device)
+            if rows:
+                return self._stage.logits(tokens, cache, start, received, rows)
+            stop = next((each for each in self._exits if each >= depth), self._layers.stop)
+            return self._stage.run(tokens, cache, range(start, stop), received)
+
+    def _step_through(
+        self, group: Sequence[Segment], tokens: torch.Tensor, received: Any, rows: Sequence[int]
+    ) -> Any:
+        """`_call`, token by token."""
+
+        def step(index: int) -> Any:
+            one = slice(index, index + 1)
+            segments = [replace(each, start=each.start + index, tokens=each.tokens[one]) for each in group]
+            part = map_tensors(lambda _, tensor: tensor[:, one], received)
+            return self._call(segments, tokens[:, one], part, [0] if index in rows else [])
+
+        steps = [step(index) for index in range(tokens.shape[1])]
+        if not self._outgoing:
+            return torch.cat([steps[row] for row in rows], 1) if rows else None
+        return map_tensors(lambda at, _: torch.cat([dict(leaves(each))[at] for each in steps], 1), steps[0])
+
+    def _tokens(self, group: Sequence[Segment]) -> torch.Tensor:
+        """On a GPU, an index that is out of range would end the process."""
+        tokens = np.array([each.tokens for each in group], np.int64)
+        if not 0 <= tokens.min() <= tokens.max() < self._flow.embedded:
+            raise ValueError(f"This model's token ids go from 0 to {self._flow.embedded - 1}.")
+        return torch.from_numpy(tokens).to(self._device)
