@@ -13,7 +13,10 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from exo_jupyter.engines.attention_weights import KeyColumns
+from exo_jupyter.engines.visitor import Array
 from exo_jupyter.protocol.arrays import Floats
+from exo_jupyter.protocol.model_spec import Site
 
 Matrix = TypeVar("Matrix")  # as an engine holds one
 
@@ -48,15 +51,44 @@ class MadeUpOutputs(Generic[Matrix]):
         return values.astype(np.float32)
 
 
-def find_projection(run: Callable[[MadeUpOutputs[Matrix]], Floats]) -> Projection[Matrix] | None:
+class Witness(Generic[Array]):
+    """A `Visitor` of one site."""
+
+    queries = ()
+    differentiates = False
+
+    def __init__(self, site: Site, layer: int, edit: Callable[[Array], Array]) -> None:
+        self.points, self._edit = frozenset({(site, layer)}), edit
+
+    def visit(self, site: Site, layer: int, values: Array) -> Array:
+        return self._edit(values)
+
+    def score(self, layer: int, scores: Array, columns: KeyColumns) -> Array:
+        return scores
+
+    def attend(self, layer: int, weights: Array, columns: KeyColumns) -> Array:
+        return weights
+
+
+class Found(Exception):
+    """Leaves the model's code with an array."""
+
+
+def leave_with(array: Array) -> Array:
+    raise Found(array)
+
+
+def find_projection(run: Callable[[MadeUpOutputs[Matrix]], Floats | None]) -> Projection[Matrix] | None:
     """`run` makes one pass, and gives a site's values. None if they are not some outputs of one matrix."""
     labelled = MadeUpOutputs[Matrix](is_labelled=True)
     try:
-        seen = run(labelled).ravel(), run(MadeUpOutputs(is_labelled=False)).ravel()
+        with_labels, without = run(labelled), run(MadeUpOutputs(is_labelled=False))
     except Exception:  # its code cannot do without the earlier layers, such as for their keys
         return None
+    if with_labels is None or without is None:
+        return None
     with np.errstate(all="ignore"):
-        labels = seen[0] / seen[1] / _LABEL_UNIT
+        labels = (with_labels / without).ravel() / _LABEL_UNIT
         if not (np.abs(labels - labels.round()) < _LABEL_ERROR).all():
             return None
     whole = labels.round().astype(np.int64)

@@ -1,7 +1,7 @@
 """Runs a layer on made-up outputs of its matrices, as `engines/projections.py` asks. Its input is NaN."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from exo_jupyter.engines.attention_weights import KeyColumns
 from exo_jupyter.engines.intercept import Model, calls_intercepted, first_argument, overridden
 from exo_jupyter.engines.mlx.boundary import new_handles, to_host
 from exo_jupyter.engines.mlx.dataflow import Dataflow
@@ -19,7 +18,14 @@ from exo_jupyter.engines.mlx.graph import dependencies
 from exo_jupyter.engines.mlx.kv_cache.sequence_caches import SequenceCaches
 from exo_jupyter.engines.mlx.parallel.pipeline_parallel import PipelineStage
 from exo_jupyter.engines.mlx.probes.prober import Prober
-from exo_jupyter.engines.projections import MadeUpOutputs, Projection, find_projection
+from exo_jupyter.engines.projections import (
+    Found,
+    MadeUpOutputs,
+    Projection,
+    Witness,
+    find_projection,
+    leave_with,
+)
 from exo_jupyter.protocol.arrays import Floats
 from exo_jupyter.protocol.model_spec import Site
 
@@ -38,22 +44,24 @@ class ProjectionFinder:
         """None if the site is not simply some outputs of one matrix that reads the layer's input."""
         return find_projection(partial(self._seen, site, layer))
 
-    def _seen(self, site: Site, layer: int, made_up: MadeUpOutputs[nn.Module]) -> Floats:
-        module, caches, witness = self.model.layers[layer], self.new_caches(), _Witness(site, layer)
+    def _seen(self, site: Site, layer: int, made_up: MadeUpOutputs[nn.Module]) -> Floats | None:
+        module, caches = self.model.layers[layer], self.new_caches()
         parts = module.modules()
         norms = [part for part in parts if "Norm" in type(part).__name__ and len(part.modules()) == 1]
         received = new_handles(self.flow.results[layer - 1][1]) if layer else None
-        with (
-            suppress(_Seen),
-            _compiling_off(),
-            mock.patch.multiple(mx.fast, rms_norm=_unchanged, layer_norm=_unchanged),
-            calls_intercepted(norms, lambda _, __, x, *args, **kwargs: x),
-            calls_intercepted(list(filter(is_linear, parts)), _Products(made_up).product),
-            overridden(module, _on_nan),
-            self.prober.attached(witness, caches, 1),
-        ):
-            self.stage.rerun(range(layer, layer + 1), mx.zeros(1, mx.int32), caches, received)
-        return witness.values
+        try:
+            with (
+                _compiling_off(),
+                mock.patch.multiple(mx.fast, rms_norm=_unchanged, layer_norm=_unchanged),
+                calls_intercepted(norms, lambda _, __, x, *args, **kwargs: x),
+                calls_intercepted(list(filter(is_linear, parts)), _Products(made_up).product),
+                overridden(module, _on_nan),
+                self.prober.attached(Witness(site, layer, leave_with), caches, 1),
+            ):
+                self.stage.rerun(range(layer, layer + 1), mx.zeros(1, mx.int32), caches, received)
+        except Found as found:
+            return to_host(found.args[0].astype(mx.float32))
+        return None
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -74,31 +82,6 @@ class _Products:
         values = self.made_up.of(matrix, len(matrix.weight), reads_input=not reads_another)
         self._outputs.append(mx.broadcast_to(mx.array(values), (*x.shape[:-1], len(values))))
         return mx.array(self._outputs[-1])
-
-
-class _Seen(Exception):
-    """Leaves the model's code."""
-
-
-class _Witness:
-    """A `Visitor` that ends the pass at its one site."""
-
-    queries = ()
-    differentiates = False
-
-    def __init__(self, site: Site, layer: int) -> None:
-        self.points = frozenset({(site, layer)})
-        self.values: Floats = np.array([np.nan], np.float32)
-
-    def visit(self, site: Site, layer: int, values: mx.array) -> mx.array:
-        self.values = to_host(values.astype(mx.float32))
-        raise _Seen
-
-    def score(self, layer: int, scores: mx.array, columns: KeyColumns) -> mx.array:
-        return scores
-
-    def attend(self, layer: int, weights: mx.array, columns: KeyColumns) -> mx.array:
-        return weights
 
 
 def _unchanged(x: mx.array, *_: Any, **__: Any) -> mx.array:
