@@ -19,6 +19,7 @@ NOT_ADDED = "it does not simply add the outputs of its parts to the residual str
 NOT_WEIGHED = "it does not simply weigh the outputs of its experts and add them up"
 NO_PROJECTION = "no single projection takes the outputs of its heads"
 SIDE_BY_SIDE = "its attention and its MLP run side by side"
+MIXING_HEAD = "its head may look at more than one position's residual"
 LATENT = "it attends to a compressed latent, and stores no keys or values for each head"
 
 

@@ -31,6 +31,7 @@ from exo_jupyter.engines.base import (
 from exo_jupyter.engines.checkpoint.adapter import Adapter
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cuts import check_range
+from exo_jupyter.engines.layer_sites import MIXING_HEAD
 from exo_jupyter.engines.mlx.adapter_rows import adapted
 from exo_jupyter.engines.mlx.adapters import MlxAdapters
 from exo_jupyter.engines.mlx.batching import BatchedPasses, split
@@ -174,8 +175,7 @@ class MlxEngine(
     def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
         reason = self._facts[max(self._facts)].unserved.get("residual")
         if reason or self._unembedding is None:
-            reason = reason or "its head may look at more than one position's residual"
-            raise RequestError(f"This model has no logit lens: {reason}.")
+            raise RequestError(f"This model has no logit lens: {reason or MIXING_HEAD}.")
         with self._adapted(adapter):
             return self._columns(self._unembedding.logits(residuals))
 

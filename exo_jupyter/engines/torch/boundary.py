@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from exo_jupyter.engines.cuts import PASSES, LeafPath
-from exo_jupyter.protocol.arrays import Boundary, Tensor
+from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 
 
 def leaves(result: Any) -> Iterator[tuple[LeafPath, Any]]:
@@ -26,6 +26,11 @@ def map_leaves(function: Callable[[LeafPath, Any], Any], result: Any) -> Any:
 
 def map_tensors(function: Callable[[LeafPath, torch.Tensor], Any], result: Any) -> Any:
     return map_leaves(lambda at, item: function(at, item) if isinstance(item, torch.Tensor) else item, result)
+
+
+def with_stream(result: Any, edit: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """What a layer returned, with the residual stream passed through `edit`."""
+    return edit(result) if isinstance(result, torch.Tensor) else type(result)([edit(result[0]), *result[1:]])
 
 
 class BoundaryFormat(NamedTuple):
@@ -96,3 +101,8 @@ def from_wire(tensor: Tensor) -> torch.Tensor:
     """A copy, on the CPU."""
     values = torch.from_numpy(np.array(tensor.raw()))
     return values.view(torch.bfloat16) if tensor.dtype == "bfloat16" else values
+
+
+def to_device(values: Floats, device: torch.device) -> torch.Tensor:
+    """A copy, which the model may change in place. PyTorch takes no array with a negative stride."""
+    return torch.from_numpy(np.array(values, np.float32, order="C")).to(device)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from exo_jupyter.engines.base import DeviceArray, Engine, OnProgress, Segment, Shard
+from exo_jupyter.engines.base import DeviceArray, Engine, OnProgress, Segment, Shard, SupportsProbes
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cuts import check_range
@@ -16,13 +16,16 @@ from exo_jupyter.engines.torch.loading.devices import default_device
 from exo_jupyter.engines.torch.loading.skeleton import decoder_layers, skeleton
 from exo_jupyter.engines.torch.loading.weights import read_parameters
 from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage, weights_of
+from exo_jupyter.engines.torch.probes.lens import Lens
+from exo_jupyter.engines.torch.probes.probe_sites import find_sites
+from exo_jupyter.engines.torch.probes.prober import Prober
 from exo_jupyter.engines.torch.runner import ShardRunner
-from exo_jupyter.protocol.arrays import Boundary
+from exo_jupyter.protocol.arrays import Boundary, Floats
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 
-class TorchEngine(Engine):
+class TorchEngine(Engine, SupportsProbes):
     """Runs transformers' model code on the CPU, CUDA or MPS. Logits come to the host to be sampled."""
 
     name = "torch"
@@ -46,7 +49,21 @@ class TorchEngine(Engine):
             ) from None
         mark_absent(model, device)
         self._stage = PipelineStage(model, found.flow)
-        self._runner = ShardRunner(self._stage, found.flow, self._store, shard.layers, device, found.manner)
+        self._prober = Prober(
+            decoder_layers(model), find_sites(found.model, found.flow, found.layout, shard.layers)
+        )
+        self._lens = Lens(
+            model,
+            self._stage,
+            found.flow,
+            self._store,
+            device,
+            checkpoint.description.context,
+            self._prober.sites,
+        )
+        self._runner = ShardRunner(
+            self._stage, found.flow, self._store, shard.layers, device, found.manner, self._prober
+        )
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
         with torch.no_grad():
@@ -62,7 +79,10 @@ class TorchEngine(Engine):
         self._store.rewind(sequence, length)
 
     def layer_facts(self, layer: int) -> LayerFacts:
-        return self._store.facts(layer)
+        return self._prober.sites[layer].added_to(self._store.facts(layer))
+
+    def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
+        return self._lens.logits(residuals)
 
     def cache_bytes(self, sequence: int | None = None) -> int:
         return self._store.nbytes(sequence)
