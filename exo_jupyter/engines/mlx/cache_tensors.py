@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 
+from exo_jupyter.engines.cache_contents import LATENT_NAMES, PLAIN_NAMES, check_fit, check_names
 from exo_jupyter.engines.mlx import boundary
 from exo_jupyter.engines.mlx.dataflow import Dataflow, structure_of
 from exo_jupyter.engines.mlx.kv_cache import rows
@@ -15,7 +16,6 @@ from exo_jupyter.engines.mlx.kv_cache.sequence_caches import CacheLayout, Sequen
 from exo_jupyter.protocol.arrays import Floats, Tensor
 from exo_jupyter.protocol.errors import RequestError
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _ROWS = ("keys", "values")
 
 
@@ -49,9 +49,7 @@ class CacheTensors:
 
     def write(self, caches: SequenceCaches, tensors: Mapping[str, Tensor]) -> None:
         """It changes nothing unless all of them fit."""
-        names = sorted(name for part in self.parts for name in part.names.values())
-        if sorted(tensors) != names:
-            raise RequestError(f"Layer {self.layer} holds the tensors {names}, not {sorted(tensors)}.")
+        check_names(self.layer, tensors, [name for part in self.parts for name in part.names.values()])
         fitted = [self._fields(part, caches, tensors) for part in self.parts]
         for part, arrays in zip(self.parts, fitted, strict=True):
             cache = caches.single[part.index]
@@ -88,19 +86,10 @@ class CacheTensors:
                 shape = (shape[1], caches.fullest(part.index), shape[3])
             elif not mx.issubdtype(dtype, mx.floating):  # the latest tokens, of which there may be fewer
                 shape = (*shape[:-1], *tensors[part.names[field]].shape[-1:])
-            arrays[field] = self._fitted(part.names[field], tensors, shape, dtype)
+            name = part.names[field]
+            check_fit(self.layer, name, tensors[name], shape, floating=mx.issubdtype(dtype, mx.floating))
+            arrays[field] = boundary.to_array(tensors[name])
         return arrays
-
-    def _fitted(
-        self, name: str, tensors: Mapping[str, Tensor], shape: tuple[int, ...], dtype: mx.Dtype
-    ) -> mx.array:
-        tensor, floating = tensors[name], mx.issubdtype(dtype, mx.floating)
-        if tuple(tensor.shape) != shape or (tensor.dtype in _FLOATS) != floating:
-            raise RequestError(
-                f"Layer {self.layer} holds {name} as {'floats' if floating else 'integers'} of the shape "
-                f"{list(shape)}, not as {tensor.dtype} of the shape {list(tensor.shape)}."
-            )
-        return boundary.to_array(tensor)
 
 
 def contents_of(flow: Dataflow, layers: list[nn.Module]) -> list[CacheTensors]:
@@ -118,7 +107,7 @@ def _contents(flow: Dataflow, index: int, layer: nn.Module, with_loose: bool) ->
     parts = []
     for order, (number, layout) in enumerate(own):
         if number == first:
-            keys, values = ("latent", "rotary_keys") if latent else ("keys", "values")
+            keys, values = LATENT_NAMES if latent else PLAIN_NAMES
             parts.append(main := NamedCache(number, layout, {"keys": keys, "values": values}, loose=False))
         else:
             parts.append(NamedCache(number, layout, _names(f"part{order}", layout), loose=False))

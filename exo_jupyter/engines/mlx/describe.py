@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from exo_jupyter.engines.cache_contents import OWN_CACHE, RECURRENT_STATE, UNABLE_IF_OWN, UNABLE_IF_RECURRENT, rows_in_words
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, NamedCache
 from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites
@@ -63,25 +64,18 @@ def _holds(contents: CacheTensors, donor: int | None) -> str:
 
 def _words(part: NamedCache, contents: CacheTensors) -> str:
     if part.layout.kind == "state":
-        return "a recurrent state of a fixed size"
+        return RECURRENT_STATE
     if part.layout.kind == "own":
-        return "a cache of the model's own kind"
-    span = f"the last {part.layout.window} tokens" if part.layout.window else "every token"
-    if part is not contents.main:
-        return f"a further set of rows for {span}"
-    if contents.latent:
-        return f"a compressed latent for {span}, from which keys and values are made"
-    return f"keys and values of {span}"
+        return OWN_CACHE
+    return rows_in_words(part.layout.window, is_main=part is contents.main, is_latent=contents.latent)
 
 
 def _unable(contents: CacheTensors, flow: Dataflow, config: Mapping[str, Any]) -> dict[Ability, str]:
     kinds = {part.layout.kind for part in contents.parts}
     if "own" in kinds:
-        reason = "its cache is of the model's own kind, whose layout only the model knows"
-        return {"rewind": reason, "evict": reason, "reread": reason, "save": reason}
+        return dict(UNABLE_IF_OWN)
     if "state" in kinds:
-        reason = "its recurrent state sums up all tokens so far, and none can be taken out of it"
-        return {"rewind": reason, "evict": reason, "reread": reason}
+        return dict(UNABLE_IF_RECURRENT)
     obstacle = _obstacle_to_eviction(contents, flow, config) if kinds else None
     return {"evict": obstacle} if obstacle else {}
 

@@ -1,6 +1,7 @@
 """What a layer holds and what can be done with it, in words for users."""
 
-from exo_jupyter.engines.torch.kv_cache.layout import OUTSIDE, OWN_KIND, CacheLayout, Slot
+from exo_jupyter.engines.cache_contents import OWN_CACHE, RECURRENT_STATE, UNABLE_IF_OWN, UNABLE_IF_RECURRENT, rows_in_words
+from exo_jupyter.engines.torch.kv_cache.layout import OUTSIDE, CacheLayout, Slot
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts
 
 
@@ -24,27 +25,18 @@ def describe(layout: CacheLayout, layer: int) -> LayerFacts:
 
 
 def _words(slot: Slot, main: Slot | None) -> list[str]:
-    words = ["a cache of the model's own kind"] if slot.is_own else []
-    if slot.recurrent:
-        words.append("a recurrent state of a fixed size")
+    words = [OWN_CACHE] if slot.is_own else [RECURRENT_STATE] if slot.recurrent else []
     if slot.has_rows:
-        span = f"the last {slot.window} tokens" if slot.window else "every token"
-        if slot is not main:
-            words.append(f"a further set of rows for {span}")
-        elif slot.is_latent:
-            words.append(f"a compressed latent for {span}, from which keys and values are made")
-        else:
-            words.append(f"keys and values of {span}")
+        words.append(rows_in_words(slot.window, is_main=slot is main, is_latent=slot.is_latent))
     return words
 
 
 def _unable(layout: CacheLayout, slots: list[Slot]) -> dict[Ability, str]:
     unable: dict[Ability, str] = {}
     if any(slot.is_own for slot in slots):
-        unable = dict.fromkeys(("rewind", "evict", "reread", "save"), OWN_KIND)
+        unable |= UNABLE_IF_OWN
     elif any(slot.recurrent for slot in slots):
-        reason = "its recurrent state sums up all tokens so far, and none can be taken out of it"
-        unable = dict.fromkeys(("rewind", "evict", "reread"), reason)
+        unable |= UNABLE_IF_RECURRENT
     elif slots and not layout.by_position:
         unable["evict"] = "transformers' code for it may take a row's place for its position"
     if any(OUTSIDE in slot.writers for slot in slots):

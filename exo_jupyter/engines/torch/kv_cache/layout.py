@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer
 
+from exo_jupyter.engines.cache_contents import UNKNOWN_LAYOUT
 from exo_jupyter.engines.cache_format import row_bytes
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.torch.attention import AttentionCall, intercepted
@@ -21,7 +22,6 @@ from exo_jupyter.engines.torch.loading.skeleton import Model
 from exo_jupyter.protocol.model_spec import CacheCost
 
 OUTSIDE = -1  # in place of a layer, for the model's code around them
-OWN_KIND = "its cache is of the model's own kind, whose layout only the model knows"
 _PASSES = (2, 1)  # tokens
 _KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 # A subclass may lay out its tensors in any way, so it does not count.
@@ -108,7 +108,7 @@ class CacheLayout:
     def costs(self, cache_bits: int | None = None) -> tuple[tuple[CacheCost, ...], ...]:
         """For each layer. Raises Unsupported unless the model has rows, and all can have `cache_bits`."""
         if cache_bits and any(slot.is_own for slot in self.slots.values()):
-            raise Unsupported(f"it cannot have cache_bits={cache_bits}, since {OWN_KIND}")
+            raise Unsupported(f"it cannot have cache_bits={cache_bits}, since {UNKNOWN_LAYOUT}")
         if cache_bits and not any(slot.has_rows for slot in self.slots.values()):
             raise Unsupported(f"it cannot have cache_bits={cache_bits}, since it holds no keys or values")
         return tuple(

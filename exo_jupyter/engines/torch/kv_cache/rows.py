@@ -123,14 +123,15 @@ class Rows:
 
 
 def right_aligned(positions: Positions, stays: np.ndarray) -> tuple[Positions, Positions]:
-    """The places of each head's rows that stay, and their positions: both [heads, the most that any has]."""
+    """The places of each head's rows that stay, and their positions. Both begin with NO_ROW in short heads."""
     most = int(stays.sum(axis=1).max())
     places = np.argsort(stays, axis=1, kind="stable")[:, stays.shape[1] - most :]
     is_row = np.take_along_axis(stays, places, 1)
-    return places, np.where(is_row, np.take_along_axis(positions, places, 1), NO_ROW)
+    return np.where(is_row, places, NO_ROW), np.where(is_row, np.take_along_axis(positions, places, 1), NO_ROW)
 
 
 def taken(rows: Tensor, places: Positions) -> Tensor:
-    """Copy rows of [1, heads, rows, width]. `places` is [1 or heads, wanted]."""
+    """Copy rows of [1, heads, rows, width]. `places` is [1 or heads, wanted], and NO_ROW gives zeros."""
     heads = torch.arange(rows.shape[1], device=rows.device)[:, None]
-    return rows[:, heads, torch.as_tensor(np.ascontiguousarray(places), device=rows.device)]
+    wanted = torch.as_tensor(np.ascontiguousarray(places), device=rows.device)
+    return rows[:, heads, wanted].masked_fill_((wanted == NO_ROW)[..., None], 0)
