@@ -39,7 +39,9 @@ def check_names(layer: int, tensors: Collection[str], held: Collection[str]) -> 
         )
 
 
-def check_fit(layer: int, name: str, tensor: Tensor, shape: tuple[int, ...], *, floating: bool = True) -> None:
+def check_fit(
+    layer: int, name: str, tensor: Tensor, shape: tuple[int, ...], *, floating: bool = True
+) -> None:
     if tuple(tensor.shape) != shape or (tensor.dtype in _FLOATS) != floating:
         raise RequestError(
             f"Layer {layer} holds {name} as {'floats' if floating else 'integers'} of the shape "

@@ -3,7 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from exo_jupyter.engines.cache_contents import OWN_CACHE, RECURRENT_STATE, UNABLE_IF_OWN, UNABLE_IF_RECURRENT, rows_in_words
+from exo_jupyter.engines.cache_contents import (
+    OWN_CACHE,
+    RECURRENT_STATE,
+    UNABLE_IF_OWN,
+    UNABLE_IF_RECURRENT,
+    rows_in_words,
+)
 from exo_jupyter.engines.mlx.cache_tensors import CacheTensors, NamedCache
 from exo_jupyter.engines.mlx.dataflow import Dataflow
 from exo_jupyter.engines.mlx.probes.probe_sites import ProbeSites

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cuts import SHARE
 from exo_jupyter.engines.torch.dataflow import Dataflow, structure_of, trace
 from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout, trace_caches
+from exo_jupyter.engines.torch.kv_cache.trials import try_by_position
 from exo_jupyter.engines.torch.loading.devices import compute_dtype
-from exo_jupyter.engines.torch.loading.skeleton import Model, decoder_layers, skeleton
+from exo_jupyter.engines.torch.loading.skeleton import Model, skeleton
 from exo_jupyter.engines.torch.mock_weights import mock_weights
 from exo_jupyter.engines.torch.runner import Manner
 from exo_jupyter.engines.torch.trials import check_causal, try_out
@@ -43,10 +45,12 @@ def dry_run(
     except Exception:
         check_causal(model)  # which is the better reason
         raise
+    with mock_weights(model):
+        by_position = try_by_position(model, layout, stepwise=verdict.manner.stepwise) if layers else None
     if compute_dtype(checkpoint, dtype) != torch.float32:  # for the types of the results and the caches
         flow, layout = _traced(skeleton(checkpoint, dtype, trust_remote_code))
     flow.shared += [(cut - 1, cut, "give other logits when they are apart") for cut in verdict.wrong_cuts]
-    return DryRun(model, flow, layout, verdict.manner)
+    return DryRun(model, flow, replace(layout, by_position=by_position), verdict.manner)
 
 
 @contextmanager
@@ -65,7 +69,7 @@ def as_refusal() -> Iterator[None]:
 
 def _traced(model: Model) -> tuple[Dataflow, CacheLayout]:
     with mock_weights(model):
-        layout = trace_caches(model, decoder_layers(model))
+        layout = trace_caches(model)
         flow = trace(model)
     flow.shared += [(tied[0], tied[-1], SHARE) for tied in layout.ties]
     return flow, layout

@@ -1,10 +1,19 @@
 """The `torch` engine: one shard of transformers' own model, and its sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from exo_jupyter.engines.base import DeviceArray, Engine, OnProgress, Segment, Shard, SupportsProbes
+from exo_jupyter.engines.base import (
+    DeviceArray,
+    Engine,
+    OnProgress,
+    Segment,
+    Shard,
+    SupportsCacheAccess,
+    SupportsProbes,
+    SupportsSwap,
+)
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cuts import check_range
@@ -20,12 +29,13 @@ from exo_jupyter.engines.torch.probes.lens import Lens
 from exo_jupyter.engines.torch.probes.probe_sites import find_sites
 from exo_jupyter.engines.torch.probes.prober import Prober
 from exo_jupyter.engines.torch.runner import ShardRunner
-from exo_jupyter.protocol.arrays import Boundary, Floats
+from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 
-class TorchEngine(Engine, SupportsProbes):
+class TorchEngine(Engine, SupportsCacheAccess, SupportsSwap, SupportsProbes):
     """Runs transformers' model code on the CPU, CUDA or MPS. Logits come to the host to be sampled."""
 
     name = "torch"
@@ -38,9 +48,7 @@ class TorchEngine(Engine, SupportsProbes):
                 found = dry_run(checkpoint, shard.dtype, shard.trust_remote_code, shard.layers)
                 model = skeleton(checkpoint, shard.dtype, shard.trust_remote_code)
             check_range(structure_of(found.flow), shard.layers)
-            self._store = CacheStore(
-                found.layout, decoder_layers(model), shard.layers, device, shard.cache_bits
-            )
+            self._store = CacheStore(found.layout, model, shard.layers, device, shard.cache_bits)
             names = weights_of(found.flow, shard.layers)
             self.weight_bytes = read_parameters(model, checkpoint, names, device, report)
         except Unsupported as reason:
@@ -86,3 +94,30 @@ class TorchEngine(Engine, SupportsProbes):
 
     def cache_bytes(self, sequence: int | None = None) -> int:
         return self._store.nbytes(sequence)
+
+    def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
+        with self._store.access(sequence) as cache:
+            cache.evict(positions, heads)
+
+    def read(self, sequence: int, layer: int) -> dict[str, Tensor]:
+        with self._store.access(sequence) as cache:
+            return cache.read(layer)
+
+    def norms(self, sequence: int, layer: int) -> tuple[Floats, Floats]:
+        with self._store.access(sequence) as cache:
+            return cache.norms(layer)
+
+    def create(
+        self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None = None
+    ) -> None:
+        self._store.create(sequence, length, positions, heads)
+
+    def write(self, sequence: int, layer: int, tensors: Mapping[str, Tensor]) -> None:
+        with self._store.access(sequence) as cache:
+            cache.write(layer, tensors)
+
+    def swap_out(self, sequence: int, keep: int) -> None:
+        self._store.swap(sequence, out=True)
+
+    def swap_in(self, sequence: int) -> None:
+        self._store.swap(sequence, out=False)

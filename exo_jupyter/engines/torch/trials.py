@@ -17,7 +17,7 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.torch.dataflow import Dataflow
 from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout
 from exo_jupyter.engines.torch.kv_cache.store import CacheStore
-from exo_jupyter.engines.torch.loading.skeleton import Model, decoder_layers
+from exo_jupyter.engines.torch.loading.skeleton import Model
 from exo_jupyter.engines.torch.mock_weights import mock_weights
 from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage
 from exo_jupyter.engines.torch.runner import Manner, ShardRunner
@@ -80,7 +80,7 @@ class _Trial:
         runners = []
         for start, stop in pairwise([0, *cuts, len(self._flow.layers)]):
             layers = range(start, stop)
-            store = CacheStore(self._layout, decoder_layers(self._model), layers, _CPU, None)
+            store = CacheStore(self._layout, self._model, layers, _CPU, None)
             runners.append(ShardRunner(self._stage, self._flow, store, layers, _CPU, manner))
         first, *others = pairwise(_CHUNKS)
         with mock_weights(self._model, seed):

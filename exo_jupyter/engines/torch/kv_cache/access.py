@@ -89,7 +89,7 @@ class CacheAccess:
         self._cache.held_rows = held_rows
 
     def _held(self, index: int) -> tuple[Positions, NDArray[np.bool_]]:
-        """The positions that any head of the model holds, and those of each head of a slot: [1 or kv_heads, all]."""
+        """The positions that the model holds, and which of them a slot does: [1 or kv_heads, positions]."""
         slot, held, length = self._layout.slots[index], self._cache.held_rows, self._cache.length
         positions, heads = held.positions(length), held.by_head(length)
         in_window = positions[None] >= length - (slot.window or length)
@@ -106,7 +106,7 @@ class CacheAccess:
         )
 
     def _rows(self, index: int) -> list[torch.Tensor]:
-        """A slot's keys and values, decoded: [kv_heads, rows, width]. A head with fewer rows ends in zeros."""
+        """A slot's keys and values, decoded: [kv_heads, rows, width]. A short head ends in zeros."""
         rows = self._cache.rows[index]
         stored = rows.stored()
         if rows.kept.size:

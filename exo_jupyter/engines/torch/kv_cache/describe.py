@@ -1,6 +1,12 @@
 """What a layer holds and what can be done with it, in words for users."""
 
-from exo_jupyter.engines.cache_contents import OWN_CACHE, RECURRENT_STATE, UNABLE_IF_OWN, UNABLE_IF_RECURRENT, rows_in_words
+from exo_jupyter.engines.cache_contents import (
+    OWN_CACHE,
+    RECURRENT_STATE,
+    UNABLE_IF_OWN,
+    UNABLE_IF_RECURRENT,
+    rows_in_words,
+)
 from exo_jupyter.engines.torch.kv_cache.layout import OUTSIDE, CacheLayout, Slot
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts
 

@@ -18,7 +18,7 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.torch.attention import AttentionCall, intercepted
 from exo_jupyter.engines.torch.kv_cache import states
 from exo_jupyter.engines.torch.kv_cache.encoding import RowFormat
-from exo_jupyter.engines.torch.loading.skeleton import Model
+from exo_jupyter.engines.torch.loading.skeleton import Model, decoder_layers
 from exo_jupyter.protocol.model_spec import CacheCost
 
 OUTSIDE = -1  # in place of a layer, for the model's code around them
@@ -94,7 +94,7 @@ class CacheLayout:
     n_layers: int
     is_whole: bool = False  # whether the cache is of the model's own class, and so is its one slot
     by_position: ByPosition = None  # see `trials`
-    stretched: Sequence[nn.Module] = ()  # the RoPEs that go by a call's largest position
+    stretched: Sequence[str] = ()  # the paths of the RoPEs that go by a call's largest position
 
     @property
     def ties(self) -> list[range]:
@@ -117,24 +117,22 @@ class CacheLayout:
         )
 
 
-def trace_caches(
-    model: Model, layers: Sequence[nn.Module], run: Callable[..., Any] | None = None
-) -> CacheLayout:
+def trace_caches(model: Model) -> CacheLayout:
     """Run the whole model, which may have mock weights, in the type that it is to compute in.
 
     Raises Unsupported if it keeps anything for a sequence outside a cache, or has no cache.
     """
-    run = run or model
+    layers = decoder_layers(model)
     parameters = inspect.signature(model.forward).parameters
     keyword = next((name for name in _KEYWORDS if name in parameters), None)
     if keyword is None:
         raise Unsupported("transformers' code for it has no cache")
     with torch.no_grad():
         is_default = model._supports_default_dynamic_cache()  # noqa: SLF001
-        blank = DynamicCache(config=model.config) if is_default else _own_blank(run, layers, keyword)
+        blank = DynamicCache(config=model.config) if is_default else _own_blank(model, keyword)
         cache = states.mapped(torch.clone, blank)
         trace = _Trace(cache, layers)
-        trace.run(lambda tokens: run(tokens, use_cache=True, **{keyword: cache}))
+        trace.run(lambda tokens: model(input_ids=tokens, use_cache=True, **{keyword: cache}))
     if not states.nbytes(cache):
         raise Unsupported("transformers' code for it stores nothing in its cache")
     if not (is_default and len(cache.layers) == len(blank.layers) and _counts_tokens(cache)):
@@ -145,7 +143,7 @@ def trace_caches(
         for index, writers in sorted(trace.writers.items())
         for layer in [cache.layers[index]]
     }
-    stretched = [module for module in model.modules() if _is_stretched(module)]
+    stretched = [path for path, module in model.named_modules() if _is_stretched(module)]
     return CacheLayout(keyword, blank, slots, len(layers), stretched=stretched)
 
 
@@ -204,7 +202,7 @@ class _Trace:
         return {(id(m), k): x.clone() for m in modules for k, x in vars(m).items() if isinstance(x, Tensor)}
 
 
-def _own_blank(run: Callable[..., Any], layers: Sequence[nn.Module], keyword: str) -> Any:
+def _own_blank(model: Model, keyword: str) -> Any:
     """The cache that a model makes for itself, as its first layer is given it."""
     given: list[tuple[Any, Any]] = []
 
@@ -212,8 +210,8 @@ def _own_blank(run: Callable[..., Any], layers: Sequence[nn.Module], keyword: st
         holders = (each for each in (*args, *kwargs.values()) if isinstance(each, Cache | list))
         given.extend((each, states.mapped(torch.clone, each)) for each in holders)
 
-    with layers[0].register_forward_pre_hook(look, with_kwargs=True):
-        made = getattr(run(torch.tensor([[3]]), use_cache=True), keyword, None)
+    with decoder_layers(model)[0].register_forward_pre_hook(look, with_kwargs=True):
+        made = getattr(model(input_ids=torch.tensor([[3]]), use_cache=True), keyword, None)
     blank = next((twin for each, twin in given if each is made), None)
     if blank is None:
         raise Unsupported("it has a cache of its own kind, which its layers are not given")

@@ -20,6 +20,7 @@ from exo_jupyter.engines.torch.kv_cache.encoding import RowFormat
 from exo_jupyter.engines.torch.kv_cache.layout import OUTSIDE, CacheLayout
 from exo_jupyter.engines.torch.kv_cache.rows import Rows
 from exo_jupyter.engines.torch.kv_cache.sequence_cache import SequenceCache
+from exo_jupyter.engines.torch.loading.skeleton import Model, decoder_layers
 
 _OURS = ("update", "get_seq_length", "get_mask_sizes")  # the methods that a slot is given for one call
 
@@ -29,10 +30,14 @@ class CachePlan:
     """What a shard does with a model's cache."""
 
     layout: CacheLayout
-    layers: Sequence[nn.Module]
+    model: Model
     held: range
     device: torch.device
     bits: int | None = None
+
+    @cached_property
+    def layers(self) -> nn.ModuleList:
+        return decoder_layers(self.model)
 
     @cached_property
     def formats(self) -> dict[int, list[RowFormat]]:

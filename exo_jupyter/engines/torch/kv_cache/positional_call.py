@@ -60,7 +60,8 @@ class PositionalCall(ModelCall):
     _latest: tuple[_Fetched, _Fetched]
 
     def more_arguments(self, stack: ExitStack) -> dict[str, Any]:
-        for rope in self.plan.layout.stretched if len(self.lanes) > 1 else ():
+        for path in self.plan.layout.stretched if len(self.lanes) > 1 else ():
+            rope = self.plan.model.get_submodule(path)
             stack.enter_context(rope.register_forward_hook(_for_each_lane, with_kwargs=True))
         starts = np.array([[lane.start] for lane in self.lanes])
         return {"position_ids": torch.as_tensor(starts + np.arange(self.tokens), device=self.plan.device)}

@@ -123,11 +123,13 @@ class Rows:
 
 
 def right_aligned(positions: Positions, stays: np.ndarray) -> tuple[Positions, Positions]:
-    """The places of each head's rows that stay, and their positions. Both begin with NO_ROW in short heads."""
+    """The places of each head's rows that stay, and their positions. A short head begins with NO_ROW."""
     most = int(stays.sum(axis=1).max())
     places = np.argsort(stays, axis=1, kind="stable")[:, stays.shape[1] - most :]
     is_row = np.take_along_axis(stays, places, 1)
-    return np.where(is_row, places, NO_ROW), np.where(is_row, np.take_along_axis(positions, places, 1), NO_ROW)
+    return np.where(is_row, places, NO_ROW), np.where(
+        is_row, np.take_along_axis(positions, places, 1), NO_ROW
+    )
 
 
 def taken(rows: Tensor, places: Positions) -> Tensor:

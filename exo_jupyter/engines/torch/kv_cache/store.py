@@ -5,15 +5,17 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.torch.attention import AttentionHook
+from exo_jupyter.engines.torch.kv_cache.access import CacheAccess
 from exo_jupyter.engines.torch.kv_cache.describe import describe
 from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout
 from exo_jupyter.engines.torch.kv_cache.model_call import CachePlan, Lane, ModelCall
 from exo_jupyter.engines.torch.kv_cache.positional_call import PositionalCall
 from exo_jupyter.engines.torch.kv_cache.sequence_cache import SequenceCache
+from exo_jupyter.engines.torch.loading.skeleton import Model
+from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 _LONGEST_BATCHED = 16  # tokens, as in a draft's guesses. Longer segments gain nothing from each other
@@ -25,12 +27,12 @@ class CacheStore:
     def __init__(
         self,
         layout: CacheLayout,
-        layers: Sequence[nn.Module],
+        model: Model,
         held: range,
         device: torch.device | str = "cpu",
         cache_bits: int | None = None,
     ) -> None:
-        self.plan = CachePlan(layout, layers, held, torch.device(device), cache_bits)
+        self.plan = CachePlan(layout, model, held, torch.device(device), cache_bits)
         self._sequences: dict[int, SequenceCache] = {}
         self._sizes: dict[int, int] = {}  # bytes
         self._total = 0
@@ -80,11 +82,6 @@ class CacheStore:
         """The same for a whole sequence of which nothing is kept, in any of the shard's layers."""
         return ModelCall(self.plan, [Lane(SequenceCache(), 0)], tokens, hook=hook, stores=False).arguments()
 
-    def add(self, sequence: int, cache: SequenceCache) -> None:
-        self.free(sequence)
-        self._sequences[sequence] = cache
-        self._measure(sequence)
-
     def free(self, sequence: int) -> None:
         if sequence in self._sequences:
             self._total -= self._sizes.pop(sequence)
@@ -97,14 +94,38 @@ class CacheStore:
         except Exception:
             twin.release()
             raise
-        self.add(target, twin)
+        self._add(target, twin)
 
     def rewind(self, sequence: int, length: int) -> None:
-        with self.changing(sequence) as cache:
+        with self._changing(sequence) as cache:
             cache.rewind(length)
 
+    def create(self, sequence: int, length: int, positions: Sequence[int], heads: HeadMask | None) -> None:
+        cache = SequenceCache()
+        CacheAccess(self.plan, cache).outline(length, positions, heads)
+        self._add(sequence, cache)
+
     @contextmanager
-    def changing(self, sequence: int) -> Iterator[SequenceCache]:
+    def access(self, sequence: int) -> Iterator[CacheAccess]:
+        with self._changing(sequence) as cache:
+            yield CacheAccess(self.plan, cache)
+
+    def swap(self, sequence: int, *, out: bool) -> None:
+        """If it fails, the sequence is freed."""
+        try:
+            with self._changing(sequence) as cache:
+                (cache.swap_out if out else cache.swap_in)()
+        except Exception:
+            self.free(sequence)
+            raise
+
+    def _add(self, sequence: int, cache: SequenceCache) -> None:
+        self.free(sequence)
+        self._sequences[sequence] = cache
+        self._measure(sequence)
+
+    @contextmanager
+    def _changing(self, sequence: int) -> Iterator[SequenceCache]:
         cache = self._sequences[sequence]
         try:
             yield cache
@@ -124,7 +145,7 @@ class CacheStore:
 
     def _lane(self, segment: Segment) -> Lane:
         if segment.start == 0 and not segment.reread:
-            self.add(segment.sequence, SequenceCache())
+            self._add(segment.sequence, SequenceCache())
         length = self.length(segment.sequence)
         if segment.start + len(segment.tokens) > length if segment.reread else segment.start != length:
             raise ValueError(

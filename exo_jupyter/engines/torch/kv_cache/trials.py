@@ -1,46 +1,52 @@
-"""Shows by value whether a model gives the same logits in a PositionalCall as in transformers' own way."""
+"""Shows by value whether a PositionalCall gives sequences of different lengths the logits of one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from exo_jupyter.engines.torch.kv_cache.layout import ByPosition, CacheLayout
 from exo_jupyter.engines.torch.kv_cache.model_call import CachePlan, Lane, ModelCall
 from exo_jupyter.engines.torch.kv_cache.positional_call import PositionalCall
 from exo_jupyter.engines.torch.kv_cache.sequence_cache import SequenceCache
+from exo_jupyter.engines.torch.loading.skeleton import Model, decoder_layers
 
-_PROMPT, _PAIR, _SINGLE = [7, 14, 21], [28, 4], [11]
+_TOKENS = (7, 14, 21, 28, 4, 11)
+_PROMPT = 3  # tokens
 _TOLERANCE = 1e-3  # of the logits' spread. Rounding makes some 1e-5, and a fault 1e-1
 
 
-def try_by_position(layout: CacheLayout, model: Any, layers: Sequence[nn.Module]) -> ByPosition:
-    """For a float32 model, which may have mock weights."""
+def try_by_position(model: Model, layout: CacheLayout, *, stepwise: bool = False) -> ByPosition:
+    """For a float32 model, which may have mock weights. A `stepwise` one goes on by one token at a time."""
     if any(slot.is_own for slot in layout.slots.values()):
         return None
+    layers = range(len(decoder_layers(model)))
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    expected = model(input_ids=torch.tensor([_TOKENS])).logits[0]
 
-    def run(way: ByPosition, caches: list[SequenceCache], tokens: list[int]) -> Tensor:
-        plan = CachePlan(replace(layout, by_position=way), layers, range(len(layers)), torch.device("cpu"))
-        lanes = [Lane(each, each.length) for each in caches]
-        with (PositionalCall if way else ModelCall)(plan, lanes, len(tokens)).arguments() as arguments:
-            logits: Tensor = model(input_ids=torch.tensor([tokens] * len(lanes)), **arguments).logits
-        return logits
-
-    short = SequenceCache()
-    run(None, [short], _PROMPT)
-    long = short.fork()
-    pair = run(None, [long], _PAIR)
-    singles = torch.cat([run(None, [each.fork()], _SINGLE) for each in (short, long)])
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", 0) or 0
+    def run(way: ByPosition, caches: Sequence[SequenceCache], starts: Sequence[int], count: int) -> Tensor:
+        """Each sequence's error, when it is given the tokens from its start on."""
+        plan = CachePlan(replace(layout, by_position=way), model, layers, torch.device("cpu"))
+        call = (PositionalCall if way else ModelCall)(plan, [Lane(x, x.length) for x in caches], count)
+        places = torch.tensor(starts)[:, None] + torch.arange(count)
+        with call.arguments() as arguments:
+            logits = model(input_ids=torch.tensor(_TOKENS)[places], **arguments).logits
+        errors: Tensor = (logits - expected[places]).abs().flatten(1).amax(1) / expected.std()
+        return errors
 
     def is_right(way: ByPosition) -> bool:
-        """The second batch has a sequence at the end of the context, which may change a RoPE for all."""
-        return _agree(lambda: run(way, [short.fork(), long.fork()], _SINGLE), singles) and _agree(
-            lambda: run(way, [_moved(long, context - len(_PAIR)), short.fork()], _PAIR)[1:], pair
-        )
+        """The first batch has a sequence at the end of the context, which may change a RoPE for all."""
+        long, count = prompt.fork(), 1 if stepwise else 2
+        try:
+            first = run(way, [_moved(prompt, context - count), long], [_PROMPT] * 2, count)[1]
+            second = run(way, [prompt.fork(), long], [_PROMPT, long.length], 1)
+        except Exception:  # it has looked at something Opaque
+            return False
+        return bool(first < _TOLERANCE and (second < _TOLERANCE).all())
 
+    prompt = SequenceCache()
+    run(None, [prompt], [0], _PROMPT)
     ways: tuple[ByPosition, ...] = ("stored", "packed")
     return next(filter(is_right, ways), None)
 
@@ -52,13 +58,3 @@ def _moved(cache: SequenceCache, length: int) -> SequenceCache:
     for rows in twin.rows.values():
         rows.length = twin.length
     return twin
-
-
-def _agree(run: Callable[[], Tensor], expected: Tensor) -> bool:
-    try:
-        found = run()
-    except Exception:  # it has looked at something Opaque
-        return False
-    return found.shape == expected.shape and bool(
-        (found - expected).abs().max() < _TOLERANCE * expected.std()
-    )
