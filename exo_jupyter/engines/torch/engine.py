@@ -7,12 +7,17 @@ import torch
 from exo_jupyter.engines.base import (
     DeviceArray,
     Engine,
+    GradientProbe,
     OnProgress,
+    Pullback,
     Segment,
     Shard,
     SupportsCacheAccess,
+    SupportsGradients,
     SupportsProbes,
     SupportsSwap,
+    SupportsWeights,
+    TensorSlice,
 )
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
@@ -20,22 +25,28 @@ from exo_jupyter.engines.cuts import check_range
 from exo_jupyter.engines.torch.absent_weights import mark_absent
 from exo_jupyter.engines.torch.dataflow import structure_of
 from exo_jupyter.engines.torch.dry_run import as_refusal, dry_run
+from exo_jupyter.engines.torch.gradients.backpropagator import Backpropagator
 from exo_jupyter.engines.torch.kv_cache.store import CacheStore
 from exo_jupyter.engines.torch.loading.devices import default_device
 from exo_jupyter.engines.torch.loading.skeleton import decoder_layers, skeleton
 from exo_jupyter.engines.torch.loading.weights import read_parameters
+from exo_jupyter.engines.torch.matrices import TorchMatrices
 from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage, weights_of
 from exo_jupyter.engines.torch.probes.lens import Lens
 from exo_jupyter.engines.torch.probes.probe_sites import find_sites
 from exo_jupyter.engines.torch.probes.prober import Prober
 from exo_jupyter.engines.torch.runner import ShardRunner
+from exo_jupyter.engines.torch.scratch_passes import ScratchPasses
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.llm.held_rows import HeadMask
+from exo_jupyter.protocol.llm.weights import MatrixRole
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 
-class TorchEngine(Engine, SupportsCacheAccess, SupportsSwap, SupportsProbes):
+class TorchEngine(
+    Engine, SupportsCacheAccess, SupportsGradients, SupportsProbes, SupportsSwap, SupportsWeights
+):
     """Runs transformers' model code on the CPU, CUDA or MPS. Logits come to the host to be sampled."""
 
     name = "torch"
@@ -69,8 +80,19 @@ class TorchEngine(Engine, SupportsCacheAccess, SupportsSwap, SupportsProbes):
             checkpoint.description.context,
             self._prober.sites,
         )
+        passes = ScratchPasses(model, found.flow, self._stage, self._store, self._prober, device)
+        facts = {layer: self.layer_facts(layer) for layer in shard.layers}
+        self._matrices = TorchMatrices(passes, facts)
+        self._gradients = Backpropagator(passes, shard, facts, found.layout.costs(shard.cache_bits))
         self._runner = ShardRunner(
-            self._stage, found.flow, self._store, shard.layers, device, found.manner, self._prober
+            self._stage,
+            found.flow,
+            self._store,
+            shard.layers,
+            device,
+            found.manner,
+            self._prober,
+            self._gradients,
         )
 
     def forward(self, segments: Sequence[Segment]) -> list[Boundary | DeviceArray | Exception]:
@@ -78,6 +100,7 @@ class TorchEngine(Engine, SupportsCacheAccess, SupportsSwap, SupportsProbes):
             return self._runner.forward(segments)
 
     def free(self, sequence: int) -> None:
+        self._gradients.free(sequence)
         self._store.free(sequence)
 
     def fork(self, source: int, target: int, length: int) -> None:
@@ -91,6 +114,26 @@ class TorchEngine(Engine, SupportsCacheAccess, SupportsSwap, SupportsProbes):
 
     def unembed(self, residuals: Floats, adapter: str | None = None) -> DeviceArray:
         return self._lens.logits(residuals)
+
+    def matrix_slice(self, role: MatrixRole, layer: int) -> TensorSlice:
+        count = self._matrices.count(role, layer)
+        return TensorSlice(0, count, range(count))
+
+    def matrix(
+        self, role: MatrixRole, layer: int, rows: slice = slice(None), adapter: str | None = None
+    ) -> Floats:
+        return self._matrices.read(role, layer, rows)
+
+    def check_gradient(self, tokens: int, *, routed: bool = False) -> None:
+        self._gradients.check(tokens, routed=routed)
+
+    def backward(
+        self, sequence: int, layer: int, probe: GradientProbe, gradients: Sequence[Floats]
+    ) -> Pullback:
+        return self._gradients.backward(sequence, layer, probe, gradients)
+
+    def backward_head(self, sequence: int, rows: Sequence[int], probe: GradientProbe) -> Pullback:
+        return self._gradients.backward_head(sequence, rows, probe)
 
     def cache_bytes(self, sequence: int | None = None) -> int:
         return self._store.nbytes(sequence)

@@ -12,8 +12,9 @@ from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.torch.attention import AttentionHook
 from exo_jupyter.engines.torch.boundary import leaves, map_tensors
 from exo_jupyter.engines.torch.dataflow import Dataflow, structure_of
+from exo_jupyter.engines.torch.gradients.backpropagator import Backpropagator
 from exo_jupyter.engines.torch.kv_cache.store import CacheStore
-from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage
+from exo_jupyter.engines.torch.pipeline_parallel import Keeper, PipelineStage
 from exo_jupyter.engines.torch.probes.prober import Prober, host_visitor
 from exo_jupyter.protocol.arrays import Boundary, Floats
 
@@ -39,7 +40,9 @@ class ShardRunner:
         device: torch.device,
         manner: Manner,
         prober: Prober | None = None,
+        gradients: Backpropagator | None = None,
     ) -> None:
+        self._gradients = gradients
         self._stage, self._flow, self._store, self._prober = stage, flow, store, prober
         self._layers, self._device, self._manner = layers, device, manner
         self._incoming = flow.format_at(layers.start) if layers.start else None
@@ -90,20 +93,26 @@ class ShardRunner:
     ) -> Any:
         """One call of the model. It yields the logits of `rows`, or without any the last layer's result."""
         start, depth = self._layers.start, group[0].depth or self._layers.stop
+        keep = self._keeper(group[0])
         with self._probed(group[0]) as hook, self._store.extended(group, hook) as cache:
             if self._manner.positions:
                 starts = torch.tensor([[each.start] for each in group], device=self._device)
                 cache["position_ids"] = starts + torch.arange(tokens.shape[1], device=self._device)
             if rows:
-                return self._stage.logits(tokens, cache, start, received, rows)
+                return self._stage.logits(tokens, cache, start, received, rows, keep)
             stop = next((each for each in self._exits if each >= depth), self._layers.stop)
-            return self._stage.run(tokens, cache, range(start, stop), received)
+            return self._stage.run(tokens, cache, range(start, stop), received, keep)
 
     def _probed(self, segment: Segment) -> AbstractContextManager[AttentionHook | None]:
         if segment.probe is None or self._prober is None:
             return nullcontext()
         visitor = host_visitor(segment.probe, self._device)
         return self._prober.attached(visitor, segment.start, len(segment.tokens))
+
+    def _keeper(self, segment: Segment) -> Keeper | None:
+        if not segment.for_gradient or self._gradients is None:
+            return None
+        return self._gradients.keeper(segment.sequence, segment.tokens)
 
     def _step_through(
         self, group: Sequence[Segment], tokens: torch.Tensor, received: Any, rows: Sequence[int]

@@ -1,0 +1,1 @@
+"""Gradients by the sites of a shard, from PyTorch's autograd."""
