@@ -109,7 +109,7 @@ class TorchMatrices(Matrices[Tensor]):
         return None
 
 
-class _Products(TorchFunctionMode):
+class _Products(TorchFunctionMode):  # type: ignore[misc]
     """Once a marker is out, asks `answer` for each product with a parameter. None has it computed."""
 
     def __init__(self, answer: Callable[[Tensor, bool], Tensor | None]) -> None:
@@ -128,13 +128,16 @@ class _Products(TorchFunctionMode):
     ) -> Any:
         if self._marker is not None and function in _PRODUCTS and len(args) > _PRODUCTS[function] + 1:
             x, weight = args[_PRODUCTS[function] :][:2]
-            if weight.ndim == 2 and isinstance(
-                weight if weight._base is None else weight._base, nn.Parameter
-            ):
+            if weight.ndim == 2 and _is_stored(weight):
                 matrix = weight if function is nn.functional.linear else weight.T
                 if (outputs := self._answer(matrix, _is_multiple(x, self._marker))) is not None:
                     return outputs.to(x.device).repeat(*x.shape[:-1], 1)
         return function(*args, **(kwargs or {}))
+
+
+def _is_stored(weight: Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    return isinstance(weight, nn.Parameter) or isinstance(weight._base, nn.Parameter)  # noqa: SLF001
 
 
 def _is_multiple(x: Tensor, marker: Tensor) -> bool:

@@ -97,35 +97,37 @@ class Backpropagator:
             return Pullback(start, tape.pull_back(inputs, results, gradients))
 
     def _try_out(self) -> None:
-        """Differentiate each block and the head for a few tokens, and refuse a model whose code resists."""
-        passes, edges, tokens = self._passes, self._blocks.edges, [0] * PASSES[0]
-
-        def run(start: int, stop: int | None, tape: Tape, received: Any) -> list[torch.Tensor]:
-            with SeveredValues() as severed:
-                if stop is None:
-                    results = [passes.logits(tokens, received, [0])]
-                else:
-                    result = passes.run(range(start, stop), tokens, received)
-                    results = list(self._differentiable(stop, result).values())
-            if severed.reach(results):
-                raise no_gradients(
-                    f"the code of {_title(start, stop)} hides some of its values from autograd"
-                )
-            return [sum(each.float().sum() for each in results)]
-
-        is_last = edges[-1] == len(passes.flow.layers)
-        embedding = passes.model.get_input_embeddings()
-        with embedding.register_forward_hook(lambda _, __, x: x.detach().requires_grad_().clone()):
-            for start, stop in pairwise([*edges, *[None] * is_last]):
+        """Differentiate each block for a few tokens, and refuse a model whose code resists."""
+        edges = self._blocks.edges
+        blocks = [range(*ends) for ends in pairwise(edges)]
+        if edges[-1] == len(self._passes.flow.layers):
+            blocks.append(range(edges[-1], edges[-1]))
+        embedding = self._passes.model.get_input_embeddings()
+        with embedding.register_forward_hook(lambda _, __, x: x.requires_grad_().clone()):
+            for block in blocks:
+                received = self._passes.sample_input(block.start, 0)
                 try:
-                    self._pull_back(start, passes.sample_input(start, 0), partial(run, start, stop), [_ONE])
+                    self._pull_back(block.start, received, partial(self._run_trial, block), [_ONE])
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
                     raise RequestError(
-                        f"This model has no gradients on this device: PyTorch cannot differentiate "
-                        f"{_title(start, stop)}. {error}"
+                        "This model has no gradients on this device: PyTorch cannot differentiate "
+                        f"{_title(block)}. {error}"
                     ) from None
+
+    def _run_trial(self, block: range, _: Tape, received: Any) -> list[torch.Tensor]:
+        """An empty block stands for the head."""
+        tokens = [0] * PASSES[0]
+        with SeveredValues() as severed:
+            if block:
+                result = self._passes.run(block, tokens, received)
+                results = list(self._differentiable(block.stop, result).values())
+            else:
+                results = [self._passes.logits(tokens, received, [0])]
+        if severed.reach(results):
+            raise no_gradients(f"the code of {_title(block)} hides some of its values from autograd")
+        return [sum(each.float().sum() for each in results)]
 
     def _pack(self, depth: int, result: Any) -> Boundary:
         """A copy, since the next layer may change its input in place."""
@@ -162,8 +164,8 @@ class Backpropagator:
         )
 
 
-def _title(start: int, stop: int | None) -> str:
-    return "its head" if stop is None else f"layer {start}"
+def _title(block: range) -> str:
+    return f"layer {block.start}" if block else "its head"
 
 
 def _room(device: torch.device) -> Room:

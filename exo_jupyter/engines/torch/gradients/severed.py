@@ -13,7 +13,7 @@ _DETACHING = (torch.detach, _Tensor.detach, _Tensor.detach_, _Tensor.data.__get_
 _LEAVING = (_Tensor.item, _Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__float__)
 
 
-class SeveredValues(TorchFunctionMode):
+class SeveredValues(TorchFunctionMode):  # type: ignore[misc]
     """Follows the floats that are computed from a differentiated tensor while autograd does not look.
 
     That is by `detach`, under `no_grad`, or outside PyTorch. Indices and masks are not followed: a choice,

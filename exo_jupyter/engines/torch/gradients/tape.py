@@ -38,7 +38,7 @@ class Tape:
         return tuple(map(_on_host, found))
 
 
-class _Detour(torch.autograd.Function):
+class _Detour(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         context: Any, values: torch.Tensor, link: torch.Tensor, forward: Edit, backward: Edit
