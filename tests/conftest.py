@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import signal
 import sys
@@ -16,8 +17,12 @@ import exo_jupyter as exo
 from exo_jupyter.client import loading
 from exo_jupyter.client.rpc import connection
 from exo_jupyter.conformance import checkpoints
+from exo_jupyter.engines.torchless import import_transformers
 
 pytest_plugins = ["tests.support.in_process", "tests.support.seeds"]
+
+if importlib.util.find_spec("torch"):  # this process may run the torch engine, and its reference
+    import_transformers(with_torch=True)
 
 sys.modules["rfc3987_syntax"] = None  # slow to import: see support/jupyter.py
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_count
 from exo_jupyter.engines.checkpoint.description import describe
-from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD, is_spare, layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, HEAD, is_head_matrix, is_spare, layer_of
 from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES, TensorInfo, WeightFiles
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.errors import LoadError
@@ -96,7 +96,7 @@ class Checkpoint(WeightFiles):
     def _is_unused(self, name: str) -> bool:
         """A copy of a tied head, or a layer after the last that only predicts further tokens."""
         if (layer := layer_of(name)) is None:
-            return self.description.tied and bool(HEAD.search(name)) and not name.endswith(".bias")
+            return self.description.tied and is_head_matrix(name)
         n_layers = first_count(self.config, "num_hidden_layers")
         return 0 < n_layers <= layer < n_layers + first_count(self.config, "num_nextn_predict_layers")
 

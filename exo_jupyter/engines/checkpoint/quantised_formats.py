@@ -33,7 +33,7 @@ _NAMES = {
     "mlx": "MLX's quantisation",
 }
 # Tools that unpack these often leave the setting in the config. With plain tensors it then changes nothing.
-_OFTEN_LEFT = ("fp8", "bitsandbytes", "mxfp4", "mxfp8")
+OFTEN_LEFT = ("fp8", "bitsandbytes", "mxfp4", "mxfp8")
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _refusal(weights: WeightFiles, model_type: str, method: str, settings: Setti
         for info in tensors.values()
         if info.dtype not in FLOAT_BYTES and (info.dtype not in _INTEGERS or _MATRIX.search(info.name))
     ]
-    if not coded and method in ("", *_OFTEN_LEFT):
+    if not coded and method in ("", *OFTEN_LEFT):
         return None
     known = [each for each in _FORMATS if each.method == method]
     formats = [each for each in known if each.model_types is None or model_type in each.model_types]

@@ -1,11 +1,14 @@
 """The tensors in a model folder's safetensors files, as their headers describe them."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
+
+import msgspec
 
 from exo_jupyter.config.model_files import choose_weights, names_in
 from exo_jupyter.protocol.errors import LoadError
@@ -24,6 +27,10 @@ class TensorInfo:
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     nbytes: int
+
+
+class _Metadata(msgspec.Struct):
+    format: str
 
 
 class Stamp(NamedTuple):
@@ -52,6 +59,7 @@ class WeightFiles:
         index: The file of each tensor according to the index, which also covers files that are unreadable.
         files: The intact weight files.
         damaged: What is wrong with each of the others.
+        formats: The libraries that the headers name as their writers, such as "pt" and "mlx".
         stamps: How each file stood at the time `read_at`, just before its header was read.
     """
 
@@ -65,6 +73,7 @@ class WeightFiles:
         self.tensors: dict[str, TensorInfo] = {}
         self.files: list[Path] = []
         self.damaged: dict[Path, str] = {}
+        self.formats: set[str] = set()
         self.stamps: dict[Path, Stamp] = {}
         self.read_at = time.time_ns()
         self.index: dict[str, Path] = {}
@@ -92,11 +101,30 @@ class WeightFiles:
         else:
             self.require_headers()
         if info is None:
-            raise LoadError(
-                f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json calls for. "
-                "Download or convert it again."
-            )
+            raise self.lacking(name)
         return info
+
+    def lacking(self, name: str) -> LoadError:
+        return LoadError(
+            f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json calls for. "
+            "Download or convert it again."
+        )
+
+    def require_shape(self, name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
+        if tuple(found) != tuple(wanted):
+            raise LoadError(
+                f"The tensor {name} in {self.folder} has the shape {tuple(found)}, but "
+                f"config.json calls for {tuple(wanted)}. Download or convert it again."
+            )
+
+    def refuse_unused(self, names: Collection[str]) -> None:
+        """Raise LoadError if there are any such tensors, for which the model has no use."""
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise LoadError(
+                f"The checkpoint in {self.folder} has tensors that its config.json does not call "
+                f"for: {', '.join(sorted(names)[:3])}{more}. Check that the two belong to the same model."
+            )
 
     def require_headers(self) -> None:
         """Raise LoadError for a file whose header cannot be read, since it may hold any tensor."""
@@ -123,9 +151,11 @@ class WeightFiles:
             if not (length := header_length(stream.read(8), size)):
                 raise ValueError(f"is truncated or not a safetensors file: its {size:,} bytes hold no header")
             try:
-                entries, _ = read_header(stream, length)
+                entries, metadata = read_header(stream, length)
             except ValueError as error:
                 raise ValueError(f"has a damaged header ({error})") from None
+        with contextlib.suppress(msgspec.DecodeError):
+            self.formats.add(msgspec.json.decode(metadata, type=_Metadata).format)
         needed = 8 + length
         for name, entry in entries.items():
             begin, end = entry.data_offsets

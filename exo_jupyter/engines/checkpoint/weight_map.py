@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.tensor_names import EMBEDDING, FINAL_NORM, HEAD, ROUTED, layer_of
+from exo_jupyter.engines.checkpoint.tensor_names import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    ROUTED,
+    is_head_matrix,
+    layer_of,
+)
 from exo_jupyter.protocol.model_spec import TensorGroup
 
 
@@ -21,7 +28,7 @@ def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
     outside = [name for name in names if layer_of(name) is None]
     # A tensor whose name says nothing goes to both ends.
     first = [name for name in outside if not HEAD.search(name) and not FINAL_NORM.search(name)]
-    last = [name for name in outside if not (HEAD if tied else EMBEDDING).search(name)]
+    last = [name for name in outside if not (is_head_matrix if tied else EMBEDDING.search)(name)]
     return first, last
 
 

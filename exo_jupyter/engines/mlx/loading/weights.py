@@ -139,7 +139,7 @@ def check_tensors(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     if not description.defaults:  # only mlx-lm knows which tensors are spare, but we have promised the head
         dropped = [name for name in dropped if description.warning and HEAD.search(name)]
     known = [each.unused for each in corrections_for(description) if each.unused]
-    _refuse_unused(checkpoint, [name for name in dropped if not any(re.search(k, name) for k in known)])
+    checkpoint.refuse_unused([name for name in dropped if not any(re.search(k, name) for k in known)])
     for name in fit.wanted:
         fit.check(name)
 
@@ -187,7 +187,7 @@ class _Fit:
         self._checkpoint = checkpoint
         self._shapes = {name: array.shape for name, array in supplied.items()}
         self.wanted = {name: weight.shape for name, weight in tree_flatten(model.parameters())}
-        _refuse_unused(checkpoint, self._shapes.keys() - self.wanted.keys())
+        checkpoint.refuse_unused(self._shapes.keys() - self.wanted.keys())
 
     def check(self, name: str, lost: str | None = None) -> None:
         """`lost` is a tensor of an unreadable file that the parameter `name` is made from."""
@@ -197,20 +197,7 @@ class _Fit:
                 f"mlx-lm found no use for the tensor {name} in {self._checkpoint.folder}, and so lacks it. "
                 "Convert the checkpoint again."
             )
-        if self._shapes[name] != self.wanted[name]:
-            raise LoadError(
-                f"The tensor {name} in {self._checkpoint.folder} has the shape {self._shapes[name]}, but "
-                f"config.json calls for {self.wanted[name]}. Download or convert it again."
-            )
-
-
-def _refuse_unused(checkpoint: Checkpoint, names: Collection[str]) -> None:
-    if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        raise LoadError(
-            f"The checkpoint in {checkpoint.folder} has tensors that its config.json does not call "
-            f"for: {', '.join(sorted(names)[:3])}{more}. Check that the two belong to the same model."
-        )
+        self._checkpoint.require_shape(name, self._shapes[name], self.wanted[name])
 
 
 def _module(parameter: str) -> str:

@@ -1,92 +1,122 @@
-"""Matches a checkpoint's tensors with a skeleton's parameters, and reads those that a shard needs."""
+"""Checks a checkpoint's tensors against a skeleton, and reads those that a shard needs."""
 
-import copy
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
-from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.tensor_names import is_spare
-from exo_jupyter.engines.checkpoint.weight_files import OnProgress
-from exo_jupyter.engines.torch.loading.skeleton import Model
+from exo_jupyter.engines.checkpoint.weight_files import OnProgress, TensorInfo
+from exo_jupyter.engines.torch.loading.matching import Source, find_sources
+from exo_jupyter.engines.torch.loading.skeleton import Model, initialise, place, text_part
+from exo_jupyter.protocol.errors import LoadError
 
-_STORED = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
+_STORED = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
+_STORED |= {"U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_CHUNK = 2**20  # values that are read at a time on their way to another type or device
 
 
 def check_tensors(model: Model, checkpoint: Checkpoint) -> None:
-    """Raise unless every parameter is stored, and every stored tensor is used or known to be spare."""
-    state = model.state_dict(keep_vars=True)
-    made = _converted(
-        model, checkpoint, state, lambda name: torch.empty(checkpoint.tensors[name].shape, device="meta")
-    )
-    found = {id(state[name]) for name in made}
-    if missing := [name for name, each in state.items() if id(each) not in found and not is_spare(name)]:
-        raise Unsupported(f"its files lack the tensor {missing[0]}")
+    """From headers alone: that every tensor has a use, and every parameter a tensor of its shape and kind."""
+    if checkpoint.tensors.keys() >= {*checkpoint.names} and (checkpoint.index or not checkpoint.damaged):
+        _checked_sources(model, checkpoint, filter(text_part(model), model.state_dict()))
+    # Otherwise a file is damaged, and the rank that needs it says so.
 
 
 def read_parameters(
     model: Model, checkpoint: Checkpoint, names: Collection[str], device: torch.device, report: OnProgress
 ) -> int:
-    """Read these entries of the model's `state_dict`, and move its computed buffers. Returns their bytes."""
+    """Read these entries of the model's `state_dict`, and move its computed buffers. Returns their bytes.
+
+    They are copies, so a later change to a file does not reach them. Raises LoadError.
+    """
     state = model.state_dict(keep_vars=True)
-    aliases = defaultdict(list)
-    for name, each in state.items():
-        aliases[id(each)].append(name)
-    wanted = {alias for name in names for alias in aliases[id(state[name])]}
-    plan = model._get_dtype_plan(model.config.dtype)  # noqa: SLF001
-    held = {}
-    for name, values in _converted(model, checkpoint, wanted, partial(_read, checkpoint)).items():
-        dtype = next((plan[each] for each in plan if re.search(each, name)), state[name].dtype)
-        values = values.to(device, dtype).contiguous()
-        held[id(state[name])] = (
-            nn.Parameter(values, False) if isinstance(state[name], nn.Parameter) else values
+    sources, aliases = _checked_sources(model, checkpoint, names), _aliases(state)
+    wanted = {alias for name in names for alias in aliases[name]}
+    total, done = sum(state[name].nbytes for name in {aliases[name][0] for name in names}), 0
+    held: dict[str, torch.Tensor] = {}
+    for source in sources:
+        report("reading weights", min(done, total), total)
+        where = torch.device("cpu") if source.converter else device
+        read = partial(_read, checkpoint, state[source.target].dtype, where)
+        for name, values in source.convert(model, read).items():
+            if name in wanted:
+                held[name] = _like(state[name], values, device)
+                done += held[name].nbytes
+    for name in wanted:
+        # As in transformers, tied tensors that are stored with different values stay apart.
+        first = next(held[alias] for alias in aliases[name] if alias in held)
+        is_own = name in held and held[name] is not first and not torch.equal(held[name], first)
+        place(model, name, held[name] if is_own else first)
+    initialise(model)
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        place(model, name, buffer.to(device))
+    report("reading weights", total, total)
+    return sum(each.nbytes for each in set(map(model.get_parameter_or_buffer, wanted)))
+
+
+def _aliases(state: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+    """For each name, all the names of its tensor."""
+    by_tensor = defaultdict(list)
+    for name, tensor in state.items():
+        by_tensor[id(tensor)].append(name)
+    return {name: by_tensor[id(tensor)] for name, tensor in state.items()}
+
+
+def _checked_sources(model: Model, checkpoint: Checkpoint, names: Iterable[str]) -> list[Source]:
+    state, sources = model.state_dict(keep_vars=True), find_sources(model, checkpoint)
+    aliases, needed = _aliases(state), dict[str, Source]()
+    for name in names:
+        if sources.keys().isdisjoint(aliases[name]):
+            if not checkpoint.index:
+                checkpoint.require_headers()
+            raise checkpoint.lacking(name)
+        needed |= {sources[alias].target: sources[alias] for alias in aliases[name] if alias in sources}
+    for source in needed.values():
+        for name in source.stored:
+            info = checkpoint.tensors.get(name) or checkpoint.require(name)
+            _require_kind(checkpoint, info, state[source.target])
+        for name, shape in source.shapes(model, checkpoint).items():
+            if name not in state:
+                checkpoint.refuse_unused(source.stored)
+            checkpoint.require_shape(name, shape, state[name].shape)
+    return list(needed.values())
+
+
+def _require_kind(checkpoint: Checkpoint, info: TensorInfo, wanted: torch.Tensor) -> None:
+    """A parameter that is stored as integers or in 8 bits is quantised, in a way that the config omits."""
+    stored = _STORED.get(info.dtype)
+    if stored is None or (wanted.is_floating_point() and not stored.is_floating_point):
+        raise LoadError(
+            f"The tensor {info.name} in {checkpoint.folder} is stored as {info.dtype}, which the torch "
+            "engine does not unpack. Load the 16- or 32-bit model that it was made from."
         )
-    placed = {name: held[id(state[name])] for name in wanted}
-    placed |= {name: each.to(device) for name, each in model.named_non_persistent_buffers()}
-    for name, values in placed.items():
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, values)
-    return sum(each.nbytes for each in held.values())
 
 
-def _converted(
-    model: Model, checkpoint: Checkpoint, wanted: Collection[str], read: Callable[[str], torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    state, transforms = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    groups: dict[str, WeightRenaming | WeightConverter] = {}
-    for name in sorted(checkpoint.names, key=dot_natural_key):
-        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        if target not in state and name in state:
-            target, pattern = name, None
-        if target in wanted:
-            made = copy.deepcopy(by_pattern[pattern]) if pattern else WeightRenaming(name, target)
-            groups.setdefault(target, made).add_tensor(target, name, pattern or name, partial(read, name))
-    return {
-        name: values[0] if isinstance(values, list) else values
-        for target, group in groups.items()
-        for name, values in group.convert(target, model=model, config=model.config).items()
-    }
+def _like(original: torch.Tensor, values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    values = values.to(device, original.dtype).contiguous()
+    return nn.Parameter(values, requires_grad=False) if isinstance(original, nn.Parameter) else values
 
 
-def _read(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, name: str) -> torch.Tensor:
+    """It takes no more memory than the result and one chunk."""
     info = checkpoint.require(name)
-    data = torch.empty(info.nbytes, dtype=torch.uint8)
-    with info.file.open("rb") as file:
-        file.seek(info.offset)
-        file.readinto(data.numpy())
-    return data.view(_STORED[info.dtype]).view(info.shape)
+    values, stored = torch.empty(info.shape, dtype=dtype, device=device), _STORED[info.dtype]
+    is_direct = stored == dtype and device.type == "cpu"
+    staging = torch.empty(0 if is_direct else min(_CHUNK, values.numel()), dtype=stored)
+    try:
+        with info.file.open("rb") as file:
+            file.seek(info.offset)
+            for chunk in values.view(-1).split(_CHUNK):
+                target = chunk if is_direct else staging[: len(chunk)]
+                if file.readinto(target.view(torch.uint8).numpy()) != target.nbytes:
+                    raise OSError("it has become shorter")
+                if not is_direct:
+                    chunk.copy_(target)
+    except OSError as error:
+        raise LoadError(
+            f"{name} could not be read from {info.file} ({error}). Load the model again once that is whole."
+        ) from None
+    return values

@@ -1,0 +1,87 @@
+"""From a checkpoint's config to the class that runs it: transformers' own, or the checkpoint's if trusted."""
+
+import copy
+import re
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, __version__
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
+from exo_jupyter.engines.checkpoint.description import parse
+from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
+from exo_jupyter.engines.checkpoint.quantised_formats import OFTEN_LEFT
+from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES
+
+Config = Any  # a PreTrainedConfig
+
+# mlx-lm's converter may shift a norm or reorder a matrix, and keep its name and shape. These it only copies.
+_KEPT_BY_MLX = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+
+
+def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Config]:
+    """The model's class, and the config to call it with. Raises Unsupported."""
+    _require_plain_weights(checkpoint)
+    if model_file := checkpoint.written.get("model_file"):
+        raise Unsupported(f"it brings its own code for MLX, {model_file}")
+    own = named if isinstance(named := checkpoint.written.get("auto_map"), dict) else {}
+    own_class = own.get("AutoModelForCausalLM")
+    if own_class and trust_remote_code:
+        config_class = _import_own(checkpoint, own["AutoConfig"]) if "AutoConfig" in own else None
+        written = copy.deepcopy(checkpoint.written)
+        config = config_class.from_dict(written) if config_class else parse(written)
+        return _import_own(checkpoint, own_class), config
+    config = parse(checkpoint.written)
+    kind = _class_for(config)
+    if own_class and not (kind and _is_same_name(kind.__name__, str(own_class))):
+        other = f", or take auto_map out of config.json to run transformers' {kind.__name__}" if kind else ""
+        raise Unsupported(
+            f"it brings its own Python code, {own_class}. Read that, and pass trust_remote_code=True if you "
+            f"want it to run{other}"
+        )
+    if kind is None:
+        raise Unsupported(
+            f"transformers {__version__} has no causal language model of the type {checkpoint.model_type!r}"
+        )
+    is_text_only = kind.config_class is config.sub_configs.get("text_config")
+    return kind, config.get_text_config() if is_text_only else config
+
+
+def _require_plain_weights(checkpoint: Checkpoint) -> None:
+    """Tools that unpack weights often leave their setting in the config, so the tensors decide."""
+    if checkpoint.bits:
+        raise Unsupported("it does not quantise weights")
+    if settings := quantization_of(checkpoint.config):
+        method = settings.get("quant_method", "MLX")
+        is_packed = any(info.dtype not in FLOAT_BYTES for info in checkpoint.tensors.values())
+        if is_packed or method not in OFTEN_LEFT:
+            raise Unsupported(f"its weights are quantised ({method})")
+    if "mlx" in checkpoint.formats and checkpoint.model_type not in _KEPT_BY_MLX:
+        raise Unsupported(
+            "its weights were converted for MLX, which may have changed what they mean. Load the model that "
+            "they were made from"
+        )
+
+
+def _class_for(config: Config) -> Any:
+    """A multimodal model runs whole, as its wrapper may treat text otherwise than its decoder alone does."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    return None
+
+
+def _is_same_name(ours: str, reference: str) -> bool:
+    """Whether transformers has taken this class in. Many checkpoints still carry the copy from before."""
+    first, second = (re.sub(r".*\.|_", "", name).casefold() for name in (ours, reference))
+    return first == second
+
+
+def _import_own(checkpoint: Checkpoint, reference: str) -> Any:
+    if "--" in reference:
+        raise Unsupported(
+            f"its code, {reference}, is in another repository. Copy that into the model's folder, and "
+            "name it so in the auto_map of config.json"
+        )
+    return get_class_from_dynamic_module(reference, checkpoint.folder, local_files_only=True)
