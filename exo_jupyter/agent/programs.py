@@ -59,6 +59,10 @@ def prepare_ranks(scratch: Path, rendezvous: bytes, threads: int, rank: int | No
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OPENBLAS_NUM_THREADS": str(threads),
+        # OpenMP's idle threads spin for 10 to 200 ms, on cores that the next rank needs. These let them spin
+        # from one of PyTorch's operations to the next, in GNU's library and in LLVM's.
+        "GOMP_SPINCOUNT": environment.get("GOMP_SPINCOUNT", "10000"),
+        "KMP_BLOCKTIME": environment.get("KMP_BLOCKTIME", "1"),
         "TOKENIZERS_PARALLELISM": "false",
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     }

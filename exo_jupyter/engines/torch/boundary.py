@@ -51,6 +51,11 @@ class BoundaryFormat(NamedTuple):
 
     def pack(self, result: Any, sequences: int = 1) -> list[Boundary]:
         """A Boundary for each sequence, bit for bit. The layout says which of `places` have a tensor."""
+        for (place, part), (_, like) in zip(leaves(result), leaves(self.like), strict=True):
+            if like is None and part is not None and place not in self.places:
+                raise RuntimeError(
+                    "At this length the model's layers exchange more than in a dry run. Use one rank."
+                )
         tensors = self._tensors(result)
         layout = None if self.is_plain else [each is not None for each in tensors]
         on_host = [each.cpu() for each in tensors if each is not None]

@@ -35,6 +35,7 @@ from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage, weights_o
 from exo_jupyter.engines.torch.probes.lens import Lens
 from exo_jupyter.engines.torch.probes.probe_sites import find_sites
 from exo_jupyter.engines.torch.probes.prober import Prober
+from exo_jupyter.engines.torch.recurrence import step_mixers
 from exo_jupyter.engines.torch.runner import ShardRunner
 from exo_jupyter.engines.torch.scratch_passes import ScratchPasses
 from exo_jupyter.protocol.arrays import Boundary, Floats, Tensor
@@ -67,6 +68,8 @@ class TorchEngine(
                 f"The torch engine cannot run the model in {checkpoint.folder}: {reason}."
             ) from None
         mark_absent(model, device)
+        if found.manner.stepwise:
+            step_mixers(model)
         self._stage = PipelineStage(model, found.flow)
         self._prober = Prober(
             decoder_layers(model), find_sites(found.model, found.flow, found.layout, shard.layers)

@@ -6,7 +6,7 @@ weights, such as that chunks give what one pass gives, can be checked by value.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -55,7 +55,8 @@ def _compute_buffers(model: Model) -> None:
         if stored := {name: each for name, each in buffers if each.is_meta and each.is_floating_point()}:
             for name, buffer in stored.items():
                 setattr(module, name, torch.ones_like(buffer, device="cpu"))
-            model._init_weights(module)  # noqa: SLF001
+            with suppress(Exception):  # a model's own code need not be able to. Then ones will do
+                model._init_weights(module)  # noqa: SLF001
 
 
 def _values(name: str, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

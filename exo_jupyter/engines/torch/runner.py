@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 
 from exo_jupyter.engines.base import Segment
 from exo_jupyter.engines.torch.attention import AttentionHook
-from exo_jupyter.engines.torch.boundary import leaves, map_tensors
 from exo_jupyter.engines.torch.dataflow import Dataflow, structure_of
 from exo_jupyter.engines.torch.gradients.backpropagator import Backpropagator
 from exo_jupyter.engines.torch.kv_cache.store import CacheStore
@@ -25,7 +23,7 @@ class Manner(NamedTuple):
     """What a model's code needs in order to go on rightly from a cache. `trials` finds that out."""
 
     positions: bool = False  # to be told them, as `generate` does: by itself it begins each chunk at 0
-    stepwise: bool = False  # to be given one token at a time: it drops its recurrent state for any more
+    stepwise: bool = False  # `step_mixers`
 
 
 class ShardRunner:
@@ -76,8 +74,7 @@ class ShardRunner:
             raise ValueError(
                 f"Rows {rows[0]} to {rows[-1]} are not within a segment of {len(first.tokens)} tokens."
             )
-        is_stepped = self._manner.stepwise and len(first.tokens) > 1 and any(each.start for each in group)
-        result = (self._step_through if is_stepped else self._call)(group, tokens, received, rows)
+        result = self._call(group, tokens, received, rows)
         if self._outgoing:
             is_cut_short = first.depth is not None and first.depth <= self._layers.stop
             return [Boundary(())] * len(group) if is_cut_short else self._outgoing.pack(result, len(group))
@@ -113,22 +110,6 @@ class ShardRunner:
         if not segment.for_gradient or self._gradients is None:
             return None
         return self._gradients.keeper(segment.sequence, segment.tokens)
-
-    def _step_through(
-        self, group: Sequence[Segment], tokens: torch.Tensor, received: Any, rows: Sequence[int]
-    ) -> Any:
-        """`_call`, token by token."""
-
-        def step(index: int) -> Any:
-            one = slice(index, index + 1)
-            segments = [replace(each, start=each.start + index, tokens=each.tokens[one]) for each in group]
-            part = map_tensors(lambda _, tensor: tensor[:, one], received)
-            return self._call(segments, tokens[:, one], part, [0] if index in rows else [])
-
-        steps = [step(index) for index in range(tokens.shape[1])]
-        if not self._outgoing:
-            return torch.cat([steps[row] for row in rows], 1) if rows else None
-        return map_tensors(lambda at, _: torch.cat([dict(leaves(each))[at] for each in steps], 1), steps[0])
 
     def _tokens(self, group: Sequence[Segment]) -> torch.Tensor:
         """On a GPU, an index that is out of range would end the process."""

@@ -20,12 +20,14 @@ from exo_jupyter.engines.torch.kv_cache.store import CacheStore
 from exo_jupyter.engines.torch.loading.skeleton import Model
 from exo_jupyter.engines.torch.mock_weights import mock_weights
 from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage
+from exo_jupyter.engines.torch.recurrence import step_mixers
 from exo_jupyter.engines.torch.runner import Manner, ShardRunner
 from exo_jupyter.protocol.arrays import Floats
 
 _TOKENS = (7, 14, 21, 28, 4, 11, 18)
 _CHUNKS = (0, 3, 6, 7)  # where each begins, and the last ends
 _ROWS = (0, 2, 3, 5, 6)  # not all, so that the head is given some of a chunk's
+WINDOW = 4  # tokens: one that a trial outgrows
 _TOLERANCE = 2e-3  # of the logits' spread. Rounding makes some 1e-5, and a fault 1e-1
 _SEEDS = (0, 1)  # rounding may tip a router's choice, but hardly for two sets of weights
 _CPU = torch.device("cpu")
@@ -37,9 +39,11 @@ class Verdict(NamedTuple):
 
 
 def try_out(model: Model, flow: Dataflow, layout: CacheLayout, cuts: Collection[int]) -> Verdict:
-    """Find a way of running a float32 skeleton that is right. Raises Unsupported if there is none."""
+    """Find a way of running a float32 skeleton that is right, and leave it so. Raises Unsupported."""
     trial = _Trial(model, flow, layout)
     for manner in (Manner(), Manner(positions=True), Manner(stepwise=True)):
+        if manner.stepwise:
+            step_mixers(model)
         if trial.is_right(sorted(cuts), manner):
             return Verdict(manner, ())
         if cuts and trial.is_right([], manner):

@@ -17,8 +17,8 @@ _PROMPT = 3  # tokens
 _TOLERANCE = 1e-3  # of the logits' spread. Rounding makes some 1e-5, and a fault 1e-1
 
 
-def try_by_position(model: Model, layout: CacheLayout, *, stepwise: bool = False) -> ByPosition:
-    """For a float32 model, which may have mock weights. A `stepwise` one goes on by one token at a time."""
+def try_by_position(model: Model, layout: CacheLayout) -> ByPosition:
+    """For a float32 model, which may have mock weights."""
     if any(slot.is_own for slot in layout.slots.values()):
         return None
     layers = range(len(decoder_layers(model)))
@@ -37,7 +37,7 @@ def try_by_position(model: Model, layout: CacheLayout, *, stepwise: bool = False
 
     def is_right(way: ByPosition) -> bool:
         """The first batch has a sequence at the end of the context, which may change a RoPE for all."""
-        long, count = prompt.fork(), 1 if stepwise else 2
+        long, count = prompt.fork(), 2
         try:
             first = run(way, [_moved(prompt, context - count), long], [_PROMPT] * 2, count)[1]
             second = run(way, [prompt.fork(), long], [_PROMPT, long.length], 1)
