@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from exo_jupyter.planning.slots import HostOffer
+from exo_jupyter.protocol.messages.agent import HostEngine
 
 _HIDDEN, _LAYERS, _EXPERTS, _VOCABULARY = 7168, 61, 256, 129_280
 _FILE_BYTES = 5 * 2**30
@@ -69,7 +70,7 @@ def hosts() -> dict[HostOffer, float]:
             total_memory=memory,
             usable_memory=memory * 3 // 4,
             cores=8,
-            gpu=True,
+            engines={"mlx": HostEngine(gpu="Metal")},
             latency=draw([1e-4, 1e-3]),
         )
         machines[machine] = draw([50e9, 100e9, 270e9, 400e9, 800e9])

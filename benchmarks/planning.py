@@ -16,6 +16,7 @@ from exo_jupyter.planning.planner import LoadPlan, make_plan
 from exo_jupyter.planning.slots import arrange
 from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
+from exo_jupyter.protocol.surveys import Surveyed
 
 _CONTEXT = 1024
 _CASES = [  # the model, its ranks, and its other options
@@ -78,10 +79,10 @@ def scale(rounds: int) -> Iterator[Figure]:
 
 
 def survey_outline(folder: Path) -> ModelFacts:
-    return survey(Survey(str(folder), str(folder / "headers"), orders=(("cpu",), ("mlx",))))
+    return survey(Survey(str(folder), str(folder / "headers"), orders=(("mlx",),))).facts(["mlx"])
 
 
 def plan_on_many_hosts(facts: ModelFacts, **given: object) -> LoadPlan:
     options, speeds = load_options({"source": "lab/large", **given}), deepseek.hosts()
-    slots, _ = arrange(options, list(speeds), facts)
+    slots = arrange(options, list(speeds), Surveyed({"mlx": facts})).slots
     return make_plan(facts, [replace(slot, speed=speeds[slot.machine]) for slot in slots], options)

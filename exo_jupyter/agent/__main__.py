@@ -29,8 +29,8 @@ class Agent:
 
     def answer(self, request: AgentRequest) -> AgentReply:
         match request:
-            case messages.InspectHost():
-                return host_report.inspect()
+            case messages.InspectHost(engines):
+                return host_report.inspect(engines)
             case messages.MeasureSpeed():
                 return speed(request)
             case messages.TryMpi():

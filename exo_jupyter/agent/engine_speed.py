@@ -29,9 +29,7 @@ def speed(request: MeasureSpeed) -> Speed:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        raise LoadError(
-            f"The {request.engine} engine does not run ({reason}). Install exo-jupyter there again."
-        )
+        raise LoadError(f"The {request.engine} engine does not run ({reason}). Install it there again.")
     measured = float(done.stdout.split()[-1])
     with contextlib.suppress(OSError):  # a read-only home only costs the next measurement
         record.parent.mkdir(parents=True, exist_ok=True)

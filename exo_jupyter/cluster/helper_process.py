@@ -21,6 +21,10 @@ Result = TypeVar("Result")
 _decoder: msgspec.json.Decoder[HelperReport] = msgspec.json.Decoder(HelperReport)
 
 
+class HelperCrashError(LoadError):
+    """A helper process has ended, or hung, without a word."""
+
+
 async def run_helper(
     module: str,
     result_type: type[Result],
@@ -59,4 +63,4 @@ async def run_helper(
     if isinstance(result, Failure):
         raise result.error()
     what = f"made no progress for {_SILENT_SECONDS} s" if code is None else describe_exit(code)
-    raise LoadError(f"The helper process {module} {what}.{log.tail(None, began)}")
+    raise HelperCrashError(f"The helper process {module} {what}.{log.tail(None, began)}")

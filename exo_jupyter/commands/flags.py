@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, cast, get_args
 
 from exo_jupyter.client.compression import Budget
+from exo_jupyter.plugins.registry import engine_names
 from exo_jupyter.protocol.errors import ExoError, RequestError
 from exo_jupyter.protocol.llm.kv_cache import Policy
 from exo_jupyter.protocol.llm.requests import ReasoningEffort
@@ -251,12 +252,12 @@ LOAD = (
     Flag("--split", "layers for each rank (default: by memory and speed)", "N,N", _counts),
     Flag(
         "--engine",
-        "auto, mlx or cpu; or one for each rank, such as cpu,mlx",
+        "auto, or a name that `engines` lists; or one for each rank, with commas",
         "ENGINE",
         lambda text: text.split(","),
-        get_args(str),
+        ("auto", *engine_names()),
     ),
-    Flag("--threads", "for each rank; with mlx, only on Linux (default: a share of the cores)", "N", whole),
+    Flag("--threads", "for each rank on a CPU (default: a share of the cores)", "N", whole),
     Flag("--dtype", f"the precision: {', '.join(get_args(Dtype))}", "DTYPE", str, get_args(Dtype)),
     Flag("--bits", "4 or 8: quantise the weights while loading", "N", whole, tuple(map(str, BITS))),
     Flag(

@@ -14,13 +14,14 @@ from exo_jupyter.config.conversions import gguf, refuse_hub_url
 from exo_jupyter.config.hostfile import read_hosts
 from exo_jupyter.config.model_cards import read_card_files
 from exo_jupyter.config.model_files import names_in
-from exo_jupyter.plugins.registry import engine_names
+from exo_jupyter.plugins.registry import declaration_of, engines_with
+from exo_jupyter.plugins.selection import unfit_engines
 from exo_jupyter.protocol.cards import HUB_ID, ModelCard
 from exo_jupyter.protocol.checks import Checks
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.hosts import Host, SlurmAllocation
 from exo_jupyter.protocol.load_options import BITS, CACHE_BITS, OPTIONS, LoadOptions
-from exo_jupyter.protocol.model_spec import Dtype, Strategy
+from exo_jupyter.protocol.model_spec import Dtype, ModelFacts, Strategy
 from exo_jupyter.protocol.transports import TransportChoice
 
 MAX_RANKS = 256
@@ -94,11 +95,16 @@ def load_options(given: Mapping[str, Any], folders: Sequence[str] = (os.curdir,)
     return options
 
 
-def call_for_gradients(options: LoadOptions, *, has_cpu_ranks: bool) -> str:
+def call_for_gradients(options: LoadOptions, facts: ModelFacts) -> str | None:
     """The line that loads a running model again so that it has gradients, and otherwise as it is."""
+    unable = facts.declined | unfit_engines(options, has_adapters=bool(facts.adapter_bytes))
+    having = [name for name in engines_with("gradients") if name not in unable]
+    if not having:
+        return None
     typed = {option: getattr(options, option) for option in OPTIONS}
-    typed |= {"engine": "mlx", "cache_bits": None, "replace": True}
-    if has_cpu_ranks:  # that engine computes in float32, and has tensor splits of more models
+    engine = next((name for name in having if name in facts.engines), having[0])
+    typed |= {"engine": engine, "cache_bits": None, "replace": True}
+    if facts.engines.keys() - set(having):  # cpu computes in float32, and has tensor splits of more models
         typed |= {"dtype": "float32", "strategy": "pipeline"}
     if isinstance(options.hosts, SlurmAllocation):
         typed["hosts"] = "slurm"
@@ -237,7 +243,10 @@ def _engines(value: object) -> tuple[str, ...]:
     names = (
         _check.items("engine", value, "", MAX_RANKS) if isinstance(value, list | tuple) and value else [value]
     )
-    return tuple(_check.choice("engine", name, ("auto", *engine_names())) for name in names)
+    for name in names:
+        if name != "auto":
+            declaration_of(name if isinstance(name, str) else repr(name))
+    return tuple(map(str, names))
 
 
 def _strategy(value: object, split: tuple[int, ...] | None, engines: tuple[str, ...]) -> Strategy:

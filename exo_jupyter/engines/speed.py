@@ -12,12 +12,15 @@ import time
 from pathlib import Path
 
 from exo_jupyter.engines.base import Segment, Shard
+from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.description import describe
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint
 from exo_jupyter.engines.cpu.families import read_spec
 from exo_jupyter.engines.cpu.loading.packing import Packing, stored_shapes
 from exo_jupyter.engines.cpu.loading.shapes import Shapes
-from exo_jupyter.engines.registry import make_engine
+from exo_jupyter.engines.registry import engine_survey, make_engine
+from exo_jupyter.plugins.registry import declaration_of
+from exo_jupyter.protocol.model_spec import Survey
 from exo_jupyter.protocol.safetensors_header import TensorEntry, encode_header
 
 _SECONDS, _FEWEST_STEPS = 1.0, 4
@@ -35,10 +38,17 @@ _CONFIG = {
 
 
 def measure(name: str, threads: int, bits: int) -> float:
-    layers = range(_LAYERS[bits])
+    """0 for an engine that does not run the Llama that is timed."""
+    layers, survey = range(_LAYERS[bits]), engine_survey(name) if declaration_of(name).isolated else None
     with tempfile.TemporaryDirectory() as folder:
         _write_zeros(Path(folder), layers, bits)
-        engine = make_engine(name, Checkpoint(Path(folder)), Shard(layers, threads=threads), lambda *_: None)
+        checkpoint = Checkpoint(Path(folder))
+        try:
+            if survey:
+                survey(checkpoint, Survey(folder))
+        except Unsupported:
+            return 0.0
+        engine = make_engine(name, checkpoint, Shard(layers, threads=threads), lambda *_: None)
     times: list[float] = []
     while len(times) < _FEWEST_STEPS or sum(times[1:]) < _SECONDS:
         began = time.perf_counter()

@@ -1,21 +1,26 @@
 """The helper process that tells the Manager what only a model's code knows. It reads no weights."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported, first_count
 from exo_jupyter.engines.checkpoint.folder import GROUP, Checkpoint, quantization_of
 from exo_jupyter.engines.checkpoint.quantised_formats import require_readable
 from exo_jupyter.engines.checkpoint.weight_map import divide
-from exo_jupyter.engines.registry import engine_survey
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.engines.registry import SurveyFunction, engine_survey
+from exo_jupyter.plugins.registry import declaration_of, find_plugin
+from exo_jupyter.protocol.errors import DAMAGED_CHECKPOINT, LoadError
 from exo_jupyter.protocol.messages.helper import serve
-from exo_jupyter.protocol.model_spec import EngineFacts, ModelFacts, Survey
+from exo_jupyter.protocol.model_spec import EngineFacts, ModelFacts, Structure, Survey
+from exo_jupyter.protocol.surveys import Surveyed
 
 _TENSOR_BYTES = 2000  # of Python's objects, as measured. It shows where each expert has tensors of its own
 
 
-def survey(request: Survey) -> ModelFacts:
+def survey(request: Survey) -> Surveyed:
+    """Raises LoadError for files that no engine need be asked about."""
+    import_isolated(request)
     headers = Path(request.headers) if request.headers else None
     checkpoint = Checkpoint(Path(request.folder), headers, request.bits)
     require_readable(checkpoint)
@@ -24,22 +29,53 @@ def survey(request: Survey) -> ModelFacts:
             f"No matrix of the model in {checkpoint.folder} can be quantised: their widths are not multiples "
             f"of {GROUP}. Leave out bits."
         )
+    found, is_damaged = Surveyed(), False
+    while orders := found.unsettled(request.orders):
+        name = orders[0][0]
+        try:
+            if own := _installed_survey(name):
+                found.accepted[name] = _facts(checkpoint, name, *own(checkpoint, request))
+            else:
+                found.declined[name] = (
+                    "" if is_damaged or _lacks_data(checkpoint, request) else _absence(name, checkpoint)
+                )
+        except (Unsupported, LoadError) as reason:
+            found.declined[name] = str(reason)
+            is_damaged |= getattr(reason, "code", None) == DAMAGED_CHECKPOINT
+    return found
+
+
+def import_isolated(request: Survey) -> None:
+    """Reading a config imports transformers without PyTorch, unless an engine has imported that by then."""
+    first = request.orders[0][0]
+    if declaration_of(first).isolated:
+        _installed_survey(first)
+
+
+def _installed_survey(name: str) -> SurveyFunction | None:
+    try:
+        return engine_survey(name)
+    except ModuleNotFoundError as error:
+        if find_plugin(name).missing() or error.name in declaration_of(name).requires:
+            return None
+        raise
+
+
+def _lacks_data(checkpoint: Checkpoint, request: Survey) -> bool:
+    """Before a download, only the headers are here."""
+    return any(file.exists() or not request.headers for file in checkpoint.damaged)
+
+
+def _absence(name: str, checkpoint: Checkpoint) -> str:
+    """How to install an engine. Raises Unsupported if that would not help."""
+    if screen := declaration_of(name).screen:
+        resolve_name(screen)(checkpoint)
+    install = find_plugin(name).install_line()
+    return f"it may run this model, but is not installed on the Jupyter machine. Install it with `{install}`."
+
+
+def _facts(checkpoint: Checkpoint, name: str, structure: Structure, own: EngineFacts) -> ModelFacts:
     config = checkpoint.config
-    engines: dict[str, EngineFacts] = {}
-    declined: dict[str, str] = {}
-    for order in request.orders:
-        for name in order:
-            if name not in engines | declined:
-                try:
-                    structure, engines[name] = engine_survey(name)(checkpoint, request)
-                except Unsupported as reason:
-                    declined[name] = str(reason)
-                except LoadError as error:
-                    if not engines:
-                        raise
-                    declined[name] = str(error)
-            if name in engines:
-                break
     parts = divide(checkpoint, structure.n_layers, _active_share(config))
     return ModelFacts(
         description=checkpoint.description,
@@ -51,8 +87,7 @@ def survey(request: Survey) -> ModelFacts:
         quantisable=checkpoint.is_quantisable(),
         work_bytes=_work_bytes(config),
         index_bytes=_TENSOR_BYTES * len(checkpoint.names),
-        engines=engines,
-        declined=declined,
+        engines={name: own},
     )
 
 

@@ -8,14 +8,12 @@ from numpy.typing import NDArray
 
 from exo_jupyter.planning.draft import Draft
 from exo_jupyter.planning.slots import RankSlot
+from exo_jupyter.plugins.registry import declaration_of
 from exo_jupyter.protocol.model_spec import CacheCost, ModelFacts, Portion, cache_bytes
 
 Table = NDArray[np.float64]  # [edge, edge]: for the layers from the first edge up to the second
 
-# Python with its libraries; on rank 0, also the text worker, with transformers and a tokenizer.
-_PROCESS_BYTES = {"cpu": 110e6, "mlx": 120e6}
-_TOKENIZER_BYTES = {"cpu": 130e6, "mlx": 125e6}
-LARGEST_PROCESS = int(max(_PROCESS_BYTES[engine] + _TOKENIZER_BYTES[engine] for engine in _PROCESS_BYTES))
+TOKENIZER_BYTES = 130e6  # rank 0's text worker, with transformers and a tokenizer
 STEP_SECONDS = 0.0007  # the executor's and the transport's own time on each rank
 # Of the head's bytes, in a cut. All would balance the ranks in decoding, and none in prefill, which skips it.
 _HEAD_SHARE = 3 / 4
@@ -38,7 +36,11 @@ class Footprint(NamedTuple):
 
 def smallest_rank(facts: ModelFacts) -> float:
     """A host with less memory than this can be of no use."""
-    return min(_PROCESS_BYTES.values()) + min(layer.nbytes for layer in facts.layers)
+    return min(map(_process_bytes, facts.engines)) + min(layer.nbytes for layer in facts.layers)
+
+
+def _process_bytes(engine: str) -> int:
+    return int(declaration_of(engine).costs.process_bytes)
 
 
 class Costs:
@@ -98,8 +100,8 @@ class Costs:
         if first and self._draft:
             draft = self._draft.plan(slot, context)
             working += draft.weight_bytes + draft.cache_bytes + draft.work_bytes
-            working += int(_PROCESS_BYTES[draft.engine]) * (draft.engine != slot.engine)
-        return working + _PROCESS_BYTES[slot.engine] + _TOKENIZER_BYTES[slot.engine] * first
+            working += _process_bytes(draft.engine) * (draft.engine != slot.engine)
+        return working + _process_bytes(slot.engine) + TOKENIZER_BYTES * first
 
     def footprint(self, shard: PlacedShard, context: int) -> Footprint:
         slot, span, _ = shard

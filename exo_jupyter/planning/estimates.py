@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from exo_jupyter.planning.costs import LARGEST_PROCESS
+from exo_jupyter.planning.costs import TOKENIZER_BYTES
+from exo_jupyter.plugins.registry import declarations
 from exo_jupyter.protocol.cards import Fit, ModelCard
 from exo_jupyter.protocol.model_spec import CACHE_BLOCK
 
@@ -16,7 +17,8 @@ def estimate(card: ModelCard, usable: Mapping[str, int]) -> Fit:
         return Fit(card, None)
     left = card.layers or 1  # without their number, it has to fit on one host
     layer = -(-card.bytes // left) + (card.kv_heads or 0) * _HEAD_BYTES * CACHE_BLOCK
-    overhead = LARGEST_PROCESS + (card.hidden_size or 0) * _WORK_BYTES * CACHE_BLOCK
+    usual = (each.costs.process_bytes for each in declarations().values() if each.auto and not each.extra)
+    overhead = int(max(usual) + TOKENIZER_BYTES) + (card.hidden_size or 0) * _WORK_BYTES * CACHE_BLOCK
     used, spare = [], -overhead
     for host in sorted(usable, key=lambda host: -usable[host]):
         room = usable[host] - overhead

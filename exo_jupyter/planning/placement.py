@@ -38,9 +38,11 @@ def follow(facts: ModelFacts, slots: Sequence[RankSlot], split: Sequence[int]) -
         )
     for layer in layers[1:-1]:
         if layer not in structure.cuts:
+            legal = ", ".join(map(str, structure.cuts))
+            remedy = f"A rank can start at layer {legal}." if legal else "Use one rank."
             raise LoadError(
                 f"split={list(split)} starts a rank at layer {layer}, which would give wrong results because "
-                f"{structure.cuts_reason}. A rank can start at layer {', '.join(map(str, structure.cuts))}."
+                f"{structure.cuts_reason}. {remedy}"
             )
     edges = [0, *structure.cuts, structure.n_layers]
     return list(map(PlacedShard, slots, pairwise(map(edges.index, layers))))

@@ -94,7 +94,7 @@ class _Planner:
     ) -> None:
         self._facts, self._slots, self._options, self._draft = facts, slots, options, draft
         kind = TensorCosts if options.strategy == "tensor" else Costs
-        self.costs = kind(facts, all(slot.machine.gpu for slot in slots), scale, draft)
+        self.costs = kind(facts, all(slot.gpu for slot in slots), scale, draft)
 
     def place(self, context: int) -> list[PlacedShard]:
         if self._options.split:
@@ -135,6 +135,7 @@ class _Planner:
                     cache_bytes=cache,
                     memory=memory,
                     portion=portion,
+                    gpu=slot.gpu,
                 )
             )
             layers = tuple(layer for layer, each in enumerate(caches, start) for _ in each)

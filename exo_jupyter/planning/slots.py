@@ -1,14 +1,18 @@
 """Turns the hosts and a user's options into slots: the places where a rank could run, each with an engine."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.planning.engine_choice import EngineChoice, RankChoice
+from exo_jupyter.plugins.selection import unfit_engines
 from exo_jupyter.protocol.load_options import LoadOptions
+from exo_jupyter.protocol.messages.agent import HostEngine
 from exo_jupyter.protocol.model_spec import ModelFacts
 from exo_jupyter.protocol.plans import PlannedRankInfo
+from exo_jupyter.protocol.surveys import Surveyed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,13 +24,8 @@ class HostOffer:
     usable_memory: int
     cores: int = 1
     slots: int = 1
-    gpu: bool = False
-    has_cpu_engine: bool = True
+    engines: Mapping[str, HostEngine] = field(compare=False)  # every one that the Jupyter machine knows
     latency: float = 0.0  # seconds; one way between two machines takes the mean of theirs
-
-    @property
-    def prefers_mlx(self) -> bool:
-        return self.gpu or not self.has_cpu_engine
 
 
 @dataclass(frozen=True)
@@ -40,18 +39,19 @@ class RankSlot:
     speed: float = 0.0  # bytes of weights a second, while decoding; 0 if not measured
 
     @property
-    def on_gpu(self) -> bool:
-        return self.machine.gpu and self.engine == "mlx"
+    def gpu(self) -> str:
+        """The kind that it would run on, if any."""
+        return self.machine.engines[self.engine].gpu
 
     @property
     def shared_speed(self) -> float:
         """While its machine's other ranks work too. Each has its own cores, but a GPU has one memory bus."""
-        return self.speed / self.sharers if self.on_gpu else self.speed
+        return self.speed / self.sharers if self.gpu else self.speed
 
     def weight_scale(self, facts: ModelFacts) -> float:
         """What the chosen dtype does to the weights' size here."""
         engine = facts.engines[self.engine]
-        return engine.gpu_weight_scale if self.machine.gpu else engine.weight_scale
+        return engine.gpu_weight_scale if self.gpu else engine.weight_scale
 
 
 def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
@@ -68,31 +68,42 @@ def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
     return {host: 2 * delay - quickest for host, delay in best.items()}
 
 
+def engine_choice(
+    options: LoadOptions, machines: Sequence[HostOffer], *, has_adapters: bool = False
+) -> EngineChoice:
+    """For the slots of `arrange`. Raises LoadError if a host lacks an engine that is asked for."""
+    places, unfit = _places(options, machines), unfit_engines(options, has_adapters=has_adapters)
+    asked = options.engine * len(places) if len(options.engine) == 1 else options.engine
+    ranks = zip(asked, places, strict=True)
+    return EngineChoice(
+        options, [RankChoice(name, each.host, each.engines, unfit) for name, (each, _) in ranks]
+    )
+
+
+class Arrangement(NamedTuple):
+    slots: list[RankSlot]  # in pipeline order. A plan may use only some
+    facts: ModelFacts  # as their engines together see the model
+    note: str  # on the engines
+
+
 def arrange(
-    options: LoadOptions, machines: Sequence[HostOffer], facts: ModelFacts
-) -> tuple[list[RankSlot], str]:
-    """The slots in pipeline order, of which a plan may use only some; and a note on the engines."""
-    counts = _counts(options, machines)
-    places = [(machine, count) for machine, count in zip(machines, counts, strict=True) for _ in range(count)]
-    choices = options.engine * len(places) if len(options.engine) == 1 else options.engine
-    engines = [
-        choose_engine(choice, machine, facts) for choice, (machine, _) in zip(choices, places, strict=True)
-    ]
-    note = ""
-    if "cpu" in facts.declined and "auto" in choices and not all(each.prefers_mlx for each in machines):
-        note = f"The cpu engine declined this model: {facts.declined['cpu']}."
-    if "mlx" in facts.declined and "auto" in choices and any(each.gpu for each in machines):
-        note = facts.declined["mlx"]
-    if len(set(engines)) > 1 and options.strategy == "tensor":
-        note = "The ranks of a tensor split all use one engine, and some of these hosts need mlx."
-        engines = ["mlx"] * len(places)
+    options: LoadOptions, machines: Sequence[HostOffer], surveyed: Surveyed, *, has_adapters: bool = False
+) -> Arrangement:
+    engines, notes = engine_choice(options, machines, has_adapters=has_adapters).take(surveyed)
+    facts = surveyed.facts(engines)
     slots = [
         RankSlot(machine, engine, options.threads or max(1, machine.cores // count), count)
-        for engine, (machine, count) in zip(engines, places, strict=True)
+        for engine, (machine, count) in zip(engines, _places(options, machines), strict=True)
     ]
-    if any(slot.machine.gpu and slot.weight_scale(facts) > 1 for slot in slots):
-        note = f"{note} A GPU holds the weights in float32 too, which widens them.".lstrip()
-    return slots, note
+    if any(slot.gpu and slot.weight_scale(facts) > 1 for slot in slots):
+        notes.append("A GPU holds the weights in float32 too, which widens them.")
+    return Arrangement(slots, facts, " ".join(notes))
+
+
+def _places(options: LoadOptions, machines: Sequence[HostOffer]) -> list[tuple[HostOffer, int]]:
+    """Each slot's machine, with the number of slots there."""
+    counts = zip(machines, _counts(options, machines), strict=True)
+    return [(machine, count) for machine, count in counts for _ in range(count)]
 
 
 def _counts(options: LoadOptions, machines: Sequence[HostOffer]) -> list[int]:
@@ -106,31 +117,25 @@ def _counts(options: LoadOptions, machines: Sequence[HostOffer]) -> list[int]:
     return counts
 
 
-def choose_engine(choice: str, machine: HostOffer, facts: ModelFacts) -> str:
-    if choice == "auto":
-        mlx_first = machine.prefers_mlx and not ("mlx" in facts.declined and machine.has_cpu_engine)
-        choice = "mlx" if mlx_first or "cpu" in facts.declined else "cpu"
-    if choice == "mlx" and "mlx" in facts.declined:
-        raise LoadError(f"{facts.declined['mlx']} On Linux, engine='cpu' runs this one.")
-    if choice == "cpu" and "cpu" in facts.declined:
-        raise LoadError(
-            f"The cpu engine cannot run this model: {facts.declined['cpu']}. Use engine='auto' or 'mlx'."
-        )
-    if choice == "cpu" and not machine.has_cpu_engine:
-        raise LoadError(f"{machine.host} has no cpu engine, which needs Linux and numba. Use engine='auto'.")
-    return choice
-
-
-def narrowed(options: LoadOptions, ranks: Sequence[PlannedRankInfo], hosts: Collection[str]) -> LoadOptions:
+def narrowed(
+    options: LoadOptions, ranks: Sequence[PlannedRankInfo], machines: Sequence[HostOffer]
+) -> LoadOptions:
     """The options once hosts are lost: their first `ranks` move to hosts that had none, or are dropped."""
+    hosts = {machine.host for machine in machines}
     surviving = sum(rank.host in hosts for rank in ranks)
     if options.ranks is None or surviving == len(ranks):
         return options
     if options.strategy == "tensor" and options.ranks > 1:  # only the plan knows which counts work
         return msgspec.structs.replace(options, ranks=None)
-    return msgspec.structs.replace(
-        options,
-        ranks=max(surviving, min(options.ranks, len(hosts))),
-        split=None,
-        engine=options.engine if len(options.engine) == 1 else ("auto",),
-    )
+    fewer = msgspec.structs.replace(options, ranks=max(surviving, min(options.ranks, len(hosts))), split=None)
+    if len(options.engine) == 1:
+        return fewer
+    # A rank keeps the engine that it was given, also if it moves, unless its new host lacks that.
+    given: dict[str, list[str]] = {}
+    for rank, engine in zip(ranks, options.engine, strict=True):
+        given.setdefault(rank.host if rank.host in hosts else "", []).append(engine)
+    engines = []
+    for machine, _ in _places(fewer, machines):
+        engine = (given.get(machine.host) or given[""] or ["auto"]).pop(0)
+        engines.append(engine if engine in machine.engines and not machine.engines[engine].lack else "auto")
+    return msgspec.structs.replace(fewer, engine=tuple(engines))

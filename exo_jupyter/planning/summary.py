@@ -43,7 +43,7 @@ def summarise(
         context=plan.limits.context,
         tokens_per_second=plan.tokens_per_second,
         problem=plan.problem,
-        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan, machines), *_draft_notes(plan)])),
+        engine_note=" ".join(filter(None, [*notes, *_gpu_notes(plan), *_draft_notes(plan)])),
         warning=facts.description.warning,
         source=manifest.source,
         revision=manifest.revision,
@@ -51,9 +51,8 @@ def summarise(
     )
 
 
-def _gpu_notes(plan: LoadPlan, machines: Sequence[HostOffer]) -> list[str]:
-    gpus = {machine.host for machine in machines if machine.gpu}
-    ranks = Counter(rank.host for rank in plan.ranks if rank.host in gpus and rank.engine == "mlx")
+def _gpu_notes(plan: LoadPlan) -> list[str]:
+    ranks = Counter(rank.host for rank in plan.ranks if rank.gpu)
     notes = []
     if crowded := [host for host, count in ranks.items() if count > 1]:
         notes.append(
@@ -77,8 +76,9 @@ def _draft_notes(plan: LoadPlan) -> Iterator[str]:
             f"The draft ({size(draft.weight_bytes)}) is no smaller than the model ({size(model)}), so it is "
             "unlikely to save time. Choose one of about a tenth of the size, or leave out draft."
         )
-    if draft.declined and draft.engine == "mlx":
-        yield f"The draft runs on the slower mlx engine, since cpu declined it: {draft.declined}."
+    if draft.declined:
+        first = plan.ranks[0].engine
+        yield f"The draft runs on the {draft.engine} engine, since {first} declined it: {draft.declined}"
 
 
 def _why_unused(machine: HostOffer, facts: ModelFacts, plan: LoadPlan) -> str:

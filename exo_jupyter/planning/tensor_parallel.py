@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from exo_jupyter.planning.costs import STEP_SECONDS, Costs, Footprint, PlacedShard
 from exo_jupyter.planning.slots import RankSlot
+from exo_jupyter.plugins.registry import declaration_of
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import (
     CacheCost,
@@ -20,7 +21,6 @@ from exo_jupyter.protocol.model_spec import (
     cache_bytes,
 )
 
-_ALL_REDUCE_SECONDS = {"cpu": 0.00001, "mlx": 0.0001}  # a rank's own time for one, beside the network's
 # On a GPU each all-reduce also waits for the device, which idles while Python builds the next part of the
 # graph. An estimate: MLX's authors measure 0.15 to 0.2 ms for such a wait (ml-explore/mlx, pull 1773), and
 # 0.1 ms is allowed for the 16 or so operations between two of them.
@@ -87,13 +87,13 @@ class TensorCosts(Costs):
         for rank, shard in enumerate(shards):
             slot = shard.slot
             times = [share * slot.weight_scale(facts) / slot.speed for share in self._shares(shard)]
-            devices[slot.machine.host if slot.on_gpu else rank].append(times)
+            devices[slot.machine.host if slot.gpu else rank].append(times)
         slowest = np.max([np.sum(times, axis=0) for times in devices.values()], axis=0)
         reading = float(slowest @ (layers, layers, facts.head.read_bytes))
         delays = sorted(machine.latency for machine in {shard.slot.machine for shard in shards})
-        exchange = _ALL_REDUCE_SECONDS[engine] * (len(shards) - 1)
+        exchange = declaration_of(engine).costs.all_reduce_seconds * (len(shards) - 1)
         exchange += sum(delays[-2:]) / 2 if len(delays) > 1 else 0.0
-        exchange += GPU_WAIT_SECONDS if any(shard.slot.on_gpu for shard in shards) else 0.0
+        exchange += GPU_WAIT_SECONDS if any(shard.slot.gpu for shard in shards) else 0.0
         all_reduces = _tensor_split(facts, [shards[0].slot]).all_reduces * len(facts.layers)
         # Beside the layers' all-reduces there are the command, the embedding and the logits.
         return reading + STEP_SECONDS + (all_reduces + 3) * exchange

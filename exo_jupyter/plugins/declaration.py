@@ -24,6 +24,10 @@ class Lack(NamedTuple):
     reason: str  # a clause: "clang is not installed"
     install: str = ""  # a shell command that mends it, if there is one
 
+    @property
+    def remedy(self) -> str:
+        return f"Install it with `{self.install}`." if self.install else ""
+
 
 class EngineCosts(NamedTuple):
     """What the planner allows for a rank of an engine, beside the model."""
@@ -58,10 +62,13 @@ class EngineDeclaration:
         engine: Its subclass of `Engine`, as "module:name".
         survey: Its `survey(checkpoint, request)`, as "module:name". That returns a Structure and EngineFacts
             without reading weights, or raises Unsupported. It runs on the Jupyter machine.
+        screen: A `screen(checkpoint)`, as "module:name", that works without `requires`, and raises
+            Unsupported where installing them would not help. Only for an engine that `auto` takes.
         capabilities: The optional parts of the interface that its class has.
         quantises: Whether it takes `bits=`.
         requires: The distributions without which it does not run. `hosts setup` installs them.
         packages: Other distributions whose versions can change its results.
+        model_code: The distribution whose code its survey reads. A host needs this machine's version.
         extra: The extra of the declaring distribution that installs `requires`, if they are optional.
         check: Says what else it lacks on this machine, if anything. It must be quick.
         gpu: Says which GPU it would use on this machine, if any. It must be quick too.
@@ -74,10 +81,12 @@ class EngineDeclaration:
     summary: str = ""
     engine: str
     survey: str
+    screen: str | None = None
     capabilities: tuple[CapabilityName, ...] = ()
     quantises: bool = False
     requires: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
+    model_code: str | None = None
     extra: str | None = None
     check: Callable[[], Lack | None] = lambda: None
     gpu: Callable[[], Gpu | None] = lambda: None

@@ -1,8 +1,9 @@
 """Finds the installed engines by their entry points. One that is broken leaves the others as they are."""
 
 import functools
+import importlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import metadata
 from typing import NamedTuple, TypeVar
 
@@ -30,28 +31,33 @@ class Plugin(NamedTuple):
     declaration: EngineDeclaration | None
     fault: str = ""  # a clause
 
+    def missing(self) -> list[str]:
+        """The distributions that it requires and this machine lacks."""
+        required = self.declaration.requires if self.declaration else ()
+        return [name for name in required if not installed_version(name)]
+
     def lack(self) -> Lack | None:
         """Why it cannot run on this machine, if it cannot."""
-        if not (declaration := self.declaration):
+        if not self.declaration:
             return Lack(self.fault)
-        if lack := _guarded(declaration.check, lambda error: Lack(f"its check of this machine {error}")):
-            return lack if not lack.install else self._lacking_packages(lack)
-        return self._lacking_packages(None)
+        other = _guarded(self.declaration.check, lambda error: Lack(f"its check of this machine {error}"))
+        missing = self.missing()
+        if not missing or (other and not other.install):
+            return other
+        reason = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed"
+        if other:
+            return Lack(f"{reason}, and {other.reason}", f"{self.install_line()} && {other.install}")
+        return Lack(reason, self.install_line())
+
+    def install_line(self) -> str:
+        """pip finds the extras of a distribution that is installed, even if no index has it."""
+        assert self.declaration
+        if extra := self.declaration.extra:
+            return pip_install(f"{self.distribution}[{extra}]")
+        return pip_install(*self.declaration.requires or [self.distribution])
 
     def gpu(self) -> Gpu | None:
         return _guarded(self.declaration.gpu, lambda _: None) if self.declaration else None
-
-    def _lacking_packages(self, also: Lack | None) -> Lack | None:
-        assert self.declaration
-        missing = [name for name in self.declaration.requires if not installed_version(name)]
-        if not missing:
-            return also
-        extra = self.declaration.extra
-        reason = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed"
-        install = pip_install(*([f"{self.distribution}[{extra}]"] if extra else missing))
-        if also:
-            return Lack(f"{reason}, and {also.reason}", f"{install} && {also.install}")
-        return Lack(reason, install)
 
 
 def plugins() -> list[Plugin]:
@@ -70,8 +76,11 @@ def declarations() -> dict[str, EngineDeclaration]:
 
 def find_plugin(name: str) -> Plugin:
     """Raises LoadError if there is none. No other engine's declaration is imported."""
+    if name not in _entry_points() or not _plugins_named(name)[0].declaration:
+        rediscover()
     if name not in _entry_points():
-        raise LoadError(f"There is no engine {name!r}. {known_engines()}")
+        known = ", ".join(map(repr, ["auto", *_entry_points()]))
+        raise LoadError(f"engine must be one of {known}, not {name!r:.100}.")
     return _plugins_named(name)[0]
 
 
@@ -83,11 +92,12 @@ def declaration_of(name: str) -> EngineDeclaration:
     return plugin.declaration
 
 
-def known_engines() -> str:
-    """A sentence for whoever has named another."""
-    if names := engine_names():
-        return f"The engines are {', '.join(map(repr, names))}."
-    return "No engine is registered, since exo-jupyter's installation is out of date. Install it again."
+def packages_of(engines: Collection[str]) -> list[str]:
+    """The distributions whose versions can change what these engines compute."""
+    own = (declaration_of(name) for name in engines)
+    named = (name for each in own for name in (*each.requires, *each.packages, each.model_code))
+    outside = (find_plugin(name).distribution for name in engines)
+    return [name for name in dict.fromkeys([*named, *outside]) if name and name != OWN_DISTRIBUTION]
 
 
 def engines_with(capability: str) -> list[str]:
@@ -98,6 +108,7 @@ def engines_with(capability: str) -> list[str]:
 
 def rediscover() -> None:
     """Look again at the next call, since a package may have been installed meanwhile."""
+    importlib.invalidate_caches()
     _entry_points.cache_clear()
     _plugins_named.cache_clear()
 
@@ -108,6 +119,11 @@ def _entry_points() -> dict[str, list[metadata.EntryPoint]]:
     points = metadata.entry_points(group=GROUP)
     for point in sorted(points, key=lambda each: (_owner(each) != OWN_DISTRIBUTION, each.name)):
         found.setdefault(point.name, []).append(point)
+    if not found:
+        raise LoadError(
+            "No engine is registered: exo-jupyter is not installed, or its installation is older than its "
+            "code. Run `pip install -e .` in its checkout."
+        )
     return found
 
 

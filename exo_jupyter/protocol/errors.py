@@ -18,6 +18,8 @@ REQUEST_CANCELLED = "request_cancelled"  # by its ticket, so not by its caller
 LOAD_CANCELLED = "load_cancelled"
 LOAD_SUPERSEDED = "load_superseded"  # a later load has taken the name before this one was ready
 MODEL_IN_USE = "model_in_use"  # so its files stay on the disk
+DAMAGED_CHECKPOINT = "damaged_checkpoint"  # a file or tensor is missing or misshapen, so no engine can run it
+ENGINE_DECLINED = "engine_declined"  # the engine asked for, or every one, refuses the model or an option
 NO_SERVER = "no_server"  # `connect` finds none, or the one that it found has stopped
 NO_SUCH_SOURCE = "no_such_source"  # it is no folder, and the Hub does not offer it
 

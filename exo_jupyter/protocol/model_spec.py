@@ -230,7 +230,7 @@ class SurveyedAdapters(Message, frozen=True):
     facts: dict[str, AdapterFacts]  # by name
 
 
-class ModelFacts(Message, frozen=True):
+class ModelFacts(Record, frozen=True):
     """The result of a survey: all that planning needs."""
 
     description: Description
@@ -241,11 +241,7 @@ class ModelFacts(Message, frozen=True):
     bits: float  # for each weight
     work_bytes: int  # activations, for each token of a step
     engines: dict[str, EngineFacts]
-    declined: dict[str, str] = {}  # why an engine cannot run it
+    declined: dict[str, str] = {}  # why other engines cannot run it, as in `Surveyed`
     quantisable: bool = False  # whether the checkpoint takes `bits`
     index_bytes: int = 0  # a rank's records of the checkpoint's tensors
     adapter_bytes: tuple[int, ...] = ()  # of all adapters, for each layer; empty without any
-
-    def covers(self, engine: str) -> bool:
-        """Whether the survey has asked this engine, which for `mlx` takes seconds and is often left out."""
-        return engine in self.engines or engine in self.declined

@@ -16,6 +16,7 @@ class PlannedRankInfo(Record, frozen=True, kw_only=True):
     cache_bytes: int  # of one sequence that fills the context
     memory: int  # the two above, working space and the process itself
     portion: Portion | None = None  # in a tensor split, where every rank has all layers
+    gpu: str = ""  # the kind that it runs on, if any
 
 
 class PlannedDraft(Record, frozen=True, kw_only=True):

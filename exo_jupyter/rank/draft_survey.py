@@ -6,18 +6,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.survey import survey
+from exo_jupyter.engines.survey import import_isolated, survey
+from exo_jupyter.plugins.registry import declaration_of
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.messages.helper import serve
-from exo_jupyter.protocol.model_spec import DRAFT_BITS, DraftSurvey, ModelFacts
+from exo_jupyter.protocol.model_spec import DRAFT_BITS, DraftSurvey
+from exo_jupyter.protocol.surveys import Surveyed
 from exo_jupyter.rank.text_worker.tokenizer import load_tokenizer
 
 
-def survey_draft(request: DraftSurvey) -> ModelFacts:
+def survey_draft(request: DraftSurvey) -> Surveyed:
     own = request.draft
+    import_isolated(own)
     checkpoint = Checkpoint(Path(own.folder), Path(own.headers) if own.headers else None)
     _require_same_vocabulary(request, checkpoint.written["model_type"])
-    return survey(replace(own, bits=DRAFT_BITS if checkpoint.is_quantisable() else None))
+    quantises = checkpoint.is_quantisable() and declaration_of(own.orders[0][0]).quantises
+    return survey(replace(own, bits=DRAFT_BITS if quantises else None))
 
 
 def _require_same_vocabulary(request: DraftSurvey, draft_type: str) -> None:

@@ -195,7 +195,7 @@ def test_a_refusal_says_that_it_is_about_the_draft(tiny_folder, tmp_path):
 
 def test_the_plan_says_why_a_draft_falls_to_mlx(tiny_folder, twin, tmp_path):
     plan = str(exo.plan(tiny_folder, draft=write_twin(tmp_path, hidden_act="gelu")))
-    assert re.search(r"(?s)The draft runs on the slower mlx.*hidden_act", plan)
+    assert re.search(r"(?s)The draft runs on the mlx engine, since cpu.*hidden_act", plan)
     assert "mlx" not in str(exo.plan(tiny_folder, draft=twin))
 
 

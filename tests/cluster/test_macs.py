@@ -22,10 +22,12 @@ from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.model_log import LoadProgress, ModelLog
 from exo_jupyter.cluster.service import Service
 from exo_jupyter.planning.memory_sharing import Tenant
+from exo_jupyter.plugins import mlx
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.messages import agent
 from tests.planning.test_planner import GB, options
 from tests.planning.test_tensor_parallel import dense
+from tests.support.engines import as_surveyed
 from tests.support.macs import GIB, LINUX, MAC
 from tests.support.processes import alive, eventually
 
@@ -73,7 +75,7 @@ def plan(pool, tenants=(), **given):
     given = options(**{"hosts": list(pool.members)} | given)
     preparation = Preparation(given, {}, LoadProgress(ModelLog()), lambda: list(tenants))
     preparation._adapters.base._manifest = Manifest("lab/toy", "abc", "", ())
-    preparation._facts = dense(kv_heads=4)
+    preparation._surveyed = as_surveyed(dense(kv_heads=4))
     return asyncio.run(preparation.plan(pool, estimate=True)).info
 
 
@@ -86,13 +88,13 @@ def usable(report, tenants=(), memory=None, **given):
 def mac(monkeypatch):
     """Inspects a Mac with these figures, in GiB."""
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
-    monkeypatch.setattr(host_report, "_version", MAC.packages.get)
+    monkeypatch.setattr(mlx, "installed_version", MAC.packages.get)
 
     def inspect(total, limit, available, active):
         figures = {"total": total, "available": available, "active": active}
         memory = SimpleNamespace(**{name: int(value * GIB) for name, value in figures.items()})
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        monkeypatch.setattr(host_report, "_gpu_memory", lambda: (int(limit * GIB),) * 2)
+        monkeypatch.setattr(host_report, "_gpu_memory", lambda query: (int(limit * GIB),) * 2)
         return host_report.inspect()
 
     return inspect

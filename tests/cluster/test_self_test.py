@@ -84,7 +84,6 @@ def run_on(reports):
 @pytest.mark.exhaustive
 def test_a_macs_trials_pass_on_mlx_for_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "own_cache", lambda: tmp_path)
-    monkeypatch.setattr(type(MAC), "has_cpu_engine", False)
     checks = run_on({exo.Host("localhost"): MAC})
     assert [check.outcome for check in checks] == ["ok"] * 6, checks
 

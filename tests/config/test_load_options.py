@@ -50,7 +50,7 @@ def test_a_folder_hides_a_hub_id_only_if_it_holds_a_model(tmp_path, monkeypatch)
         ({"ranks": 2, "split": [1, 1, 1]}, "ranks asks for 2 and split asks for 3"),
         ({"split": [3, 0]}, "Each entry of split"),
         ({"split": []}, "one entry for each rank"),
-        ({"engine": "gpu"}, "one of 'auto', 'mlx', 'cpu'"),
+        ({"engine": "gpu"}, "one of 'auto', 'cpu', 'mlx', "),
         ({"interface": "10.0.0.1"}, "a name such as 'en0', or an IPv4 subnet"),
         ({"bits": 6}, "bits must be 4, 8"),
         ({"bits": "4"}, "bits must be 4, 8"),

@@ -19,7 +19,7 @@ from tests.support.lab.lab import MADE_UP_SPEED
 from tests.support.lab.sshd import make_key
 from tests.support.processes import eventually
 
-OF_A_HOST = ["ssh", "Python", "versions", "MPI", "engine", "memory", "disk", "network"]
+OF_A_HOST = ["ssh", "Python", "versions", "MPI", "engine", "engines", "memory", "disk", "network"]
 # Measuring takes seconds on each host, and one test does it for real.
 QUICK = {"sitecustomize.py": MADE_UP_SPEED}
 

@@ -14,6 +14,7 @@ from exo_jupyter.planning.planner import make_plan
 from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
 from exo_jupyter.protocol.description import Description
 from exo_jupyter.protocol.files import File, Manifest
+from exo_jupyter.protocol.messages.agent import HostEngine
 from exo_jupyter.protocol.model_spec import (
     CacheCost,
     EngineFacts,
@@ -22,6 +23,8 @@ from exo_jupyter.protocol.model_spec import (
     TensorGroup,
     cache_bytes,
 )
+from tests.support.engines import as_surveyed
+from tests.support.macs import ON_A_MAC, ON_LINUX
 
 GB = 10**9
 PROCESS, TOKENIZER = 110e6, 130e6
@@ -33,7 +36,7 @@ def model(layer_bytes, *, cuts=None, embedding=0, head=0, per_token=0, context=8
     engine = EngineFacts(((CacheCost(per_token),),) * count)
     facts = ModelFacts(
         description=Description("toy", {}, context=context, tied=tied),
-        structure=Structure(count, 100, cuts, "layers 2 to 5 share their keys"),
+        structure=Structure(count, 100, cuts, "layers 2 to 5 share their keys", plain_cuts=cuts),
         layers=tuple(
             TensorGroup(size, size, (f"model-{n // 2}.safetensors",)) for n, size in enumerate(layer_bytes)
         ),
@@ -50,14 +53,15 @@ def options(**given):
     return load_options({"source": "lab/toy"} | given)
 
 
+def offer(host, usable=0, engines=ON_LINUX, **given):
+    return HostOffer(host=host, total_memory=0, usable_memory=int(usable), engines=engines, **given)
+
+
 def plan(facts, hosts=None, **given):
     """`hosts` maps names to usable memory and speed, in GB and GB/s."""
     hosts = hosts or {"a": (1000, 10)}
-    machines = [
-        HostOffer(host=name, total_memory=0, usable_memory=int(usable * GB))
-        for name, (usable, _) in hosts.items()
-    ]
-    slots, _ = arrange(options(**given), machines, facts)
+    machines = [offer(name, usable * GB) for name, (usable, _) in hosts.items()]
+    slots, facts, _ = arrange(options(**given), machines, as_surveyed(facts))
     measured = [
         RankSlot(s.machine, s.engine, s.threads, s.sharers, hosts[s.machine.host][1] * GB) for s in slots
     ]
@@ -70,9 +74,9 @@ def shares(found):
 
 def test_a_draft_takes_rank_0s_memory_and_needs_models_that_can_rewind():
     facts, small = model([GB] * 8), model([GB] * 2)
-    offers = [HostOffer(host=name, total_memory=0, usable_memory=6 * GB) for name in "ab"]
-    slots, _ = arrange(options(ranks=2), offers, facts)
-    assert shares(make_plan(facts, slots, options(ranks=2), Draft("lab/small", small))) == [
+    offers = [offer(name, 6 * GB) for name in "ab"]
+    slots = arrange(options(ranks=2), offers, as_surveyed(facts)).slots
+    assert shares(make_plan(facts, slots, options(ranks=2), Draft("lab/small", as_surveyed(small)))) == [
         ("a", 3),
         ("b", 5),
     ]
@@ -208,14 +212,14 @@ def test_what_cannot_be_right_is_refused(given, message):
 
 def test_rank_slots_follow_slots_and_each_hosts_hardware():
     machines = [
-        HostOffer(host="mac", total_memory=0, usable_memory=0, cores=8, gpu=True),
-        HostOffer(host="box", total_memory=0, usable_memory=0, cores=12, slots=3),
+        offer("mac", cores=8, engines=ON_LINUX | {"mlx": HostEngine(gpu="CUDA")}),
+        offer("box", cores=12, slots=3),
     ]
 
     def slots(facts, **given):
         return [
             (slot.machine.host, slot.engine, slot.threads)
-            for slot in arrange(options(**given), machines, facts)[0]
+            for slot in arrange(options(**given), machines, as_surveyed(facts)).slots
         ]
 
     facts = model([1] * 8)
@@ -225,7 +229,7 @@ def test_rank_slots_follow_slots_and_each_hosts_hardware():
     assert slots(wrong_on_mlx) == [("mac", "cpu", 8), ("box", "cpu", 12)]
     with pytest.raises(LoadError, match=r"passes over hidden_act.*engine='cpu'"):
         slots(wrong_on_mlx, engine=["mlx", "cpu"])
-    machines[0] = HostOffer(host="mac", total_memory=0, usable_memory=0, gpu=True, has_cpu_engine=False)
+    machines[0] = offer("mac", engines=ON_A_MAC)
     with pytest.raises(LoadError, match="passes over hidden_act"):
         slots(wrong_on_mlx)
 
@@ -235,8 +239,8 @@ def test_only_a_gpu_widens_weights_for_float32_and_the_plan_says_so():
     facts.engines["mlx"] = msgspec.structs.replace(facts.engines["mlx"], gpu_weight_scale=2)
     given = options(engine="mlx", dtype="float32")
     for gpu, weights in [(False, 4 * GB), (True, 8 * GB)]:
-        slots, note = arrange(
-            given, [HostOffer(host="a", total_memory=0, usable_memory=100 * GB, gpu=gpu)], facts
+        slots, _, note = arrange(
+            given, [offer("a", 100 * GB, ON_A_MAC if gpu else ON_LINUX)], as_surveyed(facts)
         )
         assert make_plan(facts, slots, given).ranks[0].weight_bytes == weights
         assert ("weights in float32" in note) == gpu
@@ -272,8 +276,16 @@ def test_a_host_needs_only_the_files_of_its_layers():
 def test_a_lost_hosts_ranks_move_or_are_dropped():
     facts, hosts = model([GB] * 6), dict.fromkeys("abc", (9, 1))
     first = plan(facts, hosts, split=[2, 2, 2]).ranks
-    fewer = narrowed(options(split=[2, 2, 2], engine=["cpu", "mlx", "cpu"]), first, ["a", "c"])
-    assert (fewer.ranks, fewer.split, fewer.engine) == (2, None, ("auto",))
+    given = options(split=[2, 2, 2], engine=["cpu", "cpu", "mlx"])
+    fewer = narrowed(given, first, [offer("a"), offer("c")])
+    assert (fewer.ranks, fewer.split, fewer.engine) == (2, None, ("cpu", "mlx"))
     first = plan(facts, hosts, split=[3, 3]).ranks
-    assert narrowed(options(ranks=2), first, ["a", "c"]).ranks == 2
-    assert narrowed(options(split=[3, 3]), first, ["a", "b"]).split == (3, 3)
+    assert narrowed(options(ranks=2), first, [offer("a"), offer("c")]).ranks == 2
+    assert narrowed(options(split=[3, 3]), first, [offer("a"), offer("b")]).split == (3, 3)
+
+
+@pytest.mark.parametrize(("spare", "engines"), [(ON_LINUX, ("mlx", "cpu")), (ON_A_MAC, ("mlx", "auto"))])
+def test_a_rank_that_moves_keeps_its_engine_if_its_new_host_has_it(spare, engines):
+    given = {"engine": ["cpu", "mlx"]}
+    first = plan(model([GB] * 6), dict.fromkeys("abc", (9, 1)), **given).ranks
+    assert narrowed(options(**given), first, [offer("b"), offer("c", engines=spare)]).engine == engines

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 import exo_jupyter as exo
 from exo_jupyter.commands.flags import LOAD, Syntax
 from exo_jupyter.engines.shard_constraints import dense_split
-from exo_jupyter.planning.slots import HostOffer, arrange, narrowed
+from exo_jupyter.planning.slots import arrange, narrowed
 from tests.cluster.weights.test_fetch import hub  # noqa: F401 - a fixture
 from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
-from tests.planning.test_planner import GB, model, options, plan
-from tests.support.engines import surveyed
+from tests.planning.test_planner import GB, model, offer, options, plan
+from tests.support.engines import as_surveyed, surveyed
 from tests.support.hub import REPOSITORY
+from tests.support.macs import ON_A_MAC
 
 
 def dense(kv_heads=3, group=1, mlp=1536, all_reduces=2):
@@ -95,17 +96,16 @@ def test_hosts_are_used_while_they_help():
 
 def test_survivors_are_planned_afresh():
     first = split(dense(), dict.fromkeys("abc", (50, 10)), ranks=3)
-    assert narrowed(options(strategy="tensor", ranks=3), first.ranks, "ac") == options(strategy="tensor")
+    assert narrowed(options(strategy="tensor", ranks=3), first.ranks, [offer("a"), offer("c")]) == options(
+        strategy="tensor"
+    )
     alone = options(strategy="tensor", ranks=1)  # its model may have no split at all
-    assert narrowed(alone, first.ranks[:1], "bc") == alone
+    assert narrowed(alone, first.ranks[:1], [offer("b"), offer("c")]) == alone
 
 
 def test_one_host_that_needs_mlx_decides_for_all():
-    machines = [
-        HostOffer(host="linux", total_memory=0, usable_memory=GB),
-        HostOffer(host="mac", total_memory=0, usable_memory=GB, gpu=True),
-    ]
-    slots, note = arrange(options(strategy="tensor"), machines, dense())
+    machines = [offer("linux", GB), offer("mac", GB, ON_A_MAC)]
+    slots, _, note = arrange(options(strategy="tensor"), machines, as_surveyed(dense()))
     assert [slot.engine for slot in slots] == ["mlx", "mlx"]
     assert "one engine" in note
 

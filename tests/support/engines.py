@@ -4,9 +4,12 @@ import importlib.util
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from exo_jupyter.plugins.registry import find_plugin
+from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.model_spec import Survey
+from exo_jupyter.protocol.surveys import Surveyed
 
 HAS_CPU = importlib.util.find_spec("numba") is not None
 needs_cpu = pytest.mark.skipif(not HAS_CPU, reason="the cpu engine is installed on Linux only")
@@ -24,7 +27,19 @@ def surveyed(folder, dtype="auto", *, engines=("cpu", "mlx"), every=False, heade
     from exo_jupyter.engines.survey import survey
 
     orders = tuple((name,) for name in engines) if every else (tuple(engines),)
-    return survey(Survey(str(folder), headers and str(headers), dtype, orders=orders, **options))
+    found = survey(Survey(str(folder), headers and str(headers), dtype, orders=orders, **options))
+    if not found.accepted:
+        raise LoadError(found.declined[engines[-1]])
+    each = {name: facts.engines[name] for name, facts in found.accepted.items()}
+    return replace(found.facts(list(each)[-1:]), engines=each)
+
+
+def as_surveyed(facts):
+    """As if each of the engines of `facts` had been asked."""
+    accepted = [name for name in facts.engines if name not in facts.declined]
+    return Surveyed(
+        {name: replace(facts, engines={name: facts.engines[name]}) for name in accepted}, facts.declined
+    )
 
 
 def stock_logits(folder, tokens):

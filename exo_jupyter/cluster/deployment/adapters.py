@@ -78,6 +78,11 @@ class AdapterPreparation:
         """That of the model's own weights, after `list_files`."""
         return self._base or self._source
 
+    @property
+    def are_wanted(self) -> bool:
+        """Known after `list_files`, since the source itself may be one."""
+        return bool(self._adapters)
+
     async def list_files(self) -> None:
         await all_of([self._source.list_files(), *map(self._list_adapter, self._adapters)])
         options, names = self._options, self._source.manifest.names

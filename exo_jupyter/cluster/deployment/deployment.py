@@ -185,9 +185,12 @@ class Deployment:
 
     def _deliver_with_remedy(self, deliver: Callable[[Output], None], output: Output) -> None:
         """The ranks know why they have no gradients, but not how they were loaded."""
-        if isinstance(output, Failure) and output.code == NO_GRADIENTS_AS_LOADED:
-            has_cpu_ranks = any(rank.engine == "cpu" for rank in self.info().ranks)
-            line = call_for_gradients(self.options, has_cpu_ranks=has_cpu_ranks)
+        if (
+            isinstance(output, Failure)
+            and output.code == NO_GRADIENTS_AS_LOADED
+            and (prepared := self._prepared)
+            and (line := call_for_gradients(self.options, prepared.facts))
+        ):
             remedy = f"This loads the model again, for everyone who uses it, so that it has them:\n{line}"
             output = msgspec.structs.replace(output, message=f"{output.message} {remedy}")
         deliver(output)

@@ -8,12 +8,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from exo_jupyter.agent.leases import Leases
+from exo_jupyter.cluster.deployment.surveys import survey_further
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
 from exo_jupyter.cluster.model_log import LoadProgress
 from exo_jupyter.cluster.weights.local_folder import altered_files
 from exo_jupyter.cluster.weights.supply import Needs, Supply
 from exo_jupyter.config.adapter_files import adapter_files
-from exo_jupyter.planning.draft import Draft, require_rewinding
+from exo_jupyter.planning.draft import Draft, draft_choice, require_rewinding
 from exo_jupyter.planning.slots import RankSlot
 from exo_jupyter.protocol.errors import LoadError, unusable_draft
 from exo_jupyter.protocol.files import Manifest
@@ -21,6 +22,7 @@ from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.rank import DraftShard, Progress
 from exo_jupyter.protocol.model_spec import DraftSurvey, ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlannedDraft
+from exo_jupyter.protocol.surveys import Order, Surveyed
 
 
 class DraftPreparation:
@@ -37,7 +39,7 @@ class DraftPreparation:
         self._options = replace(options, source=options.draft, revision=None)
         self._helper, self._progress = helper, progress
         self._files = Supply(self._options, helper, progress, leases, "draft")
-        self._facts: ModelFacts | None = None
+        self._surveyed = Surveyed()
 
     @property
     def manifest(self) -> Manifest:
@@ -51,36 +53,34 @@ class DraftPreparation:
 
     async def survey(self, model: Manifest, facts: ModelFacts, slots: Sequence[RankSlot]) -> Draft:
         """The draft for this model."""
-        own, known = self.manifest, self._facts
-        wants_mlx = any(slot.engine == "mlx" for slot in slots)
+        own, choices = self.manifest, [draft_choice(slot) for slot in slots]
+        on_progress = partial(self._progress.advance, "plan")
+
+        async def run_helper(orders: tuple[Order, ...]) -> Surveyed:
+            on_progress(Progress("reading the draft's structure and vocabulary"))
+            survey = Survey(own.folder, own.headers, "auto", self._options.trust_remote_code, orders=orders)
+            request = DraftSurvey(survey, model.folder, facts.description.model_type)
+            module = "exo_jupyter.rank.draft_survey"
+            found: Surveyed = await self._helper(module, Surveyed, request, on_progress=on_progress)
+            return found
+
         with self._named():
             if altered := altered_files(own):
                 raise LoadError(f"Its {altered[0].name} has changed or is gone.")
-            if known is None or (wants_mlx and not known.covers("mlx")):
-                on_progress = partial(self._progress.advance, "plan")
-                on_progress(Progress("reading the draft's structure and vocabulary"))
-                survey = Survey(
-                    own.folder,
-                    own.headers,
-                    "auto",
-                    self._options.trust_remote_code,
-                    orders=(("cpu",), ("mlx",)) if wants_mlx else (("cpu", "mlx"),),
-                )
-                request = DraftSurvey(survey, model.folder, facts.description.model_type)
-                module = "exo_jupyter.rank.draft_survey"
-                known = self._facts = await self._helper(module, ModelFacts, request, on_progress=on_progress)
-            require_rewinding(facts, known)
-        return Draft(own.source, known)
+            while orders := self._surveyed.unsettled(choice.order for choice in choices):
+                self._surveyed |= await survey_further(orders, run_helper)
+            for choice in choices:
+                require_rewinding(facts, self._surveyed.accepted[choice.take(self._surveyed)])
+        return Draft(own.source, self._surveyed)
 
     async def take_stock(self, pool: AgentPool, host: str) -> None:
         with self._named():
             await self._files.take_stock(pool, self._needs(host))
 
     async def deliver(self, pool: AgentPool, host: str, plan: PlannedDraft) -> DraftShard:
-        assert self._facts
         with self._named():
             folders = await self._files.deliver(pool, self._needs(host))
-        return DraftShard(folders[host], self._facts.description, plan)
+        return DraftShard(folders[host], self._surveyed.accepted[plan.engine].description, plan)
 
     def _needs(self, host: str) -> Needs:
         return {host: self.manifest.names}

@@ -15,7 +15,9 @@ from exo_jupyter.agent.leases import Leases, hub_cache_in
 from exo_jupyter.cluster import helper_process
 from exo_jupyter.cluster.deployment.adapters import AdapterPreparation, PreparedAdapter
 from exo_jupyter.cluster.deployment.draft import DraftPreparation
+from exo_jupyter.cluster.deployment.surveys import survey_further
 from exo_jupyter.cluster.hosts.agent_pool import AgentPool
+from exo_jupyter.cluster.hosts.engines import engines_of
 from exo_jupyter.cluster.hosts.errors import HostError, RefusedError
 from exo_jupyter.cluster.hosts.latency import time_hosts
 from exo_jupyter.cluster.hosts.saved_hosts import resolve
@@ -25,16 +27,19 @@ from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.cluster.weights.transfer_plan import needed_files
 from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
-from exo_jupyter.planning.slots import HostOffer, RankSlot, arrange, narrowed
+from exo_jupyter.planning.slots import Arrangement, HostOffer, RankSlot, arrange, engine_choice, narrowed
 from exo_jupyter.planning.summary import summarise
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import Manifest
-from exo_jupyter.protocol.hosts import Host, is_local
+from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.agent import MEASURE_SECONDS, Done, MeasureSpeed, Speed
 from exo_jupyter.protocol.messages.rank import AdapterFolder, DraftShard, Preflight, Progress
 from exo_jupyter.protocol.model_spec import ModelFacts, Survey
 from exo_jupyter.protocol.plans import PlanInfo
+from exo_jupyter.protocol.surveys import Order, Surveyed
+
+_UNTIMED_SPEED = 5e9  # bytes of weights a second, as on a modest CPU
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ class Preparation:
         leases = self._leases = Leases(hub_cache_in(environment))
         self._adapters = AdapterPreparation(options, self._helper, progress, leases)
         self._draft = DraftPreparation(options, self._helper, progress, leases) if options.draft else None
-        self._facts: ModelFacts | None = None
+        self._surveyed = Surveyed()
         self._first: LoadPlan | None = None
 
     def close(self) -> None:
@@ -145,13 +150,15 @@ class Preparation:
             raise LoadError(" ".join(["No host is left.", *map(str, pool.absent.values())]))
         options = self._options
         if self._first and len(machines) < len(self._hosts):
-            options = narrowed(options, self._first.ranks, [machine.host for machine in machines])
+            options = narrowed(options, self._first.ranks, machines)
 
-        facts = await self._survey("mlx" in options.engine or any(each.prefers_mlx for each in machines))
+        slots, facts, engine_note = await self._arrange(options, machines)
+        used = {each.host: [slot.engine for slot in slots if slot.machine is each] for each in machines}
+        if any(await all_of(pool.inspect_for(host, engines) for host, engines in used.items())):
+            return await again()
         adapters = await self._adapters.survey(facts)
         by_layer = zip(*(each.facts.layer_bytes for each in adapters), strict=True)
         facts = msgspec.structs.replace(facts, adapter_bytes=tuple(map(sum, by_layer)))
-        slots, engine_note = arrange(options, machines, facts)
         draft = await self._draft.survey(manifest, facts, slots) if self._draft and with_draft else None
         if estimate or len(machines) > 1:
             slots = await self._measured(pool, slots, facts)
@@ -237,25 +244,28 @@ class Preparation:
             reached = sum(host.address in pool.members for host in hosts)
             self._progress.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
-    async def _survey(self, wants_mlx: bool) -> ModelFacts:
-        if self._facts is None or (wants_mlx and not self._facts.covers("mlx")):
-            on_progress = partial(self._progress.advance, "plan")
-            on_progress(Progress("reading the model's structure"))
-            options, manifest = self._options, self._adapters.base.manifest
-            request = Survey(
-                folder=manifest.folder,
-                headers=manifest.headers,
-                dtype=options.dtype,
-                trust_remote_code=options.trust_remote_code,
-                orders=(("cpu",), ("mlx",)) if wants_mlx else (("cpu", "mlx"),),
-                bits=options.bits,
-                cache_bits=options.cache_bits,
-                strategy=options.strategy,
-            )
-            self._facts = await self._helper(
-                "exo_jupyter.engines.survey", ModelFacts, request, on_progress=on_progress
-            )
-        return self._facts
+    async def _arrange(self, options: LoadOptions, machines: Sequence[HostOffer]) -> Arrangement:
+        has_adapters = self._adapters.are_wanted
+        choice = engine_choice(options, machines, has_adapters=has_adapters)
+        while orders := choice.orders(self._surveyed):
+            self._surveyed |= await survey_further(orders, self._run_survey)
+        return arrange(options, machines, self._surveyed, has_adapters=has_adapters)
+
+    async def _run_survey(self, orders: tuple[Order, ...]) -> Surveyed:
+        on_progress = partial(self._progress.advance, "plan")
+        on_progress(Progress("reading the model's structure"))
+        options, manifest = self._options, self._adapters.base.manifest
+        request = Survey(
+            folder=manifest.folder,
+            headers=manifest.headers,
+            dtype=options.dtype,
+            trust_remote_code=options.trust_remote_code,
+            bits=options.bits,
+            cache_bits=options.cache_bits,
+            strategy=options.strategy,
+            orders=orders,
+        )
+        return await self._helper("exo_jupyter.engines.survey", Surveyed, request, on_progress=on_progress)
 
     def _offer(self, pool: AgentPool, host: Host, latency: float) -> HostOffer:
         report = pool.members[host.address].report
@@ -268,8 +278,7 @@ class Preparation:
             usable_memory=usable,
             cores=report.cores,
             slots=host.slots,
-            gpu=report.gpu,
-            has_cpu_engine=report.has_cpu_engine,
+            engines=engines_of(host, report, pool.members[LOCALHOST].report),
             latency=latency,
         )
 
@@ -287,4 +296,9 @@ class Preparation:
                 return slot
             return replace(slot, speed=speed.bytes_per_second)
 
-        return await all_of(map(measured, slots))
+        slots = await all_of(map(measured, slots))
+        if len(slots) == 1:
+            return slots
+        # An engine that does not run the model that is timed counts as the slowest, so that it can be placed.
+        slowest = min((slot.speed for slot in slots if slot.speed), default=_UNTIMED_SPEED)
+        return [replace(slot, speed=slot.speed or slowest) for slot in slots]

@@ -19,6 +19,7 @@ from exo_jupyter.cluster.ranks.control_socket import ControlSocket
 from exo_jupyter.cluster.ranks.credentials import new_credentials
 from exo_jupyter.cluster.ranks.launchers import MPIRUN_VARIABLE
 from exo_jupyter.cluster.ranks.watchdog import Verdict, Watchdog
+from exo_jupyter.plugins.registry import packages_of
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import Failure, LoadError, RankError
 from exo_jupyter.protocol.hosts import LOCALHOST
@@ -266,7 +267,8 @@ class Job:
 
     def _provenance(self) -> Provenance:
         options, plan, host = self._options, self._prepared.info, self._first_host
-        packages = {"exo-jupyter": build(), "python": host.python_version} | host.packages
+        used = {"transformers", *packages_of({rank.engine for rank in self._ranks})}
+        packages = {name: version for name, version in host.packages.items() if name in used}
         return Provenance(
             source=options.source,
             revision=plan.revision,
@@ -277,7 +279,7 @@ class Job:
             dtype=options.dtype,
             bits=options.bits,
             cache_bits=options.cache_bits,
-            versions=tuple((name, version) for name, version in packages.items() if "mpi" not in name),
+            versions=(("exo-jupyter", build()), ("python", host.python_version), *packages.items()),
         )
 
     def _note_disconnect(self, rank: int) -> None:

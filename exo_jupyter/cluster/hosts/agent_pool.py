@@ -8,7 +8,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from exo_jupyter.cluster.hosts.agent_link import AgentLink
@@ -24,6 +24,7 @@ from exo_jupyter.cluster.hosts.slurm import read_job
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.protocol.hosts import LOCALHOST, MAX_HOSTS, Host, is_local
 from exo_jupyter.protocol.messages.agent import (
+    INSPECT_SECONDS,
     LABEL_BYTES,
     Done,
     HostReport,
@@ -66,6 +67,7 @@ class AgentPool:
         # A log-in to Jupyter is no link to a host.
         self._environment = {**os.environ, **hub_settings, "SSH_CONNECTION": ""}
         self._links: dict[str, AgentLink] = {}
+        self._inspected: set[tuple[str, frozenset[str]]] = set()
         self._tethers: list[socket.socket] = []
 
     async def __aenter__(self) -> Self:
@@ -104,6 +106,23 @@ class AgentPool:
         if host.address in self.absent:
             raise self.absent[host.address]
         return self.members[host.address]
+
+    async def inspect_for(self, address: str, engines: Collection[str]) -> bool:
+        """Have a host's report give the memory that these engines would use. True if it had to be asked."""
+        member = self.members[address]
+        report, wanted = member.report, frozenset(engines)
+        if not wanted or report.gpu_engines == {name for name in wanted if report.engines[name].gpu}:
+            return False
+        if (address, wanted) in self._inspected:
+            return False
+        self._inspected.add((address, wanted))
+        try:
+            report = await member.link.ask(InspectHost(tuple(wanted)), HostReport, INSPECT_SECONDS)
+        except (HostError, RefusedError) as error:
+            self.exclude(address, error)
+        else:
+            self.members[address] = replace(member, report=report)
+        return True
 
     def exclude(self, address: str, error: HostError | RefusedError) -> None:
         if isinstance(error, RefusedError):

@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from exo_jupyter.cluster.hosts.engines import usable_engines
 from exo_jupyter.cluster.manager import Manager
 from exo_jupyter.cluster.selftest.checkpoint import KV_HEADS, write_checkpoint
 from exo_jupyter.cluster.selftest.comparison import Reference, compare
 from exo_jupyter.cluster.tasks import all_of
 from exo_jupyter.config.load_options import load_options
+from exo_jupyter.plugins.registry import declaration_of, packages_of
+from exo_jupyter.plugins.selection import default_engine
 from exo_jupyter.protocol.diagnosis import Check
-from exo_jupyter.protocol.errors import ExoError, cause_of
+from exo_jupyter.protocol.errors import ENGINE_DECLINED, ExoError, cause_of
 from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
 from exo_jupyter.protocol.messages.agent import HostReport
@@ -44,8 +47,7 @@ class Trial(NamedTuple):
 
 def host_trials(host: Host, report: HostReport) -> list[Trial]:
     """float32 shows a small error. bfloat16 has kernels of its own."""
-    engines: list[str] = ["cpu", "mlx"] if report.has_cpu_engine else ["mlx"]
-    return [Trial((host,), dtype, engine) for engine in engines for dtype in TOLERANCES]
+    return [Trial((host,), dtype, engine) for engine in usable_engines(report) for dtype in TOLERANCES]
 
 
 def split_trials(reports: Reports) -> list[Trial]:
@@ -53,9 +55,9 @@ def split_trials(reports: Reports) -> list[Trial]:
     hosts, trials = tuple(reports), []
     for start in [0] if len(hosts) == 1 else range(0, len(hosts) - 1, KV_HEADS - 1):
         group = hosts[start : start + KV_HEADS]
-        all_mlx = all(reports[host].default_engine == "mlx" for host in group)
+        all_gpus = all(reports[host].gpu for host in group)
         for dtype in TOLERANCES:
-            if dtype == "float32" or all_mlx:  # the default of most models there
+            if dtype == "float32" or all_gpus:  # the default of most models there
                 trials += [Trial(group, dtype, None, "pipeline"), Trial(group, dtype, None, "tensor")]
     return trials
 
@@ -84,7 +86,9 @@ async def self_test(
 
     checks = {trial: check for each in await all_of(map(alone, reports)) for trial, check in each.items()}
     wrong = {(trial.hosts[0], trial.engine) for trial, check in checks.items() if check.outcome != "ok"}
-    right = {host: report for host, report in reports.items() if (host, report.default_engine) not in wrong}
+    right = {
+        host: each for host, each in reports.items() if (host, default_engine(each.engines)) not in wrong
+    }
     return [*checks.values(), *[await runner.run(trial) for trial in split_trials(right) if linked]]
 
 
@@ -102,6 +106,9 @@ class _TrialRunner:
         try:
             errors = await self._errors(trial)
         except ExoError as error:
+            if error.code == ENGINE_DECLINED and trial.engine and not declaration_of(trial.engine).auto:
+                fix = "Check it with `exo_jupyter.conformance` instead."
+                return Check(subject, NAME, "warning", f"{label} was not tested. {error}", fix)
             fix = f"Do what that says, and mend any other check that failed. {_REPORT}"
             return Check(subject, NAME, "failed", f"{label} does not run: {error}", fix)
         allowed = TOLERANCES[trial.dtype]
@@ -138,7 +145,7 @@ class _TrialRunner:
         if trial.strategy:
             kind = "tensor split" if trial.strategy == "tensor" else "pipeline"
             return f"a {kind} of {counted(_ranks(trial), 'rank')} in {trial.dtype}"
-        device = "GPU" if trial.engine == "mlx" and self.reports[trial.hosts[0]].gpu else "CPU"
+        device = "GPU" if self.reports[trial.hosts[0]].engines[str(trial.engine)].gpu else "CPU"
         return f"{trial.engine} on the {device} in {trial.dtype}"
 
     def _remedy(self, trial: Trial) -> str:
@@ -150,16 +157,17 @@ class _TrialRunner:
             )
         host = trial.hosts[0]
         report = self.reports[host]
-        library = "numba" if trial.engine == "cpu" else "mlx"
+        libraries = packages_of([str(trial.engine)])
         versions = ", ".join(
-            f"{name} {version}" for name, version in report.packages.items() if name.startswith(library)
+            f"{name} {report.packages[name]}" for name in libraries if name in report.packages
         )
         reinstall = (
             "install exo-jupyter and its dependencies again, in a new environment"
             if is_local(host)
             else f"run `%exo hosts setup {host.address}`"
         )
-        tf32 = " Unset MLX_ENABLE_TF32 there, if it is set." if report.gpu and not report.is_mac else ""
+        is_cuda = report.engines[str(trial.engine)].gpu == "CUDA"
+        tf32 = " Unset any variable there that turns TF32 on, such as MLX_ENABLE_TF32." if is_cuda else ""
         return (
             f"Do not trust this engine there ({versions}, {report.platform}): load with an engine= and "
             f"dtype= that passed, or leave the host out. To mend it, {reinstall}.{tf32}"

@@ -167,7 +167,7 @@ def _ranks(info: PlanInfo, hosts: dict[str, MemoryUse]) -> View:
     """The table of ranks. A host's memory is on the line of its first rank."""
     rows, unshown = [], dict(hosts)
     for rank in info.ranks:
-        engine = joined(rank.engine, counted(rank.threads, "thread") if rank.engine == "cpu" else "")
+        engine = joined(rank.engine, rank.gpu or counted(rank.threads, "thread"))
         memory = [plain(""), plain("")]
         if use := unshown.pop(rank.host, None):
             memory = [memory_bar(use), plain(use.words, BAD if use.shortfall else "")]

@@ -16,6 +16,7 @@ RENDEZVOUS_VARIABLE = "EXO_JUPYTER_RENDEZVOUS"  # the path of a rank's rendezvou
 RANK_VARIABLE = "EXO_JUPYTER_RANK"  # its number, unless mpirun started it
 CONFINED_VARIABLE = "EXO_JUPYTER_CONFINED"  # set inside a private network
 TMPDIR_VARIABLE = "EXO_JUPYTER_TMPDIR"  # the host's usual temporary directory
+INSPECT_SECONDS = 120  # for an answer to InspectHost that names engines, each of which may ask its GPU
 MEASURE_SECONDS = 120  # for an answer to MeasureSpeed: the first on a host compiles the kernels
 
 
@@ -29,13 +30,23 @@ class Interface(Record, frozen=True):
     address: str  # IPv4 with its prefix, such as "10.0.0.2/24"
 
 
+class HostEngine(Record, frozen=True, kw_only=True):
+    """How one engine stands on a host."""
+
+    lack: str = ""  # why it cannot run there, as a clause
+    remedy: str = ""  # for that, as a sentence, if there is one
+    gpu: str = ""  # the kind that it would use, such as "CUDA"
+    gpu_fault: str = ""  # what to do, if it is built for a GPU and has found none
+
+
 class HostReport(Message, frozen=True, kw_only=True):
     hostname: str
     platform: str  # such as "Linux x86_64"
     python: str  # its path
     python_version: str
     packages: dict[str, str]  # the version of each that matters and is installed
-    gpu: bool
+    engines: dict[str, HostEngine]
+    gpu_engines: frozenset[str]  # those whose GPU the figures of memory allow for
     cores: int
     total_memory: int
     free_memory: int  # what models could take now, with some left for the system
@@ -49,17 +60,14 @@ class HostReport(Message, frozen=True, kw_only=True):
         return self.platform.startswith("Darwin")
 
     @property
-    def has_cpu_engine(self) -> bool:
-        return "numba" in self.packages and self.platform.startswith("Linux")
-
-    @property
-    def default_engine(self) -> str:
-        """For a model that both engines accept."""
-        return "cpu" if self.has_cpu_engine and not self.gpu else "mlx"
+    def gpu(self) -> bool:
+        return bool(self.gpu_engines)
 
 
 class InspectHost(Message, frozen=True):
-    """Answered by a HostReport."""
+    """Answered by a HostReport. Asking an engine for its GPU's memory takes seconds, so few are asked."""
+
+    engines: tuple[str, ...] = ()  # those whose memory is wanted; by default, the one that `auto` prefers
 
 
 class Ping(Message, frozen=True):

@@ -12,12 +12,12 @@ from exo_jupyter.protocol.model_spec import (
     CacheBudget,
     Dtype,
     Layer,
-    ModelFacts,
     Portion,
     Strategy,
     SurveyedAdapters,
 )
 from exo_jupyter.protocol.plans import PlannedDraft
+from exo_jupyter.protocol.surveys import Surveyed
 from exo_jupyter.protocol.transports import Endpoint, Place, TransportName
 from exo_jupyter.protocol.wire import Message, Record
 
@@ -238,4 +238,4 @@ class AdapterSurvey(Record, frozen=True, kw_only=True):
     trust_remote_code: bool
 
 
-HelperReport = Progress | Copying | Manifest | ModelFacts | SurveyedAdapters | Done | Failure
+HelperReport = Progress | Copying | Manifest | Surveyed | SurveyedAdapters | Done | Failure

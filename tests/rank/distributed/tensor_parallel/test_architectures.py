@@ -13,12 +13,13 @@ from exo_jupyter.conformance.low_rank import LowRank
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.stored_tensor import stored_shape
 from exo_jupyter.planning.planner import make_plan
-from exo_jupyter.planning.slots import HostOffer, arrange
+from exo_jupyter.planning.slots import arrange
 from tests.engines.cpu import tiny
 from tests.engines.mlx.architectures import write_checkpoint
 from tests.engines.mlx.pipeline import whole_logits
+from tests.planning.test_planner import offer
 from tests.rank.distributed.tensor_parallel.tour import TOKENS, Case, adapted_tour, tour
-from tests.support.engines import HAS_CPU, surveyed
+from tests.support.engines import HAS_CPU, as_surveyed, surveyed
 from tests.support.ranks import under_mpirun
 
 ODD = {"num_attention_heads": 6, "num_key_value_heads": 3}
@@ -118,7 +119,7 @@ def write_adapter(folder):
 def planned(folder, ranks, engine, bits):
     options = load_options({"source": folder, "ranks": ranks, "engine": engine, "strategy": "tensor"})
     facts = surveyed(folder, "float32", every=engine == "mlx", bits=bits, strategy="tensor")
-    slots, _ = arrange(options, [HostOffer(host="localhost", total_memory=0, usable_memory=10**10)], facts)
+    slots = arrange(options, [offer("localhost", 10**10)], as_surveyed(facts)).slots
     plan = make_plan(facts, slots, options)
     case = Case(str(folder), engine, bits, len(facts.layers), [rank.portion for rank in plan.ranks])
     return case, plan.ranks[0].weight_bytes
