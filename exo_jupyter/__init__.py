@@ -23,6 +23,7 @@ if _TYPE_CHECKING:
     from exo_jupyter.client.chat.turn import ChatStream
     from exo_jupyter.client.comparison import Comparison, compare
     from exo_jupyter.client.compression import Budget
+    from exo_jupyter.client.engines import EngineInfo, list_engines
     from exo_jupyter.client.harvest.reader import Examples, Harvest, open_harvest
     from exo_jupyter.client.interventions.attribution import Attribution
     from exo_jupyter.client.interventions.edits import (
@@ -76,6 +77,7 @@ __all__ = [
     "Clamp",
     "Comparison",
     "Direction",
+    "EngineInfo",
     "Examples",
     "ExoError",
     "Gradients",
@@ -120,6 +122,7 @@ __all__ = [
     "compare",
     "connect",
     "get",
+    "list_engines",
     "load",
     "models",
     "open_harvest",
@@ -153,6 +156,7 @@ _HOMES = (
     "client.loading",
     "client.plan",
     "client.catalog",
+    "client.engines",
     "client.storage",
 )
 

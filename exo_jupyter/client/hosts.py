@@ -1,6 +1,6 @@
 """The user's machines: saving, finding, checking and setting them up. The Manager does the work."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from exo_jupyter.client.loading import hub_settings
@@ -59,9 +59,13 @@ def doctor(
     return _ask(question, Diagnosis, on_progress)
 
 
-def setup(host: Host, on_progress: OnProgress) -> str:
-    """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread."""
-    return _ask(client.SetUp(host), client.Installed, on_progress).python
+def setup(host: Host, on_progress: OnProgress, *, engines: Sequence[str] | None = None) -> str:
+    """Install this build on `host`, and return its Python's path. `on_progress` runs on this thread.
+
+    Beside the engines of a plain install, it gets `engines`: by default, all that are installed here.
+    """
+    question = client.SetUp(host, None if engines is None else tuple(engines))
+    return _ask(question, client.Installed, on_progress).python
 
 
 def _ask(question: client.Question, expected: type[Expected], tell: OnProgress = lambda _: None) -> Expected:

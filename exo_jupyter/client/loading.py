@@ -80,9 +80,8 @@ def load(
         strategy: "pipeline" gives each rank some of the layers. "tensor" gives each a slice of every layer,
             which makes one request faster, but needs a quick link between the ranks.
         split: The number of layers for each rank, such as [10, 20]. Default: by memory and speed.
-        engine: "auto", "mlx", "cpu", or a list with one for each rank.
-        threads: For each rank of the cpu engine, and for mlx's matrix products on Linux. Default: the
-            machine's cores, shared among the ranks.
+        engine: "auto", a name from `list_engines`, or a list with one for each rank.
+        threads: For each rank that computes on a CPU. Default: the machine's cores, shared among the ranks.
         dtype: The precision: "auto", "float32" (the exact one), "bfloat16" or "float16".
         bits: 4 or 8, to quantise the weights while loading. Default: as they are stored.
         cache_bits: 16 or 8, to store keys and values in fewer bits, so that more tokens fit. It changes

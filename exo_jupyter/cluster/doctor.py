@@ -172,7 +172,8 @@ def _versions(host: Host, report: agent.HostReport, here: agent.HostReport) -> C
     ]
     required = [package for name in engines for package in declaration_of(name).requires]
     theirs, ours = (
-        {name: each.packages.get(name, "none") for name in (*required, *_COMPARED)} for each in (report, here)
+        {name: each.packages.get(name, "none").partition("+")[0] for name in (*required, *_COMPARED)}
+        for each in (report, here)
     )
     if other := [
         f"its {name} is {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name]

@@ -209,11 +209,13 @@ async def _about_hosts(
             return await list_storage(question)
         case client.RemoveStorage():
             return await remove_storage(question)
-        case client.SetUp(host):
-            return client.Installed(await _set_up(host, on_progress))
+        case client.SetUp(host, engines):
+            return client.Installed(await _set_up(host, engines, on_progress))
 
 
-async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
+async def _set_up(
+    given: Host, engines: tuple[str, ...] | None, on_progress: Callable[[Progress], None]
+) -> str:
     (given,) = await asyncio.to_thread(canonical, [given])
     if is_local(given):
         raise LoadError("localhost uses Jupyter's own Python, and needs no setup. Name another machine.")
@@ -221,7 +223,7 @@ async def _set_up(given: Host, on_progress: Callable[[Progress], None]) -> str:
         raise LoadError(f"Setup does not work through Slurm. {update_advice(given)}")
     host, as_saved = [(await asyncio.to_thread(resolve, [each]))[0] for each in (given, Host(given.address))]
     request = ProvisionRequest(
-        host, build(), tuple({each.python for each in (host, as_saved) if each.python})
+        host, build(), tuple({each.python for each in (host, as_saved) if each.python}), engines
     )
     on_progress(Progress(f"contacting {host.address}"))
     module = "exo_jupyter.cluster.hosts.provision"

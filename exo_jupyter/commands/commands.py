@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from exo_jupyter.client import hosts
 from exo_jupyter.client.api_key import api_key, masked
 from exo_jupyter.client.catalog import catalog
+from exo_jupyter.client.engines import list_engines
 from exo_jupyter.client.plan import plan
 from exo_jupyter.client.presenter import Item
 from exo_jupyter.client.storage import remove_stored, storage
@@ -88,6 +89,7 @@ def shared_commands(program: str) -> dict[str, Subcommand]:
         lambda given: show(catalog(**given)),
         flags.HOSTS,
     )
+    add("engines", "List the engines, and what each can do.", "", lambda given: show(list_engines()))
     add(
         "storage",
         "List the models on each host's disk.",
@@ -146,8 +148,9 @@ def shared_commands(program: str) -> dict[str, Subcommand]:
         "hosts setup",
         "Install this version on a host that has only ssh and Python.",
         "me@studio",
-        lambda given: _setup(Host(**given), program),
+        lambda given: _setup(program, **given),
         flags.HOST,
+        flags.ENGINES,
         flags.BASE_PYTHON,
         flags.SSH_OPTIONS,
     )
@@ -176,9 +179,10 @@ def _discover(program: str) -> list[Advertised]:
     return _printed(show_wait("Listening", doing, lambda: RenderedList(hosts.discover(), render), keep=True))
 
 
-def _setup(host: Host, program: str) -> str:
+def _setup(program: str, engines: Sequence[str] | None = None, **access: Any) -> str:
+    host = Host(**access)
     with Activity(f"Setting up {host.address}", "connecting") as activity:
-        python = hosts.setup(host, activity.report)
+        python = hosts.setup(host, activity.report, engines=engines)
         view = installed_view(host, python, host.address in [each.address for each in hosts.saved()], program)
         activity.become(python, view)
     return _printed(python, view)

@@ -221,6 +221,13 @@ PYTHON = Flag("--python", "the Python there that has exo-jupyter (default: it is
 BASE_PYTHON = Flag(
     "--python", "the Python there to make the environment from (default: it is looked for)", "PATH"
 )
+ENGINES = Flag(
+    "--engines",
+    "the optional engines to install there, with commas, or none (default: all that this machine has)",
+    "ENGINES",
+    lambda text: [] if text == "none" else text.split(","),
+    ("none", *engine_names()),
+)
 SSH_OPTIONS = Flag("--ssh-options", 'more arguments for ssh, such as "-p 2222"', "TEXT", _words)
 MEMORY = Flag(
     "--memory",

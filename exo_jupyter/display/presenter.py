@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from exo_jupyter.client.catalog import Card, Catalog
 from exo_jupyter.client.chat.chat import Chat
 from exo_jupyter.client.comparison import Comparison
+from exo_jupyter.client.engines import EngineInfo, Engines
 from exo_jupyter.client.facade import inner
 from exo_jupyter.client.harvest.reader import Examples, Harvest
 from exo_jupyter.client.interventions.attribution import Attribution
@@ -32,6 +33,7 @@ from exo_jupyter.display.views.answer import call_view, reply_view, result_view,
 from exo_jupyter.display.views.attribution import attribution_view
 from exo_jupyter.display.views.catalog import card_view, catalog_view
 from exo_jupyter.display.views.comparison import comparison_view
+from exo_jupyter.display.views.engines import engines_view
 from exo_jupyter.display.views.harvest import examples_view, harvest_view
 from exo_jupyter.display.views.internals import cache_view, gradients_view, lost_cache_view, trace_view
 from exo_jupyter.display.views.lens import lens_view, predictions_view
@@ -102,6 +104,10 @@ def view_of(value: object) -> View:
             return card_view(inner(value))
         case Catalog():
             return catalog_view(list(map(inner, value)), inner(value).hosts, inner(value).problems)
+        case EngineInfo():
+            return engines_view([value])
+        case Engines():
+            return engines_view(value)
         case RenderedList():
             return value.render(value)
     raise TypeError(f"A {type(value).__name__} has no view.")

@@ -11,11 +11,13 @@ from msgspec.structs import replace
 
 import exo_jupyter as exo
 from exo_jupyter.cluster import doctor
+from exo_jupyter.cluster.hosts.engines import usable_engines
 from exo_jupyter.cluster.selftest import trials
 from exo_jupyter.cluster.selftest.checkpoint import write_checkpoint
 from exo_jupyter.cluster.selftest.comparison import PROMPT_TOKENS, Reference, reply_error
 from exo_jupyter.commands import cli
 from exo_jupyter.protocol.llm.requests import Token
+from tests.support.engines import needs
 from tests.support.macs import LINUX, MAC
 from tests.support.processes import descendants, eventually
 
@@ -36,7 +38,10 @@ def self_test(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_mpi", skipped)
     monkeypatch.setattr(trials, "own_cache", lambda: tmp_path)
 
-    def run():
+    def run(engines=("cpu", "mlx")):
+        monkeypatch.setattr(
+            trials, "usable_engines", lambda report: sorted({*usable_engines(report)} & {*engines})
+        )
         status = cli.main(["doctor", "--self-test"])
         output = capsys.readouterr().out
         marks = re.findall(r"(\S) self-test +(.*? in \w+)", output)
@@ -75,6 +80,22 @@ def test_a_wrong_kernel_fails_its_trial_alone_and_no_loaded_model_is_disturbed(
 def test_a_sound_machine_passes(self_test):
     status, marks, output = self_test()
     assert (status, list(marks.values())) == (0, ["✓"] * 6), output
+
+
+@pytest.mark.ranks_in_threads
+@pytest.mark.parametrize(
+    ("engine", "dtypes"),
+    [
+        pytest.param("torch", ["float32", "bfloat16"], marks=[needs("torch"), pytest.mark.slow]),
+        pytest.param("tinygrad", ["float32"], marks=[needs("tinygrad"), pytest.mark.exhaustive]),
+    ],
+)
+def test_an_engine_that_reads_no_packed_weights_is_tried_on_the_same_model_unpacked(
+    self_test, monkeypatch, engine, dtypes
+):
+    monkeypatch.setattr(trials, "split_trials", lambda reports: [])
+    status, marks, output = self_test([engine])
+    assert (status, marks) == (0, {f"{engine} on the CPU in {dtype}": "✓" for dtype in dtypes}), output
 
 
 def run_on(reports):

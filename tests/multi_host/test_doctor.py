@@ -214,6 +214,7 @@ def test_the_self_test_runs_on_each_host_and_across_those_that_are_right(lab):
     }
     machines = [altered(lab.studio, "quick", QUICK), altered(lab.attic, "wrong", wrong), "nowhere"]
     checks = [check for check in hosts.doctor(machines, self_test=True).checks if check.name == "self-test"]
+    checks = [check for check in checks if not check.detail.startswith(("torch", "tinygrad"))]
     assert [(check.subject, check.outcome) for check in checks] == [
         *[("me@studio", "ok")] * 4,
         *[("attic", "ok")] * 2,

@@ -69,7 +69,7 @@ def test_a_setup_that_fails_leaves_its_line_and_the_reason(kernel):
 @pytest.mark.exhaustive
 def test_a_setup_shows_its_progress_and_then_how_to_use_the_host(lab, kernel):
     loft = lab.add_bare_machine("loft")
-    cell = succeed(kernel, "python = %exo hosts setup loft")
+    cell = succeed(kernel, "python = %exo hosts setup loft --engines none")
     assert any("█" in plain(message) for message in cell.outputs)
     (result,) = outputs(cell)
     assert result["text/plain"].endswith("`%exo hosts add loft`")

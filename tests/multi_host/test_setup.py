@@ -3,6 +3,7 @@
 import importlib.metadata
 import threading
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,7 @@ from tests.support.processes import eventually
 ROOT = ".local/share/exo-jupyter"
 ODD_PYTHON = "~/it's a $(touch oops) folder/python"
 SAY_BUILD = "from exo_jupyter.protocol.build import build; print(build())"
+set_up = partial(hosts.setup, engines=())  # PyTorch, if it is installed here, would triple what is copied
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -39,7 +41,7 @@ def shed(lab, _manager):
     base.symlink_to(machine.python)
     hosts.add(Host("shed", python=ODD_PYTHON))
     machine.progress = []
-    machine.installed = hosts.setup(Host("shed"), machine.progress.append)
+    machine.installed = set_up(Host("shed"), machine.progress.append)
     yield machine
     hosts.remove("shed")
 
@@ -70,12 +72,12 @@ def facts_like_this_machine(**changes):
 
 def install_on(lab, machine, package_set, monkeypatch, variables=()):
     """Over the lab's ssh, with `package_set` in place of the one that would be chosen."""
-    monkeypatch.setattr(provision, "choose_package_set", lambda facts: package_set)
+    monkeypatch.setattr(provision, "choose_package_set", lambda facts, engines: package_set)
     host = Host(machine.address)
     script = "".join(f"export {each}; " for each in variables) + provision.START_INSTALLER
     command = provision.ssh_command(host, script, provision.installer_arguments(host))
     provision.install(
-        provision.ProvisionRequest(host, build(), ()), lab.desk.namespaces.command(*command), ignore
+        provision.ProvisionRequest(host, build(), (), ()), lab.desk.namespaces.command(*command), ignore
     )
 
 
@@ -98,7 +100,7 @@ def test_when_only_the_code_differs_only_the_code_is_sent(shed):
     (next(before[0].glob("code-*")) / "exo_jupyter/older.py").touch()
     assert not works(shed)
     heard = []
-    hosts.setup(Host("shed"), lambda progress: heard.append((progress.activity, threading.current_thread())))
+    set_up(Host("shed"), lambda progress: heard.append((progress.activity, threading.current_thread())))
     assert works(shed)
     assert environments(shed) == before
     assert {activity for activity, _ in heard if "sending" in activity} == {"sending exo-jupyter"}
@@ -116,12 +118,12 @@ def test_an_interrupt_leaves_what_worked_and_a_repeat_mends_damage(lab, shed):
     whole = daemon.read_bytes()
     daemon.write_bytes(b"")
     with pytest.raises(KeyboardInterrupt):
-        hosts.setup(Host("shed"), interrupt)
+        set_up(Host("shed"), interrupt)
     eventually(lambda: not shed.processes() and not lab.desk.processes())
     assert environments(shed) == before
     assert works(shed)
 
-    hosts.setup(Host("shed"), ignore)
+    set_up(Host("shed"), ignore)
     assert daemon.read_bytes() == whole
     assert len(environments(shed)) == 1
 
@@ -139,7 +141,7 @@ def test_a_full_disk_is_named_before_and_during_the_copy(lab, barn, monkeypatch)
     barn.namespaces.configure("mount", "-t", "tmpfs", "-osize=5m", "tmpfs", barn.home / ROOT)
     try:
         with pytest.raises(LoadError, match=r"disk is full \([\d,]+ MB are needed, and 5 MB are free"):
-            hosts.setup(Host("barn"), ignore)
+            set_up(Host("barn"), ignore)
         understated = PackageSet("key", choose_package_set(facts_like_this_machine()).files, size=0)
         with pytest.raises(LoadError, match=r"disk is full .*No space left"):
             install_on(lab, barn, understated, monkeypatch)
@@ -159,7 +161,7 @@ def test_an_old_python_a_missing_one_and_a_refused_connection_are_named(barn):
         Host("localhost"): "needs no setup",
     }.items():
         with pytest.raises(LoadError, match=message):
-            hosts.setup(host, ignore)
+            set_up(host, ignore)
 
 
 def test_pip_without_a_route_to_its_index_says_so(lab, barn, monkeypatch):

@@ -1,6 +1,7 @@
 """Which of the Jupyter machine's engines a host can run, and what to do about the others."""
 
 from exo_jupyter.cluster.hosts.errors import update_advice
+from exo_jupyter.cluster.hosts.packages import unsendable
 from exo_jupyter.plugins.registry import declaration_of, declarations, find_plugin
 from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.messages.agent import HostEngine, HostReport
@@ -14,7 +15,10 @@ def engines_of(host: Host, report: HostReport, here: HostReport) -> dict[str, Ho
         theirs, ours = (each.packages.get(code, "none") for each in (report, here))
         engine = report.engines.get(name)
         if engine is None:
-            remedy = "Restart Jupyter." if is_local(host) else update_advice(host)
+            obstacle = "" if host.slurm_job else unsendable(plugin.distribution)
+            remedy = obstacle[:1].upper() + obstacle[1:] or update_advice(host)
+            if is_local(host):  # only this process has it on its path
+                remedy = "Install it into Jupyter's environment, or name its folder in PYTHONPATH."
             engine = HostEngine(lack=f"the package {plugin.distribution} is not installed", remedy=remedy)
         elif not engine.lack and theirs != ours:
             lack = f"its {code} is {theirs}, and this machine's is {ours}"

@@ -19,7 +19,14 @@ from typing import IO, Any
 import msgspec
 
 from exo_jupyter.agent import installer
-from exo_jupyter.cluster.hosts.packages import Files, PlatformFacts, choose_package_set, own_files
+from exo_jupyter.cluster.hosts.packages import (
+    Files,
+    PlatformFacts,
+    choose_package_set,
+    optional_engines,
+    outside_files,
+    own_files,
+)
 from exo_jupyter.cluster.hosts.ssh import PRIVATE_ENVIRONMENT, explain, ssh_command
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.errors import LoadError
@@ -57,6 +64,7 @@ class ProvisionRequest(Record, frozen=True):
     host: Host
     build: str  # the Manager's
     stands_for: tuple[str, ...]  # the values of `Host.python` that will lead to the new environment
+    engines: tuple[str, ...] | None = None  # as in `SetUp`
 
 
 class _Installer:
@@ -152,7 +160,8 @@ def install(request: ProvisionRequest, command: Sequence[str], report: Callable[
 
 def _send_package_set(remote: _Installer, request: ProvisionRequest, facts: PlatformFacts) -> str:
     """Returns why pip is needed, if it is."""
-    package_set = choose_package_set(facts)
+    engines = optional_engines(request.engines)
+    package_set = choose_package_set(facts, engines)
     reuse = package_set.key == facts.installed
     with contextlib.suppress(BrokenPipeError):
         remote.send(
@@ -168,7 +177,7 @@ def _send_package_set(remote: _Installer, request: ProvisionRequest, facts: Plat
             remote.send_files(
                 package_set.files, "sending pip" if package_set.requirements else "sending packages"
             )
-        remote.send_files(own_files(), "sending exo-jupyter")
+        remote.send_files(own_files() | outside_files(engines, facts), "sending exo-jupyter")
     return package_set.why_pip
 
 
@@ -203,7 +212,8 @@ def _explain_failure(kind: str, said: str, *, why_pip: str) -> tuple[str, str]:
     if kind == "pip":
         return (
             f"pip failed there ({last}), and this machine's packages do not fit ({why_pip})",
-            "It must be a Mac with Apple silicon or a recent Linux, with a Python that MLX supports.",
+            "It must be a Mac with Apple silicon or a recent Linux, with a Python that MLX supports. If an "
+            "optional engine is at fault, leave it out with --engines.",
         )
     return f"the new installation does not run ({last})", "Try another Python with python= (--python)."
 

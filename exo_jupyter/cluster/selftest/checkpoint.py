@@ -35,15 +35,20 @@ _EMBEDDING, _END = "model.embed_tokens", "</s>"
 _Named = tuple[str, NDArray[Any]]
 
 
-def write_checkpoint(folder: Path) -> None:
-    """A file that is right is left alone: other hosts judge their copies by its modification time."""
+def write_checkpoint(folder: Path, *, quantised: bool = True) -> None:
+    """Unless `quantised`, the same weights are all in float32, for an engine that reads no packed ones.
+
+    A file that is right is left alone: other hosts judge their copies by its modification time.
+    """
     documents = {
-        "config.json": _config(),
+        "config.json": {
+            name: value for name, value in _config().items() if quantised or name != "quantization"
+        },
         "tokenizer.json": _tokenizer(),
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END},
     }
     files = {name: json.dumps(document).encode() for name, document in documents.items()}
-    for name, data in (files | {"model.safetensors": _safetensors()}).items():
+    for name, data in (files | {"model.safetensors": _safetensors(quantised)}).items():
         path = folder / name
         if not path.is_file() or path.read_bytes() != data:
             write_whole(path, data)
@@ -89,15 +94,30 @@ def _tokenizer() -> dict[str, Any]:
     }
 
 
-def _safetensors() -> bytes:
+def _safetensors(quantised: bool) -> bytes:
     entries, data = {}, bytearray()
-    for name, array in _tensors():
-        packed = array.dtype == np.uint32
-        stored = array.astype("<u4") if packed else (array.astype("<f4").view("<u4") >> 16).astype("<u2")
-        span = len(data), len(data) + stored.nbytes
-        entries[name] = TensorEntry("U32" if packed else "BF16", array.shape, span)
-        data += stored.tobytes()
+    for name, array in _tensors() if quantised else _unpacked(dict(_tensors())):
+        if array.dtype == np.uint32:
+            dtype, stored = "U32", array.astype("<u4").tobytes()
+        elif quantised:
+            dtype, stored = "BF16", (array.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
+        else:
+            dtype, stored = "F32", array.astype("<f4").tobytes()
+        entries[name] = TensorEntry(dtype, array.shape, (len(data), len(data) + len(stored)))
+        data += stored
     return encode_header(entries) + data
+
+
+def _unpacked(tensors: dict[str, NDArray[Any]]) -> Iterator[_Named]:
+    for name, array in tensors.items():
+        module, _, part = name.rpartition(".")
+        if array.dtype == np.uint32:
+            scales, biases = (tensors[f"{module}.{each}"].repeat(_GROUP, 1) for each in ("scales", "biases"))
+            bits = 32 * array.shape[1] // scales.shape[1]
+            integers = (array[..., None] >> np.arange(0, 32, bits)) & (2**bits - 1)
+            yield name, integers.reshape(scales.shape) * scales + biases
+        elif part == "weight":
+            yield name, array
 
 
 def _tensors() -> Iterator[_Named]:

@@ -30,6 +30,7 @@ NAME = "self-test"
 # Of one logit, where the logits' standard deviation is 2.3. Each is several times what rounding causes on a
 # CPU, since a GPU adds in another order.
 TOLERANCES: dict[Dtype, float] = {"float32": 0.005, "bfloat16": 1.0}
+_FOLDERS = {True: "quantised", False: "plain"}  # of the model, by whether an engine quantises
 _STEP_SECONDS = 60
 _REPORT = "Report this output to exo-jupyter's maintainers if it fails again."
 
@@ -73,7 +74,8 @@ async def self_test(
     """Each host alone, and then together those whose default engine is right, if they are `linked`."""
     folder = own_cache() / NAME
     try:
-        await asyncio.to_thread(write_checkpoint, folder)
+        for quantised, name in _FOLDERS.items():
+            await asyncio.to_thread(write_checkpoint, folder / name, quantised=quantised)
     except OSError as error:
         detail = f"its model cannot be written to {folder} ({cause_of(error)})"
         return [
@@ -82,14 +84,16 @@ async def self_test(
     runner = _TrialRunner(folder, reports, interface, hub_settings, on_progress)
 
     async def alone(host: Host) -> dict[Trial, Check]:
-        return {trial: await runner.run(trial) for trial in host_trials(host, reports[host])}
+        trials = host_trials(host, reports[host])
+        return {trial: check for trial in trials if (check := await runner.run(trial))}
 
     checks = {trial: check for each in await all_of(map(alone, reports)) for trial, check in each.items()}
     wrong = {(trial.hosts[0], trial.engine) for trial, check in checks.items() if check.outcome != "ok"}
     right = {
         host: each for host, each in reports.items() if (host, default_engine(each.engines)) not in wrong
     }
-    return [*checks.values(), *[await runner.run(trial) for trial in split_trials(right) if linked]]
+    splits = [await runner.run(trial) for trial in split_trials(right) if linked]
+    return [*checks.values(), *filter(None, splits)]
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,8 @@ class _TrialRunner:
     hub_settings: Mapping[str, str]
     on_progress: Callable[[Progress], None]
 
-    async def run(self, trial: Trial) -> Check:
+    async def run(self, trial: Trial) -> Check | None:
+        """None for a 16-bit type that the engine does not compute in."""
         subject, label = " ↔ ".join(host.address for host in trial.hosts), self._label(trial)
         self.on_progress(Progress(f"{NAME} on {subject}: {label}"))
         try:
@@ -108,7 +113,8 @@ class _TrialRunner:
         except ExoError as error:
             if error.code == ENGINE_DECLINED and trial.engine and not declaration_of(trial.engine).auto:
                 fix = "Check it with `exo_jupyter.conformance` instead."
-                return Check(subject, NAME, "warning", f"{label} was not tested. {error}", fix)
+                untested = Check(subject, NAME, "warning", f"{label} was not tested. {error}", fix)
+                return untested if trial.dtype == "float32" else None
             fix = f"Do what that says, and mend any other check that failed. {_REPORT}"
             return Check(subject, NAME, "failed", f"{label} does not run: {error}", fix)
         allowed = TOLERANCES[trial.dtype]
@@ -122,7 +128,7 @@ class _TrialRunner:
         """Under a Manager of its own, which no kernel sees, and which has no say over users' models."""
         options = load_options(
             {
-                "source": self.folder,
+                "source": self.folder / _FOLDERS[not trial.engine or declaration_of(trial.engine).quantises],
                 "name": NAME,
                 "hosts": [msgspec.structs.replace(host, slots=1) for host in trial.hosts],
                 "interface": self.interface if not all(map(is_local, trial.hosts)) else None,

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from exo_jupyter.config.model_files import choose_weights, names_in
-from exo_jupyter.protocol.errors import LoadError
+from exo_jupyter.protocol.errors import DAMAGED_CHECKPOINT, LoadError
 from exo_jupyter.protocol.files import read_json
 from exo_jupyter.protocol.safetensors_header import header_length, read_header
 
@@ -107,14 +107,16 @@ class WeightFiles:
     def lacking(self, name: str) -> LoadError:
         return LoadError(
             f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json calls for. "
-            "Download or convert it again."
+            "Download or convert it again.",
+            code=DAMAGED_CHECKPOINT,
         )
 
     def require_shape(self, name: str, found: Sequence[int], wanted: Sequence[int]) -> None:
         if tuple(found) != tuple(wanted):
             raise LoadError(
                 f"The tensor {name} in {self.folder} has the shape {tuple(found)}, but "
-                f"config.json calls for {tuple(wanted)}. Download or convert it again."
+                f"config.json calls for {tuple(wanted)}. Download or convert it again.",
+                code=DAMAGED_CHECKPOINT,
             )
 
     def refuse_unused(self, names: Collection[str]) -> None:
@@ -141,7 +143,10 @@ class WeightFiles:
 
     def _require_intact(self, file: Path | None) -> None:
         if file in self.damaged:
-            raise LoadError(f"{file} {self.damaged[file]}. Delete it and download or copy it again.")
+            raise LoadError(
+                f"{file} {self.damaged[file]}. Delete it and download or copy it again.",
+                code=DAMAGED_CHECKPOINT,
+            )
 
     def _read_header(self, file: Path) -> None:
         source = file if file.exists() or not self._headers else self._headers / file.name

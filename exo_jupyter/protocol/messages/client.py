@@ -135,6 +135,7 @@ class SetUp(Message, frozen=True):
     """Asks to install this build on a host. Progress answers it any number of times, and then Installed."""
 
     host: Host
+    engines: tuple[str, ...] | None = None  # beside those of a plain install; None: all that are here
 
 
 class ListStorage(Message, frozen=True):
