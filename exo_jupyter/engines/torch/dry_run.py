@@ -13,7 +13,8 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.cuts import SHARE
 from exo_jupyter.engines.torch.dataflow import Dataflow, structure_of, trace
-from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout, trace_caches
+from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout
+from exo_jupyter.engines.torch.kv_cache.tracing import trace_caches
 from exo_jupyter.engines.torch.kv_cache.trials import try_by_position
 from exo_jupyter.engines.torch.loading.devices import compute_dtype
 from exo_jupyter.engines.torch.loading.skeleton import Model, skeleton

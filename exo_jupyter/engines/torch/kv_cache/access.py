@@ -1,7 +1,6 @@
 """Reads, writes and evicts what a sequence holds, as named tensors that do not depend on the split."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.cache_contents import OWN_CACHE, check_fit, check_names
 from exo_jupyter.engines.torch.boundary import from_wire, to_wire
 from exo_jupyter.engines.torch.kv_cache import states
-from exo_jupyter.engines.torch.kv_cache.describe import describe, main_slot
-from exo_jupyter.engines.torch.kv_cache.interchange import Field, row_fields, state_fields
+from exo_jupyter.engines.torch.kv_cache.describe import describe
+from exo_jupyter.engines.torch.kv_cache.interchange import Interchange, State
+from exo_jupyter.engines.torch.kv_cache.layout import Slot
 from exo_jupyter.engines.torch.kv_cache.model_call import CachePlan
 from exo_jupyter.engines.torch.kv_cache.rows import NO_ROW, Rows, right_aligned, taken
 from exo_jupyter.engines.torch.kv_cache.sequence_cache import SequenceCache
@@ -33,53 +33,52 @@ class CacheAccess:
 
     def evict(self, positions: Sequence[int], heads: HeadMask | None) -> None:
         cache = self._cache
-        if cache.states:
-            raise ValueError("Rows can be evicted only from full and sliding caches.")
         self._hold(cache.held_rows.without(positions, heads, cache.length))
         for index, rows in cache.rows.items():  # one by one, so that the sequence is never held twice
             rows.keep(self._stays(index, rows.positions()), cache.length)
 
     def read(self, layer: int) -> dict[str, Tensor]:
-        found = {}
-        for index in self._slots(layer):
-            if index in self._plan.formats:
-                found |= dict(zip(row_fields(self._layout, index), self._rows(index), strict=True))
+        found: dict[str, torch.Tensor] = {}
+        for index, slot in self._slots(layer).items():
             held = dict(states.tensors(self._cache.states.get(index)))
-            found |= {field: held[path] for path, field in state_fields(self._layout, index).items()}
-        return {field.name: to_wire(field.shown(tensor).clone()) for field, tensor in found.items()}
+            rows, state = self._rows(index) if slot.has_rows else [], {at: held[at] for at in slot.recurrent}
+            found |= Interchange(self._layout, index).named(rows, state)
+        return {name: to_wire(tensor.clone()) for name, tensor in found.items()}
 
     def norms(self, layer: int) -> tuple[Floats, Floats]:
-        if (index := main_slot(self._layout, layer)) is None:
+        if (index := self._layout.main_slot(layer)) is None:
             raise RequestError(f"Layer {layer} holds no keys or values.")
         keys, values = (each.float().norm(dim=-1).numpy(force=True) for each in self._rows(index))
         return keys, keys if self._layout.slots[index].is_latent else values
 
     def write(self, layer: int, tensors: Mapping[str, Tensor]) -> None:
         """It changes nothing unless all of them fit."""
-        shapes: dict[Field, tuple[int, ...]] = {}
-        for index in self._slots(layer):
-            slot = self._layout.slots[index]
+        slots = self._slots(layer)
+        blanks: dict[str, torch.Tensor] = {}
+        for index, slot in slots.items():
+            blanks |= Interchange(self._layout, index).named(self._blank_rows(index), slot.recurrent)
+        check_names(layer, tensors, blanks)
+        for name, blank in blanks.items():
+            check_fit(layer, name, tensors[name], tuple(blank.shape))
+        given = {name: self._on_device(tensor) for name, tensor in tensors.items()}
+        for index, slot in slots.items():
             if slot.has_rows:
-                most = int(self._held(index)[1].sum(axis=1).max())
-                pairs = zip(row_fields(self._layout, index), self._plan.formats[index], strict=True)
-                shapes |= {field: (slot.kv_heads, most, form.width) for field, form in pairs}
-            for path, field in state_fields(self._layout, index).items():
-                shapes[field] = tuple(field.shown(slot.recurrent[path]).shape)
-        check_names(layer, tensors, [field.name for field in shapes])
-        for field, shape in shapes.items():
-            check_fit(layer, field.name, tensors[field.name], shape)
-        given = {field: field.held(self._on_device(tensors[field.name])) for field in shapes}
-        for index in self._slots(layer):
-            if index in self._plan.formats:
-                self._set_rows(index, [given[field] for field in row_fields(self._layout, index)])
-            if fields := state_fields(self._layout, index):
-                self._set_state(index, {path: given[field] for path, field in fields.items()})
+                self._set_rows(index, Interchange(self._layout, index).rows(given))
+            if slot.recurrent:
+                self._set_state(index, Interchange(self._layout, index).state(given))
 
-    def _slots(self, layer: int) -> list[int]:
+    def _slots(self, layer: int) -> dict[int, Slot]:
         slots = self._layout.of_layer(layer)
         if any(slot.is_own for slot in slots.values()):
             raise RequestError(f"Layer {layer} has {OWN_CACHE}, which cannot be read or set.")
-        return list(slots)
+        return slots
+
+    def _blank_rows(self, index: int) -> list[torch.Tensor]:
+        """Of the shapes that `_rows` gives, without memory."""
+        if index not in self._plan.formats:
+            return []
+        shape = (self._layout.slots[index].kv_heads, int(self._held(index)[1].sum(axis=1).max()))
+        return [torch.empty(*shape, form.width, device="meta") for form in self._plan.formats[index]]
 
     def _hold(self, held_rows: HeldRows) -> None:
         for layer in self._plan.held if held_rows.unbroken else ():
@@ -130,7 +129,7 @@ class CacheAccess:
             cache.rows[index].release()
         cache.rows[index] = rows
 
-    def _set_state(self, index: int, given: Mapping[tuple[Any, ...], torch.Tensor]) -> None:
+    def _set_state(self, index: int, given: State) -> None:
         """The example has the flags that say which states there are."""
         slot = self._layout.slots[index]
         state = states.mapped(lambda each: each.to(self._plan.device), slot.example)

@@ -11,14 +11,9 @@ from exo_jupyter.engines.torch.kv_cache.layout import OUTSIDE, CacheLayout, Slot
 from exo_jupyter.protocol.model_spec import Ability, LayerFacts
 
 
-def main_slot(layout: CacheLayout, layer: int) -> int | None:
-    """The slot whose rows a layer's attention looks at."""
-    return next((index for index, slot in layout.of_layer(layer).items() if slot.has_rows), None)
-
-
 def describe(layout: CacheLayout, layer: int) -> LayerFacts:
     slots = [slot for slot in layout.slots.values() if layer in slot.writers or layer == slot.layer]
-    index = main_slot(layout, layer)
+    index = layout.main_slot(layer)
     main = None if index is None else layout.slots[index]
     return LayerFacts(
         rows="none" if main is None else "latent" if main.is_latent else "keys",

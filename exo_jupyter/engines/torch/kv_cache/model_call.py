@@ -67,6 +67,14 @@ class Lane:
     start: int
 
 
+class _Elsewhere(Opaque):
+    """A slot's `keys` and `values`, which only `update` hands out."""
+
+    def numel(self) -> int:
+        """Llama 3.2 Vision asks whether a slot that has run holds anything."""
+        return 1
+
+
 class ModelCall(Interceptor):
     """One sequence without gaps, run as transformers would run it. This serves every model."""
 
@@ -186,7 +194,7 @@ class ModelCall(Interceptor):
         layer.get_mask_sizes = partial(self.mask_sizes, index)
         if index in self.plan.formats:
             layer.update, layer.is_initialized = partial(self._update, index), self.lanes[0].start > 0
-            layer.keys = layer.values = Opaque()
+            layer.keys = layer.values = _Elsewhere()
         return layer
 
     def _commit(self, layers: Sequence[Any]) -> None:

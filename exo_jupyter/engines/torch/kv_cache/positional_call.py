@@ -53,6 +53,14 @@ class _Mask(Opaque):
     rule: Callable[..., Tensor]
     made: dict[tuple[int, int], Tensor | None] = field(default_factory=dict)  # by lane and number of rows
 
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Gemma 4 slices its masks to the queries that it keeps, which here are all."""
+        if not all(
+            isinstance(each, slice) and not each.start and each.stop is each.step is None for each in index
+        ):
+            raise TypeError("The model's code has taken a part of a mask.")
+        return self
+
 
 class PositionalCall(ModelCall):
     """For a model whose layout is `by_position`."""

@@ -37,9 +37,9 @@ def try_by_position(model: Model, layout: CacheLayout) -> ByPosition:
 
     def is_right(way: ByPosition) -> bool:
         """The first batch has a sequence at the end of the context, which may change a RoPE for all."""
-        long, count = prompt.fork(), 2
+        long = prompt.fork()
         try:
-            first = run(way, [_moved(prompt, context - count), long], [_PROMPT] * 2, count)[1]
+            first = run(way, [_moved(prompt, context - 2), long], [_PROMPT] * 2, 2)[1]
             second = run(way, [prompt.fork(), long], [_PROMPT, long.length], 1)
         except Exception:  # it has looked at something Opaque
             return False
