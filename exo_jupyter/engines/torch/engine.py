@@ -27,12 +27,12 @@ from exo_jupyter.engines.torch.dataflow import structure_of
 from exo_jupyter.engines.torch.dry_run import as_refusal, dry_run
 from exo_jupyter.engines.torch.gradients.backpropagator import Backpropagator
 from exo_jupyter.engines.torch.kv_cache.store import CacheStore
+from exo_jupyter.engines.torch.lens import Lens
 from exo_jupyter.engines.torch.loading.devices import default_device
 from exo_jupyter.engines.torch.loading.skeleton import decoder_layers, skeleton
 from exo_jupyter.engines.torch.loading.weights import read_parameters
 from exo_jupyter.engines.torch.matrices import TorchMatrices
 from exo_jupyter.engines.torch.pipeline_parallel import PipelineStage, weights_of
-from exo_jupyter.engines.torch.probes.lens import Lens
 from exo_jupyter.engines.torch.probes.probe_sites import find_sites
 from exo_jupyter.engines.torch.probes.prober import Prober
 from exo_jupyter.engines.torch.recurrence import step_mixers
@@ -74,16 +74,8 @@ class TorchEngine(
         self._prober = Prober(
             decoder_layers(model), find_sites(found.model, found.flow, found.layout, shard.layers)
         )
-        self._lens = Lens(
-            model,
-            self._stage,
-            found.flow,
-            self._store,
-            device,
-            checkpoint.description.context,
-            self._prober.sites,
-        )
         passes = ScratchPasses(model, found.flow, self._stage, self._store, self._prober, device)
+        self._lens = Lens(passes, checkpoint.description.context)
         facts = {layer: self.layer_facts(layer) for layer in shard.layers}
         self._matrices = TorchMatrices(passes, facts)
         self._gradients = Backpropagator(passes, shard, facts, found.layout.costs(shard.cache_bits))

@@ -77,10 +77,11 @@ class Graph:
     def record(self, call: Call) -> tuple[Any, list[Node]]:
         """Make a call. Returns its result, and the nodes of the tensors that it made or changed."""
         operands = [(slot, self[each]) for slot, value in call.arguments.items() for each in tensors(value)]
+        operands = operands[: _numbers_read(call.place.name)]
         second = call.arguments.get(1)
         number = second if isinstance(second, int | float) else None
         result = call.run()
-        given = {id(node.tensor) for _, node in operands}
+        given = set(map(id, tensors(call.arguments)))
         made = [each for each in tensors(result) if id(each) not in given]
         if call.in_place and operands:
             made = [operands[0][1].tensor]
@@ -88,6 +89,13 @@ class Graph:
         if call.in_place and nodes and (base := nodes[0].tensor._base) is not None:  # noqa: SLF001
             self.put(Node(base, operands=[(0, self[base]), (1, nodes[0])]))
         return result, nodes
+
+
+def _numbers_read(name: str) -> int | None:
+    """Of how many of its tensors a call uses more than the shape and the type. None for all."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return 0
+    return 1 if name == "to" or name.endswith("_as") else None
 
 
 def tensors(value: Any) -> Iterator[torch.Tensor]:

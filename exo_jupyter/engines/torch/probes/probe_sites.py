@@ -121,14 +121,28 @@ class _Judge:
             sites.refuse(ATTENTION_SITES, "its attention is of the model's own kind")
             return
         self._find_heads(attention)
-        scores = _scores(attention.softmax)
-        self._find_pairs(attention, scores, interfaces[0] if interfaces else None)
-        self._find_rows(attention, scores, interfaces[0] if interfaces else None)
+        scores, interface = _scores(attention.softmax), next(iter(interfaces), None)
+        self._find_pairs(attention, scores, interface)
+        nearby = [node for node in self._run.nodes if node.place.path == attention.softmax.place.path]
+        products = scores.reads([node for node in nearby if node.name in _PRODUCTS])
+        if len(products) == 1:
+            product = products.pop()
+            self._find_queries(product, scores, interface)
+            self._find_rows(attention, product)
+        else:
+            sites.refuse(["queries", *ROW_SITES], _OWN_SCORES)
 
     def _find_heads(self, attention: _Attention) -> None:
         sites, width = self._sites, attention.output.tensor.shape[-1]
         first = next((each for each in self._run.matrices if attention.output in each.ancestors()), None)
-        if first is None or _width(first.operand(0)) != sites.heads * width:
+        products = [
+            node for node in self._run.nodes if node.name in (*_PRODUCTS, "linear", "addmm", "einsum")
+        ]
+        if (
+            first is None
+            or attention.output not in first.operand(0).reads(products)
+            or _width(first.operand(0)) != sites.heads * width
+        ):
             sites.refuse(["values", "heads"], NO_PROJECTION)
         else:
             sites.projection, sites.head_dim, sites.taps["heads"] = first.place.path, width, first.tap(0)
@@ -145,44 +159,33 @@ class _Judge:
         elif interface and interface.output.source(REARRANGING) is not attention.output:
             sites.refuse(["attention"], "it scales the outputs of its heads, in place of their weights")
 
-    def _find_rows(self, attention: _Attention, scores: Node, interface: Interface | None) -> None:
+    def _find_rows(self, attention: _Attention, product: Node) -> None:
         """What the cache returns must be what attention uses."""
         sites, fetched = self._sites, self._run.fetched
-        products = scores.reads([node for node in self._run.nodes if node.name in _PRODUCTS])
-        uses = [
-            (layer, rows, product)
-            for layer, run in self._runs.items()
-            for rows in run.fetched
-            for product in products
-            if product.operand(-1).source(REARRANGING) is rows[0]
-        ]
-        if len(uses) != 1:
-            is_latent = any(each.reads(rows) for rows in fetched for each in scores.reads(self._run.matrices))
-            sites.key_layer = self._layer if fetched else None
-            sites.refuse(
-                ["queries", *ROW_SITES], LATENT if is_latent else "its keys are not simply a cache's"
-            )
-            return
-        ((sites.key_layer, (keys, values), product),) = uses
-        sites.key_dim = keys.tensor.shape[-1]
-        self._find_queries(product, scores, interface)
-        if sites.key_layer != self._layer:
+        keys, values = (each.operand(-1).source(REARRANGING) for each in (product, attention.output))
+        donors = (layer for layer, run in self._runs.items() if any(keys is rows[0] for rows in run.fetched))
+        sites.key_layer = next(donors, None)
+        if sites.key_layer not in (None, self._layer):
             sites.refuse(ROW_SITES, f"it reads the keys and values of layer {sites.key_layer}")
         elif len(fetched) != 1 or not self._has_rows:
             sites.refuse(ROW_SITES, "it fills its cache in a way of its own")
-        elif attention.output.operand(1).source(REARRANGING) is not values or (
-            values.tensor.shape[-1] != sites.head_dim
-        ):
-            sites.refuse(["values"], "it changes its values between its cache and its attention")
+        elif any(each.reads(fetched[0]) for each in keys.reads(self._run.matrices)):
+            sites.refuse(ROW_SITES, LATENT)
+        else:
+            widths = sites.key_dim, sites.head_dim
+            for site, used, rows, width in zip(ROW_SITES, (keys, values), fetched[0], widths, strict=True):
+                if used is not rows or rows.tensor.shape[-1] != width:
+                    sites.refuse([site], f"it changes its {site} between its cache and its attention")
 
     def _find_queries(self, product: Node, scores: Node, interface: Interface | None) -> None:
         sites, queries = self._sites, product.operand(-2)
         shape = queries.tensor.shape
-        if (shape[:-2].numel(), *shape[-2:]) != (sites.heads, TOKENS, sites.key_dim) or (
+        if (shape[:-2].numel(), shape[-2]) != (sites.heads, TOKENS) or (
             interface and queries.source() is not interface.query.source()
         ):
             sites.refuse(["queries", "keys"], _OWN_SCORES)
             return
+        sites.key_dim = shape[-1]
         if not interface:
             sites.taps["queries"] = product.tap(-2)
         later = (node for node in scores.ancestors([product]) if product in node.ancestors([product]))

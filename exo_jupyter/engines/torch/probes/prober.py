@@ -128,7 +128,10 @@ class _LayerProbe(LayerVisit[torch.Tensor]):
         """A tap is the n-th call of its kind, and that is the same call only if there are as many."""
         for site, ((path, name, _), _) in self._taps.items():
             if self._watcher.counts[path, name] != self._sites.counts[path, name]:
-                raise RequestError(f"Layer {self._layer} took a path on which the site {site!r} is unknown.")
+                raise self._unknown(site)
+
+    def _unknown(self, site: Site) -> RequestError:
+        return RequestError(f"Layer {self._layer} took a path on which the site {site!r} cannot be found.")
 
     def _on_call(self, call: Call) -> Any:
         if call.place not in self._places:
@@ -175,7 +178,11 @@ class _LayerProbe(LayerVisit[torch.Tensor]):
 
     def _visit_queries(self, queries: torch.Tensor) -> torch.Tensor:
         scale = self._sites.query_scale
-        if scale == 1 or "queries" not in self.pending:
+        if "queries" not in self.pending:
+            return queries
+        if queries.shape[-1] != self._sites.key_dim:  # a latent attention may have a way of its own to decode
+            raise self._unknown("queries")
+        if scale == 1:
             return self._visit_by_head("queries", queries)
         unscaled = queries.float() / scale
         edited = self._visit_by_head("queries", unscaled)
