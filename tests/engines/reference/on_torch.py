@@ -66,60 +66,57 @@ def make(model_type, folder):
     if model_type not in _UNSAVABLE:
         return sweep.make(model_type, tiny_settings(model_type), folder)[-1]
     shutil.rmtree(folder, ignore_errors=True)
-    transformers.AutoConfig.for_model(model_type, **copy.deepcopy(tiny_settings(model_type))).save_pretrained(
-        folder
-    )
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(tiny_settings(model_type)))
+    config.save_pretrained(folder)
     save_file({"decoder.lm_heads.0.weight": np.ones((64, 32), np.float32)}, folder / "model.safetensors")
     return None
 
 
 def verdict(folder, reference):
     """That of a model which is cut in the middle, over two prefill chunks and decoding."""
+    return next(_checks(folder, reference)).verdicts["torch"]
+
+
+def checks(model_type, folder):
+    return _checks(folder, make(model_type, folder))
+
+
+def _checks(folder, reference):
     try:
         checkpoint = Checkpoint(folder)
         structure = structure_of("torch", checkpoint)
     except (LoadError, Unsupported) as error:
-        return tiny.refusal(error, folder)
-    ours = Pipeline(checkpoint, _edges(structure)).run(0, tiny.chunked(checkpoint.description.context))
-    found = tiny.compare(ours, reference(len(ours)))
-    is_whole = found.outcome == "right" and not structure.cuts
-    return tiny.Verdict("right", f"on one rank: {structure.cuts_reason}") if is_whole else found
-
-
-def checks(model_type, folder):
-    reference = make(model_type, folder)
-    first = verdict(folder, reference)
-    yield Check("cut in the middle", {"torch": first})
-    if first.outcome != "right":
+        yield Check("cut in the middle", {"torch": tiny.refusal(error, folder)})
         return
-    checkpoint = Checkpoint(folder)
-    structure, chunks = structure_of("torch", checkpoint), tiny.chunked(checkpoint.description.context)
-    wanted, edges = reference(sum(map(len, chunks))), _edges(structure)
+    chunks = tiny.chunked(checkpoint.description.context)
+    wanted = reference(sum(map(len, chunks)))
+    edges = [0, *structure.cuts[len(structure.cuts) // 2 :][:1], structure.n_layers]
 
-    def check(label, ours, wanted=wanted, tolerance=tiny.TOLERANCE):
-        return Check(label, {"torch": tiny.compare(ours, wanted, tolerance)})
+    def check(label, ours, wanted=wanted):
+        found = tiny.compare(ours, wanted)
+        is_uncut = found.outcome == "right" and not structure.cuts
+        return Check(label, {"torch": found._replace(detail=structure.cuts_reason) if is_uncut else found})
 
-    every = [0, *structure.cuts, structure.n_layers]
-    yield check("cut everywhere", Pipeline(checkpoint, every, ["torch"] * len(every)).run(0, chunks))
     halves = Pipeline(checkpoint, edges)
+    yield check("cut in the middle", halves.run(20, chunks))
     yield check("in a batch", *_batched(halves, oracle.load(folder), len(wanted)))
     for label, ours, rows in _reused(halves, len(wanted)):
         yield check(label, ours, wanted[rows])
+    if edges[1] in structure.plain_cuts and edges[1] in _plain_cuts_on_mlx(checkpoint, structure.n_layers):
+        ours, theirs = halves.shards, Pipeline(checkpoint, edges, ["mlx", "mlx"]).shards
+        halves.shards = [theirs[0], ours[1]]
+        yield check("after mlx", halves.run(21, chunks))
+        halves.shards = [ours[0], theirs[1]]
+        yield check("before mlx", halves.run(22, chunks))
+    every = [0, *structure.cuts, structure.n_layers]
+    yield check("cut everywhere", Pipeline(checkpoint, every, ["torch"] * len(every)).run(0, chunks))
     narrow = Pipeline(checkpoint, edges, dtype="bfloat16").run(0, chunks)
-    yield Check("in bfloat16", {"torch": _roughly(narrow, wanted)})
-    for cut in _cuts_shared_with_mlx(checkpoint, structure):
-        for engines in (("mlx", "torch"), ("torch", "mlx")):
-            mixed = Pipeline(checkpoint, [0, cut, structure.n_layers], engines)
-            yield check(f"on {' and '.join(engines)}, cut at {cut}", mixed.run(0, chunks))
+    yield Check("in bfloat16", {"torch": _as_near_as_transformers(narrow, wanted, folder)})
 
 
 def varied(model_type, folder, chosen=""):
     for label, reference in sweep.variants(model_type, tiny_settings(model_type), folder, chosen):
         yield Check(label, {"torch": verdict(folder, reference)}, may_refuse=True)
-
-
-def _edges(structure):
-    return [0, *structure.cuts[len(structure.cuts) // 2 :][:1], structure.n_layers]
 
 
 def _batched(pipeline, model, length):
@@ -155,20 +152,17 @@ def _reused(pipeline, length):
         yield "rewound", pipeline.run(12, [tokens[2:3], tokens[3:]], 2), slice(2, None)
 
 
-def _roughly(ours, wanted):
+def _as_near_as_transformers(ours, wanted, folder):
     """In 16 bits a few tokens take other experts, so it goes by the median token."""
-    gap = np.median(np.abs(ours - wanted).max(axis=1)) / np.abs(wanted).max()
-    is_near = np.isfinite(ours).all() and gap < 0.15
-    return tiny.Verdict("right") if is_near else tiny.Verdict("wrong", f"off by {gap:.1e}")
+    theirs = oracle.logits(oracle.load(folder, "bfloat16"), tiny.TOKENS[: len(wanted)])
+    gap, usual = (np.median(np.abs(each - wanted).max(axis=1)) for each in (ours, theirs))
+    is_near = np.isfinite(ours).all() and gap <= 3 * usual
+    return tiny.Verdict("right") if is_near else tiny.Verdict("wrong", f"{gap / usual:.0f} times as far off")
 
 
-def _cuts_shared_with_mlx(checkpoint, structure):
+def _plain_cuts_on_mlx(checkpoint, n_layers):
     try:
-        theirs = structure_of("mlx", checkpoint)
+        structure = structure_of("mlx", checkpoint)
     except (LoadError, Unsupported):
-        return []
-    return (
-        sorted({*theirs.plain_cuts} & {*structure.plain_cuts})
-        if theirs.n_layers == structure.n_layers
-        else []
-    )
+        return ()
+    return structure.plain_cuts if structure.n_layers == n_layers else ()

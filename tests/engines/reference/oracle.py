@@ -43,11 +43,9 @@ def save(model_type, settings, folder, **options):
     return json.loads((folder / "config.json").read_text()), shapes
 
 
-def load(folder):
+def load(folder, dtype="float32"):
     config = transformers.AutoConfig.from_pretrained(folder)
-    return (
-        _auto_class(config).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
-    )
+    return _auto_class(config).from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 
 def reference(folder):
@@ -58,4 +56,4 @@ def reference(folder):
 
 def logits(model, tokens):
     with torch.no_grad():
-        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
