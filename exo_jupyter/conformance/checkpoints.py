@@ -51,7 +51,12 @@ def write_tokenizer(folder: Path, pieces: Sequence[Piece] = (), template: str = 
 
 
 def llama(
-    layers: int = 4, hidden: int = 64, vocab: int = 320, context: int = 512, **settings: Any
+    layers: int = 4,
+    hidden: int = 64,
+    vocab: int = 320,
+    context: int = 512,
+    kv_heads: int = 2,
+    **settings: Any,
 ) -> tuple[dict[str, Any], Weights]:
     """A config and seeded random float32 weights."""
     config = {
@@ -60,7 +65,7 @@ def llama(
         "intermediate_size": 2 * hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": 4,
-        "num_key_value_heads": 2,
+        "num_key_value_heads": kv_heads,
         "rms_norm_eps": 1e-5,
         "rope_theta": 10000.0,
         "vocab_size": vocab,
@@ -68,15 +73,16 @@ def llama(
         "tie_word_embeddings": False,
         "eos_token_id": END,
     } | settings
+    queries, keys = (count * settings.get("head_dim", hidden // 4) for count in (4, kv_heads))
     shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,), "lm_head": (vocab, hidden)}
     for layer in range(layers):
         parts = {
             "input_layernorm": (hidden,),
             "post_attention_layernorm": (hidden,),
-            "self_attn.q_proj": (hidden, hidden),
-            "self_attn.k_proj": (hidden // 2, hidden),
-            "self_attn.v_proj": (hidden // 2, hidden),
-            "self_attn.o_proj": (hidden, hidden),
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
             "mlp.gate_proj": (2 * hidden, hidden),
             "mlp.up_proj": (2 * hidden, hidden),
             "mlp.down_proj": (hidden, 2 * hidden),

@@ -1,10 +1,11 @@
 """Drives any engine through its interface, beside the plain reference."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import count, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from numpy.testing import assert_allclose
 from exo_jupyter.conformance.models import LAYERS
 from exo_jupyter.conformance.plain import Array, Plain
 from exo_jupyter.conformance.recorder import POINTS, Point, Recorder
-from exo_jupyter.engines.base import Segment, Shard, SupportsCacheAccess
+from exo_jupyter.engines.base import Segment, Shard, SupportsCacheAccess, TensorShare
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import engine_survey, make_engine
@@ -24,6 +25,7 @@ from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import Ability, Dtype, EngineFacts, Structure, Survey
 
 Job = tuple[int, int, Sequence[int], Recorder | None, bool]  # sequence, start, tokens, probe, reread
+Result = TypeVar("Result")
 Contents = Sequence[Mapping[str, Tensor]]  # what `read` gives for each layer
 
 FLOAT_TYPES = ["float32", "float16", "bfloat16"]
@@ -32,15 +34,19 @@ TOLERANCES = {None: 3e-4, 16: 0.02, 8: 0.3}
 _numbers = count()
 
 
-def survey_of(
-    name: str, folder: Path, dtype: Dtype = "float32", **options: Any
-) -> tuple[Structure, EngineFacts]:
+class Surveyed(NamedTuple):
+    structure: Structure
+    facts: EngineFacts
+
+
+def survey_of(name: str, folder: Path, dtype: Dtype = "float32", **options: Any) -> Surveyed:
     """Raises Unsupported if the engine declines. `options` are fields of a Survey."""
     if lack := find_plugin(name).lack():
         pytest.fail(f"The {name} engine cannot run here: {lack.reason}. {lack.install}", pytrace=False)
     request = Survey(str(folder), dtype=dtype, **options)
+    checkpoint = Checkpoint(folder, Path(request.headers) if request.headers else None, request.bits)
     try:
-        return engine_survey(name)(Checkpoint(folder, bits=request.bits), request)
+        return Surveyed(*engine_survey(name)(checkpoint, request))
     except LoadError as refusal:
         raise Unsupported(str(refusal)) from refusal
 
@@ -53,10 +59,19 @@ def shard_of(
     *,
     dtype: Dtype = "float32",
     bits: int | None = None,
+    share: TensorShare | None = None,
 ) -> Any:
     """An engine, with whichever capabilities it has."""
-    shard = Shard(layers, dtype, cache_bits=cache_bits)
+    shard = Shard(layers, dtype, share=share, cache_bits=cache_bits)
     return make_engine(name, Checkpoint(folder, bits=bits), shard, lambda *progress: None)
+
+
+def or_skip(call: Callable[..., Result], name: str, *arguments: Any, **options: Any) -> Result:
+    """Call it for an engine. The test is skipped if that declines."""
+    try:
+        return call(name, *arguments, **options)
+    except Unsupported as reason:
+        pytest.skip(f"The {name} engine declines: {reason}")
 
 
 def close(actual: Array, expected: Array, cache_bits: int | None = None) -> None:
@@ -71,22 +86,29 @@ def some_heads(count: int, seed: int = 0) -> HeadMask:
     return heads
 
 
-def as_tensor(values: Array, dtype: str) -> Tensor:
-    """In bfloat16 the low bits are cut off."""
-    if dtype == "bfloat16":
-        return Tensor.of((values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16), dtype)
-    return Tensor.of(values.astype(dtype))
-
-
 class Pipeline:
-    """A four-layer model in two shards. Tests share it, each with sequences of its own."""
+    """A four-layer model in shards. Tests share it, each with sequences of its own."""
 
-    def __init__(self, name: str, folder: Path, cache_bits: int | None = None, **options: Any) -> None:
-        self.folder = folder
-        parts = [range(*ends) for ends in pairwise([0, 1, 4])]
+    survey: Surveyed  # if `load` has made it
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        cache_bits: int | None = None,
+        *,
+        cuts: Sequence[int] = (1,),
+        **options: Any,
+    ) -> None:
+        """`options` are those of `shard_of`."""
+        self.folder, self.cuts = folder, cuts
+        parts = [range(*ends) for ends in pairwise([0, *cuts, 4])]
         self.shards = {layers: shard_of(name, folder, layers, cache_bits, **options) for layers in parts}
-        self.last = self.shards[range(1, 4)]
         self._facts = [self.owner(layer).describe(layer) for layer in LAYERS]
+
+    @property
+    def last(self) -> Any:
+        return self.owner(LAYERS[-1])
 
     @property
     def nbytes(self) -> int:
@@ -112,31 +134,43 @@ class Pipeline:
     def each(self, method: str, *arguments: Any) -> list[Any]:
         return [getattr(engine, method)(*arguments) for engine in self.shards.values()]
 
+    def require_cut(self, *, plain: bool = False) -> None:
+        """Skip the test unless it is cut after the first layer, and if so asked, for any engine to go on."""
+        if 1 not in (self.survey.structure.plain_cuts if plain else self.cuts):
+            pytest.skip(f"The {self.last.name} engine has no {'plain ' * plain}cut after the first layer")
+
+    def outcomes(self, segments: Sequence[Segment]) -> list[Any]:
+        """Pass a batch through the shards. Each segment yields logits, an exception, or None at a depth."""
+        for segment in segments:
+            if segment.reread:
+                self.require("reread")
+            if segment.probe:
+                self.require("probe", points=segment.probe.points)
+        results: dict[int, Any] = dict.fromkeys(range(len(segments)))
+        for layers, engine in self.shards.items():
+            batch = {
+                n: replace(each, hidden=results[n], probe=_within(each.probe, layers))
+                for n, each in enumerate(segments)
+                if not isinstance(results[n], Exception) and (each.depth or layers.stop) > layers.start
+            }
+            if batch:
+                results.update(zip(batch, engine.forward(list(batch.values())), strict=True))
+        return [
+            result if isinstance(result, Exception) else None if each.depth else self.last.fetch(result)
+            for each, result in zip(segments, results.values(), strict=True)
+        ]
+
+    def step(self, segments: Sequence[Segment]) -> list[Any]:
+        """`outcomes`, but a segment's exception is raised."""
+        results = self.outcomes(segments)
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
     def forward(self, *jobs: Job) -> list[Any]:
         """All logits, or an exception, for each job."""
-        for *_, probe, again in jobs:
-            if again:
-                self.require("reread")
-            if probe:
-                self.require("probe", points=probe.points)
-        results: dict[int, Any] = dict.fromkeys(range(len(jobs)))
-        for layers, engine in self.shards.items():
-            segments = {
-                n: Segment(
-                    number,
-                    start,
-                    tokens,
-                    range(len(tokens)),
-                    results[n],
-                    probe.within(layers) if probe else None,
-                    again,
-                )
-                for n, (number, start, tokens, probe, again) in enumerate(jobs)
-                if not isinstance(results[n], Exception)
-            }
-            if segments:
-                results.update(zip(segments, engine.forward(list(segments.values())), strict=True))
-        return [each if isinstance(each, Exception) else self.last.fetch(each) for each in results.values()]
+        return self.outcomes([_segment(*job) for job in jobs])
 
     def run(
         self,
@@ -146,10 +180,7 @@ class Pipeline:
         probe: Recorder | None = None,
         reread: bool = False,
     ) -> Array:
-        (result,) = self.forward((sequence, start, tokens, probe, reread))
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return self.step([_segment(sequence, start, tokens, probe, reread)])[0]
 
     def contents(self, sequence: int) -> Contents:
         """Nothing, without cache access."""
@@ -168,21 +199,29 @@ class Pipeline:
         return sequence
 
 
+def _segment(sequence: int, start: int, tokens: Sequence[int], probe: Any, reread: bool) -> Segment:
+    return Segment(sequence, start, tokens, range(len(tokens)), probe=probe, reread=reread)
+
+
+def _within(probe: Any, layers: range) -> Any:
+    return probe.within(layers) if probe else None
+
+
+_survey_once = cache(survey_of)
+
+
+def load(name: str, folder: Path, *, cuts: Sequence[int] = (1,), **options: Any) -> Pipeline:
+    """A new one, cut at those of `cuts` that its survey allows. Raises Unsupported if that declines."""
+    survey = _survey_once(name, folder, **{key: value for key, value in options.items() if value})
+    model = Pipeline(name, folder, cuts=[cut for cut in cuts if cut in survey.structure.cuts], **options)
+    model.survey = survey
+    return model
+
+
 @cache
-def _pipeline_or_reason(name: str, folder: Path, cache_bits: int | None) -> Pipeline | str:
-    try:
-        survey_of(name, folder, cache_bits=cache_bits)
-    except Unsupported as reason:
-        return str(reason)
-    return Pipeline(name, folder, cache_bits)
-
-
 def pipeline(name: str, folder: Path, cache_bits: int | None) -> Pipeline:
-    """The one that all tests share. The test is skipped if the engine's survey declines it."""
-    found = _pipeline_or_reason(name, folder, cache_bits)
-    if isinstance(found, str):
-        pytest.skip(f"The {name} engine declines: {found}")
-    return found
+    """The one that all tests share. The test is skipped if the engine declines it."""
+    return or_skip(load, name, folder, cache_bits=cache_bits)
 
 
 def new_sequence() -> int:

@@ -15,6 +15,11 @@ from exo_jupyter.protocol.model_spec import Site
 Array = NDArray[Any]
 Edit = Callable[[Site, int, Array, Array], Array | None]  # of a site, its layer, its values, their positions
 
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu_pytorch_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
 
 def rounded(rows: Array, cache_bits: int | None) -> Array:
     """[..., width] in float64, as a cache of `cache_bits` gives them back."""
@@ -33,8 +38,26 @@ def rounded(rows: Array, cache_bits: int | None) -> Array:
         return (multiples * scales).reshape(rows.shape).astype(np.float64)
 
 
+def _rope(config: dict[str, Any], size: int) -> tuple[Array, float]:
+    """The radians by which each pair turns at each position, and the factor by which it is lengthened."""
+    rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
+    pairs, kind = np.arange(size // 2), rope.get("rope_type", rope.get("type", "default"))
+    turns, factor = rope["rope_theta"] ** (-2 * pairs / size), rope.get("factor", 1)
+    if kind in ("default", "linear"):
+        return turns / factor, 1
+    circles = rope["original_max_position_embeddings"] * turns / (2 * np.pi)  # within the original context
+    if kind == "llama3":
+        limits = rope["low_freq_factor"], rope["high_freq_factor"]
+        return turns * np.interp(circles, limits, [1 / factor, 1]), 1
+    assert kind == "yarn", kind
+    # It slows the pairs from the one that makes 32 circles to the one that makes 1, rounded outwards.
+    first, last = np.log(circles[0] / [32, 1]) / np.log(circles[0] / circles[1])
+    ramp = max(np.floor(first), 0), min(np.ceil(last), size - 1)
+    return turns * np.interp(pairs, ramp, [1, 1 / factor]), 1 + 0.1 * np.log(factor)
+
+
 class Plain:
-    """One sequence of a model that `checkpoints.llama` made. `layer_types` and `sliding_window` are honoured.
+    """One sequence of a Llama or a Mistral in float32 files. It reads the config without the product's help.
 
     Attributes:
         history: Every token that has run, evicted or not.
@@ -44,9 +67,12 @@ class Plain:
         self._config = config = json.loads((folder / "config.json").read_text())
         files = [load_file(file) for file in folder.glob("*.safetensors")]
         self._weights = {name: file[name].astype(np.float64) for file in files for name in file}
-        kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
+        slides = config["model_type"] == "mistral" and config.get("sliding_window")
+        kinds = config.get("layer_types") or ["sliding" if slides else "full"] * config["num_hidden_layers"]
         self._windows = [config["sliding_window"] if "sliding" in kind else np.inf for kind in kinds]
-        self._size = config["hidden_size"] // config["num_attention_heads"]
+        self._size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        self._turns, self._amplitude = _rope(config, self._size)
+        self._activate = _ACTIVATIONS[config.get("hidden_act", "silu")]
         self.history: list[int] = []
         self.cache_bits = cache_bits
         # For each layer, keys and values of every position: [2, kv_heads, length, head_dim].
@@ -106,13 +132,13 @@ class Plain:
             x = visit("residual_mid", layer, x)
             normed = self._norm(x, f"{name}.post_attention_layernorm")
             gate, up = (self._linear(normed, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
-            neurons = visit("neurons", layer, gate * (1 + np.tanh(gate / 2)) / 2 * up)
+            neurons = visit("neurons", layer, self._activate(gate) * up)
             update = self._linear(neurons, f"{name}.mlp.down_proj")
             x = visit("residual", layer, x + visit("mlp_output", layer, update))
         return self.unembed(x)
 
     def unembed(self, residuals: Array) -> Array:
-        head = "model.embed_tokens" if self._config["tie_word_embeddings"] else "lm_head"
+        head = "lm_head" if "lm_head.weight" in self._weights else "model.embed_tokens"
         return self._linear(self._norm(residuals, "model.norm"), head)
 
     def reread(self, count: int, edit: Edit | None = None) -> Array:
@@ -205,8 +231,8 @@ class Plain:
 
     def _rotate(self, heads: Array, positions: Array) -> Array:
         half = self._size // 2
-        angles = positions[:, None, None] * self._config["rope_theta"] ** (-np.arange(half) / half)
-        turned = (heads[..., :half] + 1j * heads[..., half:]) * np.exp(1j * angles)
+        pairs = heads[..., :half] + 1j * heads[..., half:]
+        turned = self._amplitude * pairs * np.exp(1j * positions[:, None, None] * self._turns)
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
     def _norm(self, x: Array, name: str) -> Array:

@@ -7,17 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 from exo_jupyter.conformance.checkpoints import write
-from exo_jupyter.conformance.driver import (
-    Pipeline,
-    close,
-    new_sequence,
-)
+from exo_jupyter.conformance.driver import close, load, new_sequence
 from exo_jupyter.conformance.low_rank import LowRank
-from exo_jupyter.conformance.models import TOKENS, tiny_model
+from exo_jupyter.conformance.models import TOKENS, stored_matrix, tiny_model
 from exo_jupyter.conformance.parts.part import Part, needs
+from exo_jupyter.conformance.parts.weights import MATRICES
 from exo_jupyter.conformance.plain import Array, Plain
 from exo_jupyter.conformance.recorder import POINTS, Point, Recorder
 from exo_jupyter.engines.base import (
@@ -32,36 +28,24 @@ VOCAB = 600  # more outputs than the cpu engine adds at a time
 
 
 class Adapted:
-    """A model in two shards, with some adapters. `options` are those of `shard_of`."""
+    """A model with some adapters. `options` are those of `load`."""
 
     def __init__(self, engine: str, folder: Path, adapters: Mapping[str, Path], **options: Any) -> None:
-        model, base = Pipeline(engine, folder, **options), Checkpoint(folder, bits=options.get("bits"))
-        self.shards, self.last = model.shards, model.last
+        self.pipeline, base = load(engine, folder, **options), Checkpoint(folder, bits=options.get("bits"))
+        self.last = self.pipeline.last
         for name, adapter in adapters.items():
-            model.each("load_adapter", name, read_adapter(adapter, base))
+            self.pipeline.each("load_adapter", name, read_adapter(adapter, base))
 
     def forward(
-        self,
-        jobs: Sequence[tuple[int, int, Sequence[int], str | None]],
-        probe: Recorder | None = None,
-        **options: Any,
+        self, jobs: Sequence[tuple[int, int, Sequence[int], str | None]], **options: Any
     ) -> list[Any]:
         """All logits, or an exception, for each (sequence, start, tokens, adapter)."""
-        results: dict[int, Any] = dict.fromkeys(range(len(jobs)))
-        for layers, engine in self.shards.items():
-            own = probe.within(layers) if probe else None
-            segments = {
-                n: Segment(
-                    sequence, start, tokens, range(len(tokens)), results[n], own, adapter=adapter, **options
-                )
-                for n, (sequence, start, tokens, adapter) in enumerate(jobs)
-                if not isinstance(results[n], Exception)
-            }
-            results.update(zip(segments, engine.forward(list(segments.values())), strict=True))
-        return [each if isinstance(each, Exception) else self.last.fetch(each) for each in results.values()]
+        return self.pipeline.outcomes(
+            [Segment(*job[:3], range(len(job[2])), adapter=job[3], **options) for job in jobs]
+        )
 
     def logits(self, adapter: str | None, probe: Recorder | None = None) -> Array:
-        return self.forward([(new_sequence(), 0, TOKENS[:9], adapter)], probe)[0]
+        return self.forward([(new_sequence(), 0, TOKENS[:9], adapter)], probe=probe)[0]
 
 
 class Made(NamedTuple):
@@ -159,19 +143,9 @@ class Adapters(Part):
     @needs("weights")
     @pytest.mark.parametrize("name", ["every", "few", None])
     def test_the_matrices_are_the_adapters(self, made: Made, model: Adapted, name: str | None) -> None:
-        first, weights = model.shards[range(1)], load_file(made.merged[name] / "model.safetensors")
-        rows = slice(5, 23)
-        close(first.matrix("embedding", 0, rows, name), weights["model.embed_tokens.weight"][rows])
-        close(model.last.matrix("unembedding", 3, rows, name), weights["lm_head.weight"][rows])
-        modules = {
-            "query": "self_attn.q",
-            "value": "self_attn.v",
-            "output": "self_attn.o",
-            "mlp_output": "mlp.down",
-        }
-        for role, module in modules.items():
-            weight = weights[f"model.layers.3.{module}_proj.weight"]
-            close(model.last.matrix(role, 3, rows, name), (weight.T if "output" in role else weight)[rows])
+        for role, layer in MATRICES:
+            found = model.pipeline.owner(layer).matrix(role, layer, slice(5, 23), name)
+            close(found, stored_matrix(made.merged[name], role, layer)[5:23])
 
     def test_an_adapter_that_is_not_loaded_fails_only_its_own_segment(
         self, made: Made, model: Adapted

@@ -10,13 +10,12 @@ from exo_jupyter.conformance.driver import (
     FLOAT_TYPES,
     Pipeline,
     Twin,
-    as_tensor,
     close,
     new_sequence,
     pipeline,
     some_heads,
 )
-from exo_jupyter.conformance.models import LAYERS, TOKENS, WINDOW
+from exo_jupyter.conformance.models import LAYERS, TOKENS, WINDOW, as_tensor
 from exo_jupyter.conformance.parts.part import Part, at_any_bits, at_fewer_bits, needs, only_full
 from exo_jupyter.conformance.plain import rounded
 from exo_jupyter.conformance.recorder import Recorder

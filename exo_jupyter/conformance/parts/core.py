@@ -1,29 +1,55 @@
 """What every engine promises, tested through the core of the interface alone."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from exo_jupyter.conformance.driver import (
-    FLOAT_TYPES,
-    Pipeline,
-    Twin,
-    as_tensor,
-    close,
-    new_sequence,
-    pipeline,
-)
-from exo_jupyter.conformance.models import LAYERS, TOKENS, WINDOW
+from exo_jupyter.conformance.driver import FLOAT_TYPES, Pipeline, Twin, close, load, new_sequence, pipeline
+from exo_jupyter.conformance.models import LAYERS, TOKENS, WINDOW, as_tensor
 from exo_jupyter.conformance.parts.part import Part, at_fewer_bits, only_full
-from exo_jupyter.conformance.plain import Plain
-from exo_jupyter.engines.base import Segment
+from exo_jupyter.conformance.plain import Array, Plain
+from exo_jupyter.engines.base import Engine, Segment
 from exo_jupyter.protocol.arrays import Boundary, Tensor
 
 
-def off_the_wire(boundary: Boundary) -> Boundary:
+def _off_the_wire(boundary: Boundary | Exception | None) -> Boundary | None:
     """As a rank receives it: read-only, and at an odd address."""
+    if isinstance(boundary, Exception):
+        raise boundary
+    if boundary is None:
+        return None
     tensors = (Tensor(t.dtype, t.shape, memoryview(b"\0" + bytes(t.data))[1:]) for t in boundary.tensors)
     return Boundary(tuple(tensors), boundary.layout)
+
+
+def _ragged_steps(folder: Path) -> Iterator[tuple[list[Segment], list[Array]]]:
+    """Batches of three new sequences, with the logits that they should give."""
+    plains = {new_sequence(): Plain(folder) for _ in range(3)}
+    for counts in ([17, 1, 0], [1, 9, 29], [1, 1, 1], [1, 1, 1], [9, 9, 1], [0, 1, 1]):
+        segments = [
+            Segment(sequence, plain.length, TOKENS[50 * n + plain.length :][:count], range(count))
+            for n, ((sequence, plain), count) in enumerate(zip(plains.items(), counts, strict=True))
+            if count
+        ]
+        yield segments, [plains[each.sequence].extend(each.tokens) for each in segments]
+
+
+def _check_in_turn(engines: Sequence[Engine], folder: Path) -> None:
+    """Each shard runs every step before the next shard looks at the first one's results."""
+    steps = list(_ragged_steps(folder))
+    results: list[list[Any]] = [[None] * len(segments) for segments, _ in steps]
+    for engine in engines:
+        for n, (segments, _) in enumerate(steps):
+            given = zip(segments, map(_off_the_wire, results[n]), strict=True)
+            results[n] = engine.forward([replace(segment, hidden=hidden) for segment, hidden in given])
+    for (_, expected), step in zip(steps, results, strict=True):
+        for result, logits in zip(step, expected, strict=True):
+            close(engines[-1].fetch(result), logits)
 
 
 class Core(Part):
@@ -44,36 +70,31 @@ class Core(Part):
     @only_full
     @pytest.mark.parametrize("rows", [[], [0], [8], [1, 2, 7]], ids=str)
     def test_only_the_rows_that_are_asked_for_have_logits(self, twin: Twin, rows: list[int]) -> None:
-        first, last = twin.model.shards.values()
-        (hidden,) = first.forward([Segment(twin.sequence, 0, TOKENS[:9])])
-        (logits,) = last.forward([Segment(twin.sequence, 0, TOKENS[:9], rows, hidden)])
-        assert last.fetch(logits).dtype == np.float32
-        close(last.fetch(logits), twin.plain.extend(TOKENS[:9])[rows])
+        (logits,) = twin.model.step([Segment(twin.sequence, 0, TOKENS[:9], rows)])
+        assert logits.dtype == np.float32
+        close(logits, twin.plain.extend(TOKENS[:9])[rows])
         twin.extend([5])
 
-    def test_it_runs_a_ragged_batch_before_and_after_any_engine(self, shards: Pipeline, other: str) -> None:
-        """Results are looked at only after later steps, through which they must stay valid."""
-        for one, another in {(shards, peer := pipeline(other, shards.folder, None)), (peer, shards)}:
-            head, tail = one.owner(0), another.last
-            plains = {new_sequence(): Plain(shards.folder) for _ in range(3)}
-            steps, expected = [], []
-            for counts in ([17, 1, 0], [1, 9, 29], [1, 1, 1], [1, 1, 1], [12, 12, 1], [0, 1, 1]):
-                spans = [
-                    (sequence, plain.length, TOKENS[50 * n + plain.length :][:count])
-                    for n, ((sequence, plain), count) in enumerate(zip(plains.items(), counts, strict=True))
-                    if count
-                ]
-                steps.append((spans, head.forward([Segment(*span) for span in spans])))
-                expected += [plains[sequence].extend(tokens) for sequence, _, tokens in spans]
-            results = []
-            for spans, hidden in steps:
-                given = zip(spans, map(off_the_wire, hidden), strict=True)
-                results += tail.forward([Segment(*span, range(len(span[2])), each) for span, each in given])
-            for result, logits in zip(results, expected, strict=True):
-                close(tail.fetch(result), logits)
+    def test_a_ragged_batch_gives_each_sequence_its_own_logits(self, shards: Pipeline) -> None:
+        for segments, expected in _ragged_steps(shards.folder):
+            for logits, wanted in zip(shards.step(segments), expected, strict=True):
+                close(logits, wanted)
+
+    @only_full
+    def test_results_stay_valid_through_later_steps(self, shards: Pipeline) -> None:
+        _check_in_turn(list(shards.shards.values()), shards.folder)
+
+    @only_full
+    def test_it_runs_before_and_after_any_engine(self, shards: Pipeline, other: str) -> None:
+        peer = pipeline(other, shards.folder, None)
+        for model in (shards, peer):
+            model.require_cut(plain=True)
+        for first, second in dict.fromkeys([(shards, peer), (peer, shards)]):
+            _check_in_turn([first.owner(0), second.last], shards.folder)
 
     @only_full
     def test_it_hands_on_the_residual_stream(self, twin: Twin) -> None:
+        twin.model.require_cut(plain=True)
         (boundary,) = twin.model.owner(0).forward([Segment(twin.sequence, 0, TOKENS[:9])])
         assert boundary.layout is None
         (hidden,) = boundary.tensors
@@ -82,6 +103,7 @@ class Core(Part):
     @only_full
     @pytest.mark.parametrize("dtype", FLOAT_TYPES)
     def test_it_goes_on_from_a_residual_stream_of_any_float_type(self, twin: Twin, dtype: str) -> None:
+        twin.model.require_cut(plain=True)
         hidden, last = as_tensor(np.random.default_rng(0).normal(size=(1, 9, 64)), dtype), twin.model.last
         (logits,) = last.forward([Segment(twin.sequence, 0, TOKENS[:9], range(9), Boundary((hidden,)))])
         given = {("residual", 0): hidden.floats()[0]}
@@ -125,29 +147,21 @@ class Core(Part):
     @only_full
     def test_a_batch_may_mix_rereads_and_depths_with_other_segments(self, shards: Pipeline) -> None:
         whole, again = (Twin(shards, Plain(shards.folder)).extend(TOKENS[n : n + 9]) for n in (0, 9))
-        shards.require("reread")
-        (first, last), depths = shards.shards.values(), {new_sequence(): depth for depth in (1, 2, 4)}
+        depths = {new_sequence(): depth for depth in (1, 2, 4)}
         for start, count in [(0, 7), (7, 1), (8, 3)]:
-            tokens, results = TOKENS[20 + start :][:count], [None] * 5
-            for engine, layer in [(first, 0), (last, 1)]:
-                shallow = [
-                    Segment(sequence, start, tokens, (), hidden, depth=depth)
-                    for (sequence, depth), hidden in zip(depths.items(), results[2:], strict=True)
-                    if depth > layer
-                ]
-                rows = [0] if engine is last else []
-                usual = Segment(whole.sequence, 9 + start, tokens, rows, results[0])
-                reread = Segment(again.sequence, 8, TOKENS[17:18], rows, results[1], reread=True)
-                results = engine.forward([usual, reread, *shallow])
-                assert not [each for each in results if isinstance(each, Exception)]
-            close(last.fetch(results[0]), whole.plain.extend(tokens)[:1])
-            close(last.fetch(results[1]), again.plain.reread(1))
+            tokens = TOKENS[20 + start :][:count]
+            shallow = [Segment(sequence, start, tokens, depth=depth) for sequence, depth in depths.items()]
+            usual = Segment(whole.sequence, 9 + start, tokens, [0])
+            reread = Segment(again.sequence, 8, TOKENS[17:18], [0], reread=True)
+            *_, logits, repeated = shards.step([*shallow, usual, reread])
+            close(logits, whole.plain.extend(tokens)[:1])
+            close(repeated, again.plain.reread(1))
 
     @only_full
     def test_freeing_releases_only_that_sequence(self, shards: Pipeline) -> None:
-        model = Pipeline(self.engine, shards.folder)  # which holds no other test's sequences
+        model = load(self.engine, shards.folder)  # which holds no other test's sequences
         freed, kept = (Twin(model, Plain(model.folder)) for _ in range(2))
-        assert model.each("cache_bytes") == model.each("cache_bytes", freed.sequence) == [0, 0]
+        assert (model.nbytes, freed.nbytes) == (0, 0)
         model.each("free", new_sequence())
         assert freed.extend(TOKENS[:30]).nbytes + kept.extend(TOKENS[30:60]).nbytes == model.nbytes
         for _ in range(2):
@@ -155,8 +169,12 @@ class Core(Part):
         assert model.nbytes == kept.nbytes >= 30 * len(LAYERS) * 2 * 2 * 16 * 4
         measured = model.last.measure([freed.sequence, kept.sequence])
         assert measured.tolist() == [[0, model.last.cache_bytes(kept.sequence)]]
-        kept.extend([1]).fork(31).model.each("free", kept.sequence)
+        fork = kept.extend([1]).fork(31)
+        model.each("free", kept.sequence)
         assert (freed.nbytes, kept.nbytes) == (0, 0)
+        assert model.nbytes >= fork.nbytes > 0
+        model.each("free", fork.sequence)
+        assert model.nbytes == 0
         Twin(model, Plain(model.folder), freed.sequence).extend(TOKENS[60:69])
 
     @only_full
@@ -173,6 +191,7 @@ class Core(Part):
     def test_a_failed_segment_harms_no_other_and_can_be_rewound(
         self, shards: Pipeline, start: int, count: int
     ) -> None:
+        shards.require_cut()
         twins, tokens = [Twin(shards, Plain(shards.folder)) for _ in range(4)], TOKENS[100 : 100 + count]
         for n, twin in enumerate(twins if start else []):
             twin.extend(TOKENS[n : n + start])
@@ -193,9 +212,9 @@ class Core(Part):
 
     @only_full
     def test_the_logits_can_be_sampled_where_they_are(self, twin: Twin) -> None:
-        (first, last), expected = twin.model.shards.values(), twin.plain.extend(TOKENS[:9])[-1:]
-        (hidden,) = first.forward([Segment(twin.sequence, 0, TOKENS[:9])])
-        (logits,) = last.forward([Segment(twin.sequence, 0, TOKENS[:9], [8], hidden)])
+        expected, last, logits = twin.plain.extend(TOKENS[:9])[-1:], twin.model.last, None
+        for engine in twin.model.shards.values():
+            (logits,) = engine.forward([Segment(twin.sequence, 0, TOKENS[:9], [8], logits)])
         best, token = last.xp.max(logits, axis=-1), last.xp.argmax(logits, axis=-1)
         last.submit([best, token])
         assert_allclose(last.fetch(best), expected.max(axis=-1), atol=3e-4)

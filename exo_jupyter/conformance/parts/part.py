@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import pytest
 
@@ -19,7 +19,7 @@ at_fewer_bits = pytest.mark.parametrize("cache_bits", [16, 8])
 at_any_bits = pytest.mark.parametrize("cache_bits", [None, 16, 8])
 
 
-def needs(*capabilities: CapabilityName) -> Callable[[Tested], Tested]:
+def needs(*capabilities: CapabilityName | Literal["quantises"]) -> Callable[[Tested], Tested]:
     """Leaves a part, or one of its tests, out of the suite of an engine that does not declare them all."""
 
     def mark(tested: Tested) -> Tested:

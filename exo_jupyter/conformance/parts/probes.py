@@ -1,7 +1,6 @@
 """What SupportsProbes promises."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from exo_jupyter.conformance.driver import (
 from exo_jupyter.conformance.models import LAYERS, TOKENS
 from exo_jupyter.conformance.parts.part import Part, at_fewer_bits, needs
 from exo_jupyter.conformance.plain import Array, Edit, Plain
-from exo_jupyter.conformance.recorder import POINTS, Point, ProbeEdit, Recorder
+from exo_jupyter.conformance.recorder import POINTS, Point, ProbeEdit, Recorder, stage
 from exo_jupyter.engines.base import (
     Segment,
 )
@@ -27,12 +26,6 @@ from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import PAIR_SITES, Site
 
 EDITABLE = [point for point in POINTS if point[0] not in PAIR_SITES and point[1] in (0, 3)]
-
-
-def stage(point: Point) -> tuple[str, int]:
-    """A layer's queries, keys and values do not depend on each other, so they may come in any order."""
-    site, layer = point
-    return "queries" if site in ("keys", "values") else site, layer
 
 
 def check_captures(
@@ -58,7 +51,7 @@ def check_captures(
     logits = run_plain(follow)
     visited = [each[:2] for each in probe.seen]
     assert sorted(visited) == sorted(probe.points)
-    assert list(map(stage, visited)) == list(map(stage, probe.points))
+    assert list(map(stage, visited)) == [stage(point) for point in POINTS if point in probe.points]
     for site, layer, seen in probe.seen:
         values = expected[site, layer]
         if site not in PAIR_SITES:
@@ -239,30 +232,24 @@ class Probes(Part):
             twin.check_rows()
 
     def test_a_batch_may_mix_depths(self, shards: Pipeline) -> None:
-        (first, last), depths = shards.shards.values(), [2, None, 1, 4, 3]
+        depths = [2, None, 1, 4, 3]
         sequences, plains = [new_sequence() for _ in depths], [Plain(shards.folder) for _ in depths]
         for start, count in [(0, 7), (7, 1), (8, 3)]:
             probes = [Recorder({("residual", (depth or 4) - 1)}) for depth in depths]
             tokens = [TOKENS[20 * n + start :][:count] for n in range(5)]
-            results: dict[int, Any] = dict.fromkeys(range(5))
-            for layers, engine in [(range(1), first), (range(1, 4), last)]:
-                segments = {
-                    n: Segment(
-                        sequences[n], start, tokens[n], hidden=results[n], probe=probes[n].within(layers)
+            results = shards.step(
+                [
+                    Segment(
+                        sequences[n], start, tokens[n], () if depth else [0], probe=probes[n], depth=depth
                     )
                     for n, depth in enumerate(depths)
-                    if (depth or 4) > layers.start
-                }
-                batch = [
-                    replace(each, depth=depths[n], rows=() if depths[n] else [0])
-                    for n, each in segments.items()
                 ]
-                results.update(zip(segments, engine.forward(batch), strict=True))
+            )
             for n, plain in enumerate(plains):
                 ((site, layer, residual),), expected = probes[n].seen, plain.activations(tokens[n])
                 close(residual, expected[site, layer])
                 if depths[n] is None:
-                    close(last.fetch(results[n]), plain.unembed(expected["residual", 3][:1]))
+                    close(results[n], plain.unembed(expected["residual", 3][:1]))
 
     def test_a_layer_describes_the_shapes_of_its_sites(self, shards: Pipeline) -> None:
         probe = Recorder({point for point in shards.points if point[0] not in PAIR_SITES})
