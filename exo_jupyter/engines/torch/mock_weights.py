@@ -60,6 +60,7 @@ def _compute_buffers(model: Model) -> None:
 
 
 def _values(name: str, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Large enough for every part of a model to matter, and too small to blow up errors of rounding."""
     cycle = 2 * torch.rand(PERIOD, generator=generator) - 1
     if not like.is_floating_point():
         cycle = torch.ones(PERIOD)  # a valid index, and a valid divisor
@@ -67,7 +68,7 @@ def _values(name: str, like: torch.Tensor, generator: torch.Generator) -> torch.
         inputs = max(1, like.shape[-1])
         cycle *= (3 * min(inputs, PERIOD)) ** 0.5 / inputs  # a product keeps the size of a periodic input
     else:
-        cycle = cycle / 4 + (0 if name.endswith("bias") else 1)
+        cycle = cycle / 8 + (0 if name.endswith("bias") else 0.5)
     strides = [int(size <= _LONGEST_AXIS) for size in like.shape]
     length = sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
     return cycle.to(like.dtype).repeat(length // PERIOD + 1).as_strided(like.shape, strides)
