@@ -192,6 +192,8 @@ class EngineFacts(Record, frozen=True):
     weight_scale: float = 1.0  # what a change of dtype does to the weights' size, on a CPU
     tensor_split: TensorSplit | None = None  # only if a tensor split is wanted
     gpu_weight_scale: float = 1.0
+    # For each layer, the weight files that its rank reads. Only needed if the tensors' names may not tell.
+    files: tuple[tuple[str, ...], ...] = ()
 
 
 class Survey(Record, frozen=True):

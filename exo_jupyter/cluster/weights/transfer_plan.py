@@ -42,6 +42,8 @@ def needed_files(
         if rank.stop == len(facts.layers) or facts.structure.all_embed:
             parts.append(facts.head)
         weights = {name for part in parts for name in part.files}
+        if engine := facts.engines.get(rank.engine):
+            weights.update(*engine.files[rank.start : rank.stop])
         needs[rank.host] |= {
             file.name for file in manifest.files if file.name in weights or not file.is_weights
         }

@@ -24,7 +24,20 @@ from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.wire import encode
 
 _MOST_LAYERS_OR_HEADS = 4096  # so that a mistyped config cannot exhaust the memory
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
+_CONTEXT_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    "max_target_positions",
+)
+# These number positions from the padding token on, and so never reach the end of their table.
+_AFTER_PADDING = (
+    "roberta",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "roberta-prelayernorm",
+    "camembert",
+    "data2vec-text",
+    "xmod",
+)
 _LABELS = ("id2label", "label2id")  # a classifier's
 Config = dict[str, Any]
 _LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -109,6 +122,8 @@ def _as_parsed(written: Config, parsed: Any) -> Description:
     )
     config = description.config
     n_layers, context = first_count(config, *_LAYER_KEYS), first_count(config, *_CONTEXT_KEYS) or None
+    if context and description.model_type in _AFTER_PADDING:
+        context -= first_count(config, "pad_token_id") + 1
     kinds = settings.get("layer_types") or [None] * n_layers
     ropes = _ropes(settings, kinds, context)
     description = replace(description, windows=_windows(description, kinds), ropes=ropes)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import layer_of, name_in_layer
 from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES, OnProgress, Stamp, TensorInfo
-from exo_jupyter.engines.checkpoint.weight_map import ends
+from exo_jupyter.engines.checkpoint.weight_map import beyond, ends
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import own_cache
@@ -60,7 +60,7 @@ def _groups(checkpoint: Checkpoint, layers: range, is_last: bool) -> list[_Tenso
     if 0 in layers:
         roles[0] += (("first", name) for name in first)
     if layers and is_last:
-        roles[layers[-1]] += (("last", name) for name in last)
+        roles[layers[-1]] += (("last", name) for name in [*last, *beyond(checkpoint, layers.stop)])
     tensors = checkpoint.tensors
     return [
         [(role, checkpoint.require(name)) for role, name in each if name in tensors]

@@ -32,6 +32,15 @@ def ends(names: Iterable[str], tied: bool) -> tuple[list[str], list[str]]:
     return first, last
 
 
+def beyond(checkpoint: Checkpoint, n_layers: int) -> list[str]:
+    """The tensors numbered past the last layer, as where each is stored as two. They go with the head.
+
+    In a type that transformers lacks, they are those of layers that mlx-lm drops.
+    """
+    names = checkpoint.names if checkpoint.description.defaults else []
+    return [name for name in names if (layer_of(name) or 0) >= n_layers]
+
+
 def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> WeightMap:
     """Sort and size the tensors. `active_share` is the share of the routed experts that each token runs."""
     sizes = defaultdict(
@@ -56,7 +65,7 @@ def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Weight
     # A layer in an unreadable file still needs a place: its rank then names the file.
     largest = max(layer.nbytes for layer in layers)
     layers = [layer if layer.nbytes else TensorGroup(largest, largest, layer.files) for layer in layers]
-    embedding, head = part(first), part(last)
+    embedding, head = part(first), part(last + beyond(checkpoint, n_layers))
     # The last rank may also hold tables of which a token reads one row.
     matrix = [name for name in last if (EMBEDDING if tied else HEAD).search(name)]
     head = TensorGroup(head.nbytes, part(matrix or last).read_bytes, head.files)

@@ -4,9 +4,10 @@ from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.torch.dataflow import structure_of
 from exo_jupyter.engines.torch.dry_run import as_refusal, dry_run
-from exo_jupyter.engines.torch.loading.devices import compute_dtype
+from exo_jupyter.engines.torch.loading.footprint import Footprint
 from exo_jupyter.engines.torch.loading.skeleton import skeleton
 from exo_jupyter.engines.torch.loading.weights import check_tensors
+from exo_jupyter.engines.torch.pipeline_parallel import weights_of
 from exo_jupyter.protocol.model_spec import EngineFacts, Structure, Survey
 
 
@@ -15,8 +16,11 @@ def survey(checkpoint: Checkpoint, request: Survey) -> tuple[Structure, EngineFa
     if request.strategy == "tensor":
         raise Unsupported("it cannot divide a layer among ranks")
     with as_refusal():
-        check_tensors(skeleton(checkpoint, request.dtype, request.trust_remote_code), checkpoint)
+        model = skeleton(checkpoint, request.dtype, request.trust_remote_code)
+        check_tensors(model, checkpoint)
         found = dry_run(checkpoint, request.dtype, request.trust_remote_code)
-    scale = compute_dtype(checkpoint, request.dtype).itemsize / compute_dtype(checkpoint, "auto").itemsize
-    facts = EngineFacts(found.layout.costs(request.cache_bits), scale, gpu_weight_scale=scale)
+    footprint, layers = Footprint(model, checkpoint), range(len(found.flow.layers))
+    files = footprint.files(weights_of(found.flow, range(layer, layer + 1)) for layer in layers)
+    scale = footprint.weight_scale
+    facts = EngineFacts(found.layout.costs(request.cache_bits), scale, gpu_weight_scale=scale, files=files)
     return structure_of(found.flow), facts

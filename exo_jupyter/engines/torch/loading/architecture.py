@@ -9,19 +9,15 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.description import parse
-from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
-from exo_jupyter.engines.checkpoint.quantised_formats import OFTEN_LEFT
-from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES
+from exo_jupyter.engines.checkpoint.folder import Checkpoint
+from exo_jupyter.engines.checkpoint.stock import require_plain_weights
 
 Config = Any  # a PreTrainedConfig
-
-# mlx-lm's converter may shift a norm or reorder a matrix, and keep its name and shape. These it only copies.
-_KEPT_BY_MLX = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Config]:
     """The model's class, and the config to call it with. Raises Unsupported."""
-    _require_plain_weights(checkpoint)
+    require_plain_weights(checkpoint)
     if model_file := checkpoint.written.get("model_file"):
         raise Unsupported(f"it brings its own code for MLX, {model_file}")
     own = named if isinstance(named := checkpoint.written.get("auto_map"), dict) else {}
@@ -45,22 +41,6 @@ def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, 
         )
     is_text_only = kind.config_class is config.sub_configs.get("text_config")
     return kind, config.get_text_config() if is_text_only else config
-
-
-def _require_plain_weights(checkpoint: Checkpoint) -> None:
-    """Tools that unpack weights often leave their setting in the config, so the tensors decide."""
-    if checkpoint.bits:
-        raise Unsupported("it does not quantise weights")
-    if settings := quantization_of(checkpoint.config):
-        method = settings.get("quant_method", "MLX")
-        is_packed = any(info.dtype not in FLOAT_BYTES for info in checkpoint.tensors.values())
-        if is_packed or method not in OFTEN_LEFT:
-            raise Unsupported(f"its weights are quantised ({method})")
-    if "mlx" in checkpoint.formats and checkpoint.model_type not in _KEPT_BY_MLX:
-        raise Unsupported(
-            "its weights were converted for MLX, which may have changed what they mean. Load the model that "
-            "they were made from"
-        )
 
 
 def _class_for(config: Config) -> Any:

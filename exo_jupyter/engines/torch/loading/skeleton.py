@@ -1,6 +1,7 @@
 """Builds transformers' own model for a checkpoint, with parameters that take no memory."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -86,6 +87,14 @@ def text_part(model: Model) -> Callable[[str], bool]:
     parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
     paths = tuple(f"{path}." if path else "" for path, each in model.named_modules() if each in parts)
     return lambda name: f"{name}.".startswith(paths) and not is_spare(name)
+
+
+def aliases_of(state: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+    """For each name, all the names of its tensor."""
+    by_tensor = defaultdict(list)
+    for name, tensor in state.items():
+        by_tensor[id(tensor)].append(name)
+    return {name: by_tensor[id(tensor)] for name, tensor in state.items()}
 
 
 def place(model: Model, name: str, values: torch.Tensor) -> None:

@@ -1,6 +1,5 @@
 """Checks a checkpoint's tensors against a skeleton, and reads those that a shard needs."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import partial
 
@@ -10,7 +9,7 @@ from torch import nn
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.weight_files import OnProgress, TensorInfo
 from exo_jupyter.engines.torch.loading.matching import Source, find_sources
-from exo_jupyter.engines.torch.loading.skeleton import Model, initialise, place, text_part
+from exo_jupyter.engines.torch.loading.skeleton import Model, aliases_of, initialise, place, text_part
 from exo_jupyter.protocol.errors import LoadError
 
 _STORED = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
@@ -20,9 +19,8 @@ _CHUNK = 2**20  # values that are read at a time on their way to another type or
 
 def check_tensors(model: Model, checkpoint: Checkpoint) -> None:
     """From headers alone: that every tensor has a use, and every parameter a tensor of its shape and kind."""
-    if checkpoint.tensors.keys() >= {*checkpoint.names} and (checkpoint.index or not checkpoint.damaged):
+    if checkpoint.tensors.keys() >= {*checkpoint.names}:  # or a file is damaged, and its rank says so
         _checked_sources(model, checkpoint, filter(text_part(model), model.state_dict()))
-    # Otherwise a file is damaged, and the rank that needs it says so.
 
 
 def read_parameters(
@@ -33,7 +31,7 @@ def read_parameters(
     They are copies, so a later change to a file does not reach them. Raises LoadError.
     """
     state = model.state_dict(keep_vars=True)
-    sources, aliases = _checked_sources(model, checkpoint, names), _aliases(state)
+    sources, aliases = _checked_sources(model, checkpoint, names), aliases_of(state)
     wanted = {alias for name in names for alias in aliases[name]}
     total, done = sum(state[name].nbytes for name in {aliases[name][0] for name in names}), 0
     held: dict[str, torch.Tensor] = {}
@@ -57,17 +55,9 @@ def read_parameters(
     return sum(each.nbytes for each in set(map(model.get_parameter_or_buffer, wanted)))
 
 
-def _aliases(state: dict[str, torch.Tensor]) -> dict[str, list[str]]:
-    """For each name, all the names of its tensor."""
-    by_tensor = defaultdict(list)
-    for name, tensor in state.items():
-        by_tensor[id(tensor)].append(name)
-    return {name: by_tensor[id(tensor)] for name, tensor in state.items()}
-
-
 def _checked_sources(model: Model, checkpoint: Checkpoint, names: Iterable[str]) -> list[Source]:
     state, sources = model.state_dict(keep_vars=True), find_sources(model, checkpoint)
-    aliases, needed = _aliases(state), dict[str, Source]()
+    aliases, needed = aliases_of(state), dict[str, Source]()
     for name in names:
         if sources.keys().isdisjoint(aliases[name]):
             if not checkpoint.index:
