@@ -1,7 +1,7 @@
 """Runs segments through one range of layers: from tokens and boundaries to boundaries or logits."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,7 @@ class ShardRunner:
         """One call of the model. It yields the logits of `rows`, or without any the last layer's result."""
         start, depth = self._layers.start, group[0].depth or self._layers.stop
         keep = self._keeper(group[0])
-        with self._probed(group[0]) as hook, self._store.extended(group, hook) as cache:
+        with self._extended(group) as cache:
             if self._manner.positions:
                 starts = torch.tensor([[each.start] for each in group], device=self._device)
                 cache["position_ids"] = starts + torch.arange(tokens.shape[1], device=self._device)
@@ -99,6 +99,14 @@ class ShardRunner:
                 return self._stage.logits(tokens, cache, start, received, rows, keep)
             stop = next((each for each in self._exits if each >= depth), self._layers.stop)
             return self._stage.run(tokens, cache, range(start, stop), received, keep)
+
+    @contextmanager
+    def _extended(self, group: Sequence[Segment]) -> Iterator[dict[str, Any]]:
+        """A probe may fail as it ends, so it ends while the store can still undo the call."""
+        with ExitStack() as probing:
+            hook = probing.enter_context(self._probed(group[0]))
+            with self._store.extended(group, hook) as cache, probing.pop_all():
+                yield cache
 
     def _probed(self, segment: Segment) -> AbstractContextManager[AttentionHook | None]:
         if segment.probe is None or self._prober is None:

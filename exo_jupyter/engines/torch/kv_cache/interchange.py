@@ -59,8 +59,9 @@ class Interchange:
             return found | {f"{self._prefix}_{kind}{number}": each for (kind, number), each in state.items()}
         parts = [state[_CONVOLUTION][..., 1:].mT]
         if self._saved.in_three:
-            _, heads, keys, values = state[_RECURRENCE].shape
-            parts = list(parts[0].split([heads * keys, heads * keys, heads * values], -1))
+            _, heads, _, width = state[_RECURRENCE].shape
+            keys = (parts[0].shape[-1] - heads * width) // 2  # they may have fewer heads than the values
+            parts = list(parts[0].split([keys, keys, heads * width], -1))
         if _RECURRENCE in state:
             parts.append(state[_RECURRENCE].mT if self._saved.by_value else state[_RECURRENCE])
         return found | {f"{self._prefix}_state{number}": each for number, each in enumerate(parts)}

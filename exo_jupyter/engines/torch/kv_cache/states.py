@@ -12,25 +12,31 @@ _HOLDERS = (Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin, DummyLayer)
 
 def mapped(function: Callable[..., Any], *states: Any, leaf: type = Tensor) -> Any:
     """A copy of the first state, with `function` of the tensors that all have at each place."""
-    copies: dict[int, Any] = {}  # a layer may refer to another
+    return _Mapping(function, leaf).visit(*states)
 
-    def visit(first: Any, *others: Any) -> Any:
-        if isinstance(first, leaf):
-            return function(first, *others)
+
+class _Mapping:
+    """A recursive closure would be a cycle, and keep every copy alive until the next garbage collection."""
+
+    def __init__(self, function: Callable[..., Any], leaf: type) -> None:
+        self._function, self._leaf = function, leaf
+        self._copies: dict[int, Any] = {}  # a layer may refer to another
+
+    def visit(self, first: Any, *others: Any) -> Any:
+        if isinstance(first, self._leaf):
+            return self._function(first, *others)
         if isinstance(first, dict):
             twin = copy.copy(first)
-            twin.update({key: visit(each, *(other[key] for other in others)) for key, each in first.items()})
+            twin.update({key: self.visit(each, *(x[key] for x in others)) for key, each in first.items()})
             return twin
         if type(first) in (list, tuple):
-            return type(first)(visit(*each) for each in zip(first, *others, strict=True))
-        if isinstance(first, _HOLDERS):
-            if id(first) not in copies:
-                copies[id(first)] = object.__new__(type(first))
-                copies[id(first)].__dict__ = visit(vars(first), *map(vars, others))
-            return copies[id(first)]
-        return first
-
-    return visit(*states)
+            return type(first)(self.visit(*each) for each in zip(first, *others, strict=True))
+        if not isinstance(first, _HOLDERS):
+            return first
+        if id(first) not in self._copies:
+            self._copies[id(first)] = object.__new__(type(first))
+            self._copies[id(first)].__dict__ = self.visit(vars(first), *map(vars, others))
+        return self._copies[id(first)]
 
 
 def tensors(state: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Tensor]]:

@@ -19,6 +19,7 @@ from exo_jupyter.protocol.llm.held_rows import HeadMask
 from exo_jupyter.protocol.model_spec import LayerFacts
 
 _LONGEST_BATCHED = 16  # tokens, as in a draft's guesses. Longer segments gain nothing from each other
+_MOST_PACKED = 16_384  # rows of a batch, where a layer expands them all at once from their latents
 
 
 class CacheStore:
@@ -52,11 +53,17 @@ class CacheStore:
 
     def batches(self, segments: Sequence[Segment]) -> list[list[Segment]]:
         """Groups that can each run in one call. Their members have equally many tokens."""
-        groups: dict[tuple[bool, int], list[Segment]] = {}
+        groups: list[list[Segment]] = []
+        joinable: dict[int, list[Segment]] = {}  # by number of tokens
         for each in segments:
-            key = (True, len(each.tokens)) if self._can_join(each) else (False, each.sequence)
-            groups.setdefault(key, []).append(each)
-        return list(groups.values())
+            if not self._can_join(each):
+                groups.append([each])
+            elif (group := joinable.get(len(each.tokens))) and self._has_room(group, each):
+                group.append(each)
+            else:
+                groups.append([each])
+                joinable[len(each.tokens)] = groups[-1]
+        return groups
 
     @contextmanager
     def extended(
@@ -142,6 +149,10 @@ class CacheStore:
             and len(segment.tokens) <= _LONGEST_BATCHED
             and 0 < segment.start == self.length(segment.sequence)
         )
+
+    def _has_room(self, group: Sequence[Segment], more: Segment) -> bool:
+        is_packed = self.plan.layout.by_position == "packed"
+        return not is_packed or sum(each.start for each in (*group, more)) <= _MOST_PACKED
 
     def _lane(self, segment: Segment) -> Lane:
         if segment.start == 0 and not segment.reread:
