@@ -11,7 +11,7 @@ from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.registry import make_engine
 from tests.references.experiments import Recorded, check, named
-from tests.support.engines import log_softmax, needs_cpu
+from tests.support.engines import log_softmax, needs, needs_cpu
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 GRANITE, OLMO = "ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct"
@@ -40,6 +40,10 @@ def reference_for(source):
         pytest.param(SMOL, "mlx mlx", marks=exhaustive),
         pytest.param(SMOL, "mlx mlx mlx", marks=exhaustive),
         pytest.param(SMOL, "cpu mlx cpu", marks=[needs_cpu, slow]),
+        pytest.param(SMOL, "torch torch", marks=[needs("torch"), exhaustive]),
+        pytest.param(SMOL, "mlx torch", marks=[needs("torch"), exhaustive]),
+        pytest.param(SMOL, "torch mlx torch", marks=[needs("torch"), exhaustive]),
+        pytest.param(GPT2, "torch mlx", marks=[needs("torch"), exhaustive]),
         pytest.param(GPT2, "cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "cpu cpu", marks=[needs_cpu, exhaustive]),
         pytest.param(GPT2, "cpu cpu cpu", marks=[needs_cpu, exhaustive]),
@@ -74,7 +78,7 @@ def check_inside(model, source):
     inside, turn = Recorded(source), len(model.ranks) - 1
     names = named(inside, "sites", "lens", "cache", "weights") + named(inside, "edit")[turn::3]
     names += named(inside, "attribution", "vocabulary")[turn : turn + 1]
-    if all(rank.engine == "mlx" for rank in model.ranks):
+    if all(rank.engine != "cpu" for rank in model.ranks):
         names += named(inside, "gradient")[turn::3] + named(inside, "gradient-through")[turn : turn + 1]
     check(model, inside, names)
 

@@ -412,7 +412,7 @@ class Model(Facade[ModelProxy], Displayed):
             edits: Steer, Patch, Ablate and the like. A capture shows its site after the edits there.
             logits: False leaves them out, and stops after the last layer that is needed.
             gradient: LogitDiff, LogProb, Loss or Direction. The trace then has its value as `metric`, and
-                its `gradients` by every capture. It needs the mlx engine.
+                its `gradients` by every capture. It needs an engine that has gradients.
         """
         options = {"capture": capture, "layers": layers, "positions": positions, "edits": edits}
         return trace_call(

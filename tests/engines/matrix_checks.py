@@ -39,6 +39,13 @@ def in_same_order(computed, seen):
     return (likeness.diagonal() > 0.9 * likeness.max(axis=0)).all()
 
 
+def _spans(matrix, logits):
+    """Whether the logits, less a bias, are products with a matrix that has more rows than columns."""
+    wanted = (logits - logits.mean(axis=0)).T
+    error = matrix @ np.linalg.lstsq(matrix, wanted)[0] - wanted
+    return len(matrix) > matrix.shape[1] and np.abs(error).max() < 1e-3 * np.abs(wanted).max()
+
+
 def not_in_the_files(found, folder):
     """The roles of the matrices that have a row which is no row or column of a tensor of their layer."""
     tensors = {key: each for key, each in load_file(folder / "model.safetensors").items() if each.ndim == 2}
@@ -65,6 +72,11 @@ def unlike_their_sites(found, model):
         }.get(role) or (stream, matrix.T, (MATRIX_SITES[role], layer))
         if inputs is not None and site in seen:
             centred = inputs - inputs.mean(axis=1, keepdims=True)  # as by a LayerNorm
-            if not any(in_same_order(each @ product, seen[site]) for each in (inputs, centred)):
+            computed = [inputs @ product, centred @ product]
+            if role in QKV:  # as by a LayerNorm of each head
+                by_head = computed[-1].reshape(len(tokens), *model.facts[layer].shape(site[0]))
+                computed.append((by_head - by_head.mean(axis=2, keepdims=True)).reshape(len(tokens), -1))
+            is_alike = any(in_same_order(each, seen[site]) for each in computed)
+            if not (is_alike or (role == "unembedding" and _spans(matrix, seen[site]))):
                 roles.add(role)
     return roles

@@ -23,6 +23,7 @@ def layouts():
             yield pytest.param(source, "cpu", strategy, ranks, marks=needs_cpu)
             if strategy == "pipeline":
                 yield source, "mlx", strategy, ranks
+                yield source, "torch", strategy, ranks
             elif source in SLICED_ON_MLX:
                 yield pytest.param(source, "mlx", strategy, ranks, marks=pytest.mark.ranks_in_processes)
 
@@ -51,11 +52,11 @@ def test_the_inside_equals_pytorchs(prepared, record_property, source, engine, s
     # Where a pass is slow, the splits take turns.
     turn = SPLITS.index((strategy, ranks))
     if source not in tiny.VARIANTS:
-        edits, through = edits[turn :: 3 if engine == "mlx" else 1], through[turn::16]
+        edits, through = edits[turn :: 1 if engine == "cpu" else 3], through[turn::16]
     for name in edits:  # or an edit that did nothing would pass
         assert error(reference[name]["logprobs"], reference["sites"]["logprobs"]) > 2 * TOLERANCE, name
 
     with exo.load(location, engine=engine, strategy=strategy, ranks=ranks, dtype="float32") as model:
         check_lacking_sites(model, reference.facts)
-        errors = check(model, reference, names + edits + (gradients + through) * (engine == "mlx"))
+        errors = check(model, reference, names + edits + (gradients + through) * (engine != "cpu"))
     record_property("errors", errors)

@@ -6,16 +6,22 @@ import pytest
 import exo_jupyter as exo
 from tests.references import tiny
 from tests.references.experiments import TOLERANCE, Recorded, check, check_lacking_sites, error, sketch
-from tests.support.engines import ENGINES
+from tests.support.engines import needs, needs_cpu
 
 
 @pytest.mark.slow
 @pytest.mark.ranks_in_threads
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("variant", tiny.RECORDED)
+@pytest.mark.parametrize(
+    ("variant", "engine"),
+    [
+        *((variant, "mlx") for variant in tiny.RECORDED),
+        *(pytest.param(variant, "cpu", marks=needs_cpu) for variant in tiny.RECORDED),
+        pytest.param("qwen3-moe", "torch", marks=needs("torch")),  # test_live.py has the others
+    ],
+)
 def test_the_inside_equals_pytorchs(tmp_path, variant, engine):
     reference = Recorded(variant)
-    names = [name for name in reference.names if engine == "mlx" or not name.startswith("gradient")]
+    names = [name for name in reference.names if engine != "cpu" or not name.startswith("gradient")]
     with exo.load(tiny.write(tmp_path, variant), engine=engine, ranks=2, dtype="float32") as model:
         check_lacking_sites(model, reference.facts)
         check(model, reference, names)

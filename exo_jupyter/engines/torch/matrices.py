@@ -5,7 +5,7 @@ which way round. One that the code computes first, as by rounding or normalising
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -73,7 +73,8 @@ class TorchMatrices(Matrices[Tensor]):
         products, received = _Products(note), passes.sample_input(depth, _DECODE)
         _, stream = next(leaves(received))
         stream.copy_(products.mark(stream))
-        with torch.no_grad(), _without_norms(passes.model), products:
+        # A head that cannot do without its norms has read nothing.
+        with suppress(RuntimeError), torch.no_grad(), _without_norms(passes.model), products:
             passes.logits([0], received, [0])
         return found
 

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from exo_jupyter.engines.backpropagation import Crossing, GradientVisitor, LayerBlocks, no_gradients
 from exo_jupyter.engines.base import GradientProbe, Pullback, Shard
@@ -29,6 +30,7 @@ from exo_jupyter.protocol.errors import RequestError
 from exo_jupyter.protocol.model_spec import CacheCost, LayerFacts
 
 Run = Callable[[Tape, Any], list[torch.Tensor]]  # from what a block receives to its differentiable results
+_OUTPUTS_AT_ONCE = 1024
 _ONE = np.ones((), np.float32)
 
 
@@ -83,10 +85,10 @@ class Backpropagator:
     def _run_head(
         self, tokens: Sequence[int], rows: Sequence[int], probe: GradientProbe, tape: Tape, received: Any
     ) -> list[torch.Tensor]:
+        with _ShortSums():
+            logits = self._passes.logits(tokens, received, rows)
         visitor = GradientVisitor(probe, range(0), 0, tape.detour)
-        return [
-            visitor.visit("logits", self._blocks.edges[-1] - 1, self._passes.logits(tokens, received, rows))
-        ]
+        return [visitor.visit("logits", self._blocks.edges[-1] - 1, logits)]
 
     def _pull_back(self, start: int, received: Any, run: Run, gradients: Sequence[Floats]) -> Pullback:
         tape = Tape(self._passes.device)
@@ -162,6 +164,22 @@ class Backpropagator:
         return LayerCost.of(
             matrices, sum(each.fixed for each in self._caches[layer]), self._facts[layer], routed
         )
+
+
+class _ShortSums(TorchFunctionMode):  # type: ignore[misc]
+    """Splits a float32 product by its outputs, so that its backward pass adds a few of them at a time.
+
+    One running sum over a vocabulary swallows the unlikely tokens, and is off by 0.1%.
+    """
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if function is not nn.functional.linear or kwargs or args[0].dtype != torch.float32:
+            return function(*args, **(kwargs or {}))
+        x, weight, bias = (*args, None)[:3]
+        product = torch.cat([function(x, part) for part in weight.split(_OUTPUTS_AT_ONCE)], -1)
+        return product if bias is None else product + bias
 
 
 def _title(block: range) -> str:
