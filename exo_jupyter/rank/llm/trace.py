@@ -54,6 +54,8 @@ class Tracer:
         self, request: Request, work: TraceRequest, tokens: Sequence[int], held: CacheHandle | None
     ) -> None:
         adapter = self.capabilities.adapter(work.adapter, held.adapter if held else None)
+        if work.gradient and self.capabilities.why_not("probe"):  # name an engine that has both
+            await request.wait(self.commands.gather(request, CheckGradient(len(tokens), routed=False)))
         before = held.contents.tokens if held else ()
         extent = edited = Extent(range(len(before), len(before) + len(tokens)))
         if work.reply_from is not None:

@@ -110,6 +110,10 @@ def _by_layer(edit: EditSpec, capabilities: ModelCapabilities) -> Iterator[EditS
     own = capabilities.only_layer(edit.site)
     if edit.layers == "all":
         layers = capabilities.serving(edit.site, None if own is None else [own])
+        if own is None and (why := capabilities.why_not("probe")):  # or the result would depend on the split
+            raise RequestError(
+                f'An edit of "all" layers would miss some: {why}. Name those to edit, among {layers}.'
+            )
     else:
         layers = [layer_index(each, len(capabilities.layers)) for each in edit.layers or [edit.layer]]
         capabilities.serving(edit.site, layers)
