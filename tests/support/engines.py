@@ -1,6 +1,7 @@
 """The engines that this platform has, and stock mlx-lm as the reference for both."""
 
 import importlib.util
+import os
 
 import numpy as np
 import pytest
@@ -17,9 +18,9 @@ ENGINES = ["mlx", pytest.param("cpu", marks=needs_cpu)]
 
 
 def needs(*engines):
-    """A mark that skips a test unless all these engines can run here."""
+    """A mark that skips a test unless all these engines can run here. In CI it runs anyway, and so fails."""
     lacks = [f"{name}: {lack.reason}" for name in engines if (lack := find_plugin(name).lack())]
-    return pytest.mark.skipif(bool(lacks), reason="; ".join(lacks))
+    return pytest.mark.skipif(bool(lacks) and not os.environ.get("CI"), reason="; ".join(lacks))
 
 
 def surveyed(folder, dtype="auto", *, engines=("cpu", "mlx"), every=False, headers=None, **options):
