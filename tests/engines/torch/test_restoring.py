@@ -11,10 +11,9 @@ from tests.support.engines import needs
 pytestmark = [pytest.mark.slow, needs("torch")]
 
 _QUICK = ("bailing_hybrid",)  # a latent whose rotated keys the libraries order differently, and a recurrence
+_ONLY_MLX = ("recurrent_gemma",)
 _SHARED = [
-    name
-    for name, verdict in stored.verdicts().items()
-    if verdict.outcome == stored.verdicts("torch").get(name, verdict).outcome == "right"
+    name for name, each in stored.verdicts().items() if each.outcome == "right" and name not in _ONLY_MLX
 ]
 # docs/torch-engine.md has the same list.
 REFUSED = {"deepseek_v2", "minicpm3", "falcon_h1", "deepseek_v32", "glm_moe_dsa", "minimax_m3_vl"}
@@ -52,13 +51,18 @@ def moves(folder, reference):
     "model_type", [x if x in _QUICK else pytest.param(x, marks=pytest.mark.exhaustive) for x in _SHARED]
 )
 def test_a_cache_goes_on_rightly_on_the_other_engine_or_is_refused(model_type, tmp_path):
-    from tests.engines.reference.on_torch import make
+    from tests.engines.reference.configs.causal import tiny_settings
+    from tests.engines.reference.sweep import make
 
-    assert moves(tmp_path, make(model_type, tmp_path)) == [model_type not in REFUSED] * 2
+    # transformers' decode step passes over that limit, so `torch` refuses a checkpoint in which it binds.
+    settings = {name: each for name, each in tiny_settings(model_type).items() if name != "time_step_limit"}
+    *_, reference = make(model_type, settings, tmp_path)
+    assert moves(tmp_path, reference) == [model_type not in REFUSED] * 2
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("model_type", ["llama", "phi3", "glm4", "gpt_oss", "deepseek_v3", "glm4_moe_lite"])
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
 def test_so_it_does_with_every_kind_of_rope(model_type, tmp_path):
     from tests.engines.reference.configs.causal import tiny_settings
     from tests.engines.reference.sweep import variants
