@@ -36,6 +36,7 @@ EXPECTED = {
         "Likelier:  Madrid",
         "assistant\nIn one word",
     ],
+    "docs/engines.md": ["transformers' own model code", "['cpu', 'mlx']"],
     "docs/formats.md": ["<|im_start|>system", "<tool_call>"],
     "docs/harvest.md": ["(10, 0)", "(18, 768)", "[' Rome', ' Tokyo']", "Strongest examples"],
     "docs/inspecting.md": ["' Mary']", "Mary minus Anna: -3.7", "Mary minus Anna: -0.1"],

@@ -35,10 +35,10 @@ def survey(request: Survey) -> Surveyed:
         try:
             if own := _installed_survey(name):
                 found.accepted[name] = _facts(checkpoint, name, *own(checkpoint, request))
+            elif is_damaged or _lacks_data(checkpoint, request):
+                found.declined[name] = ""  # installing it would not help
             else:
-                found.declined[name] = (
-                    "" if is_damaged or _lacks_data(checkpoint, request) else _absence(name, checkpoint)
-                )
+                found.declined[name] = _absence(name, checkpoint, request)
         except (Unsupported, LoadError) as reason:
             found.declined[name] = str(reason)
             is_damaged |= getattr(reason, "code", None) == DAMAGED_CHECKPOINT
@@ -66,10 +66,10 @@ def _lacks_data(checkpoint: Checkpoint, request: Survey) -> bool:
     return any(file.exists() or not request.headers for file in checkpoint.damaged)
 
 
-def _absence(name: str, checkpoint: Checkpoint) -> str:
+def _absence(name: str, checkpoint: Checkpoint, request: Survey) -> str:
     """How to install an engine. Raises Unsupported if that would not help."""
     if screen := declaration_of(name).screen:
-        resolve_name(screen)(checkpoint)
+        resolve_name(screen)(checkpoint, request)
     install = find_plugin(name).install_line()
     return f"it may run this model, but is not installed on the Jupyter machine. Install it with `{install}`."
 

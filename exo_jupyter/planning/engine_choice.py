@@ -42,7 +42,8 @@ class RankChoice:
         if taken := next((name for name in self.candidates if name in surveyed.accepted), None):
             return taken
         if self.asked == "auto":
-            lines = [f"{name}: {reason}" for name in self._auto if (reason := self.why_not(name, surveyed))]
+            names = sorted(self._auto, key=lambda name: bool(self.engines[name].lack))  # to end with a remedy
+            lines = [f"{name}: {reason}" for name in names if (reason := self.why_not(name, surveyed))]
             raise LoadError(
                 "\n".join([f"No engine on {self.host} can run this model.", *lines]), code=ENGINE_DECLINED
             )

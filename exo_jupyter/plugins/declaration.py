@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 # Each is the `key` of a Capability in `engines.base`.
 CapabilityName = Literal[
@@ -62,7 +62,7 @@ class EngineDeclaration:
         engine: Its subclass of `Engine`, as "module:name".
         survey: Its `survey(checkpoint, request)`, as "module:name". That returns a Structure and EngineFacts
             without reading weights, or raises Unsupported. It runs on the Jupyter machine.
-        screen: A `screen(checkpoint)`, as "module:name", that works without `requires`, and raises
+        screen: A function like `survey` that works without `requires`, and does no more than raise
             Unsupported where installing them would not help. Only for an engine that `auto` takes.
         capabilities: The optional parts of the interface that its class has.
         quantises: Whether it takes `bits=`.
@@ -95,9 +95,12 @@ class EngineDeclaration:
     isolated: bool = True
 
     def __post_init__(self) -> None:
-        for field in ("capabilities", "requires", "packages"):
-            if isinstance(getattr(self, field), str):
-                raise TypeError(f"{field} must be a tuple of names")
+        kinds: dict[str, Any] = {"costs": EngineCosts, "auto": AutoOrder | None}
+        kinds |= dict.fromkeys(("summary", "engine", "survey"), str)
+        kinds |= dict.fromkeys(("capabilities", "requires", "packages"), tuple | list | frozenset | set)
+        for field, kind in kinds.items():
+            if not isinstance(value := getattr(self, field), kind):
+                raise TypeError(f"{field} must be {getattr(kind, '__name__', kind)}, not {value!r}")
         if unknown := [name for name in self.capabilities if name not in CAPABILITIES]:
             raise ValueError(f"{unknown[0]!r} is not one of the capabilities {', '.join(CAPABILITIES)}")
 

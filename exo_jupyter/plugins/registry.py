@@ -3,7 +3,7 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from importlib import metadata
 from typing import NamedTuple, TypeVar
 
@@ -40,7 +40,11 @@ class Plugin(NamedTuple):
         """Why it cannot run on this machine, if it cannot."""
         if not self.declaration:
             return Lack(self.fault)
-        other = _guarded(self.declaration.check, lambda error: Lack(f"its check of this machine {error}"))
+        try:
+            other = _answer(self.declaration, "check", Lack)
+            _answer(self.declaration, "gpu", Gpu)
+        except _PluginError as error:
+            return Lack(str(error))
         missing = self.missing()
         if not missing or (other and not other.install):
             return other
@@ -57,7 +61,13 @@ class Plugin(NamedTuple):
         return pip_install(*self.declaration.requires or [self.distribution])
 
     def gpu(self) -> Gpu | None:
-        return _guarded(self.declaration.gpu, lambda _: None) if self.declaration else None
+        """Only for one that has no `lack`."""
+        assert self.declaration
+        return _answer(self.declaration, "gpu", Gpu)
+
+
+class _PluginError(Exception):
+    """A function of a declaration has failed. The message is a clause."""
 
 
 def plugins() -> list[Plugin]:
@@ -143,21 +153,25 @@ def _load(point: metadata.EntryPoint) -> Plugin:
         fault = f"the entry point {point.value} of the package {_owner(point)} {how}"
         return Plugin(point.name, _owner(point), None, fault)
 
-    def load() -> Plugin:
-        if not isinstance(declaration := point.load(), EngineDeclaration):
-            return broken("is not an EngineDeclaration")
-        return Plugin(point.name, _owner(point), declaration)
-
     if not _NAME.fullmatch(point.name):
         return broken("needs another name, of letters, digits, dots, dashes and underscores, and not 'auto'")
-    return _guarded(load, broken)
-
-
-def _guarded(call: Callable[[], Answer], otherwise: Callable[[str], Answer]) -> Answer:
     try:
-        return call()
+        declaration = point.load()
     except (Exception, SystemExit) as error:
-        return otherwise(f"raised {type(error).__name__} ({error})")
+        return broken(f"raised {type(error).__name__} ({error})")
+    if not isinstance(declaration, EngineDeclaration):
+        return broken("is not an EngineDeclaration")
+    return Plugin(point.name, _owner(point), declaration)
+
+
+def _answer(declaration: EngineDeclaration, function: str, kind: type[Answer]) -> Answer | None:
+    try:
+        answer = getattr(declaration, function)()
+    except (Exception, SystemExit) as error:
+        raise _PluginError(f"its {function} function raised {type(error).__name__} ({error})") from None
+    if answer is None or isinstance(answer, kind):
+        return answer
+    raise _PluginError(f"its {function} function returned neither None nor a {kind.__name__}")
 
 
 def _owner(point: metadata.EntryPoint) -> str:

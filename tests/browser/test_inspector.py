@@ -148,7 +148,7 @@ def test_unusual_layers_refusals_and_the_theme(lab, tmp_path):
     checkpoints.write_tokenizer(folder)
     lab.write(
         "hybrid.ipynb",
-        f"import exo_jupyter as exo\nmodel = exo.load({str(folder)!r}, ranks=2)\n"
+        f"import exo_jupyter as exo\nmodel = exo.load({str(folder)!r}, ranks=2, engine='mlx')\n"
         "display(model.prefill('Hello there'))",
     )
     lab.open("hybrid.ipynb")

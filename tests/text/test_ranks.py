@@ -177,7 +177,7 @@ def test_a_random_model_keeps_to_a_schema(tiny_folder, engine, ranks):
 def test_deepseek_v32_chats_through_dsml_under_any_name_and_without_a_template(tmp_path):
     folder = write_checkpoint("deepseek_v32", tmp_path / "my-model", 320, max_position_embeddings=4096)
     write_tokenizer(folder, template=None)
-    with exo.load(folder, ranks=2) as model:
+    with exo.load(folder, ranks=2, engine="mlx") as model:
         assert "could not chat" not in str(loading.logs("my-model"))
 
         def prompt(messages, **options):

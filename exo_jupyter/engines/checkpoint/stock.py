@@ -1,21 +1,26 @@
 """Tells without PyTorch whether transformers has the code to run a checkpoint."""
 
+import importlib
+
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.description import parse
 from exo_jupyter.engines.checkpoint.folder import Checkpoint, quantization_of
 from exo_jupyter.engines.checkpoint.quantised_formats import OFTEN_LEFT
 from exo_jupyter.engines.checkpoint.weight_files import FLOAT_BYTES
+from exo_jupyter.protocol.model_spec import Survey
 
 # mlx-lm's converter may shift a norm or reorder a matrix, and keep its name and shape. These it only copies.
 _KEPT_BY_MLX = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
-def require_stock(checkpoint: Checkpoint) -> None:
+def require_stock(checkpoint: Checkpoint, request: Survey) -> None:
     """Raises Unsupported unless its weights are plain numbers for one of transformers' causal models."""
     require_plain_weights(checkpoint)
+    if request.trust_remote_code and "auto_map" in checkpoint.written:
+        return
     kind = getattr(parse(checkpoint.written), "model_type", None)
-    from transformers.models.auto import modeling_auto as auto  # after `parse`, which keeps PyTorch out
-
+    # Its package refuses to hand this module out without PyTorch, though only its tables of names are read.
+    auto = importlib.import_module("transformers.models.auto.modeling_auto")
     if kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         raise Unsupported(f"transformers has no causal language model of the type {checkpoint.model_type!r}")
 

@@ -45,7 +45,7 @@ def test_a_small_context_with_a_window_in_every_layer(tmp_path):
 
 def test_a_latent_cache(tmp_path):
     folder = write_architecture("deepseek_v3", tmp_path)
-    with exo.load(folder, ranks=2) as model:
+    with exo.load(folder, ranks=2, engine="mlx") as model:
         check_reuse_and_files(model, folder, tmp_path)
         cache = model.prefill(ids(10))
         with pytest.raises(exo.RequestError, match=r"no keys of its own: it holds .*latent.*state\(3\)"):
@@ -57,7 +57,7 @@ def test_a_latent_cache(tmp_path):
 
 def test_a_hybrid_of_recurrent_and_attention_layers(tmp_path):
     folder = write_architecture("qwen3_next", tmp_path)
-    with exo.load(folder, ranks=2) as model:
+    with exo.load(folder, ranks=2, engine="mlx") as model:
         check_reuse_and_files(model, folder, tmp_path)
         cache = model.prefill(ids(10))
         attending = [each.layer for each in cache.layers if each.rows == "keys"]
@@ -78,7 +78,7 @@ def test_a_hybrid_of_recurrent_and_attention_layers(tmp_path):
 @pytest.mark.slow
 def test_a_model_without_attention_says_so(tmp_path):
     folder = write_architecture("mamba2", tmp_path)
-    with exo.load(folder, ranks=2) as model:
+    with exo.load(folder, ranks=2, engine="mlx") as model:
         check_reuse_and_files(model, folder, tmp_path)
         with pytest.raises(exo.RequestError, match="No layer has"):
             model.trace(ids(5), capture=["attention"])
