@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from exo_jupyter.engines.torch.loading.skeleton import Model
+from exo_jupyter.engines.torch.loading.skeleton import Model, place
 
 # True while the model's code computes for earlier ranks' layers, as it does when it embeds the tokens.
 is_skipping: ContextVar[bool] = ContextVar("is_skipping", default=False)
@@ -59,16 +59,11 @@ def substitute(model: Model, make: Callable[[str, torch.Tensor], torch.Tensor]) 
         if id(tensor) not in made:
             new = make(name, tensor)
             made[id(tensor)] = nn.Parameter(new, False) if isinstance(tensor, nn.Parameter) else new
-        put(model, name, made[id(tensor)])
+        place(model, name, made[id(tensor)])
 
 
 def meta_tensors(model: Model) -> dict[str, torch.Tensor]:
     return {name: each for name, each in model.state_dict(keep_vars=True).items() if each.is_meta}
-
-
-def put(model: Model, name: str, tensor: torch.Tensor) -> None:
-    path, _, leaf = name.rpartition(".")
-    setattr(model.get_submodule(path), leaf, tensor)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -85,7 +85,10 @@ def _traced(model: Model) -> tuple[Dataflow, CacheLayout]:
         layout = trace_caches(model)
         flow = trace(model)
     if list(model.modules()) != modules:  # BigBird's sparse attention
-        raise Unsupported("its code exchanges its modules for others, depending on the length of its input")
+        raise Unsupported(
+            "its code exchanges its modules for others, depending on the length of its input "
+            "(if its config.json has an attention_type, set that to 'original_full')"
+        )
     flow.shared += [(tied[0], tied[-1], SHARE) for tied in layout.ties]
     return flow, layout
 

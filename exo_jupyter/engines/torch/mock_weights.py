@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from exo_jupyter.engines.torch.absent_weights import meta_tensors, put, substitute
-from exo_jupyter.engines.torch.loading.skeleton import Model
+from exo_jupyter.engines.torch.absent_weights import meta_tensors, substitute
+from exo_jupyter.engines.torch.loading.skeleton import Model, place
 
 PERIOD = 88  # aligned as grouped products want it, and no divisor of a head's size, so that heads differ
 _LARGEST_DENSE = 1 << 14  # elements. Smaller tensors are ordinary ones, which any code can reshape or change
@@ -45,7 +45,7 @@ def mock_weights(model: Model, seed: int = 0) -> Iterator[None]:
             yield
     finally:
         for name, tensor in originals.items():
-            put(model, name, tensor)
+            place(model, name, tensor)
 
 
 def _compute_buffers(model: Model) -> None:

@@ -28,7 +28,7 @@ _TOKENS = (7, 14, 21, 28, 4, 11, 18)
 _CHUNKS = (0, 3, 6, 7)  # where each begins, and the last ends
 _ROWS = (0, 2, 3, 5, 6)  # not all, so that the head is given some of a chunk's
 WINDOW = 4  # tokens: one that a trial outgrows
-_TOLERANCE = 2e-3  # of the logits' spread. Rounding makes some 1e-5, and a fault 1e-1
+_TOLERANCE = 4e-3  # of the logits' spread. Rounding makes 1e-5, or 1e-3 in Gemma 3n; a fault 2e-2 to 1
 _SEEDS = (0, 1)  # rounding may tip a router's choice, but hardly for two sets of weights
 _CPU = torch.device("cpu")
 

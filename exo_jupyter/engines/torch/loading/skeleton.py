@@ -18,6 +18,7 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.tensor_names import is_spare
 from exo_jupyter.engines.torch.loading.architecture import Config, architecture
 from exo_jupyter.engines.torch.loading.devices import compute_dtype
+from exo_jupyter.engines.torch.recurrence import limit_time_steps
 from exo_jupyter.protocol.model_spec import Dtype
 
 Model = Any  # a PreTrainedModel with a head
@@ -49,6 +50,7 @@ def skeleton(checkpoint: Checkpoint, dtype: Dtype = "auto", trust_remote_code: b
             _keep_in_float32(model)
             _tie(model, checkpoint.description.tied)
             _compute_buffers(model)
+            limit_time_steps(model)
     except (Unsupported, MemoryError):
         raise
     except Exception as error:  # model code checks little, and meets a bad config with any exception
