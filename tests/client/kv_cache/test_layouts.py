@@ -18,7 +18,7 @@ from exo_jupyter.client.tensor_file import TensorReader, TensorWriter
 from exo_jupyter.conformance import checkpoints
 from exo_jupyter.conformance.plain import Plain
 from tests.support.caches import GREEDY, assert_close, greedy, ids
-from tests.support.engines import needs_cpu
+from tests.support.engines import needs, needs_cpu
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "cache-v1.safetensors"
 SITES = ["embedding", "heads", "attention_output", "mlp_output", "residual"]
@@ -92,6 +92,13 @@ def test_a_stored_file_keeps_its_edits(models, tiny_folder):
     cache.extend([8])
     cache.rewind(1)
     assert_close(cache.logits(), Plain(tiny_folder).extend(ids(5), steered)[-1])
+
+
+@pytest.mark.slow
+@needs("torch")
+def test_version_1_opens_on_torch(tiny_folder, plain):
+    with exo.load(tiny_folder, engine="torch", ranks=2, name="torch") as model:
+        assert_close(model.restore(FIXTURE).extend([7, 8]), plain.extend([7, 8])[-1])
 
 
 def test_version_1_keeps_its_evicted_tokens(models, plain):
