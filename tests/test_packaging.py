@@ -23,6 +23,12 @@ for name in ("chat", "inspector"):
     esm, css = bundle(name)
     assert "as default" in esm and ".exo-button" in css, name
 """
+# This environment has no pytest, which nothing but the suite's own tests may need.
+SUITE = """
+from importlib.resources import files
+from exo_jupyter.conformance import checkpoints, plain, suite_for
+print(*sorted(each.name for each in (files("exo_jupyter.conformance") / "parts").glob("*.py")))
+"""
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -137,6 +143,9 @@ def test_an_installed_copy_generates_and_has_its_extensions_and_widgets(
     ).is_file()
 
     run(bin_folder / "python", "-c", WIDGETS, **outside)
+
+    parts = sorted(each.name for each in (ROOT / "exo_jupyter/conformance/parts").glob("*.py"))
+    assert run(bin_folder / "python", "-c", SUITE, **outside).split() == parts
 
     assert "deepseek-v3.2-4bit" in run(bin_folder / "exo-jupyter", "catalog", **outside)
 

@@ -109,7 +109,10 @@ def _serve(pipe: Connection, name: str, folder: Path, share: TensorShare) -> Non
     """A rank's life. It ends with the tests' process, whose end of `pipe` then closes."""
     engine = None
     while True:
-        call = pipe.recv()
+        try:
+            call = pipe.recv()
+        except EOFError:
+            return
         try:
             engine = engine or shard_of(name, folder, LAYERS, share=share)
             pipe.send((call(share.peers.rank, engine), None))

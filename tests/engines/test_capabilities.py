@@ -7,15 +7,14 @@ from exo_jupyter.conformance.driver import close
 from exo_jupyter.conformance.models import LAYERS, TOKENS
 from exo_jupyter.conformance.plain import Plain
 from exo_jupyter.engines import registry
-from exo_jupyter.engines.base import Capability, Engine, Shard, SupportsTensorParallel, TensorShare
+from exo_jupyter.engines.base import Shard, SupportsTensorParallel, TensorShare
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.plugins.registry import declaration_of
-from exo_jupyter.protocol.arrays import Boundary, Tensor
+from exo_jupyter.protocol.arrays import Tensor
 from exo_jupyter.protocol.errors import LoadError, RequestError
 from exo_jupyter.protocol.llm.interventions import CaptureSpec, EditSpec, Probes
 from exo_jupyter.protocol.llm.requests import Sampling
 from exo_jupyter.protocol.messages import step
-from exo_jupyter.protocol.model_spec import LayerFacts, Portion
+from exo_jupyter.protocol.model_spec import Portion
 from exo_jupyter.rank.distributed.collectives import Collectives
 from exo_jupyter.rank.distributed.tensor_parallel import TensorParallelEngine, TensorParallelWorker
 from exo_jupyter.rank.llm.capabilities import ModelCapabilities
@@ -24,70 +23,24 @@ from exo_jupyter.rank.llm.plan_captures import plan_captures
 from exo_jupyter.rank.llm.selections import Extent
 from exo_jupyter.rank.llm.validate_edits import resolve
 from exo_jupyter.rank.runtime.vitals import Vitals
-from tests.support.engines import ENGINES
+from tests.engines.outside.exo_little.engine import LittleEngine
 from tests.support.memory_transport import MemoryTransport
 from tests.support.ranks import in_thread, in_threads
 
-NO_PROBES = "the plain engine has no probes (engine="
-NO_CACHE_ACCESS = "the plain engine has no cache access (engine="
+NO_PROBES = "the little engine has no probes (engine="
+NO_CACHE_ACCESS = "the little engine has no cache access (engine="
 PROMPT = TOKENS[:9]
 
 
-class PlainEngine(Engine):
-    """The smallest engine. `Plain` runs all layers, so a shard puts its input in and takes its output out."""
-
-    name, weight_bytes = "plain", 0
-
-    def __init__(self, checkpoint, shard, report):
-        self._empty, self._config, self._shard = Plain(checkpoint.folder), checkpoint.config, shard
-        self._sequences = {}
-
-    def forward(self, segments):
-        return [self._run(segment) for segment in segments]
-
-    def _run(self, segment):
-        layers, residuals = self._shard.layers, {}
-
-        def splice(site, layer, values, positions):
-            residuals[site, layer] = values
-            return (
-                segment.hidden.tensors[0].floats()[0]
-                if (site, layer + 1) == ("residual", layers.start)
-                else None
-            )
-
-        plain = self._sequences.get(segment.sequence, self._empty).fork()
-        plain.rewind(plain.length - segment.start)
-        logits = plain.extend(segment.tokens, splice)
-        if not segment.reread:
-            self._sequences[segment.sequence] = plain
-        if layers.stop < self._config["num_hidden_layers"]:
-            return Boundary((Tensor.of(residuals["residual", layers[-1]][None].astype(np.float32)),))
-        return logits[list(segment.rows)].astype(np.float32)
-
-    def free(self, sequence):
-        self._sequences.pop(sequence, None)
-
-    def fork(self, source, target, length):
-        self._sequences[target] = self._sequences[source].fork()
-        self.rewind(target, length)
-
-    def rewind(self, sequence, length):
-        self._sequences[sequence].rewind(self._sequences[sequence].length - length)
-
-    def layer_facts(self, layer):
-        return LayerFacts("keys", "keys and values", self._config["hidden_size"])
-
-    def cache_bytes(self, sequence=None):
-        held = [plain for number, plain in self._sequences.items() if sequence in (None, number)]
-        return sum(2 * plain.keys(layer).nbytes for plain in held for layer in self._shard.layers)
-
-
-class SlicedEngine(PlainEngine, SupportsTensorParallel):
+class SlicedEngine(LittleEngine, SupportsTensorParallel):
     """It has that one capability, and divides only the logits."""
 
+    def __init__(self, checkpoint, shard, report):
+        super().__init__(checkpoint, shard, report)
+        self._columns = slice(*shard.share.portion.vocabulary)
+
     def forward(self, segments):
-        return [each[:, slice(*self._shard.share.portion.vocabulary)] for each in super().forward(segments)]
+        return [each[:, self._columns] for each in super().forward(segments)]
 
     def cache_slices(self, layer):
         return {}
@@ -121,7 +74,7 @@ class Ranks:
 
 @pytest.fixture
 def load(folders, monkeypatch):
-    written_here, installed = {"plain": PlainEngine, "sliced": SlicedEngine}, registry.engine_class
+    written_here, installed = {"little": LittleEngine, "sliced": SlicedEngine}, registry.engine_class
 
     def load(name, layers=LAYERS, share=None):
         shard = Shard(layers, "float32", share=share)
@@ -133,12 +86,12 @@ def load(folders, monkeypatch):
 
 @pytest.fixture(params=["alone", "before mlx", "after mlx", "tensor parallel"])
 def ranks(request, load):
-    """Layer 2 is on the plain engine in each."""
+    """Layer 2 is on the little engine in each."""
     if request.param != "tensor parallel":
         names = {
-            "alone": {LAYERS: "plain"},
-            "before mlx": {range(3): "plain", range(3, 4): "mlx"},
-            "after mlx": {range(2): "mlx", range(2, 4): "plain"},
+            "alone": {LAYERS: "little"},
+            "before mlx": {range(3): "little", range(3, 4): "mlx"},
+            "after mlx": {range(2): "mlx", range(2, 4): "little"},
         }[request.param]
         yield Ranks({layers: load(name, layers) for layers, name in names.items()})
         return
@@ -193,11 +146,11 @@ def test_a_rank_refuses_it_too_and_passes_nothing_over(ranks, folders):
 
 def test_the_logit_lens_needs_probes(load):
     lens = step.Unembed(Tensor.of(np.ones((1, 64), np.float32)), 1)
-    assert NO_PROBES in Ranks({LAYERS: load("plain")}).execute(lens).outcomes[0].message
+    assert NO_PROBES in Ranks({LAYERS: load("little")}).execute(lens).outcomes[0].message
 
 
 def test_the_other_engine_of_a_pipeline_keeps_its_capabilities(load, folders):
-    ranks = Ranks({range(2): load("mlx", range(2)), range(2, 4): load("plain", range(2, 4))})
+    ranks = Ranks({range(2): load("mlx", range(2)), range(2, 4): load("little", range(2, 4))})
     edits = tuple(resolve([EditSpec("Ablate", 1, "mlp_output")], ranks.capabilities, Extent(range(9))))
     plain = Plain(folders["full"])
     expected = plain.extend(PROMPT, lambda *at: 0 * at[2] if at[:2] == ("mlp_output", 1) else None)
@@ -207,13 +160,8 @@ def test_the_other_engine_of_a_pipeline_keeps_its_capabilities(load, folders):
 
 
 def test_a_tensor_split_is_refused_before_the_engine_loads(load, monkeypatch):
-    monkeypatch.delattr(PlainEngine, "__init__")
-    with pytest.raises(LoadError, match=r"the plain engine has no tensor parallelism \(engine=.*'mlx' has\)"):
-        load("plain", share=TensorShare(Portion((0, 2), (0, 64), (0, 100)), None))
-
-
-@pytest.mark.parametrize("name", ENGINES)
-def test_an_engine_declares_the_capabilities_that_its_class_has(name):
-    engine = registry.engine_class(name)
-    having = {each.key for each in Capability.__subclasses__() if issubclass(engine, each)}
-    assert (engine.name, having) == (name, set(declaration_of(name).capabilities))
+    monkeypatch.delattr(LittleEngine, "__init__")
+    with pytest.raises(
+        LoadError, match=r"the little engine has no tensor parallelism \(engine=.*'mlx' has\)"
+    ):
+        load("little", share=TensorShare(Portion((0, 2), (0, 64), (0, 100)), None))

@@ -1,12 +1,16 @@
 """Our own engines go through the suite as any other does."""
 
+from dataclasses import replace
+
 import pytest
 
 from exo_jupyter.conformance import suite_for
 from exo_jupyter.conformance.driver import pipeline
 from exo_jupyter.conformance.models import LAYERS
+from exo_jupyter.conformance.parts import assembly
 from exo_jupyter.conformance.recorder import POINTS
-from exo_jupyter.plugins.registry import find_plugin
+from exo_jupyter.plugins.declaration import CAPABILITIES
+from exo_jupyter.plugins.registry import declaration_of, find_plugin
 from tests.support.engines import ENGINES, needs
 
 
@@ -44,3 +48,18 @@ def test_they_do_not_pass_by_declining(name, kind, cache_bits, folders):
         pytest.fail(skip.msg)
     assert (model.survey.structure.plain_cuts, model.points) == ((1, 2, 3), POINTS)
     assert [model.owner(layer).describe(layer).unable for layer in LAYERS] == [{}] * 4
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_a_capability_brings_its_own_part_and_no_test_that_needs_another(capability, monkeypatch):
+    declared = replace(declaration_of("mlx"), capabilities=(capability,), quantises=False)
+    monkeypatch.setattr(assembly, "declaration_of", lambda name: declared)
+    parts = {name: part for name, part in vars(suite_for("mine")).items() if name.startswith("Test")}
+    assert set(parts) == {
+        "TestSurvey",
+        "TestCore",
+        "TestHistories",
+        f"Test{capability.title().replace('_', '')}",
+    }
+    tests = [getattr(part, name) for part in parts.values() for name in dir(part) if name.startswith("test")]
+    assert {each for test in tests for each in getattr(test, "needs", ())} <= {capability}

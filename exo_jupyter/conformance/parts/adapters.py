@@ -159,10 +159,10 @@ class Adapters(Part):
         close(np.vstack([before, after]), plain.extend(TOKENS[:5])[[4, 4]])
 
     def test_adapters_count_as_weights_and_take_no_more_than_was_planned(self, made: Made) -> None:
-        engine = Adapted(self.engine, made.base, {}).last
+        *_, (layers, engine) = load(self.engine, made.base).shards.items()
         before, adapter = engine.weight_bytes, read_adapter(made.adapters["every"], Checkpoint(made.base))
         engine.load_adapter("every", adapter)
-        assert 0.5 < (engine.weight_bytes - before) / sum(adapter.layer_bytes(4)[1:]) <= 1
+        assert 0.5 < (engine.weight_bytes - before) / sum(adapter.layer_bytes(4)[layers.start :]) <= 1
 
     def test_a_tied_head_follows_an_adapted_embedding_only_for_mlx_lm(self, tmp_path: Path) -> None:
         config, weights = tiny_model(tie_word_embeddings=True)

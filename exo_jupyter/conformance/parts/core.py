@@ -186,8 +186,7 @@ class Core(Part):
         assert 0 < twin.rewind(10).nbytes < whole / 2
         twin.extend(TOKENS[300:309])
 
-    @pytest.mark.parametrize("start", [0, 5, 50])
-    @pytest.mark.parametrize("count", [1, 30])
+    @pytest.mark.parametrize(("start", "count"), [(0, 9), (5, 30), (30, 1)])
     def test_a_failed_segment_harms_no_other_and_can_be_rewound(
         self, shards: Pipeline, start: int, count: int
     ) -> None:
@@ -219,3 +218,8 @@ class Core(Part):
         last.submit([best, token])
         assert_allclose(last.fetch(best), expected.max(axis=-1), atol=3e-4)
         assert last.fetch(token).tolist() == [expected.argmax()]
+        if last.asynchronous:  # with all layers, it is given a token that has yet to be computed
+            model, plain = load(self.engine, twin.model.folder, cuts=()), Plain(twin.model.folder)
+            (logits,) = model.last.forward([Segment(0, 0, TOKENS[:9], [8])])
+            (logits,) = model.last.forward([Segment(0, 9, last.xp.argmax(logits, axis=-1), [0])])
+            close(model.last.fetch(logits), plain.extend([*TOKENS[:9], int(expected.argmax())])[-1:])

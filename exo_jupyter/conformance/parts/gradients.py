@@ -51,14 +51,16 @@ def _gather(model: Pipeline, sequence: int, metric: Metric, points: Sequence[Poi
 
 
 def _residuals(model: Pipeline, layers: int = 4) -> list[Point]:
+    """The test is skipped unless they are served, since a gradient shows only at sites."""
     points: list[Point] = [("embedding", 0), *(("residual", layer) for layer in range(layers))]
     model.require(points=points)
     return points
 
 
-@needs("gradients", "probes")
+@needs("gradients")
 class Gradients(Part):
     def test_the_gradient_by_every_site_is_that_of_finite_differences(self, shards: Pipeline) -> None:
+        _residuals(shards)
         metric = logits_metric()
         probe = _gather(shards, _run(shards), metric, shards.points)
         metric.check(shards.folder, PROMPT, probe.gradients)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from exo_jupyter.conformance.checkpoints import write
 from exo_jupyter.conformance.driver import (
     Pipeline,
     Twin,
+    close,
     load,
     new_sequence,
     or_skip,
@@ -50,7 +52,8 @@ def _check_sizes(model: Pipeline) -> None:
     if model.cuts and (checkpoint := Checkpoint(model.folder)).description.tied:  # both ends hold it
         stored += checkpoint.require("model.embed_tokens.weight").nbytes
     planned = stored * max(facts.weight_scale, facts.gpu_weight_scale)
-    assert planned / 2.2 < sum(engine.weight_bytes for engine in model.shards.values()) < planned * 1.2
+    held = sum(engine.weight_bytes for engine in model.shards.values())
+    assert planned / 2.2 < held < planned * 1.2  # it may hold 16 bits here, and 32 on a GPU
     sequence = new_sequence()
     model.run(sequence, 0, TOKENS[:30])
     assert 0 < sum(model.each("cache_bytes", sequence)) <= cache_bytes(_costs(model), 30, _CHUNK)
@@ -91,13 +94,14 @@ class Survey(Part):
         def file_of(name: str) -> int:
             return 0 if "embed" in name else 3 if (layer := layer_of(name)) is None else layer
 
-        model = Pipeline(self.engine, shards.folder, cuts=shards.survey.structure.cuts)
-        for layers in model.shards:
-            folder = write(tmp_path / str(layers.start), *tiny_model(), file_of)
-            for layer in set(LAYERS).difference(layers):
+        sequence, result = new_sequence(), None
+        for ends in pairwise([0, *(cut for cut in shards.survey.structure.cuts if cut > 1), len(LAYERS)]):
+            folder = write(tmp_path / str(ends[0]), *tiny_model(), file_of)
+            for layer in set(LAYERS).difference(range(*ends)):
                 (folder / f"model-{layer:05}.safetensors").unlink()
-            model.shards[layers] = shard_of(self.engine, folder, layers)
-        Twin(model, Plain(shards.folder)).extend(TOKENS[:9]).extend([1])
+            engine = shard_of(self.engine, folder, range(*ends))
+            (result,) = engine.forward([Segment(sequence, 0, TOKENS[:9], range(9), result)])
+        close(engine.fetch(result), Plain(shards.folder).extend(TOKENS[:9]))
 
     @only_full
     def test_one_shard_holds_the_whole_model_in_the_memory_that_was_planned(self, shards: Pipeline) -> None:
