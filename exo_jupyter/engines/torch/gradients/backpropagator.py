@@ -104,24 +104,23 @@ class Backpropagator:
         blocks = [range(*ends) for ends in pairwise(edges)]
         if edges[-1] == len(self._passes.flow.layers):
             blocks.append(range(edges[-1], edges[-1]))
-        embedding = self._passes.model.get_input_embeddings()
-        with embedding.register_forward_hook(lambda _, __, x: x.requires_grad_().clone()):
-            for block in blocks:
-                received = self._passes.sample_input(block.start, 0)
-                try:
-                    self._pull_back(block.start, received, partial(self._run_trial, block), [_ONE])
-                except torch.OutOfMemoryError:
-                    raise
-                except RuntimeError as error:
-                    raise RequestError(
-                        "This model has no gradients on this device: PyTorch cannot differentiate "
-                        f"{_title(block)}. {error}"
-                    ) from None
+        for block in blocks:
+            received = self._passes.sample_input(block.start, 0)
+            try:
+                self._pull_back(block.start, received, partial(self._run_trial, block), [_ONE])
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise RequestError(
+                    "This model has no gradients on this device: PyTorch cannot differentiate "
+                    f"{_title(block)}. {error}"
+                ) from None
 
-    def _run_trial(self, block: range, _: Tape, received: Any) -> list[torch.Tensor]:
-        """An empty block stands for the head."""
-        tokens = [0] * PASSES[0]
-        with SeveredValues() as severed:
+    def _run_trial(self, block: range, tape: Tape, received: Any) -> list[torch.Tensor]:
+        """An empty block stands for the head. The first has no input, so it is followed from the embedding."""
+        tokens, embedding = [0] * PASSES[0], self._passes.model.get_input_embeddings()
+        hook = embedding.register_forward_hook(lambda _, __, x: x if block.start else tape.followed(x))
+        with hook, SeveredValues() as severed:
             if block:
                 result = self._passes.run(block, tokens, received)
                 results = list(self._differentiable(block.stop, result).values())

@@ -25,6 +25,10 @@ class Tape:
         result, self._link = _Detour.apply(values.float(), self._link, forward, backward)
         return result
 
+    def followed(self, values: torch.Tensor) -> torch.Tensor:
+        """The same values, as ones that the backward pass has to reach."""
+        return values + self._link
+
     def pull_back(
         self, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], gradients: Sequence[Floats]
     ) -> tuple[Floats, ...]:
