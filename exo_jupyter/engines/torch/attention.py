@@ -5,7 +5,7 @@ fused attention takes its place only where a trial shows that the two compute th
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -146,7 +146,7 @@ class Interceptor:
             _interceptor.reset(token)
 
 
-def intercepted(hook: AttentionHook) -> Any:
+def intercepted(hook: AttentionHook) -> AbstractContextManager[None]:
     """Show `hook` the attention of any call of a model that is made within this context."""
     return Interceptor(hook).installed()
 
