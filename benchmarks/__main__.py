@@ -25,6 +25,7 @@ from benchmarks import (
     sharing,
     speed,
     tensor,
+    torch_engine,
     transports,
 )
 from benchmarks.figures import NAMES, Figure
@@ -60,6 +61,7 @@ SECTIONS = {
     "overhead": mlx_engine.overhead,
     "operations": mlx_engine.operations,
     "blas": mlx_engine.products,
+    "torch": torch_engine.against_plain,
     "caches": inside.caches,
     "probes": inside.probes,
     "research": research.research,

@@ -8,10 +8,12 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from exo_jupyter.conformance.checkpoints import write_scripted, write_tokenizer
+from exo_jupyter.plugins.registry import find_plugin
 from tests.notebook.cells import outputs, succeed
 from tests.support import loras
 from tests.support.agent import call
 from tests.support.jupyter import Server
+from tests.support.programs import do_without
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -46,6 +48,7 @@ EXPECTED = {
     "docs/routes.md": ["Rome"],
     "docs/scripts.md": ["<Server 'jupyter' at ", " Paris"],
     "docs/storage.md": ["localhost · ", "B free"],
+    "docs/torch-engine.md": ["[('torch', ", " four, five"],
     "docs/widgets.md": ["Madrid", "30 layers", "Trace"],
 }
 # In place of LARGE, a scripted model whose reply follows from the last character.
@@ -105,6 +108,8 @@ def kernel(server):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_examples_run(name, server, kernel):
+    if name == "docs/torch-engine.md" and (lack := find_plugin("torch").lack()):
+        do_without(lack.reason)
     succeed(kernel, "%reset -f")
     stand_ins = {"http://localhost:8888/": server.url}
     if LARGE in "".join(examples(ROOT / name)) and not os.environ.get("EXO_JUPYTER_TEST_LARGE"):

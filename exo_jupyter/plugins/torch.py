@@ -45,6 +45,6 @@ ENGINE = EngineDeclaration(
     extra="torch",
     check=_lack,
     gpu=_gpu,
-    costs=EngineCosts(process_bytes=400e6),
+    costs=EngineCosts(process_bytes=450e6),
     auto=AutoOrder(on_cpu=30, on_gpu=30),
 )
