@@ -40,6 +40,10 @@ class Absent(torch.Tensor):  # type: ignore[misc]
         first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
         if not (function.is_view or is_skipping.get()):
             raise RuntimeError(f"The model's code reads {first.path}, which this rank has not loaded.")
+        if function is torch.ops.aten.embedding.default:  # in every step, and slow on the meta device
+            return torch.full(
+                (*args[1].shape, first.shape[1]), torch.nan, dtype=first.dtype, device=first.device
+            )
         args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs or {}))
         result = function(*args, **kwargs)
         if function.is_view:
