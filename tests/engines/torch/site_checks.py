@@ -165,7 +165,9 @@ def _in_router(model, points):
             run_with(model, point, weights, output)[1][output]
             for weights in (0 * router, router, others, router + others)
         )
-        assert [np.array_equal(*pair) for pair in zip(unchosen, none, strict=True)] == [False, True, False]
+        assert (unchosen != none)[::2].any(axis=1).all()
+        if (unchosen != none)[1].any():
+            yield "MLP reads more than the middle"
         if not near(chosen + unchosen, every + none):
             yield "normed mixture"
 

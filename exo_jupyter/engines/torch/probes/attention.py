@@ -14,8 +14,9 @@ def for_queries(call: AttentionCall, rows: torch.Tensor) -> AttentionCall:
     tokens = call.query.shape[2]
 
     def picked(value: Any) -> Any:
-        is_by_query = isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape[2] == tokens
-        return widened(value[:, :, rows]) if is_by_query else value
+        if not (isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape[2] == tokens):
+            return value
+        return widened(value[:, :, rows]) if value.is_floating_point() else value[:, :, rows]
 
     query, key = call.query[:, :, rows].float(), call.key.float()
     mask = query.new_zeros(1, 1, 1, key.shape[2]) if call.mask is None else picked(call.mask)

@@ -1,7 +1,7 @@
 """Where each site of a layer lies, judged from the graph of a dry run. No module is known by its name."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from exo_jupyter.engines.layer_sites import (
     LayerSites,
 )
 from exo_jupyter.engines.torch.dataflow import Dataflow
-from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout, Slot
+from exo_jupyter.engines.torch.kv_cache.layout import CacheLayout
 from exo_jupyter.engines.torch.loading.skeleton import Model
 from exo_jupyter.engines.torch.probes.attention import widened
 from exo_jupyter.engines.torch.probes.graph import REARRANGING, RESHAPING, Node, Tap
@@ -56,7 +56,7 @@ def find_sites(model: Model, flow: Dataflow, layout: CacheLayout, layers: range)
         return dict.fromkeys(layers, _closed(NOT_IN_ORDER))
     try:
         runs = record_layers(model, layers)
-        judged = {layer: _Judge(runs, layer, layout.of_layer(layer).values()).judge() for layer in runs}
+        judged = {layer: _Judge(runs, layer, layout).judge() for layer in runs}
     except Exception as error:  # such a model still generates
         reason = f"its code could not be followed ({type(error).__name__}: {error})"
         return dict.fromkeys(layers, _closed(reason))
@@ -85,8 +85,9 @@ class _Term(NamedTuple):
 class _Judge:
     """Finds the sites of one layer."""
 
-    def __init__(self, runs: Mapping[int, LayerRun], layer: int, slots: Collection[Slot]) -> None:
+    def __init__(self, runs: Mapping[int, LayerRun], layer: int, layout: CacheLayout) -> None:
         self._runs, self._run, self._layer = runs, runs[layer], layer
+        slots = [slot for slot in layout.slots.values() if layer in slot.writers]
         self._is_recurrent = any(slot.recurrent or slot.is_own for slot in slots)
         self._has_rows = any(slot.has_rows for slot in slots)  # only then does our cache see them stored
         self._sites = ProbeSites(hidden=self._run.given.tensor.shape[-1], counts=self._run.counts)
