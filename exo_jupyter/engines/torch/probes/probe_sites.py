@@ -235,12 +235,13 @@ class _Judge:
             sites.taps["residual_mid"] = Tap(states[output.state].place)
         else:
             sites.refuse(["residual_mid"], SIDE_BY_SIDE)
-        last = output.node.reads([*run.matrices, *run.mixtures, *states])
+        last = output.node.reads([*run.matrices, *states])
         if run.mixtures:
             sites.refuse(["neurons"], "its MLP is a mixture of experts")
             mixture, sites.experts = next(iter(run.mixtures.items()))
             sites.taps["router"] = Tap(mixture.place)
-            if len(run.mixtures) > 1 or mixture not in last or len(mixture.operand(1).tensor) != TOKENS:
+            is_used = mixture in output.node.ancestors(states)
+            if len(run.mixtures) > 1 or not is_used or len(mixture.operand(1).tensor) != TOKENS:
                 sites.refuse(["router"], NOT_WEIGHED)
         elif len(last) == 1 and (down := last.pop()) in run.matrices and _width(down.operand(0)):
             sites.down_projection, sites.neurons = down.place.path, _width(down.operand(0))
