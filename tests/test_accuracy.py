@@ -90,6 +90,7 @@ def check_inside(model, source):
         pytest.param(PYTHIA, "cpu", "auto", marks=[needs_cpu, exhaustive]),
         pytest.param(GRANITE, "mlx", "float32", marks=exhaustive),
         pytest.param(OLMO, "mlx", "float32", marks=exhaustive),
+        pytest.param(SMOL, "tinygrad", "auto", marks=[needs("tinygrad"), exhaustive]),
     ],
 )
 def test_other_families_give_transformers_ids_and_greedy_tokens(source, engine, dtype):

@@ -33,69 +33,55 @@ _MLP = {"residual_mid", "router", "neurons", "mlp_output"}
 _STREAM = _MLP | {"attention_output"}
 # The sites that no layer serves, as `site_checks.lacking` counts them. docs/torch-engine.md has the same.
 LACKING = [
-    ({"residual_mid"},
-        "codegen cohere cohere2 cohere2_moe cohere_compass_text falcon gpt_neox gptj nemotron_h phi"),
-    (_ROWS,
+    (
+        {"residual_mid"},
+        "codegen cohere cohere2 cohere2_moe cohere_compass_text falcon gpt_neox gptj nemotron_h phi",
+    ),
+    (
+        _ROWS,
         "axk1 axk2 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 dots3_note dots3_note_text "
         "glm4_moe_lite glm_moe_dsa hy_v4 jetmoe kimi_k25 kimi_linear minicpm3 minimax mistral4 qwen4 "
-        "qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text sarvam_mla youtu"),
-    (_STREAM,
+        "qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text sarvam_mla youtu",
+    ),
+    (
+        _STREAM,
         "bart beam bert bert-generation big_bird blenderbot-small camembert data2vec-text deepseek_v4 "
         "diffllama doge electra ergo ernie gemma3n gemma3n_text git hy_v4 inkling2_text longcat_flash "
         "marian minimax muse_spark mvp plbart rembert roberta roc_bert roformer trocr xlm-roberta "
-        "xmod zaya"),
-    (_MLP,
-        "falcon_mamba mamba mamba2 zamba zamba2"),
-    ({"router", "neurons"},
-        "jetmoe qwen4 qwen4_text rwkv"),
-    (_ATTENTION,
-        "diffllama falcon_mamba inkling2_text longcat_flash mamba mamba2 rwkv"),
-    ({"values", "heads"},
-        "deepseek_v4 jetmoe"),
-    ({"attention"},
-        "granite_swa granitemoe_swa"),
-    ({"embedding"},
-        "deepseek_v4 gemma3n gemma3n_text hy_v4"),
-    ({"residual", "residual_mid"},
-        "deepseek_v4 gemma3n gemma3n_text hy_v4 inkling2_text rwkv"),
-    (set(ENGINE_SITES),
-        "dory hrm_text inkling2_loop_text"),
+        "xmod zaya",
+    ),
+    (_MLP, "falcon_mamba mamba mamba2 zamba zamba2"),
+    ({"router", "neurons"}, "jetmoe qwen4 qwen4_text rwkv"),
+    (_ATTENTION, "diffllama falcon_mamba inkling2_text longcat_flash mamba mamba2 rwkv"),
+    ({"values", "heads"}, "deepseek_v4 jetmoe"),
+    ({"attention"}, "granite_swa granitemoe_swa"),
+    ({"embedding"}, "deepseek_v4 gemma3n gemma3n_text hy_v4"),
+    ({"residual", "residual_mid"}, "deepseek_v4 gemma3n gemma3n_text hy_v4 inkling2_text rwkv"),
+    (set(ENGINE_SITES), "dory hrm_text inkling2_loop_text"),
 ]
 # How a model differs from the plain decoder, from what transformers' hooks catch, and from the mlx engine.
 PECULIAR = {
-    "sinks": (
-        "deepseek_v4 flint gpt_oss hy_v4 mimo_v2_flash"),
+    "sinks": ("deepseek_v4 flint gpt_oss hy_v4 mimo_v2_flash"),
     "gated heads": (
         "afmoe beam bitnet laguna lfm3 minicpm5_moe muse_glimmer muse_spark qwen3_5 qwen3_5_moe "
-        "qwen3_5_moe_text qwen3_5_text qwen3_next step3p7"),
-    "capped or biased scores": (
-        "bloom doge gemma2 inkling_text mpt vaultgemma"),
-    "unscaled scores": (
-        "gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text gpt_neo"),
-    "more than a sum": (
-        "falcon_h1 gemma4 gemma4_text gemma4_unified gemma4_unified_text"),
-    "more than attention before the middle": (
-        "falcon_h1"),
-    "MLP reads more than the middle": (
-        "inkling_text"),
-    "normed mixture": (
-        "afmoe axk1 flex_olmo gemma4 gemma4_text kolibri1 kolibri1_1"),
+        "qwen3_5_moe_text qwen3_5_text qwen3_next step3p7"
+    ),
+    "capped or biased scores": ("bloom doge gemma2 inkling_text mpt vaultgemma"),
+    "unscaled scores": ("gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text gpt_neo"),
+    "more than a sum": ("falcon_h1 gemma4 gemma4_text gemma4_unified gemma4_unified_text"),
+    "more than attention before the middle": ("falcon_h1"),
+    "MLP reads more than the middle": ("inkling_text"),
+    "normed mixture": ("afmoe axk1 flex_olmo gemma4 gemma4_text kolibri1 kolibri1_1"),
     # These scale them before attention, and the site is before the scale.
-    "queries unlike transformers'": (
-        "opt whisper"),
+    "queries unlike transformers'": ("opt whisper"),
     # transformers scales the sum of the experts' outputs. mlx-lm scales their weights, and so does `sites`.
-    "router unlike transformers'": (
-        "minimax_m3_vl step3p7"),
-    "router unlike mlx's": (
-        "minimax_m3_vl step3p7"),
+    "router unlike transformers'": ("minimax_m3_vl step3p7"),
+    "router unlike mlx's": ("minimax_m3_vl step3p7"),
     # mlx-lm applies the multiplier of the attention's input after them.
-    "heads unlike mlx's": (
-        "falcon_h1"),
+    "heads unlike mlx's": ("falcon_h1"),
     # transformers' cache holds a latent or is of its own kind, where mlx-lm's holds keys and values.
-    "keys only on mlx": (
-        "deepseek_v2 minicpm3 minimax_m3_vl"),
-    "values only on mlx": (
-        "deepseek_v2 minicpm3 minimax_m3_vl"),
+    "keys only on mlx": ("deepseek_v2 minicpm3 minimax_m3_vl"),
+    "values only on mlx": ("deepseek_v2 minicpm3 minimax_m3_vl"),
 }
 
 
