@@ -222,6 +222,10 @@ class Engine(ABC):
         """`cache_bytes` on each of the ranks that this engine stands for: [ranks, sequences]."""
         return np.array([[self.cache_bytes(each) for each in sequences]], np.int64)
 
+    def device_memory(self) -> tuple[int, int]:
+        """The bytes that it holds on a GPU, now and at most so far. Another thread asks, at any time."""
+        return 0, 0
+
     def submit(self, arrays: Sequence[DeviceArray]) -> None:  # noqa: B027
         """Start computing `arrays`, without waiting for them."""
 

@@ -73,6 +73,7 @@ def _serve_shard(
         adapters = {each.name: read_from(each, checkpoint) for each in assign.adapters}
         digests = {} if rank else {name: each.digest for name, each in adapters.items()}
         engine = _load_engine(checkpoint, assign, collectives, report)
+        vitals.device_memory = engine.device_memory
         load_adapters(engine, adapters, report)
         told = range(0) if collectives and rank else layers  # in a tensor split, rank 0 speaks for all
         outline = identity.identified_layers(checkpoint, told, is_last, engine.describe, report)

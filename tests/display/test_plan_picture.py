@@ -17,6 +17,7 @@ def plan(usable, *, left_out=(), problem=""):
             stop=2 * rank + 2,
             engine="mlx",
             threads=1,
+            gpu="Metal" if host == "studio" else "",
             weight_bytes=4 * GB,
             cache_bytes=2 * GB,
             memory=8 * GB,
@@ -50,9 +51,9 @@ def test_the_picture_has_layers_memory_speed_and_the_hosts_left_out():
     assert view.text.splitlines() == [
         "small · fits · llama · 4 layers · encrypted transport · context 4,096 · "
         "about 12 tokens/s · revision 01234567",
-        "  Rank  Layers                    Host    Engine  Host's memory",
-        "  0     0–1     ████████░░░░░░░░  studio  mlx     ████▓▓▒▒░░░░░░░░  8.0 GB of 16.0 GB",
-        "  1     2–3     ░░░░░░░░████████  lab     mlx     ████████▓▓▓▓▒▒▒▒  8.0 GB of 8.0 GB",
+        "  Rank  Layers                    Host    Engine          Host's memory",
+        "  0     0–1     ████████░░░░░░░░  studio  mlx · Metal     ████▓▓▒▒░░░░░░░░  8.0 GB of 16.0 GB",
+        "  1     2–3     ░░░░░░░░████████  lab     mlx · 1 thread  ████████▓▓▓▓▒▒▒▒  8.0 GB of 8.0 GB",
         "  █ 8.0 GB weights  ▓ 4.0 GB cache  ▒ 4.0 GB working space  ░ 8.0 GB free",
         "  attic is left out: it is slow.",
     ]

@@ -271,7 +271,7 @@ def test_a_new_kernel_must_choose_among_models_and_cannot_replace_a_shared_one(s
         ("m = %exo load m --r", ["--ranks", "--replace", "--restarts", "--revision"]),
         ("%exo hosts ", ["add", "discover", "remove", "setup"]),
         ("%exo hosts add a --s", ["--slots", "--ssh-options"]),
-        ("%exo load m --engine ", ["auto", "cpu", "mlx"]),
+        ("%exo load m --engine ", ["auto", "cpu", "mlx", "tinygrad", "torch"]),
         ("%exo load --ranks 2 my", ["my\\ \\#1\\ models/"]),
         ("%exo load 'my #1 models/", ["'my #1 models/scripted/"]),
         ("%exo plan deeps", ["deepseek-v3.2-4bit", "deepseek-v3.2-8bit"]),

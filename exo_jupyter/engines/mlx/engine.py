@@ -163,6 +163,9 @@ class MlxEngine(
     def cache_bytes(self, sequence: int | None = None) -> int:
         return self._store.nbytes(sequence)
 
+    def device_memory(self) -> tuple[int, int]:
+        return mx.get_active_memory(), mx.get_peak_memory()
+
     def submit(self, arrays: Sequence[DeviceArray]) -> None:
         mx.async_eval(list(arrays))
 

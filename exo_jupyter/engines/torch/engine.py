@@ -28,7 +28,7 @@ from exo_jupyter.engines.torch.dry_run import as_refusal, dry_run
 from exo_jupyter.engines.torch.gradients.backpropagator import Backpropagator
 from exo_jupyter.engines.torch.kv_cache.store import CacheStore
 from exo_jupyter.engines.torch.lens import Lens
-from exo_jupyter.engines.torch.loading.devices import default_device
+from exo_jupyter.engines.torch.loading.devices import default_device, memory_on
 from exo_jupyter.engines.torch.loading.skeleton import decoder_layers, skeleton
 from exo_jupyter.engines.torch.loading.weights import read_parameters
 from exo_jupyter.engines.torch.matrices import TorchMatrices
@@ -54,7 +54,7 @@ class TorchEngine(
 
     def __init__(self, checkpoint: Checkpoint, shard: Shard, report: OnProgress) -> None:
         torch.set_num_threads(shard.threads)
-        device = default_device()
+        device = self._device = default_device()
         try:
             with as_refusal():
                 found = dry_run(checkpoint, shard.dtype, shard.trust_remote_code, shard.layers)
@@ -132,6 +132,9 @@ class TorchEngine(
 
     def cache_bytes(self, sequence: int | None = None) -> int:
         return self._store.nbytes(sequence)
+
+    def device_memory(self) -> tuple[int, int]:
+        return memory_on(self._device)
 
     def evict(self, sequence: int, positions: Sequence[int], heads: HeadMask | None = None) -> None:
         with self._store.access(sequence) as cache:

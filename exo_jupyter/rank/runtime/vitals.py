@@ -23,6 +23,7 @@ class Vitals:
     def __init__(self) -> None:
         self.longest_silence: Callable[[], tuple[int, float]] = lambda: (0, 0.0)  # a peer, and seconds
         self.text_worker: Callable[[], int | None] = lambda: None  # its pid
+        self.device_memory: Callable[[], tuple[int, int]] = lambda: (0, 0)  # the engine's, once it is loaded
         self._peak_memory = 0
         self.warm = False  # whether the warm-up is over
         self.requests: tuple[int, ...] = ()
@@ -77,11 +78,10 @@ class Vitals:
 
     def heartbeat(self) -> Heartbeat:
         # A GPU's buffers need not show in the resident size.
-        mx = sys.modules.get("mlx.core")
-        on_device = getattr(mx, "get_active_memory", int)()
+        on_device, device_peak = self.device_memory()
         worker = resident_bytes(self.text_worker())
         memory = max(self._process.memory_info().rss, on_device) + worker
-        own_peak = max(_peak_resident_bytes(), getattr(mx, "get_peak_memory", int)())
+        own_peak = max(_peak_resident_bytes(), device_peak)
         self._peak_memory = max(self._peak_memory, memory, own_peak + worker)
         unheard_rank, unheard_seconds = self.longest_silence()
         return Heartbeat(

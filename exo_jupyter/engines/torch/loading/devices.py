@@ -19,6 +19,14 @@ def default_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def memory_on(device: torch.device) -> tuple[int, int]:
+    """The bytes that this process has taken from a GPU, now and at most. MPS records no peak."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device), torch.cuda.max_memory_reserved(device)
+    taken = torch.mps.driver_allocated_memory() if device.type == "mps" else 0
+    return taken, taken
+
+
 def compute_dtype(checkpoint: Checkpoint, dtype: Dtype) -> torch.dtype:
     """The type of the weights, the activations and the caches, on any device.
 
