@@ -55,7 +55,7 @@ def theirs(model_type, folder):
         for module in model.modules():
             module.register_forward_pre_hook(note_inputs)
         model(input_ids=torch.tensor([TOKENS]), use_cache=False)
-    return {site: [array.numpy() for array in arrays] for site, arrays in found.items()}
+    return {site: [array.numpy(force=True) for array in arrays] for site, arrays in found.items()}
 
 
 def ours(folder):

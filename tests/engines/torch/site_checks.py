@@ -22,14 +22,15 @@ _UPSTREAM = {"embedding", "queries", "keys", "values", "scores", "heads"}  # of 
 class Model:
     """A checkpoint on one engine, cut in the middle if it can be."""
 
-    def __init__(self, folder, engine="torch", dtype="float32", edges=()):
+    def __init__(self, folder, engine="torch", dtype="float32", edges=(), cache_bits=None):
         checkpoint, self.folder, self.edges = Checkpoint(folder), folder, edges
         if not edges:
             structure, _ = engine_survey(engine)(checkpoint, Survey(str(folder), dtype=dtype))
             self.edges = [0, *structure.cuts[len(structure.cuts) // 2 :][:1], structure.n_layers]
         self._parts = [range(*ends) for ends in pairwise(self.edges)]
         self.engines = [
-            make_engine(engine, checkpoint, Shard(each, dtype), lambda *_: None) for each in self._parts
+            make_engine(engine, checkpoint, Shard(each, dtype, cache_bits=cache_bits), lambda *_: None)
+            for each in self._parts
         ]
         self.facts = [self.owner(layer).describe(layer) for layer in range(self.edges[-1])]
 

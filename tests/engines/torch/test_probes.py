@@ -207,6 +207,30 @@ def test_a_layer_that_takes_another_path_than_in_the_dry_run_is_not_probed_at_a_
         del mlp.forward
 
 
+@pytest.mark.exhaustive
+def test_keys_that_are_appended_only_in_long_sequences_are_not_taken_for_tokens(tmp_path):
+    from tests.engines.reference import sweep
+    from tests.engines.reference.configs.causal import tiny_settings
+
+    rates = {"compressed_sparse_attention": 8, "heavily_compressed_attention": 16}
+    sweep.make("deepseek_v4", tiny_settings("deepseek_v4") | {"compress_rates": rates}, tmp_path / "model")
+    facts = Model(tmp_path / "model", edges=[0, 4]).facts
+    assert ["attention" in each.unserved for each in facts] == [False, True, True, False]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["bloom", "gpt_oss", "deepseek_v3"])
+def test_sites_are_served_over_rows_in_8_bits_and_after_an_eviction(name, folder_of):
+    model, gone = Model(folder_of(name), edges=[0, 4], cache_bits=8), []
+    for sequence in range(2):
+        model.run(0, TOKENS[:6], sequence=sequence)
+        if "evict" not in model.facts[0].unable:
+            model.engines[0].evict(sequence, gone := [1, 4])
+    probe = Recorder(served(model), range(2))
+    assert_array_equal(model.run(6, TOKENS[6:8], probe=probe), model.run(6, TOKENS[6:8], sequence=1))
+    assert probe.positions[1].tolist() == [each for each in range(8) if each not in gone]
+
+
 def test_the_lens_takes_more_rows_than_the_model_has_positions(whole):
     model, probe = whole("opt"), Recorder([("residual", 3)])
     logits = model.run(0, TOKENS, probe=probe)

@@ -151,7 +151,7 @@ class _Judge:
     def _find_pairs(self, attention: _Attention, scores: Node, interface: Interface | None) -> None:
         sites = self._sites
         sites.taps |= {"scores": Tap(scores.place), "attention": attention.output.tap(0)}
-        if scores.tensor.shape[-2:] != (TOKENS, TOKENS):
+        if scores.tensor.shape[-2:] != (TOKENS, TOKENS) or self._appends_keys(scores):
             sites.refuse(PAIR_SITES, "it does not attend to one key for each token")
         elif not widened(scores.tensor).triu(1).isinf().sum(-1).eq(torch.arange(TOKENS).flip(0)).all():
             sites.refuse(PAIR_SITES, "it masks its scores in a way of its own")
@@ -159,6 +159,12 @@ class _Judge:
             sites.refuse(PAIR_SITES, _OWN_SCORES)
         elif interface and interface.output.source(REARRANGING) is not attention.output:
             sites.refuse(["attention"], "it scales the outputs of its heads, in place of their weights")
+
+    def _appends_keys(self, scores: Node) -> bool:
+        """DeepSeek V4 adds compressed keys to its cache's, and has none yet in a dry run."""
+        rows = [each for pair in self._run.fetched for each in pair]
+        joins = (node for node in scores.ancestors(rows) if node.name == "cat" and node.reads(rows))
+        return any(not each.tensor.numel() for node in joins for _, each in node.operands)
 
     def _find_rows(self, attention: _Attention, product: Node) -> None:
         """What the cache returns must be what attention uses."""
