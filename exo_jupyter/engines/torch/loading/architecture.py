@@ -21,7 +21,7 @@ def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, 
     if model_file := checkpoint.written.get("model_file"):
         raise Unsupported(f"it brings its own code for MLX, {model_file}")
     own = named if isinstance(named := checkpoint.written.get("auto_map"), dict) else {}
-    own_class = own.get("AutoModelForCausalLM")
+    own_class = own.get("AutoModelForCausalLM") or own.get("AutoModelForImageTextToText")
     if own_class and trust_remote_code:
         config_class = _import_own(checkpoint, own["AutoConfig"]) if "AutoConfig" in own else None
         written = copy.deepcopy(checkpoint.written)

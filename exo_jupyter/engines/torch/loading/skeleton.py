@@ -139,7 +139,7 @@ def _part(make: Callable[..., nn.Module], config: Config, **options: Any) -> nn.
     try:
         return make(config, **options)
     except ImportError:
-        if hasattr(config, "max_position_embeddings"):
+        if hasattr(config, "max_position_embeddings"):  # it is the decoder
             raise
         return nn.Module()
 
