@@ -48,8 +48,8 @@ _COMPLETE |= {
     "phi3",
     "phimoe",
 }
-# Their files have one copy of the attention that several layers share.
-_SHARED = {"zamba", "zamba2"}
+# Zamba's files have one copy of what layers share. transformers resets a row of the others' embeddings.
+_UNLIKE_THEIR_FILES = {"youtu", "zamba", "zamba2", "zaya"}
 
 
 def tiny_checkpoint(model_type, folder):
@@ -76,7 +76,7 @@ def test_each_matrix_is_in_the_files_and_makes_its_activations(loaded):
     found, refused = matrices_of(model)
     assert not (refused and name in _COMPLETE)
     assert_array_equal(model.run(0, TOKENS), before)
-    assert name in _SHARED or not not_in_the_files(found, folder)
+    assert name in _UNLIKE_THEIR_FILES or not not_in_the_files(found, folder)
     assert not unlike_their_sites(found, model)
 
 
@@ -178,7 +178,7 @@ def _without_grad(x):
     import torch
 
     with torch.no_grad():
-        return x * 2
+        return x.float() * 2  # which is `x` itself
 
 
 def _written_into_a_view(x):
@@ -203,7 +203,7 @@ def _assigned(x):
         (_written_into_a_view, True),
         (_assigned, True),
         (lambda x: x[x.detach().argsort()], False),
-        (lambda x: x * (_without_grad(x) > 1) + x.new_ones(3), False),
+        (lambda x: (_without_grad(x) > 1) * x + x.new_ones(3), False),
     ],
 )
 def test_a_value_that_autograd_misses_is_noticed_and_a_choice_is_not(code, is_cut):

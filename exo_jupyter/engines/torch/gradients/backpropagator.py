@@ -117,7 +117,7 @@ class Backpropagator:
                 ) from None
 
     def _run_trial(self, block: range, tape: Tape, received: Any) -> list[torch.Tensor]:
-        """An empty block stands for the head. The first has no input, so it is followed from the embedding."""
+        """An empty block stands for the head. The first is followed from the embedding."""
         tokens, embedding = [0] * PASSES[0], self._passes.model.get_input_embeddings()
         hook = embedding.register_forward_hook(lambda _, __, x: x if block.start else tape.followed(x))
         with hook, SeveredValues() as severed:
@@ -176,7 +176,7 @@ class _ShortSums(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         if function is not nn.functional.linear or kwargs or args[0].dtype != torch.float32:
             return function(*args, **(kwargs or {}))
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         product = torch.cat([function(x, part) for part in weight.split(_OUTPUTS_AT_ONCE)], -1)
         return product if bias is None else product + bias
 

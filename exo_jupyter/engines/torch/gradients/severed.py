@@ -39,14 +39,19 @@ class SeveredValues(TorchFunctionMode):  # type: ignore[misc]
         given = _floats((args, kwargs))
         is_unseen = function in _DETACHING + _LEAVING or not torch.is_grad_enabled()
         severs = any(self._is_severed(each) or (is_unseen and each.requires_grad) for each in given)
+        versions = {id(each): each._version for each in given if function is not _Tensor.detach_}  # noqa: SLF001
         result = function(*args, **(kwargs or {}))
         if severs:
             self._has_left |= function in _LEAVING
             for each in _floats(args[0] if function is _Tensor.__setitem__ else result):
-                is_changed_view = each._base is not None and any(each is x for x in given)  # noqa: SLF001
-                changed = [each, each._base] if is_changed_view else [each]  # noqa: SLF001
-                self._severed |= {id(x): x for x in changed}
+                self._mark(each, versions.get(id(each)))
         return result
+
+    def _mark(self, result: torch.Tensor, version: int | None) -> None:
+        """`version` is the one that it had as an argument, if it was one. `to` may return that unchanged."""
+        if result._version != version:  # noqa: SLF001
+            written = None if version is None else result._base  # noqa: SLF001
+            self._severed |= {id(each): each for each in (result, written) if each is not None}
 
     def _is_severed(self, tensor: torch.Tensor) -> bool:
         """An `autograd.Function` computes unseen, but then gives its result a backward rule of its own."""
