@@ -33,7 +33,7 @@ _CGROUP_VERSIONS = {
     "": (".", "memory.max", ("anon", "shmem")),
     "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
-_GPU_SECONDS = 40  # PyTorch's first import from a slow disk
+_GPU_SECONDS = 20  # within ANSWER_SECONDS. Engines that are named get twice that: PyTorch imports slowly
 
 
 def inspect(wanted: Sequence[str] = ()) -> HostReport:
@@ -43,7 +43,7 @@ def inspect(wanted: Sequence[str] = ()) -> HostReport:
     gpus = {}
     for name in dict.fromkeys([*usual, *wanted]):
         if name in engines and engines[name].gpu and (gpu := find_plugin(name).gpu()):
-            if memory := _gpu_memory(gpu.query):
+            if memory := _gpu_memory(gpu.query, _GPU_SECONDS * (2 if wanted else 1)):
                 gpus[name] = gpu, memory
             else:
                 fault = gpu.advice or "Check its driver."
@@ -117,10 +117,10 @@ def _standing(plugin: Plugin) -> HostEngine:
     return HostEngine(gpu=gpu.kind if gpu else "")
 
 
-def _gpu_memory(query: str) -> tuple[int, int] | None:
+def _gpu_memory(query: str, seconds: float) -> tuple[int, int] | None:
     """In all, and free."""
     try:
-        asked = subprocess.run([sys.executable, "-P", "-c", query], capture_output=True, timeout=_GPU_SECONDS)
+        asked = subprocess.run([sys.executable, "-P", "-c", query], capture_output=True, timeout=seconds)
         total, free = map(int, asked.stdout.split())
     except (ValueError, subprocess.TimeoutExpired):  # the engine is built for a GPU, but finds none
         return None

@@ -94,7 +94,7 @@ def mac(monkeypatch):
         figures = {"total": total, "available": available, "active": active}
         memory = SimpleNamespace(**{name: int(value * GIB) for name, value in figures.items()})
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-        monkeypatch.setattr(host_report, "_gpu_memory", lambda query: (int(limit * GIB),) * 2)
+        monkeypatch.setattr(host_report, "_gpu_memory", lambda *_: (int(limit * GIB),) * 2)
         return host_report.inspect()
 
     return inspect
