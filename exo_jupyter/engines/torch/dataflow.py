@@ -39,6 +39,9 @@ class Dataflow:
 
     vocab_size: int  # of the logits
     embedded: int  # the number of tokens that it can be given
+    uncounted: set[
+        int
+    ]  # tokens that take no position, which a later chunk would not know (RoBERTa's padding)
     in_order: bool  # whether a pass calls its layers at most once, from first to last
     layers: list[LayerInputs]
     head: LayerInputs
@@ -123,6 +126,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return Dataflow(
             vocab_size=vocab_size,
             embedded=getattr(self._model.get_input_embeddings(), "num_embeddings", vocab_size),
+            uncounted={
+                each.padding_idx
+                for each in self._model.modules()
+                if hasattr(each, "create_position_ids_from_input_ids")
+            },
             in_order=bool(first) and all(each == sorted(set(first)) for each in self._calls),
             layers=layers,
             head=head,

@@ -15,6 +15,7 @@ from exo_jupyter.engines.torch.kv_cache.store import CacheStore
 from exo_jupyter.engines.torch.pipeline_parallel import Keeper, PipelineStage
 from exo_jupyter.engines.torch.probes.prober import Prober, host_visitor
 from exo_jupyter.protocol.arrays import Boundary, Floats
+from exo_jupyter.protocol.errors import RequestError
 
 Result = Boundary | Floats
 
@@ -124,4 +125,10 @@ class ShardRunner:
         tokens = np.array([each.tokens for each in group], np.int64)
         if not 0 <= tokens.min() <= tokens.max() < self._flow.embedded:
             raise ValueError(f"This model's token ids go from 0 to {self._flow.embedded - 1}.")
+        for token in self._flow.uncounted:
+            if token in tokens:
+                raise RequestError(
+                    f"This model gives its padding token, {token}, no position, which a cache cannot follow. "
+                    "Leave that token out."
+                )
         return torch.from_numpy(tokens).to(self._device)

@@ -168,6 +168,12 @@ def test_a_segment_fails_alone(load, changes, words):
     assert tiny.compare(logits, model.reference(22)[9:10]) == RIGHT
 
 
+def test_a_token_that_takes_no_position_is_refused(load):
+    model = load("roberta", pad_token_id=1)
+    (failure,) = model.shard(0, 2).forward([Segment(0, 0, [5, 1, 9])])
+    assert "padding token, 1, no position" in str(failure)
+
+
 def test_layers_that_share_keys_are_not_parted(load):
     model = load("gemma3n_text")
     structure = model.structure()
