@@ -34,19 +34,21 @@ TOLERANCES = {None: 3e-4, 16: 0.02, 8: 0.3}
 _numbers = count()
 
 
-class Surveyed(NamedTuple):
+class Findings(NamedTuple):
+    """What a survey returns."""
+
     structure: Structure
     facts: EngineFacts
 
 
-def survey_of(name: str, folder: Path, dtype: Dtype = "float32", **options: Any) -> Surveyed:
+def survey_of(name: str, folder: Path, dtype: Dtype = "float32", **options: Any) -> Findings:
     """Raises Unsupported if the engine declines. `options` are fields of a Survey."""
     if lack := find_plugin(name).lack():
         pytest.fail(f"The {name} engine cannot run here: {lack.reason}. {lack.install}", pytrace=False)
     request = Survey(str(folder), dtype=dtype, **options)
     checkpoint = Checkpoint(folder, Path(request.headers) if request.headers else None, request.bits)
     try:
-        return Surveyed(*engine_survey(name)(checkpoint, request))
+        return Findings(*engine_survey(name)(checkpoint, request))
     except LoadError as refusal:
         raise Unsupported(str(refusal)) from refusal
 
@@ -89,7 +91,7 @@ def some_heads(count: int, seed: int = 0) -> HeadMask:
 class Pipeline:
     """A four-layer model in shards. Tests share it, each with sequences of its own."""
 
-    survey: Surveyed  # if `load` has made it
+    survey: Findings  # if `load` has made it
 
     def __init__(
         self,

@@ -75,7 +75,8 @@ class Survey(Part):
     def test_the_declaration_imports_no_model_code(self) -> None:
         """Every kernel and server imports it."""
         command = [sys.executable, "-c", _IMPORTS_MODEL_CODE, self.engine]
-        assert subprocess.check_output(command, text=True).split()[-1] == "False"
+        does = subprocess.check_output(command, text=True).split()[-1] == "True"
+        assert not does, "It imports exo_jupyter.engines. Keep it apart from the engine and its survey."
 
     def test_a_plain_llama_is_accepted_from_its_headers_alone(self, tmp_path: Path) -> None:
         """Most tests are skipped if it is declined, so this one fails."""
