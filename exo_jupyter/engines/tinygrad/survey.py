@@ -84,6 +84,8 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         )
     if quantization_of(checkpoint.config):
         raise Unsupported("its weights are quantised")
+    if checkpoint.config.get("model_file"):
+        raise Unsupported("it comes with its own model code")
     model = _read_settings(checkpoint)
     expected = model.shapes(range(len(model.windows)))
     for name in sorted(checkpoint.names):

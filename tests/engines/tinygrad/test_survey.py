@@ -36,6 +36,7 @@ def test_it_states_the_size_of_float32_weights_and_caches(tmp_path, variant, sca
         ("llama", {"residual_multiplier": 0.5}, "unfamiliar setting residual_multiplier"),
         ("llama", {"is_causal": False}, "sets is_causal to False"),
         ("llama", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("llama", {"model_file": "own.py"}, "its own model code"),
         ("llama", {"partial_rotary_factor": 0.4}, "whole heads"),
         ("llama", {"num_key_value_heads": 4}, "evenly"),
         ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "quantised"),
