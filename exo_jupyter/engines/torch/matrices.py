@@ -34,6 +34,7 @@ from exo_jupyter.protocol.model_spec import LayerFacts, Site
 
 _DECODE = -1  # the dry run's pass of one token
 _SAME_DIRECTION = 0.9999  # a cosine that rounding to bfloat16 stays above
+_LOUD = 16  # so that adding a position's embedding rounds little of a token's away
 # The place of the left factor among a product's arguments. The right one follows it.
 _PRODUCTS = {
     **dict.fromkeys([nn.functional.linear, torch.mm, torch.matmul, Tensor.matmul, Tensor.__matmul__], 0),
@@ -62,7 +63,7 @@ class TorchMatrices(Matrices[Tensor]):
         passes, found = self._passes, list[Tensor]()
         if role == "embedding":
             table = passes.model.get_input_embeddings()
-            return [table.weight] if isinstance(table, nn.Embedding) else []
+            return [table.weight] if isinstance(table, nn.Embedding) and self._enters_as_it_is(table) else []
         if (depth := len(passes.flow.layers)) in self._ties:
             return []
 
@@ -77,6 +78,29 @@ class TorchMatrices(Matrices[Tensor]):
         with suppress(RuntimeError), torch.no_grad(), _without_norms(passes.model), products:
             passes.logits([0], received, [0])
         return found
+
+    def _enters_as_it_is(self, table: nn.Embedding) -> bool:
+        """Whether a row of the table is added to the first layer's input, at most scaled and normalised."""
+
+        def on_layer(original: Any, _: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return leave_with(first_argument(original, args, kwargs)[0])
+
+        def stream_with(row: Tensor) -> Tensor:
+            with (
+                torch.no_grad(),
+                _without_norms(passes.model),
+                table.register_forward_hook(lambda _, __, x: torch.zeros_like(x) + row.to(x.dtype)),
+                overridden(decoder_layers(passes.model)[0], on_layer),
+                suppress(RuntimeError),
+            ):
+                try:
+                    passes.run(range(1), [0], None)
+                except Found as found:
+                    return found.args[0].flatten()[: len(row)].float()
+            return torch.zeros_like(row)
+
+        passes, marker = self._passes, _random(table.embedding_dim, self._passes.device)
+        return _is_multiple(stream_with(_LOUD * marker) - stream_with(0 * marker), marker)
 
     def _reading(self, site: Site, layer: int) -> Tensor | None:
         products = _Products(lambda matrix, reads_marker: leave_with(matrix) if reads_marker else None)
@@ -121,7 +145,7 @@ class _Products(TorchFunctionMode):  # type: ignore[misc]
 
     def mark(self, like: Tensor) -> Tensor:
         """Random values, to be put in the place of `like`."""
-        self._marker = torch.randn(like.numel(), generator=torch.Generator().manual_seed(0)).to(like.device)
+        self._marker = _random(like.numel(), like.device)
         return self._marker.to(like.dtype, copy=True).reshape(like.shape)
 
     def __torch_function__(
@@ -134,6 +158,10 @@ class _Products(TorchFunctionMode):  # type: ignore[misc]
                 if (outputs := self._answer(matrix, _is_multiple(x, self._marker))) is not None:
                     return outputs.to(x.device).repeat(*x.shape[:-1], 1)
         return function(*args, **(kwargs or {}))
+
+
+def _random(count: int, device: torch.device) -> Tensor:
+    return torch.randn(count, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def _is_stored(weight: Tensor) -> bool:

@@ -136,6 +136,14 @@ def test_a_fused_and_transposed_matrix_is_taken_apart_in_bfloat16(gpt2, narrow):
             assert_array_equal(narrow.matrix(role, 2, rows), matrix[rows], strict=True)
 
 
+def test_the_ends_of_a_tied_model_are_its_table_of_tokens(gpt2, narrow):
+    from safetensors.numpy import load_file
+
+    table = load_file(gpt2 / "model.safetensors")["transformer.wte.weight"]
+    assert_array_equal(narrow.matrix("embedding", 0), table)
+    assert_array_equal(narrow.matrix("unembedding", 3), table)
+
+
 def test_a_backward_pass_in_bfloat16_is_near_and_leaves_no_graph(gpt2, narrow):
     import torch
 
