@@ -66,7 +66,10 @@ class RankChoice:
             return
         for name in self._auto[: self._auto.index(taken)] if taken in self._auto else ():
             if not self.engines[name].lack and (reason := self.why_not(name, surveyed)):
-                yield f"The {name} engine declined this model: {reason}"
+                first, *output = reason.splitlines()  # of a survey that crashed, the last line says why
+                yield " ".join(
+                    [f"The {name} engine declined this model: {first}", *map(str.strip, output[-1:])]
+                )
         for name, engine in self.engines.items():
             is_possible = not engine.lack and name not in self._unfit and name not in surveyed.declined
             if engine.gpu and is_possible and not self.engines[taken].gpu:

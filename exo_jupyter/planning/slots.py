@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from exo_jupyter.planning.engine_choice import EngineChoice, RankChoice
+from exo_jupyter.plugins.registry import declaration_of
 from exo_jupyter.plugins.selection import unfit_engines
 from exo_jupyter.protocol.load_options import LoadOptions
 from exo_jupyter.protocol.messages.agent import HostEngine
@@ -92,12 +93,16 @@ def arrange(
     engines, notes = engine_choice(options, machines, has_adapters=has_adapters).take(surveyed)
     facts = surveyed.facts(engines)
     slots = [
-        RankSlot(machine, engine, options.threads or max(1, machine.cores // count), count)
+        RankSlot(machine, engine, _threads(engine, options.threads or machine.cores // count), count)
         for engine, (machine, count) in zip(engines, _places(options, machines), strict=True)
     ]
     if any(slot.gpu and slot.weight_scale(facts) > 1 for slot in slots):
         notes.append("A GPU holds the weights in float32 too, which widens them.")
     return Arrangement(slots, facts, " ".join(notes))
+
+
+def _threads(engine: str, offered: int) -> int:
+    return max(1, min(offered, declaration_of(engine).max_threads or offered))
 
 
 def _places(options: LoadOptions, machines: Sequence[HostOffer]) -> list[tuple[HostOffer, int]]:

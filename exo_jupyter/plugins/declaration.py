@@ -66,10 +66,12 @@ class EngineDeclaration:
             Unsupported where installing them would not help. Only for an engine that `auto` takes.
         capabilities: The optional parts of the interface that its class has.
         quantises: Whether it takes `bits=`.
+        max_threads: The most that a rank uses, if it does not follow `Shard.threads`.
         requires: The distributions without which it does not run. `hosts setup` installs them.
         packages: Other distributions whose versions can change its results.
         model_code: The distribution whose code its survey reads. A host needs this machine's version.
-        extra: The extra of the declaring distribution that installs `requires`, if they are optional.
+        extra: The extra of the declaring distribution that installs `requires`, if they are optional. The
+            engine runs only with versions that this allows.
         check: Says what else it lacks on this machine, if anything. It must be quick.
         gpu: Says which GPU it would use on this machine, if any. It must be quick too.
         costs: For the planner.
@@ -84,6 +86,7 @@ class EngineDeclaration:
     screen: str | None = None
     capabilities: tuple[CapabilityName, ...] = ()
     quantises: bool = False
+    max_threads: int | None = None
     requires: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
     model_code: str | None = None
@@ -95,7 +98,7 @@ class EngineDeclaration:
     isolated: bool = True
 
     def __post_init__(self) -> None:
-        kinds: dict[str, Any] = {"costs": EngineCosts, "auto": AutoOrder | None}
+        kinds: dict[str, Any] = {"costs": EngineCosts, "auto": AutoOrder | None, "max_threads": int | None}
         kinds |= dict.fromkeys(("summary", "engine", "survey"), str)
         kinds |= dict.fromkeys(("capabilities", "requires", "packages"), tuple | list | frozenset | set)
         for field, kind in kinds.items():

@@ -17,6 +17,7 @@ ENGINE = EngineDeclaration(
     summary="Llama-style decoders, as the worked example of a plug-in",
     engine="exo_jupyter.engines.tinygrad.engine:TinygradEngine",
     survey="exo_jupyter.engines.tinygrad.survey:survey",
+    max_threads=1,
     requires=("tinygrad",),
     extra="tinygrad",
     check=_check,

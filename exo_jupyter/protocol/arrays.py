@@ -78,8 +78,8 @@ class Tensor(Record, frozen=True):
 class Boundary(Record, frozen=True):
     """What one layer hands to the next, for one sequence.
 
-    With `layout` None it is a single hidden state, [1, tokens, hidden] for the families that both
-    engines run, in any float type. Otherwise `layout` tells the mlx engine how the tensors nest.
+    With `layout` None it is a single hidden state, in any float type: [1, tokens, hidden] wherever
+    another engine may take over. Otherwise `layout` tells the same engine how the tensors nest.
     """
 
     tensors: tuple[Tensor, ...]

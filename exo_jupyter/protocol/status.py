@@ -97,7 +97,7 @@ class ModelInfo(Record, frozen=True, kw_only=True):
     context: int
     dtype: Dtype
     has_chat_template: bool
-    engine_note: str  # why `auto` did not choose the cpu engine
+    engine_note: str  # why `auto` passed over the engines that it prefers
     ranks: tuple[RankInfo, ...]
     stages: tuple[ProgressLine, ...]  # only while loading or restarting
     requests: int  # running or waiting

@@ -76,6 +76,18 @@ def test_the_plan_names_a_gpu_that_another_engine_would_use():
         assert arranged([host], **given)[0].note == ""
 
 
+def test_the_plan_has_no_traceback_of_an_engine_that_was_passed_over():
+    crash = "its survey failed.\n  Traceback:\n    import torch\n  ImportError: libcudnn"
+    found = Surveyed({"mlx": FACTS}, {"cpu": "", "torch": crash})
+    note = arrange(options(), [offer("a", GB, LINUX)], found).note
+    assert note == "The torch engine declined this model: its survey failed. ImportError: libcudnn."
+
+
+def test_a_rank_is_given_no_more_threads_than_its_engine_uses():
+    slots = arranged([LINUX], engine=["tinygrad", "cpu"], threads=4)[0].slots
+    assert [slot.threads for slot in slots] == [1, 4]
+
+
 def test_hosts_may_have_different_engines():
     assert engines([LINUX, NO_TORCH], ["cpu"]) == ["torch", "mlx"]
     with pytest.raises(LoadError, match=r"(?s)No engine on b .*it would run this model, but .* Run setup"):
