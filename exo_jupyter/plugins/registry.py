@@ -1,5 +1,6 @@
 """Finds the installed engines by their entry points. One that is broken leaves the others as they are."""
 
+import contextlib
 import functools
 import importlib
 import re
@@ -30,11 +31,33 @@ class Plugin(NamedTuple):
     distribution: str
     declaration: EngineDeclaration | None
     fault: str = ""  # a clause
+    requirements: tuple[str, ...] = ()  # of its distribution, as that states them
 
     def missing(self) -> list[str]:
         """The distributions that it requires and this machine lacks."""
         required = self.declaration.requires if self.declaration else ()
         return [name for name in required if not installed_version(name)]
+
+    def mismatches(self) -> list[str]:
+        """A clause for each installed library that its extra would replace, as it may have come otherwise."""
+        if not (self.declaration and (extra := self.declaration.extra)) or self.missing():
+            return []
+        from packaging.requirements import Requirement  # 20 ms, which a plain install need not spend
+        from packaging.version import Version
+
+        clauses = []
+        for text in self.requirements:
+            with contextlib.suppress(ValueError):  # a version or a requirement in no standard form
+                need = Requirement(text)
+                if (
+                    (marker := need.marker)
+                    and marker.evaluate({"extra": extra})
+                    and not marker.evaluate({"extra": ""})
+                ):
+                    version = installed_version(need.name)
+                    if version and Version(version).base_version not in need.specifier:
+                        clauses.append(f"it needs {need.name}{need.specifier}, not {version}")
+        return clauses
 
     def lack(self) -> Lack | None:
         """Why it cannot run on this machine, if it cannot."""
@@ -45,20 +68,25 @@ class Plugin(NamedTuple):
             _answer(self.declaration, "gpu", Gpu)
         except _PluginError as error:
             return Lack(str(error))
-        missing = self.missing()
-        if not missing or (other and not other.install):
+        if missing := self.missing():
+            reason = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed"
+        else:
+            reason = ", and ".join(self.mismatches())
+        if not reason or (other and not other.install):
             return other
-        reason = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed"
         if other:
             return Lack(f"{reason}, and {other.reason}", f"{self.install_line()} && {other.install}")
         return Lack(reason, self.install_line())
 
     def install_line(self) -> str:
-        """pip finds the extras of a distribution that is installed, even if no index has it."""
+        """pip finds the extras of a distribution that is installed, even if no index has it.
+
+        Without the version, an extra that cannot be met makes it take any other package of that name.
+        """
         assert self.declaration
         if extra := self.declaration.extra:
-            return pip_install(f"{self.distribution}[{extra}]")
-        return pip_install(*self.declaration.requires or [self.distribution])
+            return pip_install(f"{self.distribution}[{extra}]=={installed_version(self.distribution)}")
+        return pip_install(*self.declaration.requires)
 
     def gpu(self) -> Gpu | None:
         """Only for one that has no `lack`."""
@@ -161,7 +189,8 @@ def _load(point: metadata.EntryPoint) -> Plugin:
         return broken(f"raised {type(error).__name__} ({error})")
     if not isinstance(declaration, EngineDeclaration):
         return broken("is not an EngineDeclaration")
-    return Plugin(point.name, _owner(point), declaration)
+    stated = point.dist.requires if point.dist and declaration.extra else None
+    return Plugin(point.name, _owner(point), declaration, requirements=tuple(stated or ()))
 
 
 def _answer(declaration: EngineDeclaration, function: str, kind: type[Answer]) -> Answer | None:

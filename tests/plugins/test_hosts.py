@@ -58,6 +58,16 @@ def test_a_host_gets_this_machines_release_of_torch_unless_it_is_left_out():
     assert [pin in for_pip(packages.optional_engines(each)) for each in (None, [])] == [True, False]
 
 
+def test_a_running_server_sees_a_package_come_and_go(install, tmp_path):
+    info = install("abacus", "beads", declaring())
+    having = replace(LINUX, engines=ON_LINUX | {"beads": HostEngine()})
+    assert "beads" in engines_of(exo.Host("lab"), having, having)
+    info.rename(tmp_path / "removed")
+    assert "beads" not in engines_of(exo.Host("lab"), LINUX, LINUX)
+    (tmp_path / "removed").rename(info)
+    assert "beads" in engines_of(exo.Host("lab"), having, having)
+
+
 def test_a_host_with_other_model_code_lacks_only_the_engine_that_runs_it():
     here = replace(LINUX, engines=ON_LINUX | {"torch": HostEngine()}, packages={"transformers": "5.9"})
     engines = engines_of(exo.Host("lab"), replace(here, packages={"transformers": "5.8"}), here)

@@ -57,7 +57,7 @@ def test_an_ordinary_load_asks_one_engine_once(tiny_folder, surveys):
 
 @without_torch
 def test_without_torch_a_model_that_only_it_runs_is_refused_with_the_install_line(tmp_path, surveys):
-    with pytest.raises(exo.LoadError, match=r"(?s)mlx: .*arcee.*torch: .*install.* 'exo-jupyter\[torch\]'`"):
+    with pytest.raises(exo.LoadError, match=r"(?s)mlx: .*arcee.*torch: .*install.* 'exo-jupyter\[torch\]=="):
         exo.load(write_arcee(tmp_path))
     assert surveys == [["cpu", "mlx", "torch"]]
     for engine in ("mlx", "torch"):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -52,9 +53,24 @@ def test_a_missing_requirement_comes_with_the_line_that_installs_it(install):
     )
     engine = listed("abacus")
     assert (engine.available, engine.reason) == (False, "no-such-beads is not installed")
-    assert (sys.executable in engine.install, engine.install.split()[-1]) == (True, "'abacus[all]'")
+    assert (sys.executable in engine.install, engine.install.split()[-1]) == (True, "'abacus[all]==1.0'")
     assert engine.install in str(exo.list_engines())
     assert "&lt;b&gt;" in engine._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("requirement", "reason"),
+    [
+        ("numpy<1; extra == 'all'", f"it needs numpy<1, not {version('numpy')}"),
+        ("numpy>=1; extra == 'all'", None),
+        ("numpy<1; extra == 'other'", None),
+        ("numpy<1; python_version > '3'", None),
+    ],
+)
+def test_a_library_that_is_installed_must_have_a_version_that_the_extra_allows(install, requirement, reason):
+    install("abacus", "beads", declaring(f"{LIKE_CPU}, requires=('numpy',), extra='all'"), [requirement])
+    engine = listed("abacus")
+    assert (engine.reason, "abacus[all]" in str(engine.install)) == (reason, bool(reason))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,9 @@ async def survey_further(
     try:
         return await run_helper(((name,),))
     except HelperCrashError as error:  # which is that engine's alone
-        return Surveyed(declined={name: f"its survey failed. {error}"})
+        lack = find_plugin(name).lack()
+        reason = f"{lack.reason}. {lack.remedy}" if lack and lack.install else f"its survey failed. {error}"
+        return Surveyed(declined={name: reason})
 
 
 def _shares(name: str) -> bool:

@@ -2,13 +2,15 @@
 
 from exo_jupyter.cluster.hosts.errors import update_advice
 from exo_jupyter.cluster.hosts.packages import unsendable
-from exo_jupyter.plugins.registry import declaration_of, declarations, find_plugin
+from exo_jupyter.plugins.registry import declaration_of, declarations, engine_names, find_plugin, rediscover
 from exo_jupyter.protocol.hosts import Host, is_local
 from exo_jupyter.protocol.messages.agent import HostEngine, HostReport
 
 
 def engines_of(host: Host, report: HostReport, here: HostReport) -> dict[str, HostEngine]:
     """`here` is this machine's report. An engine that only the host knows cannot be surveyed, nor used."""
+    if here.engines.keys() != set(engine_names()):  # a package has come or gone since this process looked
+        rediscover()
     engines = {}
     for name, declaration in declarations().items():
         plugin, code = find_plugin(name), declaration.model_code or ""

@@ -94,7 +94,7 @@ def _is_optional(name: str) -> bool:
 
 
 def _obstacle(plugin: Plugin) -> str:
-    if plugin.missing():
+    if plugin.missing() or plugin.mismatches():
         return f"this machine needs it too. Install it with `{plugin.install_line()}`."
     return unsendable(plugin.distribution)
 
