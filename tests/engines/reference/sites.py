@@ -22,15 +22,11 @@ from tests.engines.reference.configs.shared import tiny_settings
 
 TOKENS = tiny.TOKENS[:13]
 SITES = ("queries", "keys", "values", "residual_mid", "router", "neurons")
-# transformers scales the sum of the experts' outputs, and mlx-lm their weights.
-SCALED_ROUTERS = {"minimax_m3_vl", "step3p7"}
 
 
-def theirs(model_type, folder):
+def theirs(folder):
     """For each site, all arrays of transformers' that might be it, whatever their layer."""
     model, found = oracle.load(folder), defaultdict(list)
-    mixtures = [module for module in model.modules() if hasattr(module, "experts")]
-    factor = mixtures[0].routed_scaling_factor if model_type in SCALED_ROUTERS else 1
 
     def spy(attend):
         def call(module, query, key, value, *args, **options):
@@ -46,7 +42,7 @@ def theirs(model_type, folder):
             found[site].append(args[0].reshape(len(TOKENS), -1).clone())
         if len(args) == 3 and hasattr(module, "num_experts") and not args[1].is_floating_point():
             none = torch.zeros(len(TOKENS), module.num_experts)
-            found["router"].append(none.scatter(1, args[1], args[2] * factor))
+            found["router"].append(none.scatter(1, args[1], args[2]))
 
     with ExitStack() as stack, torch.no_grad():
         for code in {sys.modules[type(module).__module__] for module in model.modules()}:
@@ -74,7 +70,7 @@ def ours(folder):
 def compare(model_type, folder):
     """The served sites that differ from transformers' in any layer."""
     tiny.write(folder, *oracle.save(model_type, tiny_settings(model_type), folder))
-    candidates = theirs(model_type, folder)
+    candidates = theirs(folder)
 
     def is_right(site, values):
         alike = (each for each in candidates.get(site, []) if each.shape == values.shape)

@@ -74,11 +74,6 @@ PECULIAR = {
     "normed mixture": ("afmoe axk1 flex_olmo gemma4 gemma4_text kolibri1 kolibri1_1"),
     # These scale them before attention, and the site is before the scale.
     "queries unlike transformers'": ("opt whisper"),
-    # transformers scales the sum of the experts' outputs. mlx-lm scales their weights, and so does `sites`.
-    "router unlike transformers'": ("minimax_m3_vl step3p7"),
-    "router unlike mlx's": ("minimax_m3_vl step3p7"),
-    # mlx-lm applies the multiplier of the attention's input after them.
-    "heads unlike mlx's": ("falcon_h1"),
     # transformers' cache holds a latent or is of its own kind, where mlx-lm's holds keys and values.
     "keys only on mlx": ("deepseek_v2 minicpm3 minimax_m3_vl"),
     "values only on mlx": ("deepseek_v2 minicpm3 minimax_m3_vl"),
@@ -115,7 +110,7 @@ def test_all_sites_that_are_said_to_be_served_are_right(name, folder_of, whole):
 
     model = whole(name) if name in _QUICK else Model(folder_of(name))
     found = site_checks.peculiarities(model)
-    found |= site_checks.unlike_transformers(model, sites.theirs(name, model.folder), sites.TOKENS)
+    found |= site_checks.unlike_transformers(model, sites.theirs(model.folder), sites.TOKENS)
     if name in _RIGHT["mlx"]:
         found |= site_checks.unlike_mlx(model, Model(model.folder, "mlx", edges=[0, len(model.facts)]))
     assert found == {how for how, names in PECULIAR.items() if name in names.split()}

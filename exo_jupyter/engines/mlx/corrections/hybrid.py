@@ -1,7 +1,8 @@
 """Corrections for recurrent and hybrid models, and the steps that `delta_rule` and `state_space` share."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,30 +14,38 @@ from exo_jupyter.engines.mlx.corrections.experts import EXPERT_SETTINGS, GROUPED
 
 LINEAR, FULL = "linear_attention", "full_attention"
 
+Factor: TypeAlias = float | mx.array
+
 
 class _Scaled:
     """Stands for a module in its own code."""
 
-    def __init__(self, module: nn.Module, factors: Mapping[str, float | mx.array]) -> None:
-        self._module, self._factors = module, factors
+    def __init__(self, module: nn.Module, factors: Mapping[str, Factor], call: Callable[..., Any]) -> None:
+        self._module, self._factors, self._call = module, factors, call
 
     def __getattr__(self, name: str) -> Any:
         part, factor = getattr(self._module, name), self._factors.get(name)
-        if factor is None:
-            return part
-
-        def scaled(x: mx.array) -> mx.array:
-            result: mx.array = part(x)
-            return (result * factor).astype(result.dtype)
-
-        return scaled
+        return part if factor is None else partial(self._call, part, factor)
 
 
-def scale_parts(module: nn.Module, **factors: float | mx.array) -> None:
+def scale_parts(module: nn.Module, **factors: Factor) -> None:
     """Multiplies what these parts return. They stay plain matrices, which can be quantised and batched."""
+    _scale(module, factors, lambda part, factor, *args, **kwargs: _times(part(*args, **kwargs), factor))
+
+
+def scale_inputs(module: nn.Module, **factors: Factor) -> None:
+    """Multiplies what these parts are given, which is what a site before one of them shows."""
+    _scale(module, factors, lambda part, factor, x: part(_times(x, factor)))
+
+
+def _scale(module: nn.Module, factors: Mapping[str, Factor], scaled: Callable[..., Any]) -> None:
     factors = {name: each for name, each in factors.items() if isinstance(each, mx.array) or each != 1}
     if factors:
-        wrap(module, lambda call, this, *args, **kwargs: call(_Scaled(this, factors), *args, **kwargs))
+        wrap(module, lambda call, this, *args, **named: call(_Scaled(this, factors, scaled), *args, **named))
+
+
+def _times(x: mx.array, factor: Factor) -> mx.array:
+    return (x * factor).astype(x.dtype)
 
 
 def require_mixed(setting: str, attends: Iterable[bool]) -> None:

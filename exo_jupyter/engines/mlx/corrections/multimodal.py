@@ -8,8 +8,9 @@ import mlx.core as mx
 from exo_jupyter.engines.checkpoint.config_reader import ConfigReader, Unsupported
 from exo_jupyter.engines.intercept import override
 from exo_jupyter.engines.mlx.corrections import dense
-from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, renamed
+from exo_jupyter.engines.mlx.corrections.correction import Config, Correction, Weights, assign, named, renamed
 from exo_jupyter.engines.mlx.corrections.gemma import GEMMA3N, GEMMA4, GEMMA4_UNIFIED
+from exo_jupyter.engines.mlx.corrections.hybrid import scale_parts
 from exo_jupyter.engines.mlx.corrections.llama4 import LLAMA4
 from exo_jupyter.engines.mlx.corrections.wrappers import bare_names, unwrapped, wrapped_in, wrapped_names
 
@@ -36,6 +37,15 @@ def _minimax_m3_arguments(config: Config) -> Config:
         **dict.fromkeys(("rope_parameters", "sparse_attention_config")),
         **dict.fromkeys(("use_qk_norm", "use_gemma_norm"), True),
     }
+
+
+def _scale_experts(model: Any, _: Config) -> None:
+    """transformers scales the experts' outputs. mlx-lm scales their weights, which "router" would show."""
+    for block in named(model, "mlp", "block_sparse_moe"):
+        if "switch_mlp" in block:
+            router = block if hasattr(block, "routed_scaling_factor") else block.gate
+            scale_parts(block.switch_mlp, down_proj=router.routed_scaling_factor)
+            router.routed_scaling_factor = 1.0
 
 
 def _muse_spark_arguments(config: Config) -> Config:
@@ -82,6 +92,7 @@ def _step3p5_arguments(config: Config) -> Config:
 
 def _step3p5(model: Any, config: Config) -> None:
     assign(model, "self_attn", scale=config["query_pre_attn_scalar"] ** -0.5)
+    _scale_experts(model, config)
 
 
 _WRAPPER = Correction(tensors=wrapped_names)
@@ -106,6 +117,7 @@ CORRECTIONS = {
     "minimax_m3_vl_text": Correction(
         arguments=_minimax_m3_arguments,
         nesting=wrapped_in("minimax_m3_vl"),
+        modules=_scale_experts,
         tensors=wrapped_names,
         honours={"router_jitter_noise"},
     ),

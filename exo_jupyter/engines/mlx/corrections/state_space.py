@@ -18,7 +18,7 @@ from exo_jupyter.engines.mlx.corrections.experts import (
     route_by_groups,
     weighted_sum,
 )
-from exo_jupyter.engines.mlx.corrections.hybrid import FULL, LINEAR, require_mixed, scale_parts
+from exo_jupyter.engines.mlx.corrections.hybrid import FULL, LINEAR, require_mixed, scale_inputs, scale_parts
 
 # These only start a training run, or choose among kernels and their precision.
 _NO_EFFECT = {
@@ -78,10 +78,12 @@ def _falcon_h1(model: Any, config: Config) -> None:
 
 
 def _multiply_attention(model: Any, config: Config, folded: bool) -> None:
+    """The keys and values stay without their multipliers, as cache files have them."""
     before, after = config["attention_in_multiplier"], config["attention_out_multiplier"]
     for attention in named(model, "self_attn"):
         attention.scale *= config["key_multiplier"] * (1 if folded else before**2)
-        scale_parts(attention, o_proj=before * (1 if folded else after))
+        scale_inputs(attention, o_proj=before)
+        scale_parts(attention, o_proj=1 if folded else after)
 
 
 def _multiply_others(model: Any, config: Config) -> None:
