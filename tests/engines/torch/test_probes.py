@@ -182,6 +182,15 @@ def test_in_bfloat16_a_value_patched_onto_itself_changes_no_bit(name, whole):
     assert_array_equal(model.run(0, TOKENS, probe=probe), model.run(0, TOKENS))
 
 
+def test_in_float16_no_edit_of_float32_scores_shows_a_token_those_that_follow_it(whole):
+    model = whole("mpt", "float16")
+    _, seen = run_with(model, ("scores", 1), None)
+    hidden = ~np.tri(3, dtype=bool)
+    assert np.isneginf(seen["scores", 1][:, hidden]).all()
+    _, seen = run_with(model, ("scores", 1), np.zeros_like(seen["scores", 1]), ("attention", 1))
+    assert not seen["attention", 1][:, hidden].any()
+
+
 def test_a_probe_leaves_no_hook_in_the_model_even_if_it_raises(whole):
     model = whole("gpt_oss")
     probe = Recorder(served(model), edit=lambda point, _: 1 / 0 if point == ("router", 2) else None)

@@ -37,11 +37,14 @@ def with_rows(
 
 
 def edit_rows(
-    pairs: torch.Tensor, rows: torch.Tensor | None, edit: Callable[[torch.Tensor], torch.Tensor]
+    pairs: torch.Tensor,
+    rows: torch.Tensor | None,
+    edit: Callable[[torch.Tensor], torch.Tensor],
+    model_dtype: torch.dtype,
 ) -> torch.Tensor:
     """Pass scores or weights, [..., queries, keys], through `edit` as float32 [heads, rows, keys]."""
     by_head = pairs.flatten(0, -3)
-    shown = widened(by_head if rows is None else by_head[:, rows])
+    shown = widened(by_head if rows is None else by_head[:, rows], model_dtype)
     edited = edit(shown)
     if edited is shown:
         return pairs
@@ -49,6 +52,10 @@ def edit_rows(
     return (edited if rows is None else by_head.index_copy(1, rows, edited)).reshape(pairs.shape)
 
 
-def widened(scores: torch.Tensor) -> torch.Tensor:
-    """In float32, with -inf where a model has masked a place by its type's lowest number."""
-    return scores.float().masked_fill(scores < torch.finfo(scores.dtype).min / 2, -torch.inf)
+def widened(scores: torch.Tensor, model_dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """In float32, with -inf where a model has masked a place by the lowest number of their type, or its own.
+
+    MPT's scores are float32 whatever its type is.
+    """
+    lowest = max(torch.finfo(each).min for each in (scores.dtype, model_dtype))
+    return scores.float().masked_fill(scores < lowest / 2, -torch.inf)

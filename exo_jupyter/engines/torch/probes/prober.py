@@ -93,6 +93,7 @@ class _LayerProbe(LayerVisit[torch.Tensor]):
         self._taps = {site: tap for site, tap in sites.taps.items() if site in tapped}
         self._places = {tap.place for tap in self._taps.values()}
         self._watcher = Watcher(self._on_call)
+        self._dtype = torch.float32  # of the layer's input, once it is called
         self._positions: Positions | None = None  # of the keys, if the attention interface has told them
         self._changed: torch.Tensor | None = None  # [heads, queries], if scores or weights were replaced
         self._blind: torch.Tensor | None = None  # [heads, queries, 1]: an edit has hidden all their keys
@@ -100,6 +101,7 @@ class _LayerProbe(LayerVisit[torch.Tensor]):
     def call(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(NOWHERE, forward, by_slot(args, kwargs))
         first = next(slot for slot, each in call.arguments.items() if isinstance(each, torch.Tensor))
+        self._dtype = call.arguments[first].dtype
         call.arguments[first] = self._visit("embedding", call.arguments[first])
         with self._watcher.watching(module) if self._taps else nullcontext():
             result = call.run()
@@ -157,7 +159,8 @@ class _LayerProbe(LayerVisit[torch.Tensor]):
             return self._visit_queries(tensor)
         if site in PAIR_SITES:
             rows = None if self._sites.uses_interface else self._rows(tensor.device)
-            return edit_rows(tensor, rows, self._visit_scores if site == "scores" else self._visit_weights)
+            visit = self._visit_scores if site == "scores" else self._visit_weights
+            return edit_rows(tensor, rows, visit, self._dtype)
         return self._visit(site, tensor, (self._sites.heads, -1) if site == "heads" else (-1,))
 
     def _visit(self, site: Site, tensor: torch.Tensor, shape: tuple[int, ...] = (-1,)) -> torch.Tensor:
