@@ -38,7 +38,8 @@ class Lens:
 
     def _unembed(self, residuals: Floats) -> Floats:
         stream, count = to_device(residuals, self.passes.device)[None], len(residuals)
-        received = with_stream(self.passes.flow.results[-1][0], lambda like: stream.to(like.dtype))
+        sample = self.passes.sample_input(len(self.passes.flow.layers), 0)
+        received = with_stream(sample, lambda like: stream.to(like.dtype))
         with torch.no_grad():
             logits: Floats = self.passes.logits([0] * count, received, range(count)).numpy(force=True)
         return logits
