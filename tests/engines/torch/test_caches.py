@@ -150,6 +150,14 @@ def test_a_cache_stays_within_its_cost_and_survives_a_failure_and_a_swap(load, m
     )
 
 
+def test_a_rank_keeps_no_recurrent_state_from_its_dry_run(load):
+    from exo_jupyter.engines.torch.dry_run import dry_run
+
+    layout = dry_run(Checkpoint(load("bailing_hybrid").folder), "float32", False, range(1)).layout
+    kept = [each for slot in layout.slots.values() for each in slot.recurrent.values()]
+    assert 0 < sum(x.untyped_storage().nbytes() for x in kept) < sum(x.nbytes for x in kept) / 10
+
+
 def test_cache_bits_are_declined_for_a_cache_of_the_models_own_kind(load):
     with pytest.raises(Unsupported, match="cannot have cache_bits=8, since its cache is of the model's own"):
         survey_of("torch", load("deepseek_v32").folder, cache_bits=8)

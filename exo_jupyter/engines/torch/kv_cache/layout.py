@@ -34,7 +34,7 @@ class Slot:
     """An entry of `cache.layers` that the model writes, or else a whole cache of the model's own class."""
 
     writers: frozenset[int]  # layers
-    example: Any  # as it was after a few tokens
+    example: Any  # with the shapes that it had after a few tokens
     is_own: bool  # whether only the model knows its layout
     rotary: RotaryOrder | None = None  # if its keys are a latent, and so its values are rotated keys
 

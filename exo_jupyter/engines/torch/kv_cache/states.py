@@ -55,6 +55,11 @@ def nbytes(state: Any) -> int:
     return sum(tensor.nbytes for _, tensor in tensors(state) if tensor.ndim)
 
 
+def hollow(tensor: Tensor) -> Tensor:
+    """Zeros of the same shape and type, in the memory of one. A counter stays as it is."""
+    return tensor.new_zeros(()).expand(tensor.shape) if tensor.ndim else tensor
+
+
 def owning(tensor: Tensor) -> Tensor:
     """A view would keep alive all that it is a part of, such as a whole chunk's activations."""
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

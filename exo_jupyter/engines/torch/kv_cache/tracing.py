@@ -48,6 +48,7 @@ def trace_caches(model: Model) -> CacheLayout:
         trace.run(lambda tokens: model(input_ids=tokens, use_cache=True, **{keyword: cache}))
     if not states.nbytes(cache):
         raise Unsupported("transformers' code for it stores nothing in its cache")
+    cache = states.mapped(states.hollow, cache)  # a rank keeps the examples of all layers, held or not
     if not (is_default and len(cache.layers) == len(blank.layers) and _counts_tokens(cache)):
         slot = Slot(frozenset(range(len(layers))), cache, is_own=True)
         return CacheLayout(model_type, keyword, blank, {0: slot}, len(layers), is_whole=True)
