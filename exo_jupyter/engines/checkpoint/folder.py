@@ -55,6 +55,13 @@ class Checkpoint(WeightFiles):
     def model_type(self) -> str:
         return self.description.model_type
 
+    @property
+    def stores_only_head(self) -> bool:
+        """Whether a tied matrix goes by the head's name alone, as safetensors' `save_model` writes it."""
+        outside = [name for name in self.names if layer_of(name) is None]
+        has_one = any(map(is_head_matrix, outside)) and not any(map(EMBEDDING.search, outside))
+        return has_one and bool(self.config.get("tie_word_embeddings"))
+
     def cast_type(self) -> str | None:
         """With `bits`, the type that every float is first cast to: the one that the config names, if any."""
         config = self.written

@@ -57,6 +57,8 @@ def divide(checkpoint: Checkpoint, n_layers: int, active_share: float) -> Weight
         by_layer[layer_of(name)].append(name)
     tied = checkpoint.description.tied
     first, last = ends(checkpoint.names, tied)
+    if checkpoint.stores_only_head:
+        first += filter(is_head_matrix, last)
     layers = [part(by_layer[layer]) for layer in range(n_layers)]
     if not any(layer.files for layer in layers):  # layers are not named in any known way
         everything = part(checkpoint.names)

@@ -22,6 +22,7 @@ from exo_jupyter.engines.base import Segment, Shard
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.weight_digests import layer_digests
+from exo_jupyter.engines.checkpoint.weight_map import divide
 from exo_jupyter.engines.torch.engine import TorchEngine
 from exo_jupyter.engines.torch.loading.footprint import Footprint
 from exo_jupyter.engines.torch.loading.skeleton import decoder_layers, skeleton, text_part
@@ -144,6 +145,14 @@ def test_a_tied_head_is_held_once_and_a_head_of_its_own_is_used(llama):
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
+def test_a_tied_matrix_that_is_stored_as_the_head_serves_the_first_rank_too(llama):
+    rewrite(llama, without("model.embed_tokens.weight"), tie_word_embeddings=True)
+    ours = on_torch.Pipeline(Checkpoint(llama), [0, 1, 2]).run(0, [TOKENS])
+    assert tiny.compare(ours, oracle.logits(oracle.load(llama), TOKENS)) == tiny.Verdict("right")
+    matrix = Checkpoint(llama).tensors["lm_head.weight"]
+    assert divide(Checkpoint(llama), 2, 1).embedding.nbytes == matrix.nbytes
+
+
 def test_tied_tensors_that_are_stored_with_other_values_stay_apart(tmp_path):
     folder = saved("roberta", tmp_path)
     rewrite(folder, lambda weights: weights | {"lm_head.decoder.bias": weights["lm_head.bias"] + 1})
@@ -212,6 +221,8 @@ def test_a_missing_expert_is_refused(tmp_path):
         ({"model_type": "gemma", "writer": "mlx"}, "converted for MLX"),
         ({"model_type": "kimi_k9"}, "no causal language model of the type 'kimi_k9'"),
         ({"model_type": "t5"}, "no causal language model of the type 't5'"),
+        ({"model_type": "mpt", "attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max is 16, .* were 8"),
+        ({"model_type": "mpt", "logit_scale": "inv_sqrt_d_model"}, "logit_scale is 'inv_sqrt_d_model'"),
         ({"model_file": "model.py"}, "its own code for MLX"),
         ({"hidden_act": "nonsense"}, "cannot build it from its config .*nonsense"),
         ({"auto_map": {"AutoModelForCausalLM": "someone/else--code.Model"}}, "in another repository"),

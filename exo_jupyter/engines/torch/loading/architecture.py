@@ -2,6 +2,7 @@
 
 import copy
 import re
+from operator import attrgetter
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, __version__
@@ -13,6 +14,16 @@ from exo_jupyter.engines.checkpoint.folder import Checkpoint
 from exo_jupyter.engines.checkpoint.stock import require_plain_weights
 
 Config = Any  # a PreTrainedConfig
+
+# Settings that transformers' config accepts and its code never reads, with the values that it assumes.
+_ASSUMED: dict[str, dict[str, tuple[object, ...]]] = {
+    "mpt": {
+        "attn_config.alibi": (True,),
+        "attn_config.alibi_bias_max": (8,),
+        "logit_scale": (None, 1),
+        "norm_type": ("low_precision_layernorm", "layernorm"),
+    },
+}
 
 
 def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Config]:
@@ -39,6 +50,11 @@ def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, 
         raise Unsupported(
             f"transformers {__version__} has no causal language model of the type {checkpoint.model_type!r}"
         )
+    for name, assumed in _ASSUMED.get(config.model_type, {}).items():
+        if (value := attrgetter(name)(config)) not in assumed:
+            raise Unsupported(
+                f"its {name} is {value!r:.60}, and transformers' code acts as if it were {assumed[0]!r}"
+            )
     is_text_only = kind.config_class is config.sub_configs.get("text_config")
     return kind, config.get_text_config() if is_text_only else config
 

@@ -48,7 +48,7 @@ def skeleton(checkpoint: Checkpoint, dtype: Dtype = "auto", trust_remote_code: b
         with _building:
             model = _build(*architecture(checkpoint, trust_remote_code), compute_dtype(checkpoint, dtype))
             _keep_in_float32(model)
-            _tie(model, checkpoint.description.tied)
+            _tie(model, checkpoint.description.tied or checkpoint.stores_only_head)
             _compute_buffers(model)
             limit_time_steps(model)
     except (Unsupported, MemoryError):
