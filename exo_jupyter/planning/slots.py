@@ -1,6 +1,6 @@
 """Turns the hosts and a user's options into slots: the places where a rank could run, each with an engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,10 +70,15 @@ def latencies_of(delays: Mapping[tuple[str, str], float]) -> dict[str, float]:
 
 
 def engine_choice(
-    options: LoadOptions, machines: Sequence[HostOffer], *, has_adapters: bool = False
+    options: LoadOptions,
+    machines: Sequence[HostOffer],
+    *,
+    has_adapters: bool = False,
+    too_large: Collection[str] = (),
 ) -> EngineChoice:
     """For the slots of `arrange`. Raises LoadError if a host lacks an engine that is asked for."""
     places, unfit = _places(options, machines), unfit_engines(options, has_adapters=has_adapters)
+    unfit |= dict.fromkeys(too_large, "it would need more memory than there is")
     asked = options.engine * len(places) if len(options.engine) == 1 else options.engine
     ranks = zip(asked, places, strict=True)
     return EngineChoice(
@@ -88,9 +93,13 @@ class Arrangement(NamedTuple):
 
 
 def arrange(
-    options: LoadOptions, machines: Sequence[HostOffer], surveyed: Surveyed, *, has_adapters: bool = False
+    options: LoadOptions,
+    machines: Sequence[HostOffer],
+    surveyed: Surveyed,
+    choice: EngineChoice | None = None,
 ) -> Arrangement:
-    engines, notes = engine_choice(options, machines, has_adapters=has_adapters).take(surveyed)
+    """By default, the engines are chosen for the options alone."""
+    engines, notes = (choice or engine_choice(options, machines)).take(surveyed)
     facts = surveyed.facts(engines)
     slots = [
         RankSlot(machine, engine, _threads(engine, options.threads or machine.cores // count), count)

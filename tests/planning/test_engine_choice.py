@@ -33,7 +33,7 @@ def arranged(hosts, declining=(), structures=None, has_adapters=False, **given):
         structure = replace(FACTS.structure, **(structures or {}).get(name, {}))
         own = replace(FACTS, structure=structure, engines={name: FACTS.engines["cpu"]})
         found |= Surveyed(declined={name: f"{name} says no"}) if name in declining else Surveyed({name: own})
-    return arrange(options(**given), machines, found, has_adapters=has_adapters), asked
+    return arrange(options(**given), machines, found, choice), asked
 
 
 def engines(*arguments, **given):

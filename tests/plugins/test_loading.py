@@ -103,6 +103,19 @@ def test_auto_takes_torch_for_what_cpu_declines_and_a_draft_runs_beside_it(tmp_p
         assert model.ranks[0].engine == "mlx"
 
 
+@needs("torch")
+@pytest.mark.slow
+def test_auto_passes_over_torch_where_the_model_fits_only_without_it(tmp_path):
+    small = [exo.Host("localhost", memory="400MB")]
+    with exo.load(checkpoints.write_random(tmp_path, hidden_act="gelu"), hosts=small) as model:
+        assert model.ranks[0].engine == "mlx"
+        assert (
+            "torch engine declined this model: it would need more memory" in model._inner.info().engine_note
+        )
+    with pytest.raises(exo.LoadError, match="memory"):
+        exo.load(tmp_path, hosts=small, engine="torch")
+
+
 @pytest.mark.slow
 @pytest.mark.real_survey
 def test_an_engine_whose_survey_crashes_is_passed_over_and_named(install, tiny_folder):

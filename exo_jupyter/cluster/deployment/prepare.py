@@ -29,6 +29,7 @@ from exo_jupyter.planning.memory_sharing import Tenant, usable_memory
 from exo_jupyter.planning.planner import CONTEXT_WORTH_A_HOST, LoadPlan, make_plan
 from exo_jupyter.planning.slots import Arrangement, HostOffer, RankSlot, arrange, engine_choice, narrowed
 from exo_jupyter.planning.summary import summarise
+from exo_jupyter.plugins.registry import declaration_of
 from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import Manifest
 from exo_jupyter.protocol.hosts import LOCALHOST, Host, is_local
@@ -128,12 +129,16 @@ class Preparation:
         shunned: Collection[str] = (),
         estimate: bool = False,
         with_draft: bool = True,
+        too_large: Collection[str] = (),
     ) -> Prepared:
         """Place the ranks. After the first call, and for saved hosts, an unreachable host is left out.
 
         `shunned` hosts are not even tried. With `estimate`, speeds are measured even for a single host.
+        `auto` passes over the engines that are `too_large`.
         """
-        again = partial(self.plan, pool, shunned=shunned, estimate=estimate, with_draft=with_draft)
+        again = partial(
+            self.plan, pool, shunned=shunned, estimate=estimate, with_draft=with_draft, too_large=too_large
+        )
         self._hosts = self._hosts or await asyncio.to_thread(resolve, self._options.hosts)
         hosts = [host for host in self._hosts if host.address not in shunned]
         listing = [each.list_files() for each in (self._adapters, self._draft) if each]
@@ -152,7 +157,7 @@ class Preparation:
         if self._first and len(machines) < len(self._hosts):
             options = narrowed(options, self._first.ranks, machines)
 
-        slots, facts, engine_note = await self._arrange(options, machines)
+        slots, facts, engine_note = await self._arrange(options, machines, too_large)
         used = {each.host: [slot.engine for slot in slots if slot.machine is each] for each in machines}
         if any(await all_of(pool.inspect_for(host, engines) for host, engines in used.items())):
             return await again()
@@ -165,6 +170,12 @@ class Preparation:
             if any(machine.host in pool.absent for machine in machines):
                 return await again()
         plan = make_plan(facts, slots, options, draft)
+        # What fits without an extra must still load once that is installed.
+        extras = {slot.engine for slot in slots if declaration_of(slot.engine).extra}
+        if plan.problem and extras and options.engine == ("auto",):
+            with contextlib.suppress(LoadError):
+                if not (other := await again(too_large={*too_large, *extras})).plan.problem:
+                    return other
         self._first = self._first or plan
         absent = dict.fromkeys(shunned, "it was lost") | {
             host: f"{error.problem}. {error.fix}" for host, error in pool.absent.items()
@@ -244,12 +255,13 @@ class Preparation:
             reached = sum(host.address in pool.members for host in hosts)
             self._progress.finish("hosts", f"{reached} of {len(self._hosts)} can be used")
 
-    async def _arrange(self, options: LoadOptions, machines: Sequence[HostOffer]) -> Arrangement:
-        has_adapters = self._adapters.are_wanted
-        choice = engine_choice(options, machines, has_adapters=has_adapters)
+    async def _arrange(
+        self, options: LoadOptions, machines: Sequence[HostOffer], too_large: Collection[str]
+    ) -> Arrangement:
+        choice = engine_choice(options, machines, has_adapters=self._adapters.are_wanted, too_large=too_large)
         while orders := choice.orders(self._surveyed):
             self._surveyed |= await survey_further(orders, self._run_survey)
-        return arrange(options, machines, self._surveyed, has_adapters=has_adapters)
+        return arrange(options, machines, self._surveyed, choice)
 
     async def _run_survey(self, orders: tuple[Order, ...]) -> Surveyed:
         on_progress = partial(self._progress.advance, "plan")
