@@ -57,11 +57,10 @@ def _peaks() -> Iterator[Figure | Note]:
     for rank, text_worker in ranks:
         name = f"Peak memory of rank {rank.rank} of 2, 360M on `torch`, MB, against 1.15x its weights + that"
         allowed = (1.15 * rank.weight_bytes + fixed) / _MB
-        yield Figure(name, (rank.peak_memory - text_worker) / _MB, allowed, at_most=1)
+        yield Figure(name, rank.peak_memory / _MB, allowed, at_most=1)
         if text_worker:
-            yield Figure(
-                "The same with its tokenizer's process, as on any engine", rank.peak_memory / _MB, allowed
-            )
+            alone = (rank.peak_memory - text_worker) / _MB
+            yield Figure("The same without its tokenizer's process, which any engine has", alone, allowed)
 
 
 def _children_bytes(pid: int | None) -> int:
