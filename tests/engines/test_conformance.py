@@ -26,6 +26,9 @@ TestTinygrad = pytest.mark.slow(suite("tinygrad", "cpu"))
 # These start processes, and tests/rank/distributed/tensor_parallel covers the same ground over MPI.
 for each in (TestCpu, TestMlx):
     pytest.mark.exhaustive(each.TestTensorParallel)
+# For each changed checkpoint, one takes a dry run and the other compiles kernels.
+for each in (TestTorch.TestSurvey, TestTinygrad.TestSurvey, TestTinygrad.TestHistories):
+    pytest.mark.exhaustive(each)
 
 
 def more_histories(name):
