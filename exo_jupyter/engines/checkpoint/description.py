@@ -20,6 +20,7 @@ from exo_jupyter.engines.torchless import import_transformers
 from exo_jupyter.protocol.atomic_write import write_whole
 from exo_jupyter.protocol.build import build
 from exo_jupyter.protocol.description import Description, Rope, YarnScaling
+from exo_jupyter.protocol.errors import LoadError
 from exo_jupyter.protocol.files import own_cache
 from exo_jupyter.protocol.wire import encode
 
@@ -103,7 +104,12 @@ def _as_written(written: Config) -> Description:
 
 
 def _as_parsed(written: Config, parsed: Any) -> Description:
-    decoder = parsed.get_text_config()
+    try:
+        decoder = parsed.get_text_config()
+    except ValueError:  # MusicGen has a text encoder and a decoder of sound
+        raise LoadError(
+            "This is several models, and none is a text decoder. Load a causal language model."
+        ) from None
     settings, defaults = _values(decoder), _defaults(type(decoder))
     as_written = written.get("text_config") or written
     aliases = {alias: name for alias, name in decoder.attribute_map.items() if name in settings}

@@ -49,6 +49,14 @@ def test_a_setting_that_no_engine_honours_is_refused_by_name_while_planning(name
         survey_before_the_download(tmp_path)
 
 
+def test_a_model_of_several_models_is_refused(tmp_path):
+    parts = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
+    checkpoints.write_random(tmp_path)
+    edit_config(tmp_path, model_type="musicgen", **parts)
+    with pytest.raises(exo.LoadError, match="none is a text decoder"):
+        tiny.facts_of(tmp_path)
+
+
 def test_a_null_base_is_named(tmp_path):
     with pytest.raises(exo.LoadError, match="rope_theta is null"):
         tiny.facts_of(checkpoints.write_random(tmp_path, rope_theta=None))

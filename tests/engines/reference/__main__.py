@@ -42,7 +42,10 @@ def passes(model_type, folder):
             may_refuse = check.may_refuse or (recorded and recorded.outcome == "refused")
             # That message is the one for an error which nobody foresaw.
             fair = outcome == "refused" and may_refuse and "cannot build" not in detail
-            if outcome != "right":
+            if options.torch and check.label == "cut in the middle" and (outcome, detail) != recorded:
+                faults += 1
+                print(f"{model_type}: it is recorded as {recorded}, and is {outcome} {detail}")
+            elif outcome != "right":
                 faults += not fair
                 print(f"{model_type} {check.label}: {engine} {outcome if fair else outcome.upper()} {detail}")
     print(f"{model_type}: {count} checked", flush=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -41,20 +42,34 @@ def verdicts(engine="mlx"):
 
 
 def page_with_table():
+    page = PAGE.read_text()
+    for title, rows in {"Against transformers": _rows_of_mlx(), "On `torch`": _rows_of_torch()}.items():
+        heading = f"| {title} | `model_type` |\n|---|---|\n"
+        table = heading + "".join(f"| {verdict} | {', '.join(sorted(kinds))} |\n" for verdict, kinds in rows)
+        page, count = re.subn(rf"{re.escape(heading)}(\|.*\n)*", table.replace("\\", r"\\"), page)
+        assert count == 1
+    return page
+
+
+def _rows_of_mlx():
     found = verdicts()
     right = {name for name, verdict in found.items() if verdict.outcome == "right"}
     unchecked = {name.partition("+")[0] for name in CONFIGS} - found.keys()
-    rows = [
+    return [
         ("Right on `cpu` and `mlx`", right & {*families.MODEL_TYPES}),
         ("Right on `mlx`", right - {*families.MODEL_TYPES}),
         *((f"Refused: {_reason(found[name].detail)}", [name]) for name in sorted(found.keys() - right)),
         ("No such check: they run on `mlx` as mlx-lm reads them", unchecked),
     ]
-    table = "".join(f"| {verdict} | {', '.join(sorted(kinds))} |\n" for verdict, kinds in rows)
-    heading = "| Against transformers | `model_type` |\n|---|---|\n"
-    page, count = re.subn(rf"{re.escape(heading)}(\|.*\n)*", lambda _: heading + table, PAGE.read_text())
-    assert count == 1
-    return page
+
+
+def _rows_of_torch():
+    rows = defaultdict(list)
+    for name, (outcome, detail) in verdicts("torch").items():
+        verdict = "Right, on one rank" if detail else "Right, also in a pipeline"
+        reason = re.split(r" \(|\. ", detail)[0]
+        rows[verdict if outcome == "right" else f"Refused: {reason[:1].lower()}{reason[1:]}"].append(name)
+    return sorted(rows.items(), key=lambda row: (row[0].startswith("Refused"), row[0]))
 
 
 def _reason(message):

@@ -13,6 +13,9 @@ from tests.engines.reference import converted, oracle, tiny
 from tests.engines.reference.configs.shared import tiny_settings
 from tests.engines.reference.variations import variations
 
+# MiniMax stores these beside its weights, and they must agree with each other.
+_COMPUTED = ("slope_rate", "query_decay", "key_decay", "diagonal_decay")
+
 
 class Check(NamedTuple):
     label: str
@@ -25,7 +28,11 @@ def make(model_type, settings, folder, dtype=mx.float32, **options):
     shutil.rmtree(folder, ignore_errors=True)
     config, shapes = oracle.save(model_type, settings, folder, **options)
     saved = mx.load(str(folder / "model.safetensors"))
-    tables = {name: each for name, each in saved.items() if not mx.issubdtype(each.dtype, mx.floating)}
+    tables = {
+        name: each
+        for name, each in saved.items()
+        if name.endswith(_COMPUTED) or not mx.issubdtype(each.dtype, mx.floating)
+    }
     mx.eval(tables)  # before their file is written again
     tiny.write(folder, config, shapes, dtype, tables)
     return config, shapes, oracle.reference(folder)

@@ -32,6 +32,12 @@ def test_none_is_wrong_and_at_least_85_in_100_are_right():
     assert outcomes.count("right") >= 0.85 * len(outcomes)
 
 
+def test_on_torch_none_is_wrong_and_at_least_140_are_right_when_cut():
+    verdicts = list(stored.verdicts("torch").values())
+    assert {each.outcome for each in verdicts} <= {"right", "refused"}
+    assert verdicts.count(tiny.Verdict("right")) >= 140
+
+
 def test_the_manuals_table_is_the_sweeps():
     assert stored.PAGE.read_text() == stored.page_with_table()
 

@@ -58,6 +58,7 @@ _DOTS3 = _LATENT | _OWN_ROPE | each(2, "swa_num_attention_heads swa_num_key_valu
 _DOTS3 |= each(16, "swa_q_lora_rank swa_kv_lora_rank swa_head_dim") | each(
     8, "swa_qk_nope_head_dim swa_v_head_dim"
 )
+_CALM = {"initializer_range": 0.8, "ngpt_alpha_init": 0.3}  # its scales divide by the first
 _HYBRID = {"layers_block_type": [LINEAR, "hybrid", LINEAR, "hybrid"], "n_mamba_heads": 2}
 _INKLING = {"layer_types": ["hybrid_sliding", "hybrid", "hybrid", "hybrid_sliding"]}
 _BLOCKS = _INKLING | {"n_layers_per_attn_res_block": 1}
@@ -89,6 +90,7 @@ _OVERRIDES = {
     **each(_ASSISTED, "gemma4_assistant gemma4_unified_assistant"),
     **each(_MUSIC, "musicgen musicgen_melody"),
     "bamba": {"mamba_n_heads": 8, "attn_layer_indices": [1, 3]},
+    "big_bird": {"attention_type": "original_full"},
     "blt": each(_BYTES, "patcher_config encoder_config decoder_config")
     | {"global_config": _TOWER | {"hidden_size": 32}, "encoder_hash_byte_group_vocab": 50},
     "cohere_compass_text": _MIXED | ropes(mrope_section=[2, 1, 1]),
@@ -102,7 +104,7 @@ _OVERRIDES = {
         "o_lora_rank": 8,
     },
     "doge": {"keep_window_size": 20},
-    "dory": _MIXED | ropes() | each(1, "n_input_layers n_output_layers"),
+    "dory": _MIXED | ropes() | each(1, "n_input_layers n_output_layers") | _CALM,
     "dots3_note": _wrapper(
         "dots3_note_text",
         _DOTS3,
@@ -136,6 +138,7 @@ _OVERRIDES = {
         | {"intermediate_layers_indices": [0]},
     ),
     "modernbert-decoder": _MIXED | ropes() | {"local_attention": 2 * WINDOW},
+    "moshi": {"sliding_window": 64},  # as published, the whole context: only its cache has the window
     "moss_transcribe_diarize": _wrapper("qwen3", audio_config=_TOWER),
     "phi4_multimodal": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},

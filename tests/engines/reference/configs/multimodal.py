@@ -117,7 +117,8 @@ OVERRIDES = {
     ),
     "muse_spark": _wrapper(
         "muse_spark_text",
-        {"moe_hidden_size": 32, "rope_parameters": ..., "residual_gate_temperature": ...},
+        {"moe_hidden_size": 32, "rope_parameters": ..., "residual_gate_temperature": ...}
+        | {"qk_scale_factor": 1.3},
         _MUSE_TOWER,
         audio_config={"hidden_sizes": [4] * 4, "depths": [1] * 4, "out_hidden_size": 32},
         **_MUSE_PROJECTOR,
