@@ -24,6 +24,7 @@ def import_transformers(*, with_torch: bool = False) -> None:
     """
     with _importing:
         if with_torch:
+            importlib.import_module("torch")  # first: if it is missing or broken, nothing else may change
             os.environ["USE_HUB_KERNELS"] = "NO"  # or model code may download other code, and run it
             if (imported := sys.modules.get("transformers")) and not imported.is_torch_available():
                 _forget_transformers()
@@ -42,7 +43,6 @@ def _import(with_torch: bool) -> None:
     if hides_torch:
         sys.modules["torch"] = _HIDDEN
     if with_torch:
-        importlib.import_module("torch")  # transformers would do without one that fails to import
         sys.modules.setdefault("kernels", _HIDDEN)  # RWKV's code would use it despite USE_HUB_KERNELS
     try:
         quiet = mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1")  # "PyTorch was not found"
