@@ -153,9 +153,9 @@ def _reused(pipeline, length):
 
 
 def _as_near_as_transformers(ours, wanted, folder):
-    """In 16 bits a few tokens take other experts, so it goes by the median token."""
+    """By a quartile: in 16 bits a token may take other experts or keys, and move later ones."""
     theirs = oracle.logits(oracle.load(folder, "bfloat16"), tiny.TOKENS[: len(wanted)])
-    gap, usual = (np.median(np.abs(each - wanted).max(axis=1)) for each in (ours, theirs))
+    gap, usual = (np.quantile(np.abs(each - wanted).max(axis=1), 0.25) for each in (ours, theirs))
     is_near = np.isfinite(ours).all() and gap <= 3 * usual
     return tiny.Verdict("right") if is_near else tiny.Verdict("wrong", f"{gap / usual:.0f} times as far off")
 
