@@ -10,7 +10,7 @@ import pytest
 
 from tests.engines.broken import CAUGHT_BY
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
