@@ -82,6 +82,13 @@ def test_the_install_line_is_not_given_where_it_would_not_help(tmp_path, write, 
     assert "exo-jupyter[" not in str(refusal.value)
 
 
+def test_an_encoder_decoder_model_is_refused_as_such(tmp_path):
+    config = {"model_type": "bart", "is_encoder_decoder": True}
+    checkpoints.write(tmp_path, config, {"model.encoder.layers.0.fc1.bias": np.zeros(4, np.float32)})
+    with pytest.raises(exo.LoadError, match="torch: it is an encoder-decoder model"):
+        exo.load(tmp_path)
+
+
 @needs("torch")
 @pytest.mark.slow
 def test_auto_takes_torch_for_what_cpu_declines_and_a_draft_runs_beside_it(tmp_path, tiny_folder, surveys):

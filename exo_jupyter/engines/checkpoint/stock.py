@@ -16,6 +16,7 @@ _KEPT_BY_MLX = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 def require_stock(checkpoint: Checkpoint, request: Survey) -> None:
     """Raises Unsupported unless its weights are plain numbers for one of transformers' causal models."""
     require_plain_weights(checkpoint)
+    require_decoder_only(checkpoint)
     if request.trust_remote_code and "auto_map" in checkpoint.written:
         return
     kind = getattr(parse(checkpoint.written), "model_type", None)
@@ -23,6 +24,12 @@ def require_stock(checkpoint: Checkpoint, request: Survey) -> None:
     auto = importlib.import_module("transformers.models.auto.modeling_auto")
     if kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         raise Unsupported(f"transformers has no causal language model of the type {checkpoint.model_type!r}")
+
+
+def require_decoder_only(checkpoint: Checkpoint) -> None:
+    """transformers counts BART's and Whisper's decoders as causal models, though they need an encoder."""
+    if checkpoint.written.get("is_encoder_decoder") and any("encoder." in name for name in checkpoint.names):
+        raise Unsupported("it is an encoder-decoder model, and only decoder-only models can be run")
 
 
 def require_plain_weights(checkpoint: Checkpoint) -> None:

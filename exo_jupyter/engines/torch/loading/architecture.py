@@ -11,7 +11,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from exo_jupyter.engines.checkpoint.config_reader import Unsupported
 from exo_jupyter.engines.checkpoint.description import parse
 from exo_jupyter.engines.checkpoint.folder import Checkpoint
-from exo_jupyter.engines.checkpoint.stock import require_plain_weights
+from exo_jupyter.engines.checkpoint.stock import require_decoder_only, require_plain_weights
 
 Config = Any  # a PreTrainedConfig
 
@@ -29,6 +29,7 @@ _ASSUMED: dict[str, dict[str, tuple[object, ...]]] = {
 def architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Config]:
     """The model's class, and the config to call it with. Raises Unsupported."""
     require_plain_weights(checkpoint)
+    require_decoder_only(checkpoint)
     if model_file := checkpoint.written.get("model_file"):
         raise Unsupported(f"it brings its own code for MLX, {model_file}")
     own = named if isinstance(named := checkpoint.written.get("auto_map"), dict) else {}
